@@ -1,0 +1,32 @@
+cmake_minimum_required(VERSION 3.20)
+project(pinarena VERSION 0.1.0 LANGUAGES C)
+
+option(PINARENA_PYTHON "Build the Python extension modules" OFF)
+option(PINARENA_TESTS "Build the C tests" OFF)
+option(PINARENA_WERROR "Treat warnings as errors" OFF)
+set(PINARENA_SANITIZE "" CACHE STRING "Sanitizers to build with: address,undefined or thread")
+
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_STANDARD_REQUIRED ON)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+add_compile_options(-Wall -Wextra -Wshadow)
+if(PINARENA_WERROR)
+  add_compile_options(-Werror)
+endif()
+if(PINARENA_SANITIZE)
+  add_compile_options(-fsanitize=${PINARENA_SANITIZE} -fno-sanitize-recover=all -g)
+  add_link_options(-fsanitize=${PINARENA_SANITIZE})
+endif()
+
+find_package(Threads REQUIRED)
+if(PINARENA_PYTHON)
+  find_package(Python REQUIRED COMPONENTS Interpreter Development.Module NumPy)
+endif()
+if(PINARENA_TESTS)
+  enable_testing()
+endif()
+
+add_subdirectory(arena)
+add_subdirectory(kernels)
