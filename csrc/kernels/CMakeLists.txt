@@ -1,0 +1,43 @@
+add_library(pinarena_kernels STATIC dispatch.c pool.c)
+target_include_directories(pinarena_kernels PUBLIC .)
+target_link_libraries(pinarena_kernels PUBLIC Threads::Threads m)
+
+set(isas generic)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  list(APPEND isas avx2)
+  set(avx2_flags -mavx2 -mfma)
+endif()
+
+# No contraction and no fast-math: every rounding is one that the source spells out. The other two
+# flags only let the compiler vectorise sqrt and selects; they change no value.
+set(numerics -ffp-contract=off -fno-math-errno -fno-trapping-math)
+
+file(GLOB sources CONFIGURE_DEPENDS cpu/*.c)
+foreach(isa IN LISTS isas)
+  foreach(bits 32 64)
+    set(build kernels_${isa}_${bits})
+    add_library(${build} OBJECT ${sources})
+    target_include_directories(${build} PRIVATE .)
+    target_compile_definitions(${build} PRIVATE PK_ISA=${isa} PK_REAL_BITS=${bits})
+    target_compile_options(${build} PRIVATE ${numerics} ${${isa}_flags})
+    target_sources(pinarena_kernels PRIVATE $<TARGET_OBJECTS:${build}>)
+  endforeach()
+endforeach()
+
+if(PINARENA_PYTHON)
+  Python_add_library(_kernels MODULE WITH_SOABI
+    ../bindings/kernels_module.c ../bindings/kernels_call.c ../bindings/kernels_replay.c)
+  target_link_libraries(_kernels PRIVATE pinarena_kernels Python::NumPy)
+  install(TARGETS _kernels DESTINATION graph/engines COMPONENT python)
+endif()
+
+if(PINARENA_TESTS)
+  file(GLOB tests CONFIGURE_DEPENDS ../tests/kernels_*.c)
+  foreach(source IN LISTS tests)
+    get_filename_component(name ${source} NAME_WE)
+    add_executable(${name} ${source})
+    target_compile_options(${name} PRIVATE ${numerics})
+    target_link_libraries(${name} PRIVATE pinarena_kernels)
+    add_test(NAME ${name} COMMAND ${name})
+  endforeach()
+endif()

@@ -1,0 +1,2 @@
+/* Every kernel. The includer defines KERNEL(name). */
+KERNEL(arange)

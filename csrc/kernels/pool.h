@@ -1,0 +1,24 @@
+/* The process's one thread pool. */
+#ifndef PK_POOL_H
+#define PK_POOL_H
+
+#include <stdint.h>
+
+enum { PK_MAX_THREADS = 256 };
+
+/* `worker` is below the `threads` given to pk_parallel, and no two running tasks share one, so it
+ * can index per-thread scratch. */
+typedef void pk_task(void *context, int64_t task, int worker);
+
+/* Runs tasks 0 to count - 1 on up to `threads` threads, the caller among them, and returns when all
+ * are done. Thread t starts on the t-th contiguous share, so that the rows that it wrote in one
+ * kernel are in its cache for the next. A busy pool runs the tasks inline. */
+void pk_parallel(int threads, int64_t count, pk_task *run, void *context);
+
+/* How many threads are worth waking for about this many cycles of work on one core. */
+static inline int pk_threads_for(int most, double cycles) {
+    double worth = cycles / 6000;
+    return worth < 2 ? 1 : worth < most ? (int)worth : most;
+}
+
+#endif

@@ -1,0 +1,129 @@
+"""The one table of kernel signatures, which every engine implements.
+
+Unless a kernel says otherwise: its float operands share one dtype, indices are int64, tensors are
+contiguous, outputs are written whole and never read, and any axis may be empty. `name?` may be
+None, and `*name` stands for any number. A param is an int, or a float where it is marked `:f`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+Flops = Callable[[Sequence[Any], Sequence[Any], Sequence[Any]], float]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    outs: str
+    ins: str
+    params: str = ""
+    updates: bool = False
+    """It also reads its outputs."""
+    checks: str = ""
+    """What it calls an index that it may report as out of range."""
+    in_place: tuple[tuple[int, int], ...] = ()
+    """(out, in) pairs that may be the same memory, if they have the same layout."""
+    flops: Flops | None = None
+    """Arithmetic of a launch (outs, ins, params), where that and not memory sets its time."""
+
+
+def _attention_flops(products: int, first: int) -> Flops:
+    def count(outs: Sequence[Any], ins: Sequence[Any], params: Sequence[Any]) -> float:
+        q, k = ins[first : first + 2]
+        keys = k.shape[1] - (min(q.shape[1], k.shape[1]) / 2 if params[1] else 0)
+        return 2 * products * q.size * keys
+
+    return count
+
+
+_TABLE = [
+    # Runs a Program on every element. Inputs broadcast to the one shape of the outputs. Any strides
+    # and dtypes. Any output may be the same memory as an input of the same layout.
+    Kernel("map", "*outs", "*ins", "program"),
+    # out[i] = start + i * step, in int64.
+    Kernel("arange", "out", "", "start step"),
+    # a (..., m, k) @ b (..., k, n), with any strides; leading axes broadcast. Each element is one
+    # chain of fused multiply-adds from zero, in the order of k. With a program, the product is its
+    # first input, the extras (as in map) are the others, and outs are its outputs; without one
+    # there is one out. Outs have unit stride in their last axis. No out overlaps any input.
+    Kernel(
+        "matmul",
+        "*outs",
+        "a b *extras",
+        "program?",
+        flops=lambda outs, ins, params: 2 * outs[0].size * ins[0].shape[-1],
+    ),
+    # x (outer, n, inner), any strides -> out (outer, inner). kind: 0 sum / divisor, 1 max, 2 min.
+    # NaN propagates. A result depends only on its n values and their order.
+    Kernel("reduce", "out", "x", "kind divisor:f"),
+    # Over the rows of x (rows, n). kind: 0 softmax, 1 log_softmax, 2 logsumexp, whose y is (rows,).
+    Kernel("softmax", "y", "x", "kind", in_place=((0, 0),)),
+    # `saved` is y, or x for logsumexp.
+    Kernel("softmax_grad", "dx", "g saved", "kind", in_place=((0, 0),)),
+    # x (rows, n); weight and bias (n,); stats (rows, 2) holds mean and 1 / sqrt(variance + eps).
+    # With center = 0 the mean is taken as zero: RMS norm.
+    Kernel("norm", "y stats", "x weight? bias?", "eps:f center"),
+    Kernel("norm_grad", "dx? dweight? dbias?", "g x weight? stats", "center", in_place=((0, 0),)),
+    # logits (rows, n), targets (rows,). reduction: 0 none, with loss (rows,); 1 sum; 2 mean.
+    # stats (rows, 2) holds each row's max and log of its shifted sum. count () is the int64 number
+    # of targets that are not ignored.
+    Kernel(
+        "cross_entropy",
+        "loss stats count",
+        "logits targets",
+        "ignore_index reduction",
+        checks="target",
+    ),
+    # g has the shape of the loss.
+    Kernel(
+        "cross_entropy_grad",
+        "dlogits",
+        "logits targets stats count g",
+        "ignore_index reduction",
+        in_place=((0, 0),),
+    ),
+    # q (batch, queries, heads * dim), k (batch, keys, heads * dim), v (batch, keys, heads * vdim).
+    # These, out, g and the gradients need unit stride only in their last axis. mask is bool
+    # (batch, heads, queries, keys) with any strides. stats is (batch, heads, queries, 2), private
+    # to the engine. key and stream are as in dropout, which is indexed like the mask.
+    Kernel(
+        "attention",
+        "out stats",
+        "q k v mask? key?",
+        "heads causal p:f stream",
+        flops=_attention_flops(2, first=0),
+    ),
+    Kernel(
+        "attention_grad",
+        "dq dk dv",
+        "g q k v stats mask? key?",
+        "heads causal p:f stream",
+        flops=_attention_flops(5, first=1),
+    ),
+    # out[i] = table[ids[i]], for ids (n,) and table (rows, width).
+    Kernel("embedding", "out", "ids table", checks="id"),
+    # dtable[ids[i]] += g[i], in the order of i.
+    Kernel("embedding_grad", "dtable", "ids g", updates=True, checks="id"),
+    # y = x / (1 - p) where kept, else x * 0. key is int64 (seed, counter). Whether element i is
+    # kept depends on key, stream and i alone, in the same way on every engine.
+    Kernel("dropout", "y", "x key", "p:f stream", in_place=((0, 0),)),
+    # For each pair: to = source, or to += source where its param is 1.
+    Kernel("accumulate", "*to", "*sources", "*adds", updates=True),
+    # total (), always float64, is the sum of the squares of every element.
+    # The tensors may mix float32 and float64.
+    Kernel("sum_squares", "total", "*tensors"),
+    # One update of all parameters, as PyTorch's. Outs are (parameter, m, v, int64 step count) for
+    # each; ins are their gradients, then hyper, then squares. hyper is float64 (lr, weight_decay,
+    # max_grad_norm, beta1, beta2, eps). With squares, the total from sum_squares, gradients count
+    # as scaled by min(1, max_grad_norm / (sqrt(squares) + 1e-6)). Params: maximize, then for each
+    # parameter whether it decays.
+    Kernel("adamw", "*state", "*grads hyper squares?", "maximize *decays", updates=True),
+    # Likewise, with (parameter, momentum buffer?, step count) for each, and hyper (lr,
+    # weight_decay, max_grad_norm, momentum, dampening, nesterov).
+    Kernel("sgd", "*state", "*grads hyper squares?", "maximize *decays", updates=True),
+]
+
+KERNELS = {kernel.name: kernel for kernel in _TABLE}

@@ -1,0 +1,84 @@
+"""Elementwise programs: what the `map` kernel and a matmul's epilogue run.
+
+One op is a program of one step, and a fused chain is a longer one. Each step rounds as it would
+alone, so fusion cannot change a bit.
+"""
+
+from __future__ import annotations
+
+import struct
+from functools import lru_cache
+
+import numpy as np
+
+from graph.engines import _kernels
+from graph.engines.tensor import DTYPES, INT64
+
+MAX_INPUTS, MAX_CONSTANTS, MAX_STEPS, MAX_OUTPUTS, MAX_ARITY = 8, 8, 16, 4, 4
+FORMULA_IDS = {name: number for number, name in enumerate(_kernels.FORMULAS)}
+
+Step = tuple[str, tuple[int, ...]]  # a formula, and the registers that it reads
+
+
+class Program(bytes):
+    """Registers are numbered: the inputs, then the constants, then the result of each step.
+
+    All have type `dtype` (a float, or int64); loads and stores convert, and a stored bool is
+    `register != 0`. The bytes are the `pk_program` of shared/program.h.
+    """
+
+    dtype: np.dtype
+    inputs: int
+    constants: tuple[float, ...]
+    steps: tuple[Step, ...]
+    outputs: tuple[int, ...]
+
+    def __new__(
+        cls,
+        dtype: np.dtype,
+        inputs: int,
+        constants: tuple[float, ...],
+        steps: tuple[Step, ...],
+        outputs: tuple[int, ...],
+    ) -> Program:
+        number = "q" if dtype == INT64 else "d"
+        words = [DTYPES.index(dtype), inputs, len(constants), len(steps), len(outputs)]
+        words += _padded(outputs, MAX_OUTPUTS)
+        for formula, args in steps:
+            words += (FORMULA_IDS[formula], *_padded(args, MAX_ARITY))
+        words += [0] * (1 + MAX_ARITY) * (MAX_STEPS - len(steps))
+        layout = f"{MAX_CONSTANTS}{number}{len(words)}i0q"
+        self = super().__new__(cls, struct.pack(layout, *_padded(constants, MAX_CONSTANTS), *words))
+        self.dtype, self.inputs, self.constants = dtype, inputs, constants
+        self.steps, self.outputs = steps, outputs
+        return self
+
+    def __repr__(self) -> str:
+        return "+".join(formula for formula, _ in self.steps) or ("copy" if self.inputs else "fill")
+
+    __str__ = __repr__
+
+
+def _padded(items: tuple, length: int) -> tuple:
+    return (*items, *[0] * (length - len(items)))
+
+
+def single(formula: str | None, dtype: np.dtype, operands: tuple[float | None, ...]) -> Program:
+    """One formula on operands that are constants or, where None, the next input.
+
+    With no formula the one operand is the output: a copy, a cast or a fill.
+    """
+    # 0.0 and -0.0 are one key to a cache, so a program with a zero in it is made afresh.
+    return (_single.__wrapped__ if 0 in operands else _single)(formula, dtype, operands)
+
+
+@lru_cache(maxsize=4096)
+def _single(formula: str | None, dtype: np.dtype, operands: tuple[float | None, ...]) -> Program:
+    number = int if dtype == INT64 else float
+    constants = tuple(number(operand) for operand in operands if operand is not None)
+    inputs = len(operands) - len(constants)
+    if formula is None:
+        return Program(dtype, inputs, constants, (), (0,))
+    next_input, next_constant = iter(range(inputs)), iter(range(inputs, len(operands)))
+    args = tuple(next(next_input if operand is None else next_constant) for operand in operands)
+    return Program(dtype, inputs, constants, ((formula, args),), (len(operands),))
