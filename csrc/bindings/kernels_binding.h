@@ -1,0 +1,40 @@
+/* Shared by the parts of graph.engines._kernels. It is a CPython module, not cffi, because a small
+ * model's whole step costs about as much as a few dozen cffi calls. */
+#ifndef PK_BINDING_H
+#define PK_BINDING_H
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
+#define NPY_TARGET_VERSION NPY_2_0_API_VERSION
+#define PY_ARRAY_UNIQUE_SYMBOL pk_numpy_api
+#ifndef PK_MODULE_INIT
+#define NO_IMPORT_ARRAY
+#endif
+#include <numpy/arrayobject.h>
+
+#include "kernels.h"
+
+/* A launch read from Python. It borrows the memory of its tensors and the bytes of its program. */
+typedef struct {
+    const pk_kernel *kernel;
+    pk_call call;
+    void *storage;
+} bound_call;
+
+int binding_init(void);
+int read_tensor(PyObject *tensor, pk_tensor *to);
+int read_pointer(PyObject *buffer, void **to);
+
+/* `parts` is (kernel id, outs, ins, params). Without `with_data`, buffers need no address yet. */
+int bind_call(PyObject *const *parts, int threads, bool with_data, bound_call *to);
+void release_call(bound_call *bound);
+size_t scratch_bytes(const bound_call *bound);
+
+/* Raises IndexError(value, limit, position), where position counts a replay's launches. */
+PyObject *raise_fault(const pk_fault *fault, Py_ssize_t position);
+
+extern PyTypeObject replay_type;
+
+#endif
