@@ -1,0 +1,181 @@
+/* One SIMD register of `real`: 32 bytes with AVX2, else 16 (NEON, SSE2). These are GCC vector
+ * types, so + - * /, comparisons and v[lane] work on them, and a scalar operand stands for every
+ * lane. */
+#ifndef PK_VEC_H
+#define PK_VEC_H
+
+#include <string.h>
+
+#include "real.h"
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#define VEC_BYTES 32
+#else
+#define VEC_BYTES 16
+#endif
+#if defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#define LANES (VEC_BYTES * 8 / PK_REAL_BITS)
+
+#if PK_REAL_BITS == 32
+typedef int32_t lane_int;
+#define BY_TYPE(for_float, for_double) for_float
+#else
+typedef int64_t lane_int;
+#define BY_TYPE(for_float, for_double) for_double
+#endif
+
+typedef real vec __attribute__((vector_size(VEC_BYTES)));
+/* What a comparison gives: all ones in a lane where it holds, else zero. A cast between this and
+ * `vec` keeps the bits. */
+typedef __typeof__((vec){0} < (vec){0}) vec_mask;
+
+#define VEC_INLINE static inline __attribute__((always_inline))
+/* Before a loop of constant length over an array of vectors, to keep them in registers. */
+#ifdef __clang__
+#define UNROLLED _Pragma("clang loop unroll(full)")
+#else
+#define UNROLLED _Pragma("GCC unroll 16")
+#endif
+
+VEC_INLINE vec vec_splat(real x) {
+    return x - (vec){0}; /* exact for every x: adding would turn -0 into +0 */
+}
+
+/* No load or store needs alignment. */
+VEC_INLINE vec vec_load(const real *from) {
+    vec v;
+    memcpy(&v, from, sizeof v);
+    return v;
+}
+
+VEC_INLINE void vec_store(real *to, vec v) {
+    typedef vec unaligned __attribute__((aligned(sizeof(real))));
+    *(unaligned *)to = v; /* unlike memcpy, this cannot alias the caller's pointers and sizes */
+}
+
+/* True in the lanes below `count`, which may be negative or above LANES. */
+VEC_INLINE vec_mask vec_first(int count) {
+    vec_mask lanes = {0};
+    UNROLLED for (int i = 0; i < LANES; i++) lanes[i] = i;
+    return lanes < (lane_int)count;
+}
+
+VEC_INLINE vec vec_select(vec_mask mask, vec yes, vec no) {
+    return (vec)((mask & (vec_mask)yes) | (~mask & (vec_mask)no));
+}
+
+/* The first `count` lanes (0 to LANES), and zero in the rest, whose memory is not touched. */
+VEC_INLINE vec vec_load_part(const real *from, int count) {
+#if defined(__AVX2__)
+    return BY_TYPE(_mm256_maskload_ps, _mm256_maskload_pd)(from, (__m256i)vec_first(count));
+#else
+    vec v = {0};
+    UNROLLED for (int i = 0; i < LANES; i++) v[i] = i < count ? from[i] : 0;
+    return v;
+#endif
+}
+
+/* Stores the first `count` lanes (0 to LANES), in pieces: AMD's masked store takes 40 micro-ops. */
+VEC_INLINE void vec_store_part(real *to, vec v, int count) {
+    real lanes[LANES];
+    const real *from = lanes;
+    vec_store(lanes, v);
+    UNROLLED for (int piece = LANES; piece > 0; piece >>= 1) {
+        if (!(count & piece)) continue;
+        memcpy(to, from, piece * sizeof(real));
+        to += piece, from += piece;
+    }
+}
+
+/* a * b + c. It rounds once with AVX2 and NEON, and twice in the generic x86-64 build, whose CPUs
+ * may have no such instruction. */
+VEC_INLINE vec vec_fma(vec a, vec b, vec c) {
+#if defined(__AVX2__)
+    return BY_TYPE(_mm256_fmadd_ps, _mm256_fmadd_pd)(a, b, c);
+#elif defined(__aarch64__)
+    return BY_TYPE(vfmaq_f32, vfmaq_f64)(c, a, b);
+#else
+    return a * b + c;
+#endif
+}
+
+/* Rounds as one lane of vec_fma does. */
+VEC_INLINE real real_fma(real a, real b, real c) {
+#if defined(__AVX2__) || defined(__aarch64__)
+    return BY_TYPE(__builtin_fmaf, __builtin_fma)(a, b, c);
+#else
+    return a * b + c;
+#endif
+}
+
+/* Lanes of a and then b, by number. */
+#if defined(__clang__) || __GNUC__ >= 12
+#define VEC_SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define VEC_SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (vec_mask){__VA_ARGS__})
+#endif
+
+/* A quad is 16 bytes of a vector. Shuffles within quads are the cheap ones. */
+#define QUAD (128 / PK_REAL_BITS)
+#if LANES == 8
+#define EACH_QUAD(a, b, c, d) a, b, c, d, a + 4, b + 4, c + 4, d + 4
+#elif QUAD == 4
+#define EACH_QUAD(a, b, c, d) a, b, c, d
+#elif LANES == 4
+#define EACH_QUAD(a, b) a, b, a + 2, b + 2
+#else
+#define EACH_QUAD(a, b) a, b
+#endif
+
+/* Transposes QUAD vectors as QUAD x QUAD matrices side by side. */
+VEC_INLINE void vec_transpose_quads(vec *v) {
+    enum { B = LANES };
+#if QUAD == 4
+    vec low01 = VEC_SHUFFLE(v[0], v[1], EACH_QUAD(0, B, 1, B + 1));
+    vec low23 = VEC_SHUFFLE(v[2], v[3], EACH_QUAD(0, B, 1, B + 1));
+    vec high01 = VEC_SHUFFLE(v[0], v[1], EACH_QUAD(2, B + 2, 3, B + 3));
+    vec high23 = VEC_SHUFFLE(v[2], v[3], EACH_QUAD(2, B + 2, 3, B + 3));
+    v[0] = VEC_SHUFFLE(low01, low23, EACH_QUAD(0, 1, B, B + 1));
+    v[1] = VEC_SHUFFLE(low01, low23, EACH_QUAD(2, 3, B + 2, B + 3));
+    v[2] = VEC_SHUFFLE(high01, high23, EACH_QUAD(0, 1, B, B + 1));
+    v[3] = VEC_SHUFFLE(high01, high23, EACH_QUAD(2, 3, B + 2, B + 3));
+#else
+    vec low = VEC_SHUFFLE(v[0], v[1], EACH_QUAD(0, B));
+    v[1] = VEC_SHUFFLE(v[0], v[1], EACH_QUAD(1, B + 1));
+    v[0] = low;
+#endif
+}
+
+/* Transposes LANES vectors in place. */
+VEC_INLINE void vec_transpose(vec *v) {
+#if VEC_BYTES == 32
+    UNROLLED for (int i = 0; i < QUAD; i++) {
+        __m256 a = (__m256)v[i], b = (__m256)v[i + QUAD];
+        v[i] = (vec)_mm256_permute2f128_ps(a, b, 0x20);
+        v[i + QUAD] = (vec)_mm256_permute2f128_ps(a, b, 0x31);
+    }
+    vec_transpose_quads(v + QUAD);
+#endif
+    vec_transpose_quads(v);
+}
+
+/* Reads QUAD columns of LANES rows: lane r of columns[c] is from[r * stride + c]. The loads do half
+ * of the work, so this is faster than vec_transpose. */
+VEC_INLINE void vec_load_columns(vec *columns, const real *from, int64_t stride) {
+    UNROLLED for (int r = 0; r < QUAD; r++) {
+#if VEC_BYTES == 32
+        __m128 low = _mm_loadu_ps((const float *)(from + r * stride));
+        __m128 high = _mm_loadu_ps((const float *)(from + (r + QUAD) * stride));
+        columns[r] = (vec)_mm256_insertf128_ps(_mm256_castps128_ps256(low), high, 1);
+#else
+        columns[r] = vec_load(from + r * stride);
+#endif
+    }
+    vec_transpose_quads(columns);
+}
+
+#endif
