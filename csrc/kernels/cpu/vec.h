@@ -31,7 +31,7 @@ typedef int64_t lane_int;
 typedef real vec __attribute__((vector_size(VEC_BYTES)));
 /* What a comparison gives: all ones in a lane where it holds, else zero. A cast between this and
  * `vec` keeps the bits. */
-typedef __typeof__((vec){0} < (vec){0}) vec_mask;
+typedef lane_int vec_mask __attribute__((vector_size(VEC_BYTES)));
 
 #define VEC_INLINE static inline __attribute__((always_inline))
 /* Before a loop of constant length over an array of vectors, to keep them in registers. */
