@@ -4,6 +4,17 @@ import os
 
 import pytest
 
+from graph.engines import _kernels
+
+
+@pytest.fixture(params=_kernels.ISAS)
+def isa(request):
+    """Runs a test once on each ISA that this CPU has."""
+    before = _kernels.isa()
+    assert _kernels.select_isa(request.param)
+    yield request.param
+    _kernels.select_isa(before)
+
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):

@@ -61,6 +61,13 @@ static const char *formula_name(int id) {
     return names[id];
 }
 
+static const char *integer_formula_name(int id) {
+    static const char *const names[] = {
+#include "shared/integer_formulas.h"
+        NULL};
+    return names[id];
+}
+
 static int add_names(PyObject *module, const char *attribute, const char *(*name_of)(int)) {
     int count = 0;
     while (name_of(count)) count++;
@@ -90,6 +97,7 @@ PyMODINIT_FUNC PyInit__kernels(void) {
     PyObject *module = binding_init() == 0 ? PyModule_Create(&definition) : NULL;
     if (module && (add_names(module, "KERNELS", pk_kernel_name) < 0 ||
                    add_names(module, "FORMULAS", formula_name) < 0 ||
+                   add_names(module, "INTEGER_FORMULAS", integer_formula_name) < 0 ||
                    add_names(module, "ISAS", pk_isa_available) < 0 ||
                    PyModule_AddIntConstant(module, "MAX_THREADS", PK_MAX_THREADS) < 0 ||
                    PyModule_AddType(module, &replay_type) < 0))

@@ -8,9 +8,9 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2_flags -mavx2 -mfma)
 endif()
 
-# No contraction and no fast-math: every rounding is one that the source spells out. The other two
-# flags only let the compiler vectorise sqrt and selects; they change no value.
-set(numerics -ffp-contract=off -fno-math-errno -fno-trapping-math)
+# No contraction and no fast-math: every rounding is one that the source spells out. The other
+# flags only let the compiler vectorise sqrt, selects and marked loops; they change no value.
+set(numerics -ffp-contract=off -fno-math-errno -fno-trapping-math -fopenmp-simd)
 
 file(GLOB sources CONFIGURE_DEPENDS cpu/*.c)
 foreach(isa IN LISTS isas)

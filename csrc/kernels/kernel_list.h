@@ -1,2 +1,3 @@
 /* Every kernel. The includer defines KERNEL(name). */
+KERNEL(map)
 KERNEL(arange)

@@ -5,6 +5,7 @@ import numpy as np
 
 KERNELS: tuple[str, ...]
 FORMULAS: tuple[str, ...]
+INTEGER_FORMULAS: tuple[str, ...]
 ISAS: tuple[str, ...]
 MAX_THREADS: int
 

@@ -16,6 +16,7 @@ from graph.engines.tensor import DTYPES, INT64
 
 MAX_INPUTS, MAX_CONSTANTS, MAX_STEPS, MAX_OUTPUTS, MAX_ARITY = 8, 8, 16, 4, 4
 FORMULA_IDS = {name: number for number, name in enumerate(_kernels.FORMULAS)}
+INTEGER_FORMULAS = frozenset(_kernels.INTEGER_FORMULAS)
 
 Step = tuple[str, tuple[int, ...]]  # a formula, and the registers that it reads
 
@@ -45,6 +46,8 @@ class Program(bytes):
         words = [DTYPES.index(dtype), inputs, len(constants), len(steps), len(outputs)]
         words += _padded(outputs, MAX_OUTPUTS)
         for formula, args in steps:
+            if dtype == INT64 and formula not in INTEGER_FORMULAS:
+                raise ValueError(f"{formula} has no integer form")
             words += (FORMULA_IDS[formula], *_padded(args, MAX_ARITY))
         words += [0] * (1 + MAX_ARITY) * (MAX_STEPS - len(steps))
         layout = f"{MAX_CONSTANTS}{number}{len(words)}i0q"

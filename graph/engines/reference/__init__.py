@@ -6,8 +6,11 @@ write into the outs. A bad index is `IndexError(value, limit)`.
 
 from collections.abc import Callable
 
-from graph.engines.reference import ranges
+from graph.engines.reference import map, ranges
 
 KERNELS: dict[str, Callable[..., None]] = {}
-for _module in (ranges,):
+for _module in (
+    map,
+    ranges,
+):
     KERNELS.update(_module.KERNELS)

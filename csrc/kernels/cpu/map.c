@@ -1,0 +1,150 @@
+/* The map kernel: it turns tensors of any rank into two-dimensional blocks, and shares them out. */
+#include <stdlib.h>
+
+#include "map.h"
+#include "map_steps.h"
+#include "pool.h"
+
+enum { MAX_OPERANDS = PK_MAX_OUTPUTS + PK_MAX_INPUTS };
+
+typedef struct {
+    int64_t length, strides[MAX_OPERANDS]; /* the outputs' strides, then the inputs' */
+} axis;
+
+typedef struct {
+    const pk_call *call;
+    int operands, rank;
+    axis axes[PK_MAX_RANK]; /* from the inside out: columns, rows, then the rest */
+    int64_t rows;           /* of all blocks together */
+    int shares;
+} layout;
+
+static const pk_tensor *operand(const pk_call *call, int i) {
+    return i < call->n_out ? &call->out[i] : &call->in[i - call->n_out];
+}
+
+/* `back` counts from the last axis, which is how shapes line up in broadcasting. */
+static int64_t stride_of(const pk_tensor *t, int back) {
+    int d = t->rank - 1 - back;
+    return d < 0 || t->shape[d] == 1 ? 0 : t->strides[d];
+}
+
+static void swap_axes(layout *l, int a, int b) {
+    axis kept = l->axes[a];
+    l->axes[a] = l->axes[b];
+    l->axes[b] = kept;
+}
+
+/* The axes longer than one, in the order of the first output's memory. */
+static void collect_axes(layout *l) {
+    const pk_tensor *out = l->call->out;
+    l->rank = 0;
+    for (int back = 0; back < out->rank; back++) {
+        int64_t length = out->shape[out->rank - 1 - back];
+        if (length == 1) continue;
+        int d = l->rank++;
+        l->axes[d].length = length;
+        for (int i = 0; i < l->operands; i++)
+            l->axes[d].strides[i] = stride_of(operand(l->call, i), back);
+        for (; d > 0 && llabs(l->axes[d].strides[0]) < llabs(l->axes[d - 1].strides[0]); d--)
+            swap_axes(l, d, d - 1);
+    }
+}
+
+static bool continues(const layout *l, const axis *inner, const axis *outer) {
+    for (int i = 0; i < l->operands; i++)
+        if (outer->strides[i] != inner->strides[i] * inner->length) return false;
+    return true;
+}
+
+static void merge_axes(layout *l) {
+    int kept = l->rank > 0;
+    for (int d = 1; d < l->rank; d++) {
+        if (continues(l, &l->axes[kept - 1], &l->axes[d]))
+            l->axes[kept - 1].length *= l->axes[d].length;
+        else
+            l->axes[kept++] = l->axes[d];
+    }
+    for (l->rank = kept; l->rank < 2; l->rank++) {
+        l->axes[l->rank].length = 1;
+        for (int i = 0; i < l->operands; i++) l->axes[l->rank].strides[i] = 0;
+    }
+}
+
+/* If an operand is dense along an outer axis, that becomes the rows: a block then transposes it. */
+static void choose_rows(layout *l) {
+    for (int d = 2; d < l->rank; d++)
+        for (int i = 1; i < l->operands; i++)
+            if (l->axes[d].strides[i] == 1 && llabs(l->axes[0].strides[i]) > 1) {
+                swap_axes(l, 1, d);
+                return;
+            }
+}
+
+/* Rows [row, end), counted through all blocks, and `cols` columns from `col`. */
+static void run_rows(const layout *l, int64_t row, int64_t end, int64_t col, int64_t cols) {
+    const axis *across = &l->axes[0], *down = &l->axes[1];
+    while (row < end) {
+        int64_t index[PK_MAX_RANK], rest = row;
+        for (int d = 1; d < l->rank - 1; d++) {
+            index[d] = rest % l->axes[d].length;
+            rest /= l->axes[d].length;
+        }
+        index[l->rank - 1] = rest;
+        pk_operand block[MAX_OPERANDS];
+        for (int i = 0; i < l->operands; i++) {
+            const pk_tensor *t = operand(l->call, i);
+            int64_t offset = col * across->strides[i];
+            for (int d = 1; d < l->rank; d++) offset += index[d] * l->axes[d].strides[i];
+            char *data = (char *)t->data + offset * (int64_t)pk_itemsize(t->dtype);
+            block[i] = (pk_operand){data, t->dtype, down->strides[i], across->strides[i]};
+        }
+        int64_t rows = down->length - index[1] < end - row ? down->length - index[1] : end - row;
+        PK_SYMBOL(map_block)(l->call->param[0].program, rows, cols, block, block + l->call->n_out);
+        row += rows;
+    }
+}
+
+/* A share is a range of rows, or of columns where the rows are too few to divide evenly. */
+static void run_share(void *context, int64_t share, int worker) {
+    (void)worker;
+    const layout *l = context;
+    int64_t cols = l->axes[0].length, chunks = cols / PK_CHUNK, n = l->shares;
+    if (l->rows % n == 0 || l->rows >= 8 * n || chunks < n) {
+        run_rows(l, l->rows * share / n, l->rows * (share + 1) / n, 0, cols);
+    } else {
+        int64_t first = chunks * share / n * PK_CHUNK;
+        int64_t end = share == n - 1 ? cols : chunks * (share + 1) / n * PK_CHUNK;
+        run_rows(l, 0, l->rows, first, end - first);
+    }
+}
+
+/* Roughly, for one element: the traffic of each operand, and the arithmetic of each step. */
+static double cycles_per_element(const layout *l) {
+    const pk_program *program = l->call->param[0].program;
+    int eighths = l->operands;
+    for (int s = 0; s < program->n_steps; s++)
+        eighths += program->steps[s].formula < PK_FIRST_COSTLY_FORMULA ? 1 : 8;
+    return eighths * (sizeof(real) / 32.0);
+}
+
+static pk_status map(const pk_call *call) {
+    int64_t size = pk_size(call->out);
+    if (size == 0) return PK_OK;
+    layout l; /* no initialiser: clearing its axes would cost more than a small call */
+    l.call = call;
+    l.operands = call->n_out + call->n_in;
+    collect_axes(&l);
+    merge_axes(&l);
+    choose_rows(&l);
+    l.rows = 1;
+    for (int d = 1; d < l.rank; d++) l.rows *= l.axes[d].length;
+    l.shares = pk_threads_for(call->threads, (double)size * cycles_per_element(&l));
+    if (l.shares == 1)
+        run_rows(&l, 0, l.rows, 0, l.axes[0].length);
+    else
+        pk_parallel(l.shares, l.shares, run_share, &l);
+    return PK_OK;
+}
+
+const pk_kernel PK_SYMBOL(map) = {map, NULL};

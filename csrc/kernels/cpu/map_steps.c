@@ -1,0 +1,65 @@
+#include "map_steps.h"
+
+#include "shared/formula_parts.h"
+#include "shared/integer_parts.h"
+
+/* A formula that calls libm or divides integers stays scalar, and clang would warn of each. */
+#ifdef __clang__
+#pragma clang diagnostic ignored "-Wpass-failed"
+#endif
+
+/* A whole chunk at a time interleaves its vectors, which hides the latency of a polynomial. */
+#define EACH_LANE PK_BY_TYPE(_Pragma("omp simd simdlen(16)"), _Pragma("omp simd simdlen(8)"))
+
+#define LOAD(name, k) const ELEMENT name = ((const ELEMENT *)at[k])[lane];
+
+#define STEP_LOOP(name, arity, loads, expression)                                                  \
+    static void name(const pk_register *result, const pk_register *registers, const int *args,     \
+                     int64_t rows, int64_t chunks) {                                               \
+        pk_register to = *result, from[arity];                                                     \
+        for (int k = 0; k < arity; k++) from[k] = registers[args[k]];                              \
+        for (int64_t row = 0; row < rows; row++) {                                                 \
+            const char *at[arity];                                                                 \
+            for (int k = 0; k < arity; k++) at[k] = from[k].data + row * from[k].row_step;         \
+            ELEMENT *out = (ELEMENT *)(to.data + row * to.row_step);                               \
+            for (int64_t chunk = 0; chunk < chunks; chunk++, out += PK_CHUNK) {                    \
+                EACH_LANE                                                                          \
+                for (int lane = 0; lane < PK_CHUNK; lane++) {                                      \
+                    loads out[lane] = (ELEMENT)(expression);                                       \
+                }                                                                                  \
+                for (int k = 0; k < arity; k++) at[k] += from[k].chunk_step;                       \
+            }                                                                                      \
+        }                                                                                          \
+    }
+
+/* Each list is read several times, with another meaning for FORMULA. */
+#define FORMULA1(name, a, e) FORMULA(name, 1, LOAD(a, 0), e)
+#define FORMULA2(name, a, b, e) FORMULA(name, 2, LOAD(a, 0) LOAD(b, 1), e)
+#define FORMULA3(name, a, b, c, e) FORMULA(name, 3, LOAD(a, 0) LOAD(b, 1) LOAD(c, 2), e)
+#define FORMULA4(name, a, b, c, d, e)                                                              \
+    FORMULA(name, 4, LOAD(a, 0) LOAD(b, 1) LOAD(c, 2) LOAD(d, 3), e)
+
+#define ELEMENT real
+#define FORMULA(name, arity, loads, e) STEP_LOOP(float_##name, arity, loads, e)
+#include "shared/formulas.h"
+#undef FORMULA
+#undef ELEMENT
+
+const pk_instruction PK_SYMBOL(float_steps)[] = {
+#define FORMULA(name, arity, loads, e) {float_##name, arity},
+#include "shared/formulas.h"
+#undef FORMULA
+};
+
+#if PK_REAL_BITS == 64
+#define ELEMENT int64_t
+#define FORMULA(name, arity, loads, e) STEP_LOOP(integer_##name, arity, loads, e)
+#include "shared/integer_formulas.h"
+#undef FORMULA
+
+const pk_instruction PK_SYMBOL(integer_steps)[PK_FORMULA_COUNT] = {
+#define FORMULA(name, arity, loads, e) [PK_FORMULA_##name] = {integer_##name, arity},
+#include "shared/integer_formulas.h"
+#undef FORMULA
+};
+#endif

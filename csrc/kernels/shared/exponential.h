@@ -1,0 +1,90 @@
+/* Exponentials, and the hyperbolic functions that are made of them. */
+#ifndef PK_EXPONENTIAL_H
+#define PK_EXPONENTIAL_H
+
+#include "polynomials.h"
+
+#define PK_LOG2_E PK_R(1.4426950408889634)
+#define PK_LN2 PK_R(0.6931471805599453)
+/* The high part is short enough that its product with any exponent is exact. */
+#define PK_LN2_HIGH PK_BY_TYPE(0.693359375f, 0x1.62e42feep-1)
+#define PK_LN2_LOW PK_BY_TYPE(-2.12194440e-4f, 1.9082149292705877e-10)
+
+/* x - k log(2), for an integer k. */
+PK_INLINE real pk_less_ln2(real x, real k) {
+    return pk_fma(k, -PK_LN2_LOW, pk_fma(k, -PK_LN2_HIGH, x));
+}
+
+/* x 2^k, given PK_ROUNDER + 2 PK_BIAS + k. Two factors reach the subnormals and infinity with one
+ * rounding. At the least k both are zero, so exp(-inf) never takes a CPU's slow underflow path. */
+PK_INLINE real pk_scale(real x, real rounded) {
+    pk_bits both = pk_to_bits(rounded), first = both >> 1 << PK_MANTISSA;
+    return x * pk_from_bits(first) * pk_from_bits((both << PK_MANTISSA) - first);
+}
+
+PK_INLINE real pk_exp(real x) {
+    const real rounder = PK_ROUNDER + 2 * PK_BIAS;
+    x = pk_clamp(x, PK_BY_TYPE(-176, -1418), PK_BY_TYPE(89, 710));
+    real rounded = pk_fma(x, PK_LOG2_E, rounder);
+    real r = pk_less_ln2(x, rounded - rounder);
+    return pk_scale(pk_fma(pk_exp_poly(r), r, 1), rounded);
+}
+
+PK_INLINE real pk_exp2(real x) {
+    const real rounder = PK_ROUNDER + 2 * PK_BIAS;
+    x = pk_clamp(x, -2 * PK_BIAS, PK_BIAS + 2);
+    real rounded = x + rounder, r = x - (rounded - rounder);
+    return pk_scale(pk_fma(pk_exp2_poly(r), r, 1), rounded);
+}
+
+/* 2^x with one factor, for sums like 1 + 2^x: it gives zero in place of a subnormal, and infinity
+ * from half a binade below the largest float. */
+PK_INLINE real pk_exp2_normal(real x) {
+    const real rounder = PK_ROUNDER + PK_BIAS;
+    x = pk_clamp(x, -PK_BIAS, PK_BIAS + 1);
+    real rounded = x + rounder, r = x - (rounded - rounder);
+    return pk_fma(pk_exp2_poly(r), r, 1) * pk_from_bits(pk_to_bits(rounded) << PK_MANTISSA);
+}
+
+/* Beyond this, exp(x) and 1 are too far apart to change each other. */
+#define PK_EXP_FAR 40
+
+/* For |x| <= PK_EXP_FAR. */
+PK_INLINE real pk_expm1_near(real x) {
+    const real rounder = PK_ROUNDER + PK_BIAS;
+    real rounded = pk_fma(x, PK_LOG2_E, rounder);
+    real r = pk_less_ln2(x, rounded - rounder);
+    real scale = pk_from_bits(pk_to_bits(rounded) << PK_MANTISSA);
+    return pk_fma(scale, pk_fma(pk_expm1_poly(r), r * r, r), scale - 1);
+}
+
+PK_INLINE real pk_expm1(real x) {
+    real near = pk_expm1_near(pk_at_least(x, -PK_EXP_FAR)), far = pk_exp(x);
+    return pk_copysign(x > PK_EXP_FAR ? far : near, x);
+}
+
+PK_INLINE real pk_tanh(real x) {
+    real t = pk_expm1_near(pk_at_most(2 * pk_abs(x), PK_EXP_FAR));
+    return pk_copysign(t / (t + 2), x);
+}
+
+/* 1 - tanh(x)^2, which from tanh(x) itself would lose every digit by |x| = 9. */
+PK_INLINE real pk_sech_squared(real x) {
+    real e = pk_exp(-2 * pk_abs(x));
+    return 4 * e / pk_fma(e, e + 2, 1);
+}
+
+/* Far out this squares exp(|x| / 2), since exp(|x|) overflows before the result does. */
+PK_INLINE real pk_cosh(real x) {
+    real size = pk_abs(x), e = pk_exp(size > PK_EXP_FAR ? size / 2 : size);
+    real far = e / 2 * e, near = (e + 1 / e) / 2;
+    return size > PK_EXP_FAR ? far : near;
+}
+
+PK_INLINE real pk_sinh(real x) {
+    real size = pk_abs(x), t = pk_expm1_near(size), e = pk_exp(size / 2);
+    real far = e / 2 * e, near = (t + t / (t + 1)) / 2;
+    return pk_copysign(size > PK_EXP_FAR ? far : near, x);
+}
+
+#endif

@@ -1,0 +1,99 @@
+/* The float type, and all that the scalar maths needs from its platform. The headers in this folder
+ * compile as C for the CPU and as C++ under NVRTC, once for each PK_REAL_BITS, and include no
+ * system header. */
+#ifndef PK_SCALAR_H
+#define PK_SCALAR_H
+
+#if PK_REAL_BITS == 32
+typedef float real;
+typedef unsigned pk_bits;
+#define PK_BY_TYPE(for_float, for_double) for_float
+#else
+typedef double real;
+typedef unsigned long long pk_bits;
+#define PK_BY_TYPE(for_float, for_double) for_double
+#endif
+
+#ifdef __CUDACC__
+#define PK_INLINE static __device__ __forceinline__
+#define PK_UNROLL _Pragma("unroll")
+#define PK_LIBM(name) name
+#define PK_MEMCPY memcpy
+#else
+#define PK_INLINE static inline __attribute__((always_inline))
+#define PK_UNROLL _Pragma("GCC unroll 32")
+#define PK_LIBM(name) __builtin_##name
+#define PK_MEMCPY __builtin_memcpy
+#endif
+
+/* With no FMA instruction, libm would emulate one at fifty times the cost. */
+#if defined(__CUDACC__) || defined(__FMA__) || defined(__ARM_FEATURE_FMA) || defined(__FP_FAST_FMA)
+#define PK_HAS_FMA 1
+#else
+#define PK_HAS_FMA 0
+#endif
+
+/* A literal, which must not widen a float32 expression. */
+#define PK_R(literal) ((real)(literal))
+
+#define PK_MANTISSA PK_BY_TYPE(23, 52)
+#define PK_BIAS PK_BY_TYPE(127, 1023)
+#define PK_SIGN ((pk_bits)1 << (PK_REAL_BITS - 1))
+#define PK_INF pk_from_bits((pk_bits)(2 * PK_BIAS + 1) << PK_MANTISSA)
+#define PK_NAN pk_from_bits((pk_bits)(4 * PK_BIAS + 3) << (PK_MANTISSA - 1))
+
+/* Adding this rounds a small number to an integer, which is then in the sum's low bits. */
+#define PK_ROUNDER PK_BY_TYPE(0x1.8p23f, 0x1.8p52)
+
+#define PK_BIT_CAST(name, to, from)                                                                \
+    PK_INLINE to name(from value) {                                                                \
+        to result;                                                                                 \
+        PK_MEMCPY(&result, &value, sizeof result);                                                 \
+        return result;                                                                             \
+    }
+PK_BIT_CAST(pk_to_bits, pk_bits, real)
+PK_BIT_CAST(pk_from_bits, real, pk_bits)
+PK_BIT_CAST(pk_wide_to_bits, unsigned long long, double)
+PK_BIT_CAST(pk_wide_from_bits, double, unsigned long long)
+
+PK_INLINE real pk_fma(real a, real b, real c) {
+    return PK_HAS_FMA ? PK_BY_TYPE(PK_LIBM(fmaf), PK_LIBM(fma))(a, b, c) : a * b + c;
+}
+
+PK_INLINE double pk_wide_fma(double a, double b, double c) {
+    return PK_HAS_FMA ? PK_LIBM(fma)(a, b, c) : a * b + c;
+}
+
+PK_INLINE real pk_sqrt(real x) {
+    return PK_BY_TYPE(PK_LIBM(sqrtf), PK_LIBM(sqrt))(x);
+}
+
+PK_INLINE real pk_abs(real x) {
+    return PK_BY_TYPE(PK_LIBM(fabsf), PK_LIBM(fabs))(x);
+}
+
+PK_INLINE real pk_copysign(real magnitude, real sign) {
+    return PK_BY_TYPE(PK_LIBM(copysignf), PK_LIBM(copysign))(magnitude, sign);
+}
+
+/* These three keep a NaN in x. */
+PK_INLINE real pk_at_most(real x, real high) {
+    return high < x ? high : x;
+}
+
+PK_INLINE real pk_at_least(real x, real low) {
+    return low > x ? low : x;
+}
+
+PK_INLINE real pk_clamp(real x, real low, real high) {
+    return pk_at_most(pk_at_least(x, low), high);
+}
+
+/* To the nearest integer, and ties to even. */
+PK_INLINE real pk_rint(real x) {
+    const real whole = PK_BY_TYPE(0x1p23f, 0x1p52);
+    real size = pk_abs(x);
+    return pk_copysign(size < whole ? (size + whole) - whole : size, x);
+}
+
+#endif

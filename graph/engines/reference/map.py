@@ -1,0 +1,41 @@
+"""Elementwise programs."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from graph.engines.program import Program
+from graph.engines.reference.formulas import FORMULAS, INTEGER_FORMULAS
+from graph.engines.tensor import FLOAT64, INT64
+
+
+def _converted(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """A copy. As an integer NaN is zero, and whatever is out of range is the nearest int64."""
+    if dtype != INT64 or x.dtype.kind != "f":
+        return x.astype(dtype)
+    limits = np.iinfo(INT64)
+    inside = np.where(np.abs(x) < 2.0**63, x, 0).astype(INT64)
+    return np.select([x >= 2.0**63, x <= -(2.0**63)], [limits.max, limits.min], inside)
+
+
+def run_program(program: Program, outs: Sequence[np.ndarray], ins: Sequence[np.ndarray]) -> None:
+    """Each float step is worked out in float64, then rounded to the program's type."""
+    dtype = program.dtype
+    formulas, wide = (INTEGER_FORMULAS, INT64) if dtype == INT64 else (FORMULAS, FLOAT64)
+    with np.errstate(all="ignore"):
+        registers = [_converted(x, dtype) for x in ins]
+        registers += [np.array(c, wide).astype(dtype) for c in program.constants]
+        for formula, args in program.steps:
+            # Whole, dense operands keep NumPy to one code path, whose bits ignore the layout.
+            shape = np.broadcast_shapes(*(registers[r].shape for r in args))
+            operands = [np.broadcast_to(registers[r], shape).astype(wide).ravel() for r in args]
+            registers.append(formulas[formula](*operands).astype(dtype).reshape(shape))
+        for out, register in zip(outs, program.outputs):
+            out[...] = _converted(registers[register], out.dtype)
+
+
+def _map(outs: Sequence[np.ndarray], ins: Sequence[np.ndarray], params: Sequence[Program]) -> None:
+    run_program(params[0], outs, ins)
+
+
+KERNELS = {"map": _map}

@@ -1,0 +1,119 @@
+"""Each formula on each ISA against the NumPy reference."""
+
+import inspect
+import itertools
+
+import numpy as np
+import pytest
+from support import launch
+
+from graph.engines import _kernels
+from graph.engines.program import INTEGER_FORMULAS, single
+from graph.engines.reference.formulas import FORMULAS
+
+FLOATS = [np.dtype("float32"), np.dtype("float64")]
+INT64 = np.dtype("int64")
+EDGES = [0.0, -0.0, 0.5, -0.5, 1, -1, 2, -2, 3, -3, 1e10, -1e10, np.inf, -np.inf, np.nan]
+# These subtract terms of about the size of their operands, or magnify the rounding of one.
+CANCELLING = {"gelu", "gelu_tanh"} | {
+    f"{name}_grad" for name in ("gelu", "gelu_tanh", "silu", "logistic_loss", "softplus")
+}
+CANCELLING |= {"softplus", "logistic_loss", "logistic_loss_grad_t"}
+
+pytestmark = pytest.mark.usefixtures("isa")
+
+
+def arity(name):
+    function = FORMULAS[name]
+    if name in ("where", "erf"):
+        return {"where": 3, "erf": 1}[name]
+    return getattr(function, "nin", None) or len(inspect.signature(function).parameters)
+
+
+def run(engine, name, operands):
+    out = np.empty_like(operands[0])
+    engine("map", [out], operands, [single(name, out.dtype, (None,) * len(operands))])
+    return out
+
+
+def bits(x):
+    """Where two NaNs meet, the compiler's order of operands picks whose sign survives."""
+    return np.where(np.isnan(x), np.nan, x).tobytes()
+
+
+def grid(values, name, dtype):
+    rows = list(itertools.product(values, repeat=arity(name)))
+    return [np.ascontiguousarray(column) for column in np.array(rows, dtype).T]
+
+
+def assert_matches_reference(name, operands):
+    if name == "relu_grad":
+        operands[1] = np.maximum(operands[1], 0)
+    got, want = run(launch.native, name, operands), run(launch.numpy, name, operands)
+    info = np.finfo(got.dtype)
+    atol = 64 * info.eps if name in CANCELLING else info.smallest_normal
+    np.testing.assert_allclose(got, want, rtol=4 * info.eps, atol=atol)
+
+
+def test_the_reference_has_exactly_the_formulas_of_the_header():
+    assert sorted(FORMULAS) == sorted(_kernels.FORMULAS)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("name", _kernels.FORMULAS)
+def test_ordinary_values(name, dtype):
+    rng = np.random.default_rng(0)
+    assert_matches_reference(
+        name, [rng.normal(0, 2, 1001).astype(dtype) for _ in range(arity(name))]
+    )
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("name", _kernels.FORMULAS)
+def test_zeros_infinities_and_nan(name, dtype):
+    values = EDGES if arity(name) < 4 else [0, 0.5, -1, 2, np.inf, np.nan]
+    operands = np.array(grid(values, name, dtype))
+    if name in CANCELLING or name == "power_grad_a":
+        # Only x may be huge: a huge factor would magnify the cancellation, and float32 has no
+        # b - 1 for a huge exponent.
+        factors = np.delete(operands, int("grad" in name), axis=0)
+        operands = operands[:, (np.abs(factors) != 1e10).all(axis=0)]
+    assert_matches_reference(name, list(operands))
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_bits_do_not_depend_on_place_or_neighbours(dtype):
+    rng = np.random.default_rng(1)
+    values = np.concatenate([rng.normal(0, 3, 60), EDGES, [1e30, 1e-40]]).astype(dtype)
+    for name in _kernels.FORMULAS:
+        operands = [rng.permutation(values) for _ in range(arity(name))]
+        whole = run(launch.native, name, operands)
+        for part in (slice(3, None), slice(70, 71), slice(None, None, -3)):
+            alone = run(launch.native, name, [x[part] for x in operands])
+            assert bits(alone) == bits(whole[part]), name
+
+
+@pytest.mark.parametrize("name", ["sin", "tan", "tanh", "sinh", "expm1", "log1p", "erf", "cbrt"])
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_zero_keeps_its_sign(name, dtype):
+    result = run(launch.native, name, [np.array([0.0, -0.0], dtype)])
+    assert np.signbit(result).tolist() == [False, True]
+
+
+@pytest.mark.parametrize("name", ["remainder", "hypot", "arctan2", "power"])
+def test_float32_pairs_of_any_size(name):
+    bits = np.random.default_rng(2).integers(0, 2**32, (2, 20_000), np.uint32)
+    assert_matches_reference(name, list(bits.view(np.float32)))
+
+
+@pytest.mark.parametrize("name", sorted(INTEGER_FORMULAS))
+def test_integers_wrap_and_never_trap(name):
+    operands = grid([0, 1, -1, 2, -2, 7, -5, 64, 2**53 + 1, 2**63 - 1, -(2**63)], name, INT64)
+    np.testing.assert_array_equal(
+        run(launch.native, name, operands), run(launch.numpy, name, operands)
+    )
+
+
+def test_an_integer_program_refuses_a_float_formula():
+    with pytest.raises(ValueError, match="exp has no integer form"):
+        single("exp", INT64, (None,))
