@@ -1,0 +1,33 @@
+# The arena core. To embed it: add_subdirectory(this folder), then link pinarena::arena.
+find_package(Threads REQUIRED)
+
+add_library(pinarena_arena STATIC arena.c blocks.c fill.c inspect.c lock.c os.c place.c reset.c)
+add_library(pinarena::arena ALIAS pinarena_arena)
+target_include_directories(pinarena_arena PUBLIC include)
+target_compile_definitions(pinarena_arena PRIVATE _DEFAULT_SOURCE)
+target_compile_features(pinarena_arena PRIVATE c_std_11)
+target_link_libraries(pinarena_arena PUBLIC Threads::Threads)
+set_target_properties(pinarena_arena PROPERTIES
+  POSITION_INDEPENDENT_CODE ON C_VISIBILITY_PRESET hidden)
+
+if(PINARENA_PYTHON)
+  set(bindings ${CMAKE_CURRENT_SOURCE_DIR}/../bindings)
+  set(header ${CMAKE_CURRENT_SOURCE_DIR}/include/pinarena.h)
+
+  add_custom_command(
+    OUTPUT arena_ffi.c
+    COMMAND Python::Interpreter ${bindings}/arena_ffi.py ${header} arena_ffi.c
+    DEPENDS ${bindings}/arena_ffi.py ${header})
+  python_add_library(arena_ffi MODULE WITH_SOABI ${CMAKE_CURRENT_BINARY_DIR}/arena_ffi.c)
+  target_link_libraries(arena_ffi PRIVATE pinarena_arena)
+  set_target_properties(arena_ffi PROPERTIES OUTPUT_NAME _ffi)
+
+  python_add_library(arena_shim MODULE WITH_SOABI
+    ${bindings}/arena_block.c ${bindings}/arena_device.c ${bindings}/arena_heap.c
+    ${bindings}/arena_hooks.c ${bindings}/arena_shim.c ${bindings}/arena_view.c)
+  target_link_libraries(arena_shim PRIVATE pinarena_arena Python::NumPy)
+  set_target_properties(arena_shim PROPERTIES OUTPUT_NAME _shim)
+
+  install(TARGETS arena_ffi arena_shim DESTINATION arena COMPONENT python)
+  install(FILES ${header} DESTINATION arena/include COMPONENT python)
+endif()

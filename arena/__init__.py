@@ -1,0 +1,20 @@
+"""A bump arena with counted pins, for training loops in NumPy, CuPy and PyTorch."""
+
+from arena._shim import Block, Pin
+from arena.core import Arena
+from arena.errors import ArenaExhausted, ArenaWarning, StaleBlockError
+from arena.sizes import format_size, parse_size
+from arena.state import POISON, Stats
+
+__all__ = [
+    "POISON",
+    "Arena",
+    "ArenaExhausted",
+    "ArenaWarning",
+    "Block",
+    "Pin",
+    "StaleBlockError",
+    "Stats",
+    "format_size",
+    "parse_size",
+]

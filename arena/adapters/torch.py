@@ -1,0 +1,114 @@
+"""An arena as the allocator of PyTorch's CPU tensors. PyTorch is imported only when used."""
+
+import ctypes
+import functools
+import hashlib
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from arena import state
+from arena._ffi import ffi, lib
+from arena._shim import Heap, entry_points
+
+_SOURCE = Path(__file__).with_name("torch_allocator.cpp")
+_routed = threading.local()
+
+
+def route(heap: Heap) -> Callable[[], object]:
+    """Makes CPU tensors go to `heap` in this thread. Returns a function that undoes that."""
+    previous = getattr(_routed, "heap", None)
+    _point_at(heap)
+    return lambda: _point_at(previous)
+
+
+def _point_at(heap: Heap | None) -> None:
+    if heap is None:
+        _allocator().pinarena_route(None, 0, 0)
+    else:
+        base = lib.pa_base(state.core_of(heap))
+        _allocator().pinarena_route(
+            heap._address, int(ffi.cast("uintptr_t", base)), state.raw_stats(heap).capacity
+        )
+    _routed.heap = heap
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(error, torch.OutOfMemoryError)
+
+
+def is_tensor(x: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(x, torch.Tensor)
+
+
+def storage_address(tensor: Any) -> int | None:
+    """Where a tensor's own allocation starts; None for memory that it only borrows."""
+    try:
+        storage = tensor.untyped_storage()
+        return storage.data_ptr() if _allocator_owns(storage) else None
+    except RuntimeError:  # sparse and other tensors with no storage
+        return None
+
+
+def _allocator_owns(storage: Any) -> bool:
+    loaded = _allocator.cache_info().currsize > 0
+    return loaded and _allocator().pinarena_allocated(storage._cdata)
+
+
+@functools.cache
+def _allocator() -> ctypes.PyDLL:
+    try:
+        import torch
+    except ImportError as error:
+        raise RuntimeError("use('torch') needs PyTorch: pip install 'pinarena[torch]'") from error
+    library = ctypes.PyDLL(str(compile_allocator(torch)))
+    library.pinarena_install.argtypes = [ctypes.c_void_p] * 4
+    library.pinarena_install.restype = ctypes.c_bool
+    library.pinarena_route.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t]
+    library.pinarena_allocated.argtypes = [ctypes.c_void_p]
+    library.pinarena_allocated.restype = ctypes.c_bool
+    if not library.pinarena_install(*entry_points()):
+        raise RuntimeError("use('torch'): another library has replaced PyTorch's CPU allocator")
+    return library
+
+
+def compile_allocator(torch: Any) -> Path:
+    """The allocator as a shared library for this PyTorch, from the cache if it is there."""
+    root = Path(torch.__file__).parent
+    flags = [
+        *("-std=c++20", "-O2", "-shared", "-fPIC"),
+        f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
+        f"-I{root / 'include'}",
+        *(f"-L{root / 'lib'}", "-lc10", f"-Wl,-rpath,{root / 'lib'}"),
+    ]
+    identity = repr((_SOURCE.read_text(), flags, torch.__version__, torch.version.git_version))
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pinarena"
+    target = cache / f"torch_allocator_{hashlib.sha256(identity.encode()).hexdigest()[:16]}.so"
+    if target.exists():
+        return target
+
+    compiler = shlex.split(os.environ.get("CXX") or "c++")
+    try:
+        cache.mkdir(parents=True, exist_ok=True)
+        # Built aside and renamed, so that a process that starts meanwhile never loads half a file.
+        with tempfile.TemporaryDirectory(dir=cache) as scratch:
+            built = Path(scratch, target.name)
+            command = [*compiler, str(_SOURCE), "-o", str(built), *flags]
+            subprocess.run(command, check=True, capture_output=True, text=True)
+            built.replace(target)
+    except (OSError, subprocess.CalledProcessError) as error:
+        detail = getattr(error, "stderr", None) or str(error)
+        raise RuntimeError(
+            f"use('torch') could not compile its allocator for PyTorch {torch.__version__}. It "
+            f"needs a C++20 compiler (tried {shlex.join(compiler)}; set CXX to choose another) "
+            f"and a writable {cache} (set XDG_CACHE_HOME to move it).\n{detail[-2000:]}"
+        ) from error
+    return target

@@ -1,0 +1,231 @@
+"""The Arena class. Its hot calls, such as `alloc` and `pin`, are inherited from C."""
+
+import math
+import operator
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, NoReturn, Self
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from arena import adapters, state
+from arena._ffi import ffi, lib
+from arena._shim import Block, Heap
+from arena.adapters import cupy as cupy_adapter
+from arena.errors import ArenaExhausted, ArenaWarning, StaleBlockError
+from arena.sizes import format_size, parse_size
+
+Shape = int | Sequence[int]
+
+
+class Arena(Heap):
+    """A slab of memory that hands out blocks, and takes back the unpinned ones at each reset.
+
+    `capacity` is a hard cap, in bytes or as text such as "64MiB". None reserves address space and
+    commits pages as they are touched. `device` is "cpu", "cuda" or "cuda:N". `poison` fills dead
+    and uninitialised bytes with NaN. `on_warning(message)` hears of unbalanced calls.
+    """
+
+    device: str
+    _slab: cupy_adapter.DeviceSlab | None
+
+    # The C core is made here and not in __init__, so that no Arena is ever without one.
+    def __new__(
+        cls, capacity: int | str | None = None, *, device: str = "cpu", **options: Any
+    ) -> Self:
+        nbytes = None if capacity is None else parse_size(capacity)
+        if nbytes == 0:
+            raise ValueError("Arena: the capacity must be positive, or None for no cap")
+        slab = None if device == "cpu" else cupy_adapter.open_slab(device, nbytes)
+        self = super().__new__(cls, slab.nbytes if slab else nbytes or 0, slab)
+        self._slab = slab
+        return self
+
+    def __init__(
+        self,
+        capacity: int | str | None = None,
+        *,
+        device: str = "cpu",
+        poison: bool = False,
+        trace: bool = False,
+        on_warning: Callable[[str], object] | None = None,
+    ) -> None:
+        if on_warning is not None and not callable(on_warning):
+            raise TypeError(f"Arena: on_warning must be callable, not {on_warning!r}")
+        self.device = "cuda" if self._slab else "cpu"
+        self.poison = poison
+        self.trace = trace
+        self.on_warning = on_warning
+        self._core = state.core_of(self)
+
+    def __repr__(self) -> str:
+        stats = self.stats()
+        live, capacity = map(format_size, (stats.live_bytes, stats.capacity))
+        return f"<Arena on {self.device}: {live} live of {capacity}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("an Arena cannot be pickled or copied; make one in each process")
+
+    # ---- Arrays ----
+
+    def empty(self, shape: Shape, dtype: DTypeLike = "float32", label: str | None = None) -> Any:
+        """An uninitialised array in a step block."""
+        return self._new_array(self.alloc, shape, dtype, label)
+
+    def zeros(self, shape: Shape, dtype: DTypeLike = "float32", label: str | None = None) -> Any:
+        """An array of zeros in a step block."""
+        return self._new_array(self._alloc_zeroed, shape, dtype, label)
+
+    def array(self, data: Any, dtype: DTypeLike | None = None, label: str | None = None) -> Any:
+        """A C-ordered copy of `data` in a step block."""
+        on_device = self._slab is not None and cupy_adapter.is_array(data)
+        source = data if on_device else np.asarray(data, dtype, order="C")
+        out = self.empty(source.shape, source.dtype if dtype is None else dtype, label)
+        if self._slab is None or on_device:
+            out[...] = source
+        else:
+            out.set(source)
+        return out
+
+    def _new_array(
+        self, alloc: Callable[..., Block], shape: Shape, dtype: DTypeLike, label: str | None
+    ) -> Any:
+        dims = _dimensions(shape)
+        dtype = np.dtype(dtype)
+        block = alloc(math.prod(dims) * dtype.itemsize, label)
+        try:
+            return self.view(block, dims, dtype)
+        except BaseException:
+            self._free(block)
+            raise
+
+    # ---- Blocks ----
+
+    def owns(self, x: object) -> bool:
+        """Whether `x` is a block of this arena, alive or dead, or an array or view over one."""
+        return self.block_of(x) is not None
+
+    def free(self, x: object) -> None:
+        """Frees the step block behind `x`; if it is pinned, at its last unpin."""
+        block = self.block_of(x)
+        if block is None:
+            return
+        status = self._free(block)
+        if status == lib.PA_DOUBLE_FREE:
+            self._warn(f"free: double free of {block!r}")
+        elif status == lib.PA_NOT_OWNER:
+            self._warn(f"free: {block!r} is adopted, and lives until its owner drops it")
+
+    def unpin(self, x: object) -> None:
+        """Takes one pin off the block behind `x`."""
+        block = self.block_of(x)
+        if block is not None and self._unpin(block) != lib.PA_OK:
+            self._warn(f"unpin: {block!r} is not pinned")
+
+    def pinned(self, x: object, label: str | None = None) -> AbstractContextManager[object]:
+        """Pins `x` for the length of a `with`."""
+        return self.hold(x, label) or nullcontext()
+
+    # ---- Steps ----
+
+    def reset(self, retain: bool = False) -> None:
+        """Kills every unpinned step block, and rewinds the offset to the highest survivor.
+
+        With `retain`, no killed byte is issued again before the next reset.
+        """
+        lib.pa_reset(self._core, bool(retain))
+
+    def mark_step_boundary(self) -> None:
+        """Exempts the blocks that are alive now from all later resets."""
+        lib.pa_mark_step_boundary(self._core)
+
+    @contextmanager
+    def step(self) -> Iterator[Self]:
+        """Resets on the way out of a `with`, after an exception too."""
+        try:
+            yield self
+        finally:
+            self.reset()
+
+    def trim(self) -> int:
+        """Hands unused pages back to the system, and returns their size in bytes."""
+        return lib.pa_trim(self._core)
+
+    def close(self) -> None:
+        """Refuses new blocks. Arrays in the arena stay valid."""
+        lib.pa_close(self._core)
+
+    # ---- Other libraries ----
+
+    @contextmanager
+    def use(self, library: str | None = None) -> Iterator[Self]:
+        """Makes a library allocate here, in this thread, for the length of a `with`.
+
+        `library` is "numpy", "cupy" or "torch"; by default, NumPy on the host and CuPy on a device.
+        """
+        refusals = state.raw_stats(self).refusals
+        restore = self._route(library)
+        try:
+            yield self
+        except Exception as error:
+            stats = state.raw_stats(self)
+            if stats.refusals > refusals and adapters.is_out_of_memory(error):
+                raise self._exhausted(stats.refused_bytes) from error
+            raise
+        finally:
+            restore()
+
+    def install(self, library: str | None = None) -> None:
+        """`use` with no end. It fits a thread pool's `initializer`."""
+        self._route(library)
+
+    def _route(self, library: str | None) -> Callable[[], object]:
+        if lib.pa_is_closed(self._core):
+            raise RuntimeError("use: the arena is closed")
+        return adapters.route(self, self._slab, library)
+
+    # ---- Inspection ----
+
+    def stats(self) -> state.Stats:
+        """The totals, all from one moment."""
+        raw = state.raw_stats(self)
+        return state.Stats._make(getattr(raw, name) for name in state.Stats._fields)
+
+    def check(self) -> None:
+        """Verifies the internal invariants, and raises AssertionError if one is broken."""
+        broken = lib.pa_check(self._core)
+        if broken:
+            raise AssertionError(f"the arena is corrupt: {ffi.string(broken).decode()}")
+
+    def _warn(self, message: str) -> None:
+        if self.on_warning is None:
+            warnings.warn(message, ArenaWarning, stacklevel=3)
+        else:
+            self.on_warning(message)
+
+    # ---- Called from C ----
+
+    def _exhausted(self, request: int) -> ArenaExhausted:
+        return state.exhausted(self, operator.index(request))
+
+    def _stale(self, block: Block) -> StaleBlockError:
+        cause = "it was freed" if block.freed else "a reset killed it, or its owner dropped it"
+        return StaleBlockError(f"pin: {block!r}: {cause}. Pin a block while it is still alive.")
+
+    _owner_of = staticmethod(adapters.owner_of)
+
+    def _device_view(self, *arguments: Any) -> Any:
+        assert self._slab is not None
+        return cupy_adapter.view(self._slab, *arguments)
+
+
+def _dimensions(shape: Any) -> tuple[int, ...]:
+    try:
+        dims = tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))
+    except TypeError:
+        raise TypeError(f"a shape is an integer or a sequence of them, not {shape!r}") from None
+    if any(dim < 0 for dim in dims):
+        raise ValueError(f"the shape {dims} has a negative dimension")
+    return dims

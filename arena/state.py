@@ -1,0 +1,115 @@
+"""Reads the C core's state: its totals, its blocks, and why it refused a request."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from arena._ffi import ffi, lib
+from arena._shim import Heap
+from arena.errors import ArenaExhausted
+from arena.sizes import format_size
+
+POISON: int = lib.PA_POISON
+
+_QUOTED_HOLDERS = 5
+
+#: The layout of `pa_info`, whose fields are all unsigned integers.
+BLOCK_INFO = np.dtype(
+    [(name, f"u{ffi.sizeof(field.type)}") for name, field in ffi.typeof("pa_info").fields],
+    align=True,
+)
+
+
+class Stats(NamedTuple):
+    """An arena's totals. Always, `offset == live_bytes + free_bytes + retained_bytes`."""
+
+    capacity: int
+    offset: int
+    floor: int
+    high_water: int
+    live_bytes: int
+    free_bytes: int
+    retained_bytes: int
+    deferred_bytes: int
+    pinned_bytes: int
+    pinned_high_water: int
+    epoch: int
+    allocs: int
+    stale_frees: int
+    poison_fills: int
+    live_high_water: int
+
+
+def core_of(heap: Heap) -> Any:
+    """The `pa_arena *`, which is valid for as long as `heap` is."""
+    return ffi.cast("pa_arena *", heap._address)
+
+
+def raw_stats(heap: Heap) -> Any:
+    """A `pa_stats`."""
+    out = ffi.new("pa_stats *")
+    lib.pa_get_stats(core_of(heap), out)
+    return out
+
+
+def list_blocks(heap: Heap) -> np.ndarray:
+    """The live and retained blocks in address order, as records of `BLOCK_INFO`.
+
+    It allocates nothing through NumPy, which may be using this very arena, and a full one.
+    """
+    room = 256
+    while True:
+        out = ffi.new("pa_info[]", room)
+        count = lib.pa_list(core_of(heap), out, room)
+        if count <= room:
+            return np.frombuffer(ffi.buffer(out), BLOCK_INFO, count)
+        room = count + count // 8
+
+
+def top_holders(heap: Heap) -> list[tuple[str, int]]:
+    """Live bytes by label, largest first."""
+    held: dict[str, int] = {}
+    blocks = list_blocks(heap)
+    columns = (blocks[name].tolist() for name in ("nbytes", "label", "pin_label", "pins", "flags"))
+    for nbytes, label, pin_label, pins, flags in zip(*columns):
+        if flags & lib.PA_RETAINED:
+            continue
+        kind = "adopted blocks" if flags & lib.PA_ADOPTED else "step blocks"
+        name = heap._labels[label] or f"unlabelled {kind}"
+        if pins:
+            name += f" (pinned by {heap._labels[pin_label]})" if pin_label else " (pinned)"
+        held[name] = held.get(name, 0) + nbytes
+    return sorted(held.items(), key=lambda item: -item[1])
+
+
+def exhausted(heap: Heap, request: int) -> ArenaExhausted:
+    """The error for a request that `heap` has refused."""
+    stats = raw_stats(heap)
+    error = ArenaExhausted()
+    error.request = request
+    error.capacity = stats.capacity
+    error.free_bytes = stats.capacity - stats.live_bytes - stats.retained_bytes
+    error.retained_bytes = stats.retained_bytes
+    error.largest_hole = lib.pa_largest_hole(core_of(heap))
+    error.holders = tuple(top_holders(heap)[:_QUOTED_HOLDERS])
+    error.args = (_explain(error, stats.live_bytes),)
+    return error
+
+
+def _explain(error: ArenaExhausted, live_bytes: int) -> str:
+    exact = f" ({error.request} bytes)" if 1024 <= error.request < 2**64 else ""
+    lines = [
+        f"cannot allocate {format_size(error.request)}{exact} in an arena with capacity "
+        f"{format_size(error.capacity)}: {format_size(live_bytes)} live, "
+        f"{format_size(error.free_bytes)} free, {format_size(error.retained_bytes)} retained, "
+        f"largest hole {format_size(error.largest_hole)}."
+    ]
+    if error.holders:
+        lines.append("Top holders:")
+        lines += [f"  {format_size(nbytes):>10}  {name}" for name, nbytes in error.holders]
+    if error.largest_hole < error.request <= error.free_bytes:
+        lines.append("Enough bytes are free, but not in one piece.")
+    if error.retained_bytes:
+        lines.append("The next reset releases the retained bytes.")
+    lines.append("Use a smaller batch, hold fewer arrays, or raise the capacity.")
+    return "\n".join(lines)

@@ -1,0 +1,250 @@
+/* The life of a block: alloc, pin, unpin and free, by handle and by address. */
+#include "internal.h"
+
+#include <string.h>
+
+static inline size_t rounded(const pa_arena *a, size_t nbytes) {
+    size_t mask = ((size_t)1 << a->shift) - 1;
+    return ((nbytes - (nbytes != 0)) | mask) + 1;
+}
+
+static inline void count_live(pa_arena *a, size_t size) {
+    a->stats.live_bytes += size;
+    if (a->stats.live_bytes > a->stats.live_high_water)
+        a->stats.live_high_water = a->stats.live_bytes;
+}
+
+/* Every block is born here. */
+static inline void give_birth(pa_arena *a, span *s, unsigned flags, uint32_t label) {
+    s->id = ++a->stats.allocs;
+    s->epoch = atomic_load_explicit(&a->epoch, memory_order_relaxed);
+    s->label = label;
+    s->state = LIVE;
+    s->flags = (uint8_t)flags;
+    count_live(a, s->size);
+}
+
+static inline pa_block block_in(const pa_arena *a, const span *s) {
+    return (pa_block){{s->id, (uint32_t)(s - a->spans)}, a->base + s->offset, s->size};
+}
+
+/* Gives AddressSanitizer the bytes that were asked for, and not the padding after them. */
+static inline void track_request(const pa_arena *a, char *start, size_t nbytes, size_t size) {
+    if (a->config.fill) return;
+    TRACK_DEAD(start, size);
+    TRACK_LIVE(start, nbytes);
+}
+
+pa_status pa_alloc(pa_arena *a, size_t nbytes, unsigned options, uint32_t label, pa_block *out) {
+    if (UNLIKELY(options & ~(unsigned)(PA_ADOPTED | PA_ZEROED))) return PA_INVALID;
+    size_t size = rounded(a, nbytes);
+    uint32_t slot = 0;
+
+    lock_take(&a->lock);
+    pa_status status = a->closed                    ? PA_CLOSED
+                       : nbytes > a->stats.capacity ? PA_EXHAUSTED
+                                                    : pa_place(a, size, &slot);
+    if (UNLIKELY(status != PA_OK)) {
+        if (status == PA_EXHAUSTED) {
+            a->stats.refusals++;
+            a->stats.refused_bytes = nbytes;
+        }
+        lock_leave(&a->lock);
+        return status;
+    }
+    span *s = &a->spans[slot];
+    size_t offset = s->offset, dirty = a->dirty;
+    give_birth(a, s, options & PA_ADOPTED, label);
+    if (options & PA_ADOPTED)
+        a->adopted[offset >> a->shift] = slot;
+    else
+        a->mortal++;
+    if (offset + size > dirty) a->dirty = offset + size;
+    *out = block_in(a, s);
+
+    size_t to_fill = 0;
+    if (options & PA_ZEROED) {
+        if (offset < dirty) to_fill = size < dirty - offset ? size : dirty - offset;
+    } else if (a->poison) {
+        to_fill = size;
+        a->stats.poison_fills++;
+    }
+    /* A large fill should not hold up other threads. But once the lock is left, a reset may kill a
+     * step block and its bytes may be issued again, so only adopted blocks can wait. */
+    if (options & PA_ADOPTED) lock_leave(&a->lock);
+    if (to_fill) pa_fill(a, offset, to_fill, options & PA_ZEROED ? 0 : PA_POISON);
+    track_request(a, out->ptr, nbytes, size);
+    if (!(options & PA_ADOPTED)) lock_leave(&a->lock);
+    return PA_OK;
+}
+
+static inline void free_now(pa_arena *a, span *s) {
+    a->mortal -= is_mortal(s);
+    kill_block(a, s);
+    pa_vacate(a, (uint32_t)(s - a->spans));
+}
+
+static pa_status free_or_defer(pa_arena *a, span *s) {
+    if (LIKELY(!s->pins)) {
+        free_now(a, s);
+        return PA_OK;
+    }
+    if (s->flags & PA_DEFERRED) return PA_DOUBLE_FREE;
+    if (s->flags & PA_EXEMPT) a->mortal++;
+    s->flags = (s->flags & PA_ADOPTED) | PA_DEFERRED;
+    a->stats.deferred_bytes += s->size;
+    return PA_OK;
+}
+
+pa_status pa_free(pa_arena *a, pa_handle block) {
+    lock_take(&a->lock);
+    span *s = resolve(a, block);
+    pa_status status = !s ? PA_STALE : s->flags & PA_ADOPTED ? PA_NOT_OWNER : free_or_defer(a, s);
+    if (!s) a->stats.stale_frees++;
+    lock_leave(&a->lock);
+    return status;
+}
+
+pa_status pa_drop(pa_arena *a, pa_handle block) {
+    lock_take(&a->lock);
+    span *s = resolve(a, block);
+    pa_status status = s ? free_or_defer(a, s) : PA_STALE;
+    lock_leave(&a->lock);
+    return status;
+}
+
+pa_status pa_pin(pa_arena *a, pa_handle block, uint32_t label) {
+    lock_take(&a->lock);
+    span *s = resolve(a, block);
+    pa_status status = !s ? PA_STALE : s->pins == UINT32_MAX ? PA_INVALID : PA_OK;
+    if (status == PA_OK) {
+        if (label) s->pin_label = label;
+        if (s->pins++ == 0) {
+            a->stats.pinned_bytes += s->size;
+            if (a->stats.pinned_bytes > a->stats.pinned_high_water)
+                a->stats.pinned_high_water = a->stats.pinned_bytes;
+        }
+    }
+    lock_leave(&a->lock);
+    return status;
+}
+
+pa_status pa_unpin(pa_arena *a, pa_handle block) {
+    lock_take(&a->lock);
+    span *s = resolve(a, block);
+    pa_status status = !s ? PA_STALE : !s->pins ? PA_NOT_PINNED : PA_OK;
+    if (status == PA_OK && --s->pins == 0) {
+        s->pin_label = 0;
+        a->stats.pinned_bytes -= s->size;
+        if (s->flags & PA_DEFERRED) {
+            a->stats.deferred_bytes -= s->size;
+            free_now(a, s);
+        }
+    }
+    lock_leave(&a->lock);
+    return status;
+}
+
+/* ---- By address ---- */
+
+static inline span *adopted_at(const pa_arena *a, const void *ptr) {
+    size_t offset = (uintptr_t)ptr - (uintptr_t)a->base;
+    if (UNLIKELY(offset >= a->stats.offset)) return NULL;
+    span *s = &a->spans[a->adopted[offset >> a->shift]];
+    return LIKELY(s->offset == offset && s->state == LIVE && (s->flags & PA_ADOPTED)) ? s : NULL;
+}
+
+static void *adopt(pa_arena *a, size_t nbytes, unsigned options) {
+    pa_block block;
+    return pa_alloc(a, nbytes, PA_ADOPTED | options, 0, &block) == PA_OK ? block.ptr : NULL;
+}
+
+void *pa_malloc(pa_arena *a, size_t nbytes) {
+    size_t units = ((nbytes - 1) >> a->shift) + 1;
+    if (LIKELY(units < CACHE_SIZES)) {
+        lock_take(&a->lock);
+        uint32_t slot = a->cache[units];
+        if (LIKELY(slot)) {
+            span *s = &a->spans[slot];
+            char *start = a->base + s->offset;
+            a->cache[units] = s->next;
+            give_birth(a, s, PA_ADOPTED, 0);
+            track_request(a, start, nbytes, s->size);
+            lock_leave(&a->lock);
+            return start;
+        }
+        lock_leave(&a->lock);
+    }
+    return adopt(a, nbytes, 0);
+}
+
+void *pa_calloc(pa_arena *a, size_t count, size_t size) {
+    size_t nbytes;
+    if (__builtin_mul_overflow(count, size, &nbytes)) nbytes = SIZE_MAX;
+    return adopt(a, nbytes, PA_ZEROED);
+}
+
+void pa_mfree(pa_arena *a, void *ptr) {
+    lock_take(&a->lock);
+    span *s = adopted_at(a, ptr);
+    if (LIKELY(s)) {
+        size_t units = s->size >> a->shift;
+        /* The cache stays empty under poison and after close, so pa_malloc tests for neither. */
+        if (LIKELY(units < CACHE_SIZES && !s->pins && !a->poison && !a->closed)) {
+            kill_block(a, s);
+            s->state = CACHED;
+            s->next = a->cache[units];
+            a->cache[units] = (uint32_t)(s - a->spans);
+            a->cache_map[units / 64] |= (uint64_t)1 << units % 64;
+        } else {
+            free_or_defer(a, s);
+        }
+    }
+    lock_leave(&a->lock);
+}
+
+/* A pinned block keeps its size: the pin's holder may read all of it. */
+static bool resize_in_place(pa_arena *a, uint32_t slot, size_t size) {
+    span *s = &a->spans[slot];
+    size_t old = s->size;
+    if (size <= old) {
+        if (size < old && !s->pins) pa_shorten(a, slot, size);
+        return true;
+    }
+    if (s->pins || a->closed || !pa_extend(a, slot, size)) return false;
+    count_live(a, size - old);
+    if (end_of(s) > a->dirty) a->dirty = end_of(s);
+    if (a->poison) {
+        pa_fill(a, s->offset + old, size - old, PA_POISON);
+        a->stats.poison_fills++;
+    }
+    return true;
+}
+
+void *pa_realloc(pa_arena *a, void *ptr, size_t nbytes) {
+    if (!ptr) return pa_malloc(a, nbytes);
+    lock_take(&a->lock);
+    span *s = adopted_at(a, ptr);
+    size_t old = s ? s->size : 0;
+    bool resized = s && nbytes <= a->stats.capacity &&
+                   resize_in_place(a, (uint32_t)(s - a->spans), rounded(a, nbytes));
+    lock_leave(&a->lock);
+    if (resized) {
+        track_request(a, ptr, nbytes, rounded(a, nbytes));
+        return ptr;
+    }
+    void *moved = old && !a->config.fill ? pa_malloc(a, nbytes) : NULL;
+    if (!moved) return NULL;
+    TRACK_LIVE(ptr, old);
+    memcpy(moved, ptr, old);
+    pa_mfree(a, ptr);
+    return moved;
+}
+
+pa_status pa_find(pa_arena *a, const void *ptr, pa_block *out) {
+    lock_take(&a->lock);
+    span *s = adopted_at(a, ptr);
+    if (s) *out = block_in(a, s);
+    lock_leave(&a->lock);
+    return s ? PA_OK : PA_INVALID;
+}

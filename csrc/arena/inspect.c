@@ -1,0 +1,169 @@
+/* Reading an arena: totals, blocks and invariants. */
+#include "internal.h"
+
+void pa_get_stats(pa_arena *a, pa_stats *out) {
+    lock_take(&a->lock);
+    pa_flush_cache(a);
+    *out = a->stats;
+    out->epoch = pa_epoch(a);
+    lock_leave(&a->lock);
+    out->free_bytes = out->offset - out->live_bytes - out->retained_bytes;
+}
+
+size_t pa_largest_hole(pa_arena *a) {
+    lock_take(&a->lock);
+    pa_flush_cache(a);
+    size_t largest = (a->stats.capacity - a->stats.offset) >> a->shift << a->shift;
+    if (a->level_map) {
+        unsigned level = 63 - (unsigned)__builtin_clzll(a->level_map);
+        unsigned bin = (level << BIN_BITS) + 31 - (unsigned)__builtin_clz(a->bin_map[level]);
+        for (uint32_t slot = a->bins[bin]; slot; slot = a->spans[slot].next)
+            if (a->spans[slot].size > largest) largest = a->spans[slot].size;
+    }
+    lock_leave(&a->lock);
+    return largest;
+}
+
+static pa_info info_of(const span *s) {
+    return (pa_info){.id = s->id,
+                     .offset = s->offset,
+                     .nbytes = s->size,
+                     .epoch = s->epoch,
+                     .label = s->label,
+                     .pin_label = s->pin_label,
+                     .pins = s->pins,
+                     .flags = s->state == RETAINED ? PA_RETAINED : s->flags};
+}
+
+pa_status pa_describe(pa_arena *a, pa_handle block, pa_info *out) {
+    lock_take(&a->lock);
+    const span *s = resolve(a, block);
+    if (s && out) *out = info_of(s);
+    lock_leave(&a->lock);
+    return s ? PA_OK : PA_STALE;
+}
+
+size_t pa_list(pa_arena *a, pa_info *out, size_t room) {
+    size_t count = 0;
+    lock_take(&a->lock);
+    for (uint32_t slot = a->spans[0].above; slot; slot = a->spans[slot].above) {
+        const span *s = &a->spans[slot];
+        if (s->state != LIVE && s->state != RETAINED) continue;
+        if (count < room) out[count] = info_of(s);
+        count++;
+    }
+    lock_leave(&a->lock);
+    return count;
+}
+
+/* ---- Invariants ---- */
+
+#define REQUIRE(condition, broken)                                                                 \
+    do {                                                                                           \
+        if (!(condition)) return broken;                                                           \
+    } while (0)
+
+typedef struct {
+    size_t in_state[RETAINED + 1];
+    size_t mortal, live_bytes, retained_bytes, pinned_bytes, deferred_bytes;
+} census;
+
+static const char *check_span(const pa_arena *a, uint32_t slot, census *seen) {
+    const span *s = &a->spans[slot];
+    REQUIRE(s->state >= HOLE && s->state <= RETAINED, "a spare span is in the ring");
+    REQUIRE(s->size && s->size % a->config.alignment == 0, "a span is empty or misaligned");
+    REQUIRE((s->id != 0) == (s->state == LIVE), "an id does not match its span's state");
+    REQUIRE(s->state == LIVE || !s->pins, "a dead span is pinned");
+    REQUIRE(end_of(s) <= a->dirty, "a span covers bytes that are thought to be zero");
+    seen->in_state[s->state]++;
+    seen->mortal += is_mortal(s);
+    if (s->state == HOLE)
+        REQUIRE(s->above && a->spans[s->above].state != HOLE, "a hole was not merged");
+    if (s->state == RETAINED) seen->retained_bytes += s->size;
+    if (s->state != LIVE) return NULL;
+
+    REQUIRE(s->pins || !(s->flags & PA_DEFERRED), "a deferred free outlasted its pins");
+    if (s->flags & PA_ADOPTED)
+        REQUIRE(a->adopted[s->offset >> a->shift] == slot, "an adopted block cannot be found");
+    seen->live_bytes += s->size;
+    if (s->pins) seen->pinned_bytes += s->size;
+    if (s->flags & PA_DEFERRED) seen->deferred_bytes += s->size;
+    return NULL;
+}
+
+static const char *check_ring(const pa_arena *a, census *seen) {
+    size_t offset = 0;
+    uint32_t below = 0;
+    for (uint32_t slot = a->spans[0].above; slot; below = slot, slot = a->spans[slot].above) {
+        REQUIRE(slot < a->span_count && a->spans[slot].below == below, "the ring is broken");
+        REQUIRE(a->spans[slot].offset == offset, "spans overlap or leave a gap");
+        const char *broken = check_span(a, slot, seen);
+        if (broken) return broken;
+        offset = end_of(&a->spans[slot]);
+    }
+    REQUIRE(a->spans[0].below == below, "the ring is not closed");
+    REQUIRE(offset == a->stats.offset, "the spans do not end at the offset");
+    return NULL;
+}
+
+static const char *check_totals(const pa_arena *a, const census *seen) {
+    const pa_stats *stats = &a->stats;
+    REQUIRE(stats->floor <= stats->offset && stats->offset <= stats->high_water &&
+                stats->high_water <= stats->capacity,
+            "floor, offset, high water and capacity are out of order");
+    REQUIRE(seen->live_bytes == stats->live_bytes, "live_bytes is wrong");
+    REQUIRE(seen->retained_bytes == stats->retained_bytes, "retained_bytes is wrong");
+    REQUIRE(seen->pinned_bytes == stats->pinned_bytes, "pinned_bytes is wrong");
+    REQUIRE(seen->deferred_bytes == stats->deferred_bytes, "deferred_bytes is wrong");
+    REQUIRE(seen->mortal == a->mortal, "the count of mortal spans is wrong");
+    return NULL;
+}
+
+static const char *check_bins(const pa_arena *a, size_t holes) {
+    for (unsigned bin = 0; bin < LEVELS * BINS_PER_LEVEL; bin++) {
+        uint32_t map = a->bin_map[bin >> BIN_BITS], prev = 0;
+        REQUIRE((map >> bin % BINS_PER_LEVEL & 1) == (a->bins[bin] != 0) &&
+                    (a->level_map >> (bin >> BIN_BITS) & 1) == (map != 0),
+                "a bitmap does not match its bin");
+        for (uint32_t slot = a->bins[bin]; slot; prev = slot, slot = a->spans[slot].next) {
+            const span *s = &a->spans[slot];
+            REQUIRE(holes-- && s->state == HOLE && s->prev == prev, "a bin's list is broken");
+            REQUIRE(s->bin == bin && pa_bin_of(a, s->size) == bin, "a hole is in the wrong bin");
+        }
+    }
+    return holes ? "a hole is in no bin" : NULL;
+}
+
+static const char *check_cache(const pa_arena *a, size_t cached) {
+    REQUIRE(!cached || !(a->poison || a->closed), "the cache is in use when it must be empty");
+    for (size_t units = 0; units < CACHE_SIZES; units++) {
+        for (uint32_t slot = a->cache[units]; slot; slot = a->spans[slot].next) {
+            const span *s = &a->spans[slot];
+            REQUIRE(cached-- && s->state == CACHED && s->size >> a->shift == units &&
+                        (a->cache_map[units / 64] >> units % 64 & 1),
+                    "a cache list is broken");
+        }
+    }
+    return cached ? "a cached span is in no list" : NULL;
+}
+
+static const char *check_spares(const pa_arena *a, const census *seen) {
+    size_t spares = a->span_count - 1;
+    for (unsigned state = HOLE; state <= RETAINED; state++) spares -= seen->in_state[state];
+    for (uint32_t slot = a->spare; slot; slot = a->spans[slot].next)
+        REQUIRE(spares-- && a->spans[slot].state == SPARE && !a->spans[slot].id,
+                "the spare list is broken");
+    return spares ? "a span has leaked" : NULL;
+}
+
+const char *pa_check(pa_arena *a) {
+    census seen = {0};
+    lock_take(&a->lock);
+    const char *broken = check_ring(a, &seen);
+    if (!broken) broken = check_totals(a, &seen);
+    if (!broken) broken = check_bins(a, seen.in_state[HOLE]);
+    if (!broken) broken = check_cache(a, seen.in_state[CACHED]);
+    if (!broken) broken = check_spares(a, &seen);
+    lock_leave(&a->lock);
+    return broken;
+}

@@ -1,0 +1,129 @@
+/* The arena's state. All but the atomics and the fields set at creation belong to the lock. */
+#ifndef PA_INTERNAL_H
+#define PA_INTERNAL_H
+
+#include "lock.h"
+#include "os.h"
+#include "pinarena.h"
+
+#define LIKELY(x) __builtin_expect(!!(x), 1)
+#define UNLIKELY(x) __builtin_expect(!!(x), 0)
+
+enum { SPARE, HOLE, CACHED, LIVE, RETAINED };
+
+/* A range of the slab. Spans tile [0, offset) in a ring, whose span 0 is an empty sentinel: its
+ * `above` is the lowest span and its `below` the highest. Invariants, which pa_check verifies:
+ * no two holes touch, the highest span is not a hole, and only a live span has an id. */
+typedef struct {
+    size_t offset, size;
+    uint64_t id;
+    uint64_t epoch;
+    uint32_t below, above;
+    uint32_t prev, next; /* in a bin of holes; `next` alone in the cache or the spare list */
+    uint32_t label, pin_label;
+    uint32_t pins;
+    uint8_t state, flags;
+    uint16_t bin;
+} span;
+
+_Static_assert(sizeof(span) == 64, "a span is one cache line");
+_Static_assert(sizeof(size_t) == 8, "sizes are 64 bits wide");
+
+enum {
+    /* Holes are binned by size in units of the alignment: 32 bins for each power of two. */
+    BIN_BITS = 5,
+    BINS_PER_LEVEL = 1 << BIN_BITS,
+    LEVELS = 56,
+    /* pa_mfree keeps blocks of fewer units than this whole, for the next request of that size. */
+    CACHE_SIZES = 4096,
+};
+
+#define MAX_CAPACITY ((size_t)1 << 56)
+#define MAX_SPANS ((uint32_t)1 << 31)
+
+struct pa_arena {
+    pa_lock lock;
+    bool poison, closed;
+    unsigned shift; /* log2 of the alignment */
+    char *base;
+    span *spans;
+    uint32_t *adopted; /* by offset >> shift: the adopted span that last started there */
+    uint32_t spare;    /* a list of spans that are not in the ring */
+    uint32_t span_count;
+    size_t mortal; /* the spans that a reset must visit: see is_mortal */
+    size_t dirty;  /* from here up, the slab is known to hold zeros */
+    _Atomic uint64_t epoch;
+    pa_stats stats; /* pa_get_stats fills in free_bytes and epoch */
+
+    uint64_t level_map; /* bit i: bin_map[i] is not 0 */
+    uint32_t bin_map[LEVELS];
+    uint32_t bins[LEVELS * BINS_PER_LEVEL];
+    uint64_t cache_map[CACHE_SIZES / 64]; /* bit i: cache[i] may hold something */
+    uint32_t cache[CACHE_SIZES];
+
+    pa_config config;
+    atomic_size_t references;
+    pa_arena *older, *newer; /* in the list that the fork handlers walk */
+};
+
+static inline size_t end_of(const span *s) {
+    return s->offset + s->size;
+}
+
+static inline bool is_mortal(const span *s) {
+    return s->state == RETAINED || (s->state == LIVE && !(s->flags & (PA_ADOPTED | PA_EXEMPT)));
+}
+
+/* The live span that a handle names, or NULL. */
+static inline span *resolve(pa_arena *a, pa_handle handle) {
+    if (UNLIKELY(handle.slot >= a->span_count || handle.id == 0)) return NULL;
+    span *s = &a->spans[handle.slot];
+    return s->id == handle.id ? s : NULL;
+}
+
+/* ---- place.c: where blocks go ---- */
+
+/* Finds room for `size` bytes, a multiple of the alignment. The caller sets the span's state. */
+pa_status pa_place(pa_arena *a, size_t size, uint32_t *slot);
+/* Makes a span's bytes free. Returns the span below the hole or the rewound offset that results. */
+uint32_t pa_vacate(pa_arena *a, uint32_t slot);
+/* Grows a span into the free bytes above it, if there are enough. */
+bool pa_extend(pa_arena *a, uint32_t slot, size_t size);
+/* Frees all but the first `size` bytes of a span, if the bookkeeping allows. */
+bool pa_shorten(pa_arena *a, uint32_t slot, size_t size);
+/* Turns every cached span into a hole. */
+void pa_flush_cache(pa_arena *a);
+unsigned pa_bin_of(const pa_arena *a, size_t size);
+bool pa_grow_spans(pa_arena *a);
+
+/* Takes a span out of the ring, and keeps it for reuse. */
+static inline void retire(pa_arena *a, uint32_t slot) {
+    span *s = &a->spans[slot];
+    a->spans[s->below].above = s->above;
+    a->spans[s->above].below = s->below;
+    s->state = SPARE;
+    s->next = a->spare;
+    a->spare = slot;
+}
+
+/* ---- fill.c: all that writes to the slab ---- */
+
+void pa_fill(const pa_arena *a, size_t offset, size_t nbytes, uint32_t word);
+
+/* Bytes stop being a block's. */
+static inline void bury(pa_arena *a, size_t offset, size_t size) {
+    if (UNLIKELY(a->poison)) {
+        pa_fill(a, offset, size, PA_POISON);
+        a->stats.poison_fills++;
+    }
+    if (!a->config.fill) TRACK_DEAD(a->base + offset, size);
+    a->stats.live_bytes -= size;
+}
+
+/* Every block dies here. The caller says what becomes of the span. */
+static inline void kill_block(pa_arena *a, span *s) {
+    bury(a, s->offset, s->size);
+    s->id = 0;
+}
+
+#endif

@@ -1,0 +1,34 @@
+/* All that the arena asks of the system and of the sanitizer. */
+#ifndef PA_OS_H
+#define PA_OS_H
+
+#include <stddef.h>
+
+/* Zeroed address space whose pages are committed as they are touched, or NULL. */
+void *pa_os_map(size_t nbytes);
+/* The same, aligned and advised for huge pages. */
+void *pa_os_map_slab(size_t nbytes);
+void pa_os_unmap(void *start, size_t nbytes);
+/* Drops the whole pages inside a range, which then read as zero. Returns their size. */
+size_t pa_os_discard(void *start, size_t nbytes);
+size_t pa_os_page_size(void);
+/* The size of the machine's memory, or less where address space is limited. */
+size_t pa_os_default_capacity(void);
+
+#if defined(__has_feature)
+#if __has_feature(address_sanitizer)
+#define PA_ASAN 1
+#endif
+#endif
+
+/* Without these, AddressSanitizer sees the slab as one valid block. */
+#if defined(__SANITIZE_ADDRESS__) || defined(PA_ASAN)
+#include <sanitizer/asan_interface.h>
+#define TRACK_LIVE(start, nbytes) ASAN_UNPOISON_MEMORY_REGION(start, nbytes)
+#define TRACK_DEAD(start, nbytes) ASAN_POISON_MEMORY_REGION(start, nbytes)
+#else
+#define TRACK_LIVE(start, nbytes) ((void)(start), (void)(nbytes))
+#define TRACK_DEAD(start, nbytes) ((void)(start), (void)(nbytes))
+#endif
+
+#endif

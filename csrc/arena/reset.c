@@ -1,0 +1,103 @@
+/* What happens between steps: reset, the step boundary and trim. */
+#include "internal.h"
+
+static inline bool survives(const span *s) {
+    return s->state == LIVE && (s->pins || (s->flags & (PA_ADOPTED | PA_EXEMPT)));
+}
+
+/* Kills from the top down to the first survivor. Nothing here needs merging or a bin. */
+static void rewind_top(pa_arena *a) {
+    span *spans = a->spans;
+    for (uint32_t slot = spans[0].below; slot; slot = spans[0].below) {
+        span *s = &spans[slot];
+        if (survives(s)) break;
+        if (s->state == RETAINED)
+            a->stats.retained_bytes -= s->size;
+        else
+            kill_block(a, s);
+        a->mortal--;
+        if (UNLIKELY(spans[s->below].state == HOLE)) {
+            pa_vacate(a, slot);
+        } else {
+            a->stats.offset = s->offset;
+            retire(a, slot);
+        }
+    }
+}
+
+/* Applies a reset to one mortal span under the floor. Returns the next span down. */
+static uint32_t sweep(pa_arena *a, uint32_t slot) {
+    span *s = &a->spans[slot];
+    if (s->state == RETAINED) {
+        a->stats.retained_bytes -= s->size;
+        a->mortal--;
+        return pa_vacate(a, slot);
+    }
+    if (!s->pins) {
+        kill_block(a, s);
+        s->state = RETAINED;
+        a->stats.retained_bytes += s->size;
+    } else if (s->flags & PA_DEFERRED) {
+        s->flags = PA_DOOMED;
+        a->stats.deferred_bytes -= s->size;
+    }
+    return s->below;
+}
+
+void pa_reset(pa_arena *a, bool retain) {
+    lock_take(&a->lock);
+    pa_flush_cache(a);
+    if (!retain) rewind_top(a);
+
+    /* Long-lived blocks gather at the bottom, so stop once every mortal span has been seen. */
+    size_t floor = 0, unseen = a->mortal;
+    for (uint32_t slot = a->spans[0].below; slot && (unseen || !floor);) {
+        span *s = &a->spans[slot];
+        if (!floor && survives(s)) floor = end_of(s);
+        if (is_mortal(s)) {
+            unseen--;
+            slot = sweep(a, slot);
+        } else {
+            slot = s->below;
+        }
+    }
+    a->stats.floor = floor;
+    atomic_store_explicit(&a->epoch, pa_epoch(a) + 1, memory_order_relaxed);
+    lock_leave(&a->lock);
+}
+
+void pa_mark_step_boundary(pa_arena *a) {
+    lock_take(&a->lock);
+    for (uint32_t slot = a->spans[0].above; slot; slot = a->spans[slot].above) {
+        span *s = &a->spans[slot];
+        /* A block that its owner has freed is not worth keeping for ever. */
+        if (s->state == LIVE && s->flags == 0) {
+            s->flags = PA_EXEMPT;
+            a->mortal--;
+        }
+    }
+    lock_leave(&a->lock);
+}
+
+static size_t discard(pa_arena *a, size_t offset, size_t size) {
+    pa_os_discard(a->adopted + (offset >> a->shift), (size >> a->shift) * sizeof *a->adopted);
+    return pa_os_discard(a->base + offset, size);
+}
+
+size_t pa_trim(pa_arena *a) {
+    if (a->config.slab) return 0;
+    size_t returned = 0, mask = pa_os_page_size() - 1;
+    lock_take(&a->lock);
+    pa_flush_cache(a);
+    for (uint32_t slot = a->spans[0].above; slot; slot = a->spans[slot].above) {
+        const span *s = &a->spans[slot];
+        if (s->state == HOLE) returned += discard(a, s->offset, s->size);
+    }
+    size_t top = (a->stats.offset + mask) & ~mask, dirty = (a->dirty + mask) & ~mask;
+    if (dirty > top && discard(a, top, dirty - top)) {
+        returned += dirty - top;
+        a->dirty = top;
+    }
+    lock_leave(&a->lock);
+    return returned;
+}

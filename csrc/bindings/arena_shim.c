@@ -1,0 +1,64 @@
+/* The module, and what its types share. */
+#define ARENA_SHIM_IMPORTS_NUMPY
+#include "arena_shim.h"
+
+int shim_parse(const char *function, const char *const *names, PyObject **values, FAST_ARGS) {
+    Py_ssize_t count = 0;
+    while (names[count]) count++;
+    if (nargs > count) {
+        PyErr_Format(PyExc_TypeError, "%s() takes at most %zd arguments", function, count);
+        return -1;
+    }
+    for (Py_ssize_t i = 0; i < nargs; i++) values[i] = args[i];
+    for (Py_ssize_t k = 0; keywords && k < PyTuple_GET_SIZE(keywords); k++) {
+        PyObject *keyword = PyTuple_GET_ITEM(keywords, k);
+        Py_ssize_t i = nargs;
+        while (i < count && PyUnicode_CompareWithASCIIString(keyword, names[i]) != 0) i++;
+        if (i == count) {
+            PyErr_Format(PyExc_TypeError, "%s() got an unexpected or repeated argument %R",
+                         function, keyword);
+            return -1;
+        }
+        values[i] = args[nargs + k];
+    }
+    for (Py_ssize_t i = 0; i < count; i++) {
+        if (values[i]) continue;
+        PyErr_Format(PyExc_TypeError, "%s() is missing the argument '%s'", function, names[i]);
+        return -1;
+    }
+    return 0;
+}
+
+PyObject *shim_raise(Heap *heap, const char *method, PyObject *argument) {
+    PyObject *error = PyObject_CallMethod((PyObject *)heap, method, "(O)", argument);
+    if (error) {
+        PyErr_SetObject((PyObject *)Py_TYPE(error), error);
+        Py_DECREF(error);
+    }
+    return NULL;
+}
+
+static PyMethodDef functions[] = {
+    {"set_numpy_handler", shim_set_numpy_handler, METH_O,
+     "Sets NumPy's allocator for the current context, and returns the one before."},
+    {"entry_points", shim_entry_points, METH_NOARGS,
+     "The addresses of pa_malloc, pa_mfree, pa_retain and pa_release."},
+    {0},
+};
+
+static PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT,
+    .m_name = "arena._shim",
+    .m_size = -1,
+    .m_methods = functions,
+};
+
+PyMODINIT_FUNC PyInit__shim(void) {
+    if (PyArray_ImportNumPyAPI() < 0) return NULL;
+    PyObject *module = PyModule_Create(&definition);
+    if (module &&
+        (PyModule_AddType(module, &HeapType) < 0 || PyModule_AddType(module, &BlockType) < 0 ||
+         PyModule_AddType(module, &PinType) < 0))
+        Py_CLEAR(module);
+    return module;
+}

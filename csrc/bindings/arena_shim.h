@@ -1,0 +1,68 @@
+/* arena._shim: the part of the binding that cffi cannot give. Blocks and pins are C types, so that
+ * no bytecode, and so no KeyboardInterrupt, comes between the core's change and the object that
+ * records it; and NumPy's handler must be set with the GIL held. */
+#ifndef ARENA_SHIM_H
+#define ARENA_SHIM_H
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
+#define NPY_TARGET_VERSION NPY_2_0_API_VERSION
+#define PY_ARRAY_UNIQUE_SYMBOL arena_shim_numpy_api
+#ifndef ARENA_SHIM_IMPORTS_NUMPY
+#define NO_IMPORT_ARRAY
+#endif
+#include <numpy/arrayobject.h>
+
+#include "pinarena.h"
+
+/* The base class of Arena. */
+typedef struct {
+    PyObject_HEAD
+    pa_arena *core;
+    bool on_device;
+    PyObject *labels;    /* list: label by number; number 0 is None */
+    PyObject *label_ids; /* dict: number by label */
+} Heap;
+
+/* Blocks and pins refer to the core and not to the Heap, so they can be part of no cycle. */
+typedef struct {
+    PyObject_HEAD
+    pa_arena *core;
+    pa_block block;
+    PyObject *label;
+    bool on_device;
+    bool leased; /* dropping this object frees the block */
+    char freed;  /* Arena.free has been called on it */
+} Block;
+
+typedef struct {
+    PyObject_HEAD
+    pa_arena *core; /* NULL once released */
+    pa_handle handle;
+} Pin;
+
+extern PyTypeObject HeapType, BlockType, PinType;
+
+#define FAST_ARGS PyObject *const *args, Py_ssize_t nargs, PyObject *keywords
+#define METHOD(function) ((PyCFunction)(void (*)(void))(function))
+
+/* Sorts a call's arguments into `values`, in the order of the NULL-terminated `names`. Those not
+ * given keep their value; one that is then NULL is missing. */
+int shim_parse(const char *function, const char *const *names, PyObject **values, FAST_ARGS);
+/* Raises the exception that the Python method `method(argument)` returns. Gives NULL. */
+PyObject *shim_raise(Heap *heap, const char *method, PyObject *argument);
+
+/* An object for a block that the caller then fills in. */
+Block *block_new(Heap *heap, PyObject *label);
+
+PyObject *heap_block_of(Heap *heap, PyObject *object);
+PyObject *heap_view(Heap *heap, FAST_ARGS);
+PyObject *heap_numpy_handler(Heap *heap, PyObject *unused);
+PyObject *shim_set_numpy_handler(PyObject *module, PyObject *handler);
+PyObject *shim_entry_points(PyObject *module, PyObject *unused);
+/* Points `config` at the device memory that an arena.slab.DeviceSlab describes. */
+int device_configure(pa_config *config, PyObject *slab);
+
+#endif
