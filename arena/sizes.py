@@ -48,4 +48,4 @@ def format_size(nbytes: int) -> str:
         tenths = round(Fraction(10 * nbytes, 1024**power))
         if tenths < 10240:
             return f"{sign}{tenths / 10:.1f} {prefix}iB"
-    return f"{sign}over 2**{nbytes.bit_length() - 1} B"
+    return f"{sign}2**{nbytes.bit_length() - 1} B or more"
