@@ -1,1 +1,25 @@
 """A graph executor whose nodes save for backward through pins on an arena."""
+
+from graph import ops
+from graph.builder import Builder, checkpoint
+from graph.core.node import Node
+from graph.core.parameter import Parameter
+from graph.core.saver import Saver
+from graph.core.value import Value
+from graph.engines.errors import GraphError
+from graph.engines.settings import get_num_threads, set_num_threads
+from graph.executor import Graph
+
+__all__ = [
+    "Builder",
+    "Graph",
+    "GraphError",
+    "Node",
+    "Parameter",
+    "Saver",
+    "Value",
+    "checkpoint",
+    "get_num_threads",
+    "ops",
+    "set_num_threads",
+]

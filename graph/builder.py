@@ -1,0 +1,80 @@
+"""Builder: declares inputs, adds custom nodes, and builds graphs."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from arena import Arena
+from graph.core.custom import CustomOp
+from graph.core.leaves import Input, apply
+from graph.core.node import Node
+from graph.core.state import State
+from graph.core.value import Value, open_checkpoints
+from graph.engines import ENGINES
+from graph.engines.base import Engine
+from graph.engines.errors import GraphError
+from graph.engines.tensor import INT64
+from graph.executor import Graph
+
+_Result = TypeVar("_Result")
+
+
+class Builder:
+    """`engine` is "native", "numpy" or an Engine subclass. With no `arena` it makes one of its own.
+    `seed` fixes every dropout mask."""
+
+    def __init__(
+        self, arena: Arena | None = None, engine: str | type[Engine] = "native", seed: int = 0
+    ) -> None:
+        kind = ENGINES.get(engine) if isinstance(engine, str) else engine
+        if not (isinstance(kind, type) and issubclass(kind, Engine)):
+            raise GraphError(f"there is no engine {engine!r}: choose from {', '.join(ENGINES)}")
+        if not isinstance(seed, int | np.integer) or not 0 <= operator.index(seed) < 2**63:
+            raise GraphError(f"seed must be a whole number from 0 to 2**63 - 1, not {seed!r}")
+        if arena is None:
+            arena = Arena(device=kind.device)
+        if not isinstance(arena, Arena) or arena.device != kind.device:
+            raise GraphError(f"the {kind.name} engine needs an Arena(device={kind.device!r})")
+        self.arena, self._engine, self._seed = arena, kind(arena), seed
+        self._inputs: list[str] = []
+        self._nodes: dict[int, Node] = {}
+
+    def input(self, name: str, dtype: Any = None, requires_grad: bool = False) -> Value:
+        if not isinstance(name, str) or name in ("", "parallel"):
+            raise GraphError(f"an input's name is any text but '' and 'parallel', not {name!r}")
+        if name in self._inputs:
+            raise GraphError(f"there is already an input named {name!r}")
+        value = Input(name, dtype, requires_grad)
+        self._inputs.append(name)
+        return value
+
+    def add(self, node: Node, *inputs: Any) -> Value:
+        """Applies a custom node to values, parameters among them."""
+        if not isinstance(node, Node):
+            raise GraphError(f"add takes an instance of a Node subclass, not {node!r}")
+        if id(node) in self._nodes:
+            raise GraphError(
+                f"{node.name}: this instance was already added; a node has one set of saves, "
+                "so make another instance"
+            )
+        value = apply(CustomOp(node), *inputs)
+        self._nodes[id(node)] = node
+        return value
+
+    def build(self, *outputs: Any) -> Graph:
+        rng = State.of(np.array([self._seed, 0]), INT64)
+        return Graph(outputs, self._engine, rng, self._inputs)
+
+
+def checkpoint(fn: Callable[..., _Result], *values: Any) -> _Result:
+    """`fn(*values)`, saving only what flows into it. Backward runs it again, with the same dropout
+    masks, so the results have the same bits in less memory."""
+    token = open_checkpoints.set((*open_checkpoints.get(), object()))
+    try:
+        return fn(*values)
+    finally:
+        open_checkpoints.reset(token)

@@ -1,0 +1,143 @@
+"""What an op works through: one node's view of the engine and of the pass that is running."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from graph.core.op import Op, float_type, result_type
+from graph.core.saver import Saver
+from graph.engines.arrays import check_shape
+from graph.engines.base import Engine, Launch
+from graph.engines.program import single
+from graph.engines.tensor import BOOL, INT64, Shape, Spec, Tensor
+
+
+class Pass:
+    """What all nodes share during one forward and its backward."""
+
+    def __init__(self) -> None:
+        self.training = True
+        self.key: Tensor | None = None
+        self.deferred: dict[int, list[Launch]] = {}
+
+
+class Context:
+    def __init__(
+        self, op: Op, engine: Engine, saver: Saver, shared: Pass, index: int = 0, stream: int = 0
+    ) -> None:
+        self.op, self.engine, self.saver, self._pass = op, engine, saver, shared
+        self.label, self._index = saver.label, index
+        self.launch = engine.launch
+        self.save = saver.save
+        """Keeps tensors (pinned) and anything else for backward. Save only what `needs` calls for."""
+        self.stream = stream
+        """With `key`, sets this node's random numbers apart from every other's."""
+        self.needs: tuple[bool, ...] = ()
+        """For each operand, whether backward owes it a gradient."""
+        self.dormant = False
+        """True in a checkpoint's first run, which is not the one that backward follows."""
+        self.spec: Spec
+        """What `infer` gave."""
+        self.inputs: list[Any] = []
+        """The operands' specs, after the cast of `op.floats`; numbers and None stand as they are."""
+        self.given: list[Any] | None = None
+        """Their (shape, dtype) before that cast."""
+        self._casts: dict[int, np.dtype] = {}
+
+    def forward(self, operands: list[Any]) -> Any:
+        given = [(t.shape, t.dtype) if isinstance(t, Tensor) else t for t in operands]
+        changed = given != self.given
+        if changed:
+            self.given = None
+            self._casts = self._find_casts(operands)
+        for position, dtype in self._casts.items():
+            operand = operands[position]
+            if isinstance(operand, Tensor):
+                operands[position] = self.cast(operand, dtype)
+            else:
+                operands[position] = self.full((), dtype, operand)
+        if changed:
+            self.inputs = [t.spec if isinstance(t, Tensor) else t for t in operands]
+            if (spec := self.op.infer(*operands)) is not None:
+                check_shape(spec[0], "the result")
+                self.spec = Spec(*spec)
+            self.given = given
+        return self.op.forward(self, *operands)
+
+    def _find_casts(self, operands: list[Any]) -> dict[int, np.dtype]:
+        floats = [i for i in self.op.floats if i < len(operands) and operands[i] is not None]
+        dtype = float_type(*[operands[i] for i in floats])
+        casts = {i: dtype for i in floats if getattr(operands[i], "dtype", BOOL) != dtype}
+        if not self.op.numbers:
+            for i, operand in enumerate(operands):
+                if isinstance(operand, int | float):
+                    casts.setdefault(i, result_type(operand))
+        return casts
+
+    @property
+    def saved(self) -> tuple[Any, ...]:
+        return self.saver.saved
+
+    @property
+    def training(self) -> bool:
+        """The graph's mode when forward ran."""
+        return self._pass.training
+
+    @property
+    def key(self) -> Tensor | None:
+        """This step's (seed, counter) for a `random` op, kept until backward ends. None unless
+        training."""
+        return self._pass.key
+
+    def defer(self, kernel: str, outs: Any, ins: Any, params: Sequence[Any] = ()) -> None:
+        """Queues a launch that changes lasting state, such as running statistics. It runs once, and
+        only if the whole pass succeeds."""
+        launch = Launch(kernel, outs, ins, params, self.label)
+        self._pass.deferred.setdefault(self._index, []).append(launch)
+
+    def empty(self, shape: Shape, dtype: np.dtype) -> Tensor:
+        return self.engine.empty(shape, dtype, self.label)
+
+    def output(self) -> Tensor:
+        shape, dtype = self.spec
+        return self.engine.empty(shape, dtype, self.label)
+
+    def map(
+        self, formula: str | None, out: Tensor, *operands: Any, dtype: np.dtype | None = None
+    ) -> Tensor:
+        """`out = formula(*operands)` on tensors and numbers, which broadcast. It computes in
+        `dtype`, by default that of `out`."""
+        numbers = tuple([None if isinstance(t, Tensor) else t for t in operands])
+        tensors = [t for t in operands if isinstance(t, Tensor)]
+        program = single(formula, out.dtype if dtype is None else dtype, numbers)
+        self.launch("map", (out,), tensors, (program,))
+        return out
+
+    def copy(self, out: Tensor, source: Tensor | float) -> Tensor:
+        """Copies, casts or fills."""
+        dtype = source.dtype if isinstance(source, Tensor) else out.dtype
+        if dtype == BOOL:
+            dtype = INT64 if out.dtype == BOOL else out.dtype
+        return self.map(None, out, source, dtype=dtype)
+
+    def full(self, shape: Shape, dtype: np.dtype, number: float) -> Tensor:
+        return self.copy(self.empty(shape, dtype), number)
+
+    def cast(self, tensor: Tensor, dtype: np.dtype) -> Tensor:
+        if tensor.dtype == dtype:
+            return tensor
+        return self.copy(self.empty(tensor.shape, dtype), tensor)
+
+    def contiguous(self, tensor: Tensor) -> Tensor:
+        if tensor.contiguous:
+            return tensor
+        return self.copy(self.empty(tensor.shape, tensor.dtype), tensor)
+
+    def reshape(self, tensor: Tensor, shape: Shape) -> Tensor:
+        """A view if the strides allow one, else a view of a copy."""
+        view = tensor.view(shape) or self.contiguous(tensor).view(shape)
+        assert view is not None
+        return view

@@ -1,0 +1,58 @@
+"""Inputs and constants, and the one way to apply an op to whatever a user passes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from graph.core.op import Op, Weak
+from graph.core.state import State
+from graph.core.value import Literal, Value
+from graph.engines.arrays import as_array, held_as
+from graph.engines.base import Engine
+from graph.engines.errors import GraphError
+from graph.engines.tensor import Tensor
+
+
+class Input(Value):
+    def __init__(self, name: str, dtype: Any = None, requires_grad: bool = False) -> None:
+        super().__init__(None, (), name)
+        self.dtype = None if dtype is None else held_as(dtype, f"input {name!r}")
+        self.requires_grad = bool(requires_grad)
+        if requires_grad and self.dtype is not None and self.dtype.kind != "f":
+            raise GraphError(f"input {name!r} is {self.dtype}, and only floats have gradients")
+
+
+class Constant(Value):
+    """A copy of an array that was used as an operand."""
+
+    def __init__(self, given: Any, what: str) -> None:
+        super().__init__(None, (), "constant")
+        array = as_array(given, what)
+        self.state = State.of(array, held_as(array.dtype))
+        self._weak = array.dtype.kind == "f" and not hasattr(given, "dtype")
+
+    def on(self, engine: Engine) -> Tensor:
+        t = self.state.on(engine)
+        return Weak(t.buffer, t.offset, t.shape, t.strides, t.dtype) if self._weak else t
+
+
+def as_value(given: Any, op_name: str = "graph") -> Value:
+    if isinstance(given, Value):
+        return given
+    if isinstance(given, np.bool_ | np.integer | np.floating):
+        given = float(given) if isinstance(given, np.floating) else given.item()
+    if isinstance(given, int) and not -(2**63) <= given < 2**63:
+        raise GraphError(f"{op_name}: the constant {given} does not fit int64")
+    if given is None or isinstance(given, int | float):
+        return Literal(given)
+    return Constant(given, f"{op_name}: an operand")
+
+
+def apply(op: Op, *operands: Any, optional: tuple[int, ...] = ()) -> Value:
+    """The value of `op` on values, arrays and numbers. Operands listed as optional may be None."""
+    for position, operand in enumerate(operands):
+        if operand is None and position not in optional:
+            raise GraphError(f"{op.name}: operand {position} is None")
+    return Value(op, tuple([as_value(operand, op.name) for operand in operands]), op.name)

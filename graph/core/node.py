@@ -1,0 +1,76 @@
+"""The base class of users' own nodes."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from graph.core.saver import Saver
+from graph.engines.arrays import check_shape
+from graph.engines.errors import GraphError
+
+
+class Node:
+    """A differentiable function of arrays, written in Python.
+
+    Define `forward(self, *inputs)`, and `backward(self, grad, *inputs)` with one gradient, or None
+    for zero, for each input. To be compiled, also define `infer(self, *specs) -> (shape, dtype)`.
+    Inputs and `grad` are read-only, and the graph copies what a node returns.
+    """
+
+    needs_inputs = True
+    """If False the graph does not keep the inputs, and `backward` gets None in their place."""
+
+    # Class-level defaults, so that a subclass need not call __init__.
+    saver: Saver | None = None
+    _name: str | None = None
+    _saved: tuple[Any, ...] = ()
+
+    def __init__(self, name: str | None = None) -> None:
+        self._name = name
+
+    @property
+    def name(self) -> str:
+        return self._name or type(self).__name__
+
+    @name.setter
+    def name(self, name: str) -> None:
+        self._name = name
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise GraphError(f"{type(self).__name__} defines no forward")
+
+    def backward(self, *args: Any, **kwargs: Any) -> Any:
+        raise GraphError(f"{type(self).__name__} defines no backward")
+
+    def infer(self, *args: Any, **kwargs: Any) -> tuple[tuple[int, ...], Any]:
+        raise GraphError(
+            f"{type(self).__name__} needs infer(self, *specs) -> (shape, dtype) to be compiled"
+        )
+
+    def set_saver(self, saver: Saver | None) -> None:
+        self.saver = saver
+
+    def save_for_backward(self, *arrays: Any) -> None:
+        """Keeps arrays alive, across a reset too, until this node's backward has run.
+
+        In a graph each call adds to `saved`. Outside one nothing marks the end of a pass, so each
+        call replaces it."""
+        if self.saver is None:
+            self._saved = arrays
+        else:
+            self.saver.save(*arrays)
+
+    @property
+    def saved(self) -> tuple[Any, ...]:
+        return self._saved if self.saver is None else self.saver.saved
+
+    def empty(self, shape: Any, dtype: Any = "float32") -> Any:
+        """An uninitialised step block. Save it if backward reads it."""
+        sizes = tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))
+        check_shape(sizes, "the array asked of empty")
+        if self.saver is None:
+            return np.empty(sizes, dtype)
+        return self.saver.empty(sizes, np.dtype(dtype))

@@ -1,0 +1,76 @@
+"""What a built-in op implements."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from graph.engines.tensor import BOOL, FLOAT32, FLOAT64, INT64, Spec, Tensor
+
+if TYPE_CHECKING:
+    from graph.core.context import Context
+    from graph.core.gradients import Partial
+
+    Gradients = Sequence[Tensor | Partial | None]
+
+
+class Op:
+    """An op's rules. An instance holds only its attributes: a run's state is in the Context.
+
+    Operands are Tensors, None where the caller left one out, and Python numbers if `numbers` is
+    set. A rule raises GraphError with the cause, and the walker adds the node's name.
+    """
+
+    name: str
+    floats: tuple[int, ...] = ()
+    """Operands that are cast to their common float dtype before any rule sees them."""
+    numbers = False
+    """Python numbers, symbolic sizes among them, arrive as they are and not as 0-d tensors."""
+    differentiable = True
+    random = False
+    """It uses `ctx.key` and `ctx.stream`."""
+
+    def infer(self, *operands: Any) -> Spec | None:
+        """Checks the operands' shapes and dtypes, and gives the result's, which becomes `ctx.spec`.
+        It runs again only when they change."""
+        raise NotImplementedError
+
+    def forward(self, ctx: Context, *operands: Any) -> Any:
+        """Returns a new tensor or a view, and never writes to an operand."""
+        raise NotImplementedError
+
+    def backward(self, ctx: Context, grad: Tensor) -> Gradients:
+        """One gradient for each operand, in its shape, wherever `ctx.needs` is true.
+        `grad` may have any strides and is shared, so it is never written to."""
+        raise NotImplementedError
+
+
+class Weak(Tensor):
+    """A constant that was a list of Python floats: like them, it never widens a float."""
+
+    __slots__ = ()
+
+
+def result_type(*operands: Any) -> np.dtype:
+    """The widest float tensor's dtype. With none: float32 if a Python float takes part, else int64,
+    else bool."""
+    found = BOOL
+    for operand in operands:
+        if isinstance(operand, Weak | float):
+            dtype = FLOAT32
+        elif isinstance(operand, Tensor | Spec):
+            dtype = operand.dtype
+        else:
+            dtype = INT64 if type(operand) is int else BOOL
+        found = max(found, dtype, key=_WIDTH.__getitem__)
+    return found
+
+
+def float_type(*operands: Any) -> np.dtype:
+    """`result_type` for an op that computes in floats."""
+    return FLOAT64 if result_type(*operands) == FLOAT64 else FLOAT32
+
+
+_WIDTH = {BOOL: 0, INT64: 1, FLOAT32: 2, FLOAT64: 3}

@@ -1,0 +1,47 @@
+"""Runs a forward pass's nodes on threads, each as soon as its inputs are there."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+from contextvars import copy_context
+from typing import Any
+
+from graph.core.schedule import Schedule
+
+_MAX_WORKERS = 32
+
+
+def run_when_ready(schedule: Schedule, slots: dict[int, Any], run: Callable[[int], None]) -> None:
+    """Returns, or raises a node's error, only once no node is running."""
+    sites = schedule.sites
+    uses = Counter([slot for site in sites for slot in site.inputs] + schedule.outputs)
+    readers = defaultdict(list)
+    missing = [0] * len(sites)
+    for index, site in enumerate(sites):
+        for slot in site.inputs:
+            if slot < len(sites):
+                readers[slot].append(index)
+                missing[index] += 1
+
+    ready = [index for index, count in enumerate(missing) if count == 0]
+    running = {}
+    with ThreadPoolExecutor(_MAX_WORKERS, "pinarena-node") as pool:
+        while ready or running:
+            for index in ready:
+                running[pool.submit(copy_context().run, run, index)] = index
+            ready = []
+            for future in sorted(
+                wait(running, return_when=FIRST_COMPLETED).done, key=running.__getitem__
+            ):
+                future.result()
+                index = running.pop(future)
+                for slot in sites[index].inputs:
+                    uses[slot] -= 1
+                    if uses[slot] == 0:
+                        del slots[slot]
+                for reader in readers[index]:
+                    missing[reader] -= 1
+                    if missing[reader] == 0:
+                        ready.append(reader)

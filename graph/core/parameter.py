@@ -1,0 +1,117 @@
+"""Parameters, and how gradients reach them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from graph.core.state import State
+from graph.core.value import Value
+from graph.engines import settings
+from graph.engines.arrays import as_array, held_as
+from graph.engines.base import Counter, Engine, Launch
+from graph.engines.errors import GraphError
+from graph.engines.tensor import FLOAT32, Shape, Tensor
+
+
+class Parameter(Value):
+    """A copy of `data` that graphs share and optimizers update.
+
+    A float32 or float64 array keeps its dtype; lists, integers and narrower floats become float32.
+    """
+
+    def __init__(self, data: Any, name: str | None = None, requires_grad: bool = True) -> None:
+        super().__init__(None, (), name or "parameter")
+        array = as_array(data, f"parameter {self.name!r}")
+        exact = array.dtype.kind == "f" and hasattr(data, "dtype")
+        self.state = State.of(array, held_as(array.dtype) if exact else FLOAT32)
+        self.version = Counter()
+        """Counts updates, so that a backward can tell that its forward saw other values."""
+        self.grad_state: State | None = None
+        self._requires_grad = bool(requires_grad)
+        # A gradient's memory serves the next step too, unless the user has been handed it.
+        self._spare: State | None = None
+
+    def __repr__(self) -> str:
+        return f"<Parameter {self.name} {self.shape} {self.dtype}>"
+
+    @property
+    def shape(self) -> Shape:
+        return self.state.tensor.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.state.tensor.dtype
+
+    @property
+    def requires_grad(self) -> bool:
+        return self._requires_grad
+
+    @requires_grad.setter
+    def requires_grad(self, flag: bool) -> None:
+        self._requires_grad = bool(flag)
+        settings.changed()
+
+    @property
+    def data(self) -> Any:
+        """The values themselves. Assigning copies in place."""
+        return self.state.array
+
+    @data.setter
+    def data(self, given: Any) -> None:
+        array = self._checked(given, "data")
+        self.version.cell.value += 1
+        self.state.write(array)
+
+    @property
+    def grad(self) -> Any:
+        """The sum of the gradients since it was last None."""
+        if self.grad_state is None:
+            return None
+        self._spare = None
+        return self.grad_state.array
+
+    @grad.setter
+    def grad(self, given: Any) -> None:
+        if given is None:
+            self.grad_state = None
+        elif self.grad_state is None or given is not self.grad_state.array:
+            state = State(self.shape, self.dtype, self.state.engine)
+            state.write(self._checked(given, "grad"))
+            self.grad_state = self._spare = state
+
+    def _checked(self, given: Any, field: str) -> Any:
+        what = f"the new {field} of {self.name!r}"
+        engine = self.state.engine
+        array = engine.as_array(given, what) if engine else as_array(given, what)
+        if array.shape != self.shape:
+            raise GraphError(f"{what} has shape {array.shape}, not {self.shape}")
+        return array
+
+    def _grad_target(self, engine: Engine) -> State:
+        if self.grad_state is not None:
+            return self.grad_state
+        if self._spare is None:
+            self._spare = State(self.shape, self.dtype, engine)
+        return self._spare
+
+
+def accumulation(
+    targets: Sequence[Tensor], sources: Sequence[Tensor], adds: Sequence[bool]
+) -> list[Launch]:
+    """Launches that assign or add each source to its target: one for each dtype."""
+    groups: dict[np.dtype, list[tuple[Tensor, Tensor, int]]] = {}
+    for target, source, add in zip(targets, sources, adds):
+        groups.setdefault(target.dtype, []).append((target, source, int(add)))
+    return [Launch("accumulate", *zip(*group), "gradients") for group in groups.values()]  # type: ignore[call-arg, arg-type]
+
+
+def deposit(engine: Engine, parameters: Sequence[Parameter], grads: Sequence[Tensor]) -> None:
+    """Adds contiguous gradients into `.grad`, all at once, so that a failed pass adds none."""
+    states = [p._grad_target(engine) for p in parameters]
+    adds = [p.grad_state is not None for p in parameters]
+    engine.commit(accumulation([state.on(engine) for state in states], grads, adds))
+    for parameter, state in zip(parameters, states):
+        parameter.grad_state = state

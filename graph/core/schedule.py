@@ -1,0 +1,114 @@
+"""The node list: a graph's values in the order that they run, with their uses worked out."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from graph.core.leaves import Constant, Input
+from graph.core.op import Op
+from graph.core.parameter import Parameter
+from graph.core.value import Literal, Value
+from graph.engines.errors import GraphError
+
+MAX_NODES = 1_000_000
+
+
+@dataclass(eq=False)
+class Segment:
+    """The run of sites that one `checkpoint` call made."""
+
+    token: object
+    start: int
+    stop: int
+
+
+@dataclass(eq=False, slots=True)
+class Site:
+    """One node. Values live in numbered slots, and site i writes slot i."""
+
+    op: Op
+    label: str
+    inputs: tuple[int, ...]
+    segments: tuple[Segment, ...]
+    """The checkpoints around it, outermost first."""
+    stream: int
+    last_uses: list[int] = field(default_factory=list)
+
+
+class Schedule:
+    def __init__(self, outputs: Sequence[Value]) -> None:
+        values = _reachable(outputs)
+        nodes = [value for value in values if value.op is not None]
+        leaves = [value for value in values if value.op is None]
+        slots = {id(value): slot for slot, value in enumerate(nodes + leaves)}
+        self.slots = len(slots)
+        self.outputs = [slots[id(value)] for value in outputs]
+        self.inputs = {slots[id(v)]: v for v in leaves if isinstance(v, Input)}
+        self.parameters = {slots[id(v)]: v for v in leaves if isinstance(v, Parameter)}
+        self.constants = {slots[id(v)]: v for v in leaves if isinstance(v, Constant)}
+        self.literals = {slots[id(v)]: v.number for v in leaves if isinstance(v, Literal)}
+
+        self.sites: list[Site] = []
+        self.streams = 0
+        segments: tuple[Segment, ...] = ()
+        for index, value in enumerate(nodes):
+            assert value.op is not None
+            segments = _enter(segments, value.checkpoints, index)
+            inputs = tuple([slots[id(operand)] for operand in value.inputs])
+            self.sites.append(
+                Site(value.op, f"{value.name}#{index}", inputs, segments, self.streams)
+            )
+            self.streams += value.op.random
+
+        used = set(self.outputs)
+        for site in reversed(self.sites):
+            site.last_uses.extend(set(site.inputs) - used)
+            used.update(site.inputs)
+
+    def trainable(self) -> frozenset[int]:
+        """The slots of the leaves that ask for a gradient now."""
+        leaves = (*self.inputs.items(), *self.parameters.items())
+        return frozenset([slot for slot, leaf in leaves if leaf.requires_grad])
+
+    def needs(self, leaves: frozenset[int]) -> list[tuple[bool, ...]]:
+        """For each site, which operands lie on a path from these leaves to the first output."""
+        flows = [slot in leaves for slot in range(self.slots)]
+        for index, site in enumerate(self.sites):
+            flows[index] = site.op.differentiable and any(flows[slot] for slot in site.inputs)
+        reached = {self.outputs[0]}
+        needs = []
+        for index in reversed(range(len(self.sites))):
+            inputs = self.sites[index].inputs
+            active = flows[index] and index in reached
+            needs.append(tuple([active and flows[slot] for slot in inputs]))
+            if active:
+                reached.update(inputs)
+        return needs[::-1]
+
+
+def _reachable(outputs: Sequence[Value]) -> list[Value]:
+    found = {id(value): value for value in outputs}
+    pending = list(found.values())
+    nodes = 0
+    while pending:
+        value = pending.pop()
+        nodes += value.op is not None
+        if nodes > MAX_NODES:
+            raise GraphError(f"a graph may have at most {MAX_NODES:,} nodes")
+        for operand in value.inputs:
+            if id(operand) not in found:
+                found[id(operand)] = operand
+                pending.append(operand)
+    return sorted(found.values(), key=lambda value: value.serial)
+
+
+def _enter(
+    current: tuple[Segment, ...], tokens: tuple[object, ...], index: int
+) -> tuple[Segment, ...]:
+    """The segments of the next site: those of the one before, as far as its checkpoints match."""
+    shared = 0
+    while shared < min(len(current), len(tokens)) and current[shared].token is tokens[shared]:
+        current[shared].stop = index + 1
+        shared += 1
+    return current[:shared] + tuple(Segment(token, index, index + 1) for token in tokens[shared:])

@@ -1,0 +1,212 @@
+"""The one walker of a schedule. Under a real engine it executes; under the tracer it compiles."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from math import prod
+from typing import Any
+
+from graph.core.context import Context, Pass
+from graph.core.gradients import GradientSums, densify
+from graph.core.op import Op, result_type
+from graph.core.parallel import run_when_ready
+from graph.core.saver import Ledger, Saver
+from graph.core.schedule import Schedule, Segment
+from graph.core.state import State
+from graph.engines.base import Engine, Launch
+from graph.engines.errors import GraphError, blame
+from graph.engines.program import single
+from graph.engines.tensor import INT64, Spec, Tensor
+
+
+def check_differentiable(output: Spec) -> None:
+    if output.dtype.kind != "f":
+        raise GraphError(f"the first output is {output.dtype}, and only floats have gradients")
+
+
+class Walker:
+    """A tensor's block is freed when the last view of it goes, so the walker frees a value by
+    dropping it from its slot. The caller releases the ledger when a pass fails or is over.
+
+    `storage` is the engine that holds parameters and other lasting state: `engine`, unless that
+    is a tracer. `rng` holds (seed, counter).
+    """
+
+    def __init__(
+        self,
+        schedule: Schedule,
+        engine: Engine,
+        ledger: Ledger,
+        rng: State,
+        storage: Engine | None = None,
+    ) -> None:
+        self.schedule, self._rng, self._storage = schedule, rng, storage or engine
+        self._pass = Pass()
+        self.contexts = [
+            Context(site.op, engine, Saver(ledger, site.label), self._pass, index, site.stream)
+            for index, site in enumerate(schedule.sites)
+        ]
+        self.own = Context(Op(), engine, Saver(ledger, "graph"), self._pass, len(self.contexts))
+        """For the walker's own work, outside any node."""
+        segments = dict.fromkeys(segment for site in schedule.sites for segment in site.segments)
+        self._boundaries = {
+            segment: Saver(ledger, f"checkpoint#{segment.start}") for segment in segments
+        }
+        self._trainable: frozenset[int] | None = None
+        self._needs: list[tuple[bool, ...]] = []
+        self._active: set[Segment] = set()
+
+    def forward(
+        self,
+        inputs: list[Tensor],
+        trainable: frozenset[int],
+        training: bool,
+        parallel: bool = False,
+    ) -> tuple[list[Tensor], list[Launch]]:
+        """Returns the outputs, and the launches that must be committed if the pass is to count.
+        It empties `inputs`, so that each is freed after its last use."""
+        schedule = self.schedule
+        if trainable != self._trainable:
+            self._find_needs(trainable)
+        slots = self._leaves(inputs)
+        inputs.clear()
+        self._start(training)
+        try:
+            if parallel:
+                run_when_ready(schedule, slots, partial(self._run, slots, 0))
+            else:
+                self._run_range(slots, 0, len(schedule.sites), 0)
+            outputs = [self._as_tensor(slots[slot]) for slot in schedule.outputs]
+            deferred = self._pass.deferred
+            return outputs, [launch for index in sorted(deferred) for launch in deferred[index]]
+        finally:
+            slots.clear()
+            self._pass.deferred.clear()
+
+    def backward(self, seed: Tensor, wanted: Sequence[int]) -> list[Tensor | None]:
+        """The contiguous gradients of the wanted slots; None where no path leads to one."""
+        sums = GradientSums()
+        sums.add(self.own, self.schedule.outputs[0], seed)
+        del seed
+        try:
+            self._backward_range(sums, 0, len(self.contexts), 0)
+            grads = [sums.take(self.own, slot) for slot in wanted]
+            return [grad and self.own.contiguous(grad) for grad in grads]
+        finally:
+            sums.clear()
+            self._pass.key = None
+
+    def unit_seed(self, output: Spec) -> Tensor:
+        check_differentiable(output)
+        if prod(output.shape) != 1:
+            raise GraphError(
+                f"the first output has shape {output.shape}: reduce it to a scalar loss, "
+                "or give backward a gradient of that shape"
+            )
+        return self.own.full(*output, 1.0)
+
+    def _find_needs(self, trainable: frozenset[int]) -> None:
+        self._trainable = None
+        self._needs = self.schedule.needs(trainable)
+        sites = self.schedule.sites
+        self._active = {
+            segment
+            for site, needs in zip(sites, self._needs)
+            if any(needs)
+            for segment in site.segments
+        }
+        self._trainable = trainable
+
+    def _leaves(self, inputs: list[Tensor]) -> dict[int, Any]:
+        schedule, storage = self.schedule, self._storage
+        slots: dict[int, Any] = {**schedule.literals, **dict(zip(schedule.inputs, inputs))}
+        for slot, parameter in schedule.parameters.items():
+            slots[slot] = parameter.state.on(storage)
+        for slot, constant in schedule.constants.items():
+            slots[slot] = constant.on(storage)
+        return slots
+
+    def _start(self, training: bool) -> None:
+        self._pass.training, self._pass.key = training, None
+        self._pass.deferred.clear()
+        if training and self.schedule.streams:
+            # Backward redraws the masks, from a copy that later steps cannot advance.
+            own, rng = self.own, self._rng.on(self._storage)
+            self._pass.key = own.copy(own.empty((2,), INT64), rng)
+            if any(map(any, self._needs)):
+                own.save(self._pass.key)
+            counter = rng.narrow(0, 1, 1)
+            own.defer("map", (counter,), (counter,), (single("add", INT64, (None, 1)),))
+
+    def _as_tensor(self, result: Any) -> Tensor:
+        return (
+            result if isinstance(result, Tensor) else self.own.full((), result_type(result), result)
+        )
+
+    def _run_range(self, slots: dict[int, Any], start: int, stop: int, depth: int) -> None:
+        sites = self.schedule.sites
+        for index in range(start, stop):
+            self._run(slots, depth, index)
+            for slot in sites[index].last_uses:
+                del slots[slot]
+
+    def _run(self, slots: dict[int, Any], depth: int, index: int) -> None:
+        """Runs one site, inside `depth` checkpoints that are being recomputed."""
+        site, ctx = self.schedule.sites[index], self.contexts[index]
+        ctx.dormant = len(site.segments) > depth
+        ctx.needs = needs = (False,) * len(site.inputs) if ctx.dormant else self._needs[index]
+        ctx.saver.enabled = True in needs
+        try:
+            if ctx.dormant:
+                self._save_boundary(slots, site.segments[depth], site.inputs)
+            slots[index] = ctx.forward([slots[slot] for slot in site.inputs])
+        except Exception as error:
+            blame(error, site.label)
+            raise
+
+    def _save_boundary(self, slots: dict[int, Any], segment: Segment, reads: Sequence[int]) -> None:
+        """Saves what a site reads from outside its checkpoint, be it passed in or captured."""
+        if segment in self._active:
+            saver = self._boundaries[segment]
+            for slot in reads:
+                if not segment.start <= slot < segment.stop and slot not in saver.inputs:
+                    saver.save_input(slot, slots[slot])
+
+    def _backward_range(self, sums: GradientSums, start: int, stop: int, depth: int) -> None:
+        index = stop - 1
+        while index >= start:
+            segments = self.schedule.sites[index].segments
+            if len(segments) > depth:
+                segment = segments[depth]
+                if segment in self._active:
+                    self._recompute(segment, depth + 1)
+                    self._backward_range(sums, segment.start, segment.stop, depth + 1)
+                index = segment.start
+            elif True in self._needs[index]:
+                self._backward_site(sums, index)
+            index -= 1
+
+    def _recompute(self, segment: Segment, depth: int) -> None:
+        saver = self._boundaries[segment]
+        self._run_range(dict(saver.inputs), segment.start, segment.stop, depth)
+        saver.release()
+        self._pass.deferred.clear()  # running statistics were updated by the first run
+
+    def _backward_site(self, sums: GradientSums, index: int) -> None:
+        site, ctx = self.schedule.sites[index], self.contexts[index]
+        try:
+            grad = sums.take(ctx, index)
+            grads = site.op.backward(ctx, grad) if grad else ()
+            ctx.saver.release()
+            assert ctx.given is not None
+            for slot, needed, given, result in zip(site.inputs, ctx.needs, ctx.given, grads):
+                if needed and result is not None and given[1].kind == "f":
+                    if not isinstance(result, Tensor) and result.spec.dtype != given[1]:
+                        result = densify(ctx, [result])
+                    if isinstance(result, Tensor):
+                        result = ctx.cast(result, given[1])
+                    sums.add(ctx, slot, result)
+        except Exception as error:
+            blame(error, f"the backward of {site.label}")
+            raise

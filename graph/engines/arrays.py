@@ -1,0 +1,82 @@
+"""Reads what users pass as arrays, and chooses the dtype that an engine will hold it in."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from graph.engines.errors import GraphError
+from graph.engines.tensor import BOOL, FLOAT32, FLOAT64, INT64, MAX_ELEMENTS, MAX_RANK, Shape
+
+
+def as_array(given: Any, what: str) -> np.ndarray:
+    """A real-valued NumPy array in any layout, without a copy where none is needed."""
+    if type(given) is not np.ndarray:
+        given = _convert(given, what)
+    check_array(given, what)
+    return given
+
+
+def _convert(given: Any, what: str) -> np.ndarray:
+    if isinstance(given, np.ndarray) and np.any(getattr(given, "mask", False)):
+        raise GraphError(f"{what} is a masked array with masked entries: fill them first")
+    try:
+        if hasattr(given, "__dlpack__") and not isinstance(given, np.ndarray):
+            return np.from_dlpack(given)
+        return np.asarray(given)
+    except (ValueError, TypeError, BufferError, RuntimeError) as error:
+        kind = type(given).__name__
+        raise GraphError(f"{what} (a {kind}) cannot be read as an array: {error}") from error
+
+
+def check_array(array: Any, what: str) -> None:
+    if array.dtype.kind not in "fiub":
+        raise GraphError(f"{what} has dtype {array.dtype}: it must hold floats, integers or bools")
+    check_shape(array.shape, what)
+    if array.dtype.kind == "u" and array.itemsize == 8 and array.size and array.max() >= 2**63:
+        raise GraphError(f"{what} holds {array.max()}, which does not fit int64")
+
+
+def check_shape(shape: Shape, what: str) -> None:
+    if len(shape) > MAX_RANK:
+        raise GraphError(f"{what} has {len(shape)} axes, and the limit is {MAX_RANK}")
+    if shape and min(shape) < 0:
+        raise GraphError(f"{what} has a negative size: {shape}")
+    # Empty axes count as one, or a kernel's products of the others could overflow.
+    if prod(n or 1 for n in shape) > MAX_ELEMENTS:
+        raise GraphError(f"{what} has shape {shape}, past the limit of 2**48 elements")
+
+
+def held_as(dtype: Any, what: str = "dtype") -> np.dtype:
+    """Engines have four dtypes: narrow floats widen to float32, and all integers become int64."""
+    try:
+        dtype = np.dtype(dtype)
+    except TypeError as error:
+        raise GraphError(f"{what}: {dtype!r} is not a dtype") from error
+    if dtype.kind == "f":
+        return FLOAT32 if dtype.itemsize <= 4 else FLOAT64
+    if dtype.kind not in "iub":
+        raise GraphError(f"{what}: {dtype} is not a float, integer or bool type")
+    return BOOL if dtype.kind == "b" else INT64
+
+
+def check_cast(array: Any, dtype: np.dtype, what: str) -> None:
+    """Anything may round to a float. A cast to integers or bools must keep every value."""
+    if dtype.kind == "f" or array.dtype.kind == "b" or (dtype.kind, array.dtype.kind) in _EXACT:
+        return
+    with np.errstate(invalid="ignore"):
+        lost = array[array.astype(dtype) != array]
+    if lost.size:
+        raise GraphError(f"{what} must be {dtype}, but it is {array.dtype} and holds {lost[0]}")
+
+
+_EXACT = {("i", "i"), ("i", "u")}
+
+
+def aligned_zeros(shape: Shape, dtype: np.dtype) -> np.ndarray:
+    """Starts on a cache line, so that no vector load straddles two."""
+    nbytes = prod(shape) * dtype.itemsize
+    memory = np.zeros(nbytes + 64, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % 64)

@@ -1,0 +1,30 @@
+"""The plain NumPy engine: slow, and the reference that the others are checked against."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from graph.engines import reference
+from graph.engines.base import Engine, Operands
+from graph.engines.errors import BadIndexError
+from graph.engines.kernels import KERNELS
+
+
+class NumpyEngine(Engine):
+    name = "numpy"
+
+    def launch(self, kernel: str, outs: Operands, ins: Operands, params: Sequence[Any]) -> None:
+        arrays = [[None if t is None else self.view(t) for t in group] for group in (outs, ins)]
+        try:
+            with np.errstate(all="ignore"):
+                reference.KERNELS[kernel](*arrays, params)
+        except IndexError as fault:
+            if len(fault.args) != 2:
+                raise
+            raise BadIndexError(KERNELS[kernel].checks, *map(int, fault.args)) from None
+
+    def provenance(self) -> dict[str, Any]:
+        return {"engine": self.name, "device": "cpu", "isa": None, "threads": None}

@@ -1,0 +1,89 @@
+"""Shape rules and launches that several families of ops share."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from functools import lru_cache
+from math import prod
+from typing import Any
+
+from graph.core.context import Context
+from graph.engines.errors import GraphError
+from graph.engines.tensor import Shape, Tensor
+
+SUM, MAX, MIN = range(3)
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    rank = max(map(len, shapes), default=0)
+    result = [1] * rank
+    for shape in shapes:
+        for axis, n in enumerate(shape, rank - len(shape)):
+            if result[axis] == 1:
+                result[axis] = n
+            elif n not in (1, result[axis]):
+                raise GraphError(f"shapes {' and '.join(map(str, shapes))} do not broadcast")
+    return tuple(result)
+
+
+def whole(given: Any, what: str) -> int:
+    try:
+        return operator.index(given)
+    except TypeError:
+        raise GraphError(f"{what} must be a whole number, not {given!r}") from None
+
+
+def axis_of(axis: Any, shape: Shape) -> int:
+    """An axis counted from the front."""
+    if not -len(shape) <= whole(axis, "an axis") < len(shape):
+        raise GraphError(f"axis {axis} is out of range for shape {shape}")
+    return int(axis) % len(shape)
+
+
+def axes_of(axis: Any, shape: Shape) -> tuple[int, ...]:
+    """NumPy's `axis` argument (None, one or several) as sorted axes counted from the front."""
+    if axis is None:
+        return tuple(range(len(shape)))
+    axes = sorted(axis_of(one, shape) for one in (axis if isinstance(axis, Sequence) else (axis,)))
+    if len(set(axes)) < len(axes):
+        raise GraphError(f"axis {axis} names an axis twice")
+    return tuple(axes)
+
+
+def as_rows(ctx: Context, x: Tensor) -> Tensor:
+    """Contiguous, as (rows, last axis)."""
+    return ctx.reshape(ctx.contiguous(x), (prod(x.shape[:-1]), x.shape[-1]))
+
+
+@lru_cache(maxsize=1024)
+def _reduction_layout(shape: Shape, axes: tuple[int, ...]) -> tuple[Shape, Shape]:
+    """A permutation that brings the axes together, and then (outer, n, inner)."""
+    first = axes[0] if axes else 0
+    after = [axis for axis in range(first, len(shape)) if axis not in axes]
+    sizes = prod(shape[:first]), prod(shape[a] for a in axes), prod(shape[a] for a in after)
+    return (*range(first), *axes, *after), sizes
+
+
+def reduce(
+    ctx: Context,
+    x: Tensor,
+    axes: tuple[int, ...],
+    shape: Shape,
+    kind: int = SUM,
+    divisor: float = 1.0,
+) -> Tensor:
+    """Reduces a float tensor over sorted axes. `shape` is what is left, with any axes of size 1."""
+    order, sizes = _reduction_layout(x.shape, axes)
+    out = ctx.empty((sizes[0], sizes[2]), x.dtype)
+    ctx.launch("reduce", (out,), (ctx.reshape(x.permute(order), sizes),), (kind, float(divisor)))
+    return ctx.reshape(out, shape)
+
+
+def unbroadcast(ctx: Context, grad: Tensor, shape: Shape) -> Tensor:
+    """Sums a gradient back to the shape of an operand that was broadcast."""
+    if grad.shape == shape:
+        return grad
+    padded = (1,) * (grad.ndim - len(shape)) + shape
+    axes = tuple([axis for axis, n in enumerate(padded) if n != grad.shape[axis]])
+    return reduce(ctx, grad, axes, shape) if axes else ctx.reshape(grad, shape)

@@ -1,0 +1,157 @@
+"""Basic slicing, and integer ranges."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from graph.core.context import Context
+from graph.core.gradients import Window
+from graph.core.leaves import apply
+from graph.core.op import Op
+from graph.core.registry import Sample, register
+from graph.core.value import Size, Value
+from graph.engines.errors import GraphError
+from graph.engines.tensor import INT64, Shape, Spec, Tensor
+from graph.ops.common import whole
+from graph.ops.views import Sized
+
+# For each axis of the operand or of the result: a range to keep, an index to take, or a new axis.
+Cuts = list[range | int | None]
+
+
+def _cut(cuts: Cuts, x: Tensor) -> Tensor:
+    offset, shape, strides = x.offset, [], []
+    old = iter(x.strides)
+    for cut in cuts:
+        stride = 0 if cut is None else next(old)
+        if isinstance(cut, int):
+            offset += cut * stride
+        else:
+            kept = range(1) if cut is None else cut
+            offset += kept.start * stride
+            shape.append(len(kept))
+            strides.append(stride * kept.step if len(kept) > 1 else stride)
+    offset = x.offset if 0 in shape else offset
+    return Tensor(x.buffer, offset, tuple(shape), tuple(strides), x.dtype)
+
+
+def _span(cuts: Cuts, shape: Shape) -> tuple[int, int, int] | None:
+    ranges = [range(c, c + 1) if isinstance(c, int) else c for c in cuts if c is not None]
+    narrowed = [(axis, r) for axis, r in enumerate(ranges) if len(r) != shape[axis]]
+    if len(narrowed) != 1 or narrowed[0][1].step != 1:
+        return None
+    axis, kept = narrowed[0]
+    return axis, kept.start, kept.start + len(kept)
+
+
+class Slice(Sized):
+    """Symbolic sizes in the index arrive as operands, in the order that they stand there."""
+
+    name = "slice"
+
+    def __init__(self, index: tuple[Any, ...]) -> None:
+        self.index = index
+
+    def cuts(self, shape: Shape, sizes: Sequence[int]) -> Cuts:
+        """Subclasses that find their index from the shape replace this."""
+        symbolic = iter(sizes)
+
+        def known(part: Any) -> Any:
+            return next(symbolic) if part is Size else part
+
+        spare = len(shape) - sum(part is not None and part is not ... for part in self.index)
+        if spare < 0:
+            raise GraphError(f"{len(shape) - spare} indices are too many for shape {shape}")
+        cuts: Cuts = []
+        lengths = iter(shape)
+        for part in self.index if ... in self.index else (*self.index, ...):
+            if part is None:
+                cuts.append(None)
+            elif part is ...:
+                cuts += [range(next(lengths)) for _ in range(spare)]
+            elif isinstance(part, slice):
+                start, stop, step = known(part.start), known(part.stop), known(part.step)
+                if step == 0:
+                    raise GraphError("a slice's step cannot be zero")
+                cuts.append(range(next(lengths))[start:stop:step])
+            else:
+                at, length = known(part), next(lengths)
+                if not -length <= at < length:
+                    raise GraphError(f"index {at} is out of range for size {length}, in {shape}")
+                cuts.append(at % length)
+        return cuts
+
+    def infer(self, *operands: Any) -> Spec:
+        x, sizes = operands[0], self.sizes(operands[0], operands[1:])
+        return _cut(self.cuts(x.shape, sizes), x).spec
+
+    def forward(self, ctx: Context, *operands: Any) -> Tensor:
+        cuts = self.cuts(operands[0].shape, operands[1:])
+        ctx.save(cuts)
+        return _cut(cuts, operands[0])
+
+    def backward(self, ctx: Context, grad: Tensor) -> tuple[Window]:
+        (cuts,), spec = ctx.saved, ctx.inputs[0]
+        return (Window(spec, grad, partial(_cut, cuts), _span(cuts, spec.shape)),)
+
+
+def _slice_samples(rng: np.random.Generator) -> Iterator[Sample]:
+    yield Sample(rng.normal(size=(3, 7, 5)), np.s_[1, 1:6:2, ..., None])
+    yield Sample(rng.normal(size=(3, 7)), np.s_[..., -3:])
+    yield Sample(rng.normal(size=(5, 3)), np.s_[4:2])
+    yield Sample(rng.normal(size=(0, 3)), np.s_[:, 1])
+
+
+@register(_slice_samples, lambda torch, x, index: x[index], name="slice")
+def getitem(x: Any, index: Any) -> Value:
+    """`x[index]`, for integers, slices, `...` and None. Any integer may be symbolic."""
+    sizes: list[Size] = []
+
+    def template(part: Any) -> Any:
+        if isinstance(part, slice):
+            return slice(template(part.start), template(part.stop), template(part.step))
+        if isinstance(part, Size):
+            sizes.append(part)
+            return Size
+        if part is None or part is ...:
+            return part
+        if isinstance(part, int | np.integer) and not isinstance(part, bool):
+            return int(part)
+        raise GraphError(
+            f"slice: cannot index with {type(part).__name__}; "
+            "to index by an array use ops.embedding or ops.take_along_axis"
+        )
+
+    parts = tuple(map(template, index if isinstance(index, tuple) else (index,)))
+    if parts.count(...) > 1:
+        raise GraphError("slice: an index may hold only one '...'")
+    return apply(Slice(parts), x, *sizes)
+
+
+class Arange(Op):
+    name = "arange"
+    numbers = True
+    differentiable = False
+
+    def infer(self, *operands: Any) -> Spec:
+        start, stop, step = (whole(operand, "each argument") for operand in operands)
+        if step == 0 or max(map(abs, (start, stop, step))) >= 2**63:
+            raise GraphError(f"cannot count from {start} to {stop} in int64 steps of {step}")
+        return Spec((max(0, -((start - stop) // step)),), INT64)
+
+    def forward(self, ctx: Context, *operands: Any) -> Tensor:
+        out = ctx.output()
+        ctx.launch("arange", (out,), (), (operands[0], operands[2]))
+        return out
+
+
+@register(
+    lambda rng: [Sample(7), Sample(9, -2, -3), Sample(0)], lambda torch, *ends: torch.arange(*ends)
+)
+def arange(start: Any, stop: Any = None, step: Any = 1) -> Value:
+    """An int64 range. Any argument may be symbolic."""
+    return apply(Arange(), *((0, start) if stop is None else (start, stop)), step)
