@@ -1,11 +1,12 @@
 """A graph executor whose nodes save for backward through pins on an arena."""
 
-from graph import ops
+from graph import nn, ops, optim
 from graph.builder import Builder, checkpoint
 from graph.core.node import Node
 from graph.core.parameter import Parameter
 from graph.core.saver import Saver
 from graph.core.value import Value
+from graph.engines import provenance
 from graph.engines.errors import GraphError
 from graph.engines.settings import get_num_threads, set_num_threads
 from graph.executor import Graph
@@ -20,6 +21,9 @@ __all__ = [
     "Value",
     "checkpoint",
     "get_num_threads",
+    "nn",
     "ops",
+    "optim",
+    "provenance",
     "set_num_threads",
 ]

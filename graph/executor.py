@@ -132,6 +132,7 @@ class Graph:
         trainable, versions = self.schedule.trainable(), self._versions()
         outputs, updates = self._walker.forward(inputs, trainable, self._training, parallel)
         engine.synchronize()
+        engine.announce()
         results = tuple([engine.download(output) for output in outputs])
         self._guard.check_no_reset()
         if updates:

@@ -32,7 +32,7 @@ class Context:
         self.label, self._index = saver.label, index
         self.launch = engine.launch
         self.save = saver.save
-        """Keeps tensors (pinned) and anything else for backward. Save only what `needs` calls for."""
+        """Keeps tensors (pinned) and anything else for backward: only what `needs` calls for."""
         self.stream = stream
         """With `key`, sets this node's random numbers apart from every other's."""
         self.needs: tuple[bool, ...] = ()
@@ -42,7 +42,7 @@ class Context:
         self.spec: Spec
         """What `infer` gave."""
         self.inputs: list[Any] = []
-        """The operands' specs, after the cast of `op.floats`; numbers and None stand as they are."""
+        """The operands' specs after the cast of `op.floats`. Numbers and None stand as they are."""
         self.given: list[Any] | None = None
         """Their (shape, dtype) before that cast."""
         self._casts: dict[int, np.dtype] = {}

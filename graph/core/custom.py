@@ -1,4 +1,4 @@
-"""Runs a user's Node as an op: tensors go in as arrays, and what comes back is checked and copied."""
+"""Runs a user's Node as an op: tensors go in as arrays, and results are checked and copied."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class CustomOp(Op):
                 saver.save_input(position, operand)
         run = partial(self._forward, saver, saver.enabled, ctx.dormant)
         keeps = saver.enabled and not self.node.needs_inputs
-        return ctx.engine.call(run, operands, lambda: [self._spec(inputs)], keeps)[0]
+        return ctx.engine.call(run, operands, lambda: [self._spec(inputs)], ctx.label, keeps)[0]
 
     def backward(self, ctx: Context, grad: Tensor) -> list[Tensor | None]:
         kept = ctx.saver.inputs
@@ -41,7 +41,10 @@ class CustomOp(Op):
         wanted = {i: spec for i, spec in enumerate(ctx.inputs) if ctx.needs[i]}
         run = partial(self._backward, ctx.saver, wanted)
         grads = dict(
-            zip(wanted, ctx.engine.call(run, (grad, *operands), lambda: [*wanted.values()]))
+            zip(
+                wanted,
+                ctx.engine.call(run, (grad, *operands), lambda: [*wanted.values()], ctx.label),
+            )
         )
         return [grads.get(position) for position in range(len(operands))]
 

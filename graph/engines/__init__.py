@@ -2,8 +2,25 @@
 
 from __future__ import annotations
 
+from functools import cache
+from typing import Any
+
+from arena import Arena
+from graph.engines import base
 from graph.engines.base import Engine
-from graph.engines.native import NativeEngine
+from graph.engines.native import NativeEngine, cpu_provenance
 from graph.engines.numpy import NumpyEngine
 
 ENGINES: dict[str, type[Engine]] = {"native": NativeEngine, "numpy": NumpyEngine}
+
+
+@cache
+def default_engine() -> Engine:
+    """For parameters that no graph has used."""
+    return NativeEngine(Arena())
+
+
+def provenance() -> dict[str, Any]:
+    """The `engine`, `device`, `isa` and `threads` of the engine that last finished a pass or was
+    compiled for; before that, what the native engine would use."""
+    return dict(base.last_run or cpu_provenance())

@@ -17,6 +17,7 @@ from graph.engines.errors import blame
 from graph.engines.tensor import BOOL, Owned, Shape, Spec, Tensor, row_major
 
 Operands = Sequence[Tensor | None]
+last_run: dict[str, Any] = {}
 
 
 class Launch(NamedTuple):
@@ -78,6 +79,11 @@ class Engine(ABC):
     def provenance(self) -> dict[str, Any]:
         """What runs the kernels: `engine`, `device`, `isa` and `threads`."""
 
+    def announce(self) -> None:
+        """Makes this engine the one that `graph.provenance` reports."""
+        global last_run
+        last_run = self.provenance()
+
     def synchronize(self) -> None:  # noqa: B027
         """Waits for all launches, and raises any fault that they reported."""
 
@@ -120,6 +126,7 @@ class Engine(ABC):
         function: Callable[..., Sequence[Tensor]],
         ins: Sequence[Any],
         specs: Callable[[], Sequence[Spec]],
+        label: str,
         keeps_inputs: bool = False,
     ) -> Sequence[Tensor]:
         """Runs `function(engine, *ins)`: Python that needs the data itself. A tracer records the

@@ -1,0 +1,124 @@
+"""Layers: parameters, initialised as PyTorch's are, with the op that uses them.
+
+Weights are drawn from `rng` (a NumPy Generator or a seed). Without one they come from a stream that
+starts the same in every process, and that `manual_seed` restarts.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from graph import ops
+from graph.core.parameter import Parameter
+from graph.core.value import Value
+from graph.engines.arrays import check_shape, held_as
+from graph.engines.errors import GraphError
+from graph.ops.common import whole
+
+Rng = np.random.Generator | int | None
+_stream = np.random.default_rng(0)
+
+
+def manual_seed(seed: int) -> None:
+    global _stream
+    _stream = np.random.default_rng(seed)
+
+
+def _generator(rng: Rng) -> np.random.Generator:
+    return _stream if rng is None else np.random.default_rng(rng)
+
+
+class Layer:
+    """`name` prefixes the names of the layer's parameters, and names its nodes."""
+
+    def __init__(self, name: str | None, dtype: Any) -> None:
+        self.name = name
+        self._dtype = held_as(dtype, type(self).__name__)
+        if self._dtype.kind != "f":
+            raise GraphError(f"{type(self).__name__}: parameters are floats, not {dtype}")
+
+    def parameters(self) -> list[Parameter]:
+        return [field for field in vars(self).values() if isinstance(field, Parameter)]
+
+    def _shape(self, *sizes: int) -> tuple[int, ...]:
+        what = f"the weight of {self.name or type(self).__name__}"
+        shape = tuple(whole(size, f"each size of {what}") for size in sizes)
+        check_shape(shape, what)
+        return shape
+
+    def _parameter(self, field: str, data: np.ndarray) -> Parameter:
+        name = f"{self.name}.{field}" if self.name else field
+        return Parameter(data.astype(self._dtype, copy=False), name)
+
+    def _uniform(
+        self, field: str, shape: tuple[int, ...], fan_in: int, rng: np.random.Generator
+    ) -> Parameter:
+        data = rng.random(shape, self._dtype)
+        data -= 0.5
+        data *= 2 / max(fan_in, 1) ** 0.5
+        return self._parameter(field, data)
+
+    def _named(self, value: Value) -> Value:
+        value.name = self.name or value.name
+        return value
+
+
+class Linear(Layer):
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        name: str | None = None,
+        dtype: Any = "float32",
+        rng: Rng = None,
+    ) -> None:
+        super().__init__(name, dtype)
+        shape, rng = self._shape(out_features, in_features), _generator(rng)
+        self.weight = self._uniform("weight", shape, in_features, rng)
+        self.bias = self._uniform("bias", shape[:1], in_features, rng) if bias else None
+
+    def __call__(self, x: Any) -> Value:
+        return self._named(ops.linear(x, self.weight, self.bias))
+
+
+class LayerNorm(Layer):
+    """Normalises the last axis."""
+
+    def __init__(
+        self,
+        width: int,
+        eps: float = 1e-5,
+        *,
+        bias: bool = True,
+        name: str | None = None,
+        dtype: Any = "float32",
+    ) -> None:
+        super().__init__(name, dtype)
+        self.eps = eps
+        self.weight = self._parameter("weight", np.ones(self._shape(width)))
+        self.bias = self._parameter("bias", np.zeros(width)) if bias else None
+
+    def __call__(self, x: Any) -> Value:
+        return self._named(ops.layer_norm(x, self.weight, self.bias, self.eps))
+
+
+class Embedding(Layer):
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        *,
+        name: str | None = None,
+        dtype: Any = "float32",
+        rng: Rng = None,
+    ) -> None:
+        super().__init__(name, dtype)
+        shape = self._shape(num_embeddings, embedding_dim)
+        self.weight = self._parameter("weight", _generator(rng).standard_normal(shape, self._dtype))
+
+    def __call__(self, ids: Any) -> Value:
+        return self._named(ops.embedding(ids, self.weight))
