@@ -2,6 +2,7 @@
 
 from graph import nn, ops, optim
 from graph.builder import Builder, checkpoint
+from graph.compile.step import Step
 from graph.core.node import Node
 from graph.core.parameter import Parameter
 from graph.core.saver import Saver
@@ -18,6 +19,7 @@ __all__ = [
     "Node",
     "Parameter",
     "Saver",
+    "Step",
     "Value",
     "checkpoint",
     "get_num_threads",

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from arena import Arena
+from graph.compile.recorder import Updater
+from graph.compile.step import Step
 from graph.core.custom import CustomOp
 from graph.core.feeds import Feeds
 from graph.core.guard import Guard
@@ -97,6 +99,22 @@ class Graph:
         """Adds into each `Parameter.grad`, and returns the gradients of the inputs that asked for
         one. `grad` seeds the first output, and may be left out if that is a scalar."""
         return self._guard.run(self._backward, grad)
+
+    def compile(
+        self,
+        optimizer: Updater | None = None,
+        *,
+        backward: bool = False,
+        accumulate: int = 1,
+        memory_budget: int | str | None = None,
+    ) -> Step:
+        """A callable with the same bits as the uncompiled calls, replayed from C.
+
+        It runs forward only; with `backward`, it also adds into `.grad`; with an optimizer it is a
+        whole training step, which updates with the mean gradient on every `accumulate`-th call.
+        With `memory_budget` it recomputes values until `step.plan.peak_bytes` fits.
+        """
+        return Step(self, optimizer, backward, accumulate, memory_budget)
 
     def save_for_backward(self, node: Node, *arrays: Any) -> None:
         """Saves on behalf of a node that the caller drives itself."""

@@ -90,6 +90,9 @@ class Optimizer:
         self._values[0] = _number("lr", lr)
         self.hyper.write(self._values)
 
+    def states(self) -> list[State]:
+        return [self.hyper, *(state for own in self.state.values() for state in own.values())]
+
     def zero_grad(self, set_to_none: bool = True) -> None:
         for p in self.params:
             keep = not set_to_none and p.grad_state is not None

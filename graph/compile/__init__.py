@@ -1,0 +1,1 @@
+"""A node list becomes a replay: trace, passes, plan."""

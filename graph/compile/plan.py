@@ -1,0 +1,124 @@
+"""From a trace to a plan: the passes in their order, then an offset for every buffer."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from arena import format_size
+from graph.compile import placement
+from graph.compile.fusion import fuse
+from graph.compile.ir import HOST, Buffer, Instruction, Phase, Trace
+from graph.compile.recompute import Cut
+from graph.compile.simplify import forward_copies, remove_dead, reuse_in_place
+from graph.engines.base import Engine, Launch
+from graph.engines.errors import GraphError
+from graph.engines.tensor import BOOL, Tensor
+
+# A step this small runs in cache, where reading a saved value is quicker than making it again.
+_SAVE_ALL_BELOW = 16 << 20
+_PATIENCE = 24  # rounds of recomputation with no lower peak, before a budget is given up
+
+
+class Allocation(NamedTuple):
+    """A buffer's place in the workspace, and the first and last instruction at which it is live."""
+
+    label: str
+    offset: int
+    nbytes: int
+    first: int
+    last: int
+
+
+class Plan:
+    """The instructions of a step for one set of shapes, and where their buffers lie."""
+
+    def __init__(self, trace: Trace, engine: Engine) -> None:
+        code = [replace(it, origin=at) for at, it in enumerate(trace.instructions)]
+        trace = reuse_in_place(forward_copies(fuse(replace(trace, instructions=code))))
+        self.trace = replace(
+            trace, instructions=[_with_scratch(it, engine) for it in trace.instructions]
+        )
+        self._spans = self.trace.lifetimes()
+        rows = [(buffer.footprint, *span) for buffer, span in self._spans.items()]
+        self._columns = np.array(rows, np.int64).T
+        self.live_bytes = placement.profile(*self._columns)
+        self.lower_bound = int(self.live_bytes.max())
+        """The most bytes that are live at once: no placement could need fewer."""
+
+    @cached_property
+    def offsets(self) -> dict[Buffer, int]:
+        return dict(zip(self._spans, placement.place(*self._columns).tolist()))
+
+    @cached_property
+    def peak_bytes(self) -> int:
+        """The workspace that it needs: inputs, activations, gradients and scratch."""
+        return max(offset + buffer.footprint for buffer, offset in self.offsets.items())
+
+    @property
+    def allocations(self) -> list[Allocation]:
+        return [
+            Allocation(buffer.label, self.offsets[buffer], buffer.nbytes, *span)
+            for buffer, span in self._spans.items()
+        ]
+
+    @property
+    def recomputed(self) -> int:
+        """How many launches repeat an earlier one, to save memory."""
+        return sum(it.repeat for it in self.trace.instructions)
+
+    def __repr__(self) -> str:
+        return (
+            f"<Plan: {len(self.trace.instructions)} launches ({self.recomputed} recomputed), "
+            f"peak {format_size(self.peak_bytes)}, lower bound {format_size(self.lower_bound)}>"
+        )
+
+
+def _with_scratch(it: Instruction, engine: Engine) -> Instruction:
+    if it.kernel == HOST:
+        return it
+    nbytes = engine.scratch_bytes(Launch(it.kernel, it.outs, it.ins, it.params))
+    if nbytes == 0:
+        return it
+    return replace(it, scratch=Tensor(Buffer(nbytes, f"{it.label} scratch"), 0, (nbytes,), (1,), BOOL))
+
+
+def make_plan(trace: Trace, engine: Engine, budget: int | None) -> Plan:
+    trace = remove_dead(trace)
+    plan = Plan(trace, engine)
+    backward = [at for at, it in enumerate(trace.instructions) if it.phase is Phase.BACKWARD]
+    if backward and plan.lower_bound >= _SAVE_ALL_BELOW:
+        cut = Cut(trace, backward[0])
+        leaner = cut.without(cut.cheap(least_bytes=32 << 10))
+        if (other := Plan(leaner, engine)).lower_bound < plan.lower_bound:
+            trace, plan = leaner, other
+    return plan if budget is None else _fit(trace, plan, engine, budget)
+
+
+def _fit(trace: Trace, plan: Plan, engine: Engine, budget: int) -> Plan:
+    """Lowers the highest point of the memory profile, again and again."""
+    smallest, stalled = plan, 0
+    while (needs := plan.lower_bound if plan.lower_bound > budget else plan.peak_bytes) > budget:
+        code = plan.trace.instructions
+        if not code or stalled == _PATIENCE:
+            break
+        cut = Cut(trace, code[min(int(plan.live_bytes.argmax()), len(code) - 1)].origin)
+        if not (dropped := cut.best(needs - budget)):
+            break
+        trace = cut.without(dropped)
+        plan = Plan(trace, engine)
+        stalled += 1
+        if plan.lower_bound < smallest.lower_bound:
+            smallest, stalled = plan, 0
+    else:
+        return plan
+    if smallest.peak_bytes <= budget:
+        return smallest
+    raise GraphError(
+        f"no plan fits memory_budget={format_size(budget)}: the smallest peak found is "
+        f"{format_size(smallest.peak_bytes)} ({smallest.peak_bytes} bytes). Raise the budget, "
+        "or use a smaller batch with accumulate"
+    )

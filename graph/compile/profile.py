@@ -1,0 +1,101 @@
+"""Where a compiled step's time goes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from arena import format_size
+from graph.compile.executable import Executable
+from graph.compile.ir import Buffer, Instruction
+from graph.engines.base import Engine
+from graph.engines.program import Program
+from graph.engines.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Row:
+    node: str
+    phase: str
+    kernel: str
+    detail: str
+    seconds: float
+    flops: float
+    nbytes: int
+    launches: int = 1
+
+    @property
+    def gflops(self) -> float:
+        """GFLOP/s; zero for a kernel whose time is set by memory."""
+        return self.flops / self.seconds / 1e9 if self.seconds else 0.0
+
+
+@dataclass(frozen=True)
+class Profile:
+    """`rows` has each launch in order, with its median time. It prints with like launches summed."""
+
+    rows: list[Row]
+
+    @property
+    def seconds(self) -> float:
+        return sum(row.seconds for row in self.rows)
+
+    def grouped(self) -> list[Row]:
+        """One row for each kernel and shape, the slowest first."""
+        groups: dict[tuple[str, str], list[Row]] = {}
+        for row in self.rows:
+            groups.setdefault((row.kernel, row.detail), []).append(row)
+        totals = [
+            replace(
+                rows[0],
+                seconds=sum(row.seconds for row in rows),
+                flops=sum(row.flops for row in rows),
+                nbytes=sum(row.nbytes for row in rows),
+                launches=len(rows),
+            )
+            for rows in groups.values()
+        ]
+        return sorted(totals, key=lambda row: -row.seconds)
+
+    def __repr__(self) -> str:
+        total = self.seconds
+        lines = [f"{'ms':>9} {'share':>6} {'calls':>5} {'GFLOP/s':>8} {'bytes':>11}  kernel"]
+        for row in self.grouped():
+            rate = f"{row.gflops:.1f}" if row.flops else ""
+            lines.append(
+                f"{row.seconds * 1e3:9.4f} {row.seconds / (total or 1):6.1%} {row.launches:5} "
+                f"{rate:>8} {format_size(row.nbytes):>11}  {row.kernel} {row.detail}"
+            )
+        return "\n".join([*lines, f"{total * 1e3:9.4f} in {len(self.rows)} launches"])
+
+
+def _detail(it: Instruction) -> str:
+    if it.kernel == "matmul":
+        layout = "".join("N" if t.strides[-1] == 1 else "T" for t in it.ins[:2])
+        text = f"{'x'.join(map(str, it.outs[0].shape))}x{it.ins[0].shape[-1]} {layout}"
+    else:
+        tensors = [t for t in (*it.outs, *it.ins) if isinstance(t, Tensor)]
+        largest = max(tensors, key=lambda t: t.size, default=None)
+        text = "x".join(map(str, largest.shape)) if largest else ""
+    return " ".join([text, *[str(p) for p in it.params if isinstance(p, Program)]]).strip()
+
+
+def measure(executable: Executable, engine: Engine, arrays: Sequence[Any], repeat: int) -> Profile:
+    """Runs a step `repeat` times and then puts back all the state that it changed."""
+    code = executable.plan.trace.instructions
+    lasting = [t for it in code for t in it.outs if t and type(t.buffer) is not Buffer]
+    before = [engine.download(t) for t in lasting]
+    try:
+        times = np.median([executable.timed(arrays) for _ in range(repeat)], axis=0).tolist()
+    finally:
+        for tensor, array in zip(lasting, before):
+            engine.write(tensor, array)
+    return Profile(
+        [
+            Row(it.label, it.phase.value, it.kernel, _detail(it), seconds, it.flops, it.nbytes)
+            for it, seconds in zip(code, times)
+        ]
+    )

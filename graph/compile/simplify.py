@@ -1,0 +1,90 @@
+"""Passes that remove work and memory: dead code, needless copies, and outputs written in place."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from graph.compile.ir import HOST, Buffer, Instruction, Phase, Trace, Uses, buffers, fills, moved
+from graph.engines.kernels import KERNELS
+from graph.engines.tensor import Tensor
+
+
+def remove_dead(trace: Trace) -> Trace:
+    """Keeps what feeds an output or has an effect. Checking an index is one."""
+    needed = set(buffers(trace.outputs))
+    kept = []
+    for it in reversed(trace.instructions):
+        effect = it.kernel == HOST or it.phase is Phase.COMMIT or KERNELS[it.kernel].checks
+        if effect or not needed.isdisjoint(buffers(it.outs)):
+            needed.update(buffers(it.ins))
+            kept.append(it)
+    return replace(trace, instructions=kept[::-1])
+
+
+def forward_copies(trace: Trace) -> Trace:
+    """Where a buffer is assembled from copies of temporaries, has their writers write into it."""
+    uses, code = Uses(trace), list(trace.instructions)
+    dropped = set()
+    for buffer, writes in uses.writes.items():
+        copies = [trace.instructions[at] for at in writes]
+        if len(copies) < 2 or not all(copy.is_copy for copy in copies):
+            continue
+        if sum(copy.outs[0].nbytes for copy in copies) != buffer.nbytes:
+            continue  # they overlap, so their order matters
+        for at in writes:
+            target, source = code[at].outs[0], code[at].ins[0]
+            writer = uses.only_writer(source.buffer)
+            if writer is None or uses.reads[source.buffer] != [at] or not fills(source):
+                continue
+            if (direct := _redirected(code[writer], source, target)) is not None:
+                code[writer] = direct
+                dropped.add(at)
+    return replace(trace, instructions=[it for at, it in enumerate(code) if at not in dropped])
+
+
+def _redirected(writer: Instruction, source: Tensor, target: Tensor) -> Instruction | None:
+    if not (writer.pure and KERNELS[writer.kernel].strided_rows):
+        return None
+    outs = list(writer.outs)
+    position = next(i for i, out in enumerate(outs) if out and out.buffer is source.buffer)
+    view = target.view(outs[position].shape) if fills(outs[position]) else None
+    if view is None or view.strides[-1:] != (1,):
+        return None
+    outs[position] = view
+    return replace(writer, outs=tuple(outs))
+
+
+def reuse_in_place(trace: Trace) -> Trace:
+    """Writes an output over an input that dies there. A copy onto itself then goes."""
+    spans = trace.lifetimes()
+    merged: dict[Buffer, Buffer] = {}
+    code = []
+    for at, it in enumerate(trace.instructions):
+        taken: set[Buffer] = set()
+        for out, source in _in_place_pairs(it):
+            old, new = source.buffer, out.buffer
+            if spans[old][1] == at and spans[new][0] == at and taken.isdisjoint((old, new)):
+                merged[new] = merged.get(old, old)
+                taken.update((old, new))
+        if not (taken and it.is_copy):
+            code.append(it.renamed(merged))
+    return Trace(code, trace.inputs, moved(trace.outputs, merged))
+
+
+def _in_place_pairs(it: Instruction) -> list[tuple[Tensor, Tensor]]:
+    if not it.pure:
+        return []
+    if it.kernel == "map":
+        pairs = [(out, source) for out in it.outs for source in it.ins]
+    else:
+        pairs = [(it.outs[out], it.ins[source]) for out, source in KERNELS[it.kernel].in_place]
+    return [
+        (out, source)
+        for out, source in pairs
+        if out
+        and source
+        and fills(out)
+        and fills(source)
+        and out.spec == source.spec
+        and sum(buffer is source.buffer for buffer in it.touched()) == 1
+    ]
