@@ -120,7 +120,7 @@ class Optimizer:
         for dtype in dict.fromkeys([p.state.tensor.dtype for p in params]):
             group = [p for p in params if p.state.tensor.dtype == dtype]
             outs = [
-                state and state.on(storage)
+                state.on(storage) if state else None
                 for p in group
                 for state in (p.state, *map(self.state[p].get, self._fields))
             ]

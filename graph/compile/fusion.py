@@ -28,11 +28,11 @@ def fuse(trace: Trace) -> Trace:
     for it in trace.instructions:
         # Only the writer of the latest input has all the others ready.
         at = max((written_at.get(buffer, -1) for buffer in buffers(it.ins)), default=-1)
-        joined = None
-        if it.kernel == "map" and at >= max(0, len(code) - _REACH) and it.phase is code[at].phase:
-            if _movable(it, uses) and _movable(code[at], uses):
-                joined = _join(code[at], it, readers)
-        if joined:
+        near = (
+            it.kernel == "map" and at >= max(0, len(code) - _REACH) and it.phase is code[at].phase
+        )
+        movable = near and _movable(it, uses) and _movable(code[at], uses)
+        if movable and (joined := _join(code[at], it, readers)):
             readers.subtract(buffers((*code[at].ins, *it.ins)))
             readers.update(buffers(joined.ins))
             code[at] = joined

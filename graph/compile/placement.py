@@ -22,7 +22,12 @@ def place(sizes: np.ndarray, firsts: np.ndarray, lasts: np.ndarray) -> np.ndarra
     """The tightest of a few placements. It stops at one that is within 1% of the lower bound."""
     enough = 1.01 * profile(sizes, firsts, lasts).max()
     lengths = lasts - firsts + 1
-    orders = (-lengths, -sizes), (-sizes, -lengths), (firsts, -1.0 * sizes * lengths), (-sizes, -lasts)
+    orders = (
+        (-lengths, -sizes),
+        (-sizes, -lengths),
+        (firsts, -1.0 * sizes * lengths),
+        (-sizes, -lasts),
+    )
     best = _sweep(sizes, firsts, lasts)
     for keys in orders if len(sizes) <= _GREEDY_LIMIT else ():
         if (best + sizes).max(initial=0) <= enough:

@@ -83,7 +83,9 @@ def _with_scratch(it: Instruction, engine: Engine) -> Instruction:
     nbytes = engine.scratch_bytes(Launch(it.kernel, it.outs, it.ins, it.params))
     if nbytes == 0:
         return it
-    return replace(it, scratch=Tensor(Buffer(nbytes, f"{it.label} scratch"), 0, (nbytes,), (1,), BOOL))
+    return replace(
+        it, scratch=Tensor(Buffer(nbytes, f"{it.label} scratch"), 0, (nbytes,), (1,), BOOL)
+    )
 
 
 def make_plan(trace: Trace, engine: Engine, budget: int | None) -> Plan:

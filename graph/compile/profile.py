@@ -35,7 +35,7 @@ class Row:
 
 @dataclass(frozen=True)
 class Profile:
-    """`rows` has each launch in order, with its median time. It prints with like launches summed."""
+    """`rows` has each launch in order, with its median time. Printing sums like launches."""
 
     rows: list[Row]
 

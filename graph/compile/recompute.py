@@ -57,7 +57,7 @@ class Cut:
         return dropped
 
     def best(self, excess: int) -> set[Buffer]:
-        """The values that save the most for their time: a few, since each changes the others' cost."""
+        """The values that save most for their time: a few, as each changes the others' cost."""
         offers = []
         for buffer, writer, when in self._idle():
             cost, held = self._recipe(writer, when)
@@ -112,7 +112,9 @@ class Cut:
                 else:
                     fresh = {b: Buffer(b.nbytes, b.label) for b in buffers(writer.outs)}
                     outs, ins = moved(writer.outs, fresh), moved(writer.ins, again)
-                    code.append(replace(writer, outs=outs, ins=ins, phase=Phase.BACKWARD, repeat=True))
+                    code.append(
+                        replace(writer, outs=outs, ins=ins, phase=Phase.BACKWARD, repeat=True)
+                    )
                     again.update(fresh)
             code.append(old[when].renamed(again))
         return remove_dead(replace(self._trace, instructions=code))

@@ -1,4 +1,4 @@
-"""Traces one whole step: the walker's forward and backward, then what is done with the gradients."""
+"""Traces one whole step: the walker's forward and backward, then the use of the gradients."""
 
 from __future__ import annotations
 

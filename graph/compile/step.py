@@ -71,7 +71,7 @@ class Step:
         self._recorder = Recorder(
             schedule, graph.engine, self._ledger, graph.rng, optimizer, backward, accumulate
         )
-        leaves = (*schedule.parameters.values(), *schedule.constants.values())
+        leaves: tuple[Any, ...] = (*schedule.parameters.values(), *schedule.constants.values())
         self._states = [graph.rng, *(leaf.state for leaf in leaves)]
         self._states += optimizer.states() if optimizer else []
         self._several = len(schedule.outputs) > 1
@@ -144,7 +144,7 @@ class Step:
         return [array for array, _ in bound], self._entries[key]
 
     def _assumptions(self) -> tuple[frozenset[int], Any]:
-        """What a plan takes for granted: who trains, where state lies, and what runs the kernels."""
+        """What a plan takes for granted: who trains, where state lies, what runs the kernels."""
         if self._generation is not settings.generation:
             for state in self._states:
                 state.on(self._engine)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextvars import copy_context
 from typing import Any
 
@@ -26,7 +26,7 @@ def run_when_ready(schedule: Schedule, slots: dict[int, Any], run: Callable[[int
                 missing[index] += 1
 
     ready = [index for index, count in enumerate(missing) if count == 0]
-    running = {}
+    running: dict[Future[None], int] = {}
     with ThreadPoolExecutor(_MAX_WORKERS, "pinarena-node") as pool:
         while ready or running:
             for index in ready:

@@ -68,7 +68,10 @@ class Schedule:
 
     def trainable(self) -> frozenset[int]:
         """The slots of the leaves that ask for a gradient now."""
-        leaves = (*self.inputs.items(), *self.parameters.items())
+        leaves: tuple[tuple[int, Input | Parameter], ...] = (
+            *self.inputs.items(),
+            *self.parameters.items(),
+        )
         return frozenset([slot for slot, leaf in leaves if leaf.requires_grad])
 
     def needs(self, leaves: frozenset[int]) -> list[tuple[bool, ...]]:

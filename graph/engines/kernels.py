@@ -26,6 +26,8 @@ class Kernel:
     """What it calls an index that it may report as out of range."""
     in_place: tuple[tuple[int, int], ...] = ()
     """(out, in) pairs that may be the same memory, if they have the same layout."""
+    strided_rows: bool = False
+    """Its outputs need unit stride only in their last axis."""
     flops: Flops | None = None
     """Arithmetic of a launch (outs, ins, params), where that and not memory sets its time."""
 
@@ -42,7 +44,7 @@ def _attention_flops(products: int, first: int) -> Flops:
 _TABLE = [
     # Runs a Program on every element. Inputs broadcast to the one shape of the outputs. Any strides
     # and dtypes. Any output may be the same memory as an input of the same layout.
-    Kernel("map", "*outs", "*ins", "program"),
+    Kernel("map", "*outs", "*ins", "program", strided_rows=True),
     # out[i] = start + i * step, in int64.
     Kernel("arange", "out", "", "start step"),
     # a (..., m, k) @ b (..., k, n), with any strides; leading axes broadcast. Each element is one
@@ -54,6 +56,7 @@ _TABLE = [
         "*outs",
         "a b *extras",
         "program?",
+        strided_rows=True,
         flops=lambda outs, ins, params: 2 * outs[0].size * ins[0].shape[-1],
     ),
     # x (outer, n, inner), any strides -> out (outer, inner). kind: 0 sum / divisor, 1 max, 2 min.
@@ -101,6 +104,7 @@ _TABLE = [
         "dq dk dv",
         "g q k v stats mask? key?",
         "heads causal p:f stream",
+        strided_rows=True,
         flops=_attention_flops(5, first=1),
     ),
     # out[i] = table[ids[i]], for ids (n,) and table (rows, width).
