@@ -120,17 +120,41 @@ static void run_share(void *context, int64_t share, int worker) {
 }
 
 /* Roughly, for one element: the traffic of each operand, and the arithmetic of each step. */
-static double cycles_per_element(const layout *l) {
-    const pk_program *program = l->call->param[0].program;
-    int eighths = l->operands;
+static double cycles_per_element(const pk_call *call) {
+    const pk_program *program = call->param[0].program;
+    int eighths = call->n_out + call->n_in;
     for (int s = 0; s < program->n_steps; s++)
         eighths += program->steps[s].formula < PK_FIRST_COSTLY_FORMULA ? 1 : 8;
     return eighths * (sizeof(real) / 32.0);
 }
 
+/* The step between elements of an operand that is one element, or dense with `size`; else -1. */
+static int64_t flat_stride(const pk_tensor *t, int64_t size) {
+    int64_t dense = 1;
+    for (int d = t->rank - 1; d >= 0; dense *= t->shape[d--])
+        if (t->strides[d] != dense && t->shape[d] != 1) return -1;
+    return dense == size ? 1 : dense == 1 ? 0 : -1;
+}
+
+/* Most calls are one row, and for a small one the general layout would be half of its time. */
+static bool ran_flat(const pk_call *call, int64_t size) {
+    pk_operand row[MAX_OPERANDS];
+    for (int i = 0; i < call->n_out + call->n_in; i++) {
+        const pk_tensor *t = operand(call, i);
+        row[i] = (pk_operand){t->data, t->dtype, 0, flat_stride(t, size)};
+        if (row[i].col_stride < 0) return false;
+    }
+    PK_SYMBOL(map_block)(call->param[0].program, 1, size, row, row + call->n_out);
+    return true;
+}
+
 static pk_status map(const pk_call *call) {
     int64_t size = pk_size(call->out);
     if (size == 0) return PK_OK;
+    int shares = call->threads == 1
+                     ? 1
+                     : pk_threads_for(call->threads, (double)size * cycles_per_element(call));
+    if (shares == 1 && ran_flat(call, size)) return PK_OK;
     layout l; /* no initialiser: clearing its axes would cost more than a small call */
     l.call = call;
     l.operands = call->n_out + call->n_in;
@@ -139,7 +163,7 @@ static pk_status map(const pk_call *call) {
     choose_rows(&l);
     l.rows = 1;
     for (int d = 1; d < l.rank; d++) l.rows *= l.axes[d].length;
-    l.shares = pk_threads_for(call->threads, (double)size * cycles_per_element(&l));
+    l.shares = shares;
     if (l.shares == 1)
         run_rows(&l, 0, l.rows, 0, l.axes[0].length);
     else

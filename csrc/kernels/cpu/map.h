@@ -21,6 +21,11 @@ void PK_SYMBOL(map_block)(const pk_program *program, int64_t rows, int64_t cols,
 #define pk_copy_block PK_PASTE(copy_block, PK_ISA, 64)
 void pk_copy_block(const pk_operand *to, const pk_operand *from, int64_t rows, int64_t cols);
 
+/* to[row][col] = from[col][row] for 4-byte or 8-byte elements; rows and cols are multiples of 8. */
+typedef void pk_transposer(void *to, int64_t to_stride, const void *from, int64_t from_stride,
+                           int64_t rows, int64_t cols);
+pk_transposer PK_PASTE(transpose, PK_ISA, 32), PK_PASTE(transpose, PK_ISA, 64);
+
 static inline pk_operand pk_operand_at(const pk_operand *x, int64_t row, int64_t col) {
     int64_t offset = (row * x->row_stride + col * x->col_stride) * (int64_t)pk_itemsize(x->dtype);
     return (pk_operand){(char *)x->data + offset, x->dtype, x->row_stride, x->col_stride};

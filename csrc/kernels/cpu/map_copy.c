@@ -53,22 +53,64 @@ static copier *const copiers[4][4] = {
     [PK_BOOL] = {bool_from_f32, bool_from_f64, bool_from_i64, bool_from_bool},
 };
 
-enum { SIDE = 32 };
+/* Two moves of a fixed size, which overlap as far as they must, beat a call to memcpy. */
+static inline void copy_bytes(char *to, const char *from, size_t bytes) {
+    PK_UNROLL
+    for (size_t piece = 32; piece >= 4; piece /= 2)
+        if (bytes >= piece && bytes <= 2 * piece) {
+            memcpy(to, from, piece);
+            memcpy(to + bytes - piece, from + bytes - piece, piece);
+            return;
+        }
+    memcpy(to, from, bytes);
+}
+
+static void copy_rows(const pk_operand *to, const pk_operand *from, int64_t rows, int64_t cols) {
+    int64_t item = (int64_t)pk_itemsize(to->dtype);
+    int64_t out_step = to->row_stride * item, in_step = from->row_stride * item;
+    if (to->row_stride == cols && from->row_stride == cols) {
+        cols *= rows;
+        rows = 1;
+    }
+    char *out = to->data;
+    const char *in = from->data;
+    for (int64_t row = 0; row < rows; row++)
+        copy_bytes(out + row * out_step, in + row * in_step, (size_t)(cols * item));
+}
+
+static void copy_square(pk_operand to, pk_operand from, int64_t rows, int64_t cols) {
+    copier *copy = copiers[to.dtype][from.dtype];
+    bool shuffles =
+        to.dtype == from.dtype && to.dtype != PK_BOOL && to.col_stride == 1 && from.row_stride == 1;
+    int64_t high = shuffles ? rows & -8 : 0, wide = shuffles ? cols & -8 : 0;
+    pk_transposer *transpose =
+        to.dtype == PK_F32 ? PK_PASTE(transpose, PK_ISA, 32) : PK_PASTE(transpose, PK_ISA, 64);
+    transpose(to.data, to.row_stride, from.data, from.col_stride, high, wide);
+    if (high < rows) {
+        pk_operand t = pk_operand_at(&to, high, 0), f = pk_operand_at(&from, high, 0);
+        copy(&t, &f, rows - high, cols);
+    }
+    if (wide < cols) {
+        pk_operand t = pk_operand_at(&to, 0, wide), f = pk_operand_at(&from, 0, wide);
+        copy(&t, &f, high, cols - wide);
+    }
+}
 
 /* In squares, so that each cache line of either side is used whole before it is evicted. */
 static void copy_transposed(const pk_operand *to, const pk_operand *from, int64_t rows,
                             int64_t cols) {
-    copier *copy = copiers[to->dtype][from->dtype];
+    enum { SIDE = 32 };
     for (int64_t row = 0; row < rows; row += SIDE)
-        for (int64_t col = 0; col < cols; col += SIDE) {
-            pk_operand t = pk_operand_at(to, row, col), f = pk_operand_at(from, row, col);
-            copy(&t, &f, rows - row < SIDE ? rows - row : SIDE,
-                 cols - col < SIDE ? cols - col : SIDE);
-        }
+        for (int64_t col = 0; col < cols; col += SIDE)
+            copy_square(pk_operand_at(to, row, col), pk_operand_at(from, row, col),
+                        rows - row < SIDE ? rows - row : SIDE,
+                        cols - col < SIDE ? cols - col : SIDE);
 }
 
 void pk_copy_block(const pk_operand *to, const pk_operand *from, int64_t rows, int64_t cols) {
-    if (rows > 1 && (pk_operand_transposed(to) || pk_operand_transposed(from)))
+    if (to->dtype == from->dtype && to->col_stride == 1 && from->col_stride == 1)
+        copy_rows(to, from, rows, cols);
+    else if (rows > 1 && (pk_operand_transposed(to) || pk_operand_transposed(from)))
         copy_transposed(to, from, rows, cols);
     else
         copiers[to->dtype][from->dtype](to, from, rows, cols);

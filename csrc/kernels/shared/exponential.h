@@ -24,26 +24,27 @@ PK_INLINE real pk_scale(real x, real rounded) {
 
 PK_INLINE real pk_exp(real x) {
     const real rounder = PK_ROUNDER + 2 * PK_BIAS;
-    x = pk_clamp(x, PK_BY_TYPE(-176, -1418), PK_BY_TYPE(89, 710));
-    real rounded = pk_fma(x, PK_LOG2_E, rounder);
-    real r = pk_less_ln2(x, rounded - rounder);
-    return pk_scale(pk_fma(pk_exp_poly(r), r, 1), rounded);
+    real bounded = pk_saturate(x, PK_BY_TYPE(-176, -1418), PK_BY_TYPE(89, 710));
+    real rounded = pk_fma(bounded, PK_LOG2_E, rounder);
+    real r = pk_less_ln2(bounded, rounded - rounder);
+    return pk_scale(pk_fma(pk_exp_poly(r), r, pk_unless_nan(x, 1)), rounded);
 }
 
 PK_INLINE real pk_exp2(real x) {
     const real rounder = PK_ROUNDER + 2 * PK_BIAS;
-    x = pk_clamp(x, -2 * PK_BIAS, PK_BIAS + 2);
-    real rounded = x + rounder, r = x - (rounded - rounder);
-    return pk_scale(pk_fma(pk_exp2_poly(r), r, 1), rounded);
+    real bounded = pk_saturate(x, -2 * PK_BIAS, PK_BIAS + 2);
+    real rounded = bounded + rounder, r = bounded - (rounded - rounder);
+    return pk_scale(pk_fma(pk_exp2_poly(r), r, pk_unless_nan(x, 1)), rounded);
 }
 
-/* 2^x with one factor, for sums like 1 + 2^x: it gives zero in place of a subnormal, and infinity
- * from half a binade below the largest float. */
-PK_INLINE real pk_exp2_normal(real x) {
+/* 2^x + addend, at less cost: 2^x is zero in place of a subnormal, infinite from half a binade
+ * below the largest float, and one or the other for NaN. */
+PK_INLINE real pk_exp2_plus(real x, real addend) {
     const real rounder = PK_ROUNDER + PK_BIAS;
-    x = pk_clamp(x, -PK_BIAS, PK_BIAS + 1);
+    x = pk_saturate(x, -PK_BIAS, PK_BIAS + 1);
     real rounded = x + rounder, r = x - (rounded - rounder);
-    return pk_fma(pk_exp2_poly(r), r, 1) * pk_from_bits(pk_to_bits(rounded) << PK_MANTISSA);
+    real scale = pk_from_bits(pk_to_bits(rounded) << PK_MANTISSA);
+    return pk_fma(pk_fma(pk_exp2_poly(r), r, 1), scale, addend);
 }
 
 /* Beyond this, exp(x) and 1 are too far apart to change each other. */

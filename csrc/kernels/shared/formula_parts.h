@@ -7,12 +7,12 @@
 
 PK_INLINE real pk_maximum(real a, real b) {
     real larger = a > b ? a : b;
-    return a != a ? a : larger;
+    return pk_unless_nan(a, larger);
 }
 
 PK_INLINE real pk_minimum(real a, real b) {
     real smaller = a < b ? a : b;
-    return a != a ? a : smaller;
+    return pk_unless_nan(a, smaller);
 }
 
 PK_INLINE real pk_sign(real x) {
@@ -22,11 +22,7 @@ PK_INLINE real pk_sign(real x) {
 /* The gradient of a branch that was not taken: zero even for an infinite g, but never hiding NaN.
  */
 PK_INLINE real pk_blocked(real g) {
-    return g != g ? g : 0;
-}
-
-PK_INLINE real pk_unless_nan(real a, real b, real result) {
-    return (a != a) | (b != b) ? PK_NAN : result;
+    return pk_unless_nan(g, 0);
 }
 
 /* b a^(b - 1). The power would magnify any rounding of b - 1, so there a divides instead. */
@@ -59,18 +55,18 @@ PK_INLINE real pk_silu_slope(real x) {
 #define PK_GELU_LINEAR 1.5957691216057308
 #define PK_GELU_CUBIC (0.044715 * PK_GELU_LINEAR)
 
-/* exp(-u) */
-PK_INLINE real pk_gelu_odds(real x) {
+/* exp(-u) + addend */
+PK_INLINE real pk_gelu_odds(real x, real addend) {
     const double to_base_2 = -1.4426950408889634;
     real rate = pk_fma(x * x, PK_R(PK_GELU_CUBIC * to_base_2), PK_R(PK_GELU_LINEAR * to_base_2));
-    return pk_exp2_normal(x * rate);
+    return pk_exp2_plus(x * rate, addend);
 }
 
+/* s + x s (1 - s) u', where s = sigmoid(u). An overflow must not meet the zero that s or 1 - s is
+ * by then, so the odds and the square are capped. */
 PK_INLINE real pk_gelu_tanh_slope(real x) {
-    real odds = pk_gelu_odds(x), s = 1 / (1 + odds);
-    real rest = odds * s; /* 1 - s, but NaN where the odds are infinite */
-    rest = rest < 1 ? rest : 1;
-    real du = pk_fma(pk_at_most(x * x, 1000), PK_R(3 * PK_GELU_CUBIC), PK_R(PK_GELU_LINEAR));
+    real s = 1 / pk_gelu_odds(x, 1), rest = pk_cap(pk_gelu_odds(x, 0), PK_LARGEST) * s;
+    real du = pk_fma(pk_cap(x * x, 1000), PK_R(3 * PK_GELU_CUBIC), PK_R(PK_GELU_LINEAR));
     return pk_fma(x * s * rest, du, s);
 }
 

@@ -26,18 +26,18 @@ FORMULA2(reciprocal_grad, g, y, -g * (y * y))
  * for b, and that of minimum for a. */
 FORMULA2(maximum, a, b, pk_maximum(a, b))
 FORMULA2(minimum, a, b, pk_minimum(a, b))
-FORMULA3(maximum_grad, g, a, b, pk_unless_nan(a, b, a < b ? pk_blocked(g) : g * (a == b ? PK_R(0.5) : 1)))
+FORMULA3(maximum_grad, g, a, b, a < b ? pk_blocked(g) : g * (a > b ? 1 : a == b ? PK_R(0.5) : PK_NAN))
 FORMULA3(clip, x, low, high, pk_minimum(pk_maximum(x, low), high))
-FORMULA4(clip_grad, g, x, low, high, pk_unless_nan(x, x, (x >= low) & (x <= high) ? g : pk_blocked(g)))
-FORMULA4(clip_grad_low, g, x, low, high, pk_unless_nan(x, low, (x < low) & (low < high) ? g : pk_blocked(g)))
-FORMULA4(clip_grad_high, g, x, low, high, pk_unless_nan(x, high, (x > high) | (high < low) ? g : pk_blocked(g)))
+FORMULA4(clip_grad, g, x, low, high, pk_unless_nan(x, (x >= low) & (x <= high) ? g : pk_blocked(g)))
+FORMULA4(clip_grad_low, g, x, low, high, pk_unless_nan(x, (x < low) & (low < high) ? g : pk_blocked(g)))
+FORMULA4(clip_grad_high, g, x, low, high, pk_unless_nan(x, (x > high) | (high < low) ? g : pk_blocked(g)))
 FORMULA3(where, condition, a, b, condition != 0 ? a : b)
 
 /* Rectifiers. A y that is not positive is the very zero or NaN that the partial needs. */
 FORMULA1(relu, x, pk_at_least(x, 0))
 FORMULA2(relu_grad, g, y, (y > 0) | (g != g) ? g : y)
 FORMULA2(leaky_relu, x, slope, x * (x > 0 ? 1 : slope))
-FORMULA3(leaky_relu_grad, g, x, slope, pk_unless_nan(x, x, g * (x > 0 ? 1 : slope)))
+FORMULA3(leaky_relu_grad, g, x, slope, pk_unless_nan(x, g * (x > 0 ? 1 : slope)))
 
 /* Comparisons and logic give 1 or 0. */
 FORMULA2(equal, a, b, a == b ? PK_R(1) : 0)
@@ -124,7 +124,7 @@ FORMULA3(softplus, x, beta, threshold, x * beta > threshold ? x : pk_softplus(x 
 FORMULA4(softplus_grad, g, x, beta, threshold, x * beta > threshold ? g : g * pk_sigmoid(x * beta))
 FORMULA1(gelu, x, x * pk_normal_cdf(x))
 FORMULA2(gelu_grad, g, x, g * pk_fma(x, pk_normal_pdf(x), pk_normal_cdf(x)))
-FORMULA1(gelu_tanh, x, x / (1 + pk_gelu_odds(x)))
+FORMULA1(gelu_tanh, x, x / pk_gelu_odds(x, 1))
 FORMULA2(gelu_tanh_grad, g, x, g * pk_gelu_tanh_slope(x))
 
 /* Binary cross-entropy of a logit x and a target t, with weight w on the positive class */

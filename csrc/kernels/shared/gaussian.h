@@ -19,7 +19,7 @@ PK_INLINE real pk_gaussian(real x, real rate) {
 
 /* erfc(x) exp(x^2), for x >= 0. */
 PK_INLINE real pk_erfc_scaled(real x) {
-    x = pk_at_most(x, PK_GAUSSIAN_FAR);
+    x = pk_cap(x, PK_GAUSSIAN_FAR);
     real inverse = 1 / (x + 3);
     return pk_erfc_poly(pk_fma(2 * x, inverse, -1)) * inverse;
 }

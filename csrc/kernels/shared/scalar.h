@@ -39,6 +39,7 @@ typedef unsigned long long pk_bits;
 #define PK_MANTISSA PK_BY_TYPE(23, 52)
 #define PK_BIAS PK_BY_TYPE(127, 1023)
 #define PK_SIGN ((pk_bits)1 << (PK_REAL_BITS - 1))
+#define PK_LARGEST PK_BY_TYPE(0x1.fffffep127f, 0x1.fffffffffffffp1023)
 #define PK_INF pk_from_bits((pk_bits)(2 * PK_BIAS + 1) << PK_MANTISSA)
 #define PK_NAN pk_from_bits((pk_bits)(4 * PK_BIAS + 3) << (PK_MANTISSA - 1))
 
@@ -76,7 +77,7 @@ PK_INLINE real pk_copysign(real magnitude, real sign) {
     return PK_BY_TYPE(PK_LIBM(copysignf), PK_LIBM(copysign))(magnitude, sign);
 }
 
-/* These three keep a NaN in x. */
+/* These two keep a NaN in x. */
 PK_INLINE real pk_at_most(real x, real high) {
     return high < x ? high : x;
 }
@@ -85,8 +86,30 @@ PK_INLINE real pk_at_least(real x, real low) {
     return low > x ? low : x;
 }
 
-PK_INLINE real pk_clamp(real x, real low, real high) {
-    return pk_at_most(pk_at_least(x, low), high);
+/* For low < 0 < high; NaN becomes one of them. In float32 it is two integer minimums of the bits,
+ * where GCC would make a chain of compares and blends of two selects. */
+PK_INLINE real pk_saturate(real x, real low, real high) {
+#if PK_REAL_BITS == 32
+    pk_bits bits = pk_to_bits(x), lowest = pk_to_bits(low);
+    int floored = (int)(bits < lowest ? bits : lowest), highest = (int)pk_to_bits(high);
+    return pk_from_bits((pk_bits)(floored < highest ? floored : highest));
+#else
+    return x > low ? pk_at_most(x, high) : low;
+#endif
+}
+
+/* The same for an x that is not negative. */
+PK_INLINE real pk_cap(real x, real high) {
+#if PK_REAL_BITS == 32
+    pk_bits bits = pk_to_bits(x), highest = pk_to_bits(high);
+    return pk_from_bits(bits < highest ? bits : highest);
+#else
+    return x < high ? x : high;
+#endif
+}
+
+PK_INLINE real pk_unless_nan(real x, real result) {
+    return x != x ? x : result;
 }
 
 /* To the nearest integer, and ties to even. */
