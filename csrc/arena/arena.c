@@ -73,7 +73,6 @@ pa_status pa_create(const pa_config *given, pa_arena **out) {
     a->shift = (unsigned)__builtin_ctzll(config.alignment);
     a->stats.capacity = config.capacity ? config.capacity : pa_os_default_capacity();
     a->base = config.slab ? config.slab : pa_os_map_slab(a->stats.capacity);
-    a->dirty = config.slab ? config.capacity : 0;
     a->adopted = pa_os_map(adopted_table_size(a));
     if (!a->base || !a->adopted || !pa_grow_spans(a)) {
         dismantle(a);

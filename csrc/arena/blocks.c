@@ -14,6 +14,10 @@ static inline void count_live(pa_arena *a, size_t size) {
         a->stats.live_high_water = a->stats.live_bytes;
 }
 
+static inline void count_touched(pa_arena *a, size_t end) {
+    if (end > a->touched) a->touched = end;
+}
+
 /* Every block is born here. */
 static inline void give_birth(pa_arena *a, span *s, unsigned flags, uint32_t label) {
     s->id = ++a->stats.allocs;
@@ -35,15 +39,15 @@ static inline void track_request(const pa_arena *a, char *start, size_t nbytes, 
     TRACK_LIVE(start, nbytes);
 }
 
-pa_status pa_alloc(pa_arena *a, size_t nbytes, unsigned options, uint32_t label, pa_block *out) {
-    if (UNLIKELY(options & ~(unsigned)(PA_ADOPTED | PA_ZEROED))) return PA_INVALID;
+/* Every case of allocation. It is called with the lock, and leaves it. */
+static NOINLINE pa_status alloc_locked(pa_arena *a, size_t nbytes, unsigned options, uint32_t label,
+                                       pa_block *out) {
     size_t size = rounded(a, nbytes);
     uint32_t slot = 0;
-
-    lock_take(&a->lock);
-    pa_status status = a->closed                    ? PA_CLOSED
-                       : nbytes > a->stats.capacity ? PA_EXHAUSTED
-                                                    : pa_place(a, size, &slot);
+    pa_status status = options & ~(unsigned)(PA_ADOPTED | PA_ZEROED) ? PA_INVALID
+                       : a->closed                                   ? PA_CLOSED
+                       : nbytes > a->stats.capacity                  ? PA_EXHAUSTED
+                                                                     : pa_place(a, size, &slot);
     if (UNLIKELY(status != PA_OK)) {
         if (status == PA_EXHAUSTED) {
             a->stats.refusals++;
@@ -53,13 +57,13 @@ pa_status pa_alloc(pa_arena *a, size_t nbytes, unsigned options, uint32_t label,
         return status;
     }
     span *s = &a->spans[slot];
-    size_t offset = s->offset, dirty = a->dirty;
+    size_t offset = s->offset, dirty = a->config.slab ? SIZE_MAX : a->touched;
     give_birth(a, s, options & PA_ADOPTED, label);
     if (options & PA_ADOPTED)
         a->adopted[offset >> a->shift] = slot;
     else
         a->mortal++;
-    if (offset + size > dirty) a->dirty = offset + size;
+    count_touched(a, offset + size);
     *out = block_in(a, s);
 
     size_t to_fill = 0;
@@ -78,13 +82,33 @@ pa_status pa_alloc(pa_arena *a, size_t nbytes, unsigned options, uint32_t label,
     return PA_OK;
 }
 
+pa_status pa_alloc(pa_arena *a, size_t nbytes, unsigned options, uint32_t label, pa_block *out) {
+    size_t size = rounded(a, nbytes);
+    lock_take(&a->lock);
+    size_t offset = a->stats.offset;
+    /* The usual case after a reset: no holes, and a bump over bytes that were used before. */
+    if (UNLIKELY(options || a->poison || a->closed || a->level_map || !a->spare ||
+                 size - 1 >= a->touched - offset))
+        return alloc_locked(a, nbytes, options, label, out);
+
+    uint32_t slot = insert_span(a, a->spans[0].below, 0, offset, size);
+    span *s = &a->spans[slot];
+    a->stats.offset = offset + size;
+    a->mortal++;
+    give_birth(a, s, 0, label);
+    *out = (pa_block){{s->id, slot}, a->base + offset, size};
+    track_request(a, out->ptr, nbytes, size);
+    lock_leave(&a->lock);
+    return PA_OK;
+}
+
 static inline void free_now(pa_arena *a, span *s) {
     a->mortal -= is_mortal(s);
     kill_block(a, s);
     pa_vacate(a, (uint32_t)(s - a->spans));
 }
 
-static pa_status free_or_defer(pa_arena *a, span *s) {
+static NOINLINE pa_status free_or_defer(pa_arena *a, span *s) {
     if (LIKELY(!s->pins)) {
         free_now(a, s);
         return PA_OK;
@@ -154,34 +178,31 @@ static inline span *adopted_at(const pa_arena *a, const void *ptr) {
     return LIKELY(s->offset == offset && s->state == LIVE && (s->flags & PA_ADOPTED)) ? s : NULL;
 }
 
-static void *adopt(pa_arena *a, size_t nbytes, unsigned options) {
+static NOINLINE void *adopt_locked(pa_arena *a, size_t nbytes, unsigned options) {
     pa_block block;
-    return pa_alloc(a, nbytes, PA_ADOPTED | options, 0, &block) == PA_OK ? block.ptr : NULL;
+    return alloc_locked(a, nbytes, PA_ADOPTED | options, 0, &block) == PA_OK ? block.ptr : NULL;
 }
 
 void *pa_malloc(pa_arena *a, size_t nbytes) {
     size_t units = ((nbytes - 1) >> a->shift) + 1;
-    if (LIKELY(units < CACHE_SIZES)) {
-        lock_take(&a->lock);
-        uint32_t slot = a->cache[units];
-        if (LIKELY(slot)) {
-            span *s = &a->spans[slot];
-            char *start = a->base + s->offset;
-            a->cache[units] = s->next;
-            give_birth(a, s, PA_ADOPTED, 0);
-            track_request(a, start, nbytes, s->size);
-            lock_leave(&a->lock);
-            return start;
-        }
-        lock_leave(&a->lock);
-    }
-    return adopt(a, nbytes, 0);
+    lock_take(&a->lock);
+    uint32_t slot = units < CACHE_SIZES ? a->cache[units] : 0;
+    if (UNLIKELY(!slot)) return adopt_locked(a, nbytes, 0);
+
+    span *s = &a->spans[slot];
+    char *start = a->base + s->offset;
+    a->cache[units] = s->next;
+    give_birth(a, s, PA_ADOPTED, 0);
+    track_request(a, start, nbytes, s->size);
+    lock_leave(&a->lock);
+    return start;
 }
 
 void *pa_calloc(pa_arena *a, size_t count, size_t size) {
     size_t nbytes;
     if (__builtin_mul_overflow(count, size, &nbytes)) nbytes = SIZE_MAX;
-    return adopt(a, nbytes, PA_ZEROED);
+    lock_take(&a->lock);
+    return adopt_locked(a, nbytes, PA_ZEROED);
 }
 
 void pa_mfree(pa_arena *a, void *ptr) {
@@ -196,6 +217,7 @@ void pa_mfree(pa_arena *a, void *ptr) {
             s->next = a->cache[units];
             a->cache[units] = (uint32_t)(s - a->spans);
             a->cache_map[units / 64] |= (uint64_t)1 << units % 64;
+            a->cache_in_use = true;
         } else {
             free_or_defer(a, s);
         }
@@ -211,9 +233,13 @@ static bool resize_in_place(pa_arena *a, uint32_t slot, size_t size) {
         if (size < old && !s->pins) pa_shorten(a, slot, size);
         return true;
     }
-    if (s->pins || a->closed || !pa_extend(a, slot, size)) return false;
+    if (s->pins || a->closed) return false;
+    if (!pa_extend(a, slot, size)) {
+        pa_flush_cache(a);
+        if (!pa_extend(a, slot, size)) return false;
+    }
     count_live(a, size - old);
-    if (end_of(s) > a->dirty) a->dirty = end_of(s);
+    count_touched(a, end_of(s));
     if (a->poison) {
         pa_fill(a, s->offset + old, size - old, PA_POISON);
         a->stats.poison_fills++;

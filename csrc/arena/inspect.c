@@ -74,7 +74,7 @@ static const char *check_span(const pa_arena *a, uint32_t slot, census *seen) {
     REQUIRE(s->size && s->size % a->config.alignment == 0, "a span is empty or misaligned");
     REQUIRE((s->id != 0) == (s->state == LIVE), "an id does not match its span's state");
     REQUIRE(s->state == LIVE || !s->pins, "a dead span is pinned");
-    REQUIRE(end_of(s) <= a->dirty, "a span covers bytes that are thought to be zero");
+    REQUIRE(end_of(s) <= a->touched, "a span covers bytes that are thought to be zero");
     seen->in_state[s->state]++;
     seen->mortal += is_mortal(s);
     if (s->state == HOLE)
@@ -135,7 +135,7 @@ static const char *check_bins(const pa_arena *a, size_t holes) {
 }
 
 static const char *check_cache(const pa_arena *a, size_t cached) {
-    REQUIRE(!cached || !(a->poison || a->closed), "the cache is in use when it must be empty");
+    REQUIRE(!cached || (a->cache_in_use && !a->poison && !a->closed), "the cache must be empty");
     for (size_t units = 0; units < CACHE_SIZES; units++) {
         for (uint32_t slot = a->cache[units]; slot; slot = a->spans[slot].next) {
             const span *s = &a->spans[slot];

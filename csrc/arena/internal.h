@@ -8,6 +8,7 @@
 
 #define LIKELY(x) __builtin_expect(!!(x), 1)
 #define UNLIKELY(x) __builtin_expect(!!(x), 0)
+#define NOINLINE __attribute__((noinline))
 
 enum { SPARE, HOLE, CACHED, LIVE, RETAINED };
 
@@ -44,14 +45,15 @@ enum {
 struct pa_arena {
     pa_lock lock;
     bool poison, closed;
-    unsigned shift; /* log2 of the alignment */
+    bool cache_in_use; /* false if the cache is surely empty */
+    unsigned shift;    /* log2 of the alignment */
     char *base;
     span *spans;
     uint32_t *adopted; /* by offset >> shift: the adopted span that last started there */
     uint32_t spare;    /* a list of spans that are not in the ring */
     uint32_t span_count;
-    size_t mortal; /* the spans that a reset must visit: see is_mortal */
-    size_t dirty;  /* from here up, the slab is known to hold zeros */
+    size_t mortal;  /* the spans that a reset must visit: see is_mortal */
+    size_t touched; /* the high water since the last trim: above it, our own mapping is zeros */
     _Atomic uint64_t epoch;
     pa_stats stats; /* pa_get_stats fills in free_bytes and epoch */
 
@@ -87,6 +89,8 @@ static inline span *resolve(pa_arena *a, pa_handle handle) {
 pa_status pa_place(pa_arena *a, size_t size, uint32_t *slot);
 /* Makes a span's bytes free. Returns the span below the hole or the rewound offset that results. */
 uint32_t pa_vacate(pa_arena *a, uint32_t slot);
+/* Rewinds the offset past the highest span, which a reset has found to be a hole. */
+void pa_drop_top_hole(pa_arena *a);
 /* Grows a span into the free bytes above it, if there are enough. */
 bool pa_extend(pa_arena *a, uint32_t slot, size_t size);
 /* Frees all but the first `size` bytes of a span, if the bookkeeping allows. */
@@ -95,6 +99,21 @@ bool pa_shorten(pa_arena *a, uint32_t slot, size_t size);
 void pa_flush_cache(pa_arena *a);
 unsigned pa_bin_of(const pa_arena *a, size_t size);
 bool pa_grow_spans(pa_arena *a);
+
+/* Puts a spare span, which must exist, into the ring between two neighbours. */
+static inline uint32_t insert_span(pa_arena *a, uint32_t below, uint32_t above, size_t offset,
+                                   size_t size) {
+    span *spans = a->spans;
+    uint32_t slot = a->spare;
+    a->spare = spans[slot].next;
+    spans[slot].offset = offset;
+    spans[slot].size = size;
+    spans[slot].below = below;
+    spans[slot].above = above;
+    spans[below].above = slot;
+    spans[above].below = slot;
+    return slot;
+}
 
 /* Takes a span out of the ring, and keeps it for reuse. */
 static inline void retire(pa_arena *a, uint32_t slot) {

@@ -25,20 +25,6 @@ bool pa_grow_spans(pa_arena *a) {
     return true;
 }
 
-/* Puts a spare span, which must exist, into the ring above `below`. */
-static inline uint32_t insert_above(pa_arena *a, uint32_t below, size_t offset, size_t size) {
-    uint32_t slot = a->spare, above = a->spans[below].above;
-    span *s = &a->spans[slot];
-    a->spare = s->next;
-    s->offset = offset;
-    s->size = size;
-    s->below = below;
-    s->above = above;
-    a->spans[below].above = slot;
-    a->spans[above].below = slot;
-    return slot;
-}
-
 unsigned pa_bin_of(const pa_arena *a, size_t size) {
     size_t units = size >> a->shift;
     unsigned coarseness = 63 - (unsigned)__builtin_clzll(units | BINS_PER_LEVEL) - BIN_BITS;
@@ -93,7 +79,7 @@ static inline void carve(pa_arena *a, uint32_t slot, size_t size) {
     span *s = &a->spans[slot];
     unlist_hole(a, s);
     if (s->size == size) return;
-    list_hole(a, insert_above(a, slot, s->offset + size, s->size - size));
+    list_hole(a, insert_span(a, slot, s->above, s->offset + size, s->size - size));
     s->size = size;
 }
 
@@ -126,7 +112,7 @@ pa_status pa_place(pa_arena *a, size_t size, uint32_t *slot) {
         carve(a, hole, size);
         *slot = hole;
     } else {
-        *slot = insert_above(a, a->spans[0].below, a->stats.offset, size);
+        *slot = insert_span(a, a->spans[0].below, 0, a->stats.offset, size);
         raise_offset(a, a->stats.offset + size);
     }
     return PA_OK;
@@ -155,6 +141,12 @@ uint32_t pa_vacate(pa_arena *a, uint32_t slot) {
     return s->below;
 }
 
+void pa_drop_top_hole(pa_arena *a) {
+    uint32_t slot = a->spans[0].below;
+    unlist_hole(a, &a->spans[slot]);
+    pa_vacate(a, slot);
+}
+
 bool pa_extend(pa_arena *a, uint32_t slot, size_t size) {
     span *s = &a->spans[slot], *above = &a->spans[s->above];
     size_t extra = size - s->size;
@@ -179,13 +171,15 @@ bool pa_shorten(pa_arena *a, uint32_t slot, size_t size) {
     if (!a->spare && !pa_grow_spans(a)) return false;
     span *s = &a->spans[slot];
     bury(a, s->offset + size, s->size - size);
-    uint32_t tail = insert_above(a, slot, s->offset + size, s->size - size);
+    uint32_t tail = insert_span(a, slot, s->above, s->offset + size, s->size - size);
     s->size = size;
     pa_vacate(a, tail);
     return true;
 }
 
 void pa_flush_cache(pa_arena *a) {
+    if (!a->cache_in_use) return;
+    a->cache_in_use = false;
     for (unsigned word = 0; word < CACHE_SIZES / 64; word++) {
         for (uint64_t *map = &a->cache_map[word]; *map; *map &= *map - 1) {
             uint32_t *head = &a->cache[64 * word + (unsigned)__builtin_ctzll(*map)];

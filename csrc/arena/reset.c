@@ -5,24 +5,28 @@ static inline bool survives(const span *s) {
     return s->state == LIVE && (s->pins || (s->flags & (PA_ADOPTED | PA_EXEMPT)));
 }
 
-/* Kills from the top down to the first survivor. Nothing here needs merging or a bin. */
-static void rewind_top(pa_arena *a) {
+/* Cuts off the run of spans above the highest survivor or hole. Nothing in it needs merging. */
+static uint32_t cut_top(pa_arena *a) {
     span *spans = a->spans;
-    for (uint32_t slot = spans[0].below; slot; slot = spans[0].below) {
+    uint32_t slot = spans[0].below, spare = a->spare;
+    size_t count = 0;
+    for (; slot && spans[slot].state != HOLE && !survives(&spans[slot]); count++) {
         span *s = &spans[slot];
-        if (survives(s)) break;
         if (s->state == RETAINED)
             a->stats.retained_bytes -= s->size;
         else
             kill_block(a, s);
-        a->mortal--;
-        if (UNLIKELY(spans[s->below].state == HOLE)) {
-            pa_vacate(a, slot);
-        } else {
-            a->stats.offset = s->offset;
-            retire(a, slot);
-        }
+        s->state = SPARE;
+        s->next = spare;
+        spare = slot;
+        slot = s->below;
     }
+    a->spare = spare;
+    a->mortal -= count;
+    a->stats.offset = end_of(&spans[slot]);
+    spans[0].below = slot;
+    spans[slot].above = 0;
+    return slot;
 }
 
 /* Applies a reset to one mortal span under the floor. Returns the next span down. */
@@ -47,7 +51,7 @@ static uint32_t sweep(pa_arena *a, uint32_t slot) {
 void pa_reset(pa_arena *a, bool retain) {
     lock_take(&a->lock);
     pa_flush_cache(a);
-    if (!retain) rewind_top(a);
+    while (!retain && a->spans[cut_top(a)].state == HOLE) pa_drop_top_hole(a);
 
     /* Long-lived blocks gather at the bottom, so stop once every mortal span has been seen. */
     size_t floor = 0, unseen = a->mortal;
@@ -93,10 +97,10 @@ size_t pa_trim(pa_arena *a) {
         const span *s = &a->spans[slot];
         if (s->state == HOLE) returned += discard(a, s->offset, s->size);
     }
-    size_t top = (a->stats.offset + mask) & ~mask, dirty = (a->dirty + mask) & ~mask;
-    if (dirty > top && discard(a, top, dirty - top)) {
-        returned += dirty - top;
-        a->dirty = top;
+    size_t top = (a->stats.offset + mask) & ~mask, touched = (a->touched + mask) & ~mask;
+    if (touched > top && discard(a, top, touched - top)) {
+        returned += touched - top;
+        a->touched = top;
     }
     lock_leave(&a->lock);
     return returned;
