@@ -6,11 +6,12 @@ write into the outs. A bad index is `IndexError(value, limit)`.
 
 from collections.abc import Callable
 
-from graph.engines.reference import map, ranges
+from graph.engines.reference import map, matmul, ranges
 
 KERNELS: dict[str, Callable[..., None]] = {}
 for _module in (
     map,
+    matmul,
     ranges,
 ):
     KERNELS.update(_module.KERNELS)

@@ -1,0 +1,97 @@
+/* The parts of matmul. matmul.c cuts a product into blocks that fit the caches; matmul_pack.c lays
+ * operands out for matmul_tiles.c and matmul_thin.c, which multiply them in registers. */
+#ifndef PK_MATMUL_H
+#define PK_MATMUL_H
+
+#include "vec.h"
+
+enum {
+    STRIP = 6,         /* rows of a register tile */
+    PANEL = 2 * LANES, /* its columns */
+    THIN = 4,          /* the most rows that multiply_thin takes */
+    MAX_ADDENDS = 2,
+    LINE = 64 / sizeof(real), /* elements in a cache line */
+    PACKED_STRIP = 8          /* STRIP, padded to whole vectors */
+};
+
+/* Element (i, j) is data[i * row + j * col]. */
+typedef struct {
+    real *data;
+    int64_t row, col;
+} matrix;
+
+/* Memory that a later task will read: runs of bytes, evenly spaced. */
+typedef struct {
+    uintptr_t run; /* the current one */
+    int64_t runs, run_bytes, spacing;
+} region;
+
+/* c (rows, cols) = a (rows, depth) @ b (depth, cols), then plus each addend in turn. c and the
+ * addends have unit column stride. */
+typedef struct {
+    int64_t rows, cols, depth;
+    matrix a, b, c, addends[MAX_ADDENDS];
+    int64_t a_strip;      /* from one strip of a packed `a` to the next; 0 if it is not packed */
+    int64_t b_panel;      /* from one panel of b to the next */
+    int64_t rows_in_band; /* this block's, and those of the tasks below it */
+    region ahead[2];      /* to prefetch meanwhile */
+    int n_addends;
+    bool resume; /* c holds the sums so far, and each chain goes on from there */
+} block;
+
+static inline int64_t least(int64_t a, int64_t b) {
+    return a < b ? a : b;
+}
+
+static inline matrix from(matrix m, int64_t i, int64_t j) {
+    m.data += i * m.row + j * m.col;
+    return m;
+}
+
+static inline matrix transposed(matrix m) {
+    return (matrix){m.data, m.col, m.row};
+}
+
+/* The height of the next strip. Under four rows a tile waits on its own sums, so the last strips
+ * even out. */
+static inline int strip_height(int64_t rows_left) {
+    if (rows_left <= STRIP) return (int)rows_left;
+    return rows_left <= 9 || rows_left == 13 || rows_left == 14 ? 4 : STRIP;
+}
+
+/* An odd number of lines, so that the strips of one block fall in different cache sets. */
+static inline int64_t packed_strip_size(int64_t depth) {
+    return ((depth * PACKED_STRIP + LINE - 1) / LINE | 1) * LINE;
+}
+
+/* Into strips of (depth, PACKED_STRIP). `a` has unit row stride. */
+void PK_SYMBOL(pack_a)(real *to, matrix a, int64_t rows, int64_t depth);
+/* Into panels of (depth, PANEL). */
+void PK_SYMBOL(pack_b)(real *to, matrix b, int64_t depth, int64_t cols);
+
+/* For b in panels: packed, or with unit column stride. */
+void PK_SYMBOL(multiply_tiles)(const block *p);
+/* For a few rows, and b with unit row stride. */
+void PK_SYMBOL(multiply_thin)(const block *p);
+
+/* `count` lanes, where LANES is the fast case. */
+VEC_INLINE vec load_lanes(const real *at, int count) {
+    return count == LANES ? vec_load(at) : vec_load_part(at, count);
+}
+
+VEC_INLINE void store_lanes(real *at, vec v, int count) {
+    if (count == LANES)
+        vec_store(at, v);
+    else
+        vec_store_part(at, v, count);
+}
+
+/* Fills LANES vectors with the columns of a `rows` by `cols` corner of m, padded with zeros. */
+VEC_INLINE void load_edge_columns(vec *columns, matrix m, int rows, int cols) {
+    UNROLLED for (int r = 0; r < LANES; r++) {
+        columns[r] = r < rows ? load_lanes(m.data + r * m.row, cols) : vec_splat(0);
+    }
+    vec_transpose(columns);
+}
+
+#endif

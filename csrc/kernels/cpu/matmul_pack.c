@@ -1,0 +1,76 @@
+/* Copies operands into the order in which the tiles read them. */
+#include "matmul.h"
+
+static void gather(matrix to, matrix m, int64_t rows, int64_t cols) {
+    for (int64_t i = 0; i < rows; i++)
+        for (int64_t j = 0; j < cols; j++) *from(to, i, j).data = *from(m, i, j).data;
+}
+
+void PK_SYMBOL(pack_a)(real *to, matrix a, int64_t rows, int64_t depth) {
+    const int64_t size = packed_strip_size(depth), step = a.col;
+    enum { RUN = 16 }; /* rows of memory that are read across together */
+    for (int64_t first = 0; first < depth; first += RUN) {
+        const int64_t count = least(RUN, depth - first);
+        real *strip = to + first * PACKED_STRIP;
+        for (int64_t row = 0; row < rows; row += strip_height(rows - row), strip += size) {
+            const real *at = a.data + row + first * step;
+            const int left = (int)least(PACKED_STRIP, rows - row);
+            UNROLLED for (int i = 0; i < STRIP; i += LANES) {
+                if (i + LANES <= left)
+                    for (int64_t k = 0; k < count; k++)
+                        vec_store(strip + k * PACKED_STRIP + i, vec_load(at + k * step + i));
+                else if (i < left)
+                    for (int64_t k = 0; k < count; k++)
+                        vec_store(strip + k * PACKED_STRIP + i,
+                                  vec_load_part(at + k * step + i, left - i));
+            }
+        }
+    }
+}
+
+static void copy_panels(real *to, matrix b, int64_t depth, int64_t cols) {
+    enum { RUN = 8 };
+    for (int64_t first = 0; first < depth; first += RUN) {
+        const int64_t count = least(RUN, depth - first);
+        for (int64_t col = 0; col < cols; col += PANEL) {
+            const real *at = b.data + first * b.row + col;
+            real *panel = to + col * depth + first * PANEL;
+            const int width = (int)least(PANEL, cols - col);
+            for (int64_t k = 0; k < count; k++, at += b.row, panel += PANEL) {
+                vec_store(panel, load_lanes(at, (int)least(width, LANES)));
+                if (width > LANES) vec_store(panel + LANES, load_lanes(at + LANES, width - LANES));
+            }
+        }
+    }
+}
+
+/* Half of a panel, from `width` rows of w. */
+static void transpose_half(real *to, matrix w, int64_t depth, int width) {
+    vec columns[LANES];
+    int64_t k = 0;
+    for (; width == LANES && k + QUAD <= depth; k += QUAD) {
+        vec_load_columns(columns, w.data + k, w.row);
+        UNROLLED for (int q = 0; q < QUAD; q++) vec_store(to + (k + q) * PANEL, columns[q]);
+    }
+    for (; k < depth; k += LANES) {
+        int steps = (int)least(LANES, depth - k);
+        load_edge_columns(columns, from(w, 0, k), width, steps);
+        UNROLLED for (int q = 0; q < LANES; q++) {
+            if (q < steps) vec_store(to + (k + q) * PANEL, columns[q]);
+        }
+    }
+}
+
+void PK_SYMBOL(pack_b)(real *to, matrix b, int64_t depth, int64_t cols) {
+    if (b.col == 1)
+        copy_panels(to, b, depth, cols);
+    else
+        for (int64_t col = 0; col < cols; col += LANES) {
+            real *half = to + col / PANEL * PANEL * depth + col % PANEL;
+            const int width = (int)least(LANES, cols - col);
+            if (b.row == 1)
+                transpose_half(half, transposed(from(b, 0, col)), depth, width);
+            else
+                gather((matrix){half, PANEL, 1}, from(b, 0, col), depth, width);
+        }
+}
