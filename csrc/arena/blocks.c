@@ -216,8 +216,10 @@ void pa_mfree(pa_arena *a, void *ptr) {
             s->state = CACHED;
             s->next = a->cache[units];
             a->cache[units] = (uint32_t)(s - a->spans);
-            a->cache_map[units / 64] |= (uint64_t)1 << units % 64;
-            a->cache_in_use = true;
+            if (UNLIKELY(!(a->cache_map[units / 64] >> units % 64 & 1))) {
+                a->cache_map[units / 64] |= (uint64_t)1 << units % 64;
+                a->cache_in_use = true;
+            }
         } else {
             free_or_defer(a, s);
         }

@@ -1,0 +1,84 @@
+"""The loops that allocator.py times. Each runs in a process of its own, so that a rival can be
+preloaded: allocator_workloads.py WORKLOAD (arena|default) SECONDS prints one line of JSON."""
+
+import json
+import resource
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from arena import Arena
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
+from numpy_loop import Model, make_batch
+
+Step = Callable[[], object]
+
+
+def training(batch: int, width: int) -> Step:
+    return partial(Model(width).train_step, *make_batch(batch, width))
+
+
+def chain() -> Step:
+    x, y = make_batch(4096, 2048)  # 32 MiB each
+    return lambda: np.sqrt(x * x + y * y) * (x - y) + (x + y) / (1 + np.abs(x * y))
+
+
+def tiny() -> Step:
+    x, y = np.ones(8), np.ones(8)
+
+    def step() -> None:
+        for _ in range(100):
+            ((x + y) * 2.0 - np.zeros(8)).sum()
+
+    return step
+
+
+def torch_gpt() -> Step:
+    import torch
+    from torch_loop import GPT, train_step
+
+    torch.manual_seed(0)
+    model = GPT()
+    return partial(train_step, model, torch.optim.AdamW(model.parameters()), 32)
+
+
+LOOPS = [(64, 64), (1024, 128), (8192, 64), (16384, 256)]
+WORKLOADS: dict[str, Callable[[], Step]] = {
+    **{f"{batch}x{width}": partial(training, batch, width) for batch, width in LOOPS},
+    "chain": chain,
+    "tiny": tiny,
+    "torch": torch_gpt,
+}
+
+
+def page_faults() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+
+
+def measure(workload: str, arena: Arena | None, seconds: float) -> dict[str, float]:
+    with arena.use("torch" if workload == "torch" else "numpy") if arena else nullcontext():
+        step = WORKLOADS[workload]()
+        step()
+        step()
+        times: list[float] = []
+        faults, deadline = page_faults(), time.perf_counter() + seconds
+        while len(times) < 3 or time.perf_counter() < deadline:
+            start = time.perf_counter()
+            step()
+            times.append(time.perf_counter() - start)
+    result = {"seconds": statistics.median(times), "faults": (page_faults() - faults) / len(times)}
+    if arena:
+        result["footprint"] = arena.stats().high_water / arena.stats().live_high_water
+    return result
+
+
+if __name__ == "__main__":
+    name, allocator, duration = sys.argv[1:]
+    print(json.dumps(measure(name, Arena() if allocator == "arena" else None, float(duration))))
