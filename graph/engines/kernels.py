@@ -60,7 +60,8 @@ _TABLE = [
         flops=lambda outs, ins, params: 2 * outs[0].size * ins[0].shape[-1],
     ),
     # x (outer, n, inner), any strides -> out (outer, inner). kind: 0 sum / divisor, 1 max, 2 min.
-    # NaN propagates. A result depends only on its n values and their order.
+    # NaN propagates. A result depends only on its n values and their order. x may be int64, with
+    # a divisor of 1.
     Kernel("reduce", "out", "x", "kind divisor:f"),
     # Over the rows of x (rows, n). kind: 0 softmax, 1 log_softmax, 2 logsumexp, whose y is (rows,).
     Kernel("softmax", "y", "x", "kind", in_place=((0, 0),)),

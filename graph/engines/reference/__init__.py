@@ -6,12 +6,16 @@ write into the outs. A bad index is `IndexError(value, limit)`.
 
 from collections.abc import Callable
 
-from graph.engines.reference import map, matmul, ranges
+from graph.engines.reference import attention, dropout, map, matmul, ranges, rows, updates
 
 KERNELS: dict[str, Callable[..., None]] = {}
 for _module in (
+    attention,
+    dropout,
     map,
     matmul,
     ranges,
+    rows,
+    updates,
 ):
     KERNELS.update(_module.KERNELS)

@@ -1,0 +1,169 @@
+/* Sums, maxima and minima, as one fixed tree: with n rounded up to a power of two, the upper half
+ * is folded onto the lower, again and again. The error grows with log n, every level is elementwise
+ * and so vectorises along any axis, and zeros before or after the values change no bit of a sum.
+ * Each pass here does three levels, and leaves an eighth of the values in scratch for the next. */
+#include <math.h>
+
+#include "ranges.h"
+#include "vec.h"
+
+enum { SUM, MAX, MIN };
+enum { RADIX = 8 };
+
+VEC_INLINE vec combine(int kind, vec a, vec b) {
+    if (kind == SUM) return a + b;
+    return vec_select((kind == MAX ? a > b : a < b) | (a != a), a, b);
+}
+
+/* `width` results: result c folds the `count` values x[c * step + k * gap]. */
+typedef struct {
+    int64_t width, step, gap;
+    int count;
+    real divisor;
+} line;
+
+VEC_INLINE vec load_lanes(const real *x, int64_t step, int lanes) {
+    if (step == 1) return lanes == LANES ? vec_load(x) : vec_load_part(x, lanes);
+    vec v = {0};
+    UNROLLED for (int i = 0; i < LANES; i++) v[i] = x[(i < lanes ? i : 0) * step];
+    return v;
+}
+
+VEC_INLINE vec fold_lanes(int kind, const real *x, int64_t step, line l, int lanes) {
+    vec neutral = vec_splat(kind == SUM ? -0.0 : kind == MAX ? -INFINITY : INFINITY), v[RADIX];
+    UNROLLED for (int k = 0; k < RADIX; k++) {
+        v[k] = k < l.count ? load_lanes(x + k * l.gap, step, lanes) : neutral;
+    }
+    UNROLLED for (int half = RADIX / 2; half > 0; half >>= 1) {
+        UNROLLED for (int k = 0; k < half; k++) v[k] = combine(kind, v[k], v[k + half]);
+    }
+    return l.divisor == 1 ? v[0] : v[0] / l.divisor;
+}
+
+VEC_INLINE void fold_kind(int kind, real *out, const real *x, line l) {
+    int64_t c = 0;
+    if (l.step == 1)
+        for (; c + LANES <= l.width; c += LANES)
+            vec_store(out + c, fold_lanes(kind, x + c, 1, l, LANES));
+    for (; c < l.width; c += LANES) {
+        int lanes = (int)at_most(l.width - c, LANES);
+        vec_store_part(out + c, fold_lanes(kind, x + c * l.step, l.step, l, lanes), lanes);
+    }
+}
+
+static void fold(int kind, real *out, const real *x, line l) {
+    if (kind == SUM) fold_kind(SUM, out, x, l);
+    if (kind == MAX) fold_kind(MAX, out, x, l);
+    if (kind == MIN) fold_kind(MIN, out, x, l);
+}
+
+/* From x (outer, n, inner) to `left` values in place of each n. */
+typedef struct {
+    const real *x;
+    real *out;
+    int64_t outer, n, inner, left;
+    int64_t outer_stride, n_stride, inner_stride;
+    int kind;
+    real divisor;
+} pass;
+
+static int64_t left_after_pass(int64_t n) {
+    int64_t left = 1;
+    while (left * RADIX < n) left *= 2;
+    return left;
+}
+
+/* Vectors run along `inner`; out is (outer, left, inner). */
+static void fold_columns(const void *context, int64_t begin, int64_t end, int worker) {
+    (void)worker;
+    const pass *p = context;
+    int64_t column = begin % p->inner, j = begin / p->inner % p->left;
+    int64_t outer = begin / p->inner / p->left, count = p->n / p->left, longer = p->n % p->left;
+    line l = {.step = p->inner_stride, .gap = p->left * p->n_stride, .divisor = p->divisor};
+    for (; begin < end; begin += l.width, column = 0) {
+        l.width = at_most(p->inner - column, end - begin);
+        l.count = (int)count + (j < longer);
+        fold(p->kind, p->out + begin,
+             p->x + outer * p->outer_stride + j * p->n_stride + column * p->inner_stride, l);
+        if (++j == p->left) j = 0, outer++;
+    }
+}
+
+/* Vectors run along the reduced axis; out is (outer, inner, left). */
+static void fold_rows(const void *context, int64_t begin, int64_t end, int worker) {
+    (void)worker;
+    const pass *p = context;
+    int64_t j = begin % p->left, column = begin / p->left % p->inner;
+    int64_t outer = begin / p->left / p->inner, count = p->n / p->left, longer = p->n % p->left;
+    line l = {.step = p->n_stride, .gap = p->left * p->n_stride, .divisor = p->divisor};
+    for (; begin < end; begin += l.width) {
+        l.width = at_most((j < longer ? longer : p->left) - j, end - begin);
+        l.count = (int)count + (j < longer);
+        fold(p->kind, p->out + begin,
+             p->x + outer * p->outer_stride + j * p->n_stride + column * p->inner_stride, l);
+        if ((j += l.width) < p->left) continue;
+        j = 0;
+        if (++column == p->inner) column = 0, outer++;
+    }
+}
+
+/* Integers are exact in any order, and a sum wraps as NumPy's does. */
+static void reduce_integers(const void *context, int64_t begin, int64_t end, int worker) {
+    (void)worker;
+    const pk_call *call = context;
+    const int64_t *shape = call->in[0].shape, *strides = call->in[0].strides;
+    const int64_t *x = call->in[0].data, kind = call->param[0].i;
+    for (int64_t at = begin; at < end; at++) {
+        int64_t first = at / shape[2] * strides[0] + at % shape[2] * strides[2];
+        int64_t result = kind == SUM ? 0 : kind == MAX ? INT64_MIN : INT64_MAX;
+        for (int64_t i = 0; i < shape[1]; i++) {
+            int64_t value = x[first + i * strides[1]];
+            if (kind == SUM) result = (int64_t)((uint64_t)result + (uint64_t)value);
+            if (kind == MAX ? value > result : kind == MIN && value < result) result = value;
+        }
+        ((int64_t *)call->out[0].data)[at] = result;
+    }
+}
+
+static pk_status reduce(const pk_call *call) {
+    const pk_tensor *x = &call->in[0];
+    const int64_t *shape = x->shape, *strides = x->strides, results = shape[0] * shape[2];
+    if (x->dtype == PK_I64) {
+        for_ranges(call->threads, results, 8, shape[1], reduce_integers, call);
+        return PK_OK;
+    }
+    real *out = call->out[0].data, divisor = call->param[0].i == SUM ? call->param[1].f : 1;
+    pass p = {.x = x->data, .out = call->scratch, .kind = (int)call->param[0].i, .divisor = 1};
+    p.outer = shape[0], p.n = shape[1], p.inner = shape[2];
+    p.outer_stride = strides[0], p.n_stride = strides[1], p.inner_stride = strides[2];
+    if (p.n == 0 || results == 0) {
+        real nothing = p.kind == SUM ? 0 / divisor : p.kind == MAX ? -INFINITY : INFINITY;
+        for (int64_t i = 0; i < results; i++) out[i] = nothing;
+        return PK_OK;
+    }
+    if (p.inner == 1) p.inner = p.outer, p.inner_stride = p.outer_stride, p.outer = 1;
+    while ((p.left = left_after_pass(p.n)) > 1) {
+        bool rows = p.inner == 1 || (p.inner_stride != 1 && p.n_stride == 1);
+        for_ranges(call->threads, results * p.left, 16, 2, rows ? fold_rows : fold_columns, &p);
+        p.x = p.out;
+        p.out += results * p.left;
+        p.n = p.left;
+        p.outer_stride = p.n * p.inner;
+        p.n_stride = rows ? 1 : p.inner;
+        p.inner_stride = rows ? p.n : 1;
+    }
+    p.out = out;
+    p.divisor = divisor;
+    for_ranges(call->threads, results, 16, p.inner_stride == 1 ? 2 : p.n, fold_columns, &p);
+    return PK_OK;
+}
+
+static size_t reduce_scratch(const pk_call *call) {
+    const int64_t *shape = call->in[0].shape;
+    if (call->in[0].dtype == PK_I64) return 0;
+    int64_t values = 0;
+    for (int64_t n = shape[1]; (n = left_after_pass(n)) > 1;) values += n;
+    return values * shape[0] * shape[2] * sizeof(real);
+}
+
+const pk_kernel PK_SYMBOL(reduce) = {reduce, reduce_scratch};

@@ -1,0 +1,79 @@
+/* What AdamW and SGD do to one element, for the C and the CUDA kernels. */
+#ifndef PK_UPDATES_H
+#define PK_UPDATES_H
+
+#include "scalar.h"
+
+/* Places in `hyper`. */
+enum { PK_LR, PK_WEIGHT_DECAY, PK_MAX_GRAD_NORM };
+enum { PK_BETA1 = 3, PK_BETA2, PK_EPS };
+enum { PK_MOMENTUM = 3, PK_DAMPENING, PK_NESTEROV };
+
+/* What clipping and `maximize` multiply every gradient by. `squares` is null without clipping. */
+PK_INLINE real pk_grad_scale(const double *hyper, const double *squares, int maximize) {
+    double scale = squares ? hyper[PK_MAX_GRAD_NORM] / (PK_LIBM(sqrt)(*squares) + 1e-6) : 1;
+    if (scale > 1) scale = 1; /* a NaN stays, as in PyTorch */
+    return (real)(maximize ? -scale : scale);
+}
+
+typedef struct {
+    real grad_scale, shrink, rest1, beta2, rest2, unbias2, eps, step_size;
+} pk_adamw_factors;
+
+/* `step` counts from 1. */
+PK_INLINE pk_adamw_factors pk_adamw_prepare(const double *hyper, real grad_scale, int decays,
+                                            long long step) {
+    pk_adamw_factors f;
+    f.grad_scale = grad_scale;
+    f.shrink = (real)(decays ? 1 - hyper[PK_LR] * hyper[PK_WEIGHT_DECAY] : 1);
+    f.rest1 = (real)(1 - hyper[PK_BETA1]);
+    f.beta2 = (real)hyper[PK_BETA2];
+    f.rest2 = (real)(1 - hyper[PK_BETA2]);
+    f.unbias2 = (real)(1 / PK_LIBM(sqrt)(1 - PK_LIBM(pow)(hyper[PK_BETA2], (double)step)));
+    f.eps = (real)hyper[PK_EPS];
+    f.step_size = (real)(hyper[PK_LR] / (1 - PK_LIBM(pow)(hyper[PK_BETA1], (double)step)));
+    return f;
+}
+
+PK_INLINE void pk_adamw_update(pk_adamw_factors f, real g, real *p, real *m, real *v) {
+    g *= f.grad_scale;
+    real mean = pk_fma(g - *m, f.rest1, *m);
+    real square = pk_fma(f.rest2 * g, g, f.beta2 * *v);
+    real direction = mean / pk_fma(pk_sqrt(square), f.unbias2, f.eps);
+    *p = pk_fma(-f.step_size, direction, *p * f.shrink);
+    *m = mean;
+    *v = square;
+}
+
+typedef struct {
+    real grad_scale, lr, weight_decay, momentum, undamped;
+    int nesterov, first;
+} pk_sgd_factors;
+
+PK_INLINE pk_sgd_factors pk_sgd_prepare(const double *hyper, real grad_scale, int decays,
+                                        long long step) {
+    pk_sgd_factors f;
+    f.grad_scale = grad_scale;
+    f.lr = (real)hyper[PK_LR];
+    f.weight_decay = (real)(decays ? hyper[PK_WEIGHT_DECAY] : 0);
+    f.momentum = (real)hyper[PK_MOMENTUM];
+    f.undamped = (real)(1 - hyper[PK_DAMPENING]);
+    f.nesterov = hyper[PK_NESTEROV] != 0;
+    f.first = step == 1;
+    return f;
+}
+
+/* `buffer` is null without momentum. */
+PK_INLINE void pk_sgd_update(pk_sgd_factors f, real g, real *p, real *buffer) {
+    g *= f.grad_scale;
+    g = f.weight_decay != 0 ? pk_fma(f.weight_decay, *p, g) : g;
+    if (buffer) {
+        real later = pk_fma(f.undamped, g, f.momentum * *buffer);
+        real velocity = f.first ? g : later;
+        *buffer = velocity;
+        g = f.nesterov ? pk_fma(f.momentum, velocity, g) : velocity;
+    }
+    *p = pk_fma(-f.lr, g, *p);
+}
+
+#endif
