@@ -45,6 +45,8 @@ class Context:
         """The operands' specs after the cast of `op.floats`. Numbers and None stand as they are."""
         self.given: list[Any] | None = None
         """Their (shape, dtype) before that cast."""
+        self.memo: dict[Any, Any] = {}
+        """For whatever the op works out from `inputs`. It is emptied when they change."""
         self._casts: dict[int, np.dtype] = {}
 
     def forward(self, operands: list[Any]) -> Any:
@@ -52,6 +54,7 @@ class Context:
         changed = given != self.given
         if changed:
             self.given = None
+            self.memo.clear()
             self._casts = self._find_casts(operands)
         for position, dtype in self._casts.items():
             operand = operands[position]

@@ -23,6 +23,7 @@ FORMULA2(logical_or, a, b, (a != 0) | (b != 0))
 FORMULA2(logical_xor, a, b, (a != 0) != (b != 0))
 FORMULA1(logical_not, x, x == 0)
 FORMULA1(square, x, (pk_wrapping)x * (pk_wrapping)x)
+FORMULA1(cube, x, (pk_wrapping)x * (pk_wrapping)x * (pk_wrapping)x)
 FORMULA2(power, a, b, pk_integer_power(a, b))
 FORMULA1(relu, x, x < 0 ? 0 : x)
 // clang-format on

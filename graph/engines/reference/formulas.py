@@ -88,6 +88,8 @@ FORMULAS: dict[str, Callable[..., Any]] = {name: getattr(np, name) for name in _
     "divide_grad_b": lambda g, b, y: -g * (y / b),
     "abs_grad": lambda g, x: g * np.sign(x),
     "square_grad": lambda g, x: g * (2 * x),
+    "cube": lambda x: x**3,
+    "cube_grad": lambda g, x: g * (3 * x**2),
     "squared_error": lambda a, b: (a - b) ** 2,
     "squared_error_grad": lambda g, a, b: g * (2 * (a - b)),
     "reciprocal_grad": lambda g, y: -g * y**2,

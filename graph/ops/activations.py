@@ -1,0 +1,62 @@
+"""Activation functions, with the arguments of `torch.nn.functional`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from numbers import Real
+from typing import Any
+
+from graph.core.leaves import apply
+from graph.core.registry import register
+from graph.core.value import Value
+from graph.engines.errors import GraphError
+from graph.ops.elementwise import NONZERO, Elementwise, unary, unary_samples
+
+_KEEPS_NAN = "NaN propagates through the gradient."
+
+
+def _functional(name: str) -> Callable[..., Any]:
+    return lambda torch, x, **options: getattr(torch.nn.functional, name)(x, **options)
+
+
+def _number(given: Any, what: str) -> float:
+    if not isinstance(given, Real):
+        raise GraphError(f"{what} must be a number, not {given!r}")
+    return float(given)
+
+
+relu = unary(Elementwise("relu", x="relu_grad(g, y)"), doc="`max(x, 0)`.", differs=_KEEPS_NAN)
+sigmoid = unary(Elementwise("sigmoid", x="sigmoid_grad(g, y)"), doc="`1 / (1 + exp(-x))`.")
+silu = unary(
+    Elementwise("silu", x="silu_grad(g, x)"), doc="`x * sigmoid(x)`.", twin=_functional("silu")
+)
+
+_LEAKY_RELU = Elementwise("leaky_relu", x="leaky_relu_grad(g, x, slope)", slope=None)
+_SOFTPLUS = Elementwise("softplus", x="softplus_grad(g, x, beta, limit)", beta=None, limit=None)
+_GELUS = {
+    "none": Elementwise("gelu", x="gelu_grad(g, x)"),
+    "tanh": Elementwise("gelu", "gelu_tanh(x)", x="gelu_tanh_grad(g, x)"),
+}
+
+
+@register(
+    unary_samples(NONZERO, {"negative_slope": 0.25}), _functional("leaky_relu"), differs=_KEEPS_NAN
+)
+def leaky_relu(x: Any, negative_slope: float = 0.01) -> Value:
+    """`x` where it is positive, else `x * negative_slope`."""
+    return apply(_LEAKY_RELU, x, _number(negative_slope, "leaky_relu: negative_slope"))
+
+
+@register(unary_samples(NONZERO, {"beta": 2.5}, {"threshold": 0.0}), _functional("softplus"))
+def softplus(x: Any, beta: float = 1.0, threshold: float = 20.0) -> Value:
+    """`log(1 + exp(beta * x)) / beta`, and plain `x` where `beta * x` is above the threshold."""
+    beta, threshold = _number(beta, "softplus: beta"), _number(threshold, "softplus: threshold")
+    return apply(_SOFTPLUS, x, beta, threshold)
+
+
+@register(unary_samples(NONZERO, {"approximate": "tanh"}), _functional("gelu"))
+def gelu(x: Any, approximate: str = "none") -> Value:
+    """`x` times the normal distribution function of `x`, or with "tanh" its faster form."""
+    if not isinstance(approximate, str) or approximate not in _GELUS:
+        raise GraphError(f"gelu: approximate is 'none' or 'tanh', not {approximate!r}")
+    return apply(_GELUS[approximate], x)

@@ -1,0 +1,58 @@
+"""Comparisons and logic. They give bool, and have no gradient."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from graph.core.op import result_type
+from graph.core.value import Value
+from graph.engines.tensor import BOOL, FLOAT64, INT64, Tensor
+from graph.ops.elementwise import (
+    Elementwise,
+    binary,
+    binary_samples,
+    booleans,
+    fractions,
+    integers,
+    on_tensors,
+    unary,
+)
+
+
+class Predicate(Elementwise):
+    def result_type(self, operands: Sequence[Any]) -> np.dtype:
+        return BOOL
+
+    def working_type(self, operands: Sequence[Any], result: np.dtype) -> np.dtype:
+        dtype = result_type(*operands)
+        if dtype.kind != "f":
+            return INT64
+        # Against a Python float, float32 would round an integer tensor's large values together.
+        has_floats = any(isinstance(x, Tensor) and x.dtype.kind == "f" for x in operands)
+        return dtype if has_floats else FLOAT64
+
+
+def _comparison(name: str, torch_name: str) -> Callable[[Any, Any], Value]:
+    samples = binary_samples(fractions(0.1, 0.4), fractions(0.6, 0.9), exact=integers(-1, 1))
+    return binary(Predicate(name, a=None, b=None), samples, twin=on_tensors(torch_name))
+
+
+def _logic(name: str) -> Callable[[Any, Any], Value]:
+    samples = binary_samples(booleans, booleans, exact=integers(-1, 1))
+    return binary(Predicate(name, a=None, b=None), samples)
+
+
+equal = _comparison("equal", "eq")
+not_equal = _comparison("not_equal", "ne")
+less = _comparison("less", "lt")
+less_equal = _comparison("less_equal", "le")
+greater = _comparison("greater", "gt")
+greater_equal = _comparison("greater_equal", "ge")
+
+logical_and = _logic("logical_and")
+logical_or = _logic("logical_or")
+logical_xor = _logic("logical_xor")
+logical_not = unary(Predicate("logical_not", x=None), booleans)

@@ -1,0 +1,106 @@
+"""Ops whose every element is taken from one of their operands."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from graph.core.context import Context
+from graph.core.leaves import apply
+from graph.core.registry import Sample, register
+from graph.core.value import Value
+from graph.engines.errors import GraphError
+from graph.engines.tensor import BOOL, Tensor
+from graph.ops.elementwise import (
+    NONZERO,
+    Elementwise,
+    binary,
+    binary_samples,
+    booleans,
+    fractions,
+    integers,
+)
+
+_KEEPS_NAN = "NaN propagates through the gradient."
+_UNTIED = binary_samples(fractions(0.1, 0.4), fractions(0.6, 0.9), exact=integers(-9, 9))
+
+maximum = binary(
+    Elementwise("maximum", a="maximum_grad(g, a, b)", b="maximum_grad(g, b, a)"),
+    _UNTIED,
+    doc="The larger of each pair. A tie shares the gradient.",
+    differs=_KEEPS_NAN,
+)
+minimum = binary(
+    Elementwise("minimum", a="maximum_grad(g, b, a)", b="maximum_grad(g, a, b)"),
+    _UNTIED,
+    doc="The smaller of each pair. A tie shares the gradient.",
+    differs=_KEEPS_NAN,
+)
+
+
+class Where(Elementwise):
+    def result_type(self, operands: Sequence[Any]) -> np.dtype:
+        return super().result_type(operands[1:])
+
+    def forward(self, ctx: Context, *operands: Any) -> Tensor:
+        condition, a, b = operands
+        # Read in the type of the branches, a condition of 0.5 could round to false.
+        truth = ctx.cast(condition, BOOL) if isinstance(condition, Tensor) else bool(condition)
+        return super().forward(ctx, truth, a, b)
+
+
+_WHERE = Where("where", condition=None, a="where(condition, g, 0)", b="where(condition, 0, g)")
+
+
+def _where_samples(rng: np.random.Generator) -> Iterator[Sample]:
+    for shapes in (((3, 7),) * 3, ((5, 1), (19,), ()), ((0, 3), (3,), (1, 1))):
+        yield Sample(booleans(rng, shapes[0]), NONZERO(rng, shapes[1]), NONZERO(rng, shapes[2]))
+    yield Sample(booleans(rng, (7,)), NONZERO(rng, (2, 7)), -1.5)
+    yield Sample(booleans(rng, (7,)), 3, integers(-9, 9)(rng, (7,)))
+
+
+@register(_where_samples, lambda torch, condition, a, b: torch.where(condition, a, b))
+def where(condition: Any, a: Any, b: Any) -> Value:
+    """`a` where the condition holds, else `b`."""
+    return apply(_WHERE, condition, a, b)
+
+
+_CLIP = Elementwise(
+    "clip",
+    x="clip_grad(g, x, low, high)",
+    low="clip_grad_low(g, x, low, high)",
+    high="clip_grad_high(g, x, low, high)",
+)
+_CLIP_BELOW = Elementwise(
+    "clip", "maximum(x, low)", x="clip_grad(g, x, low, inf)", low="clip_grad_low(g, x, low, inf)"
+)
+_CLIP_ABOVE = Elementwise(
+    "clip",
+    "minimum(x, high)",
+    x="clip_grad(g, x, -inf, high)",
+    high="clip_grad_high(g, x, -inf, high)",
+)
+
+
+def _clip_samples(rng: np.random.Generator) -> Iterator[Sample]:
+    x, low, high = fractions(0.1, 0.3), fractions(0.4, 0.6), fractions(0.7, 0.9)
+    yield Sample(x(rng, (3, 7)), -1.5, 0.75)
+    yield Sample(x(rng, (2, 19)), low(rng, (19,)), high(rng, (2, 1)))
+    yield Sample(x(rng, (3, 7)), min=low(rng, (7,)))
+    yield Sample(x(rng, (3, 7)), max=high(rng, (7,)))
+    yield Sample(x(rng, (0, 3)), -1.0, 1.0)
+    yield Sample(integers(-9, 9)(rng, (11,)), -2, 3)
+
+
+@register(
+    _clip_samples, lambda torch, *args, **bounds: torch.clip(*args, **bounds), differs=_KEEPS_NAN
+)
+def clip(x: Any, min: Any = None, max: Any = None) -> Value:
+    """`x`, held between the bounds. At a bound the gradient goes to `x`."""
+    if min is None and max is None:
+        raise GraphError("clip: give min, max or both")
+    if max is None:
+        return apply(_CLIP_BELOW, x, min)
+    return apply(_CLIP_ABOVE, x, max) if min is None else apply(_CLIP, x, min, max)
