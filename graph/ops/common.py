@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import numbers
 import operator
 from collections.abc import Sequence
 from functools import lru_cache
-from math import prod
+from math import inf, prod
 from typing import Any
 
 from graph.core.context import Context
@@ -34,6 +35,13 @@ def whole(given: Any, what: str) -> int:
         raise GraphError(f"{what} must be a whole number, not {given!r}") from None
 
 
+def number(given: Any, what: str, most: float = inf) -> float:
+    if not isinstance(given, numbers.Real) or not 0 <= float(given) <= most or given == inf:
+        bound = "finite" if most == inf else f"at most {most}"
+        raise GraphError(f"{what} must be a number, at least 0 and {bound}, not {given!r}")
+    return float(given)
+
+
 def axis_of(axis: Any, shape: Shape) -> int:
     """An axis counted from the front."""
     if not -len(shape) <= whole(axis, "an axis") < len(shape):
@@ -49,6 +57,11 @@ def axes_of(axis: Any, shape: Shape) -> tuple[int, ...]:
     if len(set(axes)) < len(axes):
         raise GraphError(f"axis {axis} names an axis twice")
     return tuple(axes)
+
+
+def flattened(ctx: Context, x: Tensor) -> Tensor:
+    """Contiguous, with one axis."""
+    return ctx.reshape(ctx.contiguous(x), (x.size,))
 
 
 def as_rows(ctx: Context, x: Tensor) -> Tensor:
@@ -73,7 +86,7 @@ def reduce(
     kind: int = SUM,
     divisor: float = 1.0,
 ) -> Tensor:
-    """Reduces a float tensor over sorted axes. `shape` is what is left, with any axes of size 1."""
+    """Reduces floats or int64 over sorted axes. `shape` is what is left, with any axes of 1."""
     order, sizes = _reduction_layout(x.shape, axes)
     out = ctx.empty((sizes[0], sizes[2]), x.dtype)
     ctx.launch("reduce", (out,), (ctx.reshape(x.permute(order), sizes),), (kind, float(divisor)))

@@ -1,0 +1,138 @@
+"""Fused multi-head attention. It saves two numbers a query, and never the scores."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from graph.core.context import Context
+from graph.core.leaves import apply
+from graph.core.op import Op
+from graph.core.registry import Sample, register
+from graph.core.value import Value
+from graph.engines.errors import GraphError
+from graph.engines.tensor import BOOL, Shape, Spec, Tensor
+from graph.ops.common import number, whole
+from graph.ops.dropouts import torch_dropout
+
+
+def _dense_rows(ctx: Context, x: Tensor) -> Tensor:
+    """The kernel takes any strides but the last, so slices of one projection need no copy."""
+    return x if x.strides[2] == 1 else ctx.contiguous(x)
+
+
+def _check_mask(mask: Tensor, scores: Shape) -> None:
+    if mask.dtype != BOOL:
+        raise GraphError(f"the mask must be bool, true where a key may be seen, not {mask.dtype}")
+    if mask.ndim > 4 or any(m not in (1, n) for m, n in zip(mask.shape[::-1], scores[::-1])):
+        raise GraphError(
+            f"a mask of shape {mask.shape} does not broadcast to "
+            f"(batch, heads, queries, keys) = {scores}"
+        )
+
+
+class Attention(Op):
+    name = "attention"
+    floats = (0, 1, 2)
+
+    def __init__(self, heads: int, causal: bool, dropout_p: float) -> None:
+        self.heads, self.causal = whole(heads, "attention: heads"), int(bool(causal))
+        if self.heads < 1:
+            raise GraphError(f"attention: heads must be at least 1, not {heads}")
+        self.p = number(dropout_p, "attention: dropout_p", most=1)
+        self.random = self.p > 0
+
+    def infer(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Spec:
+        shapes = f"q is {q.shape}, k is {k.shape} and v is {v.shape}"
+        if not q.ndim == k.ndim == v.ndim == 3:
+            raise GraphError(f"q, k and v must be (batch, time, heads * dim): {shapes}")
+        if q.shape[::2] != k.shape[::2]:
+            raise GraphError(f"q and k must have the same batch and width: {shapes}")
+        if k.shape[:2] != v.shape[:2]:
+            raise GraphError(f"k and v must have the same batch and time: {shapes}")
+        if any(x.shape[2] == 0 or x.shape[2] % self.heads for x in (q, v)):
+            raise GraphError(f"widths must be positive multiples of {self.heads} heads: {shapes}")
+        if mask:
+            _check_mask(mask, (q.shape[0], self.heads, q.shape[1], k.shape[1]))
+        return Spec((*q.shape[:2], v.shape[2]), q.dtype)
+
+    def forward(self, ctx: Context, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+        q, k, v = _dense_rows(ctx, q), _dense_rows(ctx, k), _dense_rows(ctx, v)
+        rows = q.shape[0], self.heads, q.shape[1]
+        mask = mask and mask.broadcast((*rows, k.shape[1]))
+        out, stats = ctx.output(), ctx.empty((*rows, 2), q.dtype)
+        self._launch(ctx, "attention", (out, stats), (q, k, v, mask))
+        ctx.save(q, k, v, stats, mask)
+        return out
+
+    def backward(self, ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grad = _dense_rows(ctx, grad)
+        grads = [ctx.empty(*spec) for spec in ctx.inputs[:3]]
+        self._launch(ctx, "attention_grad", grads, (grad, *ctx.saved))
+        return (*grads, None)
+
+    def _launch(self, ctx: Context, kernel: str, outs: Any, ins: Any) -> None:
+        key = ctx.key if self.random else None
+        ctx.launch(kernel, outs, (*ins, key), (self.heads, self.causal, self.p, ctx.stream))
+
+
+def _samples(rng: np.random.Generator) -> Iterator[Sample]:
+    def qkv(batch: int, queries: int, keys: int, width: int, v_width: int) -> list[np.ndarray]:
+        shapes = (queries, width), (keys, width), (keys, v_width)
+        return [rng.normal(size=(batch, *shape)) for shape in shapes]
+
+    yield Sample(*qkv(2, 5, 7, 6, 4), 2)
+    yield Sample(*qkv(1, 19, 19, 3, 3), 1, causal=True)
+    yield Sample(*qkv(2, 1, 9, 4, 4), 2, causal=True, mask=rng.random((2, 1, 1, 9)) < 0.7)
+    yield Sample(*qkv(1, 6, 4, 3, 6), 3, causal=True, mask=rng.random((6, 4)) < 0.7)
+    yield Sample(*qkv(2, 5, 6, 4, 2), 2, dropout_p=0.3)
+    yield Sample(*qkv(0, 3, 3, 4, 4), 2)
+
+
+def _twin(
+    torch: Any,
+    q: Any,
+    k: Any,
+    v: Any,
+    heads: int,
+    causal: bool = False,
+    mask: Any = None,
+    dropout_p: float = 0.0,
+) -> Any:
+    queries, keys = q.shape[1], k.shape[1]
+    q, k, v = (x.unflatten(2, (heads, x.shape[2] // heads)).transpose(1, 2) for x in (q, k, v))
+    seen = q.new_ones(queries, keys, dtype=bool).tril(keys - queries if causal else keys)
+    seen = seen if mask is None else seen & mask
+    attend = torch.nn.functional.scaled_dot_product_attention
+    if dropout_p:
+        identity = torch.eye(keys).to(q).expand(*k.shape[:2], keys, keys)
+        out = torch_dropout(torch, attend(q, k, identity, seen), dropout_p) @ v
+    else:
+        out = attend(q, k, v, seen)
+    return out.transpose(1, 2).flatten(2)
+
+
+@register(
+    _samples,
+    _twin,
+    tolerance="accumulating",
+    differs="Causal queries line up with the end of the keys, and a masked key has no effect even "
+    "when it holds NaN.",
+)
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    heads: int,
+    causal: bool = False,
+    mask: Any = None,
+    dropout_p: float = 0.0,
+) -> Value:
+    """softmax(q k^T / sqrt(dim)) v for each head, on (batch, time, heads * dim).
+
+    `mask` broadcasts to (batch, heads, queries, keys) and is true where a key may be seen. With
+    `causal`, the last query lines up with the last key. A query that sees no key gives 0.
+    """
+    return apply(Attention(heads, causal, dropout_p), q, k, v, mask, optional=(3,))

@@ -1,0 +1,58 @@
+"""Dropout. It saves no mask: backward draws the same one again."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from graph.core.context import Context
+from graph.core.leaves import apply
+from graph.core.op import Op
+from graph.core.registry import Sample, register
+from graph.core.value import Value
+from graph.engines.reference.dropout import factors
+from graph.engines.tensor import Spec, Tensor
+from graph.ops.common import number
+
+
+class Dropout(Op):
+    name = "dropout"
+    floats = (0,)
+
+    def __init__(self, p: float) -> None:
+        self.p = number(p, "dropout: p", most=1)
+        self.random = self.p > 0
+
+    def infer(self, x: Tensor) -> Spec:
+        return x.spec
+
+    def forward(self, ctx: Context, x: Tensor) -> Tensor:
+        if not (self.random and ctx.key):
+            return x
+        x, y = ctx.contiguous(x), ctx.output()
+        ctx.launch("dropout", (y,), (x, ctx.key), (self.p, ctx.stream))
+        return y
+
+    def backward(self, ctx: Context, grad: Tensor) -> tuple[Tensor]:
+        return (self.forward(ctx, grad),)
+
+
+def _samples(rng: np.random.Generator) -> Iterator[Sample]:
+    yield Sample(rng.normal(size=(3, 19)), 0.3)
+    yield Sample(rng.normal(size=5), 0.0)
+    yield Sample(rng.normal(size=5), 1.0)
+    yield Sample(rng.normal(size=(0, 3)), 0.5)
+
+
+def torch_dropout(torch: Any, x: Any, p: float) -> Any:
+    """Dropout in PyTorch, with the mask of the first random node in the first step from seed 0."""
+    return x * torch.from_numpy(factors(tuple(x.shape), np.array([0, 0]), p, 0)).to(x)
+
+
+@register(_samples, torch_dropout, differs="The mask comes from a generator of our own.")
+def dropout(x: Any, p: float = 0.5) -> Value:
+    """While the graph is training, zeroes each element with probability `p` and divides the others
+    by 1 - p. The mask follows from the builder's seed, the node and the step."""
+    return apply(Dropout(p), x)

@@ -1,0 +1,95 @@
+"""Normalisations of the last axis."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from graph.core.context import Context
+from graph.core.leaves import apply
+from graph.core.op import Op
+from graph.core.registry import Sample, register
+from graph.core.value import Value
+from graph.engines.errors import GraphError
+from graph.engines.tensor import Spec, Tensor
+from graph.ops.common import as_rows, number
+
+
+class LayerNorm(Op):
+    name, center = "layer_norm", 1
+    floats = (0, 1, 2)
+
+    def __init__(self, eps: float | None) -> None:
+        self.eps = eps
+
+    def infer(self, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Spec:
+        if not x.shape:
+            raise GraphError("it normalises the last axis, and x has shape ()")
+        for what, given in (("weight", weight), ("bias", bias)):
+            if given and given.shape != x.shape[-1:]:
+                raise GraphError(
+                    f"x has shape {x.shape}, so the {what} must have shape {x.shape[-1:]}, "
+                    f"not {given.shape}"
+                )
+        return x.spec
+
+    def forward(
+        self, ctx: Context, x: Tensor, weight: Tensor | None, bias: Tensor | None
+    ) -> Tensor:
+        x = as_rows(ctx, x)
+        weight, bias = weight and ctx.contiguous(weight), bias and ctx.contiguous(bias)
+        y, stats = ctx.empty(x.shape, x.dtype), ctx.empty((x.shape[0], 2), x.dtype)
+        eps = float(np.finfo(x.dtype).eps) if self.eps is None else self.eps
+        ctx.launch("norm", (y, stats), (x, weight, bias), (eps, self.center))
+        ctx.save(x, weight if ctx.needs[0] else None, stats)
+        return ctx.reshape(y, ctx.spec.shape)
+
+    def backward(self, ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, stats = ctx.saved
+        ins = as_rows(ctx, grad), x, weight, stats
+        dx, dweight, dbias = [
+            ctx.empty(shape, x.dtype) if needed else None
+            for needed, shape in zip(ctx.needs, (x.shape, x.shape[1:], x.shape[1:]))
+        ]
+        ctx.launch("norm_grad", (dx, dweight, dbias), ins, (self.center,))
+        return dx and ctx.reshape(dx, grad.shape), dweight, dbias
+
+
+class RmsNorm(LayerNorm):
+    name, center = "rms_norm", 0
+
+
+def _rms_samples(rng: np.random.Generator) -> Iterator[Sample]:
+    yield Sample(rng.normal(size=(2, 3, 19)), rng.normal(size=19))
+    yield Sample(rng.normal(size=(35, 5)), rng.normal(size=5), eps=0.1)
+    yield Sample(rng.normal(size=7), eps=1e-6)
+    yield Sample(rng.normal(size=(0, 3)), rng.normal(size=3))
+
+
+def _layer_samples(rng: np.random.Generator) -> Iterator[Sample]:
+    yield from _rms_samples(rng)
+    yield Sample(rng.normal(size=(2, 3, 11)), rng.normal(size=11), rng.normal(size=11))
+    yield Sample(rng.normal(size=(3, 8)), None, rng.normal(size=8))
+
+
+def _twin(function: str) -> Any:
+    def twin(torch: Any, x: Any, *args: Any, **options: Any) -> Any:
+        return getattr(torch.nn.functional, function)(x, x.shape[-1:], *args, **options)
+
+    return twin
+
+
+@register(_layer_samples, _twin("layer_norm"), tolerance="accumulating")
+def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Value:
+    """(x - mean) / sqrt(variance + eps) * weight + bias, over the last axis."""
+    return apply(LayerNorm(number(eps, "layer_norm: eps")), x, weight, bias, optional=(1, 2))
+
+
+@register(_rms_samples, _twin("rms_norm"), tolerance="accumulating")
+def rms_norm(x: Any, weight: Any = None, eps: float | None = None) -> Value:
+    """x / sqrt(mean(x * x) + eps) * weight, over the last axis. As in PyTorch, `eps` defaults to
+    the dtype's machine epsilon."""
+    op = RmsNorm(None if eps is None else number(eps, "rms_norm: eps"))
+    return apply(op, x, weight, None, optional=(1, 2))

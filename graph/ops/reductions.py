@@ -1,0 +1,195 @@
+"""Sums, means, extremes and variances over any axes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from graph.core.context import Context
+from graph.core.leaves import apply
+from graph.core.op import Op
+from graph.core.registry import Sample, register
+from graph.core.value import Value
+from graph.engines.errors import GraphError
+from graph.engines.tensor import BOOL, INT64, Shape, Spec, Tensor
+from graph.ops.common import MAX, MIN, axes_of, number, reduce
+
+Axis = int | Sequence[int] | None
+
+
+class Reduction(Op):
+    def __init__(self, axis: Axis, keepdims: bool) -> None:
+        self.axis = tuple(axis) if isinstance(axis, list) else axis
+        self.keepdims = bool(keepdims)
+
+    def layout(self, shape: Shape) -> tuple[tuple[int, ...], Shape, int]:
+        """The axes, the result's shape with them kept, and how many values make one result."""
+        axes = axes_of(self.axis, shape)
+        kept = tuple([1 if axis in axes else n for axis, n in enumerate(shape)])
+        return axes, kept, prod([shape[axis] for axis in axes])
+
+    def infer(self, x: Tensor) -> Spec:
+        axes, kept, _ = self.layout(x.shape)
+        left = tuple([n for axis, n in enumerate(x.shape) if axis not in axes])
+        return Spec(kept if self.keepdims else left, x.dtype)
+
+
+def _as_numbers(ctx: Context, x: Tensor) -> Tensor:
+    return ctx.cast(x, INT64) if x.dtype == BOOL else x
+
+
+class Sum(Reduction):
+    name = "sum"
+
+    def infer(self, x: Tensor) -> Spec:
+        return Spec(super().infer(x).shape, INT64 if x.dtype == BOOL else x.dtype)
+
+    def forward(self, ctx: Context, x: Tensor) -> Tensor:
+        return reduce(ctx, _as_numbers(ctx, x), axes_of(self.axis, x.shape), ctx.spec.shape)
+
+    def backward(self, ctx: Context, grad: Tensor) -> tuple[Tensor]:
+        shape = ctx.inputs[0].shape
+        return (ctx.reshape(grad, self.layout(shape)[1]).broadcast(shape),)
+
+
+class Mean(Reduction):
+    name = "mean"
+    floats = (0,)
+
+    def forward(self, ctx: Context, x: Tensor) -> Tensor:
+        axes, _, count = self.layout(x.shape)
+        return reduce(ctx, x, axes, ctx.spec.shape, divisor=count)
+
+    def backward(self, ctx: Context, grad: Tensor) -> tuple[Tensor]:
+        shape = ctx.inputs[0].shape
+        _, kept, count = self.layout(shape)
+        share = ctx.map("divide", ctx.output(), grad, count)
+        return (ctx.reshape(share, kept).broadcast(shape),)
+
+
+class Max(Reduction):
+    name, kind = "max", MAX
+
+    def infer(self, x: Tensor) -> Spec:
+        if self.layout(x.shape)[2] == 0:
+            raise GraphError(f"shape {x.shape} has no values along axis {self.axis}")
+        return super().infer(x)
+
+    def forward(self, ctx: Context, x: Tensor) -> Tensor:
+        axes, kept, _ = self.layout(x.shape)
+        extreme = reduce(ctx, _as_numbers(ctx, x), axes, kept, self.kind)
+        ctx.save(x, extreme)
+        return ctx.reshape(ctx.cast(extreme, x.dtype), ctx.spec.shape)
+
+    def backward(self, ctx: Context, grad: Tensor) -> tuple[Tensor]:
+        x, extreme = ctx.saved
+        axes, kept, _ = self.layout(x.shape)
+        ties = ctx.map("equal", ctx.empty(x.shape, x.dtype), x, extreme)
+        share = reduce(ctx, ties, axes, kept)
+        ctx.map("divide", share, ctx.reshape(grad, kept), share)
+        return (ctx.map("multiply", ties, ties, share),)
+
+
+class Min(Max):
+    name, kind = "min", MIN
+
+
+class Var(Reduction):
+    name = "var"
+    floats = (0,)
+
+    def __init__(self, axis: Axis, keepdims: bool, ddof: float) -> None:
+        super().__init__(axis, keepdims)
+        self.ddof = number(ddof, "var: ddof")
+
+    def freedom(self, count: int) -> float:
+        return count - self.ddof if count > self.ddof else 0.0
+
+    def forward(self, ctx: Context, x: Tensor) -> Tensor:
+        axes, kept, count = self.layout(x.shape)
+        center = reduce(ctx, x, axes, kept, divisor=count)
+        ctx.save(x, center)
+        squares = ctx.map("subtract", ctx.empty(x.shape, x.dtype), x, center)
+        ctx.map("multiply", squares, squares, squares)
+        return reduce(ctx, squares, axes, ctx.spec.shape, divisor=self.freedom(count))
+
+    def backward(self, ctx: Context, grad: Tensor) -> tuple[Tensor]:
+        x, center = ctx.saved
+        _, kept, count = self.layout(x.shape)
+        slope = ctx.map("divide", ctx.output(), grad, self.freedom(count) / 2)
+        dx = ctx.map("subtract", ctx.empty(x.shape, x.dtype), x, center)
+        return (ctx.map("multiply", dx, dx, ctx.reshape(slope, kept)),)
+
+
+def reduction_samples(rng: np.random.Generator) -> Iterator[Sample]:
+    yield Sample(rng.normal(size=(3, 5)))
+    yield Sample(rng.normal(size=(3, 67)), axis=-1)
+    yield Sample(rng.normal(size=(19, 11)), axis=0, keepdims=True)
+    yield Sample(rng.normal(size=(3, 2, 5, 2)), axis=(0, -2))
+    yield Sample(rng.normal(size=(2, 9, 3)), axis=1)
+    yield Sample(rng.normal(size=(0, 3)), axis=1)
+
+
+def reduction_twin(function: str, **fixed: Any) -> Any:
+    def twin(torch: Any, x: Any, axis: Axis = None, keepdims: bool = False) -> Any:
+        axes = tuple(range(x.ndim)) if axis is None else axis
+        return getattr(torch, function)(x, dim=axes, keepdim=keepdims, **fixed)
+
+    return twin
+
+
+def _sum_samples(rng: np.random.Generator) -> Iterator[Sample]:
+    yield from reduction_samples(rng)
+    yield Sample(rng.normal(size=(0, 3)), axis=0)
+    yield Sample(rng.normal(size=()))
+    yield Sample(rng.integers(2**58, size=(3, 5)), axis=0)
+    yield Sample(rng.random((3, 5)) < 0.5, axis=1)
+
+
+@register(_sum_samples, reduction_twin("sum"), tolerance="accumulating")
+def sum(x: Any, axis: Axis = None, keepdims: bool = False) -> Value:
+    """Integers and booleans sum to int64."""
+    return apply(Sum(axis, keepdims), x)
+
+
+@register(reduction_samples, reduction_twin("mean"), tolerance="accumulating")
+def mean(x: Any, axis: Axis = None, keepdims: bool = False) -> Value:
+    return apply(Mean(axis, keepdims), x)
+
+
+def _extreme_samples(rng: np.random.Generator) -> Iterator[Sample]:
+    yield from reduction_samples(rng)
+    yield Sample(rng.integers(-(2**62), 2**62, size=(3, 5)), axis=0)
+    yield Sample(rng.random((7, 2)) < 0.5, axis=1)
+
+
+@register(_extreme_samples, reduction_twin("amax"))
+def max(x: Any, axis: Axis = None, keepdims: bool = False) -> Value:
+    """Ties share the gradient evenly, and NaN propagates."""
+    return apply(Max(axis, keepdims), x)
+
+
+@register(_extreme_samples, reduction_twin("amin"))
+def min(x: Any, axis: Axis = None, keepdims: bool = False) -> Value:
+    """Ties share the gradient evenly, and NaN propagates."""
+    return apply(Min(axis, keepdims), x)
+
+
+def _var_samples(rng: np.random.Generator) -> Iterator[Sample]:
+    yield from reduction_samples(rng)
+    yield Sample(rng.normal(size=(3, 5)), axis=1, ddof=1)
+
+
+def _var_twin(torch: Any, x: Any, ddof: float = 0, **options: Any) -> Any:
+    if not x.numel():  # var would warn, though there is no result to be wrong
+        return reduction_twin("sum")(torch, x, **options)
+    return reduction_twin("var", correction=ddof)(torch, x, **options)
+
+
+@register(_var_samples, _var_twin, tolerance="accumulating")
+def var(x: Any, axis: Axis = None, keepdims: bool = False, *, ddof: float = 0) -> Value:
+    """The squared deviations from the mean, summed and divided by their number less `ddof`."""
+    return apply(Var(axis, keepdims, ddof), x)
