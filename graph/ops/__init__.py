@@ -30,6 +30,8 @@ from graph.ops.dropouts import dropout as dropout
 from graph.ops.embeddings import embedding as embedding
 from graph.ops.likelihoods import cross_entropy as cross_entropy
 from graph.ops.likelihoods import selected_log_prob as selected_log_prob
+from graph.ops.matmul import linear as linear
+from graph.ops.matmul import matmul as matmul
 from graph.ops.norms import layer_norm as layer_norm
 from graph.ops.norms import rms_norm as rms_norm
 from graph.ops.powers import cbrt as cbrt

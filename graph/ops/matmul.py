@@ -1,0 +1,173 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from graph.core.context import Context
+from graph.core.leaves import apply
+from graph.core.op import Op
+from graph.core.registry import Sample, register
+from graph.core.value import Value
+from graph.engines.errors import GraphError
+from graph.engines.program import single
+from graph.engines.tensor import FLOAT32, FLOAT64, Spec, Tensor
+from graph.ops.common import broadcast_shapes, reduce, unbroadcast
+
+_ADD_BIAS = {dtype: (single("add", dtype, (None, None)),) for dtype in (FLOAT32, FLOAT64)}
+
+
+def _folded(ctx: Context, x: Tensor) -> Tensor:
+    """As (rows, last axis). One tall product is faster than a batch of short ones."""
+    shape = x.shape
+    return x if len(shape) == 2 else ctx.reshape(x, (prod(shape[:-1]), shape[-1]))
+
+
+def _product(ctx: Context, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    left, right = a.shape, b.shape
+    batch = broadcast_shapes(left[:-2], right[:-2]) if len(left) + len(right) > 4 else ()
+    out = ctx.empty((*batch, left[-2], right[-1]), a.dtype)
+    if bias is None:
+        ctx.launch("matmul", (out,), (a, b), (None,))
+    else:
+        ctx.launch("matmul", (out,), (a, b, bias), _ADD_BIAS[a.dtype])
+    return out
+
+
+def _is_transposed(x: Tensor) -> bool:
+    return x.strides[-2] == 1 and x.strides[-1] > 1
+
+
+def _gradient(ctx: Context, a: Tensor, b: Tensor, transposed: bool) -> Tensor:
+    """`a @ b`, laid out like the operand that it is for. The gradient of `w` in `x @ w.T` then
+    arrives contiguous, with no copy. Either layout has the same bits."""
+    if transposed:
+        return _product(ctx, b.swapped(), a.swapped()).swapped()
+    return _product(ctx, a, b)
+
+
+class Matmul(Op):
+    name = "matmul"
+    floats = (0, 1)
+
+    def infer(self, a: Tensor, b: Tensor) -> Spec:
+        if not a.ndim or not b.ndim:
+            raise GraphError(f"it takes arrays with at least one axis, not {a.shape} and {b.shape}")
+        inner = b.shape[-2:][0]
+        if a.shape[-1] != inner:
+            raise GraphError(
+                f"cannot multiply shapes {a.shape} and {b.shape}: "
+                f"their inner sizes are {a.shape[-1]} and {inner}"
+            )
+        try:
+            batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        except GraphError:
+            raise GraphError(
+                f"the leading axes of shapes {a.shape} and {b.shape} do not broadcast"
+            ) from None
+        columns = b.shape[-1:] if b.ndim > 1 else ()
+        return Spec((*batch, *a.shape[-2:-1], *columns), a.dtype)
+
+    def forward(self, ctx: Context, a: Tensor, b: Tensor) -> Tensor:
+        if b.ndim == 1:
+            b = ctx.reshape(b, (*b.shape, 1))
+        if a.ndim == 1 or b.ndim == 2:
+            a = _folded(ctx, a)
+        out = _product(ctx, a, b)
+        needs_a, needs_b = ctx.needs
+        if needs_a or needs_b:
+            layouts = (a.shape, _is_transposed(a)), (b.shape, _is_transposed(b))
+            ctx.save(a if needs_b else None, b if needs_a else None, out.shape, layouts)
+        return ctx.reshape(out, ctx.spec.shape)
+
+    def backward(self, ctx: Context, grad: Tensor) -> list[Tensor | None]:
+        a, b, out_shape, layouts = ctx.saved
+        grad = ctx.reshape(grad, out_shape)
+        grads: list[Tensor | None] = [None, None]
+        for side in (1, 0):  # as in Linear, the activation's gradient comes last
+            if ctx.needs[side]:
+                shape, transposed = layouts[side]
+                left, right = (a.swapped(), grad) if side else (grad, b.swapped())
+                whole = unbroadcast(ctx, _gradient(ctx, left, right, transposed), shape)
+                grads[side] = ctx.reshape(whole, ctx.inputs[side].shape)
+        return grads
+
+
+def _matmul_samples(rng: np.random.Generator) -> Iterator[Sample]:
+    for left, right in [
+        ((7, 5), (5, 19)),
+        ((2, 3, 5), (5, 4)),
+        ((3, 5), (2, 5, 4)),
+        ((2, 1, 3, 4), (3, 4, 2)),
+        ((5,), (5,)),
+        ((5,), (5, 3)),
+        ((5,), (2, 5, 3)),
+        ((2, 3, 5), (5,)),
+        ((3, 0), (0, 4)),
+        ((2, 0, 3), (3, 4)),
+        ((0, 2, 3), (1, 3, 4)),
+    ]:
+        yield Sample(rng.normal(size=left), rng.normal(size=right))
+
+
+@register(_matmul_samples, lambda torch, a, b: a @ b, tolerance="accumulating")
+def matmul(a: Any, b: Any) -> Value:
+    """`a @ b` by NumPy's rules: leading axes broadcast, and a 1-D operand is a vector. It computes
+    in floats."""
+    return apply(Matmul(), a, b)
+
+
+class Linear(Op):
+    name = "linear"
+    floats = (0, 1, 2)
+
+    def infer(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Spec:
+        if weight.ndim != 2:
+            raise GraphError(f"the weight must have shape (out, in), not {weight.shape}")
+        outputs, inputs = weight.shape
+        if x.shape[-1:] != (inputs,):
+            raise GraphError(
+                f"an input of shape {x.shape} must end in {inputs} "
+                f"to fit a weight of shape (out, in) = {weight.shape}"
+            )
+        if bias is not None and bias.shape != (outputs,):
+            raise GraphError(f"the bias must have shape {(outputs,)}, not {bias.shape}")
+        return Spec((*x.shape[:-1], outputs), x.dtype)
+
+    def forward(self, ctx: Context, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        x = _folded(ctx, x)
+        needs_x, needs_weight, _ = ctx.needs
+        ctx.save(x if needs_weight else None, weight if needs_x else None)
+        return ctx.reshape(_product(ctx, x, weight.swapped(), bias), ctx.spec.shape)
+
+    def backward(self, ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved
+        needs_x, needs_weight, needs_bias = ctx.needs
+        grad = _folded(ctx, grad)
+        dbias = reduce(ctx, grad, (0,), grad.shape[1:]) if needs_bias else None
+        dweight = _product(ctx, grad.swapped(), x) if needs_weight else None
+        # Last, so that x can go before dx is made, and dx is in cache for the node that reads it.
+        dx = ctx.reshape(_product(ctx, grad, weight), ctx.inputs[0].shape) if needs_x else None
+        return dx, dweight, dbias
+
+
+def _linear_samples(rng: np.random.Generator) -> Iterator[Sample]:
+    for leading, inputs, outputs in [((7,), 5, 19), ((2, 3), 4, 1), ((), 5, 3), ((0,), 3, 2)]:
+        x, weight = rng.normal(size=(*leading, inputs)), rng.normal(size=(outputs, inputs))
+        yield Sample(x, weight, rng.normal(size=outputs))
+    yield Sample(rng.normal(size=(2, 3, 5)), rng.normal(size=(4, 5)))
+    yield Sample(rng.normal(size=(3, 0)), rng.normal(size=(2, 0)), rng.normal(size=2))
+
+
+@register(
+    _linear_samples,
+    lambda torch, *operands: torch.nn.functional.linear(*operands),
+    tolerance="accumulating",
+)
+def linear(x: Any, weight: Any, bias: Any = None) -> Value:
+    """`x @ weight.T + bias`, for a weight of shape (out, in)."""
+    return apply(Linear(), x, weight, bias, optional=(2,))
