@@ -9,12 +9,15 @@ import functools
 import json
 import os
 import shlex
+import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 
 import numpy as np
 from allocator_trace import record
@@ -25,6 +28,7 @@ from arena import Arena, format_size
 HERE = Path(__file__).resolve().parent
 RIVALS = {"mimalloc": "mimalloc", "jemalloc": "jemalloc", "tcmalloc": "tcmalloc_minimal"}
 LOOP_NAMES = [f"{batch}x{width}" for batch, width in LOOPS]
+TURN_SECONDS, MIN_ROUNDS = 0.02, 5
 Results = dict[str, dict[str, float]]  # by allocator, then by quantity
 
 
@@ -38,9 +42,12 @@ def preloads() -> dict[str, str]:
     return {"default": "", **found, "arena": ""}
 
 
+def environment(allocator: str) -> dict[str, str]:
+    return {**os.environ, "LD_PRELOAD": preloads()[allocator]}
+
+
 def run(command: Sequence[object], allocator: str) -> str:
-    environment = {**os.environ, "LD_PRELOAD": preloads()[allocator]}
-    return subprocess.check_output(list(map(str, command)), env=environment, text=True)
+    return subprocess.check_output(list(map(str, command)), env=environment(allocator), text=True)
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
@@ -49,19 +56,47 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]
         print("| " + " | ".join(row) + " |", flush=True)
 
 
-def race(workload: str, allocators: Iterable[str], seconds: float, rounds: int) -> Results:
-    """The median step of each allocator's best process. They take turns, so drift hits all."""
-    results: Results = {}
-    for allocator in list(allocators) * rounds:
-        command = [sys.executable, HERE / "allocator_workloads.py", workload, allocator, seconds]
-        result = json.loads(run(command, allocator))
-        if allocator not in results or result["seconds"] < results[allocator]["seconds"]:
-            results[allocator] = result
-    return results
+@contextmanager
+def start_worker(workload: str, allocator: str) -> Iterator[subprocess.Popen]:
+    command = [sys.executable, str(HERE / "allocator_workloads.py"), workload, allocator]
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, env=environment(allocator)) as worker:
+        try:
+            yield worker
+        finally:
+            worker.kill()
 
 
-def speedup(results: Results, allocator: str) -> float:
-    return results["default"]["seconds"] / results[allocator]["seconds"]
+def give_turn(worker: subprocess.Popen) -> dict[str, float]:
+    """A worker is stopped between its turns, or its idle BLAS threads would spin through others'."""
+    assert worker.stdin and worker.stdout
+    worker.send_signal(signal.SIGCONT)
+    worker.stdin.write(f"{TURN_SECONDS}\n".encode())
+    worker.stdin.flush()
+    answer = worker.stdout.readline()
+    if not answer:
+        sys.exit(f"{worker.args!r} failed")
+    worker.send_signal(signal.SIGSTOP)
+    return json.loads(answer)
+
+
+def race(workload: str, allocators: Sequence[str], seconds: float) -> Results:
+    """The allocators take short turns, so that a change in the machine's speed hits them alike."""
+    rounds: list[Results] = []
+    with ExitStack() as stack:
+        workers = {a: stack.enter_context(start_worker(workload, a)) for a in allocators}
+        for worker in workers.values():
+            give_turn(worker)  # to warm up
+        deadline = time.monotonic() + seconds
+        while len(rounds) < MIN_ROUNDS or time.monotonic() < deadline:
+            rounds.append({a: give_turn(worker) for a, worker in workers.items()})
+    for turns in rounds:
+        for turn in turns.values():
+            turn["speedup"] = turns["default"]["seconds"] / turn["seconds"]
+    return {
+        a: {quantity: median(turns[a][quantity] for turns in rounds) for quantity in rounds[0][a]}
+        for a in allocators
+    }
 
 
 def race_row(name: str, results: Results) -> list[str]:
@@ -69,7 +104,7 @@ def race_row(name: str, results: Results) -> list[str]:
     return [
         name,
         f"{1000 * default['seconds']:.2f}",
-        *(f"{speedup(results, allocator):.2f}x" for allocator in list(results)[1:]),
+        *(f"{results[allocator]['speedup']:.2f}x" for allocator in list(results)[1:]),
         f"{default['faults']:,.0f} / {arena['faults']:,.0f}",
         f"{arena['footprint']:.2f}",
     ]
@@ -81,20 +116,18 @@ def race_header(allocators: Sequence[str]) -> list[str]:
 
 def numpy_section(options: argparse.Namespace) -> None:
     allocators = list(preloads())
-    races = {
-        name: race(name, allocators, options.seconds, options.rounds) for name in options.loops
-    }
+    races = {name: race(name, allocators, options.seconds) for name in options.loops}
     rows = [race_row(name, results) for name, results in races.items()]
     for title, names in (("three larger loops", LOOP_NAMES[1:]), ("all", list(races))):
         if set(names) <= set(races):
-            means = [geometric_mean(speedup(races[n], a) for n in names) for a in allocators[1:]]
+            means = [geometric_mean(races[n][a]["speedup"] for n in names) for a in allocators[1:]]
             rows.append([f"geometric mean, {title}", "", *(f"{m:.2f}x" for m in means), "", ""])
     print_table("NumPy: speed over the default allocator", race_header(allocators), rows)
 
 
 def torch_section(options: argparse.Namespace) -> None:
     allocators = ["default", "tcmalloc", "arena"]
-    row = race_row("GPT step", race("torch", allocators, 4 * options.seconds, options.rounds))
+    row = race_row("GPT step", race("torch", allocators, options.seconds))
     print_table("PyTorch: speed over the default allocator", race_header(allocators), [row])
 
 
@@ -171,8 +204,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
     parser.add_argument("--loops", nargs="+", choices=loops, default=loops, help="NumPy loops")
-    parser.add_argument("--seconds", type=float, default=0.25, help="timed in each process")
-    parser.add_argument("--rounds", type=int, default=2, help="processes for each allocator")
+    parser.add_argument("--seconds", type=float, default=5, help="of timing for each loop")
+    parser.add_argument("--rounds", type=int, default=2, help="of the C section")
     parser.add_argument("--steps", type=int, default=10_000, help="of the footprint section")
     options = parser.parse_args()
     if options.rounds < 1 or options.steps < 10:

@@ -1,5 +1,8 @@
-"""The loops that allocator.py times. Each runs in a process of its own, so that a rival can be
-preloaded: allocator_workloads.py WORKLOAD (arena|default) SECONDS prints one line of JSON."""
+"""The loops that allocator.py times, each in its own process so that a rival can be preloaded.
+
+allocator_workloads.py WORKLOAD ALLOCATOR reads lines of seconds, runs the loop for that long, and
+answers each with a line of JSON.
+"""
 
 import json
 import resource
@@ -7,7 +10,6 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -62,23 +64,28 @@ def page_faults() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
 
 
-def measure(workload: str, arena: Arena | None, seconds: float) -> dict[str, float]:
-    with arena.use("torch" if workload == "torch" else "numpy") if arena else nullcontext():
-        step = WORKLOADS[workload]()
+def take_turn(step: Step, seconds: float) -> dict[str, float]:
+    times: list[float] = []
+    faults, deadline = page_faults(), time.perf_counter() + seconds
+    while not times or time.perf_counter() < deadline:
+        start = time.perf_counter()
         step()
-        step()
-        times: list[float] = []
-        faults, deadline = page_faults(), time.perf_counter() + seconds
-        while len(times) < 3 or time.perf_counter() < deadline:
-            start = time.perf_counter()
-            step()
-            times.append(time.perf_counter() - start)
-    result = {"seconds": statistics.median(times), "faults": (page_faults() - faults) / len(times)}
+        times.append(time.perf_counter() - start)
+    return {"seconds": statistics.median(times), "faults": (page_faults() - faults) / len(times)}
+
+
+def main(workload: str, allocator: str) -> None:
+    arena = Arena() if allocator == "arena" else None
     if arena:
-        result["footprint"] = arena.stats().high_water / arena.stats().live_high_water
-    return result
+        arena.install("torch" if workload == "torch" else "numpy")
+    step = WORKLOADS[workload]()
+    step()
+    for line in sys.stdin:
+        result = take_turn(step, float(line))
+        if arena:
+            result["footprint"] = arena.stats().high_water / arena.stats().live_high_water
+        print(json.dumps(result), flush=True)
 
 
 if __name__ == "__main__":
-    name, allocator, duration = sys.argv[1:]
-    print(json.dumps(measure(name, Arena() if allocator == "arena" else None, float(duration))))
+    main(*sys.argv[1:])

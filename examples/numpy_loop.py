@@ -55,12 +55,11 @@ class Model:
 
     def adam(self, grads: list[np.ndarray], lr: float = 1e-3) -> None:
         self.steps += 1
-        for i, grad in enumerate(grads):
-            self.means[i] = 0.9 * self.means[i] + 0.1 * grad
-            self.variances[i] = 0.999 * self.variances[i] + 0.001 * grad * grad
-            mean = self.means[i] / (1 - 0.9**self.steps)
-            variance = self.variances[i] / (1 - 0.999**self.steps)
-            self.params[i] = self.params[i] - lr * mean / (np.sqrt(variance) + 1e-8)
+        for param, grad, mean, variance in zip(self.params, grads, self.means, self.variances):
+            mean += 0.1 * (grad - mean)
+            variance += 0.001 * (grad * grad - variance)
+            scale = np.sqrt(variance / (1 - 0.999**self.steps)) + 1e-8
+            param -= lr * mean / (1 - 0.9**self.steps) / scale
 
 
 def make_batch(batch: int, width: int) -> tuple[np.ndarray, np.ndarray]:
