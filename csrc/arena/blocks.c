@@ -183,26 +183,30 @@ static NOINLINE void *adopt_locked(pa_arena *a, size_t nbytes, unsigned options)
     return alloc_locked(a, nbytes, PA_ADOPTED | options, 0, &block) == PA_OK ? block.ptr : NULL;
 }
 
-void *pa_malloc(pa_arena *a, size_t nbytes) {
+static inline void *adopt(pa_arena *a, size_t nbytes, unsigned options) {
     size_t units = ((nbytes - 1) >> a->shift) + 1;
     lock_take(&a->lock);
     uint32_t slot = units < CACHE_SIZES ? a->cache[units] : 0;
-    if (UNLIKELY(!slot)) return adopt_locked(a, nbytes, 0);
+    if (UNLIKELY(!slot)) return adopt_locked(a, nbytes, options);
 
     span *s = &a->spans[slot];
-    char *start = a->base + s->offset;
+    size_t offset = s->offset, size = s->size;
     a->cache[units] = s->next;
     give_birth(a, s, PA_ADOPTED, 0);
-    track_request(a, start, nbytes, s->size);
     lock_leave(&a->lock);
-    return start;
+    if (options & PA_ZEROED) pa_fill(a, offset, size, 0);
+    track_request(a, a->base + offset, nbytes, size);
+    return a->base + offset;
+}
+
+void *pa_malloc(pa_arena *a, size_t nbytes) {
+    return adopt(a, nbytes, 0);
 }
 
 void *pa_calloc(pa_arena *a, size_t count, size_t size) {
     size_t nbytes;
     if (__builtin_mul_overflow(count, size, &nbytes)) nbytes = SIZE_MAX;
-    lock_take(&a->lock);
-    return adopt_locked(a, nbytes, PA_ZEROED);
+    return adopt(a, nbytes, PA_ZEROED);
 }
 
 void pa_mfree(pa_arena *a, void *ptr) {
