@@ -68,7 +68,7 @@ def start_worker(workload: str, allocator: str) -> Iterator[subprocess.Popen]:
 
 
 def give_turn(worker: subprocess.Popen) -> dict[str, float]:
-    """A worker is stopped between its turns, or its idle BLAS threads would spin through others'."""
+    """A worker is stopped between turns, or its idle BLAS threads would spin through others'."""
     assert worker.stdin and worker.stdout
     worker.send_signal(signal.SIGCONT)
     worker.stdin.write(f"{TURN_SECONDS}\n".encode())

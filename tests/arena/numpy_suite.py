@@ -22,9 +22,6 @@ QUICK = [
 ]
 FULL = [*QUICK, "numpy._core.tests.test_multiarray", "numpy.linalg"]
 
-#: Tests that may fail on the arena alone, and why.
-EXPLAINED = {}
-
 
 def outcomes(launcher, selection):
     """Each test's outcome by name, and the last line of stderr."""
@@ -66,13 +63,12 @@ def main():
     if not re.match(r"arena: [1-9]", summary):
         sys.exit("the tests did not allocate in the arena")
 
-    unexplained = 0
-    for name in sorted(expected.keys() | actual.keys()):
-        if expected.get(name) != actual.get(name):
-            reason = next((why for test, why in EXPLAINED.items() if test in name), None)
-            unexplained += reason is None
-            print(f"{name}: {expected.get(name)} -> {actual.get(name)}: {reason or 'UNEXPLAINED'}")
-    sys.exit(f"{unexplained} differences have no explanation" if unexplained else 0)
+    different = [name for name in expected | actual if expected.get(name) != actual.get(name)]
+    for name in different:
+        print(f"{name}: {expected.get(name)} on NumPy's allocator, {actual.get(name)} on the arena")
+    if different or "passed" not in actual.values():
+        sys.exit(f"{len(different)} of {len(actual)} results differ")
+    print("Every result is the same.")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """One conformance suite for every library that can allocate in an arena."""
 
+import contextlib
 import gc
 import threading
 from collections.abc import Callable
@@ -112,6 +113,20 @@ def test_past_the_cap_the_loop_goes_on(lib, a):
     assert caught.value.request == 4 << 20
     with a.use(lib.name):
         assert a.owns(lib.empty(1 << 10))
+
+
+def test_a_failed_step_lets_go_of_its_arrays_with_no_collection(lib, a):
+    def step():
+        held = lib.empty(1 << 17)
+        return held, lib.empty(1 << 18)
+
+    gc.disable()
+    try:
+        with contextlib.suppress(ArenaExhausted), a.use(lib.name):
+            step()
+        assert (a.stats().allocs, a.stats().live_bytes) == (1, 0)
+    finally:
+        gc.enable()
 
 
 def test_other_memory_errors_pass_through(lib, a):
