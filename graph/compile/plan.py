@@ -70,6 +70,9 @@ class Plan:
         """How many launches repeat an earlier one, to save memory."""
         return sum(it.repeat for it in self.trace.instructions)
 
+    def fits(self, budget: int) -> bool:
+        return self.lower_bound <= budget and self.peak_bytes <= budget  # placing takes longer
+
     def __repr__(self) -> str:
         return (
             f"<Plan: {len(self.trace.instructions)} launches ({self.recomputed} recomputed), "
@@ -101,26 +104,37 @@ def make_plan(trace: Trace, engine: Engine, budget: int | None) -> Plan:
 
 
 def _fit(trace: Trace, plan: Plan, engine: Engine, budget: int) -> Plan:
-    """Lowers the highest point of the memory profile, again and again."""
-    smallest, stalled = plan, 0
-    while (needs := plan.lower_bound if plan.lower_bound > budget else plan.peak_bytes) > budget:
-        code = plan.trace.instructions
+    """Lowers the highest point of the memory profile, again and again.
+
+    The path does not depend on the budget, which only chooses where to leave it. So the peak that a
+    failure reports is a budget that works.
+    """
+    tried, stalled, lowest = [], 0, plan.lower_bound
+    while not plan.fits(budget):
+        tried.append(plan)
+        code, stride = plan.trace.instructions, plan.lower_bound // 8
         if not code or stalled == _PATIENCE:
-            break
+            raise _no_fit(tried, budget)
         cut = Cut(trace, code[min(int(plan.live_bytes.argmax()), len(code) - 1)].origin)
-        if not (dropped := cut.best(needs - budget)):
-            break
+        if 0 < (excess := plan.lower_bound - budget) < stride:  # a shorter last stride may do
+            closer = Plan(cut.without(cut.best(excess, excess)), engine)
+            if closer.fits(budget):
+                return closer
+        if not (dropped := cut.best(stride // 4 + 1, plan.lower_bound)):
+            raise _no_fit(tried, budget)
         trace = cut.without(dropped)
         plan = Plan(trace, engine)
-        stalled += 1
-        if plan.lower_bound < smallest.lower_bound:
-            smallest, stalled = plan, 0
-    else:
-        return plan
-    if smallest.peak_bytes <= budget:
-        return smallest
-    raise GraphError(
+        stalled = 0 if plan.lower_bound < lowest else stalled + 1
+        lowest = min(lowest, plan.lower_bound)
+    return plan
+
+
+def _no_fit(tried: list[Plan], budget: int) -> GraphError:
+    least = tried[0].peak_bytes
+    for plan in sorted(tried, key=lambda plan: plan.lower_bound):
+        least = plan.peak_bytes if plan.fits(least) else least
+    return GraphError(
         f"no plan fits memory_budget={format_size(budget)}: the smallest peak found is "
-        f"{format_size(smallest.peak_bytes)} ({smallest.peak_bytes} bytes). Raise the budget, "
-        "or use a smaller batch with accumulate"
+        f"{format_size(least)} ({least} bytes). Raise the budget, or use a smaller batch with "
+        "accumulate"
     )

@@ -56,21 +56,21 @@ class Cut:
                 dropped.add(buffer)
         return dropped
 
-    def best(self, excess: int) -> set[Buffer]:
-        """The values that save most for their time: a few, as each changes the others' cost."""
+    def best(self, wanted: int, useful: int) -> set[Buffer]:
+        """About `wanted` bytes of the values that save most for their time, where saving more than
+        `useful` counts for nothing. Ask for little: each value changes the others' cost."""
         offers = []
         for buffer, writer, when in self._idle():
             cost, held = self._recipe(writer, when)
             if (saved := buffer.footprint - held) > 0 and cost < float("inf"):
-                offers.append((cost / min(saved, excess), when, saved, buffer))
+                offers.append((cost / min(saved, useful), when, saved, buffer))
         offers.sort(key=lambda offer: (offer[0], -offer[1]))
         dropped: set[Buffer] = set()
-        left = excess / 4
         for rate, _, saved, buffer in offers:
-            if left <= 0 or rate > 2 * offers[0][0]:
+            if wanted <= 0 or rate > 2 * offers[0][0]:
                 break
             dropped.add(buffer)
-            left -= saved
+            wanted -= saved
         return dropped
 
     def _recipe(self, writer: Instruction, when: int) -> tuple[float, int]:
