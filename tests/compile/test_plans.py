@@ -1,0 +1,142 @@
+"""Plans: their memory, their cache, the budget and the profile."""
+
+import numpy as np
+import pytest
+from support.models import (
+    Cube,
+    assert_same_bits,
+    builder,
+    rows,
+    tiny_gpt,
+    tiny_mlp,
+    tokens,
+    weights,
+)
+from support.plans import assert_sound
+
+from arena import ArenaExhausted
+from graph import GraphError, Parameter, ops, optim
+from graph.compile import placement
+from graph.compile.step import MAX_PLANS
+
+
+def trained(g, batch, **options):
+    step = g.compile(optim.AdamW(g.parameters()), **options)
+    return step, [step(**batch), step(**batch), *weights(g)]
+
+
+def test_a_gpt_plan_is_sound_and_the_check_can_fail():
+    plan = trained(tiny_gpt(), tokens(0))[0].plan
+    assert_sound(plan)
+    plan.offsets.update(dict.fromkeys(plan.offsets, 0))
+    with pytest.raises(AssertionError, match="overlap"):
+        assert_sound(plan)
+
+
+@pytest.mark.parametrize("count", [50, 5000])
+def test_placement_never_overlaps(count):
+    rng = np.random.default_rng(count)
+    sizes, firsts = 64 * rng.integers(0, 50, count), rng.integers(0, 200, count)
+    lasts = firsts + rng.integers(0, 30, count)
+    offsets = placement.place(sizes, firsts, lasts)
+    for moment in range(230):
+        live = np.flatnonzero((firsts <= moment) & (moment <= lasts) & (sizes > 0))
+        live = live[np.argsort(offsets[live])]
+        assert ((offsets + sizes)[live[:-1]] <= offsets[live[1:]]).all()
+
+
+def test_chains_fuse_and_slices_are_views():
+    b, w = builder(), Parameter(np.ones((6, 4), "float32"))
+    x = b.input("x")
+    step = b.build(ops.tanh(ops.linear(x[:, 1:], w, w[:, 0]) * 2 + 1)).compile()
+    step(np.ones((3, 5), "float32"))
+    assert [it.kernel for it in step.plan.trace.instructions] == ["matmul"]
+
+
+def test_a_replay_allocates_nothing_in_the_arena():
+    g = tiny_gpt(dropout=0.1)
+    step, _ = trained(g, tokens(0))
+    before = g.arena.stats()
+    step(**tokens(1))
+    assert g.arena.stats().allocs == before.allocs
+    assert before.high_water == step.plan.peak_bytes
+
+
+def test_many_shapes_share_one_workspace_and_a_bounded_cache():
+    g = tiny_mlp()
+    step = g.compile(optim.SGD(g.parameters()))
+    peaks = []
+    for batch in [*range(1, 2 * MAX_PLANS), 3]:
+        step(**rows(0, batch))
+        peaks.append(step.plan.peak_bytes)
+    assert len(step._entries) == MAX_PLANS
+    assert g.arena.stats().high_water == g.arena.stats().live_bytes == max(peaks) > peaks[-1]
+    del step
+    assert g.arena.stats().live_bytes == 0
+
+
+def test_a_step_that_does_not_fit_its_arena_can_go_on_with_a_smaller_batch():
+    b = builder(capacity="64KiB")
+    step = b.build(b.input("x") + 1).compile()
+    assert step(np.ones(2)).tolist() == [2, 2]
+    with pytest.raises(ArenaExhausted):
+        step(np.ones(1 << 16))
+    assert step(np.ones(2)).tolist() == [2, 2]
+
+
+def test_an_output_that_is_a_parameter_is_read_before_the_update():
+    w = Parameter(np.ones(2))
+    step = builder().build(ops.sum(w), w).compile(optim.SGD([w], lr=1.0))
+    assert [step()[1].tolist() for _ in range(3)] == [[1, 1], [0, 0], [-1, -1]]
+
+
+def test_a_wrong_infer_is_caught():
+    wrong = type("Wrong", (Cube,), {"infer": lambda self, x: (x.shape, "float64")})
+    with pytest.raises(GraphError, match=r"Wrong.*infer promised"):
+        tiny_mlp(wrong).compile()(**rows(0))
+
+
+def test_a_budget_holds_with_the_same_bits():
+    def run(budget):
+        g = tiny_gpt(layers=4, context=64, dropout=0.1)
+        return trained(g, tokens(0, batch=16, time=64), memory_budget=budget)
+
+    free, expected = run(None)
+    repeats = [free.plan.recomputed]
+    for share in (0.8, 0.6, 0.45):
+        step, results = run(int(share * free.plan.peak_bytes))
+        assert step.plan.peak_bytes <= share * free.plan.peak_bytes
+        assert_sound(step.plan)
+        assert_same_bits(results, expected)
+        repeats.append(step.plan.recomputed)
+    assert repeats == sorted(set(repeats))
+    with pytest.raises(GraphError, match="smallest peak"):
+        run("10 KiB")
+
+
+def test_a_large_step_recomputes_cheap_values_with_the_same_bits():
+    batch = tokens(0, batch=64, time=64)
+    g, plain = (tiny_gpt(width=48, context=64) for _ in range(2))
+    step = g.compile(backward=True)
+    assert_same_bits(step(**batch), plain.forward(**batch))
+    plain.backward()
+    assert_same_bits([p.grad for p in g.parameters()], [p.grad for p in plain.parameters()])
+    assert {it.kernel for it in step.plan.trace.instructions if it.repeat} == {"map", "norm"}
+
+
+@pytest.mark.parametrize("options", [{}, {"accumulate": 2}])
+def test_profile_times_every_launch_and_changes_nothing(options):
+    results = []
+    for profiled in (False, True):
+        g = tiny_gpt(dropout=0.1)
+        step = g.compile(optim.AdamW(g.parameters()), **options)
+        step(**tokens(0))
+        if profiled:
+            profile = step.profile(**tokens(1), repeat=2)
+            assert len(profile.rows) == len(step.plan.trace.instructions)
+        results.append([step(**tokens(2)), step(**tokens(3)), *weights(g)])
+    assert_same_bits(*results)
+    qkv = next(row for row in profile.rows if row.kernel == "matmul")
+    assert (qkv.flops, qkv.phase) == (2 * 27 * 72 * 24, "forward")
+    assert qkv.gflops > 0
+    assert "adamw" in str(profile)
