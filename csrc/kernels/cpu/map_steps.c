@@ -3,13 +3,15 @@
 #include "shared/formula_parts.h"
 #include "shared/integer_parts.h"
 
-/* A formula that calls libm or divides integers stays scalar, and clang would warn of each. */
+/* The lanes of a chunk are independent, even in place. Left alone, clang would unroll their loop
+ * and forget that; it would also warn of each formula that stays scalar, since it calls libm. */
 #ifdef __clang__
 #pragma clang diagnostic ignored "-Wpass-failed"
-#endif
-
-/* A whole chunk at a time interleaves its vectors, which hides the latency of a polynomial. */
+#define EACH_LANE                                                                                  \
+    _Pragma("clang loop vectorize(assume_safety) vectorize_width(PK_CHUNK) unroll(disable)")
+#else
 #define EACH_LANE PK_BY_TYPE(_Pragma("omp simd simdlen(16)"), _Pragma("omp simd simdlen(8)"))
+#endif
 
 #define LOAD(name, k) const ELEMENT name = ((const ELEMENT *)at[k])[lane];
 

@@ -27,7 +27,7 @@ PK_INLINE real pk_blocked(real g) {
 
 /* b a^(b - 1). The power would magnify any rounding of b - 1, so there a divides instead. */
 PK_INLINE real pk_power_slope(real a, real b) {
-    real divisor = ((b - 1) + 1 == b) | (a == 0) | (pk_abs(a) == PK_INF) ? 1 : a;
+    real divisor = (b - 1) + 1 == b || a == 0 || pk_abs(a) == PK_INF ? 1 : a;
     return b * (pk_power(a, divisor == 1 ? b - 1 : b) / divisor);
 }
 

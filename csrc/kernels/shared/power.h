@@ -24,11 +24,11 @@ PK_INLINE real pk_abs_power(real x, double p) {
 /* With the special cases of C's pow. */
 PK_INLINE real pk_power(real a, real b) {
     real result = pk_abs_power(a, b);
-    result = (pk_abs(a) == 1) & (pk_abs(b) == PK_INF) ? 1 : result;
+    result = pk_abs(a) == 1 && pk_abs(b) == PK_INF ? 1 : result;
     real if_whole = pk_rint(b / 2) == b / 2 ? result : pk_copysign(result, a);
-    real if_not = (a < 0) & (a > -PK_INF) ? PK_NAN : result;
+    real if_not = a < 0 && a > -PK_INF ? PK_NAN : result;
     result = pk_rint(b) == b ? if_whole : if_not;
-    return (a == 1) | (b == 0) ? 1 : result;
+    return a == 1 || b == 0 ? 1 : result;
 }
 
 PK_INLINE real pk_cbrt(real x) {
@@ -37,7 +37,7 @@ PK_INLINE real pk_cbrt(real x) {
 
 PK_INLINE real pk_hypot(real a, real b) {
     real result = (real)PK_LIBM(sqrt)((double)a * a + (double)b * b);
-    return (pk_abs(a) == PK_INF) | (pk_abs(b) == PK_INF) ? PK_INF : result;
+    return pk_abs(a) == PK_INF || pk_abs(b) == PK_INF ? PK_INF : result;
 }
 
 /* a less some whole multiple of b, exactly, and smaller than b: long division, with digits of 28
@@ -52,7 +52,7 @@ PK_INLINE real pk_residue(real a, real b) {
         inverse *= 0x1p28;
     }
     real residue = (real)rest;
-    return (pk_abs(b) == PK_INF) & (pk_abs(a) < PK_INF) ? a : residue;
+    return pk_abs(b) == PK_INF && pk_abs(a) < PK_INF ? a : residue;
 }
 
 #else
