@@ -34,6 +34,10 @@ from graph.ops.matmul import linear as linear
 from graph.ops.matmul import matmul as matmul
 from graph.ops.norms import layer_norm as layer_norm
 from graph.ops.norms import rms_norm as rms_norm
+from graph.ops.pointwise_losses import (
+    binary_cross_entropy_with_logits as binary_cross_entropy_with_logits,
+)
+from graph.ops.pointwise_losses import mse_loss as mse_loss
 from graph.ops.powers import cbrt as cbrt
 from graph.ops.powers import erf as erf
 from graph.ops.powers import exp as exp
