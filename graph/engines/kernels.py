@@ -41,6 +41,13 @@ def _attention_flops(products: int, first: int) -> Flops:
     return count
 
 
+def _conv_flops(y: Any, weight: Any) -> float:
+    return 2 * y.size * weight.size / weight.shape[0]
+
+
+_CONV = "stride_h stride_w top left dilation_h dilation_w groups"
+_POOL = "kind size_h size_w stride_h stride_w top left dilation_h dilation_w divisor"
+
 _TABLE = [
     # Runs a Program on every element. Inputs broadcast to the one shape of the outputs. Any strides
     # and dtypes. Any output may be the same memory as an input of the same layout.
@@ -115,6 +122,30 @@ _TABLE = [
     # y = x / (1 - p) where kept, else x * 0. key is int64 (seed, counter). Whether element i is
     # kept depends on key, stream and i alone, in the same way on every engine.
     Kernel("dropout", "y", "x key", "p:f stream", in_place=((0, 0),)),
+    # x (batch, groups * ins, h, w), weight (groups * outs, ins, kh, kw), bias (groups * outs,).
+    # y[n, o, i, j] = bias[o] + the sum over c, a, b of weight[o, c, a, b] * x[n, o // outs * ins
+    # + c, i * stride_h + a * dilation_h - top, j * stride_w + b * dilation_w - left], with x zero
+    # outside its bounds. y's shape implies the padding below and to the right. Only the batch may
+    # be empty, and no sum's order depends on it, except in the weight's gradient.
+    Kernel("conv2d", "y", "x weight bias?", _CONV, flops=lambda o, i, _: _conv_flops(o[0], i[1])),
+    Kernel("conv2d_dx", "dx", "g weight", _CONV, flops=lambda o, i, _: _conv_flops(i[0], i[1])),
+    Kernel("conv2d_dw", "dweight", "g x", _CONV, flops=lambda o, i, _: _conv_flops(i[0], o[0])),
+    # x (planes, h, w) -> y (planes, oh, ow), where only planes may be empty. Windows lie as in
+    # conv2d, and only their elements inside x count. kind: 0 max, which is -inf of nothing and
+    # propagates NaN; 1 sum / divisor; 2 sum / the elements inside x; 3 sum / the elements inside
+    # x and its padding of top and left on both sides; 4 the mean of rows floor(i * h / oh) up to
+    # ceil((i + 1) * h / oh), and columns likewise, which ignores the other params. Only max has
+    # a dilation other than 1.
+    Kernel("pool2d", "y", "x", _POOL),
+    # Only max has x. A window's gradient goes to its last NaN, or else to its first maximum, in
+    # row-major order. An element adds up its windows' gradients in a fixed order.
+    Kernel("pool2d_grad", "dx", "g x?", _POOL),
+    # x (outer, channels, inner), not empty -> each channel's mean and biased variance.
+    Kernel("batch_stats", "mean variance", "x"),
+    # g and x as above, but they may be empty; the others (channels,). With z = (x - mean) * rstd,
+    # and sums over a channel's n elements: dbias = sum(g), dweight = sum(g * z), and
+    # dx = (g - dbias / n - z * dweight / n) * scale.
+    Kernel("batch_norm_grad", "dx? dweight? dbias?", "g x mean rstd scale", in_place=((0, 0),)),
     # For each pair: to = source, or to += source where its param is 1.
     Kernel("accumulate", "*to", "*sources", "*adds", updates=True),
     # total (), always float64, is the sum of the squares of every element.
