@@ -14,7 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import geometric_mean, median
@@ -22,6 +22,7 @@ from statistics import geometric_mean, median
 import numpy as np
 from allocator_trace import record
 from allocator_workloads import LOOPS, Model, make_batch
+from tables import print_table
 
 from arena import Arena, format_size
 
@@ -48,12 +49,6 @@ def environment(allocator: str) -> dict[str, str]:
 
 def run(command: Sequence[object], allocator: str) -> str:
     return subprocess.check_output(list(map(str, command)), env=environment(allocator), text=True)
-
-
-def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    print(f"\n{title}\n")
-    for row in (header, ["---"] + ["---:"] * (len(header) - 1), *rows):
-        print("| " + " | ".join(row) + " |", flush=True)
 
 
 @contextmanager

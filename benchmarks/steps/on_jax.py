@@ -1,0 +1,80 @@
+"""The workloads in JAX: the whole step under one `jit`, with its buffers donated."""
+
+from collections.abc import Mapping
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from steps.workloads import BETAS, EPS, LR, WEIGHT_DECAY, Contender, Workload
+
+
+def _layer_norm(x: Any, gain: Any, bias: Any) -> Any:
+    return jax.nn.standardize(x, epsilon=1e-5) * gain + bias
+
+
+def _causal_attention(qkv: Any, heads: int, width: int) -> Any:
+    batch, time, _ = qkv.shape
+    q, k, v = (x.reshape(batch, time, heads, -1) for x in jnp.split(qkv, 3, axis=2))
+    return jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(batch, time, width)
+
+
+def _linear(x: Any, weight: Any, bias: Any) -> Any:
+    return (x.reshape(-1, x.shape[-1]) @ weight + bias).reshape(*x.shape[:-1], -1)
+
+
+LAYERS = SimpleNamespace(
+    linear=_linear,
+    relu=jax.nn.relu,
+    tanh_gelu=partial(jax.nn.gelu, approximate=True),
+    layer_norm=_layer_norm,
+    embedding=lambda ids, table: table[ids],
+    causal_attention=_causal_attention,
+)
+
+
+def _adamw(state: Any, grads: Any) -> Any:
+    (w, m, v, count), (beta1, beta2) = state, BETAS
+    count += 1
+    m = jax.tree.map(lambda m, g: beta1 * m + (1 - beta1) * g, m, grads)
+    v = jax.tree.map(lambda v, g: beta2 * v + (1 - beta2) * g * g, v, grads)
+    size, unbias = LR / (1 - beta1**count), jax.lax.rsqrt(1 - beta2**count)
+
+    def updated(w: Any, m: Any, v: Any) -> Any:
+        return w * (1 - LR * WEIGHT_DECAY) - size * m / (jnp.sqrt(v) * unbias + EPS)
+
+    return jax.tree.map(updated, w, m, v), m, v, count
+
+
+def build(workload: Workload, weights: Mapping[str, np.ndarray], compiled: bool) -> Contender:
+    # A linear layer's weight is (in, out), as it is in JAX's own libraries.
+    w = {name: jnp.array(x.T if name.endswith("weight") else x) for name, x in weights.items()}
+    logits = partial(workload.model.logits, LAYERS)
+    if not workload.trains:
+        forward = jax.jit(partial(logits, w))
+        return Contender(lambda x, y: forward(x).block_until_ready(), jnp.asarray, np.asarray)
+
+    def loss_of(w: Any, x: Any, y: Any) -> Any:
+        return -jnp.take_along_axis(jax.nn.log_softmax(logits(w, x)), y[..., None], -1).mean()
+
+    @partial(jax.jit, donate_argnums=0)
+    def train(state: Any, x: Any, y: Any) -> Any:
+        loss, grads = jax.value_and_grad(loss_of)(state[0], x, y)
+        return _adamw(state, grads), loss
+
+    m, v = ({name: jnp.array(np.zeros(x.shape, x.dtype)) for name, x in w.items()} for _ in "mv")
+    state = w, m, v, jnp.array(np.float32(0))
+
+    def step(x: Any, y: Any) -> Any:
+        nonlocal state
+        state, loss = train(state, x, y)
+        return loss
+
+    def read(loss: Any) -> np.ndarray:
+        jax.block_until_ready(state)
+        return np.asarray(loss)
+
+    return Contender(step, jnp.asarray, read)

@@ -1,0 +1,60 @@
+"""The workloads in pinarena: compiled, or through `forward`, `backward` and `step`."""
+
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from graph import Builder, Graph, Parameter, Value, ops, optim
+from steps.workloads import BETAS, EPS, LR, WEIGHT_DECAY, Contender, Workload
+
+
+def _causal_attention(qkv: Value, heads: int, width: int) -> Value:
+    q, k, v = (qkv[..., i * width : (i + 1) * width] for i in range(3))
+    return ops.attention(q, k, v, heads, causal=True)
+
+
+LAYERS = SimpleNamespace(
+    linear=ops.linear,
+    relu=ops.relu,
+    tanh_gelu=lambda x: ops.gelu(x, approximate="tanh"),
+    layer_norm=ops.layer_norm,
+    embedding=ops.embedding,
+    causal_attention=_causal_attention,
+)
+
+
+def make_graph(workload: Workload, weights: Mapping[str, np.ndarray]) -> Graph:
+    b = Builder()
+    parameters = {name: Parameter(array, name) for name, array in weights.items()}
+    logits = workload.model.logits(LAYERS, parameters, b.input("x"))
+    return b.build(ops.cross_entropy(logits, b.input("y")) if workload.trains else logits)
+
+
+def make_optimizer(g: Graph) -> optim.AdamW:
+    return optim.AdamW(g.parameters(), LR, BETAS, EPS, WEIGHT_DECAY)
+
+
+def build(workload: Workload, weights: Mapping[str, np.ndarray], compiled: bool) -> Contender:
+    g = make_graph(workload, weights)
+    if not workload.trains:
+        forward = g.compile() if compiled else g.forward
+        return Contender(lambda x, y: forward(x), np.asarray, np.asarray)
+    optimizer = make_optimizer(g)
+    if compiled:
+        step = g.compile(optimizer)
+
+        def planned(x: Any, y: Any) -> dict[str, int]:
+            return {"peak": step.plan.peak_bytes, "lower_bound": step.plan.lower_bound}
+
+        return Contender(step, np.asarray, np.asarray, planned)
+
+    def eager(x: Any, y: Any) -> Any:
+        optimizer.zero_grad()
+        loss = g.forward(x, y)
+        g.backward()
+        optimizer.step()
+        return loss
+
+    return Contender(eager, np.asarray, np.asarray)

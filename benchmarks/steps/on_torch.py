@@ -1,0 +1,74 @@
+"""The workloads in PyTorch, with fused attention and fused AdamW, and no module overhead."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from itertools import accumulate
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+import torch._dynamo  # optimizers import it on first use, which would count as their first step
+from torch.nn import functional
+
+from graph import get_num_threads
+from steps.workloads import BETAS, EPS, LR, WEIGHT_DECAY, Contender, Workload
+
+torch.set_num_threads(get_num_threads())
+
+
+def _causal_attention(qkv: Any, heads: int, width: int) -> Any:
+    q, k, v = (x.unflatten(2, (heads, -1)).transpose(1, 2) for x in qkv.split(width, dim=2))
+    out = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+    return out.transpose(1, 2).flatten(2)
+
+
+LAYERS = SimpleNamespace(
+    linear=functional.linear,
+    relu=torch.relu,
+    tanh_gelu=partial(functional.gelu, approximate="tanh"),
+    layer_norm=lambda x, gain, bias: functional.layer_norm(x, gain.shape, gain, bias),
+    embedding=functional.embedding,
+    causal_attention=_causal_attention,
+)
+
+
+def _profiled_peak(run: Callable[[], object]) -> int:
+    """The most bytes that were allocated at once during `run`, over those at its start."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        run()
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    return max(accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
+
+
+def build(workload: Workload, weights: Mapping[str, np.ndarray], compiled: bool) -> Contender:
+    w = {name: torch.tensor(x, requires_grad=workload.trains) for name, x in weights.items()}
+
+    def forward(x: Any, y: Any) -> Any:
+        logits = workload.model.logits(LAYERS, w, x)
+        if not workload.trains:
+            return logits
+        return functional.cross_entropy(logits.flatten(0, -2), y.flatten())
+
+    def read(result: Any) -> np.ndarray:
+        return result.detach().numpy()
+
+    run = torch.compile(forward, fullgraph=True, dynamic=False) if compiled else forward
+    if not workload.trains:
+        torch.autograd.grad_mode._enter_inference_mode(True)  # once, and not for every call
+        return Contender(run, torch.from_numpy, read)
+    optimizer = torch.optim.AdamW(w.values(), LR, BETAS, EPS, WEIGHT_DECAY, fused=True)
+
+    def step(x: Any, y: Any) -> Any:
+        optimizer.zero_grad()
+        loss = run(x, y)
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    def profiled(x: Any, y: Any) -> dict[str, int]:
+        optimizer.zero_grad()
+        return {"peak": _profiled_peak(lambda: step(x, y))}
+
+    contender = Contender(step, torch.from_numpy, read)
+    return contender if compiled else contender._replace(memory=profiled)

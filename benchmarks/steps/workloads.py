@@ -1,0 +1,172 @@
+"""The models, written once. Each framework gives them its own layers, as `f`."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+from math import prod
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+Shapes = dict[str, tuple[int, ...]]
+Weights = Mapping[str, Any]
+LR, BETAS, EPS, WEIGHT_DECAY = 1e-3, (0.9, 0.999), 1e-8, 1e-2
+
+
+class Model(Protocol):
+    @property
+    def classes(self) -> int: ...
+
+    def shapes(self) -> Shapes: ...
+
+    def inputs(self, rng: np.random.Generator) -> np.ndarray: ...
+
+    def target_shape(self) -> tuple[int, ...]: ...
+
+    def logits(self, f: Any, w: Weights, x: Any) -> Any: ...
+
+    def flops(self) -> float:
+        """Those of a training step's matrix products, with none counted that it could skip."""
+
+
+def _linear_shapes(name: str, inputs: int, outputs: int) -> Shapes:
+    return {f"{name}.weight": (outputs, inputs), f"{name}.bias": (outputs,)}
+
+
+def _norm_shapes(name: str, width: int) -> Shapes:
+    return {f"{name}.gain": (width,), f"{name}.bias": (width,)}
+
+
+def _linear(f: Any, w: Weights, name: str, x: Any) -> Any:
+    return f.linear(x, w[f"{name}.weight"], w[f"{name}.bias"])
+
+
+def _norm(f: Any, w: Weights, name: str, x: Any) -> Any:
+    return f.layer_norm(x, w[f"{name}.gain"], w[f"{name}.bias"])
+
+
+@dataclass(frozen=True)
+class Mlp:
+    batch: int
+    widths: tuple[int, ...]
+
+    @property
+    def classes(self) -> int:
+        return self.widths[-1]
+
+    def shapes(self) -> Shapes:
+        shapes: Shapes = {}
+        for i, sizes in enumerate(pairwise(self.widths)):
+            shapes |= _linear_shapes(str(i), *sizes)
+        return shapes
+
+    def inputs(self, rng: np.random.Generator) -> np.ndarray:
+        return rng.standard_normal((self.batch, self.widths[0]), np.float32)
+
+    def target_shape(self) -> tuple[int, ...]:
+        return (self.batch,)
+
+    def logits(self, f: Any, w: Weights, x: Any) -> Any:
+        for i in range(len(self.widths) - 1):
+            x = _linear(f, w, str(i), f.relu(x) if i else x)
+        return x
+
+    def flops(self) -> float:
+        first, *rest = map(prod, pairwise(self.widths))
+        return 2 * self.batch * (2 * first + 3 * sum(rest))  # the input needs no gradient
+
+
+@dataclass(frozen=True)
+class Gpt:
+    """Pre-norm, with learned positions, a 4x tanh-GELU MLP and an untied head."""
+
+    batch: int
+    time: int
+    width: int
+    layers: int
+    heads: int
+    classes: int
+
+    def shapes(self) -> Shapes:
+        width = self.width
+        shapes: Shapes = {"tokens": (self.classes, width), "positions": (self.time, width)}
+        for i in range(self.layers):
+            shapes |= _norm_shapes(f"{i}.norm1", width)
+            shapes |= _linear_shapes(f"{i}.qkv", width, 3 * width)
+            shapes |= _linear_shapes(f"{i}.out", width, width)
+            shapes |= _norm_shapes(f"{i}.norm2", width)
+            shapes |= _linear_shapes(f"{i}.up", width, 4 * width)
+            shapes |= _linear_shapes(f"{i}.down", 4 * width, width)
+        return shapes | _norm_shapes("norm", width) | _linear_shapes("head", width, self.classes)
+
+    def inputs(self, rng: np.random.Generator) -> np.ndarray:
+        return rng.integers(self.classes, size=self.target_shape())
+
+    def target_shape(self) -> tuple[int, ...]:
+        return self.batch, self.time
+
+    def logits(self, f: Any, w: Weights, x: Any) -> Any:
+        x = f.embedding(x, w["tokens"]) + w["positions"][: x.shape[1]]
+        for i in range(self.layers):
+            qkv = _linear(f, w, f"{i}.qkv", _norm(f, w, f"{i}.norm1", x))
+            x = x + _linear(f, w, f"{i}.out", f.causal_attention(qkv, self.heads, self.width))
+            hidden = f.tanh_gelu(_linear(f, w, f"{i}.up", _norm(f, w, f"{i}.norm2", x)))
+            x = x + _linear(f, w, f"{i}.down", hidden)
+        return _linear(f, w, "head", _norm(f, w, "norm", x))
+
+    def flops(self) -> float:
+        per_layer = 12 * self.width**2 + self.time * self.width  # attention at its causal half
+        return 6 * self.batch * self.time * (self.layers * per_layer + self.width * self.classes)
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: Model
+    compiled_target: float | None = None
+    """The speed-up to reach over the best peer; for a rollout, over PyTorch eager."""
+    eager_target: float | None = None
+    """The speed-up for `forward` and `backward` to reach over PyTorch eager."""
+    trains: bool = True
+    """Otherwise it is a rollout: forward only, with each result read before the next call."""
+
+    def weights(self) -> dict[str, np.ndarray]:
+        rng, weights = np.random.default_rng(0), {}
+        for name, shape in self.model.shapes().items():
+            weights[name] = values = rng.standard_normal(shape, np.float32)
+            values *= 0.02 if len(shape) == 1 else 0.5 / prod(shape[1:]) ** 0.5
+            values += name.endswith("gain")
+        return weights
+
+    def weight_bytes(self) -> int:
+        return 4 * sum(map(prod, self.model.shapes().values()))
+
+    def batches(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Few inputs, each with many random targets. No model can fit them, so that gradients keep
+        an ordinary size however many steps a framework is given."""
+        rng, model = np.random.default_rng(1), self.model
+        inputs = [model.inputs(rng) for _ in range(4)]
+        return [(x, rng.integers(model.classes, size=model.target_shape())) for x in inputs * 8]
+
+
+WORKLOADS = {
+    "mlp-small": Workload(Mlp(32, (64, 64, 64, 10)), 3, 1.5),
+    "mlp-mnist": Workload(Mlp(128, (784, 512, 256, 10)), 1.25, 1.2),
+    "gpt-tiny": Workload(Gpt(8, 32, 64, 2, 4, 256), 2.2, 1.3),
+    "gpt-mid": Workload(Gpt(8, 128, 256, 4, 4, 1024), 1.2, 1.1),
+    "mlp-odd": Workload(Mlp(77, (301, 203, 99, 13))),
+    "gpt-odd": Workload(Gpt(5, 45, 105, 2, 3, 331)),
+    "rollout": Workload(Mlp(1, (64, 64, 64, 10)), 5, trains=False),
+}
+
+
+class Contender(NamedTuple):
+    """A workload in one framework, as its module's `build` gives it."""
+
+    step: Callable[[Any, Any], Any]
+    """Takes inputs and targets, and gives the loss, or a rollout's logits. It need not wait."""
+    put: Callable[[np.ndarray], Any]
+    """Makes an array the framework's own. This is not timed."""
+    read: Callable[[Any], np.ndarray]
+    """Waits for a step's result."""
+    memory: Callable[[Any, Any], dict[str, int]] = lambda x, y: {}
+    """The framework's own account of a step's activations, gradients and scratch."""
