@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
 import numpy as np
@@ -48,6 +48,8 @@ class Record:
     """Its row in the tolerance table: "accumulating" if it sums many terms."""
     differs: str = ""
     """Where it differs from PyTorch on purpose."""
+    overrides: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    """Its own limits by dtype, such as `{"float32": {"forward_atol": 1e-5}}`. Give the reason."""
 
 
 REGISTRY: dict[str, Record] = {}

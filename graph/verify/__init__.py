@@ -1,0 +1,30 @@
+"""Harnesses that catch wrong gradients, drift between engines, and saves that die too soon."""
+
+from graph.core.registry import Record, Sample
+from graph.verify.diff import BITWISE, Diff, compare
+from graph.verify.provenance import PROFILES, Profile, Provenance, declare_profile
+from graph.verify.report import Report, Reports, Result, read_reports, write_reports
+from graph.verify.stress import StressEngine
+from graph.verify.subjects import subject
+from graph.verify.tolerances import TOLERANCES, Tolerance
+
+__all__ = [
+    "BITWISE",
+    "PROFILES",
+    "TOLERANCES",
+    "Diff",
+    "Profile",
+    "Provenance",
+    "Record",
+    "Report",
+    "Reports",
+    "Result",
+    "Sample",
+    "StressEngine",
+    "Tolerance",
+    "compare",
+    "declare_profile",
+    "read_reports",
+    "subject",
+    "write_reports",
+]

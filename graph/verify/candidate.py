@@ -1,0 +1,121 @@
+"""An engine under test: its arena, its graphs, and the evidence of what ran on it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from arena import Arena
+from graph.builder import Builder
+from graph.engines import ENGINES
+from graph.engines.base import Engine, Operands
+from graph.engines.errors import GraphError
+from graph.engines.tensor import Tensor
+from graph.verify.provenance import Observer, Profile, default_profile, find_profile
+from graph.verify.report import Report, Result, attempt, describe
+from graph.verify.stress import StressEngine
+
+EngineChoice = str | type[Engine]
+ArenaChoice = Arena | int | str | None
+Check = tuple[str, Callable[[Result], object]]
+
+
+def engine_class(engine: EngineChoice) -> type[Engine]:
+    known = {**ENGINES, StressEngine.name: StressEngine}
+    kind = known.get(engine) if isinstance(engine, str) else engine
+    if not (isinstance(kind, type) and issubclass(kind, Engine)):
+        raise GraphError(f"there is no engine {engine!r}: choose from {', '.join(known)}")
+    return kind
+
+
+class Candidate:
+    """`engine` is a name or an Engine subclass. `arena` is an Arena, or the capacity of a new one
+    with poison on. Use one candidate for one report."""
+
+    def __init__(
+        self,
+        engine: EngineChoice = "native",
+        dtype: str = "float32",
+        *,
+        arena: ArenaChoice = None,
+        seed: int = 0,
+        profile: str | Profile | None = None,
+    ) -> None:
+        self.engine, self.dtype, self.seed = engine, dtype, seed
+        self.name: str = getattr(engine, "name", str(engine))
+        self.observer = Observer()
+        self._arena = arena
+        self._watched: type[Engine] | None = None
+        if profile is not None:
+            self.profile = find_profile(profile)
+        elif isinstance(engine, type) and engine not in (*ENGINES.values(), StressEngine):
+            # A class of the caller's own is held to its own name, and earns no built-in profile.
+            self.profile = Profile(f"{engine.__name__}_{dtype}", self.name, dtype, (), True)
+        else:
+            self.profile = default_profile(self.name, dtype)
+
+    @property
+    def arena(self) -> Arena:
+        if not isinstance(self._arena, Arena):
+            device = engine_class(self.engine).device
+            self._arena = Arena(self._arena, device=device, poison=True)
+        return self._arena
+
+    def builder(self) -> Builder:
+        """Graphs from here count towards the provenance."""
+        if self._watched is None:
+            self._watched = _watched(engine_class(self.engine), self.observer)
+        return Builder(self.arena, self._watched, self.seed)
+
+    def available(self) -> bool:
+        """If it is not, the reason goes into the provenance, and makes the report red."""
+        try:
+            self.builder()
+        except Exception as error:
+            self.observer.fallback_reason = describe(error)
+            return False
+        return True
+
+    def run(self, harness: str, checks: Iterable[Check], schedule: str | None = None) -> Report:
+        """Runs each (op, check), where `check(result)` fills in that op's result."""
+        results = [attempt(*check) for check in checks] if self.available() else []
+        return self.report(harness, results, schedule)
+
+    def report(self, harness: str, results: list[Result], schedule: str | None = None) -> Report:
+        label = self.engine.__name__ if isinstance(self.engine, type) else self.name
+        seen = self.observer.provenance(f"{label}/{self.dtype}", self.name, self.seed)
+        if seen.actual_engine and not seen.dtype:
+            seen = replace(seen, dtype="none")  # passes ran, but took no array
+        return Report(harness, self.profile, seen, results, schedule)
+
+
+def _watched(kind: type[Engine], observer: Observer) -> type[Engine]:
+    class Watched(kind):  # type: ignore[valid-type, misc]
+        def launch(self, kernel: str, outs: Operands, ins: Operands, params: Sequence[Any]) -> None:
+            super().launch(kernel, outs, ins, params)
+            observer.launches += 1
+
+        def upload(self, array: Any, dtype: Any = None, label: str | None = None) -> Tensor:
+            tensor = super().upload(array, dtype, label)
+            if label != "seed":  # which has the output's dtype
+                observer.dtypes[tensor.dtype.name] += 1
+            return tensor
+
+        def announce(self) -> None:
+            super().announce()
+            observer.saw(self.provenance())
+
+    return Watched
+
+
+def chosen_dtypes(
+    dtype: str | None, profile: str | Profile | None, default: tuple[str, ...]
+) -> tuple[str, ...]:
+    """The dtypes that an engine is to run in: the one asked for, else the profile's."""
+    if dtype is None:
+        asked = None if profile is None else find_profile(profile).dtype
+        return (asked,) if asked in ("float32", "float64") else default
+    if dtype not in ("float32", "float64"):
+        raise ValueError(f"engines compute in 'float32' and 'float64', not {dtype!r}")
+    return (dtype,)

@@ -1,0 +1,140 @@
+"""What really ran, and the profiles that it is held to. Whatever is not known cannot pass."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+_SUFFIXES = {"float64": "f64", "float32": "f32", "float16": "f16", "bfloat16": "bf16"}
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """All but `candidate`, `requested_engine` and `seed` are observed: None if they were not."""
+
+    candidate: str
+    requested_engine: str
+    seed: int
+    actual_engine: str | None = None
+    device: str | None = None
+    isa: str | None = None
+    compute_capability: str | None = None
+    threads: int | None = None
+    dtype: str | None = None
+    emulated: bool = False
+    launches: int = 0
+    fallback_reason: str | None = None
+
+
+@dataclass(frozen=True)
+class Profile:
+    """A contract: the engine family and dtype that must be seen to run."""
+
+    name: str
+    family: str
+    dtype: str
+    requires: tuple[str, ...] = ()
+    """Fields of the provenance that must be known, beside the engine, device and dtype."""
+    allows_emulation: bool = False
+
+    def problems(self, seen: Provenance | None) -> list[str]:
+        if seen is None:
+            return ["there is no provenance"]
+        required = ("actual_engine", "device", "dtype", *self.requires)
+        missing = [field for field in required if getattr(seen, field) is None]
+        found = [f"provenance lacks {', '.join(missing)}"] if missing else []
+        if seen.fallback_reason:
+            found.append(f"{seen.requested_engine} did not run as asked: {seen.fallback_reason}")
+        if seen.actual_engine not in (None, seen.requested_engine):
+            found.append(f"{seen.requested_engine} was asked for, but {seen.actual_engine} ran")
+        if seen.actual_engine not in (None, self.family):
+            found.append(f"profile {self.name} is for {self.family}, but {seen.actual_engine} ran")
+        if seen.dtype and "float" in seen.dtype and seen.dtype != self.dtype:
+            found.append(f"profile {self.name} is for {self.dtype}, but {seen.dtype} ran")
+        if seen.emulated and not self.allows_emulation:
+            found.append(f"profile {self.name} is for real hardware, but the run was emulated")
+        return found
+
+
+PROFILES: dict[str, Profile] = {}
+
+
+def declare_profile(name: str, family: str, dtype: str, requires: tuple[str, ...] = ()) -> Profile:
+    """Names a contract, such as `declare_profile("triton_bf16", "triton", "bfloat16")`."""
+    if dtype not in _SUFFIXES:
+        raise ValueError(f"profile {name!r}: dtype {dtype!r} is not one of {', '.join(_SUFFIXES)}")
+    if unknown := set(requires) - set(Provenance.__dataclass_fields__):
+        raise ValueError(f"profile {name!r}: provenance has no field {min(unknown)!r}")
+    profile = Profile(name, family, dtype, tuple(requires))
+    if PROFILES.setdefault(name, profile) != profile:
+        raise ValueError(f"a different profile is already named {name!r}")
+    return profile
+
+
+def find_profile(profile: str | Profile) -> Profile:
+    if isinstance(profile, Profile):
+        return profile
+    if profile not in PROFILES:
+        raise ValueError(f"there is no profile {profile!r}: choose from {', '.join(PROFILES)}")
+    return PROFILES[profile]
+
+
+def default_profile(family: str, dtype: str) -> Profile:
+    """The contract of a run that names none: what was asked for must be what runs."""
+    name = f"{family}_{_SUFFIXES.get(dtype, dtype)}"
+    return PROFILES.get(name) or Profile(name, family, dtype)
+
+
+_REQUIRED = {
+    "native": ("isa", "threads"),
+    "numpy": (),
+    "stress": (),
+    "cuda": ("compute_capability",),
+}
+for _family, _fields in _REQUIRED.items():
+    for _dtype in ("float32", "float64"):
+        declare_profile(f"{_family}_{_SUFFIXES[_dtype]}", _family, _dtype, _fields)
+
+
+class Observer:
+    """Gathers evidence while a candidate runs."""
+
+    def __init__(self) -> None:
+        self.launches = 0
+        self.dtypes: Counter[str] = Counter()
+        self.fallback_reason: str | None = None
+        self._facts: dict[str, Any] | None = None
+
+    def saw(self, facts: Mapping[str, Any]) -> None:
+        """Takes an engine's `provenance()` after a pass. Every pass must give the same."""
+        if self._facts is None:
+            self._facts = dict(facts)
+        if reason := facts.get("fallback_reason"):
+            self.fallback_reason = str(reason)
+        elif facts != self._facts and not self.fallback_reason:
+            self.fallback_reason = f"it changed from {self._facts} to {dict(facts)}"
+
+    def provenance(self, candidate: str, requested: str, seed: int) -> Provenance:
+        facts = self._facts or {}
+        # The commonest float: a cast is an op like any other, and indices are not what is computed.
+        dtypes = [name for name, _ in self.dtypes.most_common()]
+        dtypes = [name for name in dtypes if "float" in name] or dtypes
+        capability = facts.get("compute_capability")
+        if isinstance(capability, tuple | list):
+            capability = ".".join(map(str, capability))
+        return Provenance(
+            candidate,
+            requested,
+            seed,
+            actual_engine=facts.get("engine"),
+            device=facts.get("device"),
+            isa=facts.get("isa"),
+            compute_capability=None if capability is None else str(capability),
+            threads=facts.get("threads"),
+            dtype=dtypes[0] if dtypes else None,
+            emulated=bool(facts.get("emulated")) or "emulated" in str([*facts.values()]),
+            launches=self.launches,
+            fallback_reason=self.fallback_reason,
+        )

@@ -1,0 +1,41 @@
+"""An engine that has a device's lifetimes and needs no device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from graph.engines.base import Operands
+from graph.engines.kernels import KERNELS
+from graph.engines.numpy import NumpyEngine
+from graph.engines.tensor import Tensor
+
+
+class StressEngine(NumpyEngine):
+    """NumPy computes each result on the ordinary heap, and it is then moved into the arena.
+
+    The arena holds the only copy, poison is forced on, and the numbers are the NumPy engine's. So
+    whatever differs from that engine is a fault of lifetime, and none of rounding.
+    """
+
+    name = "stress"
+
+    def __init__(self, arena: Any) -> None:
+        super().__init__(arena)
+        arena.poison = True
+
+    def launch(self, kernel: str, outs: Operands, ins: Operands, params: Sequence[Any]) -> None:
+        staged = [out and self._stage(out, KERNELS[kernel].updates) for out in outs]
+        super().launch(kernel, staged, ins, params)
+        for out, result in zip(outs, staged):
+            if out and result:
+                self.write(out, self.view(result))
+
+    def _stage(self, out: Tensor, updates: bool) -> Tensor:
+        if updates:
+            return Tensor.of(self.download(out))
+        return Tensor.of(
+            np.full(out.shape, np.nan if out.dtype.kind == "f" else -1).astype(out.dtype)
+        )

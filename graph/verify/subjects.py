@@ -1,0 +1,68 @@
+"""What a harness can be pointed at: ops of the registry, and a user's own nodes and functions."""
+
+from __future__ import annotations
+
+import pkgutil
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from graph.core.custom import CustomOp
+from graph.core.leaves import apply
+from graph.core.node import Node
+from graph.core.registry import REGISTRY, Record, Samples
+from graph.core.value import Value
+
+Subjects = str | Record | Iterable[str | Record] | None
+
+
+def records(subjects: Subjects) -> list[Record]:
+    """None is the whole registry. A name is an op's, or `module:attribute` for a user's record."""
+    if subjects is None:
+        return [REGISTRY[name] for name in sorted(REGISTRY)]
+    if isinstance(subjects, str | Record):
+        subjects = [subjects]
+    return [_find(subject) for subject in subjects]
+
+
+def _find(subject: Any) -> Record:
+    if isinstance(subject, str) and ":" in subject:
+        try:
+            subject = pkgutil.resolve_name(subject)
+        except (ImportError, AttributeError) as error:
+            raise ValueError(f"cannot load the op {subject!r}: {error}") from error
+    elif isinstance(subject, str):
+        if subject not in REGISTRY:
+            raise ValueError(
+                f"there is no op {subject!r}: choose from {', '.join(sorted(REGISTRY))}"
+            )
+        subject = REGISTRY[subject]
+    if not isinstance(subject, Record):
+        raise ValueError(f"{subject!r} is not an op's record: make one with graph.verify.subject")
+    return subject
+
+
+def subject(
+    target: Callable[..., Any],
+    samples: Samples,
+    twin: Callable[..., Any] | None = None,
+    name: str | None = None,
+    **fields: Any,
+) -> Record:
+    """A record for a Node subclass, or for a function of values, that stays out of the registry.
+
+    A sample's keyword arguments go to a node's constructor, and the others to its `forward`.
+    `fields` are those of `Record`.
+    """
+    if isinstance(target, Node):
+        raise ValueError(f"pass the class {type(target).__name__}: each sample needs a new node")
+
+    def add_node(*inputs: Any, **options: Any) -> Value:
+        return apply(CustomOp(target(**options)), *inputs)
+
+    is_node = isinstance(target, type) and issubclass(target, Node)
+    function = add_node if is_node else target
+    return Record(name or target.__name__, function, samples, twin or _no_twin, **fields)
+
+
+def _no_twin(*args: Any, **kwargs: Any) -> Any:
+    raise ValueError("the oracle needs a twin: give `subject` the same function in PyTorch")
