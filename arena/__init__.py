@@ -2,6 +2,7 @@
 
 from arena._shim import Block, Pin
 from arena.core import Arena
+from arena.diagnostics.report import Report
 from arena.errors import ArenaExhausted, ArenaWarning, StaleBlockError
 from arena.sizes import format_size, parse_size
 from arena.state import POISON, Stats
@@ -13,6 +14,7 @@ __all__ = [
     "ArenaWarning",
     "Block",
     "Pin",
+    "Report",
     "StaleBlockError",
     "Stats",
     "format_size",

@@ -5,6 +5,7 @@ from numpy.typing import DTypeLike
 
 @final
 class Block:
+    _label_number: int
     @property
     def ptr(self) -> int: ...
     @property
@@ -31,8 +32,11 @@ class Pin:
 
 class Heap:
     poison: bool
+    trace: bool
     _address: int
     _labels: list[str | None]
+    _sites: dict[int, tuple[str, int, str | None]]
+    _standing: dict[int, list[tuple[int, bool]]]
     def __new__(cls, capacity: int, slab: object, /) -> Self: ...
     @property
     def epoch(self) -> int: ...
@@ -54,6 +58,8 @@ class Heap:
     def _free(self, block: Block, /) -> int: ...
     def _unpin(self, block: Block, /) -> int: ...
     def _numpy_handler(self) -> object: ...
+
+hidden_paths: list[str]
 
 def set_numpy_handler(handler: object, /) -> object: ...
 def entry_points() -> tuple[int, int, int, int]: ...

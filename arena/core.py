@@ -14,6 +14,9 @@ from arena import adapters, state
 from arena._ffi import ffi, lib
 from arena._shim import Block, Heap
 from arena.adapters import cupy as cupy_adapter
+from arena.diagnostics import balance, sites
+from arena.diagnostics.holders import take_census
+from arena.diagnostics.report import Report
 from arena.errors import ArenaExhausted, ArenaWarning, StaleBlockError
 from arena.sizes import format_size, parse_size
 
@@ -25,7 +28,8 @@ class Arena(Heap):
 
     `capacity` is a hard cap, in bytes or as text such as "64MiB". None reserves address space and
     commits pages as they are touched. `device` is "cpu", "cuda" or "cuda:N". `poison` fills dead
-    and uninitialised bytes with NaN. `on_warning(message)` hears of unbalanced calls.
+    and uninitialised bytes with NaN. `trace` notes the user's file and line for each block and
+    pin. `on_warning(message)` hears of unbalanced calls.
     """
 
     device: str
@@ -59,6 +63,8 @@ class Arena(Heap):
         self.trace = trace
         self.on_warning = on_warning
         self._core = state.core_of(self)
+        self._warned: set[object] = set()
+        self._identity = object()  # lets a report know its arena without keeping it alive
 
     def __repr__(self) -> str:
         stats = self.stats()
@@ -136,6 +142,10 @@ class Arena(Heap):
         With `retain`, no killed byte is issued again before the next reset.
         """
         lib.pa_reset(self._core, bool(retain))
+        # Two resets in a row, since under a pin retained bytes come and go by turns.
+        if self.epoch % balance.OLD_AGE < 2:
+            for message in balance.old_pins(self, self._warned):
+                self._warn(message)
 
     def mark_step_boundary(self) -> None:
         """Exempts the blocks that are alive now from all later resets."""
@@ -193,6 +203,17 @@ class Arena(Heap):
         raw = state.raw_stats(self)
         return state.Stats._make(getattr(raw, name) for name in state.Stats._fields)
 
+    def report(self, since: Report | None = None) -> Report:
+        """The totals and who holds them; or, `since` an earlier report, the holders that grew."""
+        holders, floor = take_census(self)
+        report = Report(self.stats(), holders, floor, None, holders, self._identity)
+        return report if since is None else report.since(since)
+
+    def assert_unpinned(self) -> None:
+        """Raises AssertionError, with the holders, if any block is pinned."""
+        if pins := balance.explain_pins(take_census(self).holders):
+            raise AssertionError(pins)
+
     def check(self) -> None:
         """Verifies the internal invariants, and raises AssertionError if one is broken."""
         broken = lib.pa_check(self._core)
@@ -208,12 +229,14 @@ class Arena(Heap):
     # ---- Called from C ----
 
     def _exhausted(self, request: int) -> ArenaExhausted:
-        return state.exhausted(self, operator.index(request))
+        holders = [(holder.name, holder.nbytes) for holder in take_census(self).holders]
+        return state.exhausted(self, operator.index(request), holders)
 
     def _stale(self, block: Block) -> StaleBlockError:
         cause = "it was freed" if block.freed else "a reset killed it, or its owner dropped it"
         return StaleBlockError(f"pin: {block!r}: {cause}. Pin a block while it is still alive.")
 
+    _before_trace = staticmethod(sites.hide_libraries)
     _owner_of = staticmethod(adapters.owner_of)
 
     def _device_view(self, *arguments: Any) -> Any:

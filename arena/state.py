@@ -66,24 +66,8 @@ def list_blocks(heap: Heap) -> np.ndarray:
         room = count + count // 8
 
 
-def top_holders(heap: Heap) -> list[tuple[str, int]]:
-    """Live bytes by label, largest first."""
-    held: dict[str, int] = {}
-    blocks = list_blocks(heap)
-    columns = (blocks[name].tolist() for name in ("nbytes", "label", "pin_label", "pins", "flags"))
-    for nbytes, label, pin_label, pins, flags in zip(*columns):
-        if flags & lib.PA_RETAINED:
-            continue
-        kind = "adopted blocks" if flags & lib.PA_ADOPTED else "step blocks"
-        name = heap._labels[label] or f"unlabelled {kind}"
-        if pins:
-            name += f" (pinned by {heap._labels[pin_label]})" if pin_label else " (pinned)"
-        held[name] = held.get(name, 0) + nbytes
-    return sorted(held.items(), key=lambda item: -item[1])
-
-
-def exhausted(heap: Heap, request: int) -> ArenaExhausted:
-    """The error for a request that `heap` has refused."""
+def exhausted(heap: Heap, request: int, holders: list[tuple[str, int]]) -> ArenaExhausted:
+    """The error for a request that `heap` has refused. `holders` come largest first."""
     stats = raw_stats(heap)
     error = ArenaExhausted()
     error.request = request
@@ -91,7 +75,7 @@ def exhausted(heap: Heap, request: int) -> ArenaExhausted:
     error.free_bytes = stats.capacity - stats.live_bytes - stats.retained_bytes
     error.retained_bytes = stats.retained_bytes
     error.largest_hole = lib.pa_largest_hole(core_of(heap))
-    error.holders = tuple(top_holders(heap)[:_QUOTED_HOLDERS])
+    error.holders = tuple(holders[:_QUOTED_HOLDERS])
     error.args = (_explain(error, stats.live_bytes),)
     return error
 

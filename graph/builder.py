@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from arena import Arena
+from graph.check.custom import CheckedOp
 from graph.core.custom import CustomOp
 from graph.core.leaves import Input, apply
 from graph.core.node import Node
@@ -25,10 +26,16 @@ _Result = TypeVar("_Result")
 
 class Builder:
     """`engine` is "native", "numpy" or an Engine subclass. With no `arena` it makes one of its own.
-    `seed` fixes every dropout mask."""
+    `seed` fixes every dropout mask. `check` turns on the arena's poison and trace, and stops at the
+    first NaN, at a step block that a node keeps without saving, and at a save that was changed."""
 
     def __init__(
-        self, arena: Arena | None = None, engine: str | type[Engine] = "native", seed: int = 0
+        self,
+        arena: Arena | None = None,
+        engine: str | type[Engine] = "native",
+        seed: int = 0,
+        *,
+        check: bool = False,
     ) -> None:
         kind = ENGINES.get(engine) if isinstance(engine, str) else engine
         if not (isinstance(kind, type) and issubclass(kind, Engine)):
@@ -40,6 +47,9 @@ class Builder:
         if not isinstance(arena, Arena) or arena.device != kind.device:
             raise GraphError(f"the {kind.name} engine needs an Arena(device={kind.device!r})")
         self.arena, self._engine, self._seed = arena, kind(arena), seed
+        self._check = bool(check)
+        if check:
+            arena.poison = arena.trace = True
         self._inputs: list[str] = []
         self._nodes: dict[int, Node] = {}
 
@@ -61,13 +71,13 @@ class Builder:
                 f"{node.name}: this instance was already added; a node has one set of saves, "
                 "so make another instance"
             )
-        value = apply(CustomOp(node), *inputs)
+        value = apply(CheckedOp(node) if self._check else CustomOp(node), *inputs)
         self._nodes[id(node)] = node
         return value
 
     def build(self, *outputs: Any) -> Graph:
         rng = State.of(np.array([self._seed, 0]), INT64)
-        return Graph(outputs, self._engine, rng, self._inputs)
+        return Graph(outputs, self._engine, rng, self._inputs, self._check)
 
 
 def checkpoint(fn: Callable[..., _Result], *values: Any) -> _Result:

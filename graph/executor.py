@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from arena import Arena
+from graph.check.walker import CheckedWalker
 from graph.compile.recorder import Updater
 from graph.compile.step import Step
 from graph.core.custom import CustomOp
@@ -25,6 +26,7 @@ from graph.engines import settings
 from graph.engines.base import Engine
 from graph.engines.errors import GraphError
 from graph.engines.tensor import Spec, Tensor
+from graph.report import GraphReport, report_saves
 
 
 class _Pending(NamedTuple):
@@ -40,7 +42,12 @@ class Graph:
     """Made by `Builder.build`. It takes any shapes that its ops accept."""
 
     def __init__(
-        self, outputs: Sequence[Any], engine: Engine, rng: State, declared: Sequence[str]
+        self,
+        outputs: Sequence[Any],
+        engine: Engine,
+        rng: State,
+        declared: Sequence[str],
+        check: bool = False,
     ) -> None:
         if len(outputs) == 1 and isinstance(outputs[0], tuple | list):
             outputs = outputs[0]
@@ -52,7 +59,10 @@ class Graph:
         self.feeds = Feeds(self.schedule, declared)
         self._ledger = Ledger(engine.arena)
         self._guard = Guard(self._ledger)
-        self._walker = Walker(self.schedule, engine, self._ledger, rng)
+        self._check = check
+        self._walker = (CheckedWalker if check else Walker)(
+            self.schedule, engine, self._ledger, rng
+        )
         self._training = True
         self._pending: _Pending | None = None
         self._savers: dict[int, tuple[Node, Saver]] = {}
@@ -86,7 +96,7 @@ class Graph:
     def select(self, *values: Any) -> Graph:
         """A graph of other outputs that needs only their inputs. It shares this one's arena,
         parameters and random state, and starts in its mode."""
-        selected = Graph(values, self.engine, self.rng, self.feeds.declared)
+        selected = Graph(values, self.engine, self.rng, self.feeds.declared, self._check)
         selected._training = self._training
         return selected
 
@@ -115,6 +125,10 @@ class Graph:
         With `memory_budget` it recomputes values until `step.plan.peak_bytes` fits.
         """
         return Step(self, optimizer, backward, accumulate, memory_budget)
+
+    def report(self) -> GraphReport:
+        """The bytes that each node has saved, counting shared blocks once. Ask after forward."""
+        return report_saves(self._ledger)
 
     def save_for_backward(self, node: Node, *arrays: Any) -> None:
         """Saves on behalf of a node that the caller drives itself."""

@@ -24,7 +24,8 @@ if(PINARENA_PYTHON)
 
   python_add_library(arena_shim MODULE WITH_SOABI
     ${bindings}/arena_block.c ${bindings}/arena_device.c ${bindings}/arena_heap.c
-    ${bindings}/arena_hooks.c ${bindings}/arena_shim.c ${bindings}/arena_view.c)
+    ${bindings}/arena_hooks.c ${bindings}/arena_shim.c ${bindings}/arena_trace.c
+    ${bindings}/arena_view.c)
   target_link_libraries(arena_shim PRIVATE pinarena_arena Python::NumPy)
   set_target_properties(arena_shim PROPERTIES OUTPUT_NAME _shim)
 

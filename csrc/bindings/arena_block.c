@@ -9,6 +9,7 @@ Block *block_new(Heap *heap, PyObject *label) {
     pa_retain(heap->core);
     self->core = heap->core;
     self->label = Py_NewRef(label);
+    self->label_number = 0;
     self->on_device = heap->on_device;
     self->leased = false;
     self->freed = false;
@@ -80,6 +81,7 @@ static PyMemberDef block_members[] = {
     {"nbytes", T_ULONG, offsetof(Block, block.nbytes), READONLY, "The size, after rounding."},
     {"id", T_ULONG, offsetof(Block, block.handle.id), READONLY, "Never repeats in one arena."},
     {"label", T_OBJECT, offsetof(Block, label), READONLY, "The label given at allocation."},
+    {"_label_number", T_UINT, offsetof(Block, label_number), READONLY, NULL},
     {"freed", T_BOOL, offsetof(Block, freed), READONLY, "Whether Arena.free has freed it."},
     {0},
 };
@@ -114,6 +116,9 @@ static void unpin_once(Pin *self) {
     self->core = NULL;
     pa_unpin(core, self->handle);
     pa_release(core);
+    if (!self->standing) return;
+    trace_unpin(self->standing, self->handle, self->label_number, true);
+    Py_CLEAR(self->standing);
 }
 
 static void pin_dealloc(Pin *self) {

@@ -6,14 +6,9 @@
 /* A loop that makes a new label each step must not grow without end. */
 enum { MAX_LABELS = 1 << 18, OVERFLOW_LABEL = 1 };
 
-static int label_id(Heap *self, PyObject *label, uint32_t *id) {
-    *id = 0;
-    if (label == Py_None) return 0;
-    if (!PyUnicode_Check(label)) {
-        PyErr_Format(PyExc_TypeError, "a label is a str or None, not %s", Py_TYPE(label)->tp_name);
-        return -1;
-    }
-    PyObject *known = PyDict_GetItemWithError(self->label_ids, label);
+static int number_for(Heap *self, PyObject *key, PyObject *label, uint32_t *id) {
+    if (key == Py_None) return 0;
+    PyObject *known = PyDict_GetItemWithError(self->label_ids, key);
     if (known) {
         *id = (uint32_t)PyLong_AsLong(known);
         return 0;
@@ -24,9 +19,23 @@ static int label_id(Heap *self, PyObject *label, uint32_t *id) {
     if (count >= MAX_LABELS) return 0;
     PyObject *number = PyLong_FromSsize_t(count);
     bool failed = !number || PyList_Append(self->labels, label) < 0 ||
-                  PyDict_SetItem(self->label_ids, label, number) < 0;
+                  (key != label && PyDict_SetItem(self->sites, number, key) < 0) ||
+                  PyDict_SetItem(self->label_ids, key, number) < 0;
     Py_XDECREF(number);
     return failed ? -1 : 0;
+}
+
+static int label_id(Heap *self, PyObject *label, uint32_t *id) {
+    *id = 0;
+    if (label != Py_None && !PyUnicode_Check(label)) {
+        PyErr_Format(PyExc_TypeError, "a label is a str or None, not %s", Py_TYPE(label)->tp_name);
+        return -1;
+    }
+    if (!self->trace) return number_for(self, label, label, id);
+    PyObject *key = trace_key(label);
+    int status = key ? number_for(self, key, label, id) : -1;
+    Py_XDECREF(key);
+    return status;
 }
 
 /* A size too large for the machine becomes one that no arena can serve. */
@@ -52,6 +61,7 @@ static PyObject *allocate(Heap *self, const char *function, unsigned options, bo
     pa_status status = pa_alloc(self->core, nbytes, options, label, &block->block);
     if (status == PA_OK) {
         block->leased = leased;
+        block->label_number = label;
         return (PyObject *)block;
     }
     Py_DECREF(block);
@@ -77,19 +87,19 @@ static PyObject *heap_adopt(Heap *self, FAST_ARGS) {
 }
 
 /* Pins the block behind the argument `x`. Returns 1 and its handle, 0 if there is none, or -1. */
-static int pin_argument(Heap *self, const char *function, pa_handle *handle, FAST_ARGS) {
+static int pin_argument(Heap *self, const char *function, pa_handle *handle, uint32_t *label,
+                        FAST_ARGS) {
     static const char *const names[] = {"x", "label", NULL};
     PyObject *values[] = {NULL, Py_None};
-    uint32_t label;
     if (shim_parse(function, names, values, args, nargs, keywords) < 0 ||
-        label_id(self, values[1], &label) < 0)
+        label_id(self, values[1], label) < 0)
         return -1;
     PyObject *block = heap_block_of(self, values[0]);
     if (!block) return -1;
     int pinned = 0;
     if (block != Py_None) {
         *handle = ((Block *)block)->block.handle;
-        pa_status status = pa_pin(self->core, *handle, label);
+        pa_status status = pa_pin(self->core, *handle, *label);
         pinned = status == PA_OK ? 1 : -1;
         if (status == PA_STALE)
             shim_raise(self, "_stale", block);
@@ -102,13 +112,19 @@ static int pin_argument(Heap *self, const char *function, pa_handle *handle, FAS
 
 static PyObject *heap_pin(Heap *self, FAST_ARGS) {
     pa_handle handle;
-    int pinned = pin_argument(self, "pin", &handle, args, nargs, keywords);
+    uint32_t label;
+    int pinned = pin_argument(self, "pin", &handle, &label, args, nargs, keywords);
+    if (self->trace && pinned > 0 && trace_pin(self->standing, handle, label, false) < 0) {
+        pa_unpin(self->core, handle);
+        return NULL;
+    }
     return pinned < 0 ? NULL : PyBool_FromLong(pinned);
 }
 
 static PyObject *heap_hold(Heap *self, FAST_ARGS) {
     pa_handle handle;
-    int pinned = pin_argument(self, "hold", &handle, args, nargs, keywords);
+    uint32_t label;
+    int pinned = pin_argument(self, "hold", &handle, &label, args, nargs, keywords);
     if (pinned <= 0) return pinned < 0 ? NULL : Py_NewRef(Py_None);
     Pin *pin = PyObject_New(Pin, &PinType);
     if (!pin) {
@@ -118,6 +134,9 @@ static PyObject *heap_hold(Heap *self, FAST_ARGS) {
     pa_retain(self->core);
     pin->core = self->core;
     pin->handle = handle;
+    pin->label_number = label;
+    pin->standing = self->trace ? Py_NewRef(self->standing) : NULL;
+    if (pin->standing && trace_pin(pin->standing, handle, label, true) < 0) Py_CLEAR(pin);
     return (PyObject *)pin;
 }
 
@@ -141,7 +160,9 @@ static PyObject *heap_free(Heap *self, PyObject *object) {
 
 static PyObject *heap_unpin(Heap *self, PyObject *object) {
     Block *block = own_block(self, object);
-    return block ? PyLong_FromLong(pa_unpin(self->core, block->block.handle)) : NULL;
+    if (!block) return NULL;
+    if (self->trace) trace_unpin(self->standing, block->block.handle, 0, false);
+    return PyLong_FromLong(pa_unpin(self->core, block->block.handle));
 }
 
 static PyObject *heap_epoch(Heap *self, void *Py_UNUSED(closure)) {
@@ -163,6 +184,8 @@ static void heap_dealloc(Heap *self) {
     pa_release(self->core);
     Py_XDECREF(self->labels);
     Py_XDECREF(self->label_ids);
+    Py_XDECREF(self->sites);
+    Py_XDECREF(self->standing);
     Py_TYPE(self)->tp_free(self);
 }
 
@@ -177,7 +200,8 @@ static PyObject *heap_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSE
     if (!self) return NULL;
     self->on_device = slab != Py_None;
     if (!(self->labels = Py_BuildValue("[Os]", Py_None, "(too many labels)")) ||
-        !(self->label_ids = PyDict_New()) ||
+        !(self->label_ids = PyDict_New()) || !(self->sites = PyDict_New()) ||
+        !(self->standing = PyDict_New()) ||
         (self->on_device && device_configure(&config, slab) < 0)) {
         Py_DECREF(self);
         return NULL;
@@ -225,6 +249,8 @@ static PyMethodDef methods[] = {
 static PyMemberDef members[] = {
     {"_address", T_ULONG, offsetof(Heap, core), READONLY, "The pa_arena pointer."},
     {"_labels", T_OBJECT, offsetof(Heap, labels), READONLY, "Labels by number."},
+    {"_sites", T_OBJECT, offsetof(Heap, sites), READONLY, "(file, line, label) by number."},
+    {"_standing", T_OBJECT, offsetof(Heap, standing), READONLY, "Traced pins by block id."},
     {0},
 };
 
@@ -232,6 +258,8 @@ static PyGetSetDef properties[] = {
     {"epoch", (getter)heap_epoch, NULL, "The number of resets so far.", NULL},
     {"poison", (getter)heap_get_poison, (setter)heap_set_poison,
      "Whether dead and uninitialised bytes are filled with NaN.", NULL},
+    {"trace", (getter)heap_get_trace, (setter)heap_set_trace,
+     "Whether new blocks and pins note the user's file and line.", NULL},
     {0},
 };
 

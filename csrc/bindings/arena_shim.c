@@ -58,7 +58,8 @@ PyMODINIT_FUNC PyInit__shim(void) {
     PyObject *module = PyModule_Create(&definition);
     if (module &&
         (PyModule_AddType(module, &HeapType) < 0 || PyModule_AddType(module, &BlockType) < 0 ||
-         PyModule_AddType(module, &PinType) < 0))
+         PyModule_AddType(module, &PinType) < 0 || !(trace_hidden_paths = PyList_New(0)) ||
+         PyModule_AddObjectRef(module, "hidden_paths", trace_hidden_paths) < 0))
         Py_CLEAR(module);
     return module;
 }

@@ -21,9 +21,11 @@
 typedef struct {
     PyObject_HEAD
     pa_arena *core;
-    bool on_device;
+    bool on_device, trace;
     PyObject *labels;    /* list: label by number; number 0 is None */
-    PyObject *label_ids; /* dict: number by label */
+    PyObject *label_ids; /* dict: number by label, or by trace_key */
+    PyObject *sites;     /* dict: trace_key by number */
+    PyObject *standing;  /* dict: by block id, its traced pins as (label number, is a Pin) */
 } Heap;
 
 /* Blocks and pins refer to the core and not to the Heap, so they can be part of no cycle. */
@@ -32,6 +34,7 @@ typedef struct {
     pa_arena *core;
     pa_block block;
     PyObject *label;
+    uint32_t label_number;
     bool on_device;
     bool leased; /* dropping this object frees the block */
     char freed;  /* Arena.free has been called on it */
@@ -41,6 +44,8 @@ typedef struct {
     PyObject_HEAD
     pa_arena *core; /* NULL once released */
     pa_handle handle;
+    PyObject *standing; /* the Heap's, if the pin is traced */
+    uint32_t label_number;
 } Pin;
 
 extern PyTypeObject HeapType, BlockType, PinType;
@@ -64,5 +69,13 @@ PyObject *shim_set_numpy_handler(PyObject *module, PyObject *handler);
 PyObject *shim_entry_points(PyObject *module, PyObject *unused);
 /* Points `config` at the device memory that an arena.slab.DeviceSlab describes. */
 int device_configure(pa_config *config, PyObject *slab);
+
+extern PyObject *trace_hidden_paths; /* list: prefixes of the files that a trace passes over */
+/* (file, line, label) for the user's line that is running; `label` itself if there is none. */
+PyObject *trace_key(PyObject *label);
+int trace_pin(PyObject *standing, pa_handle block, uint32_t label, bool token);
+void trace_unpin(PyObject *standing, pa_handle block, uint32_t label, bool token);
+PyObject *heap_get_trace(Heap *heap, void *closure);
+int heap_set_trace(Heap *heap, PyObject *value, void *closure);
 
 #endif

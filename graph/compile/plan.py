@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from arena import format_size
 from graph.compile import placement
 from graph.compile.fusion import fuse
 from graph.compile.ir import HOST, Buffer, Instruction, Phase, Trace
+from graph.compile.picture import timeline_of
 from graph.compile.recompute import Cut
 from graph.compile.simplify import forward_copies, remove_dead, reuse_in_place
 from graph.engines.base import Engine, Launch
@@ -72,6 +74,10 @@ class Plan:
 
     def fits(self, budget: int) -> bool:
         return self.lower_bound <= budget and self.peak_bytes <= budget  # placing takes longer
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Draws it on a page if `path` ends in .html, or as Chrome trace events for .json."""
+        timeline_of(self.trace, self.offsets).save(path)
 
     def __repr__(self) -> str:
         return (

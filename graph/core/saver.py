@@ -14,6 +14,11 @@ from graph.engines.tensor import Tensor
 _keys = itertools.count()
 
 
+def block_behind(arena: Arena, item: Any) -> Block | None:
+    """The block of a tensor, or of anything else that a node may save."""
+    return arena.block_of(item.buffer if isinstance(item, Tensor) else item)
+
+
 class Held:
     """One saver's set. Dropping it unpins, since each pin is a token that holds its own handle."""
 
@@ -83,6 +88,17 @@ class Saver:
         block = arena.lease(prod(shape) * dtype.itemsize, self.label)
         self._ledger.blocks.setdefault(self._key, []).append(block)
         return arena.view(block, shape, dtype)
+
+    def disown(self, chosen: set[Block]) -> list[Block]:
+        """Those of `chosen` that came from `empty`, which `release` will then not free."""
+        blocks = self._ledger.blocks.get(self._key, [])
+        taken = [block for block in blocks if block in chosen]
+        blocks[:] = [block for block in blocks if block not in chosen]
+        return taken
+
+    def unpin(self) -> None:
+        """Drops the saves, and leaves the blocks from `empty`."""
+        self._ledger.held.pop(self._key, None)
 
     def release(self) -> None:
         ledger = self._ledger

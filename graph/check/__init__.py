@@ -1,0 +1,1 @@
+"""The lifetime checker behind `Builder(check=True)`. With it off, none of this code runs."""

@@ -1,0 +1,84 @@
+"""Checks on what arrays hold: no NaN, and no change between forward and backward."""
+
+from __future__ import annotations
+
+import zlib
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from arena import POISON
+from graph.core.saver import Saver
+from graph.engines.base import Engine
+from graph.engines.errors import GraphError
+from graph.engines.tensor import Tensor
+
+_SEALS = -1  # a key among a saver's inputs that no input has, so the seals go when the saves do
+
+
+class NaNs(NamedTuple):
+    found: int
+    size: int
+    first: tuple[int, ...]
+    poison: bool
+
+    def __str__(self) -> str:
+        kind = "poison" if self.poison else "NaN"
+        return f"{kind} in {self.found:,} of {self.size:,} elements, first at {list(self.first)}"
+
+
+def _poison_bits() -> dict[int, list[Any]]:
+    """By item size, poison as it is and after casts between the float types."""
+    words = np.full(2, POISON, np.uint32)
+    forms = [words.view(dtype) for dtype in ("f4", "f8", "f2")]
+    forms.append(forms[1].astype(np.float32))
+    return {size: [f.astype(f"f{size}").view(f"u{size}")[0] for f in forms] for size in (4, 8)}
+
+
+_POISON_BITS = _poison_bits()
+
+
+def find_nans(engine: Engine, tensor: Any) -> NaNs | None:
+    """Arithmetic hands a NaN's payload on, with either sign, so poison is known by its bits."""
+    if not isinstance(tensor, Tensor) or tensor.dtype.kind != "f":
+        return None
+    array = _on_host(engine, tensor)
+    mask = np.asarray(np.isnan(array))
+    if not mask.any():
+        return None
+    bits = np.abs(array[mask]).view(f"u{array.itemsize}")
+    poison = bool(np.isin(bits, _POISON_BITS[array.itemsize]).any())
+    first = tuple(int(i) for i in np.unravel_index(mask.argmax(), mask.shape))
+    return NaNs(len(bits), mask.size, first, poison)
+
+
+def seal(engine: Engine, saver: Saver) -> None:
+    """Notes a checksum of each array that a node has saved."""
+    saver.save_input(_SEALS, _checksums(engine, saver))
+
+
+def check_seal(engine: Engine, saver: Saver) -> None:
+    sealed = saver.inputs.get(_SEALS)
+    now = _checksums(engine, saver) if sealed else {}
+    for what, checksum in (sealed or {}).items():
+        if now.get(what) != checksum:
+            raise GraphError(
+                f"{what} was changed between this node's forward and its backward. A save keeps "
+                "an array alive and does not copy it: save a copy, or write to it after backward"
+            )
+
+
+def _checksums(engine: Engine, saver: Saver) -> dict[str, int]:
+    items = {f"saved array {position}": item for position, item in enumerate(saver.saved)}
+    items |= {f"input {position}": item for position, item in saver.inputs.items()}
+    return {
+        f"{what} (shape {item.shape})": zlib.crc32(_on_host(engine, item).tobytes())
+        for what, item in items.items()
+        if isinstance(item, Tensor | np.ndarray) or hasattr(type(item), "__cuda_array_interface__")
+    }
+
+
+def _on_host(engine: Engine, item: Any) -> np.ndarray:
+    if isinstance(item, Tensor):
+        return engine.view(item) if engine.device == "cpu" else engine.download(item)
+    return item if isinstance(item, np.ndarray) else item.get()
