@@ -8,6 +8,7 @@ from graph.core.parameter import Parameter
 from graph.core.saver import Saver
 from graph.core.value import Value
 from graph.engines import provenance
+from graph.engines.denormals import flush_denormals
 from graph.engines.errors import GraphError
 from graph.engines.settings import get_num_threads, set_num_threads
 from graph.executor import Graph
@@ -22,6 +23,7 @@ __all__ = [
     "Step",
     "Value",
     "checkpoint",
+    "flush_denormals",
     "get_num_threads",
     "nn",
     "ops",

@@ -50,6 +50,11 @@ static PyObject *select_isa(PyObject *Py_UNUSED(module), PyObject *name) {
     return text ? PyBool_FromLong(pk_isa_select(text)) : NULL;
 }
 
+static PyObject *swap_flush_bits(PyObject *Py_UNUSED(module), PyObject *given) {
+    unsigned long bits = PyLong_AsUnsignedLong(given);
+    return PyErr_Occurred() ? NULL : PyLong_FromUnsignedLong(pk_swap_flush_bits((uint32_t)bits));
+}
+
 static const char *formula_name(int id) {
     static const char *const names[] = {
 #define FORMULA1(name, ...) #name,
@@ -86,6 +91,7 @@ static PyMethodDef methods[] = {
     {"scratch", (PyCFunction)(void (*)(void))scratch, METH_FASTCALL, NULL},
     {"isa", isa, METH_NOARGS, NULL},
     {"select_isa", select_isa, METH_O, NULL},
+    {"swap_flush_bits", swap_flush_bits, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };
 
@@ -100,6 +106,7 @@ PyMODINIT_FUNC PyInit__kernels(void) {
                    add_names(module, "INTEGER_FORMULAS", integer_formula_name) < 0 ||
                    add_names(module, "ISAS", pk_isa_available) < 0 ||
                    PyModule_AddIntConstant(module, "MAX_THREADS", PK_MAX_THREADS) < 0 ||
+                   PyModule_AddIntConstant(module, "FLUSH_BITS", pk_flush_bits) < 0 ||
                    PyModule_AddType(module, &replay_type) < 0))
         Py_CLEAR(module);
     return module;

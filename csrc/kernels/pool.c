@@ -58,6 +58,7 @@ static struct {
 
 /* The floating-point control state: rounding and flush-to-zero. */
 #if defined(__x86_64__)
+const uint32_t pk_flush_bits = 1u << 15 | 1u << 6; /* FTZ for results, DAZ for operands */
 static uint64_t float_mode(void) {
     return __builtin_ia32_stmxcsr() & ~0x3Fu; /* without the exception flags */
 }
@@ -68,6 +69,7 @@ static void relax(void) {
     __builtin_ia32_pause();
 }
 #elif defined(__aarch64__)
+const uint32_t pk_flush_bits = 1u << 24; /* FZ, for both */
 static uint64_t float_mode(void) {
     uint64_t mode;
     __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
@@ -80,6 +82,7 @@ static void relax(void) {
     __asm__ volatile("isb");
 }
 #else
+const uint32_t pk_flush_bits = 0;
 static uint64_t float_mode(void) {
     return (uint64_t)fegetround();
 }
@@ -88,6 +91,12 @@ static void set_float_mode(uint64_t mode) {
 }
 static void relax(void) {}
 #endif
+
+uint32_t pk_swap_flush_bits(uint32_t bits) {
+    uint64_t mode = float_mode();
+    set_float_mode((mode & ~(uint64_t)pk_flush_bits) | (bits & pk_flush_bits));
+    return mode & pk_flush_bits;
+}
 
 static int64_t now_ns(void) {
     struct timespec t;

@@ -15,6 +15,12 @@ typedef void pk_task(void *context, int64_t task, int worker);
  * kernel are in its cache for the next. A busy pool runs the tasks inline. */
 void pk_parallel(int threads, int64_t count, pk_task *run, void *context);
 
+/* The control bits that flush subnormals to zero; none on a CPU that we do not know. */
+extern const uint32_t pk_flush_bits;
+
+/* Sets those bits for this thread, and so for its tasks, and returns what they were. */
+uint32_t pk_swap_flush_bits(uint32_t bits);
+
 /* How many threads are worth waking for about this many cycles of work on one core. */
 static inline int pk_threads_for(int most, double cycles) {
     double worth = cycles / 6000;

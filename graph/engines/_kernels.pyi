@@ -8,6 +8,7 @@ FORMULAS: tuple[str, ...]
 INTEGER_FORMULAS: tuple[str, ...]
 ISAS: tuple[str, ...]
 MAX_THREADS: int
+FLUSH_BITS: int
 
 def launch(
     kernel: int,
@@ -23,6 +24,7 @@ def scratch(
 ) -> int: ...
 def isa() -> str: ...
 def select_isa(name: str, /) -> bool: ...
+def swap_flush_bits(bits: int, /) -> int: ...
 
 class Replay:
     def __init__(
