@@ -119,6 +119,14 @@ _TABLE = [
     Kernel("embedding", "out", "ids table", checks="id"),
     # dtable[ids[i]] += g[i], in the order of i.
     Kernel("embedding_grad", "dtable", "ids g", updates=True, checks="id"),
+    # out[o, j, i] = x[o, indices[o, j, i], i], for x (outer, n, inner), which may also be int64.
+    # The inputs have any strides. An index from -n to -1 counts from the end.
+    Kernel("gather", "out", "indices x", checks="index"),
+    # dx[o, indices[o, j, i], i] += g[o, j, i], in the order of j. The inputs have any strides.
+    Kernel("gather_grad", "dx", "indices g", updates=True, checks="index"),
+    # Over the rows of x (rows, n), n a power of two. For half = 1, 2, 4...: each pair (a, b) that
+    # is half apart becomes (a + b, a - b). Last, times scale.
+    Kernel("hadamard", "y", "x", "scale:f", in_place=((0, 0),)),
     # y = x / (1 - p) where kept, else x * 0. key is int64 (seed, counter). Whether element i is
     # kept depends on key, stream and i alone, in the same way on every engine.
     Kernel("dropout", "y", "x key", "p:f stream", in_place=((0, 0),)),

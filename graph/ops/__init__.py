@@ -28,6 +28,10 @@ from graph.ops.comparisons import logical_xor as logical_xor
 from graph.ops.comparisons import not_equal as not_equal
 from graph.ops.dropouts import dropout as dropout
 from graph.ops.embeddings import embedding as embedding
+from graph.ops.gather import take_along_axis as take_along_axis
+from graph.ops.joins import concatenate as concatenate
+from graph.ops.joins import split as split
+from graph.ops.joins import stack as stack
 from graph.ops.likelihoods import cross_entropy as cross_entropy
 from graph.ops.likelihoods import selected_log_prob as selected_log_prob
 from graph.ops.matmul import linear as linear
@@ -57,6 +61,8 @@ from graph.ops.reductions import mean as mean
 from graph.ops.reductions import min as min
 from graph.ops.reductions import sum as sum
 from graph.ops.reductions import var as var
+from graph.ops.rotations import hadamard as hadamard
+from graph.ops.rotations import rotary_embedding as rotary_embedding
 from graph.ops.selection import clip as clip
 from graph.ops.selection import maximum as maximum
 from graph.ops.selection import minimum as minimum

@@ -6,10 +6,23 @@ write into the outs. A bad index is `IndexError(value, limit)`.
 
 from collections.abc import Callable
 
-from graph.engines.reference import attention, dropout, images, map, matmul, ranges, rows, updates
+from graph.engines.reference import (
+    attention,
+    dropout,
+    gather,
+    hadamard,
+    images,
+    map,
+    matmul,
+    ranges,
+    rows,
+    updates,
+)
 
 KERNELS: dict[str, Callable[..., None]] = {}
 for _module in (
+    gather,
+    hadamard,
     attention,
     dropout,
     images,

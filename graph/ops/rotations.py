@@ -1,0 +1,177 @@
+"""Orthogonal maps of the last axis. The gradient of each is its inverse."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cache
+from math import inf
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from graph.core.context import Context
+from graph.core.leaves import apply
+from graph.core.op import Op
+from graph.core.registry import Sample, register
+from graph.core.value import Value
+from graph.engines.errors import GraphError
+from graph.engines.program import Program
+from graph.engines.tensor import FLOAT64, INT64, Spec, Tensor
+from graph.ops.common import as_rows, whole
+
+
+@cache
+def _rotation(dtype: np.dtype, inverse: bool) -> Program:
+    """(a, b, cos, sin) -> (a cos - b sin, b cos + a sin), or the turn the other way."""
+    first, second = ("add", "subtract") if inverse else ("subtract", "add")
+    products = [("multiply", pair) for pair in ((0, 2), (1, 3), (1, 2), (0, 3))]
+    return Program(dtype, 4, (), (*products, (first, (4, 5)), (second, (6, 7))), (8, 9))
+
+
+# (position, frequency) -> (cos, sin). In float32 an angle at position 100,000 is out by 0.004.
+_TABLES = Program(FLOAT64, 2, (), (("multiply", (0, 1)), ("cos", (2,)), ("sin", (2,))), (3, 4))
+
+
+class Rotary(Op):
+    name = "rotary_embedding"
+    floats = (0,)
+
+    def __init__(self, heads: int, base: float, interleaved: bool) -> None:
+        self.heads, self.base, self.interleaved = heads, base, interleaved
+
+    def infer(self, x: Tensor, positions: Tensor | None) -> Spec:
+        if x.ndim < 2 or x.shape[-1] % (2 * self.heads):
+            raise GraphError(
+                f"x {x.shape} must be (..., time, heads * dim), for {self.heads} heads, dim even"
+            )
+        if positions is not None:
+            if positions.dtype != INT64:
+                raise GraphError(f"positions must be integers, not {positions.dtype}")
+            pairs = zip(positions.shape[::-1], x.shape[-2::-1])
+            if positions.ndim >= x.ndim or any(n not in (1, full) for n, full in pairs):
+                raise GraphError(f"positions {positions.shape} do not broadcast to {x.shape[:-1]}")
+        return x.spec
+
+    def forward(self, ctx: Context, x: Tensor, positions: Tensor | None) -> Tensor:
+        pairs = x.shape[-1] // (2 * self.heads)
+        if positions is None:
+            positions = _count(ctx, x.shape[-2])
+        exponents = ctx.empty((pairs,), FLOAT64)
+        ctx.map("divide", exponents, _count(ctx, pairs), -max(pairs, 1))
+        frequencies = ctx.map("power", ctx.empty((pairs,), FLOAT64), self.base, exponents)
+        cos, sin = (ctx.empty((*positions.shape, pairs), x.dtype) for _ in range(2))
+        column = ctx.reshape(positions, (*positions.shape, 1))
+        ctx.launch("map", (cos, sin), (column, frequencies), (_TABLES,))
+        ctx.save(cos, sin)
+        return self._turn(ctx, x, (cos, sin), inverse=False)
+
+    def backward(self, ctx: Context, grad: Tensor) -> tuple[Tensor]:
+        return (self._turn(ctx, grad, ctx.saved, inverse=True),)
+
+    def _turn(self, ctx: Context, x: Tensor, tables: tuple[Tensor, ...], inverse: bool) -> Tensor:
+        out = ctx.output()
+        for_each_head = [ctx.reshape(t, (*t.shape[:-1], 1, t.shape[-1])) for t in tables]
+        ins = (*self._halves(ctx, x), *for_each_head)
+        ctx.launch("map", self._halves(ctx, out), ins, (_rotation(out.dtype, inverse),))
+        return out
+
+    def _halves(self, ctx: Context, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The first and the second of every pair, each as (..., time, heads, dim / 2)."""
+        dim = x.shape[-1] // self.heads
+        x, last = ctx.reshape(x, (*x.shape[:-1], self.heads, dim)), x.ndim
+        start, step = (1, 2) if self.interleaved else (dim // 2, 1)
+        return x.narrow(last, 0, dim // 2, step), x.narrow(last, start, dim // 2, step)
+
+
+def _count(ctx: Context, n: int) -> Tensor:
+    out = ctx.empty((n,), INT64)
+    ctx.launch("arange", (out,), (), (0, 1))
+    return out
+
+
+def _rotary_samples(rng: np.random.Generator) -> Iterator[Sample]:
+    yield Sample(rng.normal(size=(2, 5, 12)), heads=2)
+    yield Sample(rng.normal(size=(3, 2, 18)), rng.integers(0, 500, (3, 2)), base=500.0)
+    yield Sample(rng.normal(size=(2, 3, 12)), rng.integers(0, 99, 3), heads=3, interleaved=True)
+    yield Sample(rng.normal(size=(2, 0, 4)))
+
+
+def _rotary_twin(
+    torch: Any,
+    x: Any,
+    positions: Any = None,
+    heads: int = 1,
+    base: float = 10000.0,
+    interleaved: bool = False,
+) -> Any:
+    """Each pair is a complex number, and is multiplied by one of modulus 1."""
+    pairs = x.shape[-1] // heads // 2
+    positions = torch.arange(x.shape[-2]) if positions is None else positions
+    angles = positions[..., None, None] * base ** (-torch.arange(pairs).double() / pairs)
+    layout, axis = ((heads, pairs, 2), -1) if interleaved else ((heads, 2, pairs), -2)
+    turned = torch.complex(*x.unflatten(-1, layout).unbind(axis)) * torch.exp(1j * angles)
+    return torch.stack([turned.real, turned.imag], axis).flatten(-3).to(x.dtype)
+
+
+@register(_rotary_samples, _rotary_twin)
+def rotary_embedding(
+    x: Any, positions: Any = None, heads: int = 1, base: float = 10000.0, interleaved: bool = False
+) -> Value:
+    """Turns pair i of each head of `x` (..., time, heads * dim) by `position * base**(-2i / dim)`.
+
+    `positions` are integers that broadcast to (..., time), by default 0, 1, 2...: give them for
+    chunks, padding and packing. A pair is (i, i + dim / 2), or (2i, 2i + 1) if `interleaved`.
+    """
+    if whole(heads, "rotary_embedding: heads") < 1:
+        raise GraphError(f"rotary_embedding: heads must be at least 1, not {heads}")
+    if not (isinstance(base, Real) and 0 < float(base) < inf):
+        raise GraphError(f"rotary_embedding: base must be a positive number, not {base!r}")
+    return apply(Rotary(int(heads), float(base), interleaved), x, positions, optional=(1,))
+
+
+class Hadamard(Op):
+    name = "hadamard"
+    floats = (0,)
+
+    def __init__(self, scale: float | None) -> None:
+        self.scale = scale
+
+    def infer(self, x: Tensor) -> Spec:
+        if x.ndim == 0 or x.shape[-1].bit_count() != 1:
+            raise GraphError(f"the last axis of {x.shape} must be a power of two: pad it")
+        return x.spec
+
+    def forward(self, ctx: Context, x: Tensor) -> Tensor:
+        rows = as_rows(ctx, x)
+        out = ctx.empty(rows.shape, x.dtype)
+        scale = x.shape[-1] ** -0.5 if self.scale is None else self.scale
+        ctx.launch("hadamard", (out,), (rows,), (scale,))
+        return ctx.reshape(out, x.shape)
+
+    def backward(self, ctx: Context, grad: Tensor) -> tuple[Tensor]:
+        return (self.forward(ctx, grad),)  # the matrix is symmetric
+
+
+def _hadamard_samples(rng: np.random.Generator) -> Iterator[Sample]:
+    yield Sample(rng.normal(size=(3, 64)))
+    yield Sample(rng.normal(size=(3, 3, 2)), scale=1.0)
+    yield Sample(rng.normal(size=(5, 1)), 0.5)
+    yield Sample(rng.normal(size=8))
+    yield Sample(rng.normal(size=(0, 16)))
+
+
+def _hadamard_twin(torch: Any, x: Any, scale: float | None = None) -> Any:
+    matrix = x.new_ones(1, 1)
+    while len(matrix) < x.shape[-1]:
+        matrix = torch.kron(x.new_tensor([[1, 1], [1, -1]]), matrix)
+    return x @ matrix * (len(matrix) ** -0.5 if scale is None else scale)
+
+
+@register(_hadamard_samples, _hadamard_twin, tolerance="accumulating")
+def hadamard(x: Any, scale: float | None = None) -> Value:
+    """`x @ H * scale` for Sylvester's matrix H, in n log n steps. The last axis must be a power of
+    two. The default scale, 1 / sqrt(n), makes the transform its own inverse."""
+    if not (scale is None or isinstance(scale, Real)):
+        raise GraphError(f"hadamard: scale must be a number, not {scale!r}")
+    return apply(Hadamard(None if scale is None else float(scale)), x)
