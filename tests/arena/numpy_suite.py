@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -55,9 +56,10 @@ def main():
     quick = parser.parse_args().quick
     selection = ["-m", "not slow", "--pyargs", *QUICK] if quick else ["--pyargs", *FULL]
 
-    expected, _ = outcomes([], selection)
-    print("NumPy's allocator:", dict(Counter(expected.values())), flush=True)
-    actual, summary = outcomes(["-m", "arena", "--poison", "--capacity", "6GiB"], selection)
+    launchers = [[], ["-m", "arena", "--poison", "--capacity", "6GiB"]]
+    with ThreadPoolExecutor() as pool:
+        (expected, _), (actual, summary) = pool.map(outcomes, launchers, [selection] * 2)
+    print("NumPy's allocator:", dict(Counter(expected.values())))
     print("a poisoned arena: ", dict(Counter(actual.values())))
     print(summary)
     if not re.match(r"arena: [1-9]", summary):
