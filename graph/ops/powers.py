@@ -26,7 +26,7 @@ square = unary(Elementwise("square", x="square_grad(g, x)"))
 sqrt = unary(Elementwise("sqrt", x="sqrt_grad(g, y)"), POSITIVE)
 rsqrt = unary(Elementwise("rsqrt", x="rsqrt_grad(g, y)"), POSITIVE, "`1 / sqrt(x)`.")
 cbrt = unary(
-    Elementwise("cbrt", x="cbrt_grad(g, y)"), twin=lambda torch, x: x.sign() * x.abs() ** (1 / 3)
+    Elementwise("cbrt", x="cbrt_grad(g, x, y)"), twin=lambda torch, x: x.sign() * x.abs() ** (1 / 3)
 )
 hypot = binary(
     Elementwise("hypot", a="hypot_grad(g, a, y)", b="hypot_grad(g, b, y)"),

@@ -105,7 +105,7 @@ FORMULAS: dict[str, Callable[..., Any]] = {name: getattr(np, name) for name in _
     "sqrt_grad": lambda g, y: g / (2 * y),
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "rsqrt_grad": lambda g, y: g * (-0.5 * y * y**2),
-    "cbrt_grad": lambda g, y: g / (3 * y**2),
+    "cbrt_grad": lambda g, x, y: g * (np.where(x == y, 1 / y**2, y / x) / 3),
     "power_grad_a": _power_grad_a,
     "power_grad_b": _power_grad_b,
     "hypot_grad": lambda g, x, y: g * np.where(y == 0, x, x / y),
