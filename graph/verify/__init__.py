@@ -7,6 +7,8 @@ from graph.verify.report import Report, Reports, Result, read_reports, write_rep
 from graph.verify.stress import StressEngine
 from graph.verify.subjects import subject
 from graph.verify.tolerances import TOLERANCES, Tolerance
+from graph.verify.ulp import ulp
+from graph.verify.ulp_tapes import Tape
 
 __all__ = [
     "BITWISE",
@@ -21,10 +23,12 @@ __all__ = [
     "Result",
     "Sample",
     "StressEngine",
+    "Tape",
     "Tolerance",
     "compare",
     "declare_profile",
     "read_reports",
     "subject",
+    "ulp",
     "write_reports",
 ]

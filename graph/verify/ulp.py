@@ -1,0 +1,237 @@
+"""Rounding error, in units in the last place, against a result of higher precision."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import pkgutil
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from graph.builder import Builder
+from graph.core.registry import REGISTRY, Record, Sample
+from graph.core.value import Value
+from graph.engines import ENGINES, _kernels, settings
+from graph.engines.native import NativeEngine
+from graph.verify.candidate import ArenaChoice, Candidate, Check, EngineChoice
+from graph.verify.diff import BITWISE, compare
+from graph.verify.provenance import Profile, find_profile
+from graph.verify.report import Reports, Result
+from graph.verify.subjects import records
+from graph.verify.tolerances import Tolerance
+from graph.verify.ulp_tapes import TAPES, Tape
+
+WIDER: dict[str, np.dtype] = {"float32": np.dtype(np.float64), "float64": np.dtype(np.longdouble)}
+SWEEP_POINTS = 2**15
+RECORD_BUDGET = 64
+
+
+def ulps(got: np.ndarray, exact: np.ndarray, scale: Any = None) -> np.ndarray:
+    """The error of each element, in the spacing of its dtype at `scale`, by default at `exact`.
+
+    Two NaNs match, and so do the two zeros. An infinity matches only an exact value that rounds to
+    the same one.
+    """
+    info = np.finfo(got.dtype)
+    with np.errstate(all="ignore"):
+        rounded = exact.astype(got.dtype)
+        size = np.maximum(np.abs(exact if scale is None else scale), info.smallest_normal)
+        spacing = np.ldexp(exact.dtype.type(info.eps), np.frexp(size)[1] - 1)
+        error = (np.abs(got - exact) / spacing).astype(np.float64)
+    matches = (got == rounded) | (np.isnan(got) & np.isnan(rounded))
+    return np.where(np.isfinite(got) & np.isfinite(rounded), error, np.where(matches, 0, np.inf))
+
+
+def sweep_points(dtype: str, rng: np.random.Generator, count: int = SWEEP_POINTS) -> np.ndarray:
+    """Every binade of both signs, subnormals included, and densely where functions turn, saturate,
+    overflow and underflow."""
+    info = np.finfo(dtype)
+    unsigned = np.dtype(f"u{info.bits // 8}")
+    step = 2**info.bits // count
+    patterns = np.arange(count, dtype=unsigned) * step + rng.integers(0, step, count, unsigned)
+    reach = 1.01 * (info.nmant - info.minexp)
+    dense = [rng.uniform(-edge, edge, count // 4) for edge in (1.5, 6, 30, reach)]
+    offsets = 2 ** -rng.uniform(0, info.nmant, count // 16)
+    near_one = [sign * (1 + side * offsets) for sign in (1, -1) for side in (1, -1)]
+    tiny = info.smallest_normal * offsets
+    ends = [info.smallest_subnormal, info.smallest_normal, info.max, -info.max]
+    return np.concatenate([patterns.view(dtype), *dense, *near_one, tiny, -tiny, ends], dtype=dtype)
+
+
+def _judge(
+    result: Result,
+    gradient: str | None,
+    got: np.ndarray,
+    exact: np.ndarray,
+    errors: np.ndarray,
+    place: Any,
+) -> None:
+    """Adds the diff of a value or a gradient. `place(i)` says where the i-th element came from."""
+    budget = result.details["budget"]
+    with np.errstate(all="ignore"):
+        diff = compare(got, exact.astype(got.dtype), Tolerance(0, 0))
+    most, worst = float(errors.max(initial=0)), ""
+    if most > budget:
+        i = int(errors.argmax())
+        worst = (
+            f"{most:.3g} ULPs, over the budget of {budget}, at {place(i)}: "
+            f"{got.flat[i]!s}, expected {exact.flat[i]!s}"
+        )
+    result.add(replace(diff, mismatches=int((errors > budget).sum()), worst=worst), gradient)
+    most = result.details["max_ulps"] = max(most, result.details.get("max_ulps", 0))
+    result.details["note"] = f"{most:.3g} of {budget} ULPs"
+
+
+def _check_tape(candidate: Candidate, tape: Tape, swept: bool, result: Result) -> None:
+    dtype, wide = np.dtype(candidate.dtype), WIDER[candidate.dtype]
+    if np.finfo(wide).nmant < np.finfo(dtype).nmant + 8:
+        raise RuntimeError(f"this platform's long double is too narrow to judge {dtype}")
+    if swept:
+        columns = [sweep_points(dtype.name, np.random.default_rng(candidate.seed))]
+    else:
+        columns = list(np.array(tape.points, dtype).reshape(len(tape.points), -1).T)
+    names = ["x"] if len(columns) == 1 else [f"x{i}" for i in range(len(columns))]
+    b = candidate.builder()
+    g = b.build(tape.function(*[b.input(name, requires_grad=True) for name in names]))
+    value = g.forward(*columns)
+    grads = g.backward(np.ones_like(value))
+    if value.dtype != dtype:
+        result.faults.append(f"its result is {value.dtype}, and not {dtype}")
+    with np.errstate(all="ignore"):
+        wanted = tape.exact(*[column.astype(wide) for column in columns])
+
+    def place(i: int) -> str:
+        return ", ".join(f"{name}={column[i]!s}" for name, column in zip(names, columns))
+
+    result.details.update(budget=tape.budget, points=value.size)
+    for name, want in zip((None, *names), wanted, strict=True):
+        exact = np.broadcast_to(np.asarray(want, wide), value.shape)
+        got = grads[name] if name else value
+        errors = ulps(got, exact)
+        if swept and name:  # a sweep also leaves the domain, where there is no gradient to judge
+            errors[~np.isfinite(value)] = 0
+        _judge(result, name, got, exact, errors, place)
+
+
+def _evaluate(
+    b: Builder, record: Record, sample: Sample, dtype: str, seed: int
+) -> tuple[dict[str | None, list[np.ndarray]], float]:
+    """The outputs under None and each gradient under its input's name, from inputs and an upstream
+    gradient that float32 holds exactly; and the largest of those inputs."""
+    feeds: dict[str, Any] = {}
+
+    def declare(array: np.ndarray) -> Value:
+        name, is_float = f"x{len(feeds)}", array.dtype.kind == "f"
+        feeds[name] = array.astype(np.float32).astype(dtype) if is_float else array
+        return b.input(name, requires_grad=is_float)
+
+    call = sample.map(declare)
+    g = b.build(record.function(*call.args, **call.kwargs))
+    outputs = g.forward(**feeds)
+    outputs = list(outputs) if isinstance(outputs, tuple) else [outputs]
+    found: dict[str | None, list[np.ndarray]] = {None: outputs}
+    if outputs[0].dtype.kind == "f":
+        upstream = np.random.default_rng(seed).standard_normal(outputs[0].shape, np.float32)
+        found |= {name: [grad] for name, grad in g.backward(upstream).items()}
+    g.release_saved()
+    return found, max([_largest(x) for x in feeds.values() if x.dtype.kind == "f"], default=0)
+
+
+def _largest(x: np.ndarray) -> float:
+    return float(np.abs(x[np.isfinite(x)]).max(initial=0))
+
+
+def _check_record(candidate: Candidate, record: Record, result: Result) -> None:
+    """With no exact form, float32 is held to the NumPy engine's float64. Sums cancel, so the unit
+    is the last place of the largest number in the result or the inputs."""
+    result.details["budget"] = RECORD_BUDGET
+    seed = candidate.seed
+    for number, sample in enumerate(record.samples(np.random.default_rng(seed))):
+        ours, inputs = _evaluate(candidate.builder(), record, sample, "float32", seed)
+        theirs, _ = _evaluate(Builder(engine="numpy", seed=seed), record, sample, "float64", seed)
+        for name, tensors in theirs.items():
+            for got, exact in zip(ours[name], tensors, strict=True):
+                if exact.dtype.kind != "f" or got.shape != exact.shape:
+                    result.add(compare(got, exact, BITWISE).at(f"sample {number}"), name)
+                    continue
+                errors = ulps(got, exact, max(inputs, _largest(exact)))
+                _judge(
+                    result,
+                    name,
+                    got,
+                    exact,
+                    errors,
+                    partial("sample {}, element {}".format, number),
+                )
+
+
+def _resolve(subject: Any) -> list[Tape | Record]:
+    """An op's name stands for its tapes, or for its record if it has none."""
+    if isinstance(subject, str) and ":" in subject:
+        with suppress(ImportError, AttributeError):  # `records` then says what is wrong
+            subject = pkgutil.resolve_name(subject)
+    if isinstance(subject, Tape):
+        return [subject]
+    tapes = [tape for tape in TAPES if subject in (tape.name, tape.name.split()[0])]
+    return [*tapes] or [*records([subject])]
+
+
+def _select(subjects: Any) -> list[Tape | Record]:
+    if subjects is None:
+        return [*TAPES, *records(sorted(set(REGISTRY) - {tape.name for tape in TAPES}))]
+    listed = [subjects] if isinstance(subjects, str | Tape | Record) else subjects
+    return [case for subject in listed for case in _resolve(subject)]
+
+
+def _checks(candidate: Candidate, cases: list[Tape | Record]) -> Iterator[Check]:
+    for case in cases:
+        if isinstance(case, Tape):
+            yield case.name, partial(_check_tape, candidate, case, False)
+            if case.sweep:
+                yield f"{case.name} sweep", partial(_check_tape, candidate, case, True)
+        elif candidate.dtype == "float32":
+            yield case.name, partial(_check_record, candidate, case)
+
+
+def _isas(engine: EngineChoice) -> tuple[str, ...]:
+    """Every ISA that runs, unless one was forced or the engine has no use for them."""
+    kind = ENGINES.get(engine) if isinstance(engine, str) else engine
+    native = isinstance(kind, type) and issubclass(kind, NativeEngine)
+    return _kernels.ISAS if native and not os.environ.get("PINARENA_ISA") else (_kernels.isa(),)
+
+
+def ulp(
+    ops: str | Tape | Record | Iterable[str | Tape | Record] | None = None,
+    *,
+    engine: EngineChoice = "native",
+    dtype: str | None = None,
+    profile: str | Profile | None = None,
+    arena: ArenaChoice = None,
+    seed: int = 0,
+) -> Reports:
+    """Values and gradients against a higher precision, within budgets of units in the last place.
+
+    There is one report for each ISA and dtype: by default float32, and float64 too if any of the
+    ops has a tape.
+    """
+    cases = _select(ops)
+    if dtype is None and profile is not None:
+        dtype = find_profile(profile).dtype
+    if dtype is not None and dtype not in WIDER:
+        raise ValueError(f"ulp: dtype is float32 or float64, not {dtype!r}")
+    has_tapes = any(isinstance(case, Tape) for case in cases)
+    dtypes = [dtype] if dtype else [*WIDER] if has_tapes else ["float32"]
+    reports, before = Reports(), _kernels.isa()
+    try:
+        for isa, name in itertools.product(_isas(engine), dtypes):
+            settings.select_isa(isa)
+            candidate = Candidate(engine, name, arena=arena, seed=seed, profile=profile)
+            reports.append(candidate.run("ulp", _checks(candidate, cases)))
+    finally:
+        settings.select_isa(before)
+    return reports
