@@ -9,9 +9,7 @@ numpy-suite-quick: setup-test
 bench-allocator: setup-bench ## The arena beside glibc, mimalloc, jemalloc and tcmalloc
 	$(PY) benchmarks/allocator.py
 
-# The virtual environment's CMake, if it has one, goes before the system's.
-embed-example: export PATH := $(abspath $(dir $(PY))):$(PATH)
-embed-example: setup-test ## Build and run the C and C++ programs that embed the arena
+embed-example: setup ## Build and run the C and C++ programs that embed the arena
 	cmake -S examples/embed -B build/embed -DCMAKE_BUILD_TYPE=Release
 	cmake --build build/embed
 	build/embed/steps
