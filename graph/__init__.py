@@ -12,6 +12,7 @@ from graph.engines.denormals import flush_denormals
 from graph.engines.errors import GraphError
 from graph.engines.settings import get_num_threads, set_num_threads
 from graph.executor import Graph
+from graph.weights import load, save
 
 __all__ = [
     "Builder",
@@ -25,9 +26,11 @@ __all__ = [
     "checkpoint",
     "flush_denormals",
     "get_num_threads",
+    "load",
     "nn",
     "ops",
     "optim",
     "provenance",
+    "save",
     "set_num_threads",
 ]

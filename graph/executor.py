@@ -11,6 +11,7 @@ import numpy as np
 from arena import Arena
 from graph.check.walker import CheckedWalker
 from graph.compile.recorder import Updater
+from graph.compile.shared_step import SharedStep
 from graph.compile.step import Step
 from graph.core.custom import CustomOp
 from graph.core.feeds import Feeds
@@ -117,13 +118,17 @@ class Graph:
         backward: bool = False,
         accumulate: int = 1,
         memory_budget: int | str | None = None,
+        comm: Any = None,
     ) -> Step:
         """A callable with the same bits as the uncompiled calls, replayed from C.
 
         It runs forward only; with `backward`, it also adds into `.grad`; with an optimizer it is a
         whole training step, which updates with the mean gradient on every `accumulate`-th call.
-        With `memory_budget` it recomputes values until `step.plan.peak_bytes` fits.
+        With `memory_budget` it recomputes values until `step.plan.peak_bytes` fits. With `comm`, an
+        mpi4py communicator, every rank compiles and calls it, and updates use their mean gradient.
         """
+        if comm is not None:
+            return SharedStep(self, optimizer, accumulate, memory_budget, comm)
         return Step(self, optimizer, backward, accumulate, memory_budget)
 
     def report(self) -> GraphReport:

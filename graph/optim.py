@@ -6,6 +6,7 @@ import math
 import numbers
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 
@@ -61,6 +62,8 @@ class Optimizer:
             [_number("lr", lr), _number("weight_decay", weight_decay), limit, *own]
         )
         self.hyper = State.of(self._values, FLOAT64)
+        self.steps: WeakSet[Any] = WeakSet()
+        """The compiled steps that update through it."""
         self._fields = (*moments, "step")
         self.state: dict[Parameter, dict[str, State]] = {
             p: {name: State(p.shape, p.dtype) for name, used in moments.items() if used}
@@ -90,8 +93,9 @@ class Optimizer:
         self._values[0] = _number("lr", lr)
         self.hyper.write(self._values)
 
-    def states(self) -> list[State]:
-        return [self.hyper, *(state for own in self.state.values() for state in own.values())]
+    def moments(self) -> list[State]:
+        """All of `state`, step counts included."""
+        return [state for own in self.state.values() for state in own.values()]
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for p in self.params:

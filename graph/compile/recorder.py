@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
+from weakref import WeakSet
 
 from graph.compile.ir import Phase, Trace, fills
+from graph.compile.ranks import Ranks
 from graph.compile.tracer import Tracer
 from graph.core.parameter import Parameter, accumulation, deposit
 from graph.core.saver import Ledger
@@ -21,8 +23,13 @@ class Updater(Protocol):
     """What the compiler needs of an optimizer."""
 
     params: list[Parameter]
+    hyper: State
+    steps: WeakSet[Any]
 
-    def states(self) -> list[State]: ...
+    @property
+    def lr(self) -> float: ...
+
+    def moments(self) -> list[State]: ...
 
     def updates(
         self, engine: Engine, storage: Engine, grads: Mapping[Parameter, Tensor]
@@ -51,12 +58,16 @@ class Recorder:
         optimizer: Updater | None,
         backward: bool,
         accumulate: int,
+        ranks: Ranks | None,
     ) -> None:
         self._schedule, self._engine, self._ledger = schedule, engine, ledger
-        self._optimizer, self._accumulate = optimizer, accumulate
+        self._optimizer, self._accumulate, self._ranks = optimizer, accumulate, ranks
         self._differentiates = backward or optimizer is not None
         self._tracer = Tracer(engine)
         self._walker = Walker(schedule, self._tracer, ledger, rng, engine)
+        if ranks:
+            for ctx in self._walker.contexts:
+                ctx.stream += ranks.rank * schedule.streams  # no two ranks draw the same masks
         self._sums: dict[Parameter, State] = {}
 
     def trainable(self) -> frozenset[int]:
@@ -96,22 +107,48 @@ class Recorder:
             tracer.phase = Phase.COMMIT
             tracer.call(partial(_deposit, list(grads)), list(grads.values()), list, "gradients")
             return []
-        if not variant.last:
-            sums = [self._sum(p) for p in grads]
-            return accumulation(sums, list(grads.values()), [not variant.first] * len(sums))
-        if self._accumulate > 1:
-            grads = {p: self._mean(self._sum(p), grad) for p, grad in grads.items()}
-        return self._optimizer.updates(tracer, self._engine, grads)
+        if variant.last:
+            grads = {p: self._share_of_mean(p, grad) for p, grad in grads.items()}
+        if self._ranks:
+            summed = self._sum_over_ranks(
+                self._ranks, self._optimizer, grads if variant.last else {}
+            )
+            grads = summed or grads
+        if variant.last:
+            return self._optimizer.updates(tracer, self._engine, grads)
+        sums = [self._sum(p) for p in grads]
+        return accumulation(sums, list(grads.values()), [not variant.first] * len(sums))
 
     def _sum(self, parameter: Parameter) -> Tensor:
         if parameter not in self._sums:
             self._sums[parameter] = State(parameter.shape, parameter.dtype, self._engine)
         return self._sums[parameter].tensor
 
-    def _mean(self, earlier: Tensor, grad: Tensor) -> Tensor:
-        ctx = self._walker.own
-        total = ctx.map("add", ctx.empty(*grad.spec), earlier, grad)
-        return ctx.map("divide", ctx.empty(*grad.spec), total, self._accumulate)
+    def _share_of_mean(self, parameter: Parameter, grad: Tensor) -> Tensor:
+        ctx, count = self._walker.own, self._accumulate * (self._ranks.size if self._ranks else 1)
+        if self._accumulate > 1:
+            grad = ctx.map("add", ctx.empty(*grad.spec), self._sum(parameter), grad)
+        return ctx.map("divide", ctx.empty(*grad.spec), grad, count) if count > 1 else grad
+
+    def _sum_over_ranks(
+        self, ranks: Ranks, optimizer: Updater, grads: dict[Parameter, Tensor]
+    ) -> dict[Parameter, Tensor]:
+        """Gathers the gradients into one flat region for each dtype, and all-reduces that."""
+        ctx, regions, views = self._walker.own, [], {}
+        for dtype in dict.fromkeys(grad.dtype for grad in grads.values()):
+            group = {p: grad for p, grad in grads.items() if grad.dtype == dtype}
+            region, start = ctx.empty((sum(grad.size for grad in group.values()),), dtype), 0
+            for p, grad in group.items():
+                views[p] = ctx.copy(
+                    ctx.reshape(region.narrow(0, start, grad.size), grad.shape), grad
+                )
+                start += grad.size
+            regions.append(region)
+        self._tracer.phase = Phase.COMMIT
+        self._tracer.call(
+            lambda *given: ranks.sum(optimizer.lr, *given), regions, list, "all-reduce"
+        )
+        return views
 
 
 def _deposit(parameters: Sequence[Parameter], engine: Engine, *grads: Tensor) -> list[Tensor]:

@@ -11,6 +11,7 @@ from arena import Block, parse_size
 from graph.compile.executable import Executable
 from graph.compile.plan import Plan, make_plan
 from graph.compile.profile import Profile, measure
+from graph.compile.ranks import Ranks
 from graph.compile.recorder import Recorder, Updater, Variant
 from graph.core.feeds import Feeds
 from graph.core.guard import Guard
@@ -54,6 +55,7 @@ class Step:
         backward: bool,
         accumulate: int,
         memory_budget: int | str | None,
+        ranks: Ranks | None = None,
     ) -> None:
         if optimizer is not None and not hasattr(optimizer, "updates"):
             raise GraphError(f"compile takes an optimizer from graph.optim, not {optimizer!r}")
@@ -69,11 +71,12 @@ class Step:
         self._guard = Guard(self._ledger)
         schedule = graph.schedule
         self._recorder = Recorder(
-            schedule, graph.engine, self._ledger, graph.rng, optimizer, backward, accumulate
+            schedule, graph.engine, self._ledger, graph.rng, optimizer, backward, accumulate, ranks
         )
         leaves: tuple[Any, ...] = (*schedule.parameters.values(), *schedule.constants.values())
         self._states = [graph.rng, *(leaf.state for leaf in leaves)]
-        self._states += optimizer.states() if optimizer else []
+        if optimizer:
+            self._states += [optimizer.hyper, *optimizer.moments()]
         self._several = len(schedule.outputs) > 1
         self._calls = Counter()
         self._accumulating: frozenset[int] = frozenset()
@@ -83,6 +86,8 @@ class Step:
         self._generation: object = None
         self._assumed: tuple[frozenset[int], Any] = frozenset(), None
         self._shortcut: Callable[..., Any] | None = None
+        if optimizer:
+            optimizer.steps.add(self)
 
     def __call__(self, /, *args: Any, **inputs: Any) -> Any:
         outputs = self._guard.run(self._call, args, inputs)
@@ -94,6 +99,14 @@ class Step:
         if self._latest is None:
             raise GraphError("there is no plan yet: a step plans when it is first called")
         return self._latest
+
+    @property
+    def accumulated(self) -> int:
+        """How many calls' gradients are waiting for the next update."""
+        return self._calls.cell.value % self._accumulate
+
+    def drop_accumulated(self) -> None:
+        self._calls.cell.value = 0
 
     def profile(self, /, *args: Any, repeat: int = 10, **inputs: Any) -> Profile:
         """Times each kernel on these inputs. Parameters and all other state stay as they were."""
@@ -124,7 +137,7 @@ class Step:
         self._shortcut = None
         bound = self._graph.feeds.bind(self._engine, args, kwargs)
         trainable, machine = self._assumptions()
-        turn = self._calls.cell.value % self._accumulate
+        turn = self.accumulated
         if turn and trainable != self._accumulating:
             raise GraphError("requires_grad changed while gradients were being accumulated")
         self._accumulating = trainable

@@ -1,0 +1,48 @@
+"""A compiled step that every rank of a communicator calls, each on its own share of the batch."""
+
+from __future__ import annotations
+
+import zlib
+from typing import Any
+
+from graph.compile.ir import Phase
+from graph.compile.ranks import Ranks
+from graph.compile.recorder import Updater
+from graph.compile.step import Source, Step
+from graph.engines.errors import GraphError
+
+
+class SharedStep(Step):
+    def __init__(
+        self,
+        graph: Source,
+        optimizer: Updater | None,
+        accumulate: int,
+        memory_budget: int | str | None,
+        comm: Any,
+    ) -> None:
+        self._ranks = ranks = Ranks(comm)
+        self._parameters = list(graph.schedule.parameters.values())
+
+        def start() -> None:
+            if optimizer is None:
+                raise GraphError("comm needs an optimizer: it averages gradients for an update")
+            Step.__init__(self, graph, optimizer, False, accumulate, memory_budget, ranks)
+            states = [graph.rng, *(p.state for p in self._parameters), *optimizer.moments()]
+            ranks.meet(zlib.crc32(repr([accumulate, *(s.tensor.spec for s in states)]).encode()))
+            ranks.broadcast(states)
+            for parameter in self._parameters:
+                parameter.version.cell.value += 1
+
+        ranks.together(start)
+
+    def __call__(self, /, *args: Any, **inputs: Any) -> Any:
+        call = super().__call__
+        outputs = self._ranks.together(lambda: call(*args, **inputs))
+        if self.accumulated == 0:
+            # Running statistics followed each rank's own data. All go on from those of rank 0.
+            commits = [it for it in self.plan.trace.instructions if it.phase is Phase.COMMIT]
+            written = {id(out.buffer) for it in commits for out in it.outs if out}
+            frozen = [p.state for p in self._parameters if not p.requires_grad]
+            self._ranks.broadcast([state for state in frozen if id(state.tensor.buffer) in written])
+        return outputs

@@ -1,0 +1,206 @@
+"""Saves and loads training state as safetensors. docs/training.md gives the format."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import uuid
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from graph.core.parameter import Parameter
+from graph.core.state import State
+from graph.engines.base import Launch
+from graph.engines.errors import GraphError
+from graph.engines.program import single
+from graph.executor import Graph
+from graph.optim import Optimizer
+
+FORMAT = 1
+_OWN = "pinarena/"
+_HEADER, _RNG, _OPTIMIZER = "pinarena", f"{_OWN}rng", f"{_OWN}optimizer/"
+
+
+def save(
+    path: str | os.PathLike[str], g: Graph, opt: Optimizer | None = None, metadata: Any = None
+) -> None:
+    """Writes parameters, running statistics, the dropout counter and the optimizer's state.
+    `metadata` is anything that JSON can hold. An earlier file is replaced whole, or not at all."""
+    header: dict[str, Any] = {"format": FORMAT, "metadata": {} if metadata is None else metadata}
+    if opt is not None:
+        header["optimizer"] = {"kernel": opt.kernel, "lr": opt.lr}
+        if waiting := sum(step.accumulated for step in opt.steps):
+            warnings.warn(
+                f"the gradients of {waiting} accumulated calls are not saved: "
+                "save just after an update to resume exactly",
+                stacklevel=2,
+            )
+    try:
+        text = json.dumps(header, default=_plain)
+    except (TypeError, ValueError) as error:
+        raise GraphError(f"metadata must be something that JSON can hold: {error}") from None
+    arrays = {
+        key: state.array if isinstance(state.array, np.ndarray) else state.read()
+        for key, state in _states(g, opt).items()
+    }
+    with _replacing(Path(path)) as temporary:
+        try:
+            safetensors.numpy.save_file(arrays, temporary, {_HEADER: text})
+        except safetensors.SafetensorError as error:
+            raise OSError(f"could not write {path}, which is as it was: {error}") from None
+
+
+def load(
+    path: str | os.PathLike[str], g: Graph, opt: Optimizer | None = None, strict: bool = True
+) -> Any:
+    """Reads a file from `save`, or any safetensors file by name, and returns its metadata.
+
+    Unless `strict`, names that only the file or only the graph has are passed over. A wrong shape
+    is always an error, and an error changes nothing.
+    """
+    Path(path).open("rb").close()  # for the usual errors about a missing or unreadable file
+    try:
+        with safetensors.safe_open(path, "np") as file:
+            header = _header(file.metadata() or {})
+            states = _match(set(file.keys()), header, g, opt, strict)
+            staged = _read(file, path, states)
+        if opt is not None and "optimizer" in header:
+            opt.lr = header["optimizer"].get("lr")
+    except safetensors.SafetensorError as error:
+        raise GraphError(f"{path} is truncated, damaged or not safetensors: {error}") from None
+    except GraphError as error:
+        raise GraphError(f"{path}: {error}") from None
+
+    engine, copies = g.engine, []
+    for key, state in states.items():
+        program = single(None, state.tensor.dtype, (None,))
+        copies.append(Launch("map", (state.on(engine),), (staged[key].on(engine),), (program,)))
+    engine.commit(copies, [p.version for p in _named(g, opt).values()])
+    for step in opt.steps if opt else ():
+        step.drop_accumulated()
+    return header["metadata"]
+
+
+def _plain(item: Any) -> Any:
+    if isinstance(item, np.generic | np.ndarray):
+        return item.tolist()
+    raise TypeError(f"it has a {type(item).__name__}")
+
+
+def _named(g: Graph, opt: Optimizer | None) -> dict[str, Parameter]:
+    """Parameters that share a name are told apart by their order: "w", "w#1", "w#2"."""
+    named: dict[str, Parameter] = {}
+    repeats: dict[str, int] = {}
+    for p in dict.fromkeys([*g.schedule.parameters.values(), *(opt.params if opt else ())]):
+        if p.name.startswith(_OWN) or p.name == "__metadata__":
+            raise GraphError(f"the name {p.name!r} is reserved: rename that parameter")
+        key = p.name
+        while key in named:
+            repeats[p.name] = repeats.get(p.name, 0) + 1
+            key = f"{p.name}#{repeats[p.name]}"
+        named[key] = p
+    return named
+
+
+def _states(g: Graph, opt: Optimizer | None) -> dict[str, State]:
+    states = {_RNG: g.rng}
+    for key, p in _named(g, opt).items():
+        states[key] = p.state
+        for field, state in (opt.state.get(p, {}) if opt else {}).items():
+            states[f"{_OPTIMIZER}{key}/{field}"] = state
+    return states
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[Path]:
+    path = path.resolve()  # a link keeps pointing at the file
+    temporary = path.with_name(f".{path.name[:100]}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        temporary.touch(exist_ok=False)
+        usual_mode = temporary.stat().st_mode
+        yield temporary
+        shutil.copymode(path, temporary) if path.exists() else temporary.chmod(usual_mode)
+        _sync(temporary)
+        temporary.replace(path)
+        _sync(path.parent)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _header(fields: dict[str, str]) -> dict[str, Any]:
+    if _HEADER not in fields:
+        return {"metadata": fields}
+    try:
+        header = json.loads(fields[_HEADER])
+        newer = header["format"] > FORMAT
+        sound = newer or ("metadata" in header and isinstance(header.get("optimizer", {}), dict))
+    except (ValueError, TypeError, KeyError):
+        sound = False
+    if not sound:
+        raise GraphError("its pinarena header is damaged")
+    if newer:
+        raise GraphError(
+            f"it has format {header['format']}, and this release reads up to {FORMAT}: "
+            "upgrade pinarena"
+        )
+    return header
+
+
+def _match(
+    keys: set[str], header: dict[str, Any], g: Graph, opt: Optimizer | None, strict: bool
+) -> dict[str, State]:
+    states = _states(g, opt)
+    if opt is None:
+        keys = {key for key in keys if not key.startswith(_OPTIMIZER)}
+    elif "optimizer" not in header:
+        if strict:
+            raise GraphError("it holds no optimizer state: load it without one")
+    elif (kernel := header["optimizer"].get("kernel")) != opt.kernel:
+        raise GraphError(f"it holds the state of {kernel}, not of {opt.kernel}")
+    missing, extra = states.keys() - keys - {_RNG}, keys - states.keys()
+    if strict and (missing or extra):
+        sides = ("the file lacks", missing), ("the graph lacks", extra)
+        found = "; ".join(f"{side} {_listed(names)}" for side, names in sides if names)
+        raise GraphError(f"{found}. Use strict=False to load the rest")
+    return {key: state for key, state in states.items() if key in keys}
+
+
+def _listed(names: set[str]) -> str:
+    shown = sorted(names, key=lambda name: (name.startswith(_OWN), name))[:4]
+    more = f" and {len(names) - len(shown)} more" if len(names) > len(shown) else ""
+    return ", ".join(map(repr, shown)) + more
+
+
+def _read(file: Any, path: str | os.PathLike[str], states: dict[str, State]) -> dict[str, State]:
+    staged, raw = {}, None
+    for key, state in states.items():
+        entry, (shape, dtype) = file.get_slice(key), state.tensor.spec
+        if tuple(entry.get_shape()) != shape:
+            raise GraphError(f"{key!r} has shape {tuple(entry.get_shape())}, not {shape}")
+        stored = entry.get_dtype()
+        if stored not in (("F16", "BF16", "F32", "F64") if dtype.kind == "f" else ("I64",)):
+            raise GraphError(f"{key!r} is stored as {stored}, which cannot be read as {dtype}")
+        if stored == "BF16":  # NumPy has no such type, but it is the top half of a float32
+            raw = raw or dict(safetensors.deserialize(Path(path).read_bytes()))
+            halves = np.frombuffer(raw[key]["data"], "<u2").reshape(shape)
+            array = (halves.astype(np.uint32) << 16).view(np.float32)
+        else:
+            array = file.get_tensor(key)
+        staged[key] = State.of(array, dtype)
+    return staged
