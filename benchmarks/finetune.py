@@ -1,0 +1,117 @@
+"""A distilgpt2 training step beside `transformers` on PyTorch: time, and peak process memory.
+
+Both train every weight with dropout, clipping and fused AdamW. Each round starts a new process.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import re
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
+from gpt2 import GPT2, find_model
+
+from graph import Builder, ops, optim
+
+Trainer = tuple[Callable[[np.ndarray], float], int]  # a step, and the bytes of the weights
+
+
+def pinarena(folder: Path) -> Trainer:
+    b = Builder()
+    g = b.build(ops.cross_entropy(GPT2(folder)(b.input("x")), b.input("y")))
+    step = g.compile(optim.AdamW(g.parameters(), lr=1e-5, max_grad_norm=1.0))
+    nbytes = sum(p.data.nbytes for p in g.parameters())
+    return lambda ids: float(step(ids[:, :-1], ids[:, 1:])), nbytes
+
+
+def transformers(folder: Path) -> Trainer:
+    import torch
+    from transformers import GPT2LMHeadModel
+
+    model = GPT2LMHeadModel.from_pretrained(folder, attn_implementation="sdpa").train()
+    for p in model.parameters():
+        p.data = (
+            p.data.clone()
+        )  # off the mapped file, so that the baseline holds them, as ours does
+    opt = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
+
+    def step(array: np.ndarray) -> float:
+        ids = torch.from_numpy(array)
+        loss = torch.nn.functional.cross_entropy(
+            model(ids[:, :-1], use_cache=False).logits.flatten(0, 1), ids[:, 1:].flatten()
+        )
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
+        opt.step()
+        opt.zero_grad()
+        return loss.item()
+
+    return step, sum(p.nbytes for p in model.parameters())
+
+
+SIDES = {"pinarena": pinarena, "transformers": transformers}
+
+
+def resident(field: str) -> int:
+    found = re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())
+    assert found
+    return int(found[1]) << 10
+
+
+def measure(args: argparse.Namespace) -> dict:
+    step, weights = SIDES[args.side](find_model(args.model))
+    ids = np.random.default_rng(0).integers(0, 50257, (args.batch, args.context + 1))
+    Path("/proc/self/clear_refs").write_text("5")  # forget the peak of loading
+    before, seconds = resident("VmRSS"), []
+    for _ in range(args.steps + 1):
+        start = time.perf_counter()
+        loss = step(ids)
+        seconds.append(time.perf_counter() - start)
+    peak = resident("VmHWM")
+    return {
+        "seconds": seconds[1:],
+        "peak": peak,
+        "beyond": peak - before - 2 * weights,
+        "loss": loss,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="distilbert/distilgpt2")
+    for name, default in {"batch": 4, "context": 128, "steps": 3, "rounds": 2}.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--side", choices=SIDES, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.side:
+        print(json.dumps(measure(args)))
+        return
+    runs: dict[str, list[dict]] = {side: [] for side in SIDES}
+    for side in [*SIDES] * args.rounds:
+        command = [sys.executable, __file__, *sys.argv[1:], "--side", side]
+        runs[side].append(json.loads(subprocess.check_output(command)))
+    print("| | step, s | peak process, MiB | beyond weights and moments, MiB | last loss |")
+    print("|---|---|---|---|---|")
+    figures = []
+    for side, results in runs.items():
+        seconds = statistics.median(s for result in results for s in result["seconds"])
+        peak, beyond = (min(result[key] for result in results) >> 20 for key in ("peak", "beyond"))
+        print(f"| {side} | {seconds:.2f} | {peak} | {beyond} | {results[0]['loss']:.2f} |")
+        figures.append((seconds, beyond))
+    (our_time, our_memory), (their_time, their_memory) = figures
+    print(
+        f"\n{their_time / our_time:.2f}x the speed in {our_memory / their_memory:.2f}x the memory"
+    )
+
+
+if __name__ == "__main__":
+    main()

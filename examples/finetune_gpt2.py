@@ -1,0 +1,97 @@
+"""Fine-tunes a published GPT-2 on your text, inside a byte budget. Run it again to resume."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import sys
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import numpy as np
+from gpt2 import GPT2, Sampler, find_model
+from text_files import read_text
+from tokenizers import Tokenizer
+from tqdm import trange
+
+import graph
+from arena import format_size, parse_size
+from graph import Builder, GraphError, ops, optim
+
+
+def arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    add = parser.add_argument
+    add("text_file", nargs="?", type=Path, help="without one, the English in Python's own help")
+    add("--model", default="distilbert/distilgpt2", help="a name on the hub, or a folder")
+    add("--checkpoint", type=Path, default="finetuned.safetensors", help="saved to, resumed from")
+    add("--steps", type=int, default=50, help="updates in the whole run")
+    add("--stop-after", type=int, help="save and stop at this update")
+    add("--save-every", type=int, default=25, help="updates between saves")
+    add("--batch", type=int, default=2, help="rows in a call")
+    add("--context", type=int, default=128, help="tokens in a row")
+    add("--accumulate", type=int, default=2, help="calls in an update")
+    add("--lr", type=float, default=1e-4, help="the peak learning rate")
+    add("--warmup", type=int, default=5, help="updates to reach it")
+    add("--freeze", type=int, default=2, help="how many of the lowest blocks stay as they are")
+    add("--budget", type=parse_size, default="320MiB", help="for activations and gradients")
+    add("--prompt", default="The", help="how the sample begins")
+    add("--tokens", type=int, default=60, help="the sample's length")
+    args = parser.parse_args()
+    for name in ("steps", "save_every", "batch", "context", "accumulate", "warmup", "tokens"):
+        if getattr(args, name) < 1:
+            parser.error(f"--{name.replace('_', '-')} must be at least 1")
+    if not args.checkpoint.parent.is_dir():
+        parser.error(f"there is no folder {args.checkpoint.parent} to save in")
+    return args
+
+
+def train(model: GPT2, ids: np.ndarray, args: argparse.Namespace) -> None:
+    model.freeze(args.freeze)
+    b = Builder()
+    g = b.build(ops.cross_entropy(model(b.input("x")), b.input("y")))
+    opt = optim.AdamW(g.parameters(), max_grad_norm=1.0, no_decay=lambda p: len(p.shape) < 2)
+    step = g.compile(opt, accumulate=args.accumulate, memory_budget=args.budget)
+    done = 0
+    if args.checkpoint.exists():
+        done = graph.load(args.checkpoint, g, opt)["updates"]
+        print(f"resumed from {args.checkpoint}, after {done} updates")
+
+    stop = min(args.steps, args.stop_after or args.steps)
+    for i in (bar := trange(done, stop, initial=done, total=stop, unit="update")):
+        decay = 0.55 + 0.45 * math.cos(math.pi * i / args.steps)
+        opt.lr = args.lr * min((i + 1) / args.warmup, decay)
+        rng = np.random.default_rng(
+            i
+        )  # from the update's number, so a resumed run sees the same rows
+        starts = rng.integers(0, len(ids) - args.context, (args.accumulate, args.batch, 1))
+        loss = np.mean([step(ids[at], ids[at + 1]) for at in starts + np.arange(args.context)])
+        bar.set_postfix_str(f"loss {loss:.3f}, peak {format_size(step.plan.peak_bytes)}")
+        if (i + 1) % args.save_every == 0 or i + 1 == stop:
+            graph.save(args.checkpoint, g, opt, {"updates": i + 1})
+
+
+def main() -> None:
+    args = arguments()
+    text = read_text(args.text_file) if args.text_file else "\n".join(topics.values())
+    folder = find_model(args.model)
+    tokenizer, model = Tokenizer.from_file(str(folder / "tokenizer.json")), GPT2(folder)
+    ids, prompt = np.array(tokenizer.encode(text).ids), tokenizer.encode(args.prompt).ids
+    if len(ids) <= args.context:
+        sys.exit(f"the text is too short: it has {len(ids)} tokens, and needs {args.context + 1}")
+    if not prompt:
+        sys.exit("the prompt is empty")
+    if max(args.context, len(prompt) + args.tokens) > (limit := model.config["n_positions"]):
+        sys.exit(f"this model takes at most {limit} tokens: shorten the context or the sample")
+    train(model, ids, args)
+    drawn = Sampler(model).sample(prompt, args.tokens, np.random.default_rng(0))
+    print(tokenizer.decode(prompt + [token for token, _ in drawn]))
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except GraphError as error:
+        sys.exit(str(error))

@@ -1,0 +1,86 @@
+"""Run by test_mpi.py under `mpiexec -n 2`. Each function is one check, made on both ranks."""
+
+import numpy as np
+import pytest
+from mpi4py import MPI
+from support.models import (
+    Cube,
+    assert_same_bits,
+    builder,
+    rows,
+    tiny_gpt,
+    tiny_mlp,
+    tokens,
+    weights,
+)
+
+from graph import GraphError, Parameter, ops, optim
+
+comm = MPI.COMM_WORLD
+rank = comm.Get_rank()
+
+
+def assert_alike(g):
+    assert_same_bits(*comm.allgather(weights(g)))
+
+
+def follows_one_process_on_the_whole_batch():
+    for accumulate in (1, 2):
+        g, alone = tiny_gpt(dtype="float64"), tiny_gpt(dtype="float64")
+        for p in g.parameters():
+            p.data += rank  # the broadcast must undo this
+        opts = [optim.SGD(m.parameters(), 0.1, 0.9, max_grad_norm=0.5) for m in (g, alone)]
+        step = g.compile(opts[0], accumulate=accumulate, comm=comm)
+        whole = alone.compile(opts[1], accumulate=accumulate)
+        for i in range(6):
+            batch = tokens(i, batch=4)
+            loss = step(**{name: ids[rank::2] for name, ids in batch.items()})
+            np.testing.assert_allclose(comm.allreduce(float(loss)) / 2, whole(**batch), 1e-12)
+        assert_alike(g)
+        for ours, expected in zip(weights(g), weights(alone)):
+            np.testing.assert_allclose(ours, expected, 1e-10, 1e-13)
+
+
+def draws_its_own_dropout_masks():
+    w = Parameter(np.ones(64))
+    dropped = ops.dropout(w, 0.5)
+    g = builder().build(ops.sum(dropped), dropped)
+    masks = comm.allgather(g.compile(optim.AdamW([w]), comm=comm)()[1])
+    assert (masks[0] != masks[1]).any()
+    assert_alike(g)
+
+
+def an_error_on_one_rank_is_an_error_on_all():
+    def run(fails):
+        g = tiny_mlp(Cube)
+        step = g.compile(optim.AdamW(g.parameters()), accumulate=2, comm=comm)
+        for i in range(4):
+            good = rows(2 * i + rank)
+            for bad in [good | {"y": good["y"] + 3}, good | {"x": good["x"].T}, {}] * fails:
+                with pytest.raises(GraphError, match="rank 1 failed" if rank == 0 else None):
+                    step(**(bad if rank == 1 else good))
+            step(**good)
+        assert_alike(g)
+        return weights(g)
+
+    assert_same_bits(run(True), run(False))
+
+
+def ranks_that_differ_are_told_so():
+    g = tiny_gpt(layers=1 + rank)
+    with pytest.raises(GraphError, match="disagree"):
+        g.compile(optim.SGD(g.parameters()), comm=comm)
+    with pytest.raises(GraphError, match="accumulate must"):
+        g.compile(optim.SGD(g.parameters()), accumulate=rank, comm=comm)
+    g = tiny_mlp()
+    with pytest.raises(GraphError, match="disagree"):
+        g.compile(optim.SGD(g.parameters(), lr=1 + rank), comm=comm)(**rows(0))
+    assert_alike(g)
+
+
+if __name__ == "__main__":
+    follows_one_process_on_the_whole_batch()
+    draws_its_own_dropout_masks()
+    an_error_on_one_rank_is_an_error_on_all()
+    ranks_that_differ_are_told_so()
+    print("checked")

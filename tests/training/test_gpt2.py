@@ -1,0 +1,106 @@
+"""The GPT-2 example: on a tiny random model made here, and on the published one."""
+
+import numpy as np
+import pytest
+import safetensors.numpy
+from gpt2 import GPT2, Sampler, find_model
+from support.models import assert_same_bits
+from support.processes import ROOT, output_of, python
+
+from graph import Builder, ops
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+tokenizers = pytest.importorskip("tokenizers")
+
+SCRIPT = ROOT / "examples" / "finetune_gpt2.py"
+TEXT = "It was the best of threads, it was the worst of threads; and so we pinned them. " * 9
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gpt2")
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 256, "n_positions": 64, "n_embd": 32, "n_layer": 3, "n_head": 2}
+    config = transformers.GPT2Config(**sizes, initializer_range=0.2, bos_token_id=0, eos_token_id=0)
+    transformers.GPT2LMHeadModel(config).save_pretrained(folder)
+    tokenizer = tokenizers.ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator([TEXT], vocab_size=256, show_progress=False)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return folder
+
+
+@pytest.fixture(params=["tiny", pytest.param("published", marks=pytest.mark.download)])
+def folder(request):
+    if request.param == "tiny":
+        return request.getfixturevalue("tiny")
+    return find_model("distilbert/distilgpt2")
+
+
+def encoded(folder):
+    return tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).encode(TEXT).ids
+
+
+def test_logits_loss_and_gradients_match_transformers(folder):
+    ids = np.reshape(encoded(folder)[:66], (2, 33))
+    theirs = transformers.GPT2LMHeadModel.from_pretrained(folder).eval()
+    want = theirs(torch.tensor(ids), labels=torch.tensor(ids))
+    want.loss.backward()
+
+    model, b = GPT2(folder), Builder()
+    x = b.input("x")
+    logits = model(x)
+    g = b.build(ops.cross_entropy(logits[:, :-1], x[:, 1:]), logits)
+    g.training = False
+    loss, got = g.compile(backward=True)(ids)
+
+    def assert_close(ours, reference, name):
+        error = np.abs(ours - reference.detach().numpy()).max()
+        assert error <= 1e-4 * reference.abs().max(), name
+
+    assert_close(got, want.logits, "logits")
+    np.testing.assert_allclose(loss, want.loss.item(), 1e-5)
+    twins = dict(theirs.transformer.named_parameters())
+    assert twins.keys() == model.weights.keys()
+    for name, twin in twins.items():
+        assert_close(model.weights[name].grad, twin.grad, name)
+
+
+def test_sampling_has_the_bits_of_scoring_and_plans_twice(folder):
+    model, prompt = GPT2(folder), encoded(folder)[:5]
+    sampler, tokens, log_probs, plans = Sampler(model), [], [], set()
+    for token, log_prob in sampler.sample(prompt, 20, np.random.default_rng(0)):
+        tokens.append(token)
+        log_probs.append(log_prob)
+        plans.add(sampler.step.plan)
+    assert len(plans) == 2  # the prompt's, and one for every token after it
+
+    b = Builder()
+    g = b.build(ops.log_softmax(model(b.input("x"))))
+    g.training = False
+    scored = g.forward([prompt + tokens])[0, np.arange(4, 24), tokens]
+    assert_same_bits(np.array(log_probs), scored)
+
+
+def test_the_script_resumes_exactly_and_leaves_frozen_blocks(tiny, tmp_path):
+    (tmp_path / "text").write_text(TEXT, "utf-16")
+    common = [SCRIPT, tmp_path / "text", "--model", tiny, "--context", 48, "--steps", 6]
+    common += ["--tokens", 9, "--budget", "1MiB", "--checkpoint"]
+    whole = output_of(*common, tmp_path / "whole")
+    output_of(*common, tmp_path / "parts", "--stop-after", 3)
+    resumed = output_of(*common, tmp_path / "parts")
+    assert resumed == f"resumed from {tmp_path / 'parts'}, after 3 updates\n{whole}"
+    paths = tmp_path / "whole", tmp_path / "parts", tiny / "model.safetensors"
+    first, second, start = map(safetensors.numpy.load_file, paths)
+    assert_same_bits([first[key] for key in first], [second[key] for key in first])
+    changed = {key for key in start if (start[key] != first[key]).any()}
+    assert changed == {key for key in start if ".h.0." not in key and ".h.1." not in key}
+
+    too_small = python(*common, tmp_path / "other", "--budget", "1KiB")
+    assert "smallest peak" in too_small.stderr
+    assert "Traceback" not in too_small.stderr
+
+
+@pytest.mark.download
+def test_the_script_with_its_defaults(tmp_path):
+    assert output_of(SCRIPT, "--steps", 2, "--tokens", 5, cwd=tmp_path).startswith("The")

@@ -1,0 +1,16 @@
+from pathlib import Path
+
+import pytest
+from support.processes import ROOT, mpiexec, output_of
+
+pytest.importorskip("mpi4py")
+
+
+def test_two_ranks():
+    script = Path(__file__).with_name("on_two_ranks.py")
+    assert output_of("-m", "mpi4py", script, launcher=mpiexec(2)).count("checked") == 2
+
+
+def test_the_example():
+    printed = output_of(ROOT / "examples/train_mpi.py", "--steps", 30, launcher=mpiexec(2))
+    assert "2 ranks hold the same weights: True" in printed
