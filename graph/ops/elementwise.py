@@ -13,7 +13,7 @@ from graph.core.leaves import apply
 from graph.core.op import Op, float_type, result_type
 from graph.core.registry import Sample, Samples, register
 from graph.core.value import Value
-from graph.engines.program import INTEGER_FORMULAS, single
+from graph.engines.program import INTEGER_FORMULAS, Program, single
 from graph.engines.tensor import BOOL, INT64, Shape, Spec, Tensor
 from graph.ops.common import broadcast_shapes, unbroadcast
 
@@ -24,6 +24,19 @@ _CLOSED_ON_BOOL = {"add", "multiply", "abs", "maximum", "minimum", "clip", "wher
 class _Call(NamedTuple):
     formula: str
     args: tuple[int | str, ...]  # a place in (*operands, y, g), or the text of a number
+
+
+class _Launch(NamedTuple):
+    params: tuple[Program]  # with the call's numbers built in
+    reads: list[int]  # places in the operands, or for a partial in (*saved, g)
+
+
+class _Plan(NamedTuple):
+    """All that holds for as long as a node's shapes, dtypes and needs do."""
+
+    forward: _Launch
+    saves: list[int]  # places in (*operands, y)
+    partials: list[tuple[int, _Launch | None]]  # by operand; None passes g through
 
 
 def _parse(text: str, names: list[str]) -> _Call:
@@ -63,51 +76,49 @@ class Elementwise(Op):
         return Spec(shape, self.result_type(operands))
 
     def forward(self, ctx: Context, *operands: Any) -> Tensor:
-        y = self._run(ctx, self._call, operands)
-        if True in ctx.needs:
+        (params, reads), saves, _ = ctx.memo.get(ctx.needs) or self._plan(ctx, operands)
+        y = ctx.output()
+        ctx.launch("map", (y,), [operands[place] for place in reads], params)
+        if saves:
             values = (*operands, y)
-            if places := self._saved_places(ctx):
-                ctx.save(*[values[place] for place in places])
+            ctx.save(*[values[place] for place in saves])
         return y
 
     def backward(self, ctx: Context, grad: Tensor) -> list[Tensor | None]:
-        values = [*ctx.inputs, None, grad]
-        for place, tensor in zip(self._saved_places(ctx), ctx.saved):
-            values[place] = tensor
-        grads: list[Tensor | None] = []
-        for needed, partial, operand in zip(ctx.needs, self._partials, ctx.inputs):
-            if needed and partial and operand.dtype.kind == "f":
-                full = self._run(ctx, partial, values) if partial.args else grad
-                grads.append(unbroadcast(ctx, full, operand.shape))
-            else:
-                grads.append(None)
+        plan = ctx.memo[ctx.needs]
+        values = (*ctx.saved, grad) if plan.saves else (grad,)
+        grads: list[Tensor | None] = [None] * len(self._partials)
+        for position, launch in plan.partials:
+            full = grad
+            if launch:
+                full = ctx.output()
+                ctx.launch("map", (full,), [values[place] for place in launch.reads], launch.params)
+            grads[position] = unbroadcast(ctx, full, ctx.inputs[position].shape)
         return grads
 
-    def _saved_places(self, ctx: Context) -> list[int]:
-        places = ctx.memo.get(ctx.needs)
-        if places is None:
-            wanted = [call for call, needed in zip(self._partials, ctx.needs) if call and needed]
-            read = {arg for call in wanted for arg in call.args}
-            specs = enumerate((*ctx.inputs, ctx.spec))
-            places = ctx.memo[ctx.needs] = [
-                i for i, x in specs if i in read and isinstance(x, Spec)
-            ]
-        return places
+    def _plan(self, ctx: Context, operands: Sequence[Any]) -> _Plan:
+        dtype = self.working_type(operands, ctx.spec.dtype)
+        # For each of (*operands, y, g), its number, or None for a tensor.
+        numbers = [None if isinstance(x, Tensor) else x for x in operands] + [None, None]
+        g = len(numbers) - 1
 
-    def _run(self, ctx: Context, call: _Call, values: Sequence[Any]) -> Tensor:
-        params, places = ctx.memo.get(call) or self._bind(ctx, call, values)
-        out = ctx.output()
-        ctx.launch("map", (out,), [values[place] for place in places], params)
-        return out
+        def bind(call: _Call, places: Sequence[int | str]) -> _Launch:
+            args = tuple(numbers[arg] if isinstance(arg, int) else float(arg) for arg in call.args)
+            reads = [places.index(arg) for arg, number in zip(call.args, args) if number is None]
+            return _Launch((single(call.formula, dtype, args),), reads)
 
-    def _bind(self, ctx: Context, call: _Call, values: Sequence[Any]) -> tuple[Any, list[Any]]:
-        """The program of a call, with its numbers built in, and the places of its tensors."""
-        given = [values[arg] if isinstance(arg, int) else float(arg) for arg in call.args]
-        numbers = tuple([None if isinstance(x, Tensor) else x for x in given])
-        program = single(call.formula, self.working_type(values, ctx.spec.dtype), numbers)
-        places = [arg for arg, number in zip(call.args, numbers) if number is None]
-        ctx.memo[call] = bound = (program,), places
-        return bound
+        wanted = {
+            position: call
+            for position, (call, needed) in enumerate(zip(self._partials, ctx.needs))
+            if call and needed and ctx.inputs[position].dtype.kind == "f"
+        }
+        read = {arg for call in wanted.values() for arg in call.args}
+        saves = [place for place in range(g) if place in read and numbers[place] is None]
+        partials = [
+            (i, bind(call, [*saves, g]) if call.args else None) for i, call in wanted.items()
+        ]
+        plan = ctx.memo[ctx.needs] = _Plan(bind(self._call, range(g)), saves, partials)
+        return plan
 
 
 Draw = Callable[[np.random.Generator, Shape], np.ndarray]
