@@ -24,7 +24,7 @@ def check(compute):
 @pytest.mark.parametrize(
     "shape",
     [(0, 3, 2), (2, 0, 3), (1, 1, 1), (3, 7, 5), (1, 33, 10), (37, 65, 1), (1, 70001, 1),
-     (1, 300, 131), (3, 1025, 19)],
+     (1, 300, 131), (3, 1025, 19), (2, 9, 2), (5, 128, 3), (2, 256, 2), (2, 257, 1)],
 )  # fmt: skip
 def test_reduce_gives_the_same_bits_in_every_layout(dtype, kind, shape):
     x = normal(0, shape, dtype)

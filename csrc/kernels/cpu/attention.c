@@ -27,7 +27,7 @@ static real *stats_of(const problem *p, block b) {
 }
 
 static void attend_strip(const problem *p, const workspace *w, block b) {
-    strip *weights = w->weights, *seen = w->seen, most, sum = {.lane = {0}}, inverse;
+    strip *weights = w->weights, *seen = w->seen, most, inverse;
     mark_seen(p, b, seen);
     load_transposed(w->q, from_row(head_of(p, p->q, b.head), b.query), b.queries, p->dim, p->scale);
     multiply(weights, b.keys, from_row(w->k, b.key), w->q, p->dim, false);
@@ -40,12 +40,7 @@ static void attend_strip(const problem *p, const workspace *w, block b) {
             most.half[h] = vec_larger(most.half[h], score);
         }
     }
-    for (int64_t i = 0; i < b.keys; i++) {
-        EACH_HALF(h) {
-            vec term = vec_exp(weights[i].half[h] - most.half[h]);
-            sum.half[h] += weights[i].half[h] = vec_select(seen[i].mask[h], term, zero);
-        }
-    }
+    strip sum = exponentiate(weights, seen, b.keys, most);
     EACH_HALF(h) inverse.half[h] = vec_select(sum.half[h] == 0, zero, 1 / sum.half[h]);
     real *stats = stats_of(p, b);
     for (int r = 0; r < b.queries; r++) *stats++ = most.lane[r], *stats++ = inverse.lane[r];
@@ -75,7 +70,7 @@ static void attend_one(const problem *p, const workspace *w, block b) {
     for (int64_t i = 0; per_key && i < b.keys; i++)
         if (!seen[i * per_key]) weights[i] = -INFINITY;
     real most = row_max(weights, b.keys), sum = 0;
-    EACH_VEC(b.keys, vec_store(weights + at, vec_exp(row_load(weights + at, lanes) - most)));
+    row_exps(weights, weights, most, 1, b.keys);
 
     memset(sums, 0, groups_of(STRIP, p->vdim) * sizeof(strip));
     for (int64_t i = 0; i < b.keys; i++) {

@@ -120,6 +120,28 @@ static inline void mark_seen(const problem *p, block b, strip *seen) {
     }
 }
 
+VEC_INLINE void exponentiate_keys(int keys, strip *weights, const strip *seen, strip most,
+                                  strip *sum) {
+    vec v[EXPS];
+    UNROLLED for (int i = 0; i < 2 * keys; i++) v[i] =
+        weights[i / 2].half[i % 2] - most.half[i % 2];
+    vec_exps(v, 2 * keys);
+    UNROLLED for (int i = 0; i < 2 * keys; i++) {
+        vec term = (vec)((vec_mask)v[i] & seen[i / 2].mask[i % 2]);
+        sum->half[i % 2] += weights[i / 2].half[i % 2] = term;
+    }
+}
+
+/* Turns scores into exp(score - most), or 0 where unseen, and gives each query's sum of them. */
+VEC_INLINE strip exponentiate(strip *weights, const strip *seen, int64_t keys, strip most) {
+    strip sum = {.lane = {0}};
+    int64_t i = 0;
+    for (; i + EXPS / 2 <= keys; i += EXPS / 2)
+        exponentiate_keys(EXPS / 2, weights + i, seen + i, most, &sum);
+    for (; i < keys; i++) exponentiate_keys(1, weights + i, seen + i, most, &sum);
+    return sum;
+}
+
 static inline uint64_t dropout_index(const problem *p, block b) {
     return ((uint64_t)b.head * p->queries + b.query) * p->keys + b.key;
 }

@@ -38,10 +38,6 @@ static workspace lay_out(const problem *p, strip *base) {
     return w;
 }
 
-static vec *vec_at(strip *strips, int64_t per_group, int64_t row, int64_t column) {
-    return &strips[column / STRIP * per_group + row].half[column / LANES % 2];
-}
-
 /* The slow way, for when a query holds an infinity or a NaN that must not reach unseen keys. */
 static void add_seen_queries(strip *sums, const strip *rows, const strip *weights,
                              const strip *seen, block b) {
@@ -75,9 +71,12 @@ static void add_queries(const problem *p, key_grad grad, matrix x, real scale, s
 }
 
 static void store_key_grad(matrix to, key_grad grad, int64_t keys) {
-    for (int64_t key = 0; key < keys; key++) {
-        real *row = from_row(to, key).data;
-        EACH_VEC(grad.width, row_store(row + at, *vec_at(grad.sums, keys, key, at) + 0, lanes));
+    for (int64_t group = 0; group < grad.groups; group++) {
+        int64_t width = at_most(STRIP, grad.width - group * STRIP);
+        const strip *sums = grad.sums + group * keys;
+        real *row = to.data + group * STRIP;
+        for (int64_t key = 0; key < keys; key++, row += to.row)
+            EACH_VEC(width, row_store(row + at, vec_load(sums[key].lane + at) + 0, lanes));
     }
 }
 
@@ -87,10 +86,11 @@ static void through_softmax(const problem *p, const workspace *w, block b) {
     strip most = {.lane = {0}}, inverse = most, mean = most;
     const real *stats = (const real *)p->call->in[4].data + 2 * (b.head * p->queries + b.query);
     for (int r = 0; r < b.queries; r++) most.lane[r] = *stats++, inverse.lane[r] = *stats++;
+    exponentiate(weights, seen, b.keys, most);
     const vec zero = {0};
     for (int64_t i = 0; i < b.keys; i++) {
         EACH_HALF(h) {
-            vec probability = vec_exp(weights[i].half[h] - most.half[h]) * inverse.half[h];
+            vec probability = weights[i].half[h] * inverse.half[h];
             weights[i].half[h] = probability = vec_select(seen[i].mask[h], probability, zero);
             vec slope = vec_select(seen[i].mask[h], slopes[i].half[h], zero);
             mean.half[h] = vec_fma(probability, slope, mean.half[h]);

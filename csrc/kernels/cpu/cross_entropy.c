@@ -23,7 +23,7 @@ static void forward_rows(const void *context, int64_t begin, int64_t end, int wo
         for (int64_t row = first; row < last; row++)
             stats[2 * row + 1] = targets[row] == ignored
                                      ? 1
-                                     : row_exp_sum(NULL, logits + row * n, stats[2 * row], n);
+                                     : row_exps(NULL, logits + row * n, stats[2 * row], 1, n);
         for (int64_t row = first; row < last; row++) losses[row] = pk_log(stats[2 * row + 1]);
         for (int64_t row = first; row < last; row++) {
             stats[2 * row + 1] = losses[row];
@@ -75,10 +75,7 @@ static void backward_rows(const void *context, int64_t begin, int64_t end, int w
         }
         real most = stats[2 * row], log_sum = stats[2 * row + 1];
         real scale = reduction == NONE ? g[row] : reduction == SUM ? g[0] : g[0] / count;
-        EACH_VEC(n, {
-            vec probability = vec_exp(row_load(x + at, lanes) - most - log_sum);
-            row_store(dx + at, probability * scale, lanes);
-        });
+        row_exps(dx, x, most, scale * pk_exp(-log_sum), n);
         if (target >= 0 && target < n) dx[target] -= scale;
     }
 }

@@ -4,9 +4,52 @@
 /* The parameters' gradients are summed over fixed chunks of rows, then over the chunks in order. */
 enum { CHUNK = 32 };
 
-/* Short rows go through each stage several at a time, so that their latencies overlap. */
-static int64_t rows_at_once(int64_t n) {
-    return n > 512 ? 1 : 8;
+/* Rows are summed in groups, so that the latencies of their additions overlap. A short group
+ * repeats its last row. */
+enum { GROUP = 4 };
+#define EACH_ROW(r) UNROLLED for (int r = 0; r < GROUP; r++)
+
+/* Sums run in `real` over spans of this many values, and in float64 from span to span. */
+enum { SPAN = 32 * LANES };
+
+static void group_offsets(int64_t *offsets, int64_t rows, int64_t n) {
+    EACH_ROW(r) offsets[r] = at_most(r, rows - 1) * n;
+}
+
+VEC_INLINE double span_total(vec v) {
+    row_sum sum = {-(wide){0}, -(wide){0}}; /* adding to -0 is free, and to +0 is not */
+    row_add(&sum, v, LANES);
+    return row_total(sum);
+}
+
+/* The mean of each row's values or, given their centers, of their squared deviations. */
+VEC_INLINE void group_means(double *means, const real *x, const int64_t *offsets,
+                            const real *centers, int64_t n) {
+    EACH_ROW(r) means[r] = 0;
+    for (int64_t start = 0; start < n; start += SPAN, x += SPAN) {
+        vec sums[GROUP] = {{0}};
+        EACH_VEC(
+            at_most(SPAN, n - start), EACH_ROW(r) {
+                vec v = row_load(x + offsets[r] + at, lanes);
+                if (centers) v = row_keep(v - centers[r], lanes, 0);
+                sums[r] = centers ? vec_fma(v, v, sums[r]) : sums[r] + v;
+            });
+        EACH_ROW(r) means[r] += span_total(sums[r]);
+    }
+    EACH_ROW(r) means[r] /= n;
+}
+
+static void group_stats(real *stats, const real *x, int64_t rows, int64_t n, double eps,
+                        bool center) {
+    int64_t offsets[GROUP];
+    group_offsets(offsets, rows, n);
+    double means[GROUP] = {0}, variances[GROUP];
+    real centers[GROUP], inverses[GROUP];
+    if (center) group_means(means, x, offsets, NULL, n);
+    EACH_ROW(r) centers[r] = means[r];
+    group_means(variances, x, offsets, centers, n);
+    EACH_ROW(r) inverses[r] = 1 / pk_sqrt(variances[r] + eps);
+    for (int r = 0; r < rows; r++) stats[2 * r] = centers[r], stats[2 * r + 1] = inverses[r];
 }
 
 static void forward_rows(const void *context, int64_t begin, int64_t end, int worker) {
@@ -14,25 +57,12 @@ static void forward_rows(const void *context, int64_t begin, int64_t end, int wo
     const pk_call *call = context;
     const real *x = call->in[0].data, *weight = call->in[1].data, *bias = call->in[2].data;
     real *y = call->out[0].data, *stats = call->out[1].data;
-    const int64_t n = call->in[0].shape[1], block = rows_at_once(n);
-    const double eps = call->param[0].f;
+    const int64_t n = call->in[0].shape[1], block = n > 256 ? GROUP : 4 * GROUP;
     for (int64_t first = begin; first < end; first += block) {
         int64_t last = at_most(first + block, end);
-        for (int64_t row = first; row < last; row++) {
-            row_sum sum = {0};
-            if (call->param[1].i)
-                EACH_VEC(n, row_add(&sum, row_load(x + row * n + at, lanes), lanes));
-            stats[2 * row] = call->param[1].i ? row_total(sum) / n : 0;
-        }
-        for (int64_t row = first; row < last; row++) {
-            row_sum squares = {0};
-            real mean = stats[2 * row];
-            EACH_VEC(n, {
-                vec centered = row_load(x + row * n + at, lanes) - mean;
-                row_add(&squares, centered * centered, lanes);
-            });
-            stats[2 * row + 1] = 1 / sqrt(row_total(squares) / n + eps);
-        }
+        for (int64_t row = first; row < last; row += GROUP)
+            group_stats(stats + 2 * row, x + row * n, at_most(GROUP, last - row), n,
+                        call->param[0].f, call->param[1].i);
         for (int64_t row = first; row < last; row++) {
             real mean = stats[2 * row], inverse = stats[2 * row + 1];
             EACH_VEC(n, {
@@ -55,46 +85,59 @@ static bool wants_sums(const pk_call *call) {
     return call->out[1].data || call->out[2].data;
 }
 
-/* Adds the sums over some rows of g * normalised x to `sums`, and those of g to the next n. */
-static void sum_rows(real *sums, const real *g, const real *x, const real *stats, int64_t rows,
-                     int64_t n) {
-    EACH_VEC(n, {
+/* What a group's backward reads. */
+typedef struct {
+    const real *g, *x, *weight;
+    int64_t rows, n, offsets[GROUP];
+    real means[GROUP], inverses[GROUP];
+} group;
+
+VEC_INLINE vec unit_at(const group *it, int r, int64_t at, int lanes) {
+    return (row_load(it->x + it->offsets[r] + at, lanes) - it->means[r]) * it->inverses[r];
+}
+
+/* Adds the sums over the rows of g * normalised x to `sums`, and those of g to the next n. */
+VEC_INLINE void sum_rows(real *restrict sums, const group *it) {
+    EACH_VEC(it->n, {
         vec dweight = {0}, dbias = {0};
-        for (int64_t row = 0; row < rows; row++) {
-            vec grad = row_load(g + row * n + at, lanes);
-            vec unit = (row_load(x + row * n + at, lanes) - stats[2 * row]) * stats[2 * row + 1];
-            dweight = vec_fma(grad, unit, dweight);
+        EACH_ROW(r) {
+            if (r >= it->rows) break;
+            vec grad = row_load(it->g + it->offsets[r] + at, lanes);
+            dweight = vec_fma(grad, unit_at(it, r, at, lanes), dweight);
             dbias += grad;
         }
         row_store(sums + at, dweight + row_load(sums + at, lanes), lanes);
-        row_store(sums + n + at, dbias + row_load(sums + n + at, lanes), lanes);
+        row_store(sums + it->n + at, dbias + row_load(sums + it->n + at, lanes), lanes);
     });
 }
 
+VEC_INLINE vec weighted_at(const group *it, int r, int64_t at, int lanes) {
+    vec grad = row_load(it->g + it->offsets[r] + at, lanes);
+    return it->weight ? grad * row_load(it->weight + at, lanes) : grad;
+}
+
 /* dx = (u - mean(u) - unit * mean(u * unit)) / deviation, where u = g * weight. dx may be g. */
-static void input_grad(real *dx, const real *g, const real *x, const real *weight,
-                       const real *stats, int64_t rows, int64_t n, bool center) {
-    real shifts[CHUNK], slopes[CHUNK];
-    for (int64_t row = 0; row < rows; row++) {
-        row_sum sum = {0}, along = {0};
-        real mean = stats[2 * row], inverse = stats[2 * row + 1];
-        EACH_VEC(n, {
-            vec u = row_load(g + row * n + at, lanes);
-            if (weight) u *= row_load(weight + at, lanes);
-            row_add(&sum, u, lanes);
-            row_add(&along, u * (row_load(x + row * n + at, lanes) - mean), lanes);
-        });
-        shifts[row] = center ? row_total(sum) / n : 0;
-        slopes[row] = row_total(along) / n * inverse;
+VEC_INLINE void input_grad(real *dx, const group *it, bool center) {
+    const int64_t n = it->n;
+    double shifts[GROUP] = {0}, slopes[GROUP] = {0};
+    for (int64_t start = 0; start < n; start += SPAN) {
+        vec sums[GROUP] = {{0}}, along[GROUP] = {{0}};
+        EACH_VEC(
+            at_most(SPAN, n - start), EACH_ROW(r) {
+                vec u = weighted_at(it, r, start + at, lanes);
+                vec centered = row_load(it->x + it->offsets[r] + start + at, lanes) - it->means[r];
+                sums[r] += u;
+                along[r] = vec_fma(u, centered, along[r]);
+            });
+        EACH_ROW(r) shifts[r] += span_total(sums[r]), slopes[r] += span_total(along[r]);
     }
-    for (int64_t row = 0; row < rows; row++) {
-        real mean = stats[2 * row], inverse = stats[2 * row + 1];
-        real shift = shifts[row], slope = slopes[row];
+    const double share = 1.0 / n;
+    for (int r = 0; r < it->rows; r++) {
+        real shift = center ? shifts[r] * share : 0, slope = slopes[r] * share * it->inverses[r];
         EACH_VEC(n, {
-            vec u = row_load(g + row * n + at, lanes);
-            if (weight) u *= row_load(weight + at, lanes);
-            vec unit = (row_load(x + row * n + at, lanes) - mean) * inverse;
-            row_store(dx + row * n + at, (u - shift - unit * slope) * inverse, lanes);
+            vec u = weighted_at(it, r, at, lanes) - shift;
+            vec v = vec_fma(unit_at(it, r, at, lanes), vec_splat(-slope), u);
+            row_store(dx + r * n + at, v * it->inverses[r], lanes);
         });
     }
 }
@@ -102,19 +145,22 @@ static void input_grad(real *dx, const real *g, const real *x, const real *weigh
 static void backward_rows(const void *context, int64_t begin, int64_t end, int worker) {
     (void)worker;
     const pk_call *call = context;
-    const int64_t n = call->in[1].shape[1], block = n > 512 ? 4 : 8; /* divides CHUNK */
+    const int64_t n = call->in[1].shape[1];
+    const real *g = call->in[0].data, *x = call->in[1].data, *stats = call->in[3].data;
     real *dx = call->out[0].data;
-    for (int64_t row = begin; row < end; row += block) {
-        const real *g = (const real *)call->in[0].data + row * n;
-        const real *x = (const real *)call->in[1].data + row * n;
-        const real *stats = (const real *)call->in[3].data + row * 2;
-        int64_t rows = at_most(block, end - row);
+    for (int64_t row = begin; row < end; row += GROUP) {
+        group it = {g + row * n, x + row * n, call->in[2].data, at_most(GROUP, end - row), .n = n};
+        group_offsets(it.offsets, it.rows, n);
+        EACH_ROW(r) {
+            const real *own = stats + 2 * (row + at_most(r, it.rows - 1));
+            it.means[r] = own[0], it.inverses[r] = own[1];
+        }
         if (wants_sums(call)) {
             real *sums = (real *)call->scratch + row / CHUNK * 2 * n;
             if (row % CHUNK == 0) memset(sums, 0, 2 * n * sizeof(real));
-            sum_rows(sums, g, x, stats, rows, n);
+            sum_rows(sums, &it);
         }
-        if (dx) input_grad(dx + row * n, g, x, call->in[2].data, stats, rows, n, call->param[0].i);
+        if (dx) input_grad(dx + row * n, &it, call->param[0].i);
     }
 }
 

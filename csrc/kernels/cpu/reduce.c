@@ -8,11 +8,41 @@
 #include "vec.h"
 
 enum { SUM, MAX, MIN };
-enum { RADIX = 8 };
+enum { RADIX = 8, SHORT_ROW = 32 * LANES };
 
 VEC_INLINE vec combine(int kind, vec a, vec b) {
     if (kind == SUM) return a + b;
     return vec_select((kind == MAX ? a > b : a < b) | (a != a), a, b);
+}
+
+VEC_INLINE vec neutral_of(int kind) {
+    return vec_splat(kind == SUM ? -0.0 : kind == MAX ? -INFINITY : INFINITY);
+}
+
+/* Vector k of a row of n, which must begin inside it. */
+VEC_INLINE vec load_or_neutral(int kind, const real *x, int k, int n) {
+    int lanes = n - k * LANES;
+    if (lanes >= LANES) return vec_load(x + k * LANES);
+    return vec_select(vec_first(lanes), vec_load_part(x + k * LANES, lanes), neutral_of(kind));
+}
+
+/* The whole tree of a contiguous row of at most SHORT_ROW. */
+VEC_INLINE real fold_short_row(int kind, const real *x, int n) {
+    vec v[SHORT_ROW / LANES / 2];
+    int half = 1;
+    while (2 * half * LANES < n) half *= 2;
+    for (int k = 0; k < half; k++) v[k] = load_or_neutral(kind, x, k, n);
+    for (int k = 0; (k + half) * LANES < n; k++)
+        v[k] = combine(kind, v[k], load_or_neutral(kind, x, k + half, n));
+    while ((half /= 2) > 0)
+        for (int k = 0; k < half; k++) v[k] = combine(kind, v[k], v[k + half]);
+    vec last = v[0];
+    UNROLLED for (int gap = LANES / 2; gap > 0; gap >>= 1) {
+        vec above = last;
+        UNROLLED for (int i = 0; i < LANES; i++) above[i] = last[i ^ gap];
+        last = combine(kind, last, above);
+    }
+    return last[0];
 }
 
 /* `width` results: result c folds the `count` values x[c * step + k * gap]. */
@@ -30,7 +60,7 @@ VEC_INLINE vec load_lanes(const real *x, int64_t step, int lanes) {
 }
 
 VEC_INLINE vec fold_lanes(int kind, const real *x, int64_t step, line l, int lanes) {
-    vec neutral = vec_splat(kind == SUM ? -0.0 : kind == MAX ? -INFINITY : INFINITY), v[RADIX];
+    vec neutral = neutral_of(kind), v[RADIX];
     UNROLLED for (int k = 0; k < RADIX; k++) {
         v[k] = k < l.count ? load_lanes(x + k * l.gap, step, lanes) : neutral;
     }
@@ -107,6 +137,24 @@ static void fold_rows(const void *context, int64_t begin, int64_t end, int worke
     }
 }
 
+/* The last pass, where each result's values lie side by side. */
+static void fold_short_rows(const void *context, int64_t begin, int64_t end, int worker) {
+    (void)worker;
+    const pass *p = context;
+    int64_t outer = begin / p->inner, column = begin % p->inner;
+    for (; begin < end; begin++) {
+        const real *x = p->x + outer * p->outer_stride + column * p->inner_stride;
+        p->out[begin] = p->kind == SUM   ? fold_short_row(SUM, x, (int)p->n) / p->divisor
+                        : p->kind == MAX ? fold_short_row(MAX, x, (int)p->n)
+                                         : fold_short_row(MIN, x, (int)p->n);
+        if (++column == p->inner) column = 0, outer++;
+    }
+}
+
+static bool has_short_rows(const pass *p) {
+    return p->n_stride == 1 && p->n > RADIX && p->n <= SHORT_ROW;
+}
+
 /* Integers are exact in any order, and a sum wraps as NumPy's does. */
 static void reduce_integers(const void *context, int64_t begin, int64_t end, int worker) {
     (void)worker;
@@ -142,7 +190,7 @@ static pk_status reduce(const pk_call *call) {
         return PK_OK;
     }
     if (p.inner == 1) p.inner = p.outer, p.inner_stride = p.outer_stride, p.outer = 1;
-    while ((p.left = left_after_pass(p.n)) > 1) {
+    while (!has_short_rows(&p) && (p.left = left_after_pass(p.n)) > 1) {
         bool rows = p.inner == 1 || (p.inner_stride != 1 && p.n_stride == 1);
         for_ranges(call->threads, results * p.left, 16, 2, rows ? fold_rows : fold_columns, &p);
         p.x = p.out;
@@ -154,7 +202,10 @@ static pk_status reduce(const pk_call *call) {
     }
     p.out = out;
     p.divisor = divisor;
-    for_ranges(call->threads, results, 16, p.inner_stride == 1 ? 2 : p.n, fold_columns, &p);
+    if (has_short_rows(&p))
+        for_ranges(call->threads, results, 16, 15 + p.n / 4, fold_short_rows, &p);
+    else
+        for_ranges(call->threads, results, 16, p.inner_stride == 1 ? 2 : p.n, fold_columns, &p);
     return PK_OK;
 }
 

@@ -38,13 +38,6 @@ VEC_INLINE vec row_keep(vec v, int lanes, real rest) {
     return lanes == LANES ? v : vec_select(vec_first(lanes), v, vec_splat(rest));
 }
 
-VEC_INLINE vec vec_exp(vec x) {
-    real lanes[LANES];
-    vec_store(lanes, x);
-    _Pragma("GCC unroll 1") for (int i = 0; i < LANES; i++) lanes[i] = pk_exp(lanes[i]);
-    return vec_load(lanes);
-}
-
 /* Passes over a NaN in x. */
 VEC_INLINE vec vec_larger(vec most, vec x) {
 #if defined(__AVX2__)
@@ -52,6 +45,40 @@ VEC_INLINE vec vec_larger(vec most, vec x) {
 #else
     return vec_select(x > most, x, most);
 #endif
+}
+
+typedef pk_bits vec_bits __attribute__((vector_size(VEC_BYTES)));
+
+VEC_INLINE vec vec_exp_poly(vec x) {
+    real lanes[LANES];
+    vec_store(lanes, x);
+    _Pragma("GCC unroll 1") for (int i = 0; i < LANES; i++) lanes[i] = pk_exp_poly(lanes[i]);
+    return vec_load(lanes);
+}
+
+enum { EXPS = 4 }; /* as many vectors as the registers can take through vec_exps together */
+
+/* pk_exp of `count` vectors in place, for values that are at most 0 or NaN. One exponential is a
+ * chain too long for a CPU to overlap with the next, so each step is taken for all of them. */
+VEC_INLINE void vec_exps(vec *v, int count) {
+    /* The power of two is made 2^64 too large, so that it is normal when the result is not. */
+    const real rounder = PK_ROUNDER + PK_BIAS + 64, lowest = -(PK_BIAS + 64) * PK_LN2;
+    vec rounded[EXPS], k[EXPS];
+#define STEP(statement) UNROLLED for (int i = 0; i < count; i++) statement
+    STEP(v[i] = vec_larger(v[i], vec_splat(lowest)));
+    STEP(rounded[i] = vec_fma(v[i], vec_splat(PK_LOG2_E), vec_splat(rounder)));
+    STEP(k[i] = rounded[i] - rounder);
+    STEP(v[i] = vec_fma(k[i], vec_splat(-PK_LN2_HIGH), v[i]));
+    STEP(v[i] = vec_fma(k[i], vec_splat(-PK_LN2_LOW), v[i]));
+    STEP(v[i] = vec_fma(vec_exp_poly(v[i]), v[i], vec_splat(1)));
+    STEP(v[i] *= (vec)((vec_bits)rounded[i] << PK_MANTISSA));
+    STEP(v[i] *= PK_R(0x1p-64));
+#undef STEP
+}
+
+VEC_INLINE vec vec_exp(vec x) {
+    vec_exps(&x, 1);
+    return x;
 }
 
 /* A sum in float64 for each lane, so that a row of any length stays accurate. The lanes are then
@@ -87,7 +114,10 @@ VEC_INLINE double row_total(row_sum sum) {
 
 /* The largest value that is not NaN; -inf if there is none. */
 VEC_INLINE real row_max(const real *x, int64_t n) {
-    vec most = vec_splat(-INFINITY);
+    vec most = vec_splat(-INFINITY), other = most;
+    for (; n >= 2 * LANES; n -= 2 * LANES, x += 2 * LANES)
+        most = vec_larger(most, vec_load(x)), other = vec_larger(other, vec_load(x + LANES));
+    most = vec_larger(most, other);
     EACH_VEC(n, most = vec_larger(most, row_keep(row_load(x + at, lanes), lanes, -INFINITY)));
     UNROLLED for (int half = LANES / 2; half > 0; half >>= 1) {
         vec upper = most;
@@ -97,12 +127,22 @@ VEC_INLINE real row_max(const real *x, int64_t n) {
     return most[0];
 }
 
-/* The sum of exp(x - shift). The terms go to `terms` too, which may be x or NULL. */
-VEC_INLINE double row_exp_sum(real *terms, const real *x, real shift, int64_t n) {
+/* The sum of exp(x - shift), where no x is above the shift. Each term, times `scale`, also goes to
+ * `terms`, which may be x or NULL. */
+VEC_INLINE double row_exps(real *terms, const real *x, real shift, real scale, int64_t n) {
     row_sum sum = {0};
+    for (; n >= EXPS * LANES; n -= EXPS * LANES, x += EXPS * LANES) {
+        vec v[EXPS];
+        UNROLLED for (int i = 0; i < EXPS; i++) v[i] = vec_load(x + i * LANES) - shift;
+        vec_exps(v, EXPS);
+        UNROLLED for (int i = 0; i < EXPS; i++) {
+            if (terms) vec_store(terms, v[i] * scale), terms += LANES;
+            row_add(&sum, v[i], LANES);
+        }
+    }
     EACH_VEC(n, {
         vec term = vec_exp(row_load(x + at, lanes) - shift);
-        if (terms) row_store(terms + at, term, lanes);
+        if (terms) row_store(terms + at, term * scale, lanes);
         row_add(&sum, term, lanes);
     });
     return row_total(sum);

@@ -3,18 +3,21 @@
 enum { SOFTMAX, LOG_SOFTMAX, LOGSUMEXP };
 
 static void softmax_row(real *y, const real *x, int64_t n) {
-    real inverse = 1 / row_exp_sum(y, x, row_max(x, n), n);
+    real inverse = 1 / row_exps(y, x, row_max(x, n), 1, n);
     EACH_VEC(n, row_store(y + at, row_load(y + at, lanes) * inverse, lanes));
 }
 
 static void log_softmax_row(real *y, const real *x, int64_t n) {
-    real most = row_max(x, n), log_sum = pk_log(row_exp_sum(NULL, x, most, n));
+    real most = row_max(x, n), log_sum = pk_log(row_exps(NULL, x, most, 1, n));
     EACH_VEC(n, row_store(y + at, row_load(x + at, lanes) - most - log_sum, lanes));
 }
 
 static real logsumexp_row(const real *x, int64_t n) {
-    real most = row_max(x, n), shift = isinf(most) ? 0 : most;
-    return shift + pk_log(row_exp_sum(NULL, x, shift, n));
+    real most = row_max(x, n);
+    if (!isinf(most)) return most + pk_log(row_exps(NULL, x, most, 1, n));
+    for (int64_t i = 0; i < n; i++)
+        if (isnan(x[i])) return x[i];
+    return most;
 }
 
 static void forward_rows(const void *context, int64_t begin, int64_t end, int worker) {
@@ -51,7 +54,7 @@ static void log_softmax_grad_row(real *dx, const real *g, const real *y, int64_t
 
 static void logsumexp_grad_row(real *dx, real g, const real *x, int64_t n) {
     real most = row_max(x, n);
-    double sum = row_exp_sum(dx, x, most == -INFINITY ? 0 : most, n);
+    double sum = row_exps(dx, x, most == -INFINITY ? 0 : most, 1, n);
     /* A row of -inf sums to 0 and its gradient is 0. One with +inf has NaN there, else 0. */
     real scale = sum == 0 || most == INFINITY ? g : g / sum;
     EACH_VEC(n, row_store(dx + at, row_load(dx + at, lanes) * scale, lanes));
