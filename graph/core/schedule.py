@@ -38,7 +38,7 @@ class Site:
 
 class Schedule:
     def __init__(self, outputs: Sequence[Value]) -> None:
-        values = _reachable(outputs)
+        values = reachable(outputs)
         nodes = [value for value in values if value.op is not None]
         leaves = [value for value in values if value.op is None]
         slots = {id(value): slot for slot, value in enumerate(nodes + leaves)}
@@ -90,7 +90,7 @@ class Schedule:
         return needs[::-1]
 
 
-def _reachable(outputs: Sequence[Value]) -> list[Value]:
+def reachable(outputs: Sequence[Value]) -> list[Value]:
     found = {id(value): value for value in outputs}
     pending = list(found.values())
     nodes = 0

@@ -29,6 +29,7 @@ from graph.ops.comparisons import not_equal as not_equal
 from graph.ops.dropouts import dropout as dropout
 from graph.ops.embeddings import embedding as embedding
 from graph.ops.gather import take_along_axis as take_along_axis
+from graph.ops.groups import group_norm as group_norm
 from graph.ops.joins import concatenate as concatenate
 from graph.ops.joins import split as split
 from graph.ops.joins import stack as stack

@@ -2,8 +2,11 @@
 
 from graph.core.registry import Record, Sample
 from graph.verify.diff import BITWISE, Diff, compare
+from graph.verify.differences import gradcheck
 from graph.verify.provenance import PROFILES, Profile, Provenance, declare_profile
+from graph.verify.pytorch import oracle
 from graph.verify.report import Report, Reports, Result, read_reports, write_reports
+from graph.verify.schedules import SCHEDULES, parity
 from graph.verify.stress import StressEngine
 from graph.verify.subjects import subject
 from graph.verify.tolerances import TOLERANCES, Tolerance
@@ -13,6 +16,7 @@ from graph.verify.ulp_tapes import Tape
 __all__ = [
     "BITWISE",
     "PROFILES",
+    "SCHEDULES",
     "TOLERANCES",
     "Diff",
     "Profile",
@@ -27,6 +31,9 @@ __all__ = [
     "Tolerance",
     "compare",
     "declare_profile",
+    "gradcheck",
+    "oracle",
+    "parity",
     "read_reports",
     "subject",
     "ulp",

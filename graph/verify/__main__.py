@@ -13,6 +13,9 @@ from graph.verify.report import Report, Reports, write_reports
 # Each is called as harness(ops, **options). `ops` is a list of names, or None for all. The options
 # are those that the user gave, among engine, dtype, profile, arena and seed.
 HARNESSES: dict[str, Callable[..., Report | Sequence[Report]]] = {
+    "gradcheck": verify.gradcheck,
+    "oracle": verify.oracle,
+    "parity": verify.parity,
     "ulp": verify.ulp,
 }
 

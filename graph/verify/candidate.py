@@ -62,11 +62,11 @@ class Candidate:
             self._arena = Arena(self._arena, device=device, poison=True)
         return self._arena
 
-    def builder(self) -> Builder:
+    def builder(self, seed: int | None = None) -> Builder:
         """Graphs from here count towards the provenance."""
         if self._watched is None:
             self._watched = _watched(engine_class(self.engine), self.observer)
-        return Builder(self.arena, self._watched, self.seed)
+        return Builder(self.arena, self._watched, self.seed if seed is None else seed)
 
     def available(self) -> bool:
         """If it is not, the reason goes into the provenance, and makes the report red."""

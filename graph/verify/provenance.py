@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -122,6 +123,8 @@ class Observer:
         dtypes = [name for name, _ in self.dtypes.most_common()]
         dtypes = [name for name in dtypes if "float" in name] or dtypes
         capability = facts.get("compute_capability")
+        if arch := re.fullmatch(r"sm_(\d+)(\d)\D*", str(facts.get("isa"))):
+            capability = capability or arch.groups()
         if isinstance(capability, tuple | list):
             capability = ".".join(map(str, capability))
         return Provenance(

@@ -1,0 +1,207 @@
+"""gradcheck: backward against central differences, in float64."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from graph.builder import Builder
+from graph.core.registry import Record
+from graph.core.value import Value
+from graph.executor import Graph
+from graph.verify.candidate import ArenaChoice, Candidate, EngineChoice
+from graph.verify.diff import BITWISE, compare
+from graph.verify.provenance import Profile
+from graph.verify.report import Report, Result
+from graph.verify.rewrite import in_float64, with_stops_held
+from graph.verify.subjects import Subjects, records
+from graph.verify.tolerances import FINITE_DIFFERENCES, Tolerance, limits, limits_of
+from graph.verify.trials import (
+    LAYOUTS,
+    Arrays,
+    as_tuple,
+    gradients,
+    is_float,
+    parameter_names,
+    trials,
+    upstream,
+)
+
+STEP = 1e-6
+MAX_ELEMENTS = 256
+"""Of a larger tensor this many are checked alone, and all together in `DIRECTIONS` directions."""
+DIRECTIONS = 8
+
+
+class _Function:
+    """Some outputs at one point, drawing the same dropout masks in every pass."""
+
+    def __init__(
+        self, builder: Builder, outputs: Sequence[Value], inputs: Arrays, training: bool
+    ) -> None:
+        self._graph = builder.build(*outputs)
+        self._graph.training = training
+        self._rng = self._graph.rng.read()
+        self.outputs, self.training = outputs, training
+        self.inputs = {name: inputs[name] for name in self._graph.feeds.names}
+        self.parameters = dict(zip(parameter_names(self._graph), self._graph.parameters()))
+
+    def __call__(self, g: Graph | None = None, /, **moved: np.ndarray) -> tuple[np.ndarray, ...]:
+        g = g or self._graph
+        if g.schedule.streams:
+            g.rng.write(self._rng)
+        return as_tuple(g.forward(**{**self.inputs, **moved}))
+
+    def evaluate(self, values: Sequence[Value]) -> tuple[np.ndarray, ...]:
+        return self(self._graph.select(*values))
+
+    def variables(self) -> Arrays:
+        floats = {name: x for name, x in self.inputs.items() if is_float(x)}
+        return floats | {name: p.state.read() for name, p in self.parameters.items()}
+
+    def moved(self, name: str, point: np.ndarray) -> tuple[np.ndarray, ...]:
+        if name not in self.parameters:
+            return self(**{name: point})
+        parameter = self.parameters[name]
+        before, parameter.data = parameter.state.read(), point
+        outputs = self()
+        parameter.data = before
+        return outputs
+
+    def backward(self, weights: dict[int, np.ndarray]) -> Arrays:
+        """The gradient of the weighted sum of the outputs."""
+        total: Arrays = {}
+        for index, weight in weights.items():
+            g = self._graph.select(self.outputs[index], *self.outputs)
+            for name, grad in gradients(g, self(g)[0], weight).items():
+                total[name] = total.get(name, 0.0) + grad
+        return total
+
+
+class _Slopes:
+    """Central differences of a weighted sum of outputs, along some directions from one tensor."""
+
+    def __init__(
+        self,
+        move: Callable[[np.ndarray], Sequence[np.ndarray]],
+        point: np.ndarray,
+        weights: dict[int, np.ndarray],
+        rng: np.random.Generator,
+    ) -> None:
+        self._move, self._point, self._weights = move, point, weights
+        self._elements, self._directions = np.arange(point.size), np.empty((0, point.size))
+        if point.size > MAX_ELEMENTS:
+            self._elements = np.sort(rng.choice(point.size, MAX_ELEMENTS, replace=False))
+            self._directions = rng.choice([-1.0, 1.0], (DIRECTIONS, point.size)) / point.size**0.5
+        self.alone = np.array([self._along_element(index) for index in self._elements.tolist()])
+        self.together = np.array([self._rise(STEP * d) / (2 * STEP) for d in self._directions])
+
+    def _along_element(self, index: int) -> float:
+        x, nudge = self._point.flat[index], np.zeros(self._point.size)
+        nudge[index] = step = max(STEP, 1e-9 * abs(x)) if np.isfinite(x) else STEP
+        return self._rise(nudge) / ((x + step) - (x - step) if np.isfinite(x) else 2 * step)
+
+    def _rise(self, nudge: np.ndarray) -> float:
+        nudge = nudge.reshape(self._point.shape)
+        high, low = self._move(self._point + nudge), self._move(self._point - nudge)
+        with np.errstate(invalid="ignore"):  # an output may stay at -inf
+            rises = {i: np.where(high[i] == low[i], 0, high[i] - low[i]) for i in self._weights}
+        return float(sum(np.vdot(weight, rises[i]) for i, weight in self._weights.items()))
+
+    def judge(self, result: Result, name: str, grad: np.ndarray, limit: Tolerance, at: str) -> None:
+        # Unchecked elements stand as themselves, so that a failure gives its true index.
+        expected = np.array(grad, order="C")
+        expected.reshape(-1)[self._elements] = self.alone
+        result.add(compare(grad, expected, limit, equal_nan=False).at(at), name)
+        along = compare(self._directions @ np.ravel(grad), self.together, limit, equal_nan=False)
+        result.add(along.at(f"{at}, along random directions"), name)
+
+
+def _check(
+    result: Result, candidate: Candidate, variants: dict[str, _Function], limit: Tolerance
+) -> None:
+    """The variants are one function in several layouts, by their places in a message."""
+    place, function = next(iter(variants.items()))
+    outputs = function()
+    for first, second in zip(outputs, function()):
+        result.add(compare(second, first, BITWISE).at(f"{place}, run twice"))
+    floats = [index for index, output in enumerate(outputs) if is_float(output)]
+    weights = {i: upstream(outputs[i].shape, candidate.seed, i) for i in floats}
+    if not weights or not function.variables():
+        return
+    if any(outputs[i].dtype != np.float64 for i in floats):
+        result.faults.append(f"{place}: float64 inputs gave a float32 output, which is too coarse")
+        return
+
+    held = with_stops_held(function.outputs, function.evaluate)
+    smooth = _Function(candidate.builder(), held, function.inputs, function.training)
+    rng = np.random.default_rng(candidate.seed)
+    analytic = {at: variant.backward(weights) for at, variant in variants.items()}
+    for name, point in function.variables().items():
+        slopes = _Slopes(partial(smooth.moved, name), point, weights, rng)
+        for at, grads in analytic.items():
+            slopes.judge(result, name, grads[name], limit, at)
+
+
+def _widened(candidate: Candidate, g: Graph, given: dict[str, Any]) -> _Function:
+    inputs = {}
+    for name, (array, dtype) in zip(g.feeds.names, g.feeds.bind(g.engine, (), given)):
+        host = array.get() if hasattr(array, "get") else array  # CuPy
+        inputs[name] = host.astype(np.float64 if dtype.kind == "f" else dtype)
+    return _Function(candidate.builder(), in_float64(g, inputs), inputs, g.training)
+
+
+def _check_record(candidate: Candidate, record: Record, result: Result) -> None:
+    limit = limits_of(record, FINITE_DIFFERENCES).gradient
+    for trial in trials(record, "float64", candidate.seed):
+        variants = {}
+        for layout in LAYOUTS:
+            g = trial.build(candidate.builder(), layout, output=None)
+            variants[trial.place(layout)] = _widened(candidate, g, trial.inputs)
+        _check(result, candidate, variants, limit)
+    if not result.gradients:
+        result.details["note"] = "no gradient: only checked to be repeatable"
+
+
+def _gradcheck_ops(
+    ops: Subjects,
+    *,
+    engine: EngineChoice = "native",
+    dtype: str = "float64",
+    profile: str | Profile | None = None,
+    arena: ArenaChoice = None,
+    seed: int = 0,
+) -> Report:
+    if dtype != "float64":
+        raise ValueError(f"gradcheck runs in float64, not {dtype}")
+    candidate = Candidate(engine, dtype, arena=arena, seed=seed, profile=profile)
+    checks = [(record.name, partial(_check_record, candidate, record)) for record in records(ops)]
+    return candidate.run("gradcheck", checks)
+
+
+def _gradcheck_graph(g: Graph, inputs: dict[str, Any]) -> Report:
+    g.feeds.bind(g.engine, (), inputs)  # a wrong call raises, where a wrong gradient is reported
+    candidate = Candidate(type(g.engine), "float64", arena=g.arena, seed=int(g.rng.read()[0]))
+
+    def check(result: Result) -> None:
+        limit = limits(FINITE_DIFFERENCES, "model").gradient
+        _check(result, candidate, {"graph": _widened(candidate, g, inputs)}, limit)
+        if not result.faults and not any(diff.compared for diff in result.gradients.values()):
+            result.faults.append("there is no gradient to check")
+
+    return candidate.run("gradcheck", [("graph", check)])
+
+
+def gradcheck(target: Graph | Subjects = None, /, **given: Any) -> Report:
+    """Backward against central differences, in float64.
+
+    `gradcheck(g, **inputs)` checks every float input and trainable parameter of a graph, through
+    all its outputs, on a float64 copy. `gradcheck(ops, engine=, profile=, arena=, seed=)` checks
+    the samples of records: by default, of the whole registry.
+    """
+    if isinstance(target, Graph):
+        return _gradcheck_graph(target, given)
+    return _gradcheck_ops(target, **given)
