@@ -2,6 +2,7 @@
 
 from arena._shim import Block, Pin
 from arena.core import Arena
+from arena.diagnostics.recording import Recording
 from arena.diagnostics.report import Report
 from arena.errors import ArenaExhausted, ArenaWarning, StaleBlockError
 from arena.sizes import format_size, parse_size
@@ -14,6 +15,7 @@ __all__ = [
     "ArenaWarning",
     "Block",
     "Pin",
+    "Recording",
     "Report",
     "StaleBlockError",
     "Stats",

@@ -12,6 +12,8 @@ import types
 from importlib.machinery import SourceFileLoader
 
 from arena import Arena, format_size, parse_size
+from arena.diagnostics.program import ProgramRecorder
+from arena.diagnostics.recording import MAX_EVENTS
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -25,6 +27,12 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--poison", action="store_true", help="fill dead and uninitialised arrays with NaN"
     )
+    parser.add_argument(
+        "--report", metavar="FILE", help="draw the memory on a page (.html) or as a trace (.json)"
+    )
+    parser.add_argument(
+        "--max-events", metavar="N", type=int, default=MAX_EVENTS, help="the most that it records"
+    )
     parser.add_argument("-m", dest="module", action="store_true", help="the program is a module")
     parser.add_argument("program", nargs=argparse.REMAINDER, help="the program and its arguments")
     options = parser.parse_args()
@@ -37,6 +45,9 @@ def parse_arguments() -> argparse.Namespace:
     try:
         capacity = None if options.capacity is None else parse_size(options.capacity)
         options.arena = Arena(capacity, poison=options.poison)
+        if options.report is not None:
+            recorder = ProgramRecorder(options.report, options.program[0], options.max_events)
+            recorder.start(options.arena)
     except (ValueError, MemoryError) as error:
         parser.error(str(error))
     return options

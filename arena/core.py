@@ -16,6 +16,7 @@ from arena._shim import Block, Heap
 from arena.adapters import cupy as cupy_adapter
 from arena.diagnostics import balance, sites
 from arena.diagnostics.holders import take_census
+from arena.diagnostics.recording import MAX_EVENTS, Recording
 from arena.diagnostics.report import Report
 from arena.errors import ArenaExhausted, ArenaWarning, StaleBlockError
 from arena.sizes import format_size, parse_size
@@ -63,6 +64,7 @@ class Arena(Heap):
         self.trace = trace
         self.on_warning = on_warning
         self._core = state.core_of(self)
+        self.recordings: tuple[Recording, ...] = ()
         self._warned: set[object] = set()
         self._identity = object()  # lets a report know its arena without keeping it alive
 
@@ -208,6 +210,10 @@ class Arena(Heap):
         holders, floor = take_census(self)
         report = Report(self.stats(), holders, floor, None, holders, self._identity)
         return report if since is None else report.since(since)
+
+    def record(self, max_events: int = MAX_EVENTS) -> Recording:
+        """Logs what happens to every block for the length of a `with`, to `save` as a picture."""
+        return Recording(self, max_events)
 
     def assert_unpinned(self) -> None:
         """Raises AssertionError, with the holders, if any block is pinned."""

@@ -41,16 +41,17 @@ class GraphReport(Tabular):
         return sum(saves.nbytes for saves in self.nodes)
 
     @property
-    def by_op(self) -> dict[str, int]:
+    def by_name(self) -> dict[str, int]:
+        """Bytes summed over nodes of one name, such as all that are "gelu"."""
         totals: dict[str, int] = {}
         for saves in self.nodes:
-            op = saves.node.rpartition("#")[0] or saves.node
-            totals[op] = totals.get(op, 0) + saves.nbytes
+            name = saves.node.rpartition("#")[0] or saves.node
+            totals[name] = totals.get(name, 0) + saves.nbytes
         return dict(sorted(totals.items(), key=lambda item: -item[1]))
 
     def to_dict(self) -> dict[str, Any]:
         nodes = [asdict(saves) for saves in self.nodes]
-        return {"saved_bytes": self.saved_bytes, "by_op": self.by_op, "nodes": nodes}
+        return {"saved_bytes": self.saved_bytes, "by_name": self.by_name, "nodes": nodes}
 
     def _layout(self) -> tuple[list[str], list[Column], list[str]]:
         if not self.nodes:
@@ -65,8 +66,8 @@ class GraphReport(Tabular):
         ]
         rest_bytes = format_size(sum(saves.nbytes for saves in rest))
         below = [f"and {rest_bytes} in {counted(len(rest), 'more node')}."] if rest else []
-        ops = [f"{op} {format_size(nbytes)}" for op, nbytes in self.by_op.items()]
-        below.append(f"By op: {', '.join(ops[:MAX_ROWS])}.")
+        names = [f"{name} {format_size(nbytes)}" for name, nbytes in self.by_name.items()]
+        below.append(f"By name: {', '.join(names[:4])}{', ...' if names[4:] else '.'}")
         total = f"{format_size(self.saved_bytes)} saved by {counted(len(self.nodes), 'node')}."
         return [total], columns, below
 

@@ -64,7 +64,7 @@ class Timeline:
     spans: list[Span] = field(default_factory=list)
     resets: list[int] = field(default_factory=list)
     floors: list[tuple[int, int]] = field(default_factory=list)
-    """(tick, floor), wherever it changes."""
+    """(tick, floor), wherever it may have changed."""
     refusals: list[tuple[int, int]] = field(default_factory=list)
     """(tick, bytes) for each request that did not fit."""
     facts: dict[str, str] = field(default_factory=dict)

@@ -1,7 +1,8 @@
 # The arena core. To embed it: add_subdirectory(this folder), then link pinarena::arena.
 find_package(Threads REQUIRED)
 
-add_library(pinarena_arena STATIC arena.c blocks.c fill.c inspect.c lock.c os.c place.c reset.c)
+add_library(pinarena_arena STATIC arena.c blocks.c fill.c inspect.c lock.c os.c place.c reset.c
+  watch.c)
 add_library(pinarena::arena ALIAS pinarena_arena)
 target_include_directories(pinarena_arena PUBLIC include)
 target_compile_definitions(pinarena_arena PRIVATE _DEFAULT_SOURCE)

@@ -52,6 +52,7 @@ static NOINLINE pa_status alloc_locked(pa_arena *a, size_t nbytes, unsigned opti
         if (status == PA_EXHAUSTED) {
             a->stats.refusals++;
             a->stats.refused_bytes = nbytes;
+            if (a->logs) pa_log_refusal(a, nbytes);
         }
         lock_leave(&a->lock);
         return status;
@@ -59,6 +60,7 @@ static NOINLINE pa_status alloc_locked(pa_arena *a, size_t nbytes, unsigned opti
     span *s = &a->spans[slot];
     size_t offset = s->offset, dirty = a->config.slab ? SIZE_MAX : a->touched;
     give_birth(a, s, options & PA_ADOPTED, label);
+    note(a, PA_EVENT_BLOCK, s);
     if (options & PA_ADOPTED)
         a->adopted[offset >> a->shift] = slot;
     else
@@ -87,7 +89,7 @@ pa_status pa_alloc(pa_arena *a, size_t nbytes, unsigned options, uint32_t label,
     lock_take(&a->lock);
     size_t offset = a->stats.offset;
     /* The usual case after a reset: no holes, and a bump over bytes that were used before. */
-    if (UNLIKELY(options || a->poison || a->closed || a->level_map || !a->spare ||
+    if (UNLIKELY(options || a->poison || a->closed || a->watched || a->level_map || !a->spare ||
                  size - 1 >= a->touched - offset))
         return alloc_locked(a, nbytes, options, label, out);
 
@@ -103,6 +105,7 @@ pa_status pa_alloc(pa_arena *a, size_t nbytes, unsigned options, uint32_t label,
 }
 
 static inline void free_now(pa_arena *a, span *s) {
+    note(a, PA_EVENT_FREE, s);
     a->mortal -= is_mortal(s);
     kill_block(a, s);
     pa_vacate(a, (uint32_t)(s - a->spans));
@@ -117,6 +120,7 @@ static NOINLINE pa_status free_or_defer(pa_arena *a, span *s) {
     if (s->flags & PA_EXEMPT) a->mortal++;
     s->flags = (s->flags & PA_ADOPTED) | PA_DEFERRED;
     a->stats.deferred_bytes += s->size;
+    note(a, PA_EVENT_BLOCK, s);
     return PA_OK;
 }
 
@@ -148,6 +152,7 @@ pa_status pa_pin(pa_arena *a, pa_handle block, uint32_t label) {
             if (a->stats.pinned_bytes > a->stats.pinned_high_water)
                 a->stats.pinned_high_water = a->stats.pinned_bytes;
         }
+        note(a, PA_EVENT_BLOCK, s);
     }
     lock_leave(&a->lock);
     return status;
@@ -163,8 +168,10 @@ pa_status pa_unpin(pa_arena *a, pa_handle block) {
         if (s->flags & PA_DEFERRED) {
             a->stats.deferred_bytes -= s->size;
             free_now(a, s);
+            s = NULL;
         }
     }
+    if (status == PA_OK && s) note(a, PA_EVENT_BLOCK, s);
     lock_leave(&a->lock);
     return status;
 }
@@ -178,25 +185,41 @@ static inline span *adopted_at(const pa_arena *a, const void *ptr) {
     return LIKELY(s->offset == offset && s->state == LIVE && (s->flags & PA_ADOPTED)) ? s : NULL;
 }
 
-static NOINLINE void *adopt_locked(pa_arena *a, size_t nbytes, unsigned options) {
+static NOINLINE void *adopt_uncached(pa_arena *a, size_t nbytes, unsigned options, uint32_t label) {
     pa_block block;
-    return alloc_locked(a, nbytes, PA_ADOPTED | options, 0, &block) == PA_OK ? block.ptr : NULL;
+    return alloc_locked(a, nbytes, PA_ADOPTED | options, label, &block) == PA_OK ? block.ptr : NULL;
 }
 
-static inline void *adopt(pa_arena *a, size_t nbytes, unsigned options) {
+/* It is called with the lock, and leaves it. */
+static inline void *adopt_locked(pa_arena *a, size_t nbytes, unsigned options, uint32_t label,
+                                 bool watched) {
     size_t units = ((nbytes - 1) >> a->shift) + 1;
-    lock_take(&a->lock);
     uint32_t slot = units < CACHE_SIZES ? a->cache[units] : 0;
-    if (UNLIKELY(!slot)) return adopt_locked(a, nbytes, options);
+    if (UNLIKELY(!slot)) return adopt_uncached(a, nbytes, options, label);
 
     span *s = &a->spans[slot];
     size_t offset = s->offset, size = s->size;
     a->cache[units] = s->next;
-    give_birth(a, s, PA_ADOPTED, 0);
+    give_birth(a, s, PA_ADOPTED, label);
+    if (watched) note(a, PA_EVENT_BLOCK, s);
     lock_leave(&a->lock);
     if (options & PA_ZEROED) pa_fill(a, offset, size, 0);
     track_request(a, a->base + offset, nbytes, size);
     return a->base + offset;
+}
+
+static NOINLINE void *adopt_watched(pa_arena *a, size_t nbytes, unsigned options) {
+    pa_labeller labeller = a->labeller;
+    lock_leave(&a->lock);
+    uint32_t label = labeller ? labeller(a) : 0;
+    lock_take(&a->lock);
+    return adopt_locked(a, nbytes, options, label, true);
+}
+
+static inline void *adopt(pa_arena *a, size_t nbytes, unsigned options) {
+    lock_take(&a->lock);
+    if (UNLIKELY(a->watched)) return adopt_watched(a, nbytes, options);
+    return adopt_locked(a, nbytes, options, 0, false);
 }
 
 void *pa_malloc(pa_arena *a, size_t nbytes) {
@@ -216,6 +239,7 @@ void pa_mfree(pa_arena *a, void *ptr) {
         size_t units = s->size >> a->shift;
         /* The cache stays empty under poison and after close, so pa_malloc tests for neither. */
         if (LIKELY(units < CACHE_SIZES && !s->pins && !a->poison && !a->closed)) {
+            note(a, PA_EVENT_FREE, s);
             kill_block(a, s);
             s->state = CACHED;
             s->next = a->cache[units];
@@ -258,8 +282,9 @@ void *pa_realloc(pa_arena *a, void *ptr, size_t nbytes) {
     lock_take(&a->lock);
     span *s = adopted_at(a, ptr);
     size_t old = s ? s->size : 0;
-    bool resized = s && nbytes <= a->stats.capacity &&
-                   resize_in_place(a, (uint32_t)(s - a->spans), rounded(a, nbytes));
+    uint32_t slot = s ? (uint32_t)(s - a->spans) : 0; /* a resize may move the spans */
+    bool resized = s && nbytes <= a->stats.capacity && resize_in_place(a, slot, rounded(a, nbytes));
+    if (resized) note(a, PA_EVENT_BLOCK, &a->spans[slot]);
     lock_leave(&a->lock);
     if (resized) {
         track_request(a, ptr, nbytes, rounded(a, nbytes));

@@ -24,17 +24,6 @@ size_t pa_largest_hole(pa_arena *a) {
     return largest;
 }
 
-static pa_info info_of(const span *s) {
-    return (pa_info){.id = s->id,
-                     .offset = s->offset,
-                     .nbytes = s->size,
-                     .epoch = s->epoch,
-                     .label = s->label,
-                     .pin_label = s->pin_label,
-                     .pins = s->pins,
-                     .flags = s->state == RETAINED ? PA_RETAINED : s->flags};
-}
-
 pa_status pa_describe(pa_arena *a, pa_handle block, pa_info *out) {
     lock_take(&a->lock);
     const span *s = resolve(a, block);

@@ -45,6 +45,7 @@ enum {
 struct pa_arena {
     pa_lock lock;
     bool poison, closed;
+    bool watched;      /* it has logs or a labeller */
     bool cache_in_use; /* false if the cache is surely empty */
     unsigned shift;    /* log2 of the alignment */
     char *base;
@@ -55,6 +56,7 @@ struct pa_arena {
     size_t mortal;  /* the spans that a reset must visit: see is_mortal */
     size_t touched; /* the high water since the last trim: above it, our own mapping is zeros */
     _Atomic uint64_t epoch;
+    pa_log *logs;
     pa_stats stats; /* pa_get_stats fills in free_bytes and epoch */
 
     uint64_t level_map; /* bit i: bin_map[i] is not 0 */
@@ -64,6 +66,7 @@ struct pa_arena {
     uint32_t cache[CACHE_SIZES];
 
     pa_config config;
+    pa_labeller labeller;
     atomic_size_t references;
     pa_arena *older, *newer; /* in the list that the fork handlers walk */
 };
@@ -74,6 +77,21 @@ static inline size_t end_of(const span *s) {
 
 static inline bool is_mortal(const span *s) {
     return s->state == RETAINED || (s->state == LIVE && !(s->flags & (PA_ADOPTED | PA_EXEMPT)));
+}
+
+static inline bool survives(const span *s) {
+    return s->state == LIVE && (s->pins || (s->flags & (PA_ADOPTED | PA_EXEMPT)));
+}
+
+static inline pa_info info_of(const span *s) {
+    return (pa_info){.id = s->id,
+                     .offset = s->offset,
+                     .nbytes = s->size,
+                     .epoch = s->epoch,
+                     .label = s->label,
+                     .pin_label = s->pin_label,
+                     .pins = s->pins,
+                     .flags = s->state == RETAINED ? PA_RETAINED : s->flags};
 }
 
 /* The live span that a handle names, or NULL. */
@@ -123,6 +141,19 @@ static inline void retire(pa_arena *a, uint32_t slot) {
     s->state = SPARE;
     s->next = a->spare;
     a->spare = slot;
+}
+
+/* ---- watch.c: each is called only if there are logs ---- */
+
+#define COLD __attribute__((cold))
+COLD void pa_log_block(pa_arena *a, pa_event_kind kind, const span *s);
+COLD void pa_log_refusal(pa_arena *a, size_t nbytes);
+COLD void pa_log_floor(pa_arena *a);
+COLD void pa_log_before_reset(pa_arena *a);
+COLD void pa_log_after_reset(pa_arena *a, bool retain);
+
+static inline void note(pa_arena *a, pa_event_kind kind, const span *s) {
+    if (UNLIKELY(a->logs)) pa_log_block(a, kind, s);
 }
 
 /* ---- fill.c: all that writes to the slab ---- */

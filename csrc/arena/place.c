@@ -135,7 +135,10 @@ uint32_t pa_vacate(pa_arena *a, uint32_t slot) {
         list_hole(a, slot);
     } else {
         a->stats.offset = s->offset;
-        if (a->stats.floor > s->offset) a->stats.floor = s->offset;
+        if (a->stats.floor > s->offset) {
+            a->stats.floor = s->offset;
+            if (UNLIKELY(a->logs)) pa_log_floor(a);
+        }
         retire(a, slot);
     }
     return s->below;

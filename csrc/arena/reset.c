@@ -1,10 +1,6 @@
 /* What happens between steps: reset, the step boundary and trim. */
 #include "internal.h"
 
-static inline bool survives(const span *s) {
-    return s->state == LIVE && (s->pins || (s->flags & (PA_ADOPTED | PA_EXEMPT)));
-}
-
 /* Cuts off the run of spans above the highest survivor or hole. Nothing in it needs merging. */
 static uint32_t cut_top(pa_arena *a) {
     span *spans = a->spans;
@@ -51,6 +47,8 @@ static uint32_t sweep(pa_arena *a, uint32_t slot) {
 void pa_reset(pa_arena *a, bool retain) {
     lock_take(&a->lock);
     pa_flush_cache(a);
+    if (UNLIKELY(a->logs)) pa_log_before_reset(a);
+    a->stats.floor = 0; /* until it is found below, so that no rewind logs a change of it */
     while (!retain && a->spans[cut_top(a)].state == HOLE) pa_drop_top_hole(a);
 
     /* Long-lived blocks gather at the bottom, so stop once every mortal span has been seen. */
@@ -66,6 +64,7 @@ void pa_reset(pa_arena *a, bool retain) {
         }
     }
     a->stats.floor = floor;
+    if (UNLIKELY(a->logs)) pa_log_after_reset(a, retain);
     atomic_store_explicit(&a->epoch, pa_epoch(a) + 1, memory_order_relaxed);
     lock_leave(&a->lock);
 }

@@ -25,7 +25,7 @@ static int number_for(Heap *self, PyObject *key, PyObject *label, uint32_t *id) 
     return failed ? -1 : 0;
 }
 
-static int label_id(Heap *self, PyObject *label, uint32_t *id) {
+int heap_label_id(Heap *self, PyObject *label, uint32_t *id) {
     *id = 0;
     if (label != Py_None && !PyUnicode_Check(label)) {
         PyErr_Format(PyExc_TypeError, "a label is a str or None, not %s", Py_TYPE(label)->tp_name);
@@ -54,7 +54,7 @@ static PyObject *allocate(Heap *self, const char *function, unsigned options, bo
     size_t nbytes;
     uint32_t label;
     if (shim_parse(function, names, values, args, nargs, keywords) < 0 ||
-        size_from(function, values[0], &nbytes) < 0 || label_id(self, values[1], &label) < 0)
+        size_from(function, values[0], &nbytes) < 0 || heap_label_id(self, values[1], &label) < 0)
         return NULL;
     Block *block = block_new(self, values[1]);
     if (!block) return NULL;
@@ -92,7 +92,7 @@ static int pin_argument(Heap *self, const char *function, pa_handle *handle, uin
     static const char *const names[] = {"x", "label", NULL};
     PyObject *values[] = {NULL, Py_None};
     if (shim_parse(function, names, values, args, nargs, keywords) < 0 ||
-        label_id(self, values[1], label) < 0)
+        heap_label_id(self, values[1], label) < 0)
         return -1;
     PyObject *block = heap_block_of(self, values[0]);
     if (!block) return -1;
@@ -181,6 +181,7 @@ static int heap_set_poison(Heap *self, PyObject *value, void *Py_UNUSED(closure)
 }
 
 static void heap_dealloc(Heap *self) {
+    trace_stop(self);
     pa_release(self->core);
     Py_XDECREF(self->labels);
     Py_XDECREF(self->label_ids);

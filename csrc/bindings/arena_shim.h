@@ -18,10 +18,11 @@
 #include "pinarena.h"
 
 /* The base class of Arena. */
-typedef struct {
+typedef struct Heap {
     PyObject_HEAD
     pa_arena *core;
     bool on_device, trace;
+    struct Heap *next_traced;
     PyObject *labels;    /* list: label by number; number 0 is None */
     PyObject *label_ids; /* dict: number by label, or by trace_key */
     PyObject *sites;     /* dict: trace_key by number */
@@ -62,6 +63,8 @@ PyObject *shim_raise(Heap *heap, const char *method, PyObject *argument);
 /* An object for a block that the caller then fills in. */
 Block *block_new(Heap *heap, PyObject *label);
 
+/* The number by which the core knows a label and, under a trace, the line that is running. */
+int heap_label_id(Heap *heap, PyObject *label, uint32_t *id);
 PyObject *heap_block_of(Heap *heap, PyObject *object);
 PyObject *heap_view(Heap *heap, FAST_ARGS);
 PyObject *heap_numpy_handler(Heap *heap, PyObject *unused);
@@ -75,6 +78,7 @@ extern PyObject *trace_hidden_paths; /* list: prefixes of the files that a trace
 PyObject *trace_key(PyObject *label);
 int trace_pin(PyObject *standing, pa_handle block, uint32_t label, bool token);
 void trace_unpin(PyObject *standing, pa_handle block, uint32_t label, bool token);
+void trace_stop(Heap *heap);
 PyObject *heap_get_trace(Heap *heap, void *closure);
 int heap_set_trace(Heap *heap, PyObject *value, void *closure);
 

@@ -82,20 +82,59 @@ void trace_unpin(PyObject *standing, pa_handle block, uint32_t label, bool token
     PyErr_Restore(type, value, traceback);
 }
 
+/* ---- Blocks that libraries allocate ---- */
+
+/* The core may outlive its Heap, so the labeller looks the Heap up here, under the GIL. */
+static Heap *traced_heaps;
+
+/* PyTorch allocates with the GIL released, and NumPy sometimes does. The caller expects no Python
+ * to run, so the collector stays off, and a failure only costs the block its line. */
+static uint32_t label_running_line(pa_arena *core) {
+    if (!Py_IsInitialized() || !PyGILState_GetThisThreadState()) return 0;
+    PyGILState_STATE gil = PyGILState_Ensure();
+    Heap *heap = traced_heaps;
+    while (heap && heap->core != core) heap = heap->next_traced;
+    uint32_t label = 0;
+    if (heap) {
+        PyObject *type, *value, *traceback;
+        PyErr_Fetch(&type, &value, &traceback);
+        int collects = PyGC_Disable();
+        if (heap_label_id(heap, Py_None, &label) < 0) label = 0;
+        if (collects) PyGC_Enable();
+        PyErr_Restore(type, value, traceback);
+    }
+    PyGILState_Release(gil);
+    return label;
+}
+
+void trace_stop(Heap *self) {
+    if (!self->trace) return;
+    Heap **link = &traced_heaps;
+    while (*link != self) link = &(*link)->next_traced;
+    *link = self->next_traced;
+    self->trace = false;
+    pa_set_labeller(self->core, NULL);
+    PyDict_Clear(self->standing);
+}
+
+static int trace_start(Heap *self) {
+    PyObject *done = PyObject_CallMethod((PyObject *)self, "_before_trace", NULL);
+    if (!done) return -1;
+    Py_DECREF(done);
+    if (self->trace) return 0;
+    self->trace = true;
+    self->next_traced = traced_heaps;
+    traced_heaps = self;
+    pa_set_labeller(self->core, label_running_line);
+    return 0;
+}
+
 PyObject *heap_get_trace(Heap *self, void *Py_UNUSED(closure)) {
     return PyBool_FromLong(self->trace);
 }
 
 int heap_set_trace(Heap *self, PyObject *value, void *Py_UNUSED(closure)) {
     int on = value ? PyObject_IsTrue(value) : 0;
-    if (on < 0) return -1;
-    if (on) {
-        PyObject *done = PyObject_CallMethod((PyObject *)self, "_before_trace", NULL);
-        if (!done) return -1;
-        Py_DECREF(done);
-    } else {
-        PyDict_Clear(self->standing);
-    }
-    self->trace = on;
-    return 0;
+    if (on == 0) trace_stop(self);
+    return on > 0 ? trace_start(self) : on;
 }

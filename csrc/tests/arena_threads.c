@@ -1,4 +1,4 @@
-/* Eight threads allocate, pin, free and reset on one arena, while the main thread forks. */
+/* Eight threads allocate, pin, free and reset on one arena, while the main one forks and logs. */
 #include "arena_testing.h"
 
 #include <pthread.h>
@@ -36,6 +36,22 @@ static void round_of_calls(uint64_t *seed) {
     if (draw(seed, 2000) == 0) pa_trim(arena);
 }
 
+static uint32_t any_label(pa_arena *watched) {
+    return pa_poisons(watched); /* it takes the lock, so the arena must have left it */
+}
+
+static void watch_a_while(uint64_t seed) {
+    static pa_event events[256];
+    pa_log log = {.events = events, .room = 256};
+    EXPECT(pa_start_log(arena, &log) == PA_OK && pa_start_log(arena, &log) == PA_INVALID);
+    pa_set_labeller(arena, any_label);
+    for (int round = 0; round < 100; round++) round_of_calls(&seed);
+    pa_set_labeller(arena, NULL);
+    pa_stop_log(arena, &log);
+    EXPECT(log.count == log.room && log.dropped > 0);
+    for (size_t i = 1; i < log.count; i++) EXPECT(events[i - 1].time <= events[i].time);
+}
+
 static void *work(void *argument) {
     uint64_t seed = (uintptr_t)argument;
     for (int round = 0; round < ROUNDS || forking; round++) round_of_calls(&seed);
@@ -64,6 +80,7 @@ int main(void) {
         EXPECT(pthread_create(&threads[i], NULL, work, (void *)i) == 0);
     }
     for (int i = 0; i < FORKS; i++) fork_and_work(100 + i);
+    watch_a_while(200);
     forking = false;
     for (int i = 0; i < THREADS; i++) pthread_join(threads[i], NULL);
 

@@ -90,7 +90,7 @@ class Step:
             optimizer.steps.add(self)
 
     def __call__(self, /, *args: Any, **inputs: Any) -> Any:
-        outputs = self._guard.run(self._call, args, inputs)
+        outputs = self._guard.run(self._step, args, inputs)
         return outputs if self._several else outputs[0]
 
     @property
@@ -114,7 +114,7 @@ class Step:
             raise GraphError(f"repeat must be a whole number from 1, not {repeat!r}")
         return self._guard.run(self._profile, args, inputs, repeat)
 
-    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    def _step(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         if self._generation is settings.generation and self._shortcut:
             outputs = self._shortcut(args, kwargs)
             if outputs is not None:

@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from arena.diagnostics.recording import spanning
 from graph.core.saver import Ledger
 from graph.engines.errors import GraphError
 
@@ -25,7 +26,7 @@ class Guard:
         _guards.add(self)
 
     def run(self, function: Callable[..., _Result], *args: Any) -> _Result:
-        """Runs a pass. If it fails, nothing stays pinned."""
+        """Runs a pass. If it fails, nothing stays pinned. Recordings mark it by its name."""
         ticket, callers, ledger = object(), self.callers, self._ledger
         try:
             callers[ticket] = threading.get_ident()
@@ -33,6 +34,9 @@ class Guard:
                 raise busy()
             self._epoch = ledger.arena.epoch
             try:
+                if ledger.arena.recordings:
+                    with spanning(ledger.arena.recordings, function.__name__.lstrip("_")):
+                        return function(*args)
                 return function(*args)
             except BaseException as error:
                 ledger.held.clear()  # first, before any Python call that a signal could break into

@@ -278,7 +278,7 @@ def test_a_graph_reports_each_saved_block_once():
         "multiply#2": (1024, 1024, 0),
     }
     assert report.saved_bytes == g.arena.stats().pinned_bytes
-    assert json.loads(json.dumps(report.to_dict()))["by_op"]["Cube"] == 2048
+    assert json.loads(json.dumps(report.to_dict()))["by_name"]["Cube"] == 2048
     assert "4.0 KiB saved by 3 nodes" in str(report) and "<table>" in report._repr_html_()
     assert {holder.node for holder in g.arena.report().holders} <= set(rows)
     g.backward()

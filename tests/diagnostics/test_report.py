@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import threading
 import weakref
 
 import numpy as np
@@ -199,3 +200,27 @@ def test_pins_that_are_young_or_retain_little_do_not_warn():
         a.alloc(4 * MIB)
         with a.pinned(a.alloc(64)):
             a.reset()
+
+
+def test_trace_names_the_lines_of_adopted_blocks():
+    a = Arena(trace=True)
+    with a.use():
+        ones, first = np.ones(1000), here()  # allocates inside NumPy's own Python
+        zeros, second = np.zeros(2000), here()
+        total, third = np.concatenate([ones, zeros]), here()
+    sizes = {holder.site: holder.nbytes for holder in a.report().holders}
+    assert sizes == {first: ones.nbytes, second: zeros.nbytes, third: total.nbytes}
+
+
+def test_trace_names_the_lines_of_tensors_made_without_the_gil():
+    torch = pytest.importorskip("torch")
+    a, made = Arena(trace=True), []
+
+    def work():
+        with a.use("torch"):
+            made.append((torch.nn.functional.relu(torch.ones(1024)), here()))
+
+    threads = [threading.Thread(target=work) for _ in range(3)]
+    [thread.start() for thread in threads]
+    [thread.join() for thread in threads]
+    assert [(h.site, h.nbytes) for h in a.report().holders] == [(made[0][1], 3 * 4096)]

@@ -2,7 +2,7 @@
 // seconds at 100,000 of them.
 
 const canvas = document.getElementById("picture");
-const pen = canvas.getContext("2d");
+const pen = canvas.getContext("2d", { willReadFrequently: true }); // keeps the pixels on the CPU
 const ORDER = Float64Array.from({ length: data.ticks + 1 }, (_, tick) => tick);
 const SPAN_HEIGHT = 17;
 
@@ -61,7 +61,7 @@ function pixelOf(colour, other, share) {
 function paletteOf(state) {
   const [colour, plot] = [frame.colour(`state${state}`), frame.colour("plot")];
   return {
-    fills: [0, 0.22, 0.08, 0.3, 0.15].map((share) => pixelOf(colour, "#ffffff", share)),
+    fills: [0, 0.15, 0.05, 0.2, 0.1].map((share) => pixelOf(colour, "#ffffff", share)),
     edge: pixelOf(colour, "#000000", 0.25),
     dimmed: pixelOf(colour, plot, 0.85),
   };

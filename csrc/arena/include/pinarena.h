@@ -152,6 +152,42 @@ size_t pa_list(pa_arena *arena, pa_info *out, size_t room);
 /* Verifies the internal invariants. Returns NULL, or the text of the first that is broken. */
 const char *pa_check(pa_arena *arena);
 
+/* ---- Watching ---- */
+
+typedef enum {
+    PA_EVENT_BLOCK,   /* `block` was born, or its size, pins or deferred free changed */
+    PA_EVENT_FREE,    /* `block` was freed */
+    PA_EVENT_KILL,    /* the reset that follows killed `block` */
+    PA_EVENT_RESET,   /* `block.offset` is the floor; `block.flags` is PA_RETAINED for `retain` */
+    PA_EVENT_FLOOR,   /* the floor is now `block.offset` */
+    PA_EVENT_REFUSAL, /* a request for `block.nbytes` met PA_EXHAUSTED */
+} pa_event_kind;
+
+typedef struct {
+    uint64_t time; /* CLOCK_MONOTONIC, in nanoseconds; equal only for events of one moment */
+    pa_info block;
+    uint32_t kind;
+} pa_event;
+
+/* The caller sets `events` and `room`, and may read the rest after pa_stop_log. */
+typedef struct pa_log {
+    pa_event *events;
+    size_t room, count;
+    uint64_t dropped; /* events that came after the room was used up */
+    uint64_t start, latest;
+    struct pa_log *next;
+} pa_log;
+
+/* Logs each live and retained block, and then every change until pa_stop_log. Several logs may run
+ * on one arena. */
+pa_status pa_start_log(pa_arena *arena, pa_log *log);
+void pa_stop_log(pa_arena *arena, pa_log *log);
+
+/* Gives the label for each block that is made by address. It runs in the allocating thread without
+ * the arena's lock, and so may still be running after it is replaced. NULL turns it off. */
+typedef uint32_t (*pa_labeller)(pa_arena *arena);
+void pa_set_labeller(pa_arena *arena, pa_labeller labeller);
+
 #ifdef __cplusplus
 }
 #endif
