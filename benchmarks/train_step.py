@@ -74,6 +74,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as cache:
         # No earlier run may lend torch.compile its kernels, unless the caller names a cache.
         os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", cache)
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # quiets PyTorch's profiler
         for name in WORKLOADS:
             if name in args.only:
                 print(f"running {name}", file=sys.stderr)

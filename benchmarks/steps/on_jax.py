@@ -17,9 +17,11 @@ def _layer_norm(x: Any, gain: Any, bias: Any) -> Any:
 
 
 def _causal_attention(qkv: Any, heads: int, width: int) -> Any:
+    """Written out, since on a CPU `jax.nn.dot_product_attention` is not fused, and is slower."""
     batch, time, _ = qkv.shape
-    q, k, v = (x.reshape(batch, time, heads, -1) for x in jnp.split(qkv, 3, axis=2))
-    return jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(batch, time, width)
+    q, k, v = (x.reshape(batch, time, heads, -1).swapaxes(1, 2) for x in jnp.split(qkv, 3, axis=2))
+    scores = jnp.where(jnp.tri(time, dtype=bool), q @ k.mT * (width // heads) ** -0.5, -1e30)
+    return (jax.nn.softmax(scores) @ v).swapaxes(1, 2).reshape(batch, time, width)
 
 
 def _linear(x: Any, weight: Any, bias: Any) -> Any:

@@ -1,6 +1,7 @@
 """The workloads in PyTorch, with fused attention and fused AdamW, and no module overhead."""
 
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from functools import partial
 from itertools import accumulate
 from types import SimpleNamespace
@@ -15,6 +16,7 @@ from graph import get_num_threads
 from steps.workloads import BETAS, EPS, LR, WEIGHT_DECAY, Contender, Workload
 
 torch.set_num_threads(get_num_threads())
+_modes = ExitStack()  # entered once for the process, so that no call pays for them
 
 
 def _causal_attention(qkv: Any, heads: int, width: int) -> Any:
@@ -55,7 +57,7 @@ def build(workload: Workload, weights: Mapping[str, np.ndarray], compiled: bool)
 
     run = torch.compile(forward, fullgraph=True, dynamic=False) if compiled else forward
     if not workload.trains:
-        torch.autograd.grad_mode._enter_inference_mode(True)  # once, and not for every call
+        _modes.enter_context(torch.inference_mode())
         return Contender(run, torch.from_numpy, read)
     optimizer = torch.optim.AdamW(w.values(), LR, BETAS, EPS, WEIGHT_DECAY, fused=True)
 
