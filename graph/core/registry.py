@@ -48,6 +48,8 @@ class Record:
     """Its row in the tolerance table: "accumulating" if it sums many terms."""
     differs: str = ""
     """Where it differs from PyTorch on purpose."""
+    mixes_rows: str = ""
+    """Why it has no batch axis along which rows are independent, if it has none."""
     overrides: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
     """Its own limits by dtype, such as `{"float32": {"forward_atol": 1e-5}}`. Give the reason."""
 

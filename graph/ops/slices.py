@@ -150,7 +150,9 @@ class Arange(Op):
 
 
 @register(
-    lambda rng: [Sample(7), Sample(9, -2, -3), Sample(0)], lambda torch, *ends: torch.arange(*ends)
+    lambda rng: [Sample(7), Sample(9, -2, -3), Sample(0)],
+    lambda torch, *ends: torch.arange(*ends),
+    mixes_rows="It takes no array.",
 )
 def arange(start: Any, stop: Any = None, step: Any = 1) -> Value:
     """An int64 range. Any argument may be symbolic."""

@@ -55,6 +55,7 @@ class Reshape(Sized):
 
 def _reshape_samples(rng: np.random.Generator) -> Iterator[Sample]:
     yield Sample(rng.normal(size=(3, 5, 2)), (5, -1))
+    yield Sample(rng.normal(size=(3, 5, 2)), (-1, 10))
     yield Sample(rng.normal(size=(1, 1)), ())
     yield Sample(rng.normal(size=(0, 6)), (3, 0, 2))
 
@@ -92,6 +93,7 @@ class Transpose(Op):
 
 def _transpose_samples(rng: np.random.Generator) -> Iterator[Sample]:
     yield Sample(rng.normal(size=(3, 5, 2)), (1, -1, 0))
+    yield Sample(rng.normal(size=(3, 5, 2)), (0, 2, 1))
     yield Sample(rng.normal(size=(7, 3)))
     yield Sample(rng.normal(size=(0, 3)))
 
@@ -143,7 +145,12 @@ def _broadcast_samples(rng: np.random.Generator) -> Iterator[Sample]:
     yield Sample(rng.normal(size=(1, 3)), (0, 3))
 
 
-@register(_broadcast_samples, lambda torch, x, shape: x.expand(shape), tolerance="accumulating")
+@register(
+    _broadcast_samples,
+    lambda torch, x, shape: x.expand(shape),
+    tolerance="accumulating",
+    mixes_rows="The shape of the result is an argument.",
+)
 def broadcast_to(x: Any, shape: Any) -> Value:
     return apply(BroadcastTo(), x, *_sizes(shape))
 

@@ -1,11 +1,20 @@
 """Harnesses that catch wrong gradients, drift between engines, and saves that die too soon."""
 
 from graph.core.registry import Record, Sample
+from graph.verify.batches import (
+    ForwardInvarianceReport,
+    InvarianceError,
+    assert_forward_batch_invariant,
+    assert_gradient_batch_invariant,
+    check_batch_invariance,
+)
 from graph.verify.diff import BITWISE, Diff, compare
 from graph.verify.differences import gradcheck
+from graph.verify.layouts import Batch, Config, Keyed, build_config_matrix
 from graph.verify.provenance import PROFILES, Profile, Provenance, declare_profile
 from graph.verify.pytorch import oracle
 from graph.verify.report import Report, Reports, Result, read_reports, write_reports
+from graph.verify.rows import invariance
 from graph.verify.schedules import SCHEDULES, parity
 from graph.verify.stress import StressEngine
 from graph.verify.subjects import subject
@@ -18,7 +27,12 @@ __all__ = [
     "PROFILES",
     "SCHEDULES",
     "TOLERANCES",
+    "Batch",
+    "Config",
     "Diff",
+    "ForwardInvarianceReport",
+    "InvarianceError",
+    "Keyed",
     "Profile",
     "Provenance",
     "Record",
@@ -29,9 +43,14 @@ __all__ = [
     "StressEngine",
     "Tape",
     "Tolerance",
+    "assert_forward_batch_invariant",
+    "assert_gradient_batch_invariant",
+    "build_config_matrix",
+    "check_batch_invariance",
     "compare",
     "declare_profile",
     "gradcheck",
+    "invariance",
     "oracle",
     "parity",
     "read_reports",

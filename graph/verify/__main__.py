@@ -16,6 +16,7 @@ HARNESSES: dict[str, Callable[..., Report | Sequence[Report]]] = {
     "gradcheck": verify.gradcheck,
     "oracle": verify.oracle,
     "parity": verify.parity,
+    "invariance": verify.invariance,
     "ulp": verify.ulp,
 }
 

@@ -117,11 +117,14 @@ class Observer:
         elif facts != self._facts and not self.fallback_reason:
             self.fallback_reason = f"it changed from {self._facts} to {dict(facts)}"
 
+    @property
+    def dtype(self) -> str | None:
+        """The commonest float: a cast is an op like any other, and indices are not computed."""
+        names = [name for name, _ in self.dtypes.most_common()]
+        return next(iter([name for name in names if "float" in name] or names), None)
+
     def provenance(self, candidate: str, requested: str, seed: int) -> Provenance:
         facts = self._facts or {}
-        # The commonest float: a cast is an op like any other, and indices are not what is computed.
-        dtypes = [name for name, _ in self.dtypes.most_common()]
-        dtypes = [name for name in dtypes if "float" in name] or dtypes
         capability = facts.get("compute_capability")
         if arch := re.fullmatch(r"sm_(\d+)(\d)\D*", str(facts.get("isa"))):
             capability = capability or arch.groups()
@@ -136,7 +139,7 @@ class Observer:
             isa=facts.get("isa"),
             compute_capability=None if capability is None else str(capability),
             threads=facts.get("threads"),
-            dtype=dtypes[0] if dtypes else None,
+            dtype=self.dtype,
             emulated=bool(facts.get("emulated")) or "emulated" in str([*facts.values()]),
             launches=self.launches,
             fallback_reason=self.fallback_reason,

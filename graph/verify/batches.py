@@ -1,0 +1,203 @@
+"""Batch invariance of any callable: the same bits for a token, whatever the layout."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from graph.executor import Graph
+from graph.verify.callables import BatchFunction, evaluate, graph_function, observed
+from graph.verify.diff import BITWISE, Diff, compare, mismatch
+from graph.verify.layouts import (
+    CANONICAL,
+    Batch,
+    BrokenKeys,
+    Config,
+    Workload,
+    build_config_matrix,
+)
+from graph.verify.provenance import Observer, Profile, default_profile, find_profile
+from graph.verify.report import Report, Reports, Result, attempt
+from graph.verify.tolerances import Limits, limits
+from graph.verify.trials import Arrays, widened
+
+_GRADIENT = "gradient of "
+
+
+class Row(NamedTuple):
+    tensor: str
+    configs: tuple[str, str]
+    transform: str
+    max_abs: float
+    mean_abs: float
+    max_rel: float
+    passed: bool
+
+
+@dataclass
+class ForwardInvarianceReport:
+    """A function can be invariant and wrong, or accurate and not invariant, so there are two."""
+
+    invariance: Report
+    accuracy: Report | None
+    """None if no reference was given."""
+
+    @property
+    def reports(self) -> Reports:
+        return Reports(it for it in (self.invariance, self.accuracy) if it is not None)
+
+    @property
+    def rows(self) -> list[Row]:
+        results = [result for report in self.reports for result in report.results]
+        return [Row(**row) for result in results for row in result.details.get("rows", ())]
+
+    @property
+    def ok(self) -> bool:
+        return self.reports.ok
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        return str(self.reports)
+
+
+class InvarianceError(AssertionError):
+    def __init__(self, report: ForwardInvarianceReport) -> None:
+        super().__init__(str(report))
+        self.report = report
+
+
+def _add_rows(
+    result: Result, diffs: dict[str, Diff], configs: tuple[str, str], transform: str, place: str
+) -> None:
+    for tensor, diff in diffs.items():
+        gradient = tensor.removeprefix(_GRADIENT) if tensor.startswith(_GRADIENT) else None
+        result.add(diff.at(f"{place}{tensor}, {' against '.join(configs)}"), gradient)
+        row = Row(tensor, configs, transform, diff.max_abs, diff.mean_abs, diff.max_rel, diff.ok)
+        result.details.setdefault("rows", []).append(row._asdict())
+
+
+def _diffs(workload: Workload, got: Arrays, want: Arrays, bounds: Limits | None) -> dict[str, Diff]:
+    diffs = {}
+    for name in {**want, **got}:
+        if name not in got or name not in want:
+            diffs[name] = mismatch("only one side has this output")
+            continue
+        limit = BITWISE
+        if bounds is not None:
+            limit = bounds.gradient if name.startswith(_GRADIENT) else bounds.forward
+        diff = compare(got[name], want[name], limit)
+        if not diff.ok and got[name].shape == want[name].shape:
+            tokens = enumerate(zip(got[name], want[name]))
+            token, first = next((i, d) for i, pair in tokens if not (d := compare(*pair, limit)).ok)
+            diff = replace(diff, worst=first.worst)
+            diff = diff.at("sample {}, position {}".format(*workload.key(token)))
+        diffs[name] = diff
+    return diffs
+
+
+def check_invariance(
+    result: Result,
+    function: BatchFunction,
+    workload: Workload,
+    configs: Sequence[Config],
+    seed: int,
+    place: str = "",
+) -> None:
+    """Compares every layout with the canonical one, which is itself run twice."""
+    config = CANONICAL
+    try:
+        want = evaluate(function, workload, CANONICAL, seed)
+        for config in configs:
+            diffs = _diffs(workload, evaluate(function, workload, config, seed), want, None)
+            _add_rows(result, diffs, (config.name, CANONICAL.name), config.transform, place)
+    except BrokenKeys as problem:
+        result.faults.append(f"{place}{config.name}: {problem}")
+
+
+def check_accuracy(
+    result: Result,
+    got: Arrays,
+    reference: BatchFunction,
+    workload: Workload,
+    bounds: Limits,
+    place: str = "",
+) -> None:
+    """Compares outputs in the canonical layout with those of a reference on float64 inputs."""
+
+    def in_float64(batch: Batch) -> Any:
+        return reference(replace(batch, inputs=widened(batch.inputs)))
+
+    want = evaluate(in_float64, workload, CANONICAL, 0)
+    diffs = _diffs(workload, got, want, bounds)
+    _add_rows(result, diffs, (CANONICAL.name, "float64 reference"), "precision", place)
+
+
+def check_batch_invariance(
+    function: BatchFunction | Graph,
+    samples: Sequence[Any],
+    *,
+    reference: BatchFunction | None = None,
+    configs: Sequence[Config] | None = None,
+    tolerance: str = "model",
+    profile: str | Profile | None = None,
+    provenance: Callable[[], Mapping[str, Any]] | None = None,
+    name: str | None = None,
+    seed: int = 0,
+) -> ForwardInvarianceReport:
+    """Runs `function(batch)` on `samples` in each of `configs`, and asks for the same bits.
+
+    With a float64 `reference`, accuracy is checked too, by the `tolerance` row of the table for the
+    dtype that ran. `provenance()` may add to what is observed: `engine`, `fallback_reason`...
+    """
+    workload, observer = Workload(samples), Observer()
+    configs = build_config_matrix() if configs is None else list(configs)
+    if not set(configs) - {CANONICAL}:
+        raise ValueError("invariance needs a layout to compare with the canonical one")
+    limits("float32", tolerance)
+    contract = None if profile is None else find_profile(profile)
+    label = name or str(getattr(function, "__name__", type(function).__name__))
+    call = graph_function(function) if isinstance(function, Graph) else function
+    call = observed(call, observer, provenance)
+
+    def accuracy(result: Result) -> None:
+        assert reference is not None
+        got = evaluate(call, workload, CANONICAL, seed)
+        dtype = observer.dtype if observer.dtype and "float" in observer.dtype else "float64"
+        check_accuracy(result, got, reference, workload, limits(dtype, tolerance))
+
+    same = attempt(label, lambda result: check_invariance(result, call, workload, configs, seed))
+    close = None if reference is None else attempt(label, accuracy)
+    seen = observer.provenance(label, contract.family if contract else "any", seed)
+    if contract is None:  # nothing was asked for, so whatever ran sets the contract
+        contract = default_profile(seen.actual_engine or "unknown", seen.dtype or "unknown")
+        seen = replace(seen, requested_engine=contract.family)
+    return ForwardInvarianceReport(
+        Report("invariance", contract, seen, [same]),
+        None if close is None else Report("accuracy", contract, seen, [close]),
+    )
+
+
+def assert_forward_batch_invariant(
+    function: BatchFunction | Graph, samples: Sequence[Any], **options: Any
+) -> ForwardInvarianceReport:
+    """`check_batch_invariance`, but a red report is raised, as an InvarianceError's `report`."""
+    report = check_batch_invariance(function, samples, **options)
+    if not report.ok:
+        raise InvarianceError(report)
+    return report
+
+
+def assert_gradient_batch_invariant(
+    function: BatchFunction | Graph, samples: Sequence[Any], **options: Any
+) -> ForwardInvarianceReport:
+    """The same for input gradients. Each sample holds its "upstream" gradient, and a callable
+    returns the gradients itself, named "gradient of ...". By default nothing is chunked, since the
+    gradients of keys and values are sums over chunks."""
+    if isinstance(function, Graph):
+        function = graph_function(function, input_gradients=True)
+        options.setdefault("name", "Graph")
+    options.setdefault("configs", build_config_matrix(chunk_size=None))
+    return assert_forward_batch_invariant(function, samples, **options)

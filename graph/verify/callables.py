@@ -1,0 +1,140 @@
+"""Calls anyone's function on batches, and notes what ran it."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from graph.engines import base
+from graph.executor import Graph
+from graph.verify.layouts import Batch, BrokenKeys, Config, Keyed, Workload
+from graph.verify.provenance import Observer
+from graph.verify.trials import Arrays, as_tuple, gradients
+
+BatchFunction = Callable[[Batch], Any]
+"""Returns an array (rows, time, ...) of any library, a `Keyed`, or a dict or tuple of them."""
+
+
+def graph_function(g: Graph, input_gradients: bool = False) -> BatchFunction:
+    """Feeds a graph's inputs by name from the samples, and "positions" and "mask" from the batch.
+
+    With `input_gradients` it returns those as well, for the samples' "upstream" gradient.
+    """
+
+    def function(batch: Batch) -> Arrays:
+        known: Arrays = {**batch.inputs}
+        for name in g.feeds.names:
+            if name not in known and name in ("positions", "mask"):
+                known[name] = getattr(batch, name)
+        outputs = as_tuple(g.forward(**{k: x for k, x in known.items() if k in g.feeds.names}))
+        found = _named(outputs)
+        if not input_gradients:
+            g.release_saved()
+            return found
+        seed = np.array(batch["upstream"])
+        seed[~batch.valid] = 0
+        grads = {k: x for k, x in gradients(g, outputs[0], seed).items() if k in batch.inputs}
+        if not grads:
+            raise ValueError("no input of this graph has requires_grad=True")
+        return found | {f"gradient of {name}": grad for name, grad in grads.items()}
+
+    return function
+
+
+def _named(returned: Any) -> dict[str, Any]:
+    if isinstance(returned, Mapping):
+        return dict(returned)
+    parts = (returned,) if isinstance(returned, Keyed) else as_tuple(returned)
+    return {"output" if len(parts) == 1 else f"output {i}": part for i, part in enumerate(parts)}
+
+
+def _library(array: Any) -> str:
+    for name in ("torch", "cupy", "jax"):
+        if any(kind.__module__.startswith(name) for kind in type(array).__mro__):
+            return name
+    return "numpy"
+
+
+def _on_host(array: Any) -> np.ndarray:
+    """A copy, since the function may use its buffer again. Widening a bfloat16 keeps its bits."""
+    if _library(array) == "torch":
+        array = array.detach().cpu()
+        array = (array.float() if "bfloat16" in str(array.dtype) else array).numpy()
+    elif _library(array) == "cupy":
+        array = array.get()
+    array = np.array(array)
+    if array.dtype.name == "bfloat16":
+        return array.astype(np.float32)
+    if array.dtype.kind not in "fiub":
+        raise TypeError(f"the function must return arrays of real numbers, not {array.dtype}")
+    return array
+
+
+def _facts(array: Any) -> dict[str, Any]:
+    """What an output tells of where it was made."""
+    library = _library(array)
+    device: Any = getattr(array, "device", "cpu")
+    facts: dict[str, Any] = {"engine": library, "device": str(device)}
+    if library == "torch":
+        torch = sys.modules["torch"]
+        if device.type == "cuda":
+            facts["compute_capability"] = torch.cuda.get_device_capability(device)
+        elif device.type == "cpu":
+            facts["isa"] = torch.backends.cpu.get_cpu_capability().lower()
+            facts["threads"] = torch.get_num_threads()
+    elif library == "cupy":
+        facts["isa"] = f"sm_{device.compute_capability}"
+    return facts
+
+
+def observed(
+    function: BatchFunction,
+    observer: Observer,
+    provenance: Callable[[], Mapping[str, Any]] | None,
+) -> BatchFunction:
+    """The evidence is the engine of any graph that a call ran, else the library of its output.
+    `provenance` is asked after each call, for what only the function's author can see."""
+
+    def call(batch: Batch) -> dict[str, Any]:
+        before = base.last_run
+        outputs = _named(function(batch))
+        arrays = [out.values if isinstance(out, Keyed) else out for out in outputs.values()]
+        if arrays:
+            facts = _facts(arrays[0]) if base.last_run is before else base.last_run
+            observer.saw({**facts, **(provenance() if provenance else {})})
+        for array in arrays:
+            observer.dtypes[str(getattr(array, "dtype", "unknown")).removeprefix("torch.")] += 1
+        return outputs
+
+    return call
+
+
+def evaluate(function: BatchFunction, workload: Workload, config: Config, seed: int) -> Arrays:
+    """Each output for every token, in logical order."""
+    pieces: dict[str, list[Keyed]] = {}
+    for batch in workload.batches(config, seed):
+        keys = batch.samples.copy(), batch.positions.copy()
+        for name, output in _named(function(batch)).items():
+            pieces.setdefault(name, []).append(_keyed(name, output, *keys))
+    restored = {}
+    for name, parts in pieces.items():
+        try:
+            restored[name] = workload.restore(parts)
+        except BrokenKeys as problem:
+            raise BrokenKeys(f"{name}: {problem}") from None
+    return restored
+
+
+def _keyed(name: str, output: Any, samples: np.ndarray, positions: np.ndarray) -> Keyed:
+    if isinstance(output, Keyed):
+        samples, positions, values = map(_on_host, output)
+    else:
+        values = _on_host(output)
+    if not samples.shape == positions.shape == values.shape[: samples.ndim]:
+        problem = "extra" if np.prod(values.shape[: samples.ndim]) > samples.size else "missing"
+        raise BrokenKeys(f"{name}: {problem} keys: shape {values.shape} for tokens {samples.shape}")
+    values = values.reshape(samples.size, *values.shape[samples.ndim :])
+    return Keyed(samples.ravel().astype(np.int64), positions.ravel().astype(np.int64), values)
