@@ -1,0 +1,96 @@
+/* The map kernel against libm, and the other kernels with little structure. */
+#include "shared/formula_ids.h"
+#include "testing.h"
+
+static double sigmoid(double x) {
+    return 1 / (1 + exp(-x));
+}
+
+/* The formulas with approximations of our own, and the interval that each is tried on. */
+static const struct {
+    int formula;
+    double (*exact)(double);
+    double least, most;
+} FUNCTIONS[] = {
+    {PK_FORMULA_exp, exp, -20, 20},   {PK_FORMULA_expm1, expm1, -5, 5},
+    {PK_FORMULA_log, log, 0, 100},    {PK_FORMULA_log1p, log1p, -1, 9},
+    {PK_FORMULA_sqrt, sqrt, 0, 100},  {PK_FORMULA_cbrt, cbrt, -50, 50},
+    {PK_FORMULA_sin, sin, -100, 100}, {PK_FORMULA_cos, cos, -100, 100},
+    {PK_FORMULA_tan, tan, -1.5, 1.5}, {PK_FORMULA_arctan, atan, -9, 9},
+    {PK_FORMULA_tanh, tanh, -9, 9},   {PK_FORMULA_erf, erf, -5, 5},
+    {PK_FORMULA_arcsin, asin, -1, 1}, {PK_FORMULA_sigmoid, sigmoid, -20, 20},
+};
+
+static pk_program one_step(int dtype, int formula, int n_inputs) {
+    return (pk_program){.dtype = dtype,
+                        .n_inputs = n_inputs,
+                        .n_steps = 1,
+                        .n_outputs = 1,
+                        .outputs = {n_inputs},
+                        .steps = {{formula, {0, n_inputs - 1}}}};
+}
+
+void check_formulas(int dtype, bool large) {
+    int64_t rows = large ? 31 : between(1, 5), n = large ? between(400, 500) : between(1, 40);
+    for (size_t f = 0; f < sizeof FUNCTIONS / sizeof *FUNCTIONS; f++) {
+        pk_tensor x = maybe_transposed(TENSOR(dtype, rows, n)), y = like(x);
+        double *at = values(x), least = FUNCTIONS[f].least, most = FUNCTIONS[f].most;
+        FOR (i, rows * n) at[i] = least + (at[i] + 1) / 2 * (most - least);
+        fill(x, at);
+        double *wanted = values(x);
+        FOR (i, rows * n) wanted[i] = FUNCTIONS[f].exact(wanted[i]);
+        pk_program program = one_step(dtype, FUNCTIONS[f].formula, 1);
+        launch("map", TENSORS(y), TENSORS(x), PARAMS({.program = &program}));
+        expect(y, wanted);
+    }
+}
+
+/* A batch of products with one right side, and a bias added by a program. */
+void check_fused_matmul(int dtype, bool large) {
+    int64_t least = large ? 33 : 1, most = large ? 60 : 19, batch = between(1, 3);
+    int64_t m = between(least, most), n = between(least, most), k = between(least, most);
+    pk_tensor a = maybe_transposed(TENSOR(dtype, batch, m, k));
+    pk_tensor b = maybe_transposed(TENSOR(dtype, k, n)), bias = TENSOR(dtype, n);
+    pk_tensor y = TENSOR(dtype, batch, m, n);
+    double *as = values(a), *bs = values(b), *biases = values(bias), *wanted = zeros(batch * m * n);
+    FOR (i, batch * m)
+        FOR (j, n) {
+            wanted[i * n + j] = biases[j];
+            FOR (l, k) wanted[i * n + j] += as[i * k + l] * bs[l * n + j];
+        }
+    pk_program add = one_step(dtype, PK_FORMULA_add, 2);
+    launch("matmul", TENSORS(y), TENSORS(a, b, bias), PARAMS({.program = &add}));
+    expect(y, wanted);
+}
+
+void check_arange(int dtype, bool large) {
+    (void)dtype;
+    int64_t n = between(0, large ? 5000 : 20), start = between(-9, 9), step = between(-3, 3);
+    pk_tensor out = TENSOR(PK_I64, n);
+    double *wanted = zeros(n);
+    FOR (i, n) wanted[i] = (double)(start + i * step);
+    launch("arange", TENSORS(out), 0, NULL, PARAMS({start}, {step}));
+    expect(out, wanted);
+}
+
+void check_hadamard(int dtype, bool large) {
+    int64_t rows = large ? 401 : between(1, 5), n = large ? 32 : 1 << between(0, 7);
+    pk_tensor x = TENSOR(dtype, rows, n), y = like(x);
+    double *xs = values(x), *wanted = zeros(rows * n);
+    FOR (row, rows)
+        FOR (i, n)
+            FOR (j, n) {
+                wanted[row * n + i] += (__builtin_parity(i & j) ? -0.25 : 0.25) * xs[row * n + j];
+            }
+    launch("hadamard", TENSORS(y), TENSORS(x), PARAMS({.f = 0.25}));
+    expect(y, wanted);
+}
+
+void check_dropout(int dtype, bool large) {
+    int64_t n = large ? between(30000, 31000) : between(0, 70), stream = between(0, 9);
+    pk_tensor x = TENSOR(dtype, n), y = like(x), key = indices(TENSOR(PK_I64, 2), 0, 999);
+    double *wanted = values(x), *factors = dropout_factors(n, key, 0.3, stream);
+    FOR (i, n) wanted[i] *= factors[i];
+    launch("dropout", TENSORS(y), TENSORS(x, key), PARAMS({.f = 0.3}, {stream}));
+    expect(y, wanted);
+}

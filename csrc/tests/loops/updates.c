@@ -1,0 +1,100 @@
+/* Gradient accumulation, the gradient norm and the optimizers, on two tensors at a time. */
+#include "testing.h"
+
+static const double LR = 0.1, DECAY = 0.05, MAX_NORM = 1.5;
+
+static pk_tensor draw_vector(int dtype, bool large) {
+    int64_t n = large ? between(30000, 31000) : between(0, 70);
+    return TENSOR(dtype, n);
+}
+
+static pk_tensor step_count(void) {
+    return indices(tensor(PK_I64, 0, NULL), 0, 2);
+}
+
+static pk_tensor hyperparameters(double a, double b, double c) {
+    pk_tensor hyper = TENSOR(PK_F64, 6);
+    fill(hyper, (double[]){LR, DECAY, MAX_NORM, a, b, c});
+    return hyper;
+}
+
+/* Checks sum_squares into `squares`, if it is there, and returns what clipping multiplies by. */
+static double clipping(pk_tensor squares, const pk_tensor *grads) {
+    if (!squares.data) return 1;
+    double total = 0;
+    FOR (t, 2) {
+        double *gs = values(grads[t]);
+        FOR (i, pk_size(&grads[t])) total += gs[i] * gs[i];
+    }
+    launch("sum_squares", TENSORS(squares), 2, grads, NO_PARAMS);
+    expect(squares, &total);
+    return fmin(1, MAX_NORM / (sqrt(total) + 1e-6));
+}
+
+void check_accumulate(int dtype, bool large) {
+    pk_tensor added = draw_vector(dtype, large), copied = draw_vector(dtype, large);
+    pk_tensor sources[] = {like(added), like(copied)};
+    double *sums = values(added), *terms = values(sources[0]);
+    FOR (i, pk_size(&added)) sums[i] += terms[i];
+    launch("accumulate", TENSORS(added, copied), 2, sources, PARAMS({1}, {0}));
+    expect(added, sums);
+    expect(copied, values(sources[1]));
+}
+
+void check_adamw(int dtype, bool large) {
+    const double beta1 = 0.9, beta2 = 0.95, eps = 1e-3;
+    pk_tensor grads[] = {draw_vector(dtype, large), draw_vector(dtype, large)}, state[8];
+    pk_tensor squares = tensor(PK_F64, 0, NULL);
+    if (!large) squares = maybe_absent(squares);
+    int64_t maximize = coin();
+    double scale = clipping(squares, grads) * (maximize ? -1 : 1), *wanted[8];
+    FOR (t, 2) {
+        FOR (j, 4) {
+            state[4 * t + j] = j < 3 ? like(grads[t]) : step_count();
+            wanted[4 * t + j] = values(state[4 * t + j]);
+        }
+        double *p = wanted[4 * t], *m = wanted[4 * t + 1], *v = wanted[4 * t + 2];
+        double step = ++*wanted[4 * t + 3], *gs = values(grads[t]);
+        double unbias1 = 1 - pow(beta1, step), unbias2 = 1 - pow(beta2, step);
+        FOR (i, pk_size(&grads[t])) v[i] = fabs(v[i]);
+        fill(state[4 * t + 2], v);
+        FOR (i, pk_size(&grads[t])) {
+            double g = gs[i] * scale;
+            m[i] = beta1 * m[i] + (1 - beta1) * g;
+            v[i] = beta2 * v[i] + (1 - beta2) * g * g;
+            p[i] -= LR * (t * DECAY * p[i] + m[i] / unbias1 / (sqrt(v[i] / unbias2) + eps));
+        }
+    }
+    pk_tensor hyper = hyperparameters(beta1, beta2, eps);
+    launch("adamw", 8, state, TENSORS(grads[0], grads[1], hyper, squares),
+           PARAMS({maximize}, {0}, {1}));
+    FOR (j, 8) expect(state[j], wanted[j]);
+}
+
+void check_sgd(int dtype, bool large) {
+    const double momentum = 0.8, dampening = 0.1;
+    pk_tensor grads[] = {draw_vector(dtype, large), draw_vector(dtype, large)}, state[6];
+    pk_tensor squares = maybe_absent(tensor(PK_F64, 0, NULL));
+    int64_t maximize = coin(), nesterov = coin(), buffered = coin();
+    double scale = clipping(squares, grads) * (maximize ? -1 : 1), *wanted[6];
+    FOR (t, 2) {
+        state[3 * t] = like(grads[t]);
+        state[3 * t + 1] = buffered ? like(grads[t]) : ABSENT;
+        state[3 * t + 2] = step_count();
+        FOR (j, 3) wanted[3 * t + j] = values(state[3 * t + j]);
+        double *p = wanted[3 * t], *buffer = wanted[3 * t + 1], *gs = values(grads[t]);
+        double step = ++*wanted[3 * t + 2];
+        FOR (i, pk_size(&grads[t])) {
+            double g = gs[i] * scale + t * DECAY * p[i];
+            if (buffer) {
+                buffer[i] = step == 1 ? g : momentum * buffer[i] + (1 - dampening) * g;
+                g = nesterov ? g + momentum * buffer[i] : buffer[i];
+            }
+            p[i] -= LR * g;
+        }
+    }
+    pk_tensor hyper = hyperparameters(momentum, dampening, (double)nesterov);
+    launch("sgd", 6, state, TENSORS(grads[0], grads[1], hyper, squares),
+           PARAMS({maximize}, {0}, {1}));
+    FOR (j, 6) expect(state[j], wanted[j]);
+}
