@@ -4,6 +4,7 @@ from arena._shim import Block, Pin
 from arena.core import Arena
 from arena.diagnostics.recording import Recording
 from arena.diagnostics.report import Report
+from arena.embedding import get_include, get_library
 from arena.errors import ArenaExhausted, ArenaWarning, StaleBlockError
 from arena.sizes import format_size, parse_size
 from arena.state import POISON, Stats
@@ -20,5 +21,7 @@ __all__ = [
     "StaleBlockError",
     "Stats",
     "format_size",
+    "get_include",
+    "get_library",
     "parse_size",
 ]

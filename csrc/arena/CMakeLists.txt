@@ -31,6 +31,8 @@ if(PINARENA_PYTHON)
   set_target_properties(arena_shim PROPERTIES OUTPUT_NAME _shim)
 
   install(TARGETS arena_ffi arena_shim DESTINATION arena COMPONENT python)
+  install(FILES $<TARGET_FILE:pinarena_arena> RENAME libpinarena.a
+    DESTINATION arena/lib COMPONENT python)
   install(FILES ${header} DESTINATION arena/include COMPONENT python)
 endif()
 
