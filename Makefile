@@ -4,13 +4,16 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 PY := $(BIN)/python
 PIP := $(PY) -m pip
+# Off unless asked for, so that the new warnings of a newer compiler stop nobody.
+PINARENA_WERROR ?= OFF
 export PATH := $(BIN):$(PATH)
 
-C_SOURCES := $(shell find csrc -type f)
+C_SOURCES := $(shell find csrc)
 C_FILES := $(shell find arena benchmarks csrc examples tests -type f \
 	\( -name '*.[ch]' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' \))
 
 .PHONY: demo test test-c test-threads test-downloads verify lint format bench clean setup
+.NOTPARALLEL: # the targets share one environment, and each build uses every core
 
 demo: setup  ## train a small GPT; TEXT=file trains on your own text
 	$(PY) examples/train_gpt.py $${TEXT:+"$$TEXT"}
@@ -18,16 +21,19 @@ demo: setup  ## train a small GPT; TEXT=file trains on your own text
 test: setup-test test-c
 	$(PY) -m pytest -n auto --maxprocesses 8
 
-# $(call c_tests,folder,CMake options)
-c_tests = cmake -S csrc -B build/$(1) -G Ninja -DPINARENA_TESTS=ON -DPINARENA_WERROR=ON \
-	-DCMAKE_C_FLAGS=-O1 $(2) && cmake --build build/$(1) && \
-	ctest --test-dir build/$(1) --output-on-failure
+# $(call c_build,folder,CMake options), then $(call c_tests,folder)
+c_build = cmake -S csrc -B build/$(1) -G Ninja -DPINARENA_TESTS=ON $(2) \
+	-DPINARENA_WERROR=$(PINARENA_WERROR) && cmake --build build/$(1)
+c_tests = ctest --test-dir build/$(1) --output-on-failure --no-tests=error
+ASAN := -DCMAKE_C_FLAGS=-O1 -DPINARENA_SANITIZE=address,undefined
 
 test-c: $(VENV)/.tools
-	$(call c_tests,asan,-DPINARENA_SANITIZE=address$(comma)undefined)
+	$(call c_build,asan,$(ASAN))
+	$(call c_tests,asan)
 
 test-threads: $(VENV)/.tools
-	$(call c_tests,tsan,-DPINARENA_SANITIZE=thread)
+	$(call c_build,tsan,-DCMAKE_C_FLAGS=-O1 -DPINARENA_SANITIZE=thread)
+	$(call c_tests,tsan)
 
 test-downloads: setup-test setup-examples setup-peers
 	$(PY) -m pytest -m download
@@ -53,26 +59,30 @@ bench: setup-bench
 clean:
 	rm -rf build dist reports $(VENV)
 
-comma := ,
 setup: $(VENV)/.built
 
 # setup-NAME also installs the extra NAME of pyproject.toml.
 setup-%: $(VENV)/.extra-% setup
 	@:
 
+# $(call install_listed,keys,more) installs that list of pyproject.toml, and keeps it as the target.
+pyproject := __import__("tomllib").load(open("pyproject.toml", "rb"))
+install_listed = $(PY) -c 'print(*$(pyproject)$(1), sep="\n")' > $@.txt && \
+	$(PIP) install --quiet --requirement $@.txt $(2) && mv $@.txt $@
+
 $(VENV)/.tools: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo 'pinarena needs Python 3.11 or later: name one with PYTHON=...' >&2; exit 1; }
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) install --quiet --upgrade pip
-	$(PIP) install --quiet 'scikit-build-core>=0.11' 'cffi>=1.17' 'numpy>=2' cmake ninja
-	touch $@
+	$(call install_listed,["build-system"]["requires"],cmake ninja)
 
 $(VENV)/.built: $(VENV)/.tools $(C_SOURCES)
 	$(PIP) install --quiet --no-build-isolation --editable .
 	touch $@
 
 .PRECIOUS: $(VENV)/.extra-%
-$(VENV)/.extra-%: pyproject.toml | $(VENV)/.built
-	$(PIP) install --quiet --no-build-isolation --editable '.[$*]'
-	touch $@
+$(VENV)/.extra-%: $(VENV)/.tools
+	$(call install_listed,["project"]["optional-dependencies"]["$*"])
 
 include $(wildcard mk/*.mk)
