@@ -10,6 +10,7 @@ import argparse
 import os
 import platform
 import re
+import signal
 import sys
 import tempfile
 from importlib.metadata import version
@@ -69,6 +70,8 @@ def main() -> None:
     frameworks = [name for name in FRAMEWORKS if name in args.frameworks]
     full = set(args.only) == set(CASES) and frameworks == list(FRAMEWORKS)
 
+    # Unwind when terminated, or the stopped workers would stay behind.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     machine, races = describe_machine(frameworks), {}
     print(machine, flush=True)
     with tempfile.TemporaryDirectory() as cache:

@@ -33,12 +33,11 @@ def _panel(axes: Any, workload: str, results: Results, labelled: bool) -> None:
 
 def draw(races: Races, machine: str, path: Path) -> None:
     names = [name for name in races if WORKLOADS[name].trains] or list(races)
-    names.sort(key=lambda name: WORKLOADS[name].model.flops())
     rows = -(-len(names) // COLUMNS)
     # Text stays text, and the file is the same for the same figures.
     with matplotlib.rc_context({"font.size": 9, "svg.fonttype": "none", "svg.hashsalt": ""}):
-        figure = Figure((9.6, 0.6 + 1.7 * rows), layout="constrained", facecolor="white")
-        figure.get_layout_engine().set(hspace=0.1, wspace=0.08, w_pad=0.1)
+        figure = Figure((9.6, 0.7 + 1.8 * rows), layout="constrained", facecolor="white")
+        figure.get_layout_engine().set(hspace=0.1, wspace=0.08, w_pad=0.1, h_pad=0.1)
         for index, name in enumerate(names):
             axes = figure.add_subplot(rows, min(COLUMNS, len(names)), index + 1)
             _panel(axes, name, races[name], labelled=index % COLUMNS == 0)

@@ -151,9 +151,9 @@ class Workload:
 WORKLOADS = {
     "mlp-small": Workload(Mlp(32, (64, 64, 64, 10)), 3, 1.5),
     "mlp-mnist": Workload(Mlp(128, (784, 512, 256, 10)), 1.25, 1.2),
+    "mlp-odd": Workload(Mlp(77, (301, 203, 99, 13))),
     "gpt-tiny": Workload(Gpt(8, 32, 64, 2, 4, 256), 2.2, 1.3),
     "gpt-mid": Workload(Gpt(8, 128, 256, 4, 4, 1024), 1.2, 1.1),
-    "mlp-odd": Workload(Mlp(77, (301, 203, 99, 13))),
     "gpt-odd": Workload(Gpt(5, 45, 105, 2, 3, 331)),
     "rollout": Workload(Mlp(1, (64, 64, 64, 10)), 5, trains=False),
 }
