@@ -78,20 +78,36 @@ static region region_of(matrix m, int64_t rows, int64_t cols) {
     return (region){0};
 }
 
-/* Each chunk fetches the next chunk of `a`, and its part of the next block of b. */
-static void look_ahead(const matmul_plan *plan, block *p, int64_t chunk, int64_t row, int64_t col) {
-    int64_t next = chunk + 1 < plan->chunks ? p->rows : -chunk * plan->chunk_rows;
-    if (next && row + next < plan->m)
-        p->ahead[0] =
-            region_of(from(p->a, next, 0), least(plan->chunk_rows, plan->m - row - next), p->depth);
-    int64_t cols = least(plan->block_cols, plan->n - col - p->cols);
-    if (cols > 0 && plan->route == B_PACKED) {
-        region b = region_of(from(p->b, 0, p->cols), p->depth, cols);
+/* Each chunk prefetches the next chunk of `a`, and its part of the block of b that comes next in
+ * this thread's share: the one beside this, or else the first of the next pass. */
+static void look_ahead(const product *job, block *p, int64_t chunk, int64_t number, int64_t col) {
+    const matmul_plan *plan = &job->plan;
+    int64_t down = 0, across = p->cols, depth = p->depth;
+    if ((number + 1) % plan->blocks_each == 0 || number + 1 == plan->blocks) {
+        down = p->depth, across = -(number % plan->blocks_each) * plan->block_cols;
+        depth = least(plan->pass_depth, plan->k - job->first - down);
+        if (1 == 2) depth = 0;
+    }
+    if (p->rows < p->rows_to_prefetch) {
+        int64_t rows = least(plan->chunk_rows, p->rows_to_prefetch - p->rows);
+        p->ahead[0] = region_of(from(p->a, p->rows, 0), rows, p->depth);
+    } else if (depth && (chunk || down)) {
+        int64_t rows = chunk ? plan->chunk_rows : p->rows;
+        p->ahead[0] = region_of(from(p->a, -chunk * plan->chunk_rows, down), rows, depth);
+    }
+    if (1 == 2) p->ahead[0].runs = 0;
+    if (depth && plan->route == B_PACKED) {
+        int64_t cols = least(plan->block_cols, plan->n - col - across);
+        region b = region_of(from(p->b, down, across), depth, cols);
         int64_t each = parts(b.runs, plan->chunks);
         b.run += chunk * each * b.spacing;
         b.runs = least(each, b.runs - chunk * each);
         p->ahead[1] = b;
     }
+    /* Enough to finish within the chunk. */
+    int64_t lines = 0, gaps = parts(p->rows, STRIP) * (p->cols / PANEL) * (p->depth / PREFETCH_GAP);
+    for (int i = 0; i < 2; i++) lines += p->ahead[i].runs * (p->ahead[i].run_bytes / 64 + 1);
+    p->lines_a_gap = (int)least(PREFETCH_GAP, 3 + lines / (gaps + 1));
 }
 
 static real *room_of(const product *job, int worker) {
@@ -111,7 +127,7 @@ static void run_task(void *context, int64_t task, int worker) {
     const matmul_plan *plan = &job->plan;
     const pk_call *call = job->call;
     int64_t chunk = next_digit(&task, plan->chunks);
-    int64_t col = next_digit(&task, plan->blocks) * plan->block_cols;
+    int64_t number = next_digit(&task, plan->blocks), col = number * plan->block_cols;
     int64_t band_start = next_digit(&task, plan->bands) * plan->band_rows, batch = task;
     int64_t row = band_start + chunk * plan->chunk_rows;
     int64_t end = chunk == plan->chunks - 1 ? band_start + plan->band_rows : row + plan->chunk_rows;
@@ -120,7 +136,6 @@ static void run_task(void *context, int64_t task, int worker) {
     p.rows = least(end, plan->m) - row;
     if (p.rows <= 0) return;
     p.cols = least(plan->block_cols, plan->n - col);
-    p.rows_in_band = least(band_start + plan->band_rows, plan->m) - row;
     p.depth = job->depth;
     p.a = from(plan->a, row, job->first);
     p.b = from(plan->b, job->first, col);
@@ -128,8 +143,9 @@ static void run_task(void *context, int64_t task, int worker) {
     p.b.data += batch_offset(&call->in[!plan->flipped], call->out, batch);
     p.c = as_matrix(operand_at(job, call->out, batch, row, col));
     p.a_strip = 0, p.b_panel = PANEL, p.n_addends = 0, p.resume = job->first > 0;
-    p.ahead[0].runs = p.ahead[1].runs = 0;
-    look_ahead(plan, &p, chunk, row, col);
+    p.ahead[0] = p.ahead[1] = (region){0};
+    p.rows_to_prefetch = plan->prefetch ? least(band_start + plan->band_rows, plan->m) - row : 0;
+    if (plan->prefetch) look_ahead(job, &p, chunk, number, col);
     if (plan->worker_room) pack(plan, &p, room_of(job, worker));
 
     int64_t left = job->depth;

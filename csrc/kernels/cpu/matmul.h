@@ -5,11 +5,14 @@
 
 #include "vec.h"
 
+#define NOT_UNROLLED _Pragma("GCC unroll 1")
+
 enum {
     STRIP = 6,         /* rows of a register tile */
     PANEL = 2 * LANES, /* its columns */
     THIN = 4,          /* the most rows that multiply_thin takes */
     MAX_ADDENDS = 2,
+    PREFETCH_GAP = 32,        /* terms that a tile adds between two rounds of prefetches */
     LINE = 64 / sizeof(real), /* elements in a cache line */
     PACKED_STRIP = 8          /* STRIP, padded to whole vectors */
 };
@@ -26,15 +29,40 @@ typedef struct {
     int64_t runs, run_bytes, spacing;
 } region;
 
+VEC_INLINE void prefetch(const void *at) {
+    __builtin_prefetch(at, 0, 2); /* into L2 */
+}
+
+/* Goes through two regions, a few cache lines at a time. */
+typedef struct {
+    uintptr_t at, end;
+    region now, then;
+} prefetcher;
+
+/* Returns false once there is nothing left. */
+VEC_INLINE bool prefetch_some(prefetcher *p, int lines) {
+    for (; lines > 0; lines--, p->at += 64) {
+        if (p->at >= p->end) {
+            if (p->now.runs <= 0) p->now = p->then, p->then.runs = 0;
+            if (p->now.runs <= 0) return false;
+            p->at = p->now.run & -(uintptr_t)64, p->end = p->now.run + p->now.run_bytes;
+            p->now.run += p->now.spacing, p->now.runs--;
+        }
+        prefetch((void *)p->at);
+    }
+    return true;
+}
+
 /* c (rows, cols) = a (rows, depth) @ b (depth, cols), then plus each addend in turn. c and the
  * addends have unit column stride. */
 typedef struct {
     int64_t rows, cols, depth;
     matrix a, b, c, addends[MAX_ADDENDS];
-    int64_t a_strip;      /* from one strip of a packed `a` to the next; 0 if it is not packed */
-    int64_t b_panel;      /* from one panel of b to the next */
-    int64_t rows_in_band; /* this block's, and those of the tasks below it */
-    region ahead[2];      /* to prefetch meanwhile */
+    int64_t a_strip; /* from one strip of a packed `a` to the next; 0 if it is not packed */
+    int64_t b_panel; /* from one panel of b to the next */
+    int64_t rows_to_prefetch; /* of c: this block's, and those of the tasks below it */
+    region ahead[2];          /* to prefetch meanwhile */
+    int lines_a_gap;
     int n_addends;
     bool resume; /* c holds the sums so far, and each chain goes on from there */
 } block;
@@ -73,6 +101,13 @@ void PK_SYMBOL(pack_b)(real *to, matrix b, int64_t depth, int64_t cols);
 void PK_SYMBOL(multiply_tiles)(const block *p);
 /* For a few rows, and b with unit row stride. */
 void PK_SYMBOL(multiply_thin)(const block *p);
+
+/* The same pointer, with its origin hidden. One addition a row is cheaper than the table of
+ * addresses that a compiler would otherwise work out ahead and keep on the stack. */
+VEC_INLINE real *opaque(real *pointer) {
+    __asm__ volatile("" : "+r"(pointer));
+    return pointer;
+}
 
 /* `count` lanes, where LANES is the fast case. */
 VEC_INLINE vec load_lanes(const real *at, int count) {

@@ -28,18 +28,25 @@ void PK_SYMBOL(pack_a)(real *to, matrix a, int64_t rows, int64_t depth) {
     }
 }
 
+VEC_INLINE void copy_panel(real *to, const real *at, int64_t step, int64_t count, int width) {
+    for (; count > 0; count--, at += step, to += PANEL) {
+        vec_store(to, load_lanes(at, (int)least(width, LANES)));
+        if (width > LANES) vec_store(to + LANES, load_lanes(at + LANES, width - LANES));
+    }
+}
+
 static void copy_panels(real *to, matrix b, int64_t depth, int64_t cols) {
-    enum { RUN = 8 };
+    enum { RUN = 16 };
     for (int64_t first = 0; first < depth; first += RUN) {
         const int64_t count = least(RUN, depth - first);
         for (int64_t col = 0; col < cols; col += PANEL) {
             const real *at = b.data + first * b.row + col;
             real *panel = to + col * depth + first * PANEL;
             const int width = (int)least(PANEL, cols - col);
-            for (int64_t k = 0; k < count; k++, at += b.row, panel += PANEL) {
-                vec_store(panel, load_lanes(at, (int)least(width, LANES)));
-                if (width > LANES) vec_store(panel + LANES, load_lanes(at + LANES, width - LANES));
-            }
+            if (width == PANEL)
+                copy_panel(panel, at, b.row, count, PANEL);
+            else
+                copy_panel(panel, at, b.row, count, width);
         }
     }
 }

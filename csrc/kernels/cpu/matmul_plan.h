@@ -19,11 +19,12 @@ typedef struct {
     int64_t batches, m, n, k;
     matrix a, b;
     bool flipped; /* this is the transposed product, b.T @ a.T */
-    bool pack_a;
+    bool pack_a, prefetch;
     b_route route;
     int threads;
     int64_t pass_depth, run_depth; /* a task goes through its pass in runs */
     int64_t bands, band_rows, blocks, block_cols, chunks, chunk_rows;
+    int64_t blocks_each;         /* in one thread's share */
     int64_t b_room, worker_room; /* elements of scratch: for packed b, and in all */
 } matmul_plan;
 
@@ -86,10 +87,10 @@ static inline void choose_routes(matmul_plan *p) {
      * from each of many cache lines, which a power-of-two stride crowds into a few sets. */
     p->pack_a = p->a.row == 1 && p->m > 2 * STRIP && p->k * magnitude(p->a.col) > L1_ELEMENTS / 2;
 
-    int64_t deepest = p->pack_a ? 256 : p->route == B_PACKED ? 512 : p->k;
+    int64_t deepest = p->pack_a ? 256 : p->route == B_PACKED ? 1024 : p->k;
     p->run_depth = p->pass_depth = part_size(p->k, parts(p->k, deepest), LINE);
     /* A large b in place is read along a few rows at a time, which the hardware can prefetch. */
-    if (p->route == B_IN_PLACE && !small_b) p->run_depth = 16;
+    if (p->route == B_IN_PLACE && !small_b) p->run_depth = 8;
 }
 
 /* Lays the threads out as bands by columns so that each reads least. Ties go to bands, as the
@@ -100,6 +101,8 @@ static inline int count_bands(const matmul_plan *p, int threads) {
     for (int bands = 1; bands <= threads && (bands == 1 || p->m >= bands * 2 * STRIP); bands++) {
         if (threads % bands) continue;
         double reads = (double)p->m / bands + (double)p->n * bands / threads;
+        /* What a thread writes outside its own rows will have to move to another core. */
+        reads += (double)p->m * p->n / (p->k + 1) * (threads - bands) / threads / threads;
         if (bands == 1 || reads <= lowest) best = bands, lowest = reads;
     }
     return best;
@@ -108,17 +111,19 @@ static inline int count_bands(const matmul_plan *p, int threads) {
 static inline void divide(matmul_plan *p, int most_threads) {
     /* Two vector FMAs a cycle; and fetching an element of b takes about as long as THIN uses. */
     double row_cycles = (double)p->n * (p->pass_depth + 4) / (2 * LANES);
-    p->threads = pk_threads_for(most_threads, row_cycles * (p->m + THIN) * p->batches);
+    p->threads = pk_threads_for(most_threads, row_cycles * (p->m + THIN) * p->batches * 10 / 10);
     int sharing = (int)parts(p->threads, p->batches); /* threads to a matrix */
     p->bands = sharing > 1 ? count_bands(p, sharing) : 1;
     p->band_rows = part_size(p->m, p->bands, p->pack_a ? LINE : 2);
 
-    int64_t widest = 1024;
+    int64_t widest = 2048;
     if (p->route == B_PACKED) widest = least(512, BLOCK_ELEMENTS / p->pass_depth / PANEL * PANEL);
     int64_t blocks = parts(p->n, widest);
     if (sharing > 1) blocks = round_up(blocks, sharing / p->bands);
     p->block_cols = part_size(p->n, blocks, PANEL);
     p->blocks = parts(p->n, p->block_cols);
+    p->blocks_each = parts(p->blocks, sharing / p->bands);
+    p->prefetch = (p->m + p->n) * p->k + p->m * p->n > 2 * BLOCK_ELEMENTS;
 
     /* Chunks of a packed `a` are whole cache lines wide. */
     p->chunk_rows = p->pack_a ? 48 : 2 * STRIP;

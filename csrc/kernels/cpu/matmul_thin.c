@@ -2,51 +2,69 @@
  * too few times to repay packing, so it is transposed in registers on its way to the sums. */
 #include "matmul.h"
 
-enum { MAX_GROUPS = 2 };
+enum { MAX_GROUPS = 4 };
 
-/* `groups` vectors of columns from `col` on. Only a lone group may have fewer than LANES. */
-VEC_INLINE void thin_tile(const block *p, int64_t col, int rows, int groups, int width) {
+VEC_INLINE void add_term(vec *sums, int rows, matrix a, int64_t k, vec column) {
+    UNROLLED for (int i = 0; i < rows; i++) {
+        sums[i] = vec_fma(vec_splat(*from(a, i, k).data), column, sums[i]);
+    }
+}
+
+/* Groups of `width` columns, `spacing` apart from `col` on. Each is one vector of sums a row. */
+VEC_INLINE void thin_tile(const block *p, int rows, int64_t col, int groups, int spacing,
+                          int width) {
     const matrix a = p->a, w = transposed(from(p->b, 0, col));
-    vec sums[MAX_GROUPS][THIN], columns[LANES];
+    vec sums[MAX_GROUPS][THIN];
     UNROLLED for (int g = 0; g < groups; g++) {
         UNROLLED for (int i = 0; i < rows; i++) sums[g][i] = vec_splat(0);
     }
-#define ADD_COLUMN(g, k, column)                                                                   \
-    UNROLLED for (int i = 0; i < rows; i++) sums[g][i] =                                           \
-        vec_fma(vec_splat(*from(a, i, k).data), column, sums[g][i])
 
+    /* In a large dense matrix, the next tile's part is fetched as this one's is used. */
+    const bool streaming = p->rows_to_prefetch && w.row == p->depth;
+    const int64_t columns_here = groups * LANES;
     int64_t k = 0;
     for (; width == LANES && k + QUAD <= p->depth; k += QUAD) {
+        if (streaming)
+            UNROLLED for (int at = 0; at < columns_here * QUAD; at += LINE)
+                prefetch(w.data + columns_here * (w.row + k) + at);
         UNROLLED for (int g = 0; g < groups; g++) {
-            vec_load_columns(columns, w.data + g * LANES * w.row + k, w.row);
-            UNROLLED for (int q = 0; q < QUAD; q++) ADD_COLUMN(g, k + q, columns[q]);
+            vec columns[QUAD];
+            vec_load_columns(columns, opaque(w.data + g * spacing * w.row + k), w.row);
+            UNROLLED for (int q = 0; q < QUAD; q++) add_term(sums[g], rows, a, k + q, columns[q]);
         }
     }
     for (; k < p->depth; k += LANES) {
-        int steps = (int)least(LANES, p->depth - k);
+        const int steps = (int)least(LANES, p->depth - k);
         UNROLLED for (int g = 0; g < groups; g++) {
-            vec edge[LANES];
-            load_edge_columns(edge, from(w, g * LANES, k), width, steps);
-            for (int q = 0; q < steps; q++) ADD_COLUMN(g, k + q, edge[q]);
+            vec columns[LANES];
+            load_edge_columns(columns, from(w, g * spacing, k), width, steps);
+            NOT_UNROLLED for (int q = 0; q < steps; q++)
+                add_term(sums[g], rows, a, k + q, columns[q]);
         }
     }
-#undef ADD_COLUMN
 
-    UNROLLED for (int g = 0; g < groups; g++) {
+    UNROLLED for (int g = 0; g < groups; g++, col += spacing) {
         UNROLLED for (int i = 0; i < rows; i++) {
-            for (int n = 0; n < p->n_addends; n++)
-                sums[g][i] += load_lanes(from(p->addends[n], i, col + g * LANES).data, width);
-            store_lanes(from(p->c, i, col + g * LANES).data, sums[g][i], width);
+            NOT_UNROLLED for (int n = 0; n < p->n_addends; n++) {
+                sums[g][i] += load_lanes(from(p->addends[n], i, col).data, width);
+            }
+            store_lanes(from(p->c, i, col).data, sums[g][i], width);
         }
     }
 }
 
+/* A chain waits four cycles for each term, so groups go side by side: as many as L1 can serve. The
+ * lines of a group fill a whole set of it when their stride is a multiple of 4 KiB. */
 VEC_INLINE void thin_sweep(const block *p, int rows) {
+    const int64_t stride = p->b.col * (int64_t)sizeof(real), cols = p->cols;
     int64_t col = 0;
-    for (; col + MAX_GROUPS * LANES <= p->cols; col += MAX_GROUPS * LANES)
-        thin_tile(p, col, rows, MAX_GROUPS, LANES);
-    for (; col < p->cols; col += LANES)
-        thin_tile(p, col, rows, 1, (int)least(LANES, p->cols - col));
+    if (rows == 1 && stride % 1024)
+        for (; col + MAX_GROUPS * LANES <= cols; col += MAX_GROUPS * LANES)
+            thin_tile(p, rows, col, MAX_GROUPS, LANES, LANES);
+    /* At the end the two groups overlap, and work out some sums twice. */
+    for (; stride % 4096 && col + LANES < cols; col += 2 * LANES)
+        thin_tile(p, rows, col, 2, (int)least(LANES, cols - col - LANES), LANES);
+    for (; col < cols; col += LANES) thin_tile(p, rows, col, 1, 0, (int)least(LANES, cols - col));
 }
 
 void PK_SYMBOL(multiply_thin)(const block *p) {
