@@ -3,15 +3,7 @@
 import numpy as np
 import pytest
 from support import launch
-from support.rows import (
-    FLOATS,
-    assert_close,
-    assert_same_bits,
-    attention,
-    isa,  # noqa: F401
-    native,
-    normal,
-)
+from support.rows import FLOATS, assert_close, assert_same_bits, attention, native, normal
 
 pytestmark = pytest.mark.usefixtures("isa")
 BOTH = pytest.mark.parametrize("run", [native(), launch.numpy], ids=["native", "numpy"])

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from support import launch, rows
-from support.rows import FLOATS, assert_close, assert_same_bits, isa, native, normal  # noqa: F401
+from support.rows import FLOATS, assert_close, assert_same_bits, native, normal
 
 pytestmark = pytest.mark.usefixtures("isa")
 BOTH = pytest.mark.parametrize("run", [native(), launch.numpy], ids=["native", "numpy"])

@@ -6,21 +6,11 @@ import numpy as np
 import pytest
 from support import launch
 
-from graph.engines import _kernels
-
 FLOATS = pytest.mark.parametrize("dtype", ["float32", "float64"])
 
 
 def native(threads=1):
     return partial(launch.native, threads=threads)
-
-
-@pytest.fixture(params=_kernels.ISAS)
-def isa(request):
-    before = _kernels.isa()
-    _kernels.select_isa(request.param)
-    yield request.param
-    _kernels.select_isa(before)
 
 
 def normal(seed, shape, dtype):
