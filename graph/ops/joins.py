@@ -12,6 +12,7 @@ from graph.core.context import Context
 from graph.core.leaves import apply, as_value
 from graph.core.op import Op, result_type
 from graph.core.registry import Sample, register
+from graph.core.schedule import MAX_NODES
 from graph.core.value import Size, Value
 from graph.engines.errors import GraphError
 from graph.engines.tensor import Shape, Spec, Tensor
@@ -130,8 +131,8 @@ def split(x: Any, indices_or_sections: int | Sequence[Any], axis: int = 0) -> tu
     x = as_value(x, "split")
     if not np.iterable(indices_or_sections):
         count = whole(indices_or_sections, "split: the number of parts")
-        if count < 1:
-            raise GraphError(f"split: the number of parts must be at least 1, not {count}")
+        if not 1 <= count <= MAX_NODES:
+            raise GraphError(f"split: the number of parts must be 1 to {MAX_NODES:,}, not {count}")
         return tuple(apply(Section(axis, part, count), x) for part in range(count))
     edges: list[Any] = [0]
     for index in indices_or_sections:

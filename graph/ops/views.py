@@ -30,7 +30,7 @@ class Sized(Op):
 
 
 def _sizes(shape: Any) -> tuple[Any, ...]:
-    return (shape,) if isinstance(shape, Value | int | np.integer) else tuple(shape)
+    return tuple(shape) if np.iterable(shape) else (shape,)
 
 
 class Reshape(Sized):
