@@ -28,6 +28,13 @@ typedef struct {
     int64_t b_room, worker_room; /* elements of scratch: for packed b, and in all */
 } matmul_plan;
 
+/* Where one task's part of the product is. */
+typedef struct {
+    int64_t batch, block, chunk;
+    int64_t row, col, rows, cols; /* the last band may be short, and leave a task no rows */
+    int64_t rows_left;            /* in the band, from `row` on */
+} place;
+
 enum {
     BLOCK_ELEMENTS = (256 << 10) / sizeof(real), /* of packed b: half of a small L2 */
     L1_ELEMENTS = (32 << 10) / sizeof(real),
@@ -77,17 +84,27 @@ static inline void read_shapes(matmul_plan *p, const pk_call *call) {
     if (p->n == 1) p->b.col = 1;
 }
 
+/* Whether k short reads, this many elements apart, stay in the nearest caches without packing. */
+static inline bool is_compact(int64_t k, int64_t stride) {
+    int64_t span = k * magnitude(stride);
+    return span <= L1_ELEMENTS / 2 || (magnitude(stride) <= 4 * LINE && span <= 2 * L1_ELEMENTS);
+}
+
 static inline void choose_routes(matmul_plan *p) {
-    bool small_b = p->k * magnitude(p->b.row) <= L1_ELEMENTS / 2;
+    bool small_b = is_compact(p->k, p->b.row);
     if (p->k == 0 || (p->b.col == 1 && (small_b || p->m <= 2 * STRIP)))
         p->route = B_IN_PLACE;
     else
         p->route = p->b.row == 1 && p->m <= THIN ? B_THIN : B_PACKED;
     /* Rows of `a` that lie along k are read where they are. Across k, a strip takes a few bytes
      * from each of many cache lines, which a power-of-two stride crowds into a few sets. */
-    p->pack_a = p->a.row == 1 && p->m > 2 * STRIP && p->k * magnitude(p->a.col) > L1_ELEMENTS / 2;
+    bool repays = p->n > 4 * PANEL && p->k * magnitude(p->a.col) > L1_ELEMENTS / 2;
+    p->pack_a = p->a.row == 1 && p->m > 2 * STRIP && (repays || !is_compact(p->k, p->a.col));
 
-    int64_t deepest = p->pack_a ? 256 : p->route == B_PACKED ? 1024 : p->k;
+    /* A deep block of b is narrow. That is best while `a` is read in place, unless so few rows use
+     * b that fetching it sets the time, and it would be fetched in short pieces. */
+    int64_t deepest = p->route == B_PACKED ? 1024 : p->k;
+    if (p->pack_a || (p->route == B_PACKED && p->b.col == 1 && p->m <= 64)) deepest = 256;
     p->run_depth = p->pass_depth = part_size(p->k, parts(p->k, deepest), LINE);
     /* A large b in place is read along a few rows at a time, which the hardware can prefetch. */
     if (p->route == B_IN_PLACE && !small_b) p->run_depth = 8;
@@ -111,12 +128,12 @@ static inline int count_bands(const matmul_plan *p, int threads) {
 static inline void divide(matmul_plan *p, int most_threads) {
     /* Two vector FMAs a cycle; and fetching an element of b takes about as long as THIN uses. */
     double row_cycles = (double)p->n * (p->pass_depth + 4) / (2 * LANES);
-    p->threads = pk_threads_for(most_threads, row_cycles * (p->m + THIN) * p->batches * 10 / 10);
+    p->threads = pk_threads_for(most_threads, row_cycles * (p->m + THIN) * p->batches);
     int sharing = (int)parts(p->threads, p->batches); /* threads to a matrix */
     p->bands = sharing > 1 ? count_bands(p, sharing) : 1;
     p->band_rows = part_size(p->m, p->bands, p->pack_a ? LINE : 2);
 
-    int64_t widest = 2048;
+    int64_t widest = 4096;
     if (p->route == B_PACKED) widest = least(512, BLOCK_ELEMENTS / p->pass_depth / PANEL * PANEL);
     int64_t blocks = parts(p->n, widest);
     if (sharing > 1) blocks = round_up(blocks, sharing / p->bands);
@@ -149,6 +166,28 @@ static inline bool make_plan(matmul_plan *p, const pk_call *call) {
     }
     if (p->worker_room) p->worker_room += LINE; /* to note which block of b is packed */
     return true;
+}
+
+/* Takes the lowest digit, in base `count`, off a task's number. */
+static inline int64_t next_digit(int64_t *task, int64_t count) {
+    if (count == 1) return 0;
+    int64_t digit = *task % count;
+    *task /= count;
+    return digit;
+}
+
+static inline place place_of(const matmul_plan *p, int64_t task) {
+    place at;
+    at.chunk = next_digit(&task, p->chunks);
+    at.block = next_digit(&task, p->blocks);
+    const int64_t band_start = next_digit(&task, p->bands) * p->band_rows;
+    at.batch = task;
+    at.row = band_start + at.chunk * p->chunk_rows;
+    at.col = at.block * p->block_cols;
+    at.rows_left = least(band_start + p->band_rows, p->m) - at.row;
+    at.rows = at.chunk == p->chunks - 1 ? at.rows_left : least(p->chunk_rows, at.rows_left);
+    at.cols = least(p->block_cols, p->n - at.col);
+    return at;
 }
 
 #endif

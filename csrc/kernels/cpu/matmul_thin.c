@@ -2,7 +2,7 @@
  * too few times to repay packing, so it is transposed in registers on its way to the sums. */
 #include "matmul.h"
 
-enum { MAX_GROUPS = 4 };
+enum { MAX_GROUPS = 2 };
 
 VEC_INLINE void add_term(vec *sums, int rows, matrix a, int64_t k, vec column) {
     UNROLLED for (int i = 0; i < rows; i++) {
@@ -19,14 +19,8 @@ VEC_INLINE void thin_tile(const block *p, int rows, int64_t col, int groups, int
         UNROLLED for (int i = 0; i < rows; i++) sums[g][i] = vec_splat(0);
     }
 
-    /* In a large dense matrix, the next tile's part is fetched as this one's is used. */
-    const bool streaming = p->rows_to_prefetch && w.row == p->depth;
-    const int64_t columns_here = groups * LANES;
     int64_t k = 0;
     for (; width == LANES && k + QUAD <= p->depth; k += QUAD) {
-        if (streaming)
-            UNROLLED for (int at = 0; at < columns_here * QUAD; at += LINE)
-                prefetch(w.data + columns_here * (w.row + k) + at);
         UNROLLED for (int g = 0; g < groups; g++) {
             vec columns[QUAD];
             vec_load_columns(columns, opaque(w.data + g * spacing * w.row + k), w.row);
@@ -53,14 +47,11 @@ VEC_INLINE void thin_tile(const block *p, int rows, int64_t col, int groups, int
     }
 }
 
-/* A chain waits four cycles for each term, so groups go side by side: as many as L1 can serve. The
- * lines of a group fill a whole set of it when their stride is a multiple of 4 KiB. */
+/* A chain waits four cycles for each term, so two groups go side by side. Not so at a stride that
+ * is a multiple of 4 KiB, where the lines of one group already fill a set of L1. */
 VEC_INLINE void thin_sweep(const block *p, int rows) {
     const int64_t stride = p->b.col * (int64_t)sizeof(real), cols = p->cols;
     int64_t col = 0;
-    if (rows == 1 && stride % 1024)
-        for (; col + MAX_GROUPS * LANES <= cols; col += MAX_GROUPS * LANES)
-            thin_tile(p, rows, col, MAX_GROUPS, LANES, LANES);
     /* At the end the two groups overlap, and work out some sums twice. */
     for (; stride % 4096 && col + LANES < cols; col += 2 * LANES)
         thin_tile(p, rows, col, 2, (int)least(LANES, cols - col - LANES), LANES);
