@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import dis
 import types
+import weakref
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +20,7 @@ from graph.core.saver import Saver
 from graph.core.value import Value
 from graph.engines.base import Engine
 
-_PLAIN = (int, float, complex, str, bytes, type(None))
+_PLAIN = (bool, int, float, complex, str, bytes, type(None))
 _NOT_THE_NODES = (type, types.ModuleType, Arena, Engine, Node, Saver, Value)
 
 
@@ -35,7 +37,8 @@ def kept_blocks(node: Node, arena: Arena) -> list[Kept]:
     found: dict[Block, Kept] = {}
     while pending:
         path, item = pending.popleft()
-        if isinstance(item, _NOT_THE_NODES) or id(item) in seen:
+        # A proxy keeps nothing, and a dead one raises at any question.
+        if type(item) in weakref.ProxyTypes or isinstance(item, _NOT_THE_NODES) or id(item) in seen:
             continue
         seen[id(item)] = item
         if (block := arena.block_of(item)) is not None:
@@ -61,10 +64,17 @@ def _roots(node: Node) -> Iterator[tuple[str, Any]]:
         for name, member in vars(kind).items():
             if not name.startswith("__"):
                 yield f"{kind.__name__}.{name}", member
-            if isinstance(member, types.FunctionType):
-                for used in member.__code__.co_names:
+            if type(member) is types.FunctionType:
+                for used in _globals_read(member.__code__):
                     if used in member.__globals__:
                         yield f"the global {used}", member.__globals__[used]
+
+
+@lru_cache(maxsize=1024)
+def _globals_read(code: types.CodeType) -> list[str]:
+    names = [it.argval for it in dis.get_instructions(code) if it.opname == "LOAD_GLOBAL"]
+    inner = [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
+    return names + [name for nested in inner for name in _globals_read(nested)]
 
 
 def _parts(path: str, item: Any) -> Iterator[tuple[str, Any]]:
@@ -94,7 +104,7 @@ def _parts(path: str, item: Any) -> Iterator[tuple[str, Any]]:
 
 def _entries(path: str, entries: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
     for key, value in list(entries.items()):
-        if not isinstance(value, _PLAIN):
+        if type(value) not in _PLAIN:
             yield f"{path}[{key!r}]", value
 
 

@@ -1,6 +1,7 @@
 """Builder(check=True) and Graph.report."""
 
 import json
+import weakref
 from collections import deque
 from dataclasses import dataclass
 from functools import partial
@@ -112,6 +113,35 @@ def test_a_variable_that_the_class_closes_over_is_searched():
         build(Sly())[0].forward(X)
 
 
+def test_a_global_counts_only_if_the_node_reads_it(monkeypatch):
+    class Reads(Node):
+        def forward(self, x):
+            return x * X
+
+    class HasAFieldOfThatName(Node):
+        X = 2
+
+        def forward(self, x):
+            return x * self.X
+
+    a = Arena()
+    monkeypatch.setitem(globals(), "X", a.array(X))
+    assert build(HasAFieldOfThatName(), a)[0].forward(X) == 20
+    with pytest.raises(GraphError, match="the global X keeps a step block"):
+        build(Reads(), a)[0].forward(X)
+
+
+def test_nodes_that_run_in_parallel_are_checked():
+    b = Builder(check=True)
+    x = b.input("x", requires_grad=True)
+    nodes = [Cube(in_field(list), saves=True), Cube(in_field(Box), saves=True)]
+    g = b.build(ops.sum(b.add(nodes[0], x) + b.add(nodes[1], x)))
+    assert g.forward(X, parallel=True) == 200
+    nodes[1].saves = False
+    with pytest.raises(GraphError, match=r"Cube#1: self\.kept\.content keeps"):
+        g.forward(X, parallel=True)
+
+
 def test_a_kept_input_is_safe_only_if_the_graph_pins_it(train):
     node = Cube(lambda node, square, x: setattr(node, "x", x), saves=True)
     train(build(node)[0])
@@ -133,7 +163,7 @@ def test_sound_nodes_pass_step_after_step(train, wrap, engine):
     history = []
     node = Cube(lambda node, square, x: history.append((square, square.copy())), saves=True)
     g, w = build(node, a, wrap, engine)
-    node.others = [exempt, pinned, adopted, g, w, node, a, np, history]
+    node.others = [exempt, pinned, adopted, g, w, node, a, np, history, weakref.proxy(Cube())]
     for _ in range(3):
         assert train(g) == 100
         a.reset()

@@ -7,6 +7,7 @@ import weakref
 
 import numpy as np
 import pytest
+from support.host_device import device_arena
 
 from arena import Arena, ArenaExhausted
 from arena.diagnostics import sites
@@ -224,3 +225,12 @@ def test_trace_names_the_lines_of_tensors_made_without_the_gil():
     [thread.start() for thread in threads]
     [thread.join() for thread in threads]
     assert [(h.site, h.nbytes) for h in a.report().holders] == [(made[0][1], 3 * 4096)]
+
+
+def test_a_device_arena_traces_and_records_cupys_arrays():
+    cupy = pytest.importorskip("cupy")
+    a = device_arena("1MiB", trace=True)
+    with a.record() as rec, a.use():
+        x, line = cupy.empty(256, "float32"), here()
+    assert [(h.site, h.kind, h.nbytes) for h in a.report().holders] == [(line, "adopted", x.nbytes)]
+    assert [it.nbytes for it in rec.timeline().rectangles] == [x.nbytes]

@@ -21,13 +21,15 @@ const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
 
 // Each span takes the first row that is free at its start, so nested ones stack.
 const rowEnds = [];
+const spanShades = new Map();
 const spanRows = [...data.spans]
   .sort((a, b) => a[1] - b[1] || b[2] - a[2])
   .map(([name, start, stop]) => {
     let row = rowEnds.findIndex((end) => end <= start);
     if (row < 0) row = Math.min(rowEnds.length, 3);
     rowEnds[row] = stop;
-    return { name, start, stop, row };
+    if (!spanShades.has(name)) spanShades.set(name, spanShades.size % 2);
+    return { name, start, stop, row, shade: spanShades.get(name) };
   });
 
 function layOut() {
@@ -86,11 +88,12 @@ function drawBlocks() {
     const bottom = (view.y[1] - rects.offset[i]) * yScale;
     const top = bottom - rects.nbytes[i] * yScale;
     if (right < 0 || left >= width || bottom < 0 || top >= height) return;
-    // Every block gets at least one pixel: a tiny pinned one may be what holds the floor up.
+    // Every block gets a pixel, and a pinned one two: however small, it may hold the floor up.
     const x0 = clamp(Math.round(left), 0, width - 1);
     const x1 = clamp(Math.round(right), x0 + 1, width);
-    const y1 = clamp(Math.round(bottom), 1, height);
-    const y0 = clamp(Math.round(top), 0, y1 - 1);
+    const least = rects.pins[i] ? Math.round(2 * ratio) : 1;
+    const y1 = clamp(Math.round(bottom), least, height);
+    const y0 = clamp(Math.round(top), 0, y1 - least);
     const palette = palettes[rects.state[i]];
     const fill = dimmed ? palette.dimmed : palette.fills[rects.block[i] % palette.fills.length];
     const edge = !dimmed && x1 - x0 > 3 * ratio && y1 - y0 > 3 * ratio ? palette.edge : fill;
@@ -149,7 +152,8 @@ function drawCurves() {
       return most;
     });
   const layers = curves.slice(0, RETAINED).map((curve, state) => [state, maxima((t) => curve[t])]);
-  if (peaks[RETAINED]) layers.unshift([RETAINED, maxima((t) => curves[0][t] + curves[RETAINED][t])]);
+  if (peaks[RETAINED])
+    layers.unshift([RETAINED, maxima((t) => curves[0][t] + curves[RETAINED][t])]);
   const most = Math.max(64, ...layers[0][1]);
   pen.fillStyle = frame.colour("plot");
   pen.fillRect(left, curveTop, width, curveHeight);
@@ -160,6 +164,14 @@ function drawCurves() {
       pen.rect(left + column, curveTop + curveHeight, 1, (-bytes / most) * curveHeight);
     });
     pen.fill();
+  }
+  if (view.found) {
+    pen.strokeStyle = frame.colour("ink");
+    pen.beginPath();
+    maxima((tick) => view.found.curve[tick]).forEach((bytes, column) => {
+      pen.lineTo(left + column + 0.5, curveTop + curveHeight * (1 - bytes / most));
+    });
+    pen.stroke();
   }
   axisText(formatBytes(most), curveTop + 4);
   axisText("0", curveTop + curveHeight - 4);
@@ -179,7 +191,7 @@ function drawAxes() {
   const bytes = 2 ** Math.ceil(Math.log2(((view.y[1] - view.y[0]) * 44) / frame.height));
   const hexadecimal = bytes < view.y[1] / 100; // rounded sizes would all look alike
   for (const address of multiples(Math.max(bytes, 1), view.y)) {
-    const text = hexadecimal ? `0x${address.toString(16)}` : formatBytes(address).replace(".0", "");
+    const text = hexadecimal ? `0x${address.toString(16)}` : formatBytes(address, true);
     axisText(text, toY(address));
   }
   const rough = Math.max(((view.x[1] - view.x[0]) * 100) / frame.width, 1);
@@ -203,16 +215,16 @@ function drawAxes() {
 
 function drawSpans() {
   const place = data.times && !view.byTime ? orderOfTime : (at) => at;
-  const [band, ink] = [frame.colour("band"), frame.colour("ink")];
+  const [bands, ink] = [["band0", "band1"].map(frame.colour), frame.colour("ink")];
   const covered = [];
-  for (const { name, start, stop, row } of spanRows) {
+  for (const { name, start, stop, row, shade } of spanRows) {
     const [x0, x1] = [start, stop].map((at) =>
       clamp(toX(place(at)), frame.left, frame.left + frame.width),
     );
     if (x1 === x0 || x1 < covered[row]) continue;
     covered[row] = x1 + 2;
     const box = [x0, row * SPAN_HEIGHT + 3, Math.max(x1 - x0 - 1, 1), SPAN_HEIGHT - 1];
-    pen.fillStyle = band;
+    pen.fillStyle = bands[shade];
     pen.fillRect(...box);
     pen.fillStyle = ink;
     if (x1 - x0 > 24) caption(name, box);
@@ -243,8 +255,10 @@ function drawFloor() {
   pen.beginPath();
   data.floors.forEach(([tick, floor], n) => {
     const stop = data.floors[n + 1]?.[0] ?? data.ticks;
-    const [x0, x1] = [tick, stop].map((at) => clamp(toX(positions()[at]), 0, canvas.width));
-    if (floor && x1 > x0) pen.rect(x0, toY(floor) - 2, x1 - x0, 2);
+    const [x0, x1] = [tick, stop].map((at) =>
+      clamp(toX(positions()[at]), 0, frame.left + frame.width),
+    );
+    if (floor && x1 > x0) pen.rect(x0, Math.round(toY(floor)) - 4, x1 - x0, 2);
   });
   pen.fillStyle = frame.colour("floor");
   pen.fill();
@@ -269,6 +283,10 @@ function draw() {
   drawSpans();
   drawFloor();
   drawMoments(data.resets, "ink", [2, 3]);
-  drawMoments(data.refusals.map(([tick]) => tick), "alarm", []);
+  drawMoments(
+    data.refusals.map(([tick]) => tick),
+    "alarm",
+    [],
+  );
   if (count) drawChosenMoment();
 }

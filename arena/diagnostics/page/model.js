@@ -6,16 +6,20 @@ const count = rects.block.length;
 const RETAINED = 3;
 const ENDINGS = ["", "freed", "killed by a reset", "released by a reset", "there at the end"];
 
-function formatBytes(bytes) {
+function formatBytes(bytes, exact = false) {
   const units = ["B", "KiB", "MiB", "GiB", "TiB"];
   let unit = 0;
   for (; bytes >= 1024 && unit < units.length - 1; unit++) bytes /= 1024;
-  return `${unit ? bytes.toFixed(1) : Math.round(bytes)} ${units[unit]}`;
+  return `${unit && !exact ? bytes.toFixed(1) : Number(bytes.toFixed(3))} ${units[unit]}`;
 }
 
 // `scale` chooses the unit, so that the ticks of one axis share it.
 function formatTime(nanoseconds, scale = nanoseconds, digits = 4) {
-  const units = [[1e9, "s"], [1e6, "ms"], [1e3, "\u00b5s"]];
+  const units = [
+    [1e9, "s"],
+    [1e6, "ms"],
+    [1e3, "\u00b5s"],
+  ];
   const [size, unit] = units.find(([size]) => scale >= size) ?? [1, "ns"];
   return `${Number((nanoseconds / size).toPrecision(digits))} ${unit}`;
 }
@@ -32,7 +36,7 @@ const pinnerOf = (i, site) =>
 // The index of the last entry of a sorted list that is at most `value`; 0 if there is none.
 function lastAtMost(sorted, value) {
   let low = 0;
-  for (let high = sorted.length - 1; low < high; ) {
+  for (let high = sorted.length - 1; low < high;) {
     const middle = (low + high + 1) >> 1;
     if (sorted[middle] <= value) low = middle;
     else high = middle - 1;
@@ -46,26 +50,34 @@ function orderOfTime(time) {
   return tick + (time - data.times[tick]) / (data.times[tick + 1] - data.times[tick] || 1);
 }
 
+// A curve is built as its changes, and then summed.
+function addTo(curve, i) {
+  curve[rects.start[i]] += rects.nbytes[i];
+  curve[rects.stop[i]] -= rects.nbytes[i];
+}
+
+function accumulate(curve) {
+  for (let tick = 1; tick <= data.ticks; tick++) curve[tick] += curve[tick - 1];
+}
+
 // curves[state][tick]: the bytes in that state. Pinned bytes count as live too, and deferred as both.
 const curves = data.states.map(() => new Float64Array(data.ticks + 1));
 let highestAddress = 0;
 for (let i = 0; i < count; i++) {
   const state = rects.state[i];
-  for (let curve = state === RETAINED ? RETAINED : 0; curve <= state; curve++) {
-    curves[curve][rects.start[i]] += rects.nbytes[i];
-    curves[curve][rects.stop[i]] -= rects.nbytes[i];
-  }
+  for (let curve = state === RETAINED ? RETAINED : 0; curve <= state; curve++)
+    addTo(curves[curve], i);
   highestAddress = Math.max(highestAddress, rects.offset[i] + rects.nbytes[i]);
 }
-for (const curve of curves) {
-  for (let tick = 1; tick <= data.ticks; tick++) curve[tick] += curve[tick - 1];
-}
+curves.forEach(accumulate);
 const peaks = curves.map((curve) => curve.reduce((most, bytes) => Math.max(most, bytes), 0));
 const peakTick = curves[0].indexOf(peaks[0]);
 
 function describeTick(tick) {
   if (!data.times) {
-    return tick < data.ticks - 1 ? `launch ${formatCount(tick)}, ${data.tick_names[tick]}` : "the end";
+    return tick < data.ticks - 1
+      ? `launch ${formatCount(tick)}, ${data.tick_names[tick]}`
+      : "the end";
   }
   return formatTime(data.times[tick], data.times[tick], 6);
 }
@@ -88,7 +100,8 @@ function holdersAt(tick) {
   return [...groups.values()].sort((a, b) => b.nbytes - a.nbytes);
 }
 
-// One flag for each rectangle. A query in double quotes must be a whole label or line.
+// A flag for each rectangle, and their bytes at each tick. A query in double quotes must be a whole
+// label or line.
 function matching(query) {
   const wanted = query.toLowerCase();
   const whole = /^"(.*)"$/s.exec(wanted)?.[1];
@@ -99,13 +112,17 @@ function matching(query) {
   }
   const flags = new Uint8Array(count);
   const blocks = new Map();
+  const curve = new Float64Array(data.ticks + 1);
   for (let i = 0; i < count; i++) {
     flags[i] = names.has(rects.name[i]) || (rects.pins[i] > 0 && names.has(rects.pinner[i]));
-    if (flags[i]) blocks.set(rects.block[i], rects.nbytes[i]);
+    if (!flags[i]) continue;
+    blocks.set(rects.block[i], rects.nbytes[i]);
+    addTo(curve, i);
   }
+  accumulate(curve);
   let nbytes = 0;
   for (const size of blocks.values()) nbytes += size;
-  return { flags, blocks: blocks.size, nbytes };
+  return { flags, curve, blocks: blocks.size, nbytes };
 }
 
 // The first and last rectangles of the life that rectangle `i` is a part of.
@@ -113,7 +130,8 @@ function lifeOf(i) {
   const retained = rects.state[i] === RETAINED;
   const parts = [];
   for (let j = 0; j < count; j++) {
-    if (rects.block[j] === rects.block[i] && (rects.state[j] === RETAINED) === retained) parts.push(j);
+    if (rects.block[j] === rects.block[i] && (rects.state[j] === RETAINED) === retained)
+      parts.push(j);
   }
   return [parts[0], parts.at(-1)];
 }

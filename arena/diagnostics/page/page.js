@@ -28,8 +28,11 @@ function showHeader() {
     blocks: formatCount(new Set(rects.block).size),
     ...data.facts,
   };
-  for (const fact of Object.entries(facts)) byId("facts").append(element("div", "", ...definition(fact)));
-  data.states.forEach((name, state) => byId("legend").append(element("li", "", swatch(state), name)));
+  for (const fact of Object.entries(facts))
+    byId("facts").append(element("div", "", ...definition(fact)));
+  data.states.forEach((name, state) =>
+    byId("legend").append(element("li", "", swatch(state), name)),
+  );
   const marks = { floor: data.times, reset: data.times, refused: data.refusals.length };
   for (const mark of Object.keys(marks).filter((mark) => marks[mark])) {
     byId("legend").append(element("li", "", element("span", `swatch ${mark}`), mark));
@@ -66,7 +69,11 @@ function showHolders(limit = FIRST_ROWS) {
   ].filter(([, , cell]) => shown.some(cell));
   byId("headings").replaceChildren(...columns.map(([text, kind]) => element("th", kind, text)));
   const rows = shown.map((holder) => {
-    const row = element("tr", "", ...columns.map(([, kind, cell]) => element("td", kind, cell(holder))));
+    const row = element(
+      "tr",
+      "",
+      ...columns.map(([, kind, cell]) => element("td", kind, cell(holder))),
+    );
     const name = rects.name[holder.example];
     const text = labelOf(name) || siteOf(name);
     row.onclick = () => search(text && byId("search").value !== `"${text}"` ? `"${text}"` : "");
@@ -116,7 +123,15 @@ function showTip(x, y) {
   hideTip();
   if (x < frame.left) return;
   const tip = byId("tip");
-  const nearby = [[0, 0], [0, -1], [0, 1], [-1, 0], [1, 0], [0, -2], [0, 2]];
+  const nearby = [
+    [0, 0],
+    [0, -1],
+    [0, 1],
+    [-1, 0],
+    [1, 0],
+    [0, -2],
+    [0, 2],
+  ];
   const i = nearby.map(([dx, dy]) => frame.ownerAt(x + dx, y + dy)).find((owner) => owner >= 0);
   const details = i === undefined ? totalsAt(tickAt(x)) : detailsOf(i);
   if (i !== undefined) place(byId("outline"), boxOf(i));
@@ -160,7 +175,9 @@ const shifted = (range, share) => range.map((at) => at + (range[1] - range[0]) *
 function search(query) {
   byId("search").value = query;
   const found = (view.found = query ? matching(query) : null);
-  byId("matches").value = found ? `${counted(found.blocks, "block")}, ${formatBytes(found.nbytes)}` : "";
+  byId("matches").value = found
+    ? `${counted(found.blocks, "block")}, ${formatBytes(found.nbytes)}`
+    : "";
   redraw();
 }
 
