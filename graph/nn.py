@@ -6,6 +6,8 @@ starts the same in every process, and that `manual_seed` restarts.
 
 from __future__ import annotations
 
+from dataclasses import KW_ONLY, dataclass
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,7 @@ from graph.core.value import Value
 from graph.engines.arrays import check_shape, held_as
 from graph.engines.errors import GraphError
 from graph.ops.common import whole
+from graph.ops.windows import counted, pair
 
 Rng = np.random.Generator | int | None
 _stream = np.random.default_rng(0)
@@ -48,9 +51,9 @@ class Layer:
         check_shape(shape, what)
         return shape
 
-    def _parameter(self, field: str, data: np.ndarray) -> Parameter:
+    def _parameter(self, field: str, data: np.ndarray, trainable: bool = True) -> Parameter:
         name = f"{self.name}.{field}" if self.name else field
-        return Parameter(data.astype(self._dtype, copy=False), name)
+        return Parameter(data.astype(self._dtype, copy=False), name, trainable)
 
     def _uniform(
         self, field: str, shape: tuple[int, ...], fan_in: int, rng: np.random.Generator
@@ -122,3 +125,103 @@ class Embedding(Layer):
 
     def __call__(self, ids: Any) -> Value:
         return self._named(ops.embedding(ids, self.weight))
+
+
+class Conv2d(Layer):
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Any,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        groups: int = 1,
+        bias: bool = True,
+        *,
+        name: str | None = None,
+        dtype: Any = "float32",
+        rng: Rng = None,
+    ) -> None:
+        super().__init__(name, dtype)
+        what, rng = name or "Conv2d", _generator(rng)
+        groups = counted(groups, f"{what}: groups")
+        for field, channels in (("in_channels", in_channels), ("out_channels", out_channels)):
+            if counted(channels, f"{what}: {field}") % groups:
+                raise GraphError(f"{what}: groups={groups} does not divide {field}={channels}")
+        size = pair(kernel_size, f"{what}: kernel_size")
+        shape = self._shape(out_channels, in_channels // groups, *size)
+        self.stride, self.padding, self.dilation, self.groups = stride, padding, dilation, groups
+        self.weight = self._uniform("weight", shape, prod(shape[1:]), rng)
+        self.bias = self._uniform("bias", shape[:1], prod(shape[1:]), rng) if bias else None
+
+    def __call__(self, x: Any) -> Value:
+        options = self.stride, self.padding, self.dilation, self.groups
+        return self._named(ops.conv2d(x, self.weight, self.bias, *options))
+
+
+class BatchNorm2d(Layer):
+    """Follows the graph's mode. The running statistics are Parameters, so that they are saved with
+    the weights, but they are never trained, and `parameters` leaves them out."""
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        *,
+        name: str | None = None,
+        dtype: Any = "float32",
+    ) -> None:
+        super().__init__(name, dtype)
+        self.eps, self.momentum = eps, momentum
+        ones, zeros = np.ones(self._shape(num_features)), np.zeros(num_features)
+        self.weight = self._parameter("weight", ones) if affine else None
+        self.bias = self._parameter("bias", zeros) if affine else None
+        self.running_mean = self.running_var = None
+        if track_running_stats:
+            self.running_mean = self._parameter("running_mean", zeros, trainable=False)
+            self.running_var = self._parameter("running_var", ones, trainable=False)
+
+    def parameters(self) -> list[Parameter]:
+        return [p for p in (self.weight, self.bias) if p is not None]
+
+    def __call__(self, x: Any) -> Value:
+        vectors = self.running_mean, self.running_var, self.weight, self.bias
+        return self._named(ops.batch_norm(x, *vectors, momentum=self.momentum, eps=self.eps))
+
+
+@dataclass
+class MaxPool2d:
+    kernel_size: Any
+    stride: Any = None
+    padding: Any = 0
+    dilation: Any = 1
+    _: KW_ONLY  # PyTorch has return_indices in this place
+    ceil_mode: bool = False
+
+    def __call__(self, x: Any) -> Value:
+        return ops.max_pool2d(x, **vars(self))
+
+
+@dataclass
+class AvgPool2d:
+    kernel_size: Any
+    stride: Any = None
+    padding: Any = 0
+    ceil_mode: bool = False
+    count_include_pad: bool = True
+    divisor_override: int | None = None
+
+    def __call__(self, x: Any) -> Value:
+        return ops.avg_pool2d(x, **vars(self))
+
+
+@dataclass
+class AdaptiveAvgPool2d:
+    output_size: Any
+
+    def __call__(self, x: Any) -> Value:
+        return ops.adaptive_avg_pool2d(x, self.output_size)

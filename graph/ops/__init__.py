@@ -15,6 +15,7 @@ from graph.ops.arithmetic import reciprocal as reciprocal
 from graph.ops.arithmetic import remainder as remainder
 from graph.ops.arithmetic import subtract as subtract
 from graph.ops.attentions import attention as attention
+from graph.ops.batch_norms import batch_norm as batch_norm
 from graph.ops.casts import astype as astype
 from graph.ops.comparisons import equal as equal
 from graph.ops.comparisons import greater as greater
@@ -26,6 +27,7 @@ from graph.ops.comparisons import logical_not as logical_not
 from graph.ops.comparisons import logical_or as logical_or
 from graph.ops.comparisons import logical_xor as logical_xor
 from graph.ops.comparisons import not_equal as not_equal
+from graph.ops.convolutions import conv2d as conv2d
 from graph.ops.dropouts import dropout as dropout
 from graph.ops.embeddings import embedding as embedding
 from graph.ops.gather import take_along_axis as take_along_axis
@@ -43,6 +45,9 @@ from graph.ops.pointwise_losses import (
     binary_cross_entropy_with_logits as binary_cross_entropy_with_logits,
 )
 from graph.ops.pointwise_losses import mse_loss as mse_loss
+from graph.ops.pooling import adaptive_avg_pool2d as adaptive_avg_pool2d
+from graph.ops.pooling import avg_pool2d as avg_pool2d
+from graph.ops.pooling import max_pool2d as max_pool2d
 from graph.ops.powers import cbrt as cbrt
 from graph.ops.powers import erf as erf
 from graph.ops.powers import exp as exp

@@ -20,7 +20,7 @@ def _grouped(array: np.ndarray, axis: int, groups: int) -> np.ndarray:
 
 def _taps(
     x: np.ndarray, weight: np.ndarray, y: np.ndarray, params: Sequence[int]
-) -> Iterator[tuple[Any, Any, Any]]:
+) -> Iterator[tuple[Any, ...]]:
     """For each place in the kernel, indices: of it, of the part of x it meets, of the part of y."""
     axes = []
     for axis, (stride, before, dilation) in enumerate((params[0:6:2], params[1:6:2]), -2):
@@ -33,8 +33,7 @@ def _taps(
                 taps.append((tap, slice(at[first], at[last] + 1, stride), slice(first, last + 1)))
         axes.append(taps)
     for down, across in product(*axes):
-        tap, of_x, of_y = ((..., row, column) for row, column in zip(down, across))
-        yield tap, of_x, of_y
+        yield tuple((..., row, column) for row, column in zip(down, across))
 
 
 def _conv2d(outs: Arrays, ins: Arrays, params: Sequence[int]) -> None:

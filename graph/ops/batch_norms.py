@@ -1,0 +1,178 @@
+"""Batch norm. Its last step is a map, so a compiled step fuses it with the ops that follow."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cache
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from graph.core.context import Context
+from graph.core.leaves import apply
+from graph.core.op import Op
+from graph.core.parameter import Parameter
+from graph.core.registry import Sample, register
+from graph.core.value import Value
+from graph.engines.errors import GraphError
+from graph.engines.program import Program
+from graph.engines.tensor import Spec, Tensor
+from graph.ops.common import number
+
+_OPERANDS = ("running_mean", "running_var", "weight", "bias")
+_NOT_TRAINABLE = "running statistics get no gradient: make them with requires_grad=False"
+
+
+@cache
+def _normalise(dtype: np.dtype, with_bias: bool) -> Program:
+    """(x - mean) * scale + bias"""
+    if with_bias:
+        steps = ("subtract", (0, 1)), ("multiply", (4, 2)), ("add", (5, 3))
+        return Program(dtype, 4, (), steps, (6,))
+    return Program(dtype, 3, (), (("subtract", (0, 1)), ("multiply", (3, 2))), (4,))
+
+
+def _blend(dtype: np.dtype, old: float, new: float) -> Program:
+    """running * old + statistic * new"""
+    steps = ("multiply", (0, 2)), ("multiply", (1, 3)), ("add", (4, 5))
+    return Program(dtype, 2, (old, new), steps, (6,))
+
+
+def _by_channel(ctx: Context, x: Tensor) -> Tensor:
+    return ctx.reshape(ctx.contiguous(x), (*x.shape[:2], prod(x.shape[2:])))
+
+
+def _along_channels(ctx: Context, vector: Tensor) -> Tensor:
+    """As it broadcasts against x."""
+    return ctx.reshape(vector, (*vector.shape, *[1] * (len(ctx.spec.shape) - 2)))
+
+
+class BatchNorm(Op):
+    name = "batch_norm"
+    floats = (0, 3, 4)  # a cast of the running statistics would be a copy, and they are updated
+
+    def __init__(self, training: bool | None, momentum: float, eps: float, updatable: bool) -> None:
+        self.training, self.updatable = training, updatable
+        self.momentum = number(momentum, "batch_norm: momentum", most=1)
+        self.eps = number(eps, "batch_norm: eps")
+
+    def _trains(self, ctx: Context) -> bool:
+        return ctx.training if self.training is None else self.training
+
+    def infer(self, x: Tensor, *vectors: Tensor | None) -> Spec:
+        if x.ndim < 2:
+            raise GraphError(f"x must be (batch, channels, ...), not shape {x.shape}")
+        for what, given in zip(_OPERANDS, vectors):
+            if given and given.shape != x.shape[1:2]:
+                raise GraphError(
+                    f"x has shape {x.shape}, so {what} must have shape {x.shape[1:2]}, "
+                    f"not {given.shape}"
+                )
+        return x.spec
+
+    def forward(self, ctx: Context, x: Tensor, *vectors: Any) -> Tensor:
+        running, (weight, bias) = vectors[:2], vectors[2:]
+        if ctx.needs[1] or ctx.needs[2]:
+            raise GraphError(_NOT_TRAINABLE)
+
+        def vector() -> Tensor:
+            return ctx.empty(x.shape[1:2], x.dtype)
+
+        mean, variance = vector(), vector()
+        if self._trains(ctx):
+            x = ctx.contiguous(x)
+            self._measure(ctx, x, (mean, variance), running)
+        else:  # copies, since a training step may move them before this pass's backward
+            ctx.copy(mean, running[0])
+            ctx.copy(variance, running[1])
+        rstd = ctx.map("rsqrt", vector(), ctx.map("add", vector(), variance, self.eps))
+        scale = ctx.map("multiply", vector(), rstd, weight) if weight else rstd
+        y, terms = ctx.output(), [_along_channels(ctx, t) for t in (mean, scale, bias) if t]
+        ctx.launch("map", (y,), (x, *terms), (_normalise(x.dtype, bool(bias)),))
+        frozen = not (self._trains(ctx) or ctx.needs[3] or ctx.needs[4])
+        ctx.save(scale, *(() if frozen else (x, mean, rstd)))
+        return y
+
+    def _measure(self, ctx: Context, x: Tensor, stats: tuple[Tensor, Tensor], running: Any) -> None:
+        count = x.shape[0] * prod(x.shape[2:])
+        if count == 1:
+            raise GraphError(
+                f"training needs more than one value a channel, and x has shape {x.shape}: "
+                "use a larger batch, or set g.training = False"
+            )
+        if running[0] and not self.updatable:
+            raise GraphError(
+                "training updates running_mean and running_var, so each must be a "
+                "Parameter(..., requires_grad=False), or both None"
+            )
+        if count == 0:
+            for statistic in stats:
+                ctx.copy(statistic, 1)
+            return
+        ctx.launch("batch_stats", stats, (_by_channel(ctx, x),), ())
+        if running[0]:
+            for total, statistic, unbias in zip(running, stats, (1, count / (count - 1))):
+                blend = _blend(total.dtype, 1 - self.momentum, self.momentum * unbias)
+                ctx.defer("map", (total,), (total, statistic), (blend,))
+
+    def backward(self, ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
+        scale, *saved = ctx.saved
+        dx = ctx.output() if ctx.needs[0] else None
+        dweight, dbias = [ctx.empty(*scale.spec) if needed else None for needed in ctx.needs[3:]]
+        if saved:
+            x, mean, rstd = saved
+            through_stats = _by_channel(ctx, dx) if dx and self._trains(ctx) else None
+            ins = _by_channel(ctx, grad), _by_channel(ctx, x), mean, rstd, scale
+            ctx.launch("batch_norm_grad", (through_stats, dweight, dbias), ins, ())
+        if dx and not self._trains(ctx):
+            ctx.map("multiply", dx, grad, _along_channels(ctx, scale))
+        return dx, None, None, dweight, dbias
+
+
+def _samples(rng: np.random.Generator) -> Iterator[Sample]:
+    def normal(*shape: int) -> np.ndarray:
+        return rng.normal(size=shape)
+
+    running = (0.5, -1.0, 0.25), (1.5, 0.25, 2.0)  # as arrays they would be given gradients
+    yield Sample(normal(2, 3, 4, 5), None, None, normal(3), normal(3), training=True)
+    yield Sample(normal(9, 4), None, None, normal(4), training=True, eps=0.1)
+    yield Sample(normal(2, 2, 37), None, None, training=True)
+    yield Sample(normal(0, 2, 3, 3), None, None, normal(2), normal(2), training=True)
+    yield Sample(normal(2, 3, 3, 5), *running, normal(3), normal(3), training=False)
+    yield Sample(normal(1, 3), *running, training=False)
+
+
+def _twin(torch: Any, x: Any, mean: Any, variance: Any, *args: Any, **options: Any) -> Any:
+    running = [None if given is None else x.new_tensor(given) for given in (mean, variance)]
+    return torch.nn.functional.batch_norm(x, *running, *args, **options)
+
+
+@register(_samples, _twin, tolerance="accumulating")
+def batch_norm(
+    x: Any,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    training: bool | None = None,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Value:
+    """(x - mean) / sqrt(variance + eps) * weight + bias, by channel, for (batch, channels, ...).
+
+    In training it uses the batch's statistics, and moves the running ones towards them by
+    `momentum`, once, if the pass succeeds. In evaluation it uses the running ones. `training=None`
+    follows the graph's mode or, with no running statistics, always trains.
+    """
+    running = [given for given in (running_mean, running_var) if given is not None]
+    training = None if training is None else bool(training)
+    if len(running) == 1 or (not running and training is False):
+        raise GraphError("batch_norm: give both running statistics or, in training, neither")
+    if any(getattr(given, "requires_grad", False) for given in running):
+        raise GraphError(f"batch_norm: {_NOT_TRAINABLE}")
+    if running and running_mean is running_var:
+        raise GraphError("batch_norm: running_mean and running_var are the same object")
+    updatable = all(isinstance(given, Parameter) for given in running)
+    op = BatchNorm(training if running else True, momentum, eps, updatable)
+    return apply(op, x, running_mean, running_var, weight, bias, optional=(1, 2, 3, 4))

@@ -1,0 +1,157 @@
+"""Max and average pooling over the last two axes of images."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from graph.core.context import Context
+from graph.core.leaves import apply
+from graph.core.op import Op
+from graph.core.registry import Sample, register
+from graph.core.value import Value
+from graph.engines.errors import GraphError
+from graph.engines.tensor import Spec, Tensor
+from graph.ops.windows import Slide, both, check_images, counted, pair, slid
+
+_MAX, _DIVISOR, _INSIDE, _PADDED, _ADAPTIVE = range(5)
+
+
+def _planes(ctx: Context, x: Tensor) -> Tensor:
+    return ctx.reshape(ctx.contiguous(x), (prod(x.shape[:-2]), *x.shape[-2:]))
+
+
+class Pool(Op):
+    floats = (0,)
+    params: tuple[int, ...]
+
+    def forward(self, ctx: Context, x: Tensor) -> Tensor:
+        x, y = _planes(ctx, x), ctx.output()
+        ctx.launch("pool2d", (_planes(ctx, y),), (x,), self.params)
+        ctx.save(x if self.params[0] == _MAX else None)  # backward finds each maximum again
+        return y
+
+    def backward(self, ctx: Context, grad: Tensor) -> tuple[Tensor]:
+        dx = ctx.empty(*ctx.inputs[0])
+        ctx.launch(
+            "pool2d_grad", (_planes(ctx, dx),), (_planes(ctx, grad), *ctx.saved), self.params
+        )
+        return (dx,)
+
+
+class SlidingPool(Pool):
+    def __init__(
+        self,
+        name: str,
+        kind: int,
+        size: Any,
+        stride: Any,
+        padding: Any,
+        ceil_mode: bool,
+        dilation: Any = 1,
+        divisor: int = 1,
+    ) -> None:
+        self.name, self.ceil_mode = name, bool(ceil_mode)
+        size = pair(size, f"{name}: kernel_size")
+        stride = size if stride is None else pair(stride, f"{name}: stride")
+        padding = pair(padding, f"{name}: padding", least=0)
+        dilation = pair(dilation, f"{name}: dilation")
+        if any(2 * pad > n for pad, n in zip(padding, size)):
+            raise GraphError(f"{name}: padding {padding} is more than half of kernel_size {size}")
+        self.down, self.across = map(Slide, size, stride, padding, padding, dilation)
+        self.params = kind, *size, *stride, *padding, *dilation, divisor
+
+    def infer(self, x: Tensor) -> Spec:
+        check_images(x.shape)
+        result = slid(x.shape, self.down, self.across, self.ceil_mode)
+        return Spec((*x.shape[:-2], *result), x.dtype)
+
+
+class AdaptivePool(Pool):
+    name = "adaptive_avg_pool2d"
+    params = (_ADAPTIVE, *[1] * 9)
+
+    def __init__(self, output_size: Any) -> None:
+        what = f"{self.name}: output_size"
+        self.size = [None if n is None else counted(n, what) for n in both(output_size, what)]
+
+    def infer(self, x: Tensor) -> Spec:
+        check_images(x.shape)
+        size = [wanted or given for wanted, given in zip(self.size, x.shape[-2:])]
+        return Spec((*x.shape[:-2], *size), x.dtype)
+
+
+def _twin(function: str) -> Any:
+    return lambda torch, *args, **options: getattr(torch.nn.functional, function)(*args, **options)
+
+
+def _spaced(rng: np.random.Generator, *shape: int) -> np.ndarray:
+    """No two elements are close enough for a finite difference to change a maximum."""
+    return (rng.permutation(prod(shape)).reshape(shape) - prod(shape) / 2) / 64
+
+
+def _sliding_samples(rng: np.random.Generator) -> Iterator[Sample]:
+    yield Sample(_spaced(rng, 2, 5, 4, 5), 2)
+    yield Sample(_spaced(rng, 3, 2, 6, 5), 3, 2, 1)
+    yield Sample(_spaced(rng, 2, 6, 5), (3, 2), stride=2, padding=1, ceil_mode=True)
+    yield Sample(_spaced(rng, 0, 2, 4, 4), 2)
+
+
+def _max_samples(rng: np.random.Generator) -> Iterator[Sample]:
+    yield from _sliding_samples(rng)
+    yield Sample(_spaced(rng, 2, 2, 7, 6), (2, 3), stride=(1, 2), padding=1, dilation=(3, 2))
+
+
+def _average_samples(rng: np.random.Generator) -> Iterator[Sample]:
+    yield from _sliding_samples(rng)
+    yield Sample(_spaced(rng, 2, 2, 6, 5), 3, 2, 1, ceil_mode=True, count_include_pad=False)
+    yield Sample(_spaced(rng, 2, 2, 4, 5), 2, 1, divisor_override=3)
+
+
+def _adaptive_samples(rng: np.random.Generator) -> Iterator[Sample]:
+    yield Sample(rng.normal(size=(2, 5, 3, 4)), 1)
+    yield Sample(rng.normal(size=(3, 2, 7, 3)), (3, 5))
+    yield Sample(rng.normal(size=(2, 4, 5)), (None, 2))
+    yield Sample(rng.normal(size=(0, 2, 4, 4)), 2)
+
+
+@register(_max_samples, _twin("max_pool2d"))
+def max_pool2d(
+    x: Any,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+) -> Value:
+    """The largest element of each window. `stride` defaults to `kernel_size`. Of equal elements,
+    the first gets the gradient."""
+    op = SlidingPool("max_pool2d", _MAX, kernel_size, stride, padding, ceil_mode, dilation)
+    return apply(op, x)
+
+
+@register(_average_samples, _twin("avg_pool2d"), tolerance="accumulating")
+def avg_pool2d(
+    x: Any,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Value:
+    """The mean of each window. `stride` defaults to `kernel_size`."""
+    kind, divisor = _PADDED if count_include_pad else _INSIDE, 1
+    if divisor_override is not None:
+        kind, divisor = _DIVISOR, counted(divisor_override, "avg_pool2d: divisor_override")
+    op = SlidingPool("avg_pool2d", kind, kernel_size, stride, padding, ceil_mode, divisor=divisor)
+    return apply(op, x)
+
+
+@register(_adaptive_samples, _twin("adaptive_avg_pool2d"), tolerance="accumulating")
+def adaptive_avg_pool2d(x: Any, output_size: Any) -> Value:
+    """Means over windows that are chosen to give `output_size`, in which None keeps x's size."""
+    return apply(AdaptivePool(output_size), x)
