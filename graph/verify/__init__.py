@@ -1,6 +1,6 @@
 """Harnesses that catch wrong gradients, drift between engines, and saves that die too soon."""
 
-from graph.core.registry import Record, Sample
+from graph.core.registry import Sample
 from graph.verify.batches import (
     ForwardInvarianceReport,
     InvarianceError,
@@ -8,24 +8,21 @@ from graph.verify.batches import (
     assert_gradient_batch_invariant,
     check_batch_invariance,
 )
-from graph.verify.diff import BITWISE, Diff, compare
+from graph.verify.diff import Diff
 from graph.verify.differences import gradcheck
 from graph.verify.layouts import Batch, Config, Keyed, build_config_matrix
-from graph.verify.provenance import PROFILES, Profile, Provenance, declare_profile
+from graph.verify.provenance import Profile, Provenance, declare_profile
 from graph.verify.pytorch import oracle
 from graph.verify.report import Report, Reports, Result, read_reports, write_reports
+from graph.verify.rounding import ulp
 from graph.verify.rows import invariance
-from graph.verify.schedules import SCHEDULES, parity
+from graph.verify.schedules import parity
 from graph.verify.stress import StressEngine
 from graph.verify.subjects import subject
-from graph.verify.tolerances import TOLERANCES, Tolerance
-from graph.verify.ulp import ulp
-from graph.verify.ulp_tapes import Tape
+from graph.verify.tapes import Tape
+from graph.verify.tolerances import TOLERANCES
 
 __all__ = [
-    "BITWISE",
-    "PROFILES",
-    "SCHEDULES",
     "TOLERANCES",
     "Batch",
     "Config",
@@ -35,19 +32,16 @@ __all__ = [
     "Keyed",
     "Profile",
     "Provenance",
-    "Record",
     "Report",
     "Reports",
     "Result",
     "Sample",
     "StressEngine",
     "Tape",
-    "Tolerance",
     "assert_forward_batch_invariant",
     "assert_gradient_batch_invariant",
     "build_config_matrix",
     "check_batch_invariance",
-    "compare",
     "declare_profile",
     "gradcheck",
     "invariance",

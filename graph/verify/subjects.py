@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import pkgutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from graph.core.custom import CustomOp
 from graph.core.leaves import apply
 from graph.core.node import Node
-from graph.core.registry import REGISTRY, Record, Samples
+from graph.core.registry import REGISTRY, Record, Samples, Tolerance
 from graph.core.value import Value
+from graph.verify.tolerances import check_limits
 
 Subjects = str | Record | Iterable[str | Record] | None
 
@@ -45,23 +46,40 @@ def subject(
     target: Callable[..., Any],
     samples: Samples,
     twin: Callable[..., Any] | None = None,
+    *,
     name: str | None = None,
-    **fields: Any,
+    tolerance: Tolerance = "elementwise",
+    overrides: Mapping[str, Mapping[str, float]] | None = None,
+    mixes_rows: str = "",
 ) -> Record:
     """A record for a Node subclass, or for a function of values, that stays out of the registry.
 
     A sample's keyword arguments go to a node's constructor, and the others to its `forward`.
-    `fields` are those of `Record`.
+    The other arguments are the fields of `Record`.
     """
     if isinstance(target, Node):
         raise ValueError(f"pass the class {type(target).__name__}: each sample needs a new node")
+    if not callable(target):
+        raise ValueError(f"a subject is a Node subclass or a function of values, not {target!r}")
+    if not callable(samples):
+        raise ValueError("samples is a function that takes a random generator and yields Samples")
 
     def add_node(*inputs: Any, **options: Any) -> Value:
         return apply(CustomOp(target(**options)), *inputs)
 
     is_node = isinstance(target, type) and issubclass(target, Node)
     function = add_node if is_node else target
-    return Record(name or target.__name__, function, samples, twin or _no_twin, **fields)
+    record = Record(
+        name or str(getattr(target, "__name__", type(target).__name__)),
+        function,
+        samples,
+        twin or _no_twin,
+        tolerance,
+        mixes_rows=mixes_rows,
+        overrides=overrides or {},
+    )
+    check_limits(record)
+    return record
 
 
 def _no_twin(*args: Any, **kwargs: Any) -> Any:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from math import inf
 from typing import NamedTuple
 
 from graph.core.registry import Record
@@ -76,3 +77,16 @@ def limits(dtype: str, kind: str) -> Limits:
 def limits_of(record: Record, dtype: str) -> Limits:
     """The op's row, with its own overrides."""
     return replace(limits(dtype, record.tolerance), **record.overrides.get(dtype, {}))
+
+
+def check_limits(record: Record) -> None:
+    """A misspelt override must not be passed over."""
+    known = [field.name for field in fields(Limits)]
+    for dtype in ("float32", *record.overrides):
+        limits(dtype, record.tolerance)
+        for name, limit in record.overrides.get(dtype, {}).items():
+            if name not in known or not 0 <= limit < inf:
+                raise ValueError(
+                    f"{record.name}: cannot override {name!r} with {limit!r}: "
+                    f"give a finite limit for one of {', '.join(known)}"
+                )

@@ -10,8 +10,8 @@ from graph.core.registry import REGISTRY
 from graph.engines import _kernels
 from graph.verify import Sample, Tape, read_reports, ulp
 from graph.verify.__main__ import main
-from graph.verify.ulp import sweep_points, ulps
-from graph.verify.ulp_tapes import TAPES
+from graph.verify.rounding import sweep_points, ulps
+from graph.verify.tapes import TAPES
 
 EXP = next(tape for tape in TAPES if tape.name == "exp")
 SOFTSIGN = Tape(

@@ -23,8 +23,8 @@ from graph.verify.diff import BITWISE, compare
 from graph.verify.provenance import Profile, find_profile
 from graph.verify.report import Reports, Result
 from graph.verify.subjects import records
+from graph.verify.tapes import TAPES, Tape
 from graph.verify.tolerances import Tolerance
-from graph.verify.ulp_tapes import TAPES, Tape
 
 WIDER: dict[str, np.dtype] = {"float32": np.dtype(np.float64), "float64": np.dtype(np.longdouble)}
 SWEEP_POINTS = 2**15
