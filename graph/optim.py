@@ -1,9 +1,9 @@
-"""Optimizers with PyTorch's arguments and arithmetic. An update is one fused launch."""
+"""Optimizers with PyTorch's arguments and arithmetic. A group's update is one fused launch."""
 
 from __future__ import annotations
 
-import math
-import numbers
+import zlib
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 from weakref import WeakSet
@@ -16,60 +16,58 @@ from graph.engines import default_engine
 from graph.engines.base import Engine, Launch
 from graph.engines.errors import GraphError
 from graph.engines.tensor import FLOAT64, INT64, Tensor
+from graph.ops.common import number
+from graph.param_groups import Group, Params, given_groups
+
+__all__ = ["SGD", "AdamW", "Optimizer"]
 
 NoDecay = Iterable[Parameter | str] | Callable[[Parameter], bool]
+_Settings = tuple[tuple[float, float, float], dict[str, bool]]
 
 
-def _number(name: str, given: Any, below: float = math.inf) -> float:
-    if not isinstance(given, numbers.Real | np.ndarray) or not 0 <= float(given) < below:
-        bound = "finite" if below == math.inf else f"below {below}"
-        raise GraphError(f"{name} must be a number, at least 0 and {bound}, not {given!r}")
-    return float(given)
+class Optimizer(ABC):
+    """`params` lists parameters, or dicts that hold some as "params" beside options of their own.
 
-
-class Optimizer:
-    """`max_grad_norm` scales all gradients together so that their norm is at most that; `.grad`
-    stays as it is. `no_decay` exempts parameters from weight decay: it lists them or their names,
-    or is a function that is true for them."""
+    `max_grad_norm` scales all gradients together so that their norm is at most that; `.grad` stays
+    as it is. `no_decay` exempts parameters from weight decay: it lists them or their names, or is
+    a function that is true for them. `foreach`, `fused` and `capturable` change nothing.
+    """
 
     kernel: str
 
     def __init__(
-        self,
-        params: Iterable[Parameter],
-        lr: float,
-        weight_decay: float,
-        max_grad_norm: float | None,
-        no_decay: NoDecay,
-        maximize: bool,
-        own: tuple[float, float, float],
-        moments: dict[str, bool],
+        self, params: Params, max_grad_norm: float | None, no_decay: NoDecay, **defaults: Any
     ) -> None:
-        if isinstance(params, Parameter):
-            raise GraphError("an optimizer takes a list of parameters, not a single one")
-        self.params = list(params)
-        if strays := [p for p in self.params if not isinstance(p, Parameter)]:
-            raise GraphError(f"an optimizer takes Parameters, not {type(strays[0]).__name__}")
-        if not self.params or len(set(self.params)) < len(self.params):
-            raise GraphError("an optimizer needs at least one parameter, and each only once")
+        groups = [defaults | group for group in given_groups(params)]
+        self.params: list[Parameter] = [p for group in groups for p in group["params"]]
         self._clips = max_grad_norm is not None
-        self._maximize = int(bool(maximize))
+        limit = number(max_grad_norm, "max_grad_norm") if self._clips else 0.0
         exempt = self._exempt(no_decay)
         self._decays = {p: int(p not in exempt) for p in self.params}
-        limit = _number("max_grad_norm", max_grad_norm) if self._clips else 0.0
-        # In memory and not in the launch, so that a compiled step sees a new lr with no new plan.
-        self._values = np.array(
-            [_number("lr", lr), _number("weight_decay", weight_decay), limit, *own]
-        )
-        self.hyper = State.of(self._values, FLOAT64)
         self.steps: WeakSet[Any] = WeakSet()
         """The compiled steps that update through it."""
-        self._fields = (*moments, "step")
-        self.state: dict[Parameter, dict[str, State]] = {
-            p: {name: State(p.shape, p.dtype) for name, used in moments.items() if used}
-            | {"step": State((), INT64)}
-            for p in self.params
-        }
+        self.state: dict[Parameter, dict[str, State]] = {}
+        self._fields: list[tuple[str, ...]] = []
+        checked = []
+        for group in groups:
+            if group["differentiable"]:
+                raise GraphError("differentiable=True is not offered: an update has no gradient")
+            own, moments = self._settings(group)
+            decay = number(group["weight_decay"], "weight_decay")
+            checked.append(Group(group, defaults, (decay, limit, *own)))
+            self._fields.append((*moments, "step"))
+            for p in group["params"]:
+                self.state[p] = {
+                    name: State(p.shape, p.dtype) for name, used in moments.items() if used
+                } | {"step": State((), INT64)}
+        self.param_groups = tuple(checked)
+        """Each group's options by name. Its "lr" may change at any step."""
+        choices = [(len(group["params"]), bool(group["maximize"])) for group in groups]
+        self._choices = repr((self.kernel, self._clips, choices, *self._decays.values())).encode()
+
+    @abstractmethod
+    def _settings(self, group: Mapping[str, Any]) -> _Settings:
+        """The kernel's own three numbers; and its moments in order, with whether each is kept."""
 
     def _exempt(self, no_decay: NoDecay) -> set[Parameter]:
         if callable(no_decay):
@@ -86,16 +84,35 @@ class Optimizer:
 
     @property
     def lr(self) -> float:
-        return float(self._values[0])
+        """The learning rate that all groups share."""
+        return self._shared_lr()
 
     @lr.setter
     def lr(self, lr: float) -> None:
-        self._values[0] = _number("lr", lr)
-        self.hyper.write(self._values)
+        self._shared_lr()
+        for group in self.param_groups:
+            group["lr"] = lr
+
+    def _shared_lr(self) -> float:
+        rates = [group["lr"] for group in self.param_groups]
+        if len(set(rates)) > 1:
+            raise GraphError(
+                f"the groups have different learning rates, {rates}: "
+                'use opt.param_groups[i]["lr"] in place of opt.lr'
+            )
+        return rates[0]
 
     def moments(self) -> list[State]:
         """All of `state`, step counts included."""
         return [state for own in self.state.values() for state in own.values()]
+
+    def hypers(self) -> list[State]:
+        """The numbers that the kernel reads, for each group."""
+        return [group.hyper for group in self.param_groups]
+
+    def fingerprint(self) -> int:
+        """Equal for optimizers that would make the same update from the same state."""
+        return zlib.crc32(b"".join([self._choices, *(g.numbers.data for g in self.param_groups)]))
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for p in self.params:
@@ -113,24 +130,26 @@ class Optimizer:
     def updates(
         self, engine: Engine, storage: Engine, grads: Mapping[Parameter, Tensor]
     ) -> list[Launch]:
-        """The launches that apply contiguous gradients, one for each dtype. `engine` computes the
-        norm now; `storage` holds the state, and differs only under the compiler's tracer."""
-        params = [p for p in self.params if p in grads]
+        """The launches that apply contiguous gradients, one for each group and dtype. `engine`
+        computes the norm now; `storage` holds the state, and differs only under the tracer."""
         squares = None
-        if self._clips and params:
+        if self._clips and grads:
             squares = engine.empty((), FLOAT64, "gradient norm")
-            engine.launch("sum_squares", (squares,), [grads[p] for p in params], ())
+            ordered = [grads[p] for p in self.params if p in grads]
+            engine.launch("sum_squares", (squares,), ordered, ())
         launches = []
-        for dtype in dict.fromkeys([p.state.tensor.dtype for p in params]):
-            group = [p for p in params if p.state.tensor.dtype == dtype]
-            outs = [
-                state.on(storage) if state else None
-                for p in group
-                for state in (p.state, *map(self.state[p].get, self._fields))
-            ]
-            ins = [*[grads[p] for p in group], self.hyper.on(storage), squares]
-            options = (self._maximize, *[self._decays[p] for p in group])
-            launches.append(Launch(self.kernel, outs, ins, options, type(self).__name__))
+        for group, fields in zip(self.param_groups, self._fields):
+            params = [p for p in group["params"] if p in grads]
+            for dtype in dict.fromkeys([p.state.tensor.dtype for p in params]):
+                alike = [p for p in params if p.state.tensor.dtype == dtype]
+                outs = [
+                    state.on(storage) if state else None
+                    for p in alike
+                    for state in (p.state, *map(self.state[p].get, fields))
+                ]
+                ins = [*[grads[p] for p in alike], group.hyper.on(storage), squares]
+                options = (int(bool(group["maximize"])), *[self._decays[p] for p in alike])
+                launches.append(Launch(self.kernel, outs, ins, options, type(self).__name__))
         return launches
 
 
@@ -139,7 +158,7 @@ class SGD(Optimizer):
 
     def __init__(
         self,
-        params: Iterable[Parameter],
+        params: Params,
         lr: float = 1e-3,
         momentum: float = 0.0,
         dampening: float = 0.0,
@@ -147,14 +166,30 @@ class SGD(Optimizer):
         nesterov: bool = False,
         *,
         maximize: bool = False,
+        foreach: bool | None = None,
+        differentiable: bool = False,
+        fused: bool | None = None,
         max_grad_norm: float | None = None,
         no_decay: NoDecay = (),
     ) -> None:
-        own = _number("momentum", momentum), _number("dampening", dampening), float(bool(nesterov))
-        if nesterov and (momentum == 0 or dampening != 0):
+        super().__init__(
+            params,
+            max_grad_norm,
+            no_decay,
+            lr=lr,
+            momentum=momentum,
+            dampening=dampening,
+            weight_decay=weight_decay,
+            nesterov=nesterov,
+            maximize=maximize,
+            differentiable=differentiable,
+        )
+
+    def _settings(self, group: Mapping[str, Any]) -> _Settings:
+        momentum, dampening = (number(group[name], name) for name in ("momentum", "dampening"))
+        if group["nesterov"] and (momentum == 0 or dampening != 0):
             raise GraphError("nesterov needs a momentum above 0, and no dampening")
-        moments = {"momentum_buffer": momentum != 0}
-        super().__init__(params, lr, weight_decay, max_grad_norm, no_decay, maximize, own, moments)
+        return (momentum, dampening, bool(group["nesterov"])), {"momentum_buffer": momentum != 0}
 
 
 class AdamW(Optimizer):
@@ -162,18 +197,39 @@ class AdamW(Optimizer):
 
     def __init__(
         self,
-        params: Iterable[Parameter],
+        params: Params,
         lr: float = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 1e-2,
+        amsgrad: bool = False,
         *,
         maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
         max_grad_norm: float | None = None,
         no_decay: NoDecay = (),
     ) -> None:
-        if np.shape(betas) != (2,):
+        super().__init__(
+            params,
+            max_grad_norm,
+            no_decay,
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            amsgrad=amsgrad,
+            maximize=maximize,
+            differentiable=differentiable,
+        )
+
+    def _settings(self, group: Mapping[str, Any]) -> _Settings:
+        if np.shape(betas := group["betas"]) != (2,):
             raise GraphError(f"betas must be a pair of numbers, not {betas!r}")
-        own = _number("beta1", betas[0], 1), _number("beta2", betas[1], 1), _number("eps", eps)
-        moments = {"exp_avg": True, "exp_avg_sq": True}
-        super().__init__(params, lr, weight_decay, max_grad_norm, no_decay, maximize, own, moments)
+        beta1, beta2 = number(betas[0], "beta1", 1), number(betas[1], "beta2", 1)
+        if 1 in (beta1, beta2):
+            raise GraphError(f"beta1 and beta2 must be below 1, not {betas!r}")
+        moments = ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * bool(group["amsgrad"])]
+        return (beta1, beta2, number(group["eps"], "eps")), dict.fromkeys(moments, True)

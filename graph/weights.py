@@ -23,6 +23,7 @@ from graph.engines.errors import GraphError
 from graph.engines.program import single
 from graph.executor import Graph
 from graph.optim import Optimizer
+from graph.param_groups import learning_rate
 
 FORMAT = 1
 _OWN = "pinarena/"
@@ -36,7 +37,8 @@ def save(
     `metadata` is anything that JSON can hold. An earlier file is replaced whole, or not at all."""
     header: dict[str, Any] = {"format": FORMAT, "metadata": {} if metadata is None else metadata}
     if opt is not None:
-        header["optimizer"] = {"kernel": opt.kernel, "lr": opt.lr}
+        rates = [group["lr"] for group in opt.param_groups]
+        header["optimizer"] = {"kernel": opt.kernel, "lr": rates if len(rates) > 1 else rates[0]}
         if waiting := sum(step.accumulated for step in opt.steps):
             warnings.warn(
                 f"the gradients of {waiting} accumulated calls are not saved: "
@@ -71,9 +73,8 @@ def load(
         with safetensors.safe_open(path, "np") as file:
             header = _header(file.metadata() or {})
             states = _match(set(file.keys()), header, g, opt, strict)
+            rates = _rates(header, opt, strict)
             staged = _read(file, path, states)
-        if opt is not None and "optimizer" in header:
-            opt.lr = header["optimizer"].get("lr")
     except safetensors.SafetensorError as error:
         raise GraphError(f"{path} is truncated, damaged or not safetensors: {error}") from None
     except GraphError as error:
@@ -84,8 +85,11 @@ def load(
         program = single(None, state.tensor.dtype, (None,))
         copies.append(Launch("map", (state.on(engine),), (staged[key].on(engine),), (program,)))
     engine.commit(copies, [p.version for p in _named(g, opt).values()])
-    for step in opt.steps if opt else ():
-        step.drop_accumulated()
+    if opt is not None:
+        for group, rate in zip(opt.param_groups, rates):
+            group["lr"] = rate
+        for step in opt.steps:
+            step.drop_accumulated()
     return header["metadata"]
 
 
@@ -179,6 +183,22 @@ def _match(
         found = "; ".join(f"{side} {_listed(names)}" for side, names in sides if names)
         raise GraphError(f"{found}. Use strict=False to load the rest")
     return {key: state for key, state in states.items() if key in keys}
+
+
+def _rates(header: dict[str, Any], opt: Optimizer | None, strict: bool) -> list[float]:
+    """The learning rate of each group, or none."""
+    if opt is None or "optimizer" not in header:
+        return []
+    saved = header["optimizer"].get("lr")
+    rates = [learning_rate(rate) for rate in (saved if isinstance(saved, list) else [saved])]
+    if len(rates) == len(opt.param_groups):
+        return rates
+    if strict:
+        raise GraphError(
+            f"its optimizer has {len(rates)} groups of parameters, not {len(opt.param_groups)}. "
+            "Use strict=False to load all but the learning rates"
+        )
+    return []
 
 
 def _listed(names: set[str]) -> str:

@@ -56,7 +56,7 @@ class Ranks:
         elif votes[1] != -votes[2]:
             raise GraphError(
                 "the ranks disagree: each needs the same parameters, trainable alike, "
-                "and the same optimizer, lr and accumulate"
+                "and the same optimizer, options, lr and accumulate"
             )
 
     def broadcast(self, states: Sequence[State]) -> None:
@@ -66,10 +66,10 @@ class Ranks:
             self._comm.Bcast(array.reshape(-1))
             state.write(array)
 
-    def sum(self, lr: float, engine: Engine, *regions: Tensor) -> list[Tensor]:
+    def sum(self, settings: int, engine: Engine, *regions: Tensor) -> list[Tensor]:
         """Meets the others, and then sums each flat region over the ranks, in place."""
         engine.synchronize()
-        self.meet(hash((lr, *(region.size for region in regions))) >> 2)
+        self.meet(hash((settings, *(region.size for region in regions))) >> 2)
         for region in regions:
             on_host = engine.device == "cpu"
             array = engine.view(region) if on_host else engine.download(region)

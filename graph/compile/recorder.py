@@ -23,11 +23,11 @@ class Updater(Protocol):
     """What the compiler needs of an optimizer."""
 
     params: list[Parameter]
-    hyper: State
     steps: WeakSet[Any]
 
-    @property
-    def lr(self) -> float: ...
+    def fingerprint(self) -> int: ...
+
+    def hypers(self) -> list[State]: ...
 
     def moments(self) -> list[State]: ...
 
@@ -146,7 +146,7 @@ class Recorder:
             regions.append(region)
         self._tracer.phase = Phase.COMMIT
         self._tracer.call(
-            lambda *given: ranks.sum(optimizer.lr, *given), regions, list, "all-reduce"
+            lambda *given: ranks.sum(optimizer.fingerprint(), *given), regions, list, "all-reduce"
         )
         return views
 

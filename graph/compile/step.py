@@ -76,7 +76,7 @@ class Step:
         leaves: tuple[Any, ...] = (*schedule.parameters.values(), *schedule.constants.values())
         self._states = [graph.rng, *(leaf.state for leaf in leaves)]
         if optimizer:
-            self._states += [optimizer.hyper, *optimizer.moments()]
+            self._states += [*optimizer.hypers(), *optimizer.moments()]
         self._several = len(schedule.outputs) > 1
         self._calls = Counter()
         self._accumulating: frozenset[int] = frozenset()

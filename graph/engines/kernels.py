@@ -163,7 +163,7 @@ _TABLE = [
     # each; ins are their gradients, then hyper, then squares. hyper is float64 (lr, weight_decay,
     # max_grad_norm, beta1, beta2, eps). With squares, the total from sum_squares, gradients count
     # as scaled by min(1, max_grad_norm / (sqrt(squares) + 1e-6)). Params: maximize, then for each
-    # parameter whether it decays.
+    # parameter whether it decays. For AMSGrad, each has the largest v so far before its count.
     Kernel("adamw", "*state", "*grads hyper squares?", "maximize *decays", updates=True),
     # Likewise, with (parameter, momentum buffer?, step count) for each, and hyper (lr,
     # weight_decay, max_grad_norm, momentum, dampening, nesterov).

@@ -73,8 +73,10 @@ def ranks_that_differ_are_told_so():
     with pytest.raises(GraphError, match="accumulate must"):
         g.compile(optim.SGD(g.parameters()), accumulate=rank, comm=comm)
     g = tiny_mlp()
-    with pytest.raises(GraphError, match="disagree"):
-        g.compile(optim.SGD(g.parameters(), lr=1 + rank), comm=comm)(**rows(0))
+    exempt = g.parameters()[:rank]
+    for options in [{"lr": rank}, {"weight_decay": rank}, {"maximize": rank}, {"no_decay": exempt}]:
+        with pytest.raises(GraphError, match="disagree"):
+            g.compile(optim.SGD(g.parameters(), **options), comm=comm)(**rows(0))
     assert_alike(g)
 
 

@@ -26,6 +26,10 @@ from graph import GraphError, Parameter, ops, optim
 OPTIMIZERS = {
     "adamw": lambda g: optim.AdamW(g.parameters(), max_grad_norm=1.0),
     "sgd": lambda g: optim.SGD(g.parameters(), momentum=0.9, dampening=0.5),
+    "groups": lambda g: optim.AdamW(
+        [{"params": g.parameters()[:5], "amsgrad": True}, {"params": g.parameters()[5:]}],
+        betas=(0.5, 0.5),
+    ),
 }
 
 
@@ -38,7 +42,8 @@ def test_a_resumed_run_has_the_bits_of_one_that_never_stopped(tmp_path, kind, co
         return g, opt, g.compile(opt) if compiled else uncompiled_step(g, opt)
 
     g, opt, step = start()
-    opt.lr = 0.02
+    for i, group in enumerate(opt.param_groups):
+        group["lr"] = 0.02 / (1 + i)
     for i in range(3):
         step(**tokens(i))
     graph.save(tmp_path / "run", g, opt, {"step": np.int64(3), "note": "é"})
@@ -142,6 +147,16 @@ def test_another_kind_of_optimizer_is_refused(tmp_path):
     with pytest.raises(GraphError, match="adamw, not of sgd"):
         graph.load(tmp_path / "run", g, optim.SGD(g.parameters()))
     assert graph.load(tmp_path / "run", g) == {}
+
+
+def test_other_groups_are_refused_or_keep_their_rates(tmp_path):
+    g = tiny_mlp()
+    graph.save(tmp_path / "run", g, optim.AdamW(g.parameters(), lr=0.5))
+    opt = optim.AdamW([{"params": p} for p in g.parameters()], lr=0.25)
+    with pytest.raises(GraphError, match="1 groups of parameters, not 4"):
+        graph.load(tmp_path / "run", g, opt)
+    graph.load(tmp_path / "run", g, opt, strict=False)
+    assert opt.lr == 0.25
 
 
 def test_a_save_between_updates_warns_and_a_load_starts_a_new_round(tmp_path):

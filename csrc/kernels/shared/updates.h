@@ -35,14 +35,21 @@ PK_INLINE pk_adamw_factors pk_adamw_prepare(const double *hyper, real grad_scale
     return f;
 }
 
-PK_INLINE void pk_adamw_update(pk_adamw_factors f, real g, real *p, real *m, real *v) {
+/* `most` is the largest `v` so far, and is null without AMSGrad. */
+PK_INLINE void pk_amsgrad_update(pk_adamw_factors f, real g, real *p, real *m, real *v,
+                                 real *most) {
     g *= f.grad_scale;
     real mean = pk_fma(g - *m, f.rest1, *m);
     real square = pk_fma(f.rest2 * g, g, f.beta2 * *v);
-    real direction = mean / pk_fma(pk_sqrt(square), f.unbias2, f.eps);
-    *p = pk_fma(-f.step_size, direction, *p * f.shrink);
     *m = mean;
     *v = square;
+    if (most) *most = square = *most > square ? *most : square; /* a NaN in `v` stays there */
+    real direction = mean / pk_fma(pk_sqrt(square), f.unbias2, f.eps);
+    *p = pk_fma(-f.step_size, direction, *p * f.shrink);
+}
+
+PK_INLINE void pk_adamw_update(pk_adamw_factors f, real g, real *p, real *m, real *v) {
+    pk_amsgrad_update(f, g, p, m, v, 0);
 }
 
 typedef struct {

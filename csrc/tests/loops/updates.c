@@ -43,32 +43,35 @@ void check_accumulate(int dtype, bool large) {
 
 void check_adamw(int dtype, bool large) {
     const double beta1 = 0.9, beta2 = 0.95, eps = 1e-3;
-    pk_tensor grads[] = {draw_vector(dtype, large), draw_vector(dtype, large)}, state[8];
+    pk_tensor grads[] = {draw_vector(dtype, large), draw_vector(dtype, large)}, state[10];
     pk_tensor squares = tensor(PK_F64, 0, NULL);
     if (!large) squares = maybe_absent(squares);
     int64_t maximize = coin();
-    double scale = clipping(squares, grads) * (maximize ? -1 : 1), *wanted[8];
+    int amsgrad = coin(), each = 4 + amsgrad;
+    double scale = clipping(squares, grads) * (maximize ? -1 : 1), *wanted[10];
     FOR (t, 2) {
-        FOR (j, 4) {
-            state[4 * t + j] = j < 3 ? like(grads[t]) : step_count();
-            wanted[4 * t + j] = values(state[4 * t + j]);
+        FOR (j, each) {
+            state[each * t + j] = j < each - 1 ? like(grads[t]) : step_count();
+            wanted[each * t + j] = values(state[each * t + j]);
         }
-        double *p = wanted[4 * t], *m = wanted[4 * t + 1], *v = wanted[4 * t + 2];
-        double step = ++*wanted[4 * t + 3], *gs = values(grads[t]);
+        double *p = wanted[each * t], *m = wanted[each * t + 1], *v = wanted[each * t + 2];
+        double *most = amsgrad ? wanted[each * t + 3] : v;
+        double step = ++*wanted[each * t + each - 1], *gs = values(grads[t]);
         double unbias1 = 1 - pow(beta1, step), unbias2 = 1 - pow(beta2, step);
         FOR (i, pk_size(&grads[t])) v[i] = fabs(v[i]);
-        fill(state[4 * t + 2], v);
+        fill(state[each * t + 2], v);
         FOR (i, pk_size(&grads[t])) {
             double g = gs[i] * scale;
             m[i] = beta1 * m[i] + (1 - beta1) * g;
             v[i] = beta2 * v[i] + (1 - beta2) * g * g;
-            p[i] -= LR * (t * DECAY * p[i] + m[i] / unbias1 / (sqrt(v[i] / unbias2) + eps));
+            most[i] = fmax(most[i], v[i]);
+            p[i] -= LR * (t * DECAY * p[i] + m[i] / unbias1 / (sqrt(most[i] / unbias2) + eps));
         }
     }
     pk_tensor hyper = hyperparameters(beta1, beta2, eps);
-    launch("adamw", 8, state, TENSORS(grads[0], grads[1], hyper, squares),
+    launch("adamw", 2 * each, state, TENSORS(grads[0], grads[1], hyper, squares),
            PARAMS({maximize}, {0}, {1}));
-    FOR (j, 8) expect(state[j], wanted[j]);
+    FOR (j, 2 * each) expect(state[j], wanted[j]);
 }
 
 void check_sgd(int dtype, bool large) {
