@@ -12,7 +12,7 @@ C_SOURCES := $(shell find csrc)
 C_FILES := $(shell find arena benchmarks csrc examples tests -type f \
 	\( -name '*.[ch]' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' \))
 
-.PHONY: demo test test-c test-threads test-downloads verify lint format bench clean setup
+.PHONY: demo test test-c test-threads test-downloads verify lint format bench clean tools setup
 .NOTPARALLEL: # the targets share one environment, and each build uses every core
 
 demo: setup  ## train a small GPT; TEXT=file trains on your own text
@@ -27,11 +27,11 @@ c_build = cmake -S csrc -B build/$(1) -G Ninja -DPINARENA_TESTS=ON $(2) \
 c_tests = ctest --test-dir build/$(1) --output-on-failure --no-tests=error
 ASAN := -DCMAKE_C_FLAGS=-O1 -DPINARENA_SANITIZE=address,undefined
 
-test-c: $(VENV)/.tools
+test-c: tools
 	$(call c_build,asan,$(ASAN))
 	$(call c_tests,asan)
 
-test-threads: $(VENV)/.tools
+test-threads: tools
 	$(call c_build,tsan,-DCMAKE_C_FLAGS=-O1 -DPINARENA_SANITIZE=thread)
 	$(call c_tests,tsan)
 
@@ -59,6 +59,7 @@ bench: setup-bench
 clean:
 	rm -rf build dist reports $(VENV)
 
+tools: $(VENV)/.tools
 setup: $(VENV)/.built
 
 # setup-NAME also installs the extra NAME of pyproject.toml.

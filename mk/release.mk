@@ -3,14 +3,14 @@
 test-install: setup-release
 	$(PY) tests/install/packages.py
 
-test-versions: $(VENV)/.tools
+test-versions: tools
 	$(PY) tests/install/versions.py
 
-test-versions-quick: $(VENV)/.tools
+test-versions-quick: tools
 	$(PY) tests/install/versions.py --quick
 
 test-aarch64: export QEMU_LD_PREFIX ?= /usr/aarch64-linux-gnu
-test-aarch64: $(VENV)/.tools
+test-aarch64: tools
 	@hash aarch64-linux-gnu-gcc qemu-aarch64 || \
 		{ echo 'install gcc-aarch64-linux-gnu, libc6-dev-arm64-cross and qemu-user' >&2; exit 1; }
 	$(call c_build,aarch64,-DCMAKE_BUILD_TYPE=Release -DCMAKE_SYSTEM_NAME=Linux \
