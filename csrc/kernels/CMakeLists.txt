@@ -4,8 +4,9 @@ target_link_libraries(pinarena_kernels PUBLIC Threads::Threads m)
 
 set(isas generic)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  list(APPEND isas avx2)
+  list(APPEND isas avx2 avx512)
   set(avx2_flags -mavx2 -mfma)
+  set(avx512_flags ${avx2_flags} -mavx512f -mavx512dq -mavx512vl -mavx512bw -mprefer-vector-width=512)
 endif()
 
 # No contraction and no fast-math: every rounding is one that the source spells out. The other
@@ -20,6 +21,11 @@ foreach(isa IN LISTS isas)
     target_include_directories(${build} PRIVATE .)
     target_compile_definitions(${build} PRIVATE PK_ISA=${isa} PK_REAL_BITS=${bits})
     target_compile_options(${build} PRIVATE ${numerics} ${${isa}_flags})
+    # Parsing this header takes longer than compiling most kernels. A compiler cache does better
+    # still, but cannot work with a precompiled header.
+    if(isa MATCHES avx AND NOT CMAKE_C_COMPILER_LAUNCHER)
+      target_precompile_headers(${build} PRIVATE <immintrin.h>)
+    endif()
     target_sources(pinarena_kernels PRIVATE $<TARGET_OBJECTS:${build}>)
   endforeach()
 endforeach()

@@ -4,9 +4,10 @@
 
 #include "kernels.h"
 
+#define BOTH_TYPES(name, isa) pk_##name##_##isa##_32, pk_##name##_##isa##_64
 #define KERNEL(name)                                                                               \
-    extern const pk_kernel pk_##name##_generic_32, pk_##name##_generic_64, pk_##name##_avx2_32,    \
-        pk_##name##_avx2_64;
+    extern const pk_kernel BOTH_TYPES(name, generic), BOTH_TYPES(name, avx2),                      \
+        BOTH_TYPES(name, avx512);
 #include "kernel_list.h"
 #undef KERNEL
 
@@ -31,10 +32,22 @@ static bool always(void) {
 static bool has_avx2(void) {
     return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
 }
+
+static bool has_avx512(void) {
+    return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
+           __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw");
+}
 #endif
 
 static const isa_build builds[] = {
 #ifdef __x86_64__
+    {"avx512",
+     has_avx512,
+     {
+#define KERNEL(name) {&pk_##name##_avx512_32, &pk_##name##_avx512_64},
+#include "kernel_list.h"
+#undef KERNEL
+     }},
     {"avx2",
      has_avx2,
      {

@@ -7,6 +7,8 @@ from pathlib import Path
 from environments import program, require, run
 
 AVX = re.compile(r"\t(v[a-z]\w*) .*%[xyz]mm")
+# The wide registers, the masks, and the 16 more registers that only AVX-512 can name.
+AVX512 = re.compile(r"%zmm|%k[0-7]|%[xy]mm(1[6-9]|[23]\d)")
 NEON_FMA = {"32": re.compile(r"\tfmla\tv\d+\.4s"), "64": re.compile(r"\tfmla\tv\d+\.2d")}
 # The kernels whose time goes into multiply-adds.
 PRODUCTS = ("matmul_tiles", "matmul_thin", "attention", "attention_grad", "conv_product")
@@ -23,12 +25,13 @@ def check_x86_64(build):
     require(flags, f"no build files under {build}")
     for path in flags:
         require(not re.search(r"-m(arch|cpu)=", path.read_text()), f"{path} names a CPU")
-    objects = list(build.rglob("*.c.o"))
-    with_avx = [path for path in objects if AVX.search(disassemble(objdump, path))]
-    require(with_avx, f"found no AVX under {build}, not even in the avx2 kernels")
-    stray = [str(path.relative_to(build)) for path in with_avx if "kernels_avx2_" not in str(path)]
-    require(not stray, f"AVX outside the avx2 kernels: {stray}")
-    print(f"AVX is in {len(with_avx)} of {len(objects)} objects, all avx2 kernels", flush=True)
+    code = {path.relative_to(build): disassemble(objdump, path) for path in build.rglob("*.c.o")}
+    for name, pattern, home in (("AVX", AVX, "kernels_avx"), ("AVX-512", AVX512, "kernels_avx512")):
+        holders = [str(path) for path, text in code.items() if pattern.search(text)]
+        require(holders, f"found no {name} under {build}, not even in {home}*")
+        stray = [path for path in holders if home not in path]
+        require(not stray, f"{name} outside {home}*: {stray}")
+        print(f"{name} is in {len(holders)} of {len(code)} objects, all in {home}*", flush=True)
 
 
 def check_aarch64(build):

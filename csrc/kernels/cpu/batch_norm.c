@@ -5,7 +5,9 @@
 enum { CHAINS = 4 };
 
 VEC_INLINE wide wide_load(const real *from) {
-#if defined(__AVX2__) && PK_REAL_BITS == 32
+#if VEC_BYTES == 64 && PK_REAL_BITS == 32
+    return _mm512_cvtps_pd(_mm256_loadu_ps(from));
+#elif VEC_BYTES == 32 && PK_REAL_BITS == 32
     return _mm256_cvtps_pd(_mm_loadu_ps(from));
 #else
     wide v = {0};

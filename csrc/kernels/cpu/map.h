@@ -21,7 +21,8 @@ void PK_SYMBOL(map_block)(const pk_program *program, int64_t rows, int64_t cols,
 #define pk_copy_block PK_PASTE(copy_block, PK_ISA, 64)
 void pk_copy_block(const pk_operand *to, const pk_operand *from, int64_t rows, int64_t cols);
 
-/* to[row][col] = from[col][row] for 4-byte or 8-byte elements; rows and cols are multiples of 8. */
+/* to[row][col] = from[col][row] for 4-byte or 8-byte elements. Rows come in whole quads, and
+ * cols in whole vectors. */
 typedef void pk_transposer(void *to, int64_t to_stride, const void *from, int64_t from_stride,
                            int64_t rows, int64_t cols);
 pk_transposer PK_PASTE(transpose, PK_ISA, 32), PK_PASTE(transpose, PK_ISA, 64);

@@ -4,6 +4,7 @@
 #if PK_REAL_BITS == 64
 #include <string.h>
 
+#include "vec.h"
 #include "shared/integer_parts.h"
 
 typedef void copier(const pk_operand *to, const pk_operand *from, int64_t rows, int64_t cols);
@@ -82,7 +83,8 @@ static void copy_square(pk_operand to, pk_operand from, int64_t rows, int64_t co
     copier *copy = copiers[to.dtype][from.dtype];
     bool shuffles =
         to.dtype == from.dtype && to.dtype != PK_BOOL && to.col_stride == 1 && from.row_stride == 1;
-    int64_t high = shuffles ? rows & -8 : 0, wide = shuffles ? cols & -8 : 0;
+    const int lanes = to.dtype == PK_F32 ? 2 * LANES : LANES;
+    int64_t high = shuffles ? rows & -4 : 0, wide = shuffles ? cols & -lanes : 0;
     pk_transposer *transpose =
         to.dtype == PK_F32 ? PK_PASTE(transpose, PK_ISA, 32) : PK_PASTE(transpose, PK_ISA, 64);
     transpose(to.data, to.row_stride, from.data, from.col_stride, high, wide);

@@ -14,7 +14,7 @@ enum {
     MAX_ADDENDS = 2,
     PREFETCH_GAP = 32,        /* terms that a tile adds between two rounds of prefetches */
     LINE = 64 / sizeof(real), /* elements in a cache line */
-    PACKED_STRIP = 8          /* STRIP, padded to whole vectors */
+    PACKED_STRIP = LANES > 8 ? LANES : 8 /* STRIP, padded to whole vectors */
 };
 
 /* Element (i, j) is data[i * row + j * col]. */

@@ -40,7 +40,9 @@ VEC_INLINE vec row_keep(vec v, int lanes, real rest) {
 
 /* Passes over a NaN in x. */
 VEC_INLINE vec vec_larger(vec most, vec x) {
-#if defined(__AVX2__)
+#if VEC_BYTES == 64
+    return BY_TYPE(_mm512_max_ps, _mm512_max_pd)(x, most);
+#elif VEC_BYTES == 32
     return BY_TYPE(_mm256_max_ps, _mm256_max_pd)(x, most);
 #else
     return vec_select(x > most, x, most);
@@ -94,7 +96,10 @@ VEC_INLINE void row_add(row_sum *sum, vec v, int lanes) {
     v = row_keep(v, lanes, 0);
 #if PK_REAL_BITS == 64
     sum->low += v;
-#elif defined(__AVX2__)
+#elif VEC_BYTES == 64
+    sum->low += _mm512_cvtps_pd(_mm512_castps512_ps256(v));
+    sum->high += _mm512_cvtps_pd(_mm512_extractf32x8_ps(v, 1));
+#elif VEC_BYTES == 32
     sum->low += _mm256_cvtps_pd(_mm256_castps256_ps128(v));
     sum->high += _mm256_cvtps_pd(_mm256_extractf128_ps(v, 1));
 #else
@@ -105,7 +110,10 @@ VEC_INLINE void row_add(row_sum *sum, vec v, int lanes) {
 
 VEC_INLINE double row_total(row_sum sum) {
     wide v = sum.low + sum.high;
-#if VEC_BYTES == 32
+#if VEC_BYTES == 64
+    __m256d half = _mm512_castpd512_pd256(v) + _mm512_extractf64x4_pd(v, 1);
+    return (half[0] + half[2]) + (half[1] + half[3]);
+#elif VEC_BYTES == 32
     return (v[0] + v[2]) + (v[1] + v[3]);
 #else
     return v[0] + v[1];

@@ -1,6 +1,6 @@
-/* One SIMD register of `real`: 32 bytes with AVX2, else 16 (NEON, SSE2). These are GCC vector
- * types, so + - * /, comparisons and v[lane] work on them, and a scalar operand stands for every
- * lane. */
+/* One SIMD register of `real`: 64 bytes with AVX-512, 32 with AVX2, else 16 (NEON, SSE2). These are
+ * GCC vector types, so + - * /, comparisons and v[lane] work on them, and a scalar operand stands
+ * for every lane. */
 #ifndef PK_VEC_H
 #define PK_VEC_H
 
@@ -8,13 +8,16 @@
 
 #include "real.h"
 
-#if defined(__AVX2__)
-#include <immintrin.h>
+#if defined(__AVX512F__)
+#define VEC_BYTES 64
+#elif defined(__AVX2__)
 #define VEC_BYTES 32
 #else
 #define VEC_BYTES 16
 #endif
-#if defined(__aarch64__)
+#if defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
 #include <arm_neon.h>
 #endif
 
@@ -70,7 +73,9 @@ VEC_INLINE vec vec_select(vec_mask mask, vec yes, vec no) {
 
 /* The first `count` lanes (0 to LANES), and zero in the rest, whose memory is not touched. */
 VEC_INLINE vec vec_load_part(const real *from, int count) {
-#if defined(__AVX2__)
+#if VEC_BYTES == 64
+    return BY_TYPE(_mm512_maskz_loadu_ps, _mm512_maskz_loadu_pd)((1u << count) - 1, from);
+#elif VEC_BYTES == 32
     return BY_TYPE(_mm256_maskload_ps, _mm256_maskload_pd)(from, (__m256i)vec_first(count));
 #else
     vec v = {0};
@@ -79,8 +84,11 @@ VEC_INLINE vec vec_load_part(const real *from, int count) {
 #endif
 }
 
-/* Stores the first `count` lanes (0 to LANES), in pieces: AMD's masked store takes 40 micro-ops. */
+/* Stores the first `count` lanes (0 to LANES). */
 VEC_INLINE void vec_store_part(real *to, vec v, int count) {
+#if VEC_BYTES == 64
+    BY_TYPE(_mm512_mask_storeu_ps, _mm512_mask_storeu_pd)(to, (1u << count) - 1, v);
+#else /* in pieces: AVX2's masked store takes 40 micro-ops on AMD */
     real lanes[LANES];
     const real *from = lanes;
     vec_store(lanes, v);
@@ -89,12 +97,15 @@ VEC_INLINE void vec_store_part(real *to, vec v, int count) {
         memcpy(to, from, piece * sizeof(real));
         to += piece, from += piece;
     }
+#endif
 }
 
-/* a * b + c. It rounds once with AVX2 and NEON, and twice in the generic x86-64 build, whose CPUs
+/* a * b + c. It rounds once with AVX and NEON, and twice in the generic x86-64 build, whose CPUs
  * may have no such instruction. */
 VEC_INLINE vec vec_fma(vec a, vec b, vec c) {
-#if defined(__AVX2__)
+#if VEC_BYTES == 64
+    return BY_TYPE(_mm512_fmadd_ps, _mm512_fmadd_pd)(a, b, c);
+#elif VEC_BYTES == 32
     return BY_TYPE(_mm256_fmadd_ps, _mm256_fmadd_pd)(a, b, c);
 #elif defined(__aarch64__)
     return BY_TYPE(vfmaq_f32, vfmaq_f64)(c, a, b);
@@ -121,14 +132,19 @@ VEC_INLINE real real_fma(real a, real b, real c) {
 
 /* A quad is 16 bytes of a vector. Shuffles within quads are the cheap ones. */
 #define QUAD (128 / PK_REAL_BITS)
-#if LANES == 8
-#define EACH_QUAD(a, b, c, d) a, b, c, d, a + 4, b + 4, c + 4, d + 4
-#elif QUAD == 4
-#define EACH_QUAD(a, b, c, d) a, b, c, d
-#elif LANES == 4
-#define EACH_QUAD(a, b) a, b, a + 2, b + 2
+#if QUAD == 4
+#define IN_QUAD(q, a, b, c, d) a + 4 * q, b + 4 * q, c + 4 * q, d + 4 * q
 #else
-#define EACH_QUAD(a, b) a, b
+#define IN_QUAD(q, a, b) a + 2 * q, b + 2 * q
+#endif
+#if VEC_BYTES == 64
+#define EACH_QUAD(...)                                                                             \
+    IN_QUAD(0, __VA_ARGS__), IN_QUAD(1, __VA_ARGS__), IN_QUAD(2, __VA_ARGS__),                     \
+        IN_QUAD(3, __VA_ARGS__)
+#elif VEC_BYTES == 32
+#define EACH_QUAD(...) IN_QUAD(0, __VA_ARGS__), IN_QUAD(1, __VA_ARGS__)
+#else
+#define EACH_QUAD(...) __VA_ARGS__
 #endif
 
 /* Transposes QUAD vectors as QUAD x QUAD matrices side by side. */
@@ -150,30 +166,52 @@ VEC_INLINE void vec_transpose_quads(vec *v) {
 #endif
 }
 
+#if VEC_BYTES == 64
+/* The even quads of both go to the first, and the odd ones to the second. */
+VEC_INLINE void vec_sort_quads(vec *first, vec *second) {
+    __m512 a = (__m512)*first, b = (__m512)*second;
+    *first = (vec)_mm512_shuffle_f32x4(a, b, 0x88);
+    *second = (vec)_mm512_shuffle_f32x4(a, b, 0xdd);
+}
+#endif
+
 /* Transposes LANES vectors in place. */
 VEC_INLINE void vec_transpose(vec *v) {
-#if VEC_BYTES == 32
+#if VEC_BYTES == 64
+    UNROLLED for (int i = 0; i < QUAD; i++) {
+        vec_sort_quads(v + i, v + i + QUAD);
+        vec_sort_quads(v + i + 2 * QUAD, v + i + 3 * QUAD);
+        vec_sort_quads(v + i, v + i + 2 * QUAD);
+        vec_sort_quads(v + i + QUAD, v + i + 3 * QUAD);
+    }
+#elif VEC_BYTES == 32
     UNROLLED for (int i = 0; i < QUAD; i++) {
         __m256 a = (__m256)v[i], b = (__m256)v[i + QUAD];
         v[i] = (vec)_mm256_permute2f128_ps(a, b, 0x20);
         v[i + QUAD] = (vec)_mm256_permute2f128_ps(a, b, 0x31);
     }
-    vec_transpose_quads(v + QUAD);
 #endif
-    vec_transpose_quads(v);
+    UNROLLED for (int i = 0; i < LANES; i += QUAD) vec_transpose_quads(v + i);
 }
 
 /* Reads QUAD columns of LANES rows: lane r of columns[c] is from[r * stride + c]. The loads do half
  * of the work, so this is faster than vec_transpose. */
 VEC_INLINE void vec_load_columns(vec *columns, const real *from, int64_t stride) {
     UNROLLED for (int r = 0; r < QUAD; r++) {
-#if VEC_BYTES == 32
-        __m128 low = _mm_loadu_ps((const float *)(from + r * stride));
-        __m128 high = _mm_loadu_ps((const float *)(from + (r + QUAD) * stride));
-        columns[r] = (vec)_mm256_insertf128_ps(_mm256_castps128_ps256(low), high, 1);
+#define LOAD_QUAD(q) _mm_loadu_ps((const float *)(from + (r + q * QUAD) * stride))
+#if VEC_BYTES == 64
+        /* A masked broadcast from memory leaves the one shuffle port free. */
+        __m512 v = _mm512_broadcast_f32x4(LOAD_QUAD(0));
+        v = _mm512_mask_broadcast_f32x4(v, 0x00f0, LOAD_QUAD(1));
+        v = _mm512_mask_broadcast_f32x4(v, 0x0f00, LOAD_QUAD(2));
+        columns[r] = (vec)_mm512_mask_broadcast_f32x4(v, 0xf000, LOAD_QUAD(3));
+#elif VEC_BYTES == 32
+        __m256 low = _mm256_castps128_ps256(LOAD_QUAD(0));
+        columns[r] = (vec)_mm256_insertf128_ps(low, LOAD_QUAD(1), 1);
 #else
         columns[r] = vec_load(from + r * stride);
 #endif
+#undef LOAD_QUAD
     }
     vec_transpose_quads(columns);
 }
