@@ -17,6 +17,7 @@ from graph.core.parameter import Parameter
 from graph.core.value import Value
 from graph.engines.arrays import check_shape, held_as
 from graph.engines.errors import GraphError
+from graph.ops import batch_norms
 from graph.ops.common import whole
 from graph.ops.windows import counted, pair
 
@@ -190,11 +191,17 @@ class BatchNorm2d(Layer):
 
     def __call__(self, x: Any) -> Value:
         vectors = self.running_mean, self.running_var, self.weight, self.bias
-        return self._named(ops.batch_norm(x, *vectors, momentum=self.momentum, eps=self.eps))
+        op = batch_norms.BatchNorm2d
+        return self._named(batch_norms.normalised(op, x, vectors, None, self.momentum, self.eps))
+
+
+class _Pool:
+    def parameters(self) -> list[Parameter]:
+        return []
 
 
 @dataclass
-class MaxPool2d:
+class MaxPool2d(_Pool):
     kernel_size: Any
     stride: Any = None
     padding: Any = 0
@@ -207,7 +214,7 @@ class MaxPool2d:
 
 
 @dataclass
-class AvgPool2d:
+class AvgPool2d(_Pool):
     kernel_size: Any
     stride: Any = None
     padding: Any = 0
@@ -220,7 +227,7 @@ class AvgPool2d:
 
 
 @dataclass
-class AdaptiveAvgPool2d:
+class AdaptiveAvgPool2d(_Pool):
     output_size: Any
 
     def __call__(self, x: Any) -> Value:

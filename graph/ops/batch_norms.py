@@ -130,6 +130,36 @@ class BatchNorm(Op):
         return dx, None, None, dweight, dbias
 
 
+class BatchNorm2d(BatchNorm):
+    """The layer's. It refuses a lone image, whose rows would be taken for channels."""
+
+    def infer(self, x: Tensor, *vectors: Tensor | None) -> Spec:
+        if x.ndim != 4:
+            raise GraphError(f"x must be (batch, channels, height, width), not shape {x.shape}")
+        return super().infer(x, *vectors)
+
+
+def normalised(
+    kind: type[BatchNorm],
+    x: Any,
+    vectors: tuple[Any, ...],
+    training: bool | None,
+    momentum: float,
+    eps: float,
+) -> Value:
+    running = [given for given in vectors[:2] if given is not None]
+    training = None if training is None else bool(training)
+    if len(running) == 1 or (not running and training is False):
+        raise GraphError("batch_norm: give both running statistics or, in training, neither")
+    if any(getattr(given, "requires_grad", False) for given in running):
+        raise GraphError(f"batch_norm: {_NOT_TRAINABLE}")
+    if running and running[0] is running[1]:
+        raise GraphError("batch_norm: running_mean and running_var are the same object")
+    updatable = all(isinstance(given, Parameter) for given in running)
+    op = kind(training if running else True, momentum, eps, updatable)
+    return apply(op, x, *vectors, optional=(1, 2, 3, 4))
+
+
 def _samples(rng: np.random.Generator) -> Iterator[Sample]:
     def normal(*shape: int) -> np.ndarray:
         return rng.normal(size=shape)
@@ -165,14 +195,5 @@ def batch_norm(
     `momentum`, once, if the pass succeeds. In evaluation it uses the running ones. `training=None`
     follows the graph's mode or, with no running statistics, always trains.
     """
-    running = [given for given in (running_mean, running_var) if given is not None]
-    training = None if training is None else bool(training)
-    if len(running) == 1 or (not running and training is False):
-        raise GraphError("batch_norm: give both running statistics or, in training, neither")
-    if any(getattr(given, "requires_grad", False) for given in running):
-        raise GraphError(f"batch_norm: {_NOT_TRAINABLE}")
-    if running and running_mean is running_var:
-        raise GraphError("batch_norm: running_mean and running_var are the same object")
-    updatable = all(isinstance(given, Parameter) for given in running)
-    op = BatchNorm(training if running else True, momentum, eps, updatable)
-    return apply(op, x, running_mean, running_var, weight, bias, optional=(1, 2, 3, 4))
+    vectors = running_mean, running_var, weight, bias
+    return normalised(BatchNorm, x, vectors, training, momentum, eps)

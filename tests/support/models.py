@@ -36,6 +36,23 @@ def rows(seed, batch=4):
     return {"x": rng.normal(size=(batch, 5)).astype("float32"), "y": rng.integers(0, 3, batch)}
 
 
+def tiny_cnn(wrap=lambda stage, x: stage(x), engine="native", dtype="float32", **norm_options):
+    """Three stages of convolution and batch norm, each called through `wrap`."""
+    b, rng = builder(engine), np.random.default_rng(0)
+    x = b.input("x")
+    for i in range(3):
+        conv = nn.Conv2d(4, 4, 3, padding=1, bias=False, name=f"conv{i}", dtype=dtype, rng=rng)
+        norm = nn.BatchNorm2d(4, name=f"norm{i}", dtype=dtype, **norm_options)
+        x = wrap(lambda x, conv=conv, norm=norm: ops.relu(norm(conv(x))), x)
+    return b.build(ops.cross_entropy(x.mean(axis=(2, 3)), b.input("y")))
+
+
+def images(seed, batch=6, side=7, dtype="float32"):
+    rng = np.random.default_rng(seed)
+    x = rng.normal(1, 2, (batch, 4, side, side)).astype(dtype)
+    return {"x": x, "y": rng.integers(0, 4, batch)}
+
+
 class Cube(Node):
     def forward(self, x):
         square = np.multiply(x, x, out=self.empty(x.shape, x.dtype))
@@ -63,6 +80,10 @@ def uncompiled_step(g, opt):
 
 def weights(g):
     return [p.data.copy() for p in g.schedule.parameters.values()]
+
+
+def statistics(g):
+    return [p.data.copy() for p in g.schedule.parameters.values() if "running" in p.name]
 
 
 def grads(g):

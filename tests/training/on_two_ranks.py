@@ -7,7 +7,10 @@ from support.models import (
     Cube,
     assert_same_bits,
     builder,
+    images,
     rows,
+    statistics,
+    tiny_cnn,
     tiny_gpt,
     tiny_mlp,
     tokens,
@@ -50,6 +53,17 @@ def draws_its_own_dropout_masks():
     assert_alike(g)
 
 
+def running_statistics_follow_rank_zero():
+    for accumulate in (1, 2):
+        g, alone = tiny_cnn(), tiny_cnn()
+        step = g.compile(optim.SGD(g.parameters(), 0.1), accumulate=accumulate, comm=comm)
+        for i in range(accumulate):
+            step(**images(2 * i + rank))
+            alone.forward(**images(2 * i))
+        assert_same_bits(statistics(g), statistics(alone))
+        assert_alike(g)
+
+
 def an_error_on_one_rank_is_an_error_on_all():
     def run(fails):
         g = tiny_mlp(Cube)
@@ -83,6 +97,7 @@ def ranks_that_differ_are_told_so():
 if __name__ == "__main__":
     follows_one_process_on_the_whole_batch()
     draws_its_own_dropout_masks()
+    running_statistics_follow_rank_zero()
     an_error_on_one_rank_is_an_error_on_all()
     ranks_that_differ_are_told_so()
     print("checked")
