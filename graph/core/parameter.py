@@ -23,6 +23,8 @@ class Parameter(Value):
     """
 
     def __init__(self, data: Any, name: str | None = None, requires_grad: bool = True) -> None:
+        if not isinstance(name, str | None):
+            raise GraphError(f"a parameter's second argument is its name, so text, not {name!r}")
         super().__init__(None, (), name or "parameter")
         array = as_array(data, f"parameter {self.name!r}")
         exact = array.dtype.kind == "f" and hasattr(data, "dtype")
@@ -36,6 +38,10 @@ class Parameter(Value):
 
     def __repr__(self) -> str:
         return f"<Parameter {self.name} {self.shape} {self.dtype}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle is a new parameter with these values, and no gradient."""
+        return type(self), (self.state.read(), self.name, self._requires_grad)
 
     @property
     def shape(self) -> Shape:

@@ -31,6 +31,10 @@ class State:
         state.write(array)
         return state
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Copied field by field, the new tensor would keep the address of the old memory.
+        return State.of, (self.read(), self.tensor.dtype)
+
     @property
     def array(self) -> Any:
         """The memory itself, as a NumPy or a CuPy array."""
