@@ -56,8 +56,8 @@ class Feeds:
         return FLOAT32 if floats == {FLOAT32} else FLOAT64
 
     def _by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        all_given = len(args) + len(kwargs) >= len(self.declared)
-        order = self.declared if all_given else self.names
+        with_unused = len(args) + len(kwargs) >= len(self.declared) > len(self.names)
+        order = self.declared if with_unused else self.names
         given = dict(zip(order, args))
         problem = None
         if len(args) > len(order):
