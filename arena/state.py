@@ -11,6 +11,7 @@ from arena.sizes import format_size
 
 POISON: int = lib.PA_POISON
 
+_ALIGNMENT = 64
 _QUOTED_HOLDERS = 5
 
 #: The layout of `pa_info`, whose fields are all unsigned integers.
@@ -91,7 +92,8 @@ def _explain(error: ArenaExhausted, live_bytes: int) -> str:
     if error.holders:
         lines.append("Top holders:")
         lines += [f"  {format_size(nbytes):>10}  {name}" for name, nbytes in error.holders]
-    if error.largest_hole < error.request <= error.free_bytes:
+    usable = error.free_bytes - error.free_bytes % _ALIGNMENT  # a capacity may be any number
+    if error.largest_hole < error.request <= usable:
         lines.append("Enough bytes are free, but not in one piece.")
     if error.retained_bytes:
         lines.append("The next reset releases the retained bytes.")

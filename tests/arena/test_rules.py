@@ -255,6 +255,11 @@ class TestExhaustion:
         assert error.holders == (("cache", 2048),)
         assert a.alloc(1024).alive
 
+    def test_a_tail_too_short_for_a_block_is_not_blamed_on_holes(self):
+        with pytest.raises(ArenaExhausted) as caught:
+            Arena(100).alloc(65)
+        assert "one piece" not in str(caught.value)
+
     def test_a_full_arena_finds_the_only_hole_that_fits(self):
         sizes = [4096 * 64 + 64] + [4096 * 64] * 10  # all in one bin
         a = Arena(sum(sizes) + 64 * len(sizes))
