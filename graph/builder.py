@@ -45,7 +45,9 @@ class Builder:
         if arena is None:
             arena = Arena(device=kind.device)
         if not isinstance(arena, Arena) or arena.device != kind.device:
-            raise GraphError(f"the {kind.name} engine needs an Arena(device={kind.device!r})")
+            raise GraphError(
+                f"the {kind.name} engine needs an Arena(device={kind.device!r}), not {arena!r}"
+            )
         self.arena, self._engine, self._seed = arena, kind(arena), seed
         self._check = bool(check)
         if check:

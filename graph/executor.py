@@ -137,6 +137,8 @@ class Graph:
 
     def save_for_backward(self, node: Node, *arrays: Any) -> None:
         """Saves on behalf of a node that the caller drives itself."""
+        if not isinstance(node, Node):
+            raise GraphError(f"save_for_backward takes a Node and then arrays, not {node!r}")
         if id(node) not in self._savers:
             self._savers[id(node)] = node, Saver(self._ledger, node.name)
         saver = self._savers[id(node)][1]

@@ -29,7 +29,8 @@ class SharedStep(Step):
                 raise GraphError("comm needs an optimizer: it averages gradients for an update")
             Step.__init__(self, graph, optimizer, False, accumulate, memory_budget, ranks)
             states = [graph.rng, *(p.state for p in self._parameters), *optimizer.moments()]
-            ranks.meet(zlib.crc32(repr([accumulate, *(s.tensor.spec for s in states)]).encode()))
+            layout = [self._accumulate, *(state.tensor.spec for state in states)]
+            ranks.meet(zlib.crc32(repr(layout).encode()))
             ranks.broadcast(states)
             for parameter in self._parameters:
                 parameter.version.cell.value += 1

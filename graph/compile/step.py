@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any, Protocol
 
 from arena import Block, parse_size
@@ -45,6 +46,12 @@ class _Entry:
     executable: Executable | None = None
 
 
+def _count(given: Any, what: str) -> int:
+    if not isinstance(given, Integral) or int(given) < 1:
+        raise GraphError(f"{what} must be a whole number from 1, not {given!r}")
+    return int(given)
+
+
 class Step:
     """Call it as `Graph.forward` is called. It plans on first meeting each set of shapes."""
 
@@ -57,12 +64,11 @@ class Step:
         memory_budget: int | str | None,
         ranks: Ranks | None = None,
     ) -> None:
-        if optimizer is not None and not hasattr(optimizer, "updates"):
+        if optimizer is not None and not hasattr(optimizer, "steps"):
             raise GraphError(f"compile takes an optimizer from graph.optim, not {optimizer!r}")
         if optimizer and set(optimizer.params).isdisjoint(graph.schedule.parameters.values()):
             raise GraphError("the optimizer holds none of this graph's parameters")
-        if not isinstance(accumulate, int) or accumulate < 1:
-            raise GraphError(f"accumulate must be a whole number from 1, not {accumulate!r}")
+        accumulate = _count(accumulate, "accumulate")
         if accumulate > 1 and optimizer is None:
             raise GraphError("accumulate needs an optimizer; backward=True already adds into .grad")
         self._graph, self._engine, self._accumulate = graph, graph.engine, accumulate
@@ -110,9 +116,7 @@ class Step:
 
     def profile(self, /, *args: Any, repeat: int = 10, **inputs: Any) -> Profile:
         """Times each kernel on these inputs. Parameters and all other state stay as they were."""
-        if not isinstance(repeat, int) or repeat < 1:
-            raise GraphError(f"repeat must be a whole number from 1, not {repeat!r}")
-        return self._guard.run(self._profile, args, inputs, repeat)
+        return self._guard.run(self._profile, args, inputs, _count(repeat, "repeat"))
 
     def _step(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         if self._generation is settings.generation and self._shortcut:

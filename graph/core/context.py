@@ -74,10 +74,9 @@ class Context:
         floats = [i for i in self.op.floats if i < len(operands) and operands[i] is not None]
         dtype = float_type(*[operands[i] for i in floats])
         casts = {i: dtype for i in floats if getattr(operands[i], "dtype", BOOL) != dtype}
-        if not self.op.numbers:
-            for i, operand in enumerate(operands):
-                if isinstance(operand, int | float):
-                    casts.setdefault(i, result_type(operand))
+        for i in self.op.tensors if self.op.numbers else range(len(operands)):
+            if isinstance(operands[i], int | float):
+                casts.setdefault(i, result_type(operands[i]))
         return casts
 
     @property

@@ -9,7 +9,7 @@ import numpy as np
 
 from graph.core.context import Context
 from graph.core.node import Node
-from graph.core.op import Op
+from graph.core.op import Op, float_type
 from graph.core.saver import Saver
 from graph.engines.arrays import check_shape, held_as
 from graph.engines.base import Engine
@@ -66,7 +66,9 @@ class CustomOp(Op):
         if result is None or isinstance(result, tuple):
             raise GraphError(f"forward must return one array, not {type(result).__name__}")
         array = engine.as_array(result, "the result of forward")
-        output = engine.upload(array, held_as(array.dtype), saver.label)
+        weak = array.dtype.kind == "f" and not hasattr(result, "dtype")  # Python floats
+        dtype = float_type(*operands) if weak else held_as(array.dtype)
+        output = engine.upload(array, dtype, saver.label)
         if dormant:
             saver.release()
         return [output]

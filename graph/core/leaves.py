@@ -38,11 +38,17 @@ class Constant(Value):
         return Weak(t.buffer, t.offset, t.shape, t.strides, t.dtype) if self._weak else t
 
 
+def unboxed(given: Any) -> Any:
+    """A NumPy scalar as the Python number that it counts as; anything else as it is."""
+    if isinstance(given, np.floating):
+        return float(given)
+    return given.item() if isinstance(given, np.bool_ | np.integer) else given
+
+
 def as_value(given: Any, op_name: str = "graph") -> Value:
     if isinstance(given, Value):
         return given
-    if isinstance(given, np.bool_ | np.integer | np.floating):
-        given = float(given) if isinstance(given, np.floating) else given.item()
+    given = unboxed(given)
     if isinstance(given, int) and not -(2**63) <= given < 2**63:
         raise GraphError(f"{op_name}: the constant {given} does not fit int64")
     if given is None or isinstance(given, int | float):

@@ -28,6 +28,8 @@ class Op:
     """Operands that are cast to their common float dtype before any rule sees them."""
     numbers = False
     """Python numbers, symbolic sizes among them, arrive as they are and not as 0-d tensors."""
+    tensors: tuple[int, ...] = ()
+    """Operands that are tensors even so."""
     differentiable = True
     random = False
     """It uses `ctx.key` and `ctx.stream`."""

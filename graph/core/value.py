@@ -25,6 +25,15 @@ def _operator(name: str, reflected: bool = False) -> Callable[..., Value]:
     return method
 
 
+def _equality(name: str) -> Callable[..., Any]:
+    def method(self: Value, other: Any) -> Any:
+        # So that `value in items` can pass over None and names.
+        unlike = isinstance(other, str | None)
+        return NotImplemented if unlike else REGISTRY[name].function(self, other)
+
+    return method
+
+
 class Value:
     """The result of `op` on `inputs`; leaves have no op. Set `name` before building to have errors
     and reports use it."""
@@ -55,15 +64,22 @@ class Value:
 
     def __bool__(self) -> bool:
         # `parameter in parameters` compares leaves with ==, and means identity.
-        if self.name in ("equal", "not_equal") and all(v.op is None for v in self.inputs):
+        if self.op and self.op.name in ("equal", "not_equal"):
             first, second = self.inputs
-            if type(first) is type(second):
-                return (first is second) == (self.name == "equal")
+            if type(first) is type(second) and first.op is second.op is None:
+                return (first is second) == (self.op.name == "equal")
         raise GraphError(f"{self.name} has no truth value while a graph is built: use ops.where")
 
     def __iter__(self) -> NoReturn:
         raise TypeError("a value's length is not known until it runs: index it, or use ops.split")
 
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(
+            f"{self!r} is symbolic: compute with it through graph.ops and operators, and take "
+            "numbers from forward, or from a parameter's .data"
+        )
+
+    __index__ = __array__  # for int(), float(), range() and math
     __hash__ = object.__hash__
     __getitem__ = _operator("slice")
     __add__, __radd__ = _operator("add"), _operator("add", True)
@@ -73,12 +89,13 @@ class Value:
     __mod__, __rmod__ = _operator("remainder"), _operator("remainder", True)
     __pow__, __rpow__ = _operator("power"), _operator("power", True)
     __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", True)
-    __and__, __rand__ = _operator("logical_and"), _operator("logical_and", True)
-    __or__, __ror__ = _operator("logical_or"), _operator("logical_or", True)
-    __neg__, __abs__, __invert__ = _operator("negative"), _operator("abs"), _operator("logical_not")
+    __and__, __rand__ = _operator("and"), _operator("and", True)
+    __or__, __ror__ = _operator("or"), _operator("or", True)
+    __xor__, __rxor__ = _operator("xor"), _operator("xor", True)
+    __neg__, __abs__, __invert__ = _operator("negative"), _operator("abs"), _operator("not")
     __lt__, __le__ = _operator("less"), _operator("less_equal")
     __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
-    __eq__, __ne__ = _operator("equal"), _operator("not_equal")  # type: ignore[assignment]
+    __eq__, __ne__ = _equality("equal"), _equality("not_equal")
     sum, mean, max, min = _operator("sum"), _operator("mean"), _operator("max"), _operator("min")
     astype = _operator("astype")
 
@@ -105,9 +122,12 @@ class _NumberOp(Op):
 
     def forward(self, ctx: Any, *operands: Any) -> float:
         try:
-            return self._function(*operands)
+            result = self._function(*operands)
         except ArithmeticError as error:
             raise GraphError(f"{error}, on the sizes {operands}") from None
+        if not isinstance(result, float) and not (type(result) is int and abs(result) < 2**63):
+            raise GraphError(f"the sizes {operands} give a result that is no float and no int64")
+        return result
 
 
 def _arithmetic(function: Callable[..., float], reflected: bool = False) -> Callable[..., Value]:

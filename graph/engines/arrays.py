@@ -53,7 +53,7 @@ def held_as(dtype: Any, what: str = "dtype") -> np.dtype:
     """Engines have four dtypes: narrow floats widen to float32, and all integers become int64."""
     try:
         dtype = np.dtype(dtype)
-    except TypeError as error:
+    except (TypeError, ValueError, SyntaxError) as error:
         raise GraphError(f"{what}: {dtype!r} is not a dtype") from error
     if dtype.kind == "f":
         return FLOAT32 if dtype.itemsize <= 4 else FLOAT64

@@ -14,7 +14,7 @@ from graph.core.registry import Sample, register
 from graph.core.value import Value
 from graph.engines.errors import GraphError
 from graph.engines.tensor import BOOL, Shape, Spec, Tensor
-from graph.ops.common import number, whole
+from graph.ops.common import flag, number, whole
 from graph.ops.dropouts import torch_dropout
 
 
@@ -38,7 +38,8 @@ class Attention(Op):
     floats = (0, 1, 2)
 
     def __init__(self, heads: int, causal: bool, dropout_p: float) -> None:
-        self.heads, self.causal = whole(heads, "attention: heads"), int(bool(causal))
+        self.heads = whole(heads, "attention: heads")
+        self.causal = int(flag(causal, "attention: causal"))
         if self.heads < 1:
             raise GraphError(f"attention: heads must be at least 1, not {heads}")
         self.p = number(dropout_p, "attention: dropout_p", most=1)

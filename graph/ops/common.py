@@ -9,6 +9,8 @@ from functools import lru_cache
 from math import inf, prod
 from typing import Any
 
+import numpy as np
+
 from graph.core.context import Context
 from graph.engines.errors import GraphError
 from graph.engines.tensor import Shape, Tensor
@@ -40,6 +42,13 @@ def number(given: Any, what: str, most: float = inf) -> float:
         bound = "finite" if most == inf else f"at most {most}"
         raise GraphError(f"{what} must be a number, at least 0 and {bound}, not {given!r}")
     return float(given)
+
+
+def flag(given: Any, what: str) -> bool:
+    """Refuses what was meant for another argument, such as a dtype or a mask."""
+    if not isinstance(given, int | np.bool_ | np.integer):
+        raise GraphError(f"{what} must be True or False, not {given!r}")
+    return bool(given)
 
 
 def axis_of(axis: Any, shape: Shape) -> int:

@@ -9,6 +9,7 @@ import numpy as np
 
 from graph.core.op import result_type
 from graph.core.value import Value
+from graph.engines.errors import GraphError
 from graph.engines.tensor import BOOL, FLOAT64, INT64, Tensor
 from graph.ops.elementwise import (
     Elementwise,
@@ -35,6 +36,18 @@ class Predicate(Elementwise):
         return dtype if has_floats else FLOAT64
 
 
+class BoolOperator(Predicate):
+    """`&`, `|`, `^` or `~`. On integers NumPy's work bit by bit, which logic would get wrong."""
+
+    def result_type(self, operands: Sequence[Any]) -> np.dtype:
+        if (dtype := result_type(*operands)) != BOOL:
+            raise GraphError(
+                f"the operator takes bools, not {dtype}: compare first, or use "
+                f"ops.logical_{self.name}"
+            )
+        return BOOL
+
+
 def _comparison(name: str, torch_name: str) -> Callable[[Any, Any], Value]:
     samples = binary_samples(fractions(0.1, 0.4), fractions(0.6, 0.9), exact=integers(-1, 1))
     return binary(Predicate(name, a=None, b=None), samples, twin=on_tensors(torch_name))
@@ -56,3 +69,8 @@ logical_and = _logic("logical_and")
 logical_or = _logic("logical_or")
 logical_xor = _logic("logical_xor")
 logical_not = unary(Predicate("logical_not", x=None), booleans)
+
+for _name in ("and", "or", "xor"):
+    _op = BoolOperator(_name, f"logical_{_name}(a, b)", a=None, b=None)
+    binary(_op, binary_samples(booleans, booleans), twin=on_tensors(f"bitwise_{_name}"))
+unary(BoolOperator("not", "logical_not(x)", x=None), booleans, twin=on_tensors("bitwise_not"))

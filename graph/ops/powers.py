@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from graph.core.leaves import apply
+from graph.core.leaves import apply, unboxed
 from graph.core.registry import Sample, register
 from graph.core.value import Value
 from graph.ops.elementwise import (
@@ -63,7 +63,8 @@ def _power_samples(rng: np.random.Generator) -> Iterator[Sample]:
 
 @register(_power_samples, on_tensors("pow"))
 def power(a: Any, b: Any) -> Value:
-    """`a ** b`. A negative Python exponent gives a float, even for an integer `a`."""
+    """`a ** b`. A negative number as the exponent gives a float, even for an integer `a`."""
+    b = unboxed(b)
     if not isinstance(b, int | float):
         return apply(_POWER, a, b)
     return apply(_FIXED_POWERS.get(b, _POWER), a, float(b) if -(2**63) <= b < 0 else b)

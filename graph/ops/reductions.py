@@ -15,7 +15,7 @@ from graph.core.registry import Sample, register
 from graph.core.value import Value
 from graph.engines.errors import GraphError
 from graph.engines.tensor import BOOL, INT64, Shape, Spec, Tensor
-from graph.ops.common import MAX, MIN, axes_of, number, reduce
+from graph.ops.common import MAX, MIN, axes_of, flag, number, reduce
 
 Axis = int | Sequence[int] | None
 
@@ -23,7 +23,7 @@ Axis = int | Sequence[int] | None
 class Reduction(Op):
     def __init__(self, axis: Axis, keepdims: bool) -> None:
         self.axis = tuple(axis) if isinstance(axis, list) else axis
-        self.keepdims = bool(keepdims)
+        self.keepdims = flag(keepdims, f"{self.name}: keepdims")
 
     def layout(self, shape: Shape) -> tuple[tuple[int, ...], Shape, int]:
         """The axes, the result's shape with them kept, and how many values make one result."""

@@ -86,7 +86,7 @@ class Slice(Sized):
         return cuts
 
     def infer(self, *operands: Any) -> Spec:
-        x, sizes = operands[0], self.sizes(operands[0], operands[1:])
+        x, sizes = operands[0], self.sizes(operands)
         return _cut(self.cuts(x.shape, sizes), x).spec
 
     def forward(self, ctx: Context, *operands: Any) -> Tensor:

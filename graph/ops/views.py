@@ -21,12 +21,10 @@ from graph.ops.common import axis_of, broadcast_shapes, unbroadcast, whole
 class Sized(Op):
     """An op on one tensor whose other operands are sizes, which may be symbolic."""
 
-    numbers = True
+    numbers, tensors = True, (0,)
 
-    def sizes(self, x: Any, sizes: Sequence[Any]) -> list[int]:
-        if not isinstance(x, Tensor):
-            raise GraphError(f"it takes an array, not the number {x!r}")
-        return [whole(size, "a size") for size in sizes]
+    def sizes(self, operands: Sequence[Any]) -> list[int]:
+        return [whole(size, "a size") for size in operands[1:]]
 
 
 def _sizes(shape: Any) -> tuple[Any, ...]:
@@ -37,7 +35,7 @@ class Reshape(Sized):
     name = "reshape"
 
     def infer(self, *operands: Any) -> Spec:
-        x, sizes = operands[0], self.sizes(operands[0], operands[1:])
+        x, sizes = operands[0], self.sizes(operands)
         asked = tuple(sizes)
         known = prod(size for size in sizes if size != -1)
         if sizes.count(-1) == 1 and known > 0:
@@ -77,7 +75,8 @@ class Transpose(Op):
             return list(reversed(range(len(shape))))
         order = [axis_of(axis, shape) for axis in self.axes]
         if sorted(order) != list(range(len(shape))):
-            raise GraphError(f"axes {self.axes} are not a permutation for shape {shape}")
+            hint = ": to exchange two, use ops.swapaxes" if len(order) == 2 < len(shape) else ""
+            raise GraphError(f"axes {self.axes} are not a permutation for shape {shape}{hint}")
         return order
 
     def infer(self, x: Tensor) -> Spec:
@@ -128,7 +127,7 @@ class BroadcastTo(Sized):
     name = "broadcast_to"
 
     def infer(self, *operands: Any) -> Spec:
-        x, shape = operands[0], tuple(self.sizes(operands[0], operands[1:]))
+        x, shape = operands[0], tuple(self.sizes(operands))
         if broadcast_shapes(x.shape, shape) != shape:
             raise GraphError(f"shape {x.shape} does not broadcast to {shape}")
         return Spec(shape, x.dtype)
