@@ -8,13 +8,14 @@
 #define NOT_UNROLLED _Pragma("GCC unroll 1")
 
 enum {
-    STRIP = 6,         /* rows of a register tile */
-    PANEL = 2 * LANES, /* its columns */
-    THIN = 4,          /* the most rows that multiply_thin takes */
+    STRIP = 6, /* rows of a register tile */
+    PANEL_VECTORS = VEC_BYTES == 64 ? 4 : 2,
+    PANEL = PANEL_VECTORS * LANES, /* its columns */
+    THIN = 4,                      /* the most rows that multiply_thin takes */
     MAX_ADDENDS = 2,
-    PREFETCH_GAP = 32,        /* terms that a tile adds between two rounds of prefetches */
-    LINE = 64 / sizeof(real), /* elements in a cache line */
-    PACKED_STRIP = LANES > 8 ? LANES : 8 /* STRIP, padded to whole vectors */
+    PREFETCH_GAP = 64 / PANEL_VECTORS, /* terms that a tile adds between two rounds of prefetches */
+    LINE = 64 / sizeof(real),          /* elements in a cache line */
+    PACKED_STRIP = 8                   /* STRIP, padded to a power of two */
 };
 
 /* Element (i, j) is data[i * row + j * col]. */

@@ -6,6 +6,26 @@ static void gather(matrix to, matrix m, int64_t rows, int64_t cols) {
         for (int64_t j = 0; j < cols; j++) *from(to, i, j).data = *from(m, i, j).data;
 }
 
+/* A vector, or as much of one as a packed strip is wide. */
+enum { PIECE = LANES < PACKED_STRIP ? LANES : PACKED_STRIP };
+typedef real piece __attribute__((vector_size(PIECE * sizeof(real)), aligned(sizeof(real))));
+
+VEC_INLINE piece load_piece(const real *at) {
+    return *(const piece *)at;
+}
+
+VEC_INLINE void store_piece(real *at, piece v) {
+    *(piece *)at = v;
+}
+
+VEC_INLINE piece first_piece(vec v) {
+    return (union {
+               vec whole;
+               piece first;
+           }){v}
+        .first;
+}
+
 void PK_SYMBOL(pack_a)(real *to, matrix a, int64_t rows, int64_t depth) {
     const int64_t size = packed_strip_size(depth), step = a.col;
     enum { RUN = 16 }; /* rows of memory that are read across together */
@@ -15,14 +35,14 @@ void PK_SYMBOL(pack_a)(real *to, matrix a, int64_t rows, int64_t depth) {
         for (int64_t row = 0; row < rows; row += strip_height(rows - row), strip += size) {
             const real *at = a.data + row + first * step;
             const int left = (int)least(PACKED_STRIP, rows - row);
-            UNROLLED for (int i = 0; i < STRIP; i += LANES) {
-                if (i + LANES <= left)
+            UNROLLED for (int i = 0; i < STRIP; i += PIECE) {
+                if (i + PIECE <= left)
                     for (int64_t k = 0; k < count; k++)
-                        vec_store(strip + k * PACKED_STRIP + i, vec_load(at + k * step + i));
+                        store_piece(strip + k * PACKED_STRIP + i, load_piece(at + k * step + i));
                 else if (i < left)
                     for (int64_t k = 0; k < count; k++)
-                        vec_store(strip + k * PACKED_STRIP + i,
-                                  vec_load_part(at + k * step + i, left - i));
+                        store_piece(strip + k * PACKED_STRIP + i,
+                                    first_piece(vec_load_part(at + k * step + i, left - i)));
             }
         }
     }
@@ -30,8 +50,9 @@ void PK_SYMBOL(pack_a)(real *to, matrix a, int64_t rows, int64_t depth) {
 
 VEC_INLINE void copy_panel(real *to, const real *at, int64_t step, int64_t count, int width) {
     for (; count > 0; count--, at += step, to += PANEL) {
-        vec_store(to, load_lanes(at, (int)least(width, LANES)));
-        if (width > LANES) vec_store(to + LANES, load_lanes(at + LANES, width - LANES));
+        UNROLLED for (int j = 0; j < PANEL; j += LANES) {
+            if (j < width) vec_store(to + j, load_lanes(at + j, (int)least(width - j, LANES)));
+        }
     }
 }
 
@@ -51,8 +72,8 @@ static void copy_panels(real *to, matrix b, int64_t depth, int64_t cols) {
     }
 }
 
-/* Half of a panel, from `width` rows of w. */
-static void transpose_half(real *to, matrix w, int64_t depth, int width) {
+/* One vector's width of a panel, from `width` rows of w. */
+static void transpose_slice(real *to, matrix w, int64_t depth, int width) {
     vec columns[LANES];
     int64_t k = 0;
     for (; width == LANES && k + QUAD <= depth; k += QUAD) {
@@ -73,11 +94,11 @@ void PK_SYMBOL(pack_b)(real *to, matrix b, int64_t depth, int64_t cols) {
         copy_panels(to, b, depth, cols);
     else
         for (int64_t col = 0; col < cols; col += LANES) {
-            real *half = to + col / PANEL * PANEL * depth + col % PANEL;
+            real *slice = to + col / PANEL * PANEL * depth + col % PANEL;
             const int width = (int)least(LANES, cols - col);
             if (b.row == 1)
-                transpose_half(half, transposed(from(b, 0, col)), depth, width);
+                transpose_slice(slice, transposed(from(b, 0, col)), depth, width);
             else
-                gather((matrix){half, PANEL, 1}, from(b, 0, col), depth, width);
+                gather((matrix){slice, PANEL, 1}, from(b, 0, col), depth, width);
         }
 }

@@ -38,6 +38,7 @@ typedef struct {
 enum {
     BLOCK_ELEMENTS = (256 << 10) / sizeof(real), /* of packed b: half of a small L2 */
     L1_ELEMENTS = (32 << 10) / sizeof(real),
+    DEEPEST = VEC_BYTES == 64 ? 512 : 1024, /* a block is still two panels wide */
     TASK_CYCLES = 16000
 };
 
@@ -98,13 +99,14 @@ static inline void choose_routes(matmul_plan *p) {
         p->route = p->b.row == 1 && p->m <= THIN ? B_THIN : B_PACKED;
     /* Rows of `a` that lie along k are read where they are. Across k, a strip takes a few bytes
      * from each of many cache lines, which a power-of-two stride crowds into a few sets. */
-    bool repays = p->n > 4 * PANEL && p->k * magnitude(p->a.col) > L1_ELEMENTS / 2;
+    bool repays = p->n > 8 * LANES && p->k * magnitude(p->a.col) > L1_ELEMENTS / 2;
     p->pack_a = p->a.row == 1 && p->m > 2 * STRIP && (repays || !is_compact(p->k, p->a.col));
 
     /* A deep block of b is narrow. That is best while `a` is read in place, unless so few rows use
      * b that fetching it sets the time, and it would be fetched in short pieces. */
-    int64_t deepest = p->route == B_PACKED ? 1024 : p->k;
+    int64_t deepest = p->route == B_PACKED ? DEEPEST : p->k;
     if (p->pack_a || (p->route == B_PACKED && p->b.col == 1 && p->m <= 64)) deepest = 256;
+    deepest = deepest;
     p->run_depth = p->pass_depth = part_size(p->k, parts(p->k, deepest), LINE);
     /* A large b in place is read along a few rows at a time, which the hardware can prefetch. */
     if (p->route == B_IN_PLACE && !small_b) p->run_depth = 8;

@@ -13,6 +13,7 @@ typedef struct {
 /* The size of a tile. Only `last_lanes` is ever a variable, so its sums are registers. */
 typedef struct {
     int rows, vectors, last_lanes;
+    bool ragged;
 } form;
 
 typedef vec tile[STRIP][MAX_VECTORS];
@@ -20,8 +21,15 @@ typedef vec tile[STRIP][MAX_VECTORS];
 #define EACH_ROW UNROLLED for (int i = 0; i < f.rows; i++)
 #define EACH_VECTOR UNROLLED for (int j = 0; j < f.vectors; j++)
 
-VEC_INLINE int lanes_of(form f, int vector) {
-    return vector == f.vectors - 1 ? f.last_lanes : LANES;
+VEC_INLINE vec load_vector(form f, int j, const real *at) {
+    return f.ragged && j == f.vectors - 1 ? vec_load_part(at, f.last_lanes) : vec_load(at);
+}
+
+VEC_INLINE void store_vector(form f, int j, real *at, vec v) {
+    if (f.ragged && j == f.vectors - 1)
+        vec_store_part(at, v, f.last_lanes);
+    else
+        vec_store(at, v);
 }
 
 /* Where a tile's next terms are. x86 reaches three rows of `a` from one pointer. */
@@ -33,7 +41,10 @@ VEC_INLINE void add_terms(form f, tile sums, const block *p, cursor *next, int64
     const int64_t a_row = p->a.row, a_step = p->a.col, b_step = p->b.row, b_panel = p->b_panel;
     NOT_UNROLLED for (; count > 0; count--) {
         vec b[MAX_VECTORS];
-        EACH_VECTOR b[j] = load_lanes(next->b + j / 2 * b_panel + j % 2 * LANES, lanes_of(f, j));
+        EACH_VECTOR {
+            const real *panel = next->b + j / PANEL_VECTORS * b_panel;
+            b[j] = load_vector(f, j, panel + j % PANEL_VECTORS * LANES);
+        }
         EACH_ROW {
             vec a = vec_splat((i < 3 ? next->upper : next->lower)[i % 3 * a_row]);
             EACH_VECTOR sums[i][j] = vec_fma(a, b[j], sums[i][j]);
@@ -49,17 +60,20 @@ VEC_INLINE void run_tile(form f, const block *p, progress *s, const real *b, int
     real *at = s->c + col;
     EACH_ROW EACH_VECTOR sums[i][j] = vec_splat(0);
     if (p->resume) EACH_ROW {
-            EACH_VECTOR sums[i][j] = load_lanes(at + j * LANES, lanes_of(f, j));
+            EACH_VECTOR sums[i][j] = load_vector(f, j, at + j * LANES);
             at = opaque(at + c_row);
         }
 
     cursor next = {s->a, f.rows > 3 ? s->a + 3 * p->a.row : s->a, b};
     int64_t left = p->depth;
-    const bool whole = f.vectors == 2 && f.last_lanes == LANES;
+    const bool whole = f.vectors == PANEL_VECTORS && !f.ragged;
     if (f.rows >= 4 && whole && p->rows_to_prefetch) {
         if (s->row + f.rows + STRIP <= p->rows_to_prefetch) {
             at = s->c + col + f.rows * c_row;
-            UNROLLED for (int i = 0; i < STRIP; i++) prefetch(at), at = opaque(at + c_row);
+            UNROLLED for (int i = 0; i < STRIP; i++) {
+                UNROLLED for (int j = 0; j < PANEL; j += LINE) prefetch(at + j);
+                at = opaque(at + c_row);
+            }
         }
         /* Prefetches are spread among the arithmetic: a burst would hold up the loads of b. */
         for (; left >= PREFETCH_GAP && prefetch_some(&s->ahead, p->lines_a_gap);
@@ -72,13 +86,13 @@ VEC_INLINE void run_tile(form f, const block *p, progress *s, const real *b, int
         const matrix addend = p->addends[n];
         at = addend.data + s->row * addend.row + col;
         EACH_ROW {
-            EACH_VECTOR sums[i][j] += load_lanes(at + j * LANES, lanes_of(f, j));
+            EACH_VECTOR sums[i][j] += load_vector(f, j, at + j * LANES);
             at = opaque(at + addend.row);
         }
     }
     at = s->c + col;
     EACH_ROW {
-        EACH_VECTOR store_lanes(at + j * LANES, sums[i][j], lanes_of(f, j));
+        EACH_VECTOR store_vector(f, j, at + j * LANES, sums[i][j]);
         at = opaque(at + c_row);
     }
 }
@@ -86,21 +100,35 @@ VEC_INLINE void run_tile(form f, const block *p, progress *s, const real *b, int
 VEC_INLINE void sweep(int rows, const block *p, progress *s) {
     const real *b = p->b.data;
     int64_t col = 0;
-    if (rows <= 2) { /* a low tile must be wide, to have eight independent chains */
-        const int panels = MAX_VECTORS / 2 / rows;
+    if (rows * PANEL_VECTORS <=
+        MAX_VECTORS / 2) { /* a low tile must be wide, to have eight independent chains */
+        const int panels = MAX_VECTORS / PANEL_VECTORS / rows;
         for (; col + panels * PANEL <= p->cols; col += panels * PANEL, b += panels * p->b_panel)
-            run_tile((form){rows, 2 * panels, LANES}, p, s, b, col);
+            run_tile((form){rows, PANEL_VECTORS * panels, LANES, false}, p, s, b, col);
     }
     for (; col + PANEL <= p->cols; col += PANEL, b += p->b_panel)
-        run_tile((form){rows, 2, LANES}, p, s, b, col);
+        run_tile((form){rows, PANEL_VECTORS, LANES, false}, p, s, b, col);
     /* `% LANES` changes no value. It tells the compiler that the last vector is partial. */
     const int left = (int)(p->cols - col);
-    if (left > LANES)
-        run_tile((form){rows, 2, left % LANES}, p, s, b, col);
-    else if (left == LANES)
-        run_tile((form){rows, 1, LANES}, p, s, b, col);
+#if VEC_BYTES == 64
+    /* Masks are cheap enough to serve for a whole last vector too. */
+    const int last = (left - 1) % LANES + 1;
+    if (left > 3 * LANES)
+        run_tile((form){rows, 4, last, true}, p, s, b, col);
+    else if (left > 2 * LANES)
+        run_tile((form){rows, 3, last, true}, p, s, b, col);
+    else if (left > LANES)
+        run_tile((form){rows, 2, last, true}, p, s, b, col);
     else if (left > 0)
-        run_tile((form){rows, 1, left % LANES}, p, s, b, col);
+        run_tile((form){rows, 1, last, true}, p, s, b, col);
+#else
+    if (left > LANES)
+        run_tile((form){rows, 2, left % LANES, true}, p, s, b, col);
+    else if (left == LANES)
+        run_tile((form){rows, 1, LANES, false}, p, s, b, col);
+    else if (left > 0)
+        run_tile((form){rows, 1, left % LANES, true}, p, s, b, col);
+#endif
 }
 
 /* Each is a function of its own, where the compiler can give all the registers to its loops. */
