@@ -40,8 +40,10 @@ class Parameter(Value):
         return f"<Parameter {self.name} {self.shape} {self.dtype}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy or a pickle is a new parameter with these values, and no gradient."""
-        return type(self), (self.state.read(), self.name, self._requires_grad)
+        """A copy or a pickle is a new parameter with these values, and no gradient. It keeps its
+        place in the order of creation."""
+        arguments = self.state.read(), self.name, self._requires_grad
+        return type(self), arguments, {"serial": self.serial}
 
     @property
     def shape(self) -> Shape:
