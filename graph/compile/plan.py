@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from dataclasses import replace
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -50,15 +49,23 @@ class Plan:
         self.live_bytes = placement.profile(*self._columns)
         self.lower_bound = int(self.live_bytes.max())
         """The most bytes that are live at once: no placement could need fewer."""
+        self._placed: tuple[dict[Buffer, int], int] | None = None
 
-    @cached_property
+    def _place(self) -> tuple[dict[Buffer, int], int]:
+        if self._placed is None:
+            starts = placement.place(*self._columns)
+            peak = int((starts + self._columns[0]).max())
+            self._placed = dict(zip(self._spans, starts.tolist())), peak
+        return self._placed
+
+    @property
     def offsets(self) -> dict[Buffer, int]:
-        return dict(zip(self._spans, placement.place(*self._columns).tolist()))
+        return self._place()[0]
 
-    @cached_property
+    @property
     def peak_bytes(self) -> int:
         """The workspace that it needs: inputs, activations, gradients and scratch."""
-        return max(offset + buffer.footprint for buffer, offset in self.offsets.items())
+        return self._place()[1]
 
     @property
     def allocations(self) -> list[Allocation]:

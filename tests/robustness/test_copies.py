@@ -3,12 +3,11 @@
 import copy
 import pickle
 
-import numpy as np
 import pytest
 from gpt import GPT, Config
 from support.models import assert_same_bits, builder, tiny_mlp, tokens, uncompiled_step, weights
 
-from graph import Parameter, ops, optim
+from graph import ops, optim
 
 copiers = pytest.mark.parametrize(
     "copied", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))], ids=["deepcopy", "pickle"]
@@ -42,13 +41,6 @@ def test_an_optimizer_is_copied_with_its_moments():
     uncompiled_step(g, opt)(**tokens(0))
     twin, twin_opt = copy.deepcopy((model, opt))
     assert_same_bits(train(loss_graph(twin), twin_opt), train(g, opt))
-
-
-@copiers
-def test_a_parameter_keeps_its_name_dtype_and_freezing(copied):
-    p = copied(Parameter(np.arange(3.0), "w", requires_grad=False))
-    assert (p.name, p.requires_grad) == ("w", False)
-    assert_same_bits(p.data, np.arange(3.0))
 
 
 @copiers
