@@ -141,9 +141,11 @@ class Arena(Heap):
     def reset(self, retain: bool = False) -> None:
         """Kills every unpinned step block, and rewinds the offset to the highest survivor.
 
-        With `retain`, no killed byte is issued again before the next reset.
+        With `retain`, no killed byte is issued again before the next reset. While a graph is
+        running in the arena, in any thread, it raises and kills nothing.
         """
-        lib.pa_reset(self._core, bool(retain))
+        if refusal := self._reset(bool(retain)):
+            raise refusal()
         # Two resets in a row, since under a pin retained bytes come and go by turns.
         if self.epoch % balance.OLD_AGE < 2:
             for message in balance.old_pins(self, self._warned):

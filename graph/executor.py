@@ -173,7 +173,6 @@ class Graph:
         engine.synchronize()
         engine.announce()
         results = tuple([engine.download(output) for output in outputs])
-        self._guard.check_no_reset()
         if updates:
             engine.commit(updates)
         self._pending = _Pending(outputs[0].spec, specs, trainable, versions)
@@ -201,7 +200,6 @@ class Graph:
                 results[leaf.name] = (
                     self.engine.download(found) if found else np.zeros(*pending.inputs[slot])
                 )
-        self._guard.check_no_reset()
         reached = {parameters[slot]: g for slot, g in grads.items() if g and slot in parameters}
         deposit(self.engine, list(reached), list(reached.values()))
         return results

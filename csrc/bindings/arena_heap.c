@@ -165,6 +165,16 @@ static PyObject *heap_unpin(Heap *self, PyObject *object) {
     return PyLong_FromLong(pa_unpin(self->core, block->block.handle));
 }
 
+/* Resets and returns None, or returns one of `passes`. It keeps the GIL, so that no pass can start
+ * between the look and the reset. */
+static PyObject *heap_reset(Heap *self, PyObject *retain) {
+    Py_ssize_t position = 0;
+    PyObject *refusal;
+    if (PyDict_Next(self->passes, &position, NULL, &refusal)) return Py_NewRef(refusal);
+    pa_reset(self->core, retain == Py_True);
+    Py_RETURN_NONE;
+}
+
 static PyObject *heap_epoch(Heap *self, void *Py_UNUSED(closure)) {
     return PyLong_FromUnsignedLongLong(pa_epoch(self->core));
 }
@@ -187,6 +197,7 @@ static void heap_dealloc(Heap *self) {
     Py_XDECREF(self->label_ids);
     Py_XDECREF(self->sites);
     Py_XDECREF(self->standing);
+    Py_XDECREF(self->passes);
     Py_TYPE(self)->tp_free(self);
 }
 
@@ -202,7 +213,7 @@ static PyObject *heap_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSE
     self->on_device = slab != Py_None;
     if (!(self->labels = Py_BuildValue("[Os]", Py_None, "(too many labels)")) ||
         !(self->label_ids = PyDict_New()) || !(self->sites = PyDict_New()) ||
-        !(self->standing = PyDict_New()) ||
+        !(self->standing = PyDict_New()) || !(self->passes = PyDict_New()) ||
         (self->on_device && device_configure(&config, slab) < 0)) {
         Py_DECREF(self);
         return NULL;
@@ -243,6 +254,7 @@ static PyMethodDef methods[] = {
     {"_alloc_zeroed", METHOD(heap_alloc_zeroed), FAST, NULL},
     {"_free", METHOD(heap_free), METH_O, NULL},
     {"_unpin", METHOD(heap_unpin), METH_O, NULL},
+    {"_reset", METHOD(heap_reset), METH_O, NULL},
     {"_numpy_handler", METHOD(heap_numpy_handler), METH_NOARGS, NULL},
     {0},
 };
@@ -252,6 +264,7 @@ static PyMemberDef members[] = {
     {"_labels", T_OBJECT, offsetof(Heap, labels), READONLY, "Labels by number."},
     {"_sites", T_OBJECT, offsetof(Heap, sites), READONLY, "(file, line, label) by number."},
     {"_standing", T_OBJECT, offsetof(Heap, standing), READONLY, "Traced pins by block id."},
+    {"_passes", T_OBJECT, offsetof(Heap, passes), READONLY, "What forbids a reset now."},
     {0},
 };
 

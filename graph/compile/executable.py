@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
@@ -82,13 +82,10 @@ class Executable:
         self.shortcut = None if self._parts else self._last.call
         """Runs the whole step in one call, if it holds no Python and the inputs fit as they are."""
 
-    def run(self, arrays: Sequence[Any], check: Callable[[], None]) -> tuple[Any, ...]:
-        """`check` may raise to stop the step, before it has changed anything."""
+    def run(self, arrays: Sequence[Any]) -> tuple[Any, ...]:
         self._load(arrays)
         for part in self._parts:
-            check()
             part.run()
-        check()
         self._last.run()
         return tuple([self._engine.download(output) for output in self._outputs])
 

@@ -127,7 +127,7 @@ class Step:
         executable = entry.executable = entry.executable or self._bind(entry.plan, entry.counters)
         if self._accumulate == 1:
             self._shortcut = executable.shortcut
-        outputs = executable.run(arrays, self._guard.check_no_reset)
+        outputs = executable.run(arrays)
         self._ledger.release()
         return outputs
 

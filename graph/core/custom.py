@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from arena import Block
 from graph.core.context import Context
 from graph.core.node import Node
 from graph.core.op import Op, float_type
@@ -63,6 +64,7 @@ class CustomOp(Op):
         saver.enabled = saves
         self.node.set_saver(saver)  # another graph or step may share the node
         result = self.node.forward(*[_read_only(engine, operand) for operand in operands])
+        _check_not_freed(operands)
         if result is None or isinstance(result, tuple):
             raise GraphError(f"forward must return one array, not {type(result).__name__}")
         array = engine.as_array(result, "the result of forward")
@@ -78,6 +80,7 @@ class CustomOp(Op):
     ) -> list[Tensor]:
         self.node.set_saver(saver)
         grads = self.node.backward(*[_read_only(engine, item) for item in (grad, *operands)])
+        _check_not_freed((grad, *operands))
         if not isinstance(grads, tuple | list):
             grads = (grads,)
         if len(grads) != len(operands):
@@ -97,6 +100,13 @@ class CustomOp(Op):
             results.append(engine.upload(array, dtype, saver.label))
         saver.release()
         return results
+
+
+def _check_not_freed(operands: tuple[Any, ...]) -> None:
+    """Later kernels would read a block that had been issued again."""
+    buffers = [operand.buffer for operand in operands if isinstance(operand, Tensor)]
+    if any(isinstance(buffer, Block) and buffer.freed for buffer in buffers):
+        raise GraphError("it freed an array that it was given: the graph frees those itself")
 
 
 def _read_only(engine: Engine, operand: Any) -> Any:

@@ -19,44 +19,46 @@ _guards: weakref.WeakSet[Guard] = weakref.WeakSet()
 class Guard:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
-        self._epoch = 0
-        # A dict and not a lock: a caller can enter and then, whenever a Ctrl-C falls, still tell
+        # Dicts and not locks: a caller can enter and then, whenever a Ctrl-C falls, still tell
         # whether it did.
-        self.callers: dict[object, int] = {}
+        self._callers: dict[object, int] = {}
+        self._passes = ledger.arena._passes
         _guards.add(self)
 
     def run(self, function: Callable[..., _Result], *args: Any) -> _Result:
         """Runs a pass. If it fails, nothing stays pinned. Recordings mark it by its name."""
-        ticket, callers, ledger = object(), self.callers, self._ledger
+        ticket, callers, passes, ledger = object(), self._callers, self._passes, self._ledger
         try:
             callers[ticket] = threading.get_ident()
             if len(callers) > 1:
                 raise busy()
-            self._epoch = ledger.arena.epoch
             try:
+                passes[ticket] = _reset_inside
                 if ledger.arena.recordings:
                     with spanning(ledger.arena.recordings, function.__name__.lstrip("_")):
                         return function(*args)
                 return function(*args)
-            except BaseException as error:
+            except BaseException:
                 ledger.held.clear()  # first, before any Python call that a signal could break into
                 ledger.release()
-                if isinstance(error, Exception) and not isinstance(error, _ResetInside):
-                    self.check_no_reset()
                 raise
+            finally:
+                passes.pop(ticket, None)
         finally:
             callers.pop(ticket, None)
 
-    def check_no_reset(self) -> None:
-        if self._ledger.arena.epoch != self._epoch:
-            raise _ResetInside(
-                "the arena was reset inside a pass, which killed its intermediates: "
-                "reset between forward and backward, or between steps"
-            )
+    def forget_other_threads(self) -> None:
+        for ticket, thread in list(self._callers.items()):
+            if thread != threading.get_ident():
+                self._passes.pop(ticket, None)
+                del self._callers[ticket]
 
 
-class _ResetInside(GraphError):
-    pass
+def _reset_inside() -> GraphError:
+    return GraphError(
+        "the arena cannot be reset inside a pass, whose kernels are using its blocks: reset "
+        "between passes, and give each thread that resets an arena of its own"
+    )
 
 
 def busy() -> GraphError:
@@ -66,12 +68,10 @@ def busy() -> GraphError:
     )
 
 
-def _forget_other_threads() -> None:
-    """They do not exist in a forked child, and so would never leave."""
+def _after_fork() -> None:
+    """Other threads do not exist in a forked child, and so would never leave."""
     for guard in _guards:
-        for ticket, thread in list(guard.callers.items()):
-            if thread != threading.get_ident():
-                del guard.callers[ticket]
+        guard.forget_other_threads()
 
 
-os.register_at_fork(after_in_child=_forget_other_threads)
+os.register_at_fork(after_in_child=_after_fork)

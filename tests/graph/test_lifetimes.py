@@ -263,6 +263,18 @@ def test_a_reset_inside_a_pass_is_an_error(compiled):
     assert grads(g) == [None] * 4
 
 
+def test_a_node_may_not_free_its_input():
+    class Frees(Cube):
+        def forward(self, x):
+            g.arena.free(x)
+            return x * 2
+
+    g = tiny_mlp(Frees)
+    with pytest.raises(GraphError, match=r"Frees#\d+: it freed an array"):
+        g.forward(**rows(0))
+    assert_clean(g.arena)
+
+
 def test_a_caller_can_drive_a_node_itself():
     g, node = tiny_mlp(), Cube()
     kept = g.arena.array(np.arange(4.0))

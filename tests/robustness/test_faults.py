@@ -119,6 +119,7 @@ def check_interrupted(run, reference, before, batch):
     if run.g._pending is not None:  # it fell between forward and backward, in the caller's code
         run.g.release_saved()
     assert_clean(run.g.arena)
+    run.g.arena.reset()  # no pass is left standing in its way
     now = run.state()
     if any((a != b).any() for a, b in zip(now, before)):
         reference.step(**batch)

@@ -1,11 +1,25 @@
-from concurrent.futures import ThreadPoolExecutor
+import os
+import signal
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor, wait
 
+import pytest
 from gpt import GPT, Config
-from support.models import assert_clean, assert_same_bits, tokens, uncompiled_step, weights
+from support.models import (
+    Cube,
+    assert_clean,
+    assert_same_bits,
+    rows,
+    tiny_mlp,
+    tokens,
+    uncompiled_step,
+    weights,
+)
 from support.processes import output_of
 
 from arena import Arena
-from graph import Builder, ops, optim
+from graph import Builder, GraphError, ops, optim
 
 
 def trainer(arena, compiled):
@@ -31,11 +45,24 @@ def test_several_graphs_train_at_once_on_one_arena_and_one_pool():
     assert_clean(arena)
 
 
-def fork_while_others_train():
-    import os
-    import signal
-    import threading
+@pytest.mark.parametrize("compiled", [False, True])
+def test_resets_from_another_thread_fall_between_passes_or_are_refused(compiled):
+    arena, refusals = Arena(poison=True), 0
+    expected = train(arena, False)
+    with ThreadPoolExecutor(1) as pool:
+        for _ in range(3):
+            training = pool.submit(train, arena, compiled)
+            while not wait([training], 1e-4).done:
+                try:
+                    arena.reset()
+                except GraphError as error:
+                    refusals += "inside a pass" in str(error)
+            assert_same_bits(training.result(), expected)
+    assert refusals
+    assert_clean(arena)
 
+
+def fork_while_others_train():
     arena, batch, stop = Arena(poison=True), tokens(0, batch=4, time=48), threading.Event()
     expected = train(arena, False)
     steps = [trainer(arena, compiled)[1] for compiled in (False, True)]
@@ -47,12 +74,13 @@ def fork_while_others_train():
     threads = [threading.Thread(target=keep_training, args=(step,), daemon=True) for step in steps]
     for thread in threads:
         thread.start()
-    for _ in range(12):
+    for _ in range(6):
         if (child := os.fork()) == 0:
             signal.alarm(60)
             assert_same_bits(train(arena, True), expected)
             for step in steps:  # their callers do not exist here
                 step(**batch)
+            arena.reset()
             arena.check()
             os._exit(0)
         assert os.waitpid(child, 0)[1] == 0
@@ -62,9 +90,37 @@ def fork_while_others_train():
     print("forked")
 
 
-def test_a_fork_in_the_middle_leaves_a_child_that_works():
-    assert output_of(__file__, PINARENA_NUM_THREADS="3") == "forked\n"
+def fork_inside_every_function():
+    """Another thread stops in each function of a first step in turn, with any lock it holds."""
+
+    def first_step():
+        g = tiny_mlp(Cube)
+        return g.compile(optim.AdamW(g.parameters()))(**rows(0))
+
+    def fork():
+        if (child := os.fork()) == 0:
+            signal.alarm(60)
+            os._exit(int(first_step() != expected))
+        return os.waitpid(child, 0)[1]
+
+    def pause(frame, event, _):
+        if event == "call" and frame.f_code not in statuses and "/graph/" in str(frame.f_code):
+            statuses[frame.f_code] = other_thread.submit(fork).result()
+            assert not statuses[frame.f_code], frame
+
+    expected, statuses = first_step(), {}
+    with ThreadPoolExecutor(1) as other_thread:
+        sys.setprofile(pause)
+        first_step()
+        sys.setprofile(None)
+    assert len(statuses) > 100
+    print("forked")
+
+
+@pytest.mark.parametrize("scene", [fork_while_others_train, fork_inside_every_function])
+def test_a_fork_in_the_middle_leaves_a_child_that_works(scene):
+    assert output_of(__file__, scene.__name__, PINARENA_NUM_THREADS="3") == "forked\n"
 
 
 if __name__ == "__main__":
-    fork_while_others_train()
+    globals()[sys.argv[1]]()
