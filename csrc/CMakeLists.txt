@@ -30,3 +30,4 @@ endif()
 
 add_subdirectory(arena)
 add_subdirectory(kernels)
+add_subdirectory(cuda)

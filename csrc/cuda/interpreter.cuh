@@ -1,0 +1,167 @@
+/* Runs an elementwise program. Every thread of a launch takes the same branches, and decodes each
+ * step once for several elements. */
+#ifndef PK_INTERPRETER_CUH
+#define PK_INTERPRETER_CUH
+
+#include "common.cuh"
+#include "formula_ids.h"
+#include "formula_parts.h"
+#include "integer_parts.h"
+#include "program.h"
+
+constexpr int MAX_RANK = 8, PACK = 4;
+
+/* Here axes are listed from the innermost. Axis 0 is the columns; a row is a place in the others.
+ */
+struct Operand {
+    void *data;
+    Index dtype, strides[MAX_RANK];
+};
+
+struct Mapping {
+    pk_program program;
+    Index rank, shape[MAX_RANK];
+    Operand ins[PK_MAX_INPUTS], outs[PK_MAX_OUTPUTS];
+};
+
+struct Row {
+    Index place[MAX_RANK];
+    int rank;
+
+    DEVICE Row(const Mapping &mapping, Index row) : rank(mapping.rank) {
+        PK_UNROLL
+        for (int axis = 1; axis < MAX_RANK; axis++)
+            place[axis] = axis + 1 < rank ? peel(row, mapping.shape[axis]) : row;
+    }
+
+    DEVICE Index start(const Operand &operand) const {
+        Index offset = 0;
+        PK_UNROLL
+        for (int axis = 1; axis < MAX_RANK; axis++) {
+            if (axis >= rank) break;
+            offset += place[axis] * operand.strides[axis];
+        }
+        return offset;
+    }
+};
+
+template <class T> struct alignas(16) Pack {
+    T at[PACK];
+};
+
+template <class To> struct Convert {
+    template <class From> static DEVICE To from(From x) { return (To)x; }
+};
+template <> struct Convert<Index> {
+    static DEVICE Index from(Index x) { return x; }
+    static DEVICE Index from(unsigned char x) { return x; }
+    static DEVICE Index from(double x) { return pk_to_integer(x); }
+};
+template <> struct Convert<unsigned char> {
+    template <class From> static DEVICE unsigned char from(From x) { return x != 0; }
+};
+
+/* Calls `use` with the operand's data as a pointer to its own type. */
+template <class Use> DEVICE void with_data(const Operand &operand, Use use) {
+    switch ((int)operand.dtype) {
+    case PK_F32: use((float *)operand.data); break;
+    case PK_F64: use((double *)operand.data); break;
+    case PK_I64: use((Index *)operand.data); break;
+    default: use((unsigned char *)operand.data);
+    }
+}
+
+template <class Stored, class T> DEVICE void put(Stored *to, T value) {
+    *to = Convert<Stored>::from(value);
+}
+
+/* Costly formulas stay rolled, or the module would be four times the size. */
+template <int FORMULA, class T, class Element> DEVICE void fill(Pack<T> &result, Element element) {
+    if (FORMULA < PK_FIRST_COSTLY_FORMULA) {
+        Pack<T> whole;
+        PK_UNROLL
+        for (int j = 0; j < PACK; j++) whole.at[j] = element(j);
+        result = whole;
+    } else {
+#pragma unroll 1
+        for (int j = 0; j < PACK; j++) result.at[j] = element(j);
+    }
+}
+
+#define ARGUMENT(name, n) const T name = registers[step.args[n]].at[j];
+#define FORMULA_CASE(name, arguments, expression)                                                  \
+    case PK_FORMULA_##name:                                                                        \
+        fill<PK_FORMULA_##name>(result, [&](int j) { arguments return (T)(expression); });         \
+        break;
+#define FORMULA1(name, a, e) FORMULA_CASE(name, ARGUMENT(a, 0), e)
+#define FORMULA2(name, a, b, e) FORMULA_CASE(name, ARGUMENT(a, 0) ARGUMENT(b, 1), e)
+#define FORMULA3(name, a, b, c, e)                                                                 \
+    FORMULA_CASE(name, ARGUMENT(a, 0) ARGUMENT(b, 1) ARGUMENT(c, 2), e)
+#define FORMULA4(name, a, b, c, d, e)                                                              \
+    FORMULA_CASE(name, ARGUMENT(a, 0) ARGUMENT(b, 1) ARGUMENT(c, 2) ARGUMENT(d, 3), e)
+
+DEVICE void run_step(const pk_step &step, const Pack<real> *registers, Pack<real> &result) {
+    typedef real T;
+    switch (step.formula) {
+#include "formulas.h"
+    }
+}
+
+DEVICE void run_step(const pk_step &step, const Pack<Index> *registers, Pack<Index> &result) {
+    typedef Index T;
+    switch (step.formula) {
+#include "integer_formulas.h"
+    }
+}
+
+DEVICE real constant(const pk_program &program, int n, real) {
+    return (real)program.constants[n].f;
+}
+
+DEVICE Index constant(const pk_program &program, int n, Index) {
+    return program.constants[n].i;
+}
+
+/* Works out those of columns `column`, `column + apart`, ... of a row that exist. It reads them all
+ * before it writes any, so an output may be an input. */
+template <class T>
+DEVICE void run_program(const Mapping &mapping, Index row_number, Index column, Index apart) {
+    const pk_program &program = mapping.program;
+    const Row row(mapping, row_number);
+    Pack<T> registers[PK_MAX_INPUTS + PK_MAX_CONSTANTS + PK_MAX_STEPS];
+    Pack<T> *next = registers;
+
+    for (int n = 0; n < program.n_inputs; n++) {
+        const Operand &in = mapping.ins[n];
+        Index start = row.start(in);
+        Pack<T> pack;
+        with_data(in, [&](auto *data) {
+            PK_UNROLL
+            for (int j = 0; j < PACK; j++) {
+                Index at = column + j * apart;
+                pack.at[j] =
+                    at < mapping.shape[0] ? Convert<T>::from(data[start + at * in.strides[0]]) : 1;
+            }
+        });
+        *next++ = pack;
+    }
+    for (int n = 0; n < program.n_constants; n++) {
+        T value = constant(program, n, T());
+        *next++ = {{value, value, value, value}};
+    }
+    for (int n = 0; n < program.n_steps; n++) run_step(program.steps[n], registers, *next++);
+    for (int n = 0; n < program.n_outputs; n++) {
+        const Operand &out = mapping.outs[n];
+        Index start = row.start(out);
+        const Pack<T> pack = registers[program.outputs[n]];
+        with_data(out, [&](auto *data) {
+            PK_UNROLL
+            for (int j = 0; j < PACK; j++) {
+                Index at = column + j * apart;
+                if (at < mapping.shape[0]) put(data + start + at * out.strides[0], pack.at[j]);
+            }
+        });
+    }
+}
+
+#endif
