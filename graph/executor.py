@@ -169,8 +169,9 @@ class Graph:
         ]
         specs = {slot: tensor.spec for slot, tensor in zip(self.schedule.inputs, inputs)}
         trainable, versions = self.schedule.trainable(), self._versions()
-        outputs, updates = self._walker.forward(inputs, trainable, self._training, parallel)
-        engine.synchronize()
+        with engine.one_pass():
+            outputs, updates = self._walker.forward(inputs, trainable, self._training, parallel)
+            engine.synchronize()
         engine.announce()
         results = tuple([engine.download(output) for output in outputs])
         if updates:
@@ -190,9 +191,11 @@ class Graph:
                     "run forward again"
                 )
         wanted = sorted(pending.trainable)
-        grads = dict(zip(wanted, self._walker.backward(self._seed(grad, pending.output), wanted)))
-        self._ledger.release()
-        self.engine.synchronize()
+        with self.engine.one_pass():
+            gradients = self._walker.backward(self._seed(grad, pending.output), wanted)
+            self._ledger.release()
+            self.engine.synchronize()
+        grads = dict(zip(wanted, gradients))
         results = {}
         for slot, leaf in inputs.items():
             if slot in grads:

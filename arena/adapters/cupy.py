@@ -4,7 +4,8 @@ import ctypes
 import functools
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +33,9 @@ class DeviceSlab:
     memset32: int  # cuMemsetD32Async
     current_stream: Callable[[], int]
     owners: object  # whatever keeps the memory and the stream alive
+    driver: Any = None  # libcuda
+    activate: Callable[[], AbstractContextManager[None]] = nullcontext
+    """Makes the device and the stream CuPy's current ones, in this thread."""
 
 
 def open_slab(device: str, capacity: int | None) -> DeviceSlab:
@@ -44,14 +48,15 @@ def open_slab(device: str, capacity: int | None) -> DeviceSlab:
 
 def allocate_slab(device_id: int | None, capacity: int | None) -> DeviceSlab:
     """The one function here that needs a GPU."""
-    cuda = _import_cupy().cuda
+    cuda = import_cupy().cuda
     try:
         device = cuda.Device(device_id)
         free_bytes, _ = device.mem_info
-        driver = ctypes.CDLL("libcuda.so.1")
+        driver = _load_driver()
     except (RuntimeError, OSError) as error:
         raise RuntimeError(
-            f"Arena(device='cuda') found no usable GPU ({error}). Use device='cpu' here."
+            f"Arena(device='cuda') found no usable GPU ({error}). It needs an NVIDIA GPU that "
+            "`nvidia-smi` lists, and a driver as new as CuPy's CUDA. Without one, use device='cpu'."
         ) from error
     nbytes = capacity or int(free_bytes * _DEFAULT_SHARE_OF_FREE_MEMORY)
     if nbytes > free_bytes:
@@ -63,6 +68,12 @@ def allocate_slab(device_id: int | None, capacity: int | None) -> DeviceSlab:
         memory = cuda.Memory(nbytes)
         stream = cuda.get_current_stream()
         context = cuda.driver.ctxGetCurrent()
+
+    @contextmanager
+    def activate() -> Iterator[None]:
+        with cuda.Device(device.id), stream:  # a Device object cannot be shared between threads
+            yield
+
     return DeviceSlab(
         ptr=memory.ptr,
         nbytes=nbytes,
@@ -73,8 +84,17 @@ def allocate_slab(device_id: int | None, capacity: int | None) -> DeviceSlab:
         pop_context=address_of(driver.cuCtxPopCurrent_v2),
         memset32=address_of(driver.cuMemsetD32Async),
         current_stream=lambda: cuda.get_current_stream().ptr,
-        owners=(memory, stream, driver),
+        owners=(memory, stream),
+        driver=driver,
+        activate=activate,
     )
+
+
+def slab_of(arena: Any) -> DeviceSlab:
+    """For those who queue work of their own in order with a device arena's."""
+    if arena._slab is None:
+        raise ValueError(f"{arena!r} is not on a device")
+    return arena._slab
 
 
 def address_of(function: Any) -> int:
@@ -84,7 +104,7 @@ def address_of(function: Any) -> int:
 
 def route(heap: Heap, slab: DeviceSlab) -> Callable[[], object]:
     """Makes `heap` CuPy's allocator in this thread. Returns a function that undoes that."""
-    memory = _import_cupy().cuda.memory
+    memory = import_cupy().cuda.memory
 
     def allocate(nbytes: int) -> Any:
         # A freed block is issued again at once, which is safe only in the order of one stream.
@@ -110,7 +130,7 @@ def view(
     strides: tuple[int, ...] | None,
 ) -> Any:
     """A CuPy array over a block."""
-    return _import_cupy().ndarray(shape, dtype, _pointer(slab, block, offset), strides)
+    return import_cupy().ndarray(shape, dtype, _pointer(slab, block, offset), strides)
 
 
 def is_array(x: object) -> bool:
@@ -124,12 +144,12 @@ def block_of(array: Any) -> Block | None:
 
 
 def _pointer(slab: DeviceSlab, block: Block, offset: int) -> Any:
-    return _import_cupy().cuda.MemoryPointer(_memory_class()(block, slab.device_id), offset)
+    return import_cupy().cuda.MemoryPointer(_memory_class()(block, slab.device_id), offset)
 
 
 @functools.cache
 def _memory_class() -> Any:
-    base: Any = _import_cupy().cuda.BaseMemory
+    base: Any = import_cupy().cuda.BaseMemory
 
     class BlockMemory(base):
         """Shared by an array and all its views. The Block inside does the freeing."""
@@ -144,7 +164,12 @@ def _memory_class() -> Any:
 
 
 @functools.cache
-def _import_cupy() -> Any:
+def _load_driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+@functools.cache
+def import_cupy() -> Any:
     try:
         import cupy
     except ImportError as error:

@@ -25,13 +25,16 @@ class _HostCall:
     def run(self) -> None:
         engine, it, ins = self._engine, self._it, self._ins
         assert it.function is not None
+        if self.commits:
+            engine.synchronize()
         try:
             if it.keeps_inputs:  # the plan reuses their memory, so what it keeps must be a copy
                 ins = [
                     engine.upload(engine.view(t), label=it.label) if isinstance(t, Tensor) else t
                     for t in ins
                 ]
-            for out, result in zip(self._outs, it.function(engine, *ins)):
+            results = engine.call(it.function, ins, list, it.label)
+            for out, result in zip(self._outs, results):
                 if result.spec != out.spec:
                     raise GraphError(
                         f"forward gave {result.shape} {result.dtype}, "
@@ -84,14 +87,16 @@ class Executable:
 
     def run(self, arrays: Sequence[Any]) -> tuple[Any, ...]:
         self._load(arrays)
-        for part in self._parts:
-            part.run()
-        self._last.run()
+        with self._engine.one_pass():
+            for part in self._parts:
+                part.run()
+            self._last.run()
         return tuple([self._engine.download(output) for output in self._outputs])
 
     def timed(self, arrays: Sequence[Any]) -> list[float]:
         self._load(arrays)
-        return [seconds for part in (*self._parts, self._last) for seconds in part.timed()]
+        with self._engine.one_pass():
+            return [seconds for part in (*self._parts, self._last) for seconds in part.timed()]
 
     def _load(self, arrays: Sequence[Any]) -> None:
         for tensor, array in zip(self._inputs, arrays):

@@ -52,7 +52,7 @@ class State:
 
     def on(self, engine: Engine) -> Tensor:
         if engine is not self.engine:
-            if engine.device != (self.engine.device if self.engine else "cpu"):
+            if engine.location != (self.engine.location if self.engine else "cpu"):
                 moved = engine.persistent(*self.tensor.spec)
                 engine.write(moved, self.read())
                 self.tensor = moved

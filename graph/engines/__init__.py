@@ -8,10 +8,15 @@ from typing import Any
 from arena import Arena
 from graph.engines import base
 from graph.engines.base import Engine
+from graph.engines.cuda import CudaEngine
 from graph.engines.native import NativeEngine, cpu_provenance
 from graph.engines.numpy import NumpyEngine
 
-ENGINES: dict[str, type[Engine]] = {"native": NativeEngine, "numpy": NumpyEngine}
+ENGINES: dict[str, type[Engine]] = {
+    "native": NativeEngine,
+    "numpy": NumpyEngine,
+    "cuda": CudaEngine,
+}
 
 
 @cache

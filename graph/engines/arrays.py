@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from arena.adapters import cupy
 from graph.engines.errors import GraphError
 from graph.engines.tensor import BOOL, FLOAT32, FLOAT64, INT64, MAX_ELEMENTS, MAX_RANK, Shape
 
@@ -22,6 +23,8 @@ def as_array(given: Any, what: str) -> np.ndarray:
 def _convert(given: Any, what: str) -> np.ndarray:
     if isinstance(given, np.ndarray) and np.any(getattr(given, "mask", False)):
         raise GraphError(f"{what} is a masked array with masked entries: fill them first")
+    if cupy.is_array(given):
+        return given.get()
     try:
         if hasattr(given, "__dlpack__") and not isinstance(given, np.ndarray):
             return np.from_dlpack(given)

@@ -6,6 +6,7 @@ import ctypes
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from math import prod
 from typing import Any, NamedTuple, Protocol
 
@@ -67,6 +68,8 @@ class Engine(ABC):
 
     name: str
     device = "cpu"
+    location = "cpu"
+    """Engines in one location can use each other's lasting state where it lies."""
 
     def __init__(self, arena: Arena) -> None:
         self.arena = arena
@@ -83,6 +86,10 @@ class Engine(ABC):
         """Makes this engine the one that `graph.provenance` reports."""
         global last_run
         last_run = self.provenance()
+
+    def one_pass(self) -> AbstractContextManager[None]:
+        """Surrounds the launches of a pass, and the `synchronize` that ends it."""
+        return nullcontext()
 
     def synchronize(self) -> None:  # noqa: B027
         """Waits for all launches, and raises any fault that they reported."""

@@ -57,7 +57,8 @@ _TABLE = [
     # a (..., m, k) @ b (..., k, n), with any strides; leading axes broadcast. Each element is one
     # chain of fused multiply-adds from zero, in the order of k. With a program, the product is its
     # first input, the extras (as in map) are the others, and outs are its outputs; without one
-    # there is one out. Outs have unit stride in their last axis. No out overlaps any input.
+    # there is one out. Outs have unit stride in their last axis, and the first has the product's
+    # dtype. No out overlaps any input.
     Kernel(
         "matmul",
         "*outs",

@@ -1,0 +1,93 @@
+"""What a launch of the kernel table becomes on a GPU: grids, their arguments, and scratch."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterable
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from graph.engines.cuda.compiler import Module
+from graph.engines.errors import GraphError
+from graph.engines.tensor import FLOAT32, Shape, Tensor, row_major
+
+WARP, THREADS, WARPS = 32, 256, 8  # as in common.cuh
+_SPAN = 256  # as in folds.cuh
+_SCRATCH = object()  # the buffer of a tensor in scratch, which has no address yet
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def address(tensor: Tensor) -> int:
+    return tensor.buffer.ptr + tensor.offset * tensor.dtype.itemsize
+
+
+class Grid(NamedTuple):
+    """`arguments` follow the status word: a Tensor or None is a pointer, an int is an Index, a
+    float is a double, and a tuple is a struct of these and of bytes."""
+
+    module: Module
+    kernel: str
+    blocks: int
+    threads: int
+    arguments: tuple[Any, ...]
+
+
+class Fault:
+    """An argument that becomes the engine's number for the launch that is being checked."""
+
+
+class Lowering:
+    """Collects the grids of one launch, from shapes and strides alone."""
+
+    def __init__(self, multiprocessors: int) -> None:
+        self.multiprocessors = multiprocessors
+        self.grids: list[Grid] = []
+        self.scratch_bytes = 0
+
+    def blocks(
+        self, name: str, dtype: np.dtype, count: int, *arguments: Any, threads: int = THREADS
+    ) -> None:
+        """`name` is "module.kernel", where the source calls the function `kernel_kernel`."""
+        if count >= 2**31:
+            raise GraphError(f"it needs {count:,} blocks of threads, and a GPU takes under 2**31")
+        if count:
+            module, kernel = name.split(".")
+            built = Module(module, 32 if dtype == FLOAT32 else 64)
+            self.grids.append(Grid(built, f"{kernel}_kernel", count, threads, arguments))
+
+    def threads(self, name: str, dtype: np.dtype, count: int, *arguments: Any) -> None:
+        """At least `count` threads."""
+        self.blocks(name, dtype, ceil_div(count, THREADS), *arguments)
+
+    def rows(self, name: str, dtype: np.dtype, shape: Shape, *arguments: Any) -> None:
+        """A block for each row, with the warps that `each_in_row` gives work to."""
+        warps = min(max(ceil_div(shape[1], _SPAN), 1), WARPS)
+        self.blocks(name, dtype, shape[0], *arguments, threads=warps * WARP)
+
+    def scratch(self, shape: Shape, dtype: np.dtype) -> Tensor:
+        offset = ceil_div(self.scratch_bytes, 64) * 64
+        self.scratch_bytes = offset + prod(shape) * dtype.itemsize
+        return Tensor(_SCRATCH, offset // dtype.itemsize, shape, row_major(shape), dtype)
+
+
+def pack(arguments: Iterable[Any], scratch: int, fault: int) -> bytes:
+    """Arguments as a kernel reads them, given the address of the scratch."""
+    parts = []
+    for it in arguments:
+        if isinstance(it, Tensor):
+            in_scratch = it.buffer is _SCRATCH
+            it = scratch + it.offset * it.dtype.itemsize if in_scratch else address(it)
+        if isinstance(it, tuple):
+            parts.append(pack(it, scratch, fault))
+        elif isinstance(it, bytes):
+            parts.append(it)
+        elif isinstance(it, float):
+            parts.append(struct.pack("d", it))
+        else:
+            parts.append(struct.pack("q", fault if it is Fault else it or 0))
+    return b"".join(parts)
