@@ -8,7 +8,9 @@ from graph import Builder, Node, nn, ops
 
 
 def builder(engine="native", seed=0, capacity=None):
-    return Builder(Arena(capacity, poison=True), engine, seed)
+    device = "cuda" if engine == "cuda" else "cpu"
+    capacity = capacity or ("64MiB" if engine == "cuda" else None)
+    return Builder(Arena(capacity, device=device, poison=True), engine, seed)
 
 
 def tiny_gpt(engine="native", **changes):

@@ -1,0 +1,80 @@
+"""Each CUDA kernel against the NumPy reference."""
+
+import numpy as np
+import pytest
+from support import launch
+from support.kernel_cases import FAMILIES, Maker, cases, matmuls, run_reference
+from support.on_device import ExactEngine, Mirror
+
+from graph.engines import _kernels
+from graph.engines.cuda.launches import LOWERINGS
+from graph.engines.errors import BadIndexError
+from graph.engines.kernels import KERNELS
+
+DTYPES = ("float32", "float64")
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.__name__)
+def test_kernels_match_the_reference(gpu_in_both_orders, family, dtype):
+    mirror, eps = Mirror(ExactEngine()), np.finfo(dtype).eps
+    for case in cases(family, dtype):
+        mirror.launch(case.kernel, case.outs, case.ins, case.params)
+        run_reference(case)
+        for out in case.outs:
+            if out is None or any(out is private for private in case.private):
+                continue
+            got, want = mirror.whole(out)  # so the gaps of a strided output are checked too
+            what = f"{case.kernel} {case.params[:9]} into {out.shape}"
+            if want.dtype.kind != "f":
+                np.testing.assert_array_equal(got, want, what)
+            else:
+                scale = np.abs(want).max(where=np.isfinite(want), initial=1)
+                np.testing.assert_allclose(got, want, 0, 32 * eps * scale, err_msg=what)
+
+
+def test_every_kernel_of_the_table_is_ported_and_tested():
+    tested = {case.kernel for family in FAMILIES for case in cases(family, "float32")}
+    assert set(KERNELS) == set(LOWERINGS) == tested
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_matmul_is_one_chain_of_fused_multiply_adds(gpu, dtype):
+    """So it has the bits of the CPU kernel, where that has an FMA instruction."""
+    mirror = Mirror(ExactEngine())
+    for case in cases(matmuls, dtype):
+        mirror.launch(case.kernel, case.outs, case.ins, case.params)
+        launch.native(case.kernel, case.outs, case.ins, case.params)
+        if _kernels.isa() != "generic":
+            np.testing.assert_array_equal(*mirror.whole(case.outs[0]))
+    tiny = np.finfo(dtype).tiny
+    out = np.ones((1, 1), dtype)
+    mirror.launch("matmul", [out], [np.full_like(out, tiny), np.full_like(out, -tiny)], (None,))
+    assert mirror.read(out) == 0 and np.signbit(mirror.read(out))
+
+
+def test_a_sum_has_the_same_bits_along_any_axis_and_with_zeros_after_it(gpu):
+    mirror, x = Mirror(ExactEngine()), Maker("float32").normal(1, 2500, 5)
+    sums = []
+    for view in (x, np.asfortranarray(x), np.pad(x, ((0, 0), (0, 900), (0, 0)))):
+        out = np.zeros((1, 5), "float32")
+        mirror.launch("reduce", [out], [view], (0, 1.0))
+        sums.append(mirror.read(out).tobytes())
+    assert len(set(sums)) == 1
+
+
+@pytest.mark.parametrize("n", [3, 700, 40000])
+def test_the_first_bad_index_is_reported_and_nothing_is_written(gpu_in_both_orders, n):
+    mirror, ids = Mirror(ExactEngine()), np.zeros(n, "int64")
+    ids[n // 2], ids[n // 2 + 1 :] = 2**40, -5
+    table, g = np.ones((4, 1), "float32"), np.full((n, 1), 2, "float32")
+    for kernel, outs, ins, params in [
+        ("embedding", [g], [ids, table], ()),
+        ("embedding_grad", [table], [ids, g], ()),
+        ("gather", [g[None]], [ids[None, :, None], table[None]], ()),
+        ("gather_grad", [table[None]], [ids[None, :, None], g[None]], ()),
+    ]:
+        with pytest.raises(BadIndexError) as caught:
+            mirror.launch(kernel, outs, ins, params)
+        assert (caught.value.value, caught.value.limit) == (2**40, 4)
+        np.testing.assert_array_equal(*mirror.whole(outs[0]))

@@ -1,0 +1,51 @@
+/* The part of CUDA C++ that csrc/cuda uses, for a host compiler. */
+#include <cstring>
+#include <math.h>
+
+#include "emulator.h"
+
+#define __CUDACC__
+#define __global__
+#define __device__
+#define __grid_constant__
+#define __launch_bounds__(...)
+#define __forceinline__ inline
+#define __shared__ static /* one block runs at a time */
+
+#define __syncthreads block_barrier
+#define __ffs __builtin_ffs
+
+template <class T> T __shfl_xor_sync(unsigned, T value, int distance) {
+    uint64_t word = 0;
+    memcpy(&word, &value, sizeof value);
+    memcpy(&value, warp_exchange(word) + (threadIdx.x % 32 ^ distance), sizeof value);
+    return value;
+}
+
+inline unsigned __ballot_sync(unsigned, bool vote) {
+    const uint64_t *votes = warp_exchange(vote);
+    unsigned ballot = 0;
+    for (int lane = 0; lane < 32; lane++) ballot |= unsigned(votes[lane]) << lane;
+    return ballot;
+}
+
+template <class T> T next_argument(const char *&cursor) {
+    static_assert(sizeof(T) % 8 == 0 && alignof(T) == 8, "the host packs with no padding");
+    T value;
+    memcpy(&value, cursor, sizeof value);
+    cursor += sizeof value;
+    return value;
+}
+
+template <auto KERNEL, class... Arguments> EmulatedKernel describe(void (*)(Arguments...)) {
+    struct Call {
+        Call(const Arguments &...arguments) { KERNEL(arguments...); }
+    };
+    /* Braces, unlike parentheses, evaluate from left to right. */
+    return {[](const char *cursor) { Call{next_argument<Arguments>(cursor)...}; },
+            (sizeof(Arguments) + ...)};
+}
+
+#define EXPORT(name)                                                                               \
+    extern "C" __attribute__((visibility("default"))) const EmulatedKernel emulated_##name =       \
+        describe<name>(name);

@@ -1,0 +1,251 @@
+"""Launches of every kernel, at sizes that cross the edges of warps, tiles, spans and chunks."""
+
+import re
+from dataclasses import dataclass, field
+from itertools import product
+
+import numpy as np
+
+from graph.engines import _kernels, reference
+from graph.engines.cuda.compiler import source_files
+from graph.engines.program import Program, single
+from graph.engines.tensor import BOOL, DTYPES, INT64
+
+
+@dataclass
+class Case:
+    """Operands are NumPy arrays, or views of them. One array may stand in two places."""
+
+    kernel: str
+    outs: list
+    ins: list
+    params: tuple = ()
+    private: list = field(default_factory=list)
+    """Outs whose contents are the engine's own affair."""
+    then: "Case | None" = None
+
+
+class Maker:
+    def __init__(self, dtype):
+        self.dtype, self.rng = np.dtype(dtype), np.random.default_rng(0)
+
+    def normal(self, *shape):
+        return np.array(self.rng.standard_normal(shape), self.dtype)
+
+    def blank(self, *shape):
+        return np.full(shape, np.nan, self.dtype)
+
+    def integers(self, low, high, *shape):
+        return np.array(self.rng.integers(low, high, shape))
+
+
+def maps(m):
+    for shape in [(), (0, 3), (1,), (1031,), (3, 5, 7), (2, 1, 2, 1, 2, 3, 2, 3)]:
+        x, y = m.normal(*shape[::-1]).T, m.normal(*shape[-1:])
+        yield Case("map", [m.blank(*shape)], [x, y], (single("subtract", m.dtype, (None, None)),))
+    x = m.normal(9, 40)
+    steps = ("multiply", (0, 2)), ("tanh", (3,)), ("less", (4, 1))
+    outs = [x, np.zeros((9, 40), bool), m.blank(9, 50)[:, 3:43]]
+    yield Case(
+        "map", outs, [x, m.normal(18, 1)[::-2]], (Program(m.dtype, 2, (0.5,), steps, (4, 5, 3)),)
+    )
+    edges = np.array([np.nan, np.inf, -1e30, -2.5, 0, 1e-40, 7], m.dtype)
+    for source, to in product([edges, m.integers(-3, 3, 9), m.normal(9) > 0], DTYPES):
+        for dtype in (m.dtype, INT64):
+            yield Case("map", [np.ones(len(source), to)], [source], (single(None, dtype, (None,)),))
+    for name in _kernels.FORMULAS:
+        ins = [m.rng.uniform(0.1, 0.9, 21).astype(m.dtype) for _ in range(4)]
+        program = Program(m.dtype, 4, (), ((name, (0, 1, 2, 3)[: _arity(name)]),), (4,))
+        yield Case("map", [m.blank(21)], ins, (program,))
+    for name in _kernels.INTEGER_FORMULAS:
+        ins = [m.integers(-4, 5, 21) for _ in range(_arity(name))]
+        yield Case("map", [m.integers(0, 1, 21)], ins, (single(name, INT64, (None,) * len(ins)),))
+    yield Case("arange", [m.integers(0, 1, 300)], [], (7, -3))
+
+
+def _arity(name):
+    return int(re.search(rf"FORMULA(\d)\({name},", source_files()["formulas.h"].read_text())[1])
+
+
+def matmuls(m):
+    for rows, k, n in [(1, 1, 1), (0, 3, 2), (3, 0, 2), (5, 37, 33), (70, 17, 40), (130, 35, 129)]:
+        for a, b in product(
+            [m.normal(rows, k), m.normal(k, rows).T], [m.normal(k, n), m.normal(n, k).T]
+        ):
+            yield Case("matmul", [m.blank(rows, n)], [a, b], (None,))
+    a, b = m.normal(2, 1, 5, 12)[..., ::-2], m.normal(3, 6, 4)
+    yield Case("matmul", [m.blank(2, 3, 5, 9)[..., 1:5]], [a, b], (None,))
+    bias_relu = Program(m.dtype, 2, (), (("add", (0, 1)), ("relu", (2,))), (3, 2))
+    for rows, n in [(3, 5), (40, 70), (131, 67)]:
+        ins = [m.normal(2, rows, 9), m.normal(9, n), m.normal(n)]
+        yield Case("matmul", [m.blank(2, rows, n), m.blank(2, rows, n)], ins, (bias_relu,))
+    yield Case("matmul", [m.blank(2, 131, 67), np.zeros((2, 131, 67), BOOL)], ins, (bias_relu,))
+
+
+def reductions(m):
+    for shape, kind in product(
+        [(3, 1, 1), (2, 45, 3), (2, 1100, 35), (9, 2100, 1), (0, 2, 2)], range(3)
+    ):
+        x = m.normal(*shape)
+        x[1:2, -1:, :1] = np.nan
+        for view in (x, np.asfortranarray(x)):
+            yield Case("reduce", [m.blank(*shape[::2])], [view], (kind, 3.0))
+        if m.dtype.itemsize == 8:
+            yield Case(
+                "reduce",
+                [m.integers(0, 1, *shape[::2])],
+                [m.integers(-99, 99, *shape)],
+                (kind, 1.0),
+            )
+    yield Case("reduce", [m.blank(2, 5)], [m.normal(2, 0, 5)], (0, 1.0))
+
+
+ROWS = [(0, 4), (2, 1), (3, 33), (3, 700), (2, 2100)]
+
+
+def softmaxes(m):
+    for (rows, n), kind in product(ROWS, range(3)):
+        x, out = m.normal(rows, n), (rows,) if kind == 2 else (rows, n)
+        x[:1, 1::2] = -np.inf
+        y, g = m.blank(*out), m.normal(*out)
+        grad = Case(
+            "softmax_grad",
+            [m.blank(rows, n) if kind == 2 else g],
+            [g, x if kind == 2 else y],
+            (kind,),
+        )
+        yield Case("softmax", [y], [x], (kind,), then=grad)
+    x = np.array([[-np.inf, -np.inf], [-np.inf, 1], [np.inf, 0], [np.nan, 1]], m.dtype)
+    grad = Case("softmax_grad", [m.blank(4, 2)], [m.normal(4), x], (2,))
+    yield Case("softmax", [m.blank(4)], [x], (2,), then=grad)
+    for (rows, n), reduction in product([*ROWS, (300, 3)], range(3)):
+        logits, targets = m.normal(rows, n), m.integers(-1, n, rows)
+        loss = (rows,) if reduction == 0 else ()
+        stats, count, params = m.blank(rows, 2), m.integers(7, 8), (-1, reduction)
+        ins = [logits, targets, stats, count, m.normal(*loss)]
+        grad = Case("cross_entropy_grad", [logits], ins, params)
+        yield Case("cross_entropy", [m.blank(*loss), stats, count], ins[:2], params, then=grad)
+
+
+def norms(m):
+    for (rows, n), center in product([*ROWS, (1030, 5)], (0, 1)):
+        x, g, stats = m.normal(rows, n), m.normal(rows, n), m.blank(rows, 2)
+        weight, bias = (m.normal(n), m.normal(n)) if center else (None, None)
+        grads = [g, m.blank(n), m.blank(n) if center else None]
+        grad = Case("norm_grad", grads, [g, x, weight, stats], (center,))
+        yield Case("norm", [m.blank(rows, n), stats], [x, weight, bias], (0.1, center), then=grad)
+    for shape in [(2, 1, 1), (5, 3, 37), (1100, 35, 1), (1, 2, 1100)]:
+        x, g, c = m.normal(*shape) + 5, m.normal(*shape), shape[1]
+        yield Case("batch_stats", [m.blank(c), m.blank(c)], [x])
+        for outs in (
+            [None, m.blank(c), None],
+            [m.blank(*shape), None, None],
+            [g, m.blank(c), m.blank(c)],
+        ):
+            yield Case("batch_norm_grad", outs, [g, x, m.normal(c) + 5, m.normal(c), m.normal(c)])
+
+
+def attentions(m):
+    sizes = [(2, 2, 3, 5, 4, 3), (1, 2, 70, 131, 19, 8), (1, 1, 66, 20, 70, 67), (1, 1, 2, 0, 2, 2)]
+    for (batch, heads, queries, keys, dim, vdim), plain in product(sizes, (True, False)):
+        q = m.normal(batch, queries, heads * dim + 2)[..., 2:]
+        k, v = m.normal(batch, keys, heads * dim), m.normal(batch, keys, heads * vdim)
+        mask = key = None
+        if not plain:
+            mask, key = m.normal(batch, 1, queries, keys) > -0.5, np.array([5, 9])
+            mask[..., 1, :] = mask[..., 1:2] = False
+            k[:, 1:2] = v[:, 1:2] = np.nan
+            mask = np.broadcast_to(mask, (batch, heads, queries, keys))
+        params = heads, int(not plain), 0.0 if plain else 0.25, 3
+        out, stats = m.blank(batch, queries, heads * vdim), m.blank(batch, heads, queries, 2)
+        grads = [m.blank(*x.shape[:2], x.shape[2] + 1)[..., 1:] for x in (q, k, v)]
+        ins = [m.normal(*out.shape), q, k, v, stats, mask, key]
+        grad = Case("attention_grad", grads, ins, params)
+        yield Case("attention", [out, stats], [q, k, v, mask, key], params, [stats], grad)
+
+
+def indexings(m):
+    for n, rows, width in [(0, 3, 2), (5, 1, 3), (70, 9, 37), (300, 200, 2), (17000, 2, 1)]:
+        ids = m.integers(0, rows, n)
+        yield Case("embedding", [m.blank(n, width)], [ids, m.normal(rows, width)])
+        yield Case("embedding_grad", [m.normal(rows, width)], [ids, m.normal(n, width)])
+    for outer, n, picks, inner in [(2, 3, 0, 2), (1, 50, 300, 1), (3, 4, 9, 40)]:
+        indices = m.integers(-n, n, inner, picks, outer).T
+        yield Case(
+            "gather", [m.blank(*indices.shape)], [indices, m.normal(outer, n, inner)[:, ::-1]]
+        )
+        yield Case("gather_grad", [m.normal(outer, n, inner)], [indices, m.normal(*indices.shape)])
+    yield Case(
+        "gather", [np.zeros_like(indices, order="C")], [indices, m.integers(0, 2**62, 3, 4, 40)]
+    )
+    for n in (0, 5, 2500):
+        x = m.normal(n)
+        yield Case("dropout", [x], [x, np.array([2**62, 4])], (0.3, 2))
+    for shape in [(0, 4), (3, 1), (300, 8), (1, 8192)]:
+        yield Case("hadamard", [m.blank(*shape)], [m.normal(*shape)], (0.3,))
+
+
+def convolutions(m):
+    for x, weight, y, params in [
+        ((0, 2, 3, 3), (2, 2, 1, 1), (3, 3), (1, 1, 0, 0, 1, 1, 1)),
+        ((2, 4, 7, 6), (6, 2, 3, 2), (4, 2), (2, 3, 1, 0, 1, 2, 2)),
+        ((3, 35, 20, 19), (34, 35, 2, 1), (20, 19), (1, 1, 1, 0, 1, 1, 1)),
+    ]:
+        g = m.normal(x[0], weight[0], *y)
+        ins = [m.normal(*x), m.normal(*weight), m.normal(weight[0]) if params[6] == 1 else None]
+        yield Case("conv2d", [m.blank(*g.shape)], ins, params)
+        yield Case("conv2d_dx", [m.blank(*x)], [g, ins[1]], params)
+        yield Case("conv2d_dw", [m.blank(*weight)], [g, ins[0]], params)
+    for kind, planes in product(range(5), (0, 9)):
+        x, params = m.normal(planes, 8, 7).round(), (kind, 3, 2, 2, 1, 1, 1, 1, 1 + (kind == 0), 5)
+        x[:1, 2, 2:5] = np.nan
+        y = planes, 5, 7
+        yield Case("pool2d", [m.blank(*y)], [x], params)
+        yield Case("pool2d_grad", [m.blank(*x.shape)], [m.normal(*y), None if kind else x], params)
+
+
+def updates(m):
+    sizes = [3, 0, 4100, *range(50), 0]
+    flags = tuple(int(n % 3 > 0) for n in sizes)
+    grads = [m.normal(n) for n in sizes]
+    targets = [m.normal(n) if adds else m.blank(n) for n, adds in zip(sizes, flags)]
+    yield Case("accumulate", targets, grads, flags)
+    yield Case("sum_squares", [np.array(np.nan)], [*grads, np.ones(3, "f4"), np.ones(5)])
+    yield Case("sum_squares", [np.array(np.nan)], [m.normal(0)])
+    for squares in (None, np.array(9.0)):
+        ins = [*grads, np.array([0.1, 0.2, 1.5, 0.9, 0.5, 1e-3]), squares]
+        params = int(squares is None), *flags
+        squared = range(2 if squares else 1)  # two with AMSGrad
+        states = [
+            (m.normal(n), m.normal(n), *[m.normal(n) ** 2 for _ in squared], m.integers(0, 3))
+            for n in sizes
+        ]
+        yield Case("adamw", [t for state in states for t in state], ins, params)
+        states = [(m.normal(n), m.normal(n) if squares else None, m.integers(0, 2)) for n in sizes]
+        yield Case("sgd", [t for state in states for t in state], ins, params)
+
+
+FAMILIES = [
+    maps,
+    matmuls,
+    reductions,
+    softmaxes,
+    norms,
+    attentions,
+    indexings,
+    convolutions,
+    updates,
+]
+
+
+def cases(family, dtype):
+    for case in family(Maker(dtype)):
+        while case:
+            yield case
+            case = case.then
+
+
+def run_reference(case):
+    """Leaves the results in the case's outs."""
+    with np.errstate(all="ignore"):
+        reference.KERNELS[case.kernel](case.outs, case.ins, case.params)
