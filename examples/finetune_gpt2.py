@@ -63,9 +63,7 @@ def train(model: GPT2, ids: np.ndarray, args: argparse.Namespace) -> None:
     for i in (bar := trange(done, stop, initial=done, total=stop, unit="update")):
         decay = 0.55 + 0.45 * math.cos(math.pi * i / args.steps)
         opt.lr = args.lr * min((i + 1) / args.warmup, decay)
-        rng = np.random.default_rng(
-            i
-        )  # from the update's number, so a resumed run sees the same rows
+        rng = np.random.default_rng(i)  # so that a resumed run sees the same rows
         starts = rng.integers(0, len(ids) - args.context, (args.accumulate, args.batch, 1))
         loss = np.mean([step(ids[at], ids[at + 1]) for at in starts + np.arange(args.context)])
         bar.set_postfix_str(f"loss {loss:.3f}, peak {format_size(step.plan.peak_bytes)}")

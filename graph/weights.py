@@ -4,26 +4,22 @@ from __future__ import annotations
 
 import json
 import os
-import shutil
-import uuid
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors
-import safetensors.numpy
 
 from graph.core.parameter import Parameter
 from graph.core.state import State
 from graph.engines.base import Launch
 from graph.engines.errors import GraphError
 from graph.engines.program import single
+from graph.engines.tensor import Tensor
 from graph.executor import Graph
 from graph.optim import Optimizer
 from graph.param_groups import learning_rate
+from graph.tensor_files import TensorFile, write_tensors
 
 FORMAT = 1
 _OWN = "pinarena/"
@@ -53,11 +49,7 @@ def save(
         key: state.array if isinstance(state.array, np.ndarray) else state.read()
         for key, state in _states(g, opt).items()
     }
-    with _replacing(Path(path)) as temporary:
-        try:
-            safetensors.numpy.save_file(arrays, temporary, {_HEADER: text})
-        except safetensors.SafetensorError as error:
-            raise OSError(f"could not write {path}, which is as it was: {error}") from None
+    write_tensors(Path(path), arrays, {_HEADER: text})
 
 
 def load(
@@ -68,15 +60,12 @@ def load(
     Unless `strict`, names that only the file or only the graph has are passed over. A wrong shape
     is always an error, and an error changes nothing.
     """
-    Path(path).open("rb").close()  # for the usual errors about a missing or unreadable file
     try:
-        with safetensors.safe_open(path, "np") as file:
-            header = _header(file.metadata() or {})
-            states = _match(set(file.keys()), header, g, opt, strict)
-            rates = _rates(header, opt, strict)
-            staged = _read(file, path, states)
-    except safetensors.SafetensorError as error:
-        raise GraphError(f"{path} is truncated, damaged or not safetensors: {error}") from None
+        file = TensorFile(Path(path))
+        header = _header(file.metadata)
+        states = _match(file.names, header, g, opt, strict)
+        rates = _rates(header, opt, strict)
+        staged = {key: _staged(file, key, state) for key, state in states.items()}
     except GraphError as error:
         raise GraphError(f"{path}: {error}") from None
 
@@ -121,30 +110,6 @@ def _states(g: Graph, opt: Optimizer | None) -> dict[str, State]:
         for field, state in (opt.state.get(p, {}) if opt else {}).items():
             states[f"{_OPTIMIZER}{key}/{field}"] = state
     return states
-
-
-@contextmanager
-def _replacing(path: Path) -> Iterator[Path]:
-    path = path.resolve()  # a link keeps pointing at the file
-    temporary = path.with_name(f".{path.name[:100]}.{uuid.uuid4().hex[:8]}.partial")
-    try:
-        temporary.touch(exist_ok=False)
-        usual_mode = temporary.stat().st_mode
-        yield temporary
-        shutil.copymode(path, temporary) if path.exists() else temporary.chmod(usual_mode)
-        _sync(temporary)
-        temporary.replace(path)
-        _sync(path.parent)
-    finally:
-        temporary.unlink(missing_ok=True)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _header(fields: dict[str, str]) -> dict[str, Any]:
@@ -207,20 +172,10 @@ def _listed(names: set[str]) -> str:
     return ", ".join(map(repr, shown)) + more
 
 
-def _read(file: Any, path: str | os.PathLike[str], states: dict[str, State]) -> dict[str, State]:
-    staged, raw = {}, None
-    for key, state in states.items():
-        entry, (shape, dtype) = file.get_slice(key), state.tensor.spec
-        if tuple(entry.get_shape()) != shape:
-            raise GraphError(f"{key!r} has shape {tuple(entry.get_shape())}, not {shape}")
-        stored = entry.get_dtype()
-        if stored not in (("F16", "BF16", "F32", "F64") if dtype.kind == "f" else ("I64",)):
-            raise GraphError(f"{key!r} is stored as {stored}, which cannot be read as {dtype}")
-        if stored == "BF16":  # NumPy has no such type, but it is the top half of a float32
-            raw = raw or dict(safetensors.deserialize(Path(path).read_bytes()))
-            halves = np.frombuffer(raw[key]["data"], "<u2").reshape(shape)
-            array = (halves.astype(np.uint32) << 16).view(np.float32)
-        else:
-            array = file.get_tensor(key)
-        staged[key] = State.of(array, dtype)
+def _staged(file: TensorFile, key: str, state: State) -> State:
+    shape, dtype = state.tensor.spec
+    if (stored := file.shape(key)) != shape:
+        raise GraphError(f"{key!r} has shape {stored}, not {shape}")
+    staged = State((), dtype)
+    staged.tensor = Tensor.of(file.array(key, dtype))
     return staged

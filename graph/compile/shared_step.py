@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import zlib
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from graph.compile.ir import Phase
+from graph.compile.plan import Plan
 from graph.compile.ranks import Ranks
 from graph.compile.recorder import Updater
 from graph.compile.step import Source, Step
+from graph.core.state import State
 from graph.engines.errors import GraphError
 
 
@@ -23,6 +26,7 @@ class SharedStep(Step):
     ) -> None:
         self._ranks = ranks = Ranks(comm)
         self._parameters = list(graph.schedule.parameters.values())
+        self._written: WeakKeyDictionary[Plan, list[State]] = WeakKeyDictionary()
 
         def start() -> None:
             if optimizer is None:
@@ -42,8 +46,14 @@ class SharedStep(Step):
         outputs = self._ranks.together(lambda: call(*args, **inputs))
         if self.accumulated == 0:
             # Running statistics followed each rank's own data. All go on from those of rank 0.
+            self._ranks.broadcast(self._statistics())
+        return outputs
+
+    def _statistics(self) -> list[State]:
+        """What the latest plan writes, of the parameters that do not train."""
+        if self.plan not in self._written:
             commits = [it for it in self.plan.trace.instructions if it.phase is Phase.COMMIT]
             written = {id(out.buffer) for it in commits for out in it.outs if out}
             frozen = [p.state for p in self._parameters if not p.requires_grad]
-            self._ranks.broadcast([state for state in frozen if id(state.tensor.buffer) in written])
-        return outputs
+            self._written[self.plan] = [it for it in frozen if id(it.tensor.buffer) in written]
+        return self._written[self.plan]

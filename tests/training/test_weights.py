@@ -4,6 +4,7 @@ import json
 import signal
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -91,6 +92,31 @@ def test_other_tools_files_load_by_name_in_any_float_type(tmp_path):
     params = [Parameter(np.zeros(2, "float32"), name) for name in reversed(tensors)]
     assert graph.load(tmp_path / "plain", builder().build(*params)) == {"format": "pt"}
     assert [p.data.tolist() for p in params] == [values.tolist()] * 3
+
+
+@pytest.mark.parametrize("engine", ["native", "numpy"])
+@pytest.mark.parametrize("name", ["w", "wx", "wxy", "wxyz"])  # the data starts at each alignment
+def test_unaligned_scalar_and_empty_tensors_load(tmp_path, name, engine):
+    tensors = {
+        name: ("F32", np.arange(40, dtype="<f4")),
+        "scalar": ("BF16", np.array(0x3FC0, "<u2")),
+        "empty": ("F32", np.zeros((0, 3), "<f4")),
+    }
+    write_raw(tmp_path / "plain", tensors)
+    params = [Parameter(np.ones(x.shape, "float32"), key) for key, (_, x) in tensors.items()]
+    graph.load(tmp_path / "plain", builder(engine).build(*params))
+    assert [p.data.tolist() for p in params] == [list(range(40)), 1.5, []]
+
+
+def test_a_load_makes_no_second_copy_and_lets_go_of_the_file(tmp_path):
+    g = builder().build(Parameter(np.ones(1 << 20)))
+    graph.save(tmp_path / "run", g)
+    tracemalloc.start()
+    graph.load(tmp_path / "run", g)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 1 << 20
+    assert str(tmp_path) not in Path("/proc/self/maps").read_text()
 
 
 def edit(**changes):

@@ -1,0 +1,86 @@
+"""Safetensors files: written whole or not at all, and read in place."""
+
+from __future__ import annotations
+
+import json
+import mmap
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from graph.engines.errors import GraphError
+from graph.engines.tensor import Shape
+
+_READ_AS = {"f": {"F16": "<f2", "BF16": "<u2", "F32": "<f4", "F64": "<f8"}, "i": {"I64": "<i8"}}
+
+
+class TensorFile:
+    """The library checks the file, but would copy each array and has no bfloat16 for NumPy. So the
+    arrays are views of a mapping, and a checkpoint loads without room for a second copy of it."""
+
+    def __init__(self, path: Path) -> None:
+        with path.open("rb") as file:
+            try:
+                with safetensors.safe_open(path, "np"):
+                    pass
+            except safetensors.SafetensorError as error:
+                raise GraphError(f"it is truncated, damaged or not safetensors: {error}") from None
+            self._bytes = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self._start = 8 + int.from_bytes(self._bytes[:8], "little")
+        self._entries = json.loads(self._bytes[8 : self._start])
+        self.metadata: dict[str, str] = self._entries.pop("__metadata__", None) or {}
+        self.names = set(self._entries)
+
+    def shape(self, name: str) -> Shape:
+        return tuple(self._entries[name]["shape"])
+
+    def array(self, name: str, dtype: np.dtype) -> np.ndarray:
+        """Read-only, unless it had to be converted."""
+        stored, (begin, _) = self._entries[name]["dtype"], self._entries[name]["data_offsets"]
+        if (code := _READ_AS[dtype.kind].get(stored)) is None:
+            raise GraphError(f"{name!r} is stored as {stored}, which cannot be read as {dtype}")
+        array: np.ndarray = np.ndarray(self.shape(name), code, self._bytes, self._start + begin)
+        if stored == "BF16":  # the top half of a float32
+            array = array.astype(np.uint32)
+            array <<= 16
+            array = array.view(np.float32)
+        return np.require(array, dtype, ["ALIGNED"])
+
+
+def write_tensors(path: Path, arrays: dict[str, np.ndarray], metadata: dict[str, str]) -> None:
+    with _replacing(path) as temporary:
+        try:
+            safetensors.numpy.save_file(arrays, temporary, metadata)
+        except safetensors.SafetensorError as error:
+            raise OSError(f"could not write {path}, which is as it was: {error}") from None
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[Path]:
+    path = path.resolve()  # a link keeps pointing at the file
+    temporary = path.with_name(f".{path.name[:100]}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        temporary.touch(exist_ok=False)
+        usual_mode = temporary.stat().st_mode
+        yield temporary
+        shutil.copymode(path, temporary) if path.exists() else temporary.chmod(usual_mode)
+        _sync(temporary)
+        temporary.replace(path)
+        _sync(path.parent)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
