@@ -1,5 +1,7 @@
 """The README's chart: one panel of bars for each workload."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -31,18 +33,25 @@ def _panel(axes: Any, workload: str, results: Results, labelled: bool) -> None:
     axes.spines[:].set_visible(False)
 
 
+@contextmanager
+def figure_at(path: Path, inches: tuple[float, float], title: str, footer: str) -> Iterator[Any]:
+    """A figure to draw on, which is then saved."""
+    # Text stays text, and the file is the same for the same figures.
+    with matplotlib.rc_context({"font.size": 9, "svg.fonttype": "none", "svg.hashsalt": ""}):
+        figure = Figure(inches, layout="constrained", facecolor="white")
+        figure.get_layout_engine().set(hspace=0.1, wspace=0.08, w_pad=0.1, h_pad=0.1)
+        yield figure
+        figure.suptitle(title, x=0.01, ha="left", fontsize=13, fontweight="bold", color=INK)
+        figure.supxlabel(footer, x=0.01, ha="left", fontsize=8, color=FAINT)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
+
+
 def draw(races: Races, machine: str, path: Path) -> None:
     names = [name for name in races if WORKLOADS[name].trains] or list(races)
     rows = -(-len(names) // COLUMNS)
-    # Text stays text, and the file is the same for the same figures.
-    with matplotlib.rc_context({"font.size": 9, "svg.fonttype": "none", "svg.hashsalt": ""}):
-        figure = Figure((9.6, 0.7 + 1.8 * rows), layout="constrained", facecolor="white")
-        figure.get_layout_engine().set(hspace=0.1, wspace=0.08, w_pad=0.1, h_pad=0.1)
+    title = "Time for one float32 training step (shorter is better)"
+    with figure_at(path, (9.6, 0.7 + 1.8 * rows), title, machine) as figure:
         for index, name in enumerate(names):
             axes = figure.add_subplot(rows, min(COLUMNS, len(names)), index + 1)
             _panel(axes, name, races[name], labelled=index % COLUMNS == 0)
-        title = "Time for one float32 training step (shorter is better)"
-        figure.suptitle(title, x=0.01, ha="left", fontsize=13, fontweight="bold", color=INK)
-        figure.supxlabel(machine, x=0.01, ha="left", fontsize=8, color=FAINT)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)

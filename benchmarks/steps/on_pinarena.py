@@ -36,14 +36,16 @@ def make_optimizer(g: Graph) -> optim.AdamW:
     return optim.AdamW(g.parameters(), LR, BETAS, EPS, WEIGHT_DECAY)
 
 
-def build(workload: Workload, weights: Mapping[str, np.ndarray], compiled: bool) -> Contender:
+def build(
+    workload: Workload, weights: Mapping[str, np.ndarray], compiled: bool, **options: Any
+) -> Contender:
     g = make_graph(workload, weights)
     if not workload.trains:
         forward = g.compile() if compiled else g.forward
         return Contender(lambda x, y: forward(x), np.asarray, np.asarray)
     optimizer = make_optimizer(g)
     if compiled:
-        step = g.compile(optimizer)
+        step = g.compile(optimizer, **options)
 
         def planned(x: Any, y: Any) -> dict[str, int]:
             return {"peak": step.plan.peak_bytes, "lower_bound": step.plan.lower_bound}

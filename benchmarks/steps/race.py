@@ -1,6 +1,6 @@
 """Runs one workload in several frameworks, in interleaved rounds."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from statistics import median
@@ -56,12 +56,16 @@ def race(workload: str, frameworks: Sequence[str], rounds: int) -> Results:
         }
         for worker in workers.values():
             worker.wait()
-        results = {name: Result(*worker.ask(Trial.start)) for name, worker in workers.items()}
-        check_agreement(workload, results)
-        steps = {name: w.ask(Trial.steps_for, BURST_SECONDS) for name, w in workers.items()}
-        for _ in range(rounds):
-            for name, worker in workers.items():
-                results[name].rounds.append(worker.ask(Trial.burst, steps[name]))
+        return run(workload, workers, rounds)
+
+
+def run(workload: str, workers: Mapping[str, Worker], rounds: int) -> Results:
+    results = {name: Result(*worker.ask(Trial.start)) for name, worker in workers.items()}
+    check_agreement(workload, results)
+    steps = {name: w.ask(Trial.steps_for, BURST_SECONDS) for name, w in workers.items()}
+    for _ in range(rounds):
         for name, worker in workers.items():
-            results[name].memory = worker.ask(Trial.memory)
+            results[name].rounds.append(worker.ask(Trial.burst, steps[name]))
+    for name, worker in workers.items():
+        results[name].memory = worker.ask(Trial.memory)
     return results

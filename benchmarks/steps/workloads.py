@@ -108,11 +108,17 @@ class Gpt:
     def logits(self, f: Any, w: Weights, x: Any) -> Any:
         x = f.embedding(x, w["tokens"]) + w["positions"][: x.shape[1]]
         for i in range(self.layers):
-            qkv = _linear(f, w, f"{i}.qkv", _norm(f, w, f"{i}.norm1", x))
-            x = x + _linear(f, w, f"{i}.out", f.causal_attention(qkv, self.heads, self.width))
-            hidden = f.tanh_gelu(_linear(f, w, f"{i}.up", _norm(f, w, f"{i}.norm2", x)))
-            x = x + _linear(f, w, f"{i}.down", hidden)
+            x = x + self.attention(f, w, i, x)
+            x = x + self.mlp(f, w, i, x)
         return _linear(f, w, "head", _norm(f, w, "norm", x))
+
+    def attention(self, f: Any, w: Weights, i: int, x: Any) -> Any:
+        qkv = _linear(f, w, f"{i}.qkv", _norm(f, w, f"{i}.norm1", x))
+        return _linear(f, w, f"{i}.out", f.causal_attention(qkv, self.heads, self.width))
+
+    def mlp(self, f: Any, w: Weights, i: int, x: Any) -> Any:
+        hidden = f.tanh_gelu(_linear(f, w, f"{i}.up", _norm(f, w, f"{i}.norm2", x)))
+        return _linear(f, w, f"{i}.down", hidden)
 
     def flops(self) -> float:
         per_layer = 12 * self.width**2 + self.time * self.width  # attention at its causal half

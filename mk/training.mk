@@ -1,0 +1,10 @@
+.PHONY: bench-budget bench-finetune bench-ranks
+
+bench-budget: setup-bench ## Memory against time, beside torch.utils.checkpoint
+	$(PY) benchmarks/budget.py
+
+bench-finetune: setup-peers setup-examples ## A distilgpt2 step beside transformers; it downloads
+	$(PY) benchmarks/finetune.py
+
+bench-ranks: setup-mpi ## Two MPI ranks beside one process
+	$(PY) benchmarks/ranks.py
