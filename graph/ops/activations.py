@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from numbers import Real
 from typing import Any
 
 from graph.core.leaves import apply
 from graph.core.registry import register
 from graph.core.value import Value
 from graph.engines.errors import GraphError
+from graph.ops.common import real
 from graph.ops.elementwise import NONZERO, Elementwise, unary, unary_samples
 
 _KEEPS_NAN = "NaN propagates through the gradient."
@@ -17,12 +17,6 @@ _KEEPS_NAN = "NaN propagates through the gradient."
 
 def _functional(name: str) -> Callable[..., Any]:
     return lambda torch, x, **options: getattr(torch.nn.functional, name)(x, **options)
-
-
-def _number(given: Any, what: str) -> float:
-    if not isinstance(given, Real):
-        raise GraphError(f"{what} must be a number, not {given!r}")
-    return float(given)
 
 
 relu = unary(Elementwise("relu", x="relu_grad(g, y)"), doc="`max(x, 0)`.", differs=_KEEPS_NAN)
@@ -44,13 +38,13 @@ _GELUS = {
 )
 def leaky_relu(x: Any, negative_slope: float = 0.01) -> Value:
     """`x` where it is positive, else `x * negative_slope`."""
-    return apply(_LEAKY_RELU, x, _number(negative_slope, "leaky_relu: negative_slope"))
+    return apply(_LEAKY_RELU, x, real(negative_slope, "leaky_relu: negative_slope"))
 
 
 @register(unary_samples(NONZERO, {"beta": 2.5}, {"threshold": 0.0}), _functional("softplus"))
 def softplus(x: Any, beta: float = 1.0, threshold: float = 20.0) -> Value:
     """`log(1 + exp(beta * x)) / beta`, and plain `x` where `beta * x` is above the threshold."""
-    beta, threshold = _number(beta, "softplus: beta"), _number(threshold, "softplus: threshold")
+    beta, threshold = real(beta, "softplus: beta"), real(threshold, "softplus: threshold")
     return apply(_SOFTPLUS, x, beta, threshold)
 
 

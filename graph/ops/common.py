@@ -37,8 +37,15 @@ def whole(given: Any, what: str) -> int:
         raise GraphError(f"{what} must be a whole number, not {given!r}") from None
 
 
+def real(given: Any, what: str) -> float:
+    if not isinstance(given, numbers.Real):
+        raise GraphError(f"{what} must be a number, not {given!r}")
+    return float(given)
+
+
 def number(given: Any, what: str, most: float = inf) -> float:
-    if not isinstance(given, numbers.Real) or not 0 <= float(given) <= most or given == inf:
+    """A finite real number, from 0 to `most`."""
+    if not 0 <= real(given, what) <= most or given == inf:
         bound = "finite" if most == inf else f"at most {most}"
         raise GraphError(f"{what} must be a number, at least 0 and {bound}, not {given!r}")
     return float(given)

@@ -50,7 +50,8 @@ class ForwardInvarianceReport:
     @property
     def rows(self) -> list[Row]:
         results = [result for report in self.reports for result in report.results]
-        return [Row(**row) for result in results for row in result.details.get("rows", ())]
+        rows = [row for result in results for row in result.details.get("rows", ())]
+        return [Row(**row | {"configs": tuple(row["configs"])}) for row in rows]
 
     @property
     def ok(self) -> bool:
@@ -65,7 +66,7 @@ class ForwardInvarianceReport:
 
 class InvarianceError(AssertionError):
     def __init__(self, report: ForwardInvarianceReport) -> None:
-        super().__init__(str(report))
+        super().__init__(report)
         self.report = report
 
 
@@ -76,7 +77,7 @@ def _add_rows(
         gradient = tensor.removeprefix(_GRADIENT) if tensor.startswith(_GRADIENT) else None
         result.add(diff.at(f"{place}{tensor}, {' against '.join(configs)}"), gradient)
         row = Row(tensor, configs, transform, diff.max_abs, diff.mean_abs, diff.max_rel, diff.ok)
-        result.details.setdefault("rows", []).append(row._asdict())
+        result.details.setdefault("rows", []).append(row._asdict() | {"configs": [*configs]})
 
 
 def _diffs(workload: Workload, got: Arrays, want: Arrays, bounds: Limits | None) -> dict[str, Diff]:
@@ -184,10 +185,7 @@ def assert_forward_batch_invariant(
     function: BatchFunction | Graph, samples: Sequence[Any], **options: Any
 ) -> ForwardInvarianceReport:
     """`check_batch_invariance`, but a red report is raised, as an InvarianceError's `report`."""
-    report = check_batch_invariance(function, samples, **options)
-    if not report.ok:
-        raise InvarianceError(report)
-    return report
+    return _required(check_batch_invariance(function, samples, **options))
 
 
 def assert_gradient_batch_invariant(
@@ -200,4 +198,14 @@ def assert_gradient_batch_invariant(
         function = graph_function(function, input_gradients=True)
         options.setdefault("name", "Graph")
     options.setdefault("configs", build_config_matrix(chunk_size=None))
-    return assert_forward_batch_invariant(function, samples, **options)
+    report = check_batch_invariance(function, samples, **options)
+    (result,) = report.invariance.results
+    if not result.problems and not any(diff.compared for diff in result.gradients.values()):
+        result.faults.append(f'no gradient was checked: name each output "{_GRADIENT}..."')
+    return _required(report)
+
+
+def _required(report: ForwardInvarianceReport) -> ForwardInvarianceReport:
+    if not report.ok:
+        raise InvarianceError(report)
+    return report

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from graph.engines import base
+from graph.engines import base, settings
 from graph.executor import Graph
 from graph.verify.layouts import Batch, BrokenKeys, Config, Keyed, Workload
 from graph.verify.provenance import Observer
@@ -99,14 +99,17 @@ def observed(
     `provenance` is asked after each call, for what only the function's author can see."""
 
     def call(batch: Batch) -> dict[str, Any]:
+        settings.changed()  # or a compiled step would replay without announcing its engine
         before = base.last_run
         outputs = _named(function(batch))
         arrays = [out.values if isinstance(out, Keyed) else out for out in outputs.values()]
+        dtypes = [str(getattr(x, "dtype", "unknown")).removeprefix("torch.") for x in arrays]
+        observer.dtypes.update(dtypes)
         if arrays:
             facts = _facts(arrays[0]) if base.last_run is before else base.last_run
-            observer.saw({**facts, **(provenance() if provenance else {})})
-        for array in arrays:
-            observer.dtypes[str(getattr(array, "dtype", "unknown")).removeprefix("torch.")] += 1
+            # Among the facts, so that one call in another precision counts as a fallback.
+            floats = sorted({dtype for dtype in dtypes if "float" in dtype})
+            observer.saw({**facts, "floats": floats, **(provenance() if provenance else {})})
         return outputs
 
     return call

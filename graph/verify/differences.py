@@ -15,7 +15,7 @@ from graph.executor import Graph
 from graph.verify.candidate import ArenaChoice, Candidate, EngineChoice
 from graph.verify.diff import BITWISE, compare
 from graph.verify.provenance import Profile
-from graph.verify.report import Report, Result
+from graph.verify.report import PASSED, Report, Result
 from graph.verify.rewrite import in_float64, with_stops_held
 from graph.verify.subjects import Subjects, records
 from graph.verify.tolerances import FINITE_DIFFERENCES, Tolerance, limits, limits_of
@@ -61,6 +61,13 @@ class _Function:
     def variables(self) -> Arrays:
         floats = {name: x for name, x in self.inputs.items() if is_float(x)}
         return floats | {name: p.state.read() for name, p in self.parameters.items()}
+
+    def owes_a_gradient(self) -> bool:
+        """A comparison owes none, nor does a node that turns floats into integers. Anything else
+        does, even if it was given no float to move."""
+        if not any(output.op and output.op.differentiable for output in self.outputs):
+            return False
+        return not self.variables() or any(map(is_float, self()))
 
     def moved(self, name: str, point: np.ndarray) -> tuple[np.ndarray, ...]:
         if name not in self.parameters:
@@ -155,15 +162,23 @@ def _widened(candidate: Candidate, g: Graph, given: dict[str, Any]) -> _Function
 
 
 def _check_record(candidate: Candidate, record: Record, result: Result) -> None:
-    limit = limits_of(record, FINITE_DIFFERENCES).gradient
+    limit, owed = limits_of(record, FINITE_DIFFERENCES).gradient, False
     for trial in trials(record, "float64", candidate.seed):
         variants = {}
         for layout in LAYOUTS:
             g = trial.build(candidate.builder(), layout, output=None)
             variants[trial.place(layout)] = _widened(candidate, g, trial.inputs)
         _check(result, candidate, variants, limit)
-    if not result.gradients:
+        owed = owed or variants[trial.place()].owes_a_gradient()
+    if owed:
+        _require_a_gradient(result)
+    elif not result.gradients:
         result.details["note"] = "no gradient: only checked to be repeatable"
+
+
+def _require_a_gradient(result: Result) -> None:
+    if result.status == PASSED and not any(diff.compared for diff in result.gradients.values()):
+        result.faults.append("no gradient was checked: that needs an array of floats, in and out")
 
 
 def _gradcheck_ops(
@@ -177,8 +192,9 @@ def _gradcheck_ops(
 ) -> Report:
     if dtype != "float64":
         raise ValueError(f"gradcheck runs in float64, not {dtype}")
+    chosen = records(ops)  # first, since a user's module may declare the profile
     candidate = Candidate(engine, dtype, arena=arena, seed=seed, profile=profile)
-    checks = [(record.name, partial(_check_record, candidate, record)) for record in records(ops)]
+    checks = [(record.name, partial(_check_record, candidate, record)) for record in chosen]
     return candidate.run("gradcheck", checks)
 
 
@@ -189,8 +205,7 @@ def _gradcheck_graph(g: Graph, inputs: dict[str, Any]) -> Report:
     def check(result: Result) -> None:
         limit = limits(FINITE_DIFFERENCES, "model").gradient
         _check(result, candidate, {"graph": _widened(candidate, g, inputs)}, limit)
-        if not result.faults and not any(diff.compared for diff in result.gradients.values()):
-            result.faults.append("there is no gradient to check")
+        _require_a_gradient(result)
 
     return candidate.run("gradcheck", [("graph", check)])
 

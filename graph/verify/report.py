@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import os
+import traceback
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -39,6 +40,12 @@ class Result:
             self.forward = merge([self.forward or Diff(), diff])
         else:
             self.gradients[gradient] = merge([self.gradients.get(gradient, Diff()), diff])
+
+    def raised(self, error: Exception) -> None:
+        """Keeps the first error, and its traceback among the details."""
+        if self.error is None:
+            self.error = describe(error)
+            self.details["traceback"] = "".join(traceback.format_exception(error))
 
     @property
     def diffs(self) -> dict[str, Diff]:
@@ -77,7 +84,7 @@ def attempt(op: str, check: Callable[[Result], object]) -> Result:
     try:
         check(result)
     except Exception as error:
-        result.error = describe(error)
+        result.raised(error)
     return result
 
 
@@ -202,13 +209,18 @@ class Reports(list[Report]):
         return self
 
 
-def write_reports(reports: Iterable[Report], path: str | os.PathLike[str]) -> None:
-    text = json.dumps([report.to_dict() for report in reports], indent=1, allow_nan=False)
+def write_reports(reports: Report | Iterable[Report], path: str | os.PathLike[str]) -> None:
+    """Writes a JSON list, of one report too."""
+    listed = [reports] if isinstance(reports, Report) else reports
+    text = json.dumps([report.to_dict() for report in listed], indent=1, allow_nan=False)
     Path(path).write_text(text + "\n")
 
 
 def read_reports(path: str | os.PathLike[str]) -> Reports:
-    return Reports(Report.from_dict(data) for data in json.loads(Path(path).read_text()))
+    try:
+        return Reports(map(Report.from_dict, json.loads(Path(path).read_bytes())))
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"{path} is not a list of reports: {describe(error)}") from error
 
 
 def _encode(item: Any) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import pkgutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -14,17 +14,17 @@ from typing import Any
 import numpy as np
 
 from graph.builder import Builder
-from graph.core.registry import REGISTRY, Record, Sample
-from graph.core.value import Value
+from graph.core.registry import REGISTRY, Record
 from graph.engines import ENGINES, _kernels, settings
 from graph.engines.native import NativeEngine
-from graph.verify.candidate import ArenaChoice, Candidate, Check, EngineChoice
+from graph.verify.candidate import ArenaChoice, Candidate, Check, EngineChoice, chosen_dtypes
 from graph.verify.diff import BITWISE, compare
-from graph.verify.provenance import Profile, find_profile
+from graph.verify.provenance import Profile
 from graph.verify.report import Reports, Result
 from graph.verify.subjects import records
 from graph.verify.tapes import TAPES, Tape
 from graph.verify.tolerances import Tolerance
+from graph.verify.trials import Trial, gradients, is_float, trials, upstream
 
 WIDER: dict[str, np.dtype] = {"float32": np.dtype(np.float64), "float64": np.dtype(np.longdouble)}
 SWEEP_POINTS = 2**15
@@ -118,28 +118,12 @@ def _check_tape(candidate: Candidate, tape: Tape, swept: bool, result: Result) -
         _judge(result, name, got, exact, errors, place)
 
 
-def _evaluate(
-    b: Builder, record: Record, sample: Sample, dtype: str, seed: int
-) -> tuple[dict[str | None, list[np.ndarray]], float]:
-    """The outputs under None and each gradient under its input's name, from inputs and an upstream
-    gradient that float32 holds exactly; and the largest of those inputs."""
-    feeds: dict[str, Any] = {}
-
-    def declare(array: np.ndarray) -> Value:
-        name, is_float = f"x{len(feeds)}", array.dtype.kind == "f"
-        feeds[name] = array.astype(np.float32).astype(dtype) if is_float else array
-        return b.input(name, requires_grad=is_float)
-
-    call = sample.map(declare)
-    g = b.build(record.function(*call.args, **call.kwargs))
-    outputs = g.forward(**feeds)
-    outputs = list(outputs) if isinstance(outputs, tuple) else [outputs]
-    found: dict[str | None, list[np.ndarray]] = {None: outputs}
-    if outputs[0].dtype.kind == "f":
-        upstream = np.random.default_rng(seed).standard_normal(outputs[0].shape, np.float32)
-        found |= {name: [grad] for name, grad in g.backward(upstream).items()}
-    g.release_saved()
-    return found, max([_largest(x) for x in feeds.values() if x.dtype.kind == "f"], default=0)
+def _evaluate(b: Builder, trial: Trial, seed: int) -> dict[str | None, Sequence[np.ndarray]]:
+    """The outputs under None, and the first one's gradients under their inputs' names."""
+    g = trial.build(b)
+    first, *outputs = g.forward(**trial.inputs)
+    grads = gradients(g, first, upstream(first.shape, seed, trial.number))
+    return {None: outputs, **{name: [grad] for name, grad in grads.items()}}
 
 
 def _largest(x: np.ndarray) -> float:
@@ -151,23 +135,18 @@ def _check_record(candidate: Candidate, record: Record, result: Result) -> None:
     is the last place of the largest number in the result or the inputs."""
     result.details["budget"] = RECORD_BUDGET
     seed = candidate.seed
-    for number, sample in enumerate(record.samples(np.random.default_rng(seed))):
-        ours, inputs = _evaluate(candidate.builder(), record, sample, "float32", seed)
-        theirs, _ = _evaluate(Builder(engine="numpy", seed=seed), record, sample, "float64", seed)
+    for trial in trials(record, "float32", seed):
+        ours = _evaluate(candidate.builder(), trial, seed)
+        theirs = _evaluate(Builder(engine="numpy", seed=seed), trial.in_float64(), seed)
+        inputs = max([_largest(x) for x in trial.inputs.values() if is_float(x)], default=0)
+        place = partial("{}, element {}".format, trial.place())
         for name, tensors in theirs.items():
             for got, exact in zip(ours[name], tensors, strict=True):
-                if exact.dtype.kind != "f" or got.shape != exact.shape:
-                    result.add(compare(got, exact, BITWISE).at(f"sample {number}"), name)
-                    continue
-                errors = ulps(got, exact, max(inputs, _largest(exact)))
-                _judge(
-                    result,
-                    name,
-                    got,
-                    exact,
-                    errors,
-                    partial("sample {}, element {}".format, number),
-                )
+                if is_float(exact) and got.shape == exact.shape:
+                    errors = ulps(got, exact, max(inputs, _largest(exact)))
+                    _judge(result, name, got, exact, errors, place)
+                else:
+                    result.add(compare(got, exact, BITWISE).at(trial.place()), name)
 
 
 def _resolve(subject: Any) -> list[Tape | Record]:
@@ -220,12 +199,8 @@ def ulp(
     ops has a tape.
     """
     cases = _select(ops)
-    if dtype is None and profile is not None:
-        dtype = find_profile(profile).dtype
-    if dtype is not None and dtype not in WIDER:
-        raise ValueError(f"ulp: dtype is float32 or float64, not {dtype!r}")
     has_tapes = any(isinstance(case, Tape) for case in cases)
-    dtypes = [dtype] if dtype else [*WIDER] if has_tapes else ["float32"]
+    dtypes = chosen_dtypes(dtype, profile, tuple(WIDER) if has_tapes else ("float32",))
     reports, before = Reports(), _kernels.isa()
     try:
         for isa, name in itertools.product(_isas(engine), dtypes):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
 from itertools import combinations
 
@@ -20,7 +19,7 @@ from graph.verify.provenance import Profile
 from graph.verify.report import Reports, Result, attempt
 from graph.verify.subjects import Subjects, records
 from graph.verify.tolerances import Tolerance, limits, limits_of
-from graph.verify.trials import Arrays, Trial, gradients, trials, upstream, widened
+from graph.verify.trials import Arrays, Trial, gradients, trials, upstream
 from graph.verify.workloads import LENGTHS, MODELS, tokens
 
 _SAME_FUNCTION = Tolerance(1e-9, 1e-9)
@@ -29,7 +28,7 @@ _SAME_FUNCTION = Tolerance(1e-9, 1e-9)
 def _batched_operands(trial: Trial) -> tuple[str, ...]:
     """The most operands whose first axis is a batch: repeating and reordering their rows does the
     same to the outputs' rows. The test is loose and in float64, so rounding cannot fail it."""
-    wide = replace(trial, inputs=widened(trial.inputs))
+    wide = trial.in_float64()
     g = wide.build(Builder(engine="numpy"))
     outputs = g.forward(**wide.inputs)
     rows = outputs[0].shape[:1]
@@ -77,7 +76,7 @@ def _check_record(candidate: Candidate, record: Record, close: Result, same: Res
     seed, bounds = candidate.seed, limits_of(record, candidate.dtype)
     everything, with_rows = list(trials(record, candidate.dtype, seed)), []
     for trial in everything:
-        place, wide = f"{trial.place()}, ", replace(trial, inputs=widened(trial.inputs))
+        place, wide = f"{trial.place()}, ", trial.in_float64()
         exact = wide.build(Builder(engine="numpy", seed=seed)).forward(**wide.inputs)[0]
         if batched := () if record.mixes_rows else _batched_operands(trial):
             with_rows.append(trial.number)

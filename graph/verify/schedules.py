@@ -72,7 +72,7 @@ class _Run:
         try:
             yield
         except Exception as error:
-            self.result.error = self.result.error or describe(error)
+            self.result.raised(error)
         self._pinned += arena.stats().pinned_bytes
 
     def forward(self, expected: Sequence[_Expected]) -> None:
@@ -142,10 +142,11 @@ def parity(
     for given, known in ((schedules, SCHEDULES), (layouts, LAYOUTS)):
         if isinstance(given, str) or not given or not set(given) <= set(known):
             raise ValueError(f"parity: {given!r} is not a list drawn from {', '.join(known)}")
+    chosen = records(ops)
     (dtype,) = chosen_dtypes(dtype, profile, ("float32",))
     trusted = Candidate(reference, dtype, seed=seed)
     expected: list[tuple[Record, list[_Expected] | str]] = []
-    for record in records(ops):
+    for record in chosen:
         try:
             expected.append((record, list(_expectations(trusted, record, layouts))))
         except Exception as error:

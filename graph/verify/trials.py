@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -64,6 +64,10 @@ class Trial:
     def place(self, layout: str = LAYOUTS[0], output: int = 0) -> str:
         words = f"sample {self.number}" + (f", output {output}" if output else "")
         return words if layout == LAYOUTS[0] else f"{words}, {layout}"
+
+    def in_float64(self) -> Trial:
+        """The same numbers, already rounded, in the wider type."""
+        return replace(self, inputs=widened(self.inputs))
 
     def call_with(self, operands: Sequence[Any]) -> Sample:
         """The sample, with these in place of its arrays."""
