@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from arena import Arena
+from arena import Arena, parse_size
 from graph.builder import Builder
 from graph.engines import ENGINES
 from graph.engines.base import Engine, Operands
@@ -42,6 +42,11 @@ class Candidate:
         seed: int = 0,
         profile: str | Profile | None = None,
     ) -> None:
+        # A wrong call raises here. What `available` meets later is the engine's fault, and is red.
+        if not isinstance(seed, int) or not 0 <= seed < 2**63:
+            raise ValueError(f"seed must be a whole number from 0 to 2**63 - 1, not {seed!r}")
+        if not isinstance(arena, Arena | None):
+            arena = parse_size(arena)
         self.engine, self.dtype, self.seed = engine, dtype, seed
         self.name: str = getattr(engine, "name", str(engine))
         self.observer = Observer()

@@ -122,11 +122,15 @@ class Workload:
             raise ValueError("invariance needs at least two samples to put in a batch")
         for number, sample in enumerate(arrays):
             lengths = {x.shape[0] if x.ndim else 0 for x in sample.values()}
-            if sample.keys() != arrays[0].keys() or len(lengths) != 1 or 0 in lengths:
+            if _form(sample) != _form(arrays[0]):
+                raise ValueError(
+                    f"the tokens of sample {number} are {_form(sample)}, "
+                    f"but those of sample 0 are {_form(arrays[0])}"
+                )
+            if len(lengths) != 1 or 0 in lengths:
                 shapes = {name: x.shape for name, x in sample.items()}
                 raise ValueError(
-                    f"sample {number} is {shapes}: it needs {list(arrays[0])}, "
-                    "with first axes of one length, at least 1"
+                    f"sample {number} is {shapes}: its first axes need one length, at least 1"
                 )
         self._tokens = {name: np.concatenate([it[name] for it in arrays]) for name in arrays[0]}
         self._lengths = np.array([len(next(iter(sample.values()))) for sample in arrays])
@@ -175,6 +179,10 @@ class Workload:
             problem = "extra" if counts[token] else "missing"
             raise BrokenKeys("{} key (sample {}, position {})".format(problem, *self.key(token)))
         return values[np.argsort(tokens)]
+
+
+def _form(sample: Mapping[str, np.ndarray]) -> dict[str, str]:
+    return {name: f"{x.dtype} {x.shape[1:]}" for name, x in sample.items()}
 
 
 def _grid(runs: list[np.ndarray], padding: str | None) -> np.ndarray:

@@ -15,7 +15,7 @@ from graph.executor import Graph
 from graph.verify.candidate import ArenaChoice, Candidate, EngineChoice, chosen_dtypes, engine_class
 from graph.verify.diff import BITWISE, compare
 from graph.verify.provenance import Profile
-from graph.verify.report import Reports, Result, describe
+from graph.verify.report import Reports, Result
 from graph.verify.subjects import Subjects, records
 from graph.verify.tolerances import limits_of
 from graph.verify.trials import LAYOUTS, Arrays, Trial, add_gradients, gradients, trials, upstream
@@ -105,14 +105,14 @@ def _poisoned(arena: Arena) -> Iterator[None]:
 def _run_schedule(
     candidate: Candidate,
     schedule: str,
-    expected: list[tuple[Record, list[_Expected] | str]],
+    expected: list[tuple[Record, list[_Expected] | Exception]],
     exact: bool,
 ) -> list[Result]:
     runs = [_Run(candidate, record, exact) for record, _ in expected]
     with _poisoned(candidate.arena):
         for run, (_, wanted) in zip(runs, expected):
-            if isinstance(wanted, str):
-                run.result.error = wanted
+            if isinstance(wanted, Exception):
+                run.result.raised(wanted)
             else:
                 run.forward(wanted)
         if schedule == RESET:
@@ -145,12 +145,13 @@ def parity(
     chosen = records(ops)
     (dtype,) = chosen_dtypes(dtype, profile, ("float32",))
     trusted = Candidate(reference, dtype, seed=seed)
-    expected: list[tuple[Record, list[_Expected] | str]] = []
+    expected: list[tuple[Record, list[_Expected] | Exception]] = []
     for record in chosen:
         try:
             expected.append((record, list(_expectations(trusted, record, layouts))))
         except Exception as error:
-            expected.append((record, f"on the reference, {describe(error)}"))
+            error.add_note("(on the reference engine)")
+            expected.append((record, error))
 
     reports = Reports()
     for schedule in schedules:

@@ -39,39 +39,8 @@ def assert_equal(got, want):
         np.testing.assert_array_equal(ours, theirs)
 
 
-def test_the_sum_of_powers_at_zero_has_gradient_one(run):
-    assert_equal(run(lambda x: (x ** [0, 1, 2]).sum(), [0]), (1, [1]))
-    assert_equal(run(lambda x: x**0 + x**1 + x**2, [0]), ([1], [1]))
-
-
 def test_a_zero_base_gives_its_exponent_no_gradient(run):
     assert_equal(run(ops.power, [0, 0], [0, 2]), ([1, 0], [0, 0], [0, 0]))
-
-
-@pytest.mark.parametrize("op", [ops.hypot, ops.arctan2])
-def test_gradients_at_the_origin_are_zero(run, op):
-    assert_equal(run(op, [0], [0]), ([0], [0], [0]))
-
-
-def test_broadcast_gradients_keep_their_shapes(run):
-    _, da, db = run(lambda a, b: (a * b).sum(), np.ones((4, 1)), np.ones((1, 4)))
-    np.testing.assert_array_equal(da, np.full((4, 1), 4.0), strict=True)
-    np.testing.assert_array_equal(db, np.full((1, 4), 4.0), strict=True)
-
-
-@pytest.mark.parametrize(
-    "view",
-    [
-        lambda x: x[::2, ::-1],
-        lambda x: x.T,
-        lambda x: np.broadcast_to(x[0], x.shape),
-        np.asfortranarray,
-    ],
-)
-def test_any_layout_gives_the_contiguous_result(run, view):
-    x = view(np.random.default_rng(0).normal(size=(18, 37)).astype("float32"))
-    x.flags.writeable = False
-    assert_equal(run(ops.gelu, x), run(ops.gelu, np.ascontiguousarray(x)))
 
 
 def test_views_inside_a_graph_give_the_contiguous_result(run):

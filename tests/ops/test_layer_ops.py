@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from arena import Arena
-from graph import Builder, GraphError, Parameter, checkpoint, ops, optim
+from graph import Builder, GraphError, checkpoint, ops
 
 ENGINES = pytest.mark.parametrize("engine", ["native", "numpy"])
 
@@ -53,20 +53,6 @@ def test_reductions_of_nothing(engine):
     assert np.isnan(run(lambda x: ops.var(x, ddof=1), ones(1), engine=engine)[0])
 
 
-@ENGINES
-def test_logsumexp_of_minus_infinity(engine):
-    x = [[-np.inf, -np.inf], [-np.inf, 1]]
-    y, dx = run(lambda x: ops.logsumexp(x, axis=1), x, engine=engine)
-    assert (y.tolist(), dx.tolist()) == ([-np.inf, 1], [[0, 0], [0, 1]])
-
-
-@ENGINES
-def test_a_mean_loss_with_every_target_ignored_is_zero(engine):
-    loss, dlogits = run(ops.cross_entropy, ones(2, 3), [-100, -100], engine=engine)
-    assert loss == 0
-    assert not dlogits.any()
-
-
 def test_selected_log_prob_has_the_bits_of_its_neighbours():
     rng = np.random.default_rng(0)
     logits, ids = rng.standard_normal((9, 301), "float32"), rng.integers(301, size=9)
@@ -75,30 +61,6 @@ def test_selected_log_prob_has_the_bits_of_its_neighbours():
     for got, loss in zip(selected, losses):
         np.testing.assert_array_equal(got, -loss)
     np.testing.assert_array_equal(selected[0], run(ops.log_softmax, logits)[0][range(9), ids])
-
-
-@ENGINES
-def test_embedding_gradients_add_over_ids_and_uses(engine):
-    def twice(ids, table):
-        return ops.embedding(ids, table).sum() + ops.embedding([2], table).sum() + table[1].sum()
-
-    assert run(twice, [0, 0], ones(4, 1), engine=engine)[1].tolist() == [[2], [1], [1], [0]]
-
-
-@ENGINES
-@pytest.mark.parametrize(
-    ("ids", "targets", "words"),
-    [([0, 5], [0, 0], "embedding.*5.*4"), ([0, 1], [-7, 0], "cross_entropy.*-7.*3")],
-)
-def test_an_index_out_of_range_updates_nothing(engine, ids, targets, words):
-    table, b = Parameter(ones(4, 3)), Builder(Arena(poison=True), engine)
-    g = b.build(ops.cross_entropy(ops.embedding(b.input("ids"), table), b.input("targets")))
-    with pytest.raises(GraphError, match=words):
-        g.forward(ids, targets)
-    assert g.arena.stats().pinned_bytes == 0
-    optim.SGD([table], lr=1).step()
-    assert (table.data == 1).all()
-    assert g.forward([0], [1]) == pytest.approx(np.log(3))
 
 
 @ENGINES

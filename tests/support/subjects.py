@@ -1,0 +1,45 @@
+"""A right node and wrong ones, for the harnesses to tell apart."""
+
+import numpy as np
+from support.models import Cube
+
+from graph import verify
+from graph.engines.numpy import NumpyEngine
+
+
+def samples(rng):
+    for shape in ((3, 7), (5,), (0, 2)):
+        yield verify.Sample(rng.uniform(0.5, 2, shape))
+
+
+def subject(node, **options):
+    return verify.subject(node, samples, lambda torch, x: x**3, **options)
+
+
+class KeepsAField(Cube):
+    def forward(self, x):
+        self.square = np.multiply(x, x, out=self.empty(x.shape, x.dtype))
+        return self.square * x
+
+    def backward(self, grad, x):
+        return (3 * self.square * grad,)
+
+
+class WrongGradient(Cube):
+    def backward(self, grad, x):
+        return (3.003 * self.saved[0] * grad,)
+
+
+class Raises(Cube):
+    def backward(self, grad, x):
+        raise RuntimeError("no backward yet")
+
+
+def claiming(**facts):
+    """The NumPy engine, with these changes to what it says of itself."""
+
+    class Claiming(NumpyEngine):
+        def provenance(self):
+            return super().provenance() | facts
+
+    return Claiming
