@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import math
 import sys
+import zlib
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -40,9 +41,9 @@ def arguments() -> argparse.Namespace:
     add("--prompt", default="The", help="how the sample begins")
     add("--tokens", type=int, default=60, help="the sample's length")
     args = parser.parse_args()
-    for name in ("steps", "save_every", "batch", "context", "accumulate", "warmup", "tokens"):
-        if getattr(args, name) < 1:
-            parser.error(f"--{name.replace('_', '-')} must be at least 1")
+    for name, value in vars(args).items():
+        if isinstance(value, int) and value < (least := 0 if name == "freeze" else 1):
+            parser.error(f"--{name.replace('_', '-')} must be at least {least}")
     if not args.checkpoint.parent.is_dir():
         parser.error(f"there is no folder {args.checkpoint.parent} to save in")
     return args
@@ -54,9 +55,12 @@ def train(model: GPT2, ids: np.ndarray, args: argparse.Namespace) -> None:
     g = b.build(ops.cross_entropy(model(b.input("x")), b.input("y")))
     opt = optim.AdamW(g.parameters(), max_grad_norm=1.0, no_decay=lambda p: len(p.shape) < 2)
     step = g.compile(opt, accumulate=args.accumulate, memory_budget=args.budget)
-    done = 0
+    done, text = 0, zlib.crc32(ids.data)
     if args.checkpoint.exists():
-        done = graph.load(args.checkpoint, g, opt)["updates"]
+        saved = graph.load(args.checkpoint, g, opt)
+        if saved.get("text") != text:
+            sys.exit(f"{args.checkpoint} was trained on another text: name a new --checkpoint")
+        done = saved["updates"]
         print(f"resumed from {args.checkpoint}, after {done} updates")
 
     stop = min(args.steps, args.stop_after or args.steps)
@@ -68,7 +72,7 @@ def train(model: GPT2, ids: np.ndarray, args: argparse.Namespace) -> None:
         loss = np.mean([step(ids[at], ids[at + 1]) for at in starts + np.arange(args.context)])
         bar.set_postfix_str(f"loss {loss:.3f}, peak {format_size(step.plan.peak_bytes)}")
         if (i + 1) % args.save_every == 0 or i + 1 == stop:
-            graph.save(args.checkpoint, g, opt, {"updates": i + 1})
+            graph.save(args.checkpoint, g, opt, {"updates": i + 1, "text": text})
 
 
 def main() -> None:
@@ -91,5 +95,5 @@ def main() -> None:
 if __name__ == "__main__":
     try:
         main()
-    except GraphError as error:
+    except (GraphError, OSError) as error:
         sys.exit(str(error))

@@ -8,12 +8,19 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 
 import graph
 from graph import Builder, Parameter, Value, ops
 
 FILES = ("config.json", "model.safetensors", "tokenizer.json")
+USUAL = {
+    "model_type": "gpt2",
+    "activation_function": "gelu_new",
+    "tie_word_embeddings": True,
+    "scale_attn_weights": True,
+    "scale_attn_by_inverse_layer_idx": False,
+}
 
 
 def find_model(name: str) -> Path:
@@ -32,22 +39,26 @@ def find_model(name: str) -> Path:
 
 
 class GPT2:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, dtype: str = "float32") -> None:
         self.config = config = json.loads((folder / "config.json").read_text("utf-8"))
-        if (config.get("model_type"), config.get("activation_function")) != ("gpt2", "gelu_new"):
-            sys.exit(f"{folder} does not hold a GPT-2 model with its usual activation")
-        self.layers, self.width = config["n_layer"], config["n_embd"]
-        with safe_open(folder / "model.safetensors", "np") as file:
-            shapes = {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
+        for key, usual in USUAL.items():
+            if config.get(key, usual) != usual:
+                sys.exit(f"{folder} is not a plain GPT-2: its {key} is {config[key]}, not {usual}")
+        self.layers, self.width, self.dtype = config["n_layer"], config["n_embd"], dtype
+        try:
+            with safe_open(path := folder / "model.safetensors", "np") as file:
+                shapes = {key: file.get_slice(key).get_shape() for key in list(file.keys())}
+        except SafetensorError as error:
+            sys.exit(f"{path} is truncated or damaged: {error}")
         # The head is the token table again, and "attn.bias" is only a stored causal mask.
         unused = ("lm_head.weight", ".attn.bias", ".attn.masked_bias")
         self.weights = {
-            key.removeprefix("transformer."): Parameter(np.zeros(shape, "float32"), key)
+            key.removeprefix("transformer."): Parameter(np.zeros(shape, dtype), key)
             for key, shape in shapes.items()
-            if not key.endswith(unused)
+            if not key.endswith(unused) and not key.startswith("pinarena/")
         }
         everything = Builder().build(*self.weights.values())
-        graph.load(folder / "model.safetensors", everything, strict=False)
+        graph.load(path, everything, strict=False)
 
     def freeze(self, layers: int) -> None:
         """Stops training the lowest blocks."""
@@ -111,9 +122,8 @@ class Sampler:
         self, prompt: list[int], count: int, rng: np.random.Generator, temperature: float = 0.8
     ) -> Iterator[tuple[int, np.float32]]:
         """Each new token, with the model's log-probability of it."""
-        past = np.zeros(
-            (self.model.layers, 1, len(prompt) + count, 2 * self.model.width), "float32"
-        )
+        model = self.model
+        past = np.zeros((model.layers, 1, len(prompt) + count, 2 * model.width), model.dtype)
         ids, start = prompt, 0
         for _ in range(count):
             (log_probs,), fresh = self.step(ids=[ids], start=start, past=past)

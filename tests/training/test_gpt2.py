@@ -1,5 +1,8 @@
 """The GPT-2 example: on a tiny random model made here, and on the published one."""
 
+import os
+import shutil
+
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -41,29 +44,37 @@ def encoded(folder):
     return tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).encode(TEXT).ids
 
 
+# Errors beside transformers in float64, as shares of a tensor's largest entry. Sums over 50,257
+# words cancel in the published model's gradients: PyTorch's own float32 ones are off by 1.3e-3.
+TOLERANCES = {"float64": (1e-12, 1e-10), "float32": (1e-5, 3e-3)}
+
+
 def test_logits_loss_and_gradients_match_transformers(folder):
     ids = np.reshape(encoded(folder)[:66], (2, 33))
-    theirs = transformers.GPT2LMHeadModel.from_pretrained(folder).eval()
-    want = theirs(torch.tensor(ids), labels=torch.tensor(ids))
-    want.loss.backward()
-
-    model, b = GPT2(folder), Builder()
-    x = b.input("x")
-    logits = model(x)
-    g = b.build(ops.cross_entropy(logits[:, :-1], x[:, 1:]), logits)
-    g.training = False
-    loss, got = g.compile(backward=True)(ids)
-
-    def assert_close(ours, reference, name):
-        error = np.abs(ours - reference.detach().numpy()).max()
-        assert error <= 1e-4 * reference.abs().max(), name
-
-    assert_close(got, want.logits, "logits")
-    np.testing.assert_allclose(loss, want.loss.item(), 1e-5)
+    theirs = transformers.GPT2LMHeadModel.from_pretrained(folder).double().eval()
+    their_logits = theirs(torch.tensor(ids)).logits
+    their_loss = torch.nn.functional.cross_entropy(
+        their_logits[:, :-1].flatten(0, 1), torch.tensor(ids[:, 1:]).flatten()
+    )
+    their_loss.backward()
     twins = dict(theirs.transformer.named_parameters())
-    assert twins.keys() == model.weights.keys()
-    for name, twin in twins.items():
-        assert_close(model.weights[name].grad, twin.grad, name)
+
+    def error(ours, reference):
+        reference = reference.detach().numpy()
+        return np.abs(ours - reference).max() / np.abs(reference).max()
+
+    for dtype, (forward, backward) in TOLERANCES.items():
+        model, b = GPT2(folder, dtype), Builder()
+        x = b.input("x")
+        output = model(x)
+        g = b.build(ops.cross_entropy(output[:, :-1], x[:, 1:]), output)
+        g.training = False
+        loss, logits = g.compile(backward=True)(ids)
+        assert error(logits, their_logits) <= forward
+        assert error(loss, their_loss) <= forward
+        assert twins.keys() == model.weights.keys()
+        for name, twin in twins.items():
+            assert error(model.weights[name].grad, twin.grad) <= backward, name
 
 
 def test_sampling_has_the_bits_of_scoring_and_plans_twice(folder):
@@ -100,7 +111,30 @@ def test_the_script_resumes_exactly_and_leaves_frozen_blocks(tiny, tmp_path):
     assert "smallest peak" in too_small.stderr
     assert "Traceback" not in too_small.stderr
 
+    (tmp_path / "text").write_text(TEXT.upper())
+    assert "trained on another text" in python(*common, tmp_path / "whole").stderr
+
+    shutil.copy(tiny / "config.json", tmp_path)
+    (tmp_path / "whole").rename(tmp_path / "model.safetensors")
+    ours, theirs = GPT2(tmp_path), transformers.GPT2LMHeadModel.from_pretrained(tmp_path)
+    for name, twin in theirs.transformer.named_parameters():
+        expected = first[f"transformer.{name}"]
+        assert_same_bits([ours.weights[name].data, twin.detach().numpy()], [expected] * 2)
+
+
+def test_a_model_that_would_be_misread_is_refused(tiny, tmp_path):
+    shutil.copytree(tiny, tmp_path, dirs_exist_ok=True)
+    os.truncate(tmp_path / "model.safetensors", 9000)
+    with pytest.raises(SystemExit, match="truncated"):
+        GPT2(tmp_path)
+    (tmp_path / "config.json").write_text('{"tie_word_embeddings": false}')
+    with pytest.raises(SystemExit, match="tie_word_embeddings is False"):
+        GPT2(tmp_path)
+
 
 @pytest.mark.download
 def test_the_script_with_its_defaults(tmp_path):
-    assert output_of(SCRIPT, "--steps", 2, "--tokens", 5, cwd=tmp_path).startswith("The")
+    command = SCRIPT, "--steps", 2, "--tokens", 5
+    assert output_of(*command, "--stop-after", 1, cwd=tmp_path).startswith("The")
+    assert "after 1 updates\nThe" in output_of(*command, cwd=tmp_path)
+    (tmp_path / "finetuned.safetensors").unlink()  # pytest keeps its folders, and this is 830 MiB
