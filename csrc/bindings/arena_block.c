@@ -136,7 +136,8 @@ static PyObject *pin_enter(PyObject *self, PyObject *Py_UNUSED(args)) {
 }
 
 static PyMethodDef pin_methods[] = {
-    {"release", METHOD(pin_release), METH_NOARGS, "Unpins now. Later calls do nothing."},
+    {"release", METHOD(pin_release), METH_NOARGS,
+     "release($self, /)\n--\n\nUnpins now. Later calls do nothing."},
     {"__enter__", pin_enter, METH_NOARGS, NULL},
     {"__exit__", METHOD(pin_release), METH_VARARGS, NULL},
     {0},

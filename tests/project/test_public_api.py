@@ -1,0 +1,127 @@
+"""The public names and signatures are those of public_api.txt, and docs/api.md has them all.
+
+What is released must keep working. After an addition, refresh the listing and read its diff:
+
+    python tests/project/test_public_api.py
+"""
+
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+
+import arena
+import graph
+from arena._shim import Heap
+from graph import verify
+from graph.compile import plan, profile
+from graph.report import GraphReport
+
+LISTING = Path(__file__).with_name("public_api.txt")
+REFERENCE = Path(__file__).parents[2] / "docs" / "api.md"
+
+MODULES = [arena, graph, graph.ops, graph.nn, graph.optim, verify]
+# Their names are not exported, but calls return them.
+RETURNED = {graph: [plan.Plan, plan.Allocation, profile.Profile, profile.Row, GraphReport]}
+# Only the library makes these, so their constructors are free to change.
+MADE_FOR_USERS = {
+    *(arena.Block, arena.Pin, arena.Recording, arena.Report, arena.Stats),
+    *(graph.Graph, graph.Saver, graph.Step, graph.Value, *RETURNED[graph]),
+    *(graph.nn.Layer, graph.optim.Optimizer),
+    *(verify.Batch, verify.Diff, verify.ForwardInvarianceReport, verify.Provenance),
+    *(verify.Report, verify.Reports, verify.Result),
+}
+# Members that one part of the library offers to another.
+INTERNAL = {
+    arena.Recording: "events timeline",
+    graph.Saver: "disown empty enabled inputs save_input unpin",
+    plan.Plan: "fits offsets",
+    graph.optim.Optimizer: "fingerprint hypers kernel moments updates",
+    graph.optim.SGD: "kernel",
+    graph.optim.AdamW: "kernel",
+    verify.Diff: "at",
+    verify.Profile: "problems",
+    verify.Result: "add line raised",
+    verify.Sample: "map",
+    verify.StressEngine: " ".join(vars(verify.StressEngine)),
+}
+
+
+def exports(module):
+    names = getattr(module, "__all__", None) or [
+        name
+        for name, item in vars(module).items()
+        if name[0] != "_" and getattr(item, "__module__", "").startswith(module.__name__)
+    ]
+    found = {name: getattr(module, name) for name in names}
+    return found | {cls.__name__: cls for cls in RETURNED.get(module, ())}
+
+
+def parameters_of(item):
+    if not callable(item):
+        return []
+    if inspect.isclass(item):
+        if item in MADE_FOR_USERS or issubclass(item, BaseException):
+            return []
+        item = item.__init__ if inspect.isfunction(item.__init__) else item
+    # Without annotations, whose text differs between versions of Python.
+    parameters = inspect.signature(item).parameters.values()
+    return [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
+
+
+def written(name, item):
+    """As the reference gives it: with its signature, if users call it."""
+    parameters = parameters_of(item)
+    if not callable(item) or (inspect.isclass(item) and not parameters):
+        return name
+    return name + str(inspect.Signature(parameters)).replace("'", '"')
+
+
+def members(cls):
+    """A class's own, but for fields that its constructor already shows."""
+    own = {*vars(cls), *inspect.get_annotations(cls), *(vars(Heap) if cls is arena.Arena else ())}
+    shown = {p.name for p in parameters_of(cls) if p.name in inspect.get_annotations(cls)}
+    return sorted(n for n in own - shown - {*INTERNAL.get(cls, "").split()} if n[0] != "_")
+
+
+def listing():
+    for module in MODULES:
+        for name, item in sorted(exports(module).items()):
+            yield written(f"{module.__name__}.{name}", item)
+            for member in members(item) if inspect.isclass(item) else ():
+                yield written(f"{module.__name__}.{name}.{member}", getattr(item, member, None))
+
+
+def omissions(module, page):
+    """What the module's section lacks: any name with its signature, and any member's name."""
+    section = page.partition(f"\n## {module.__name__}\n")[2].partition("\n## ")[0]
+    quoted = re.findall(r"`([^`]+)`", section.replace("\n", " "))
+    words = set(re.findall(r"\w+", " ".join(quoted)))
+    for name, item in exports(module).items():
+        if written(name, item) not in quoted:
+            yield written(name, item)
+        if inspect.isclass(item):
+            yield from (f"{name}.{member}" for member in members(item) if member not in words)
+
+
+def test_names_and_signatures_are_those_of_the_listing():
+    now, released = set(listing()), set(LISTING.read_text("utf-8").splitlines())
+    changes = [f"removed: {line}" for line in sorted(released - now)]
+    changes += [f"added: {line}" for line in sorted(now - released)]
+    assert not changes, "\n".join([*changes, __doc__])
+
+
+@pytest.mark.parametrize("module", MODULES, ids=lambda module: module.__name__)
+def test_the_reference_has_every_name(module):
+    assert list(omissions(module, REFERENCE.read_text("utf-8"))) == []
+
+
+def test_a_stale_signature_and_a_lost_member_are_found():
+    page = REFERENCE.read_text("utf-8").replace("seed=0", "seed=1").replace("release_saved", "")
+    builder = 'Builder(arena=None, engine="native", seed=0, *, check=False)'
+    assert list(omissions(graph, page)) == [builder, "Graph.release_saved"]
+
+
+if __name__ == "__main__":
+    LISTING.write_text("".join(f"{line}\n" for line in listing()), "utf-8")
