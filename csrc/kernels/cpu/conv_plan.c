@@ -29,13 +29,16 @@ static int64_t span(const conv_axis *a, int64_t results) {
 }
 
 static void choose_lanes(conv_plan *p) {
-    /* With a group in each lane every product needs a load of its own, which halves the speed. */
-    int64_t wide = ceil_div(p->makes, CONV_MAX_WIDTH), teams = ceil_div(p->groups, LANES);
-    bool narrow = teams * p->makes < p->groups * wide;
+    /* What a term costs in a panel of two vectors, in one of a single vector, which has a load for
+     * every product, and with a group in each lane, where those loads are whole vectors. */
+    enum { PAIR = 8, SINGLE = 5, NARROW = 8 };
+    int64_t pairs = ceil_div(p->makes, 2 * LANES), singles = ceil_div(p->makes, LANES);
+    int64_t teams = ceil_div(p->groups, LANES), wide = at_most(pairs * PAIR, singles * SINGLE);
+    bool narrow = teams * p->makes * NARROW < p->groups * wide;
     p->cell = narrow ? LANES : 1;
-    p->width = narrow ? LANES : CONV_MAX_WIDTH;
+    p->width = narrow || wide < pairs * PAIR ? LANES : 2 * LANES;
     p->teams = narrow ? teams : p->groups;
-    p->panels = narrow ? p->makes : wide;
+    p->panels = narrow ? p->makes : ceil_div(p->makes, p->width);
 }
 
 static void choose_pieces(conv_plan *p) {
