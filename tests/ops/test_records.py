@@ -49,7 +49,8 @@ def test_every_promised_op_exists():
 
 def test_every_public_op_has_a_record():
     public = {name: op for name, op in vars(ops).items() if callable(op)}
-    assert public == {name: it.function for name, it in REGISTRY.items() if name != "slice"}
+    operators = {"slice", "and", "or", "xor", "not"}  # written as x[...], &, |, ^ and ~
+    assert public == {name: it.function for name, it in REGISTRY.items() if name not in operators}
 
 
 def test_no_record_lacks_anything():
