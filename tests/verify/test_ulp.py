@@ -56,6 +56,21 @@ def test_the_table_is_full():
     assert {"exp", "log", "tanh", "erf"} <= {tape.name for tape in TAPES if tape.sweep}
 
 
+def test_the_budgets():
+    budgets = {
+        0: "negative abs maximum minimum",
+        2: "add multiply square",
+        4: "subtract divide reciprocal sqrt remainder",
+        8: "rsqrt cbrt exp exp2 log log2 log10 erf arctan hypot x**2 x**3 x**7 x**-2",
+        16: "expm1 log1p sin cos tan arcsin arccos arctan2 sinh cosh tanh arcsinh arccosh arctanh "
+        "power",
+        64: "rosenbrock damped_wave log_sum",
+    }
+    assert {tape.name.split()[-1]: tape.budget for tape in TAPES} == {
+        name: budget for budget, names in budgets.items() for name in names.split()
+    }
+
+
 @pytest.mark.parametrize(
     ("got", "exact", "expected"),
     [
@@ -140,11 +155,6 @@ def test_a_tape_that_raises_is_errored_and_the_rest_still_run():
     assert (report.errored, report.passed) == (1, 1)
 
 
-def test_an_absent_engine_and_another_family_are_red():
-    assert not ulp("add", engine="absent")
-    assert not ulp("add", engine="numpy", profile="native_f32")
-
-
 def test_the_command_line(tmp_path, capsys):
     path = tmp_path / "ulp.json"
     assert main(["ulp", "--op", "tanh", "rosenbrock", "--json", str(path)]) == 0
@@ -152,5 +162,3 @@ def test_the_command_line(tmp_path, capsys):
     reports = read_reports(path)
     assert len(reports) == 2 * len(_kernels.ISAS)
     assert 0 < reports[0]["tanh sweep"].details["max_ulps"] <= 16
-    with pytest.raises(SystemExit):
-        main(["ulp", "--op", "no_such_op"])

@@ -1,0 +1,148 @@
+"""Provenance fails closed, in every harness."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from support.subjects import claiming
+
+import graph
+from graph import verify
+from graph.engines import _kernels
+from graph.engines.numpy import NumpyEngine
+from graph.verify import Report, Reports, check_batch_invariance, declare_profile, provenance
+
+SAMPLES = [np.linspace(-2, 2, n * 4, dtype="float32").reshape(n, 4) for n in (7, 3)]
+
+
+@pytest.fixture(autouse=True)
+def profiles(monkeypatch):
+    monkeypatch.setattr(provenance, "PROFILES", dict(provenance.PROFILES))
+
+
+@pytest.fixture(params=["gradcheck", "oracle", "parity", "ulp", "invariance"])
+def run(request):
+    if request.param == "oracle":
+        pytest.importorskip("torch")
+
+    def call(**options):
+        outcome = getattr(verify, request.param)("add", **options)
+        return Reports([outcome]) if isinstance(outcome, Report) else outcome
+
+    return call
+
+
+def assert_all_red(reports, words):
+    assert len(reports) > 0
+    for report in reports:
+        assert not report
+        assert words in " ".join(report.problems)
+
+
+def test_it_records_what_ran(run, monkeypatch):
+    monkeypatch.setenv("PINARENA_ISA", _kernels.isa())  # or ulp would run them all
+    seen = run(dtype="float64", seed=7).require()[0].provenance
+    assert (seen.candidate, seen.dtype, seen.seed) == ("native/float64", "float64", 7)
+    assert (seen.requested_engine, seen.actual_engine, seen.device) == ("native", "native", "cpu")
+    assert (seen.isa, seen.threads) == (_kernels.isa(), graph.get_num_threads())
+    assert seen.launches > 0
+    assert seen.fallback_reason is None
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"engine": "tpu"}, "there is no engine 'tpu'"),
+        ({"engine": claiming(device=None)}, "provenance lacks device"),
+        ({"engine": claiming(engine="native")}, "numpy was asked for, but native ran"),
+        ({"engine": claiming(fallback_reason="no driver")}, "did not run as asked: no driver"),
+        ({"engine": claiming(emulated=True), "profile": "numpy_f64"}, "was emulated"),
+        ({"engine": "numpy", "profile": "native_f64"}, "is for native, but numpy ran"),
+        ({"profile": "cuda_f64"}, "is for cuda, but native ran"),
+        ({"profile": "native_f32"}, "is for float32, but float64 ran"),
+    ],
+)
+def test_absence_a_mismatch_or_a_fallback_is_red(run, options, words):
+    assert_all_red(run(dtype="float64", **options), words)
+
+
+def test_cuda_is_red_unless_a_real_device_ran():
+    for report in verify.parity("add", engine="cuda", profile="cuda_f32"):
+        seen = report.provenance
+        assert report.ok == (seen.compute_capability is not None and not seen.emulated)
+
+
+def test_an_engine_that_changes_half_way_is_red():
+    class Flaky(NumpyEngine):
+        devices = iter(["cuda:0"] * 3 + ["cpu"] * 1000)
+
+        def provenance(self):
+            return super().provenance() | {"device": next(self.devices)}
+
+    assert_all_red([verify.gradcheck("exp", engine=Flaky)], "it changed from")
+
+
+def test_a_green_report_with_its_provenance_gone_is_red():
+    report = verify.gradcheck("exp").require()
+    assert_all_red([replace(report, provenance=None)], "there is no provenance")
+    for field in ("actual_engine", "device", "dtype", "isa", "threads"):
+        lacking = replace(report, provenance=replace(report.provenance, **{field: None}))
+        assert_all_red([lacking], f"provenance lacks {field}")
+
+
+def softmax(batch):
+    weights = np.exp(batch["x"])
+    return weights / weights.sum(-1, keepdims=True)
+
+
+@pytest.mark.parametrize(("dtype", "least"), [("bfloat16", 1e-3), ("float16", 1e-4)])
+def test_a_pytorch_function_in_16_bits_under_its_own_profile(dtype, least):
+    torch = pytest.importorskip("torch")
+    declare_profile("mine", "torch", dtype)
+
+    def check(convert, profile="mine"):
+        def function(batch):
+            return convert(torch.from_numpy(batch["x"])).softmax(-1)
+
+        options = {"reference": softmax, "tolerance": "accumulating", "profile": profile}
+        return check_batch_invariance(function, SAMPLES, **options)
+
+    def narrow(x):
+        return x.to(getattr(torch, dtype))
+
+    report = check(narrow)
+    assert report.ok
+    seen = report.accuracy.provenance
+    assert (seen.actual_engine, seen.dtype, seen.device) == ("torch", dtype, "cpu")
+    assert report.accuracy.results[0].forward.max_rel > least, "far outside float32's row"
+    assert not check(lambda x: narrow(3 * x)).accuracy
+    assert_all_red(check(lambda x: x).reports, f"is for {dtype}, but float32 ran")
+    assert_all_red(check(lambda x: x if len(x) > 1 else narrow(x)).reports, "it changed from")
+    assert_all_red(check(narrow, "native_f32").reports, "is for native, but torch ran")
+
+
+def test_a_kernels_author_adds_what_cannot_be_observed():
+    declare_profile("triton_f32", "triton", "float32", requires=["compute_capability"])
+
+    def check(**facts):
+        options = {"profile": "triton_f32", "provenance": lambda: facts}
+        return check_batch_invariance(softmax, SAMPLES, **options).reports
+
+    claims = {"engine": "triton", "compute_capability": (9, 0)}
+    assert check(**claims).require()[0].provenance.compute_capability == "9.0"
+    assert_all_red(check(), "is for triton, but numpy ran")
+    assert_all_red(check(engine="triton"), "provenance lacks compute_capability")
+    assert_all_red(check(**claims, fallback_reason="odd width"), "odd width")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (("native_f32", "numpy", "float32"), "already named 'native_f32'"),
+        (("mine", "torch", "float8"), "'float8' is not one of"),
+        (("mine", "torch", "float16", ["driver"]), "no field 'driver'"),
+    ],
+)
+def test_a_bad_profile_is_refused(arguments, words):
+    with pytest.raises(ValueError, match=words):
+        declare_profile(*arguments)
