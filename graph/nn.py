@@ -103,8 +103,8 @@ class LayerNorm(Layer):
     ) -> None:
         super().__init__(name, dtype)
         self.eps = eps
-        self.weight = self._parameter("weight", np.ones(self._shape(width)))
-        self.bias = self._parameter("bias", np.zeros(width)) if bias else None
+        self.weight = self._parameter("weight", np.ones(self._shape(width), self._dtype))
+        self.bias = self._parameter("bias", np.zeros(width, self._dtype)) if bias else None
 
     def __call__(self, x: Any) -> Value:
         return self._named(ops.layer_norm(x, self.weight, self.bias, self.eps))
