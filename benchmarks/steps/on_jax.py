@@ -28,6 +28,16 @@ def _linear(x: Any, weight: Any, bias: Any) -> Any:
     return (x.reshape(-1, x.shape[-1]) @ weight + bias).reshape(*x.shape[:-1], -1)
 
 
+def _conv2d(x: Any, kernel: Any, stride: int, padding: int) -> Any:
+    layouts = "NHWC", "HWIO", "NHWC"
+    strides, pads = (stride, stride), [(padding, padding)] * 2
+    return jax.lax.conv_general_dilated(x, kernel, strides, pads, dimension_numbers=layouts)
+
+
+def _batch_norm(x: Any, gain: Any, bias: Any) -> Any:
+    return jax.nn.standardize(x, (0, 1, 2), epsilon=1e-5) * gain + bias
+
+
 LAYERS = SimpleNamespace(
     linear=_linear,
     relu=jax.nn.relu,
@@ -35,7 +45,22 @@ LAYERS = SimpleNamespace(
     layer_norm=_layer_norm,
     embedding=lambda ids, table: table[ids],
     causal_attention=_causal_attention,
+    conv2d=_conv2d,
+    batch_norm=_batch_norm,
+    channel_means=lambda x: x.mean((1, 2)),
 )
+
+
+def _put(array: np.ndarray) -> Any:
+    """Images have their channels last, which is faster."""
+    return jnp.asarray(array.transpose(0, 2, 3, 1) if array.ndim == 4 else array)
+
+
+def _put_weight(name: str, array: np.ndarray) -> Any:
+    """Weights end in (in, out), as they do in JAX's own libraries."""
+    if name.endswith(("weight", "kernel")):
+        array = np.moveaxis(array, (1, 0), (-2, -1))
+    return jnp.array(array)
 
 
 def _adamw(state: Any, grads: Any) -> Any:
@@ -52,12 +77,11 @@ def _adamw(state: Any, grads: Any) -> Any:
 
 
 def build(workload: Workload, weights: Mapping[str, np.ndarray], compiled: bool) -> Contender:
-    # A linear layer's weight is (in, out), as it is in JAX's own libraries.
-    w = {name: jnp.array(x.T if name.endswith("weight") else x) for name, x in weights.items()}
+    w = {name: _put_weight(name, array) for name, array in weights.items()}
     logits = partial(workload.model.logits, LAYERS)
     if not workload.trains:
         forward = jax.jit(partial(logits, w))
-        return Contender(lambda x, y: forward(x).block_until_ready(), jnp.asarray, np.asarray)
+        return Contender(lambda x, y: forward(x).block_until_ready(), _put, np.asarray)
 
     def loss_of(w: Any, x: Any, y: Any) -> Any:
         return -jnp.take_along_axis(jax.nn.log_softmax(logits(w, x)), y[..., None], -1).mean()
@@ -79,4 +103,4 @@ def build(workload: Workload, weights: Mapping[str, np.ndarray], compiled: bool)
         jax.block_until_ready(state)
         return np.asarray(loss)
 
-    return Contender(step, jnp.asarray, read)
+    return Contender(step, _put, read)

@@ -22,6 +22,9 @@ LAYERS = SimpleNamespace(
     layer_norm=ops.layer_norm,
     embedding=ops.embedding,
     causal_attention=_causal_attention,
+    conv2d=ops.conv2d,
+    batch_norm=lambda x, gain, bias: ops.batch_norm(x, None, None, gain, bias),
+    channel_means=lambda x: x.mean(axis=(2, 3)),
 )
 
 

@@ -32,7 +32,16 @@ LAYERS = SimpleNamespace(
     layer_norm=lambda x, gain, bias: functional.layer_norm(x, gain.shape, gain, bias),
     embedding=functional.embedding,
     causal_attention=_causal_attention,
+    conv2d=functional.conv2d,
+    batch_norm=lambda x, gain, bias: functional.batch_norm(x, None, None, gain, bias, True),
+    channel_means=lambda x: functional.adaptive_avg_pool2d(x, 1).flatten(1),
 )
+
+
+def _put(array: np.ndarray) -> Any:
+    """Images and their kernels have the channels last, which is faster."""
+    tensor = torch.from_numpy(array)
+    return tensor.contiguous(memory_format=torch.channels_last) if array.ndim == 4 else tensor
 
 
 def _profiled_peak(run: Callable[[], object]) -> int:
@@ -44,7 +53,7 @@ def _profiled_peak(run: Callable[[], object]) -> int:
 
 
 def build(workload: Workload, weights: Mapping[str, np.ndarray], compiled: bool) -> Contender:
-    w = {name: torch.tensor(x, requires_grad=workload.trains) for name, x in weights.items()}
+    w = {name: _put(x).clone().requires_grad_(workload.trains) for name, x in weights.items()}
 
     def forward(x: Any, y: Any) -> Any:
         logits = workload.model.logits(LAYERS, w, x)
@@ -58,7 +67,7 @@ def build(workload: Workload, weights: Mapping[str, np.ndarray], compiled: bool)
     run = torch.compile(forward, fullgraph=True, dynamic=False) if compiled else forward
     if not workload.trains:
         _modes.enter_context(torch.inference_mode())
-        return Contender(run, torch.from_numpy, read)
+        return Contender(run, _put, read)
     optimizer = torch.optim.AdamW(w.values(), LR, BETAS, EPS, WEIGHT_DECAY, fused=True)
 
     def step(x: Any, y: Any) -> Any:
@@ -72,5 +81,5 @@ def build(workload: Workload, weights: Mapping[str, np.ndarray], compiled: bool)
         optimizer.zero_grad()
         return {"peak": _profiled_peak(lambda: step(x, y))}
 
-    contender = Contender(step, torch.from_numpy, read)
+    contender = Contender(step, _put, read)
     return contender if compiled else contender._replace(memory=profiled)

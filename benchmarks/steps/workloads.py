@@ -1,8 +1,8 @@
 """The models, written once. Each framework gives them its own layers, as `f`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import chain, pairwise
 from math import prod
 from typing import Any, NamedTuple, Protocol
 
@@ -125,6 +125,77 @@ class Gpt:
         return 6 * self.batch * self.time * (self.layers * per_layer + self.width * self.classes)
 
 
+class Conv(NamedTuple):
+    """A convolution, and the batch norm that follows it."""
+
+    name: str
+    ins: int
+    outs: int
+    size: int
+    stride: int
+
+    def shapes(self) -> Shapes:
+        kernel = self.outs, self.ins, self.size, self.size
+        return {f"{self.name}.kernel": kernel} | _norm_shapes(self.name, self.outs)
+
+    def __call__(self, f: Any, w: Weights, x: Any) -> Any:
+        x = f.conv2d(x, w[f"{self.name}.kernel"], stride=self.stride, padding=self.size // 2)
+        return f.batch_norm(x, w[f"{self.name}.gain"], w[f"{self.name}.bias"])
+
+
+@dataclass(frozen=True)
+class ResNet:
+    """Stages of `depth` basic blocks, for square colour images. Each stage but the first halves
+    them. Batch norm keeps no running statistics."""
+
+    batch: int
+    side: int
+    widths: tuple[int, ...]
+    depth: int
+    classes: int
+
+    def _stem(self) -> Conv:
+        return Conv("stem", 3, self.widths[0], 3, 1)
+
+    def _blocks(self) -> Iterator[list[Conv]]:
+        """Two convolutions, and one for the shortcut if the shape changes."""
+        widths = [width for width in self.widths for _ in range(self.depth)]
+        for i, (ins, outs) in enumerate(pairwise([widths[0], *widths])):
+            stride = 1 if ins == outs else 2
+            block = [
+                Conv(f"{i}.first", ins, outs, 3, stride),
+                Conv(f"{i}.second", outs, outs, 3, 1),
+            ]
+            yield block if stride == 1 else [*block, Conv(f"{i}.shortcut", ins, outs, 1, stride)]
+
+    def shapes(self) -> Shapes:
+        shapes = self._stem().shapes()
+        for conv in chain(*self._blocks()):
+            shapes |= conv.shapes()
+        return shapes | _linear_shapes("head", self.widths[-1], self.classes)
+
+    def inputs(self, rng: np.random.Generator) -> np.ndarray:
+        return rng.standard_normal((self.batch, 3, self.side, self.side), np.float32)
+
+    def target_shape(self) -> tuple[int, ...]:
+        return (self.batch,)
+
+    def logits(self, f: Any, w: Weights, x: Any) -> Any:
+        x = f.relu(self._stem()(f, w, x))
+        for first, second, *shortcut in self._blocks():
+            y = second(f, w, f.relu(first(f, w, x)))
+            x = f.relu(y + (shortcut[0](f, w, x) if shortcut else x))
+        return _linear(f, w, "head", f.channel_means(x))
+
+    def flops(self) -> float:
+        side = self.side
+        total = 2 * 27 * self.widths[0] * side**2  # the input needs no gradient
+        for block in self._blocks():
+            side //= block[0].stride
+            total += 3 * sum(conv.ins * conv.outs * (conv.size * side) ** 2 for conv in block)
+        return 2 * self.batch * (total + 3 * self.widths[-1] * self.classes)
+
+
 @dataclass(frozen=True)
 class Workload:
     model: Model
@@ -161,6 +232,7 @@ WORKLOADS = {
     "gpt-tiny": Workload(Gpt(8, 32, 64, 2, 4, 256), 2.2, 1.3),
     "gpt-mid": Workload(Gpt(8, 128, 256, 4, 4, 1024), 1.2, 1.1),
     "gpt-odd": Workload(Gpt(5, 45, 105, 2, 3, 331)),
+    "resnet-20": Workload(ResNet(64, 32, (16, 32, 64), 3, 10), 1),
     "rollout": Workload(Mlp(1, (64, 64, 64, 10)), 5, trains=False),
 }
 
