@@ -16,6 +16,11 @@ def emulator():
 
 
 @pytest.fixture
+def on_gpu():
+    return ON_GPU
+
+
+@pytest.fixture
 def gpu(request):
     if not ON_GPU:
         request.getfixturevalue("emulator")

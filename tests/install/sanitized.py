@@ -14,8 +14,7 @@ from pathlib import Path
 from environments import HERE, PYPROJECT, ROOT, Environment, require, run, scratch_folder
 
 SUITES = ("tests/graph", "tests/compile", "tests/ops")
-# These read dead bytes on purpose, to show the poison.
-HAZARDS = ()
+SUITES += ("tests/cuda/test_kernels.py", "tests/cuda/test_emulator.py")
 FAULTS = ("freed", "killed", "overrun")  # the modes of stray_kernel.py
 
 
@@ -70,7 +69,7 @@ def main():
         environment = sanitized_environment(scratch, options.build)
         check_that_faults_are_seen(environment)
         # A report goes to file descriptor 2 as the process dies, so pytest must not hold that.
-        selection = ("--capture=sys", *(f"--deselect={name}" for name in HAZARDS))
+        selection = ("--capture=sys", "-m", "not download")
         workers = ("-n", "auto", "--maxprocesses", "8")
         environment.call(*environment.pytest(options.paths, *selection, *workers))
 

@@ -3,7 +3,7 @@
 import numpy as np
 from support.models import Cube
 
-from graph import verify
+from graph import Saver, verify
 from graph.engines.numpy import NumpyEngine
 
 
@@ -33,6 +33,19 @@ class WrongGradient(Cube):
 class Raises(Cube):
     def backward(self, grad, x):
         raise RuntimeError("no backward yet")
+
+
+def strip_the_save_of_exp(monkeypatch):
+    """It still holds what it saves, but pins none of it."""
+    save = Saver.save
+
+    def hold_without_pinning(saver, *items):
+        if saver.label.startswith("exp"):
+            saver._pin(()).saved += items
+        else:
+            save(saver, *items)
+
+    monkeypatch.setattr(Saver, "save", hold_without_pinning)
 
 
 def claiming(**facts):

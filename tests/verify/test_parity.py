@@ -4,10 +4,9 @@ from math import inf
 
 import pytest
 from support.models import Cube, assert_clean
-from support.subjects import KeepsAField, subject
+from support.subjects import KeepsAField, strip_the_save_of_exp, subject
 
 from arena import Arena
-from graph import Saver
 from graph.core.registry import REGISTRY
 from graph.engines.numpy import NumpyEngine
 from graph.verify import parity
@@ -40,15 +39,7 @@ def test_a_field_is_red_only_after_a_reset_and_a_save_is_green(engine):
 
 @ENGINES
 def test_the_real_exp_with_its_save_stripped_is_red(engine, monkeypatch):
-    save = Saver.save
-
-    def hold_without_pinning(saver, *items):
-        if saver.label.startswith("exp"):
-            saver._pin(()).saved += items
-        else:
-            save(saver, *items)
-
-    monkeypatch.setattr(Saver, "save", hold_without_pinning)
+    strip_the_save_of_exp(monkeypatch)
     plain, reset = parity(["exp", "tanh"], engine=engine)
     assert plain.ok
     assert (reset["exp"].status, reset["tanh"].status) == ("failed", "passed")
