@@ -4,6 +4,8 @@ Prints Markdown tables, and fails if the frameworks do not reach the same loss. 
 draws docs/images/train_step.svg. It needs Linux and the `bench` extra. To time one case quickly:
 
     python benchmarks/train_step.py --only gpt-tiny --frameworks pinarena
+
+With `--engine cuda` it runs on the GPU, beside a CUDA build of PyTorch and beside CuPy's pool.
 """
 
 import argparse
@@ -17,6 +19,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from fma_peak import fma_peak
+from steps import gpu
 from steps.race import race
 from steps.report import mib, print_races
 from steps.workers import FRAMEWORKS
@@ -61,17 +64,23 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--only", nargs="+", choices=CASES, default=CASES)
-    parser.add_argument("--frameworks", nargs="+", choices=FRAMEWORKS, default=list(FRAMEWORKS))
+    parser.add_argument("--engine", choices=("native", "cuda"), default="native")
+    parser.add_argument("--frameworks", nargs="+", choices=FRAMEWORKS, help="default: the engine's")
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--chart", type=Path, help="where to draw the chart, for a partial run too")
     args = parser.parse_args()
     if args.rounds < 1:
         parser.error("--rounds must be at least 1")
-    frameworks = [name for name in FRAMEWORKS if name in args.frameworks]
-    full = set(args.only) == set(CASES) and frameworks == list(FRAMEWORKS)
+    known = [name for name, it in FRAMEWORKS.items() if it.engine == args.engine]
+    if not set(args.frameworks or known) <= set(known):
+        parser.error(f"the frameworks of --engine {args.engine} are {', '.join(known)}")
+    frameworks = [name for name in known if name in (args.frameworks or known)]
+    full = set(args.only) == set(CASES) and frameworks == known
 
     # Unwind when terminated, or the stopped workers would stay behind.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    if args.engine == "cuda":
+        return gpu.run(args.only, frameworks, args.rounds)
     machine, races = describe_machine(frameworks), {}
     print(machine, flush=True)
     with tempfile.TemporaryDirectory() as cache:

@@ -28,8 +28,10 @@ LAYERS = SimpleNamespace(
 )
 
 
-def make_graph(workload: Workload, weights: Mapping[str, np.ndarray]) -> Graph:
-    b = Builder()
+def make_graph(
+    workload: Workload, weights: Mapping[str, np.ndarray], engine: str = "native"
+) -> Graph:
+    b = Builder(engine=engine)
     parameters = {name: Parameter(array, name) for name, array in weights.items()}
     logits = workload.model.logits(LAYERS, parameters, b.input("x"))
     return b.build(ops.cross_entropy(logits, b.input("y")) if workload.trains else logits)
@@ -42,7 +44,10 @@ def make_optimizer(g: Graph) -> optim.AdamW:
 def build(
     workload: Workload, weights: Mapping[str, np.ndarray], compiled: bool, **options: Any
 ) -> Contender:
-    g = make_graph(workload, weights)
+    return contender_of(make_graph(workload, weights), workload, compiled, **options)
+
+
+def contender_of(g: Graph, workload: Workload, compiled: bool, **options: Any) -> Contender:
     if not workload.trains:
         forward = g.compile() if compiled else g.forward
         return Contender(lambda x, y: forward(x), np.asarray, np.asarray)

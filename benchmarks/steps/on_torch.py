@@ -38,7 +38,7 @@ LAYERS = SimpleNamespace(
 )
 
 
-def _put(array: np.ndarray) -> Any:
+def put(array: np.ndarray) -> Any:
     """Images and their kernels have the channels last, which is faster."""
     tensor = torch.from_numpy(array)
     return tensor.contiguous(memory_format=torch.channels_last) if array.ndim == 4 else tensor
@@ -52,22 +52,27 @@ def _profiled_peak(run: Callable[[], object]) -> int:
     return max(accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
 
 
-def build(workload: Workload, weights: Mapping[str, np.ndarray], compiled: bool) -> Contender:
-    w = {name: _put(x).clone().requires_grad_(workload.trains) for name, x in weights.items()}
-
+def forward_of(workload: Workload, w: Mapping[str, Any]) -> Callable[[Any, Any], Any]:
     def forward(x: Any, y: Any) -> Any:
         logits = workload.model.logits(LAYERS, w, x)
         if not workload.trains:
             return logits
         return functional.cross_entropy(logits.flatten(0, -2), y.flatten())
 
-    def read(result: Any) -> np.ndarray:
-        return result.detach().numpy()
+    return forward
 
+
+def read(result: Any) -> np.ndarray:
+    return result.detach().numpy()
+
+
+def build(workload: Workload, weights: Mapping[str, np.ndarray], compiled: bool) -> Contender:
+    w = {name: put(x).clone().requires_grad_(workload.trains) for name, x in weights.items()}
+    forward = forward_of(workload, w)
     run = torch.compile(forward, fullgraph=True, dynamic=False) if compiled else forward
     if not workload.trains:
         _modes.enter_context(torch.inference_mode())
-        return Contender(run, _put, read)
+        return Contender(run, put, read)
     optimizer = torch.optim.AdamW(w.values(), LR, BETAS, EPS, WEIGHT_DECAY, fused=True)
 
     def step(x: Any, y: Any) -> Any:
@@ -81,5 +86,5 @@ def build(workload: Workload, weights: Mapping[str, np.ndarray], compiled: bool)
         optimizer.zero_grad()
         return {"peak": _profiled_peak(lambda: step(x, y))}
 
-    contender = Contender(step, _put, read)
+    contender = Contender(step, put, read)
     return contender if compiled else contender._replace(memory=profiled)

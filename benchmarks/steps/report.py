@@ -73,13 +73,17 @@ def _gpt_mid_targets(results: Results) -> Iterator[Row]:
         yield "plan over PyTorch's peak", *verdict(share, 0.7, "x", False)
 
 
-def print_races(races: Races, peak_gflops: float) -> None:
-    trained = {name: results for name, results in races.items() if WORKLOADS[name].trains}
+def print_times(races: Races) -> None:
     _by_framework(
         "One step: the median of the rounds, ± half the distance between their quartiles",
         races,
         lambda _, r: f"{duration(r.seconds)} ± {r.spread:.0%}",
     )
+
+
+def print_races(races: Races, peak_gflops: float) -> None:
+    trained = {name: results for name, results in races.items() if WORKLOADS[name].trains}
+    print_times(races)
     if any(map(best_peer, races.values())):
         print_table(
             "Speed-ups. The rollout's are both over PyTorch under `inference_mode`",

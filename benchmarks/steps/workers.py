@@ -23,6 +23,7 @@ class Framework(NamedTuple):
     label: str
     module: str
     compiled: bool
+    engine: str = "native"
 
 
 FRAMEWORKS = {
@@ -31,6 +32,10 @@ FRAMEWORKS = {
     "torch": Framework("PyTorch eager", "on_torch", False),
     "torch-compile": Framework("torch.compile", "on_torch", True),
     "jax": Framework("jax.jit", "on_jax", True),
+    "pinarena-cuda": Framework("pinarena compiled", "on_pinarena_cuda", True, "cuda"),
+    "pinarena-cuda-eager": Framework("pinarena eager", "on_pinarena_cuda", False, "cuda"),
+    "torch-cuda": Framework("PyTorch eager", "on_torch_cuda", False, "cuda"),
+    "torch-cuda-graph": Framework("PyTorch, CUDA graph", "on_torch_cuda", True, "cuda"),
 }
 PEERS = ("torch", "torch-compile", "jax")
 CHECKED_STEPS = 10
