@@ -34,6 +34,9 @@ test-c: tools
 test-threads: tools
 	$(call c_build,tsan,-DCMAKE_C_FLAGS=-O1 -DPINARENA_SANITIZE=thread)
 	$(call c_tests,tsan)
+	@# No sanitizer bears a fork among threads or a cap on memory, so the pool also runs without.
+	$(CC) -O2 -pthread -Icsrc/kernels csrc/tests/kernels_pool.c csrc/kernels/pool.c -lm -o build/pool
+	build/pool
 
 test-downloads: setup-test setup-examples setup-peers
 	$(PY) -m pytest -m download

@@ -142,7 +142,7 @@ static void *keep_busy(void *unused) {
     return unused;
 }
 
-static void fork_in_the_middle_of_jobs(void) {
+__attribute__((unused)) static void fork_in_the_middle_of_jobs(void) {
     pthread_t other;
     CHECK(!pthread_create(&other, NULL, keep_busy, NULL));
     for (int i = 0; i < 20; i++) in_child(child_has_a_pool);
@@ -168,6 +168,8 @@ int main(void) {
     workers_join_in(FE_UPWARD);
     idle_workers_sleep();
     workers_join_in(FE_TONEAREST);
+#ifndef IN_QEMU /* which aborts when the child of a threaded process starts a thread */
     if (!SANITIZED) fork_in_the_middle_of_jobs();
+#endif
     return 0;
 }
