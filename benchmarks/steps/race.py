@@ -11,7 +11,6 @@ from steps.workers import PEERS, Trial, Worker
 from steps.workloads import WORKLOADS
 
 BURST_SECONDS = 0.15
-TOLERANCE = 1e-3
 
 
 @dataclass
@@ -42,10 +41,11 @@ def best_peer(results: Results) -> float | None:
 def check_agreement(workload: str, results: Results) -> None:
     """A time counts only if every framework did the same work."""
     (first, expected), *others = ((name, result.outputs) for name, result in results.items())
-    if WORKLOADS[workload].trains and not expected[-1] < (1 - 10 * TOLERANCE) * expected[0]:
+    tolerance = WORKLOADS[workload].tolerance
+    if WORKLOADS[workload].trains and not expected[-1] < (1 - 10 * tolerance) * expected[0]:
         raise SystemExit(f"{workload}: the loss of {first} does not fall: {expected}")
     for name, outputs in others:
-        if not np.allclose(outputs, expected, rtol=TOLERANCE, atol=1e-5):
+        if not np.allclose(outputs, expected, rtol=tolerance, atol=1e-5):
             raise SystemExit(f"{workload}: {name} gives {outputs}, but {first} gives {expected}")
 
 

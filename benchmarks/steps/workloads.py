@@ -205,6 +205,8 @@ class Workload:
     """The speed-up for `forward` and `backward` to reach over PyTorch eager."""
     trains: bool = True
     """Otherwise it is a rollout: forward only, with each result read before the next call."""
+    tolerance: float = 1e-3
+    """How far, relatively, two frameworks' losses may differ over the first steps."""
 
     def weights(self) -> dict[str, np.ndarray]:
         rng, weights = np.random.default_rng(0), {}
@@ -232,7 +234,9 @@ WORKLOADS = {
     "gpt-tiny": Workload(Gpt(8, 32, 64, 2, 4, 256), 2.2, 1.3),
     "gpt-mid": Workload(Gpt(8, 128, 256, 4, 4, 1024), 1.2, 1.1),
     "gpt-odd": Workload(Gpt(5, 45, 105, 2, 3, 331)),
-    "resnet-20": Workload(ResNet(64, 32, (16, 32, 64), 3, 10), 1),
+    # Training it amplifies rounding: each framework's float32 losses stray 3e-3 to 5e-3 from the
+    # float64 ones, on which pinarena and PyTorch agree to 2e-14.
+    "resnet-20": Workload(ResNet(64, 32, (16, 32, 64), 3, 10), 1, tolerance=1e-2),
     "rollout": Workload(Mlp(1, (64, 64, 64, 10)), 5, trains=False),
 }
 
