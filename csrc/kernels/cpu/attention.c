@@ -2,22 +2,28 @@
  * key). */
 #include "attention.h"
 
+/* With fewer queries than this, a strip's lanes are better spent on the keys of each. */
+enum { FEWEST_QUERIES = STRIP / 5 + 1 };
+
 typedef struct {
-    strip *q, *out, *weights, *seen, *packed_k, *packed_v, *k_strips;
-    matrix k, v;
+    strip *columns, *out, *weights, *seen;
+    panel rows, k, v; /* rows is STRIP of q's or of k's, and columns is their transpose */
+    real *query;
     int64_t strips;
 } workspace;
 
 static workspace lay_out(const problem *p, strip *base) {
     carver c = {base, 0};
     workspace w = {0};
-    w.q = carve(&c, p->dim);
-    w.k_strips = carve(&c, p->dim);
-    w.out = carve(&c, p->vdim + 1); /* so that the scratch is never empty, and has an address */
-    w.weights = carve(&c, p->keys);
-    w.seen = carve(&c, p->keys);
-    w.packed_k = carve(&c, p->keys * packed_strips(p, p->dim));
-    w.packed_v = carve(&c, p->keys * packed_strips(p, p->vdim));
+    int64_t packed = p->queries >= FEWEST_QUERIES ? key_rows(p) : 0;
+    w.rows = carve_panel(&c, STRIP, p->dim);
+    w.columns = carve_columns(&c, p->dim);
+    w.query = (real *)carve(&c, groups_of(STRIP, p->dim));
+    w.out = carve_columns(&c, p->vdim);
+    w.weights = carve(&c, key_rows(p));
+    w.seen = carve(&c, key_rows(p));
+    w.k = carve_panel(&c, packed, p->dim);
+    w.v = carve_panel(&c, packed, p->vdim);
     w.strips = c.used;
     return w;
 }
@@ -26,41 +32,65 @@ static real *stats_of(const problem *p, block b) {
     return (real *)p->call->out[1].data + 2 * (b.head * p->queries + b.query);
 }
 
-static void attend_strip(const problem *p, const workspace *w, block b) {
-    strip *weights = w->weights, *seen = w->seen, most, inverse;
-    mark_seen(p, b, seen);
-    load_transposed(w->q, from_row(head_of(p, p->q, b.head), b.query), b.queries, p->dim, p->scale);
-    multiply(weights, b.keys, from_row(w->k, b.key), w->q, p->dim, false);
-
-    const vec lowest = vec_splat(-INFINITY), zero = {0};
-    EACH_HALF(h) most.half[h] = lowest;
-    for (int64_t i = 0; i < b.keys; i++) {
-        EACH_HALF(h) {
-            vec score = vec_select(seen[i].mask[h], weights[i].half[h], lowest);
-            most.half[h] = vec_larger(most.half[h], score);
+VEC_INLINE strip largest_seen(const strip *scores, const strip *seen, int64_t keys) {
+    const vec lowest = vec_splat(-INFINITY);
+    strip most;
+    EACH_PART(h) most.part[h] = lowest;
+    for (int64_t i = 0; i < keys; i += BUNCH) {
+        EACH_PART(h) {
+            vec best = lowest;
+            UNROLLED for (int j = 0; j < BUNCH; j++) {
+                best = vec_larger(best,
+                                  vec_select(seen[i + j].mask[h], scores[i + j].part[h], lowest));
+            }
+            most.part[h] = vec_larger(most.part[h], best);
         }
     }
-    strip sum = exponentiate(weights, seen, b.keys, most);
-    EACH_HALF(h) inverse.half[h] = vec_select(sum.half[h] == 0, zero, 1 / sum.half[h]);
+    return most;
+}
+
+static void attend_strip(const problem *p, const workspace *w, block b) {
+    strip *weights = w->weights, *seen = w->seen, sum = {.lane = {0}}, inverse;
+    const panel k = panel_from(w->k, b.key);
+    mark_seen(p, b, seen);
+    pack(w->rows, from_row(head_of(p, p->q, b.head), b.query), b.queries, p->scale);
+    transpose(w->columns, w->rows);
+    times_rows(weights, &k, b.keys, w->columns, false);
+
+    const strip most = largest_seen(weights, seen, b.keys);
+    for (int64_t i = 0; i < b.keys; i += KEYS_AT_ONCE) {
+        vec terms[KEYS_AT_ONCE][PARTS];
+        exponentiate(terms, weights + i, &most);
+        UNROLLED for (int j = 0; j < KEYS_AT_ONCE; j++) {
+            EACH_PART(h)
+            sum.part[h] += weights[i + j].part[h] = if_seen(&seen[i + j], h, terms[j][h]);
+        }
+    }
+    EACH_PART(h) inverse.part[h] = vec_select(sum.part[h] == 0, (vec){0}, 1 / sum.part[h]);
     real *stats = stats_of(p, b);
     for (int r = 0; r < b.queries; r++) *stats++ = most.lane[r], *stats++ = inverse.lane[r];
 
     if (p->drops) drop_strips(p, b, weights);
-    sum_over_keys(w->out, p->vdim, from_row(w->v, b.key), weights, seen, b.keys);
+    sum_over_keys(w->out, panel_from(w->v, b.key), weights, seen, b.keys);
     matrix out = from_row(head_of(p, &p->call->out[0], b.head), b.query);
-    store_transposed(out, w->out, inverse, b.queries, p->vdim);
+    store_transposed(out, w->out, &inverse, b.queries, p->vdim);
 }
 
 /* The same arithmetic for a lone query, as in sampling a token. Its lanes are keys for the scores,
  * then the values' columns. */
 static void attend_one(const problem *p, const workspace *w, block b) {
-    real *q = (real *)w->q, *weights = (real *)w->weights, *sums = (real *)w->out;
+    real *q = w->query, *weights = (real *)w->weights, *sums = (real *)w->out;
     const real *query = from_row(head_of(p, p->q, b.head), b.query).data;
+    const matrix k = from_row(head_of(p, p->k, b.head), b.key);
+    const matrix v = from_row(head_of(p, p->v, b.head), b.key);
     for (int64_t d = 0; d < p->dim; d++) q[d] = query[d] * p->scale;
     for (int64_t i = 0; i < b.keys; i += STRIP) {
-        int keys = (int)at_most(STRIP, b.keys - i);
-        load_transposed(w->k_strips, from_row(w->k, b.key + i), keys, p->dim, 1);
-        multiply_rows(1, &w->weights[i / STRIP], (matrix){q, 0, 1}, w->k_strips, p->dim, false);
+        pack(w->rows, from_row(k, i), at_most(STRIP, b.keys - i), 1);
+        transpose(w->columns, w->rows);
+        strip scores = {.lane = {0}};
+        for (int64_t d = 0; d < p->dim; d++) EACH_PART(h)
+        scores.part[h] = vec_fma(vec_splat(q[d]), w->columns[d].part[h], scores.part[h]);
+        w->weights[i / STRIP] = scores;
     }
 
     static const uint8_t everything = 1;
@@ -79,7 +109,7 @@ static void attend_one(const problem *p, const workspace *w, block b) {
         sum += weight;
         uint64_t index = dropout_index(p, b) + i;
         if (p->drops) weight *= pk_dropout_factor(p->dropout, index, index >> 32);
-        const real *value = from_row(w->v, b.key + i).data;
+        const real *value = from_row(v, i).data;
         EACH_VEC(p->vdim, {
             vec so_far = vec_load(sums + at);
             vec_store(sums + at, vec_fma(row_load(value + at, lanes), vec_splat(weight), so_far));
@@ -98,12 +128,12 @@ static void attend_blocks(const void *context, int64_t begin, int64_t end, int w
     int64_t per_head = groups_of(STRIP, p->queries);
     for (int64_t item = begin; item < end; item++) {
         int64_t head = item / per_head, query = item % per_head * STRIP;
-        if (item == begin || query == 0) {
-            w.k = pack_head(p, w.packed_k, p->k, head);
-            w.v = pack_head(p, w.packed_v, p->v, head);
+        if (w.k.height && (item == begin || query == 0)) {
+            pack(w.k, head_of(p, p->k, head), p->keys, 1);
+            pack(w.v, head_of(p, p->v, head), p->keys, 1);
         }
         int queries = (int)at_most(STRIP, p->queries - query);
-        if (queries > STRIP / 5)
+        if (queries >= FEWEST_QUERIES)
             attend_strip(p, &w, find_block(p, head, query, queries));
         else
             for (int r = 0; r < queries; r++) attend_one(p, &w, find_block(p, head, query + r, 1));

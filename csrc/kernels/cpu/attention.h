@@ -37,7 +37,7 @@ static inline problem read_problem(const pk_call *call, int first) {
 /* One head's (time, dim) part of t. Heads are numbered across the batch. */
 static inline matrix head_of(const problem *p, const pk_tensor *t, int64_t head) {
     int64_t offset = head / p->heads * t->strides[0] + head % p->heads * (t->shape[2] / p->heads);
-    return (matrix){(real *)t->data + offset, t->strides[1], 1};
+    return (matrix){(real *)t->data + offset, t->strides[1]};
 }
 
 /* Hands out a thread's scratch in order. With no base it only counts. */
@@ -51,24 +51,24 @@ static inline strip *carve(carver *c, int64_t strips) {
     return c->base ? c->base + c->used - strips - (strips & 1) : NULL;
 }
 
-/* Keys and values that many strips of queries will read are first copied side by side, an odd
- * number of strips apart: at their own stride, often a power of two, they share few cache sets. */
-static inline int64_t packed_strips(const problem *p, int64_t dim) {
-    return p->queries > 2 * STRIP ? groups_of(STRIP, dim) | 1 : 0;
+static inline panel carve_panel(carver *c, int64_t height, int64_t width) {
+    panel p = {NULL, height, width};
+    p.strips = carve(c, strips_in(p));
+    return p;
 }
 
-static inline matrix pack_head(const problem *p, strip *to, const pk_tensor *t, int64_t head) {
-    int64_t dim = t->shape[2] / p->heads;
-    matrix from = head_of(p, t, head), packed = {(real *)to, packed_strips(p, dim) * STRIP, 1};
-    if (!packed.row) return from;
-    for (int64_t key = 0; key < p->keys; key++) {
-        const real *row = from.data + key * from.row;
-        EACH_VEC(dim, vec_store(packed.data + key * packed.row + at, row_load(row + at, lanes)));
-    }
-    return packed;
+/* One strip for each of a head's columns, with room for a transpose. */
+static inline strip *carve_columns(carver *c, int64_t width) {
+    return carve(c, groups_of(STRIP, width) * STRIP);
 }
 
-/* Up to STRIP queries of one head, and the run of keys outside which they see none. */
+/* With room for a block's last bunch, wherever its first key is. */
+static inline int64_t key_rows(const problem *p) {
+    return p->keys + BUNCH - 1;
+}
+
+/* Up to STRIP queries of one head, and the run of keys outside which they see none. Work goes on to
+ * the end of the last bunch, over keys that count as unseen. */
 typedef struct {
     int64_t head, query, key, keys;
     int queries;
@@ -101,15 +101,16 @@ static inline block find_block(const problem *p, int64_t head, int64_t query, in
 /* Lane r of seen[i] is all ones if the block's query r sees its key i. */
 static inline void mark_seen(const problem *p, block b, strip *seen) {
     strip present;
-    EACH_HALF(h) present.mask[h] = vec_first(b.queries - h * LANES);
+    EACH_PART(h) present.mask[h] = vec_first(b.queries - h * LANES);
     /* All of the block's queries see its keys below `open`, and one fewer sees each key after. */
     int64_t open = p->causal ? b.query + p->keys - p->queries + 1 - b.key : b.keys;
     for (int64_t i = 0; i < b.keys; i++) {
-        EACH_HALF(h) {
+        EACH_PART(h) {
             seen[i].mask[h] = present.mask[h];
             if (i >= open) seen[i].mask[h] &= ~vec_first((int)(i - open) + 1 - h * LANES);
         }
     }
+    for (int64_t i = b.keys; i % BUNCH; i++) seen[i] = (strip){.flag = {0}};
     if (!p->mask->data) return;
     const int64_t per_query = p->mask->strides[2], per_key = p->mask->strides[3];
     const uint8_t *mask = mask_row(p, b.head, b.query) + b.key * per_key;
@@ -120,26 +121,20 @@ static inline void mark_seen(const problem *p, block b, strip *seen) {
     }
 }
 
-VEC_INLINE void exponentiate_keys(int keys, strip *weights, const strip *seen, strip most,
-                                  strip *sum) {
+enum { KEYS_AT_ONCE = EXPS / PARTS };
+
+/* terms[i][h] = exp(score - most) for the next KEYS_AT_ONCE keys. Unseen lanes hold anything. */
+VEC_INLINE void exponentiate(vec terms[][PARTS], const strip *scores, const strip *most) {
     vec v[EXPS];
-    UNROLLED for (int i = 0; i < 2 * keys; i++) v[i] =
-        weights[i / 2].half[i % 2] - most.half[i % 2];
-    vec_exps(v, 2 * keys);
-    UNROLLED for (int i = 0; i < 2 * keys; i++) {
-        vec term = (vec)((vec_mask)v[i] & seen[i / 2].mask[i % 2]);
-        sum->half[i % 2] += weights[i / 2].half[i % 2] = term;
+    UNROLLED for (int i = 0; i < EXPS; i++) {
+        v[i] = scores[i / PARTS].part[i % PARTS] - most->part[i % PARTS];
     }
+    vec_exps(v, EXPS);
+    UNROLLED for (int i = 0; i < EXPS; i++) terms[i / PARTS][i % PARTS] = v[i];
 }
 
-/* Turns scores into exp(score - most), or 0 where unseen, and gives each query's sum of them. */
-VEC_INLINE strip exponentiate(strip *weights, const strip *seen, int64_t keys, strip most) {
-    strip sum = {.lane = {0}};
-    int64_t i = 0;
-    for (; i + EXPS / 2 <= keys; i += EXPS / 2)
-        exponentiate_keys(EXPS / 2, weights + i, seen + i, most, &sum);
-    for (; i < keys; i++) exponentiate_keys(1, weights + i, seen + i, most, &sum);
-    return sum;
+VEC_INLINE vec if_seen(const strip *seen, int part, vec x) {
+    return (vec)((vec_mask)x & seen->mask[part]);
 }
 
 static inline uint64_t dropout_index(const problem *p, block b) {
@@ -163,17 +158,17 @@ static inline void drop_strips(const problem *p, block b, strip *weights) {
 
 /* sums[d] = the sum over seen keys i of rows(i, d) * weights[i]. Unseen keys have weight 0, which
  * is enough unless one holds an infinity or a NaN: then the sum is taken again without them. */
-static inline void sum_over_keys(strip *sums, int64_t width, matrix rows, const strip *weights,
-                                 const strip *seen, int64_t keys) {
-    multiply(sums, width, transposed(rows), weights, keys, false);
-    if (all_finite(sums, width)) return;
-    memset(sums, 0, width * sizeof(strip));
+static inline void sum_over_keys(strip *sums, panel rows, const strip *weights, const strip *seen,
+                                 int64_t keys) {
+    times_columns(sums, &rows, keys, weights);
+    if (all_finite(sums, rows.width)) return;
+    memset(sums, 0, rows.width * sizeof(strip));
     for (int64_t i = 0; i < keys; i++) {
-        for (int64_t d = 0; d < width; d++) {
-            vec factor = vec_splat(rows.data[i * rows.row + d]);
-            EACH_HALF(h) {
-                vec more = vec_fma(factor, weights[i].half[h], sums[d].half[h]);
-                sums[d].half[h] = vec_select(seen[i].mask[h], more, sums[d].half[h]);
+        for (int64_t d = 0; d < rows.width; d++) {
+            vec factor = vec_splat(rows.strips[d / STRIP * rows.height + i].lane[d % STRIP]);
+            EACH_PART(h) {
+                vec more = vec_fma(factor, weights[i].part[h], sums[d].part[h]);
+                sums[d].part[h] = vec_select(seen[i].mask[h], more, sums[d].part[h]);
             }
         }
     }
@@ -182,7 +177,7 @@ static inline void sum_over_keys(strip *sums, int64_t width, matrix rows, const 
 /* About what `products` matrix products and the exponentials cost for a strip of queries. */
 static inline double block_cycles(const problem *p, int products) {
     double keys = p->keys - (p->causal ? at_most(p->queries, p->keys) / 2 : 0);
-    return 300 + keys * (30 + products * (p->dim + p->vdim) / 2);
+    return 300 + keys * PARTS * (15 + products * (p->dim + p->vdim) / 4);
 }
 
 /* The threads that the work can keep busy, and so the ones that need scratch. */

@@ -106,7 +106,6 @@ static inline void choose_routes(matmul_plan *p) {
      * b that fetching it sets the time, and it would be fetched in short pieces. */
     int64_t deepest = p->route == B_PACKED ? DEEPEST : p->k;
     if (p->pack_a || (p->route == B_PACKED && p->b.col == 1 && p->m <= 64)) deepest = 256;
-    deepest = deepest;
     p->run_depth = p->pass_depth = part_size(p->k, parts(p->k, deepest), LINE);
     /* A large b in place is read along a few rows at a time, which the hardware can prefetch. */
     if (p->route == B_IN_PLACE && !small_b) p->run_depth = 8;
