@@ -25,7 +25,8 @@ KERNEL norm_kernel(const Status *status, real *y, real *stats, const real *x, co
 }
 
 KERNEL norm_grad_kernel(const Status *status, real *dx, const real *g, const real *x,
-                        const real *weight, const real *stats, Index n, Index center) {
+                        const real *weight, const real *stats, const real *addend, Index n,
+                        Index center) {
     if (status->fault) return;
     const Index row = blockIdx.x;
     dx += row * n;
@@ -36,8 +37,10 @@ KERNEL norm_grad_kernel(const Status *status, real *dx, const real *g, const rea
     auto weighted = [&](Index i) { return weight ? g[i] * weight[i] : g[i]; };
     real shift = center ? row_fold<Sum<real>>(n, weighted) / n : 0;
     real slope = row_fold<Sum<real>>(n, [&](Index i) { return weighted(i) * unit(i); }) / n;
-    each_in_row(n,
-                [&](Index i) { dx[i] = pk_fma(-unit(i), slope, weighted(i) - shift) * inverse; });
+    each_in_row(n, [&](Index i) {
+        real own = pk_fma(-unit(i), slope, weighted(i) - shift) * inverse;
+        dx[i] = addend ? own + addend[row * n + i] : own;
+    });
 }
 
 /* Each chunk of rows gives one row of `partials`. */

@@ -82,7 +82,7 @@ static void run_rows(int64_t rows, int64_t n) {
     }
     pk_tensor stats = OUT(rows, 2), table = IN(n, n);
     run("norm", TENSORS(OUT(rows, n), stats), TENSORS(x, weight, weight), PARAMS({.f = 1}, {1}));
-    run("norm_grad", TENSORS(OUT(rows, n), OUT(n), OUT(n)), TENSORS(x, x, weight, stats),
+    run("norm_grad", TENSORS(OUT(rows, n), OUT(n), OUT(n)), TENSORS(x, x, weight, stats, x),
         PARAMS({1}));
     run("embedding", TENSORS(OUT(rows, n)), TENSORS(ids, table), NULL, 0);
     run("embedding_grad", TENSORS(table), TENSORS(ids, x), NULL, 0);

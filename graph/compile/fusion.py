@@ -1,4 +1,5 @@
-"""Joins a map to the map or matmul that feeds it, so that the values between stay in cache.
+"""Joins a map to the map, matmul or norm gradient that feeds it, so that the values between stay
+in cache.
 
 The joined program runs the same steps on the same values, so no bit changes.
 """
@@ -32,7 +33,8 @@ def fuse(trace: Trace) -> Trace:
             it.kernel == "map" and at >= max(0, len(code) - _REACH) and it.phase is code[at].phase
         )
         movable = near and _movable(it, uses) and _movable(code[at], uses)
-        if movable and (joined := _join(code[at], it, readers)):
+        join = _join_addend if movable and code[at].kernel == "norm_grad" else _join
+        if movable and (joined := join(code[at], it, readers)):
             readers.subtract(buffers((*code[at].ins, *it.ins)))
             readers.update(buffers(joined.ins))
             code[at] = joined
@@ -44,9 +46,25 @@ def fuse(trace: Trace) -> Trace:
 
 
 def _movable(it: Instruction, uses: Uses) -> bool:
-    if it.kernel not in ("map", "matmul") or not it.pure:
+    if it.kernel not in ("map", "matmul", "norm_grad") or not it.pure:
         return False
-    return all(fills(out) and uses.only_writer(out.buffer) is not None for out in it.outs)
+    return all(fills(out) and uses.only_writer(out.buffer) is not None for out in it.outs if out)
+
+
+def _join_addend(
+    first: Instruction, add: Instruction, readers: Counter[Buffer]
+) -> Instruction | None:
+    """A norm's gradient takes no program, but can add the gradient of a residual connection."""
+    dx, program = first.outs[0], add.params[0]
+    if not dx or first.ins[-1] or program != limits.single("add", dx.dtype, (None, None)):
+        return None
+    if any(t.spec != (add.outs[0].shape, dx.dtype) or not fills(t) for t in (*add.ins, *add.outs)):
+        return None
+    others = [t for t in add.ins if t.buffer not in buffers(first.outs)]
+    if len(others) != 1 or dx.buffer not in buffers(add.ins) or readers[dx.buffer] != 1:
+        return None
+    outs = add.outs[0].view(dx.shape), *first.outs[1:]
+    return replace(first, outs=outs, ins=(*first.ins[:-1], others[0].view(dx.shape)))
 
 
 def _join(first: Instruction, second: Instruction, readers: Counter[Buffer]) -> Instruction | None:

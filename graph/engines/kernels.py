@@ -78,7 +78,14 @@ _TABLE = [
     # x (rows, n); weight and bias (n,); stats (rows, 2) holds mean and 1 / sqrt(variance + eps).
     # With center = 0 the mean is taken as zero: RMS norm.
     Kernel("norm", "y stats", "x weight? bias?", "eps:f center"),
-    Kernel("norm_grad", "dx? dweight? dbias?", "g x weight? stats", "center", in_place=((0, 0),)),
+    # `addend` (rows, n) is added to dx: the gradient that a residual connection brings.
+    Kernel(
+        "norm_grad",
+        "dx? dweight? dbias?",
+        "g x weight? stats addend?",
+        "center",
+        in_place=((0, 0), (0, 4)),
+    ),
     # logits (rows, n), targets (rows,). reduction: 0 none, with loss (rows,); 1 sum; 2 mean.
     # stats (rows, 2) holds each row's max and log of its shifted sum. count () is the int64 number
     # of targets that are not ignored.

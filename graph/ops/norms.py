@@ -48,7 +48,7 @@ class LayerNorm(Op):
 
     def backward(self, ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, stats = ctx.saved
-        ins = as_rows(ctx, grad), x, weight, stats
+        ins = as_rows(ctx, grad), x, weight, stats, None
         dx, dweight, dbias = [
             ctx.empty(shape, x.dtype) if needed else None
             for needed, shape in zip(ctx.needs, (x.shape, x.shape[1:], x.shape[1:]))

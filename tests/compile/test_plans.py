@@ -53,6 +53,28 @@ def test_chains_fuse_and_slices_are_views():
     assert [it.kernel for it in step.plan.trace.instructions] == ["matmul"]
 
 
+@pytest.mark.parametrize(
+    ("block", "joins"),
+    [
+        (lambda x: x + ops.tanh(ops.layer_norm(x)), 1),
+        (lambda x: ops.rms_norm(x) + x, 1),  # the addend is the norm's own g
+        (lambda x: ops.layer_norm(x) * ops.rms_norm(x) + x, 2),
+        (lambda x: ops.layer_norm(x.T).T * x, 0),
+        (lambda x: ops.layer_norm(x + 1) * x, 1),
+    ],
+)
+def test_a_norms_gradient_adds_that_of_a_residual_connection(block, joins):
+    w = Parameter(np.random.default_rng(0).normal(size=(9, 9)).astype("float32"))
+    g = builder().build(ops.sin(block(w @ w)).sum())
+    g.forward(), g.backward()
+    expected, w.grad = w.grad.copy(), None
+    step = g.compile(backward=True)
+    step()
+    assert_same_bits(w.grad, expected)
+    code = step.plan.trace.instructions
+    assert sum(it.kernel == "norm_grad" and it.ins[-1] is not None for it in code) == joins
+
+
 def test_a_replay_allocates_nothing_in_the_arena():
     g = tiny_gpt(dropout=0.1)
     step, _ = trained(g, tokens(0))

@@ -141,8 +141,11 @@ def test_gradients_may_overwrite_their_first_input(dtype):
 
     stats, over_g, sums = np.empty((70, 2), dtype), g.copy(), np.empty((2, 19), dtype)
     launch.native("norm", [np.empty_like(x), stats], [x, None, None], (1e-5, 1))
-    launch.native("norm_grad", [over_g, *sums], [over_g, x, None, stats], (1,))
+    launch.native("norm_grad", [over_g, *sums], [over_g, x, None, stats, None], (1,))
     assert_same_bits([over_g, *sums], rows.norm(native(), x, g, None, None, 1)[1:])
+    over_addend = x.copy()
+    launch.native("norm_grad", [over_addend, None, None], [g, x, None, stats, over_addend], (1,))
+    assert_same_bits(over_addend, over_g + x)
 
     targets, count, one, over_x = np.arange(70) % 19, np.array(0), np.ones((), dtype), x.copy()
     launch.native("cross_entropy", [one.copy(), stats, count], [x, targets], (-100, 2))

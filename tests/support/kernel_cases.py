@@ -132,7 +132,8 @@ def norms(m):
         x, g, stats = m.normal(rows, n), m.normal(rows, n), m.blank(rows, 2)
         weight, bias = (m.normal(n), m.normal(n)) if center else (None, None)
         grads = [g, m.blank(n), m.blank(n) if center else None]
-        grad = Case("norm_grad", grads, [g, x, weight, stats], (center,))
+        addend = m.normal(rows, n) if center else None
+        grad = Case("norm_grad", grads, [g, x, weight, stats, addend], (center,))
         yield Case("norm", [m.blank(rows, n), stats], [x, weight, bias], (0.1, center), then=grad)
     for shape in [(2, 1, 1), (5, 3, 37), (1100, 35, 1), (1, 2, 1100)]:
         x, g, c = m.normal(*shape) + 5, m.normal(*shape), shape[1]

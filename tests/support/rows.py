@@ -51,7 +51,7 @@ def norm(run, x, g, weight, bias, center):
     dweight, dbias = (poisoned(x.shape[1], x.dtype) for _ in range(2))
     stats = poisoned((len(x), 2), x.dtype)
     run("norm", [y, stats], [x, weight, bias], (1e-5, center))
-    run("norm_grad", [dx, dweight, dbias], [g, x, weight, stats], (center,))
+    run("norm_grad", [dx, dweight, dbias], [g, x, weight, stats, None], (center,))
     return y, dx, dweight, dbias
 
 

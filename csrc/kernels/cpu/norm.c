@@ -116,8 +116,9 @@ VEC_INLINE vec weighted_at(const group *it, int r, int64_t at, int lanes) {
     return it->weight ? grad * row_load(it->weight + at, lanes) : grad;
 }
 
-/* dx = (u - mean(u) - unit * mean(u * unit)) / deviation, where u = g * weight. dx may be g. */
-VEC_INLINE void input_grad(real *dx, const group *it, bool center) {
+/* dx = (u - mean(u) - unit * mean(u * unit)) / deviation + addend, where u = g * weight. dx may be
+ * g or the addend. */
+VEC_INLINE void input_grad(real *dx, const real *addend, const group *it, bool center) {
     const int64_t n = it->n;
     double shifts[GROUP] = {0}, slopes[GROUP] = {0};
     for (int64_t start = 0; start < n; start += SPAN) {
@@ -137,7 +138,9 @@ VEC_INLINE void input_grad(real *dx, const group *it, bool center) {
         EACH_VEC(n, {
             vec u = weighted_at(it, r, at, lanes) - shift;
             vec v = vec_fma(unit_at(it, r, at, lanes), vec_splat(-slope), u);
-            row_store(dx + r * n + at, v * it->inverses[r], lanes);
+            v *= it->inverses[r];
+            if (addend) v += row_load(addend + r * n + at, lanes);
+            row_store(dx + r * n + at, v, lanes);
         });
     }
 }
@@ -147,6 +150,7 @@ static void backward_rows(const void *context, int64_t begin, int64_t end, int w
     const pk_call *call = context;
     const int64_t n = call->in[1].shape[1];
     const real *g = call->in[0].data, *x = call->in[1].data, *stats = call->in[3].data;
+    const real *addend = call->in[4].data;
     real *dx = call->out[0].data;
     for (int64_t row = begin; row < end; row += GROUP) {
         group it = {g + row * n, x + row * n, call->in[2].data, at_most(GROUP, end - row), .n = n};
@@ -160,7 +164,7 @@ static void backward_rows(const void *context, int64_t begin, int64_t end, int w
             if (row % CHUNK == 0) memset(sums, 0, 2 * n * sizeof(real));
             sum_rows(sums, &it);
         }
-        if (dx) input_grad(dx + row * n, &it, call->param[0].i);
+        if (dx) input_grad(dx + row * n, addend ? addend + row * n : NULL, &it, call->param[0].i);
     }
 }
 

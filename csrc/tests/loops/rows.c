@@ -94,12 +94,15 @@ void check_norm(int dtype, bool large) {
         }
         FOR (j, n) dxs[at + j] = (dxs[at + j] - shift - (xs[at + j] - mean) * rstd * tilt) * rstd;
     }
+    pk_tensor addend = maybe_absent(like(x));
+    double *addends = values(addend);
+    FOR (i, addends ? rows * n : 0) dxs[i] += addends[i];
     pk_tensor stats = TENSOR(dtype, rows, 2), dx = large ? like(x) : maybe_absent(like(x));
     pk_tensor dweight = maybe_absent(TENSOR(dtype, n)), dbias = maybe_absent(TENSOR(dtype, n));
     launch("norm", TENSORS(y, stats), TENSORS(x, weight, bias), PARAMS({.f = eps}, {center}));
     expect(y, ys);
     expect(stats, moments);
-    launch("norm_grad", TENSORS(dx, dweight, dbias), TENSORS(g, x, weight, stats),
+    launch("norm_grad", TENSORS(dx, dweight, dbias), TENSORS(g, x, weight, stats, addend),
            PARAMS({center}));
     expect(dx, dxs);
     expect(dweight, dweights);

@@ -66,7 +66,7 @@ def norm(outs: Arrays, ins: Arrays, params: Sequence[Any]) -> None:
 
 
 def norm_grad(outs: Arrays, ins: Arrays, params: Sequence[int]) -> None:
-    (dx, dweight, dbias), (g, x, weight, stats) = outs, ins
+    (dx, dweight, dbias), (g, x, weight, stats, addend) = outs, ins
     g, n, mean, inverse = _wide(g), x.shape[1], stats[:, :1], stats[:, 1:]
     unit = (_wide(x) - mean) * inverse
     if dweight is not None:
@@ -76,7 +76,8 @@ def norm_grad(outs: Arrays, ins: Arrays, params: Sequence[int]) -> None:
     if dx is not None:
         u = g if weight is None else g * weight
         shift = _sum(u) / n if params[0] else 0
-        dx[...] = (u - shift - unit * _sum(u * unit) / n) * inverse
+        own = ((u - shift - unit * _sum(u * unit) / n) * inverse).astype(dx.dtype)
+        dx[...] = own if addend is None else own + addend
 
 
 def _check_indices(indices: np.ndarray, limit: int) -> None:

@@ -53,7 +53,7 @@ def norm(to: Lowering, outs: Tensors, ins: Tensors, params: Sequence[Any]) -> No
 
 
 def norm_grad(to: Lowering, outs: Tensors, ins: Tensors, params: Sequence[int]) -> None:
-    (dx, dweight, dbias), (g, x, _, stats) = outs, ins
+    (dx, dweight, dbias), (g, x, _, stats, _) = outs, ins
     rows, n = x.shape
     if dweight:
         chunks = ceil_div(rows, CHUNK)
