@@ -110,22 +110,10 @@ VEC_INLINE real *opaque(real *pointer) {
     return pointer;
 }
 
-/* `count` lanes, where LANES is the fast case. */
-VEC_INLINE vec load_lanes(const real *at, int count) {
-    return count == LANES ? vec_load(at) : vec_load_part(at, count);
-}
-
-VEC_INLINE void store_lanes(real *at, vec v, int count) {
-    if (count == LANES)
-        vec_store(at, v);
-    else
-        vec_store_part(at, v, count);
-}
-
 /* Fills LANES vectors with the columns of a `rows` by `cols` corner of m, padded with zeros. */
 VEC_INLINE void load_edge_columns(vec *columns, matrix m, int rows, int cols) {
     UNROLLED for (int r = 0; r < LANES; r++) {
-        columns[r] = r < rows ? load_lanes(m.data + r * m.row, cols) : vec_splat(0);
+        columns[r] = r < rows ? row_load(m.data + r * m.row, cols) : vec_splat(0);
     }
     vec_transpose(columns);
 }

@@ -51,7 +51,7 @@ void PK_SYMBOL(pack_a)(real *to, matrix a, int64_t rows, int64_t depth) {
 VEC_INLINE void copy_panel(real *to, const real *at, int64_t step, int64_t count, int width) {
     for (; count > 0; count--, at += step, to += PANEL) {
         UNROLLED for (int j = 0; j < PANEL; j += LANES) {
-            if (j < width) vec_store(to + j, load_lanes(at + j, (int)least(width - j, LANES)));
+            if (j < width) vec_store(to + j, row_load(at + j, (int)least(width - j, LANES)));
         }
     }
 }

@@ -40,9 +40,9 @@ VEC_INLINE void thin_tile(const block *p, int rows, int64_t col, int groups, int
     UNROLLED for (int g = 0; g < groups; g++, col += spacing) {
         UNROLLED for (int i = 0; i < rows; i++) {
             NOT_UNROLLED for (int n = 0; n < p->n_addends; n++) {
-                sums[g][i] += load_lanes(from(p->addends[n], i, col).data, width);
+                sums[g][i] += row_load(from(p->addends[n], i, col).data, width);
             }
-            store_lanes(from(p->c, i, col).data, sums[g][i], width);
+            row_store(from(p->c, i, col).data, sums[g][i], width);
         }
     }
 }

@@ -23,17 +23,6 @@
         }                                                                                          \
     } while (0)
 
-VEC_INLINE vec row_load(const real *from, int lanes) {
-    return lanes == LANES ? vec_load(from) : vec_load_part(from, lanes);
-}
-
-VEC_INLINE void row_store(real *to, vec v, int lanes) {
-    if (lanes == LANES)
-        vec_store(to, v);
-    else
-        vec_store_part(to, v, lanes);
-}
-
 VEC_INLINE vec row_keep(vec v, int lanes, real rest) {
     return lanes == LANES ? v : vec_select(vec_first(lanes), v, vec_splat(rest));
 }

@@ -100,6 +100,18 @@ VEC_INLINE void vec_store_part(real *to, vec v, int count) {
 #endif
 }
 
+/* The same two along a row, where all LANES is the fast case. */
+VEC_INLINE vec row_load(const real *from, int lanes) {
+    return lanes == LANES ? vec_load(from) : vec_load_part(from, lanes);
+}
+
+VEC_INLINE void row_store(real *to, vec v, int lanes) {
+    if (lanes == LANES)
+        vec_store(to, v);
+    else
+        vec_store_part(to, v, lanes);
+}
+
 /* a * b + c. It rounds once with AVX and NEON, and twice in the generic x86-64 build, whose CPUs
  * may have no such instruction. */
 VEC_INLINE vec vec_fma(vec a, vec b, vec c) {
