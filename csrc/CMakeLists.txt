@@ -3,6 +3,7 @@ project(pinarena VERSION 0.1.0 LANGUAGES C)
 
 option(PINARENA_PYTHON "Build the Python extension modules" OFF)
 option(PINARENA_TESTS "Build the C tests" OFF)
+option(PINARENA_AVX512 "On x86-64, build the AVX-512 kernels too" ON)
 option(PINARENA_WERROR "Treat warnings as errors" OFF)
 set(PINARENA_SANITIZE "" CACHE STRING "Sanitizers to build with: address,undefined or thread")
 

@@ -32,7 +32,9 @@ static bool always(void) {
 static bool has_avx2(void) {
     return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
 }
+#endif
 
+#ifdef PK_AVX512
 static bool has_avx512(void) {
     return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
            __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw");
@@ -40,7 +42,7 @@ static bool has_avx512(void) {
 #endif
 
 static const isa_build builds[] = {
-#ifdef __x86_64__
+#ifdef PK_AVX512
     {"avx512",
      has_avx512,
      {
@@ -48,6 +50,8 @@ static const isa_build builds[] = {
 #include "kernel_list.h"
 #undef KERNEL
      }},
+#endif
+#ifdef __x86_64__
     {"avx2",
      has_avx2,
      {
