@@ -43,12 +43,7 @@ LAYOUTS = {
 }
 
 
-@pytest.fixture(autouse=True, params=_kernels.ISAS)
-def isa(request):
-    before = _kernels.isa()
-    assert _kernels.select_isa(request.param)
-    yield request.param
-    _kernels.select_isa(before)
+pytestmark = pytest.mark.usefixtures("isa")
 
 
 @pytest.fixture(params=["float32", "float64"])
@@ -84,6 +79,14 @@ def test_every_shape_and_layout_sums_in_order(dtype):
         for left, right, threads in itertools.product(LAYOUTS, LAYOUTS, (1, 3)):
             got = multiply(LAYOUTS[left](a), LAYOUTS[right](b), threads)
             assert np.array_equal(got, expected), (m, n, k, left, right, threads)
+
+
+def test_a_transposed_left_side_is_packed_at_every_height(dtype):
+    rng = np.random.default_rng(0)
+    a, b = short_floats(rng, (200, 115), dtype).T, short_floats(rng, (200, 130), dtype)
+    expected = chain(a, b)
+    for m in range(13, len(a)):
+        assert np.array_equal(multiply(a[:m], b), expected[:m]), m
 
 
 def test_products_are_fused_where_the_isa_can(isa, dtype):

@@ -26,8 +26,32 @@ VEC_INLINE piece first_piece(vec v) {
         .first;
 }
 
+/* Strips that together are whole cache lines wide. Going along a row of memory reads each line
+ * once, where a power-of-two stride would evict it between one strip and the next. */
+enum { GANG = 8 };
+
+static void pack_gang(real *to, const real *at, int64_t step, int64_t depth) {
+    const int64_t size = packed_strip_size(depth);
+    for (; depth > 0; depth--, at += step, to += PACKED_STRIP) {
+        real *strip = to;
+        UNROLLED for (int row = 0; row < GANG * STRIP; row += STRIP, strip = opaque(strip + size)) {
+            UNROLLED for (int i = 0; i < STRIP; i += PIECE) {
+                const int left = GANG * STRIP - row - i;
+                store_piece(strip + i, left >= PIECE
+                                           ? load_piece(at + row + i)
+                                           : first_piece(vec_load_part(at + row + i, left)));
+            }
+        }
+    }
+}
+
 void PK_SYMBOL(pack_a)(real *to, matrix a, int64_t rows, int64_t depth) {
     const int64_t size = packed_strip_size(depth), step = a.col;
+    /* A block's last strips may be lower than STRIP. Only a gang's last two can be among them. */
+    for (; rows >= GANG * STRIP && strip_height(rows - (GANG - 2) * STRIP) == STRIP &&
+           strip_height(rows - (GANG - 1) * STRIP) == STRIP;
+         rows -= GANG * STRIP, a.data += GANG * STRIP, to += GANG * size)
+        pack_gang(to, a.data, step, depth);
     enum { RUN = 16 }; /* rows of memory that are read across together */
     for (int64_t first = 0; first < depth; first += RUN) {
         const int64_t count = least(RUN, depth - first);
