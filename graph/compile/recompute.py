@@ -13,6 +13,7 @@ from graph.compile.ir import HOST, Buffer, Instruction, Phase, Trace, Uses, buff
 from graph.compile.simplify import remove_dead
 
 _CHEAP_KERNELS = ("map", "norm", "dropout")
+_MAX_CHAIN = 4  # maps that count as one pass, as batch norm, a residual and relu do
 _MAX_RECIPE = 64  # instructions that one value may need
 _FLOPS_PER_BYTE = 6  # a core multiplies about six times as fast as it streams memory
 
@@ -52,9 +53,22 @@ class Cut:
         dropped: set[Buffer] = set()
         for buffer, writer, when in sorted(self._idle(), key=lambda c: self._uses.writes[c[0]]):
             worth = writer.kernel in _CHEAP_KERNELS and buffer.nbytes >= least_bytes
-            if worth and all(self._there(b, when, dropped) for b in buffers(writer.ins)):
+            if worth and self._in_one_pass(writer, when, dropped):
                 dropped.add(buffer)
         return dropped
+
+    def _in_one_pass(self, writer: Instruction, when: int, dropped: Collection[Buffer]) -> bool:
+        """Whether what it reads is there at `when`, or comes of a few maps that fuse with it."""
+        chain = [writer]
+        for it in chain:
+            for buffer in buffers(it.ins):
+                if self._there(buffer, when, dropped):
+                    continue
+                source = None if buffer in dropped else self._writer(buffer)
+                if not source or {it.kernel, source.kernel} != {"map"} or len(chain) == _MAX_CHAIN:
+                    return False
+                chain.append(source)
+        return True
 
     def best(self, wanted: int, useful: int) -> set[Buffer]:
         """About `wanted` bytes of the values that save most for their time, where saving more than

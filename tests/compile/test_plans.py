@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from resnet import ResNet
 from support.models import (
     Cube,
     assert_same_bits,
@@ -144,6 +145,22 @@ def test_a_large_step_recomputes_cheap_values_with_the_same_bits():
     plain.backward()
     assert_same_bits([p.grad for p in g.parameters()], [p.grad for p in plain.parameters()])
     assert {it.kernel for it in step.plan.trace.instructions if it.repeat} == {"map", "norm"}
+
+
+def test_a_large_resnet_recomputes_its_activations_with_the_same_bits():
+    images = np.random.default_rng(0).standard_normal((32, 3, 32, 32), np.float32)
+    b = builder()
+    g = b.build(ResNet((16,), depth=3, classes=4)(b.input("x")).sum())
+    g.forward(images)
+    saved = g.report().saved_bytes
+    g.backward()
+    expected = [p.grad for p in g.parameters()]
+    optim.SGD(g.parameters()).zero_grad()
+    step = g.compile(backward=True)
+    step(images)
+    assert_same_bits([p.grad for p in g.parameters()], expected)
+    assert step.plan.peak_bytes < 0.85 * saved
+    assert {it.kernel for it in step.plan.trace.instructions if it.repeat} == {"map"}
 
 
 @pytest.mark.parametrize("options", [{}, {"accumulate": 2}])
