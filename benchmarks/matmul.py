@@ -87,8 +87,8 @@ def compare(shapes: list[tuple[int, ...]], threads: int, rounds: int) -> bool:
     ratios = []
     for (shape, layout), *seconds in zip(cases, *times):
         ours, numpy = (2e-9 * np.prod(shape) / statistics.median(side) for side in seconds)
-        ratios.append(ours / numpy)
-        cells = f"{ours:.1f} | {numpy:.1f} | {ours / numpy:.2f}x | {ours / peak:.0%}"
+        ratios.append(statistics.median(seconds[1] / seconds[0]))  # round by round
+        cells = f"{ours:.1f} | {numpy:.1f} | {ratios[-1]:.2f}x | {ours / peak:.0%}"
         print(f"| {', '.join(map(str, shape))} | `{layout}` | {threads} | {cells} |", flush=True)
     return min(ratios) >= TARGET
 
@@ -96,7 +96,7 @@ def compare(shapes: list[tuple[int, ...]], threads: int, rounds: int) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", nargs=3, type=int, action="append", metavar=("M", "N", "K"))
-    parser.add_argument("--rounds", type=int, default=7, help="the median of these is reported")
+    parser.add_argument("--rounds", type=int, default=31, help="the median of these is reported")
     args = parser.parse_args()
     shapes = args.shape or SHAPES
     if args.rounds < 1 or min(map(min, shapes)) < 1:

@@ -27,8 +27,7 @@ def train_on_request(pipe: Connection) -> None:
     b = Builder()
     g = b.build(ops.cross_entropy(GPT(Config(vocabulary=96))(b.input("x")), b.input("y")))
     step = g.compile(optim.AdamW(g.parameters()))
-    while True:
-        batch, seconds = pipe.recv()
+    for batch, seconds in iter(pipe.recv, None):
         x, y = np.random.default_rng(0).integers(0, 96, (2, batch, 64))
         start, steps = time.perf_counter(), 0
         while (elapsed := time.perf_counter() - start) < seconds:
@@ -60,6 +59,8 @@ def main() -> None:
         alone, together = map(statistics.median, zip(*turns))
         shares.append(together / alone)
         rows.append([f"batch {batch}", f"{alone:.0f}", f"{together:.0f}", f"{shares[-1]:.2f}"])
+    for pipe in pipes:
+        pipe.send(None)
     title = f"GPT steps a second, with {graph.get_num_threads()} threads in each process"
     print_table(title, ["", "one process", "two, in all", "ratio"], rows)
     if min(shares) < TARGET:
