@@ -7,7 +7,9 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from itertools import cycle
 from pathlib import Path
+from threading import Barrier
 
 # The widest vectors that the machine has, whether or not our kernels use them.
 SOURCE = """
@@ -36,7 +38,7 @@ double burn(long rounds) {
 }
 """
 ROUNDS = 10_000_000  # about 20 ms
-TRIES = 8
+TRIES = 25
 
 
 @cache
@@ -53,9 +55,17 @@ def _library() -> ctypes.CDLL:
 
 def fma_peak(threads: int) -> float:
     """GFLOP/s of all the threads together, at the best of a few tries."""
-    burn = _library().burn
-    best = 0.0
-    with ThreadPoolExecutor(threads) as pool:
+    cpus, together = cycle(sorted(os.sched_getaffinity(0))), Barrier(threads)
+    kernel, best = _library().burn, 0.0
+
+    def burn(rounds: int) -> float:
+        together.wait()
+        return kernel(rounds)
+
+    # Left to the scheduler, threads this short-lived can share one core.
+    with ThreadPoolExecutor(
+        threads, initializer=lambda: os.sched_setaffinity(0, [next(cpus)])
+    ) as pool:
         for _ in range(TRIES):
             start = time.perf_counter()
             operations = sum(pool.map(burn, [ROUNDS] * threads))

@@ -6,7 +6,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from arena import Arena
 from graph import Builder, GraphError, Parameter, ops
-from graph.engines import _kernels
 from graph.engines.native import NativeEngine
 
 LAYERS = {
@@ -14,14 +13,6 @@ LAYERS = {
     "transposed weight": lambda x, w: x @ ops.transpose(w),
     "plain weight": lambda x, w: x @ w,
 }
-
-
-@pytest.fixture(params=_kernels.ISAS)
-def isa(request):
-    before = _kernels.isa()
-    assert _kernels.select_isa(request.param)
-    yield
-    _kernels.select_isa(before)
 
 
 def layer_graph(name, weight, requires_grad=True):
