@@ -81,7 +81,7 @@ VEC_INLINE void copy_panel(real *to, const real *at, int64_t step, int64_t count
 }
 
 static void copy_panels(real *to, matrix b, int64_t depth, int64_t cols) {
-    enum { RUN = 16 };
+    enum { RUN = VEC_BYTES == 64 ? 16 : 4 }; /* rows of memory that are read across together */
     for (int64_t first = 0; first < depth; first += RUN) {
         const int64_t count = least(RUN, depth - first);
         for (int64_t col = 0; col < cols; col += PANEL) {
