@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+import numpy as np
+
 from arena._shim import Heap, set_numpy_handler
 from arena.adapters import cupy, torch
 from arena.errors import ArenaExhausted
@@ -17,6 +19,9 @@ def route(heap: Heap, slab: cupy.DeviceSlab | None, library: str | None) -> Call
         return cupy.route(heap, slab)
     if library == "torch":
         return torch.route(heap)
+    # Each ufunc reads NumPy's error state, a context variable. Once the handler is in the context,
+    # an unset one is searched for at every call, and a set one is cached. This changes no setting.
+    np.seterr()
     previous = set_numpy_handler(heap._numpy_handler())
     return lambda: set_numpy_handler(previous)
 

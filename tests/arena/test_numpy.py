@@ -136,3 +136,10 @@ def test_the_example_trains_the_same_on_a_poisoned_arena():
     with Arena(poison=True).use():
         assert losses() == pytest.approx(expected, rel=1e-5)  # BLAS may round by alignment
     assert expected[-1] < expected[0]
+
+
+def test_use_leaves_numpys_error_state_as_it_was():
+    outside = np.geterr()
+    with np.errstate(divide="raise"), Arena().use(), pytest.raises(FloatingPointError):
+        np.ones(1) / 0
+    assert np.geterr() == outside
