@@ -139,6 +139,7 @@ class Step:
 
     def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], _Entry]:
         self._shortcut = None
+        self._ledger.release()  # in a forked child, another thread's call may have stopped halfway
         bound = self._graph.feeds.bind(self._engine, args, kwargs)
         trainable, machine = self._assumptions()
         turn = self.accumulated

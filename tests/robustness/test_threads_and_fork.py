@@ -2,6 +2,7 @@ import os
 import signal
 import sys
 import threading
+import traceback
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
@@ -91,16 +92,24 @@ def fork_while_others_train():
 
 
 def fork_inside_every_function():
-    """Another thread stops in each function of a first step in turn, with any lock it holds."""
+    """Another thread stops in each function of a first step in turn, with any lock it holds.
+    The child takes that step over, and makes a new one."""
+    steps = []
 
     def first_step():
         g = tiny_mlp(Cube)
-        return g.compile(optim.AdamW(g.parameters()))(**rows(0))
+        steps[:] = [g.compile(optim.AdamW(g.parameters()))]
+        return steps[0](**rows(0))
 
     def fork():
         if (child := os.fork()) == 0:
             signal.alarm(60)
-            os._exit(int(first_step() != expected))
+            try:
+                steps[0](**rows(0))
+                os._exit(int(first_step() != expected))
+            finally:
+                traceback.print_exc()
+                os._exit(2)
         return os.waitpid(child, 0)[1]
 
     def pause(frame, event, _):
