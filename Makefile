@@ -75,7 +75,7 @@ setup-%: $(VENV)/.extra-% setup
 # $(call install_listed,keys,more) installs that list of pyproject.toml, and keeps it as the target.
 pyproject := __import__("tomllib").load(open("pyproject.toml", "rb"))
 install_listed = $(PY) -c 'print(*$(pyproject)$(1), sep="\n")' > $@.txt && \
-	$(PIP) install --quiet --requirement $@.txt $(2) && mv $@.txt $@
+	$(PIP) install --quiet $(if $(CI),--no-compile) --requirement $@.txt $(2) && mv $@.txt $@
 
 $(VENV)/.tools: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
