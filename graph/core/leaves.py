@@ -48,10 +48,12 @@ def unboxed(given: Any) -> Any:
 def as_value(given: Any, op_name: str = "graph") -> Value:
     if isinstance(given, Value):
         return given
+    if given is None:
+        raise GraphError(f"{op_name}: an operand is None")
     given = unboxed(given)
     if isinstance(given, int) and not -(2**63) <= given < 2**63:
         raise GraphError(f"{op_name}: the constant {given} does not fit int64")
-    if given is None or isinstance(given, int | float):
+    if isinstance(given, int | float):
         return Literal(given)
     return Constant(given, f"{op_name}: an operand")
 
@@ -61,4 +63,5 @@ def apply(op: Op, *operands: Any, optional: tuple[int, ...] = ()) -> Value:
     for position, operand in enumerate(operands):
         if operand is None and position not in optional:
             raise GraphError(f"{op.name}: operand {position} is None")
-    return Value(op, tuple([as_value(operand, op.name) for operand in operands]), op.name)
+    values = [Literal(None) if it is None else as_value(it, op.name) for it in operands]
+    return Value(op, tuple(values), op.name)

@@ -64,6 +64,8 @@ def check_bad_calls(name, seed, count):
     for _ in range(count):
         with np.errstate(all="ignore"):
             sample = spoilt(samples[rng.integers(len(samples))], rng)
+        if name == "broadcast_to" and str(2**31) in repr((sample.args[1:], sample.kwargs)):
+            continue  # no mistake: a view needs no arena, and the output would really be 16 GiB
         try:
             with contextlib.suppress(GraphError, ArenaExhausted):
                 call(record, sample, arena, compiled=rng.random() < 0.2)
