@@ -164,7 +164,7 @@ class Graph:
         self._release()
         engine = self.engine
         inputs = [
-            engine.upload(array, dtype, name)
+            engine.memory.upload(array, dtype, name)
             for name, (array, dtype) in zip(self.feeds.names, self.feeds.bind(engine, args, kwargs))
         ]
         specs = {slot: tensor.spec for slot, tensor in zip(self.schedule.inputs, inputs)}
@@ -173,7 +173,7 @@ class Graph:
             outputs, updates = self._walker.forward(inputs, trainable, self._training, parallel)
             engine.synchronize()
         engine.announce()
-        results = tuple([engine.download(output) for output in outputs])
+        results = tuple([engine.memory.download(output) for output in outputs])
         if updates:
             engine.commit(updates)
         self._pending = _Pending(outputs[0].spec, specs, trainable, versions)
@@ -201,7 +201,7 @@ class Graph:
             if slot in grads:
                 found = grads[slot]
                 results[leaf.name] = (
-                    self.engine.download(found) if found else np.zeros(*pending.inputs[slot])
+                    self.engine.memory.download(found) if found else np.zeros(*pending.inputs[slot])
                 )
         reached = {parameters[slot]: g for slot, g in grads.items() if g and slot in parameters}
         deposit(self.engine, list(reached), list(reached.values()))
@@ -211,10 +211,10 @@ class Graph:
         if grad is None:
             return self._walker.unit_seed(output)
         check_differentiable(output)
-        array = self.engine.as_array(grad, "the gradient given to backward")
+        array = self.engine.memory.as_array(grad, "the gradient given to backward")
         if array.shape != output.shape and not array.size == 1 == np.prod(output.shape):
             raise GraphError(
                 f"the gradient given to backward has shape {array.shape}, "
                 f"but the first output has {output.shape}"
             )
-        return self.engine.upload(array.reshape(output.shape), output.dtype, "seed")
+        return self.engine.memory.upload(array.reshape(output.shape), output.dtype, "seed")

@@ -13,8 +13,9 @@ import numpy as np
 from graph.core.parameter import Parameter
 from graph.core.state import State
 from graph.engines import default_engine
-from graph.engines.base import Engine, Launch
+from graph.engines.base import Engine
 from graph.engines.errors import GraphError
+from graph.engines.launch import Launch
 from graph.engines.tensor import FLOAT64, INT64, Tensor
 from graph.ops.common import number
 from graph.param_groups import Group, Params, given_groups
@@ -134,7 +135,7 @@ class Optimizer(ABC):
         computes the norm now; `storage` holds the state, and differs only under the tracer."""
         squares = None
         if self._clips and grads:
-            squares = engine.empty((), FLOAT64, "gradient norm")
+            squares = engine.memory.empty((), FLOAT64, "gradient norm")
             ordered = [grads[p] for p in self.params if p in grads]
             engine.launch("sum_squares", (squares,), ordered, ())
         launches = []

@@ -12,8 +12,8 @@ import numpy as np
 
 from graph.core.parameter import Parameter
 from graph.core.state import State
-from graph.engines.base import Launch
 from graph.engines.errors import GraphError
+from graph.engines.launch import Launch
 from graph.engines.program import single
 from graph.engines.tensor import Tensor
 from graph.executor import Graph

@@ -80,5 +80,5 @@ def _checksums(engine: Engine, saver: Saver) -> dict[str, int]:
 
 def _on_host(engine: Engine, item: Any) -> np.ndarray:
     if isinstance(item, Tensor):
-        return engine.view(item) if engine.device == "cpu" else engine.download(item)
+        return engine.memory.view(item) if engine.device == "cpu" else engine.memory.download(item)
     return item if isinstance(item, np.ndarray) else item.get()

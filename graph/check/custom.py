@@ -31,7 +31,7 @@ class CheckedOp(CustomOp):
         self._quarantined: list[Block] = []
 
     def _forward(
-        self, saver: Saver, saves: bool, dormant: bool, engine: Engine, *operands: Any
+        self, saver: Saver, saves: bool, first_run: bool, engine: Engine, *operands: Any
     ) -> list[Tensor]:
         arena, newest = engine.arena, engine.arena.stats().allocs
         expired = self._poison_quarantined(engine)
@@ -46,7 +46,7 @@ class CheckedOp(CustomOp):
         _check_nans(engine, "its output", outputs[0], _by_name(operands), dead)
         self._quarantined = saver.disown({it.block for it in kept})
         saver.enabled = saves
-        if dormant:
+        if first_run:
             saver.release()
         elif saves:
             seal(engine, saver)
@@ -71,7 +71,7 @@ class CheckedOp(CustomOp):
         """A pinned one still waits for a backward, in another graph that shares the node."""
         expired = [block for block in self._quarantined if block.alive and not block.pins]
         for block in expired:
-            engine.write(Tensor(block, 0, (block.nbytes // 4,), (1,), FLOAT32), _POISON)
+            engine.memory.write(Tensor(block, 0, (block.nbytes // 4,), (1,), FLOAT32), _POISON)
         return expired
 
     def _check_kept(

@@ -7,7 +7,7 @@ from typing import Any
 from graph.check.contents import NaNs, check_seal, find_nans, seal
 from graph.check.custom import CheckedOp
 from graph.core.context import Context
-from graph.core.gradients import GradientSums, Partial, densify
+from graph.core.gradients import GradientSums, SparseGradient, densify
 from graph.core.walker import Walker
 from graph.engines.errors import GraphError, blame
 from graph.engines.tensor import Tensor
@@ -58,7 +58,7 @@ class _CheckedSums(GradientSums):
         vars(self).update(vars(sums))
         self._walker = walker
 
-    def add(self, ctx: Context, slot: int, grad: Tensor | Partial) -> None:
+    def add(self, ctx: Context, slot: int, grad: Tensor | SparseGradient) -> None:
         dense = grad if isinstance(grad, Tensor) else densify(ctx, [grad])
         if nans := find_nans(ctx.engine, dense):
             name = self._walker._name(slot)

@@ -4,23 +4,25 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
 from arena import Block
-from graph.compile.ir import HOST, Buffer, Instruction, Phase
+from graph.compile.ir import HOST, Buffer
 from graph.compile.plan import Plan
-from graph.engines.base import Boundary, Counter, Engine, Launch, Replay
+from graph.engines.base import Boundary, Counter, Engine, Replay
 from graph.engines.errors import GraphError, blame
+from graph.engines.launch import Launch, Phase
 from graph.engines.tensor import Tensor
 
 
 class _HostCall:
     def __init__(
-        self, engine: Engine, it: Instruction, outs: Sequence[Tensor], ins: Sequence[Any]
+        self, engine: Engine, it: Launch, outs: Sequence[Tensor], ins: Sequence[Any]
     ) -> None:
         self._engine, self._it, self._outs, self._ins = engine, it, outs, ins
-        self.commits = it.phase is Phase.COMMIT
+        self.commits = it.phase is Phase.UPDATE
 
     def run(self) -> None:
         engine, it, ins = self._engine, self._it, self._ins
@@ -28,9 +30,11 @@ class _HostCall:
         if self.commits:
             engine.synchronize()
         try:
-            if it.keeps_inputs:  # the plan reuses their memory, so what it keeps must be a copy
+            if it.params[0]:  # it keeps its inputs, whose memory the plan reuses, so it gets copies
                 ins = [
-                    engine.upload(engine.view(t), label=it.label) if isinstance(t, Tensor) else t
+                    engine.memory.upload(engine.memory.view(t), label=it.label)
+                    if isinstance(t, Tensor)
+                    else t
                     for t in ins
                 ]
             results = engine.call(it.function, ins, list, it.label)
@@ -40,7 +44,7 @@ class _HostCall:
                         f"forward gave {result.shape} {result.dtype}, "
                         f"but infer promised {out.shape} {out.dtype}"
                     )
-                engine.write(out, engine.view(result))
+                engine.memory.write(out, engine.memory.view(result))
         except Exception as error:
             blame(error, f"the backward of {it.label}" if it.phase is Phase.BACKWARD else it.label)
             raise
@@ -66,9 +70,9 @@ class Executable:
         def bound(operands: Sequence[Any]) -> tuple[Any, ...]:
             return tuple([_bound(t, plan.offsets, workspace) for t in operands])
 
-        def launch(it: Instruction) -> Launch:
+        def launch(it: Launch) -> Launch:
             (scratch,) = bound((it.scratch,))
-            return Launch(it.kernel, bound(it.outs), bound(it.ins), it.params, it.label, scratch)
+            return replace(it, outs=bound(it.outs), ins=bound(it.ins), scratch=scratch)
 
         self.plan, self._engine = plan, engine
         self._inputs, self._outputs = bound(plan.trace.inputs), bound(plan.trace.outputs)
@@ -91,7 +95,7 @@ class Executable:
             for part in self._parts:
                 part.run()
             self._last.run()
-        return tuple([self._engine.download(output) for output in self._outputs])
+        return tuple([self._engine.memory.download(output) for output in self._outputs])
 
     def timed(self, arrays: Sequence[Any]) -> list[float]:
         self._load(arrays)
@@ -100,7 +104,7 @@ class Executable:
 
     def _load(self, arrays: Sequence[Any]) -> None:
         for tensor, array in zip(self._inputs, arrays):
-            self._engine.write(tensor, array)
+            self._engine.memory.write(tensor, array)
 
 
 def _bound(t: Any, offsets: dict[Buffer, int], workspace: Block) -> Any:

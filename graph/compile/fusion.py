@@ -11,8 +11,16 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any
 
-from graph.compile.ir import Buffer, Instruction, Trace, Uses, buffers, fills
+from graph.compile.ir import (
+    Buffer,
+    Trace,
+    Uses,
+    buffers,
+    fills,
+    is_pure,
+)
 from graph.engines import program as limits
+from graph.engines.launch import Launch
 from graph.engines.program import Program, Step
 from graph.engines.tensor import Shape, Tensor
 
@@ -24,7 +32,7 @@ _REACH = 12
 def fuse(trace: Trace) -> Trace:
     uses = Uses(trace)
     readers = Counter({buffer: len(reads) for buffer, reads in uses.reads.items()})
-    code: list[Instruction] = []
+    code: list[Launch] = []
     written_at: dict[Buffer, int] = {}
     for it in trace.instructions:
         # Only the writer of the latest input has all the others ready.
@@ -45,15 +53,13 @@ def fuse(trace: Trace) -> Trace:
     return replace(trace, instructions=code)
 
 
-def _movable(it: Instruction, uses: Uses) -> bool:
-    if it.kernel not in ("map", "matmul", "norm_grad") or not it.pure:
+def _movable(it: Launch, uses: Uses) -> bool:
+    if it.kernel not in ("map", "matmul", "norm_grad") or not is_pure(it):
         return False
     return all(fills(out) and uses.only_writer(out.buffer) is not None for out in it.outs if out)
 
 
-def _join_addend(
-    first: Instruction, add: Instruction, readers: Counter[Buffer]
-) -> Instruction | None:
+def _join_addend(first: Launch, add: Launch, readers: Counter[Buffer]) -> Launch | None:
     """A norm's gradient takes no program, but can add the gradient of a residual connection."""
     dx, program = first.outs[0], add.params[0]
     if not dx or first.ins[-1] or program != limits.single("add", dx.dtype, (None, None)):
@@ -67,7 +73,7 @@ def _join_addend(
     return replace(first, outs=outs, ins=(*first.ins[:-1], others[0].view(dx.shape)))
 
 
-def _join(first: Instruction, second: Instruction, readers: Counter[Buffer]) -> Instruction | None:
+def _join(first: Launch, second: Launch, readers: Counter[Buffer]) -> Launch | None:
     is_matmul = first.kernel == "matmul"
     head: Program = first.params[0] or Program(first.outs[0].dtype, 1, (), (), (0,))
     tail: Program = second.params[0]

@@ -6,12 +6,12 @@ but its own writers reads it. So a pass may move or repeat any pure instruction.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from enum import Enum
 from typing import Any
 
 from graph.engines.kernels import KERNELS
+from graph.engines.launch import Launch, Phase
 from graph.engines.tensor import Tensor
 
 ALIGNMENT = 64
@@ -27,12 +27,6 @@ class Buffer:
     @property
     def footprint(self) -> int:
         return -(-self.nbytes // ALIGNMENT) * ALIGNMENT
-
-
-class Phase(Enum):
-    FORWARD = "forward"
-    BACKWARD = "backward"
-    COMMIT = "update"
 
 
 def buffers(operands: Sequence[Any]) -> Iterator[Buffer]:
@@ -55,61 +49,43 @@ def moved(operands: Sequence[Any], to: Mapping[Buffer, Buffer]) -> tuple[Any, ..
     )
 
 
-@dataclass(eq=False, slots=True)
-class Instruction:
-    """A launch or, if `kernel` is HOST, a call of `function`. Passes copy and never change one."""
+def is_pure(it: Launch) -> bool:
+    """Whether its only effect is to write planned buffers, from its inputs alone."""
+    if it.kernel == HOST or it.phase is Phase.UPDATE:
+        return False
+    return not KERNELS[it.kernel].updates
 
-    kernel: str
-    outs: tuple[Any, ...]
-    ins: tuple[Any, ...]
-    params: tuple[Any, ...]
-    label: str
-    phase: Phase
-    function: Callable[..., Sequence[Tensor]] | None = None
-    keeps_inputs: bool = False
-    scratch: Tensor | None = None
-    repeat: bool = False
-    """It makes a forward value again."""
-    origin: int = 0
-    """Its place in the list before fusion."""
 
-    @property
-    def pure(self) -> bool:
-        """Its only effect is to write planned buffers, from its inputs alone."""
-        if self.kernel == HOST or self.phase is Phase.COMMIT:
-            return False
-        return not KERNELS[self.kernel].updates
+def is_copy(it: Launch) -> bool:
+    if it.kernel != "map" or len(it.ins) != 1 or len(it.outs) != 1:
+        return False
+    return not it.params[0].steps and it.outs[0].spec == it.ins[0].spec
 
-    @property
-    def is_copy(self) -> bool:
-        if self.kernel != "map" or len(self.ins) != 1 or len(self.outs) != 1:
-            return False
-        out, source = self.outs[0], self.ins[0]
-        return not self.params[0].steps and out.spec == source.spec
 
-    @property
-    def nbytes(self) -> int:
-        """The bytes that it reads and writes, counting a broadcast operand once."""
-        tensors = [t for t in (*self.outs, *self.ins) if isinstance(t, Tensor)]
-        return sum(min(t.nbytes, t.buffer.nbytes) for t in tensors)
+def bytes_moved(it: Launch) -> int:
+    """The bytes that it reads and writes, counting a broadcast operand once."""
+    tensors = [t for t in (*it.outs, *it.ins) if isinstance(t, Tensor)]
+    return sum(min(t.nbytes, t.buffer.nbytes) for t in tensors)
 
-    @property
-    def flops(self) -> float:
-        count = self.kernel != HOST and KERNELS[self.kernel].flops
-        return count(self.outs, self.ins, self.params) if count else 0.0
 
-    def touched(self) -> Iterator[Buffer]:
-        return buffers((*self.outs, *self.ins, self.scratch))
+def flops_of(it: Launch) -> float:
+    count = it.kernel != HOST and KERNELS[it.kernel].flops
+    return count(it.outs, it.ins, it.params) if count else 0.0
 
-    def renamed(self, to: Mapping[Buffer, Buffer]) -> Instruction:
-        if not any(buffer in to for buffer in self.touched()):
-            return self
-        return replace(self, outs=moved(self.outs, to), ins=moved(self.ins, to))
+
+def touched(it: Launch) -> Iterator[Buffer]:
+    return buffers((*it.outs, *it.ins, it.scratch))
+
+
+def renamed(it: Launch, to: Mapping[Buffer, Buffer]) -> Launch:
+    if not any(buffer in to for buffer in touched(it)):
+        return it
+    return replace(it, outs=moved(it.outs, to), ins=moved(it.ins, to))
 
 
 @dataclass(frozen=True)
 class Trace:
-    instructions: list[Instruction]
+    instructions: list[Launch]
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
 
@@ -117,7 +93,7 @@ class Trace:
         """The first and last instruction at which each buffer is live."""
         spans = {buffer: [0, 0] for buffer in buffers(self.inputs)}
         for at, instruction in enumerate(self.instructions):
-            for buffer in instruction.touched():
+            for buffer in touched(instruction):
                 spans.setdefault(buffer, [at, at])[1] = at
         for buffer in buffers(self.outputs):
             spans.setdefault(buffer, [0, 0])[1] = len(self.instructions)

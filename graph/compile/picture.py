@@ -6,7 +6,12 @@ from collections.abc import Mapping
 from itertools import groupby, pairwise
 
 from arena.diagnostics.timeline import Ending, Rectangle, Span, State, Timeline
-from graph.compile.ir import Buffer, Phase, Trace
+from graph.compile.ir import (
+    Buffer,
+    Trace,
+    touched,
+)
+from graph.engines.launch import Phase
 
 
 def timeline_of(trace: Trace, offsets: Mapping[Buffer, int]) -> Timeline:
@@ -16,7 +21,7 @@ def timeline_of(trace: Trace, offsets: Mapping[Buffer, int]) -> Timeline:
         spans.append(Span(phase.value, start, start + len(list(run))))
         start = spans[-1].stop
     turn = next((span.start for span in spans if span.name == Phase.BACKWARD.value), 0)
-    forward_uses = {buffer: at for at, it in enumerate(code[:turn]) for buffer in it.touched()}
+    forward_uses = {buffer: at for at, it in enumerate(code[:turn]) for buffer in touched(it)}
 
     numbers: dict[str | None, int] = {None: 0}
     rectangles = []

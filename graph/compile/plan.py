@@ -11,12 +11,17 @@ import numpy as np
 from arena import format_size
 from graph.compile import placement
 from graph.compile.fusion import fuse
-from graph.compile.ir import HOST, Buffer, Instruction, Phase, Trace
+from graph.compile.ir import (
+    HOST,
+    Buffer,
+    Trace,
+)
 from graph.compile.picture import timeline_of
 from graph.compile.recompute import Cut
 from graph.compile.simplify import forward_copies, remove_dead, reuse_in_place
-from graph.engines.base import Engine, Launch
+from graph.engines.base import Engine
 from graph.engines.errors import GraphError
+from graph.engines.launch import Launch, Phase
 from graph.engines.tensor import BOOL, Tensor
 
 # A step this small runs in cache, where reading a saved value is quicker than making it again.
@@ -93,10 +98,10 @@ class Plan:
         )
 
 
-def _with_scratch(it: Instruction, engine: Engine) -> Instruction:
+def _with_scratch(it: Launch, engine: Engine) -> Launch:
     if it.kernel == HOST:
         return it
-    nbytes = engine.scratch_bytes(Launch(it.kernel, it.outs, it.ins, it.params))
+    nbytes = engine.scratch_bytes(it)
     if nbytes == 0:
         return it
     return replace(

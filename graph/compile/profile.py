@@ -10,8 +10,9 @@ import numpy as np
 
 from arena import format_size
 from graph.compile.executable import Executable
-from graph.compile.ir import Buffer, Instruction
+from graph.compile.ir import Buffer, bytes_moved, flops_of
 from graph.engines.base import Engine
+from graph.engines.launch import Launch
 from graph.engines.program import Program
 from graph.engines.tensor import Tensor
 
@@ -72,7 +73,7 @@ class Profile:
         return "\n".join([*lines, f"{total * 1e3:9.4f} in {len(self.rows)} launches"])
 
 
-def _detail(it: Instruction) -> str:
+def _detail(it: Launch) -> str:
     if it.kernel == "matmul":
         layout = "".join("N" if t.strides[-1] == 1 else "T" for t in it.ins[:2])
         text = f"{'x'.join(map(str, it.outs[0].shape))}x{it.ins[0].shape[-1]} {layout}"
@@ -80,22 +81,33 @@ def _detail(it: Instruction) -> str:
         tensors = [t for t in (*it.outs, *it.ins) if isinstance(t, Tensor)]
         largest = max(tensors, key=lambda t: t.size, default=None)
         text = "x".join(map(str, largest.shape)) if largest else ""
-    return " ".join([text, *[str(p) for p in it.params if isinstance(p, Program)]]).strip()
+    words = [text, *[str(p) for p in it.params if isinstance(p, Program)]]
+    if it.definition:
+        words.append(f"(definition of {it.definition})")
+    return " ".join(words).strip()
 
 
 def measure(executable: Executable, engine: Engine, arrays: Sequence[Any], repeat: int) -> Profile:
     """Runs a step `repeat` times and then puts back all the state that it changed."""
     code = executable.plan.trace.instructions
     lasting = [t for it in code for t in it.outs if t and type(t.buffer) is not Buffer]
-    before = [engine.download(t) for t in lasting]
+    before = [engine.memory.download(t) for t in lasting]
     try:
         times = np.median([executable.timed(arrays) for _ in range(repeat)], axis=0).tolist()
     finally:
         for tensor, array in zip(lasting, before):
-            engine.write(tensor, array)
+            engine.memory.write(tensor, array)
     return Profile(
         [
-            Row(it.label, it.phase.value, it.kernel, _detail(it), seconds, it.flops, it.nbytes)
+            Row(
+                it.label,
+                it.phase.value,
+                it.kernel,
+                _detail(it),
+                seconds,
+                flops_of(it),
+                bytes_moved(it),
+            )
             for it, seconds in zip(code, times)
         ]
     )

@@ -72,8 +72,8 @@ class Ranks:
         self.meet(hash((settings, *(region.size for region in regions))) >> 2)
         for region in regions:
             on_host = engine.device == "cpu"
-            array = engine.view(region) if on_host else engine.download(region)
+            array = engine.memory.view(region) if on_host else engine.memory.download(region)
             self._comm.Allreduce(self._mpi.IN_PLACE, array, self._mpi.SUM)
             if not on_host:
-                engine.write(region, array)
+                engine.memory.write(region, array)
         return []

@@ -9,8 +9,21 @@ from bisect import bisect_right
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
-from graph.compile.ir import HOST, Buffer, Instruction, Phase, Trace, Uses, buffers, moved
+from graph.compile.ir import (
+    HOST,
+    Buffer,
+    Trace,
+    Uses,
+    buffers,
+    bytes_moved,
+    flops_of,
+    is_pure,
+    moved,
+    renamed,
+    touched,
+)
 from graph.compile.simplify import remove_dead
+from graph.engines.launch import Launch, Phase
 
 _CHEAP_KERNELS = ("map", "norm", "dropout")
 _MAX_CHAIN = 4  # maps that count as one pass, as batch norm, a residual and relu do
@@ -26,21 +39,21 @@ class Cut:
         self._uses = Uses(trace)
         code = trace.instructions
         # A custom node may hold on to the memory that it was shown.
-        self._fixed = {b for it in code if it.kernel == HOST for b in it.touched()}
+        self._fixed = {b for it in code if it.kernel == HOST for b in touched(it)}
         self._fixed.update(buffers(trace.outputs))
 
-    def _writer(self, buffer: Buffer) -> Instruction | None:
+    def _writer(self, buffer: Buffer) -> Launch | None:
         """The instruction that can make it again."""
         at = self._uses.only_writer(buffer)
         if at is None or at > self._at or buffer in self._fixed:
             return None
         it = self._trace.instructions[at]
         whole = all(self._uses.only_writer(out) == at for out in buffers(it.outs))
-        return it if whole and it.pure and (it.phase is Phase.FORWARD or it.repeat) else None
+        return it if whole and is_pure(it) and (it.phase is Phase.FORWARD or it.repeat) else None
 
-    def _idle(self) -> Iterator[tuple[Buffer, Instruction, int]]:
+    def _idle(self) -> Iterator[tuple[Buffer, Launch, int]]:
         """Values that wait across the cut, each with its writer and its next read."""
-        busy = set(self._trace.instructions[self._at].touched())
+        busy = set(touched(self._trace.instructions[self._at]))
         for buffer, reads in self._uses.reads.items():
             if reads[-1] > self._at and buffer not in busy and (writer := self._writer(buffer)):
                 yield buffer, writer, reads[bisect_right(reads, self._at)]
@@ -57,7 +70,7 @@ class Cut:
                 dropped.add(buffer)
         return dropped
 
-    def _in_one_pass(self, writer: Instruction, when: int, dropped: Collection[Buffer]) -> bool:
+    def _in_one_pass(self, writer: Launch, when: int, dropped: Collection[Buffer]) -> bool:
         """Whether what it reads is there at `when`, or comes of a few maps that fuse with it."""
         chain = [writer]
         for it in chain:
@@ -87,13 +100,13 @@ class Cut:
             wanted -= saved
         return dropped
 
-    def _recipe(self, writer: Instruction, when: int) -> tuple[float, int]:
+    def _recipe(self, writer: Launch, when: int) -> tuple[float, int]:
         """The time to run a writer at `when`, with whatever it needs that is dead by then; and the
         bytes that would have to wait across the cut for it."""
         pending, seen, cost, held = [writer], {writer}, 0.0, 0
         while pending:
             it = pending.pop()
-            cost += it.nbytes + it.flops / _FLOPS_PER_BYTE
+            cost += bytes_moved(it) + flops_of(it) / _FLOPS_PER_BYTE
             for buffer in buffers(it.ins):
                 if self._there(buffer, when, ()):
                     continue
@@ -112,7 +125,7 @@ class Cut:
         code = old[: self._at + 1]
         again: dict[Buffer, Buffer] = {}
 
-        def missing(buffer: Buffer, when: int) -> Instruction | None:
+        def missing(buffer: Buffer, when: int) -> Launch | None:
             absent = buffer not in again and not self._there(buffer, when, dropped)
             return self._writer(buffer) if absent else None
 
@@ -130,5 +143,5 @@ class Cut:
                         replace(writer, outs=outs, ins=ins, phase=Phase.BACKWARD, repeat=True)
                     )
                     again.update(fresh)
-            code.append(old[when].renamed(again))
+            code.append(renamed(old[when], again))
         return remove_dead(replace(self._trace, instructions=code))

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple, Protocol
 from weakref import WeakSet
 
-from graph.compile.ir import Phase, Trace, fills
+from graph.compile.ir import Trace, fills
 from graph.compile.ranks import Ranks
 from graph.compile.tracer import Tracer
 from graph.core.parameter import Parameter, accumulation, deposit
@@ -15,7 +15,8 @@ from graph.core.saver import Ledger
 from graph.core.schedule import Schedule
 from graph.core.state import State
 from graph.core.walker import Walker
-from graph.engines.base import Engine, Launch
+from graph.engines.base import Engine
+from graph.engines.launch import Launch, Phase
 from graph.engines.tensor import Spec, Tensor
 
 
@@ -83,11 +84,12 @@ class Recorder:
         tracer, walker = self._tracer, self._walker
         tracer.start()
         names = [leaf.name for leaf in self._schedule.inputs.values()]
-        inputs = tuple(tracer.empty(*spec, name) for spec, name in zip(variant.specs, names))
+        inputs = tuple(tracer.memory.empty(*spec, name) for spec, name in zip(variant.specs, names))
         results, commits = walker.forward(list(inputs), variant.trainable, variant.training)
         # An output that is a parameter must be read before the update, and any must be contiguous.
         outputs = tuple(
-            t if fills(t) else walker.own.copy(tracer.empty(*t.spec, "output"), t) for t in results
+            t if fills(t) else walker.own.copy(tracer.memory.empty(*t.spec, "output"), t)
+            for t in results
         )
         grads: dict[Parameter, Tensor] = {}
         if self._differentiates:
@@ -104,7 +106,7 @@ class Recorder:
     def _apply(self, grads: dict[Parameter, Tensor], variant: Variant) -> list[Launch]:
         tracer = self._tracer
         if self._optimizer is None:
-            tracer.phase = Phase.COMMIT
+            tracer.phase = Phase.UPDATE
             tracer.call(partial(_deposit, list(grads)), list(grads.values()), list, "gradients")
             return []
         if variant.last:
@@ -144,7 +146,7 @@ class Recorder:
                 )
                 start += grad.size
             regions.append(region)
-        self._tracer.phase = Phase.COMMIT
+        self._tracer.phase = Phase.UPDATE
         self._tracer.call(
             lambda *given: ranks.sum(optimizer.fingerprint(), *given), regions, list, "all-reduce"
         )

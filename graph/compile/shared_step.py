@@ -6,13 +6,13 @@ import zlib
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from graph.compile.ir import Phase
 from graph.compile.plan import Plan
 from graph.compile.ranks import Ranks
 from graph.compile.recorder import Updater
 from graph.compile.step import Source, Step
 from graph.core.state import State
 from graph.engines.errors import GraphError
+from graph.engines.launch import Phase
 
 
 class SharedStep(Step):
@@ -52,7 +52,7 @@ class SharedStep(Step):
     def _statistics(self) -> list[State]:
         """What the latest plan writes, of the parameters that do not train."""
         if self.plan not in self._written:
-            commits = [it for it in self.plan.trace.instructions if it.phase is Phase.COMMIT]
+            commits = [it for it in self.plan.trace.instructions if it.phase is Phase.UPDATE]
             written = {id(out.buffer) for it in commits for out in it.outs if out}
             frozen = [p.state for p in self._parameters if not p.requires_grad]
             self._written[self.plan] = [it for it in frozen if id(it.tensor.buffer) in written]

@@ -4,8 +4,21 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from graph.compile.ir import HOST, Buffer, Instruction, Phase, Trace, Uses, buffers, fills, moved
+from graph.compile.ir import (
+    HOST,
+    Buffer,
+    Trace,
+    Uses,
+    buffers,
+    fills,
+    is_copy,
+    is_pure,
+    moved,
+    renamed,
+    touched,
+)
 from graph.engines.kernels import KERNELS
+from graph.engines.launch import Launch, Phase
 from graph.engines.tensor import Tensor
 
 
@@ -14,7 +27,7 @@ def remove_dead(trace: Trace) -> Trace:
     needed = set(buffers(trace.outputs))
     kept = []
     for it in reversed(trace.instructions):
-        effect = it.kernel == HOST or it.phase is Phase.COMMIT or KERNELS[it.kernel].checks
+        effect = it.kernel == HOST or it.phase is Phase.UPDATE or KERNELS[it.kernel].checks
         if effect or not needed.isdisjoint(buffers(it.outs)):
             needed.update(buffers(it.ins))
             kept.append(it)
@@ -27,7 +40,7 @@ def forward_copies(trace: Trace) -> Trace:
     dropped = set()
     for buffer, writes in uses.writes.items():
         copies = [trace.instructions[at] for at in writes]
-        if len(copies) < 2 or not all(copy.is_copy for copy in copies):
+        if len(copies) < 2 or not all(is_copy(copy) for copy in copies):
             continue
         if sum(copy.outs[0].nbytes for copy in copies) != buffer.nbytes:
             continue  # they overlap, so their order matters
@@ -42,8 +55,8 @@ def forward_copies(trace: Trace) -> Trace:
     return replace(trace, instructions=[it for at, it in enumerate(code) if at not in dropped])
 
 
-def _redirected(writer: Instruction, source: Tensor, target: Tensor) -> Instruction | None:
-    if not (writer.pure and KERNELS[writer.kernel].strided_rows):
+def _redirected(writer: Launch, source: Tensor, target: Tensor) -> Launch | None:
+    if not (is_pure(writer) and KERNELS[writer.kernel].strided_rows):
         return None
     outs = list(writer.outs)
     position = next(i for i, out in enumerate(outs) if out and out.buffer is source.buffer)
@@ -66,13 +79,13 @@ def reuse_in_place(trace: Trace) -> Trace:
             if spans[old][1] == at and spans[new][0] == at and taken.isdisjoint((old, new)):
                 merged[new] = merged.get(old, old)
                 taken.update((old, new))
-        if not (taken and it.is_copy):
-            code.append(it.renamed(merged))
+        if not (taken and is_copy(it)):
+            code.append(renamed(it, merged))
     return Trace(code, trace.inputs, moved(trace.outputs, merged))
 
 
-def _in_place_pairs(it: Instruction) -> list[tuple[Tensor, Tensor]]:
-    if not it.pure:
+def _in_place_pairs(it: Launch) -> list[tuple[Tensor, Tensor]]:
+    if not is_pure(it):
         return []
     if it.kernel == "map":
         pairs = [(out, source) for out in it.outs for source in it.ins]
@@ -86,5 +99,5 @@ def _in_place_pairs(it: Instruction) -> list[tuple[Tensor, Tensor]]:
         and fills(out)
         and fills(source)
         and out.spec == source.spec
-        and sum(buffer is source.buffer for buffer in it.touched()) == 1
+        and sum(buffer is source.buffer for buffer in touched(it)) == 1
     ]

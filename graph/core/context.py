@@ -10,7 +10,8 @@ import numpy as np
 from graph.core.op import Op, float_type, result_type
 from graph.core.saver import Saver
 from graph.engines.arrays import check_shape
-from graph.engines.base import Engine, Launch
+from graph.engines.base import Engine
+from graph.engines.launch import Launch
 from graph.engines.program import single
 from graph.engines.tensor import BOOL, INT64, Shape, Spec, Tensor
 
@@ -37,10 +38,12 @@ class Context:
         """With `key`, sets this node's random numbers apart from every other's."""
         self.needs: tuple[bool, ...] = ()
         """For each operand, whether backward owes it a gradient."""
-        self.dormant = False
+        self.first_run = False
         """True in a checkpoint's first run, which is not the one that backward follows."""
-        self.spec: Spec
-        """What `infer` gave."""
+        self.specs: list[Spec] = []
+        """What `infer` gave, for each output."""
+        self.spec = Spec((), BOOL)
+        """The first of them."""
         self.inputs: list[Any] = []
         """The operands' specs after the cast of `op.floats`. Numbers and None stand as they are."""
         self.given: list[Any] | None = None
@@ -65,10 +68,22 @@ class Context:
         if changed:
             self.inputs = [t.spec if isinstance(t, Tensor) else t for t in operands]
             if (spec := self.op.infer(*operands)) is not None:
-                check_shape(spec[0], "the result")
-                self.spec = Spec(*spec)
+                self.specs = [Spec(*it) for it in (spec if isinstance(spec, list) else [spec])]
+                for shape, _ in self.specs:
+                    check_shape(shape, "the result")
+                self.spec = self.specs[0]
             self.given = given
         return self.op.forward(self, *operands)
+
+    def backward(self, grad: Any) -> Sequence[Any]:
+        return self.op.backward(self, grad)
+
+    def restore(self, other: Context) -> None:
+        """Goes on from the forward that `other`, a context of the same node, ran last."""
+        self.needs, self.first_run = other.needs, other.first_run
+        self.specs, self.spec = other.specs, other.spec
+        self.inputs, self.given = other.inputs, other.given
+        self.memo, self._casts = dict(other.memo), other._casts
 
     def _find_casts(self, operands: list[Any]) -> dict[int, np.dtype]:
         floats = [i for i in self.op.floats if i < len(operands) and operands[i] is not None]
@@ -101,11 +116,11 @@ class Context:
         self._pass.deferred.setdefault(self._index, []).append(launch)
 
     def empty(self, shape: Shape, dtype: np.dtype) -> Tensor:
-        return self.engine.empty(shape, dtype, self.label)
+        return self.engine.memory.empty(shape, dtype, self.label)
 
     def output(self) -> Tensor:
         shape, dtype = self.spec
-        return self.engine.empty(shape, dtype, self.label)
+        return self.engine.memory.empty(shape, dtype, self.label)
 
     def map(
         self, formula: str | None, out: Tensor, *operands: Any, dtype: np.dtype | None = None

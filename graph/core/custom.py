@@ -32,7 +32,7 @@ class CustomOp(Op):
         if self.node.needs_inputs:
             for position, operand in enumerate(operands):
                 saver.save_input(position, operand)
-        run = partial(self._forward, saver, saver.enabled, ctx.dormant)
+        run = partial(self._forward, saver, saver.enabled, ctx.first_run)
         keeps = saver.enabled and not self.node.needs_inputs
         return ctx.engine.call(run, operands, lambda: [self._spec(inputs)], ctx.label, keeps)[0]
 
@@ -59,7 +59,7 @@ class CustomOp(Op):
         return Spec(shape, held_as(dtype, "the result of infer"))
 
     def _forward(
-        self, saver: Saver, saves: bool, dormant: bool, engine: Engine, *operands: Any
+        self, saver: Saver, saves: bool, first_run: bool, engine: Engine, *operands: Any
     ) -> list[Tensor]:
         saver.enabled = saves
         self.node.set_saver(saver)  # another graph or step may share the node
@@ -67,11 +67,11 @@ class CustomOp(Op):
         _check_not_freed(operands)
         if result is None or isinstance(result, tuple):
             raise GraphError(f"forward must return one array, not {type(result).__name__}")
-        array = engine.as_array(result, "the result of forward")
+        array = engine.memory.as_array(result, "the result of forward")
         weak = array.dtype.kind == "f" and not hasattr(result, "dtype")  # Python floats
         dtype = float_type(*operands) if weak else held_as(array.dtype)
-        output = engine.upload(array, dtype, saver.label)
-        if dormant:
+        output = engine.memory.upload(array, dtype, saver.label)
+        if first_run:
             saver.release()
         return [output]
 
@@ -94,10 +94,10 @@ class CustomOp(Op):
             if grads[position] is None:
                 array = np.broadcast_to(np.zeros((), dtype), shape)
             else:
-                array = engine.as_array(grads[position], what)
+                array = engine.memory.as_array(grads[position], what)
             if array.shape != shape:
                 raise GraphError(f"{what} has shape {array.shape}, but that input has {shape}")
-            results.append(engine.upload(array, dtype, saver.label))
+            results.append(engine.memory.upload(array, dtype, saver.label))
         saver.release()
         return results
 
@@ -112,7 +112,7 @@ def _check_not_freed(operands: tuple[Any, ...]) -> None:
 def _read_only(engine: Engine, operand: Any) -> Any:
     if not isinstance(operand, Tensor):
         return operand
-    array = engine.view(operand)
+    array = engine.memory.view(operand)
     if isinstance(array, np.ndarray):  # CuPy has no such flag
         array.flags.writeable = False
     return array

@@ -35,7 +35,7 @@ class Feeds:
     ) -> list[tuple[Any, np.dtype]]:
         """Each input's array, and the dtype that it is to be cast to."""
         given = self._by_name(args, kwargs)
-        arrays = [engine.as_array(given[name], f"input {name!r}") for name in self.names]
+        arrays = [engine.memory.as_array(given[name], f"input {name!r}") for name in self.names]
         bound = []
         for leaf, array in zip(self._inputs, arrays):
             dtype = held_as(array.dtype)

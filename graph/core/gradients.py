@@ -9,7 +9,7 @@ from graph.core.context import Context
 from graph.engines.tensor import Spec, Tensor
 
 
-class Partial(ABC):
+class SparseGradient(ABC):
     """A gradient that is zero in most places, such as a slice's or an embedding's. Many of them
     share one dense tensor, where each would otherwise fill its own with zeros."""
 
@@ -21,7 +21,7 @@ class Partial(ABC):
         """Adds itself, in place, to a contiguous tensor of its spec."""
 
 
-class Window(Partial):
+class Window(SparseGradient):
     """`grad` in the view `select(total)`. If that view is one unbroken range of a single axis,
     `span` is (axis, start, stop)."""
 
@@ -40,7 +40,7 @@ class Window(Partial):
         ctx.map("add", view, view, self.grad)
 
 
-def _tiling(parts: list[Partial]) -> list[Window]:
+def _tiling(parts: list[SparseGradient]) -> list[Window]:
     """The parts, if they are windows that cover every element exactly once."""
     windows = [part for part in parts if isinstance(part, Window) and part.span]
     if len(windows) < len(parts):
@@ -59,9 +59,9 @@ class GradientSums:
 
     def __init__(self) -> None:
         self._dense: dict[int, Tensor] = {}
-        self._parts: dict[int, list[Partial]] = {}
+        self._parts: dict[int, list[SparseGradient]] = {}
 
-    def add(self, ctx: Context, slot: int, grad: Tensor | Partial) -> None:
+    def add(self, ctx: Context, slot: int, grad: Tensor | SparseGradient) -> None:
         if not isinstance(grad, Tensor):
             self._parts.setdefault(slot, []).append(grad)
         elif (earlier := self._dense.get(slot)) is None:
@@ -80,7 +80,7 @@ class GradientSums:
         self._parts.clear()
 
 
-def densify(ctx: Context, parts: list[Partial], dense: Tensor | None = None) -> Tensor:
+def densify(ctx: Context, parts: list[SparseGradient], dense: Tensor | None = None) -> Tensor:
     total = ctx.empty(*parts[0].spec)
     if dense is None and (windows := _tiling(parts)):
         for window in windows:

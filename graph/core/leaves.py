@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from graph.core.op import Op, Weak
+from graph.core.op import Op, Output, Weak
 from graph.core.state import State
 from graph.core.value import Literal, Value
 from graph.engines.arrays import as_array, held_as
@@ -65,3 +65,11 @@ def apply(op: Op, *operands: Any, optional: tuple[int, ...] = ()) -> Value:
             raise GraphError(f"{op.name}: operand {position} is None")
     values = [Literal(None) if it is None else as_value(it, op.name) for it in operands]
     return Value(op, tuple(values), op.name)
+
+
+def outputs_of(node: Value) -> tuple[Value, ...]:
+    """The value of each output, from what `apply` gives for an op that may have several."""
+    assert node.op is not None
+    if node.op.outputs == 1:
+        return (node,)
+    return tuple(Value(Output(i), (node,), f"{node.name}[{i}]") for i in range(node.op.outputs))

@@ -11,9 +11,9 @@ from graph.engines.tensor import BOOL, FLOAT32, FLOAT64, INT64, Spec, Tensor
 
 if TYPE_CHECKING:
     from graph.core.context import Context
-    from graph.core.gradients import Partial
+    from graph.core.gradients import SparseGradient
 
-    Gradients = Sequence[Tensor | Partial | None]
+    Gradients = Sequence[Tensor | SparseGradient | None]
 
 
 class Op:
@@ -30,11 +30,14 @@ class Op:
     """Python numbers, symbolic sizes among them, arrive as they are and not as 0-d tensors."""
     tensors: tuple[int, ...] = ()
     """Operands that are tensors even so."""
+    outputs = 1
+    """With more than one, `infer` gives a list of specs and `forward` a tuple of tensors, and
+    `backward` gets a tuple of gradients, with None for an output that no gradient reached."""
     differentiable = True
     random = False
     """It uses `ctx.key` and `ctx.stream`."""
 
-    def infer(self, *operands: Any) -> Spec | None:
+    def infer(self, *operands: Any) -> Spec | list[Spec] | None:
         """Checks the operands' shapes and dtypes, and gives the result's, which becomes `ctx.spec`.
         It runs again only when they change."""
         raise NotImplementedError
@@ -43,10 +46,19 @@ class Op:
         """Returns a new tensor or a view, and never writes to an operand."""
         raise NotImplementedError
 
-    def backward(self, ctx: Context, grad: Tensor) -> Gradients:
+    def backward(self, ctx: Context, grad: Any) -> Gradients:
         """One gradient for each operand, in its shape, wherever `ctx.needs` is true.
         `grad` may have any strides and is shared, so it is never written to."""
         raise NotImplementedError
+
+
+class Output(Op):
+    """Marks a value as one output of its operand, a node of several. It is no node itself."""
+
+    name = "output"
+
+    def __init__(self, index: int) -> None:
+        self.index = index
 
 
 class Weak(Tensor):

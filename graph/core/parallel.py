@@ -21,8 +21,8 @@ def run_when_ready(schedule: Schedule, slots: dict[int, Any], run: Callable[[int
     missing = [0] * len(sites)
     for index, site in enumerate(sites):
         for slot in site.inputs:
-            if slot < len(sites):
-                readers[slot].append(index)
+            if (producer := schedule.producers[slot]) is not None:
+                readers[producer].append(index)
                 missing[index] += 1
 
     ready = [index for index, count in enumerate(missing) if count == 0]
@@ -39,6 +39,9 @@ def run_when_ready(schedule: Schedule, slots: dict[int, Any], run: Callable[[int
                 index = running.pop(future)
                 for slot in sites[index].inputs:
                     uses[slot] -= 1
+                    if uses[slot] == 0:
+                        del slots[slot]
+                for slot in sites[index].outputs:
                     if uses[slot] == 0:
                         del slots[slot]
                 for reader in readers[index]:

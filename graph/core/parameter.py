@@ -11,8 +11,9 @@ from graph.core.state import State
 from graph.core.value import Value
 from graph.engines import settings
 from graph.engines.arrays import as_array, held_as
-from graph.engines.base import Counter, Engine, Launch
+from graph.engines.base import Counter, Engine
 from graph.engines.errors import GraphError
+from graph.engines.launch import Launch
 from graph.engines.tensor import FLOAT32, Shape, Tensor
 
 
@@ -93,7 +94,7 @@ class Parameter(Value):
     def _checked(self, given: Any, field: str) -> Any:
         what = f"the new {field} of {self.name!r}"
         engine = self.state.engine
-        array = engine.as_array(given, what) if engine else as_array(given, what)
+        array = engine.memory.as_array(given, what) if engine else as_array(given, what)
         if array.shape != self.shape:
             raise GraphError(f"{what} has shape {array.shape}, not {self.shape}")
         return array

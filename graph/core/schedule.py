@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from graph.core.leaves import Constant, Input
-from graph.core.op import Op
+from graph.core.op import Op, Output
 from graph.core.parameter import Parameter
 from graph.core.value import Literal, Value
 from graph.engines.errors import GraphError
@@ -25,11 +25,12 @@ class Segment:
 
 @dataclass(eq=False, slots=True)
 class Site:
-    """One node. Values live in numbered slots, and site i writes slot i."""
+    """One node. Values live in numbered slots, and the first output of node i is slot i."""
 
     op: Op
     label: str
     inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
     segments: tuple[Segment, ...]
     """The checkpoints around it, outermost first."""
     stream: int
@@ -39,10 +40,15 @@ class Site:
 class Schedule:
     def __init__(self, outputs: Sequence[Value]) -> None:
         values = reachable(outputs)
-        nodes = [value for value in values if value.op is not None]
+        nodes = [v for v in values if v.op is not None and not isinstance(v.op, Output)]
         leaves = [value for value in values if value.op is None]
         slots = {id(value): slot for slot, value in enumerate(nodes + leaves)}
-        self.slots = len(slots)
+        self.producers: list[int | None] = [*range(len(nodes)), *[None] * len(leaves)]
+        """For each slot, the node that writes it, or None for a leaf."""
+        written = [self._output_slots(index, value) for index, value in enumerate(nodes)]
+        for value in values:
+            if isinstance(value.op, Output):
+                slots[id(value)] = written[slots[id(value.inputs[0])]][value.op.index]
         self.outputs = [slots[id(value)] for value in outputs]
         self.inputs = {slots[id(v)]: v for v in leaves if isinstance(v, Input)}
         self.parameters = {slots[id(v)]: v for v in leaves if isinstance(v, Parameter)}
@@ -56,15 +62,20 @@ class Schedule:
             assert value.op is not None
             segments = _enter(segments, value.checkpoints, index)
             inputs = tuple([slots[id(operand)] for operand in value.inputs])
-            self.sites.append(
-                Site(value.op, f"{value.name}#{index}", inputs, segments, self.streams)
-            )
+            label = f"{value.name}#{index}"
+            self.sites.append(Site(value.op, label, inputs, written[index], segments, self.streams))
             self.streams += value.op.random
 
         used = set(self.outputs)
         for site in reversed(self.sites):
-            site.last_uses.extend(set(site.inputs) - used)
+            site.last_uses.extend({*site.inputs, *site.outputs} - used)
             used.update(site.inputs)
+
+    def _output_slots(self, index: int, node: Value) -> tuple[int, ...]:
+        assert node.op is not None
+        start = len(self.producers)
+        self.producers += [index] * (node.op.outputs - 1)
+        return (index, *range(start, len(self.producers)))
 
     def trainable(self) -> frozenset[int]:
         """The slots of the leaves that ask for a gradient now."""
@@ -76,14 +87,16 @@ class Schedule:
 
     def needs(self, leaves: frozenset[int]) -> list[tuple[bool, ...]]:
         """For each site, which operands lie on a path from these leaves to the first output."""
-        flows = [slot in leaves for slot in range(self.slots)]
-        for index, site in enumerate(self.sites):
-            flows[index] = site.op.differentiable and any(flows[slot] for slot in site.inputs)
+        flows = [slot in leaves for slot in range(len(self.producers))]
+        for site in self.sites:
+            flowing = site.op.differentiable and any(flows[slot] for slot in site.inputs)
+            for slot in site.outputs:
+                flows[slot] = flowing
         reached = {self.outputs[0]}
         needs = []
         for index in reversed(range(len(self.sites))):
             inputs = self.sites[index].inputs
-            active = flows[index] and index in reached
+            active = flows[index] and not reached.isdisjoint(self.sites[index].outputs)
             needs.append(tuple([active and flows[slot] for slot in inputs]))
             if active:
                 reached.update(inputs)

@@ -21,7 +21,9 @@ class State:
         self.engine = engine
         """The one that used it last."""
         self.tensor = (
-            engine.persistent(shape, dtype) if engine else Tensor.of(aligned_zeros(shape, dtype))
+            engine.memory.persistent(shape, dtype)
+            if engine
+            else Tensor.of(aligned_zeros(shape, dtype))
         )
         self.moves = 0
 
@@ -42,19 +44,19 @@ class State:
 
     def read(self) -> np.ndarray:
         """A copy on the host."""
-        return self.engine.download(self.tensor) if self.engine else self.array.copy()
+        return self.engine.memory.download(self.tensor) if self.engine else self.array.copy()
 
     def write(self, array: Any) -> None:
         if self.engine:
-            self.engine.write(self.tensor, array)
+            self.engine.memory.write(self.tensor, array)
         else:
             np.copyto(self.array, array, casting="unsafe")
 
     def on(self, engine: Engine) -> Tensor:
         if engine is not self.engine:
             if engine.location != (self.engine.location if self.engine else "cpu"):
-                moved = engine.persistent(*self.tensor.spec)
-                engine.write(moved, self.read())
+                moved = engine.memory.persistent(*self.tensor.spec)
+                engine.memory.write(moved, self.read())
                 self.tensor = moved
                 self.moves += 1
                 settings.changed()

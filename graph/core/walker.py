@@ -14,8 +14,9 @@ from graph.core.parallel import run_when_ready
 from graph.core.saver import Ledger, Saver
 from graph.core.schedule import Schedule, Segment
 from graph.core.state import State
-from graph.engines.base import Engine, Launch
+from graph.engines.base import Engine
 from graph.engines.errors import GraphError, blame
+from graph.engines.launch import Launch
 from graph.engines.program import single
 from graph.engines.tensor import INT64, Spec, Tensor
 
@@ -154,13 +155,16 @@ class Walker:
     def _run(self, slots: dict[int, Any], depth: int, index: int) -> None:
         """Runs one site, inside `depth` checkpoints that are being recomputed."""
         site, ctx = self.schedule.sites[index], self.contexts[index]
-        ctx.dormant = len(site.segments) > depth
-        ctx.needs = needs = (False,) * len(site.inputs) if ctx.dormant else self._needs[index]
+        ctx.first_run = len(site.segments) > depth
+        ctx.needs = needs = (False,) * len(site.inputs) if ctx.first_run else self._needs[index]
         ctx.saver.enabled = True in needs
         try:
-            if ctx.dormant:
+            if ctx.first_run:
                 self._save_boundary(slots, site.segments[depth], site.inputs)
-            slots[index] = ctx.forward([slots[slot] for slot in site.inputs])
+            if len(site.outputs) == 1:
+                slots[index] = ctx.forward([slots[slot] for slot in site.inputs])
+            else:
+                slots.update(zip(site.outputs, ctx.forward([slots[slot] for slot in site.inputs])))
         except Exception as error:
             blame(error, site.label)
             raise
@@ -170,7 +174,9 @@ class Walker:
         if segment in self._active:
             saver = self._boundaries[segment]
             for slot in reads:
-                if not segment.start <= slot < segment.stop and slot not in saver.inputs:
+                producer = self.schedule.producers[slot]
+                outside = producer is None or not segment.start <= producer < segment.stop
+                if outside and slot not in saver.inputs:
                     saver.save_input(slot, slots[slot])
 
     def _backward_range(self, sums: GradientSums, start: int, stop: int, depth: int) -> None:
@@ -196,8 +202,11 @@ class Walker:
     def _backward_site(self, sums: GradientSums, index: int) -> None:
         site, ctx = self.schedule.sites[index], self.contexts[index]
         try:
-            grad = sums.take(ctx, index)
-            grads = site.op.backward(ctx, grad) if grad else ()
+            taken = [sums.take(ctx, slot) for slot in site.outputs]
+            if taken.count(None) == len(taken):
+                grads: Sequence[Any] = ()
+            else:
+                grads = ctx.backward(taken[0] if len(taken) == 1 else tuple(taken))
             ctx.saver.release()
             assert ctx.given is not None
             for slot, needed, given, result in zip(site.inputs, ctx.needs, ctx.given, grads):

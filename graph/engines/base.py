@@ -7,29 +7,18 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from math import prod
+from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from arena import Arena
-from graph.engines.arrays import aligned_zeros, as_array
 from graph.engines.errors import blame
-from graph.engines.tensor import BOOL, Owned, Shape, Spec, Tensor, row_major
+from graph.engines.launch import Launch, Operands
+from graph.engines.memory import Memory
+from graph.engines.tensor import BOOL, Spec, Tensor
 
-Operands = Sequence[Tensor | None]
 last_run: dict[str, Any] = {}
-
-
-class Launch(NamedTuple):
-    """A launch that is kept for later."""
-
-    kernel: str
-    outs: Operands
-    ins: Operands
-    params: Sequence[Any] = ()
-    label: str = ""
-    scratch: Tensor | None = None
 
 
 class Counter:
@@ -73,6 +62,11 @@ class Engine(ABC):
 
     def __init__(self, arena: Arena) -> None:
         self.arena = arena
+        self.memory = Memory(arena)
+
+    def supports(self, kernel: str, dtype: np.dtype) -> bool:
+        """Whether it has this kernel for this dtype. If not, an op runs by its definition."""
+        return True
 
     @abstractmethod
     def launch(self, kernel: str, outs: Operands, ins: Operands, params: Sequence[Any]) -> None:
@@ -94,39 +88,9 @@ class Engine(ABC):
     def synchronize(self) -> None:  # noqa: B027
         """Waits for all launches, and raises any fault that they reported."""
 
-    def empty(self, shape: Shape, dtype: np.dtype, label: str | None = None) -> Tensor:
-        """A step block, freed when the last tensor over it goes."""
-        block = self.arena.lease(prod(shape) * dtype.itemsize, label)
-        return Tensor(block, 0, shape, row_major(shape), dtype)
-
-    def persistent(self, shape: Shape, dtype: np.dtype) -> Tensor:
-        """Zeros that no reset touches."""
-        return Tensor.of(aligned_zeros(shape, dtype))
-
     def view(self, tensor: Tensor) -> Any:
         """An array of this engine's library over the tensor's own memory."""
-        size = tensor.dtype.itemsize
-        layout = tensor.offset * size, tuple([stride * size for stride in tensor.strides])
-        if type(tensor.buffer) is Owned:
-            return np.ndarray(tensor.shape, tensor.dtype, tensor.buffer.array, *layout)
-        return self.arena.view(tensor.buffer, tensor.shape, tensor.dtype, *layout)
-
-    def as_array(self, given: Any, what: str) -> Any:
-        """What a user passed, as an array that `write` takes."""
-        return as_array(given, what)
-
-    def write(self, tensor: Tensor, array: Any) -> None:
-        np.copyto(self.view(tensor), array, casting="unsafe")
-
-    def upload(self, array: Any, dtype: np.dtype | None = None, label: str | None = None) -> Tensor:
-        """Copies an array into a step block."""
-        tensor = self.empty(array.shape, dtype or array.dtype, label)
-        self.write(tensor, array)
-        return tensor
-
-    def download(self, tensor: Tensor) -> np.ndarray:
-        """Copies a tensor into a NumPy array that belongs to the caller."""
-        return self.view(tensor).copy()
+        return self.memory.view(tensor)
 
     def call(
         self,
@@ -159,8 +123,8 @@ class Engine(ABC):
         ready = []
         for launch in launches:
             nbytes = self.scratch_bytes(launch)
-            scratch = self.empty((nbytes,), BOOL, "scratch") if nbytes else None
-            ready.append(launch._replace(scratch=scratch) if scratch else launch)
+            scratch = self.memory.empty((nbytes,), BOOL, "scratch") if nbytes else None
+            ready.append(replace(launch, scratch=scratch) if scratch else launch)
         self.replay(ready, counters).run()
 
 
@@ -177,12 +141,12 @@ class _Loop:
 
     def timed(self) -> list[float]:
         seconds = []
-        for kernel, outs, ins, params, label, _ in self._launches:
+        for it in self._launches:
             start = time.perf_counter()
             try:
-                self._engine.launch(kernel, outs, ins, params)
+                self._engine.launch(it.kernel, it.outs, it.ins, it.params)
             except Exception as error:
-                blame(error, label or kernel)
+                blame(error, it.label or it.kernel)
                 raise
             seconds.append(time.perf_counter() - start)
         for counter in self._counters:

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from graph.engines import _kernels, settings
-from graph.engines.base import Boundary, Counter, Engine, Launch, Operands, Replay
+from graph.engines.base import Boundary, Counter, Engine, Replay
 from graph.engines.errors import BadIndexError, blame
 from graph.engines.kernels import KERNELS
+from graph.engines.launch import Launch, Operands
 
 _IDS = {name: number for number, name in enumerate(_kernels.KERNELS)}
 
@@ -30,7 +31,8 @@ class NativeEngine(Engine):
         return cpu_provenance()
 
     def scratch_bytes(self, launch: Launch) -> int:
-        return _kernels.scratch(_IDS[launch.kernel], *launch[1:4], settings.threads)
+        kernel = _IDS[launch.kernel]
+        return _kernels.scratch(kernel, launch.outs, launch.ins, launch.params, settings.threads)
 
     def replay(
         self,

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from graph.engines import reference
-from graph.engines.base import Engine, Operands
+from graph.engines.base import Engine
 from graph.engines.errors import BadIndexError
 from graph.engines.kernels import KERNELS
+from graph.engines.launch import Operands
 
 
 class NumpyEngine(Engine):

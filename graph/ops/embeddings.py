@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from graph.core.context import Context
-from graph.core.gradients import Partial
+from graph.core.gradients import SparseGradient
 from graph.core.leaves import apply
 from graph.core.op import Op
 from graph.core.registry import Sample, register
@@ -18,7 +18,7 @@ from graph.engines.tensor import INT64, Spec, Tensor
 from graph.ops.common import as_rows, flattened
 
 
-class RowGradients(Partial):
+class RowGradients(SparseGradient):
     """Row `ids[i]` of a table has the gradient `rows[i]`; repeated ids add."""
 
     def __init__(self, spec: Spec, ids: Tensor, rows: Tensor) -> None:
@@ -47,7 +47,7 @@ class Embedding(Op):
         ctx.save(ids)
         return ctx.reshape(out, ctx.spec.shape)
 
-    def backward(self, ctx: Context, grad: Tensor) -> tuple[None, Partial]:
+    def backward(self, ctx: Context, grad: Tensor) -> tuple[None, SparseGradient]:
         return None, RowGradients(ctx.inputs[1], ctx.saved[0], as_rows(ctx, grad))
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from graph.core.context import Context
-from graph.core.gradients import Partial, densify
+from graph.core.gradients import SparseGradient, densify
 from graph.core.leaves import apply
 from graph.core.op import Op
 from graph.core.registry import Sample, register
@@ -28,7 +28,7 @@ def _around(ctx: Context, x: Tensor, axis: int) -> Tensor:
     return ctx.reshape(x, (prod(x.shape[:axis]), x.shape[axis], prod(x.shape[axis + 1 :])))
 
 
-class Scattered(Partial):
+class Scattered(SparseGradient):
     def __init__(self, spec: Spec, axis: int, indices: Tensor, grad: Tensor) -> None:
         super().__init__(spec)
         self.axis, self.indices, self.grad = axis, indices, grad
@@ -69,7 +69,7 @@ class TakeAlongAxis(Op):
         ctx.launch("gather", (_around(ctx, out, axis),), ins, ())
         return ctx.cast(out, ctx.spec.dtype)
 
-    def backward(self, ctx: Context, grad: Tensor) -> tuple[Tensor | Partial | None]:
+    def backward(self, ctx: Context, grad: Tensor) -> tuple[Tensor | SparseGradient | None]:
         (indices,), (shape, dtype) = ctx.saved, ctx.inputs[0]
         if dtype.kind != "f":
             return (None,)

@@ -9,8 +9,9 @@ from typing import Any
 from arena import Arena, parse_size
 from graph.builder import Builder
 from graph.engines import ENGINES
-from graph.engines.base import Engine, Operands
+from graph.engines.base import Engine
 from graph.engines.errors import GraphError
+from graph.engines.launch import Operands
 from graph.engines.tensor import Tensor
 from graph.verify.provenance import Observer, Profile, default_profile, find_profile
 from graph.verify.report import Report, Result, attempt, describe
@@ -101,11 +102,17 @@ def _watched(kind: type[Engine], observer: Observer) -> type[Engine]:
             super().launch(kernel, outs, ins, params)
             observer.launches += 1
 
-        def upload(self, array: Any, dtype: Any = None, label: str | None = None) -> Tensor:
-            tensor = super().upload(array, dtype, label)
-            if label != "seed":  # which has the output's dtype
-                observer.dtypes[tensor.dtype.name] += 1
-            return tensor
+        def __init__(self, arena: Arena) -> None:
+            super().__init__(arena)
+            upload = self.memory.upload
+
+            def watched_upload(array: Any, dtype: Any = None, label: str | None = None) -> Tensor:
+                tensor = upload(array, dtype, label)
+                if label != "seed":  # which has the output's dtype
+                    observer.dtypes[tensor.dtype.name] += 1
+                return tensor
+
+            self.memory.upload = watched_upload
 
         def announce(self) -> None:
             super().announce()

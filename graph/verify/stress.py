@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from graph.engines.base import Operands
 from graph.engines.kernels import KERNELS
+from graph.engines.launch import Operands
 from graph.engines.numpy import NumpyEngine
 from graph.engines.tensor import Tensor
 
@@ -31,11 +31,11 @@ class StressEngine(NumpyEngine):
         super().launch(kernel, staged, ins, params)
         for out, result in zip(outs, staged):
             if out and result:
-                self.write(out, self.view(result))
+                self.memory.write(out, self.view(result))
 
     def _stage(self, out: Tensor, updates: bool) -> Tensor:
         if updates:
-            return Tensor.of(self.download(out))
+            return Tensor.of(self.memory.download(out))
         return Tensor.of(
             np.full(out.shape, np.nan if out.dtype.kind == "f" else -1).astype(out.dtype)
         )

@@ -27,8 +27,8 @@ def lasting(g, opt):
 
 def on_device(g, array):
     """As a CuPy array of the engine's."""
-    tensor = g.engine.persistent(array.shape, array.dtype)
-    g.engine.write(tensor, array)
+    tensor = g.engine.memory.persistent(array.shape, array.dtype)
+    g.engine.memory.write(tensor, array)
     return tensor.buffer.array
 
 

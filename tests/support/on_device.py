@@ -3,8 +3,8 @@
 import numpy as np
 
 from arena import Arena
-from graph.engines.base import Launch
 from graph.engines.cuda import CudaEngine
+from graph.engines.launch import Launch
 from graph.engines.tensor import Tensor
 
 
@@ -31,7 +31,7 @@ class Mirror:
             return None
         owner = array if array.base is None else array.base
         if id(owner) not in self._copies:
-            self._copies[id(owner)] = owner, self.engine.upload(owner.ravel("K"))
+            self._copies[id(owner)] = owner, self.engine.memory.upload(owner.ravel("K"))
         offset = (array.ctypes.data - owner.ctypes.data) // array.itemsize if array.size else 0
         strides = tuple(stride // array.itemsize for stride in array.strides)
         return Tensor(self._copies[id(owner)][1].buffer, offset, array.shape, strides, array.dtype)
@@ -46,7 +46,7 @@ class Mirror:
     def whole(self, array):
         """The copy of all the memory that `array` is a view of, and the original."""
         owner, tensor = self._copies[id(array if array.base is None else array.base)]
-        return self.engine.download(tensor), owner.ravel("K")
+        return self.engine.memory.download(tensor), owner.ravel("K")
 
     def read(self, array):
-        return self.engine.download(self.tensor(array))
+        return self.engine.memory.download(self.tensor(array))

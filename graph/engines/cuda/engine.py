@@ -13,13 +13,15 @@ import numpy as np
 from arena import Arena
 from arena.adapters import cupy as adapter
 from graph.engines.arrays import check_array, held_as
-from graph.engines.base import Boundary, Counter, Engine, Launch, Operands, Replay
+from graph.engines.base import Boundary, Counter, Engine, Replay
 from graph.engines.cuda.driver import CU_STREAM_PER_THREAD, Command, Stream, device_of
 from graph.engines.cuda.launches import LOWERINGS
 from graph.engines.cuda.lowering import Lowering, address, pack
 from graph.engines.cuda.replay import GraphReplay
 from graph.engines.errors import BadIndexError, GraphError, blame
 from graph.engines.kernels import KERNELS
+from graph.engines.launch import Launch, Operands
+from graph.engines.memory import Memory
 from graph.engines.program import single
 from graph.engines.tensor import BOOL, DTYPES, INT64, Owned, Shape, Spec, Tensor
 
@@ -34,12 +36,12 @@ class Ready(NamedTuple):
     scratch: Tensor | None
 
 
-class CudaEngine(Engine):
+class CudaEngine(Engine, Memory):
     name = "cuda"
     device = "cuda"
 
     def __init__(self, arena: Arena) -> None:
-        super().__init__(arena)
+        self.arena = arena
         self._slab = slab = adapter.slab_of(arena)
         if slab.stream == CU_STREAM_PER_THREAD:
             raise GraphError(
@@ -54,6 +56,10 @@ class CudaEngine(Engine):
         self._faults: dict[tuple[str, str], int] = {}
         self._numbering = threading.Lock()
         self._turn = threading.Lock()
+
+    @property
+    def memory(self) -> Memory:  # type: ignore[override]
+        return self
 
     def provenance(self) -> dict[str, Any]:
         gpu = self.stream.device
@@ -182,7 +188,7 @@ class CudaEngine(Engine):
 
     def view(self, tensor: Tensor) -> Any:
         if type(tensor.buffer) is not Owned:
-            return super().view(tensor)
+            return Memory.view(self, tensor)
         size = tensor.dtype.itemsize
         start = tensor.buffer.array.data + tensor.offset * size
         strides = tuple([stride * size for stride in tensor.strides])

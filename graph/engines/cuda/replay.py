@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from graph.engines.base import Boundary, Counter, Launch
+from graph.engines.base import Boundary, Counter
 from graph.engines.cuda.driver import CapturedGraph
 from graph.engines.errors import BadIndexError
 from graph.engines.kernels import KERNELS
+from graph.engines.launch import Launch
 
 if TYPE_CHECKING:
     from graph.engines.cuda.engine import CudaEngine
@@ -57,9 +58,9 @@ class GraphReplay:
                 return None
         with engine.one_pass():
             for array, tensor in zip(arrays, inputs):
-                engine.write(tensor, array)
+                engine.memory.write(tensor, array)
             self.run()
-            return tuple([engine.download(output) for output in outputs])
+            return tuple([engine.memory.download(output) for output in outputs])
 
     def _count(self) -> None:
         # Before the wait, because the GPU goes on to finish a step whose wait is interrupted.
