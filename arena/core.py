@@ -2,6 +2,7 @@
 
 import math
 import operator
+import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -12,16 +13,18 @@ from numpy.typing import DTypeLike
 
 from arena import adapters, state
 from arena._ffi import ffi, lib
-from arena._shim import Block, Heap
+from arena._shim import Block, Heap, NoReset, after_fork
 from arena.adapters import cupy as cupy_adapter
 from arena.diagnostics import balance, sites
 from arena.diagnostics.holders import take_census
 from arena.diagnostics.recording import MAX_EVENTS, Recording
 from arena.diagnostics.report import Report
-from arena.errors import ArenaExhausted, ArenaWarning, StaleBlockError
+from arena.errors import ArenaExhausted, ArenaWarning, ResetForbiddenError, StaleBlockError
 from arena.sizes import format_size, parse_size
 
 Shape = int | Sequence[int]
+
+os.register_at_fork(after_in_child=after_fork)
 
 
 class Arena(Heap):
@@ -141,15 +144,24 @@ class Arena(Heap):
     def reset(self, retain: bool = False) -> None:
         """Kills every unpinned step block, and rewinds the offset to the highest survivor.
 
-        With `retain`, no killed byte is issued again before the next reset. While a graph is
-        running in the arena, in any thread, it raises and kills nothing.
+        With `retain`, no killed byte is issued again before the next reset. While any thread is
+        inside `no_reset`, it raises and kills nothing.
         """
         if refusal := self._reset(bool(retain)):
             raise refusal()
-        # Two resets in a row, since under a pin retained bytes come and go by turns.
+        # A reset releases the bytes that the one before retained, so under a standing pin only
+        # every other reset retains much. Looking after two resets in a row is sure to see it.
         if self.epoch % balance.OLD_AGE < 2:
             for message in balance.old_pins(self, self._warned):
                 self._warn(message)
+
+    def no_reset(self, error: Callable[[], BaseException] | None = None) -> NoReset:
+        """Makes `reset` raise, in every thread, for the length of a `with`.
+
+        It raises `error()`, by default a ResetForbiddenError. The result can be kept and entered
+        again, by several threads at once.
+        """
+        return NoReset(self, _reset_forbidden if error is None else error)
 
     def mark_step_boundary(self) -> None:
         """Exempts the blocks that are alive now from all later resets."""
@@ -250,6 +262,13 @@ class Arena(Heap):
     def _device_view(self, *arguments: Any) -> Any:
         assert self._slab is not None
         return cupy_adapter.view(self._slab, *arguments)
+
+
+def _reset_forbidden() -> ResetForbiddenError:
+    return ResetForbiddenError(
+        "reset: a thread is inside `with arena.no_reset()`, so nothing was killed. "
+        "Reset after it has left."
+    )
 
 
 def _dimensions(shape: Any) -> tuple[int, ...]:

@@ -19,5 +19,9 @@ class StaleBlockError(RuntimeError):
     """A block was used after a free or a reset had killed it."""
 
 
+class ResetForbiddenError(RuntimeError):
+    """`reset` was called inside `no_reset`, and killed nothing."""
+
+
 class ArenaWarning(RuntimeWarning):
     """A call was unbalanced, and was ignored."""

@@ -2,22 +2,21 @@
 
 import ctypes
 import functools
-import hashlib
 import os
 import shlex
 import subprocess
 import sys
-import tempfile
 import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from arena import state
+from arena import cache, state
 from arena._ffi import ffi, lib
-from arena._shim import Heap, entry_points
+from arena._shim import Heap
 
 _SOURCE = Path(__file__).with_name("torch_allocator.cpp")
+_CORE_FUNCTIONS = ("pa_malloc", "pa_mfree", "pa_retain", "pa_release")
 _routed = threading.local()
 
 
@@ -75,9 +74,13 @@ def _allocator() -> ctypes.PyDLL:
     library.pinarena_route.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t]
     library.pinarena_allocated.argtypes = [ctypes.c_void_p]
     library.pinarena_allocated.restype = ctypes.c_bool
-    if not library.pinarena_install(*entry_points()):
+    if not library.pinarena_install(*map(_address_of, _CORE_FUNCTIONS)):
         raise RuntimeError("use('torch'): another library has replaced PyTorch's CPU allocator")
     return library
+
+
+def _address_of(function: str) -> int:
+    return int(ffi.cast("uintptr_t", ffi.addressof(lib, function)))
 
 
 def compile_allocator(torch: Any) -> Path:
@@ -89,26 +92,19 @@ def compile_allocator(torch: Any) -> Path:
         f"-I{root / 'include'}",
         *(f"-L{root / 'lib'}", "-lc10", f"-Wl,-rpath,{root / 'lib'}"),
     ]
-    identity = repr((_SOURCE.read_text(), flags, torch.__version__, torch.version.git_version))
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pinarena"
-    target = cache / f"torch_allocator_{hashlib.sha256(identity.encode()).hexdigest()[:16]}.so"
-    if target.exists():
-        return target
-
+    key = cache.key(_SOURCE.read_text(), flags, torch.__version__, torch.version.git_version)
     compiler = shlex.split(os.environ.get("CXX") or "c++")
+
+    def build(target: Path) -> None:
+        command = [*compiler, str(_SOURCE), "-o", str(target), *flags]
+        subprocess.run(command, check=True, capture_output=True, text=True)
+
     try:
-        cache.mkdir(parents=True, exist_ok=True)
-        # Built aside and renamed, so that a process that starts meanwhile never loads half a file.
-        with tempfile.TemporaryDirectory(dir=cache) as scratch:
-            built = Path(scratch, target.name)
-            command = [*compiler, str(_SOURCE), "-o", str(built), *flags]
-            subprocess.run(command, check=True, capture_output=True, text=True)
-            built.replace(target)
+        return cache.cached_file(f"torch_allocator_{key}.so", build)
     except (OSError, subprocess.CalledProcessError) as error:
         detail = getattr(error, "stderr", None) or str(error)
         raise RuntimeError(
             f"use('torch') could not compile its allocator for PyTorch {torch.__version__}. It "
             f"needs a C++20 compiler (tried {shlex.join(compiler)}; set CXX to choose another) "
-            f"and a writable {cache} (set XDG_CACHE_HOME to move it).\n{detail[-2000:]}"
+            f"and a writable {cache.folder()} (set XDG_CACHE_HOME to move it).\n{detail[-2000:]}"
         ) from error
-    return target

@@ -9,7 +9,7 @@
 
 namespace {
 
-// The core lives in the Python extension, which passes these in.
+// torch.py passes in the core's functions, so that one cached build serves every installation.
 void *(*pa_malloc)(void *arena, size_t nbytes);
 void (*pa_mfree)(void *arena, void *ptr);
 void (*pa_retain)(void *arena);

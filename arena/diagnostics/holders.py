@@ -1,18 +1,15 @@
 """Sorts an arena's live blocks by who made them and who pins them."""
 
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 from arena import state
 from arena._ffi import lib
 from arena._shim import Heap
-from arena.diagnostics.sites import named, shortened
+from arena.diagnostics.sites import named, owner_of, shortened
 from arena.diagnostics.tables import MAX_ROWS, Column, counted
 from arena.sizes import format_size
-
-_NODE_LABEL = re.compile(r".+#\d+", re.DOTALL)
 
 
 class Pinner(NamedTuple):
@@ -34,6 +31,8 @@ class Holder:
     kind: str
     """"step", "exempt" or "adopted"."""
     pinned_by: tuple[Pinner, ...]
+    owner: str | None = None
+    """The owner that pins them or, failing that, made them. A `Label` names it."""
     nbytes: int = 0
     blocks: int = 0
     pins: int = 0
@@ -46,13 +45,13 @@ class Holder:
 
     @property
     def key(self) -> tuple[Any, ...]:
-        return self.label, self.site, self.kind, self.pinned_by
+        return self.label, self.site, self.kind, self.pinned_by, self.owner
 
     @property
     def node(self) -> str | None:
-        """The "name#index" that pins them or, failing that, made them."""
+        """The owner. Where there is none, a plain label written as "name#index" stands in."""
         labels = [*(pinner.label for pinner in self.pinned_by), self.label]
-        return next(filter(is_node, labels), None)
+        return self.owner or next(filter(_is_numbered, labels), None)
 
     @property
     def name(self) -> str:
@@ -68,8 +67,9 @@ class Holder:
         return ", ".join(filter(None, map(str, self.pinned_by)))
 
     def to_dict(self) -> dict[str, Any]:
-        pinned_by = [pinner._asdict() for pinner in self.pinned_by]
-        return {**asdict(self), "node": self.node, "pinned_by": pinned_by}
+        fields = {**asdict(self), "pinned_by": [pinner._asdict() for pinner in self.pinned_by]}
+        del fields["owner"]  # the stored format calls it "node"
+        return {**fields, "node": self.node}
 
 
 class Census(NamedTuple):
@@ -79,9 +79,12 @@ class Census(NamedTuple):
     """The one block that holds the floor up."""
 
 
-def is_node(label: str | None) -> bool:
-    """Labels of the form "name#index" stand for the nodes of a program."""
-    return bool(label and _NODE_LABEL.fullmatch(label))
+def _is_numbered(label: str | None) -> bool:
+    name, _, index = (label or "").rpartition("#")
+    return bool(name) and index.isdecimal()
+
+
+is_node = _is_numbered
 
 
 def kind_of(flags: int) -> str:
@@ -127,8 +130,10 @@ def _pinners(traced: Sequence[tuple[int, bool]], latest: int, pins: int) -> tupl
     return tuple(dict.fromkeys(numbers if len(numbers) >= pins else [*numbers, latest]))
 
 
-def _holder(heap: Heap, label: int, kind: str, pinners: Iterable[int]) -> Holder:
-    return Holder(*named(heap, label), kind, tuple(Pinner(*named(heap, n)) for n in pinners))
+def _holder(heap: Heap, label: int, kind: str, pinners: Sequence[int]) -> Holder:
+    pinned_by = tuple(Pinner(*named(heap, number)) for number in pinners)
+    owners = [owner_of(heap, number) for number in (*pinners, label)]
+    return Holder(*named(heap, label), kind, pinned_by, next(filter(None, owners), None))
 
 
 def tabulate(holders: Sequence[Holder], signed: bool = False) -> tuple[list[Column], list[str]]:

@@ -5,7 +5,7 @@ import importlib.util
 import os
 from pathlib import Path
 
-from arena._shim import Heap, hidden_paths
+from arena._shim import Heap, Label, hidden_paths
 
 _LIBRARIES = (
     *("arena", "numpy", "cupy", "torch", "scipy", "sklearn", "pandas"),
@@ -34,8 +34,14 @@ def hide_libraries() -> None:
 
 def named(heap: Heap, number: int) -> tuple[str | None, str | None]:
     """The label and the "file:line" that the core knows by a number."""
-    site = heap._sites.get(number)
-    return heap._labels[number], site and f"{site[0]}:{site[1]}"
+    label, site = heap._labels[number], heap._sites.get(number)
+    return None if label is None else str(label), site and f"{site[0]}:{site[1]}"
+
+
+def owner_of(heap: Heap, number: int) -> str | None:
+    """The owner that the label of this number names."""
+    label = heap._labels[number]
+    return label.owner if isinstance(label, Label) else None
 
 
 def shortened(site: str | None) -> str:

@@ -45,6 +45,10 @@ static PyObject *block_pins(Block *self, void *Py_UNUSED(closure)) {
     return PyLong_FromUnsignedLong(info.pins);
 }
 
+static PyObject *block_owner(Block *self, void *Py_UNUSED(closure)) {
+    return Py_NewRef(Py_IS_TYPE(self->label, &LabelType) ? ((Label *)self->label)->owner : Py_None);
+}
+
 static PyObject *block_repr(Block *self) {
     const char *state = is_alive(self) ? "" : "dead ";
     if (self->label == Py_None)
@@ -90,6 +94,7 @@ static PyGetSetDef block_properties[] = {
     {"offset", (getter)block_offset, NULL, "Bytes from the start of the arena.", NULL},
     {"alive", (getter)block_alive, NULL, "False once a free or a reset has killed it.", NULL},
     {"pins", (getter)block_pins, NULL, "The pin count.", NULL},
+    {"owner", (getter)block_owner, NULL, "The owner that its Label names, or None.", NULL},
     {0},
 };
 

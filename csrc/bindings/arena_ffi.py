@@ -7,12 +7,10 @@ from pathlib import Path
 from cffi import FFI
 
 header, output = sys.argv[1:]
+# cffi reads plain C and integer constants, but no other preprocessor line.
 declarations = Path(header).read_text()
 declarations = re.sub(r"#ifdef __cplusplus.*?#endif", "", declarations, flags=re.DOTALL)
 declarations = re.sub(r"^#(?!define PA_).*$", "", declarations, flags=re.MULTILINE)
-# Each module links its own copy of the core, and the list of arenas to lock at a fork is the
-# shim's. So only the shim may create an arena or let go of one.
-declarations = re.sub(r"^\w+ pa_(create|retain|release)\(.*$", "", declarations, flags=re.MULTILINE)
 
 ffi = FFI()
 ffi.cdef(declarations)

@@ -19,7 +19,7 @@ static int number_for(Heap *self, PyObject *key, PyObject *label, uint32_t *id) 
     if (count >= MAX_LABELS) return 0;
     PyObject *number = PyLong_FromSsize_t(count);
     bool failed = !number || PyList_Append(self->labels, label) < 0 ||
-                  (key != label && PyDict_SetItem(self->sites, number, key) < 0) ||
+                  (key != label_key(label) && PyDict_SetItem(self->sites, number, key) < 0) ||
                   PyDict_SetItem(self->label_ids, key, number) < 0;
     Py_XDECREF(number);
     return failed ? -1 : 0;
@@ -31,8 +31,8 @@ int heap_label_id(Heap *self, PyObject *label, uint32_t *id) {
         PyErr_Format(PyExc_TypeError, "a label is a str or None, not %s", Py_TYPE(label)->tp_name);
         return -1;
     }
-    if (!self->trace) return number_for(self, label, label, id);
-    PyObject *key = trace_key(label);
+    if (!self->trace) return number_for(self, label_key(label), label, id);
+    PyObject *key = trace_key(label_key(label));
     int status = key ? number_for(self, key, label, id) : -1;
     Py_XDECREF(key);
     return status;
@@ -171,6 +171,7 @@ static PyObject *heap_reset(Heap *self, PyObject *retain) {
     Py_ssize_t position = 0;
     PyObject *refusal;
     if (PyDict_Next(self->passes, &position, NULL, &refusal)) return Py_NewRef(refusal);
+    if (no_reset_check(self) < 0) return NULL;
     pa_reset(self->core, retain == Py_True);
     Py_RETURN_NONE;
 }

@@ -50,8 +50,3 @@ PyObject *shim_set_numpy_handler(PyObject *Py_UNUSED(module), PyObject *handler)
         return PyErr_Format(PyExc_TypeError, "%R is not a NumPy memory handler", handler);
     return PyDataMem_SetHandler(handler);
 }
-
-PyObject *shim_entry_points(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused)) {
-    return Py_BuildValue("kkkk", (uintptr_t)pa_malloc, (uintptr_t)pa_mfree, (uintptr_t)pa_retain,
-                         (uintptr_t)pa_release);
-}

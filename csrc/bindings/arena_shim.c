@@ -29,20 +29,25 @@ int shim_parse(const char *function, const char *const *names, PyObject **values
     return 0;
 }
 
-PyObject *shim_raise(Heap *heap, const char *method, PyObject *argument) {
-    PyObject *error = PyObject_CallMethod((PyObject *)heap, method, "(O)", argument);
-    if (error) {
+PyObject *shim_raise_result(PyObject *error) {
+    if (!error) return NULL;
+    if (PyExceptionInstance_Check(error))
         PyErr_SetObject((PyObject *)Py_TYPE(error), error);
-        Py_DECREF(error);
-    }
+    else
+        PyErr_Format(PyExc_TypeError, "expected an exception to raise, and got %R", error);
+    Py_DECREF(error);
     return NULL;
+}
+
+PyObject *shim_raise(Heap *heap, const char *method, PyObject *argument) {
+    return shim_raise_result(PyObject_CallMethod((PyObject *)heap, method, "(O)", argument));
 }
 
 static PyMethodDef functions[] = {
     {"set_numpy_handler", shim_set_numpy_handler, METH_O,
      "Sets NumPy's allocator for the current context, and returns the one before."},
-    {"entry_points", shim_entry_points, METH_NOARGS,
-     "The addresses of pa_malloc, pa_mfree, pa_retain and pa_release."},
+    {"after_fork", no_reset_after_fork, METH_NOARGS,
+     "In a forked child, ends the no_reset scopes of the threads that were left behind."},
     {0},
 };
 
@@ -58,7 +63,8 @@ PyMODINIT_FUNC PyInit__shim(void) {
     PyObject *module = PyModule_Create(&definition);
     if (module &&
         (PyModule_AddType(module, &HeapType) < 0 || PyModule_AddType(module, &BlockType) < 0 ||
-         PyModule_AddType(module, &PinType) < 0 || !(trace_hidden_paths = PyList_New(0)) ||
+         PyModule_AddType(module, &PinType) < 0 || PyModule_AddType(module, &LabelType) < 0 ||
+         PyModule_AddType(module, &NoResetType) < 0 || !(trace_hidden_paths = PyList_New(0)) ||
          PyModule_AddObjectRef(module, "hidden_paths", trace_hidden_paths) < 0))
         Py_CLEAR(module);
     return module;

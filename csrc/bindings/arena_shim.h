@@ -24,7 +24,7 @@ typedef struct Heap {
     bool on_device, trace;
     struct Heap *next_traced;
     PyObject *labels;    /* list: label by number; number 0 is None */
-    PyObject *label_ids; /* dict: number by label, or by trace_key */
+    PyObject *label_ids; /* dict: number by label_key, or by trace_key */
     PyObject *sites;     /* dict: trace_key by number */
     PyObject *standing;  /* dict: by block id, its traced pins as (label number, is a Pin) */
     PyObject *passes;    /* dict: for each pass now running, a maker of the error for a reset */
@@ -50,7 +50,18 @@ typedef struct {
     uint32_t label_number;
 } Pin;
 
-extern PyTypeObject HeapType, BlockType, PinType;
+typedef struct {
+    PyUnicodeObject text;
+    PyObject *owner;
+    PyObject *key; /* (text, owner) */
+} Label;
+
+extern PyTypeObject HeapType, BlockType, PinType, LabelType, NoResetType;
+
+/* What tells a label from all others. As a str, a Label equals any other with the same text. */
+static inline PyObject *label_key(PyObject *label) {
+    return Py_IS_TYPE(label, &LabelType) ? ((Label *)label)->key : label;
+}
 
 #define FAST_ARGS PyObject *const *args, Py_ssize_t nargs, PyObject *keywords
 #define METHOD(function) ((PyCFunction)(void (*)(void))(function))
@@ -58,6 +69,9 @@ extern PyTypeObject HeapType, BlockType, PinType;
 /* Sorts a call's arguments into `values`, in the order of the NULL-terminated `names`. Those not
  * given keep their value; one that is then NULL is missing. */
 int shim_parse(const char *function, const char *const *names, PyObject **values, FAST_ARGS);
+/* Raises the exception that a call returned, and takes its reference; if the call failed, that
+ * error stands. Gives NULL. */
+PyObject *shim_raise_result(PyObject *error);
 /* Raises the exception that the Python method `method(argument)` returns. Gives NULL. */
 PyObject *shim_raise(Heap *heap, const char *method, PyObject *argument);
 
@@ -70,13 +84,16 @@ PyObject *heap_block_of(Heap *heap, PyObject *object);
 PyObject *heap_view(Heap *heap, FAST_ARGS);
 PyObject *heap_numpy_handler(Heap *heap, PyObject *unused);
 PyObject *shim_set_numpy_handler(PyObject *module, PyObject *handler);
-PyObject *shim_entry_points(PyObject *module, PyObject *unused);
 /* Points `config` at the device memory that an arena.slab.DeviceSlab describes. */
 int device_configure(pa_config *config, PyObject *slab);
 
+/* Returns 0 if the heap may be reset, and else raises the error of the latest NoReset entered. */
+int no_reset_check(Heap *heap);
+PyObject *no_reset_after_fork(PyObject *module, PyObject *unused);
+
 extern PyObject *trace_hidden_paths; /* list: prefixes of the files that a trace passes over */
-/* (file, line, label) for the user's line that is running; `label` itself if there is none. */
-PyObject *trace_key(PyObject *label);
+/* (file, line, key) for the user's line that is running; `key` itself if there is none. */
+PyObject *trace_key(PyObject *key);
 int trace_pin(PyObject *standing, pa_handle block, uint32_t label, bool token);
 void trace_unpin(PyObject *standing, pa_handle block, uint32_t label, bool token);
 void trace_stop(Heap *heap);

@@ -27,18 +27,18 @@ static bool is_hidden(PyFrameObject *frame) {
     return false;
 }
 
-PyObject *trace_key(PyObject *label) {
+PyObject *trace_key(PyObject *key) {
     PyFrameObject *innermost = PyEval_GetFrame();
-    if (!innermost) return Py_NewRef(label);
+    if (!innermost) return Py_NewRef(key);
     PyFrameObject *frame = (PyFrameObject *)Py_NewRef(innermost);
     while (frame && is_hidden(frame)) Py_SETREF(frame, PyFrame_GetBack(frame));
     /* A library's own thread has no line of the user's. */
     PyFrameObject *named = frame ? frame : innermost;
     PyObject *line = PyErr_Occurred() ? NULL : PyLong_FromLong(PyFrame_GetLineNumber(named));
-    PyObject *key = line ? PyTuple_Pack(3, file_of(named), line, label) : NULL;
+    PyObject *traced = line ? PyTuple_Pack(3, file_of(named), line, key) : NULL;
     Py_XDECREF(line);
     Py_XDECREF(frame);
-    return key;
+    return traced;
 }
 
 /* ---- The core keeps one pin label for each block. A trace keeps them all. ---- */

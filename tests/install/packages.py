@@ -35,7 +35,8 @@ def expected_in_wheel():
     suffix = (
         f".cpython-{sys.version_info[0]}{sys.version_info[1]}-{platform.machine()}-linux-gnu.so"
     )
-    expected = {"arena/lib/libpinarena.a", *(f"{package}/py.typed" for package in PACKAGES)}
+    expected = {"arena/lib/libpinarena.a", "arena/lib/libpinarena_core.so"}
+    expected |= {f"{package}/py.typed" for package in PACKAGES}
     for path in map(Path, project_files()):
         if path.parts[0] in PACKAGES:
             expected.add(str(path))

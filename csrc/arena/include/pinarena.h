@@ -18,6 +18,11 @@
 extern "C" {
 #endif
 
+/* A shared build exports what this header declares, and nothing else. */
+#ifdef PINARENA_SHARED
+#pragma GCC visibility push(default)
+#endif
+
 /* NaN as float16, bfloat16, float32 and float64, and a wild index as an integer. */
 #define PA_POISON 0x7FF87FF8
 
@@ -187,6 +192,10 @@ void pa_stop_log(pa_arena *arena, pa_log *log);
  * the arena's lock, and so may still be running after it is replaced. NULL turns it off. */
 typedef uint32_t (*pa_labeller)(pa_arena *arena);
 void pa_set_labeller(pa_arena *arena, pa_labeller labeller);
+
+#ifdef PINARENA_SHARED
+#pragma GCC visibility pop
+#endif
 
 #ifdef __cplusplus
 }
