@@ -59,8 +59,8 @@ format: setup-lint
 	ruff format .
 	clang-format -i $(C_FILES)
 
-bench: setup-bench
-	$(PY) benchmarks/train_step.py
+bench: setup-bench  ## AGAINST=commit adds that commit to the contenders
+	$(PY) benchmarks/train_step.py $${AGAINST:+--against "$$AGAINST"}
 
 clean:
 	rm -rf build dist reports $(VENV)

@@ -18,10 +18,11 @@ from types import SimpleNamespace
 from typing import Any, cast
 
 from steps import on_pinarena
-from steps.race import Results, run
+from steps.models import Gpt, Weights
+from steps.race import Results, run, speed_up
 from steps.report import duration, mib, verdict
 from steps.workers import Trial, Worker
-from steps.workloads import WORKLOADS, Gpt, Weights
+from steps.workloads import WORKLOADS
 from tables import print_table
 from train_step import describe_machine
 
@@ -94,17 +95,17 @@ def measure(budgets: list[int], blocks: list[int], rounds: int) -> tuple[Results
 def report(ours: Results, theirs: Results) -> None:
     rows = []
     for side, results in (("pinarena", ours), ("PyTorch", theirs)):
-        plain = next(iter(results.values())).seconds
+        plain = next(iter(results.values()))
         for name, it in results.items():
             step = f"{duration(it.seconds)} ±{it.spread:.0%}"
-            figures = mib(it.memory["peak"]), step, f"{it.seconds / plain:.2f}x"
+            figures = mib(it.memory["peak"]), step, f"{speed_up(plain, it):.2f}x"
             rows.append([f"{side}, {name}", *figures, duration(it.first_step)])
     header = ["", "peak, MiB", "step", "over its own plain step", "first step"]
     print_table(f"Memory against time on {WORKLOAD}", header, rows)
 
     fitted = ours[f"{mib(TARGET_MIB << 20)} MiB"]
     memory = fitted.memory["peak"] / theirs["no checkpoint"].memory["peak"]
-    slower = fitted.seconds / ours["no budget"].seconds
+    slower = speed_up(ours["no budget"], fitted)
     targets = [
         ["peak, over PyTorch's with no checkpoint", *verdict(memory, None, "x")],
         ["time, over ours with no budget", *verdict(slower, TARGET_TIME, "x", False)],

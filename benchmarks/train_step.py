@@ -5,6 +5,7 @@ draws docs/images/train_step.svg. It needs Linux and the `bench` extra. To time 
 
     python benchmarks/train_step.py --only gpt-tiny --frameworks pinarena
 
+With `--against COMMIT`, that commit is built once under build/commits/ and joins the contenders.
 With `--engine cuda` it runs on the GPU, beside a CUDA build of PyTorch and beside CuPy's pool.
 """
 
@@ -16,26 +17,29 @@ import signal
 import sys
 import tempfile
 from importlib.metadata import version
+from itertools import chain
 from pathlib import Path
 
-from fma_peak import fma_peak
-from steps import gpu
-from steps.race import race
-from steps.report import mib, print_races
-from steps.workers import FRAMEWORKS
+from steps.commits import ROOT, build_commit, write_bytecode
+from steps.race import TURN_SECONDS, first_steps, race
+from steps.report import mib, print_beside_older, print_races
+from steps.workers import FRAMEWORKS, OLDER
 from steps.workloads import WORKLOADS
 from tables import print_table
 
-import graph
+# Every worker imports this file again, and some must take `graph` from an older commit. So nothing
+# above may import it.
 
-CHART = Path(__file__).resolve().parents[1] / "docs/images/train_step.svg"
+CHART = ROOT / "docs/images/train_step.svg"
 CASES = [*WORKLOADS, "planning", "shapes"]
 
 
 def describe_machine(frameworks: list[str]) -> str:
+    import graph
+
     models = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     parts = [models[0] if models else platform.machine(), f"{graph.get_num_threads()} threads"]
-    packages = sorted({name.partition("-")[0] for name in frameworks} - {"pinarena"})
+    packages = sorted({name.partition("-")[0] for name in frameworks} - {"pinarena", "older"})
     return ", ".join(parts + [f"{package} {version(package)}" for package in packages])
 
 
@@ -59,45 +63,79 @@ def print_scaling(cases: list[str]) -> None:
         )
 
 
-def main() -> None:
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--only", nargs="+", choices=CASES, default=CASES)
-    parser.add_argument("--engine", choices=("native", "cuda"), default="native")
-    parser.add_argument("--frameworks", nargs="+", choices=FRAMEWORKS, help="default: the engine's")
-    parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--chart", type=Path, help="where to draw the chart, for a partial run too")
+    choices = [name for name in FRAMEWORKS if name not in OLDER.values()]
+    add = parser.add_argument
+    add("--only", nargs="+", choices=CASES, default=CASES)
+    add("--engine", choices=("native", "cuda"), default="native")
+    add("--frameworks", nargs="+", choices=choices, help="default: the engine's")
+    add("--against", metavar="COMMIT", help="also run the pinarena contenders of this commit")
+    add("--rounds", type=int, default=20)
+    add("--turn", type=float, default=TURN_SECONDS, help="seconds for a contender in each round")
+    add("--starts", type=int, default=5, help="first steps to time beside the older commit's")
+    add("--chart", type=Path, help="where to draw the chart, for a partial run too")
     args = parser.parse_args()
-    if args.rounds < 1:
-        parser.error("--rounds must be at least 1")
-    known = [name for name, it in FRAMEWORKS.items() if it.engine == args.engine]
+    for name in ("rounds", "starts"):
+        if getattr(args, name) < 1:
+            parser.error(f"--{name} must be at least 1")
+    if not 0 < args.turn <= 60:
+        parser.error("--turn must be more than 0 and at most 60 seconds")
+    known = [name for name in choices if FRAMEWORKS[name].engine == args.engine]
     if not set(args.frameworks or known) <= set(known):
         parser.error(f"the frameworks of --engine {args.engine} are {', '.join(known)}")
-    frameworks = [name for name in known if name in (args.frameworks or known)]
-    full = set(args.only) == set(CASES) and frameworks == known
+    args.frameworks = [name for name in known if name in (args.frameworks or known)]
+    if args.against and not OLDER.keys() & args.frameworks:
+        parser.error(f"--against needs {' or '.join(OLDER)} among the frameworks")
+    if set(args.only) == set(CASES) and args.frameworks == known:
+        args.chart = args.chart or CHART
+    return args
 
-    # Unwind when terminated, or the stopped workers would stay behind.
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
-    if args.engine == "cuda":
-        return gpu.run(args.only, frameworks, args.rounds)
-    machine, races = describe_machine(frameworks), {}
+
+def run_on_cpu(args: argparse.Namespace) -> None:
+    from fma_peak import fma_peak
+
+    import graph
+
+    commit = build_commit(args.against) if args.against else None
+    if commit:
+        write_bytecode(ROOT, commit)
+    pairs = [pair for pair in OLDER.items() if commit and pair[0] in args.frameworks]
+    frameworks = [*args.frameworks, *(older for _, older in pairs)]
+    machine, races, starts = describe_machine(frameworks), {}, {}
     print(machine, flush=True)
     with tempfile.TemporaryDirectory() as cache:
         # No earlier run may lend torch.compile its kernels, unless the caller names a cache.
         os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", cache)
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # quiets PyTorch's profiler
-        for name in WORKLOADS:
-            if name in args.only:
-                print(f"running {name}", file=sys.stderr)
-                races[name] = race(name, frameworks, args.rounds)
+        for name in (name for name in WORKLOADS if name in args.only):
+            print(f"running {name}", file=sys.stderr)
+            if results := race(name, frameworks, args.rounds, args.turn, commit):
+                races[name] = results
+            if commit:
+                starts[name] = first_steps(name, [*chain(*pairs)], args.starts, commit)
     if races:
         print_races(races, fma_peak(graph.get_num_threads()))
-    if races and (full or args.chart):
+        print_beside_older(args.against, races, starts)
+    if races and args.chart:
         from steps.chart import draw
 
-        draw(races, machine, args.chart or CHART)
+        draw(races, machine, args.chart)
     print_scaling(args.only)
+
+
+def main() -> None:
+    args = parse_arguments()
+    # Unwind when terminated, or the stopped workers would stay behind.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    if args.engine == "cuda":
+        from steps import gpu
+
+        gpu.run(args.only, args.frameworks, args.rounds, args.turn)
+    else:
+        run_on_cpu(args)
 
 
 if __name__ == "__main__":

@@ -8,10 +8,9 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
-from steps.race import Results, best_peer
-from steps.report import Races, duration
-from steps.workers import FRAMEWORKS
-from steps.workloads import WORKLOADS
+from steps.race import Results, over_best_peer
+from steps.report import Races, duration, has_one_step
+from steps.workers import FRAMEWORKS, OLDER
 
 COLORS = {"pinarena": "#0b6bcb", "pinarena-eager": "#8ab8e8"}
 PEER_COLOR, INK, FAINT = "#b8bec6", "#1f2328", "#59636e"
@@ -19,13 +18,14 @@ COLUMNS = 3
 
 
 def _panel(axes: Any, workload: str, results: Results, labelled: bool) -> None:
+    results = {name: it for name, it in results.items() if name not in OLDER.values()}
     seconds = [result.seconds for result in results.values()]
     colors = [COLORS.get(name, PEER_COLOR) for name in results]
     bars = axes.barh([FRAMEWORKS[name].label for name in results], seconds, 0.7, color=colors)
     axes.bar_label(bars, list(map(duration, seconds)), padding=3, color=INK)
     axes.set_title(workload, loc="left", fontweight="bold", fontsize=11, color=INK)
-    if (peer := best_peer(results)) and "pinarena" in results:
-        gain = f"{peer / results['pinarena'].seconds:.1f}x the best peer"
+    if "pinarena" in results and (ratio := over_best_peer(results["pinarena"], results)):
+        gain = f"{ratio:.1f}x the best peer"
         axes.set_title(gain, loc="right", fontsize=9, color=COLORS["pinarena"])
     axes.set(xlim=(0, 1.3 * max(seconds)), xticks=[])
     axes.invert_yaxis()
@@ -48,7 +48,7 @@ def figure_at(path: Path, inches: tuple[float, float], title: str, footer: str) 
 
 
 def draw(races: Races, machine: str, path: Path) -> None:
-    names = [name for name in races if WORKLOADS[name].trains] or list(races)
+    names = [name for name in races if has_one_step(name)] or list(races)
     rows = -(-len(names) // COLUMNS)
     title = "Time for one float32 training step (shorter is better)"
     with figure_at(path, (9.6, 0.7 + 1.8 * rows), title, machine) as figure:

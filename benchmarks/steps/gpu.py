@@ -11,8 +11,8 @@ from tables import print_table
 
 from arena import Arena
 from graph import Builder, provenance
-from steps.race import Results, race
-from steps.report import Row, duration, print_times, verdict
+from steps.race import Results, race, speed_up
+from steps.report import Row, duration, has_one_step, print_times, verdict
 from steps.workloads import WORKLOADS
 
 AIMS = {"mlp-small": 3, "gpt-tiny": 3, "gpt-mid": 1}  # compiled, over PyTorch eager
@@ -21,7 +21,7 @@ CALLS = 20
 
 def _speed_ups(name: str, results: Results) -> Row:
     eager, captured = (
-        results[peer].seconds / results["pinarena-cuda"].seconds
+        speed_up(results["pinarena-cuda"], results[peer])
         for peer in ("torch-cuda", "torch-cuda-graph")
     )
     return name, *verdict(eager, AIMS.get(name), "x"), f"{captured:.2f}x"
@@ -63,15 +63,15 @@ def _print_allocators(rounds: int) -> None:
     print_table("CuPy on its own pool and on the arena", ["", "pool", "arena", "speed-up"], rows)
 
 
-def run(cases: Sequence[str], frameworks: Sequence[str], rounds: int) -> None:
+def run(cases: Sequence[str], frameworks: Sequence[str], rounds: int, turn: float) -> None:
     try:
         b = Builder(Arena("1MiB", device="cuda"), "cuda")
     except RuntimeError as error:
         raise SystemExit(str(error)) from None
     b.build(b.input("x") + 1).forward(np.ones(1))
     print(provenance(), flush=True)
-    names = [name for name, it in WORKLOADS.items() if name in cases and it.trains]
-    races = {name: race(name, frameworks, rounds) for name in names}
+    names = [name for name in WORKLOADS if name in cases and has_one_step(name)]
+    races = {name: race(name, frameworks, rounds, turn) for name in names}
     print_times(races)
     if {"pinarena-cuda", "torch-cuda", "torch-cuda-graph"} <= set(frameworks):
         header = ["workload", "over PyTorch eager", "aim", "over its CUDA graph"]

@@ -1,16 +1,21 @@
-"""Runs one workload in several frameworks, in interleaved rounds."""
+"""Runs one workload in several frameworks, which take short turns.
+
+A core's speed can drift by half within seconds. So two contenders are compared round by round, and
+their ratio is the median of the rounds' ratios.
+"""
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
+from pathlib import Path
 from statistics import median
 
 import numpy as np
 
-from steps.workers import PEERS, Trial, Worker
-from steps.workloads import WORKLOADS
+from steps.workers import CHECKED_STEPS, FIXED_SHAPES, OLDER, PEERS, Trial, Worker
+from steps.workloads import WORKLOADS, ChangingShapes
 
-BURST_SECONDS = 0.15
+TURN_SECONDS = 0.15
 
 
 @dataclass
@@ -34,38 +39,91 @@ class Result:
 Results = dict[str, Result]  # by framework
 
 
-def best_peer(results: Results) -> float | None:
-    return min((results[name].seconds for name in PEERS if name in results), default=None)
+def median_ratio(above: Sequence[float], below: Sequence[float]) -> float:
+    return median(a / b for a, b in zip(above, below, strict=True))
+
+
+def speed_up(ours: Result, theirs: Result) -> float:
+    return median_ratio(theirs.rounds, ours.rounds)
+
+
+def over_best_peer(ours: Result, results: Results) -> float | None:
+    return min((speed_up(ours, results[name]) for name in PEERS if name in results), default=None)
+
+
+def rotated(names: Sequence[str], by: int) -> list[str]:
+    """The order of a round, so that each contender takes each place equally often."""
+    by %= len(names)
+    return [*names[by:], *names[:by]]
 
 
 def check_agreement(workload: str, results: Results) -> None:
     """A time counts only if every framework did the same work."""
     (first, expected), *others = ((name, result.outputs) for name, result in results.items())
     tolerance = WORKLOADS[workload].tolerance
-    if WORKLOADS[workload].trains and not expected[-1] < (1 - 10 * tolerance) * expected[0]:
+    start, end = expected[0], expected[CHECKED_STEPS - 1]
+    if WORKLOADS[workload].trains and not end < (1 - 10 * tolerance) * start:
         raise SystemExit(f"{workload}: the loss of {first} does not fall: {expected}")
     for name, outputs in others:
         if not np.allclose(outputs, expected, rtol=tolerance, atol=1e-5):
             raise SystemExit(f"{workload}: {name} gives {outputs}, but {first} gives {expected}")
 
 
-def race(workload: str, frameworks: Sequence[str], rounds: int) -> Results:
+def _worker(workload: str, framework: str, commit: Path | None) -> closing[Worker]:
+    return closing(Worker(workload, framework, commit if framework in OLDER.values() else None))
+
+
+def race(
+    workload: str,
+    frameworks: Sequence[str],
+    rounds: int,
+    turn_seconds: float = TURN_SECONDS,
+    commit: Path | None = None,
+) -> Results:
+    if isinstance(WORKLOADS[workload], ChangingShapes):
+        frameworks = [name for name in frameworks if name not in FIXED_SHAPES]
+    if not frameworks:
+        return {}
     with ExitStack() as stack:
         workers = {
-            name: stack.enter_context(closing(Worker(workload, name))) for name in frameworks
+            name: stack.enter_context(_worker(workload, name, commit)) for name in frameworks
         }
         for worker in workers.values():
             worker.wait()
-        return run(workload, workers, rounds)
+        return run(workload, workers, rounds, turn_seconds)
 
 
-def run(workload: str, workers: Mapping[str, Worker], rounds: int) -> Results:
+def run(
+    workload: str, workers: Mapping[str, Worker], rounds: int, turn_seconds: float = TURN_SECONDS
+) -> Results:
     results = {name: Result(*worker.ask(Trial.start)) for name, worker in workers.items()}
+    if isinstance(WORKLOADS[workload], ChangingShapes):
+        for name, it in results.items():
+            it.outputs = np.append(it.outputs, workers[name].ask(Trial.results, CHECKED_STEPS))
     check_agreement(workload, results)
-    steps = {name: w.ask(Trial.steps_for, BURST_SECONDS) for name, w in workers.items()}
-    for _ in range(rounds):
-        for name, worker in workers.items():
-            results[name].rounds.append(worker.ask(Trial.burst, steps[name]))
+    steps = {name: w.ask(Trial.steps_for, turn_seconds, rounds) for name, w in workers.items()}
+    for index in range(rounds):
+        for name in rotated(list(workers), index):
+            results[name].rounds.append(workers[name].ask(Trial.turn, steps[name]))
     for name, worker in workers.items():
         results[name].memory = worker.ask(Trial.memory)
     return results
+
+
+def first_steps(
+    workload: str, frameworks: Sequence[str], starts: int, commit: Path
+) -> dict[str, list[float]]:
+    """The seconds to the end of the first step. It happens once in a process, so each round starts
+    new ones."""
+    seconds: dict[str, list[float]] = {name: [] for name in frameworks}
+    for index in range(starts):
+        with ExitStack() as stack:
+            workers = {
+                name: stack.enter_context(_worker(workload, name, commit))
+                for name in rotated(frameworks, index)
+            }
+            for worker in workers.values():
+                worker.wait()
+            for name, worker in workers.items():
+                seconds[name].append(worker.ask(Trial.start)[0])
+    return seconds

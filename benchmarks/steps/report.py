@@ -1,14 +1,16 @@
 """The results as Markdown tables."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from statistics import median
 
 from tables import print_table
 
-from steps.race import Result, Results, best_peer
-from steps.workers import CHECKED_STEPS, FRAMEWORKS
-from steps.workloads import WORKLOADS
+from steps.race import Result, Results, median_ratio, over_best_peer, speed_up
+from steps.workers import CHECKED_STEPS, FRAMEWORKS, OLDER, PEERS
+from steps.workloads import WORKLOADS, ChangingShapes
 
 Races = Mapping[str, Results]  # by workload
+Starts = Mapping[str, Mapping[str, Sequence[float]]]  # first steps, by workload and framework
 Row = Sequence[str]
 
 
@@ -32,23 +34,29 @@ def verdict(value: float, target: float | None, unit: str, at_least: bool = True
 
 
 def _by_framework(title: str, races: Races, cell: Callable[[str, Result], str]) -> None:
-    if races:
-        labels = [FRAMEWORKS[name].label for name in next(iter(races.values()))]
-        rows = [[name, *(cell(name, r) for r in race.values())] for name, race in races.items()]
-        print_table(title, ["workload", *labels], rows)
+    ran = [name for name in FRAMEWORKS if any(name in race for race in races.values())]
+    rows = [
+        [workload, *(cell(workload, race[name]) if name in race else "" for name in ran)]
+        for workload, race in races.items()
+    ]
+    if rows:
+        print_table(title, ["workload", *(FRAMEWORKS[name].label for name in ran)], rows)
 
 
 def _speed_ups(name: str, results: Results) -> Row:
-    def cells(ours: str, theirs: float | None, target: float | None) -> Row:
-        if ours not in results or theirs is None:
-            return "", ""
-        return verdict(theirs / results[ours].seconds, target, "x")
+    def cells(ratio: float | None, target: float | None) -> Row:
+        return ("", "") if ratio is None else verdict(ratio, target, "x")
 
     workload = WORKLOADS[name]
-    torch = results["torch"].seconds if "torch" in results else None
-    rival = best_peer(results) if workload.trains else torch
-    compiled = cells("pinarena", rival, workload.compiled_target)
-    return name, *compiled, *cells("pinarena-eager", torch, workload.eager_target)
+    eager, compiled, torch = map(results.get, ("pinarena-eager", "pinarena", "torch"))
+    eager_gain, gain = (speed_up(it, torch) if it and torch else None for it in (eager, compiled))
+    best = over_best_peer(compiled, results) if compiled and workload.trains else gain
+    return (
+        name,
+        *cells(eager_gain, workload.eager_target),
+        cells(gain, None)[0],
+        *cells(best, workload.compiled_target),
+    )
 
 
 def _plan(name: str, results: Results) -> Row:
@@ -73,6 +81,11 @@ def _gpt_mid_targets(results: Results) -> Iterator[Row]:
         yield "plan over PyTorch's peak", *verdict(share, 0.7, "x", False)
 
 
+def has_one_step(workload: str) -> bool:
+    """Whether it trains on a single shape, so that its step has one size and one plan."""
+    return WORKLOADS[workload].trains and not isinstance(WORKLOADS[workload], ChangingShapes)
+
+
 def print_times(races: Races) -> None:
     _by_framework(
         "One step: the median of the rounds, ± half the distance between their quartiles",
@@ -82,12 +95,14 @@ def print_times(races: Races) -> None:
 
 
 def print_races(races: Races, peak_gflops: float) -> None:
-    trained = {name: results for name, results in races.items() if WORKLOADS[name].trains}
+    trained = {name: results for name, results in races.items() if has_one_step(name)}
     print_times(races)
-    if any(map(best_peer, races.values())):
+    if any(name in results for results in races.values() for name in PEERS):
+        header = ["workload", "eager over PyTorch", "target", "compiled over PyTorch"]
         print_table(
-            "Speed-ups. The rollout's are both over PyTorch under `inference_mode`",
-            ["workload", "compiled over the best peer", "target", "eager over PyTorch", "target"],
+            "Speed-ups: the median of the rounds' ratios. The rollout's are all over PyTorch under "
+            "`inference_mode`",
+            [*header, "compiled over the best peer", "target"],
             [_speed_ups(name, results) for name, results in races.items()],
         )
     _by_framework(
@@ -98,7 +113,7 @@ def print_races(races: Races, peak_gflops: float) -> None:
     _by_framework(
         f"Loss at steps 1 and {CHECKED_STEPS}, from the same weights",
         trained,
-        lambda _, r: f"{r.outputs[0]:.4f}, {r.outputs[-1]:.4f}",
+        lambda _, r: f"{r.outputs[0]:.4f}, {r.outputs[CHECKED_STEPS - 1]:.4f}",
     )
     _by_framework(
         "Seconds to build, compile and take the first step, with imports left out",
@@ -121,3 +136,26 @@ def print_races(races: Races, peak_gflops: float) -> None:
     if "gpt-mid" in planned:
         header = ["gpt-mid", "measured", "target"]
         print_table("Start-up and memory", header, _gpt_mid_targets(planned["gpt-mid"]))
+
+
+def print_beside_older(revision: str, races: Races, starts: Starts) -> None:
+    """Each figure is followed by the older commit's, in brackets."""
+    header = ["workload", "speed-up", "over PyTorch eager", "first step", "first step's speed-up"]
+    header += ["peak MiB, first steps", "peak MiB, whole run"]
+
+    def row(name: str, ours: str, older: str) -> Row:
+        now, then, torch = races[name][ours], races[name][older], races[name].get("torch")
+        first_now, first_then = starts[name][ours], starts[name][older]
+        return (
+            name,
+            f"{speed_up(now, then):.2f}x",
+            f"{speed_up(now, torch):.2f}x ({speed_up(then, torch):.2f}x)" if torch else "",
+            f"{duration(median(first_now))} ({duration(median(first_then))})",
+            f"{median_ratio(first_then, first_now):.2f}x",
+            *(f"{mib(now.memory[key])} ({mib(then.memory[key])})" for key in ("process", "run")),
+        )
+
+    for ours, older in OLDER.items():
+        if rows := [row(name, ours, older) for name in races if older in races[name]]:
+            title = f"{FRAMEWORKS[ours].label} beside {revision}, whose figures are in brackets"
+            print_table(title, header, rows)

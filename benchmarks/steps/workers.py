@@ -6,16 +6,18 @@ import multiprocessing
 import os
 import re
 import signal
+import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from itertools import cycle, islice
+from itertools import islice
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from steps.commits import check_imported_from, import_from
 from steps.workloads import WORKLOADS
 
 
@@ -29,6 +31,8 @@ class Framework(NamedTuple):
 FRAMEWORKS = {
     "pinarena": Framework("pinarena compiled", "on_pinarena", True),
     "pinarena-eager": Framework("pinarena eager", "on_pinarena", False),
+    "older": Framework("older compiled", "on_pinarena", True),
+    "older-eager": Framework("older eager", "on_pinarena", False),
     "torch": Framework("PyTorch eager", "on_torch", False),
     "torch-compile": Framework("torch.compile", "on_torch", True),
     "jax": Framework("jax.jit", "on_jax", True),
@@ -38,6 +42,10 @@ FRAMEWORKS = {
     "torch-cuda-graph": Framework("PyTorch, CUDA graph", "on_torch_cuda", True, "cuda"),
 }
 PEERS = ("torch", "torch-compile", "jax")
+OLDER = {"pinarena-eager": "older-eager", "pinarena": "older"}
+"""Each contender of ours, and the same one at the commit that `--against` names."""
+FIXED_SHAPES = ("torch-compile", "jax")
+"""These compile for seconds at each new shape, so they sit out the loops whose shapes change."""
 CHECKED_STEPS = 10
 
 
@@ -50,10 +58,14 @@ def resident_bytes(field: str = "VmRSS") -> int:
 class Trial:
     """One workload in one framework. It lives in the worker's process."""
 
-    def __init__(self, workload: str, framework: str) -> None:
+    def __init__(self, workload: str, framework: str, commit: Path | None) -> None:
         self.workload, self.framework = WORKLOADS[workload], FRAMEWORKS[framework]
+        self.commit = commit
+        if commit:
+            import_from(commit)
         self.module = importlib.import_module(f"steps.{self.framework.module}")
         self.weights, self.batches = self.workload.weights(), self.workload.batches()
+        self.most_steps = self.workload.most_steps()
         self.baseline = resident_bytes()
 
     def start(self) -> tuple[float, np.ndarray]:
@@ -68,32 +80,53 @@ class Trial:
         seconds = time.perf_counter() - began
         results += [it.read(it.step(*batch)) for _ in range(CHECKED_STEPS - 1)]
         self.growth = resident_bytes("VmHWM") - self.baseline
-        self.batches = [(it.put(x), it.put(y)) for x, y in self.batches]
+        self.stream = self.workload.stream(it.put)
+        if self.commit:
+            check_imported_from(self.commit)
         return seconds, np.array(results)
 
-    def burst(self, steps: int) -> float:
-        """The mean seconds of a step. The first is not timed: it finds the caches cold."""
+    def _take(self, steps: int) -> list[tuple[Any, Any]]:
+        batches = list(islice(self.stream, steps))
+        if len(batches) < steps:
+            raise SystemExit("the workload has run out of new shapes: ask for fewer rounds")
+        return batches
+
+    def results(self, steps: int) -> np.ndarray:
+        """What the next steps of the stream give."""
+        it = self.contender
+        return np.array([it.read(it.step(x, y)) for x, y in self._take(steps)])
+
+    def turn(self, steps: int) -> float:
+        """The mean seconds of a step. One more comes first, untimed: it finds the caches cold."""
         step, read = self.contender.step, self.contender.read
-        read(step(*self.batches[-1]))
+        first, *batches = self._take(1 + steps)
+        read(step(*first))
         began = time.perf_counter()
-        for x, y in islice(cycle(self.batches), steps):
+        for x, y in batches:
             result = step(x, y)
         read(result)
         return (time.perf_counter() - began) / steps
 
-    def steps_for(self, seconds: float) -> int:
-        """Warms up, and finds how many steps take about this long."""
+    def steps_for(self, seconds: float, turns: int) -> int:
+        """Warms up, and finds how many steps take about this long. A stream that ends is shared
+        out among the turns."""
+        self.results(self.workload.warm_up_steps())
         steps = 1
-        while (each := self.burst(steps)) * steps < seconds / 2:
+        # The warm-up uses at most four turns' worth of the stream.
+        most = sys.maxsize if self.most_steps is None else self.most_steps // (turns + 5) - 1
+        while (each := self.turn(steps)) * steps < seconds / 2 and steps < most:
             steps *= 2
-        return max(2, round(seconds / each))
+        return max(1, min(most, round(seconds / each)))
 
     def memory(self) -> dict[str, int]:
-        return {"process": self.growth, **self.contender.memory(*self.batches[0])}
+        """The peak growth of the process over the first steps and over all of them, and the
+        framework's own account."""
+        growth = {"process": self.growth, "run": resident_bytes("VmHWM") - self.baseline}
+        return growth | self.contender.memory(*map(self.contender.put, self.batches[0]))
 
 
-def _serve(pipe: Connection, workload: str, framework: str) -> None:
-    trial = Trial(workload, framework)
+def _serve(pipe: Connection, workload: str, framework: str, commit: Path | None) -> None:
+    trial = Trial(workload, framework, commit)
     pipe.send("ready")
     with suppress(EOFError, BrokenPipeError):  # the runner has finished
         while True:
@@ -102,11 +135,13 @@ def _serve(pipe: Connection, workload: str, framework: str) -> None:
 
 
 class Worker:
-    def __init__(self, workload: str, framework: str) -> None:
+    """A trial's process. `commit` is the folder of a built commit to import pinarena from."""
+
+    def __init__(self, workload: str, framework: str, commit: Path | None = None) -> None:
         self._name = f"{framework} on {workload}"
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, workload, framework))
+        self._process = context.Process(target=_serve, args=(theirs, workload, framework, commit))
         self._process.start()
         theirs.close()
 
@@ -114,7 +149,7 @@ class Worker:
         """Waits for the process's next answer, and then stops it."""
         try:
             answer = self._pipe.recv()
-        except EOFError:
+        except (EOFError, ConnectionResetError):
             raise SystemExit(f"{self._name} failed") from None
         self._signal(signal.SIGSTOP)
         return answer

@@ -1,199 +1,17 @@
-"""The models, written once. Each framework gives them its own layers, as `f`."""
+"""The workloads: a model, the batches that it is given, and how it is called."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import chain, pairwise
+from itertools import cycle
 from math import prod
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
-Shapes = dict[str, tuple[int, ...]]
-Weights = Mapping[str, Any]
+from steps.models import Gpt, Mlp, Model, ResNet
+
 LR, BETAS, EPS, WEIGHT_DECAY = 1e-3, (0.9, 0.999), 1e-8, 1e-2
-
-
-class Model(Protocol):
-    @property
-    def classes(self) -> int: ...
-
-    def shapes(self) -> Shapes: ...
-
-    def inputs(self, rng: np.random.Generator) -> np.ndarray: ...
-
-    def target_shape(self) -> tuple[int, ...]: ...
-
-    def logits(self, f: Any, w: Weights, x: Any) -> Any: ...
-
-    def flops(self) -> float:
-        """Those of a training step's matrix products, with none counted that it could skip."""
-
-
-def _linear_shapes(name: str, inputs: int, outputs: int) -> Shapes:
-    return {f"{name}.weight": (outputs, inputs), f"{name}.bias": (outputs,)}
-
-
-def _norm_shapes(name: str, width: int) -> Shapes:
-    return {f"{name}.gain": (width,), f"{name}.bias": (width,)}
-
-
-def _linear(f: Any, w: Weights, name: str, x: Any) -> Any:
-    return f.linear(x, w[f"{name}.weight"], w[f"{name}.bias"])
-
-
-def _norm(f: Any, w: Weights, name: str, x: Any) -> Any:
-    return f.layer_norm(x, w[f"{name}.gain"], w[f"{name}.bias"])
-
-
-@dataclass(frozen=True)
-class Mlp:
-    batch: int
-    widths: tuple[int, ...]
-
-    @property
-    def classes(self) -> int:
-        return self.widths[-1]
-
-    def shapes(self) -> Shapes:
-        shapes: Shapes = {}
-        for i, sizes in enumerate(pairwise(self.widths)):
-            shapes |= _linear_shapes(str(i), *sizes)
-        return shapes
-
-    def inputs(self, rng: np.random.Generator) -> np.ndarray:
-        return rng.standard_normal((self.batch, self.widths[0]), np.float32)
-
-    def target_shape(self) -> tuple[int, ...]:
-        return (self.batch,)
-
-    def logits(self, f: Any, w: Weights, x: Any) -> Any:
-        for i in range(len(self.widths) - 1):
-            x = _linear(f, w, str(i), f.relu(x) if i else x)
-        return x
-
-    def flops(self) -> float:
-        first, *rest = map(prod, pairwise(self.widths))
-        return 2 * self.batch * (2 * first + 3 * sum(rest))  # the input needs no gradient
-
-
-@dataclass(frozen=True)
-class Gpt:
-    """Pre-norm, with learned positions, a 4x tanh-GELU MLP and an untied head."""
-
-    batch: int
-    time: int
-    width: int
-    layers: int
-    heads: int
-    classes: int
-
-    def shapes(self) -> Shapes:
-        width = self.width
-        shapes: Shapes = {"tokens": (self.classes, width), "positions": (self.time, width)}
-        for i in range(self.layers):
-            shapes |= _norm_shapes(f"{i}.norm1", width)
-            shapes |= _linear_shapes(f"{i}.qkv", width, 3 * width)
-            shapes |= _linear_shapes(f"{i}.out", width, width)
-            shapes |= _norm_shapes(f"{i}.norm2", width)
-            shapes |= _linear_shapes(f"{i}.up", width, 4 * width)
-            shapes |= _linear_shapes(f"{i}.down", 4 * width, width)
-        return shapes | _norm_shapes("norm", width) | _linear_shapes("head", width, self.classes)
-
-    def inputs(self, rng: np.random.Generator) -> np.ndarray:
-        return rng.integers(self.classes, size=self.target_shape())
-
-    def target_shape(self) -> tuple[int, ...]:
-        return self.batch, self.time
-
-    def logits(self, f: Any, w: Weights, x: Any) -> Any:
-        x = f.embedding(x, w["tokens"]) + w["positions"][: x.shape[1]]
-        for i in range(self.layers):
-            x = x + self.attention(f, w, i, x)
-            x = x + self.mlp(f, w, i, x)
-        return _linear(f, w, "head", _norm(f, w, "norm", x))
-
-    def attention(self, f: Any, w: Weights, i: int, x: Any) -> Any:
-        qkv = _linear(f, w, f"{i}.qkv", _norm(f, w, f"{i}.norm1", x))
-        return _linear(f, w, f"{i}.out", f.causal_attention(qkv, self.heads, self.width))
-
-    def mlp(self, f: Any, w: Weights, i: int, x: Any) -> Any:
-        hidden = f.tanh_gelu(_linear(f, w, f"{i}.up", _norm(f, w, f"{i}.norm2", x)))
-        return _linear(f, w, f"{i}.down", hidden)
-
-    def flops(self) -> float:
-        per_layer = 12 * self.width**2 + self.time * self.width  # attention at its causal half
-        return 6 * self.batch * self.time * (self.layers * per_layer + self.width * self.classes)
-
-
-class Conv(NamedTuple):
-    """A convolution, and the batch norm that follows it."""
-
-    name: str
-    ins: int
-    outs: int
-    size: int
-    stride: int
-
-    def shapes(self) -> Shapes:
-        kernel = self.outs, self.ins, self.size, self.size
-        return {f"{self.name}.kernel": kernel} | _norm_shapes(self.name, self.outs)
-
-    def __call__(self, f: Any, w: Weights, x: Any) -> Any:
-        x = f.conv2d(x, w[f"{self.name}.kernel"], stride=self.stride, padding=self.size // 2)
-        return f.batch_norm(x, w[f"{self.name}.gain"], w[f"{self.name}.bias"])
-
-
-@dataclass(frozen=True)
-class ResNet:
-    """Stages of `depth` basic blocks, for square colour images. Each stage but the first halves
-    them. Batch norm keeps no running statistics."""
-
-    batch: int
-    side: int
-    widths: tuple[int, ...]
-    depth: int
-    classes: int
-
-    def _stem(self) -> Conv:
-        return Conv("stem", 3, self.widths[0], 3, 1)
-
-    def _blocks(self) -> Iterator[list[Conv]]:
-        """Two convolutions, and one for the shortcut if the shape changes."""
-        widths = [width for width in self.widths for _ in range(self.depth)]
-        for i, (ins, outs) in enumerate(pairwise([widths[0], *widths])):
-            stride = 1 if ins == outs else 2
-            block = [
-                Conv(f"{i}.first", ins, outs, 3, stride),
-                Conv(f"{i}.second", outs, outs, 3, 1),
-            ]
-            yield block if stride == 1 else [*block, Conv(f"{i}.shortcut", ins, outs, 1, stride)]
-
-    def shapes(self) -> Shapes:
-        shapes = self._stem().shapes()
-        for conv in chain(*self._blocks()):
-            shapes |= conv.shapes()
-        return shapes | _linear_shapes("head", self.widths[-1], self.classes)
-
-    def inputs(self, rng: np.random.Generator) -> np.ndarray:
-        return rng.standard_normal((self.batch, 3, self.side, self.side), np.float32)
-
-    def target_shape(self) -> tuple[int, ...]:
-        return (self.batch,)
-
-    def logits(self, f: Any, w: Weights, x: Any) -> Any:
-        x = f.relu(self._stem()(f, w, x))
-        for first, second, *shortcut in self._blocks():
-            y = second(f, w, f.relu(first(f, w, x)))
-            x = f.relu(y + (shortcut[0](f, w, x) if shortcut else x))
-        return _linear(f, w, "head", f.channel_means(x))
-
-    def flops(self) -> float:
-        side = self.side
-        total = 2 * 27 * self.widths[0] * side**2  # the input needs no gradient
-        for block in self._blocks():
-            side //= block[0].stride
-            total += 3 * sum(conv.ins * conv.outs * (conv.size * side) ** 2 for conv in block)
-        return 2 * self.batch * (total + 3 * self.widths[-1] * self.classes)
+Batch = tuple[np.ndarray, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -219,25 +37,76 @@ class Workload:
     def weight_bytes(self) -> int:
         return 4 * sum(map(prod, self.model.shapes().values()))
 
-    def batches(self) -> list[tuple[np.ndarray, np.ndarray]]:
+    def batches(self) -> list[Batch]:
         """Few inputs, each with many random targets. No model can fit them, so that gradients keep
         an ordinary size however many steps a framework is given."""
         rng, model = np.random.default_rng(1), self.model
         inputs = [model.inputs(rng) for _ in range(4)]
         return [(x, rng.integers(model.classes, size=model.target_shape())) for x in inputs * 8]
 
+    def stream(self, put: Callable[[np.ndarray], Any]) -> Iterator[tuple[Any, Any]]:
+        """The batches of the timed steps, as a framework's own arrays."""
+        return cycle([(put(x), put(y)) for x, y in self.batches()])
+
+    def warm_up_steps(self) -> int:
+        """The steps that come before any is timed, so that caches of shapes have settled."""
+        return 0
+
+    def most_steps(self) -> int | None:
+        """The length of the stream, if it ends."""
+        return None
+
+
+def _shapes_up_to(size: int, axes: int) -> list[tuple[int, ...]]:
+    if axes == 0:
+        return [()]
+    return [(n, *rest) for n in range(1, size + 1) for rest in _shapes_up_to(size // n, axes - 1)]
+
+
+@dataclass(frozen=True)
+class ChangingShapes(Workload):
+    """An MLP whose batch has another shape on every call.
+
+    The rows lie along four leading axes. That gives thousands of shapes which are all small, so the
+    cost of meeting a shape is not hidden behind arithmetic.
+    """
+
+    distinct: int | None = None
+    """How many shapes it draws from. With None, no shape ever comes twice."""
+
+    def shapes(self) -> list[tuple[int, ...]]:
+        (rows,) = self.model.target_shape()
+        shapes = _shapes_up_to(rows, 4)
+        order = np.random.default_rng(2).permutation(len(shapes))
+        return [shapes[i] for i in order[: self.distinct]]
+
+    def stream(self, put: Callable[[np.ndarray], Any]) -> Iterator[tuple[Any, Any]]:
+        shapes, rng = self.shapes(), np.random.default_rng(3)
+        drawn = iter(lambda: shapes[rng.integers(len(shapes))], None) if self.distinct else shapes
+        for shape, (x, y) in zip(drawn, cycle(self.batches())):
+            rows = prod(shape)
+            yield put(x[:rows].reshape(*shape, -1)), put(y[:rows].reshape(shape))
+
+    def warm_up_steps(self) -> int:
+        return 5 * (self.distinct or 0)
+
+    def most_steps(self) -> int | None:
+        return None if self.distinct else len(self.shapes())
+
 
 WORKLOADS = {
-    "mlp-small": Workload(Mlp(32, (64, 64, 64, 10)), 3, 1.5),
-    "mlp-mnist": Workload(Mlp(128, (784, 512, 256, 10)), 1.25, 1.2),
+    "mlp-small": Workload(Mlp(32, (64, 64, 64, 10)), 3, 5),
+    "mlp-mnist": Workload(Mlp(128, (784, 512, 256, 10)), 1.25, 1.35),
     "mlp-odd": Workload(Mlp(77, (301, 203, 99, 13))),
-    "gpt-tiny": Workload(Gpt(8, 32, 64, 2, 4, 256), 2.2, 1.3),
-    "gpt-mid": Workload(Gpt(8, 128, 256, 4, 4, 1024), 1.2, 1.1),
+    "gpt-tiny": Workload(Gpt(8, 32, 64, 2, 4, 256), 2.2, 2.5),
+    "gpt-mid": Workload(Gpt(8, 128, 256, 4, 4, 1024), 1.2, 1.35),
     "gpt-odd": Workload(Gpt(5, 45, 105, 2, 3, 331)),
     # Training it amplifies rounding: each framework's float32 losses stray 3e-3 to 5e-3 from the
     # float64 ones, on which pinarena and PyTorch agree to 2e-14.
     "resnet-20": Workload(ResNet(64, 32, (16, 32, 64), 3, 10), 1, tolerance=1e-2),
-    "rollout": Workload(Mlp(1, (64, 64, 64, 10)), 5, trains=False),
+    "rollout": Workload(Mlp(1, (64, 64, 64, 10)), 5, 1.5, trains=False),
+    "new-shapes": ChangingShapes(Mlp(128, (64, 64, 64, 10))),
+    "300-shapes": ChangingShapes(Mlp(128, (64, 64, 64, 10)), distinct=300),
 }
 
 

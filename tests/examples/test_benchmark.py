@@ -1,0 +1,56 @@
+"""The step benchmark compares fairly: by rounds, on new shapes, and with the commit it names."""
+
+from importlib import import_module
+from itertools import islice
+
+import numpy as np
+import pytest
+from support.processes import ROOT, python
+
+
+@pytest.fixture
+def part(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    return lambda name: import_module(f"steps.{name}")
+
+
+def test_a_speed_up_is_the_median_of_the_rounds_ratios(part):
+    race = part("race")
+    ours, theirs = (race.Result(0, np.empty(0), rounds) for rounds in ([1, 2, 4], [2, 10, 8]))
+    assert race.speed_up(ours, theirs) == 2
+    assert theirs.seconds / ours.seconds == 4
+
+
+def test_each_contender_takes_each_place(part):
+    orders = ["".join(part("race").rotated("abc", index)) for index in range(4)]
+    assert orders == ["abc", "bca", "cab", "abc"]
+
+
+def test_the_loops_over_shapes(part):
+    workloads = part("workloads").WORKLOADS
+    shapes = [x.shape for x, _ in workloads["new-shapes"].stream(np.asarray)]
+    assert len(set(shapes)) == len(shapes) == workloads["new-shapes"].most_steps() > 5000
+    drawn = islice(workloads["300-shapes"].stream(np.asarray), 5000)
+    assert len({x.shape for x, _ in drawn}) == 300
+
+
+def in_a_worker(folder, code):
+    """Runs code where a worker starts: with the benchmark's script imported."""
+    start = "import sys, pathlib, train_step; from steps.commits import *"
+    script = f"{start}; folder = pathlib.Path(sys.argv[1]); {code}"
+    return python("-c", script, folder, cwd=ROOT / "benchmarks")
+
+
+def test_an_older_commit_hides_the_installed_packages(tmp_path):
+    (tmp_path / "graph").mkdir()
+    (tmp_path / "graph/__init__.py").write_text("print('older')")
+    done = in_a_worker(tmp_path, "import_from(folder); import graph; check_imported_from(folder)")
+    assert (done.returncode, done.stdout) == (0, "older\n"), done.stderr
+    done = in_a_worker(tmp_path, "import_from(folder); import graph.executor")
+    assert "No module named 'graph.executor'" in done.stderr
+
+
+def test_a_module_of_the_working_tree_in_the_older_process_is_found(tmp_path):
+    done = in_a_worker(tmp_path, "import arena; import_from(folder); check_imported_from(folder)")
+    assert done.returncode == 1
+    assert f"and not from {tmp_path}" in done.stderr
