@@ -17,9 +17,8 @@ from graph.core.parameter import Parameter
 from graph.core.value import Value
 from graph.engines.arrays import check_shape, held_as
 from graph.engines.errors import GraphError
-from graph.ops import batch_norms
-from graph.ops.common import whole
-from graph.ops.windows import counted, pair
+from graph.ops.arguments import check_count, check_int, check_pair
+from graph.ops.batch_norm import SpatialBatchNorm, apply_batch_norm
 
 Rng = np.random.Generator | int | None
 _stream = np.random.default_rng(0)
@@ -48,7 +47,7 @@ class Layer:
 
     def _shape(self, *sizes: int) -> tuple[int, ...]:
         what = f"the weight of {self.name or type(self).__name__}"
-        shape = tuple(whole(size, f"each size of {what}") for size in sizes)
+        shape = tuple(check_int(size, f"each size of {what}") for size in sizes)
         check_shape(shape, what)
         return shape
 
@@ -146,11 +145,11 @@ class Conv2d(Layer):
     ) -> None:
         super().__init__(name, dtype)
         what, rng = name or "Conv2d", _generator(rng)
-        groups = counted(groups, f"{what}: groups")
+        groups = check_count(groups, f"{what}: groups")
         for field, channels in (("in_channels", in_channels), ("out_channels", out_channels)):
-            if counted(channels, f"{what}: {field}") % groups:
+            if check_count(channels, f"{what}: {field}") % groups:
                 raise GraphError(f"{what}: groups={groups} does not divide {field}={channels}")
-        size = pair(kernel_size, f"{what}: kernel_size")
+        size = check_pair(kernel_size, f"{what}: kernel_size")
         shape = self._shape(out_channels, in_channels // groups, *size)
         self.stride, self.padding, self.dilation, self.groups = stride, padding, dilation, groups
         self.weight = self._uniform("weight", shape, prod(shape[1:]), rng)
@@ -191,8 +190,9 @@ class BatchNorm2d(Layer):
 
     def __call__(self, x: Any) -> Value:
         vectors = self.running_mean, self.running_var, self.weight, self.bias
-        op = batch_norms.BatchNorm2d
-        return self._named(batch_norms.normalised(op, x, vectors, None, self.momentum, self.eps))
+        return self._named(
+            apply_batch_norm(SpatialBatchNorm, x, vectors, None, self.momentum, self.eps)
+        )
 
 
 class _Pool:

@@ -1,97 +1,33 @@
-"""The built-in ops. Names and arguments follow NumPy and, for layers, `torch.nn.functional`."""
+"""The built-in ops. Names and arguments follow NumPy and, for layers, `torch.nn.functional`.
 
-from graph.ops.activations import gelu as gelu
-from graph.ops.activations import leaky_relu as leaky_relu
-from graph.ops.activations import relu as relu
-from graph.ops.activations import sigmoid as sigmoid
-from graph.ops.activations import silu as silu
-from graph.ops.activations import softplus as softplus
-from graph.ops.arithmetic import abs as abs
-from graph.ops.arithmetic import add as add
-from graph.ops.arithmetic import divide as divide
-from graph.ops.arithmetic import multiply as multiply
-from graph.ops.arithmetic import negative as negative
-from graph.ops.arithmetic import reciprocal as reciprocal
-from graph.ops.arithmetic import remainder as remainder
-from graph.ops.arithmetic import subtract as subtract
-from graph.ops.attentions import attention as attention
-from graph.ops.batch_norms import batch_norm as batch_norm
-from graph.ops.casts import astype as astype
-from graph.ops.comparisons import equal as equal
-from graph.ops.comparisons import greater as greater
-from graph.ops.comparisons import greater_equal as greater_equal
-from graph.ops.comparisons import less as less
-from graph.ops.comparisons import less_equal as less_equal
-from graph.ops.comparisons import logical_and as logical_and
-from graph.ops.comparisons import logical_not as logical_not
-from graph.ops.comparisons import logical_or as logical_or
-from graph.ops.comparisons import logical_xor as logical_xor
-from graph.ops.comparisons import not_equal as not_equal
-from graph.ops.convolutions import conv2d as conv2d
-from graph.ops.dropouts import dropout as dropout
-from graph.ops.embeddings import embedding as embedding
-from graph.ops.gather import take_along_axis as take_along_axis
-from graph.ops.groups import group_norm as group_norm
-from graph.ops.joins import concatenate as concatenate
-from graph.ops.joins import split as split
-from graph.ops.joins import stack as stack
-from graph.ops.likelihoods import cross_entropy as cross_entropy
-from graph.ops.likelihoods import selected_log_prob as selected_log_prob
-from graph.ops.matmul import linear as linear
-from graph.ops.matmul import matmul as matmul
-from graph.ops.norms import layer_norm as layer_norm
-from graph.ops.norms import rms_norm as rms_norm
-from graph.ops.pointwise_losses import (
-    binary_cross_entropy_with_logits as binary_cross_entropy_with_logits,
-)
-from graph.ops.pointwise_losses import mse_loss as mse_loss
-from graph.ops.pooling import adaptive_avg_pool2d as adaptive_avg_pool2d
-from graph.ops.pooling import avg_pool2d as avg_pool2d
-from graph.ops.pooling import max_pool2d as max_pool2d
-from graph.ops.powers import cbrt as cbrt
-from graph.ops.powers import erf as erf
-from graph.ops.powers import exp as exp
-from graph.ops.powers import exp2 as exp2
-from graph.ops.powers import expm1 as expm1
-from graph.ops.powers import hypot as hypot
-from graph.ops.powers import log as log
-from graph.ops.powers import log1p as log1p
-from graph.ops.powers import log2 as log2
-from graph.ops.powers import log10 as log10
-from graph.ops.powers import power as power
-from graph.ops.powers import rsqrt as rsqrt
-from graph.ops.powers import sqrt as sqrt
-from graph.ops.powers import square as square
-from graph.ops.reductions import max as max
-from graph.ops.reductions import mean as mean
-from graph.ops.reductions import min as min
-from graph.ops.reductions import sum as sum
-from graph.ops.reductions import var as var
-from graph.ops.rotations import hadamard as hadamard
-from graph.ops.rotations import rotary_embedding as rotary_embedding
-from graph.ops.selection import clip as clip
-from graph.ops.selection import maximum as maximum
-from graph.ops.selection import minimum as minimum
-from graph.ops.selection import where as where
-from graph.ops.slices import arange as arange
-from graph.ops.softmaxes import log_softmax as log_softmax
-from graph.ops.softmaxes import logsumexp as logsumexp
-from graph.ops.softmaxes import softmax as softmax
-from graph.ops.trigonometric import arccos as arccos
-from graph.ops.trigonometric import arccosh as arccosh
-from graph.ops.trigonometric import arcsin as arcsin
-from graph.ops.trigonometric import arcsinh as arcsinh
-from graph.ops.trigonometric import arctan as arctan
-from graph.ops.trigonometric import arctan2 as arctan2
-from graph.ops.trigonometric import arctanh as arctanh
-from graph.ops.trigonometric import cos as cos
-from graph.ops.trigonometric import cosh as cosh
-from graph.ops.trigonometric import sin as sin
-from graph.ops.trigonometric import sinh as sinh
-from graph.ops.trigonometric import tan as tan
-from graph.ops.trigonometric import tanh as tanh
-from graph.ops.views import broadcast_to as broadcast_to
-from graph.ops.views import reshape as reshape
-from graph.ops.views import stop_gradient as stop_gradient
-from graph.ops.views import swapaxes as swapaxes
-from graph.ops.views import transpose as transpose
+Each file holds one family, and lists its public ops in `__all__`.
+"""
+
+# ruff: noqa: F403
+from graph.ops.activation import *
+from graph.ops.arithmetic import *
+from graph.ops.attention import *
+from graph.ops.batch_norm import *
+from graph.ops.cast import *
+from graph.ops.comparison import *
+from graph.ops.concatenation import *
+from graph.ops.convolution import *
+from graph.ops.cross_entropy import *
+from graph.ops.dropout import *
+from graph.ops.elementwise_loss import *
+from graph.ops.embedding import *
+from graph.ops.exponential import *
+from graph.ops.gather import *
+from graph.ops.group_norm import *
+from graph.ops.hadamard import *
+from graph.ops.matmul import *
+from graph.ops.norm import *
+from graph.ops.pooling import *
+from graph.ops.power import *
+from graph.ops.reduction import *
+from graph.ops.rotary import *
+from graph.ops.selection import *
+from graph.ops.slicing import *
+from graph.ops.softmax import *
+from graph.ops.trigonometric import *
+from graph.ops.view import *

@@ -1,14 +1,9 @@
 """Arithmetic. On integers it stays in int64 and wraps, except that a quotient is a float."""
 
-from graph.ops.elementwise import (
-    Elementwise,
-    binary,
-    binary_samples,
-    either_sign,
-    fractions,
-    integers,
-    unary,
-)
+from graph.ops.elementwise import Elementwise, binary, unary
+from graph.ops.samples import binary_samples, either_sign, fractions, integers
+
+__all__ = ["abs", "add", "divide", "multiply", "negative", "reciprocal", "remainder", "subtract"]
 
 _ANY = binary_samples(exact=integers(-9, 9))
 

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import numbers
-import operator
 from collections.abc import Sequence
 from functools import lru_cache
-from math import inf, prod
+from math import prod
 from typing import Any
-
-import numpy as np
 
 from graph.core.context import Context
 from graph.engines.errors import GraphError
 from graph.engines.tensor import Shape, Tensor
+from graph.ops.arguments import check_int, check_nonnegative
+
+number = check_nonnegative  # the old name
 
 SUM, MAX, MIN = range(3)
 
@@ -30,37 +29,9 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
     return tuple(result)
 
 
-def whole(given: Any, what: str) -> int:
-    try:
-        return operator.index(given)
-    except TypeError:
-        raise GraphError(f"{what} must be a whole number, not {given!r}") from None
-
-
-def real(given: Any, what: str) -> float:
-    if not isinstance(given, numbers.Real):
-        raise GraphError(f"{what} must be a number, not {given!r}")
-    return float(given)
-
-
-def number(given: Any, what: str, most: float = inf) -> float:
-    """A finite real number, from 0 to `most`."""
-    if not 0 <= real(given, what) <= most or given == inf:
-        bound = "finite" if most == inf else f"at most {most}"
-        raise GraphError(f"{what} must be a number, at least 0 and {bound}, not {given!r}")
-    return float(given)
-
-
-def flag(given: Any, what: str) -> bool:
-    """Refuses what was meant for another argument, such as a dtype or a mask."""
-    if not isinstance(given, int | np.bool_ | np.integer):
-        raise GraphError(f"{what} must be True or False, not {given!r}")
-    return bool(given)
-
-
 def axis_of(axis: Any, shape: Shape) -> int:
     """An axis counted from the front."""
-    if not -len(shape) <= whole(axis, "an axis") < len(shape):
+    if not -len(shape) <= check_int(axis, "an axis") < len(shape):
         raise GraphError(f"axis {axis} is out of range for shape {shape}")
     return int(axis) % len(shape)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,11 +11,12 @@ import numpy as np
 from graph.core.context import Context
 from graph.core.leaves import apply
 from graph.core.op import Op, float_type, result_type
-from graph.core.registry import Sample, Samples, register
+from graph.core.registry import Samples, register
 from graph.core.value import Value
 from graph.engines.program import INTEGER_FORMULAS, Program, single
-from graph.engines.tensor import BOOL, INT64, Shape, Spec, Tensor
+from graph.engines.tensor import BOOL, INT64, Spec, Tensor
 from graph.ops.common import broadcast_shapes, unbroadcast
+from graph.ops.samples import NONZERO, Draw, binary_samples, on_tensors, unary_samples
 
 # NumPy keeps these in bool. Any other arithmetic on booleans counts them as integers.
 _CLOSED_ON_BOOL = {"add", "multiply", "abs", "maximum", "minimum", "clip", "where"}
@@ -119,69 +120,6 @@ class Elementwise(Op):
         ]
         plan = ctx.memo[ctx.needs] = _Plan(bind(self._call, range(g)), saves, partials)
         return plan
-
-
-Draw = Callable[[np.random.Generator, Shape], np.ndarray]
-
-
-def between(low: float, high: float) -> Draw:
-    return lambda rng, shape: rng.uniform(low, high, shape)
-
-
-def either_sign(low: float, high: float) -> Draw:
-    return lambda rng, shape: np.asarray(rng.uniform(low, high, shape) * rng.choice([-1, 1], shape))
-
-
-def fractions(low: float, high: float) -> Draw:
-    """Whole numbers plus a fraction in this range: two ranges that are apart never tie."""
-    return lambda rng, shape: np.asarray(rng.integers(-3, 3, shape) + rng.uniform(low, high, shape))
-
-
-def integers(low: int, high: int) -> Draw:
-    return lambda rng, shape: rng.integers(low, high + 1, shape)
-
-
-def booleans(rng: np.random.Generator, shape: Shape) -> np.ndarray:
-    return np.asarray(rng.random(shape) < 0.5)
-
-
-NONZERO, POSITIVE = either_sign(0.1, 3), between(0.2, 4)
-
-
-def unary_samples(draw: Draw = NONZERO, *options: dict[str, Any]) -> Samples:
-    def samples(rng: np.random.Generator) -> Iterator[Sample]:
-        for shape in ((3, 7), (37,), (), (0, 3)):
-            yield Sample(draw(rng, shape))
-        for keywords in options:
-            yield Sample(draw(rng, (2, 19)), **keywords)
-
-    return samples
-
-
-def binary_samples(a: Draw = NONZERO, b: Draw = NONZERO, exact: Draw | None = None) -> Samples:
-    """`exact` draws integers, for an op that has an integer form."""
-
-    def samples(rng: np.random.Generator) -> Iterator[Sample]:
-        for left, right in (((3, 7), (3, 7)), ((2, 19), (19,)), ((4, 1), (2, 1, 3)), ((), (5,))):
-            yield Sample(a(rng, left), b(rng, right))
-        yield Sample(a(rng, (0, 3)), b(rng, (1, 3)))
-        yield Sample(a(rng, (5,)), b(rng, ()).item())
-        yield Sample(a(rng, ()).item(), b(rng, (5,)))
-        if exact:
-            yield Sample(exact(rng, (3, 5)), exact(rng, (5,)))
-
-    return samples
-
-
-def on_tensors(name: str) -> Callable[..., Any]:
-    """The twin that calls `torch.<name>`, with any Python number as a tensor like its fellow."""
-
-    def twin(torch: Any, *operands: Any) -> Any:
-        like = next(x for x in operands if torch.is_tensor(x))
-        tensors = [x if torch.is_tensor(x) else like.new_tensor(x) for x in operands]
-        return getattr(torch, name)(*tensors)
-
-    return twin
 
 
 def _publish(function: Any, op: Op, doc: str, samples: Samples, **fields: Any) -> Any:

@@ -18,6 +18,8 @@ from graph.engines.errors import GraphError
 from graph.engines.tensor import BOOL, INT64, Shape, Spec, Tensor
 from graph.ops.common import axis_of, broadcast_shapes, unbroadcast
 
+__all__ = ["take_along_axis"]
+
 
 def _resized(shape: Shape, axis: int, n: int) -> Shape:
     return (*shape[:axis], n, *shape[axis + 1 :])

@@ -18,6 +18,8 @@ from graph.engines.program import single
 from graph.engines.tensor import FLOAT32, FLOAT64, Spec, Tensor
 from graph.ops.common import broadcast_shapes, reduce, unbroadcast
 
+__all__ = ["linear", "matmul"]
+
 _ADD_BIAS = {dtype: (single("add", dtype, (None, None)),) for dtype in (FLOAT32, FLOAT64)}
 
 

@@ -15,7 +15,10 @@ from graph.core.registry import Sample, register
 from graph.core.value import Value
 from graph.engines.errors import GraphError
 from graph.engines.tensor import Spec, Tensor
-from graph.ops.windows import Slide, both, check_images, counted, pair, slid
+from graph.ops.arguments import as_pair, check_count, check_pair
+from graph.ops.window import WindowAxis, check_images, result_size
+
+__all__ = ["adaptive_avg_pool2d", "avg_pool2d", "max_pool2d"]
 
 _MAX, _DIVISOR, _INSIDE, _PADDED, _ADAPTIVE = range(5)
 
@@ -55,18 +58,18 @@ class SlidingPool(Pool):
         divisor: int = 1,
     ) -> None:
         self.name, self.ceil_mode = name, bool(ceil_mode)
-        size = pair(size, f"{name}: kernel_size")
-        stride = size if stride is None else pair(stride, f"{name}: stride")
-        padding = pair(padding, f"{name}: padding", least=0)
-        dilation = pair(dilation, f"{name}: dilation")
+        size = check_pair(size, f"{name}: kernel_size")
+        stride = size if stride is None else check_pair(stride, f"{name}: stride")
+        padding = check_pair(padding, f"{name}: padding", least=0)
+        dilation = check_pair(dilation, f"{name}: dilation")
         if any(2 * pad > n for pad, n in zip(padding, size)):
             raise GraphError(f"{name}: padding {padding} is more than half of kernel_size {size}")
-        self.down, self.across = map(Slide, size, stride, padding, padding, dilation)
+        self.down, self.across = map(WindowAxis, size, stride, padding, padding, dilation)
         self.params = kind, *size, *stride, *padding, *dilation, divisor
 
     def infer(self, x: Tensor) -> Spec:
         check_images(x.shape)
-        result = slid(x.shape, self.down, self.across, self.ceil_mode)
+        result = result_size(x.shape, self.down, self.across, self.ceil_mode)
         return Spec((*x.shape[:-2], *result), x.dtype)
 
 
@@ -76,7 +79,9 @@ class AdaptivePool(Pool):
 
     def __init__(self, output_size: Any) -> None:
         what = f"{self.name}: output_size"
-        self.size = [None if n is None else counted(n, what) for n in both(output_size, what)]
+        self.size = [
+            None if n is None else check_count(n, what) for n in as_pair(output_size, what)
+        ]
 
     def infer(self, x: Tensor) -> Spec:
         check_images(x.shape)
@@ -146,7 +151,7 @@ def avg_pool2d(
     """The mean of each window. `stride` defaults to `kernel_size`."""
     kind, divisor = _PADDED if count_include_pad else _INSIDE, 1
     if divisor_override is not None:
-        kind, divisor = _DIVISOR, counted(divisor_override, "avg_pool2d: divisor_override")
+        kind, divisor = _DIVISOR, check_count(divisor_override, "avg_pool2d: divisor_override")
     op = SlidingPool("avg_pool2d", kind, kernel_size, stride, padding, ceil_mode, divisor=divisor)
     return apply(op, x)
 

@@ -13,15 +13,10 @@ from graph.core.registry import Sample, register
 from graph.core.value import Value
 from graph.engines.errors import GraphError
 from graph.engines.tensor import BOOL, Tensor
-from graph.ops.elementwise import (
-    NONZERO,
-    Elementwise,
-    binary,
-    binary_samples,
-    booleans,
-    fractions,
-    integers,
-)
+from graph.ops.elementwise import Elementwise, binary
+from graph.ops.samples import NONZERO, binary_samples, booleans, fractions, integers
+
+__all__ = ["clip", "maximum", "minimum", "where"]
 
 _KEEPS_NAN = "NaN propagates through the gradient."
 _UNTIED = binary_samples(fractions(0.1, 0.4), fractions(0.6, 0.9), exact=integers(-9, 9))

@@ -1,6 +1,23 @@
 """Trigonometric and hyperbolic functions, and their inverses."""
 
-from graph.ops.elementwise import Elementwise, between, binary, unary
+from graph.ops.elementwise import Elementwise, binary, unary
+from graph.ops.samples import between
+
+__all__ = [
+    "arccos",
+    "arccosh",
+    "arcsin",
+    "arcsinh",
+    "arctan",
+    "arctan2",
+    "arctanh",
+    "cos",
+    "cosh",
+    "sin",
+    "sinh",
+    "tan",
+    "tanh",
+]
 
 _UNIT = between(-0.9, 0.9)
 

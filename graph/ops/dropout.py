@@ -14,7 +14,9 @@ from graph.core.registry import Sample, register
 from graph.core.value import Value
 from graph.engines.reference.dropout import factors
 from graph.engines.tensor import Spec, Tensor
-from graph.ops.common import number
+from graph.ops.arguments import check_nonnegative
+
+__all__ = ["dropout"]
 
 
 class Dropout(Op):
@@ -22,7 +24,7 @@ class Dropout(Op):
     floats = (0,)
 
     def __init__(self, p: float) -> None:
-        self.p = number(p, "dropout: p", most=1)
+        self.p = check_nonnegative(p, "dropout: p", most=1)
         self.random = self.p > 0
 
     def infer(self, x: Tensor) -> Spec:

@@ -15,7 +15,10 @@ from graph.core.registry import Sample, register
 from graph.core.value import Value
 from graph.engines.errors import GraphError
 from graph.engines.tensor import BOOL, INT64, Shape, Spec, Tensor
-from graph.ops.common import MAX, MIN, axes_of, flag, number, reduce
+from graph.ops.arguments import check_bool, check_nonnegative
+from graph.ops.common import MAX, MIN, axes_of, reduce
+
+__all__ = ["max", "mean", "min", "sum", "var"]
 
 Axis = int | Sequence[int] | None
 
@@ -23,7 +26,7 @@ Axis = int | Sequence[int] | None
 class Reduction(Op):
     def __init__(self, axis: Axis, keepdims: bool) -> None:
         self.axis = tuple(axis) if isinstance(axis, list) else axis
-        self.keepdims = flag(keepdims, f"{self.name}: keepdims")
+        self.keepdims = check_bool(keepdims, f"{self.name}: keepdims")
 
     def layout(self, shape: Shape) -> tuple[tuple[int, ...], Shape, int]:
         """The axes, the result's shape with them kept, and how many values make one result."""
@@ -103,7 +106,7 @@ class Var(Reduction):
 
     def __init__(self, axis: Axis, keepdims: bool, ddof: float) -> None:
         super().__init__(axis, keepdims)
-        self.ddof = number(ddof, "var: ddof")
+        self.ddof = check_nonnegative(ddof, "var: ddof")
 
     def freedom(self, count: int) -> float:
         return count - self.ddof if count > self.ddof else 0.0

@@ -14,8 +14,10 @@ from graph.core.registry import Sample, register
 from graph.core.value import Value
 from graph.engines.errors import GraphError
 from graph.engines.tensor import BOOL, Shape, Spec, Tensor
-from graph.ops.common import flag, number, whole
-from graph.ops.dropouts import torch_dropout
+from graph.ops.arguments import check_bool, check_int, check_nonnegative
+from graph.ops.dropout import torch_dropout
+
+__all__ = ["attention"]
 
 
 def _dense_rows(ctx: Context, x: Tensor) -> Tensor:
@@ -38,11 +40,11 @@ class Attention(Op):
     floats = (0, 1, 2)
 
     def __init__(self, heads: int, causal: bool, dropout_p: float) -> None:
-        self.heads = whole(heads, "attention: heads")
-        self.causal = int(flag(causal, "attention: causal"))
+        self.heads = check_int(heads, "attention: heads")
+        self.causal = int(check_bool(causal, "attention: causal"))
         if self.heads < 1:
             raise GraphError(f"attention: heads must be at least 1, not {heads}")
-        self.p = number(dropout_p, "attention: dropout_p", most=1)
+        self.p = check_nonnegative(dropout_p, "attention: dropout_p", most=1)
         self.random = self.p > 0
 
     def infer(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Spec:

@@ -12,7 +12,10 @@ from graph.core.registry import Sample, register
 from graph.core.value import Value
 from graph.engines.errors import GraphError
 from graph.engines.tensor import Spec, Tensor
-from graph.ops.elementwise import NONZERO, POSITIVE, Elementwise, between
+from graph.ops.elementwise import Elementwise
+from graph.ops.samples import NONZERO, POSITIVE, between
+
+__all__ = ["binary_cross_entropy_with_logits", "mse_loss"]
 
 
 class Loss(Elementwise):

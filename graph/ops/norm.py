@@ -14,7 +14,10 @@ from graph.core.registry import Sample, register
 from graph.core.value import Value
 from graph.engines.errors import GraphError
 from graph.engines.tensor import Spec, Tensor
-from graph.ops.common import as_rows, number
+from graph.ops.arguments import check_nonnegative
+from graph.ops.common import as_rows
+
+__all__ = ["layer_norm", "rms_norm"]
 
 
 class LayerNorm(Op):
@@ -84,12 +87,14 @@ def _twin(function: str) -> Any:
 @register(_layer_samples, _twin("layer_norm"), tolerance="accumulating")
 def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Value:
     """(x - mean) / sqrt(variance + eps) * weight + bias, over the last axis."""
-    return apply(LayerNorm(number(eps, "layer_norm: eps")), x, weight, bias, optional=(1, 2))
+    return apply(
+        LayerNorm(check_nonnegative(eps, "layer_norm: eps")), x, weight, bias, optional=(1, 2)
+    )
 
 
 @register(_rms_samples, _twin("rms_norm"), tolerance="accumulating")
 def rms_norm(x: Any, weight: Any = None, eps: float | None = None) -> Value:
     """x / sqrt(mean(x * x) + eps) * weight, over the last axis. As in PyTorch, `eps` defaults to
     the dtype's machine epsilon."""
-    op = RmsNorm(None if eps is None else number(eps, "rms_norm: eps"))
+    op = RmsNorm(None if eps is None else check_nonnegative(eps, "rms_norm: eps"))
     return apply(op, x, weight, None, optional=(1, 2))

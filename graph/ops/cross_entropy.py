@@ -14,7 +14,10 @@ from graph.core.registry import Sample, register
 from graph.core.value import Value
 from graph.engines.errors import GraphError
 from graph.engines.tensor import INT64, Spec, Tensor
-from graph.ops.common import as_rows, flattened, whole
+from graph.ops.arguments import check_int
+from graph.ops.common import as_rows, flattened
+
+__all__ = ["cross_entropy", "selected_log_prob"]
 
 REDUCTIONS = ("none", "sum", "mean")
 _LOWEST = -(2**63)
@@ -28,7 +31,7 @@ class CrossEntropy(Op):
         if not isinstance(reduction, str) or reduction not in REDUCTIONS:
             raise GraphError(f"{self.name}: reduction is one of {REDUCTIONS}, not {reduction!r}")
         what = f"{self.name}: ignore_index"
-        ignored = _LOWEST if ignore_index is None else whole(ignore_index, what)
+        ignored = _LOWEST if ignore_index is None else check_int(ignore_index, what)
         if not _LOWEST <= ignored < -_LOWEST:
             raise GraphError(f"{what} {ignored} does not fit int64")
         self.params = ignored, REDUCTIONS.index(reduction)

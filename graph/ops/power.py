@@ -1,4 +1,4 @@
-"""Powers, roots, exponentials and logarithms."""
+"""Powers and roots."""
 
 from __future__ import annotations
 
@@ -10,17 +10,10 @@ import numpy as np
 from graph.core.leaves import apply, unboxed
 from graph.core.registry import Sample, register
 from graph.core.value import Value
-from graph.ops.elementwise import (
-    NONZERO,
-    POSITIVE,
-    Elementwise,
-    between,
-    binary,
-    binary_samples,
-    integers,
-    on_tensors,
-    unary,
-)
+from graph.ops.elementwise import Elementwise, binary, unary
+from graph.ops.samples import NONZERO, POSITIVE, between, binary_samples, integers, on_tensors
+
+__all__ = ["cbrt", "hypot", "power", "rsqrt", "sqrt", "square"]
 
 square = unary(Elementwise("square", x="square_grad(g, x)"))
 sqrt = unary(Elementwise("sqrt", x="sqrt_grad(g, y)"), POSITIVE)
@@ -32,15 +25,6 @@ hypot = binary(
     Elementwise("hypot", a="hypot_grad(g, a, y)", b="hypot_grad(g, b, y)"),
     differs="The gradient at the origin is zero.",
 )
-
-exp = unary(Elementwise("exp", x="exp_grad(g, y)"))
-exp2 = unary(Elementwise("exp2", x="exp2_grad(g, y)"))
-expm1 = unary(Elementwise("expm1", x="expm1_grad(g, x)"))
-log = unary(Elementwise("log", x="divide(g, x)"), POSITIVE)
-log2 = unary(Elementwise("log2", x="log2_grad(g, x)"), POSITIVE)
-log10 = unary(Elementwise("log10", x="log10_grad(g, x)"), POSITIVE)
-log1p = unary(Elementwise("log1p", x="log1p_grad(g, x)"), between(-0.8, 3))
-erf = unary(Elementwise("erf", x="erf_grad(g, x)"))
 
 _POWER = Elementwise("power", a="power_grad_a(g, a, b)", b="power_grad_b(g, a, b, y)")
 # Common exponents, at a fraction of the cost. `b` still has its say in the dtype.

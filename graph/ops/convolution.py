@@ -15,8 +15,11 @@ from graph.core.registry import Sample, register
 from graph.core.value import Value
 from graph.engines.errors import GraphError
 from graph.engines.tensor import Shape, Spec, Tensor
+from graph.ops.arguments import check_count, check_pair
 from graph.ops.common import reduce
-from graph.ops.windows import Slide, check_images, counted, pair, slid
+from graph.ops.window import WindowAxis, check_images, result_size
+
+__all__ = ["conv2d"]
 
 
 def _batched(ctx: Context, x: Tensor) -> Tensor:
@@ -28,25 +31,27 @@ class Conv2d(Op):
     floats = (0, 1, 2)
 
     def __init__(self, stride: Any, padding: Any, dilation: Any, groups: Any) -> None:
-        self.stride = pair(stride, "conv2d: stride")
-        self.dilation = pair(dilation, "conv2d: dilation")
-        self.groups = counted(groups, "conv2d: groups")
+        self.stride = check_pair(stride, "conv2d: stride")
+        self.dilation = check_pair(dilation, "conv2d: dilation")
+        self.groups = check_count(groups, "conv2d: groups")
         if isinstance(padding, str) and padding not in ("same", "valid"):
             raise GraphError(f"conv2d: padding is numbers, 'same' or 'valid', not {padding!r}")
         self.same = isinstance(padding, str) and padding == "same"
-        self.padding = pair(0 if isinstance(padding, str) else padding, "conv2d: padding", least=0)
+        self.padding = check_pair(
+            0 if isinstance(padding, str) else padding, "conv2d: padding", least=0
+        )
         if self.same and self.stride != (1, 1):
             raise GraphError(f"conv2d: padding='same' needs a stride of 1, not {stride!r}")
 
-    def _slides(self, weight: Shape) -> Iterator[Slide]:
+    def _window(self, weight: Shape) -> Iterator[WindowAxis]:
         for size, stride, pad, dilation in zip(
             weight[2:], self.stride, self.padding, self.dilation
         ):
             total = (size - 1) * dilation if self.same else 2 * pad
-            yield Slide(size, stride, total // 2, total - total // 2, dilation)
+            yield WindowAxis(size, stride, total // 2, total - total // 2, dilation)
 
     def _params(self, weight: Shape) -> tuple[int, ...]:
-        down, across = self._slides(weight)
+        down, across = self._window(weight)
         return *self.stride, down.before, across.before, *self.dilation, self.groups
 
     def infer(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Spec:
@@ -66,8 +71,8 @@ class Conv2d(Op):
             )
         if bias and bias.shape != (outs,):
             raise GraphError(f"the bias must have shape {(outs,)}, not {bias.shape}")
-        down, across = self._slides(weight.shape)
-        return Spec((*x.shape[:-3], outs, *slid(x.shape, down, across)), x.dtype)
+        down, across = self._window(weight.shape)
+        return Spec((*x.shape[:-3], outs, *result_size(x.shape, down, across)), x.dtype)
 
     def forward(self, ctx: Context, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         x, weight, y = _batched(ctx, ctx.contiguous(x)), ctx.contiguous(weight), ctx.output()
@@ -117,7 +122,7 @@ def conv2d(
     dilation: Any = 1,
     groups: int = 1,
 ) -> Value:
-    """Slides `weight` (out_channels, in_channels / groups, height, width) over `x` (batch,
+    """WindowAxiss `weight` (out_channels, in_channels / groups, height, width) over `x` (batch,
     in_channels, height, width). `stride`, `padding` and `dilation` are one number or two, and
     `padding` may also be "same" or "valid"."""
     return apply(Conv2d(stride, padding, dilation, groups), x, weight, bias, optional=(2,))

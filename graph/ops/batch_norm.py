@@ -18,7 +18,9 @@ from graph.core.value import Value
 from graph.engines.errors import GraphError
 from graph.engines.program import Program
 from graph.engines.tensor import Spec, Tensor
-from graph.ops.common import number
+from graph.ops.arguments import check_nonnegative
+
+__all__ = ["batch_norm"]
 
 _OPERANDS = ("running_mean", "running_var", "weight", "bias")
 _NOT_TRAINABLE = "running statistics get no gradient: make them with requires_grad=False"
@@ -54,8 +56,8 @@ class BatchNorm(Op):
 
     def __init__(self, training: bool | None, momentum: float, eps: float, updatable: bool) -> None:
         self.training, self.updatable = training, updatable
-        self.momentum = number(momentum, "batch_norm: momentum", most=1)
-        self.eps = number(eps, "batch_norm: eps")
+        self.momentum = check_nonnegative(momentum, "batch_norm: momentum", most=1)
+        self.eps = check_nonnegative(eps, "batch_norm: eps")
 
     def _trains(self, ctx: Context) -> bool:
         return ctx.training if self.training is None else self.training
@@ -130,7 +132,7 @@ class BatchNorm(Op):
         return dx, None, None, dweight, dbias
 
 
-class BatchNorm2d(BatchNorm):
+class SpatialBatchNorm(BatchNorm):
     """The layer's. It refuses a lone image, whose rows would be taken for channels."""
 
     def infer(self, x: Tensor, *vectors: Tensor | None) -> Spec:
@@ -139,7 +141,7 @@ class BatchNorm2d(BatchNorm):
         return super().infer(x, *vectors)
 
 
-def normalised(
+def apply_batch_norm(
     kind: type[BatchNorm],
     x: Any,
     vectors: tuple[Any, ...],
@@ -196,4 +198,4 @@ def batch_norm(
     follows the graph's mode or, with no running statistics, always trains.
     """
     vectors = running_mean, running_var, weight, bias
-    return normalised(BatchNorm, x, vectors, training, momentum, eps)
+    return apply_batch_norm(BatchNorm, x, vectors, training, momentum, eps)

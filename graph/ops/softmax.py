@@ -16,7 +16,9 @@ from graph.core.registry import Sample, register
 from graph.core.value import Value
 from graph.engines.tensor import Shape, Spec, Tensor
 from graph.ops.common import axes_of, axis_of, flattened
-from graph.ops.reductions import Axis, Reduction, reduction_samples, reduction_twin
+from graph.ops.reduction import Axis, Reduction, reduction_samples, reduction_twin
+
+__all__ = ["log_softmax", "logsumexp", "softmax"]
 
 SOFTMAX, LOG_SOFTMAX, LOGSUMEXP = range(3)
 

@@ -16,8 +16,10 @@ from graph.core.registry import Sample, register
 from graph.core.value import Size, Value
 from graph.engines.errors import GraphError
 from graph.engines.tensor import INT64, Shape, Spec, Tensor
-from graph.ops.common import whole
-from graph.ops.views import Sized
+from graph.ops.arguments import check_int
+from graph.ops.view import Sized
+
+__all__ = ["arange"]
 
 # For each axis of the operand or of the result: a range to keep, an index to take, or a new axis.
 Cuts = list[range | int | None]
@@ -138,7 +140,7 @@ class Arange(Op):
     differentiable = False
 
     def infer(self, *operands: Any) -> Spec:
-        start, stop, step = (whole(operand, "each argument") for operand in operands)
+        start, stop, step = (check_int(operand, "each argument") for operand in operands)
         if step == 0 or max(map(abs, (start, stop, step))) >= 2**63:
             raise GraphError(f"cannot count from {start} to {stop} in int64 steps of {step}")
         return Spec((max(0, -((start - stop) // step)),), INT64)

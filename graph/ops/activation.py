@@ -9,8 +9,11 @@ from graph.core.leaves import apply
 from graph.core.registry import register
 from graph.core.value import Value
 from graph.engines.errors import GraphError
-from graph.ops.common import real
-from graph.ops.elementwise import NONZERO, Elementwise, unary, unary_samples
+from graph.ops.arguments import check_float
+from graph.ops.elementwise import Elementwise, unary
+from graph.ops.samples import NONZERO, unary_samples
+
+__all__ = ["gelu", "leaky_relu", "relu", "sigmoid", "silu", "softplus"]
 
 _KEEPS_NAN = "NaN propagates through the gradient."
 
@@ -38,13 +41,16 @@ _GELUS = {
 )
 def leaky_relu(x: Any, negative_slope: float = 0.01) -> Value:
     """`x` where it is positive, else `x * negative_slope`."""
-    return apply(_LEAKY_RELU, x, real(negative_slope, "leaky_relu: negative_slope"))
+    return apply(_LEAKY_RELU, x, check_float(negative_slope, "leaky_relu: negative_slope"))
 
 
 @register(unary_samples(NONZERO, {"beta": 2.5}, {"threshold": 0.0}), _functional("softplus"))
 def softplus(x: Any, beta: float = 1.0, threshold: float = 20.0) -> Value:
     """`log(1 + exp(beta * x)) / beta`, and plain `x` where `beta * x` is above the threshold."""
-    beta, threshold = real(beta, "softplus: beta"), real(threshold, "softplus: threshold")
+    beta, threshold = (
+        check_float(beta, "softplus: beta"),
+        check_float(threshold, "softplus: threshold"),
+    )
     return apply(_SOFTPLUS, x, beta, threshold)
 
 

@@ -17,6 +17,8 @@ from graph.engines.errors import GraphError
 from graph.engines.tensor import INT64, Spec, Tensor
 from graph.ops.common import as_rows, flattened
 
+__all__ = ["embedding"]
+
 
 class RowGradients(SparseGradient):
     """Row `ids[i]` of a table has the gradient `rows[i]`; repeated ids add."""

@@ -11,16 +11,21 @@ from graph.core.op import result_type
 from graph.core.value import Value
 from graph.engines.errors import GraphError
 from graph.engines.tensor import BOOL, FLOAT64, INT64, Tensor
-from graph.ops.elementwise import (
-    Elementwise,
-    binary,
-    binary_samples,
-    booleans,
-    fractions,
-    integers,
-    on_tensors,
-    unary,
-)
+from graph.ops.elementwise import Elementwise, binary, unary
+from graph.ops.samples import binary_samples, booleans, fractions, integers, on_tensors
+
+__all__ = [
+    "equal",
+    "greater",
+    "greater_equal",
+    "less",
+    "less_equal",
+    "logical_and",
+    "logical_not",
+    "logical_or",
+    "logical_xor",
+    "not_equal",
+]
 
 
 class Predicate(Elementwise):

@@ -1,4 +1,4 @@
-"""Orthogonal maps of the last axis. The gradient of each is its inverse."""
+"""Rotary position embedding (RoPE). It is a rotation, so its gradient is the inverse rotation."""
 
 from __future__ import annotations
 
@@ -18,7 +18,9 @@ from graph.core.value import Value
 from graph.engines.errors import GraphError
 from graph.engines.program import Program
 from graph.engines.tensor import FLOAT64, INT64, Spec, Tensor
-from graph.ops.common import as_rows, whole
+from graph.ops.arguments import check_int
+
+__all__ = ["rotary_embedding"]
 
 
 @cache
@@ -123,55 +125,8 @@ def rotary_embedding(
     `positions` are integers that broadcast to (..., time), by default 0, 1, 2...: give them for
     chunks, padding and packing. A pair is (i, i + dim / 2), or (2i, 2i + 1) if `interleaved`.
     """
-    if whole(heads, "rotary_embedding: heads") < 1:
+    if check_int(heads, "rotary_embedding: heads") < 1:
         raise GraphError(f"rotary_embedding: heads must be at least 1, not {heads}")
     if not (isinstance(base, Real) and 0 < float(base) < inf):
         raise GraphError(f"rotary_embedding: base must be a positive number, not {base!r}")
     return apply(Rotary(int(heads), float(base), interleaved), x, positions, optional=(1,))
-
-
-class Hadamard(Op):
-    name = "hadamard"
-    floats = (0,)
-
-    def __init__(self, scale: float | None) -> None:
-        self.scale = scale
-
-    def infer(self, x: Tensor) -> Spec:
-        if x.ndim == 0 or x.shape[-1].bit_count() != 1:
-            raise GraphError(f"the last axis of {x.shape} must be a power of two: pad it")
-        return x.spec
-
-    def forward(self, ctx: Context, x: Tensor) -> Tensor:
-        rows = as_rows(ctx, x)
-        out = ctx.empty(rows.shape, x.dtype)
-        scale = x.shape[-1] ** -0.5 if self.scale is None else self.scale
-        ctx.launch("hadamard", (out,), (rows,), (scale,))
-        return ctx.reshape(out, x.shape)
-
-    def backward(self, ctx: Context, grad: Tensor) -> tuple[Tensor]:
-        return (self.forward(ctx, grad),)  # the matrix is symmetric
-
-
-def _hadamard_samples(rng: np.random.Generator) -> Iterator[Sample]:
-    yield Sample(rng.normal(size=(3, 64)))
-    yield Sample(rng.normal(size=(3, 3, 2)), scale=1.0)
-    yield Sample(rng.normal(size=(5, 1)), 0.5)
-    yield Sample(rng.normal(size=8))
-    yield Sample(rng.normal(size=(0, 16)))
-
-
-def _hadamard_twin(torch: Any, x: Any, scale: float | None = None) -> Any:
-    matrix = x.new_ones(1, 1)
-    while len(matrix) < x.shape[-1]:
-        matrix = torch.kron(x.new_tensor([[1, 1], [1, -1]]), matrix)
-    return x @ matrix * (len(matrix) ** -0.5 if scale is None else scale)
-
-
-@register(_hadamard_samples, _hadamard_twin, tolerance="accumulating")
-def hadamard(x: Any, scale: float | None = None) -> Value:
-    """`x @ H * scale` for Sylvester's matrix H, in n log n steps. The last axis must be a power of
-    two. The default scale, 1 / sqrt(n), makes the transform its own inverse."""
-    if not (scale is None or isinstance(scale, Real)):
-        raise GraphError(f"hadamard: scale must be a number, not {scale!r}")
-    return apply(Hadamard(None if scale is None else float(scale)), x)

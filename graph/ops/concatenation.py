@@ -16,15 +16,18 @@ from graph.core.schedule import MAX_NODES
 from graph.core.value import Size, Value
 from graph.engines.errors import GraphError
 from graph.engines.tensor import Shape, Spec, Tensor
-from graph.ops.common import axis_of, whole
-from graph.ops.slices import Cuts, Slice
+from graph.ops.arguments import check_int
+from graph.ops.common import axis_of
+from graph.ops.slicing import Cuts, Slice
+
+__all__ = ["concatenate", "split", "stack"]
 
 
 class Concatenate(Op):
     name = "concatenate"
 
     def __init__(self, axis: int) -> None:
-        self.axis = whole(axis, f"{self.name}: the axis")
+        self.axis = check_int(axis, f"{self.name}: the axis")
 
     def shape(self, shapes: list[Shape]) -> Shape:
         axis = axis_of(self.axis, shapes[0])
@@ -130,12 +133,12 @@ def split(x: Any, indices_or_sections: int | Sequence[Any], axis: int = 0) -> tu
     """Views of that many equal parts, or of the parts between indices, which may be symbolic."""
     x = as_value(x, "split")
     if not np.iterable(indices_or_sections):
-        count = whole(indices_or_sections, "split: the number of parts")
+        count = check_int(indices_or_sections, "split: the number of parts")
         if not 1 <= count <= MAX_NODES:
             raise GraphError(f"split: the number of parts must be 1 to {MAX_NODES:,}, not {count}")
         return tuple(apply(Section(axis, part, count), x) for part in range(count))
     edges: list[Any] = [0]
     for index in indices_or_sections:
-        edges.append(index if isinstance(index, Size) else whole(index, "split: an index"))
+        edges.append(index if isinstance(index, Size) else check_int(index, "split: an index"))
     ends = [*pairwise(edges), edges[-1:]]
     return tuple(apply(Section(axis), x, *bounds) for bounds in ends)

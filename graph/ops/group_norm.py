@@ -13,9 +13,11 @@ from graph.core.registry import Sample, register
 from graph.core.value import Value
 from graph.engines.errors import GraphError
 from graph.engines.tensor import Spec, Tensor
-from graph.ops.common import number, whole
-from graph.ops.norms import layer_norm
-from graph.ops.views import Reshape
+from graph.ops.arguments import check_int, check_nonnegative
+from graph.ops.norm import layer_norm
+from graph.ops.view import Reshape
+
+__all__ = ["group_norm"]
 
 
 class _Regroup(Reshape):
@@ -76,10 +78,12 @@ def group_norm(
 ) -> Value:
     """Normalises each group of channels of `x` (batch, channels, ...), with all the axes after
     them. `weight` and `bias` have one value for each channel."""
-    if whole(num_groups, "group_norm: num_groups") < 1:
+    if check_int(num_groups, "group_norm: num_groups") < 1:
         raise GraphError(f"group_norm: num_groups must be at least 1, not {num_groups}")
     x = as_value(x, "group_norm")
-    groups = layer_norm(apply(_IntoGroups(int(num_groups)), x), eps=number(eps, "group_norm: eps"))
+    groups = layer_norm(
+        apply(_IntoGroups(int(num_groups)), x), eps=check_nonnegative(eps, "group_norm: eps")
+    )
     groups.name = "group_norm"
     y = apply(_OutOfGroups(), groups, x)
     if weight is not None:

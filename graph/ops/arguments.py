@@ -1,0 +1,62 @@
+"""Checks of the arguments that are not operands. `what` names the argument in the error."""
+
+from __future__ import annotations
+
+import numbers
+import operator
+from math import inf
+from typing import Any
+
+import numpy as np
+
+from graph.engines.errors import GraphError
+
+Pair = tuple[int, int]
+_LIMIT = 2**31  # so that no product of an argument and a size overflows in a kernel
+
+
+def check_int(given: Any, what: str) -> int:
+    try:
+        return operator.index(given)
+    except TypeError:
+        raise GraphError(f"{what} must be a whole number, not {given!r}") from None
+
+
+def check_float(given: Any, what: str) -> float:
+    if not isinstance(given, numbers.Real):
+        raise GraphError(f"{what} must be a number, not {given!r}")
+    return float(given)
+
+
+def check_nonnegative(given: Any, what: str, most: float = inf) -> float:
+    """A finite real number, from 0 to `most`."""
+    if not 0 <= check_float(given, what) <= most or given == inf:
+        bound = "finite" if most == inf else f"at most {most}"
+        raise GraphError(f"{what} must be a number, at least 0 and {bound}, not {given!r}")
+    return float(given)
+
+
+def check_bool(given: Any, what: str) -> bool:
+    """Refuses what was meant for another argument, such as a dtype or a mask."""
+    if not isinstance(given, int | np.bool_ | np.integer):
+        raise GraphError(f"{what} must be True or False, not {given!r}")
+    return bool(given)
+
+
+def check_count(given: Any, what: str, least: int = 1) -> int:
+    if not least <= (count := check_int(given, what)) < _LIMIT:
+        raise GraphError(f"{what} must be at least {least} and below 2**31, not {given!r}")
+    return count
+
+
+def as_pair(given: Any, what: str) -> tuple[Any, Any]:
+    """An argument for the height and the width, which may be given once for both."""
+    parts = given if isinstance(given, tuple | list) else (given,)
+    if len(parts) not in (1, 2):
+        raise GraphError(f"{what} must be one number or two, not {given!r}")
+    return parts[0], parts[-1]
+
+
+def check_pair(given: Any, what: str, least: int = 1) -> Pair:
+    height, width = as_pair(given, what)
+    return check_count(height, what, least), check_count(width, what, least)

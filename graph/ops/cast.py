@@ -1,0 +1,61 @@
+"""Changes of dtype."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from graph.core.context import Context
+from graph.core.leaves import apply
+from graph.core.op import Op
+from graph.core.registry import Sample, register
+from graph.core.value import Value
+from graph.engines.arrays import held_as
+from graph.engines.errors import GraphError
+from graph.engines.tensor import Spec, Tensor
+from graph.ops.samples import booleans, fractions, integers
+
+__all__ = ["astype"]
+
+
+class AsType(Op):
+    name = "astype"
+
+    def __init__(self, dtype: np.dtype) -> None:
+        self.dtype = dtype
+        self.differentiable = dtype.kind == "f"
+
+    def infer(self, x: Tensor) -> Spec:
+        return Spec(x.shape, self.dtype)
+
+    def forward(self, ctx: Context, x: Tensor) -> Tensor:
+        # A list of Python floats gives way to other floats, until it is cast: so never the operand.
+        if type(x) is Tensor and x.dtype == self.dtype:
+            return x
+        return ctx.copy(ctx.output(), x)
+
+    def backward(self, ctx: Context, grad: Tensor) -> tuple[Tensor]:
+        return (grad,)  # the walker casts every gradient to its operand's dtype
+
+
+def _samples(rng: np.random.Generator) -> Iterator[Sample]:
+    for dtype in ("float64", "int64", "bool"):
+        yield Sample(fractions(0.2, 0.8)(rng, (3, 7)), dtype)
+    yield Sample(integers(-9, 9)(rng, (19,)), "float32")
+    yield Sample(booleans(rng, (19,)), "float64")
+    yield Sample(rng.normal(size=(0, 3)), "float64")
+
+
+@register(
+    _samples,
+    lambda torch, x, dtype: x.to(getattr(torch, dtype)),
+    differs="As an integer NaN is zero, and whatever is out of range is the nearest int64.",
+)
+def astype(x: Any, dtype: Any) -> Value:
+    """`x` in another dtype. A float becomes an integer by dropping its fraction."""
+    held = held_as(dtype, "astype")
+    if held.kind != "b" and np.dtype(dtype).itemsize < 4:
+        raise GraphError(f"astype: engines cannot round to {np.dtype(dtype)}; use {held}")
+    return apply(AsType(held), x)
