@@ -1,14 +1,14 @@
 /* Fused attention. Scores exist only as tiles of 64 x 64, in registers and shared memory.
  *
  * A query's sums run over its keys one by one, in order, skipping those that it does not see, and
- * its maximum is found in a sweep of its own rather than online. So its bits do not depend on
+ * its maximum is found in a pass of its own rather than online. So its bits do not depend on
  * padding, packing or chunking. stats holds each query's maximum and its sum of exponentials. */
 #include "dropout.h"
 #include "elementary.h"
-#include "folds.cuh"
-#include "tiles.cuh"
+#include "reductions.cuh"
+#include "gemm.cuh"
 
-constexpr int N = 4, SIZE = Tile<N>::SIZE;
+constexpr int SIZE = ATTENTION_TILE, N = SIZE / SIDE;
 typedef Tile<N> Square;
 
 /* (batch, time, heads * dim) */
@@ -28,19 +28,19 @@ struct Attention {
 };
 
 /* A block has one head, SIZE of its queries or keys from `first`, and SIZE of the result's columns
- * from `slab`. */
+ * from `first_column`. */
 struct Head {
     const Attention &a;
-    Index slab, first, head, batch;
+    Index first_column, first, head, batch;
     Index row; /* of its query 0, in (batch, heads, queries) */
     pk_dropout dropout = {};
 
-    DEVICE Head(const Attention &attention, Index length, Index slabs) : a(attention) {
+    DEVICE Head(const Attention &attention, Index length, Index column_tiles) : a(attention) {
         batch = blockIdx.x;
-        slab = peel(batch, slabs) * SIZE;
-        first = peel(batch, ceil_div(length, SIZE)) * SIZE;
+        first_column = pop_index(batch, column_tiles) * SIZE;
+        first = pop_index(batch, ceil_div(length, SIZE)) * SIZE;
         row = batch * a.q.length;
-        head = peel(batch, a.heads);
+        head = pop_index(batch, a.heads);
         if (a.key) dropout = pk_dropout_prepare(a.key[0], a.key[1], a.stream, a.p);
     }
 
@@ -50,7 +50,7 @@ struct Head {
 
     /* Keys from here on are hidden from all of the block's queries. */
     DEVICE Index key_limit() const {
-        return a.causal ? lesser(a.k.length, first + SIZE + a.k.length - a.q.length) : a.k.length;
+        return a.causal ? imin(a.k.length, first + SIZE + a.k.length - a.q.length) : a.k.length;
     }
 
     DEVICE bool sees(Index query, Index key) const {
@@ -73,29 +73,29 @@ struct Head {
     /* The dot products of the block's own times in x with SIZE times of y. */
     DEVICE Square dots(const Sequence &x, const Sequence &y, Index start) const {
         Square tile;
-        multiply(tile, Strided{at(x, first), x.length - first, x.time_stride, 1},
-                 Strided{at(y, start), y.length - start, y.time_stride, 1}, x.dim);
+        block_gemm(tile, Strided{at(x, first), x.length - first, x.time_stride, 1},
+                   Strided{at(y, start), y.length - start, y.time_stride, 1}, x.dim);
         return tile;
     }
 
     DEVICE void store(const Sequence &s, const Square &tile) const {
         tile.each([&](int time, int column, int i, int j) {
-            if (first + time < s.length && slab + column < s.dim)
-                at(s, first + time)[slab + column] = tile.at[i][j];
+            if (first + time < s.length && first_column + column < s.dim)
+                at(s, first + time)[first_column + column] = tile.at[i][j];
         });
     }
 };
 
-/* A tile of weights in shared memory. -0 marks a pair that is not seen: its terms are skipped,
+/* A tile of weights in shared memory. -0 marks a masked pair: its terms are skipped,
  * since zero times a NaN would be NaN. */
 struct Weights {
     real at[SIZE][SIZE + 1];
 
-    /* weight(row, column, i, j) is asked only of pairs for which seen(row, column). */
-    template <class Seen, class Weight> DEVICE void set(Seen seen, Weight weight) {
+    /* weight(row, column, i, j) is asked only of pairs for which visible(row, column). */
+    template <class Visible, class Weight> DEVICE void set(Visible visible, Weight weight) {
         __syncthreads();
         Square::each([&](int row, int column, int i, int j) {
-            at[row][column] = seen(row, column) ? weight(row, column, i, j) + PK_R(0) : -PK_R(0);
+            at[row][column] = visible(row, column) ? weight(row, column, i, j) + PK_R(0) : -PK_R(0);
         });
         __syncthreads();
     }
@@ -108,17 +108,18 @@ struct Weights {
 
     /* sums += weights @ the block's columns of s, over SIZE times from `start`. */
     DEVICE void apply(Square &sums, const Head &h, const Sequence &s, Index start) const {
-        const Strided values = {h.at(s, start) + h.slab, s.dim - h.slab, 1, s.time_stride};
-        const int times = lesser(s.length - start, SIZE);
+        const Strided values = {h.at(s, start) + h.first_column, s.dim - h.first_column, 1,
+                                s.time_stride};
+        const int times = imin(s.length - start, SIZE);
         Panel<N> &panel = *shared_panels<N>();
-        Share<N> share(false);
-        for (int time = 0; time < times; time += DEPTH) {
-            share.fetch(values, time, times, 0);
+        PanelLoader<N> loader(false);
+        for (int time = 0; time < times; time += KC) {
+            loader.fetch(values, time, times, 0);
             __syncthreads();
-            share.store(panel);
+            loader.store(panel);
             __syncthreads();
             PK_UNROLL
-            for (int k = 0; k < DEPTH; k++) {
+            for (int k = 0; k < KC; k++) {
                 sums.each([&](int row, int column, int i, int j) {
                     real weight = at[row][time + k];
                     if (pk_to_bits(weight) != PK_SIGN)
@@ -130,35 +131,35 @@ struct Weights {
 };
 
 TILED_KERNEL attention_kernel(const Status *status, BY_VALUE Attention a, BY_VALUE Sequence out,
-                              Index slabs) {
+                              Index column_tiles) {
     if (status->fault) return;
     __shared__ Weights weights;
     __shared__ real totals[SIZE];
-    const Head h(a, a.q.length, slabs);
+    const Head h(a, a.q.length, column_tiles);
     const real scale = a.scale;
 
-    real most[N] = {-PK_INF, -PK_INF, -PK_INF, -PK_INF};
+    real row_max[N] = {-PK_INF, -PK_INF, -PK_INF, -PK_INF};
     for (Index start = 0; start < h.key_limit(); start += SIZE) {
         const Square dots = h.dots(a.q, a.k, start);
         dots.each([&](int query, int key, int i, int j) {
             if (h.sees(h.first + query, start + key))
-                most[i] = Max<real>::join(most[i], dots.at[i][j] * scale);
+                row_max[i] = Max<real>::combine(row_max[i], dots.at[i][j] * scale);
         });
     }
     PK_UNROLL
-    for (int i = 0; i < N; i++) most[i] = warp_fold<Max<real>>(most[i], SIDE);
+    for (int i = 0; i < N; i++) row_max[i] = warp_reduce<Max<real>>(row_max[i], SIDE);
 
     Square sums;
     real total = 0;
     for (Index start = 0; start < h.key_limit(); start += SIZE) {
         Square terms = h.dots(a.q, a.k, start);
-        auto seen = [&](int query, int key) { return h.sees(h.first + query, start + key); };
-        weights.set(seen, [&](int, int, int i, int j) {
-            return terms.at[i][j] = pk_exp(terms.at[i][j] * scale - most[i]);
+        auto visible = [&](int query, int key) { return h.sees(h.first + query, start + key); };
+        weights.set(visible, [&](int, int, int i, int j) {
+            return terms.at[i][j] = pk_exp(terms.at[i][j] * scale - row_max[i]);
         });
         weights.add_row(total);
         if (a.key) {
-            weights.set(seen, [&](int query, int key, int i, int j) {
+            weights.set(visible, [&](int query, int key, int i, int j) {
                 return h.dropped(terms.at[i][j], h.first + query, start + key);
             });
         }
@@ -169,50 +170,50 @@ TILED_KERNEL attention_kernel(const Status *status, BY_VALUE Attention a, BY_VAL
     __syncthreads();
     sums.each([&](int query, int column, int i, int j) {
         if (totals[query] != 0) sums.at[i][j] /= totals[query]; /* else it sees no key */
-        if (h.slab + column == 0 && h.first + query < a.q.length) {
+        if (h.first_column + column == 0 && h.first + query < a.q.length) {
             real *stats = a.stats + 2 * (h.row + h.first + query);
-            stats[0] = most[i];
+            stats[0] = row_max[i];
             stats[1] = totals[query];
         }
     });
     h.store(out, sums);
 }
 
-/* Also leaves in `means` each query's mean, under its probabilities, of the slopes g . v. */
+/* Also leaves in `means` each query's mean, under its probabilities, of the gradients g . v. */
 TILED_KERNEL attention_query_grad_kernel(const Status *status, BY_VALUE Attention a,
                                          BY_VALUE Sequence g, BY_VALUE Sequence dq, real *means,
-                                         Index slabs) {
+                                         Index column_tiles) {
     if (status->fault) return;
     __shared__ Weights weights;
     __shared__ real own_means[SIZE];
-    const Head h(a, a.q.length, slabs);
+    const Head h(a, a.q.length, column_tiles);
 
-    /* The weights become weight(probability, slope, query), for the keys from `start`. */
+    /* The weights become weight(probability, dweight, query), for the keys from `start`. */
     auto weigh = [&](Index start, auto weight) {
-        const Square dots = h.dots(a.q, a.k, start), slopes = h.dots(g, a.v, start);
+        const Square dots = h.dots(a.q, a.k, start), dweights = h.dots(g, a.v, start);
         weights.set([&](int query, int key) { return h.sees(h.first + query, start + key); },
                     [&](int query, int key, int i, int j) {
                         return weight(h.probability(dots.at[i][j], h.first + query),
-                                      h.dropped(slopes.at[i][j], h.first + query, start + key),
+                                      h.dropped(dweights.at[i][j], h.first + query, start + key),
                                       query);
                     });
     };
 
     real mean = 0;
     for (Index start = 0; start < h.key_limit(); start += SIZE) {
-        weigh(start, [](real p, real slope, int) { return p * slope; });
+        weigh(start, [](real p, real dweight, int) { return p * dweight; });
         weights.add_row(mean);
     }
     if (threadIdx.x < SIZE) {
         own_means[threadIdx.x] = mean;
         Index query = h.first + threadIdx.x;
-        if (h.slab == 0 && query < a.q.length) means[h.row + query] = mean;
+        if (h.first_column == 0 && query < a.q.length) means[h.row + query] = mean;
     }
 
     Square sums;
     for (Index start = 0; start < h.key_limit(); start += SIZE) {
-        weigh(start, [&](real p, real slope, int query) {
-            return p * (slope - own_means[query]) * (real)a.scale;
+        weigh(start, [&](real p, real dweight, int query) {
+            return p * (dweight - own_means[query]) * (real)a.scale;
         });
         weights.apply(sums, h, a.k, start);
     }
@@ -221,29 +222,30 @@ TILED_KERNEL attention_query_grad_kernel(const Status *status, BY_VALUE Attentio
 
 TILED_KERNEL attention_key_grad_kernel(const Status *status, BY_VALUE Attention a,
                                        BY_VALUE Sequence g, BY_VALUE Sequence dk,
-                                       BY_VALUE Sequence dv, const real *means, Index slabs) {
+                                       BY_VALUE Sequence dv, const real *means,
+                                       Index column_tiles) {
     if (status->fault) return;
     __shared__ Weights weights;
-    const Head h(a, a.k.length, slabs);
+    const Head h(a, a.k.length, column_tiles);
     const Index earliest = a.causal ? h.first - (a.k.length - a.q.length) : 0;
 
-    Square of_k, of_v;
-    for (Index start = earliest > 0 ? earliest : 0; start < a.q.length; start += SIZE) {
-        auto seen = [&](int key, int query) { return h.sees(start + query, h.first + key); };
+    Square dk_sums, dv_sums;
+    for (Index start = imax(earliest, 0); start < a.q.length; start += SIZE) {
+        auto visible = [&](int key, int query) { return h.sees(start + query, h.first + key); };
         Square p = h.dots(a.k, a.q, start);
-        weights.set(seen, [&](int key, int query, int i, int j) {
+        weights.set(visible, [&](int key, int query, int i, int j) {
             p.at[i][j] = h.probability(p.at[i][j], start + query);
             return h.dropped(p.at[i][j], start + query, h.first + key);
         });
-        weights.apply(of_v, h, g, start);
+        weights.apply(dv_sums, h, g, start);
 
-        const Square slopes = h.dots(a.v, g, start);
-        weights.set(seen, [&](int key, int query, int i, int j) {
-            real slope = h.dropped(slopes.at[i][j], start + query, h.first + key);
-            return p.at[i][j] * (slope - means[h.row + start + query]) * (real)a.scale;
+        const Square dweights = h.dots(a.v, g, start);
+        weights.set(visible, [&](int key, int query, int i, int j) {
+            real dweight = h.dropped(dweights.at[i][j], start + query, h.first + key);
+            return p.at[i][j] * (dweight - means[h.row + start + query]) * (real)a.scale;
         });
-        weights.apply(of_k, h, a.q, start);
+        weights.apply(dk_sums, h, a.q, start);
     }
-    h.store(dk, of_k);
-    h.store(dv, of_v);
+    h.store(dk, dk_sums);
+    h.store(dv, dv_sums);
 }

@@ -7,11 +7,16 @@
 #ifndef PK_COMMON_CUH
 #define PK_COMMON_CUH
 
+#include "index_math.h"
 #include "scalar.h"
 
 typedef long long Index;
 
-constexpr int WARP = 32, THREADS = 256, WARPS = THREADS / WARP;
+#define CUDA_CONSTANT(name, value) constexpr int name = value;
+#include "cuda_constants.h"
+#undef CUDA_CONSTANT
+
+constexpr int WARPS = THREADS / WARP;
 constexpr unsigned ALL_LANES = 0xffffffffu;
 
 #define KERNEL extern "C" __global__ void __launch_bounds__(THREADS)
@@ -20,21 +25,13 @@ constexpr unsigned ALL_LANES = 0xffffffffu;
 /* A struct argument that is read where it lies, with no copy for each thread. */
 #define BY_VALUE const __grid_constant__
 
-/* The first argument of every kernel. Once `fault` is set, every later kernel returns at once: so
- * none follows a bad index or changes lasting state, and the host need not look until a pass ends.
- */
+/* The first argument of every kernel. Once `fault` is set, every later kernel returns at once. So
+ * no kernel uses a bad index or changes lasting state after one, and the host need not check until
+ * a pass ends. */
 struct Status {
     Index fault; /* zero, or the host's number for the node at fault */
     Index value, limit;
 };
-
-DEVICE Index lesser(Index a, Index b) {
-    return a < b ? a : b;
-}
-
-DEVICE Index ceil_div(Index a, Index b) {
-    return (a + b - 1) / b;
-}
 
 DEVICE int lane_id() {
     return threadIdx.x % WARP;
@@ -53,7 +50,7 @@ DEVICE Index grid_warp() {
 }
 
 /* Removes the innermost coordinate from a flat index, and returns it. */
-DEVICE Index peel(Index &flat, Index extent) {
+DEVICE Index pop_index(Index &flat, Index extent) {
     Index outer = flat / extent, coordinate = flat - outer * extent;
     flat = outer;
     return coordinate;

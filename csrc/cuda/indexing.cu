@@ -1,5 +1,5 @@
 /* Kernels that make, check or follow indices. */
-#include "folds.cuh"
+#include "reductions.cuh"
 
 KERNEL arange_kernel(const Status *status, Index *out, Index n, Index start, Index step) {
     if (status->fault) return;
@@ -17,40 +17,43 @@ template <class T> struct View {
         return data[outer * strides[0] + j * strides[1] + inner * strides[2]];
     }
     DEVICE T at(Index flat) const {
-        Index inner = peel(flat, shape[2]), j = peel(flat, shape[1]);
+        Index inner = pop_index(flat, shape[2]), j = pop_index(flat, shape[1]);
         return at(flat, j, inner);
     }
 };
 
-/* Indices must lie in [low, limit), or be `spared`. */
+/* Indices must lie in [low, limit), or equal `ignored` if `has_ignored`. */
 struct Check {
     View<Index> indices;
-    Index low, limit, spared, spares;
+    Index low, limit, ignored, has_ignored;
 
-    /* The first bad one among the places place(0) to place(count - 1), or else the size. */
-    template <class Place> DEVICE Index first_bad(Index count, Place place) const {
-        const Index none = indices.size();
-        return row_fold<Min<Index>>(count, [&](Index i) {
-            if (place(i) >= none) return none;
-            Index index = indices.at(place(i));
-            return (index >= low && index < limit) || (spares && index == spared) ? none : place(i);
+    /* The first of position(0) to position(count - 1) that holds a bad index, or else the size. */
+    template <class Position> DEVICE Index first_bad(Index count, Position position) const {
+        const Index size = indices.size();
+        return row_reduce<Min<Index>>(count, [&](Index i) {
+            if (position(i) >= size) return size;
+            Index index = indices.at(position(i));
+            return (index >= low && index < limit) || (has_ignored && index == ignored)
+                       ? size
+                       : position(i);
         });
     }
 };
 
-/* Where the indices are too many for one block, each of these names one place in its piece. */
-KERNEL find_suspects_kernel(const Status *status, BY_VALUE Check check, Index *suspects,
-                            Index piece) {
+/* Where the indices are too many for one block, each block of this kernel writes the first bad
+ * position in its chunk. check_indices_kernel then looks only at those. */
+KERNEL find_suspects_kernel(const Status *status, BY_VALUE Check check, Index *candidates,
+                            Index chunk) {
     if (status->fault) return;
-    Index first = check.first_bad(piece, [&](Index i) { return blockIdx.x * piece + i; });
-    if (threadIdx.x == 0) suspects[blockIdx.x] = first;
+    Index first = check.first_bad(chunk, [&](Index i) { return blockIdx.x * chunk + i; });
+    if (threadIdx.x == 0) candidates[blockIdx.x] = first;
 }
 
 /* One block reports the first bad index as `fault`, before any kernel follows these indices. */
-KERNEL check_indices_kernel(Status *status, BY_VALUE Check check, const Index *suspects,
+KERNEL check_indices_kernel(Status *status, BY_VALUE Check check, const Index *candidates,
                             Index count, Index fault) {
     if (status->fault) return;
-    Index first = check.first_bad(count, [&](Index i) { return suspects ? suspects[i] : i; });
+    Index first = check.first_bad(count, [&](Index i) { return candidates ? candidates[i] : i; });
     if (threadIdx.x == 0 && first < check.indices.size())
         *status = {fault, check.indices.at(first), check.limit};
 }
@@ -58,17 +61,18 @@ KERNEL check_indices_kernel(Status *status, BY_VALUE Check check, const Index *s
 KERNEL embedding_kernel(const Status *status, real *out, const Index *ids, const real *table,
                         Index n, Index width) {
     if (status->fault) return;
-    Index row = grid_thread(), column = peel(row, width);
+    Index row = grid_thread(), column = pop_index(row, width);
     if (row < n) out[row * width + column] = table[ids[row] * width + column];
 }
 
-/* Each warp owns 32 columns of the table's rows that are alike modulo `owners`, a power of two. It
- * reads all the ids, 32 at a time, and adds its own in their order. */
+/* Each warp owns 32 columns of the table rows whose number is the same modulo `owners`, a power of
+ * two. It reads all the ids, 32 at a time, and adds the rows that it owns in order, with no
+ * atomics. */
 KERNEL embedding_grad_kernel(const Status *status, real *dtable, const Index *ids, const real *g,
                              Index n, Index width, Index owners) {
     if (status->fault) return;
     Index owner = grid_warp();
-    const Index column = peel(owner, ceil_div(width, WARP)) * WARP + lane_id();
+    const Index column = pop_index(owner, ceil_div(width, WARP)) * WARP + lane_id();
     if (owner >= owners) return;
     for (Index start = 0; start < n; start += WARP) {
         Index i = start + lane_id();
@@ -85,7 +89,7 @@ KERNEL gather_kernel(const Status *status, pk_bits *out, BY_VALUE View<Index> in
                      BY_VALUE View<pk_bits> x) {
     if (status->fault) return;
     Index outer = grid_thread();
-    const Index inner = peel(outer, indices.shape[2]), j = peel(outer, indices.shape[1]);
+    const Index inner = pop_index(outer, indices.shape[2]), j = pop_index(outer, indices.shape[1]);
     if (outer >= indices.shape[0]) return;
     Index index = indices.at(outer, j, inner);
     out[grid_thread()] = x.at(outer, index < 0 ? index + x.shape[1] : index, inner);
@@ -96,7 +100,7 @@ KERNEL gather_grad_kernel(const Status *status, real *dx, BY_VALUE View<Index> i
                           BY_VALUE View<real> g, Index n, Index owners) {
     if (status->fault) return;
     Index outer = grid_thread();
-    const Index inner = peel(outer, g.shape[2]), owner = peel(outer, owners);
+    const Index inner = pop_index(outer, g.shape[2]), owner = pop_index(outer, owners);
     if (outer >= g.shape[0]) return;
     for (Index j = 0; j < g.shape[1]; j++) {
         Index index = indices.at(outer, j, inner);

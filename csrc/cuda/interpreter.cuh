@@ -9,10 +9,10 @@
 #include "integer_parts.h"
 #include "program.h"
 
-constexpr int MAX_RANK = 8, PACK = 4;
+constexpr int MAX_RANK = 8;
 
-/* Here axes are listed from the innermost. Axis 0 is the columns; a row is a place in the others.
- */
+/* Axes are listed from the innermost. Axis 0 is the columns, and a row is one index into all the
+ * others. */
 struct Operand {
     void *data;
     Index dtype, strides[MAX_RANK];
@@ -25,13 +25,13 @@ struct Mapping {
 };
 
 struct Row {
-    Index place[MAX_RANK];
+    Index index[MAX_RANK];
     int rank;
 
     DEVICE Row(const Mapping &mapping, Index row) : rank(mapping.rank) {
         PK_UNROLL
         for (int axis = 1; axis < MAX_RANK; axis++)
-            place[axis] = axis + 1 < rank ? peel(row, mapping.shape[axis]) : row;
+            index[axis] = axis + 1 < rank ? pop_index(row, mapping.shape[axis]) : row;
     }
 
     DEVICE Index start(const Operand &operand) const {
@@ -39,14 +39,14 @@ struct Row {
         PK_UNROLL
         for (int axis = 1; axis < MAX_RANK; axis++) {
             if (axis >= rank) break;
-            offset += place[axis] * operand.strides[axis];
+            offset += index[axis] * operand.strides[axis];
         }
         return offset;
     }
 };
 
 template <class T> struct alignas(16) Pack {
-    T at[PACK];
+    T at[MAP_PACK];
 };
 
 template <class To> struct Convert {
@@ -75,16 +75,16 @@ template <class Stored, class T> DEVICE void put(Stored *to, T value) {
     *to = Convert<Stored>::from(value);
 }
 
-/* Costly formulas stay rolled, or the module would be four times the size. */
+/* The loop of a costly formula is not unrolled, or the module would be four times the size. */
 template <int FORMULA, class T, class Element> DEVICE void fill(Pack<T> &result, Element element) {
     if (FORMULA < PK_FIRST_COSTLY_FORMULA) {
         Pack<T> whole;
         PK_UNROLL
-        for (int j = 0; j < PACK; j++) whole.at[j] = element(j);
+        for (int j = 0; j < MAP_PACK; j++) whole.at[j] = element(j);
         result = whole;
     } else {
 #pragma unroll 1
-        for (int j = 0; j < PACK; j++) result.at[j] = element(j);
+        for (int j = 0; j < MAP_PACK; j++) result.at[j] = element(j);
     }
 }
 
@@ -122,10 +122,10 @@ DEVICE Index constant(const pk_program &program, int n, Index) {
     return program.constants[n].i;
 }
 
-/* Works out those of columns `column`, `column + apart`, ... of a row that exist. It reads them all
- * before it writes any, so an output may be an input. */
+/* Computes columns `column`, `column + spacing`, ... of one row, as far as they exist. It reads
+ * them all before it writes any, so an output may be an input. */
 template <class T>
-DEVICE void run_program(const Mapping &mapping, Index row_number, Index column, Index apart) {
+DEVICE void run_program(const Mapping &mapping, Index row_number, Index column, Index spacing) {
     const pk_program &program = mapping.program;
     const Row row(mapping, row_number);
     Pack<T> registers[PK_MAX_INPUTS + PK_MAX_CONSTANTS + PK_MAX_STEPS];
@@ -137,8 +137,8 @@ DEVICE void run_program(const Mapping &mapping, Index row_number, Index column, 
         Pack<T> pack;
         with_data(in, [&](auto *data) {
             PK_UNROLL
-            for (int j = 0; j < PACK; j++) {
-                Index at = column + j * apart;
+            for (int j = 0; j < MAP_PACK; j++) {
+                Index at = column + j * spacing;
                 pack.at[j] =
                     at < mapping.shape[0] ? Convert<T>::from(data[start + at * in.strides[0]]) : 1;
             }
@@ -156,8 +156,8 @@ DEVICE void run_program(const Mapping &mapping, Index row_number, Index column, 
         const Pack<T> pack = registers[program.outputs[n]];
         with_data(out, [&](auto *data) {
             PK_UNROLL
-            for (int j = 0; j < PACK; j++) {
-                Index at = column + j * apart;
+            for (int j = 0; j < MAP_PACK; j++) {
+                Index at = column + j * spacing;
                 if (at < mapping.shape[0]) put(data + start + at * out.strides[0], pack.at[j]);
             }
         });

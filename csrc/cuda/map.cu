@@ -1,11 +1,12 @@
 /* Elementwise programs. */
 #include "interpreter.cuh"
 
-/* A thread has one column in each quarter of a row, so neighbouring threads touch neighbours. */
+/* A thread has one column in each quarter of a row, so that the accesses of a warp are coalesced.
+ */
 template <class T> DEVICE void map(const Mapping &mapping, Index threads) {
-    Index row = grid_thread(), quarter = ceil_div(mapping.shape[0], PACK);
+    Index row = grid_thread(), quarter = ceil_div(mapping.shape[0], MAP_PACK);
     if (row >= threads) return;
-    Index column = peel(row, quarter);
+    Index column = pop_index(row, quarter);
     run_program<T>(mapping, row, column, quarter);
 }
 

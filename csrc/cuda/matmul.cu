@@ -1,22 +1,22 @@
 /* Batched matrix products, in three sizes of tile, with an elementwise epilogue. */
 #include "interpreter.cuh"
-#include "tiles.cuh"
+#include "gemm.cuh"
 
 /* Where the block's tile lies: in which matrix of the batch, and where in it. */
-struct Corner {
-    Index matrix, left, top;
+struct TileOrigin {
+    Index batch, left, top;
 
-    DEVICE Corner(const Mapping &mapping, int size) : matrix(blockIdx.x) {
-        left = peel(matrix, ceil_div(mapping.shape[0], size)) * size;
-        top = peel(matrix, ceil_div(mapping.shape[1], size)) * size;
+    DEVICE TileOrigin(const Mapping &mapping, int size) : batch(blockIdx.x) {
+        left = pop_index(batch, ceil_div(mapping.shape[0], size)) * size;
+        top = pop_index(batch, ceil_div(mapping.shape[1], size)) * size;
     }
 };
 
 template <int N>
 DEVICE void product(const Mapping &mapping, const Operand &a, const Operand &b, Index inner) {
     const Index n = mapping.shape[0], m = mapping.shape[1];
-    const Corner at(mapping, Tile<N>::SIZE);
-    const Row first(mapping, at.matrix * m);
+    const TileOrigin at(mapping, Tile<N>::SIZE);
+    const Row first(mapping, at.batch * m);
     const Strided rows = {(real *)a.data + first.start(a) + at.top * a.strides[1], m - at.top,
                           a.strides[1], a.strides[0]};
     const Strided columns = {(real *)b.data + first.start(b) + at.left * b.strides[0], n - at.left,
@@ -25,7 +25,7 @@ DEVICE void product(const Mapping &mapping, const Operand &a, const Operand &b, 
     real *out = (real *)to.data + first.start(to) + at.top * to.strides[1] + at.left;
 
     Tile<N> tile;
-    multiply(tile, rows, columns, inner);
+    block_gemm(tile, rows, columns, inner);
     tile.each([&](int row, int column, int i, int j) {
         if (row < rows.lines && column < columns.lines)
             out[row * to.strides[1] + column] = tile.at[i][j];
@@ -33,12 +33,12 @@ DEVICE void product(const Mapping &mapping, const Operand &a, const Operand &b, 
 }
 
 DEVICE void epilogue(const Mapping &mapping, int size) {
-    const Corner at(mapping, size);
-    const Index m = mapping.shape[1], quarter = size / PACK, stop = lesser(at.top + size, m);
+    const TileOrigin at(mapping, size);
+    const Index m = mapping.shape[1], quarter = size / MAP_PACK, stop = imin(at.top + size, m);
     const Index column = at.left + threadIdx.x % quarter;
     if (column >= mapping.shape[0]) return;
     for (Index row = at.top + threadIdx.x / quarter; row < stop; row += THREADS / quarter)
-        run_program<real>(mapping, at.matrix * m + row, column, quarter);
+        run_program<real>(mapping, at.batch * m + row, column, quarter);
 }
 
 /* The axes of `mapping` are (n, m, batch axes...), those of a (k, m, ...) and of b (n, k, ...). The

@@ -5,11 +5,11 @@
 enum { MAXIMUM, BY_DIVISOR, BY_INSIDE, BY_PADDED, ADAPTIVE };
 
 struct Axis {
-    Index inputs, outputs, size, stride, before, dilation;
+    Index inputs, outputs, size, stride, padding, dilation;
 };
 
 struct Pooling {
-    Axis down, across;
+    Axis h, w;
     Index planes, kind, divisor;
 };
 
@@ -25,10 +25,10 @@ struct Window {
             count = stop - start;
             return;
         }
-        Index from = i * axis.stride - axis.before, to = from + (axis.size - 1) * dilation + 1;
+        Index from = i * axis.stride - axis.padding, to = from + (axis.size - 1) * dilation + 1;
         start = from < 0 ? from + ceil_div(-from, dilation) * dilation : from;
-        stop = lesser(to, axis.inputs);
-        count = kind == BY_PADDED ? lesser(to, axis.inputs + axis.before) - from : stop - start;
+        stop = imin(to, axis.inputs);
+        count = kind == BY_PADDED ? imin(to, axis.inputs + axis.padding) - from : stop - start;
     }
 };
 
@@ -42,46 +42,46 @@ struct Readers {
             stop = ceil_div((input + 1) * axis.outputs, axis.inputs);
             return;
         }
-        Index reach = input + axis.before - (axis.size - 1) * axis.dilation;
+        Index reach = input + axis.padding - (axis.size - 1) * axis.dilation;
         start = reach > 0 ? ceil_div(reach, axis.stride) : 0;
-        stop = lesser((input + axis.before) / axis.stride + 1, axis.outputs);
+        stop = imin((input + axis.padding) / axis.stride + 1, axis.outputs);
     }
 };
 
 template <class Visit>
-DEVICE void each_input(const Pooling &p, const Window &down, const Window &across, Visit visit) {
-    for (Index row = down.start; row < down.stop; row += down.dilation)
-        for (Index column = across.start; column < across.stop; column += across.dilation)
-            visit(row * p.across.inputs + column);
+DEVICE void each_input(const Pooling &p, const Window &h, const Window &w, Visit visit) {
+    for (Index row = h.start; row < h.stop; row += h.dilation)
+        for (Index column = w.start; column < w.stop; column += w.dilation)
+            visit(row * p.w.inputs + column);
 }
 
 /* The place in the plane of the last NaN, or else the first maximum; -1 in an empty window. */
-DEVICE Index winner(const Pooling &p, const real *x, const Window &down, const Window &across) {
+DEVICE Index argmax(const Pooling &p, const real *x, const Window &h, const Window &w) {
     Index best = -1;
-    each_input(p, down, across, [&](Index at) {
+    each_input(p, h, w, [&](Index at) {
         if (best < 0 || x[at] > x[best] || x[at] != x[at]) best = at;
     });
     return best;
 }
 
-DEVICE real divisor(const Pooling &p, const Window &down, const Window &across) {
-    return p.kind == BY_DIVISOR ? p.divisor : down.count * across.count;
+DEVICE real divisor(const Pooling &p, const Window &h, const Window &w) {
+    return p.kind == BY_DIVISOR ? p.divisor : h.count * w.count;
 }
 
 KERNEL pool2d_kernel(const Status *status, BY_VALUE Pooling p, real *y, const real *x) {
     if (status->fault) return;
     Index plane = grid_thread();
-    const Window across(p.across, p.kind, peel(plane, p.across.outputs));
-    const Window down(p.down, p.kind, peel(plane, p.down.outputs));
+    const Window w(p.w, p.kind, pop_index(plane, p.w.outputs));
+    const Window h(p.h, p.kind, pop_index(plane, p.h.outputs));
     if (plane >= p.planes) return;
-    x += plane * p.down.inputs * p.across.inputs;
+    x += plane * p.h.inputs * p.w.inputs;
     if (p.kind == MAXIMUM) {
-        Index best = winner(p, x, down, across);
+        Index best = argmax(p, x, h, w);
         y[grid_thread()] = best < 0 ? -PK_INF : x[best];
     } else {
         double sum = 0; /* a window may be a whole plane */
-        each_input(p, down, across, [&](Index at) { sum += x[at]; });
-        y[grid_thread()] = (real)sum / divisor(p, down, across);
+        each_input(p, h, w, [&](Index at) { sum += x[at]; });
+        y[grid_thread()] = (real)sum / divisor(p, h, w);
     }
 }
 
@@ -89,20 +89,20 @@ KERNEL pool2d_grad_kernel(const Status *status, BY_VALUE Pooling p, real *dx, co
                           const real *x) {
     if (status->fault) return;
     Index plane = grid_thread();
-    const Index column = peel(plane, p.across.inputs), row = peel(plane, p.down.inputs);
+    const Index column = pop_index(plane, p.w.inputs), row = pop_index(plane, p.h.inputs);
     if (plane >= p.planes) return;
-    g += plane * p.down.outputs * p.across.outputs;
-    if (x) x += plane * p.down.inputs * p.across.inputs;
-    const Readers rows(p.down, p.kind, row), columns(p.across, p.kind, column);
+    g += plane * p.h.outputs * p.w.outputs;
+    if (x) x += plane * p.h.inputs * p.w.inputs;
+    const Readers rows(p.h, p.kind, row), columns(p.w, p.kind, column);
     real sum = 0;
     for (Index i = rows.start; i < rows.stop; i++) {
         for (Index j = columns.start; j < columns.stop; j++) {
-            const Window down(p.down, p.kind, i), across(p.across, p.kind, j);
-            real slope = g[i * p.across.outputs + j];
+            const Window h(p.h, p.kind, i), w(p.w, p.kind, j);
+            real grad = g[i * p.w.outputs + j];
             if (p.kind != MAXIMUM)
-                sum += slope / divisor(p, down, across);
-            else if (winner(p, x, down, across) == row * p.across.inputs + column)
-                sum += slope;
+                sum += grad / divisor(p, h, w);
+            else if (argmax(p, x, h, w) == row * p.w.inputs + column)
+                sum += grad;
         }
     }
     dx[grid_thread()] = sum;

@@ -1,6 +1,6 @@
 /* Sums, maximums and minimums of x (outer, n, inner), a chunk at a time, into out (outer, chunks,
  * inner). The two ways of reading x give the same bits. */
-#include "folds.cuh"
+#include "reductions.cuh"
 
 struct Reduction {
     void *out;
@@ -18,11 +18,12 @@ DEVICE Index divided(Index x, double) {
     return x;
 }
 
-template <class Fold> DEVICE void reduce(const Reduction &r) {
-    typedef typename Fold::Value T;
+template <class Op> DEVICE void reduce(const Reduction &r) {
+    typedef typename Op::Value T;
     Index outer = r.by_columns ? blockIdx.x : grid_warp();
-    Index first = r.by_columns ? peel(outer, ceil_div(r.inner, WARP)) * WARP : peel(outer, r.inner);
-    Index chunk = peel(outer, r.chunks);
+    Index first =
+        r.by_columns ? pop_index(outer, ceil_div(r.inner, WARP)) * WARP : pop_index(outer, r.inner);
+    Index chunk = pop_index(outer, r.chunks);
     if (outer >= r.outer) return;
 
     const T *x = (const T *)r.x + outer * r.outer_stride;
@@ -30,9 +31,9 @@ template <class Fold> DEVICE void reduce(const Reduction &r) {
     auto term = [&](Index i, Index column) { return x[i * r.stride + column * r.inner_stride]; };
     auto store = [&](Index column, T result) { out[column] = divided(result, r.divisor); };
     if (r.by_columns) {
-        fold_chunk_of_columns<Fold>(chunk, r.n, first, r.inner, term, store);
+        reduce_chunk_of_columns<Op>(chunk, r.n, first, r.inner, term, store);
     } else {
-        T result = fold_chunk<Fold>(chunk, r.n, [&](Index i) { return term(i, first); });
+        T result = reduce_chunk<Op>(chunk, r.n, [&](Index i) { return term(i, first); });
         if (lane_id() == 0) store(first, result);
     }
 }

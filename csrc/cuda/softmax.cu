@@ -1,16 +1,16 @@
 /* Softmax, its logarithms and cross-entropy. A block has one row. */
 #include "elementary.h"
-#include "folds.cuh"
+#include "reductions.cuh"
 
 enum { SOFTMAX, LOG_SOFTMAX, LOGSUMEXP };
 enum { EACH, TOTAL, MEAN };
 
 DEVICE real row_max(const real *x, Index n) {
-    return row_fold<Max<real>>(n, [&](Index i) { return x[i]; });
+    return row_reduce<Max<real>>(n, [&](Index i) { return x[i]; });
 }
 
 DEVICE real sum_of_exps(const real *x, Index n, real shift) {
-    return row_fold<Sum<real>>(n, [&](Index i) { return pk_exp(x[i] - shift); });
+    return row_reduce<Sum<real>>(n, [&](Index i) { return pk_exp(x[i] - shift); });
 }
 
 KERNEL softmax_kernel(const Status *status, real *y, const real *x, Index n, Index kind) {
@@ -35,15 +35,15 @@ KERNEL softmax_grad_kernel(const Status *status, real *dx, const real *g, const 
     dx += blockIdx.x * n;
     saved += blockIdx.x * n;
     if (kind == LOGSUMEXP) {
-        real upstream = g[blockIdx.x], most = row_max(saved, n);
-        real shift = most == -PK_INF ? 0 : most, sum = sum_of_exps(saved, n, shift);
-        if (pk_abs(most) == PK_INF) sum = 1;
+        real upstream = g[blockIdx.x], max = row_max(saved, n);
+        real shift = max == -PK_INF ? 0 : max, sum = sum_of_exps(saved, n, shift);
+        if (pk_abs(max) == PK_INF) sum = 1;
         each_in_row(n, [&](Index i) { dx[i] = upstream * (pk_exp(saved[i] - shift) / sum); });
         return;
     }
     g += blockIdx.x * n;
     real sum =
-        row_fold<Sum<real>>(n, [&](Index i) { return kind == SOFTMAX ? g[i] * saved[i] : g[i]; });
+        row_reduce<Sum<real>>(n, [&](Index i) { return kind == SOFTMAX ? g[i] * saved[i] : g[i]; });
     each_in_row(n, [&](Index i) {
         dx[i] = kind == SOFTMAX ? (g[i] - sum) * saved[i] : pk_fma(-pk_exp(saved[i]), sum, g[i]);
     });
@@ -53,16 +53,16 @@ KERNEL cross_entropy_kernel(const Status *status, real *losses, real *stats, con
                             const Index *targets, Index n, Index ignored) {
     if (status->fault) return;
     const Index row = blockIdx.x, target = targets[row];
-    real most = 0, log_sum = 0, loss = 0;
+    real max = 0, log_sum = 0, loss = 0;
     if (target != ignored) {
         logits += row * n;
-        most = row_max(logits, n);
-        log_sum = pk_log(sum_of_exps(logits, n, most));
-        loss = log_sum - (logits[target] - most);
+        max = row_max(logits, n);
+        log_sum = pk_log(sum_of_exps(logits, n, max));
+        loss = log_sum - (logits[target] - max);
     }
     if (threadIdx.x == 0) {
         losses[row] = loss;
-        stats[2 * row] = most;
+        stats[2 * row] = max;
         stats[2 * row + 1] = log_sum;
     }
 }
@@ -72,8 +72,8 @@ KERNEL cross_entropy_total_kernel(const Status *status, real *loss, Index *count
                                   const real *losses, const Index *targets, Index rows,
                                   Index ignored, Index reduction) {
     if (status->fault) return;
-    Index kept = row_fold<Sum<Index>>(rows, [&](Index i) { return targets[i] != ignored; });
-    double total = row_fold<Sum<double>>(rows, [&](Index i) { return losses[i]; });
+    Index kept = row_reduce<Sum<Index>>(rows, [&](Index i) { return targets[i] != ignored; });
+    double total = row_reduce<Sum<double>>(rows, [&](Index i) { return losses[i]; });
     if (threadIdx.x != 0) return;
     *count = kept;
     if (reduction != EACH) *loss = (real)(reduction == MEAN && kept ? total / kept : total);
@@ -88,8 +88,8 @@ KERNEL cross_entropy_grad_kernel(const Status *status, real *dlogits, const real
     logits += row * n;
     if (target == ignored) return each_in_row(n, [&](Index i) { dlogits[i] = 0; });
     real scale = reduction == EACH ? g[row] : reduction == MEAN ? *g / *count : *g;
-    real most = stats[2 * row], log_sum = stats[2 * row + 1];
+    real max = stats[2 * row], log_sum = stats[2 * row + 1];
     each_in_row(n, [&](Index i) {
-        dlogits[i] = (pk_exp(logits[i] - most - log_sum) - (i == target ? 1 : 0)) * scale;
+        dlogits[i] = (pk_exp(logits[i] - max - log_sum) - (i == target ? 1 : 0)) * scale;
     });
 }

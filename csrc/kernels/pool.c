@@ -1,6 +1,7 @@
-/* A job is dealt out as one range of tasks for each thread. A thread takes tasks from the front of
- * its own range, and then from the back of the others. The caller waits for tasks, never for
- * threads, so a worker that is asleep, descheduled or missing delays nobody. */
+/* A work-stealing pool. A job's tasks are grouped in chunks, and each thread gets one contiguous
+ * range of them. A thread takes chunks from the front of its own range, and then steals from the
+ * back of the others. The caller waits for the chunks to finish and not for the threads, so a
+ * worker that is asleep, descheduled or missing delays nobody. */
 #define _GNU_SOURCE
 #include "pool.h"
 
@@ -14,44 +15,47 @@
 #include <time.h>
 
 enum {
-    LINE = 128,            /* CPUs fetch cache lines in pairs */
-    SPIN_NS = 20000,       /* a wait holds its core for this long, */
-    YIELD_NS = 400000,     /* offers it to other threads until this long, and then sleeps */
-    RETRY_NS = 1000000000, /* between attempts to start a thread that the system refused */
+    FALSE_SHARING_BYTES = 128, /* CPUs fetch cache lines in pairs */
+    SPIN_NS = 20000,           /* a waiting thread spins for this long, */
+    YIELD_NS = 400000,         /* yields its core until this long, and then sleeps */
+    RETRY_NS = 1000000000,     /* between attempts to start a thread that the system refused */
     STACK_BYTES = 2 << 20,
-    MAX_UNITS = (1 << 24) - 1
+    MAX_CHUNKS = (1 << 24) - 1
 };
 
 typedef struct {
     pk_task *run;
     void *context;
-    int64_t count, grain; /* a unit of a range is `grain` tasks: 1, unless there are millions */
+    int64_t count, chunk_size; /* a chunk is one task, unless there are millions */
     uint64_t float_mode;
 } job;
 
-/* Claimed with one compare-and-swap. It holds the job's thread count, so that a worker still
- * looking for tasks of an earlier job cannot join one that has no place for it. */
+/* The chunks [front, back), in one word, so that one compare-and-swap claims a chunk. A worker that
+ * is late from an earlier job may find the ranges of a newer job with fewer threads. It compares
+ * its number with `threads` first, because the job has no scratch for it. */
 typedef union {
     struct {
         uint64_t front : 24, back : 24, threads : 16;
     };
     uint64_t bits;
-} range;
+} chunk_range;
 
 typedef struct {
-    /* One cache line brings a worker all that it needs. `work` may be read only by a thread that
-     * has claimed a unit of `left` and not yet reported it. */
-    alignas(LINE) _Atomic uint64_t left;
+    /* These two share a cache line, so that a worker starts after one miss. Only a thread that has
+     * claimed a chunk, and not yet counted it as finished, may read `work`: at any other time the
+     * caller may be writing the next job there. */
+    alignas(FALSE_SHARING_BYTES) _Atomic uint64_t unclaimed;
     job work;
-    alignas(LINE) atomic_bool asleep;
+    alignas(FALSE_SHARING_BYTES) atomic_bool asleep;
     pthread_mutex_t lock;
-    pthread_cond_t alarm;
-} seat;
+    pthread_cond_t wakeup;
+} worker_slot;
 
 static struct {
-    seat seats[PK_MAX_THREADS];               /* the first is the caller's */
-    alignas(LINE) _Atomic int64_t unfinished; /* units */
-    alignas(LINE) atomic_bool busy;           /* whoever sets it owns the rest */
+    worker_slot slots[PK_MAX_THREADS];                       /* the first is the caller's */
+    alignas(FALSE_SHARING_BYTES) _Atomic int64_t unfinished; /* chunks of the current job */
+    alignas(FALSE_SHARING_BYTES)
+        atomic_bool busy; /* the caller that sets it owns the fields below */
     int workers;
     int64_t retry_at;
 } pool;
@@ -65,7 +69,7 @@ static uint64_t float_mode(void) {
 static void set_float_mode(uint64_t mode) {
     __builtin_ia32_ldmxcsr((unsigned)mode);
 }
-static void relax(void) {
+static void cpu_relax(void) {
     __builtin_ia32_pause();
 }
 #elif defined(__aarch64__)
@@ -78,7 +82,7 @@ static uint64_t float_mode(void) {
 static void set_float_mode(uint64_t mode) {
     __asm__ volatile("msr fpcr, %0" : : "r"(mode));
 }
-static void relax(void) {
+static void cpu_relax(void) {
     __asm__ volatile("isb");
 }
 #else
@@ -89,7 +93,7 @@ static uint64_t float_mode(void) {
 static void set_float_mode(uint64_t mode) {
     fesetround((int)mode);
 }
-static void relax(void) {}
+static void cpu_relax(void) {}
 #endif
 
 uint32_t pk_swap_flush_bits(uint32_t bits) {
@@ -104,103 +108,106 @@ static int64_t now_ns(void) {
     return (int64_t)t.tv_sec * 1000000000 + t.tv_nsec;
 }
 
-static bool has_tasks(seat *s) {
-    range left = {.bits = atomic_load(&s->left)};
-    return left.front < left.back;
+static bool has_tasks(worker_slot *slot) {
+    chunk_range unclaimed = {.bits = atomic_load(&slot->unclaimed)};
+    return unclaimed.front < unclaimed.back;
 }
 
-static bool job_is_done(seat *s) {
-    (void)s;
+static bool job_is_done(worker_slot *slot) {
+    (void)slot;
     return atomic_load(&pool.unfinished) == 0;
 }
 
-/* May return early, when woken for something that has since gone. */
-static inline void wait_for(bool (*ready)(seat *), seat *s) {
+/* Spins, yields and then sleeps until `ready`. It may also return when it is woken for work that
+ * another thread has since taken. */
+static inline void wait_for(bool (*ready)(worker_slot *), worker_slot *slot) {
     for (int64_t start = 0, waited = 0; waited < YIELD_NS; waited = now_ns() - start) {
         for (int i = 0; i < 64; i++) {
-            if (ready(s)) return;
-            relax();
+            if (ready(slot)) return;
+            cpu_relax();
         }
         if (!start) start = now_ns();
         if (waited > SPIN_NS) sched_yield();
     }
-    pthread_mutex_lock(&s->lock);
-    atomic_store(&s->asleep, true);
-    while (atomic_load(&s->asleep) && !ready(s)) pthread_cond_wait(&s->alarm, &s->lock);
-    atomic_store(&s->asleep, false);
-    pthread_mutex_unlock(&s->lock);
+    pthread_mutex_lock(&slot->lock);
+    atomic_store(&slot->asleep, true);
+    while (atomic_load(&slot->asleep) && !ready(slot))
+        pthread_cond_wait(&slot->wakeup, &slot->lock);
+    atomic_store(&slot->asleep, false);
+    pthread_mutex_unlock(&slot->lock);
 }
 
-static void wake(seat *s) {
-    if (!atomic_load(&s->asleep)) return;
-    pthread_mutex_lock(&s->lock);
-    atomic_store(&s->asleep, false);
-    pthread_mutex_unlock(&s->lock);
-    pthread_cond_signal(&s->alarm);
+static void wake(worker_slot *slot) {
+    if (!atomic_load(&slot->asleep)) return;
+    pthread_mutex_lock(&slot->lock);
+    atomic_store(&slot->asleep, false);
+    pthread_mutex_unlock(&slot->lock);
+    pthread_cond_signal(&slot->wakeup);
 }
 
-/* Runs units of one seat's range until none is left. Returns the job's thread count, or 0 if there
+/* Runs chunks of one slot's range until none is left. Returns the job's thread count, or 0 if there
  * was nothing to run. */
-static int drain(int owner, int worker) {
-    seat *s = &pool.seats[owner];
-    range left = {.bits = atomic_load(&s->left)};
+static int run_chunks_of(int owner, int worker) {
+    worker_slot *slot = &pool.slots[owner];
+    chunk_range unclaimed = {.bits = atomic_load(&slot->unclaimed)};
     int64_t done = 0;
-    while (left.front < left.back && worker < left.threads) {
-        range rest = left;
-        int64_t unit = owner == worker ? rest.front++ : --rest.back;
-        if (!atomic_compare_exchange_weak(&s->left, &left.bits, rest.bits)) continue;
-        const job *work = &s->work;
+    while (unclaimed.front < unclaimed.back && worker < unclaimed.threads) {
+        chunk_range rest = unclaimed;
+        int64_t chunk = owner == worker ? rest.front++ : --rest.back;
+        if (!atomic_compare_exchange_weak(&slot->unclaimed, &unclaimed.bits, rest.bits)) continue;
+        const job *work = &slot->work;
         if (!done++ && worker && float_mode() != work->float_mode) set_float_mode(work->float_mode);
-        int64_t task = unit * work->grain, end = task + work->grain;
+        int64_t task = chunk * work->chunk_size, end = task + work->chunk_size;
         for (; task < end && task < work->count; task++) work->run(work->context, task, worker);
-        left = rest;
+        unclaimed = rest;
     }
     if (!done) return 0;
-    if (atomic_fetch_sub(&pool.unfinished, done) == done) wake(&pool.seats[0]);
-    return left.threads;
+    if (atomic_fetch_sub(&pool.unfinished, done) == done) wake(&pool.slots[0]);
+    return unclaimed.threads;
 }
 
-static void take_part(int worker, int threads) {
-    for (int i = 1; i < threads; i++) drain((worker + i) % threads, worker);
+static void steal_from_others(int worker, int threads) {
+    for (int i = 1; i < threads; i++) run_chunks_of((worker + i) % threads, worker);
 }
 
-static void *worker_main(void *own) {
-    int worker = (int)((seat *)own - pool.seats);
+static void *worker_main(void *slot) {
+    int worker = (int)((worker_slot *)slot - pool.slots);
     for (;;) {
-        wait_for(has_tasks, own);
-        take_part(worker, drain(worker, worker));
+        wait_for(has_tasks, slot);
+        steal_from_others(worker, run_chunks_of(worker, worker));
     }
     return NULL;
 }
 
-static void prepare(seat *s) {
-    atomic_store(&s->left, 0);
-    atomic_store(&s->asleep, false);
-    pthread_mutex_init(&s->lock, NULL);
-    pthread_cond_init(&s->alarm, NULL);
+static void init_slot(worker_slot *slot) {
+    atomic_store(&slot->unclaimed, 0);
+    atomic_store(&slot->asleep, false);
+    pthread_mutex_init(&slot->lock, NULL);
+    pthread_cond_init(&slot->wakeup, NULL);
 }
 
-static bool start_worker(seat *s) {
+static bool start_worker(worker_slot *slot) {
     pthread_attr_t attributes;
     if (pthread_attr_init(&attributes)) return false;
     pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
     pthread_attr_setstacksize(&attributes, STACK_BYTES);
-    prepare(s);
+    init_slot(slot);
     /* The worker inherits this mask, so signals go to the application's own threads. */
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
     pthread_t thread;
-    bool started = pthread_create(&thread, &attributes, worker_main, s) == 0;
+    bool started = pthread_create(&thread, &attributes, worker_main, slot) == 0;
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     pthread_attr_destroy(&attributes);
     return started;
 }
 
-/* Returns how many of the wanted threads there are. */
+/* Starts workers until there are `threads` threads. Returns how many of those there are, which is
+ * fewer if the system refuses one. */
 static int grow(int threads) {
     while (pool.workers + 1 < threads && now_ns() >= pool.retry_at) {
-        if (start_worker(&pool.seats[pool.workers + 1]))
+        if (start_worker(&pool.slots[pool.workers + 1]))
             pool.workers++;
         else
             pool.retry_at = now_ns() + RETRY_NS;
@@ -210,7 +217,7 @@ static int grow(int threads) {
 
 /* A forked child has no workers, and no part in a job that another thread was running. */
 static void reset(void) {
-    for (int t = 0; t <= pool.workers; t++) prepare(&pool.seats[t]);
+    for (int t = 0; t <= pool.workers; t++) init_slot(&pool.slots[t]);
     pool.workers = 0;
     atomic_store(&pool.busy, false);
 }
@@ -222,24 +229,24 @@ __attribute__((constructor)) static void set_up(void) {
 }
 
 static void run_job(int threads, job work) {
-    int64_t units = work.count;
-    if (units > MAX_UNITS) {
-        work.grain = work.count / MAX_UNITS + 1;
-        units = (work.count - 1) / work.grain + 1;
+    int64_t chunks = work.count;
+    if (chunks > MAX_CHUNKS) {
+        work.chunk_size = work.count / MAX_CHUNKS + 1;
+        chunks = (work.count - 1) / work.chunk_size + 1;
     }
-    atomic_store_explicit(&pool.unfinished, units, memory_order_relaxed);
+    atomic_store_explicit(&pool.unfinished, chunks, memory_order_relaxed);
     for (int t = threads - 1; t >= 0; t--) {
-        range share = {{units * t / threads, units * (t + 1) / threads, threads}};
-        pool.seats[t].work = work;
-        atomic_store_explicit(&pool.seats[t].left, share.bits, memory_order_release);
+        chunk_range share = {{chunks * t / threads, chunks * (t + 1) / threads, threads}};
+        pool.slots[t].work = work;
+        atomic_store_explicit(&pool.slots[t].unclaimed, share.bits, memory_order_release);
     }
-    /* Orders the stores above before the looks at who sleeps. Were a worker to miss its call all
-     * the same, its share would be stolen. */
-    atomic_fetch_add(&pool.seats[0].left, 0);
-    for (int t = 1; t < threads; t++) wake(&pool.seats[t]);
-    drain(0, 0);
-    take_part(0, threads);
-    while (!job_is_done(NULL)) wait_for(job_is_done, &pool.seats[0]);
+    /* A full barrier, between the stores above and the loads of `asleep` in wake. Should a worker
+     * miss its wakeup anyway, the other threads steal its range. */
+    atomic_fetch_add(&pool.slots[0].unclaimed, 0);
+    for (int t = 1; t < threads; t++) wake(&pool.slots[t]);
+    run_chunks_of(0, 0);
+    steal_from_others(0, threads);
+    while (!job_is_done(NULL)) wait_for(job_is_done, &pool.slots[0]);
 }
 
 void pk_parallel(int threads, int64_t count, pk_task *run, void *context) {

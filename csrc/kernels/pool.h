@@ -21,11 +21,12 @@ extern const uint32_t pk_flush_bits;
 /* Sets those bits for this thread, and so for its tasks, and returns what they were. */
 uint32_t pk_swap_flush_bits(uint32_t bits);
 
-/* How many threads are worth waking for about this many cycles of work on one core. A job costs
- * under 1000 cycles by itself; the rest of the bar is for moving its data between cores. */
-static inline int pk_threads_for(int most, double cycles) {
+/* How many threads, up to `max_threads`, are worth waking for about this many cycles of work on one
+ * core. Each needs 6000: starting a job costs under 1000, and the rest pays for moving its data
+ * between cores. */
+static inline int pk_threads_for(int max_threads, double cycles) {
     double worth = cycles / 6000;
-    return worth < 2 ? 1 : worth < most ? (int)worth : most;
+    return worth < 2 ? 1 : worth < max_threads ? (int)worth : max_threads;
 }
 
 #endif

@@ -1,10 +1,11 @@
-/* What attention and its gradient share. Each lane of a strip is one query, and every sum over keys
- * runs down a lane in key order. A masked key adds an exact zero or is skipped, so a query's bits
- * are the same under any padding, packing or chunking. */
+/* What attention and its gradient share. Each lane of a panel row is one query, and every sum over
+ * keys runs down one lane in key order. A masked key adds an exact zero or is skipped, so a query's
+ * bits are the same under any padding, packing or chunking. */
 #ifndef PK_ATTENTION_H
 #define PK_ATTENTION_H
 
-#include "strips.h"
+#include "attention_gemm.h"
+#include "scratch.h"
 #include "shared/dropout.h"
 
 typedef struct {
@@ -12,7 +13,7 @@ typedef struct {
     const pk_tensor *q, *k, *v, *mask;
     int64_t batch, heads, queries, keys, dim, vdim;
     real scale;
-    bool causal, drops;
+    bool causal, has_dropout;
     pk_dropout dropout;
 } problem;
 
@@ -29,50 +30,43 @@ static inline problem read_sizes(const pk_call *call, int first) {
 static inline problem read_problem(const pk_call *call, int first) {
     problem p = read_sizes(call, first);
     const int64_t *key = call->in[call->n_in - 1].data;
-    p.drops = key != NULL;
+    p.has_dropout = key != NULL;
     if (key) p.dropout = pk_dropout_prepare(key[0], key[1], call->param[3].i, call->param[2].f);
     return p;
 }
 
 /* One head's (time, dim) part of t. Heads are numbered across the batch. */
-static inline matrix head_of(const problem *p, const pk_tensor *t, int64_t head) {
+static inline strided_rows head_of(const problem *p, const pk_tensor *t, int64_t head) {
     int64_t offset = head / p->heads * t->strides[0] + head % p->heads * (t->shape[2] / p->heads);
-    return (matrix){(real *)t->data + offset, t->strides[1]};
+    return (strided_rows){(real *)t->data + offset, t->strides[1]};
 }
 
-/* Hands out a thread's scratch in order. With no base it only counts. */
-typedef struct {
-    strip *base;
-    int64_t used;
-} carver;
-
-static inline strip *carve(carver *c, int64_t strips) {
-    c->used += strips + (strips & 1); /* whole cache lines on every ISA */
-    return c->base ? c->base + c->used - strips - (strips & 1) : NULL;
+static inline panel_row *alloc_rows(scratch_allocator *s, int64_t count) {
+    return scratch_alloc(s, count, sizeof(panel_row));
 }
 
-static inline panel carve_panel(carver *c, int64_t height, int64_t width) {
-    panel p = {NULL, height, width};
-    p.strips = carve(c, strips_in(p));
+static inline packed_matrix alloc_packed(scratch_allocator *s, int64_t height, int64_t width) {
+    packed_matrix p = {NULL, height, width};
+    p.rows = alloc_rows(s, packed_size(p));
     return p;
 }
 
-/* One strip for each of a head's columns, with room for a transpose. */
-static inline strip *carve_columns(carver *c, int64_t width) {
-    return carve(c, groups_of(STRIP, width) * STRIP);
+/* Room for transpose_panel and store_transposed: one panel row for each of `width` columns. */
+static inline panel_row *alloc_transposed(scratch_allocator *s, int64_t width) {
+    return alloc_rows(s, round_up(width, ATTN_NR));
 }
 
-/* With room for a block's last bunch, wherever its first key is. */
-static inline int64_t key_rows(const problem *p) {
-    return p->keys + BUNCH - 1;
+/* The keys, plus room to round a tile's key count up wherever its first key is. */
+static inline int64_t padded_keys(const problem *p) {
+    return p->keys + ATTN_MIN_MR - 1;
 }
 
-/* Up to STRIP queries of one head, and the run of keys outside which they see none. Work goes on to
- * the end of the last bunch, over keys that count as unseen. */
+/* Up to ATTN_NR queries of one head, and the `keys` keys from `key` on, which include every key
+ * that any of them sees. The keys that round_up_rows adds to those count as masked. */
 typedef struct {
     int64_t head, query, key, keys;
     int queries;
-} block;
+} query_tile;
 
 static inline const uint8_t *mask_row(const problem *p, int64_t head, int64_t query) {
     const int64_t *strides = p->mask->strides;
@@ -88,101 +82,107 @@ static inline bool any_sees(const problem *p, const uint8_t *mask, int queries, 
     return any;
 }
 
-static inline block find_block(const problem *p, int64_t head, int64_t query, int queries) {
+static inline query_tile make_tile(const problem *p, int64_t head, int64_t query, int queries) {
     int64_t first = 0, end = p->causal ? query + queries + p->keys - p->queries : p->keys;
     if (p->mask->data) {
         const uint8_t *mask = mask_row(p, head, query);
         while (first < end && !any_sees(p, mask, queries, first)) first++;
         while (first < end && !any_sees(p, mask, queries, end - 1)) end--;
     }
-    return (block){head, query, first, end > first ? end - first : 0, queries};
+    return (query_tile){head, query, first, imax(end - first, 0), queries};
 }
 
-/* Lane r of seen[i] is all ones if the block's query r sees its key i. */
-static inline void mark_seen(const problem *p, block b, strip *seen) {
-    strip present;
-    EACH_PART(h) present.mask[h] = vec_first(b.queries - h * LANES);
-    /* All of the block's queries see its keys below `open`, and one fewer sees each key after. */
-    int64_t open = p->causal ? b.query + p->keys - p->queries + 1 - b.key : b.keys;
-    for (int64_t i = 0; i < b.keys; i++) {
-        EACH_PART(h) {
-            seen[i].mask[h] = present.mask[h];
-            if (i >= open) seen[i].mask[h] &= ~vec_first((int)(i - open) + 1 - h * LANES);
+/* Sets lane r of visible[i] to all ones if the tile's query r sees its key i, else to zero. */
+static inline void mark_visible(const problem *p, query_tile t, panel_row *visible) {
+    panel_row present;
+    EACH_VECTOR(h) present.mask[h] = vec_first(t.queries - h * LANES);
+    /* Every query of the tile sees the keys below `unmasked`. Each later key is hidden from one
+     * more query. */
+    int64_t unmasked = p->causal ? t.query + p->keys - p->queries + 1 - t.key : t.keys;
+    for (int64_t i = 0; i < t.keys; i++) {
+        EACH_VECTOR(h) {
+            visible[i].mask[h] = present.mask[h];
+            if (i >= unmasked)
+                visible[i].mask[h] &= ~vec_first((int)(i - unmasked) + 1 - h * LANES);
         }
     }
-    for (int64_t i = b.keys; i % BUNCH; i++) seen[i] = (strip){.flag = {0}};
+    for (int64_t i = t.keys; i % ATTN_MIN_MR; i++) visible[i] = (panel_row){.flag = {0}};
     if (!p->mask->data) return;
     const int64_t per_query = p->mask->strides[2], per_key = p->mask->strides[3];
-    const uint8_t *mask = mask_row(p, b.head, b.query) + b.key * per_key;
-    for (int64_t i = 0; i < b.keys; i++, mask += per_key) {
-        if (per_query == 0 && !*mask) seen[i] = (strip){.flag = {0}};
-        for (int r = 0; per_query && r < b.queries; r++)
-            seen[i].flag[r] &= -(lane_int)(mask[r * per_query] != 0);
+    const uint8_t *mask = mask_row(p, t.head, t.query) + t.key * per_key;
+    for (int64_t i = 0; i < t.keys; i++, mask += per_key) {
+        if (per_query == 0 && !*mask) visible[i] = (panel_row){.flag = {0}};
+        for (int r = 0; per_query && r < t.queries; r++)
+            visible[i].flag[r] &= -(lane_int)(mask[r * per_query] != 0);
     }
 }
 
-enum { KEYS_AT_ONCE = EXPS / PARTS };
+enum { KEYS_AT_ONCE = EXP_VECTORS / ATTN_NR_VECTORS };
 
-/* terms[i][h] = exp(score - most) for the next KEYS_AT_ONCE keys. Unseen lanes hold anything. */
-VEC_INLINE void exponentiate(vec terms[][PARTS], const strip *scores, const strip *most) {
-    vec v[EXPS];
-    UNROLLED for (int i = 0; i < EXPS; i++) {
-        v[i] = scores[i / PARTS].part[i % PARTS] - most->part[i % PARTS];
+/* terms[i][h] = exp(score - max) for the next KEYS_AT_ONCE keys. Masked lanes hold garbage. */
+VEC_INLINE void exponentiate(vec terms[][ATTN_NR_VECTORS], const panel_row *scores,
+                             const panel_row *max) {
+    vec v[EXP_VECTORS];
+    UNROLLED for (int i = 0; i < EXP_VECTORS; i++) {
+        v[i] = scores[i / ATTN_NR_VECTORS].vector[i % ATTN_NR_VECTORS] -
+               max->vector[i % ATTN_NR_VECTORS];
     }
-    vec_exps(v, EXPS);
-    UNROLLED for (int i = 0; i < EXPS; i++) terms[i / PARTS][i % PARTS] = v[i];
+    vec_exps(v, EXP_VECTORS);
+    UNROLLED for (int i = 0; i < EXP_VECTORS; i++) terms[i / ATTN_NR_VECTORS][i % ATTN_NR_VECTORS] =
+        v[i];
 }
 
-VEC_INLINE vec if_seen(const strip *seen, int part, vec x) {
-    return (vec)((vec_mask)x & seen->mask[part]);
+VEC_INLINE vec if_visible(const panel_row *visible, int h, vec x) {
+    return (vec)((vec_mask)x & visible->mask[h]);
 }
 
-static inline uint64_t dropout_index(const problem *p, block b) {
-    return ((uint64_t)b.head * p->queries + b.query) * p->keys + b.key;
+static inline uint64_t dropout_index(const problem *p, query_tile t) {
+    return ((uint64_t)t.head * p->queries + t.query) * p->keys + t.key;
 }
 
-static inline void drop_strips(const problem *p, block b, strip *weights) {
-    uint32_t low[STRIP], high[STRIP];
-    for (int r = 0; r < STRIP; r++) {
-        uint64_t index = dropout_index(p, b) + r * p->keys;
+static inline void apply_dropout(const problem *p, query_tile t, panel_row *weights) {
+    uint32_t low[ATTN_NR], high[ATTN_NR];
+    for (int r = 0; r < ATTN_NR; r++) {
+        uint64_t index = dropout_index(p, t) + r * p->keys;
         low[r] = (uint32_t)index, high[r] = (uint32_t)(index >> 32);
     }
     const pk_dropout d = p->dropout;
-    for (int64_t i = 0; i < b.keys; i++) {
-        _Pragma("GCC unroll 1") for (int r = 0; r < STRIP; r++) {
+    for (int64_t i = 0; i < t.keys; i++) {
+        _Pragma("GCC unroll 1") for (int r = 0; r < ATTN_NR; r++) {
             weights[i].lane[r] *= pk_dropout_factor(d, low[r], high[r]);
             high[r] += ++low[r] == 0;
         }
     }
 }
 
-/* sums[d] = the sum over seen keys i of rows(i, d) * weights[i]. Unseen keys have weight 0, which
- * is enough unless one holds an infinity or a NaN: then the sum is taken again without them. */
-static inline void sum_over_keys(strip *sums, panel rows, const strip *weights, const strip *seen,
-                                 int64_t keys) {
-    times_columns(sums, &rows, keys, weights);
-    if (all_finite(sums, rows.width)) return;
-    memset(sums, 0, rows.width * sizeof(strip));
+/* sums[d] = the sum over visible keys i of x(i, d) * weights[i]. A masked key has weight 0, which
+ * removes it unless its row of x holds an infinity or a NaN. So if a sum is not finite, all are
+ * computed again with the masked keys skipped. */
+static inline void sum_over_keys(panel_row *sums, packed_matrix x, const panel_row *weights,
+                                 const panel_row *visible, int64_t keys) {
+    attention_gemm_tn(sums, &x, keys, weights);
+    if (all_finite(sums, x.width)) return;
+    memset(sums, 0, x.width * sizeof(panel_row));
     for (int64_t i = 0; i < keys; i++) {
-        for (int64_t d = 0; d < rows.width; d++) {
-            vec factor = vec_splat(rows.strips[d / STRIP * rows.height + i].lane[d % STRIP]);
-            EACH_PART(h) {
-                vec more = vec_fma(factor, weights[i].part[h], sums[d].part[h]);
-                sums[d].part[h] = vec_select(seen[i].mask[h], more, sums[d].part[h]);
+        for (int64_t d = 0; d < x.width; d++) {
+            vec factor = vec_splat(x.rows[d / ATTN_NR * x.height + i].lane[d % ATTN_NR]);
+            EACH_VECTOR(h) {
+                vec more = vec_fma(factor, weights[i].vector[h], sums[d].vector[h]);
+                sums[d].vector[h] = vec_select(visible[i].mask[h], more, sums[d].vector[h]);
             }
         }
     }
 }
 
-/* About what `products` matrix products and the exponentials cost for a strip of queries. */
-static inline double block_cycles(const problem *p, int products) {
-    double keys = p->keys - (p->causal ? at_most(p->queries, p->keys) / 2 : 0);
-    return 300 + keys * PARTS * (15 + products * (p->dim + p->vdim) / 4);
+/* The rough cost, for one tile, of the exponentials and of `products` matrix products. */
+static inline double tile_cycles(const problem *p, int products) {
+    double keys = p->keys - (p->causal ? imin(p->queries, p->keys) / 2 : 0);
+    return 300 + keys * ATTN_NR_VECTORS * (15 + products * (p->dim + p->vdim) / 4);
 }
 
 /* The threads that the work can keep busy, and so the ones that need scratch. */
 static inline int threads_for(const problem *p, int64_t tasks, double cycles_each) {
-    return (int)at_most(pk_threads_for(p->call->threads, tasks * cycles_each), tasks);
+    return (int)imin(pk_threads_for(p->call->threads, tasks * cycles_each), tasks);
 }
 
 #endif

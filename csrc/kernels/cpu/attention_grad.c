@@ -1,121 +1,130 @@
-/* One thread takes a whole head, so that dk and dv are sums over its queries in order. */
+/* Attention's backward pass. One thread takes a whole head, so that dk and dv are sums over its
+ * queries in order. */
 #include "attention.h"
 
 typedef struct {
-    panel q, g, k, v, dk, dv; /* q and g are a block's, and the others its head's */
-    strip *columns, *weights, *slopes, *seen;
-    int64_t strips;
-} workspace;
+    packed_matrix q, g, k, v, dk, dv; /* q and g for one tile, and the others for its whole head */
+    panel_row *transposed, *weights, *dweights, *visible;
+} thread_scratch;
 
-static workspace lay_out(const problem *p, strip *base) {
-    carver c = {base, 0};
-    workspace w = {0};
-    w.q = carve_panel(&c, STRIP, p->dim);
-    w.g = carve_panel(&c, STRIP, p->vdim);
-    w.columns = carve_columns(&c, p->dim > p->vdim ? p->dim : p->vdim);
-    w.weights = carve(&c, key_rows(p));
-    w.slopes = carve(&c, key_rows(p));
-    w.seen = carve(&c, key_rows(p));
-    w.k = carve_panel(&c, key_rows(p), p->dim);
-    w.v = carve_panel(&c, key_rows(p), p->vdim);
-    w.dk = carve_panel(&c, key_rows(p), p->dim);
-    w.dv = carve_panel(&c, key_rows(p), p->vdim);
-    w.strips = c.used;
+/* Inlined, so that the loops over these buffers know which of their sizes are constant. */
+VEC_INLINE thread_scratch alloc_thread_scratch(const problem *p, scratch_allocator *s) {
+    thread_scratch w = {0};
+    w.q = alloc_packed(s, ATTN_NR, p->dim);
+    w.g = alloc_packed(s, ATTN_NR, p->vdim);
+    w.transposed = alloc_transposed(s, imax(p->dim, p->vdim));
+    w.weights = alloc_rows(s, padded_keys(p));
+    w.dweights = alloc_rows(s, padded_keys(p));
+    w.visible = alloc_rows(s, padded_keys(p));
+    w.k = alloc_packed(s, padded_keys(p), p->dim);
+    w.v = alloc_packed(s, padded_keys(p), p->vdim);
+    w.dk = alloc_packed(s, padded_keys(p), p->dim);
+    w.dv = alloc_packed(s, padded_keys(p), p->vdim);
     return w;
 }
 
-/* The slow way, for when a query holds an infinity or a NaN that must not reach unseen keys. */
-static void add_seen_queries(strip *sums, const strip *rows, const strip *weights,
-                             const strip *seen, block b) {
-    for (int64_t i = 0; i < b.keys; i++) {
-        for (int r = 0; r < b.queries; r++) {
-            if (!seen[i].flag[r]) continue;
+static size_t thread_scratch_bytes(const problem *p) {
+    scratch_allocator counter = {0};
+    alloc_thread_scratch(p, &counter);
+    return counter.used;
+}
+
+/* The slow path, for when x holds an infinity or a NaN, which must not reach masked keys. */
+static void add_visible_queries(panel_row *sums, const panel_row *rows, const panel_row *weights,
+                                const panel_row *visible, query_tile t) {
+    for (int64_t i = 0; i < t.keys; i++) {
+        for (int r = 0; r < t.queries; r++) {
+            if (!visible[i].flag[r]) continue;
             vec weight = vec_splat(weights[i].lane[r]);
-            EACH_PART(h) sums[i].part[h] = vec_fma(weight, rows[r].part[h], sums[i].part[h]);
+            EACH_VECTOR(h)
+            sums[i].vector[h] = vec_fma(weight, rows[r].vector[h], sums[i].vector[h]);
         }
     }
 }
 
 /* The gradient of key i += the sum over the queries r that see it of weights[i][r] * x(r). */
-static void add_queries(panel grad, panel x, strip *weights, const strip *seen, block b) {
-    bool finite = all_finite(x.strips, strips_in(x));
-    for (int64_t group = 0; group < groups_of(STRIP, x.width); group++) {
-        strip *rows = x.strips + group * STRIP, *sums = grad.strips + group * grad.height + b.key;
+static void add_queries(packed_matrix grad, packed_matrix x, panel_row *weights,
+                        const panel_row *visible, query_tile t) {
+    bool finite = all_finite(x.rows, packed_size(x));
+    for (int64_t panel = 0; panel < ceil_div(x.width, ATTN_NR); panel++) {
+        panel_row *rows = x.rows + panel * ATTN_NR, *sums = grad.rows + panel * grad.height + t.key;
         if (finite)
-            times_rows(sums, &(panel){weights, 0, b.queries}, b.keys, rows, true);
+            attention_gemm_nn(sums, &(packed_matrix){weights, 0, t.queries}, t.keys, rows, true);
         else
-            add_seen_queries(sums, rows, weights, seen, b);
+            add_visible_queries(sums, rows, weights, visible, t);
     }
 }
 
-/* Turns scores into probabilities, and the probabilities' gradients into the scores'. */
-static void through_softmax(const problem *p, const workspace *w, block b) {
-    strip *weights = w->weights, *slopes = w->slopes, *seen = w->seen;
-    strip most = {.lane = {0}}, inverse = most, mean = most;
-    const real *stats = (const real *)p->call->in[4].data + 2 * (b.head * p->queries + b.query);
-    for (int r = 0; r < b.queries; r++) most.lane[r] = *stats++, inverse.lane[r] = *stats++;
-    const int64_t keys = in_bunches(b.keys);
+/* Turns `weights` from scores into probabilities, and `dweights` from the gradient of the
+ * probabilities into that of the scores. */
+static void softmax_backward(const problem *p, const thread_scratch *w, query_tile t) {
+    panel_row *weights = w->weights, *dweights = w->dweights, *visible = w->visible;
+    panel_row max = {.lane = {0}}, inv_sum = max, mean = max;
+    const real *stats = (const real *)p->call->in[4].data + 2 * (t.head * p->queries + t.query);
+    for (int r = 0; r < t.queries; r++) max.lane[r] = *stats++, inv_sum.lane[r] = *stats++;
+    const int64_t keys = round_up_rows(t.keys);
     for (int64_t i = 0; i < keys; i += KEYS_AT_ONCE) {
-        vec terms[KEYS_AT_ONCE][PARTS];
-        exponentiate(terms, weights + i, &most);
+        vec terms[KEYS_AT_ONCE][ATTN_NR_VECTORS];
+        exponentiate(terms, weights + i, &max);
         UNROLLED for (int j = 0; j < KEYS_AT_ONCE; j++) {
-            EACH_PART(h) {
-                vec probability = if_seen(&seen[i + j], h, terms[j][h] * inverse.part[h]);
-                vec slope = if_seen(&seen[i + j], h, slopes[i + j].part[h]);
-                weights[i + j].part[h] = probability;
-                mean.part[h] = vec_fma(probability, slope, mean.part[h]);
+            EACH_VECTOR(h) {
+                vec probability = if_visible(&visible[i + j], h, terms[j][h] * inv_sum.vector[h]);
+                vec dweight = if_visible(&visible[i + j], h, dweights[i + j].vector[h]);
+                weights[i + j].vector[h] = probability;
+                mean.vector[h] = vec_fma(probability, dweight, mean.vector[h]);
             }
         }
     }
     for (int64_t i = 0; i < keys; i++) {
-        EACH_PART(h) {
-            vec slope = weights[i].part[h] * (slopes[i].part[h] - mean.part[h]);
-            slopes[i].part[h] = if_seen(&seen[i], h, slope);
+        EACH_VECTOR(h) {
+            vec dweight = weights[i].vector[h] * (dweights[i].vector[h] - mean.vector[h]);
+            dweights[i].vector[h] = if_visible(&visible[i], h, dweight);
         }
     }
 }
 
-static void backward_block(const problem *p, const workspace *w, block b) {
-    const panel k = panel_from(w->k, b.key), v = panel_from(w->v, b.key);
-    mark_seen(p, b, w->seen);
-    pack(w->q, from_row(head_of(p, p->q, b.head), b.query), b.queries, p->scale);
-    pack(w->g, from_row(head_of(p, &p->call->in[0], b.head), b.query), b.queries, 1);
-    transpose(w->columns, w->q);
-    times_rows(w->weights, &k, b.keys, w->columns, false);
-    transpose(w->columns, w->g);
-    times_rows(w->slopes, &v, b.keys, w->columns, false);
-    if (p->drops) drop_strips(p, b, w->slopes);
-    through_softmax(p, w, b);
-    if (p->drops) drop_strips(p, b, w->weights);
+static void backward_tile(const problem *p, const thread_scratch *w, query_tile t) {
+    const packed_matrix k = packed_from_row(w->k, t.key), v = packed_from_row(w->v, t.key);
+    mark_visible(p, t, w->visible);
+    pack_rows(w->q, from_row(head_of(p, p->q, t.head), t.query), t.queries, p->scale);
+    pack_rows(w->g, from_row(head_of(p, &p->call->in[0], t.head), t.query), t.queries, 1);
+    transpose_panel(w->transposed, w->q);
+    attention_gemm_nn(w->weights, &k, t.keys, w->transposed, false);
+    transpose_panel(w->transposed, w->g);
+    attention_gemm_nn(w->dweights, &v, t.keys, w->transposed, false);
+    if (p->has_dropout) apply_dropout(p, t, w->dweights);
+    softmax_backward(p, w, t);
+    if (p->has_dropout) apply_dropout(p, t, w->weights);
 
-    strip scale;
-    EACH_PART(h) scale.part[h] = vec_splat(p->scale);
-    sum_over_keys(w->columns, k, w->slopes, w->seen, b.keys);
-    matrix dq = from_row(head_of(p, &p->call->out[0], b.head), b.query);
-    store_transposed(dq, w->columns, &scale, b.queries, p->dim);
-    add_queries(w->dk, w->q, w->slopes, w->seen, b);
-    add_queries(w->dv, w->g, w->weights, w->seen, b);
+    panel_row scale;
+    EACH_VECTOR(h) scale.vector[h] = vec_splat(p->scale);
+    sum_over_keys(w->transposed, k, w->dweights, w->visible, t.keys);
+    strided_rows dq = from_row(head_of(p, &p->call->out[0], t.head), t.query);
+    store_transposed(dq, w->transposed, &scale, t.queries, p->dim);
+    add_queries(w->dk, w->q, w->dweights, w->visible, t);
+    add_queries(w->dv, w->g, w->weights, w->visible, t);
 }
 
 static void backward_heads(const void *context, int64_t begin, int64_t end, int worker) {
     const problem *p = context;
-    workspace w = lay_out(p, (strip *)p->call->scratch + worker * lay_out(p, NULL).strips);
+    scratch_allocator s = scratch_of_thread(p->call->scratch, thread_scratch_bytes(p), worker);
+    const thread_scratch w = alloc_thread_scratch(p, &s);
     for (int64_t head = begin; head < end; head++) {
-        pack(w.k, head_of(p, p->k, head), p->keys, 1);
-        pack(w.v, head_of(p, p->v, head), p->keys, 1);
-        memset(w.dk.strips, 0, strips_in(w.dk) * sizeof(strip));
-        memset(w.dv.strips, 0, strips_in(w.dv) * sizeof(strip));
-        for (int64_t query = 0; query < p->queries; query += STRIP) {
-            int queries = (int)at_most(STRIP, p->queries - query);
-            backward_block(p, &w, find_block(p, head, query, queries));
+        pack_rows(w.k, head_of(p, p->k, head), p->keys, 1);
+        pack_rows(w.v, head_of(p, p->v, head), p->keys, 1);
+        memset(w.dk.rows, 0, packed_size(w.dk) * sizeof(panel_row));
+        memset(w.dv.rows, 0, packed_size(w.dv) * sizeof(panel_row));
+        for (int64_t query = 0; query < p->queries; query += ATTN_NR) {
+            int queries = (int)imin(ATTN_NR, p->queries - query);
+            backward_tile(p, &w, make_tile(p, head, query, queries));
         }
-        unpack(head_of(p, &p->call->out[1], head), w.dk, p->keys);
-        unpack(head_of(p, &p->call->out[2], head), w.dv, p->keys);
+        unpack_rows(head_of(p, &p->call->out[1], head), w.dk, p->keys);
+        unpack_rows(head_of(p, &p->call->out[2], head), w.dv, p->keys);
     }
 }
 
 static double head_cycles(const problem *p) {
-    return groups_of(STRIP, p->queries) * block_cycles(p, 5);
+    return ceil_div(p->queries, ATTN_NR) * tile_cycles(p, 5);
 }
 
 static pk_status attention_grad(const pk_call *call) {
@@ -130,7 +139,7 @@ static pk_status attention_grad(const pk_call *call) {
 static size_t attention_grad_scratch(const pk_call *call) {
     problem p = read_sizes(call, 1);
     int threads = threads_for(&p, p.batch * p.heads, head_cycles(&p));
-    return threads * lay_out(&p, NULL).strips * sizeof(strip);
+    return threads * thread_scratch_bytes(&p);
 }
 
 const pk_kernel PK_SYMBOL(attention_grad) = {attention_grad, attention_grad_scratch};

@@ -4,14 +4,14 @@
 /* Sums are in float64, so that one pass gives a float32 variance with no loss to cancellation. */
 enum { CHAINS = 4 };
 
-VEC_INLINE wide wide_load(const real *from) {
+VEC_INLINE vec_f64 load_as_f64(const real *from) {
 #if VEC_BYTES == 64 && PK_REAL_BITS == 32
     return _mm512_cvtps_pd(_mm256_loadu_ps(from));
 #elif VEC_BYTES == 32 && PK_REAL_BITS == 32
     return _mm256_cvtps_pd(_mm_loadu_ps(from));
 #else
-    wide v = {0};
-    UNROLLED for (int i = 0; i < WIDE_LANES; i++) v[i] = from[i];
+    vec_f64 v = {0};
+    UNROLLED for (int i = 0; i < F64_LANES; i++) v[i] = from[i];
     return v;
 #endif
 }
@@ -32,15 +32,15 @@ static channel channel_of(const pk_tensor *x) {
 
 /* The sums of a - a0, and of (a - a0) * (b - b0). */
 VEC_INLINE sums sum_channel(channel c, const real *a, double a0, const real *b, double b0) {
-    wide first[CHAINS] = {0}, product[CHAINS] = {0};
+    vec_f64 first[CHAINS] = {0}, product[CHAINS] = {0};
     sums total = {0, 0};
     for (int64_t run = 0; run < c.outer; run++) {
         int64_t i = run * c.step, end = i + c.inner;
-        for (; i + CHAINS * WIDE_LANES <= end; i += CHAINS * WIDE_LANES) {
+        for (; i + CHAINS * F64_LANES <= end; i += CHAINS * F64_LANES) {
             UNROLLED for (int k = 0; k < CHAINS; k++) {
-                wide left = wide_load(a + i + k * WIDE_LANES) - a0;
+                vec_f64 left = load_as_f64(a + i + k * F64_LANES) - a0;
                 first[k] += left;
-                product[k] += left * (wide_load(b + i + k * WIDE_LANES) - b0);
+                product[k] += left * (load_as_f64(b + i + k * F64_LANES) - b0);
             }
         }
         for (; i < end; i++) {
@@ -48,7 +48,7 @@ VEC_INLINE sums sum_channel(channel c, const real *a, double a0, const real *b, 
             total.product += (a[i] - a0) * (b[i] - b0);
         }
     }
-    UNROLLED for (int k = 0; k < CHAINS; k++) for (int lane = 0; lane < WIDE_LANES; lane++) {
+    UNROLLED for (int k = 0; k < CHAINS; k++) for (int lane = 0; lane < F64_LANES; lane++) {
         total.first += first[k][lane];
         total.product += product[k][lane];
     }

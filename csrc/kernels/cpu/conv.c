@@ -5,101 +5,107 @@ typedef struct {
     conv_plan plan;
     real *source, *weight, *bias, *result;
     int threads;
-    int64_t phases, splits;
+    int64_t phases, panel_splits;
     /* The taps of all phases, one after another, and each panel's weights in that order. */
     int64_t *taps, *in_weight, *phase_ends;
     real *packed;
-    void *benches;
+    void *thread_scratch;
     size_t scratch_bytes;
-} job;
+} conv_job;
 
-static job make_job(const pk_call *call, bool backward) {
-    job j = {.plan = conv_make_plan(&call->in[0], call->out, &call->in[1], call->param, backward),
-             .source = call->in[0].data,
-             .weight = call->in[1].data,
-             .bias = backward ? NULL : call->in[2].data,
-             .result = call->out[0].data};
+static conv_job make_job(const pk_call *call, bool backward) {
+    conv_job j = {.plan =
+                      conv_make_plan(&call->in[0], call->out, &call->in[1], call->param, backward),
+                  .source = call->in[0].data,
+                  .weight = call->in[1].data,
+                  .bias = backward ? NULL : call->in[2].data,
+                  .result = call->out[0].data};
     const conv_plan *p = &j.plan;
-    j.phases = p->down.phases * p->across.phases;
+    j.phases = p->h.phases * p->w.phases;
     j.threads = pk_threads_for(call->threads, conv_cycles(p) / (double)j.phases);
-    j.splits = conv_splits(p, p->pieces * p->teams, j.threads);
-    conv_scratch s = {call->scratch, 0};
-    j.taps = conv_take(&s, p->taps, sizeof(int64_t));
-    j.in_weight = conv_take(&s, p->taps, sizeof(int64_t));
-    j.phase_ends = conv_take(&s, j.phases, sizeof(int64_t));
-    j.packed = conv_take(&s, p->teams * p->panels * p->taps * p->width, sizeof(real));
-    j.benches = conv_take(&s, (int64_t)conv_bench_at(p, NULL, j.threads).used, 1);
+    j.panel_splits = conv_panel_splits(p, p->tiles * p->group_blocks, j.threads);
+    scratch_allocator s = {call->scratch, 0};
+    j.taps = scratch_alloc(&s, p->taps, sizeof(int64_t));
+    j.in_weight = scratch_alloc(&s, p->taps, sizeof(int64_t));
+    j.phase_ends = scratch_alloc(&s, j.phases, sizeof(int64_t));
+    j.packed = scratch_alloc(&s, p->group_blocks * p->panels * p->taps * p->nr, sizeof(real));
+    j.thread_scratch = scratch_alloc(&s, j.threads, conv_thread_scratch_bytes(p));
     j.scratch_bytes = s.used;
     return j;
 }
 
 static void pack_weights(void *context, int64_t panel, int worker) {
     (void)worker;
-    const job *j = context;
+    const conv_job *j = context;
     const conv_plan *p = &j->plan;
-    real *to = j->packed + panel * p->taps * p->width;
+    real *to = j->packed + panel * p->taps * p->nr;
     if (!p->backward) {
-        interleave(to, p->width, conv_panel(p, panel, j->weight, p->taps));
+        interleave(to, p->nr, conv_panel(p, panel, j->weight, p->taps));
         return;
     }
-    /* The weight is (groups, reads, makes, area): conv_panel knows nothing of the second axis. */
-    int64_t area = p->taps / p->reads, group = panel / p->panels * p->cell;
-    planes from = conv_panel(p, panel, j->weight + group * (p->reads - 1) * p->makes * area, area);
-    if (p->cell > 1) from.step *= p->reads;
-    for (int64_t k = 0; k < j->phase_ends[j->phases - 1]; k++, to += p->width) {
+    /* The weight is (groups, in_channels, out_channels, area). conv_panel takes its array to be
+     * (groups, out_channels, area), so the second axis is added to its start and step here. */
+    int64_t area = p->taps / p->in_channels, group = panel / p->panels * p->groups_per_block;
+    planes from = conv_panel(
+        p, panel, j->weight + group * (p->in_channels - 1) * p->out_channels * area, area);
+    if (p->groups_per_block > 1) from.step *= p->in_channels;
+    for (int64_t k = 0; k < j->phase_ends[j->phases - 1]; k++, to += p->nr) {
         const real *first = from.data + j->in_weight[k];
-        for (int v = 0; v < p->width; v += LANES) vec_store(to + v, (vec){0});
+        for (int v = 0; v < p->nr; v += LANES) vec_store(to + v, (vec){0});
         for (int64_t lane = 0; lane < from.count; lane++) to[lane] = first[lane * from.step];
     }
 }
 
-static void make_panel(const job *j, const conv_bench *bench, conv_piece piece, int64_t panel) {
+static void compute_panel(const conv_job *j, const conv_thread_scratch *scratch, conv_tile tile,
+                          int64_t panel) {
     const conv_plan *p = &j->plan;
-    real bias[CONV_MAX_WIDTH] = {0};
-    if (j->bias) interleave(bias, p->width, conv_panel(p, panel, j->bias, 1));
+    real bias[CONV_MAX_NR] = {0};
+    if (j->bias) interleave(bias, p->nr, conv_panel(p, panel, j->bias, 1));
     for (int64_t phase = 0, pixel = 0, tap = 0; phase < j->phases; phase++) {
-        conv_multiply(p, (conv_product){.source = bench->padded,
-                                        .right = j->packed + (panel * p->taps + tap) * p->width,
-                                        .rows = bench->pixels + pixel,
-                                        .terms = j->taps + tap,
-                                        .n_rows = bench->phase_ends[phase] - pixel,
-                                        .n_terms = j->phase_ends[phase] - tap,
-                                        .cells = bench->cells,
-                                        .places = bench->places + pixel,
-                                        .start = bias});
-        pixel = bench->phase_ends[phase];
+        conv_gemm(p, (conv_gemm_operands){.a = scratch->padded,
+                                          .b = j->packed + (panel * p->taps + tap) * p->nr,
+                                          .a_rows = scratch->source_offsets + pixel,
+                                          .a_cols = j->taps + tap,
+                                          .m = scratch->phase_ends[phase] - pixel,
+                                          .k = j->phase_ends[phase] - tap,
+                                          .c = scratch->interleaved,
+                                          .c_rows = scratch->result_offsets + pixel,
+                                          .initial = bias});
+        pixel = scratch->phase_ends[phase];
         tap = j->phase_ends[phase];
     }
-    for (int64_t n = 0; n < piece.images; n++) {
-        planes to = conv_panel_rows(p, panel, j->result, piece, n);
-        deinterleave(to, bench->cells + n * to.length * p->width, p->width);
+    for (int64_t n = 0; n < tile.images; n++) {
+        planes to = conv_panel_rows(p, panel, j->result, tile, n);
+        deinterleave(to, scratch->interleaved + n * to.length * p->nr, p->nr);
     }
 }
 
-static void make_piece(void *context, int64_t task, int worker) {
-    const job *j = context;
+static void compute_tile(void *context, int64_t task, int worker) {
+    const conv_job *j = context;
     const conv_plan *p = &j->plan;
-    int64_t split = task % j->splits, team = task / j->splits % p->teams;
-    conv_piece piece = conv_piece_at(p, task / j->splits / p->teams);
-    conv_scratch mine = conv_bench_at(p, j->benches, worker);
-    conv_bench bench = conv_take_bench(&mine, p);
-    conv_pad(p, bench.padded, j->source, piece, team);
+    int64_t panel_split = task % j->panel_splits,
+            group_block = task / j->panel_splits % p->group_blocks;
+    conv_tile tile = conv_tile_at(p, task / j->panel_splits / p->group_blocks);
+    const conv_thread_scratch scratch = conv_scratch_of_thread(p, j->thread_scratch, worker);
+    conv_pad(p, scratch.padded, j->source, tile, group_block);
     for (int64_t phase = 0, end = 0; phase < j->phases; phase++) {
-        end += conv_list_pixels(p, piece, phase, bench.pixels + end, bench.places + end);
-        bench.phase_ends[phase] = end;
+        end += conv_list_pixels(p, tile, phase, scratch.source_offsets + end,
+                                scratch.result_offsets + end);
+        scratch.phase_ends[phase] = end;
     }
-    for (int64_t i = p->panels * split / j->splits; i < p->panels * (split + 1) / j->splits; i++)
-        make_panel(j, &bench, piece, team * p->panels + i);
+    for (int64_t i = p->panels * panel_split / j->panel_splits;
+         i < p->panels * (panel_split + 1) / j->panel_splits; i++)
+        compute_panel(j, &scratch, tile, group_block * p->panels + i);
 }
 
-static pk_status run(job j) {
+static pk_status run(conv_job j) {
     const conv_plan *p = &j.plan;
     for (int64_t phase = 0, end = 0; phase < j.phases; phase++) {
         end += conv_list_taps(p, phase, j.taps + end, j.in_weight + end);
         j.phase_ends[phase] = end;
     }
-    pk_parallel(j.threads, p->teams * p->panels, pack_weights, &j);
-    pk_parallel(j.threads, p->pieces * p->teams * j.splits, make_piece, &j);
+    pk_parallel(j.threads, p->group_blocks * p->panels, pack_weights, &j);
+    pk_parallel(j.threads, p->tiles * p->group_blocks * j.panel_splits, compute_tile, &j);
     return PK_OK;
 }
 

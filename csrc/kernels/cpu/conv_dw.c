@@ -1,99 +1,104 @@
-/* A convolution's weight gradient. The batch is cut into slabs, whose number depends on the shapes
- * alone. Each has sums of its own, and those are added in order, so threads change no bit. */
+/* A convolution's weight gradient. The batch is split into a number of parts that depends on the
+ * shapes alone. Each has its own partial sums, which are then added in order, so the thread count
+ * changes no bit. */
 #include "conv.h"
 
-/* A large weight has few slabs, and its many panels keep the threads busy instead. */
-enum { MOST_SLABS = 64, SUMS_BYTES = 1 << 20 };
+/* A large weight gets few batch splits, and its many panels keep the threads busy instead. */
+enum { MAX_BATCH_SPLITS = 64, MAX_PARTIAL_BYTES = 1 << 20 };
 
 typedef struct {
     conv_plan plan;
     real *g, *x, *dweight;
     int threads;
-    int64_t slabs, splits;
+    int64_t batch_splits, panel_splits;
     int64_t *taps;
-    real *sums; /* (teams * panels, slabs, taps, width) */
-    void *benches;
+    real *partials; /* (group_blocks * panels, batch_splits, taps, nr) */
+    void *thread_scratch;
     size_t scratch_bytes;
-} job;
+} conv_dw_job;
 
-static job make_job(const pk_call *call) {
-    job j = {.plan = conv_make_plan(&call->in[1], &call->in[0], call->out, call->param, false),
-             .g = call->in[0].data,
-             .x = call->in[1].data,
-             .dweight = call->out[0].data,
-             .slabs = MOST_SLABS};
+static conv_dw_job make_job(const pk_call *call) {
+    conv_dw_job j = {.plan =
+                         conv_make_plan(&call->in[1], &call->in[0], call->out, call->param, false),
+                     .g = call->in[0].data,
+                     .x = call->in[1].data,
+                     .dweight = call->out[0].data,
+                     .batch_splits = MAX_BATCH_SPLITS};
     const conv_plan *p = &j.plan;
-    int64_t size = p->teams * p->panels * p->taps * p->width;
-    while (j.slabs > 1 && (j.slabs > p->pieces || j.slabs * size * sizeof(real) > SUMS_BYTES))
-        j.slabs /= 2;
+    int64_t size = p->group_blocks * p->panels * p->taps * p->nr;
+    while (j.batch_splits > 1 &&
+           (j.batch_splits > p->tiles || j.batch_splits * size * sizeof(real) > MAX_PARTIAL_BYTES))
+        j.batch_splits /= 2;
     j.threads = pk_threads_for(call->threads, conv_cycles(p));
-    j.splits = conv_splits(p, j.slabs * p->teams, j.threads);
-    conv_scratch s = {call->scratch, 0};
-    j.taps = conv_take(&s, p->taps, sizeof(int64_t));
-    j.sums = conv_take(&s, j.slabs * size, sizeof(real));
-    j.benches = conv_take(&s, (int64_t)conv_bench_at(p, NULL, j.threads).used, 1);
+    j.panel_splits = conv_panel_splits(p, j.batch_splits * p->group_blocks, j.threads);
+    scratch_allocator s = {call->scratch, 0};
+    j.taps = scratch_alloc(&s, p->taps, sizeof(int64_t));
+    j.partials = scratch_alloc(&s, j.batch_splits * size, sizeof(real));
+    j.thread_scratch = scratch_alloc(&s, j.threads, conv_thread_scratch_bytes(p));
     j.scratch_bytes = s.used;
     return j;
 }
 
-static real *sums_of(const job *j, int64_t panel, int64_t slab) {
-    return j->sums + (panel * j->slabs + slab) * j->plan.taps * j->plan.width;
+static real *partial_of(const conv_dw_job *j, int64_t panel, int64_t batch_split) {
+    return j->partials + (panel * j->batch_splits + batch_split) * j->plan.taps * j->plan.nr;
 }
 
-static void sum_slab(void *context, int64_t task, int worker) {
-    static const real zeros[CONV_MAX_WIDTH];
-    const job *j = context;
+static void sum_batch_split(void *context, int64_t task, int worker) {
+    static const real zeros[CONV_MAX_NR];
+    const conv_dw_job *j = context;
     const conv_plan *p = &j->plan;
-    int64_t split = task % j->splits, team = task / j->splits % p->teams;
-    int64_t slab = task / j->splits / p->teams, first = p->pieces * slab / j->slabs;
-    conv_scratch mine = conv_bench_at(p, j->benches, worker);
-    conv_bench bench = conv_take_bench(&mine, p);
-    for (int64_t index = first; index < p->pieces * (slab + 1) / j->slabs; index++) {
-        conv_piece piece = conv_piece_at(p, index);
-        conv_pad(p, bench.padded, j->x, piece, team);
-        int64_t pixels = conv_list_pixels(p, piece, 0, bench.pixels, bench.places);
-        int64_t end = team * p->panels + p->panels * (split + 1) / j->splits;
-        for (int64_t panel = team * p->panels + p->panels * split / j->splits; panel < end;
-             panel++) {
-            for (int64_t n = 0; n < piece.images; n++) {
-                planes from = conv_panel_rows(p, panel, j->g, piece, n);
-                interleave(bench.cells + n * from.length * p->width, p->width, from);
+    int64_t panel_split = task % j->panel_splits,
+            group_block = task / j->panel_splits % p->group_blocks;
+    int64_t batch_split = task / j->panel_splits / p->group_blocks,
+            first = p->tiles * batch_split / j->batch_splits;
+    const conv_thread_scratch scratch = conv_scratch_of_thread(p, j->thread_scratch, worker);
+    for (int64_t index = first; index < p->tiles * (batch_split + 1) / j->batch_splits; index++) {
+        conv_tile tile = conv_tile_at(p, index);
+        conv_pad(p, scratch.padded, j->x, tile, group_block);
+        int64_t pixels =
+            conv_list_pixels(p, tile, 0, scratch.source_offsets, scratch.result_offsets);
+        int64_t end = group_block * p->panels + p->panels * (panel_split + 1) / j->panel_splits;
+        for (int64_t panel = group_block * p->panels + p->panels * panel_split / j->panel_splits;
+             panel < end; panel++) {
+            for (int64_t n = 0; n < tile.images; n++) {
+                planes from = conv_panel_rows(p, panel, j->g, tile, n);
+                interleave(scratch.interleaved + n * from.length * p->nr, p->nr, from);
             }
-            conv_multiply(p, (conv_product){.source = bench.padded,
-                                            .right = bench.cells,
-                                            .rows = j->taps,
-                                            .terms = bench.pixels,
-                                            .n_rows = p->taps,
-                                            .n_terms = pixels,
-                                            .cells = sums_of(j, panel, slab),
-                                            .start = index == first ? zeros : NULL});
+            conv_gemm(p, (conv_gemm_operands){.a = scratch.padded,
+                                              .b = scratch.interleaved,
+                                              .a_rows = j->taps,
+                                              .a_cols = scratch.source_offsets,
+                                              .m = p->taps,
+                                              .k = pixels,
+                                              .c = partial_of(j, panel, batch_split),
+                                              .initial = index == first ? zeros : NULL});
         }
     }
 }
 
-static void add_slabs(void *context, int64_t panel, int worker) {
+static void add_batch_splits(void *context, int64_t panel, int worker) {
     (void)worker;
-    const job *j = context;
+    const conv_dw_job *j = context;
     const conv_plan *p = &j->plan;
-    real *total = sums_of(j, panel, 0);
-    for (int64_t slab = 1; slab < j->slabs; slab++) {
-        const real *sums = sums_of(j, panel, slab);
-        for (int64_t i = 0; i < p->taps * p->width; i += LANES)
-            vec_store(total + i, vec_load(total + i) + vec_load(sums + i));
+    real *total = partial_of(j, panel, 0);
+    for (int64_t batch_split = 1; batch_split < j->batch_splits; batch_split++) {
+        const real *partials = partial_of(j, panel, batch_split);
+        for (int64_t i = 0; i < p->taps * p->nr; i += LANES)
+            vec_store(total + i, vec_load(total + i) + vec_load(partials + i));
     }
-    deinterleave(conv_panel(p, panel, j->dweight, p->taps), total, p->width);
+    deinterleave(conv_panel(p, panel, j->dweight, p->taps), total, p->nr);
 }
 
 static pk_status conv2d_dw(const pk_call *call) {
-    job j = make_job(call);
+    conv_dw_job j = make_job(call);
     const conv_plan *p = &j.plan;
     if (p->batch == 0) {
         memset(j.dweight, 0, (size_t)pk_size(call->out) * sizeof(real));
         return PK_OK;
     }
     conv_list_taps(p, 0, j.taps, NULL);
-    pk_parallel(j.threads, j.slabs * p->teams * j.splits, sum_slab, &j);
-    pk_parallel(j.threads, p->teams * p->panels, add_slabs, &j);
+    pk_parallel(j.threads, j.batch_splits * p->group_blocks * j.panel_splits, sum_batch_split, &j);
+    pk_parallel(j.threads, p->group_blocks * p->panels, add_batch_splits, &j);
     return PK_OK;
 }
 

@@ -17,7 +17,7 @@ static void forward_rows(const void *context, int64_t begin, int64_t end, int wo
     int64_t block = n > 256 ? 1 : BLOCK;
     real *stats = call->out[1].data, *losses = row_losses(call);
     for (int64_t first = begin; first < end; first += block) {
-        int64_t last = at_most(first + block, end);
+        int64_t last = imin(first + block, end);
         for (int64_t row = first; row < last; row++)
             stats[2 * row] = targets[row] == ignored ? 0 : row_max(logits + row * n, n);
         for (int64_t row = first; row < last; row++)

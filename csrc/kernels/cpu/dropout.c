@@ -13,7 +13,7 @@ static void drop_range(const void *context, int64_t begin, int64_t end, int work
         const real *x = (const real *)call->in[0].data + begin;
         real *y = (real *)call->out[0].data + begin;
         unsigned low = (unsigned)begin, high = (unsigned)(begin >> 32);
-        int count = (int)at_most(end - begin, piece - begin % piece);
+        int count = (int)imin(end - begin, piece - begin % piece);
         for (int i = 0; i < count; i++) y[i] = x[i] * pk_dropout_factor(d, low + i, high);
         begin += count;
     }

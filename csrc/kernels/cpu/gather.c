@@ -61,8 +61,8 @@ static void add_lines(const void *context, int64_t begin, int64_t end, int worke
     const int64_t n = call->out[0].shape[1], width = indices.shape[2];
     for (int64_t outer = begin / width; outer * width < end; outer++) {
         real *dx = (real *)call->out[0].data + outer * n * width;
-        int64_t first = begin > outer * width ? begin - outer * width : 0;
-        int64_t last = at_most(end - outer * width, width);
+        int64_t first = imax(begin - outer * width, 0);
+        int64_t last = imin(end - outer * width, width);
         for (int64_t at = 0; at < indices.shape[1]; at++)
             for (int64_t inner = first; inner < last; inner++) {
                 int64_t index = index_at(&indices, outer, at, inner);

@@ -20,7 +20,7 @@ VEC_INLINE vec butterflies_within(vec v, int64_t n) {
 /* Rows no longer than a vector lie side by side in it. */
 static void short_rows(real *y, const real *x, int64_t count, int64_t n, real scale) {
     for (int64_t at = 0; at < count; at += LANES) {
-        int lanes = (int)at_most(count - at, LANES);
+        int lanes = (int)imin(count - at, LANES);
         vec_store_part(y + at, butterflies_within(vec_load_part(x + at, lanes), n) * scale, lanes);
     }
 }

@@ -99,7 +99,7 @@ static void run_rows(const layout *l, int64_t row, int64_t end, int64_t col, int
             char *data = (char *)t->data + offset * (int64_t)pk_itemsize(t->dtype);
             block[i] = (pk_operand){data, t->dtype, down->strides[i], across->strides[i]};
         }
-        int64_t rows = down->length - index[1] < end - row ? down->length - index[1] : end - row;
+        int64_t rows = imin(down->length - index[1], end - row);
         PK_SYMBOL(map_block)(l->call->param[0].program, rows, cols, block, block + l->call->n_out);
         row += rows;
     }

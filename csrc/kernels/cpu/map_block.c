@@ -1,11 +1,12 @@
-/* The tile interpreter. Each step runs over a whole tile before the next one starts. A register is
- * the operand's own memory where the layout allows, and otherwise a buffer that stays in cache. */
+/* Interprets an elementwise program a tile at a time: each step runs over the whole tile before the
+ * next starts. A register is an alias of an operand's memory where dtype and layout allow, and
+ * otherwise a buffer that stays in cache. */
 #include "map.h"
 #include "map_steps.h"
 
 enum {
     MAX_REGISTERS = PK_MAX_INPUTS + PK_MAX_CONSTANTS + PK_MAX_STEPS,
-    POOL = 16384 / sizeof(real), /* elements in all buffers together: half an L1 cache */
+    BUFFER_ELEMENTS = 16384 / sizeof(real), /* elements in all buffers together: half an L1 cache */
     TRANSPOSED_WIDTH = 2 * PK_CHUNK,
 };
 
@@ -19,18 +20,14 @@ typedef struct {
     const pk_instruction *instructions;
     const pk_operand *outs, *ins;
     int first_step; /* the register of step 0 */
-    /* Rows narrower than a chunk are copied end to end, to make one long row. */
-    bool packed;
-    const pk_operand *home[MAX_REGISTERS]; /* the operand that a register is, if any */
+    /* Whether the rows, being narrower than a chunk, are copied end to end to make one long row. */
+    bool flattened;
+    const pk_operand *alias[MAX_REGISTERS]; /* the operand that a register aliases, if any */
     pk_register registers[MAX_REGISTERS];
-} machine;
-
-static int64_t least(int64_t a, int64_t b) {
-    return a < b ? a : b;
-}
+} interpreter;
 
 static int64_t chunks_in(int64_t elements) {
-    return (int64_t)((uint64_t)(elements + PK_CHUNK - 1) / PK_CHUNK);
+    return ceil_div(elements, PK_CHUNK);
 }
 
 static const pk_instruction *instructions_of(const pk_program *program) {
@@ -48,12 +45,12 @@ static void fill_constant(chunk *to, const pk_program *program, int index) {
         for (int i = 0; i < PK_CHUNK; i++) to->floats[i] = (real)program->constants[index].f;
 }
 
-static bool fits_register(const machine *m, const pk_operand *x) {
-    return !m->packed && x->dtype == m->program->dtype && x->col_stride == 1;
+static bool can_alias(const interpreter *m, const pk_operand *x) {
+    return !m->flattened && x->dtype == m->program->dtype && x->col_stride == 1;
 }
 
 /* Whether writing `out` in this step would destroy an input that a later step reads. */
-static bool clobbers(const machine *m, const pk_operand *out, int step) {
+static bool clobbers(const interpreter *m, const pk_operand *out, int step) {
     for (int later = step + 1; later < m->program->n_steps; later++) {
         const pk_step *s = &m->program->steps[later];
         for (int k = 0; k < m->instructions[s->formula].arity; k++)
@@ -63,81 +60,82 @@ static bool clobbers(const machine *m, const pk_operand *out, int step) {
     return false;
 }
 
-/* Returns how many registers are left to need a buffer. */
-static int choose_homes(machine *m) {
+/* Decides which registers alias an operand. Returns how many others need a buffer. */
+static int choose_aliases(interpreter *m) {
     const pk_program *p = m->program;
     for (int i = 0; i < p->n_inputs; i++)
-        m->home[i] = fits_register(m, &m->ins[i]) ? &m->ins[i] : NULL;
-    for (int s = 0; s < p->n_steps; s++) m->home[m->first_step + s] = NULL;
+        m->alias[i] = can_alias(m, &m->ins[i]) ? &m->ins[i] : NULL;
+    for (int s = 0; s < p->n_steps; s++) m->alias[m->first_step + s] = NULL;
     for (int o = 0; o < p->n_outputs; o++) {
         int r = p->outputs[o];
         const pk_operand *out = &m->outs[o];
-        /* An input that is passed through is stored last, when another output may have replaced it.
-         */
-        if (r < p->n_inputs) m->home[r] = NULL;
-        if (r >= m->first_step && fits_register(m, out) && !clobbers(m, out, r - m->first_step))
-            m->home[r] = out;
+        /* An input that is also an output is stored last. By then another output may have
+         * overwritten its memory, so it is copied to a buffer first. */
+        if (r < p->n_inputs) m->alias[r] = NULL;
+        if (r >= m->first_step && can_alias(m, out) && !clobbers(m, out, r - m->first_step))
+            m->alias[r] = out;
     }
     int buffers = 0;
-    for (int i = 0; i < p->n_inputs; i++) buffers += !m->home[i];
-    for (int s = 0; s < p->n_steps; s++) buffers += !m->home[m->first_step + s];
+    for (int i = 0; i < p->n_inputs; i++) buffers += !m->alias[i];
+    for (int s = 0; s < p->n_steps; s++) buffers += !m->alias[m->first_step + s];
     return buffers;
 }
 
-static void point_at_home(machine *m, int r, int64_t row, int64_t col) {
-    const pk_operand *x = m->home[r];
+static void point_at_alias(interpreter *m, int r, int64_t row, int64_t col) {
+    const pk_operand *x = m->alias[r];
     char *data = (char *)((real *)x->data + row * x->row_stride + col);
     m->registers[r] = (pk_register){data, x->row_stride * (int64_t)sizeof(real), PK_CHUNK_BYTES};
 }
 
 /* A broadcast input is loaded once: one row of it, or one chunk of each row. */
-static void load(machine *m, int i, chunk *buffer, pk_operand from, int64_t rows, int64_t cols) {
-    bool one_row = from.row_stride == 0 && !m->packed,
-         one_chunk = from.col_stride == 0 && !m->packed;
+static void load_input(interpreter *m, int i, chunk *buffer, pk_operand from, int64_t rows,
+                       int64_t cols) {
+    bool one_row = from.row_stride == 0 && !m->flattened,
+         one_chunk = from.col_stride == 0 && !m->flattened;
     if (one_row) rows = 1;
     if (one_chunk) cols = PK_CHUNK;
     /* The lanes past the end are computed too, so they must not hold slow subnormals. */
-    if (m->packed) buffer[chunks_in(rows * cols) - 1] = (chunk){0};
+    if (m->flattened) buffer[chunks_in(rows * cols) - 1] = (chunk){0};
     pk_copy_block(&(pk_operand){buffer, m->program->dtype, cols, 1}, &from, rows, cols);
     m->registers[i] = (pk_register){(char *)buffer, one_row ? 0 : cols * (int64_t)sizeof(real),
                                     one_chunk ? 0 : PK_CHUNK_BYTES};
 }
 
-static void store(const machine *m, int r, pk_operand to, int64_t rows, int64_t cols) {
+static void store_output(const interpreter *m, int r, pk_operand to, int64_t rows, int64_t cols) {
     const pk_register *x = &m->registers[r];
     pk_operand from = {x->data, m->program->dtype, x->row_step / (int64_t)sizeof(real),
                        x->chunk_step != 0};
     pk_copy_block(&to, &from, rows, cols);
 }
 
-static void run_tile(machine *m, int64_t row, int64_t col, int64_t rows, int64_t cols,
-                     chunk *pool) {
+static void run_tile(interpreter *m, int64_t row, int64_t col, int64_t rows, int64_t cols,
+                     chunk *buffer) {
     const pk_program *p = m->program;
     int64_t size = chunks_in(rows * cols);
     for (int i = 0; i < p->n_inputs; i++) {
-        if (m->home[i]) {
-            point_at_home(m, i, row, col);
+        if (m->alias[i]) {
+            point_at_alias(m, i, row, col);
         } else {
-            load(m, i, pool, pk_operand_at(&m->ins[i], row, col), rows, cols);
-            pool += size;
+            load_input(m, i, buffer, pk_operand_at(&m->ins[i], row, col), rows, cols);
+            buffer += size;
         }
     }
     for (int s = 0, r = m->first_step; s < p->n_steps; s++, r++) {
-        if (m->home[r]) {
-            point_at_home(m, r, row, col);
+        if (m->alias[r]) {
+            point_at_alias(m, r, row, col);
         } else {
             m->registers[r] =
-                (pk_register){(char *)pool, cols * (int64_t)sizeof(real), PK_CHUNK_BYTES};
-            pool += size;
+                (pk_register){(char *)buffer, cols * (int64_t)sizeof(real), PK_CHUNK_BYTES};
+            buffer += size;
         }
         m->instructions[p->steps[s].formula].run(&m->registers[r], m->registers, p->steps[s].args,
-                                                 m->packed ? 1 : rows,
-                                                 m->packed ? size : chunks_in(cols));
+                                                 m->flattened ? 1 : rows,
+                                                 m->flattened ? size : chunks_in(cols));
     }
     for (int o = 0; o < p->n_outputs; o++) {
         int r = p->outputs[o];
-        if (r < m->first_step || m->home[r] != &m->outs[o])
-            store(m, r, pk_operand_at(&m->outs[o], row, col), rows, cols);
+        if (r < m->first_step || m->alias[r] != &m->outs[o])
+            store_output(m, r, pk_operand_at(&m->outs[o], row, col), rows, cols);
     }
 }
 
@@ -147,34 +145,35 @@ static bool any_transposed(const pk_operand *operands, int count) {
     return false;
 }
 
-/* Columns [first, end): whole chunks, or fewer than one. */
-static void run_columns(machine *m, int64_t rows, int64_t first, int64_t end) {
+/* Runs columns [first, end), which are either a whole number of chunks or less than one. */
+static void run_columns(interpreter *m, int64_t rows, int64_t first, int64_t end) {
     const pk_program *p = m->program;
-    chunk pool[POOL / PK_CHUNK];
+    chunk buffer[BUFFER_ELEMENTS / PK_CHUNK];
     int64_t width = end - first, height = rows;
-    m->packed = width < PK_CHUNK;
-    int buffers = choose_homes(m);
+    m->flattened = width < PK_CHUNK;
+    int buffers = choose_aliases(m);
     /* One step with no buffer has nothing to keep in cache, and takes the block as one tile. */
     bool tiled = buffers > 0 || p->n_steps > 1;
-    if (tiled && chunks_in(rows * width) * (buffers + 1) > POOL / PK_CHUNK) {
-        int tile = POOL / PK_CHUNK / (buffers + 1) * PK_CHUNK;
+    if (tiled && chunks_in(rows * width) * (buffers + 1) > BUFFER_ELEMENTS / PK_CHUNK) {
+        int tile = BUFFER_ELEMENTS / PK_CHUNK / (buffers + 1) * PK_CHUNK;
         bool square = rows > 1 && (any_transposed(m->ins, p->n_inputs) ||
                                    any_transposed(m->outs, p->n_outputs));
-        width = least(width, square ? TRANSPOSED_WIDTH : tile);
+        width = imin(width, square ? TRANSPOSED_WIDTH : tile);
         height = tile / (int)width;
     }
     for (int64_t row = 0; row < rows; row += height)
         for (int64_t col = first; col < end; col += width)
-            run_tile(m, row, col, least(height, rows - row), least(width, end - col), pool);
+            run_tile(m, row, col, imin(height, rows - row), imin(width, end - col), buffer);
 }
 
-/* A copy, cast or fill needs no register, unless passing through one would round a second time. */
-static bool copied_directly(const machine *m, int64_t rows, int64_t cols) {
+/* Runs a program that only copies, casts or fills with no register, and returns whether it did. A
+ * cast through a third dtype rounds twice, and must keep doing so, so it is left out. */
+static bool try_direct_copy(const interpreter *m, int64_t rows, int64_t cols) {
     const pk_program *p = m->program;
     if (p->n_steps > 0 || p->n_outputs != 1) return false;
     const pk_operand *to = m->outs;
     if (p->outputs[0] >= p->n_inputs) {
-        store(m, p->outputs[0], *to, rows, cols);
+        store_output(m, p->outputs[0], *to, rows, cols);
         return true;
     }
     const pk_operand *from = &m->ins[p->outputs[0]];
@@ -187,7 +186,7 @@ static bool copied_directly(const machine *m, int64_t rows, int64_t cols) {
 void PK_SYMBOL(map_block)(const pk_program *program, int64_t rows, int64_t cols,
                           const pk_operand *outs, const pk_operand *ins) {
     if (rows == 0 || cols == 0) return;
-    machine m; /* no initialiser: clearing its registers would cost more than a small block */
+    interpreter m; /* no initialiser: clearing its registers would cost more than a small block */
     m.program = program;
     m.instructions = instructions_of(program);
     m.outs = outs;
@@ -198,7 +197,7 @@ void PK_SYMBOL(map_block)(const pk_program *program, int64_t rows, int64_t cols,
         fill_constant(&constants[c], program, c);
         m.registers[program->n_inputs + c] = (pk_register){(char *)&constants[c], 0, 0};
     }
-    if (copied_directly(&m, rows, cols)) return;
+    if (try_direct_copy(&m, rows, cols)) return;
     int64_t whole = cols - cols % PK_CHUNK;
     if (whole > 0) run_columns(&m, rows, 0, whole);
     if (whole < cols) run_columns(&m, rows, whole, cols);

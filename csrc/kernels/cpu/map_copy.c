@@ -84,17 +84,17 @@ static void copy_square(pk_operand to, pk_operand from, int64_t rows, int64_t co
     bool shuffles =
         to.dtype == from.dtype && to.dtype != PK_BOOL && to.col_stride == 1 && from.row_stride == 1;
     const int lanes = to.dtype == PK_F32 ? 2 * LANES : LANES;
-    int64_t high = shuffles ? rows & -4 : 0, wide = shuffles ? cols & -lanes : 0;
+    int64_t high = shuffles ? rows & -4 : 0, vec_f64 = shuffles ? cols & -lanes : 0;
     pk_transposer *transpose =
         to.dtype == PK_F32 ? PK_PASTE(transpose, PK_ISA, 32) : PK_PASTE(transpose, PK_ISA, 64);
-    transpose(to.data, to.row_stride, from.data, from.col_stride, high, wide);
+    transpose(to.data, to.row_stride, from.data, from.col_stride, high, vec_f64);
     if (high < rows) {
         pk_operand t = pk_operand_at(&to, high, 0), f = pk_operand_at(&from, high, 0);
         copy(&t, &f, rows - high, cols);
     }
-    if (wide < cols) {
-        pk_operand t = pk_operand_at(&to, 0, wide), f = pk_operand_at(&from, 0, wide);
-        copy(&t, &f, high, cols - wide);
+    if (vec_f64 < cols) {
+        pk_operand t = pk_operand_at(&to, 0, vec_f64), f = pk_operand_at(&from, 0, vec_f64);
+        copy(&t, &f, high, cols - vec_f64);
     }
 }
 
@@ -105,8 +105,7 @@ static void copy_transposed(const pk_operand *to, const pk_operand *from, int64_
     for (int64_t row = 0; row < rows; row += SIDE)
         for (int64_t col = 0; col < cols; col += SIDE)
             copy_square(pk_operand_at(to, row, col), pk_operand_at(from, row, col),
-                        rows - row < SIDE ? rows - row : SIDE,
-                        cols - col < SIDE ? cols - col : SIDE);
+                        imin(rows - row, SIDE), imin(cols - col, SIDE));
 }
 
 void pk_copy_block(const pk_operand *to, const pk_operand *from, int64_t rows, int64_t cols) {

@@ -3,8 +3,9 @@
 #include "shared/formula_parts.h"
 #include "shared/integer_parts.h"
 
-/* The lanes of a chunk are independent, even in place. Left alone, clang would unroll their loop
- * and forget that; it would also warn of each formula that stays scalar, since it calls libm. */
+/* The lanes of a chunk are independent, even in place. Without these pragmas clang would unroll
+ * their loop first and then fail to vectorise it. It would also warn of each formula that stays
+ * scalar because it calls libm. */
 #ifdef __clang__
 #pragma clang diagnostic ignored "-Wpass-failed"
 #define EACH_LANE                                                                                  \

@@ -8,7 +8,8 @@
 /* Steps work on whole chunks, so every element goes through the same instructions. */
 enum { PK_CHUNK_BYTES = 64, PK_CHUNK = PK_CHUNK_BYTES / sizeof(real) };
 
-/* A tile of one register. The steps are in bytes, and zero repeats a row or a chunk. */
+/* Where one register holds the current tile. The steps are in bytes, and a step of zero repeats a
+ * row or a chunk. */
 typedef struct {
     char *data;
     int64_t row_step, chunk_step;

@@ -1,4 +1,4 @@
-/* The matmul kernel: runs a plan's tasks, and the epilogue on each finished chunk. */
+/* The matmul kernel: runs a plan's tasks, and the epilogue on each finished block. */
 #include "map.h"
 #include "matmul_epilogue.h"
 #include "matmul_plan.h"
@@ -6,15 +6,16 @@
 typedef struct {
     matmul_plan plan;
     const pk_call *call;
-    int64_t first, depth; /* the terms of this pass */
-    epilogue after;
-} product;
+    int64_t k_start, depth; /* the terms that this pass adds */
+    epilogue_split epilogue;
+} matmul_job;
 
-/* The start of each worker's scratch. */
+/* Heads each thread's scratch, and says which block of b is packed there, so that the thread's next
+ * task can reuse it. */
 typedef struct {
     const real *source;
     int64_t cols;
-} packed_note;
+} packed_b_tag;
 
 static int64_t batch_offset(const pk_tensor *t, const pk_tensor *out, int64_t batch) {
     int64_t offset = 0;
@@ -25,155 +26,163 @@ static int64_t batch_offset(const pk_tensor *t, const pk_tensor *out, int64_t ba
     return offset;
 }
 
-/* A tensor that broadcasts to the outputs, from a task's first element on. */
-static pk_operand operand_at(const product *job, const pk_tensor *t, const place *at) {
-    matrix m = job->plan.flipped ? transposed(last_axes(t)) : last_axes(t);
-    int64_t offset = batch_offset(t, job->call->out, at->batch) + at->row * m.row + at->col * m.col;
+/* The part of `t`, which broadcasts to the outputs, that starts at a task's first element. */
+static pk_operand operand_at(const matmul_job *job, const pk_tensor *t, const task_bounds *at) {
+    matrix m = job->plan.swapped ? transposed(last_axes(t)) : last_axes(t);
+    int64_t offset = batch_offset(t, job->call->out, at->batch) + at->row * m.row_stride +
+                     at->col * m.col_stride;
     char *data = (char *)t->data + offset * (int64_t)pk_itemsize(t->dtype);
-    return (pk_operand){data, t->dtype, m.row, job->plan.n == 1 ? 1 : m.col};
+    return (pk_operand){data, t->dtype, m.row_stride, job->plan.n == 1 ? 1 : m.col_stride};
 }
 
 static matrix as_matrix(pk_operand operand) {
     return (matrix){operand.data, operand.row_stride, operand.col_stride};
 }
 
-static void run_epilogue(const product *job, const place *at) {
+static void run_epilogue(const matmul_job *job, const task_bounds *at) {
     const pk_call *call = job->call;
     pk_operand outs[PK_MAX_OUTPUTS], ins[PK_MAX_INPUTS];
     for (int i = 0; i < call->n_out; i++) outs[i] = operand_at(job, &call->out[i], at);
     ins[0] = outs[0];
     for (int i = 2; i < call->n_in; i++) ins[i - 1] = operand_at(job, &call->in[i], at);
-    PK_SYMBOL(map_block)(&job->after.rest, at->rows, at->cols, outs, ins);
+    PK_SYMBOL(map_block)(&job->epilogue.rest, at->rows, at->cols, outs, ins);
 }
 
-static void pack(const matmul_plan *plan, block *p, real *room) {
-    packed_note *note = (packed_note *)room;
-    room += LINE;
-    if (plan->route == B_PACKED) {
-        if (note->source != p->b.data || note->cols != p->cols) {
-            *note = (packed_note){p->b.data, p->cols};
-            PK_SYMBOL(pack_b)(room, p->b, p->depth, p->cols);
+static void pack(const matmul_plan *plan, gemm_block *p, real *scratch) {
+    packed_b_tag *tag = (packed_b_tag *)scratch;
+    scratch += LINE_REALS;
+    if (plan->b_access == B_PACKED) {
+        if (tag->source != p->b.data || tag->cols != p->cols) {
+            *tag = (packed_b_tag){p->b.data, p->cols};
+            PK_SYMBOL(pack_b)(scratch, p->b, p->depth, p->cols);
         }
-        p->b = (matrix){room, PANEL, 1};
-        p->b_panel = PANEL * p->depth;
+        p->b = (matrix){scratch, NR, 1};
+        p->b_panel_stride = NR * p->depth;
     }
     if (plan->pack_a) {
-        PK_SYMBOL(pack_a)(room + plan->b_room, p->a, p->rows, p->depth);
-        p->a = (matrix){room + plan->b_room, 1, PACKED_STRIP};
-        p->a_strip = packed_strip_size(p->depth);
+        PK_SYMBOL(pack_a)(scratch + plan->packed_b_size, p->a, p->rows, p->depth);
+        p->a = (matrix){scratch + plan->packed_b_size, 1, PACK_MR};
+        p->a_panel_stride = packed_a_panel_size(p->depth);
     }
 }
 
-/* The memory of a `rows` by `cols` corner of m, if that lies in runs. */
-static region region_of(matrix m, int64_t rows, int64_t cols) {
+/* The first `rows` by `cols` of m, or an empty region if neither axis has unit stride. */
+static prefetch_region region_to_prefetch(matrix m, int64_t rows, int64_t cols) {
     const int64_t size = sizeof(real);
-    if (m.col == 1) return (region){(uintptr_t)m.data, rows, cols * size, m.row * size};
-    if (m.row == 1) return (region){(uintptr_t)m.data, cols, rows * size, m.col * size};
-    return (region){0};
+    if (m.col_stride == 1)
+        return (prefetch_region){(uintptr_t)m.data, rows, cols * size, m.row_stride * size};
+    if (m.row_stride == 1)
+        return (prefetch_region){(uintptr_t)m.data, cols, rows * size, m.col_stride * size};
+    return (prefetch_region){0};
 }
 
-/* Each chunk prefetches the next chunk of `a`, and its part of the block of b that comes next in
- * this thread's share: the one beside this, or else the first of the next pass. */
-static void look_ahead(const product *job, const place *at, block *p) {
+/* Each task prefetches the next block of `a`, and its part of the block of b that this thread will
+ * pack next: the one to the right, or else the first of the next pass. */
+static void plan_prefetches(const matmul_job *job, const task_bounds *at, gemm_block *p) {
     const matmul_plan *plan = &job->plan;
-    const int64_t chunk = at->chunk, number = at->block;
+    const int64_t m_block = at->m_block, n_block = at->n_block;
     p->rows_to_prefetch = at->rows_left;
-    int64_t down = 0, across = p->cols, depth = p->depth;
-    if ((number + 1) % plan->blocks_each == 0 || number + 1 == plan->blocks) {
-        down = p->depth, across = -(number % plan->blocks_each) * plan->block_cols;
-        depth = least(plan->pass_depth, plan->k - job->first - down);
+    int64_t k_offset = 0, col_offset = p->cols, depth = p->depth;
+    if ((n_block + 1) % plan->n_blocks_per_thread == 0 || n_block + 1 == plan->n_blocks) {
+        k_offset = p->depth, col_offset = -(n_block % plan->n_blocks_per_thread) * plan->nc;
+        depth = imin(plan->kc, plan->k - job->k_start - k_offset);
     }
     if (p->rows < p->rows_to_prefetch) {
-        int64_t rows = least(plan->chunk_rows, p->rows_to_prefetch - p->rows);
-        p->ahead[0] = region_of(from(p->a, p->rows, 0), rows, p->depth);
-    } else if (depth && (chunk || down)) {
-        int64_t rows = chunk ? plan->chunk_rows : p->rows;
-        p->ahead[0] = region_of(from(p->a, -chunk * plan->chunk_rows, down), rows, depth);
+        int64_t rows = imin(plan->mc, p->rows_to_prefetch - p->rows);
+        p->upcoming[0] = region_to_prefetch(submatrix(p->a, p->rows, 0), rows, p->depth);
+    } else if (depth && (m_block || k_offset)) {
+        int64_t rows = m_block ? plan->mc : p->rows;
+        p->upcoming[0] =
+            region_to_prefetch(submatrix(p->a, -m_block * plan->mc, k_offset), rows, depth);
     }
-    if (depth && plan->route == B_PACKED) {
-        int64_t cols = least(plan->block_cols, plan->n - at->col - across);
-        region b = region_of(from(p->b, down, across), depth, cols);
-        int64_t each = parts(b.runs, plan->chunks);
-        b.run += chunk * each * b.spacing;
-        b.runs = least(each, b.runs - chunk * each);
-        p->ahead[1] = b;
+    if (depth && plan->b_access == B_PACKED) {
+        int64_t cols = imin(plan->nc, plan->n - at->col - col_offset);
+        prefetch_region next_b =
+            region_to_prefetch(submatrix(p->b, k_offset, col_offset), depth, cols);
+        int64_t each = count_blocks(next_b.runs, plan->m_blocks);
+        next_b.run += m_block * each * next_b.spacing;
+        next_b.runs = imin(each, next_b.runs - m_block * each);
+        p->upcoming[1] = next_b;
     }
-    /* Enough to finish within the chunk. */
-    int64_t lines = 0, gaps = parts(p->rows, STRIP) * (p->cols / PANEL) * (p->depth / PREFETCH_GAP);
-    for (int i = 0; i < 2; i++) lines += p->ahead[i].runs * (p->ahead[i].run_bytes / 64 + 1);
-    p->lines_a_gap = (int)least(PREFETCH_GAP, 3 + lines / (gaps + 1));
+    /* Prefetch at a rate that covers both regions before this task ends. */
+    int64_t lines = 0,
+            intervals = count_blocks(p->rows, MR) * (p->cols / NR) * (p->depth / PREFETCH_INTERVAL);
+    for (int i = 0; i < 2; i++)
+        lines += p->upcoming[i].runs * (p->upcoming[i].run_bytes / CACHE_LINE_BYTES + 1);
+    p->lines_per_interval = (int)imin(PREFETCH_INTERVAL, 3 + lines / (intervals + 1));
 }
 
-static real *room_of(const product *job, int worker) {
-    return (real *)job->call->scratch + worker * job->plan.worker_room;
+static real *thread_scratch(const matmul_job *job, int worker) {
+    return (real *)job->call->scratch + worker * job->plan.thread_scratch_size;
 }
 
-/* A task's block, up to its addends. */
-static void find_block(const product *job, const place *at, block *p) {
+/* Fills in everything about a task's block except its addends. */
+static void describe_block(const matmul_job *job, const task_bounds *at, gemm_block *p) {
     const matmul_plan *plan = &job->plan;
     const pk_call *call = job->call;
     p->rows = at->rows, p->cols = at->cols, p->depth = job->depth;
-    p->a = from(plan->a, at->row, job->first);
-    p->b = from(plan->b, job->first, at->col);
-    p->a.data += batch_offset(&call->in[plan->flipped], call->out, at->batch);
-    p->b.data += batch_offset(&call->in[!plan->flipped], call->out, at->batch);
+    p->a = submatrix(plan->a, at->row, job->k_start);
+    p->b = submatrix(plan->b, job->k_start, at->col);
+    p->a.data += batch_offset(&call->in[plan->swapped], call->out, at->batch);
+    p->b.data += batch_offset(&call->in[!plan->swapped], call->out, at->batch);
     p->c = as_matrix(operand_at(job, call->out, at));
-    p->a_strip = 0, p->b_panel = PANEL, p->n_addends = 0, p->resume = job->first > 0;
-    p->ahead[0] = p->ahead[1] = (region){0};
+    p->a_panel_stride = 0, p->b_panel_stride = NR, p->n_addends = 0,
+    p->accumulate = job->k_start > 0;
+    p->upcoming[0] = p->upcoming[1] = (prefetch_region){0};
     p->rows_to_prefetch = 0;
 }
 
 static void run_task(void *context, int64_t task, int worker) {
-    const product *job = context;
+    const matmul_job *job = context;
     const matmul_plan *plan = &job->plan;
-    const place at = place_of(plan, task);
+    const task_bounds at = bounds_of_task(plan, task);
     if (at.rows <= 0) return;
-    block p;
-    find_block(job, &at, &p);
-    if (plan->prefetch) look_ahead(job, &at, &p);
-    if (plan->worker_room) pack(plan, &p, room_of(job, worker));
+    gemm_block p;
+    describe_block(job, &at, &p);
+    if (plan->prefetch) plan_prefetches(job, &at, &p);
+    if (plan->thread_scratch_size) pack(plan, &p, thread_scratch(job, worker));
 
     int64_t left = job->depth;
-    for (p.depth = plan->run_depth; left > p.depth; left -= p.depth) {
-        PK_SYMBOL(multiply_tiles)(&p);
-        p.a = from(p.a, 0, p.depth), p.b = from(p.b, p.depth, 0), p.resume = true;
+    for (p.depth = plan->k_step; left > p.depth; left -= p.depth) {
+        PK_SYMBOL(gemm_macrokernel)(&p);
+        p.a = submatrix(p.a, 0, p.depth), p.b = submatrix(p.b, p.depth, 0), p.accumulate = true;
     }
     p.depth = left;
-    const bool last_pass = job->first + job->depth == plan->k;
-    for (; last_pass && p.n_addends < job->after.n_addends; p.n_addends++) {
-        const pk_tensor *addend = &job->call->in[job->after.addends[p.n_addends] + 1];
+    const bool last_pass = job->k_start + job->depth == plan->k;
+    for (; last_pass && p.n_addends < job->epilogue.n_addends; p.n_addends++) {
+        const pk_tensor *addend = &job->call->in[job->epilogue.addends[p.n_addends] + 1];
         p.addends[p.n_addends] = as_matrix(operand_at(job, addend, &at));
     }
-    (plan->route == B_THIN ? PK_SYMBOL(multiply_thin) : PK_SYMBOL(multiply_tiles))(&p);
-    if (last_pass && job->after.has_rest) run_epilogue(job, &at);
+    (plan->b_access == B_SKINNY ? PK_SYMBOL(gemm_skinny) : PK_SYMBOL(gemm_macrokernel))(&p);
+    if (last_pass && job->epilogue.has_rest) run_epilogue(job, &at);
 }
 
 static pk_status matmul(const pk_call *call) {
-    product job;
+    matmul_job job;
     const matmul_plan *plan = &job.plan;
     if (!make_plan(&job.plan, call)) return PK_OK;
-    job.call = call, job.first = 0;
+    job.call = call, job.k_start = 0;
     unsigned addable = 0;
     for (int i = 2; i < call->n_in; i++) {
-        pk_operand extra = operand_at(&job, &call->in[i], &(place){0});
+        pk_operand extra = operand_at(&job, &call->in[i], &(task_bounds){0});
         addable |= (unsigned)(extra.dtype == PK_REAL && extra.col_stride == 1) << (i - 1);
     }
-    split_epilogue(&job.after, call->n_param ? call->param[0].program : NULL, addable);
+    split_epilogue(&job.epilogue, call->n_param ? call->param[0].program : NULL, addable);
 
-    int64_t tasks = plan->batches * plan->bands * plan->blocks * plan->chunks;
+    int64_t tasks = plan->batches * plan->bands * plan->n_blocks * plan->m_blocks;
     do {
-        job.depth = least(plan->pass_depth, plan->k - job.first);
-        for (int worker = 0; plan->route == B_PACKED && worker < plan->threads; worker++)
-            *(packed_note *)room_of(&job, worker) = (packed_note){NULL, 0};
+        job.depth = imin(plan->kc, plan->k - job.k_start);
+        for (int worker = 0; plan->b_access == B_PACKED && worker < plan->threads; worker++)
+            *(packed_b_tag *)thread_scratch(&job, worker) = (packed_b_tag){NULL, 0};
         pk_parallel(plan->threads, tasks, run_task, &job);
-        job.first += job.depth;
-    } while (job.first < plan->k);
+        job.k_start += job.depth;
+    } while (job.k_start < plan->k);
     return PK_OK;
 }
 
 static size_t matmul_scratch(const pk_call *call) {
     matmul_plan p;
-    return make_plan(&p, call) ? p.threads * p.worker_room * sizeof(real) : 0;
+    return make_plan(&p, call) ? p.threads * p.thread_scratch_size * sizeof(real) : 0;
 }
 
 const pk_kernel PK_SYMBOL(matmul) = {matmul, matmul_scratch};

@@ -1,5 +1,8 @@
-/* The parts of matmul. matmul.c cuts a product into blocks that fit the caches; matmul_pack.c lays
- * operands out for matmul_tiles.c and matmul_thin.c, which multiply them in registers. */
+/* A GEMM in the manner of GotoBLAS and BLIS, and in their words. matmul_plan.h cuts a product into
+ * blocks of mc x nc results and kc terms, which fit the caches. matmul_pack.c packs a block of `a`
+ * into panels of MR rows, and a block of b into panels of NR columns. matmul_microkernel.c
+ * multiplies one panel by another, with the MR x NR micro-tile of sums in registers.
+ * matmul_skinny.c handles products with too few rows for packing to pay. */
 #ifndef PK_MATMUL_H
 #define PK_MATMUL_H
 
@@ -8,45 +11,45 @@
 #define NOT_UNROLLED _Pragma("GCC unroll 1")
 
 enum {
-    STRIP = 6, /* rows of a register tile */
-    PANEL_VECTORS = VEC_BYTES == 64 ? 4 : 2,
-    PANEL = PANEL_VECTORS * LANES, /* its columns */
-    THIN = 4,                      /* the most rows that multiply_thin takes */
+    MR = 6,      /* rows of a micro-tile */
+    PACK_MR = 8, /* MR, padded to a power of two: the stride within a packed panel of `a` */
+    NR_VECTORS = VEC_BYTES == 64 ? 4 : 2,
+    NR = NR_VECTORS * LANES, /* columns of a micro-tile */
+    SKINNY_ROWS = 4,         /* the most rows that gemm_skinny takes */
     MAX_ADDENDS = 2,
-    PREFETCH_GAP = 64 / PANEL_VECTORS, /* terms that a tile adds between two rounds of prefetches */
-    LINE = 64 / sizeof(real),          /* elements in a cache line */
-    PACKED_STRIP = 8                   /* STRIP, padded to a power of two */
+    PREFETCH_INTERVAL = 64 / NR_VECTORS /* terms between two rounds of prefetches */
 };
 
-/* Element (i, j) is data[i * row + j * col]. */
+/* Element (i, j) is data[i * row_stride + j * col_stride]. */
 typedef struct {
     real *data;
-    int64_t row, col;
+    int64_t row_stride, col_stride;
 } matrix;
 
-/* Memory that a later task will read: runs of bytes, evenly spaced. */
+/* Memory that a later task will read: `runs` runs of `run_bytes`, which start `spacing` apart. */
 typedef struct {
-    uintptr_t run; /* the current one */
+    uintptr_t run; /* the address of the next run */
     int64_t runs, run_bytes, spacing;
-} region;
+} prefetch_region;
 
 VEC_INLINE void prefetch(const void *at) {
     __builtin_prefetch(at, 0, 2); /* into L2 */
 }
 
-/* Goes through two regions, a few cache lines at a time. */
+/* Prefetches one region and then another, a few cache lines at a time. */
 typedef struct {
     uintptr_t at, end;
-    region now, then;
+    prefetch_region now, then;
 } prefetcher;
 
 /* Returns false once there is nothing left. */
 VEC_INLINE bool prefetch_some(prefetcher *p, int lines) {
-    for (; lines > 0; lines--, p->at += 64) {
+    for (; lines > 0; lines--, p->at += CACHE_LINE_BYTES) {
         if (p->at >= p->end) {
             if (p->now.runs <= 0) p->now = p->then, p->then.runs = 0;
             if (p->now.runs <= 0) return false;
-            p->at = p->now.run & -(uintptr_t)64, p->end = p->now.run + p->now.run_bytes;
+            p->at = p->now.run & -(uintptr_t)CACHE_LINE_BYTES,
+            p->end = p->now.run + p->now.run_bytes;
             p->now.run += p->now.spacing, p->now.runs--;
         }
         prefetch((void *)p->at);
@@ -59,52 +62,48 @@ VEC_INLINE bool prefetch_some(prefetcher *p, int lines) {
 typedef struct {
     int64_t rows, cols, depth;
     matrix a, b, c, addends[MAX_ADDENDS];
-    int64_t a_strip; /* from one strip of a packed `a` to the next; 0 if it is not packed */
-    int64_t b_panel; /* from one panel of b to the next */
-    int64_t rows_to_prefetch; /* of c: this block's, and those of the tasks below it */
-    region ahead[2];          /* to prefetch meanwhile */
-    int lines_a_gap;
+    int64_t a_panel_stride;      /* between packed panels of `a`; 0 if it is not packed */
+    int64_t b_panel_stride;      /* between panels of b */
+    int64_t rows_to_prefetch;    /* rows of c, from this block to the end of its band */
+    prefetch_region upcoming[2]; /* the parts of `a` and b that the next tasks read */
+    int lines_per_interval;      /* cache lines to prefetch every PREFETCH_INTERVAL terms */
     int n_addends;
-    bool resume; /* c holds the sums so far, and each chain goes on from there */
-} block;
+    bool accumulate; /* c holds the sums of earlier terms, which this block continues */
+} gemm_block;
 
-static inline int64_t least(int64_t a, int64_t b) {
-    return a < b ? a : b;
-}
-
-static inline matrix from(matrix m, int64_t i, int64_t j) {
-    m.data += i * m.row + j * m.col;
+static inline matrix submatrix(matrix m, int64_t i, int64_t j) {
+    m.data += i * m.row_stride + j * m.col_stride;
     return m;
 }
 
 static inline matrix transposed(matrix m) {
-    return (matrix){m.data, m.col, m.row};
+    return (matrix){m.data, m.col_stride, m.row_stride};
 }
 
-/* The height of the next strip. Under four rows a tile waits on its own sums, so the last strips
- * even out. */
-static inline int strip_height(int64_t rows_left) {
-    if (rows_left <= STRIP) return (int)rows_left;
-    return rows_left <= 9 || rows_left == 13 || rows_left == 14 ? 4 : STRIP;
+/* The rows in the next panel of `a`. A micro-tile of under four rows has too few independent sums
+ * to hide the latency of an FMA, so the last panels are cut to avoid a short remainder. */
+static inline int a_panel_rows(int64_t rows_left) {
+    if (rows_left <= MR) return (int)rows_left;
+    return rows_left <= 9 || rows_left == 13 || rows_left == 14 ? 4 : MR;
 }
 
-/* An odd number of lines, so that the strips of one block fall in different cache sets. */
-static inline int64_t packed_strip_size(int64_t depth) {
-    return ((depth * PACKED_STRIP + LINE - 1) / LINE | 1) * LINE;
+/* An odd number of cache lines, so that the panels of one block fall in different cache sets. */
+static inline int64_t packed_a_panel_size(int64_t depth) {
+    return (ceil_div(depth * PACK_MR, LINE_REALS) | 1) * LINE_REALS;
 }
 
-/* Into strips of (depth, PACKED_STRIP). `a` has unit row stride. */
+/* Packs `a`, which has unit row stride, into panels of (depth, PACK_MR). */
 void PK_SYMBOL(pack_a)(real *to, matrix a, int64_t rows, int64_t depth);
-/* Into panels of (depth, PANEL). */
+/* Packs b into panels of (depth, NR). */
 void PK_SYMBOL(pack_b)(real *to, matrix b, int64_t depth, int64_t cols);
 
-/* For b in panels: packed, or with unit column stride. */
-void PK_SYMBOL(multiply_tiles)(const block *p);
-/* For a few rows, and b with unit row stride. */
-void PK_SYMBOL(multiply_thin)(const block *p);
+/* Runs the micro-kernel over a block. b is packed, or has unit column stride. */
+void PK_SYMBOL(gemm_macrokernel)(const gemm_block *p);
+/* Multiplies a block of up to SKINNY_ROWS rows. b has unit row stride. */
+void PK_SYMBOL(gemm_skinny)(const gemm_block *p);
 
-/* The same pointer, with its origin hidden. One addition a row is cheaper than the table of
- * addresses that a compiler would otherwise work out ahead and keep on the stack. */
+/* Hides from the compiler where a pointer came from. It would otherwise precompute the address of
+ * each row and spill those to the stack, which is slower than one addition for each row. */
 VEC_INLINE real *opaque(real *pointer) {
     __asm__ volatile("" : "+r"(pointer));
     return pointer;
@@ -113,7 +112,7 @@ VEC_INLINE real *opaque(real *pointer) {
 /* Fills LANES vectors with the columns of a `rows` by `cols` corner of m, padded with zeros. */
 VEC_INLINE void load_edge_columns(vec *columns, matrix m, int rows, int cols) {
     UNROLLED for (int r = 0; r < LANES; r++) {
-        columns[r] = r < rows ? row_load(m.data + r * m.row, cols) : vec_splat(0);
+        columns[r] = r < rows ? vec_load_n(m.data + r * m.row_stride, cols) : vec_splat(0);
     }
     vec_transpose(columns);
 }

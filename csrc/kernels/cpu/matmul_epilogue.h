@@ -1,17 +1,16 @@
-/* Splits an epilogue into its leading additions (a bias, a residual), which the tiles do while the
- * sums are still in registers, and the rest. */
+/* Splits an epilogue into its leading additions (a bias, a residual), which the micro-kernel does
+ * while the sums are still in registers, and the rest, which runs as an elementwise program. */
 #ifndef PK_MATMUL_EPILOGUE_H
 #define PK_MATMUL_EPILOGUE_H
 
 #include "matmul.h"
+#include "shared/formula_ids.h"
 
 typedef struct {
     int n_addends, addends[MAX_ADDENDS]; /* their numbers among the program's inputs */
     bool has_rest;
     pk_program rest; /* its first input is the product plus the addends */
-} epilogue;
-
-enum { FORMULA_ADD = 0 }; /* its place in formulas.h */
+} epilogue_split;
 
 /* Whether a register is an output, or is read by a step from `first` on. */
 static inline bool is_read(const pk_program *program, int reg, int first) {
@@ -34,10 +33,12 @@ static inline bool is_read(const pk_program *program, int reg, int first) {
     return false;
 }
 
-/* The input that step `s` adds to register `sum`, if a tile can do so instead; else 0. */
+/* The input that step `s` adds to register `sum`, if the micro-kernel can add it instead; else 0.
+ */
 static inline int addend_of(const pk_program *program, int s, int sum, unsigned addable) {
     const pk_step *step = &program->steps[s];
-    if (step->formula != FORMULA_ADD || (step->args[0] == sum) == (step->args[1] == sum)) return 0;
+    if (step->formula != PK_FORMULA_add || (step->args[0] == sum) == (step->args[1] == sum))
+        return 0;
     int other = step->args[step->args[0] == sum];
     return addable >> other & 1 && !is_read(program, sum, s + 1) ? other : 0;
 }
@@ -48,7 +49,7 @@ static inline int renumbered(int reg, int sum, int dropped) {
 }
 
 /* `addable` has a bit for each input that has the product's dtype and unit column stride. */
-static inline void split_epilogue(epilogue *e, const pk_program *program, unsigned addable) {
+static inline void split_epilogue(epilogue_split *e, const pk_program *program, unsigned addable) {
     e->n_addends = 0, e->has_rest = false;
     if (!program) return;
     int n = 0, sum = 0;

@@ -1,128 +1,132 @@
-/* Copies operands into the order in which the tiles read them. */
+/* Packs operands into the order in which the micro-kernel reads them. */
 #include "matmul.h"
 
-static void gather(matrix to, matrix m, int64_t rows, int64_t cols) {
+static void copy_strided(matrix to, matrix m, int64_t rows, int64_t cols) {
     for (int64_t i = 0; i < rows; i++)
-        for (int64_t j = 0; j < cols; j++) *from(to, i, j).data = *from(m, i, j).data;
+        for (int64_t j = 0; j < cols; j++) *submatrix(to, i, j).data = *submatrix(m, i, j).data;
 }
 
-/* A vector, or as much of one as a packed strip is wide. */
-enum { PIECE = LANES < PACKED_STRIP ? LANES : PACKED_STRIP };
-typedef real piece __attribute__((vector_size(PIECE * sizeof(real)), aligned(sizeof(real))));
+/* A vector of at most PACK_MR lanes. */
+enum { SHORT_LANES = LANES < PACK_MR ? LANES : PACK_MR };
+typedef real short_vec
+    __attribute__((vector_size(SHORT_LANES * sizeof(real)), aligned(sizeof(real))));
 
-VEC_INLINE piece load_piece(const real *at) {
-    return *(const piece *)at;
+VEC_INLINE short_vec short_load(const real *at) {
+    return *(const short_vec *)at;
 }
 
-VEC_INLINE void store_piece(real *at, piece v) {
-    *(piece *)at = v;
+VEC_INLINE void short_store(real *at, short_vec v) {
+    *(short_vec *)at = v;
 }
 
-VEC_INLINE piece first_piece(vec v) {
+VEC_INLINE short_vec low_lanes(vec v) {
     return (union {
                vec whole;
-               piece first;
+               short_vec first;
            }){v}
         .first;
 }
 
-/* Strips that together are whole cache lines wide. Going along a row of memory reads each line
- * once, where a power-of-two stride would evict it between one strip and the next. */
-enum { GANG = 8 };
+/* This many panels together are whole cache lines wide. Packing them in one loop reads each line
+ * once, where a power-of-two stride would evict it between one panel and the next. */
+enum { PANELS_AT_ONCE = 8 };
 
-static void pack_gang(real *to, const real *at, int64_t step, int64_t depth) {
-    const int64_t size = packed_strip_size(depth);
-    for (; depth > 0; depth--, at += step, to += PACKED_STRIP) {
-        real *strip = to;
-        UNROLLED for (int row = 0; row < GANG * STRIP; row += STRIP, strip = opaque(strip + size)) {
-            UNROLLED for (int i = 0; i < STRIP; i += PIECE) {
-                const int left = GANG * STRIP - row - i;
-                store_piece(strip + i, left >= PIECE
-                                           ? load_piece(at + row + i)
-                                           : first_piece(vec_load_part(at + row + i, left)));
+static void pack_a_panels(real *to, const real *at, int64_t step, int64_t depth) {
+    const int64_t size = packed_a_panel_size(depth);
+    for (; depth > 0; depth--, at += step, to += PACK_MR) {
+        real *panel = to;
+        UNROLLED for (int row = 0; row < PANELS_AT_ONCE * MR;
+                      row += MR, panel = opaque(panel + size)) {
+            UNROLLED for (int i = 0; i < MR; i += SHORT_LANES) {
+                const int left = PANELS_AT_ONCE * MR - row - i;
+                short_store(panel + i, left >= SHORT_LANES
+                                           ? short_load(at + row + i)
+                                           : low_lanes(vec_load_part(at + row + i, left)));
             }
         }
     }
 }
 
 void PK_SYMBOL(pack_a)(real *to, matrix a, int64_t rows, int64_t depth) {
-    const int64_t size = packed_strip_size(depth), step = a.col;
-    /* A block's last strips may be lower than STRIP. Only a gang's last two can be among them. */
-    for (; rows >= GANG * STRIP && strip_height(rows - (GANG - 2) * STRIP) == STRIP &&
-           strip_height(rows - (GANG - 1) * STRIP) == STRIP;
-         rows -= GANG * STRIP, a.data += GANG * STRIP, to += GANG * size)
-        pack_gang(to, a.data, step, depth);
-    enum { RUN = 16 }; /* rows of memory that are read across together */
-    for (int64_t first = 0; first < depth; first += RUN) {
-        const int64_t count = least(RUN, depth - first);
-        real *strip = to + first * PACKED_STRIP;
-        for (int64_t row = 0; row < rows; row += strip_height(rows - row), strip += size) {
+    const int64_t size = packed_a_panel_size(depth), step = a.col_stride;
+    /* A block's last panels may have fewer than MR rows. Only the last two here can be those. */
+    for (; rows >= PANELS_AT_ONCE * MR && a_panel_rows(rows - (PANELS_AT_ONCE - 2) * MR) == MR &&
+           a_panel_rows(rows - (PANELS_AT_ONCE - 1) * MR) == MR;
+         rows -= PANELS_AT_ONCE * MR, a.data += PANELS_AT_ONCE * MR, to += PANELS_AT_ONCE * size)
+        pack_a_panels(to, a.data, step, depth);
+    enum { K_AT_ONCE = 16 }; /* values of k that are packed in one go across the panels */
+    for (int64_t first = 0; first < depth; first += K_AT_ONCE) {
+        const int64_t count = imin(K_AT_ONCE, depth - first);
+        real *panel = to + first * PACK_MR;
+        for (int64_t row = 0; row < rows; row += a_panel_rows(rows - row), panel += size) {
             const real *at = a.data + row + first * step;
-            const int left = (int)least(PACKED_STRIP, rows - row);
-            UNROLLED for (int i = 0; i < STRIP; i += PIECE) {
-                if (i + PIECE <= left)
+            const int left = (int)imin(PACK_MR, rows - row);
+            UNROLLED for (int i = 0; i < MR; i += SHORT_LANES) {
+                if (i + SHORT_LANES <= left)
                     for (int64_t k = 0; k < count; k++)
-                        store_piece(strip + k * PACKED_STRIP + i, load_piece(at + k * step + i));
+                        short_store(panel + k * PACK_MR + i, short_load(at + k * step + i));
                 else if (i < left)
                     for (int64_t k = 0; k < count; k++)
-                        store_piece(strip + k * PACKED_STRIP + i,
-                                    first_piece(vec_load_part(at + k * step + i, left - i)));
+                        short_store(panel + k * PACK_MR + i,
+                                    low_lanes(vec_load_part(at + k * step + i, left - i)));
             }
         }
     }
 }
 
-VEC_INLINE void copy_panel(real *to, const real *at, int64_t step, int64_t count, int width) {
-    for (; count > 0; count--, at += step, to += PANEL) {
-        UNROLLED for (int j = 0; j < PANEL; j += LANES) {
-            if (j < width) vec_store(to + j, row_load(at + j, (int)least(width - j, LANES)));
+VEC_INLINE void pack_b_panel(real *to, const real *at, int64_t step, int64_t count, int width) {
+    for (; count > 0; count--, at += step, to += NR) {
+        UNROLLED for (int j = 0; j < NR; j += LANES) {
+            if (j < width) vec_store(to + j, vec_load_n(at + j, (int)imin(width - j, LANES)));
         }
     }
 }
 
-static void copy_panels(real *to, matrix b, int64_t depth, int64_t cols) {
-    enum { RUN = VEC_BYTES == 64 ? 16 : 4 }; /* rows of memory that are read across together */
-    for (int64_t first = 0; first < depth; first += RUN) {
-        const int64_t count = least(RUN, depth - first);
-        for (int64_t col = 0; col < cols; col += PANEL) {
-            const real *at = b.data + first * b.row + col;
-            real *panel = to + col * depth + first * PANEL;
-            const int width = (int)least(PANEL, cols - col);
-            if (width == PANEL)
-                copy_panel(panel, at, b.row, count, PANEL);
+static void pack_b_by_rows(real *to, matrix b, int64_t depth, int64_t cols) {
+    enum {
+        K_AT_ONCE = VEC_BYTES == 64 ? 16 : 4
+    }; /* values of k that are packed in one go across the panels */
+    for (int64_t first = 0; first < depth; first += K_AT_ONCE) {
+        const int64_t count = imin(K_AT_ONCE, depth - first);
+        for (int64_t col = 0; col < cols; col += NR) {
+            const real *at = b.data + first * b.row_stride + col;
+            real *panel = to + col * depth + first * NR;
+            const int width = (int)imin(NR, cols - col);
+            if (width == NR)
+                pack_b_panel(panel, at, b.row_stride, count, NR);
             else
-                copy_panel(panel, at, b.row, count, width);
+                pack_b_panel(panel, at, b.row_stride, count, width);
         }
     }
 }
 
-/* One vector's width of a panel, from `width` rows of w. */
-static void transpose_slice(real *to, matrix w, int64_t depth, int width) {
+/* Packs up to LANES columns of a panel, which are the first `width` rows of w. */
+static void pack_b_transposed(real *to, matrix w, int64_t depth, int width) {
     vec columns[LANES];
     int64_t k = 0;
     for (; width == LANES && k + QUAD <= depth; k += QUAD) {
-        vec_load_columns(columns, w.data + k, w.row);
-        UNROLLED for (int q = 0; q < QUAD; q++) vec_store(to + (k + q) * PANEL, columns[q]);
+        vec_load_columns(columns, w.data + k, w.row_stride);
+        UNROLLED for (int q = 0; q < QUAD; q++) vec_store(to + (k + q) * NR, columns[q]);
     }
     for (; k < depth; k += LANES) {
-        int steps = (int)least(LANES, depth - k);
-        load_edge_columns(columns, from(w, 0, k), width, steps);
+        int steps = (int)imin(LANES, depth - k);
+        load_edge_columns(columns, submatrix(w, 0, k), width, steps);
         UNROLLED for (int q = 0; q < LANES; q++) {
-            if (q < steps) vec_store(to + (k + q) * PANEL, columns[q]);
+            if (q < steps) vec_store(to + (k + q) * NR, columns[q]);
         }
     }
 }
 
 void PK_SYMBOL(pack_b)(real *to, matrix b, int64_t depth, int64_t cols) {
-    if (b.col == 1)
-        copy_panels(to, b, depth, cols);
+    if (b.col_stride == 1)
+        pack_b_by_rows(to, b, depth, cols);
     else
         for (int64_t col = 0; col < cols; col += LANES) {
-            real *slice = to + col / PANEL * PANEL * depth + col % PANEL;
-            const int width = (int)least(LANES, cols - col);
-            if (b.row == 1)
-                transpose_slice(slice, transposed(from(b, 0, col)), depth, width);
+            real *slice = to + col / NR * NR * depth + col % NR;
+            const int width = (int)imin(LANES, cols - col);
+            if (b.row_stride == 1)
+                pack_b_transposed(slice, transposed(submatrix(b, 0, col)), depth, width);
             else
-                gather((matrix){slice, PANEL, 1}, from(b, 0, col), depth, width);
+                copy_strided((matrix){slice, NR, 1}, submatrix(b, 0, col), depth, width);
         }
 }

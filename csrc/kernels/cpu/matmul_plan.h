@@ -1,62 +1,58 @@
-/* How a product is cut into passes and tasks. No choice made here can change a bit of the result.
- */
+/* Cuts a product into cache blocks and tasks. Each result is one chain of FMAs in the order of k
+ * whatever is chosen here, so no choice changes its bits. */
 #ifndef PK_MATMUL_PLAN_H
 #define PK_MATMUL_PLAN_H
+
+#include <stdlib.h>
 
 #include "matmul.h"
 #include "pool.h"
 
 typedef enum {
     B_PACKED,
-    B_IN_PLACE, /* it is small, or used by few rows */
-    B_THIN      /* transposed, and used by few rows */
-} b_route;
+    B_IN_PLACE, /* b is small, or few rows of `a` use it */
+    B_SKINNY    /* b is transposed, and few rows of `a` use it */
+} b_access_mode;
 
-/* A pass adds `pass_depth` terms to every sum. Its tasks are numbered by batch, then band of rows,
- * then column block, then chunk of rows within the band. A thread's share is thus one rectangle,
- * and its neighbouring tasks use the same block of b. */
+/* A pass is one parallel loop that adds kc terms to every sum. The rows of each matrix are divided
+ * among the threads in bands. A task is one block of mc x nc results. Tasks are numbered by batch,
+ * then band, then n block, then m block within the band. A thread's share is thus one rectangle,
+ * and its consecutive tasks reuse one packed block of b. */
 typedef struct {
     int64_t batches, m, n, k;
     matrix a, b;
-    bool flipped; /* this is the transposed product, b.T @ a.T */
+    bool swapped; /* computes the transposed product, b.T @ a.T */
     bool pack_a, prefetch;
-    b_route route;
+    b_access_mode b_access;
     int threads;
-    int64_t pass_depth, run_depth; /* a task goes through its pass in runs */
-    int64_t bands, band_rows, blocks, block_cols, chunks, chunk_rows;
-    int64_t blocks_each;         /* in one thread's share */
-    int64_t b_room, worker_room; /* elements of scratch: for packed b, and in all */
+    int64_t kc, k_step; /* a task calls the macro-kernel for k_step of its kc terms at a time */
+    int64_t bands, band_rows, n_blocks, nc, m_blocks, mc;
+    int64_t n_blocks_per_thread;
+    int64_t packed_b_size, thread_scratch_size; /* in elements; the second includes the first */
 } matmul_plan;
 
-/* Where one task's part of the product is. */
+/* The part of the product that one task computes. */
 typedef struct {
-    int64_t batch, block, chunk;
+    int64_t batch, n_block, m_block;
     int64_t row, col, rows, cols; /* the last band may be short, and leave a task no rows */
     int64_t rows_left;            /* in the band, from `row` on */
-} place;
+} task_bounds;
 
 enum {
-    BLOCK_ELEMENTS = (256 << 10) / sizeof(real), /* of packed b: half of a small L2 */
+    PACKED_B_ELEMENTS = (256 << 10) / sizeof(real), /* half of a small L2 cache */
     L1_ELEMENTS = (32 << 10) / sizeof(real),
-    DEEPEST = VEC_BYTES == 64 ? 512 : 1024, /* a block is still two panels wide */
+    MAX_KC = VEC_BYTES == 64 ? 512 : 1024, /* leaves a packed block of b two panels wide */
     TASK_CYCLES = 16000
 };
 
-static inline int64_t parts(int64_t total, int64_t each) {
-    return total <= each ? 1 : (total + each - 1) / each;
+/* At least one. Most products are a single block, and skip the division. */
+static inline int64_t count_blocks(int64_t total, int64_t size) {
+    return total <= size ? 1 : ceil_div(total, size);
 }
 
-static inline int64_t round_up(int64_t n, int64_t unit) {
-    return (n + unit - 1) / unit * unit;
-}
-
-/* The size, in whole units, that cuts `total` into `count` nearly equal parts. */
-static inline int64_t part_size(int64_t total, int64_t count, int64_t unit) {
-    return count == 1 ? total : round_up(parts(total, count), unit);
-}
-
-static inline int64_t magnitude(int64_t stride) {
-    return stride < 0 ? -stride : stride;
+/* The block size, a multiple of `unit`, that cuts `total` into `count` nearly equal blocks. */
+static inline int64_t even_block_size(int64_t total, int64_t count, int64_t unit) {
+    return count == 1 ? total : round_up(count_blocks(total, count), unit);
 }
 
 /* The last two axes. One that is missing or of length 1 has stride 0, and so broadcasts. */
@@ -75,48 +71,50 @@ static inline void read_shapes(matmul_plan *p, const pk_call *call) {
     p->k = a->shape[a->rank - 1];
     p->a = last_axes(a);
     p->b = last_axes(&call->in[1]);
-    /* One column would fill one lane of each vector. As a row it fills them all. */
-    p->flipped = p->n == 1 && last_axes(out).row == 1;
-    if (p->flipped) {
+    /* A result of one column would use one lane of each vector. Transposed, it uses them all. */
+    p->swapped = p->n == 1 && last_axes(out).row_stride == 1;
+    if (p->swapped) {
         matrix left = transposed(p->b);
         p->b = transposed(p->a), p->a = left;
         p->n = p->m, p->m = 1;
     }
-    if (p->n == 1) p->b.col = 1;
+    if (p->n == 1) p->b.col_stride = 1;
 }
 
 /* Whether k short reads, this many elements apart, stay in the nearest caches without packing. */
 static inline bool is_compact(int64_t k, int64_t stride) {
-    int64_t span = k * magnitude(stride);
-    return span <= L1_ELEMENTS / 2 || (magnitude(stride) <= 4 * LINE && span <= 2 * L1_ELEMENTS);
+    int64_t span = k * llabs(stride);
+    return span <= L1_ELEMENTS / 2 || (llabs(stride) <= 4 * LINE_REALS && span <= 2 * L1_ELEMENTS);
 }
 
-static inline void choose_routes(matmul_plan *p) {
-    bool small_b = is_compact(p->k, p->b.row);
-    if (p->k == 0 || (p->b.col == 1 && (small_b || p->m <= 2 * STRIP)))
-        p->route = B_IN_PLACE;
+/* Chooses which operands to pack, and kc. */
+static inline void choose_packing(matmul_plan *p) {
+    bool small_b = is_compact(p->k, p->b.row_stride);
+    if (p->k == 0 || (p->b.col_stride == 1 && (small_b || p->m <= 2 * MR)))
+        p->b_access = B_IN_PLACE;
     else
-        p->route = p->b.row == 1 && p->m <= THIN ? B_THIN : B_PACKED;
-    /* Rows of `a` that lie along k are read where they are. Across k, a strip takes a few bytes
-     * from each of many cache lines, which a power-of-two stride crowds into a few sets. */
-    bool repays = p->n > 8 * LANES && p->k * magnitude(p->a.col) > L1_ELEMENTS / 2;
-    p->pack_a = p->a.row == 1 && p->m > 2 * STRIP && (repays || !is_compact(p->k, p->a.col));
+        p->b_access = p->b.row_stride == 1 && p->m <= SKINNY_ROWS ? B_SKINNY : B_PACKED;
+    /* Where `a` is contiguous along k, it is read in place. Otherwise a panel takes a few bytes
+     * from each of many cache lines, which a power-of-two stride maps to only a few cache sets. */
+    bool worth_packing = p->n > 8 * LANES && p->k * llabs(p->a.col_stride) > L1_ELEMENTS / 2;
+    p->pack_a = p->a.row_stride == 1 && p->m > 2 * MR &&
+                (worth_packing || !is_compact(p->k, p->a.col_stride));
 
-    /* A deep block of b is narrow. That is best while `a` is read in place, unless so few rows use
-     * b that fetching it sets the time, and it would be fetched in short pieces. */
-    int64_t deepest = p->route == B_PACKED ? DEEPEST : p->k;
-    if (p->pack_a || (p->route == B_PACKED && p->b.col == 1 && p->m <= 64)) deepest = 256;
-    p->run_depth = p->pass_depth = part_size(p->k, parts(p->k, deepest), LINE);
-    /* A large b in place is read along a few rows at a time, which the hardware can prefetch. */
-    if (p->route == B_IN_PLACE && !small_b) p->run_depth = 8;
+    /* A larger kc means a smaller nc. That is best while `a` is read in place. But with few rows,
+     * fetching b is the bottleneck, and a small nc would fetch it in short runs. */
+    int64_t max_kc = p->b_access == B_PACKED ? MAX_KC : p->k;
+    if (p->pack_a || (p->b_access == B_PACKED && p->b.col_stride == 1 && p->m <= 64)) max_kc = 256;
+    p->k_step = p->kc = even_block_size(p->k, count_blocks(p->k, max_kc), LINE_REALS);
+    /* A large unpacked b is read a few rows at a time, which the hardware prefetcher can follow. */
+    if (p->b_access == B_IN_PLACE && !small_b) p->k_step = 8;
 }
 
-/* Lays the threads out as bands by columns so that each reads least. Ties go to bands, as the
- * kernels before and after this one divide their work by rows. */
+/* Arranges the threads in a grid of row bands by column ranges, so that each reads the least
+ * memory. A tie goes to more bands, since the kernels before and after this one split by rows. */
 static inline int count_bands(const matmul_plan *p, int threads) {
     int best = 1;
     double lowest = 0;
-    for (int bands = 1; bands <= threads && (bands == 1 || p->m >= bands * 2 * STRIP); bands++) {
+    for (int bands = 1; bands <= threads && (bands == 1 || p->m >= bands * 2 * MR); bands++) {
         if (threads % bands) continue;
         double reads = (double)p->m / bands + (double)p->n * bands / threads;
         /* What a thread writes outside its own rows will have to move to another core. */
@@ -126,50 +124,50 @@ static inline int count_bands(const matmul_plan *p, int threads) {
     return best;
 }
 
-static inline void divide(matmul_plan *p, int most_threads) {
-    /* Two vector FMAs a cycle; and fetching an element of b takes about as long as THIN uses. */
-    double row_cycles = (double)p->n * (p->pass_depth + 4) / (2 * LANES);
-    p->threads = pk_threads_for(most_threads, row_cycles * (p->m + THIN) * p->batches);
-    int sharing = (int)parts(p->threads, p->batches); /* threads to a matrix */
-    p->bands = sharing > 1 ? count_bands(p, sharing) : 1;
-    p->band_rows = part_size(p->m, p->bands, p->pack_a ? LINE : 2);
+/* Chooses the thread count, the bands, nc and mc. */
+static inline void partition(matmul_plan *p, int max_threads) {
+    /* A core does two vector FMAs a cycle. Fetching b costs as much as SKINNY_ROWS more rows. */
+    double row_cycles = (double)p->n * (p->kc + 4) / (2 * LANES);
+    p->threads = pk_threads_for(max_threads, row_cycles * (p->m + SKINNY_ROWS) * p->batches);
+    int threads_per_matrix = (int)count_blocks(p->threads, p->batches);
+    p->bands = threads_per_matrix > 1 ? count_bands(p, threads_per_matrix) : 1;
+    p->band_rows = even_block_size(p->m, p->bands, p->pack_a ? LINE_REALS : 2);
 
-    int64_t widest = 4096;
-    if (p->route == B_PACKED) widest = least(512, BLOCK_ELEMENTS / p->pass_depth / PANEL * PANEL);
-    int64_t blocks = parts(p->n, widest);
-    if (sharing > 1) blocks = round_up(blocks, sharing / p->bands);
-    p->block_cols = part_size(p->n, blocks, PANEL);
-    p->blocks = parts(p->n, p->block_cols);
-    p->blocks_each = parts(p->blocks, sharing / p->bands);
-    p->prefetch = (p->m + p->n) * p->k + p->m * p->n > 2 * BLOCK_ELEMENTS;
+    int64_t max_nc = 4096;
+    if (p->b_access == B_PACKED) max_nc = imin(512, PACKED_B_ELEMENTS / p->kc / NR * NR);
+    int64_t n_blocks = count_blocks(p->n, max_nc);
+    if (threads_per_matrix > 1) n_blocks = round_up(n_blocks, threads_per_matrix / p->bands);
+    p->nc = even_block_size(p->n, n_blocks, NR);
+    p->n_blocks = count_blocks(p->n, p->nc);
+    p->n_blocks_per_thread = count_blocks(p->n_blocks, threads_per_matrix / p->bands);
+    p->prefetch = (p->m + p->n) * p->k + p->m * p->n > 2 * PACKED_B_ELEMENTS;
 
-    /* Chunks of a packed `a` are whole cache lines wide. */
-    p->chunk_rows = p->pack_a ? 48 : 2 * STRIP;
-    int64_t area = p->block_cols * (p->pass_depth + 4);
-    while (p->chunk_rows < p->band_rows && p->chunk_rows * area < TASK_CYCLES * 2 * LANES)
-        p->chunk_rows *= 2;
-    /* The last chunk takes up to a strip more, sooner than leave a sliver. */
-    p->chunks = parts(p->band_rows - (STRIP - 1), p->chunk_rows);
+    /* When `a` is packed, mc is a whole number of cache lines. */
+    p->mc = p->pack_a ? 48 : 2 * MR;
+    int64_t area = p->nc * (p->kc + 4);
+    while (p->mc < p->band_rows && p->mc * area < TASK_CYCLES * 2 * LANES) p->mc *= 2;
+    /* The last block takes up to MR - 1 extra rows, which would be too few for a task. */
+    p->m_blocks = count_blocks(p->band_rows - (MR - 1), p->mc);
 }
 
 /* Returns false if the product is empty. */
 static inline bool make_plan(matmul_plan *p, const pk_call *call) {
     read_shapes(p, call);
     if (!p->batches || !p->m || !p->n) return false;
-    choose_routes(p);
-    divide(p, call->threads);
-    p->b_room =
-        p->route == B_PACKED ? round_up(round_up(p->block_cols, PANEL) * p->pass_depth, LINE) : 0;
-    p->worker_room = p->b_room;
+    choose_packing(p);
+    partition(p, call->threads);
+    p->packed_b_size =
+        p->b_access == B_PACKED ? round_up(round_up(p->nc, NR) * p->kc, LINE_REALS) : 0;
+    p->thread_scratch_size = p->packed_b_size;
     if (p->pack_a) {
-        int64_t rows = least(p->chunk_rows + STRIP - 1, p->band_rows);
-        p->worker_room += parts(rows, STRIP) * packed_strip_size(p->pass_depth);
+        int64_t rows = imin(p->mc + MR - 1, p->band_rows);
+        p->thread_scratch_size += count_blocks(rows, MR) * packed_a_panel_size(p->kc);
     }
-    if (p->worker_room) p->worker_room += LINE; /* to note which block of b is packed */
+    if (p->thread_scratch_size) p->thread_scratch_size += LINE_REALS; /* for the packed_b_tag */
     return true;
 }
 
-/* Takes the lowest digit, in base `count`, off a task's number. */
+/* Removes the lowest digit, in base `count`, from a task's number, and returns it. */
 static inline int64_t next_digit(int64_t *task, int64_t count) {
     if (count == 1) return 0;
     int64_t digit = *task % count;
@@ -177,17 +175,17 @@ static inline int64_t next_digit(int64_t *task, int64_t count) {
     return digit;
 }
 
-static inline place place_of(const matmul_plan *p, int64_t task) {
-    place at;
-    at.chunk = next_digit(&task, p->chunks);
-    at.block = next_digit(&task, p->blocks);
+static inline task_bounds bounds_of_task(const matmul_plan *p, int64_t task) {
+    task_bounds at;
+    at.m_block = next_digit(&task, p->m_blocks);
+    at.n_block = next_digit(&task, p->n_blocks);
     const int64_t band_start = next_digit(&task, p->bands) * p->band_rows;
     at.batch = task;
-    at.row = band_start + at.chunk * p->chunk_rows;
-    at.col = at.block * p->block_cols;
-    at.rows_left = least(band_start + p->band_rows, p->m) - at.row;
-    at.rows = at.chunk == p->chunks - 1 ? at.rows_left : least(p->chunk_rows, at.rows_left);
-    at.cols = least(p->block_cols, p->n - at.col);
+    at.row = band_start + at.m_block * p->mc;
+    at.col = at.n_block * p->nc;
+    at.rows_left = imin(band_start + p->band_rows, p->m) - at.row;
+    at.rows = at.m_block == p->m_blocks - 1 ? at.rows_left : imin(p->mc, at.rows_left);
+    at.cols = imin(p->nc, p->n - at.col);
     return at;
 }
 

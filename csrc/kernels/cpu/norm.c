@@ -13,11 +13,11 @@ enum { GROUP = 4 };
 enum { SPAN = 32 * LANES };
 
 static void group_offsets(int64_t *offsets, int64_t rows, int64_t n) {
-    EACH_ROW(r) offsets[r] = at_most(r, rows - 1) * n;
+    EACH_ROW(r) offsets[r] = imin(r, rows - 1) * n;
 }
 
 VEC_INLINE double span_total(vec v) {
-    row_sum sum = {-(wide){0}, -(wide){0}}; /* adding to -0 is free, and to +0 is not */
+    row_sum sum = {-(vec_f64){0}, -(vec_f64){0}}; /* adding to -0 is free, and to +0 is not */
     row_add(&sum, v, LANES);
     return row_total(sum);
 }
@@ -29,9 +29,9 @@ VEC_INLINE void group_means(double *means, const real *x, const int64_t *offsets
     for (int64_t start = 0; start < n; start += SPAN, x += SPAN) {
         vec sums[GROUP] = {{0}};
         EACH_VEC(
-            at_most(SPAN, n - start), EACH_ROW(r) {
-                vec v = row_load(x + offsets[r] + at, lanes);
-                if (centers) v = row_keep(v - centers[r], lanes, 0);
+            imin(SPAN, n - start), EACH_ROW(r) {
+                vec v = vec_load_n(x + offsets[r] + at, lanes);
+                if (centers) v = vec_fill_tail(v - centers[r], lanes, 0);
                 sums[r] = centers ? vec_fma(v, v, sums[r]) : sums[r] + v;
             });
         EACH_ROW(r) means[r] += span_total(sums[r]);
@@ -59,17 +59,17 @@ static void forward_rows(const void *context, int64_t begin, int64_t end, int wo
     real *y = call->out[0].data, *stats = call->out[1].data;
     const int64_t n = call->in[0].shape[1], block = n > 256 ? GROUP : 4 * GROUP;
     for (int64_t first = begin; first < end; first += block) {
-        int64_t last = at_most(first + block, end);
+        int64_t last = imin(first + block, end);
         for (int64_t row = first; row < last; row += GROUP)
-            group_stats(stats + 2 * row, x + row * n, at_most(GROUP, last - row), n,
-                        call->param[0].f, call->param[1].i);
+            group_stats(stats + 2 * row, x + row * n, imin(GROUP, last - row), n, call->param[0].f,
+                        call->param[1].i);
         for (int64_t row = first; row < last; row++) {
             real mean = stats[2 * row], inverse = stats[2 * row + 1];
             EACH_VEC(n, {
-                vec v = (row_load(x + row * n + at, lanes) - mean) * inverse;
-                if (weight) v *= row_load(weight + at, lanes);
-                if (bias) v += row_load(bias + at, lanes);
-                row_store(y + row * n + at, v, lanes);
+                vec v = (vec_load_n(x + row * n + at, lanes) - mean) * inverse;
+                if (weight) v *= vec_load_n(weight + at, lanes);
+                if (bias) v += vec_load_n(bias + at, lanes);
+                vec_store_n(y + row * n + at, v, lanes);
             });
         }
     }
@@ -93,7 +93,7 @@ typedef struct {
 } group;
 
 VEC_INLINE vec unit_at(const group *it, int r, int64_t at, int lanes) {
-    return (row_load(it->x + it->offsets[r] + at, lanes) - it->means[r]) * it->inverses[r];
+    return (vec_load_n(it->x + it->offsets[r] + at, lanes) - it->means[r]) * it->inverses[r];
 }
 
 /* Adds the sums over the rows of g * normalised x to `sums`, and those of g to the next n. */
@@ -102,18 +102,18 @@ VEC_INLINE void sum_rows(real *restrict sums, const group *it) {
         vec dweight = {0}, dbias = {0};
         EACH_ROW(r) {
             if (r >= it->rows) break;
-            vec grad = row_load(it->g + it->offsets[r] + at, lanes);
+            vec grad = vec_load_n(it->g + it->offsets[r] + at, lanes);
             dweight = vec_fma(grad, unit_at(it, r, at, lanes), dweight);
             dbias += grad;
         }
-        row_store(sums + at, dweight + row_load(sums + at, lanes), lanes);
-        row_store(sums + it->n + at, dbias + row_load(sums + it->n + at, lanes), lanes);
+        vec_store_n(sums + at, dweight + vec_load_n(sums + at, lanes), lanes);
+        vec_store_n(sums + it->n + at, dbias + vec_load_n(sums + it->n + at, lanes), lanes);
     });
 }
 
 VEC_INLINE vec weighted_at(const group *it, int r, int64_t at, int lanes) {
-    vec grad = row_load(it->g + it->offsets[r] + at, lanes);
-    return it->weight ? grad * row_load(it->weight + at, lanes) : grad;
+    vec grad = vec_load_n(it->g + it->offsets[r] + at, lanes);
+    return it->weight ? grad * vec_load_n(it->weight + at, lanes) : grad;
 }
 
 /* dx = (u - mean(u) - unit * mean(u * unit)) / deviation + addend, where u = g * weight. dx may be
@@ -124,9 +124,10 @@ VEC_INLINE void input_grad(real *dx, const real *addend, const group *it, bool c
     for (int64_t start = 0; start < n; start += SPAN) {
         vec sums[GROUP] = {{0}}, along[GROUP] = {{0}};
         EACH_VEC(
-            at_most(SPAN, n - start), EACH_ROW(r) {
+            imin(SPAN, n - start), EACH_ROW(r) {
                 vec u = weighted_at(it, r, start + at, lanes);
-                vec centered = row_load(it->x + it->offsets[r] + start + at, lanes) - it->means[r];
+                vec centered =
+                    vec_load_n(it->x + it->offsets[r] + start + at, lanes) - it->means[r];
                 sums[r] += u;
                 along[r] = vec_fma(u, centered, along[r]);
             });
@@ -139,8 +140,8 @@ VEC_INLINE void input_grad(real *dx, const real *addend, const group *it, bool c
             vec u = weighted_at(it, r, at, lanes) - shift;
             vec v = vec_fma(unit_at(it, r, at, lanes), vec_splat(-slope), u);
             v *= it->inverses[r];
-            if (addend) v += row_load(addend + r * n + at, lanes);
-            row_store(dx + r * n + at, v, lanes);
+            if (addend) v += vec_load_n(addend + r * n + at, lanes);
+            vec_store_n(dx + r * n + at, v, lanes);
         });
     }
 }
@@ -153,10 +154,10 @@ static void backward_rows(const void *context, int64_t begin, int64_t end, int w
     const real *addend = call->in[4].data;
     real *dx = call->out[0].data;
     for (int64_t row = begin; row < end; row += GROUP) {
-        group it = {g + row * n, x + row * n, call->in[2].data, at_most(GROUP, end - row), .n = n};
+        group it = {g + row * n, x + row * n, call->in[2].data, imin(GROUP, end - row), .n = n};
         group_offsets(it.offsets, it.rows, n);
         EACH_ROW(r) {
-            const real *own = stats + 2 * (row + at_most(r, it.rows - 1));
+            const real *own = stats + 2 * (row + imin(r, it.rows - 1));
             it.means[r] = own[0], it.inverses[r] = own[1];
         }
         if (wants_sums(call)) {
@@ -172,11 +173,11 @@ static void add_chunks(const void *context, int64_t begin, int64_t end, int work
     (void)worker;
     enum { TILE = 128 };
     const pk_call *call = context;
-    const int64_t n = call->in[1].shape[1], chunks = groups_of(CHUNK, call->in[1].shape[0]);
+    const int64_t n = call->in[1].shape[1], chunks = ceil_div(call->in[1].shape[0], CHUNK);
     for (int which = 0; which < 2; which++) {
         real *out = call->out[1 + which].data;
         for (int64_t at = begin; out && at < end; at += TILE) {
-            int64_t width = at_most(TILE, end - at);
+            int64_t width = imin(TILE, end - at);
             double totals[TILE] = {0};
             for (int64_t chunk = 0; chunk < chunks; chunk++) {
                 const real *sums = (const real *)call->scratch + (2 * chunk + which) * n + at;
@@ -198,7 +199,7 @@ static pk_status norm_grad(const pk_call *call) {
 
 static size_t norm_grad_scratch(const pk_call *call) {
     const int64_t *shape = call->in[1].shape;
-    return wants_sums(call) ? groups_of(CHUNK, shape[0]) * 2 * shape[1] * sizeof(real) : 0;
+    return wants_sums(call) ? ceil_div(shape[0], CHUNK) * 2 * shape[1] * sizeof(real) : 0;
 }
 
 const pk_kernel PK_SYMBOL(norm) = {norm, NULL};

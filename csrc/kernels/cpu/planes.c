@@ -22,34 +22,35 @@ VEC_INLINE void transpose_quad(real *to, int64_t to_step, const real *from, int6
     UNROLLED for (int q = 0; q < QUAD; q++) vec_store(to + q * to_step, lines[q]);
 }
 
-void interleave(real *cells, int width, planes from) {
+void interleave(real *interleaved, int width, planes from) {
     for (int p = 0; p < width; p += LANES) {
-        int count = (int)at_most(from.count - p, LANES);
+        int count = (int)imin(from.count - p, LANES);
         int64_t i = 0;
         if (count <= 0) {
-            for (; i < from.length; i++) vec_store(cells + i * width + p, (vec){0});
+            for (; i < from.length; i++) vec_store(interleaved + i * width + p, (vec){0});
             continue;
         }
         const real *first = from.data + p * from.step;
         for (; count == LANES && i + QUAD <= from.length; i += QUAD)
-            transpose_quad(cells + i * width + p, width, first + i, from.step);
+            transpose_quad(interleaved + i * width + p, width, first + i, from.step);
         for (; i < from.length; i += LANES)
-            transpose_corner(cells + i * width + p, width, LANES, first + i, from.step, count,
-                             (int)at_most(from.length - i, LANES));
+            transpose_corner(interleaved + i * width + p, width, LANES, first + i, from.step, count,
+                             (int)imin(from.length - i, LANES));
     }
 }
 
-void deinterleave(planes to, const real *cells, int width) {
+void deinterleave(planes to, const real *interleaved, int width) {
     for (int64_t p = 0; p < to.count; p += LANES) {
-        int count = (int)at_most(to.count - p, LANES);
+        int count = (int)imin(to.count - p, LANES);
         real *first = to.data + p * to.step;
         int64_t whole = count == LANES ? to.length / LANES * LANES : 0;
         for (int q = 0; q < LANES; q += QUAD)
             for (int64_t i = 0; i < whole; i += LANES)
-                transpose_quad(first + q * to.step + i, to.step, cells + i * width + p + q, width);
+                transpose_quad(first + q * to.step + i, to.step, interleaved + i * width + p + q,
+                               width);
         for (int64_t i = whole; i < to.length; i += LANES) {
-            int pixels = (int)at_most(to.length - i, LANES);
-            transpose_corner(first + i, to.step, pixels, cells + i * width + p, width, pixels,
+            int pixels = (int)imin(to.length - i, LANES);
+            transpose_corner(first + i, to.step, pixels, interleaved + i * width + p, width, pixels,
                              count);
         }
     }

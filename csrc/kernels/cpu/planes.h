@@ -1,5 +1,6 @@
-/* Images are planes, one a channel. Their kernels work on cells, in which a pixel has one lane for
- * each of several planes, so that no stride, width or window stands in the way of a vector. */
+/* An image is stored as one plane for each channel. Its kernels work on an interleaved
+ * (channels-last) copy, in which a pixel is a vector with one lane for each of several planes. Any
+ * stride, width or window then vectorises. */
 #ifndef PK_PLANES_H
 #define PK_PLANES_H
 
@@ -12,19 +13,12 @@ typedef struct {
     int64_t step, count, length;
 } planes;
 
-/* cells[i * width + p] = element i of plane p, or zero past the last plane. LANES divides width. */
+/* interleaved[i * width + p] = element i of plane p, or zero past the last plane. `width` is a
+ * multiple of LANES. */
 #define interleave PK_SYMBOL(interleave)
-void interleave(real *cells, int width, planes from);
+void interleave(real *interleaved, int width, planes from);
 
 #define deinterleave PK_SYMBOL(deinterleave)
-void deinterleave(planes to, const real *cells, int width);
-
-static inline int64_t at_least(int64_t value, int64_t limit) {
-    return value > limit ? value : limit;
-}
-
-static inline int64_t ceil_div(int64_t count, int64_t group) {
-    return groups_of(group, count);
-}
+void deinterleave(planes to, const real *interleaved, int width);
 
 #endif

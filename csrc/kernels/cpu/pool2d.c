@@ -30,7 +30,7 @@ static job make_job(const pk_call *call, const pk_tensor *x, const pk_tensor *y)
     j.row_step = j.width * (j.kind == MAX ? call->param[7].i : 1);
     j.col_step = j.kind == MAX ? call->param[8].i : 1;
     j.threads = pk_threads_for(call->threads, (double)pk_size(x) + (double)pk_size(y));
-    j.threads = (int)at_least(at_most(j.threads, ceil_div(j.planes, LANES)), 1);
+    j.threads = (int)imax(imin(j.threads, ceil_div(j.planes, LANES)), 1);
     j.bench = j.height * j.width * (call->n_in == 2 && j.kind == MAX ? 2 : 1) + j.rows * j.cols;
     return j;
 }
@@ -45,10 +45,10 @@ static span span_at(int kind, int64_t i, int64_t length, int64_t windows, const 
         return (span){first, count, count};
     }
     int64_t size = params[0].i, before = params[4].i, dilation = params[6].i;
-    int64_t start = i * params[2].i - before, skipped = ceil_div(at_least(-start, 0), dilation);
-    int64_t count = at_least(at_most(size, ceil_div(length - start, dilation)) - skipped, 0);
+    int64_t start = i * params[2].i - before, skipped = ceil_div(imax(-start, 0), dilation);
+    int64_t count = imax(imin(size, ceil_div(length - start, dilation)) - skipped, 0);
     return (span){start + skipped * dilation, count,
-                  kind == PADDED ? at_most(size, length + before - start) : count};
+                  kind == PADDED ? imin(size, length + before - start) : count};
 }
 
 static pk_status run(job j, pk_task *task) {
@@ -65,8 +65,7 @@ static pk_status run(job j, pk_task *task) {
 
 static planes planes_of(const pk_tensor *t, int64_t task) {
     int64_t area = t->shape[1] * t->shape[2], first = task * LANES;
-    return (planes){(real *)t->data + first * area, area, at_most(t->shape[0] - first, LANES),
-                    area};
+    return (planes){(real *)t->data + first * area, area, imin(t->shape[0] - first, LANES), area};
 }
 
 static real divisor(const job *j, span down, span across) {

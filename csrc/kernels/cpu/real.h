@@ -3,14 +3,12 @@
 #define PK_REAL_H
 
 #include "kernels.h"
+#include "shared/index_math.h"
+#include "shared/scalar.h"
 
-#if PK_REAL_BITS == 32
-typedef float real;
-#define PK_REAL PK_F32
-#else
-typedef double real;
-#define PK_REAL PK_F64
-#endif
+#define PK_REAL PK_BY_TYPE(PK_F32, PK_F64)
+
+enum { CACHE_LINE_BYTES = 64 };
 
 /* PK_SYMBOL(matmul) is pk_matmul_avx2_32 in one build, pk_matmul_generic_64 in another. */
 #define PK_SYMBOL(name) PK_PASTE(name, PK_ISA, PK_REAL_BITS)

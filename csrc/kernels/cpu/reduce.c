@@ -76,7 +76,7 @@ VEC_INLINE void fold_kind(int kind, real *out, const real *x, line l) {
         for (; c + LANES <= l.width; c += LANES)
             vec_store(out + c, fold_lanes(kind, x + c, 1, l, LANES));
     for (; c < l.width; c += LANES) {
-        int lanes = (int)at_most(l.width - c, LANES);
+        int lanes = (int)imin(l.width - c, LANES);
         vec_store_part(out + c, fold_lanes(kind, x + c * l.step, l.step, l, lanes), lanes);
     }
 }
@@ -111,7 +111,7 @@ static void fold_columns(const void *context, int64_t begin, int64_t end, int wo
     int64_t outer = begin / p->inner / p->left, count = p->n / p->left, longer = p->n % p->left;
     line l = {.step = p->inner_stride, .gap = p->left * p->n_stride, .divisor = p->divisor};
     for (; begin < end; begin += l.width, column = 0) {
-        l.width = at_most(p->inner - column, end - begin);
+        l.width = imin(p->inner - column, end - begin);
         l.count = (int)count + (j < longer);
         fold(p->kind, p->out + begin,
              p->x + outer * p->outer_stride + j * p->n_stride + column * p->inner_stride, l);
@@ -127,7 +127,7 @@ static void fold_rows(const void *context, int64_t begin, int64_t end, int worke
     int64_t outer = begin / p->left / p->inner, count = p->n / p->left, longer = p->n % p->left;
     line l = {.step = p->n_stride, .gap = p->left * p->n_stride, .divisor = p->divisor};
     for (; begin < end; begin += l.width) {
-        l.width = at_most((j < longer ? longer : p->left) - j, end - begin);
+        l.width = imin((j < longer ? longer : p->left) - j, end - begin);
         l.count = (int)count + (j < longer);
         fold(p->kind, p->out + begin,
              p->x + outer * p->outer_stride + j * p->n_stride + column * p->inner_stride, l);

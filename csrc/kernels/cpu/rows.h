@@ -1,4 +1,4 @@
-/* Walks, sums and exponentials along one contiguous row. */
+/* Loops, sums and exponentials along one contiguous row. */
 #ifndef PK_ROWS_H
 #define PK_ROWS_H
 
@@ -23,18 +23,19 @@
         }                                                                                          \
     } while (0)
 
-VEC_INLINE vec row_keep(vec v, int lanes, real rest) {
-    return lanes == LANES ? v : vec_select(vec_first(lanes), v, vec_splat(rest));
+/* Keeps the first `lanes` lanes, and sets the others to `fill`. */
+VEC_INLINE vec vec_fill_tail(vec v, int lanes, real fill) {
+    return lanes == LANES ? v : vec_select(vec_first(lanes), v, vec_splat(fill));
 }
 
-/* Passes over a NaN in x. */
-VEC_INLINE vec vec_larger(vec most, vec x) {
+/* The larger in each lane. A NaN in x is ignored. */
+VEC_INLINE vec vec_max(vec max, vec x) {
 #if VEC_BYTES == 64
-    return BY_TYPE(_mm512_max_ps, _mm512_max_pd)(x, most);
+    return PK_BY_TYPE(_mm512_max_ps, _mm512_max_pd)(x, max);
 #elif VEC_BYTES == 32
-    return BY_TYPE(_mm256_max_ps, _mm256_max_pd)(x, most);
+    return PK_BY_TYPE(_mm256_max_ps, _mm256_max_pd)(x, max);
 #else
-    return vec_select(x > most, x, most);
+    return vec_select(x > max, x, max);
 #endif
 }
 
@@ -47,16 +48,17 @@ VEC_INLINE vec vec_exp_poly(vec x) {
     return vec_load(lanes);
 }
 
-enum { EXPS = 4 }; /* as many vectors as the registers can take through vec_exps together */
+enum { EXP_VECTORS = 4 }; /* as many vectors as the registers can take through vec_exps together */
 
 /* pk_exp of `count` vectors in place, for values that are at most 0 or NaN. One exponential is a
- * chain too long for a CPU to overlap with the next, so each step is taken for all of them. */
+ * dependency chain too long for a CPU to overlap with the next, so their steps are interleaved. */
 VEC_INLINE void vec_exps(vec *v, int count) {
-    /* The power of two is made 2^64 too large, so that it is normal when the result is not. */
+    /* The power of two is built 2^64 times too large, so that it is a normal number even where the
+     * result is subnormal. The last step scales it back. */
     const real rounder = PK_ROUNDER + PK_BIAS + 64, lowest = -(PK_BIAS + 64) * PK_LN2;
-    vec rounded[EXPS], k[EXPS];
+    vec rounded[EXP_VECTORS], k[EXP_VECTORS];
 #define STEP(statement) UNROLLED for (int i = 0; i < count; i++) statement
-    STEP(v[i] = vec_larger(v[i], vec_splat(lowest)));
+    STEP(v[i] = vec_max(v[i], vec_splat(lowest)));
     STEP(rounded[i] = vec_fma(v[i], vec_splat(PK_LOG2_E), vec_splat(rounder)));
     STEP(k[i] = rounded[i] - rounder);
     STEP(v[i] = vec_fma(k[i], vec_splat(-PK_LN2_HIGH), v[i]));
@@ -72,17 +74,17 @@ VEC_INLINE vec vec_exp(vec x) {
     return x;
 }
 
-/* A sum in float64 for each lane, so that a row of any length stays accurate. The lanes are then
- * folded by halves, which a rotation of them does not change: zeros before or after a row's values
- * leave its sum the same bits. */
-typedef double wide __attribute__((vector_size(VEC_BYTES)));
-enum { WIDE_LANES = VEC_BYTES / 8 };
+/* A sum in float64 for each lane, so that a row of any length stays accurate. row_total adds the
+ * upper half of the lanes to the lower, repeatedly. Rotating the lanes does not change that tree's
+ * result, so zero padding before or after a row's values does not change the bits of its sum. */
+typedef double vec_f64 __attribute__((vector_size(VEC_BYTES)));
+enum { F64_LANES = VEC_BYTES / 8 };
 typedef struct {
-    wide low, high;
+    vec_f64 low, high;
 } row_sum;
 
 VEC_INLINE void row_add(row_sum *sum, vec v, int lanes) {
-    v = row_keep(v, lanes, 0);
+    v = vec_fill_tail(v, lanes, 0);
 #if PK_REAL_BITS == 64
     sum->low += v;
 #elif VEC_BYTES == 64
@@ -92,13 +94,13 @@ VEC_INLINE void row_add(row_sum *sum, vec v, int lanes) {
     sum->low += _mm256_cvtps_pd(_mm256_castps256_ps128(v));
     sum->high += _mm256_cvtps_pd(_mm256_extractf128_ps(v, 1));
 #else
-    sum->low += (wide){v[0], v[1]};
-    sum->high += (wide){v[2], v[3]};
+    sum->low += (vec_f64){v[0], v[1]};
+    sum->high += (vec_f64){v[2], v[3]};
 #endif
 }
 
 VEC_INLINE double row_total(row_sum sum) {
-    wide v = sum.low + sum.high;
+    vec_f64 v = sum.low + sum.high;
 #if VEC_BYTES == 64
     __m256d half = _mm512_castpd512_pd256(v) + _mm512_extractf64x4_pd(v, 1);
     return (half[0] + half[2]) + (half[1] + half[3]);
@@ -111,35 +113,35 @@ VEC_INLINE double row_total(row_sum sum) {
 
 /* The largest value that is not NaN; -inf if there is none. */
 VEC_INLINE real row_max(const real *x, int64_t n) {
-    vec most = vec_splat(-INFINITY), other = most;
+    vec max = vec_splat(-INFINITY), other = max;
     for (; n >= 2 * LANES; n -= 2 * LANES, x += 2 * LANES)
-        most = vec_larger(most, vec_load(x)), other = vec_larger(other, vec_load(x + LANES));
-    most = vec_larger(most, other);
-    EACH_VEC(n, most = vec_larger(most, row_keep(row_load(x + at, lanes), lanes, -INFINITY)));
+        max = vec_max(max, vec_load(x)), other = vec_max(other, vec_load(x + LANES));
+    max = vec_max(max, other);
+    EACH_VEC(n, max = vec_max(max, vec_fill_tail(vec_load_n(x + at, lanes), lanes, -INFINITY)));
     UNROLLED for (int half = LANES / 2; half > 0; half >>= 1) {
-        vec upper = most;
-        UNROLLED for (int i = 0; i < LANES; i++) upper[i] = most[i ^ half];
-        most = vec_larger(most, upper);
+        vec upper = max;
+        UNROLLED for (int i = 0; i < LANES; i++) upper[i] = max[i ^ half];
+        max = vec_max(max, upper);
     }
-    return most[0];
+    return max[0];
 }
 
 /* The sum of exp(x - shift), where no x is above the shift. Each term, times `scale`, also goes to
  * `terms`, which may be x or NULL. */
 VEC_INLINE double row_exps(real *terms, const real *x, real shift, real scale, int64_t n) {
     row_sum sum = {0};
-    for (; n >= EXPS * LANES; n -= EXPS * LANES, x += EXPS * LANES) {
-        vec v[EXPS];
-        UNROLLED for (int i = 0; i < EXPS; i++) v[i] = vec_load(x + i * LANES) - shift;
-        vec_exps(v, EXPS);
-        UNROLLED for (int i = 0; i < EXPS; i++) {
+    for (; n >= EXP_VECTORS * LANES; n -= EXP_VECTORS * LANES, x += EXP_VECTORS * LANES) {
+        vec v[EXP_VECTORS];
+        UNROLLED for (int i = 0; i < EXP_VECTORS; i++) v[i] = vec_load(x + i * LANES) - shift;
+        vec_exps(v, EXP_VECTORS);
+        UNROLLED for (int i = 0; i < EXP_VECTORS; i++) {
             if (terms) vec_store(terms, v[i] * scale), terms += LANES;
             row_add(&sum, v[i], LANES);
         }
     }
     EACH_VEC(n, {
-        vec term = vec_exp(row_load(x + at, lanes) - shift);
-        if (terms) row_store(terms + at, term * scale, lanes);
+        vec term = vec_exp(vec_load_n(x + at, lanes) - shift);
+        if (terms) vec_store_n(terms + at, term * scale, lanes);
         row_add(&sum, term, lanes);
     });
     return row_total(sum);

@@ -4,12 +4,12 @@ enum { SOFTMAX, LOG_SOFTMAX, LOGSUMEXP };
 
 static void softmax_row(real *y, const real *x, int64_t n) {
     real inverse = 1 / row_exps(y, x, row_max(x, n), 1, n);
-    EACH_VEC(n, row_store(y + at, row_load(y + at, lanes) * inverse, lanes));
+    EACH_VEC(n, vec_store_n(y + at, vec_load_n(y + at, lanes) * inverse, lanes));
 }
 
 static void log_softmax_row(real *y, const real *x, int64_t n) {
     real most = row_max(x, n), log_sum = pk_log(row_exps(NULL, x, most, 1, n));
-    EACH_VEC(n, row_store(y + at, row_load(x + at, lanes) - most - log_sum, lanes));
+    EACH_VEC(n, vec_store_n(y + at, vec_load_n(x + at, lanes) - most - log_sum, lanes));
 }
 
 static real logsumexp_row(const real *x, int64_t n) {
@@ -35,20 +35,20 @@ static void forward_rows(const void *context, int64_t begin, int64_t end, int wo
 
 static void softmax_grad_row(real *dx, const real *g, const real *y, int64_t n) {
     row_sum sum = {0};
-    EACH_VEC(n, row_add(&sum, row_load(g + at, lanes) * row_load(y + at, lanes), lanes));
+    EACH_VEC(n, row_add(&sum, vec_load_n(g + at, lanes) * vec_load_n(y + at, lanes), lanes));
     real mean = row_total(sum);
     EACH_VEC(n, {
-        row_store(dx + at, (row_load(g + at, lanes) - mean) * row_load(y + at, lanes), lanes);
+        vec_store_n(dx + at, (vec_load_n(g + at, lanes) - mean) * vec_load_n(y + at, lanes), lanes);
     });
 }
 
 static void log_softmax_grad_row(real *dx, const real *g, const real *y, int64_t n) {
     row_sum sum = {0};
-    EACH_VEC(n, row_add(&sum, row_load(g + at, lanes), lanes));
+    EACH_VEC(n, row_add(&sum, vec_load_n(g + at, lanes), lanes));
     real total = row_total(sum);
     EACH_VEC(n, {
-        vec share = vec_exp(row_load(y + at, lanes)) * total;
-        row_store(dx + at, row_load(g + at, lanes) - share, lanes);
+        vec share = vec_exp(vec_load_n(y + at, lanes)) * total;
+        vec_store_n(dx + at, vec_load_n(g + at, lanes) - share, lanes);
     });
 }
 
@@ -57,7 +57,7 @@ static void logsumexp_grad_row(real *dx, real g, const real *x, int64_t n) {
     double sum = row_exps(dx, x, most == -INFINITY ? 0 : most, 1, n);
     /* A row of -inf sums to 0 and its gradient is 0. One with +inf has NaN there, else 0. */
     real scale = sum == 0 || most == INFINITY ? g : g / sum;
-    EACH_VEC(n, row_store(dx + at, row_load(dx + at, lanes) * scale, lanes));
+    EACH_VEC(n, vec_store_n(dx + at, vec_load_n(dx + at, lanes) * scale, lanes));
 }
 
 static void backward_rows(const void *context, int64_t begin, int64_t end, int worker) {

@@ -5,7 +5,7 @@
 enum { CHUNK = 4096, SUMS = 16 };
 
 static int64_t chunks_in(const pk_tensor *t) {
-    return groups_of(CHUNK, pk_size(t));
+    return ceil_div(pk_size(t), CHUNK);
 }
 
 static int64_t all_chunks(const pk_call *call) {
@@ -35,7 +35,7 @@ static void square_chunks(const void *context, int64_t begin, int64_t end, int w
     for (const pk_tensor *t = call->in; end > 0; t++) {
         if (!take_overlap(chunks_in(t), &begin, &end, &first, &last)) continue;
         for (int64_t at = first * CHUNK; at < last * CHUNK; at += CHUNK) {
-            int64_t n = at_most(pk_size(t) - at, CHUNK);
+            int64_t n = imin(pk_size(t) - at, CHUNK);
             *sum++ = t->dtype == PK_F32 ? float_squares((const float *)t->data + at, n)
                                         : double_squares((const double *)t->data + at, n);
         }

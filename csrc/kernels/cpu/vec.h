@@ -22,17 +22,12 @@
 #endif
 
 #define LANES (VEC_BYTES * 8 / PK_REAL_BITS)
+enum { LINE_REALS = CACHE_LINE_BYTES / sizeof(real) }; /* elements in a cache line */
 
-#if PK_REAL_BITS == 32
-typedef int32_t lane_int;
-#define BY_TYPE(for_float, for_double) for_float
-#else
-typedef int64_t lane_int;
-#define BY_TYPE(for_float, for_double) for_double
-#endif
+typedef PK_BY_TYPE(int32_t, int64_t) lane_int;
 
 typedef real vec __attribute__((vector_size(VEC_BYTES)));
-/* What a comparison gives: all ones in a lane where it holds, else zero. A cast between this and
+/* The result of a comparison: all ones in a lane where it holds, else zero. A cast between this and
  * `vec` keeps the bits. */
 typedef lane_int vec_mask __attribute__((vector_size(VEC_BYTES)));
 
@@ -74,9 +69,9 @@ VEC_INLINE vec vec_select(vec_mask mask, vec yes, vec no) {
 /* The first `count` lanes (0 to LANES), and zero in the rest, whose memory is not touched. */
 VEC_INLINE vec vec_load_part(const real *from, int count) {
 #if VEC_BYTES == 64
-    return BY_TYPE(_mm512_maskz_loadu_ps, _mm512_maskz_loadu_pd)((1u << count) - 1, from);
+    return PK_BY_TYPE(_mm512_maskz_loadu_ps, _mm512_maskz_loadu_pd)((1u << count) - 1, from);
 #elif VEC_BYTES == 32
-    return BY_TYPE(_mm256_maskload_ps, _mm256_maskload_pd)(from, (__m256i)vec_first(count));
+    return PK_BY_TYPE(_mm256_maskload_ps, _mm256_maskload_pd)(from, (__m256i)vec_first(count));
 #else
     vec v = {0};
     UNROLLED for (int i = 0; i < LANES; i++) v[i] = i < count ? from[i] : 0;
@@ -87,25 +82,25 @@ VEC_INLINE vec vec_load_part(const real *from, int count) {
 /* Stores the first `count` lanes (0 to LANES). */
 VEC_INLINE void vec_store_part(real *to, vec v, int count) {
 #if VEC_BYTES == 64
-    BY_TYPE(_mm512_mask_storeu_ps, _mm512_mask_storeu_pd)(to, (1u << count) - 1, v);
-#else /* in pieces: AVX2's masked store takes 40 micro-ops on AMD */
+    PK_BY_TYPE(_mm512_mask_storeu_ps, _mm512_mask_storeu_pd)(to, (1u << count) - 1, v);
+#else /* as a few plain stores: AVX2's masked store takes 40 micro-ops on AMD */
     real lanes[LANES];
     const real *from = lanes;
     vec_store(lanes, v);
-    UNROLLED for (int piece = LANES; piece > 0; piece >>= 1) {
-        if (!(count & piece)) continue;
-        memcpy(to, from, piece * sizeof(real));
-        to += piece, from += piece;
+    UNROLLED for (int run = LANES; run > 0; run >>= 1) {
+        if (!(count & run)) continue;
+        memcpy(to, from, run * sizeof(real));
+        to += run, from += run;
     }
 #endif
 }
 
-/* The same two along a row, where all LANES is the fast case. */
-VEC_INLINE vec row_load(const real *from, int lanes) {
+/* Loads or stores the first `lanes` lanes, with a fast path for a whole vector. */
+VEC_INLINE vec vec_load_n(const real *from, int lanes) {
     return lanes == LANES ? vec_load(from) : vec_load_part(from, lanes);
 }
 
-VEC_INLINE void row_store(real *to, vec v, int lanes) {
+VEC_INLINE void vec_store_n(real *to, vec v, int lanes) {
     if (lanes == LANES)
         vec_store(to, v);
     else
@@ -116,26 +111,17 @@ VEC_INLINE void row_store(real *to, vec v, int lanes) {
  * may have no such instruction. */
 VEC_INLINE vec vec_fma(vec a, vec b, vec c) {
 #if VEC_BYTES == 64
-    return BY_TYPE(_mm512_fmadd_ps, _mm512_fmadd_pd)(a, b, c);
+    return PK_BY_TYPE(_mm512_fmadd_ps, _mm512_fmadd_pd)(a, b, c);
 #elif VEC_BYTES == 32
-    return BY_TYPE(_mm256_fmadd_ps, _mm256_fmadd_pd)(a, b, c);
+    return PK_BY_TYPE(_mm256_fmadd_ps, _mm256_fmadd_pd)(a, b, c);
 #elif defined(__aarch64__)
-    return BY_TYPE(vfmaq_f32, vfmaq_f64)(c, a, b);
+    return PK_BY_TYPE(vfmaq_f32, vfmaq_f64)(c, a, b);
 #else
     return a * b + c;
 #endif
 }
 
-/* Rounds as one lane of vec_fma does. */
-VEC_INLINE real real_fma(real a, real b, real c) {
-#if defined(__AVX2__) || defined(__aarch64__)
-    return BY_TYPE(__builtin_fmaf, __builtin_fma)(a, b, c);
-#else
-    return a * b + c;
-#endif
-}
-
-/* Lanes of a and then b, by number. */
+/* Picks lanes by number, where those of b follow those of a. */
 #if defined(__clang__) || __GNUC__ >= 12
 #define VEC_SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #else
@@ -180,7 +166,7 @@ VEC_INLINE void vec_transpose_quads(vec *v) {
 
 #if VEC_BYTES == 64
 /* The even quads of both go to the first, and the odd ones to the second. */
-VEC_INLINE void vec_sort_quads(vec *first, vec *second) {
+VEC_INLINE void vec_unzip_quads(vec *first, vec *second) {
     __m512 a = (__m512)*first, b = (__m512)*second;
     *first = (vec)_mm512_shuffle_f32x4(a, b, 0x88);
     *second = (vec)_mm512_shuffle_f32x4(a, b, 0xdd);
@@ -191,10 +177,10 @@ VEC_INLINE void vec_sort_quads(vec *first, vec *second) {
 VEC_INLINE void vec_transpose(vec *v) {
 #if VEC_BYTES == 64
     UNROLLED for (int i = 0; i < QUAD; i++) {
-        vec_sort_quads(v + i, v + i + QUAD);
-        vec_sort_quads(v + i + 2 * QUAD, v + i + 3 * QUAD);
-        vec_sort_quads(v + i, v + i + 2 * QUAD);
-        vec_sort_quads(v + i + QUAD, v + i + 3 * QUAD);
+        vec_unzip_quads(v + i, v + i + QUAD);
+        vec_unzip_quads(v + i + 2 * QUAD, v + i + 3 * QUAD);
+        vec_unzip_quads(v + i, v + i + 2 * QUAD);
+        vec_unzip_quads(v + i + QUAD, v + i + 3 * QUAD);
     }
 #elif VEC_BYTES == 32
     UNROLLED for (int i = 0; i < QUAD; i++) {

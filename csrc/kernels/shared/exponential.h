@@ -15,8 +15,9 @@ PK_INLINE real pk_less_ln2(real x, real k) {
     return pk_fma(k, -PK_LN2_LOW, pk_fma(k, -PK_LN2_HIGH, x));
 }
 
-/* x 2^k, given PK_ROUNDER + 2 PK_BIAS + k. Two factors reach the subnormals and infinity with one
- * rounding. At the least k both are zero, so exp(-inf) never takes a CPU's slow underflow path. */
+/* x 2^k, where `rounded` is PK_ROUNDER + 2 PK_BIAS + k. Multiplying by two factors reaches the
+ * subnormals and infinity with one rounding. At the smallest k both factors are zero, so exp(-inf)
+ * never takes a CPU's slow underflow path. */
 PK_INLINE real pk_scale(real x, real rounded) {
     pk_bits both = pk_to_bits(rounded), first = both >> 1 << PK_MANTISSA;
     return x * pk_from_bits(first) * pk_from_bits((both << PK_MANTISSA) - first);
@@ -37,8 +38,8 @@ PK_INLINE real pk_exp2(real x) {
     return pk_scale(pk_fma(pk_exp2_poly(r), r, pk_unless_nan(x, 1)), rounded);
 }
 
-/* 2^x + addend, at less cost: 2^x is zero in place of a subnormal, infinite from half a binade
- * below the largest float, and one or the other for NaN. */
+/* 2^x + addend, more cheaply than pk_exp2. Here 2^x is zero in place of a subnormal, overflows a
+ * factor of sqrt(2) early, and is zero or infinite for a NaN. */
 PK_INLINE real pk_exp2_plus(real x, real addend) {
     const real rounder = PK_ROUNDER + PK_BIAS;
     x = pk_saturate(x, -PK_BIAS, PK_BIAS + 1);
@@ -47,7 +48,7 @@ PK_INLINE real pk_exp2_plus(real x, real addend) {
     return pk_fma(pk_fma(pk_exp2_poly(r), r, 1), scale, addend);
 }
 
-/* Beyond this, exp(x) and 1 are too far apart to change each other. */
+/* Beyond this |x|, the smaller of exp(x) and 1 is lost in their sum. */
 #define PK_EXP_FAR 40
 
 /* For |x| <= PK_EXP_FAR. */
@@ -60,12 +61,12 @@ PK_INLINE real pk_expm1_near(real x) {
 }
 
 PK_INLINE real pk_expm1(real x) {
-    real near = pk_expm1_near(pk_at_least(x, -PK_EXP_FAR)), far = pk_exp(x);
+    real near = pk_expm1_near(pk_clamp_min(x, -PK_EXP_FAR)), far = pk_exp(x);
     return pk_copysign(x > PK_EXP_FAR ? far : near, x);
 }
 
 PK_INLINE real pk_tanh(real x) {
-    real t = pk_expm1_near(pk_at_most(2 * pk_abs(x), PK_EXP_FAR));
+    real t = pk_expm1_near(pk_clamp_max(2 * pk_abs(x), PK_EXP_FAR));
     return pk_copysign(t / (t + 2), x);
 }
 
@@ -75,7 +76,7 @@ PK_INLINE real pk_sech_squared(real x) {
     return 4 * e / pk_fma(e, e + 2, 1);
 }
 
-/* Far out this squares exp(|x| / 2), since exp(|x|) overflows before the result does. */
+/* For a large |x| this squares exp(|x| / 2), since exp(|x|) overflows before the result does. */
 PK_INLINE real pk_cosh(real x) {
     real size = pk_abs(x), e = pk_exp(size > PK_EXP_FAR ? size / 2 : size);
     real far = e / 2 * e, near = (e + 1 / e) / 2;

@@ -25,7 +25,8 @@ PK_INLINE real pk_blocked(real g) {
     return pk_unless_nan(g, 0);
 }
 
-/* b a^(b - 1). The power would magnify any rounding of b - 1, so there a divides instead. */
+/* b a^(b - 1). Where b - 1 is inexact, the power would magnify its rounding error, so this computes
+ * b a^b / a instead. */
 PK_INLINE real pk_power_slope(real a, real b) {
     real divisor = (b - 1) + 1 == b || a == 0 || pk_abs(a) == PK_INF ? 1 : a;
     return b * (pk_power(a, divisor == 1 ? b - 1 : b) / divisor);
@@ -43,7 +44,7 @@ PK_INLINE real pk_sigmoid(real x) {
 }
 
 PK_INLINE real pk_softplus(real x) {
-    return pk_at_least(x, 0) + pk_log1p(pk_exp(-pk_abs(x)));
+    return pk_clamp_min(x, 0) + pk_log1p(pk_exp(-pk_abs(x)));
 }
 
 PK_INLINE real pk_silu_slope(real x) {
@@ -62,8 +63,8 @@ PK_INLINE real pk_gelu_odds(real x, real addend) {
     return pk_exp2_plus(x * rate, addend);
 }
 
-/* s + x s (1 - s) u', where s = sigmoid(u). An overflow must not meet the zero that s or 1 - s is
- * by then, so the odds and the square are capped. */
+/* s + x s (1 - s) u', where s = sigmoid(u). For a large |x|, s or 1 - s is zero, and its product
+ * with an infinity would be NaN. So exp(-u) and x^2 are capped. */
 PK_INLINE real pk_gelu_tanh_slope(real x) {
     real s = 1 / pk_gelu_odds(x, 1), rest = pk_cap(pk_gelu_odds(x, 0), PK_LARGEST) * s;
     real du = pk_fma(pk_cap(x * x, 1000), PK_R(3 * PK_GELU_CUBIC), PK_R(PK_GELU_LINEAR));

@@ -35,8 +35,8 @@ FORMULA4(clip_grad_low, g, x, low, high, pk_unless_nan(x, x < low && low < high 
 FORMULA4(clip_grad_high, g, x, low, high, pk_unless_nan(x, x > high || high < low ? g : pk_blocked(g)))
 FORMULA3(where, condition, a, b, condition != 0 ? a : b)
 
-/* Rectifiers. A y that is not positive is the very zero or NaN that the partial needs. */
-FORMULA1(relu, x, pk_at_least(x, 0))
+/* Rectifiers. Where y is not positive it is zero or NaN, which is then also the partial. */
+FORMULA1(relu, x, pk_clamp_min(x, 0))
 FORMULA2(relu_grad, g, y, y > 0 || g != g ? g : y)
 FORMULA2(leaky_relu, x, slope, x * (x > 0 ? 1 : slope))
 FORMULA3(leaky_relu_grad, g, x, slope, pk_unless_nan(x, g * (x > 0 ? 1 : slope)))

@@ -31,7 +31,8 @@ PK_INLINE real pk_log_fraction(real fraction) {
     return pk_fma(s, pk_fma(z, pk_log_poly(z), -f), f);
 }
 
-/* `result` where x is positive and finite, and elsewhere what any logarithm of x is. */
+/* Returns `result` where x is positive and finite. Elsewhere it returns the special value that a
+ * logarithm of any base has there. */
 PK_INLINE real pk_log_domain(real x, real result) {
     real finite = x < PK_INF ? result : x, outside = x == 0 ? -PK_INF : PK_NAN;
     return x > 0 ? finite : outside;
@@ -61,7 +62,7 @@ PK_INLINE real pk_log10(real x) {
     return pk_log_domain(x, pk_fma(split.exponent, high, rest));
 }
 
-/* The second term gives back what the sum rounded away. */
+/* (x - (sum - 1)) / sum corrects for the rounding of 1 + x. */
 PK_INLINE real pk_log1p(real x) {
     real sum = 1 + x;
     return pk_log_domain(sum, pk_copysign(pk_log_plus(sum, (x - (sum - 1)) / sum), x));

@@ -7,7 +7,8 @@
 
 #if PK_REAL_BITS == 32
 
-/* |x|^p. The logarithms of zero and infinity are infinite, and the clamp then does the rest. */
+/* |x|^p, as 2^(p log2 |x|). For an x of zero or infinity the exponent is infinite, and is clamped
+ * to one that still underflows or overflows. */
 PK_INLINE real pk_abs_power(real x, double p) {
     const double rounder = 0x1.8p52 + 1023;
     pk_split split = pk_split_binade(pk_abs(x));
@@ -40,8 +41,8 @@ PK_INLINE real pk_hypot(real a, real b) {
     return pk_abs(a) == PK_INF || pk_abs(b) == PK_INF ? PK_INF : result;
 }
 
-/* a less some whole multiple of b, exactly, and smaller than b: long division, with digits of 28
- * bits. Ten of them span the ratio of any two floats. */
+/* a minus a whole multiple of b, exactly, and smaller than b in magnitude. It is long division with
+ * digits of 28 bits, ten of which span the ratio of any two floats. */
 PK_INLINE real pk_residue(real a, real b) {
     const double rounder = 0x1.8p52;
     double rest = a, unit = b * 0x1p252, inverse = 1 / unit;
@@ -70,7 +71,7 @@ PK_INLINE real pk_remainder(real a, real b) {
     return pk_copysign(residue * pk_copysign(1, b) < 0 ? residue + b : residue, b);
 }
 
-/* The whole number of times that pk_remainder took b from a. */
+/* floor(a / b), consistent with pk_remainder. */
 PK_INLINE real pk_floor_quotient(real a, real b) {
     real residue = pk_residue(a, b);
     return pk_rint((a - residue) / b) - (residue * pk_copysign(1, b) < 0 ? PK_R(1) : 0);

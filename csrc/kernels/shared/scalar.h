@@ -1,29 +1,20 @@
-/* The float type, and all that the scalar maths needs from its platform. The headers in this folder
- * compile as C for the CPU and as C++ under NVRTC, once for each PK_REAL_BITS, and include no
- * system header. */
+/* `real`, the type that arithmetic is done in, and the scalar operations on it. Whatever includes
+ * this is compiled once for each PK_REAL_BITS. */
 #ifndef PK_SCALAR_H
 #define PK_SCALAR_H
+
+#include "compiler.h"
 
 #if PK_REAL_BITS == 32
 typedef float real;
 typedef unsigned pk_bits;
 #define PK_BY_TYPE(for_float, for_double) for_float
-#else
+#elif PK_REAL_BITS == 64
 typedef double real;
 typedef unsigned long long pk_bits;
 #define PK_BY_TYPE(for_float, for_double) for_double
-#endif
-
-#ifdef __CUDACC__
-#define PK_INLINE static __device__ __forceinline__
-#define PK_UNROLL _Pragma("unroll")
-#define PK_LIBM(name) name
-#define PK_MEMCPY memcpy
 #else
-#define PK_INLINE static inline __attribute__((always_inline))
-#define PK_UNROLL _Pragma("GCC unroll 32")
-#define PK_LIBM(name) __builtin_##name
-#define PK_MEMCPY __builtin_memcpy
+#error "PK_REAL_BITS must be 32 or 64"
 #endif
 
 /* With no FMA instruction, libm would emulate one at fifty times the cost. */
@@ -33,7 +24,7 @@ typedef unsigned long long pk_bits;
 #define PK_HAS_FMA 0
 #endif
 
-/* A literal, which must not widen a float32 expression. */
+/* A literal of type `real`. A bare one is a double, and would widen a float32 expression. */
 #define PK_R(literal) ((real)(literal))
 
 #define PK_MANTISSA PK_BY_TYPE(23, 52)
@@ -77,28 +68,29 @@ PK_INLINE real pk_copysign(real magnitude, real sign) {
     return PK_BY_TYPE(PK_LIBM(copysignf), PK_LIBM(copysign))(magnitude, sign);
 }
 
-/* These two keep a NaN in x. */
-PK_INLINE real pk_at_most(real x, real high) {
+/* Both pass a NaN in x through. */
+PK_INLINE real pk_clamp_max(real x, real high) {
     return high < x ? high : x;
 }
 
-PK_INLINE real pk_at_least(real x, real low) {
+PK_INLINE real pk_clamp_min(real x, real low) {
     return low > x ? low : x;
 }
 
-/* For low < 0 < high; NaN becomes one of them. In float32 it is two integer minimums of the bits,
- * where GCC would make a chain of compares and blends of two selects. */
+/* Clamps x to [low, high], for low < 0 < high. A NaN becomes one of the bounds. In float32 this is
+ * two integer minimums of the bits, where GCC would turn two selects into a chain of compares and
+ * blends. */
 PK_INLINE real pk_saturate(real x, real low, real high) {
 #if PK_REAL_BITS == 32
     pk_bits bits = pk_to_bits(x), lowest = pk_to_bits(low);
     int floored = (int)(bits < lowest ? bits : lowest), highest = (int)pk_to_bits(high);
     return pk_from_bits((pk_bits)(floored < highest ? floored : highest));
 #else
-    return x > low ? pk_at_most(x, high) : low;
+    return x > low ? pk_clamp_max(x, high) : low;
 #endif
 }
 
-/* The same for an x that is not negative. */
+/* Clamps an x that is not negative to at most `high`. A NaN becomes `high`. */
 PK_INLINE real pk_cap(real x, real high) {
 #if PK_REAL_BITS == 32
     pk_bits bits = pk_to_bits(x), highest = pk_to_bits(high);

@@ -27,7 +27,8 @@ PK_INLINE pk_angle pk_reduce_angle(real x) {
         half_turns[i] = product < 0x1p52 ? rest : 0;
         total += half_turns[i];
     }
-    /* Summed again, from the quadrant down, so that the leading bits cancel before any is lost. */
+    /* Sum again with the nearest quadrant subtracted first, so that the leading bits cancel before
+     * any low bit is rounded away. */
     double nearest = (total + to_half) - to_half, left = -nearest;
     PK_UNROLL
     for (int i = 0; i < 5; i++) left += half_turns[i];

@@ -4,7 +4,7 @@
 
 #include "scalar.h"
 
-/* Places in `hyper`. */
+/* Indices into `hyper`. */
 enum { PK_LR, PK_WEIGHT_DECAY, PK_MAX_GRAD_NORM };
 enum { PK_BETA1 = 3, PK_BETA2, PK_EPS };
 enum { PK_MOMENTUM = 3, PK_DAMPENING, PK_NESTEROV };
@@ -17,7 +17,8 @@ PK_INLINE real pk_grad_scale(const double *hyper, const double *squares, int max
 }
 
 typedef struct {
-    real grad_scale, shrink, rest1, beta2, rest2, unbias2, eps, step_size;
+    real grad_scale, decay_factor, one_minus_beta1, beta2, one_minus_beta2, bias_correction2, eps,
+        step_size;
 } pk_adamw_factors;
 
 /* `step` counts from 1. */
@@ -25,27 +26,27 @@ PK_INLINE pk_adamw_factors pk_adamw_prepare(const double *hyper, real grad_scale
                                             long long step) {
     pk_adamw_factors f;
     f.grad_scale = grad_scale;
-    f.shrink = (real)(decays ? 1 - hyper[PK_LR] * hyper[PK_WEIGHT_DECAY] : 1);
-    f.rest1 = (real)(1 - hyper[PK_BETA1]);
+    f.decay_factor = (real)(decays ? 1 - hyper[PK_LR] * hyper[PK_WEIGHT_DECAY] : 1);
+    f.one_minus_beta1 = (real)(1 - hyper[PK_BETA1]);
     f.beta2 = (real)hyper[PK_BETA2];
-    f.rest2 = (real)(1 - hyper[PK_BETA2]);
-    f.unbias2 = (real)(1 / PK_LIBM(sqrt)(1 - PK_LIBM(pow)(hyper[PK_BETA2], (double)step)));
+    f.one_minus_beta2 = (real)(1 - hyper[PK_BETA2]);
+    f.bias_correction2 = (real)(1 / PK_LIBM(sqrt)(1 - PK_LIBM(pow)(hyper[PK_BETA2], (double)step)));
     f.eps = (real)hyper[PK_EPS];
     f.step_size = (real)(hyper[PK_LR] / (1 - PK_LIBM(pow)(hyper[PK_BETA1], (double)step)));
     return f;
 }
 
-/* `most` is the largest `v` so far, and is null without AMSGrad. */
+/* `max_v` is the largest `v` so far, and is null without AMSGrad. */
 PK_INLINE void pk_amsgrad_update(pk_adamw_factors f, real g, real *p, real *m, real *v,
-                                 real *most) {
+                                 real *max_v) {
     g *= f.grad_scale;
-    real mean = pk_fma(g - *m, f.rest1, *m);
-    real square = pk_fma(f.rest2 * g, g, f.beta2 * *v);
+    real mean = pk_fma(g - *m, f.one_minus_beta1, *m);
+    real square = pk_fma(f.one_minus_beta2 * g, g, f.beta2 * *v);
     *m = mean;
     *v = square;
-    if (most) *most = square = *most > square ? *most : square; /* a NaN in `v` stays there */
-    real direction = mean / pk_fma(pk_sqrt(square), f.unbias2, f.eps);
-    *p = pk_fma(-f.step_size, direction, *p * f.shrink);
+    if (max_v) *max_v = square = *max_v > square ? *max_v : square; /* a NaN in `v` stays there */
+    real direction = mean / pk_fma(pk_sqrt(square), f.bias_correction2, f.eps);
+    *p = pk_fma(-f.step_size, direction, *p * f.decay_factor);
 }
 
 PK_INLINE void pk_adamw_update(pk_adamw_factors f, real g, real *p, real *m, real *v) {
@@ -53,8 +54,8 @@ PK_INLINE void pk_adamw_update(pk_adamw_factors f, real g, real *p, real *m, rea
 }
 
 typedef struct {
-    real grad_scale, lr, weight_decay, momentum, undamped;
-    int nesterov, first;
+    real grad_scale, lr, weight_decay, momentum, one_minus_dampening;
+    int nesterov, first_step;
 } pk_sgd_factors;
 
 PK_INLINE pk_sgd_factors pk_sgd_prepare(const double *hyper, real grad_scale, int decays,
@@ -64,9 +65,9 @@ PK_INLINE pk_sgd_factors pk_sgd_prepare(const double *hyper, real grad_scale, in
     f.lr = (real)hyper[PK_LR];
     f.weight_decay = (real)(decays ? hyper[PK_WEIGHT_DECAY] : 0);
     f.momentum = (real)hyper[PK_MOMENTUM];
-    f.undamped = (real)(1 - hyper[PK_DAMPENING]);
+    f.one_minus_dampening = (real)(1 - hyper[PK_DAMPENING]);
     f.nesterov = hyper[PK_NESTEROV] != 0;
-    f.first = step == 1;
+    f.first_step = step == 1;
     return f;
 }
 
@@ -75,8 +76,8 @@ PK_INLINE void pk_sgd_update(pk_sgd_factors f, real g, real *p, real *buffer) {
     g *= f.grad_scale;
     g = f.weight_decay != 0 ? pk_fma(f.weight_decay, *p, g) : g;
     if (buffer) {
-        real later = pk_fma(f.undamped, g, f.momentum * *buffer);
-        real velocity = f.first ? g : later;
+        real blended = pk_fma(f.one_minus_dampening, g, f.momentum * *buffer);
+        real velocity = f.first_step ? g : blended;
         *buffer = velocity;
         g = f.nesterov ? pk_fma(f.momentum, velocity, g) : velocity;
     }

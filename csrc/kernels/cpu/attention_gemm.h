@@ -1,0 +1,133 @@
+/* The GEMM micro-kernels of attention, and the packing that they need. Every result is one chain of
+ * fused multiply-adds in order, so its bits do not depend on the lane or micro-tile that it is in.
+ */
+#ifndef PK_ATTENTION_GEMM_H
+#define PK_ATTENTION_GEMM_H
+
+#include "rows.h"
+
+/* A micro-tile is ATTN_NR columns wide. A wider one would waste more lanes on a causal mask and on
+ * narrow heads. Row counts are rounded up to ATTN_MIN_MR, the fewest that keep the FMA units busy.
+ */
+enum { ATTN_NR_VECTORS = 2, ATTN_NR = ATTN_NR_VECTORS * LANES, ATTN_MIN_MR = 4 };
+
+/* One row of a panel: ATTN_NR values, or as many masks. */
+typedef union {
+    vec vector[ATTN_NR_VECTORS];
+    vec_mask mask[ATTN_NR_VECTORS];
+    real lane[ATTN_NR];
+    lane_int flag[ATTN_NR];
+} panel_row;
+
+#define EACH_VECTOR(h) UNROLLED for (int h = 0; h < ATTN_NR_VECTORS; h++)
+
+static inline int64_t round_up_rows(int64_t rows) {
+    return (rows + ATTN_MIN_MR - 1) & -ATTN_MIN_MR;
+}
+
+/* Part of a tensor: element (i, d) is data[i * stride + d]. */
+typedef struct {
+    real *data;
+    int64_t stride;
+} strided_rows;
+
+static inline strided_rows from_row(strided_rows m, int64_t first) {
+    return (strided_rows){m.data + first * m.stride, m.stride};
+}
+
+/* A matrix packed into panels of ATTN_NR columns, so that every stride in a product is a constant.
+ * Element (i, d) is rows[d / ATTN_NR * height + i].lane[d % ATTN_NR]. */
+typedef struct {
+    panel_row *rows;
+    int64_t height, width;
+} packed_matrix;
+
+/* In panel rows. */
+static inline int64_t packed_size(packed_matrix p) {
+    return ceil_div(p.width, ATTN_NR) * p.height;
+}
+
+static inline packed_matrix packed_from_row(packed_matrix p, int64_t first) {
+    return (packed_matrix){p.rows + first, p.height, p.width};
+}
+
+/* Packs scale * the first `rows` of `from`, and fills the rest of `to` with zeros. */
+VEC_INLINE void pack_rows(packed_matrix to, strided_rows from, int64_t rows, real scale) {
+    int64_t whole = to.width / ATTN_NR, rest = to.width % ATTN_NR;
+    for (int64_t i = 0; i < rows; i++) {
+        const real *x = from.data + i * from.stride;
+        panel_row *s = to.rows + i;
+        for (int64_t panel = 0; panel < whole; panel++, x += ATTN_NR, s += to.height)
+            EACH_VECTOR(h) s->vector[h] = vec_load(x + h * LANES) * scale;
+        if (!rest) continue;
+        EACH_VECTOR(h) {
+            int lanes = (int)imin(LANES, rest - h * LANES);
+            s->vector[h] = lanes > 0 ? vec_load_part(x + h * LANES, lanes) * scale : (vec){0};
+        }
+    }
+    for (int64_t top = 0; rows < to.height && top < packed_size(to); top += to.height)
+        memset(to.rows + top + rows, 0, (to.height - rows) * sizeof(panel_row));
+}
+
+/* Adding 0 turns -0 into +0, as the term of a masked key would. The sign of a zero result then does
+ * not depend on whether there were masked keys. */
+static inline void unpack_rows(strided_rows to, packed_matrix from, int64_t rows) {
+    for (int64_t i = 0; i < rows; i++) {
+        EACH_VEC(from.width, {
+            const panel_row *s = from.rows + (uint64_t)at / ATTN_NR * from.height + i;
+            vec_store_n(to.data + i * to.stride + at,
+                        s->vector[(uint64_t)at / LANES % ATTN_NR_VECTORS] + 0, lanes);
+        });
+    }
+}
+
+/* Lane r of to[d] = from(r, d), where `from` has ATTN_NR rows. It writes to[d] for d up to the next
+ * multiple of QUAD. */
+static inline void transpose_panel(panel_row *to, packed_matrix from) {
+    for (uint64_t d = 0; d < (uint64_t)from.width; d += QUAD) {
+        EACH_VECTOR(h) {
+            vec columns[QUAD];
+            const panel_row *top = from.rows + d / ATTN_NR * ATTN_NR + h * LANES;
+            vec_load_columns(columns, (const real *)top + d % ATTN_NR, ATTN_NR);
+            UNROLLED for (int c = 0; c < QUAD; c++) to[d + c].vector[h] = columns[c];
+        }
+    }
+}
+
+/* to(r, d) = lane r of from[d] * lane r of scale, plus 0 as in unpack_rows. It reads from[d] for d
+ * up to the next multiple of LANES. */
+static inline void store_transposed(strided_rows to, const panel_row *from, const panel_row *scale,
+                                    int rows, int64_t width) {
+    for (int r = 0; r < rows; r += QUAD) {
+        EACH_VEC(width, {
+            vec v[QUAD];
+            vec_load_columns(v, (const real *)(from + at) + r, ATTN_NR);
+            UNROLLED for (int c = 0; c < QUAD; c++) {
+                if (r + c >= rows) break;
+                vec scaled = vec_fill_tail(v[c], lanes, 0) * scale->lane[r + c] + 0;
+                vec_store_n(to.data + (r + c) * to.stride + at, scaled, lanes);
+            }
+        });
+    }
+}
+
+/* x - x is +0 for a finite x, and NaN otherwise. */
+static inline bool all_finite(const panel_row *s, int64_t count) {
+    vec_mask bad = {0};
+    for (int64_t i = 0; i < count; i++)
+        EACH_VECTOR(h) bad |= (vec_mask)(s[i].vector[h] - s[i].vector[h]);
+    lane_int any = 0;
+    UNROLLED for (int i = 0; i < LANES; i++) any |= bad[i];
+    return !any;
+}
+
+/* c = a @ b, or c += a @ b if `add`, for round_up_rows(count) rows of `a`. */
+#define attention_gemm_nn PK_SYMBOL(attention_gemm_nn)
+void attention_gemm_nn(panel_row *c, const packed_matrix *a, int64_t count, const panel_row *b,
+                       bool add);
+
+/* c = a.T @ b, over `count` rows of `a` and b. It writes round_up_rows(a->width) rows of c. */
+#define attention_gemm_tn PK_SYMBOL(attention_gemm_tn)
+void attention_gemm_tn(panel_row *c, const packed_matrix *a, int64_t count, const panel_row *b);
+
+#endif

@@ -1,0 +1,164 @@
+/* The micro-kernel, and the macro-kernel that runs it over a block. A panel of `a` stays in L1
+ * while the panels of b stream past it. */
+#include "matmul.h"
+
+enum { MAX_VECTORS = 8 };
+
+/* The current panel of `a`, its rows of c, and the state of the prefetching. */
+typedef struct {
+    real *a, *c;
+    int64_t row;
+    prefetcher upcoming;
+} panel_cursor;
+
+/* The shape of a micro-tile. All but `last_lanes` are compile-time constants, so the sums stay in
+ * registers. If it is `partial`, its last vector has only `last_lanes` columns. */
+typedef struct {
+    int rows, vectors, last_lanes;
+    bool partial;
+} micro_tile;
+
+typedef vec accumulators[MR][MAX_VECTORS];
+
+#define EACH_TILE_ROW UNROLLED for (int i = 0; i < t.rows; i++)
+#define EACH_TILE_VECTOR UNROLLED for (int j = 0; j < t.vectors; j++)
+
+VEC_INLINE vec load_vector(micro_tile t, int j, const real *at) {
+    return t.partial && j == t.vectors - 1 ? vec_load_part(at, t.last_lanes) : vec_load(at);
+}
+
+VEC_INLINE void store_vector(micro_tile t, int j, real *at, vec v) {
+    if (t.partial && j == t.vectors - 1)
+        vec_store_part(at, v, t.last_lanes);
+    else
+        vec_store(at, v);
+}
+
+/* The next term's operands. x86 addressing reaches three rows of `a` from one pointer, so there is
+ * one for rows 0 to 2 and one for rows 3 to 5. */
+typedef struct {
+    const real *upper, *lower, *b;
+} k_cursor;
+
+VEC_INLINE void add_terms(micro_tile t, accumulators sums, const gemm_block *p, k_cursor *next,
+                          int64_t count) {
+    const int64_t a_row = p->a.row_stride, a_step = p->a.col_stride, b_step = p->b.row_stride,
+                  b_panel_stride = p->b_panel_stride;
+    NOT_UNROLLED for (; count > 0; count--) {
+        vec b[MAX_VECTORS];
+        EACH_TILE_VECTOR {
+            const real *panel = next->b + j / NR_VECTORS * b_panel_stride;
+            b[j] = load_vector(t, j, panel + j % NR_VECTORS * LANES);
+        }
+        EACH_TILE_ROW {
+            vec a = vec_splat((i < 3 ? next->upper : next->lower)[i % 3 * a_row]);
+            EACH_TILE_VECTOR sums[i][j] = vec_fma(a, b[j], sums[i][j]);
+        }
+        next->upper += a_step, next->lower += a_step, next->b += b_step;
+    }
+}
+
+/* Computes the micro-tile of the current panel of `a` that starts at column `col`. */
+VEC_INLINE void microkernel(micro_tile t, const gemm_block *p, panel_cursor *s, const real *b,
+                            int64_t col) {
+    accumulators sums;
+    const int64_t c_row = p->c.row_stride;
+    real *at = s->c + col;
+    EACH_TILE_ROW EACH_TILE_VECTOR sums[i][j] = vec_splat(0);
+    if (p->accumulate) EACH_TILE_ROW {
+            EACH_TILE_VECTOR sums[i][j] = load_vector(t, j, at + j * LANES);
+            at = opaque(at + c_row);
+        }
+
+    k_cursor next = {s->a, t.rows > 3 ? s->a + 3 * p->a.row_stride : s->a, b};
+    int64_t left = p->depth;
+    const bool whole = t.vectors == NR_VECTORS && !t.partial;
+    if (t.rows >= 4 && whole && p->rows_to_prefetch) {
+        if (s->row + t.rows + MR <= p->rows_to_prefetch) {
+            at = s->c + col + t.rows * c_row;
+            UNROLLED for (int i = 0; i < MR; i++) {
+                UNROLLED for (int j = 0; j < NR; j += LINE_REALS) prefetch(at + j);
+                at = opaque(at + c_row);
+            }
+        }
+        /* Prefetches are spread among the arithmetic: a burst would hold up the loads of b. */
+        for (; left >= PREFETCH_INTERVAL && prefetch_some(&s->upcoming, p->lines_per_interval);
+             left -= PREFETCH_INTERVAL)
+            add_terms(t, sums, p, &next, PREFETCH_INTERVAL);
+    }
+    add_terms(t, sums, p, &next, left);
+
+    NOT_UNROLLED for (int n = 0; n < p->n_addends; n++) {
+        const matrix addend = p->addends[n];
+        at = addend.data + s->row * addend.row_stride + col;
+        EACH_TILE_ROW {
+            EACH_TILE_VECTOR sums[i][j] += load_vector(t, j, at + j * LANES);
+            at = opaque(at + addend.row_stride);
+        }
+    }
+    at = s->c + col;
+    EACH_TILE_ROW {
+        EACH_TILE_VECTOR store_vector(t, j, at + j * LANES, sums[i][j]);
+        at = opaque(at + c_row);
+    }
+}
+
+VEC_INLINE void multiply_a_panel(int rows, const gemm_block *p, panel_cursor *s) {
+    const real *b = p->b.data;
+    int64_t col = 0;
+    /* A micro-tile of few rows spans several panels of b, to keep eight independent sums. */
+    if (rows * NR_VECTORS <= MAX_VECTORS / 2) {
+        const int panels = MAX_VECTORS / NR_VECTORS / rows;
+        for (; col + panels * NR <= p->cols; col += panels * NR, b += panels * p->b_panel_stride)
+            microkernel((micro_tile){rows, NR_VECTORS * panels, LANES, false}, p, s, b, col);
+    }
+    for (; col + NR <= p->cols; col += NR, b += p->b_panel_stride)
+        microkernel((micro_tile){rows, NR_VECTORS, LANES, false}, p, s, b, col);
+    /* `% LANES` changes no value. It tells the compiler that the last vector is partial. */
+    const int left = (int)(p->cols - col);
+#if VEC_BYTES == 64
+    /* With AVX-512, masks are cheap enough to use on a full last vector too. */
+    const int last = (left - 1) % LANES + 1;
+    if (left > 3 * LANES)
+        microkernel((micro_tile){rows, 4, last, true}, p, s, b, col);
+    else if (left > 2 * LANES)
+        microkernel((micro_tile){rows, 3, last, true}, p, s, b, col);
+    else if (left > LANES)
+        microkernel((micro_tile){rows, 2, last, true}, p, s, b, col);
+    else if (left > 0)
+        microkernel((micro_tile){rows, 1, last, true}, p, s, b, col);
+#else
+    if (left > LANES)
+        microkernel((micro_tile){rows, 2, left % LANES, true}, p, s, b, col);
+    else if (left == LANES)
+        microkernel((micro_tile){rows, 1, LANES, false}, p, s, b, col);
+    else if (left > 0)
+        microkernel((micro_tile){rows, 1, left % LANES, true}, p, s, b, col);
+#endif
+}
+
+/* Each row count has its own function, in which the compiler can give its loops all the registers.
+ */
+#define DEFINE_FOR_ROWS(rows)                                                                      \
+    static void multiply_a_panel_##rows(const gemm_block *p, panel_cursor *s) {                    \
+        multiply_a_panel(rows, p, s);                                                              \
+    }
+DEFINE_FOR_ROWS(1)
+DEFINE_FOR_ROWS(2)
+DEFINE_FOR_ROWS(3)
+DEFINE_FOR_ROWS(4)
+DEFINE_FOR_ROWS(5)
+DEFINE_FOR_ROWS(6)
+
+void PK_SYMBOL(gemm_macrokernel)(const gemm_block *p) {
+    static void (*const by_rows[MR])(const gemm_block *, panel_cursor *) = {
+        multiply_a_panel_1, multiply_a_panel_2, multiply_a_panel_3,
+        multiply_a_panel_4, multiply_a_panel_5, multiply_a_panel_6};
+    panel_cursor s = {p->a.data, p->c.data, 0, {0, 0, p->upcoming[0], p->upcoming[1]}};
+    while (s.row < p->rows) {
+        const int rows = a_panel_rows(p->rows - s.row);
+        by_rows[rows - 1](p, &s);
+        s.a += p->a_panel_stride ? p->a_panel_stride : rows * p->a.row_stride;
+        s.c += rows * p->c.row_stride, s.row += rows;
+    }
+}

@@ -1,0 +1,19 @@
+/* The sizes that the CUDA kernels and the Python code that launches them must agree on. The
+ * includer defines CUDA_CONSTANT(name, value). */
+
+CUDA_CONSTANT(WARP, 32)     /* threads in a warp */
+CUDA_CONSTANT(THREADS, 256) /* threads in a block, unless a row is too short to use them all */
+
+CUDA_CONSTANT(ROW_SPAN, 256)        /* consecutive elements of a row that go to one warp */
+CUDA_CONSTANT(REDUCE_CHUNK, 1024)   /* terms that one launch reduces to one partial result */
+CUDA_CONSTANT(MAP_PACK, 4)          /* elements of an elementwise program for each thread */
+CUDA_CONSTANT(ATTENTION_TILE, 64)   /* queries, keys or output columns in a block's tile */
+CUDA_CONSTANT(HADAMARD_CHUNK, 2048) /* elements that a block transforms in shared memory */
+
+/* Mixing the key costs more than drawing for one element, so a thread draws for several. */
+CUDA_CONSTANT(DROPOUT_PER_THREAD, 4)
+
+/* Kernels that go over a list of tensors in one launch, as the optimizers do. */
+CUDA_CONSTANT(MULTI_TENSOR_MAX, 48)         /* tensors in a launch: its arguments must fit 4 KiB */
+CUDA_CONSTANT(MULTI_TENSOR_CHUNK, 2048)     /* elements for each block */
+CUDA_CONSTANT(MULTI_TENSOR_ENTRY_BYTES, 72) /* the size of the struct that describes one tensor */
