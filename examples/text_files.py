@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
-import codecs
 import sys
 from pathlib import Path
 
-# UTF-32 comes first, since its little-endian mark begins with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
-# Windows-1252 is Latin-1 with quotation marks and dashes where Latin-1 has unused controls.
-_WINDOWS_1252 = {b: bytes([b]).decode("cp1252", "ignore") or chr(b) for b in range(0x80, 0xA0)}
+# Left to choose among all its code pages, the library takes French for Czech and damaged UTF-8 for
+# Japanese. Its default threshold of noise, 0.2, refuses text that is rich in punctuation.
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+_THRESHOLD = 0.5
 
 
 def read_text(path: Path) -> str:
     """The text with "\\n" line ends. Exits with the reason if there is none to be had."""
     try:
-        text = _decode(path.read_bytes(), path)
+        from charset_normalizer import from_path
+    except ImportError:
+        sys.exit(f"reading {path} needs charset-normalizer: pip install 'pinarena[demo]'")
+    try:
+        matches = from_path(
+            path, threshold=_THRESHOLD, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+        )
+        # UTF-8 is the default, and wins over a better score: it is seldom valid by chance.
+        ranked = [match.encoding for match in matches]
+        encoding = ranked[0] if ranked and "utf_8" not in ranked else "utf_8"
+        text = path.read_text(encoding).removeprefix("\ufeff")
     except OSError as error:
         sys.exit(f"cannot read {path}: {error.strerror}")
     except UnicodeDecodeError as error:
@@ -30,21 +33,6 @@ def read_text(path: Path) -> str:
         sys.exit(f"{path} holds NUL bytes, so it is not text: save it as UTF-8")
     if not text.strip():
         sys.exit(f"{path} is empty")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _decode(data: bytes, path: Path) -> str:
-    for mark, encoding in _MARKS.items():
-        if data.startswith(mark):
-            return data.decode(encoding)
-    # With no mark, UTF-16 shows in the zero half of each space, digit and Latin letter.
-    even, odd = data[::2].count(0), data[1::2].count(0)
-    if max(even, odd) > len(data) / 40 + 4 * min(even, odd):
-        return data.decode("utf-16-be" if even > odd else "utf-16-le")
-    try:
-        return data.decode("utf-8")
-    except UnicodeDecodeError:
-        if not data.decode("utf-8", "ignore").isascii():
-            raise  # damaged UTF-8, which Latin-1 would turn into nonsense
-    print(f"{path} is not UTF-8: reading it as Latin-1 (Windows-1252)", file=sys.stderr)
-    return data.decode("latin-1").translate(_WINDOWS_1252)
+    if encoding == "cp1252":
+        print(f"{path} is not UTF-8: reading it as Latin-1 (Windows-1252)", file=sys.stderr)
+    return text

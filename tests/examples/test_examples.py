@@ -63,3 +63,14 @@ def test_the_demo_says_what_is_wrong_with_a_file(tmp_path, content, message):
     assert done.returncode == 1
     assert message in done.stderr
     assert "Traceback" not in done.stderr
+
+
+def test_a_few_letters_of_utf_8_are_not_taken_for_windows_1252(tmp_path):
+    text = "The pinned bytes stay where they are, and backward reads them.\n" * 20
+    for ending in (
+        "a \N{MULTIPLICATION SIGN} b\n",
+        "done \N{HUGGING FACE}\n",
+        "# coding: latin-1 é\n",
+    ):
+        (tmp_path / "text").write_text(text + ending, "utf-8")
+        assert read_text(tmp_path / "text") == text + ending
