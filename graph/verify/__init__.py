@@ -1,4 +1,4 @@
-"""Harnesses that catch wrong gradients, drift between engines, and saves that die too soon."""
+"""Harnesses that catch wrong gradients, engines that disagree, and saved tensors freed too soon."""
 
 from graph.core.registry import Sample
 from graph.verify.batches import (
@@ -9,18 +9,23 @@ from graph.verify.batches import (
     check_batch_invariance,
 )
 from graph.verify.diff import Diff
-from graph.verify.differences import gradcheck
+from graph.verify.gradcheck import gradcheck
+from graph.verify.invariance import invariance
 from graph.verify.layouts import Batch, Config, Keyed, build_config_matrix
+from graph.verify.op_under_test import subject
+from graph.verify.oracle import oracle
+from graph.verify.parity import parity
 from graph.verify.provenance import Profile, Provenance, declare_profile
-from graph.verify.pytorch import oracle
 from graph.verify.report import Report, Reports, Result, read_reports, write_reports
-from graph.verify.rounding import ulp
-from graph.verify.rows import invariance
-from graph.verify.schedules import parity
 from graph.verify.stress import StressEngine
-from graph.verify.subjects import subject
-from graph.verify.tapes import Tape
 from graph.verify.tolerances import TOLERANCES
+from graph.verify.ulp import ulp
+from graph.verify.ulp_cases import UlpCase
+
+# Each harness has a module of its own name. The imports above load all five modules and then bind
+# those names to the functions, so `graph.verify.gradcheck` is the function in any import order.
+
+Tape = UlpCase  # its earlier name
 
 __all__ = [
     "TOLERANCES",

@@ -1,4 +1,4 @@
-"""python -m graph.verify HARNESS: exits with 0 only if every report is green."""
+"""python -m graph.verify HARNESS: exits with 0 only if every report passes."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     harness, ops, path = options.pop("harness"), options.pop("op", None), options.pop("json", None)
     try:
         if path:
-            write_reports([], path)  # a bad path fails early, and an old green file cannot survive
+            write_reports([], path)  # so a bad path fails early, and no earlier report remains
         outcome = HARNESSES[harness](ops, **options)
     except (ValueError, OSError) as error:
         parser.error(str(error))

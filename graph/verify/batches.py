@@ -19,13 +19,13 @@ from graph.verify.layouts import (
 )
 from graph.verify.provenance import Observer, Profile, default_profile, find_profile
 from graph.verify.report import Report, Reports, Result, attempt
+from graph.verify.run_sample import Arrays, widened
 from graph.verify.tolerances import Limits, limits
-from graph.verify.trials import Arrays, widened
 
 _GRADIENT = "gradient of "
 
 
-class Row(NamedTuple):
+class InvarianceRow(NamedTuple):
     tensor: str
     configs: tuple[str, str]
     transform: str
@@ -37,7 +37,7 @@ class Row(NamedTuple):
 
 @dataclass
 class ForwardInvarianceReport:
-    """A function can be invariant and wrong, or accurate and not invariant, so there are two."""
+    """Two reports, since a function can be invariant but wrong, or accurate but not invariant."""
 
     invariance: Report
     accuracy: Report | None
@@ -48,10 +48,10 @@ class ForwardInvarianceReport:
         return Reports(it for it in (self.invariance, self.accuracy) if it is not None)
 
     @property
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[InvarianceRow]:
         results = [result for report in self.reports for result in report.results]
         rows = [row for result in results for row in result.details.get("rows", ())]
-        return [Row(**row | {"configs": tuple(row["configs"])}) for row in rows]
+        return [InvarianceRow(**row | {"configs": tuple(row["configs"])}) for row in rows]
 
     @property
     def ok(self) -> bool:
@@ -76,7 +76,9 @@ def _add_rows(
     for tensor, diff in diffs.items():
         gradient = tensor.removeprefix(_GRADIENT) if tensor.startswith(_GRADIENT) else None
         result.add(diff.at(f"{place}{tensor}, {' against '.join(configs)}"), gradient)
-        row = Row(tensor, configs, transform, diff.max_abs, diff.mean_abs, diff.max_rel, diff.ok)
+        row = InvarianceRow(
+            tensor, configs, transform, diff.max_abs, diff.mean_abs, diff.max_rel, diff.ok
+        )
         result.details.setdefault("rows", []).append(row._asdict() | {"configs": [*configs]})
 
 
@@ -172,7 +174,7 @@ def check_batch_invariance(
     same = attempt(label, lambda result: check_invariance(result, call, workload, configs, seed))
     close = None if reference is None else attempt(label, accuracy)
     seen = observer.provenance(label, contract.family if contract else "any", seed)
-    if contract is None:  # nothing was asked for, so whatever ran sets the contract
+    if contract is None:  # with no profile named, the one for the observed engine applies
         contract = default_profile(seen.actual_engine or "unknown", seen.dtype or "unknown")
         seen = replace(seen, requested_engine=contract.family)
     return ForwardInvarianceReport(
@@ -184,7 +186,7 @@ def check_batch_invariance(
 def assert_forward_batch_invariant(
     function: BatchFunction | Graph, samples: Sequence[Any], **options: Any
 ) -> ForwardInvarianceReport:
-    """`check_batch_invariance`, but a red report is raised, as an InvarianceError's `report`."""
+    """`check_batch_invariance`, but a failed report is raised, as an InvarianceError's `report`."""
     return _required(check_batch_invariance(function, samples, **options))
 
 

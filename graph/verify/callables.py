@@ -12,7 +12,7 @@ from graph.engines import base, settings
 from graph.executor import Graph
 from graph.verify.layouts import Batch, BrokenKeys, Config, Keyed, Workload
 from graph.verify.provenance import Observer
-from graph.verify.trials import Arrays, as_tuple, gradients
+from graph.verify.run_sample import Arrays, as_tuple, gradients
 
 BatchFunction = Callable[[Batch], Any]
 """Returns an array (rows, time, ...) of any library, a `Keyed`, or a dict or tuple of them."""

@@ -1,4 +1,4 @@
-"""The one comparison of two arrays."""
+"""The comparison of two arrays that every harness uses."""
 
 from __future__ import annotations
 
@@ -26,14 +26,14 @@ class Diff:
     """How many values of the reference were finite."""
     mismatches: int = 0
     worst: str = ""
-    """The mismatch that is furthest out, in words."""
+    """A description of the largest mismatch."""
 
     @property
     def ok(self) -> bool:
         return self.mismatches == 0
 
     def at(self, place: str) -> Diff:
-        """The same, with where it came from in front of `worst`."""
+        """A copy with `place` in front of `worst`."""
         return replace(self, worst=f"{place}: {self.worst}") if self.worst else self
 
 
@@ -82,7 +82,7 @@ def mismatch(what: str) -> Diff:
 
 
 def merge(diffs: Iterable[Diff]) -> Diff:
-    """As if the arrays had been laid end to end."""
+    """The diff that the concatenated arrays would have had."""
     diffs = list(diffs)
     compared = sum(diff.compared for diff in diffs)
     total = sum(diff.mean_abs * max(diff.compared, 1) for diff in diffs)

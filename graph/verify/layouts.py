@@ -57,7 +57,7 @@ def build_config_matrix(chunk_size: int | None = 5) -> list[Config]:
 class Batch:
     """What the function under test is called with. `batch[name]` is (rows, time, ...).
 
-    Padding repeats a real token, so it is a valid input and shows if it leaks.
+    Padding repeats a real token, so it is a valid input, and changes the result if it leaks.
     """
 
     inputs: dict[str, np.ndarray]
@@ -66,7 +66,8 @@ class Batch:
     positions: np.ndarray
     """(rows, time): each token's place in its sample."""
     cache: dict[Any, Any] = field(default_factory=dict)
-    """The function's own. It starts empty, and lasts through the chunks of these rows."""
+    """For the function's own use, such as a KV cache. It starts empty, and is shared by the
+    chunks of these rows."""
     _context: Batch | None = None
 
     def __getitem__(self, name: str) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""What really ran, and the profiles that it is held to. Whatever is not known cannot pass."""
+"""What really ran, and the profiles that it must meet. A missing fact is a failure."""
 
 from __future__ import annotations
 
@@ -105,6 +105,9 @@ class Observer:
     def __init__(self) -> None:
         self.launches = 0
         self.dtypes: Counter[str] = Counter()
+        """Those of the arrays that went into a graph, or came out of a function."""
+        self.operand_dtypes: Counter[str] = Counter()
+        """Those that kernels read. They decide when a replay copied its inputs in unseen."""
         self.fallback_reason: str | None = None
         self._facts: dict[str, Any] | None = None
 
@@ -119,8 +122,8 @@ class Observer:
 
     @property
     def dtype(self) -> str | None:
-        """The commonest float: a cast is an op like any other, and indices are not computed."""
-        names = [name for name, _ in self.dtypes.most_common()]
+        """The commonest float dtype, since a graph may also hold casts and integer indices."""
+        names = [name for name, _ in (self.dtypes or self.operand_dtypes).most_common()]
         return next(iter([name for name in names if "float" in name] or names), None)
 
     def provenance(self, candidate: str, requested: str, seed: int) -> Provenance:

@@ -1,4 +1,4 @@
-"""The one report, as a log and as strict JSON."""
+"""The report that every harness gives, as a log and as strict JSON."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ PASSED, FAILED, ERRORED = "passed", "failed", "errored"
 
 @dataclass
 class Result:
-    """What one op, or one named case, came to."""
+    """The outcome for one op, or for one named case."""
 
     op: str
     forward: Diff | None = None
@@ -131,7 +131,7 @@ class Report:
         return not self.problems and self.passed == len(self.results)
 
     def require(self) -> Self:
-        """Raises AssertionError, with every failure, unless the report is green."""
+        """Raises AssertionError, with every failure, unless the report is `ok`."""
         if not self.ok:
             raise AssertionError(self.log(failures_only=True))
         return self
@@ -190,7 +190,7 @@ class Report:
 
 
 class Reports(list[Report]):
-    """Unlike a plain list, it is true only if it has reports and all are green."""
+    """Unlike a plain list, it is true only if it has reports and all are `ok`."""
 
     def __bool__(self) -> bool:
         return self.ok

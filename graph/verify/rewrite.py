@@ -16,19 +16,19 @@ from graph.core.schedule import reachable
 from graph.core.value import Value
 from graph.engines.tensor import FLOAT32, FLOAT64, Spec, Tensor
 from graph.executor import Graph
-from graph.ops.casts import AsType
-from graph.ops.views import StopGradient
+from graph.ops.cast import AsType
+from graph.ops.view import StopGradient
 
 
 def _copied(outputs: Sequence[Value], change: Callable[[Value, Value], Value]) -> list[Value]:
     """Each value becomes `change(original, copy)`. A copy keeps its place in the order."""
     made: dict[int, Value] = {}
     for value in sorted(reachable(outputs), key=lambda value: value.op is not None):
-        twin = value
+        clone = value
         if value.op is not None:
-            twin = copy.copy(value)
-            twin.inputs = tuple(made[id(operand)] for operand in value.inputs)
-        made[id(value)] = change(value, twin)
+            clone = copy.copy(value)
+            clone.inputs = tuple(made[id(operand)] for operand in value.inputs)
+        made[id(value)] = change(value, clone)
     return [made[id(value)] for value in outputs]
 
 
@@ -48,32 +48,33 @@ def in_float64(g: Graph, inputs: dict[str, np.ndarray]) -> list[Value]:
     return _copied(g.outputs, widen)
 
 
-class _Held(Op):
-    """Its second operand. The first stays in the graph, so that no dropout mask changes."""
+class _Frozen(Op):
+    """Returns its second operand, a constant. The first keeps its nodes in the graph, because
+    removing them would change the dropout masks of the others."""
 
     name = "stop_gradient"
     differentiable = False
 
-    def infer(self, x: Tensor, held: Tensor) -> Spec:
-        return held.spec
+    def infer(self, x: Tensor, frozen: Tensor) -> Spec:
+        return frozen.spec
 
-    def forward(self, ctx: Context, x: Tensor, held: Tensor) -> Tensor:
-        return held
+    def forward(self, ctx: Context, x: Tensor, frozen: Tensor) -> Tensor:
+        return frozen
 
 
-def with_stops_held(
+def with_stop_gradients_frozen(
     outputs: Sequence[Value], evaluate: Callable[[Sequence[Value]], Sequence[Any]]
 ) -> list[Value]:
-    """Every `stop_gradient` keeps the value that `evaluate` gives it now. The derivative of that
-    function is what backward is meant to give."""
+    """Replaces each `stop_gradient` by the constant that `evaluate` gives for it now. Finite
+    differences would otherwise see through it, and disagree with backward."""
     stops = [value for value in reachable(outputs) if isinstance(value.op, StopGradient)]
     if not stops:
         return list(outputs)
-    held = dict(zip(map(id, stops), evaluate([*stops, *outputs])))
+    frozen = dict(zip(map(id, stops), evaluate([*stops, *outputs])))
 
-    def hold(original: Value, value: Value) -> Value:
-        if id(original) in held:
-            value.op, value.inputs = _Held(), (*value.inputs, as_value(held[id(original)]))
+    def freeze(original: Value, value: Value) -> Value:
+        if id(original) in frozen:
+            value.op, value.inputs = _Frozen(), (*value.inputs, as_value(frozen[id(original)]))
         return value
 
-    return _copied(outputs, hold)
+    return _copied(outputs, freeze)

@@ -1,4 +1,4 @@
-"""An engine that has a device's lifetimes and needs no device."""
+"""An engine that keeps its results only in the arena, as a GPU's does, and needs no GPU."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ class StressEngine(NumpyEngine):
     """NumPy computes each result on the ordinary heap, and it is then moved into the arena.
 
     The arena holds the only copy, poison is forced on, and the numbers are the NumPy engine's. So
-    whatever differs from that engine is a fault of lifetime, and none of rounding.
+    any difference from that engine comes from memory that was freed too soon, never from rounding.
     """
 
     name = "stress"
@@ -27,10 +27,11 @@ class StressEngine(NumpyEngine):
         arena.poison = True
 
     def launch(self, kernel: str, outs: Operands, ins: Operands, params: Sequence[Any]) -> None:
-        staged = [out and self._stage(out, KERNELS[kernel].updates) for out in outs]
+        updates = KERNELS[kernel].updates
+        staged = [None if out is None else self._stage(out, updates) for out in outs]
         super().launch(kernel, staged, ins, params)
         for out, result in zip(outs, staged):
-            if out and result:
+            if out is not None and result is not None:
                 self.memory.write(out, self.view(result))
 
     def _stage(self, out: Tensor, updates: bool) -> Tensor:

@@ -1,4 +1,4 @@
-"""The one tolerance table."""
+"""The tolerances of every harness, by dtype and by kind of op."""
 
 from __future__ import annotations
 
@@ -80,7 +80,7 @@ def limits_of(record: Record, dtype: str) -> Limits:
 
 
 def check_limits(record: Record) -> None:
-    """A misspelt override must not be passed over."""
+    """Raises for a misspelt override, which would otherwise be ignored."""
     known = [field.name for field in fields(Limits)]
     for dtype in ("float32", *record.overrides):
         limits(dtype, record.tolerance)

@@ -13,7 +13,7 @@ from graph.core.parameter import Parameter
 from graph.core.value import Value
 from graph.verify.callables import BatchFunction, graph_function
 from graph.verify.layouts import Batch
-from graph.verify.trials import Arrays
+from graph.verify.run_sample import Arrays
 
 LENGTHS = (13, 1, 19, 8)  # not multiples of a vector, a tile or a chunk
 VOCABULARY, WIDTH, HEADS, LAYERS = 257, 48, 4, 2

@@ -80,3 +80,9 @@ def test_as_a_process_on_a_module_in_the_current_folder(tmp_path):
     done = python(*command, "mine:wrong", cwd=tmp_path)
     assert done.returncode == 1
     assert "FAIL parity[reset-between-fwd-bwd] KeepsAField forward=0 gradients=inf" in done.stdout
+
+
+def test_importing_the_module_of_a_harness_leaves_its_name_to_the_function():
+    imports = "; ".join(f"import graph.verify.{name}" for name in HARNESSES)
+    shown = ", ".join(f"type(graph.verify.{name}).__name__" for name in HARNESSES)
+    assert output_of("-c", f"{imports}; print({shown})").split() == ["function"] * 5

@@ -7,7 +7,7 @@ from support.subjects import WrongGradient, subject
 
 from graph import Builder, GraphError, Node, Parameter, checkpoint, nn, ops, verify
 from graph.verify import Sample, gradcheck
-from graph.verify.differences import MAX_ELEMENTS
+from graph.verify.gradcheck import MAX_ELEMENTS
 
 
 def test_a_wrong_gradient_is_red_and_names_its_place():

@@ -10,7 +10,7 @@ from arena import Arena
 from graph.core.registry import REGISTRY
 from graph.engines.numpy import NumpyEngine
 from graph.verify import parity
-from graph.verify.schedules import NO_RESET, RESET
+from graph.verify.parity import NO_RESET, RESET
 
 ENGINES = pytest.mark.parametrize("engine", ["native", "stress"])
 SOME = ["exp", "matmul", "layer_norm", "attention", "dropout", "split", "less"]

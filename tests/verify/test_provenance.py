@@ -10,7 +10,9 @@ import graph
 from graph import verify
 from graph.engines import _kernels
 from graph.engines.numpy import NumpyEngine
+from graph.engines.tensor import Tensor
 from graph.verify import Report, Reports, check_batch_invariance, declare_profile, provenance
+from graph.verify.engine_under_test import Candidate
 
 SAMPLES = [np.linspace(-2, 2, n * 4, dtype="float32").reshape(n, 4) for n in (7, 3)]
 
@@ -80,6 +82,15 @@ def test_an_engine_that_changes_half_way_is_red():
             return super().provenance() | {"device": next(self.devices)}
 
     assert_all_red([verify.gradcheck("exp", engine=Flaky)], "it changed from")
+
+
+def test_the_dtype_is_seen_in_the_launches_when_no_input_was_uploaded():
+    candidate = Candidate("numpy", "float32")
+    x, y = Tensor.of(np.ones((2, 2))), Tensor.of(np.empty((2, 2)))
+    b = candidate.builder()
+    engine = b.build(b.input("x") + 1).engine
+    engine.launch("hadamard", [y], [x], (1.0,))
+    assert "is for float32, but float64 ran" in " ".join(candidate.report("parity", []).problems)
 
 
 def test_a_green_report_with_its_provenance_gone_is_red():

@@ -1,17 +1,19 @@
 """The ulp harness: green on our kernels, and red when a value or a gradient is out."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
 import pytest
+from support.processes import ROOT
 
 from graph import Node, ops, verify
 from graph.core.registry import REGISTRY
 from graph.engines import _kernels
 from graph.verify import Sample, Tape, read_reports, ulp
 from graph.verify.__main__ import main
-from graph.verify.rounding import sweep_points, ulps
-from graph.verify.tapes import TAPES
+from graph.verify.ulp import sweep_points, ulps
+from graph.verify.ulp_cases import ULP_CASES as TAPES
 
 EXP = next(tape for tape in TAPES if tape.name == "exp")
 SOFTSIGN = Tape(
@@ -57,15 +59,11 @@ def test_the_table_is_full():
 
 
 def test_the_budgets():
-    budgets = {
-        0: "negative abs maximum minimum",
-        2: "add multiply square",
-        4: "subtract divide reciprocal sqrt remainder",
-        8: "rsqrt cbrt exp exp2 log log2 log10 erf arctan hypot x**2 x**3 x**7 x**-2",
-        16: "expm1 log1p sin cos tan arcsin arccos arctan2 sinh cosh tanh arcsinh arccosh arctanh "
-        "power",
-        64: "rosenbrock damped_wave log_sum",
-    }
+    """They are those that the manual promises."""
+    rows = re.findall(
+        r"^\| (\d+) \| (.*)", (ROOT / "docs/verification.md").read_text("utf-8"), re.M
+    )
+    budgets = {int(budget): " ".join(re.findall("`(.*?)`", names)) for budget, names in rows}
     assert {tape.name.split()[-1]: tape.budget for tape in TAPES} == {
         name: budget for budget, names in budgets.items() for name in names.split()
     }
@@ -147,6 +145,19 @@ def test_a_node_with_no_tape_is_held_to_float64():
     result = ulp(verify.subject(Coarse, samples))[0]["Coarse"]
     assert "over the budget of 64, at sample 0" in result.forward.worst
     assert not ulp(verify.subject(Triple, samples), dtype="float64"), "nothing was checked"
+
+
+def test_a_new_op_is_checked_with_no_case_and_says_that_it_has_no_budget(monkeypatch):
+    def samples(rng):
+        yield Sample(rng.normal(size=7))
+
+    monkeypatch.setenv("PINARENA_ISA", _kernels.isa())
+    for name in list(REGISTRY):
+        monkeypatch.delitem(REGISTRY, name)
+    monkeypatch.setitem(REGISTRY, "Triple", verify.subject(Triple, samples))
+    result = ulp(dtype="float32")[0]["Triple"]
+    assert result.forward.compared == result.gradients["x0"].compared == 7
+    assert re.search(r"^PASS .*no budget of its own: \S+ of 64 ULPs", result.line("ulp"))
 
 
 def test_a_tape_that_raises_is_errored_and_the_rest_still_run():

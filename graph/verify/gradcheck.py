@@ -12,14 +12,13 @@ from graph.builder import Builder
 from graph.core.registry import Record
 from graph.core.value import Value
 from graph.executor import Graph
-from graph.verify.candidate import ArenaChoice, Candidate, EngineChoice
 from graph.verify.diff import BITWISE, compare
+from graph.verify.engine_under_test import ArenaChoice, Candidate, EngineChoice
+from graph.verify.op_under_test import OpSelection, records
 from graph.verify.provenance import Profile
 from graph.verify.report import PASSED, Report, Result
-from graph.verify.rewrite import in_float64, with_stops_held
-from graph.verify.subjects import Subjects, records
-from graph.verify.tolerances import FINITE_DIFFERENCES, Tolerance, limits, limits_of
-from graph.verify.trials import (
+from graph.verify.rewrite import in_float64, with_stop_gradients_frozen
+from graph.verify.run_sample import (
     LAYOUTS,
     Arrays,
     as_tuple,
@@ -29,15 +28,17 @@ from graph.verify.trials import (
     trials,
     upstream,
 )
+from graph.verify.tolerances import FINITE_DIFFERENCES, Tolerance, limits, limits_of
 
 STEP = 1e-6
 MAX_ELEMENTS = 256
-"""Of a larger tensor this many are checked alone, and all together in `DIRECTIONS` directions."""
+"""A larger tensor has this many elements checked one by one, and is then checked as a whole along
+`DIRECTIONS` random directions."""
 DIRECTIONS = 8
 
 
 class _Function:
-    """Some outputs at one point, drawing the same dropout masks in every pass."""
+    """A graph and the point at which it is checked. Every pass draws the same dropout masks."""
 
     def __init__(
         self, builder: Builder, outputs: Sequence[Value], inputs: Arrays, training: bool
@@ -62,9 +63,9 @@ class _Function:
         floats = {name: x for name, x in self.inputs.items() if is_float(x)}
         return floats | {name: p.state.read() for name, p in self.parameters.items()}
 
-    def owes_a_gradient(self) -> bool:
-        """A comparison owes none, nor does a node that turns floats into integers. Anything else
-        does, even if it was given no float to move."""
+    def expects_a_gradient(self) -> bool:
+        """False for a comparison, and for a node that turns floats into integers. True for anything
+        else, even with no float input, so that samples which check no gradient are reported."""
         if not any(output.op and output.op.differentiable for output in self.outputs):
             return False
         return not self.variables() or any(map(is_float, self()))
@@ -88,7 +89,7 @@ class _Function:
         return total
 
 
-class _Slopes:
+class _CentralDifferences:
     """Central differences of a weighted sum of outputs, along some directions from one tensor."""
 
     def __init__(
@@ -118,8 +119,8 @@ class _Slopes:
             rises = {i: np.where(high[i] == low[i], 0, high[i] - low[i]) for i in self._weights}
         return float(sum(np.vdot(weight, rises[i]) for i, weight in self._weights.items()))
 
-    def judge(self, result: Result, name: str, grad: np.ndarray, limit: Tolerance, at: str) -> None:
-        # Unchecked elements stand as themselves, so that a failure gives its true index.
+    def check(self, result: Result, name: str, grad: np.ndarray, limit: Tolerance, at: str) -> None:
+        # Elements that were not checked keep the analytic value, so a failure has its true index.
         expected = np.array(grad, order="C")
         expected.reshape(-1)[self._elements] = self.alone
         result.add(compare(grad, expected, limit, equal_nan=False).at(at), name)
@@ -130,7 +131,7 @@ class _Slopes:
 def _check(
     result: Result, candidate: Candidate, variants: dict[str, _Function], limit: Tolerance
 ) -> None:
-    """The variants are one function in several layouts, by their places in a message."""
+    """`variants` holds one function in several layouts, each under its label for messages."""
     place, function = next(iter(variants.items()))
     outputs = function()
     for first, second in zip(outputs, function()):
@@ -143,14 +144,14 @@ def _check(
         result.faults.append(f"{place}: float64 inputs gave a float32 output, which is too coarse")
         return
 
-    held = with_stops_held(function.outputs, function.evaluate)
-    smooth = _Function(candidate.builder(), held, function.inputs, function.training)
+    frozen = with_stop_gradients_frozen(function.outputs, function.evaluate)
+    smooth = _Function(candidate.builder(), frozen, function.inputs, function.training)
     rng = np.random.default_rng(candidate.seed)
     analytic = {at: variant.backward(weights) for at, variant in variants.items()}
     for name, point in function.variables().items():
-        slopes = _Slopes(partial(smooth.moved, name), point, weights, rng)
+        numeric = _CentralDifferences(partial(smooth.moved, name), point, weights, rng)
         for at, grads in analytic.items():
-            slopes.judge(result, name, grads[name], limit, at)
+            numeric.check(result, name, grads[name], limit, at)
 
 
 def _widened(candidate: Candidate, g: Graph, given: dict[str, Any]) -> _Function:
@@ -162,15 +163,15 @@ def _widened(candidate: Candidate, g: Graph, given: dict[str, Any]) -> _Function
 
 
 def _check_record(candidate: Candidate, record: Record, result: Result) -> None:
-    limit, owed = limits_of(record, FINITE_DIFFERENCES).gradient, False
+    limit, expected = limits_of(record, FINITE_DIFFERENCES).gradient, False
     for trial in trials(record, "float64", candidate.seed):
         variants = {}
         for layout in LAYOUTS:
             g = trial.build(candidate.builder(), layout, output=None)
             variants[trial.place(layout)] = _widened(candidate, g, trial.inputs)
         _check(result, candidate, variants, limit)
-        owed = owed or variants[trial.place()].owes_a_gradient()
-    if owed:
+        expected = expected or variants[trial.place()].expects_a_gradient()
+    if expected:
         _require_a_gradient(result)
     elif not result.gradients:
         result.details["note"] = "no gradient: only checked to be repeatable"
@@ -182,7 +183,7 @@ def _require_a_gradient(result: Result) -> None:
 
 
 def _gradcheck_ops(
-    ops: Subjects,
+    ops: OpSelection,
     *,
     engine: EngineChoice = "native",
     dtype: str = "float64",
@@ -199,7 +200,7 @@ def _gradcheck_ops(
 
 
 def _gradcheck_graph(g: Graph, inputs: dict[str, Any]) -> Report:
-    g.feeds.bind(g.engine, (), inputs)  # a wrong call raises, where a wrong gradient is reported
+    g.feeds.bind(g.engine, (), inputs)  # so that bad inputs raise, instead of failing the check
     candidate = Candidate(type(g.engine), "float64", arena=g.arena, seed=int(g.rng.read()[0]))
 
     def check(result: Result) -> None:
@@ -210,7 +211,7 @@ def _gradcheck_graph(g: Graph, inputs: dict[str, Any]) -> Report:
     return candidate.run("gradcheck", [("graph", check)])
 
 
-def gradcheck(target: Graph | Subjects = None, /, **given: Any) -> Report:
+def gradcheck(target: Graph | OpSelection = None, /, **given: Any) -> Report:
     """Backward against central differences, in float64.
 
     `gradcheck(g, **inputs)` checks every float input and trainable parameter of a graph, through

@@ -1,4 +1,4 @@
-"""Rounding error, in units in the last place, against a result of higher precision."""
+"""ulp: rounding error, in units in the last place (ULPs), against a result of higher precision."""
 
 from __future__ import annotations
 
@@ -17,18 +17,25 @@ from graph.builder import Builder
 from graph.core.registry import REGISTRY, Record
 from graph.engines import ENGINES, _kernels, settings
 from graph.engines.native import NativeEngine
-from graph.verify.candidate import ArenaChoice, Candidate, Check, EngineChoice, chosen_dtypes
 from graph.verify.diff import BITWISE, compare
+from graph.verify.engine_under_test import (
+    ArenaChoice,
+    Candidate,
+    Check,
+    EngineChoice,
+    chosen_dtypes,
+)
+from graph.verify.op_under_test import records
 from graph.verify.provenance import Profile
 from graph.verify.report import Reports, Result
-from graph.verify.subjects import records
-from graph.verify.tapes import TAPES, Tape
+from graph.verify.run_sample import Trial, gradients, is_float, trials, upstream
 from graph.verify.tolerances import Tolerance
-from graph.verify.trials import Trial, gradients, is_float, trials, upstream
+from graph.verify.ulp_cases import ULP_CASES, UlpCase
 
 WIDER: dict[str, np.dtype] = {"float32": np.dtype(np.float64), "float64": np.dtype(np.longdouble)}
 SWEEP_POINTS = 2**15
-RECORD_BUDGET = 64
+DEFAULT_BUDGET = 64
+"""For an op that has no ULP case, and so no budget of its own."""
 
 
 def ulps(got: np.ndarray, exact: np.ndarray, scale: Any = None) -> np.ndarray:
@@ -63,7 +70,7 @@ def sweep_points(dtype: str, rng: np.random.Generator, count: int = SWEEP_POINTS
     return np.concatenate([patterns.view(dtype), *dense, *near_one, tiny, -tiny, ends], dtype=dtype)
 
 
-def _judge(
+def _add_errors(
     result: Result,
     gradient: str | None,
     got: np.ndarray,
@@ -87,35 +94,35 @@ def _judge(
     result.details["note"] = f"{most:.3g} of {budget} ULPs"
 
 
-def _check_tape(candidate: Candidate, tape: Tape, swept: bool, result: Result) -> None:
+def _check_case(candidate: Candidate, case: UlpCase, swept: bool, result: Result) -> None:
     dtype, wide = np.dtype(candidate.dtype), WIDER[candidate.dtype]
     if np.finfo(wide).nmant < np.finfo(dtype).nmant + 8:
         raise RuntimeError(f"this platform's long double is too narrow to judge {dtype}")
     if swept:
         columns = [sweep_points(dtype.name, np.random.default_rng(candidate.seed))]
     else:
-        columns = list(np.array(tape.points, dtype).reshape(len(tape.points), -1).T)
+        columns = list(np.array(case.points, dtype).reshape(len(case.points), -1).T)
     names = ["x"] if len(columns) == 1 else [f"x{i}" for i in range(len(columns))]
     b = candidate.builder()
-    g = b.build(tape.function(*[b.input(name, requires_grad=True) for name in names]))
+    g = b.build(case.function(*[b.input(name, requires_grad=True) for name in names]))
     value = g.forward(*columns)
     grads = g.backward(np.ones_like(value))
     if value.dtype != dtype:
         result.faults.append(f"its result is {value.dtype}, and not {dtype}")
     with np.errstate(all="ignore"):
-        wanted = tape.exact(*[column.astype(wide) for column in columns])
+        wanted = case.exact(*[column.astype(wide) for column in columns])
 
     def place(i: int) -> str:
         return ", ".join(f"{name}={column[i]!s}" for name, column in zip(names, columns))
 
-    result.details.update(budget=tape.budget, points=value.size)
+    result.details.update(budget=case.budget, points=value.size)
     for name, want in zip((None, *names), wanted, strict=True):
         exact = np.broadcast_to(np.asarray(want, wide), value.shape)
         got = grads[name] if name else value
         errors = ulps(got, exact)
         if swept and name:  # a sweep also leaves the domain, where there is no gradient to judge
             errors[~np.isfinite(value)] = 0
-        _judge(result, name, got, exact, errors, place)
+        _add_errors(result, name, got, exact, errors, place)
 
 
 def _evaluate(b: Builder, trial: Trial, seed: int) -> dict[str | None, Sequence[np.ndarray]]:
@@ -131,9 +138,10 @@ def _largest(x: np.ndarray) -> float:
 
 
 def _check_record(candidate: Candidate, record: Record, result: Result) -> None:
-    """With no exact form, float32 is held to the NumPy engine's float64. Sums cancel, so the unit
-    is the last place of the largest number in the result or the inputs."""
-    result.details["budget"] = RECORD_BUDGET
+    """An op with no ULP case has no exact form, so its float32 results are compared with the NumPy
+    engine's float64. Sums can cancel, so the unit is the last place of the largest number among the
+    result and the inputs."""
+    result.details["budget"] = DEFAULT_BUDGET
     seed = candidate.seed
     for trial in trials(record, "float32", seed):
         ours = _evaluate(candidate.builder(), trial, seed)
@@ -144,48 +152,51 @@ def _check_record(candidate: Candidate, record: Record, result: Result) -> None:
             for got, exact in zip(ours[name], tensors, strict=True):
                 if is_float(exact) and got.shape == exact.shape:
                     errors = ulps(got, exact, max(inputs, _largest(exact)))
-                    _judge(result, name, got, exact, errors, place)
+                    _add_errors(result, name, got, exact, errors, place)
                 else:
                     result.add(compare(got, exact, BITWISE).at(trial.place()), name)
+    measured = result.details.get("note", "compared exactly")
+    result.details["note"] = f"no budget of its own: {measured}"
 
 
-def _resolve(subject: Any) -> list[Tape | Record]:
-    """An op's name stands for its tapes, or for its record if it has none."""
+def _resolve(subject: Any) -> list[UlpCase | Record]:
+    """An op's name stands for its ULP cases, or for its record if it has none."""
     if isinstance(subject, str) and ":" in subject:
         with suppress(ImportError, AttributeError):  # `records` then says what is wrong
             subject = pkgutil.resolve_name(subject)
-    if isinstance(subject, Tape):
+    if isinstance(subject, UlpCase):
         return [subject]
-    tapes = [tape for tape in TAPES if subject in (tape.name, tape.name.split()[0])]
-    return [*tapes] or [*records([subject])]
+    cases = [case for case in ULP_CASES if subject in (case.name, case.name.split()[0])]
+    return [*cases] or [*records([subject])]
 
 
-def _select(subjects: Any) -> list[Tape | Record]:
+def _select(subjects: Any) -> list[UlpCase | Record]:
     if subjects is None:
-        return [*TAPES, *records(sorted(set(REGISTRY) - {tape.name for tape in TAPES}))]
-    listed = [subjects] if isinstance(subjects, str | Tape | Record) else subjects
+        return [*ULP_CASES, *records(sorted(set(REGISTRY) - {case.name for case in ULP_CASES}))]
+    listed = [subjects] if isinstance(subjects, str | UlpCase | Record) else subjects
     return [case for subject in listed for case in _resolve(subject)]
 
 
-def _checks(candidate: Candidate, cases: list[Tape | Record]) -> Iterator[Check]:
+def _checks(candidate: Candidate, cases: list[UlpCase | Record]) -> Iterator[Check]:
     for case in cases:
-        if isinstance(case, Tape):
-            yield case.name, partial(_check_tape, candidate, case, False)
+        if isinstance(case, UlpCase):
+            yield case.name, partial(_check_case, candidate, case, False)
             if case.sweep:
-                yield f"{case.name} sweep", partial(_check_tape, candidate, case, True)
+                yield f"{case.name} sweep", partial(_check_case, candidate, case, True)
         elif candidate.dtype == "float32":
             yield case.name, partial(_check_record, candidate, case)
 
 
 def _isas(engine: EngineChoice) -> tuple[str, ...]:
-    """Every ISA that runs, unless one was forced or the engine has no use for them."""
+    """Every ISA that this CPU runs. Only the current one if PINARENA_ISA forces it, or if the
+    engine does not use the CPU kernels."""
     kind = ENGINES.get(engine) if isinstance(engine, str) else engine
     native = isinstance(kind, type) and issubclass(kind, NativeEngine)
     return _kernels.ISAS if native and not os.environ.get("PINARENA_ISA") else (_kernels.isa(),)
 
 
 def ulp(
-    ops: str | Tape | Record | Iterable[str | Tape | Record] | None = None,
+    ops: str | UlpCase | Record | Iterable[str | UlpCase | Record] | None = None,
     *,
     engine: EngineChoice = "native",
     dtype: str | None = None,
@@ -196,11 +207,11 @@ def ulp(
     """Values and gradients against a higher precision, within budgets of units in the last place.
 
     There is one report for each ISA and dtype: by default float32, and float64 too if any of the
-    ops has a tape.
+    ops has a ULP case.
     """
     cases = _select(ops)
-    has_tapes = any(isinstance(case, Tape) for case in cases)
-    dtypes = chosen_dtypes(dtype, profile, tuple(WIDER) if has_tapes else ("float32",))
+    has_cases = any(isinstance(case, UlpCase) for case in cases)
+    dtypes = chosen_dtypes(dtype, profile, tuple(WIDER) if has_cases else ("float32",))
     reports, before = Reports(), _kernels.isa()
     try:
         for isa, name in itertools.product(_isas(engine), dtypes):

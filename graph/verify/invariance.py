@@ -1,4 +1,4 @@
-"""invariance: every op's rows, and the fixed workloads, on one engine."""
+"""invariance: a row's results have the same bits in any batch, for every op and a few models."""
 
 from __future__ import annotations
 
@@ -12,22 +12,23 @@ from graph.builder import Builder
 from graph.core.registry import Record
 from graph.verify.batches import check_accuracy, check_invariance
 from graph.verify.callables import BatchFunction, evaluate
-from graph.verify.candidate import ArenaChoice, Candidate, EngineChoice, chosen_dtypes
 from graph.verify.diff import BITWISE, compare
+from graph.verify.engine_under_test import ArenaChoice, Candidate, EngineChoice, chosen_dtypes
 from graph.verify.layouts import CANONICAL, Batch, Workload, build_config_matrix
+from graph.verify.op_under_test import OpSelection, records
 from graph.verify.provenance import Profile
 from graph.verify.report import Reports, Result, attempt
-from graph.verify.subjects import Subjects, records
+from graph.verify.run_sample import Arrays, Trial, gradients, trials, upstream
 from graph.verify.tolerances import Tolerance, limits, limits_of
-from graph.verify.trials import Arrays, Trial, gradients, trials, upstream
 from graph.verify.workloads import LENGTHS, MODELS, tokens
 
 _SAME_FUNCTION = Tolerance(1e-9, 1e-9)
 
 
 def _batched_operands(trial: Trial) -> tuple[str, ...]:
-    """The most operands whose first axis is a batch: repeating and reordering their rows does the
-    same to the outputs' rows. The test is loose and in float64, so rounding cannot fail it."""
+    """The largest set of operands whose first axis is a batch axis: repeating and reordering their
+    rows does the same to the outputs' rows. The test is loose and in float64, so that rounding
+    cannot fail it."""
     wide = trial.in_float64()
     g = wide.build(Builder(engine="numpy"))
     outputs = g.forward(**wide.inputs)
@@ -72,7 +73,9 @@ def _workload(trial: Trial, batched: tuple[str, ...], output: np.ndarray, seed: 
     return Workload(samples)
 
 
-def _check_record(candidate: Candidate, record: Record, close: Result, same: Result) -> None:
+def _check_record(
+    candidate: Candidate, record: Record, accuracy: Result, invariant: Result
+) -> None:
     seed, bounds = candidate.seed, limits_of(record, candidate.dtype)
     everything, with_rows = list(trials(record, candidate.dtype, seed)), []
     for trial in everything:
@@ -82,38 +85,38 @@ def _check_record(candidate: Candidate, record: Record, close: Result, same: Res
             with_rows.append(trial.number)
             workload = _workload(trial, batched, exact, seed)
             function = _over_tokens(trial, batched, candidate.builder())
-            check_invariance(same, function, workload, build_config_matrix(), seed, place)
+            check_invariance(invariant, function, workload, build_config_matrix(), seed, place)
             reference = _over_tokens(wide, batched, Builder(engine="numpy"))
             got = evaluate(function, workload, CANONICAL, seed)
-            check_accuracy(close, got, reference, workload, bounds, place)
+            check_accuracy(accuracy, got, reference, workload, bounds, place)
         else:
             first, second = (trial.build(candidate.builder()).forward(**trial.inputs) for _ in "12")
-            same.add(compare(second[0], first[0], BITWISE).at(f"{place}run twice"))
-            close.add(compare(first[0], exact, bounds.forward).at(trial.place()))
+            invariant.add(compare(second[0], first[0], BITWISE).at(f"{place}run twice"))
+            accuracy.add(compare(first[0], exact, bounds.forward).at(trial.place()))
     if record.mixes_rows:
-        same.details["note"] = f"only checked to be repeatable: {record.mixes_rows}"
+        invariant.details["note"] = f"only checked to be repeatable: {record.mixes_rows}"
     elif with_rows:
-        same.details["note"] = f"{len(with_rows)} of {len(everything)} samples have a batch"
+        invariant.details["note"] = f"{len(with_rows)} of {len(everything)} samples have a batch"
     else:
-        same.faults.append(
+        invariant.faults.append(
             "in no sample does a row of the output depend only on its own row of the inputs: "
             "if that is meant, say why in the record's mixes_rows"
         )
 
 
-def _check_model(candidate: Candidate, name: str, close: Result, same: Result) -> None:
+def _check_model(candidate: Candidate, name: str, accuracy: Result, invariant: Result) -> None:
     model, seed = MODELS[name], candidate.seed
     workload = Workload(tokens(candidate.dtype, seed))
     function = model.build(candidate.builder(), candidate.dtype)
     configs = build_config_matrix() if model.chunks else build_config_matrix(None)
-    check_invariance(same, function, workload, configs, seed)
+    check_invariance(invariant, function, workload, configs, seed)
     reference = model.build(Builder(engine="numpy"), "float64")
     got = evaluate(function, workload, CANONICAL, seed)
-    check_accuracy(close, got, reference, workload, limits(candidate.dtype, "model"))
+    check_accuracy(accuracy, got, reference, workload, limits(candidate.dtype, "model"))
 
 
-def _checks(ops: Subjects) -> Iterator[tuple[str, Callable[..., None], Record | str]]:
-    chosen: Subjects = [*records(None), *MODELS] if ops is None else ops
+def _checks(ops: OpSelection) -> Iterator[tuple[str, Callable[..., None], Record | str]]:
+    chosen: OpSelection = [*records(None), *MODELS] if ops is None else ops
     for item in [chosen] if isinstance(chosen, str | Record) else chosen or ():
         if isinstance(item, str) and item in MODELS:
             yield item, _check_model, item
@@ -123,7 +126,7 @@ def _checks(ops: Subjects) -> Iterator[tuple[str, Callable[..., None], Record | 
 
 
 def invariance(
-    ops: Subjects = None,
+    ops: OpSelection = None,
     *,
     engine: EngineChoice = "native",
     dtype: str | None = None,
@@ -139,9 +142,11 @@ def invariance(
     checks = list(_checks(ops))
     (dtype,) = chosen_dtypes(dtype, profile, ("float32",))
     candidate = Candidate(engine, dtype, arena=arena, seed=seed, profile=profile)
-    same, close = [], []
+    invariant, accuracy = [], []
     for name, check, item in checks if candidate.available() else ():
-        close.append(Result(name))
-        same.append(attempt(name, partial(check, candidate, item, close[-1])))
-        close[-1].error = same[-1].error
-    return Reports([candidate.report("invariance", same), candidate.report("accuracy", close)])
+        accuracy.append(Result(name))
+        invariant.append(attempt(name, partial(check, candidate, item, accuracy[-1])))
+        accuracy[-1].error = invariant[-1].error
+    return Reports(
+        [candidate.report("invariance", invariant), candidate.report("accuracy", accuracy)]
+    )

@@ -1,4 +1,4 @@
-"""What a harness can be pointed at: ops of the registry, and a user's own nodes and functions."""
+"""The op under test: one of the registry, or a user's own node or function."""
 
 from __future__ import annotations
 
@@ -13,16 +13,16 @@ from graph.core.registry import REGISTRY, Record, Samples, Tolerance
 from graph.core.value import Value
 from graph.verify.tolerances import check_limits
 
-Subjects = str | Record | Iterable[str | Record] | None
+OpSelection = str | Record | Iterable[str | Record] | None
 
 
-def records(subjects: Subjects) -> list[Record]:
+def records(ops: OpSelection) -> list[Record]:
     """None is the whole registry. A name is an op's, or `module:attribute` for a user's record."""
-    if subjects is None:
+    if ops is None:
         return [REGISTRY[name] for name in sorted(REGISTRY)]
-    if isinstance(subjects, str | Record):
-        subjects = [subjects]
-    return [_find(subject) for subject in subjects]
+    if isinstance(ops, str | Record):
+        ops = [ops]
+    return [_find(op) for op in ops]
 
 
 def _find(subject: Any) -> Record:

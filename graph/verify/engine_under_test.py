@@ -31,8 +31,11 @@ def engine_class(engine: EngineChoice) -> type[Engine]:
 
 
 class Candidate:
-    """`engine` is a name or an Engine subclass. `arena` is an Arena, or the capacity of a new one
-    with poison on. Use one candidate for one report."""
+    """The engine under test, which reports call the candidate. Make one for each report.
+
+    `engine` is a name or an Engine subclass. `arena` is an Arena, or the capacity of a new one with
+    poison on.
+    """
 
     def __init__(
         self,
@@ -43,7 +46,7 @@ class Candidate:
         seed: int = 0,
         profile: str | Profile | None = None,
     ) -> None:
-        # A wrong call raises here. What `available` meets later is the engine's fault, and is red.
+        # Bad arguments raise here. An engine that cannot start fails the report, in `available`.
         if not isinstance(seed, int) or not 0 <= seed < 2**63:
             raise ValueError(f"seed must be a whole number from 0 to 2**63 - 1, not {seed!r}")
         if not isinstance(arena, Arena | None):
@@ -56,7 +59,7 @@ class Candidate:
         if profile is not None:
             self.profile = find_profile(profile)
         elif isinstance(engine, type) and engine not in (*ENGINES.values(), StressEngine):
-            # A class of the caller's own is held to its own name, and earns no built-in profile.
+            # A user's subclass gets its own profile, so that it cannot pass as a built-in engine.
             self.profile = Profile(f"{engine.__name__}_{dtype}", self.name, dtype, (), True)
         else:
             self.profile = default_profile(self.name, dtype)
@@ -69,13 +72,13 @@ class Candidate:
         return self._arena
 
     def builder(self, seed: int | None = None) -> Builder:
-        """Graphs from here count towards the provenance."""
+        """Whatever this builder's graphs run is recorded in the provenance."""
         if self._watched is None:
             self._watched = _watched(engine_class(self.engine), self.observer)
         return Builder(self.arena, self._watched, self.seed if seed is None else seed)
 
     def available(self) -> bool:
-        """If it is not, the reason goes into the provenance, and makes the report red."""
+        """Whether the engine starts. If not, the report fails with the reason."""
         try:
             self.builder()
         except Exception as error:
@@ -101,6 +104,7 @@ def _watched(kind: type[Engine], observer: Observer) -> type[Engine]:
         def launch(self, kernel: str, outs: Operands, ins: Operands, params: Sequence[Any]) -> None:
             super().launch(kernel, outs, ins, params)
             observer.launches += 1
+            observer.operand_dtypes.update(it.dtype.name for it in ins if it is not None)
 
         def __init__(self, arena: Arena) -> None:
             super().__init__(arena)

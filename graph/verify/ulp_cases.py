@@ -1,6 +1,7 @@
-"""The table of the ulp harness: small graphs, their budgets, and their textbook derivatives.
+"""The cases of the ulp harness: elementwise functions, their budgets, and their exact forms.
 
-The derivatives are evaluated in a wider float, whose range and spare bits let them stay naive.
+The exact forms are evaluated in a wider float, so textbook formulas are accurate enough. An op
+needs no case here: without one, the harness checks its samples against a default budget.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ Array = np.ndarray
 
 
 @dataclass(frozen=True)
-class Tape:
+class UlpCase:
     """An elementwise function, held to a budget in value and in every partial derivative."""
 
     name: str
@@ -45,31 +46,35 @@ _PAIRS = tuple(itertools.product((0.0, 0.3, -1.7, 5.5, *_LARGE, *(-x for x in _L
 def _unary(
     name: str,
     budget: int,
-    slope: Callable[..., Any],
+    derivative: Callable[..., Any],
     points: Sequence[float] = _ANY,
     value: Callable[..., Any] | None = None,
-) -> Tape:
+) -> UlpCase:
     exact = value or getattr(np, name)
-    return Tape(name, budget, getattr(ops, name), lambda x: (exact(x), slope(x)), points, True)
+    return UlpCase(
+        name, budget, getattr(ops, name), lambda x: (exact(x), derivative(x)), points, True
+    )
 
 
 def _binary(
-    name: str, budget: int, slopes: Callable[..., Any], points: Sequence[Any] = _PAIRS
-) -> Tape:
+    name: str, budget: int, derivatives: Callable[..., Any], points: Sequence[Any] = _PAIRS
+) -> UlpCase:
     exact = getattr(np, name)
-    return Tape(name, budget, getattr(ops, name), lambda a, b: (exact(a, b), *slopes(a, b)), points)
+    return UlpCase(
+        name, budget, getattr(ops, name), lambda a, b: (exact(a, b), *derivatives(a, b)), points
+    )
 
 
-def _integer_power(n: int) -> Tape:
-    return Tape(f"power x**{n}", 8, lambda x: x**n, lambda x: (x**n, n * x ** (n - 1)), _ANY)
+def _integer_power(n: int) -> UlpCase:
+    return UlpCase(f"power x**{n}", 8, lambda x: x**n, lambda x: (x**n, n * x ** (n - 1)), _ANY)
 
 
 def _log_of(number: int, like: Array) -> Any:
     return np.log(like.dtype.type(number))
 
 
-def _erf_slope(x: Array) -> Array:
-    # x^2 takes twice the bits of x. Split, its large part is exact.
+def _erf_derivative(x: Array) -> Array:
+    # x^2 needs twice the bits of x, so we split off a high part whose square is exact.
     x = np.clip(x, -40, 40)
     high = x.astype(np.float32).astype(x.dtype)
     gaussian = np.exp(-high * high) * np.exp((high - x) * (high + x))
@@ -77,12 +82,12 @@ def _erf_slope(x: Array) -> Array:
 
 
 def _erf(x: Array) -> Array:
-    """NumPy has none. This series has no cancellation, and at 6.5 it is 1 to twenty digits."""
+    """NumPy has no erf. This series has no cancellation, and beyond 6.5 erf is 1 to 19 digits."""
     x = np.clip(x, -6.5, 6.5)
     total, twice_square = np.ones_like(x), 2 * x * x
     for n in range(130, 0, -1):
         total = 1 + total * twice_square / (2 * n + 1)
-    return x * total * _erf_slope(x)
+    return x * total * _erf_derivative(x)
 
 
 def _larger(a: Array, b: Array) -> tuple[Array, Array]:
@@ -90,19 +95,19 @@ def _larger(a: Array, b: Array) -> tuple[Array, Array]:
     return share, 1 - share
 
 
-def _zero_at_origin(a: Array, b: Array, *slopes: Array) -> list[Array]:
-    return [np.where((a == 0) & (b == 0), 0, slope) for slope in slopes]
+def _zero_at_origin(a: Array, b: Array, *derivatives: Array) -> list[Array]:
+    return [np.where((a == 0) & (b == 0), 0, derivative) for derivative in derivatives]
 
 
-def _hypot_slopes(a: Array, b: Array) -> list[Array]:
+def _hypot_derivatives(a: Array, b: Array) -> list[Array]:
     return _zero_at_origin(a, b, a / np.hypot(a, b), b / np.hypot(a, b))
 
 
-def _arctan2_slopes(a: Array, b: Array) -> list[Array]:
+def _arctan2_derivatives(a: Array, b: Array) -> list[Array]:
     return _zero_at_origin(a, b, b / (a * a + b * b), -a / (a * a + b * b))
 
 
-def _power_slopes(a: Array, b: Array) -> tuple[Array, Array]:
+def _power_derivatives(a: Array, b: Array) -> tuple[Array, Array]:
     by_base, by_exponent = b * a ** (b - 1), a**b * np.log(a)
     return np.where(b == 0, 0, by_base), np.where((a == 0) & (b >= 0), 0, by_exponent)
 
@@ -124,7 +129,7 @@ def _exact_log_sum(x: Array, y: Array) -> tuple[Array, ...]:
     return np.logaddexp(x, y), 1 / (1 + np.exp(y - x)), 1 / (1 + np.exp(x - y))
 
 
-TAPES = (
+ULP_CASES = (
     _unary("negative", 0, lambda x: -1),
     _unary("abs", 0, np.sign),
     _binary("maximum", 0, _larger),
@@ -146,9 +151,9 @@ TAPES = (
     _unary("log", 8, lambda x: 1 / x, _POSITIVE),
     _unary("log2", 8, lambda x: 1 / (x * _log_of(2, x)), _POSITIVE),
     _unary("log10", 8, lambda x: 1 / (x * _log_of(10, x)), _POSITIVE),
-    _unary("erf", 8, _erf_slope, value=_erf),
+    _unary("erf", 8, _erf_derivative, value=_erf),
     _unary("arctan", 8, lambda x: 1 / (1 + x * x)),
-    _binary("hypot", 8, _hypot_slopes),
+    _binary("hypot", 8, _hypot_derivatives),
     *map(_integer_power, (2, 3, 7, -2)),
     _unary("expm1", 16, np.exp),
     _unary("log1p", 16, lambda x: 1 / (1 + x), (*_POSITIVE, *_UNIT)),
@@ -157,7 +162,7 @@ TAPES = (
     _unary("tan", 16, lambda x: 1 / np.cos(x) ** 2),
     _unary("arcsin", 16, lambda x: 1 / np.sqrt((1 - x) * (1 + x)), _UNIT),
     _unary("arccos", 16, lambda x: -1 / np.sqrt((1 - x) * (1 + x)), _UNIT),
-    _binary("arctan2", 16, _arctan2_slopes),
+    _binary("arctan2", 16, _arctan2_derivatives),
     _unary("sinh", 16, np.cosh),
     _unary("cosh", 16, np.sinh),
     _unary("tanh", 16, lambda x: 1 / np.cosh(x) ** 2),
@@ -169,18 +174,18 @@ TAPES = (
     _binary(
         "power",
         16,
-        _power_slopes,
+        _power_derivatives,
         tuple(itertools.product(_POSITIVE, (0.0, 0.3, -0.7, 1.0, 1.7, 5.5, *_LARGE, -INF))),
     ),
-    Tape("rosenbrock", 64, _rosenbrock, _exact_rosenbrock, ((-1.2, 1), (0.3, 2.1), (2.5, -0.7))),
-    Tape(
+    UlpCase("rosenbrock", 64, _rosenbrock, _exact_rosenbrock, ((-1.2, 1), (0.3, 2.1), (2.5, -0.7))),
+    UlpCase(
         "damped_wave",
         64,
         lambda x: ops.sin(x * x + 1) * ops.exp(-x),
         _exact_damped_wave,
         (-0.4, 0.1, 1.1, 1.7),
     ),
-    Tape(
+    UlpCase(
         "log_sum",
         64,
         lambda x, y: ops.log(ops.exp(x) + ops.exp(y)),

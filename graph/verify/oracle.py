@@ -1,4 +1,4 @@
-"""oracle: every op against its twin in PyTorch, forward and backward."""
+"""oracle: every op against the same function in PyTorch (its `twin`), forward and backward."""
 
 from __future__ import annotations
 
@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 
 from graph.core.registry import Record
-from graph.verify.candidate import ArenaChoice, Candidate, EngineChoice, chosen_dtypes
 from graph.verify.diff import compare
+from graph.verify.engine_under_test import ArenaChoice, Candidate, EngineChoice, chosen_dtypes
+from graph.verify.op_under_test import OpSelection, records
 from graph.verify.provenance import Profile
 from graph.verify.report import Reports, Result
-from graph.verify.subjects import Subjects, records
-from graph.verify.tolerances import limits_of
-from graph.verify.trials import (
+from graph.verify.run_sample import (
     LAYOUTS,
     Arrays,
     Trial,
@@ -26,10 +25,11 @@ from graph.verify.trials import (
     upstream,
     widened,
 )
+from graph.verify.tolerances import limits_of
 
 
 def _run_twin(torch: Any, trial: Trial, inputs: Arrays) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Its outputs, and the leaves that have gradients."""
+    """PyTorch's outputs, and those of its input tensors that require gradients."""
     leaves = {name: torch.tensor(x.copy(), requires_grad=is_float(x)) for name, x in inputs.items()}
     call = trial.call_with([*leaves.values()])
     outputs = as_tuple(trial.record.twin(torch, *call.args, **call.kwargs))
@@ -57,7 +57,9 @@ def _check_trial(torch: Any, candidate: Candidate, trial: Trial, result: Result)
         want_grads = _twin_gradients(torch, want, leaves, seed)
         for layout in LAYOUTS:
             place = trial.place(layout, index)
-            g = trial.build(candidate.builder(seed=0), layout, index)  # as random ops' twins assume
+            g = trial.build(
+                candidate.builder(seed=0), layout, index
+            )  # a random op's twin uses seed 0
             got, *outputs = g.forward(**trial.inputs)
             result.add(compare(got, want.detach().numpy(), limits.forward).at(place))
             if (ours := [out.dtype for out in outputs]) != dtypes:
@@ -77,7 +79,7 @@ def _check(torch: Any, candidate: Candidate, record: Record, result: Result) -> 
 
 
 def oracle(
-    ops: Subjects = None,
+    ops: OpSelection = None,
     *,
     engine: EngineChoice = "native",
     dtype: str | None = None,
@@ -87,7 +89,7 @@ def oracle(
 ) -> Reports:
     """Forward and backward against PyTorch.
 
-    There is one report for each dtype: by default, float32 and float64. Without PyTorch it is red.
+    There is one report for each dtype: by default, float32 and float64. Without PyTorch it fails.
     """
     chosen, reports = records(ops), Reports()
     for name in chosen_dtypes(dtype, profile, ("float32", "float64")):

@@ -1,0 +1,153 @@
+"""Turns a record's samples into graphs, and runs one forward and backward."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from graph.builder import Builder
+from graph.core.context import Context
+from graph.core.leaves import apply
+from graph.core.op import Op
+from graph.core.registry import Record, Sample
+from graph.core.value import Value
+from graph.engines.tensor import Spec, Tensor
+from graph.executor import Graph
+from graph.verify.diff import compare, mismatch
+from graph.verify.report import Result
+from graph.verify.tolerances import Tolerance
+
+Arrays = dict[str, Any]
+LAYOUTS = ("contiguous", "padded rows", "transposed with gaps")
+
+
+class Restride(Op):
+    """Copies its operand, and in backward its gradient, into a strided view of a larger block.
+    A graph makes its inputs contiguous, so this is the only way to hand an op another layout."""
+
+    name = "restride"
+
+    def __init__(self, layout: str) -> None:
+        self.layout = layout
+
+    def infer(self, x: Tensor) -> Spec:
+        return x.spec
+
+    def forward(self, ctx: Context, x: Tensor) -> Tensor:
+        if not x.shape:
+            return x
+        last = x.ndim - 1
+        if self.layout == "padded rows":
+            view = ctx.empty((*x.shape[:-1], x.shape[-1] + 3), x.dtype).narrow(last, 1, x.shape[-1])
+        else:
+            block = ctx.empty((*x.shape[:0:-1], 2 * x.shape[0]), x.dtype)
+            backwards = block.narrow(last, 2 * x.shape[0] - 1, x.shape[0], -2)
+            view = backwards.permute(range(last, -1, -1))
+        return ctx.copy(view, x)
+
+    def backward(self, ctx: Context, grad: Tensor) -> tuple[Tensor]:
+        return (self.forward(ctx, grad),)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One sample in one dtype. Its arrays are named x0, x1... in the order of the arguments."""
+
+    record: Record
+    number: int
+    sample: Sample
+    inputs: Arrays
+
+    def place(self, layout: str = LAYOUTS[0], output: int = 0) -> str:
+        words = f"sample {self.number}" + (f", output {output}" if output else "")
+        return words if layout == LAYOUTS[0] else f"{words}, {layout}"
+
+    def in_float64(self) -> Trial:
+        """The same numbers, already rounded, in the wider type."""
+        return replace(self, inputs=widened(self.inputs))
+
+    def call_with(self, operands: Sequence[Any]) -> Sample:
+        """The sample, with these in place of its arrays."""
+        remaining = iter(operands)
+        return self.sample.map(lambda _: next(remaining))
+
+    def build(self, builder: Builder, layout: str = LAYOUTS[0], output: int | None = 0) -> Graph:
+        """A graph of all the op's outputs. Backward seeds only the first, so the output to be
+        differentiated is repeated in front of the others."""
+
+        def strided(value: Any) -> Value:
+            return value if layout == LAYOUTS[0] else apply(Restride(layout), value)
+
+        leaves = [builder.input(name, x.dtype, is_float(x)) for name, x in self.inputs.items()]
+        call = self.call_with([strided(leaf) for leaf in leaves])
+        results = [*map(strided, as_tuple(self.record.function(*call.args, **call.kwargs)))]
+        return builder.build(results if output is None else [results[output], *results])
+
+
+def trials(record: Record, dtype: str, seed: int) -> Iterator[Trial]:
+    for number, sample in enumerate(record.samples(np.random.default_rng(seed))):
+        if not isinstance(sample, Sample):
+            raise TypeError(f"samples must yield Sample objects, not {type(sample).__name__}")
+        arrays: list[np.ndarray] = []
+        sample.map(arrays.append)
+        inputs = {f"x{i}": x.astype(dtype) if is_float(x) else x for i, x in enumerate(arrays)}
+        yield Trial(record, number, sample, inputs)
+
+
+def is_float(array: Any) -> bool:
+    return array.dtype.kind == "f"
+
+
+def as_tuple(results: Any) -> tuple[Any, ...]:
+    return tuple(results) if isinstance(results, tuple | list) else (results,)
+
+
+def widened(arrays: Arrays) -> Arrays:
+    return {name: x.astype(np.float64) if is_float(x) else x for name, x in arrays.items()}
+
+
+def upstream(shape: tuple[int, ...], *seed: int) -> np.ndarray:
+    """A seed gradient that is exact in float32. Nothing is near zero, which would hide errors."""
+    rng = np.random.default_rng(seed)
+    drawn = rng.uniform(0.5, 1.5, shape) * rng.choice([-1.0, 1.0], shape)
+    return np.asarray(drawn, np.float32).astype(np.float64)
+
+
+def parameter_names(g: Graph) -> list[str]:
+    """The parameters' names, numbered where they clash with each other or with an input's."""
+    names = [parameter.name for parameter in g.parameters()]
+    taken = [*names, *g.feeds.declared]
+    return [name if taken.count(name) == 1 else f"{name}#{i}" for i, name in enumerate(names)]
+
+
+def gradients(g: Graph, output: np.ndarray, seed: np.ndarray) -> Arrays:
+    """Runs backward after a forward that gave `output`, and returns the gradients of the inputs and
+    parameters. Every `.grad` is left as it was."""
+    if not is_float(output):
+        g.release_saved()
+        return {}
+    parameters = g.parameters()
+    earlier = [parameter.grad for parameter in parameters]
+    try:
+        for parameter in parameters:
+            parameter.grad = None
+        found = g.backward(seed)
+        for name, p in zip(parameter_names(g), parameters):
+            found[name] = p.grad_state.read() if p.grad_state else np.zeros(p.shape, p.dtype)
+    finally:
+        for parameter, grad in zip(parameters, earlier):
+            parameter.grad = grad
+    return found
+
+
+def add_gradients(
+    result: Result, got: Arrays, want: Arrays, tolerance: Tolerance | None, place: str
+) -> None:
+    for name in {**got, **want}:
+        if name in got and name in want:
+            result.add(compare(got[name], want[name], tolerance).at(place), name)
+        else:
+            result.add(mismatch("only one side has this gradient").at(place), name)
