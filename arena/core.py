@@ -11,10 +11,10 @@ from typing import Any, NoReturn, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
-from arena import adapters, state
+from arena import adapters, devices, state
 from arena._ffi import ffi, lib
 from arena._shim import Block, Heap, NoReset, after_fork
-from arena.adapters import cupy as cupy_adapter
+from arena.devices import Device
 from arena.diagnostics import balance, sites
 from arena.diagnostics.holders import take_census
 from arena.diagnostics.recording import MAX_EVENTS, Recording
@@ -37,32 +37,33 @@ class Arena(Heap):
     """
 
     device: str
-    _slab: cupy_adapter.DeviceSlab | None
+    _device: Device
 
     # The C core is made here and not in __init__, so that no Arena is ever without one.
     def __new__(
-        cls, capacity: int | str | None = None, *, device: str = "cpu", **options: Any
+        cls, capacity: int | str | None = None, *, device: str | Device = "cpu", **options: Any
     ) -> Self:
         nbytes = None if capacity is None else parse_size(capacity)
         if nbytes == 0:
             raise ValueError("Arena: the capacity must be positive, or None for no cap")
-        slab = None if device == "cpu" else cupy_adapter.open_slab(device, nbytes)
-        self = super().__new__(cls, slab.nbytes if slab else nbytes or 0, slab)
-        self._slab = slab
+        opened = devices.open_device(device)
+        slab = opened.allocate_slab(nbytes)
+        self = super().__new__(cls, slab.nbytes, slab)
+        self._device = opened
         return self
 
     def __init__(
         self,
         capacity: int | str | None = None,
         *,
-        device: str = "cpu",
+        device: str | Device = "cpu",
         poison: bool = False,
         trace: bool = False,
         on_warning: Callable[[str], object] | None = None,
     ) -> None:
         if on_warning is not None and not callable(on_warning):
             raise TypeError(f"Arena: on_warning must be callable, not {on_warning!r}")
-        self.device = "cuda" if self._slab else "cpu"
+        self.device = self._device.name
         self.poison = poison
         self.trace = trace
         self.on_warning = on_warning
@@ -91,13 +92,14 @@ class Arena(Heap):
 
     def array(self, data: Any, dtype: DTypeLike | None = None, label: str | None = None) -> Any:
         """A C-ordered copy of `data` in a step block."""
-        on_device = self._slab is not None and cupy_adapter.is_array(data)
-        source = data if on_device else np.asarray(data, dtype, order="C")
+        device = self._device
+        source = data if device.is_array(data) else np.asarray(data, dtype, order="C")
         out = self.empty(source.shape, source.dtype if dtype is None else dtype, label)
-        if self._slab is None or on_device:
+        if device.is_array(source):
             out[...] = source
         else:
-            out.set(source)
+            device.upload(device.address_of(out), source)
+            device.synchronize()
         return out
 
     def _new_array(
@@ -210,7 +212,12 @@ class Arena(Heap):
     def _route(self, library: str | None) -> Callable[[], object]:
         if lib.pa_is_closed(self._core):
             raise RuntimeError("use: the arena is closed")
-        return adapters.route(self, self._slab, library)
+        device = self._device
+        if library is not None and library not in device.libraries:
+            place = "a host" if device.host_visible else "a device"
+            names = " or ".join(map(repr, device.libraries))
+            raise ValueError(f"use: {place} arena serves {names}, not {library!r}")
+        return device.route(self, library or device.libraries[0])
 
     # ---- Inspection ----
 
@@ -257,11 +264,10 @@ class Arena(Heap):
         return StaleBlockError(f"pin: {block!r}: {cause}. Pin a block while it is still alive.")
 
     _before_trace = staticmethod(sites.hide_libraries)
-    _owner_of = staticmethod(adapters.owner_of)
+    _owner_of = staticmethod(devices.owner_of)
 
     def _device_view(self, *arguments: Any) -> Any:
-        assert self._slab is not None
-        return cupy_adapter.view(self._slab, *arguments)
+        return self._device.view(*arguments)
 
 
 def _reset_forbidden() -> ResetForbiddenError:

@@ -5,24 +5,34 @@ import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Self
+from typing import Any, Protocol, Self, cast
 
 import numpy as np
 
 from arena import state
 from arena._ffi import ffi, lib
+from arena._shim import Heap
 from arena.diagnostics import sites
 from arena.diagnostics.report import Report
 from arena.diagnostics.tables import counted
 from arena.diagnostics.timeline import Ending, Rectangle, Span, State, Timeline
 from arena.sizes import format_size
 
-if TYPE_CHECKING:
-    from arena.core import Arena
-
 MAX_EVENTS = 1_000_000
 
 _EVENT = np.dtype([("time", "u8"), ("block", state.BLOCK_INFO), ("kind", "u4")], align=True)
+
+
+class Recorded(Protocol):
+    """What a recording needs of its arena, beside its being a Heap."""
+
+    device: str
+    recordings: tuple["Recording", ...]
+    _core: Any
+
+    def report(self) -> Report: ...
+
+    def _warn(self, message: str) -> None: ...
 
 
 class Recording:
@@ -31,7 +41,7 @@ class Recording:
     Once `max_events` are logged, later ones are only counted, in `dropped`.
     """
 
-    def __init__(self, arena: "Arena", max_events: int) -> None:
+    def __init__(self, arena: Recorded, max_events: int) -> None:
         if operator.index(max_events) < 1:
             raise ValueError(f"record: max_events must be at least 1, not {max_events}")
         self._arena = arena
@@ -115,7 +125,7 @@ class Recording:
             title=f"Arena on {self._arena.device}",
             ticks=len(replay.times),
             rectangles=rectangles,
-            names={number: sites.named(self._arena, number) for number in numbers},
+            names={number: sites.named(cast(Heap, self._arena), number) for number in numbers},
             times=[*replay.times, end],
             spans=[span for span in shifted if span.start <= span.stop],
             resets=replay.resets,

@@ -6,9 +6,11 @@ import os
 from pathlib import Path
 
 from arena._shim import Heap, Label, hidden_paths
+from arena.devices import KINDS
 
 _LIBRARIES = (
-    *("arena", "numpy", "cupy", "torch", "scipy", "sklearn", "pandas"),
+    *(library for kind in KINDS for library in kind.libraries),
+    *("arena", "scipy", "sklearn", "pandas"),
     *("contextlib", "copy", "threading", "concurrent"),
 )
 

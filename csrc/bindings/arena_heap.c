@@ -202,7 +202,7 @@ static void heap_dealloc(Heap *self) {
     Py_TYPE(self)->tp_free(self);
 }
 
-/* Heap(capacity, slab): a capacity of 0 takes the default, and a slab of None is the host. */
+/* Heap(capacity, slab): a capacity of 0 takes the default. `slab` is an arena.devices.Slab. */
 static PyObject *heap_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
     PyObject *capacity, *slab;
     pa_config config = {0};
@@ -211,14 +211,14 @@ static PyObject *heap_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSE
         return NULL;
     Heap *self = (Heap *)type->tp_alloc(type, 0);
     if (!self) return NULL;
-    self->on_device = slab != Py_None;
     if (!(self->labels = Py_BuildValue("[Os]", Py_None, "(too many labels)")) ||
         !(self->label_ids = PyDict_New()) || !(self->sites = PyDict_New()) ||
         !(self->standing = PyDict_New()) || !(self->passes = PyDict_New()) ||
-        (self->on_device && device_configure(&config, slab) < 0)) {
+        slab_configure(&config, slab) < 0) {
         Py_DECREF(self);
         return NULL;
     }
+    self->on_device = config.fill != NULL;
     pa_status status = pa_create(&config, &self->core);
     if (status == PA_OK) return (PyObject *)self;
     if (config.destroy) config.destroy(config.context);

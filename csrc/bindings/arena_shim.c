@@ -64,7 +64,9 @@ PyMODINIT_FUNC PyInit__shim(void) {
     if (module &&
         (PyModule_AddType(module, &HeapType) < 0 || PyModule_AddType(module, &BlockType) < 0 ||
          PyModule_AddType(module, &PinType) < 0 || PyModule_AddType(module, &LabelType) < 0 ||
-         PyModule_AddType(module, &NoResetType) < 0 || !(trace_hidden_paths = PyList_New(0)) ||
+         PyModule_AddType(module, &NoResetType) < 0 ||
+         PyModule_AddIntConstant(module, "CUDA_FILL", (long)(uintptr_t)cuda_fill) < 0 ||
+         !(trace_hidden_paths = PyList_New(0)) ||
          PyModule_AddObjectRef(module, "hidden_paths", trace_hidden_paths) < 0))
         Py_CLEAR(module);
     return module;

@@ -95,7 +95,7 @@ static PyObject *make_array(Heap *self, Block *block, PyArray_Descr *dtype, cons
         PyObject *shape = PyArray_IntTupleFromIntp(view->ndim, view->shape);
         PyObject *strides = view->strided ? PyArray_IntTupleFromIntp(view->ndim, view->strides)
                                           : Py_NewRef(Py_None);
-        return PyObject_CallMethod((PyObject *)self, "_device_view", "ONOnN", block, shape, dtype,
+        return PyObject_CallMethod((PyObject *)self, "_device_view", "NOOnN", shape, dtype, block,
                                    view->offset, strides);
     }
     Py_INCREF(dtype);

@@ -1,9 +1,10 @@
-"""The engine interface. Its defaults serve any engine whose memory is the host's."""
+"""The Engine interface. An engine runs kernels on the memory of its arena's device."""
 
 from __future__ import annotations
 
 import ctypes
 import time
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -53,16 +54,24 @@ class Replay(Protocol):
 
 
 class Engine(ABC):
-    """Owns the data. Ops see only `Tensor` metadata, and act through `empty` and `launch`."""
+    """Runs kernels. Ops see only `Tensor` metadata, and act through `memory.empty` and `launch`.
+
+    A subclass gives `launch` and `provenance`, and `supports` if it lacks some kernels. The other
+    defaults suit an engine whose launches have finished when they return.
+    """
 
     name: str
     device = "cpu"
+    """The name of the kind of device that its arena must be on."""
     location = "cpu"
     """Engines in one location can use each other's lasting state where it lies."""
 
     def __init__(self, arena: Arena) -> None:
         self.arena = arena
-        self.memory = Memory(arena)
+        # A strong reference would make a cycle, and keep the slab until the collector next runs.
+        engine = weakref.proxy(self)
+        self.memory = Memory(arena, lambda *launch: engine.launch(*launch))
+        self.location = self.memory.device.location
 
     def supports(self, kernel: str, dtype: np.dtype) -> bool:
         """Whether it has this kernel for this dtype. If not, an op runs by its definition."""
@@ -82,14 +91,14 @@ class Engine(ABC):
         last_run = self.provenance()
 
     def one_pass(self) -> AbstractContextManager[None]:
-        """Surrounds the launches of a pass, and the `synchronize` that ends it."""
+        """The scope of a pass: it surrounds the launches, and the `synchronize` that ends them."""
         return nullcontext()
 
     def synchronize(self) -> None:  # noqa: B027
         """Waits for all launches, and raises any fault that they reported."""
 
     def view(self, tensor: Tensor) -> Any:
-        """An array of this engine's library over the tensor's own memory."""
+        """`memory.view`, for a `launch` that computes with the arrays of the device's library."""
         return self.memory.view(tensor)
 
     def call(
@@ -106,7 +115,8 @@ class Engine(ABC):
         return function(self, *ins)
 
     def scratch_bytes(self, launch: Launch) -> int:
-        """What a launch needs beside its operands; `launch` finds that for itself."""
+        """The temporary memory that a launch needs. A replay is given it as `launch.scratch`, and
+        the method `launch` allocates its own."""
         return 0
 
     def replay(
@@ -115,6 +125,8 @@ class Engine(ABC):
         counters: Sequence[Counter] = (),
         boundary: Boundary = Boundary(),  # noqa: B008
     ) -> Replay:
+        """Makes launches over fixed memory ready to run many times. Each run that succeeds raises
+        the counters by one. `boundary` serves `Replay.call`."""
         return _Loop(self, launches, counters)
 
     def commit(self, launches: Sequence[Launch], counters: Sequence[Counter] = ()) -> None:
@@ -124,7 +136,7 @@ class Engine(ABC):
         for launch in launches:
             nbytes = self.scratch_bytes(launch)
             scratch = self.memory.empty((nbytes,), BOOL, "scratch") if nbytes else None
-            ready.append(replace(launch, scratch=scratch) if scratch else launch)
+            ready.append(replace(launch, scratch=scratch) if nbytes else launch)
         self.replay(ready, counters).run()
 
 

@@ -1,20 +1,34 @@
-"""Makes tensors in an arena, and moves data into and out of them."""
+"""Makes tensors in an arena, and moves data into and out of them, on any device."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from math import prod
 from typing import Any
 
 import numpy as np
 
 from arena import Arena
-from graph.engines.arrays import aligned_zeros, as_array
-from graph.engines.tensor import Owned, Shape, Tensor, row_major
+from arena.devices import device_of
+from graph.engines.arrays import as_array, check_array, held_as
+from graph.engines.errors import GraphError
+from graph.engines.program import single
+from graph.engines.tensor import BOOL, DTYPES, INT64, Owned, Shape, Tensor, row_major
+
+
+def address(tensor: Tensor) -> int:
+    """Where its first element lies on its device."""
+    return tensor.buffer.ptr + tensor.offset * tensor.dtype.itemsize
 
 
 class Memory:
-    def __init__(self, arena: Arena) -> None:
-        self.arena = arena
+    """A device copies only contiguous bytes. So where the host cannot touch the memory, strides
+    and casts go through the `map` kernel of `launch`, which is an engine's."""
+
+    def __init__(self, arena: Arena, launch: Callable[..., None] | None = None) -> None:
+        self.arena, self.device = arena, device_of(arena)
+        self._host_visible = self.device.host_visible
+        self._launch = launch
 
     def empty(self, shape: Shape, dtype: np.dtype, label: str | None = None) -> Tensor:
         """A step block, freed when the last tensor over it goes."""
@@ -23,22 +37,37 @@ class Memory:
 
     def persistent(self, shape: Shape, dtype: np.dtype) -> Tensor:
         """Zeros that no reset touches."""
-        return Tensor.of(aligned_zeros(shape, dtype))
+        return Tensor.of(self.device.zeros(shape, dtype))
 
     def view(self, tensor: Tensor) -> Any:
-        """An array of this engine's library over the tensor's own memory."""
+        """An array of the device's library over the tensor's own memory."""
         size = tensor.dtype.itemsize
         layout = tensor.offset * size, tuple([stride * size for stride in tensor.strides])
         if type(tensor.buffer) is Owned:
-            return np.ndarray(tensor.shape, tensor.dtype, tensor.buffer.array, *layout)
+            return self.device.view(tensor.shape, tensor.dtype, tensor.buffer.array, *layout)
         return self.arena.view(tensor.buffer, tensor.shape, tensor.dtype, *layout)
 
     def as_array(self, given: Any, what: str) -> Any:
-        """What a user passed, as an array that `write` takes."""
-        return as_array(given, what)
+        """What a user passed, as an array that `write` takes. The device's own stay there."""
+        if self._host_visible or not self.device.is_array(given):
+            return as_array(given, what)
+        if reason := self.device.refusal(given):
+            raise GraphError(f"{what} {reason}")
+        check_array(given, what)
+        return given
 
     def write(self, tensor: Tensor, array: Any) -> None:
-        np.copyto(self.view(tensor), array, casting="unsafe")
+        """Copies an array of NumPy's or of the device's into a tensor, and casts it."""
+        if self._host_visible:
+            np.copyto(self.view(tensor), array, casting="unsafe")
+        elif self.device.is_array(array):
+            self._copy_on_device(tensor, self._borrow(array))
+        elif not tensor.contiguous:
+            self._map(tensor, self.upload(array, tensor.dtype, "staging"))
+        else:
+            staged = np.empty(tensor.shape, tensor.dtype)  # the caller's may be page-locked
+            np.copyto(staged, array, casting="unsafe")
+            self.device.upload(address(tensor), staged)
 
     def upload(self, array: Any, dtype: np.dtype | None = None, label: str | None = None) -> Tensor:
         """Copies an array into a step block."""
@@ -48,4 +77,47 @@ class Memory:
 
     def download(self, tensor: Tensor) -> np.ndarray:
         """Copies a tensor into a NumPy array that belongs to the caller."""
-        return self.view(tensor).copy()
+        if self._host_visible:
+            return self.view(tensor).copy()
+        if not tensor.contiguous:
+            tensor = self._map(self.empty(*tensor.spec, "staging"), tensor)
+        array = np.empty(*tensor.spec)
+        self.device.download(array, address(tensor))
+        return array
+
+    def _borrow(self, array: Any) -> Tensor:
+        """A tensor over an array of the device's, or over a copy that kernels can read."""
+        size = array.dtype.itemsize
+        if array.dtype not in DTYPES or any(stride % size for stride in array.strides):
+            with self.device.activate():
+                array = array.astype(held_as(array.dtype), order="C")
+        strides = tuple([stride // array.dtype.itemsize for stride in array.strides])
+        return Tensor(Owned(array), 0, array.shape, strides, array.dtype)
+
+    def _copy_on_device(self, target: Tensor, source: Tensor) -> None:
+        if _overlap(target, source):
+            # As in `p.data = p.data.T`: a kernel would read what it has already overwritten.
+            source = self._map(self.empty(source.shape, target.dtype, "staging"), source)
+        if source.contiguous and target.contiguous and source.spec == target.spec:
+            self.device.copy(address(target), address(source), source.nbytes)
+        else:
+            self._map(target, source)
+
+    def _map(self, target: Tensor, source: Tensor) -> Tensor:
+        if self._launch is None:
+            raise GraphError(f"a strided copy on {self.device.name} needs an engine to run it")
+        dtype = INT64 if source.dtype == BOOL else source.dtype
+        self._launch("map", (target,), (source,), (single(None, dtype, (None,)),))
+        return target
+
+
+def _overlap(a: Tensor, b: Tensor) -> bool:
+    (a_start, a_stop), (b_start, b_stop) = _byte_range(a), _byte_range(b)
+    return a_start < b_stop and b_start < a_stop
+
+
+def _byte_range(tensor: Tensor) -> tuple[int, int]:
+    size, first = tensor.dtype.itemsize, address(tensor)
+    reaches = [(n - 1) * stride * size for n, stride in zip(tensor.shape, tensor.strides)]
+    below, above = sum(it for it in reaches if it < 0), sum(it for it in reaches if it > 0)
+    return first + below, first + above + size

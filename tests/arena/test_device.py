@@ -1,15 +1,20 @@
 """What is particular to a device arena."""
 
 import ctypes
-import dataclasses
 import weakref
 
 import numpy as np
 import pytest
-from support.host_device import device_arena, host_as_device, host_slab, on_host
+from support.host_device import (
+    HostAsCuda,
+    device_arena,
+    fill_driver,
+    host_as_device,
+    host_device,
+    on_host,
+)
 
 from arena import POISON, Arena
-from arena.adapters.cupy import address_of
 
 cupy = pytest.importorskip("cupy")
 
@@ -44,7 +49,7 @@ def test_view_takes_an_offset_and_strides():
     assert on_host(a.view(block, (2, 2), "int32", 4, (4, 16))).tolist() == [[1, 5], [2, 6]]
 
 
-def test_the_host_never_touches_the_slab_and_fills_go_to_its_stream():
+def test_the_host_never_touches_the_slab_and_fills_go_to_its_stream(monkeypatch):
     calls = []
     pointer = ctypes.c_size_t
     push = ctypes.CFUNCTYPE(ctypes.c_int, pointer)(lambda context: calls.append(context) or 0)
@@ -53,17 +58,10 @@ def test_the_host_never_touches_the_slab_and_fills_go_to_its_stream():
         lambda *arguments: calls.append(arguments) or 0
     )
     unmapped = 4096
-    slab = dataclasses.replace(
-        host_slab(capacity=4096),
-        ptr=unmapped,
-        context=7,
-        stream=9,
-        push_context=address_of(push),
-        pop_context=address_of(pop),
-        memset32=address_of(memset),
+    monkeypatch.setattr(HostAsCuda, "allocate", lambda *_: (unmapped, 4096, None))
+    a = Arena(
+        device=HostAsCuda(0, fill_driver(push, pop, memset), context=7, stream=9), poison=True
     )
-    with host_as_device(lambda *_: slab):
-        a = Arena(device="cuda", poison=True)
     x = a.zeros(200)
     a.free(x)
     assert calls == [7, (unmapped, 0, 256, 9), "pop", 7, (unmapped, POISON, 256, 9), "pop"]
@@ -73,15 +71,18 @@ def test_the_host_never_touches_the_slab_and_fills_go_to_its_stream():
 
 
 def test_another_stream_is_refused():
-    with host_as_device(lambda *_: host_slab(current_stream=lambda: 5)):
+    with host_as_device(lambda *_: host_device(current_stream=lambda: 5)):
         a = Arena(device="cuda")
     with a.use(), pytest.raises(RuntimeError, match="stream"):
         cupy.empty(3)
 
 
-def test_the_slab_goes_with_its_last_array():
+def test_the_slab_goes_with_its_last_array(monkeypatch):
+    slabs = [host_device().allocate_slab(None)]
+    slab = weakref.ref(slabs[0])
+    monkeypatch.setattr(HostAsCuda, "allocate_slab", lambda *_: slabs.pop())
     a = device_arena()
-    x, slab = a.empty(3), weakref.ref(a._slab)
+    x = a.empty(3)
     del a
     assert slab() is not None
     del x

@@ -54,9 +54,9 @@ def test_provenance_says_emulated(emulator):
     assert graph.provenance() == expected
 
 
-@pytest.mark.parametrize("change", [{"current_stream": lambda: 5}, {"device_id": 1}])
+@pytest.mark.parametrize("change", [{"current_stream": lambda: 5}, {"index": 1}])
 def test_a_cupy_input_that_is_out_of_order_with_the_engine_is_refused(emulator, change):
-    with host_as_device(lambda *it: dataclasses.replace(emulator.emulated_slab(*it), **change)):
+    with host_as_device(lambda *it: dataclasses.replace(emulator.emulated_device(*it), **change)):
         b = builder("cuda")
     step = b.build(b.input("x") + 1).compile()
     step(np.ones(3))
@@ -65,15 +65,15 @@ def test_a_cupy_input_that_is_out_of_order_with_the_engine_is_refused(emulator, 
 
 
 def test_the_per_thread_stream_is_refused(emulator):
-    slab = dataclasses.replace(emulator.emulated_slab(), stream=2)
-    with host_as_device(lambda *_: slab), pytest.raises(GraphError, match="one stream for all"):
+    device = dataclasses.replace(emulator.emulated_device(), stream=2)
+    with host_as_device(lambda *_: device), pytest.raises(GraphError, match="one stream for all"):
         Builder(engine="cuda")
 
 
 def test_a_driver_error_is_raised(emulator):
-    slab = dataclasses.replace(emulator.emulated_slab(), stream=64)
+    device = dataclasses.replace(emulator.emulated_device(), stream=64)
     with (
-        host_as_device(lambda *_: slab),
+        host_as_device(lambda *_: device),
         pytest.raises(RuntimeError, match="cuMemsetD8Async failed"),
     ):
         Builder(engine="cuda")

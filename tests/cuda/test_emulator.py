@@ -8,7 +8,7 @@ import pytest
 from support.processes import ROOT, python
 
 from graph.engines.cuda import compiler
-from graph.engines.cuda.driver import Command, Stream, device_of, handle
+from graph.engines.cuda.driver import Command, Stream, gpu_of, handle
 
 SOURCE = """
 #define KERNEL extern "C" __global__ void
@@ -26,12 +26,12 @@ SHIFTED = list(range(64))
 
 def shift(emulator, waiting, length=64):
     """Each of 64 threads takes its neighbour's element. The first `waiting` wait for it."""
-    slab, x = emulator.emulated_slab(), np.arange(1, length + 1)
-    device = device_of(slab.driver, slab.context)
-    module = device.new(handle, "cuModuleLoadData", compiler.binary(SOURCE, device.arch))
-    kernel = device.new(handle, "cuModuleGetFunction", module, b"shift")
+    device, x = emulator.emulated_device(), np.arange(1, length + 1)
+    gpu = gpu_of(device.driver, device.context)
+    module = gpu.new(handle, "cuModuleLoadData", compiler.binary(SOURCE, gpu.arch))
+    kernel = gpu.new(handle, "cuModuleGetFunction", module, b"shift")
     arguments = struct.pack("qq", x.ctypes.data, waiting)
-    Stream(device, slab.stream).launch(Command(kernel, 1, 64, arguments))
+    Stream(gpu, device.stream).launch(Command(kernel, 1, 64, arguments))
     return x.tolist()
 
 

@@ -6,40 +6,48 @@ or a copy without a driver, so read and write such arrays through `on_host`.
 
 import ctypes
 import mmap
+from collections.abc import Callable
 from contextlib import contextmanager
+from dataclasses import dataclass
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 
 from arena import Arena
-from arena.adapters import cupy as adapter
+from arena.devices.cuda import CudaDevice
 
 _LIBC = ctypes.CDLL(None)
 
 
-def host_slab(device_id=None, capacity=None, current_stream=lambda: 0):
-    nbytes = capacity or 1 << 30
-    memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
-    return adapter.DeviceSlab(
-        ptr=ctypes.addressof(ctypes.c_char.from_buffer(memory)),
-        nbytes=nbytes,
-        device_id=device_id or 0,
-        context=0,
-        stream=0,
-        # Fills run under the arena's lock, so the stand-ins must be C. abs(0) reports success, and
-        # wmemset takes the first three arguments of cuMemsetD32Async.
-        push_context=adapter.address_of(_LIBC.abs),
-        pop_context=adapter.address_of(_LIBC.abs),
-        memset32=adapter.address_of(_LIBC.wmemset),
-        current_stream=current_stream,
-        owners=memory,
+def fill_driver(push, pop, memset32):
+    """The part of the driver that an arena's fills call."""
+    return SimpleNamespace(
+        cuCtxPushCurrent_v2=push, cuCtxPopCurrent_v2=pop, cuMemsetD32Async=memset32
     )
 
 
+@dataclass(frozen=True)
+class HostAsCuda(CudaDevice):
+    current_stream: Callable = lambda: 0
+
+    def allocate(self, capacity):
+        nbytes = capacity or 1 << 30
+        memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+        return ctypes.addressof(ctypes.c_char.from_buffer(memory)), nbytes, memory
+
+
+def host_device(index=None, **fields):
+    # Fills run under the arena's lock, so the stand-ins must be C. abs(0) reports success, and
+    # wmemset takes the first three arguments of cuMemsetD32Async.
+    driver = fill_driver(_LIBC.abs, _LIBC.abs, _LIBC.wmemset)
+    return HostAsCuda(index or 0, driver, context=0, stream=0, **fields)
+
+
 @contextmanager
-def host_as_device(make_slab=host_slab):
+def host_as_device(open_device=host_device):
     """Inside, `Arena(device="cuda")` works, whoever calls it."""
-    with mock.patch.object(adapter, "allocate_slab", make_slab):
+    with mock.patch.object(CudaDevice, "open", open_device):
         yield
 
 

@@ -13,10 +13,11 @@ class ExactEngine(CudaEngine):
 
     def __init__(self):
         super().__init__(Arena("1MiB", device="cuda"))
+        self.memory.empty = self._empty
 
-    def empty(self, shape, dtype, label=None):
-        tensor = self.persistent(shape, dtype)
-        self.write(tensor, np.nan if dtype.kind == "f" else -1)
+    def _empty(self, shape, dtype, label=None):
+        tensor = self.memory.persistent(shape, dtype)
+        self.memory.write(tensor, np.nan if dtype.kind == "f" else -1)
         return tensor
 
 
@@ -40,7 +41,8 @@ class Mirror:
         return Launch(kernel, [*map(self.tensor, outs)], [*map(self.tensor, ins)], params)
 
     def launch(self, *call):
-        self.engine.launch(*self.launch_of(*call)[:4])
+        it = self.launch_of(*call)
+        self.engine.launch(it.kernel, it.outs, it.ins, it.params)
         self.engine.synchronize()
 
     def whole(self, array):

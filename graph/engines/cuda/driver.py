@@ -1,4 +1,4 @@
-"""The calls that the engine makes of the CUDA driver: all that stands between it and a GPU."""
+"""The engine's calls of the CUDA driver: modules, launches, events and graphs."""
 
 from __future__ import annotations
 
@@ -8,32 +8,24 @@ import weakref
 from collections.abc import Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from ctypes import POINTER, byref, c_char_p, c_float, c_int, c_size_t, c_ubyte, c_uint, c_uint64
+from ctypes import POINTER, byref, c_char_p, c_float, c_int, c_size_t, c_uint, c_uint64
 from ctypes import c_void_p as handle
 from functools import cache
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-import numpy as np
-
+from arena.devices.cuda_driver import DriverContext
 from graph.engines.cuda import compiler
 from graph.engines.cuda.compiler import Module
 
 PROTOTYPES: dict[str, tuple[Any, ...]] = {
-    "cuGetErrorName": (c_int, POINTER(c_char_p)),
-    "cuCtxPushCurrent_v2": (handle,),
-    "cuCtxPopCurrent_v2": (POINTER(handle),),
+    **DriverContext.prototypes,
     "cuCtxGetDevice": (POINTER(c_int),),
     "cuDeviceGetName": (c_char_p, c_int, c_int),
     "cuDeviceGetAttribute": (POINTER(c_int), c_int, c_int),
     "cuModuleLoadData": (POINTER(handle), c_char_p),
     "cuModuleGetFunction": (POINTER(handle), handle, c_char_p),
     "cuLaunchKernel": (handle, *[c_uint] * 7, handle, POINTER(handle), POINTER(handle)),
-    "cuMemcpyHtoDAsync_v2": (c_uint64, handle, c_size_t, handle),
-    "cuMemcpyDtoHAsync_v2": (handle, c_uint64, c_size_t, handle),
-    "cuMemcpyDtoDAsync_v2": (c_uint64, c_uint64, c_size_t, handle),
-    "cuMemsetD8Async": (c_uint64, c_ubyte, c_size_t, handle),
-    "cuStreamSynchronize": (handle,),
     "cuStreamCreate": (POINTER(handle), c_uint),
     "cuStreamDestroy_v2": (handle,),
     "cuStreamBeginCapture_v2": (handle, c_int),
@@ -53,7 +45,6 @@ CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT = 16
 CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR = 75
 CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR = 76
 CU_STREAM_NON_BLOCKING = 1
-CU_STREAM_PER_THREAD = 2
 CU_STREAM_CAPTURE_MODE_RELAXED = 2
 CU_LAUNCH_PARAM_END, CU_LAUNCH_PARAM_BUFFER_POINTER, CU_LAUNCH_PARAM_BUFFER_SIZE = 0, 1, 2
 
@@ -67,14 +58,13 @@ class Command(NamedTuple):
     arguments: bytes
 
 
-class Device:
+class Gpu(DriverContext):
     """A GPU's context, and the modules that are loaded in it."""
 
+    prototypes = PROTOTYPES
+
     def __init__(self, library: ctypes.CDLL, context: int) -> None:
-        self._context = context
-        self._api = {name: library[name] for name in PROTOTYPES}
-        for name, function in self._api.items():
-            function.argtypes = PROTOTYPES[name]
+        super().__init__(library, context)
         self._loading = threading.Lock()
         self._modules: dict[Module, handle] = {}
         self._functions: dict[tuple[Module, str], handle] = {}
@@ -91,26 +81,6 @@ class Device:
             )
         )
         self.arch = 10 * major + minor
-
-    def call(self, name: str, *arguments: Any) -> None:
-        """Any thread may call, and keeps the context that it had."""
-        api = self._api
-        status = api["cuCtxPushCurrent_v2"](self._context)
-        if status == 0:
-            try:
-                status = api[name](*arguments)
-            finally:
-                api["cuCtxPopCurrent_v2"](byref(handle()))
-        if status != 0:
-            text = c_char_p()
-            api["cuGetErrorName"](status, byref(text))
-            raise RuntimeError(f"{name} failed: {text.value.decode() if text.value else status}")
-
-    def new(self, kind: Any, name: str, *arguments: Any) -> Any:
-        """A call whose first argument receives its result."""
-        result = kind()
-        self.call(name, byref(result), *arguments)
-        return result
 
     def load(self, modules: Set[Module]) -> None:
         """Compiles those that are new, side by side: the largest take seconds each."""
@@ -131,14 +101,14 @@ class Device:
         return self._functions[key]
 
 
-device_of = cache(Device)
+gpu_of = cache(Gpu)
 
 
 class Stream:
-    """Work in one order. Only `synchronize`, `download` and `timed` wait for it."""
+    """Launches in one order. Only `timed` waits for them."""
 
-    def __init__(self, device: Device, pointer: int) -> None:
-        self.device, self.pointer = device, pointer
+    def __init__(self, gpu: Gpu, pointer: int) -> None:
+        self.gpu, self.pointer = gpu, pointer
 
     def launch(self, command: Command) -> None:
         function, blocks, threads, arguments = command
@@ -151,65 +121,42 @@ class Stream:
             CU_LAUNCH_PARAM_END,
         )
         geometry = blocks, 1, 1, threads, 1, 1
-        self.device.call("cuLaunchKernel", function, *geometry, 0, self.pointer, None, extra)
-
-    def zero(self, address: int, nbytes: int) -> None:
-        if nbytes:
-            self.device.call("cuMemsetD8Async", address, 0, nbytes, self.pointer)
-
-    def copy(self, target: int, source: int, nbytes: int) -> None:
-        if nbytes:
-            self.device.call("cuMemcpyDtoDAsync_v2", target, source, nbytes, self.pointer)
-
-    def upload(self, address: int, array: np.ndarray) -> None:
-        """`array` is contiguous and not page-locked, so the driver has read it on return."""
-        if array.size:
-            source = array.ctypes.data
-            self.device.call("cuMemcpyHtoDAsync_v2", address, source, array.nbytes, self.pointer)
-
-    def download(self, array: np.ndarray, address: int) -> None:
-        if array.size:
-            target = array.ctypes.data
-            self.device.call("cuMemcpyDtoHAsync_v2", target, address, array.nbytes, self.pointer)
-        self.synchronize()
-
-    def synchronize(self) -> None:
-        self.device.call("cuStreamSynchronize", self.pointer)
+        self.gpu.call("cuLaunchKernel", function, *geometry, 0, self.pointer, None, extra)
 
     def timed(self, groups: Sequence[Sequence[Command]]) -> list[float]:
         """Runs the commands, and returns the seconds that the GPU took over each group."""
-        device, events = self.device, []
+        gpu, events = self.gpu, []
         with ExitStack() as cleanup:
             for group in ((), *groups):
-                events.append(device.new(handle, "cuEventCreate", 0))
-                cleanup.callback(device.call, "cuEventDestroy_v2", events[-1])
+                events.append(gpu.new(handle, "cuEventCreate", 0))
+                cleanup.callback(gpu.call, "cuEventDestroy_v2", events[-1])
                 for command in group:
                     self.launch(command)
-                device.call("cuEventRecord", events[-1], self.pointer)
-            self.synchronize()
-            spans = [device.new(c_float, "cuEventElapsedTime", *pair) for pair in pairwise(events)]
+                gpu.call("cuEventRecord", events[-1], self.pointer)
+            gpu.call("cuStreamSynchronize", self.pointer)
+            spans = [gpu.new(c_float, "cuEventElapsedTime", *pair) for pair in pairwise(events)]
         return [milliseconds.value / 1e3 for milliseconds in spans]
 
 
 class CapturedGraph:
     """Commands as one CUDA graph, which a single call launches."""
 
-    def __init__(self, device: Device, commands: Sequence[Command]) -> None:
+    def __init__(self, gpu: Gpu, commands: Sequence[Command]) -> None:
         # The default stream cannot be captured, and the arena's may get a poison fill from any
         # thread at any time. So the capture has a stream of its own, on which nothing ever runs.
         with ExitStack() as cleanup:
-            stream = device.new(handle, "cuStreamCreate", CU_STREAM_NON_BLOCKING)
-            cleanup.callback(device.call, "cuStreamDestroy_v2", stream)
+            stream = gpu.new(handle, "cuStreamCreate", CU_STREAM_NON_BLOCKING)
+            cleanup.callback(gpu.call, "cuStreamDestroy_v2", stream)
             graph = handle()
-            device.call("cuStreamBeginCapture_v2", stream, CU_STREAM_CAPTURE_MODE_RELAXED)
+            gpu.call("cuStreamBeginCapture_v2", stream, CU_STREAM_CAPTURE_MODE_RELAXED)
             try:
                 for command in commands:
-                    Stream(device, stream.value).launch(command)
+                    Stream(gpu, stream.value).launch(command)
             finally:
-                device.call("cuStreamEndCapture", stream, byref(graph))
-                cleanup.callback(device.call, "cuGraphDestroy", graph)
-            self._executable = device.new(handle, "cuGraphInstantiateWithFlags", graph, 0)
-        weakref.finalize(self, device.call, "cuGraphExecDestroy", self._executable).atexit = False
+                gpu.call("cuStreamEndCapture", stream, byref(graph))
+                cleanup.callback(gpu.call, "cuGraphDestroy", graph)
+            self._executable = gpu.new(handle, "cuGraphInstantiateWithFlags", graph, 0)
+        weakref.finalize(self, gpu.call, "cuGraphExecDestroy", self._executable).atexit = False
 
     def launch(self, stream: Stream) -> None:
-        stream.device.call("cuGraphLaunch", self._executable, stream.pointer)
+        stream.gpu.call("cuGraphLaunch", self._executable, stream.pointer)

@@ -3,70 +3,72 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from graph.engines.base import Boundary, Counter
 from graph.engines.cuda.driver import CapturedGraph
+from graph.engines.cuda.launcher import Launcher, checks_indices
 from graph.engines.errors import BadIndexError
-from graph.engines.kernels import KERNELS
 from graph.engines.launch import Launch
-
-if TYPE_CHECKING:
-    from graph.engines.cuda.engine import CudaEngine
 
 
 class GraphReplay:
-    """Only the replay that ends a step has counters. One before a custom node does not wait."""
+    """Only a replay with counters, which ends a step, waits for the GPU to report faults."""
 
     def __init__(
         self,
-        engine: CudaEngine,
+        launcher: Launcher,
         launches: Sequence[Launch],
         counters: Sequence[Counter],
         boundary: Boundary,
     ) -> None:
-        self._engine, self._counters, self._boundary = engine, counters, boundary
+        self._memory, self._stream, self._status = launcher.memory, launcher.stream, launcher.status
+        self._counters, self._boundary = counters, boundary
         self._launches = launches  # the graph has only addresses: these keep the memory
-        self._checks = any(KERNELS[launch.kernel].checks for launch in launches)
-        self._groups = [ready.commands for ready in engine.prepare(launches)]
+        self._checks = checks_indices(launches)
+        self._prepared = launcher.prepare(launches)  # and these keep any scratch that it made
+        self._groups = [it.commands for it in self._prepared]
         commands = [command for group in self._groups for command in group]
-        self._graph = CapturedGraph(engine.stream.device, commands) if commands else None
+        self._graph = CapturedGraph(self._stream.gpu, commands) if commands else None
 
     def run(self) -> None:
-        self._engine.unchecked |= self._checks
+        self._status.unchecked |= self._checks
         if self._graph:
-            self._graph.launch(self._engine.stream)
+            self._graph.launch(self._stream)
         if self._counters:
             self._count()
 
     def timed(self) -> list[float]:
-        self._engine.unchecked |= self._checks
-        seconds = self._engine.stream.timed(self._groups)
+        self._status.unchecked |= self._checks
+        seconds = self._stream.timed(self._groups)
         self._count()
         return seconds
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...] | None:
-        engine, (names, inputs, outputs) = self._engine, self._boundary
+        memory, (names, inputs, outputs) = self._memory, self._boundary
         if len(args) + len(kwargs) != len(names):
             return None
         arrays: list[Any] = [*args, *map(kwargs.get, names[len(args) :])]
         for array, tensor in zip(arrays, inputs):
-            known = type(array) is np.ndarray or engine.takes(array)
-            if not known or (array.shape, array.dtype) != tensor.spec:
+            if not self._takes(array) or (array.shape, array.dtype) != tensor.spec:
                 return None
-        with engine.one_pass():
+        with self._status.one_pass():
             for array, tensor in zip(arrays, inputs):
-                engine.memory.write(tensor, array)
+                memory.write(tensor, array)
             self.run()
-            return tuple([engine.memory.download(output) for output in outputs])
+            return tuple([memory.download(output) for output in outputs])
+
+    def _takes(self, array: Any) -> bool:
+        device = self._memory.device
+        return type(array) is np.ndarray or (device.is_array(array) and not device.refusal(array))
 
     def _count(self) -> None:
-        # Before the wait, because the GPU goes on to finish a step whose wait is interrupted.
+        # The counters go up before the wait: if a Ctrl-C ends the wait, the GPU still finishes.
         self._advance(1)
         try:
-            self._engine.raise_fault()
+            self._status.raise_fault()
         except BadIndexError:
             self._advance(-1)
             raise

@@ -1,20 +1,19 @@
 """An emulated GPU under the real engine: only libcuda, NVRTC and CuPy's allocator are replaced."""
 
 import ctypes
-import dataclasses
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import cache
 from unittest import mock
 
 import numpy as np
 import pytest
 from support.emulator import build
-from support.host_device import host_as_device, host_slab, on_host
+from support.host_device import HostAsCuda, host_as_device, on_host
 
 from arena import Arena
-from arena.adapters import cupy as adapter
-from arena.adapters import owner_of
-from graph.engines.cuda import CudaEngine, compiler
+from arena.devices import owner_of
+from arena.devices.cuda import CudaDevice
+from graph.engines.cuda import compiler
 
 cupy = pytest.importorskip("cupy")
 
@@ -37,18 +36,14 @@ def _allocate(nbytes):
     )
 
 
-def emulated_slab(device_id=None, capacity=None):
-    driver = library()
-    stream = ctypes.c_void_p.in_dll(driver, "emulated_stream").value
-    return dataclasses.replace(
-        host_slab(device_id, capacity, lambda: stream),
-        stream=stream,
-        push_context=adapter.address_of(driver.cuCtxPushCurrent_v2),
-        pop_context=adapter.address_of(driver.cuCtxPopCurrent_v2),
-        memset32=adapter.address_of(driver.cuMemsetD32Async),
-        driver=driver,
-        activate=lambda: cupy.cuda.using_allocator(_allocate),
-    )
+class EmulatedDevice(HostAsCuda):
+    def activate(self):
+        return cupy.cuda.using_allocator(_allocate)
+
+
+def emulated_device(index=None):
+    stream = ctypes.c_void_p.in_dll(library(), "emulated_stream").value
+    return EmulatedDevice(index or 0, library(), 0, stream, current_stream=lambda: stream)
 
 
 @contextmanager
@@ -57,7 +52,7 @@ def emulated(backwards=False):
     order = variable("backwards")
     before, order.value = order.value, backwards
     with (
-        host_as_device(emulated_slab),
+        host_as_device(emulated_device),
         mock.patch.object(compiler, "binary", lambda text, arch: bytes(build.module(text))),
     ):
         try:
@@ -71,20 +66,16 @@ def numpy_for_nodes():
     """CuPy cannot compute without a GPU. Inside, custom nodes get NumPy arrays over the same
     memory instead, in which the arena still finds its blocks."""
 
-    def windows(view):
-        def window(*arguments):
-            array = view(*arguments)
-            return on_host(array) if adapter.is_array(array) else array
-
-        return window
+    def view(*arguments):
+        return on_host(CudaDevice.view(*arguments))
 
     def owner(x):
         return x.array if type(x).__name__ == "Window" else owner_of(x)
 
-    with ExitStack() as patches:
-        patches.enter_context(mock.patch.object(adapter, "view", windows(adapter.view)))
-        patches.enter_context(mock.patch.object(CudaEngine, "view", windows(CudaEngine.view)))
-        patches.enter_context(mock.patch.object(Arena, "_owner_of", staticmethod(owner)))
+    with (
+        mock.patch.object(EmulatedDevice, "view", view),
+        mock.patch.object(Arena, "_owner_of", staticmethod(owner)),
+    ):
         yield
 
 
