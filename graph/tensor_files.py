@@ -22,32 +22,38 @@ _READ_AS = {"f": {"F16": "<f2", "BF16": "<u2", "F32": "<f4", "F64": "<f8"}, "i":
 
 
 class TensorFile:
-    """The library checks the file, but would copy each array and has no bfloat16 for NumPy. So the
-    arrays are views of a mapping, and a checkpoint loads without room for a second copy of it."""
+    """A file whose arrays are views of a memory map, so that a checkpoint loads without room for a
+    second copy of it.
+
+    The library checks the file and reads its header. It would copy each array, and it does not tell
+    where one lies, so the offsets alone are read here.
+    """
 
     def __init__(self, path: Path) -> None:
         with path.open("rb") as file:
             try:
-                with safetensors.safe_open(path, "np"):
-                    pass
+                with safetensors.safe_open(path, "np") as checked:
+                    self.names = set(checked.keys())
+                    self.metadata: dict[str, str] = checked.metadata() or {}
+                    slices = {name: checked.get_slice(name) for name in self.names}
+                    self._specs = {k: (it.get_shape(), it.get_dtype()) for k, it in slices.items()}
             except safetensors.SafetensorError as error:
                 raise GraphError(f"it is truncated, damaged or not safetensors: {error}") from None
             self._bytes = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        self._start = 8 + int.from_bytes(self._bytes[:8], "little")
-        self._entries = json.loads(self._bytes[8 : self._start])
-        self.metadata: dict[str, str] = self._entries.pop("__metadata__", None) or {}
-        self.names = set(self._entries)
+        start = 8 + int.from_bytes(self._bytes[:8], "little")
+        header = json.loads(self._bytes[8:start])
+        self._offsets = {name: start + header[name]["data_offsets"][0] for name in self.names}
 
     def shape(self, name: str) -> Shape:
-        return tuple(self._entries[name]["shape"])
+        return tuple(self._specs[name][0])
 
     def array(self, name: str, dtype: np.dtype) -> np.ndarray:
         """Read-only, unless it had to be converted."""
-        stored, (begin, _) = self._entries[name]["dtype"], self._entries[name]["data_offsets"]
+        shape, stored = self._specs[name]
         if (code := _READ_AS[dtype.kind].get(stored)) is None:
             raise GraphError(f"{name!r} is stored as {stored}, which cannot be read as {dtype}")
-        array: np.ndarray = np.ndarray(self.shape(name), code, self._bytes, self._start + begin)
-        if stored == "BF16":  # the top half of a float32
+        array: np.ndarray = np.ndarray(shape, code, self._bytes, self._offsets[name])
+        if stored == "BF16":  # NumPy has no bfloat16, which is the top half of a float32
             array = array.astype(np.uint32)
             array <<= 16
             array = array.view(np.float32)
