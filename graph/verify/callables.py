@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from arena import devices
 from graph.engines import base, settings
 from graph.executor import Graph
 from graph.verify.layouts import Batch, BrokenKeys, Config, Keyed, Workload
@@ -52,20 +53,19 @@ def _named(returned: Any) -> dict[str, Any]:
 
 
 def _library(array: Any) -> str:
-    for name in ("torch", "cupy", "jax"):
+    for name in ("torch", "jax"):
         if any(kind.__module__.startswith(name) for kind in type(array).__mro__):
             return name
-    return "numpy"
+    device = devices.kind_of(array)
+    return device.libraries[0] if device else "numpy"
 
 
 def _on_host(array: Any) -> np.ndarray:
-    """A copy, since the function may use its buffer again. Widening a bfloat16 keeps its bits."""
+    """A NumPy copy, since the function may reuse its buffer. bfloat16 widens exactly to float32."""
     if _library(array) == "torch":
         array = array.detach().cpu()
         array = (array.float() if "bfloat16" in str(array.dtype) else array).numpy()
-    elif _library(array) == "cupy":
-        array = array.get()
-    array = np.array(array)
+    array = np.array(devices.to_host(array))
     if array.dtype.name == "bfloat16":
         return array.astype(np.float32)
     if array.dtype.kind not in "fiub":
@@ -85,8 +85,8 @@ def _facts(array: Any) -> dict[str, Any]:
         elif device.type == "cpu":
             facts["isa"] = torch.backends.cpu.get_cpu_capability().lower()
             facts["threads"] = torch.get_num_threads()
-    elif library == "cupy":
-        facts["isa"] = f"sm_{device.compute_capability}"
+    elif (kind := devices.kind_of(array)) and (isa := kind.isa_of(array)):
+        facts["isa"] = isa
     return facts
 
 

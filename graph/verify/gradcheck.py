@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from arena import devices
 from graph.builder import Builder
 from graph.core.registry import Record
 from graph.core.value import Value
@@ -157,8 +158,7 @@ def _check(
 def _widened(candidate: Candidate, g: Graph, given: dict[str, Any]) -> _Function:
     inputs = {}
     for name, (array, dtype) in zip(g.feeds.names, g.feeds.bind(g.engine, (), given)):
-        host = array.get() if hasattr(array, "get") else array  # CuPy
-        inputs[name] = host.astype(np.float64 if dtype.kind == "f" else dtype)
+        inputs[name] = devices.to_host(array).astype(np.float64 if dtype.kind == "f" else dtype)
     return _Function(candidate.builder(), in_float64(g, inputs), inputs, g.training)
 
 
