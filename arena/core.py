@@ -16,7 +16,7 @@ from arena._ffi import ffi, lib
 from arena._shim import Block, Heap, NoReset, after_fork
 from arena.devices import Device
 from arena.diagnostics import balance, sites
-from arena.diagnostics.holders import take_census
+from arena.diagnostics.holders import list_holders
 from arena.diagnostics.recording import MAX_EVENTS, Recording
 from arena.diagnostics.report import Report
 from arena.errors import ArenaExhausted, ArenaWarning, ResetForbiddenError, StaleBlockError
@@ -206,7 +206,7 @@ class Arena(Heap):
             restore()
 
     def install(self, library: str | None = None) -> None:
-        """`use` with no end. It fits a thread pool's `initializer`."""
+        """Like `use`, for the rest of this thread's life. It fits a thread pool's `initializer`."""
         self._route(library)
 
     def _route(self, library: str | None) -> Callable[[], object]:
@@ -228,7 +228,7 @@ class Arena(Heap):
 
     def report(self, since: Report | None = None) -> Report:
         """The totals and who holds them; or, `since` an earlier report, the holders that grew."""
-        holders, floor = take_census(self)
+        holders, floor = list_holders(self)
         report = Report(self.stats(), holders, floor, None, holders, self._identity)
         return report if since is None else report.since(since)
 
@@ -238,7 +238,7 @@ class Arena(Heap):
 
     def assert_unpinned(self) -> None:
         """Raises AssertionError, with the holders, if any block is pinned."""
-        if pins := balance.explain_pins(take_census(self).holders):
+        if pins := balance.explain_pins(list_holders(self).holders):
             raise AssertionError(pins)
 
     def check(self) -> None:
@@ -256,7 +256,7 @@ class Arena(Heap):
     # ---- Called from C ----
 
     def _exhausted(self, request: int) -> ArenaExhausted:
-        holders = [(holder.name, holder.nbytes) for holder in take_census(self).holders]
+        holders = [(holder.name, holder.nbytes) for holder in list_holders(self).holders]
         return state.exhausted(self, operator.index(request), holders)
 
     def _stale(self, block: Block) -> StaleBlockError:

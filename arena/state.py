@@ -56,7 +56,7 @@ def raw_stats(heap: Heap) -> Any:
 def list_blocks(heap: Heap) -> np.ndarray:
     """The live and retained blocks in address order, as records of `BLOCK_INFO`.
 
-    It allocates nothing through NumPy, which may be using this very arena, and a full one.
+    It allocates nothing through NumPy, which may be using this arena while it is full.
     """
     room = 256
     while True:

@@ -5,7 +5,7 @@ from typing import Any
 
 from arena import state
 from arena._shim import Heap
-from arena.diagnostics.holders import Holder, tabulate, take_census
+from arena.diagnostics.holders import Holder, list_holders, tabulate
 from arena.diagnostics.tables import counted, printable, text_table
 from arena.sizes import format_size
 
@@ -31,7 +31,7 @@ def old_pins(heap: Heap, warned: set[Any]) -> Iterator[str]:
     much = min(MUCH_MEMORY, stats.capacity // 4)
     if not stats.pinned_bytes or stats.retained_bytes < much:
         return
-    for holder in take_census(heap).holders:
+    for holder in list_holders(heap).holders:
         # No reset would kill an exempt or adopted block, so a pin on one is not what keeps it.
         pin_keeps_it = holder.pins and (holder.kind == "step" or holder.deferred)
         costly = holder.age >= OLD_AGE and holder.retained_bytes >= much

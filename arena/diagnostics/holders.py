@@ -41,7 +41,7 @@ class Holder:
     deferred: int = 0
     """How many have been freed, and wait for their last unpin."""
     retained_bytes: int = 0
-    """Dead bytes right under them, which they kept the last reset from rewinding over."""
+    """Dead bytes right under them. The last reset could not rewind the offset over those."""
 
     @property
     def key(self) -> tuple[Any, ...]:
@@ -72,7 +72,7 @@ class Holder:
         return {**fields, "node": self.node}
 
 
-class Census(NamedTuple):
+class Holders(NamedTuple):
     holders: list[Holder]
     """Largest first."""
     floor: Holder | None
@@ -91,8 +91,8 @@ def kind_of(flags: int) -> str:
     return "adopted" if flags & lib.PA_ADOPTED else "exempt" if flags & lib.PA_EXEMPT else "step"
 
 
-def take_census(heap: Heap) -> Census:
-    """Allocates nothing through NumPy, which may be using this very arena."""
+def list_holders(heap: Heap) -> Holders:
+    """Groups the live blocks. It allocates nothing through NumPy, which may be using this arena."""
     blocks, stats, standing = state.list_blocks(heap), state.raw_stats(heap), heap._standing
     fields = ("id", "offset", "nbytes", "epoch", "label", "pin_label", "pins", "flags")
     # Tallies go by the core's numbers, so that names are looked up once for many blocks.
@@ -121,11 +121,11 @@ def take_census(heap: Heap) -> Census:
             holder.retained_bytes += retained if survivor else 0
         if survivor:
             retained = 0
-    return Census(sorted(tallies.values(), key=lambda holder: -holder.nbytes), floor)
+    return Holders(sorted(tallies.values(), key=lambda holder: -holder.nbytes), floor)
 
 
 def _pinners(traced: Sequence[tuple[int, bool]], latest: int, pins: int) -> tuple[int, ...]:
-    """A trace knows every pin that was taken while it was on. The core knows the latest label."""
+    """The label numbers of a block's pins. For pins that no trace saw, the core has the latest."""
     numbers = [number for number, _ in traced]
     return tuple(dict.fromkeys(numbers if len(numbers) >= pins else [*numbers, latest]))
 

@@ -15,7 +15,7 @@ from arena._shim import Heap
 from arena.diagnostics import sites
 from arena.diagnostics.report import Report
 from arena.diagnostics.tables import counted
-from arena.diagnostics.timeline import Ending, Rectangle, Span, State, Timeline
+from arena.diagnostics.timeline import BlockState, Ending, Rectangle, Span, Timeline
 from arena.sizes import format_size
 
 MAX_EVENTS = 1_000_000
@@ -111,27 +111,27 @@ class Recording:
         if self._closing is None:
             raise RuntimeError("record: save a recording after its `with` has ended")
         events = np.frombuffer(ffi.buffer(self._buffer), _EVENT, self.events)
-        replay = _Replay(self._log.start, events)
-        last = replay.times[-1] + 1
+        built = _RectangleBuilder(self._log.start, events)
+        last = built.times[-1] + 1
         end = last if self._log.dropped else max(last, self._stop - self._log.start)
         shifted = [
             Span(name, max(start - self._log.start, 0), min(stop - self._log.start, end))
             for name, start, stop in self._spans
         ]
-        rectangles = replay.rectangles
+        rectangles = built.rectangles
         numbers = {it.name for it in rectangles} | {it.pinner for it in rectangles}
         stats = self._closing.stats
         return Timeline(
             title=f"Arena on {self._arena.device}",
-            ticks=len(replay.times),
+            ticks=len(built.times),
             rectangles=rectangles,
             names={number: sites.named(cast(Heap, self._arena), number) for number in numbers},
-            times=[*replay.times, end],
+            times=[*built.times, end],
             spans=[span for span in shifted if span.start <= span.stop],
-            resets=replay.resets,
-            floors=list(dict(replay.floors).items()),
-            refusals=replay.refusals,
-            facts={"resets": f"{len(replay.resets):,}", "capacity": format_size(stats.capacity)},
+            resets=built.resets,
+            floors=list(dict(built.floors).items()),
+            refusals=built.refusals,
+            facts={"resets": f"{len(built.resets):,}", "capacity": format_size(stats.capacity)},
             warning=self._warning(),
             closing_report=str(self._closing),
         )
@@ -153,7 +153,7 @@ def spanning(recordings: Sequence[Recording], name: str) -> Iterator[None]:
         yield
 
 
-class _Replay:
+class _RectangleBuilder:
     """Turns events into rectangles. Events with the same time make one tick."""
 
     def __init__(self, start: int, events: np.ndarray) -> None:
@@ -189,12 +189,12 @@ class _Replay:
             self.refusals.append((self._tick, nbytes))
         elif flags & lib.PA_RETAINED:  # dead before the log began, so it has no id
             number = (1 << 48) + len(self._retained)
-            self._retained[number] = (0, offset, nbytes, State.RETAINED, label, 0, 0)
+            self._retained[number] = (0, offset, nbytes, BlockState.RETAINED, label, 0, 0)
         elif kind == lib.PA_EVENT_BLOCK:
             if number in self._live:
                 self._close(number, self._live[number], Ending.CHANGED)
-            held = State.DEFERRED if flags & lib.PA_DEFERRED else State.PINNED
-            now = held if pins else State.LIVE
+            held = BlockState.DEFERRED if flags & lib.PA_DEFERRED else BlockState.PINNED
+            now = held if pins else BlockState.LIVE
             self._live[number] = (self._tick, offset, nbytes, now, label, pinner, pins)
         elif kind == lib.PA_EVENT_FREE:
             self._close(number, self._live.pop(number), Ending.FREED)
@@ -208,7 +208,15 @@ class _Replay:
         self._close_all(self._retained, Ending.RELEASED)
         for number, (_, offset, nbytes, _, label, _, _) in self._killed.items():
             if retain or offset < floor:
-                self._retained[number] = (self._tick, offset, nbytes, State.RETAINED, label, 0, 0)
+                self._retained[number] = (
+                    self._tick,
+                    offset,
+                    nbytes,
+                    BlockState.RETAINED,
+                    label,
+                    0,
+                    0,
+                )
         self._killed.clear()
 
     def _close(self, number: int, opened: tuple[int, ...], ending: Ending) -> None:

@@ -21,7 +21,7 @@ class Report(Tabular):
     floor: Holder | None
     """The block that holds the floor up."""
     earlier: Stats | None = None
-    _everyone: list[Holder] = field(default_factory=list)
+    _all_holders: list[Holder] = field(default_factory=list)
     _source: object = None
 
     def since(self, earlier: "Report") -> "Report":
@@ -29,8 +29,8 @@ class Report(Tabular):
             raise TypeError(f"report: since takes an earlier report, not {type(earlier).__name__}")
         if earlier._source is not self._source:
             raise ValueError("report: since takes a report of the same arena")
-        before = {holder.key: holder for holder in earlier._everyone}
-        changes = [_minus(holder, before.get(holder.key)) for holder in self._everyone]
+        before = {holder.key: holder for holder in earlier._all_holders}
+        changes = [_minus(holder, before.get(holder.key)) for holder in self._all_holders]
         grown = [change for change in changes if change.nbytes > 0 or change.pins > 0]
         grown.sort(key=lambda change: -change.nbytes)
         return replace(self, holders=grown, earlier=earlier.stats)

@@ -10,11 +10,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 
-class State(IntEnum):
+class BlockState(IntEnum):
     LIVE = 0
     PINNED = 1
     DEFERRED = 2
     RETAINED = 3
+
+
+State = BlockState
 
 
 class Ending(IntEnum):
@@ -108,7 +111,7 @@ class Timeline:
             (label, site), state = self.names[it.name], self.states[it.state]
             name = label or site or "unlabelled"
             track: dict[str, Any] = {"cat": "block", "id": hex(it.block)}
-            if it.state == State.RETAINED:
+            if it.state == BlockState.RETAINED:
                 track["cat"] = name = state
             args = {"offset": it.offset, "nbytes": it.nbytes, "state": state, "site": site}
             if it.pins:
@@ -127,7 +130,7 @@ class Timeline:
         """As in `Arena.stats`, deferred bytes are also pinned, and pinned bytes are also live."""
         changes: list[dict[int, int]] = [{0: 0} for _ in self.states]
         for it in self.rectangles:
-            for state in [it.state] if it.state == State.RETAINED else range(it.state + 1):
+            for state in [it.state] if it.state == BlockState.RETAINED else range(it.state + 1):
                 change = changes[state]
                 change[it.start] = change.get(it.start, 0) + it.nbytes
                 if it.ending != Ending.OUTLASTED:

@@ -1,4 +1,4 @@
-/* An arena's own life: creation, references, settings and fork. */
+/* The arena itself: creation, references, settings and fork. */
 #include "internal.h"
 
 #include <pthread.h>
@@ -12,11 +12,11 @@ static pa_arena *newest;
 
 static void before_fork(void) {
     pthread_mutex_lock(&registry_mutex);
-    for (pa_arena *a = newest; a; a = a->older) lock_take(&a->lock);
+    for (pa_arena *a = newest; a; a = a->older) lock_acquire(&a->lock);
 }
 
 static void after_fork(void) {
-    for (pa_arena *a = newest; a; a = a->older) lock_leave(&a->lock);
+    for (pa_arena *a = newest; a; a = a->older) lock_release(&a->lock);
     pthread_mutex_unlock(&registry_mutex);
 }
 
@@ -24,7 +24,7 @@ static void add_fork_handlers(void) {
     has_fork_handlers = pthread_atfork(before_fork, after_fork, after_fork) == 0;
 }
 
-static void enlist(pa_arena *a) {
+static void register_arena(pa_arena *a) {
     pthread_mutex_lock(&registry_mutex);
     a->older = newest;
     if (newest) newest->newer = a;
@@ -32,7 +32,7 @@ static void enlist(pa_arena *a) {
     pthread_mutex_unlock(&registry_mutex);
 }
 
-static void delist(pa_arena *a) {
+static void unregister_arena(pa_arena *a) {
     pthread_mutex_lock(&registry_mutex);
     if (a->older) a->older->newer = a->newer;
     *(a->newer ? &a->newer->older : &newest) = a->older;
@@ -44,7 +44,7 @@ static size_t adopted_table_size(const pa_arena *a) {
     return ((a->stats.capacity + pa_os_page_size()) >> a->shift) * sizeof *a->adopted;
 }
 
-static void dismantle(pa_arena *a) {
+static void free_arena(pa_arena *a) {
     if (!a->config.fill) TRACK_LIVE(a->base, a->stats.high_water);
     if (!a->config.slab) pa_os_unmap(a->base, a->stats.capacity);
     pa_os_unmap(a->adopted, adopted_table_size(a));
@@ -75,11 +75,11 @@ pa_status pa_create(const pa_config *given, pa_arena **out) {
     a->base = config.slab ? config.slab : pa_os_map_slab(a->stats.capacity);
     a->adopted = pa_os_map(adopted_table_size(a));
     if (!a->base || !a->adopted || !pa_grow_spans(a)) {
-        dismantle(a);
+        free_arena(a);
         return PA_NO_MEMORY;
     }
     atomic_init(&a->references, 1);
-    enlist(a);
+    register_arena(a);
     *out = a;
     return PA_OK;
 }
@@ -91,39 +91,39 @@ void pa_retain(pa_arena *a) {
 void pa_release(pa_arena *a) {
     if (!a || atomic_fetch_sub_explicit(&a->references, 1, memory_order_acq_rel) != 1) return;
     pa_config config = a->config;
-    delist(a);
-    dismantle(a);
+    unregister_arena(a);
+    free_arena(a);
     if (config.destroy) config.destroy(config.context);
 }
 
-static void set_switch(pa_arena *a, bool *which, bool on) {
-    lock_take(&a->lock);
+static void set_flag(pa_arena *a, bool *which, bool on) {
+    lock_acquire(&a->lock);
     pa_flush_cache(a);
     *which = on;
-    lock_leave(&a->lock);
+    lock_release(&a->lock);
 }
 
-static bool get_switch(pa_arena *a, const bool *which) {
-    lock_take(&a->lock);
+static bool get_flag(pa_arena *a, const bool *which) {
+    lock_acquire(&a->lock);
     bool on = *which;
-    lock_leave(&a->lock);
+    lock_release(&a->lock);
     return on;
 }
 
 void pa_close(pa_arena *a) {
-    set_switch(a, &a->closed, true);
+    set_flag(a, &a->closed, true);
 }
 
 void pa_set_poison(pa_arena *a, bool on) {
-    set_switch(a, &a->poison, on);
+    set_flag(a, &a->poison, on);
 }
 
 bool pa_is_closed(pa_arena *a) {
-    return get_switch(a, &a->closed);
+    return get_flag(a, &a->closed);
 }
 
 bool pa_poisons(pa_arena *a) {
-    return get_switch(a, &a->poison);
+    return get_flag(a, &a->poison);
 }
 
 void *pa_base(const pa_arena *a) {

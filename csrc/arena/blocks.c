@@ -18,8 +18,8 @@ static inline void count_touched(pa_arena *a, size_t end) {
     if (end > a->touched) a->touched = end;
 }
 
-/* Every block is born here. */
-static inline void give_birth(pa_arena *a, span *s, unsigned flags, uint32_t label) {
+/* Makes a span a live block with a new id. */
+static inline void init_block(pa_arena *a, span *s, unsigned flags, uint32_t label) {
     s->id = ++a->stats.allocs;
     s->epoch = atomic_load_explicit(&a->epoch, memory_order_relaxed);
     s->label = label;
@@ -39,7 +39,7 @@ static inline void track_request(const pa_arena *a, char *start, size_t nbytes, 
     TRACK_LIVE(start, nbytes);
 }
 
-/* Every case of allocation. It is called with the lock, and leaves it. */
+/* The slow path, for any allocation. It is called with the lock held, and releases it. */
 static NOINLINE pa_status alloc_locked(pa_arena *a, size_t nbytes, unsigned options, uint32_t label,
                                        pa_block *out) {
     size_t size = rounded(a, nbytes);
@@ -54,17 +54,17 @@ static NOINLINE pa_status alloc_locked(pa_arena *a, size_t nbytes, unsigned opti
             a->stats.refused_bytes = nbytes;
             if (a->logs) pa_log_refusal(a, nbytes);
         }
-        lock_leave(&a->lock);
+        lock_release(&a->lock);
         return status;
     }
     span *s = &a->spans[slot];
     size_t offset = s->offset, dirty = a->config.slab ? SIZE_MAX : a->touched;
-    give_birth(a, s, options & PA_ADOPTED, label);
-    note(a, PA_EVENT_BLOCK, s);
+    init_block(a, s, options & PA_ADOPTED, label);
+    log_event(a, PA_EVENT_BLOCK, s);
     if (options & PA_ADOPTED)
         a->adopted[offset >> a->shift] = slot;
     else
-        a->mortal++;
+        a->resettable++;
     count_touched(a, offset + size);
     *out = block_in(a, s);
 
@@ -75,18 +75,19 @@ static NOINLINE pa_status alloc_locked(pa_arena *a, size_t nbytes, unsigned opti
         to_fill = size;
         a->stats.poison_fills++;
     }
-    /* A large fill should not hold up other threads. But once the lock is left, a reset may kill a
-     * step block and its bytes may be issued again, so only adopted blocks can wait. */
-    if (options & PA_ADOPTED) lock_leave(&a->lock);
+    /* A large fill should not hold up other threads. But once the lock is released, a reset may
+     * kill a step block and reissue its bytes, so only adopted blocks are filled without the lock.
+     */
+    if (options & PA_ADOPTED) lock_release(&a->lock);
     if (to_fill) pa_fill(a, offset, to_fill, options & PA_ZEROED ? 0 : PA_POISON);
     track_request(a, out->ptr, nbytes, size);
-    if (!(options & PA_ADOPTED)) lock_leave(&a->lock);
+    if (!(options & PA_ADOPTED)) lock_release(&a->lock);
     return PA_OK;
 }
 
 pa_status pa_alloc(pa_arena *a, size_t nbytes, unsigned options, uint32_t label, pa_block *out) {
     size_t size = rounded(a, nbytes);
-    lock_take(&a->lock);
+    lock_acquire(&a->lock);
     size_t offset = a->stats.offset;
     /* The usual case after a reset: no holes, and a bump over bytes that were used before. */
     if (UNLIKELY(options || a->poison || a->closed || a->watched || a->level_map || !a->spare ||
@@ -96,19 +97,19 @@ pa_status pa_alloc(pa_arena *a, size_t nbytes, unsigned options, uint32_t label,
     uint32_t slot = insert_span(a, a->spans[0].below, 0, offset, size);
     span *s = &a->spans[slot];
     a->stats.offset = offset + size;
-    a->mortal++;
-    give_birth(a, s, 0, label);
+    a->resettable++;
+    init_block(a, s, 0, label);
     *out = (pa_block){{s->id, slot}, a->base + offset, size};
     track_request(a, out->ptr, nbytes, size);
-    lock_leave(&a->lock);
+    lock_release(&a->lock);
     return PA_OK;
 }
 
 static inline void free_now(pa_arena *a, span *s) {
-    note(a, PA_EVENT_FREE, s);
-    a->mortal -= is_mortal(s);
+    log_event(a, PA_EVENT_FREE, s);
+    a->resettable -= is_resettable(s);
     kill_block(a, s);
-    pa_vacate(a, (uint32_t)(s - a->spans));
+    pa_free_span(a, (uint32_t)(s - a->spans));
 }
 
 static NOINLINE pa_status free_or_defer(pa_arena *a, span *s) {
@@ -117,32 +118,32 @@ static NOINLINE pa_status free_or_defer(pa_arena *a, span *s) {
         return PA_OK;
     }
     if (s->flags & PA_DEFERRED) return PA_DOUBLE_FREE;
-    if (s->flags & PA_EXEMPT) a->mortal++;
+    if (s->flags & PA_EXEMPT) a->resettable++;
     s->flags = (s->flags & PA_ADOPTED) | PA_DEFERRED;
     a->stats.deferred_bytes += s->size;
-    note(a, PA_EVENT_BLOCK, s);
+    log_event(a, PA_EVENT_BLOCK, s);
     return PA_OK;
 }
 
 pa_status pa_free(pa_arena *a, pa_handle block) {
-    lock_take(&a->lock);
+    lock_acquire(&a->lock);
     span *s = resolve(a, block);
     pa_status status = !s ? PA_STALE : s->flags & PA_ADOPTED ? PA_NOT_OWNER : free_or_defer(a, s);
     if (!s) a->stats.stale_frees++;
-    lock_leave(&a->lock);
+    lock_release(&a->lock);
     return status;
 }
 
 pa_status pa_drop(pa_arena *a, pa_handle block) {
-    lock_take(&a->lock);
+    lock_acquire(&a->lock);
     span *s = resolve(a, block);
     pa_status status = s ? free_or_defer(a, s) : PA_STALE;
-    lock_leave(&a->lock);
+    lock_release(&a->lock);
     return status;
 }
 
 pa_status pa_pin(pa_arena *a, pa_handle block, uint32_t label) {
-    lock_take(&a->lock);
+    lock_acquire(&a->lock);
     span *s = resolve(a, block);
     pa_status status = !s ? PA_STALE : s->pins == UINT32_MAX ? PA_INVALID : PA_OK;
     if (status == PA_OK) {
@@ -152,14 +153,14 @@ pa_status pa_pin(pa_arena *a, pa_handle block, uint32_t label) {
             if (a->stats.pinned_bytes > a->stats.pinned_high_water)
                 a->stats.pinned_high_water = a->stats.pinned_bytes;
         }
-        note(a, PA_EVENT_BLOCK, s);
+        log_event(a, PA_EVENT_BLOCK, s);
     }
-    lock_leave(&a->lock);
+    lock_release(&a->lock);
     return status;
 }
 
 pa_status pa_unpin(pa_arena *a, pa_handle block) {
-    lock_take(&a->lock);
+    lock_acquire(&a->lock);
     span *s = resolve(a, block);
     pa_status status = !s ? PA_STALE : !s->pins ? PA_NOT_PINNED : PA_OK;
     if (status == PA_OK && --s->pins == 0) {
@@ -171,8 +172,8 @@ pa_status pa_unpin(pa_arena *a, pa_handle block) {
             s = NULL;
         }
     }
-    if (status == PA_OK && s) note(a, PA_EVENT_BLOCK, s);
-    lock_leave(&a->lock);
+    if (status == PA_OK && s) log_event(a, PA_EVENT_BLOCK, s);
+    lock_release(&a->lock);
     return status;
 }
 
@@ -190,7 +191,7 @@ static NOINLINE void *adopt_uncached(pa_arena *a, size_t nbytes, unsigned option
     return alloc_locked(a, nbytes, PA_ADOPTED | options, label, &block) == PA_OK ? block.ptr : NULL;
 }
 
-/* It is called with the lock, and leaves it. */
+/* It is called with the lock held, and releases it. */
 static inline void *adopt_locked(pa_arena *a, size_t nbytes, unsigned options, uint32_t label,
                                  bool watched) {
     size_t units = ((nbytes - 1) >> a->shift) + 1;
@@ -200,9 +201,9 @@ static inline void *adopt_locked(pa_arena *a, size_t nbytes, unsigned options, u
     span *s = &a->spans[slot];
     size_t offset = s->offset, size = s->size;
     a->cache[units] = s->next;
-    give_birth(a, s, PA_ADOPTED, label);
-    if (watched) note(a, PA_EVENT_BLOCK, s);
-    lock_leave(&a->lock);
+    init_block(a, s, PA_ADOPTED, label);
+    if (watched) log_event(a, PA_EVENT_BLOCK, s);
+    lock_release(&a->lock);
     if (options & PA_ZEROED) pa_fill(a, offset, size, 0);
     track_request(a, a->base + offset, nbytes, size);
     return a->base + offset;
@@ -210,14 +211,14 @@ static inline void *adopt_locked(pa_arena *a, size_t nbytes, unsigned options, u
 
 static NOINLINE void *adopt_watched(pa_arena *a, size_t nbytes, unsigned options) {
     pa_labeller labeller = a->labeller;
-    lock_leave(&a->lock);
+    lock_release(&a->lock);
     uint32_t label = labeller ? labeller(a) : 0;
-    lock_take(&a->lock);
+    lock_acquire(&a->lock);
     return adopt_locked(a, nbytes, options, label, true);
 }
 
 static inline void *adopt(pa_arena *a, size_t nbytes, unsigned options) {
-    lock_take(&a->lock);
+    lock_acquire(&a->lock);
     if (UNLIKELY(a->watched)) return adopt_watched(a, nbytes, options);
     return adopt_locked(a, nbytes, options, 0, false);
 }
@@ -233,13 +234,13 @@ void *pa_calloc(pa_arena *a, size_t count, size_t size) {
 }
 
 void pa_mfree(pa_arena *a, void *ptr) {
-    lock_take(&a->lock);
+    lock_acquire(&a->lock);
     span *s = adopted_at(a, ptr);
     if (LIKELY(s)) {
         size_t units = s->size >> a->shift;
         /* The cache stays empty under poison and after close, so pa_malloc tests for neither. */
         if (LIKELY(units < CACHE_SIZES && !s->pins && !a->poison && !a->closed)) {
-            note(a, PA_EVENT_FREE, s);
+            log_event(a, PA_EVENT_FREE, s);
             kill_block(a, s);
             s->state = CACHED;
             s->next = a->cache[units];
@@ -252,7 +253,7 @@ void pa_mfree(pa_arena *a, void *ptr) {
             free_or_defer(a, s);
         }
     }
-    lock_leave(&a->lock);
+    lock_release(&a->lock);
 }
 
 /* A pinned block keeps its size: the pin's holder may read all of it. */
@@ -260,13 +261,13 @@ static bool resize_in_place(pa_arena *a, uint32_t slot, size_t size) {
     span *s = &a->spans[slot];
     size_t old = s->size;
     if (size <= old) {
-        if (size < old && !s->pins) pa_shorten(a, slot, size);
+        if (size < old && !s->pins) pa_shrink_span(a, slot, size);
         return true;
     }
     if (s->pins || a->closed) return false;
-    if (!pa_extend(a, slot, size)) {
+    if (!pa_extend_span(a, slot, size)) {
         pa_flush_cache(a);
-        if (!pa_extend(a, slot, size)) return false;
+        if (!pa_extend_span(a, slot, size)) return false;
     }
     count_live(a, size - old);
     count_touched(a, end_of(s));
@@ -279,13 +280,13 @@ static bool resize_in_place(pa_arena *a, uint32_t slot, size_t size) {
 
 void *pa_realloc(pa_arena *a, void *ptr, size_t nbytes) {
     if (!ptr) return pa_malloc(a, nbytes);
-    lock_take(&a->lock);
+    lock_acquire(&a->lock);
     span *s = adopted_at(a, ptr);
     size_t old = s ? s->size : 0;
     uint32_t slot = s ? (uint32_t)(s - a->spans) : 0; /* a resize may move the spans */
     bool resized = s && nbytes <= a->stats.capacity && resize_in_place(a, slot, rounded(a, nbytes));
-    if (resized) note(a, PA_EVENT_BLOCK, &a->spans[slot]);
-    lock_leave(&a->lock);
+    if (resized) log_event(a, PA_EVENT_BLOCK, &a->spans[slot]);
+    lock_release(&a->lock);
     if (resized) {
         track_request(a, ptr, nbytes, rounded(a, nbytes));
         return ptr;
@@ -299,9 +300,9 @@ void *pa_realloc(pa_arena *a, void *ptr, size_t nbytes) {
 }
 
 pa_status pa_find(pa_arena *a, const void *ptr, pa_block *out) {
-    lock_take(&a->lock);
+    lock_acquire(&a->lock);
     span *s = adopted_at(a, ptr);
     if (s) *out = block_in(a, s);
-    lock_leave(&a->lock);
+    lock_release(&a->lock);
     return s ? PA_OK : PA_INVALID;
 }

@@ -2,16 +2,16 @@
 #include "internal.h"
 
 void pa_get_stats(pa_arena *a, pa_stats *out) {
-    lock_take(&a->lock);
+    lock_acquire(&a->lock);
     pa_flush_cache(a);
     *out = a->stats;
     out->epoch = pa_epoch(a);
-    lock_leave(&a->lock);
+    lock_release(&a->lock);
     out->free_bytes = out->offset - out->live_bytes - out->retained_bytes;
 }
 
 size_t pa_largest_hole(pa_arena *a) {
-    lock_take(&a->lock);
+    lock_acquire(&a->lock);
     pa_flush_cache(a);
     size_t largest = (a->stats.capacity - a->stats.offset) >> a->shift << a->shift;
     if (a->level_map) {
@@ -20,28 +20,28 @@ size_t pa_largest_hole(pa_arena *a) {
         for (uint32_t slot = a->bins[bin]; slot; slot = a->spans[slot].next)
             if (a->spans[slot].size > largest) largest = a->spans[slot].size;
     }
-    lock_leave(&a->lock);
+    lock_release(&a->lock);
     return largest;
 }
 
 pa_status pa_describe(pa_arena *a, pa_handle block, pa_info *out) {
-    lock_take(&a->lock);
+    lock_acquire(&a->lock);
     const span *s = resolve(a, block);
     if (s && out) *out = info_of(s);
-    lock_leave(&a->lock);
+    lock_release(&a->lock);
     return s ? PA_OK : PA_STALE;
 }
 
 size_t pa_list(pa_arena *a, pa_info *out, size_t room) {
     size_t count = 0;
-    lock_take(&a->lock);
+    lock_acquire(&a->lock);
     for (uint32_t slot = a->spans[0].above; slot; slot = a->spans[slot].above) {
         const span *s = &a->spans[slot];
         if (s->state != LIVE && s->state != RETAINED) continue;
         if (count < room) out[count] = info_of(s);
         count++;
     }
-    lock_leave(&a->lock);
+    lock_release(&a->lock);
     return count;
 }
 
@@ -54,10 +54,10 @@ size_t pa_list(pa_arena *a, pa_info *out, size_t room) {
 
 typedef struct {
     size_t in_state[RETAINED + 1];
-    size_t mortal, live_bytes, retained_bytes, pinned_bytes, deferred_bytes;
-} census;
+    size_t resettable, live_bytes, retained_bytes, pinned_bytes, deferred_bytes;
+} totals;
 
-static const char *check_span(const pa_arena *a, uint32_t slot, census *seen) {
+static const char *check_span(const pa_arena *a, uint32_t slot, totals *seen) {
     const span *s = &a->spans[slot];
     REQUIRE(s->state >= HOLE && s->state <= RETAINED, "a spare span is in the ring");
     REQUIRE(s->size && s->size % a->config.alignment == 0, "a span is empty or misaligned");
@@ -65,7 +65,7 @@ static const char *check_span(const pa_arena *a, uint32_t slot, census *seen) {
     REQUIRE(s->state == LIVE || !s->pins, "a dead span is pinned");
     REQUIRE(end_of(s) <= a->touched, "a span covers bytes that are thought to be zero");
     seen->in_state[s->state]++;
-    seen->mortal += is_mortal(s);
+    seen->resettable += is_resettable(s);
     if (s->state == HOLE)
         REQUIRE(s->above && a->spans[s->above].state != HOLE, "a hole was not merged");
     if (s->state == RETAINED) seen->retained_bytes += s->size;
@@ -80,7 +80,7 @@ static const char *check_span(const pa_arena *a, uint32_t slot, census *seen) {
     return NULL;
 }
 
-static const char *check_ring(const pa_arena *a, census *seen) {
+static const char *check_ring(const pa_arena *a, totals *seen) {
     size_t offset = 0;
     uint32_t below = 0;
     for (uint32_t slot = a->spans[0].above; slot; below = slot, slot = a->spans[slot].above) {
@@ -95,7 +95,7 @@ static const char *check_ring(const pa_arena *a, census *seen) {
     return NULL;
 }
 
-static const char *check_totals(const pa_arena *a, const census *seen) {
+static const char *check_totals(const pa_arena *a, const totals *seen) {
     const pa_stats *stats = &a->stats;
     REQUIRE(stats->floor <= stats->offset && stats->offset <= stats->high_water &&
                 stats->high_water <= stats->capacity,
@@ -104,7 +104,7 @@ static const char *check_totals(const pa_arena *a, const census *seen) {
     REQUIRE(seen->retained_bytes == stats->retained_bytes, "retained_bytes is wrong");
     REQUIRE(seen->pinned_bytes == stats->pinned_bytes, "pinned_bytes is wrong");
     REQUIRE(seen->deferred_bytes == stats->deferred_bytes, "deferred_bytes is wrong");
-    REQUIRE(seen->mortal == a->mortal, "the count of mortal spans is wrong");
+    REQUIRE(seen->resettable == a->resettable, "the count of resettable spans is wrong");
     return NULL;
 }
 
@@ -136,7 +136,7 @@ static const char *check_cache(const pa_arena *a, size_t cached) {
     return cached ? "a cached span is in no list" : NULL;
 }
 
-static const char *check_spares(const pa_arena *a, const census *seen) {
+static const char *check_spares(const pa_arena *a, const totals *seen) {
     size_t spares = a->span_count - 1;
     for (unsigned state = HOLE; state <= RETAINED; state++) spares -= seen->in_state[state];
     for (uint32_t slot = a->spare; slot; slot = a->spans[slot].next)
@@ -146,13 +146,13 @@ static const char *check_spares(const pa_arena *a, const census *seen) {
 }
 
 const char *pa_check(pa_arena *a) {
-    census seen = {0};
-    lock_take(&a->lock);
+    totals seen = {0};
+    lock_acquire(&a->lock);
     const char *broken = check_ring(a, &seen);
     if (!broken) broken = check_totals(a, &seen);
     if (!broken) broken = check_bins(a, seen.in_state[HOLE]);
     if (!broken) broken = check_cache(a, seen.in_state[CACHED]);
     if (!broken) broken = check_spares(a, &seen);
-    lock_leave(&a->lock);
+    lock_release(&a->lock);
     return broken;
 }

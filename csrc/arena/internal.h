@@ -1,4 +1,4 @@
-/* The arena's state. All but the atomics and the fields set at creation belong to the lock. */
+/* The arena's state. The lock guards every field but the atomics and those set at creation. */
 #ifndef PA_INTERNAL_H
 #define PA_INTERNAL_H
 
@@ -53,8 +53,8 @@ struct pa_arena {
     uint32_t *adopted; /* by offset >> shift: the adopted span that last started there */
     uint32_t spare;    /* a list of spans that are not in the ring */
     uint32_t span_count;
-    size_t mortal;  /* the spans that a reset must visit: see is_mortal */
-    size_t touched; /* the high water since the last trim: above it, our own mapping is zeros */
+    size_t resettable; /* the count of spans that a reset can change */
+    size_t touched;    /* the high water since the last trim: above it, our own mapping is zeros */
     _Atomic uint64_t epoch;
     pa_log *logs;
     pa_stats stats; /* pa_get_stats fills in free_bytes and epoch */
@@ -75,7 +75,8 @@ static inline size_t end_of(const span *s) {
     return s->offset + s->size;
 }
 
-static inline bool is_mortal(const span *s) {
+/* A reset can change only these: retained spans, and step blocks that are not exempt. */
+static inline bool is_resettable(const span *s) {
     return s->state == RETAINED || (s->state == LIVE && !(s->flags & (PA_ADOPTED | PA_EXEMPT)));
 }
 
@@ -105,14 +106,15 @@ static inline span *resolve(pa_arena *a, pa_handle handle) {
 
 /* Finds room for `size` bytes, a multiple of the alignment. The caller sets the span's state. */
 pa_status pa_place(pa_arena *a, size_t size, uint32_t *slot);
-/* Makes a span's bytes free. Returns the span below the hole or the rewound offset that results. */
-uint32_t pa_vacate(pa_arena *a, uint32_t slot);
+/* Frees a span, and merges it with the holes beside it. At the top, it rewinds the offset instead
+ * of leaving a hole. Returns the next span down. */
+uint32_t pa_free_span(pa_arena *a, uint32_t slot);
 /* Rewinds the offset past the highest span, which a reset has found to be a hole. */
 void pa_drop_top_hole(pa_arena *a);
 /* Grows a span into the free bytes above it, if there are enough. */
-bool pa_extend(pa_arena *a, uint32_t slot, size_t size);
-/* Frees all but the first `size` bytes of a span, if the bookkeeping allows. */
-bool pa_shorten(pa_arena *a, uint32_t slot, size_t size);
+bool pa_extend_span(pa_arena *a, uint32_t slot, size_t size);
+/* Frees all but the first `size` bytes of a span, unless there is no memory to record the hole. */
+bool pa_shrink_span(pa_arena *a, uint32_t slot, size_t size);
 /* Turns every cached span into a hole. */
 void pa_flush_cache(pa_arena *a);
 unsigned pa_bin_of(const pa_arena *a, size_t size);
@@ -134,7 +136,7 @@ static inline uint32_t insert_span(pa_arena *a, uint32_t below, uint32_t above, 
 }
 
 /* Takes a span out of the ring, and keeps it for reuse. */
-static inline void retire(pa_arena *a, uint32_t slot) {
+static inline void remove_span(pa_arena *a, uint32_t slot) {
     span *s = &a->spans[slot];
     a->spans[s->below].above = s->above;
     a->spans[s->above].below = s->below;
@@ -152,7 +154,7 @@ COLD void pa_log_floor(pa_arena *a);
 COLD void pa_log_before_reset(pa_arena *a);
 COLD void pa_log_after_reset(pa_arena *a, bool retain);
 
-static inline void note(pa_arena *a, pa_event_kind kind, const span *s) {
+static inline void log_event(pa_arena *a, pa_event_kind kind, const span *s) {
     if (UNLIKELY(a->logs)) pa_log_block(a, kind, s);
 }
 
@@ -160,8 +162,8 @@ static inline void note(pa_arena *a, pa_event_kind kind, const span *s) {
 
 void pa_fill(const pa_arena *a, size_t offset, size_t nbytes, uint32_t word);
 
-/* Bytes stop being a block's. */
-static inline void bury(pa_arena *a, size_t offset, size_t size) {
+/* Poisons a range that no longer belongs to a block, and takes it off the live bytes. */
+static inline void mark_dead(pa_arena *a, size_t offset, size_t size) {
     if (UNLIKELY(a->poison)) {
         pa_fill(a, offset, size, PA_POISON);
         a->stats.poison_fills++;
@@ -170,9 +172,9 @@ static inline void bury(pa_arena *a, size_t offset, size_t size) {
     a->stats.live_bytes -= size;
 }
 
-/* Every block dies here. The caller says what becomes of the span. */
+/* Ends a block, so that its handles go stale. The caller sets the span's new state. */
 static inline void kill_block(pa_arena *a, span *s) {
-    bury(a, s->offset, s->size);
+    mark_dead(a, s->offset, s->size);
     s->id = 0;
 }
 

@@ -1,5 +1,6 @@
 /* Placement: a well-fitting hole if there is one, else a bump of the offset. Holes sit in
- * segregated bins under two levels of bitmaps, so each step takes constant time. */
+ * segregated bins under two levels of bitmaps, as in TLSF. A search takes constant time unless it
+ * has to flush the cache, or the arena is full. */
 #include "internal.h"
 
 #include <stdlib.h>
@@ -31,7 +32,7 @@ unsigned pa_bin_of(const pa_arena *a, size_t size) {
     return (coarseness << BIN_BITS) + (unsigned)(units >> coarseness);
 }
 
-static inline void list_hole(pa_arena *a, uint32_t slot) {
+static inline void bin_insert(pa_arena *a, uint32_t slot) {
     span *s = &a->spans[slot];
     unsigned bin = pa_bin_of(a, s->size);
     s->state = HOLE;
@@ -44,7 +45,7 @@ static inline void list_hole(pa_arena *a, uint32_t slot) {
     a->level_map |= (uint64_t)1 << (bin >> BIN_BITS);
 }
 
-static inline void unlist_hole(pa_arena *a, const span *s) {
+static inline void bin_remove(pa_arena *a, const span *s) {
     a->spans[s->next].prev = s->prev;
     if (s->prev) {
         a->spans[s->prev].next = s->next;
@@ -75,11 +76,11 @@ static inline uint32_t find_hole(const pa_arena *a, size_t size, uint32_t tries)
     return a->bins[(level << BIN_BITS) + (unsigned)__builtin_ctz(larger)];
 }
 
-static inline void carve(pa_arena *a, uint32_t slot, size_t size) {
+static inline void split_hole(pa_arena *a, uint32_t slot, size_t size) {
     span *s = &a->spans[slot];
-    unlist_hole(a, s);
+    bin_remove(a, s);
     if (s->size == size) return;
-    list_hole(a, insert_span(a, slot, s->above, s->offset + size, s->size - size));
+    bin_insert(a, insert_span(a, slot, s->above, s->offset + size, s->size - size));
     s->size = size;
 }
 
@@ -103,13 +104,13 @@ pa_status pa_place(pa_arena *a, size_t size, uint32_t *slot) {
         hole = find_hole(a, size, NEAR_FIT_TRIES);
     }
     if (!hole && UNLIKELY(size > a->stats.capacity - a->stats.offset)) {
-        /* Refuse nothing that could fit. */
+        /* Before refusing, merge the cache and search the whole bin. */
         pa_flush_cache(a);
         hole = find_hole(a, size, UINT32_MAX);
         if (!hole && size > a->stats.capacity - a->stats.offset) return PA_EXHAUSTED;
     }
     if (hole) {
-        carve(a, hole, size);
+        split_hole(a, hole, size);
         *slot = hole;
     } else {
         *slot = insert_span(a, a->spans[0].below, 0, a->stats.offset, size);
@@ -118,39 +119,39 @@ pa_status pa_place(pa_arena *a, size_t size, uint32_t *slot) {
     return PA_OK;
 }
 
-uint32_t pa_vacate(pa_arena *a, uint32_t slot) {
+uint32_t pa_free_span(pa_arena *a, uint32_t slot) {
     span *s = &a->spans[slot], *below = &a->spans[s->below], *above = &a->spans[s->above];
     if (below->state == HOLE) {
-        unlist_hole(a, below);
+        bin_remove(a, below);
         s->offset = below->offset;
         s->size += below->size;
-        retire(a, s->below);
+        remove_span(a, s->below);
     }
     if (above->state == HOLE) {
-        unlist_hole(a, above);
+        bin_remove(a, above);
         s->size += above->size;
-        retire(a, s->above);
+        remove_span(a, s->above);
     }
     if (s->above) {
-        list_hole(a, slot);
+        bin_insert(a, slot);
     } else {
         a->stats.offset = s->offset;
         if (a->stats.floor > s->offset) {
             a->stats.floor = s->offset;
             if (UNLIKELY(a->logs)) pa_log_floor(a);
         }
-        retire(a, slot);
+        remove_span(a, slot);
     }
     return s->below;
 }
 
 void pa_drop_top_hole(pa_arena *a) {
     uint32_t slot = a->spans[0].below;
-    unlist_hole(a, &a->spans[slot]);
-    pa_vacate(a, slot);
+    bin_remove(a, &a->spans[slot]);
+    pa_free_span(a, slot);
 }
 
-bool pa_extend(pa_arena *a, uint32_t slot, size_t size) {
+bool pa_extend_span(pa_arena *a, uint32_t slot, size_t size) {
     span *s = &a->spans[slot], *above = &a->spans[s->above];
     size_t extra = size - s->size;
     if (!s->above) {
@@ -158,25 +159,25 @@ bool pa_extend(pa_arena *a, uint32_t slot, size_t size) {
         raise_offset(a, a->stats.offset + extra);
     } else {
         if (above->state != HOLE || above->size < extra) return false;
-        unlist_hole(a, above);
+        bin_remove(a, above);
         above->offset += extra;
         above->size -= extra;
         if (above->size)
-            list_hole(a, s->above);
+            bin_insert(a, s->above);
         else
-            retire(a, s->above);
+            remove_span(a, s->above);
     }
     s->size = size;
     return true;
 }
 
-bool pa_shorten(pa_arena *a, uint32_t slot, size_t size) {
+bool pa_shrink_span(pa_arena *a, uint32_t slot, size_t size) {
     if (!a->spare && !pa_grow_spans(a)) return false;
     span *s = &a->spans[slot];
-    bury(a, s->offset + size, s->size - size);
+    mark_dead(a, s->offset + size, s->size - size);
     uint32_t tail = insert_span(a, slot, s->above, s->offset + size, s->size - size);
     s->size = size;
-    pa_vacate(a, tail);
+    pa_free_span(a, tail);
     return true;
 }
 
@@ -189,7 +190,7 @@ void pa_flush_cache(pa_arena *a) {
             while (*head) {
                 uint32_t slot = *head;
                 *head = a->spans[slot].next;
-                pa_vacate(a, slot);
+                pa_free_span(a, slot);
             }
         }
     }

@@ -1,8 +1,9 @@
 /* What happens between steps: reset, the step boundary and trim. */
 #include "internal.h"
 
-/* Cuts off the run of spans above the highest survivor or hole. Nothing in it needs merging. */
-static uint32_t cut_top(pa_arena *a) {
+/* Removes every span above the highest survivor or hole, and rewinds the offset to there. It leaves
+ * no holes, so nothing needs merging. Returns the new highest span. */
+static uint32_t rewind_top(pa_arena *a) {
     span *spans = a->spans;
     uint32_t slot = spans[0].below, spare = a->spare;
     size_t count = 0;
@@ -18,47 +19,47 @@ static uint32_t cut_top(pa_arena *a) {
         slot = s->below;
     }
     a->spare = spare;
-    a->mortal -= count;
+    a->resettable -= count;
     a->stats.offset = end_of(&spans[slot]);
     spans[0].below = slot;
     spans[slot].above = 0;
     return slot;
 }
 
-/* Applies a reset to one mortal span under the floor. Returns the next span down. */
-static uint32_t sweep(pa_arena *a, uint32_t slot) {
+/* Applies a reset to one resettable span under the floor. Returns the next span down. */
+static uint32_t reset_span(pa_arena *a, uint32_t slot) {
     span *s = &a->spans[slot];
     if (s->state == RETAINED) {
         a->stats.retained_bytes -= s->size;
-        a->mortal--;
-        return pa_vacate(a, slot);
+        a->resettable--;
+        return pa_free_span(a, slot);
     }
     if (!s->pins) {
         kill_block(a, s);
         s->state = RETAINED;
         a->stats.retained_bytes += s->size;
     } else if (s->flags & PA_DEFERRED) {
-        s->flags = PA_DOOMED;
+        s->flags = PA_DEFERRED_TO_RESET;
         a->stats.deferred_bytes -= s->size;
     }
     return s->below;
 }
 
 void pa_reset(pa_arena *a, bool retain) {
-    lock_take(&a->lock);
+    lock_acquire(&a->lock);
     pa_flush_cache(a);
     if (UNLIKELY(a->logs)) pa_log_before_reset(a);
-    a->stats.floor = 0; /* until it is found below, so that no rewind logs a change of it */
-    while (!retain && a->spans[cut_top(a)].state == HOLE) pa_drop_top_hole(a);
+    a->stats.floor = 0; /* set below; meanwhile 0 keeps a rewind from logging a new floor */
+    while (!retain && a->spans[rewind_top(a)].state == HOLE) pa_drop_top_hole(a);
 
-    /* Long-lived blocks gather at the bottom, so stop once every mortal span has been seen. */
-    size_t floor = 0, unseen = a->mortal;
+    /* Long-lived blocks gather at the bottom, so stop once every resettable span has been seen. */
+    size_t floor = 0, unseen = a->resettable;
     for (uint32_t slot = a->spans[0].below; slot && (unseen || !floor);) {
         span *s = &a->spans[slot];
         if (!floor && survives(s)) floor = end_of(s);
-        if (is_mortal(s)) {
+        if (is_resettable(s)) {
             unseen--;
-            slot = sweep(a, slot);
+            slot = reset_span(a, slot);
         } else {
             slot = s->below;
         }
@@ -66,20 +67,20 @@ void pa_reset(pa_arena *a, bool retain) {
     a->stats.floor = floor;
     if (UNLIKELY(a->logs)) pa_log_after_reset(a, retain);
     atomic_store_explicit(&a->epoch, pa_epoch(a) + 1, memory_order_relaxed);
-    lock_leave(&a->lock);
+    lock_release(&a->lock);
 }
 
 void pa_mark_step_boundary(pa_arena *a) {
-    lock_take(&a->lock);
+    lock_acquire(&a->lock);
     for (uint32_t slot = a->spans[0].above; slot; slot = a->spans[slot].above) {
         span *s = &a->spans[slot];
-        /* A block that its owner has freed is not worth keeping for ever. */
+        /* A block whose free is deferred does not become exempt, or it might never die. */
         if (s->state == LIVE && s->flags == 0) {
             s->flags = PA_EXEMPT;
-            a->mortal--;
+            a->resettable--;
         }
     }
-    lock_leave(&a->lock);
+    lock_release(&a->lock);
 }
 
 static size_t discard(pa_arena *a, size_t offset, size_t size) {
@@ -90,7 +91,7 @@ static size_t discard(pa_arena *a, size_t offset, size_t size) {
 size_t pa_trim(pa_arena *a) {
     if (a->config.slab) return 0;
     size_t returned = 0, mask = pa_os_page_size() - 1;
-    lock_take(&a->lock);
+    lock_acquire(&a->lock);
     pa_flush_cache(a);
     for (uint32_t slot = a->spans[0].above; slot; slot = a->spans[slot].above) {
         const span *s = &a->spans[slot];
@@ -101,6 +102,6 @@ size_t pa_trim(pa_arena *a) {
         returned += touched - top;
         a->touched = top;
     }
-    lock_leave(&a->lock);
+    lock_release(&a->lock);
     return returned;
 }

@@ -9,8 +9,8 @@ static uint64_t nanoseconds(void) {
     return (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
 }
 
-/* Starts a new moment, later than the last even if the clock is coarse. */
-static void advance(pa_arena *a) {
+/* Gives the next events a time that is later than the last, even if the clock is coarse. */
+static void next_timestamp(pa_arena *a) {
     uint64_t now = nanoseconds();
     for (pa_log *log = a->logs; log; log = log->next)
         log->latest = now > log->latest ? now : log->latest + 1;
@@ -28,29 +28,29 @@ static void append_to_all(pa_arena *a, pa_event_kind kind, pa_info block) {
 }
 
 void pa_log_block(pa_arena *a, pa_event_kind kind, const span *s) {
-    advance(a);
+    next_timestamp(a);
     append_to_all(a, kind, info_of(s));
 }
 
 void pa_log_refusal(pa_arena *a, size_t nbytes) {
-    advance(a);
+    next_timestamp(a);
     append_to_all(a, PA_EVENT_REFUSAL, (pa_info){.nbytes = nbytes});
 }
 
 void pa_log_floor(pa_arena *a) {
-    advance(a);
+    next_timestamp(a);
     append_to_all(a, PA_EVENT_FLOOR, (pa_info){.offset = a->stats.floor});
 }
 
 void pa_log_before_reset(pa_arena *a) {
-    advance(a);
+    next_timestamp(a);
     for (const span *s = &a->spans[a->spans[0].above]; s != a->spans; s = &a->spans[s->above])
         if (s->state == LIVE && !survives(s)) append_to_all(a, PA_EVENT_KILL, info_of(s));
 }
 
 void pa_log_after_reset(pa_arena *a, bool retain) {
     for (const span *s = &a->spans[a->spans[0].above]; s != a->spans; s = &a->spans[s->above])
-        if (s->state == LIVE && (s->flags & PA_DOOMED))
+        if (s->state == LIVE && (s->flags & PA_DEFERRED_TO_RESET))
             append_to_all(a, PA_EVENT_BLOCK, info_of(s));
     append_to_all(a, PA_EVENT_RESET,
                   (pa_info){.offset = a->stats.floor, .flags = retain ? PA_RETAINED : 0});
@@ -65,7 +65,7 @@ static pa_log **link_to(pa_arena *a, const pa_log *log) {
 
 pa_status pa_start_log(pa_arena *a, pa_log *log) {
     if (!log || (log->room && !log->events)) return PA_INVALID;
-    lock_take(&a->lock);
+    lock_acquire(&a->lock);
     pa_log **link = link_to(a, log);
     bool running = *link != NULL;
     if (!running) {
@@ -77,21 +77,21 @@ pa_status pa_start_log(pa_arena *a, pa_log *log) {
         for (const span *s = &a->spans[a->spans[0].above]; s != a->spans; s = &a->spans[s->above])
             if (s->state == LIVE || s->state == RETAINED) append(log, PA_EVENT_BLOCK, info_of(s));
     }
-    lock_leave(&a->lock);
+    lock_release(&a->lock);
     return running ? PA_INVALID : PA_OK;
 }
 
 void pa_stop_log(pa_arena *a, pa_log *log) {
-    lock_take(&a->lock);
+    lock_acquire(&a->lock);
     pa_log **link = link_to(a, log);
     if (*link) *link = log->next;
     a->watched = a->logs || a->labeller;
-    lock_leave(&a->lock);
+    lock_release(&a->lock);
 }
 
 void pa_set_labeller(pa_arena *a, pa_labeller labeller) {
-    lock_take(&a->lock);
+    lock_acquire(&a->lock);
     a->labeller = labeller;
     a->watched = a->logs || a->labeller;
-    lock_leave(&a->lock);
+    lock_release(&a->lock);
 }

@@ -95,8 +95,8 @@ PyObject *no_reset_after_fork(PyObject *module, PyObject *unused);
 extern PyObject *trace_hidden_paths; /* list: prefixes of the files that a trace passes over */
 /* (file, line, key) for the user's line that is running; `key` itself if there is none. */
 PyObject *trace_key(PyObject *key);
-int trace_pin(PyObject *standing, pa_handle block, uint32_t label, bool token);
-void trace_unpin(PyObject *standing, pa_handle block, uint32_t label, bool token);
+int trace_pin(PyObject *standing, pa_handle block, uint32_t label, bool is_object);
+void trace_unpin(PyObject *standing, pa_handle block, uint32_t label, bool is_object);
 void trace_stop(Heap *heap);
 PyObject *heap_get_trace(Heap *heap, void *closure);
 int heap_set_trace(Heap *heap, PyObject *value, void *closure);

@@ -32,7 +32,7 @@ PyObject *trace_key(PyObject *key) {
     if (!innermost) return Py_NewRef(key);
     PyFrameObject *frame = (PyFrameObject *)Py_NewRef(innermost);
     while (frame && is_hidden(frame)) Py_SETREF(frame, PyFrame_GetBack(frame));
-    /* A library's own thread has no line of the user's. */
+    /* In a library's own thread every frame is hidden, so name the innermost. */
     PyFrameObject *named = frame ? frame : innermost;
     PyObject *line = PyErr_Occurred() ? NULL : PyLong_FromLong(PyFrame_GetLineNumber(named));
     PyObject *traced = line ? PyTuple_Pack(3, file_of(named), line, key) : NULL;
@@ -43,9 +43,9 @@ PyObject *trace_key(PyObject *key) {
 
 /* ---- The core keeps one pin label for each block. A trace keeps them all. ---- */
 
-int trace_pin(PyObject *standing, pa_handle block, uint32_t label, bool token) {
+int trace_pin(PyObject *standing, pa_handle block, uint32_t label, bool is_object) {
     PyObject *id = PyLong_FromUnsignedLongLong(block.id), *none_yet = PyList_New(0);
-    PyObject *entry = Py_BuildValue("(IO)", label, token ? Py_True : Py_False);
+    PyObject *entry = Py_BuildValue("(IO)", label, is_object ? Py_True : Py_False);
     PyObject *pins = id && none_yet && entry ? PyDict_SetDefault(standing, id, none_yet) : NULL;
     int status = pins ? PyList_Append(pins, entry) : -1;
     Py_XDECREF(id);
@@ -54,24 +54,24 @@ int trace_pin(PyObject *standing, pa_handle block, uint32_t label, bool token) {
     return status;
 }
 
-/* A token takes off its own entry. `unpin` takes off the latest that `pin` made. */
-static Py_ssize_t entry_to_remove(PyObject *pins, uint32_t label, bool token) {
+/* A Pin object removes its own entry. `unpin` removes the latest entry that `pin` made. */
+static Py_ssize_t entry_to_remove(PyObject *pins, uint32_t label, bool is_object) {
     Py_ssize_t i = PyList_GET_SIZE(pins);
     while (i--) {
         PyObject *entry = PyList_GET_ITEM(pins, i);
-        if ((PyTuple_GET_ITEM(entry, 1) == Py_True) != token) continue;
-        if (!token || PyLong_AsUnsignedLong(PyTuple_GET_ITEM(entry, 0)) == label) break;
+        if ((PyTuple_GET_ITEM(entry, 1) == Py_True) != is_object) continue;
+        if (!is_object || PyLong_AsUnsignedLong(PyTuple_GET_ITEM(entry, 0)) == label) break;
     }
     return i;
 }
 
 /* It runs in destructors too, so it raises nothing and leaves a pending exception as it is. */
-void trace_unpin(PyObject *standing, pa_handle block, uint32_t label, bool token) {
+void trace_unpin(PyObject *standing, pa_handle block, uint32_t label, bool is_object) {
     PyObject *type, *value, *traceback;
     PyErr_Fetch(&type, &value, &traceback);
     PyObject *id = PyLong_FromUnsignedLongLong(block.id);
     PyObject *pins = id ? PyDict_GetItemWithError(standing, id) : NULL;
-    Py_ssize_t i = pins ? entry_to_remove(pins, label, token) : -1;
+    Py_ssize_t i = pins ? entry_to_remove(pins, label, is_object) : -1;
     if (i >= 0) {
         if (PyList_GET_SIZE(pins) == 1)
             PyDict_DelItem(standing, id);

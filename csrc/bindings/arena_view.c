@@ -3,7 +3,7 @@
 
 enum { MAX_WRAPPERS = 1000 }; /* an object's `base` can lead back to itself */
 
-/* Only for an address that a live object owns: that makes the lookup safe from reuse. */
+/* The caller holds the object that owns this address, so no other block can have reused it. */
 static PyObject *adopted_block_at(Heap *self, const void *address) {
     pa_block found;
     if (pa_find(self->core, address, &found) != PA_OK) Py_RETURN_NONE;

@@ -37,7 +37,7 @@ static void round_of_calls(uint64_t *seed) {
 }
 
 static uint32_t any_label(pa_arena *watched) {
-    return pa_poisons(watched); /* it takes the lock, so the arena must have left it */
+    return pa_poisons(watched); /* it takes the lock, so the arena must have released it */
 }
 
 static void watch_a_while(uint64_t seed) {

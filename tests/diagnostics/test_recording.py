@@ -16,7 +16,7 @@ import pytest
 
 import arena
 from arena import Arena, ArenaExhausted, ArenaWarning
-from arena.diagnostics.timeline import State
+from arena.diagnostics.timeline import BlockState as State
 from graph import Builder, Parameter, ops, optim
 
 

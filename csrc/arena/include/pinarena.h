@@ -80,12 +80,13 @@ typedef struct {
 } pa_block;
 
 enum {
-    PA_ADOPTED = 1,  /* an option of pa_alloc, and a flag of pa_info */
-    PA_ZEROED = 2,   /* an option of pa_alloc; the rest are flags of pa_info */
-    PA_EXEMPT = 4,   /* was alive at a pa_mark_step_boundary */
-    PA_DEFERRED = 8, /* freed while pinned: dies at its last unpin */
-    PA_DOOMED = 16,  /* a reset dropped its deferred free: dies at a reset after its last unpin */
-    PA_RETAINED = 32 /* dead, and not issued again until the next reset */
+    PA_ADOPTED = 1,            /* an option of pa_alloc, and a flag of pa_info */
+    PA_ZEROED = 2,             /* an option of pa_alloc; the rest are flags of pa_info */
+    PA_EXEMPT = 4,             /* was alive at a pa_mark_step_boundary */
+    PA_DEFERRED = 8,           /* freed while pinned: dies at its last unpin */
+    PA_DEFERRED_TO_RESET = 16, /* deferred across a reset: dies at a reset after its last unpin */
+    PA_RETAINED = 32,          /* dead, and not issued again until the next reset */
+    PA_DOOMED = PA_DEFERRED_TO_RESET /* an older name */
 };
 
 /* A label is the caller's own number, which pa_list gives back. */
@@ -136,7 +137,7 @@ typedef struct {
 typedef struct {
     uint64_t id;
     size_t offset, nbytes;
-    uint64_t epoch;     /* at its birth */
+    uint64_t epoch;     /* when it was allocated */
     uint32_t label;     /* given to pa_alloc */
     uint32_t pin_label; /* the latest label other than 0 given to pa_pin, while pins stand */
     uint32_t pins;
@@ -160,7 +161,7 @@ const char *pa_check(pa_arena *arena);
 /* ---- Watching ---- */
 
 typedef enum {
-    PA_EVENT_BLOCK,   /* `block` was born, or its size, pins or deferred free changed */
+    PA_EVENT_BLOCK,   /* `block` was allocated, or its size, pins or deferred free changed */
     PA_EVENT_FREE,    /* `block` was freed */
     PA_EVENT_KILL,    /* the reset that follows killed `block` */
     PA_EVENT_RESET,   /* `block.offset` is the floor; `block.flags` is PA_RETAINED for `retain` */
