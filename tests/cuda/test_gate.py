@@ -13,7 +13,7 @@ from arena import Arena
 from graph import verify
 from graph.core.registry import REGISTRY
 from graph.verify.provenance import default_profile
-from graph.verify.schedules import SCHEDULES
+from graph.verify.parity import SCHEDULES
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
