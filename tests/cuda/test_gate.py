@@ -12,8 +12,8 @@ from support.subjects import KeepsAField, strip_the_save_of_exp, subject
 from arena import Arena
 from graph import verify
 from graph.core.registry import REGISTRY
-from graph.verify.provenance import default_profile
 from graph.verify.parity import SCHEDULES
+from graph.verify.provenance import default_profile
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
