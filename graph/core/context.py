@@ -3,17 +3,36 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
-from graph.core.op import Op, float_type, result_type
 from graph.core.saver import Saver
 from graph.engines.arrays import check_shape
 from graph.engines.base import Engine
 from graph.engines.launch import Launch
 from graph.engines.program import single
 from graph.engines.tensor import BOOL, INT64, Shape, Spec, Tensor
+
+
+class Rules(Protocol):
+    """What a context calls of its op. `Op` documents each of them."""
+
+    name: str
+
+    def casts(self, operands: Sequence[Any]) -> dict[int, np.dtype]: ...
+
+    def infer(self, *operands: Any) -> Spec | list[Spec] | None: ...
+
+    def implementation(self, ctx: Context) -> Rules: ...
+
+    def forward(self, ctx: Context, *operands: Any) -> Any: ...
+
+    def backward(self, ctx: Context, grad: Any) -> Sequence[Any]: ...
+
+
+def _save_nothing(*items: Any) -> None:
+    pass
 
 
 class Pass:
@@ -27,7 +46,7 @@ class Pass:
 
 class Context:
     def __init__(
-        self, op: Op, engine: Engine, saver: Saver, shared: Pass, index: int = 0, stream: int = 0
+        self, op: Rules, engine: Engine, saver: Saver, shared: Pass, index: int = 0, stream: int = 0
     ) -> None:
         self.op, self.engine, self.saver, self._pass = op, engine, saver, shared
         self.label, self._index = saver.label, index
@@ -51,6 +70,7 @@ class Context:
         self.memo: dict[Any, Any] = {}
         """For whatever the op works out from `inputs`. It is emptied when they change."""
         self._casts: dict[int, np.dtype] = {}
+        self._implementation = op
 
     def forward(self, operands: list[Any]) -> Any:
         given = [(t.shape, t.dtype) if isinstance(t, Tensor) else t for t in operands]
@@ -58,7 +78,7 @@ class Context:
         if changed:
             self.given = None
             self.memo.clear()
-            self._casts = self._find_casts(operands)
+            self._casts = self.op.casts(operands)
         for position, dtype in self._casts.items():
             operand = operands[position]
             if isinstance(operand, Tensor):
@@ -72,11 +92,12 @@ class Context:
                 for shape, _ in self.specs:
                     check_shape(shape, "the result")
                 self.spec = self.specs[0]
+            self._implementation = self.op.implementation(self)
             self.given = given
-        return self.op.forward(self, *operands)
+        return self._implementation.forward(self, *operands)
 
     def backward(self, grad: Any) -> Sequence[Any]:
-        return self.op.backward(self, grad)
+        return self._implementation.backward(self, grad)
 
     def restore(self, other: Context) -> None:
         """Goes on from the forward that `other`, a context of the same node, ran last."""
@@ -84,15 +105,14 @@ class Context:
         self.specs, self.spec = other.specs, other.spec
         self.inputs, self.given = other.inputs, other.given
         self.memo, self._casts = dict(other.memo), other._casts
+        self._implementation = other._implementation
 
-    def _find_casts(self, operands: list[Any]) -> dict[int, np.dtype]:
-        floats = [i for i in self.op.floats if i < len(operands) and operands[i] is not None]
-        dtype = float_type(*[operands[i] for i in floats])
-        casts = {i: dtype for i in floats if getattr(operands[i], "dtype", BOOL) != dtype}
-        for i in self.op.tensors if self.op.numbers else range(len(operands)):
-            if isinstance(operands[i], int | float):
-                casts.setdefault(i, result_type(operands[i]))
-        return casts
+    def nested(self, op: Rules, needs: tuple[bool, ...]) -> Context:
+        """A context for one op of this node's definition. It shares the node's name, mode and
+        random numbers, and saves nothing."""
+        ctx = Context(op, self.engine, self.saver, self._pass, self._index, self.stream)
+        ctx.needs, ctx.save = needs, _save_nothing
+        return ctx
 
     @property
     def saved(self) -> tuple[Any, ...]:

@@ -86,7 +86,8 @@ def densify(ctx: Context, parts: list[SparseGradient], dense: Tensor | None = No
         for window in windows:
             ctx.copy(window.select(total), window.grad)
     else:
-        ctx.copy(total, dense or 0)  # a copy, since other gradients may share `dense`
+        # It starts as a copy, since other gradients may share `dense`.
+        ctx.copy(total, 0 if dense is None else dense)
         for part in parts:
             part.add_to(ctx, total)
     return total

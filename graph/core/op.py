@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from graph.core.context import Context
+from graph.core.gradients import SparseGradient
 from graph.engines.tensor import BOOL, FLOAT32, FLOAT64, INT64, Spec, Tensor
 
-if TYPE_CHECKING:
-    from graph.core.context import Context
-    from graph.core.gradients import SparseGradient
-
-    Gradients = Sequence[Tensor | SparseGradient | None]
+Gradients = Sequence[Tensor | SparseGradient | None]
 
 
 class Op:
@@ -29,13 +27,32 @@ class Op:
     numbers = False
     """Python numbers, symbolic sizes among them, arrive as they are and not as 0-d tensors."""
     tensors: tuple[int, ...] = ()
-    """Operands that are tensors even so."""
+    """With `numbers` set, the operands where a number still becomes a 0-d tensor."""
     outputs = 1
     """With more than one, `infer` gives a list of specs and `forward` a tuple of tensors, and
     `backward` gets a tuple of gradients, with None for an output that no gradient reached."""
     differentiable = True
     random = False
     """It uses `ctx.key` and `ctx.stream`."""
+
+    @property
+    def random_source(self) -> Op:
+        """Random ops with the same source draw the same numbers, as a gradient and its op must."""
+        return self
+
+    def casts(self, operands: Sequence[Any]) -> dict[int, np.dtype]:
+        """By position, the dtype of each operand that must be cast or made a tensor."""
+        floats = [i for i in self.floats if i < len(operands) and operands[i] is not None]
+        dtype = float_type(*[operands[i] for i in floats])
+        casts = {i: dtype for i in floats if getattr(operands[i], "dtype", BOOL) != dtype}
+        for i in self.tensors if self.numbers else range(len(operands)):
+            if isinstance(operands[i], int | float):
+                casts.setdefault(i, result_type(operands[i]))
+        return casts
+
+    def implementation(self, ctx: Context) -> Op:
+        """The op whose `forward` and `backward` run for the specs that `infer` has just given."""
+        return self
 
     def infer(self, *operands: Any) -> Spec | list[Spec] | None:
         """Checks the operands' shapes and dtypes, and gives the result's, which becomes `ctx.spec`.
@@ -50,6 +67,16 @@ class Op:
         """One gradient for each operand, in its shape, wherever `ctx.needs` is true.
         `grad` may have any strides and is shared, so it is never written to."""
         raise NotImplementedError
+
+    def vjp(self, ctx: Context, grad: Any, *operands: Any) -> Sequence[Any]:
+        """The gradient rule: `backward` again, written in values so that it can be differentiated.
+        Each tensor arrives as an `Operand`. It gives a value, or None for zero, for each operand
+        that `ctx.needs`. Only the values that are used will run."""
+        raise NotImplementedError
+
+    def has_gradient(self, position: int) -> bool:
+        """False for an operand that never gets one, such as the condition of `where`."""
+        return True
 
 
 class Output(Op):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,9 @@ from graph.core.value import Value
 from graph.engines.errors import GraphError
 from graph.ops.arguments import check_float
 from graph.ops.elementwise import Elementwise, unary
+from graph.ops.exponential import erf, exp
 from graph.ops.samples import NONZERO, unary_samples
+from graph.ops.selection import clip, gate, keep_nan, where
 
 __all__ = ["gelu", "leaky_relu", "relu", "sigmoid", "silu", "softplus"]
 
@@ -22,17 +25,54 @@ def _functional(name: str) -> Callable[..., Any]:
     return lambda torch, x, **options: getattr(torch.nn.functional, name)(x, **options)
 
 
-relu = unary(Elementwise("relu", x="relu_grad(g, y)"), doc="`max(x, 0)`.", differs=_KEEPS_NAN)
-sigmoid = unary(Elementwise("sigmoid", x="sigmoid_grad(g, y)"), doc="`1 / (1 + exp(-x))`.")
+def _leaky_relu_grad(g: Value, x: Value, slope: Value) -> Value:
+    return keep_nan(where(x > 0, g, g * slope), x)
+
+
+def _silu_grad(g: Value, x: Value) -> Value:
+    return g * (sigmoid(x) * (1 + x * sigmoid(-x)))
+
+
+def _softplus_grad(g: Value, x: Value, beta: Value, limit: Value) -> Value:
+    return g * where(x * beta > limit, 1, sigmoid(x * beta))
+
+
+def _gelu_grad(g: Value, x: Value) -> Value:
+    cdf, pdf = (1 + erf(x / math.sqrt(2))) / 2, exp(x * x / -2) / math.sqrt(2 * math.pi)
+    return g * (cdf + x * pdf)
+
+
+def _gelu_tanh_grad(g: Value, x: Value) -> Value:
+    """This form is x * sigmoid(u). Its slope is flat beyond the clip, where x^3 could overflow."""
+    x, linear, cubic = clip(x, -30, 30), math.sqrt(8 / math.pi), 0.044715
+    u, du = linear * x * (1 + cubic * x * x), linear * (1 + 3 * cubic * x * x)
+    return g * (sigmoid(u) * (1 + x * sigmoid(-u) * du))
+
+
+relu = unary(
+    Elementwise("relu", x=("relu_grad(g, y)", lambda g, y: gate(g, y > 0, y))),
+    doc="`max(x, 0)`.",
+    differs=_KEEPS_NAN,
+)
+sigmoid = unary(
+    Elementwise("sigmoid", x=("sigmoid_grad(g, y)", lambda g, y: g * (y * (1 - y)))),
+    doc="`1 / (1 + exp(-x))`.",
+)
 silu = unary(
-    Elementwise("silu", x="silu_grad(g, x)"), doc="`x * sigmoid(x)`.", twin=_functional("silu")
+    Elementwise("silu", x=("silu_grad(g, x)", _silu_grad)),
+    doc="`x * sigmoid(x)`.",
+    twin=_functional("silu"),
 )
 
-_LEAKY_RELU = Elementwise("leaky_relu", x="leaky_relu_grad(g, x, slope)", slope=None)
-_SOFTPLUS = Elementwise("softplus", x="softplus_grad(g, x, beta, limit)", beta=None, limit=None)
+_LEAKY_RELU = Elementwise(
+    "leaky_relu", x=("leaky_relu_grad(g, x, slope)", _leaky_relu_grad), slope=None
+)
+_SOFTPLUS = Elementwise(
+    "softplus", x=("softplus_grad(g, x, beta, limit)", _softplus_grad), beta=None, limit=None
+)
 _GELUS = {
-    "none": Elementwise("gelu", x="gelu_grad(g, x)"),
-    "tanh": Elementwise("gelu", "gelu_tanh(x)", x="gelu_tanh_grad(g, x)"),
+    "none": Elementwise("gelu", x=("gelu_grad(g, x)", _gelu_grad)),
+    "tanh": Elementwise("gelu", "gelu_tanh(x)", x=("gelu_tanh_grad(g, x)", _gelu_tanh_grad)),
 }
 
 

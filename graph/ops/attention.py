@@ -3,19 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from math import inf
 from typing import Any
 
 import numpy as np
 
 from graph.core.context import Context
+from graph.core.definition import Composite
+from graph.core.expansion import Operand
 from graph.core.leaves import apply
-from graph.core.op import Op
 from graph.core.registry import Sample, register
 from graph.core.value import Value
 from graph.engines.errors import GraphError
 from graph.engines.tensor import BOOL, Shape, Spec, Tensor
 from graph.ops.arguments import check_bool, check_int, check_nonnegative
-from graph.ops.dropout import torch_dropout
+from graph.ops.dropout import dropout, torch_dropout
+from graph.ops.masked_matmul import masked_product, masked_scores
+from graph.ops.selection import where
+from graph.ops.slicing import arange
+from graph.ops.softmax import softmax
+from graph.ops.view import broadcast_to, swapaxes
 
 __all__ = ["attention"]
 
@@ -35,9 +42,10 @@ def _check_mask(mask: Tensor, scores: Shape) -> None:
         )
 
 
-class Attention(Op):
+class Attention(Composite):
     name = "attention"
     floats = (0, 1, 2)
+    kernels = ("attention", "attention_grad")
 
     def __init__(self, heads: int, causal: bool, dropout_p: float) -> None:
         self.heads = check_int(heads, "attention: heads")
@@ -57,14 +65,37 @@ class Attention(Op):
             raise GraphError(f"k and v must have the same batch and time: {shapes}")
         if any(x.shape[2] == 0 or x.shape[2] % self.heads for x in (q, v)):
             raise GraphError(f"widths must be positive multiples of {self.heads} heads: {shapes}")
-        if mask:
+        if mask is not None:
             _check_mask(mask, (q.shape[0], self.heads, q.shape[1], k.shape[1]))
         return Spec((*q.shape[:2], v.shape[2]), q.dtype)
+
+    def define(
+        self, ctx: Context, q: Operand, k: Operand, v: Operand, mask: Operand | None
+    ) -> Value:
+        (batch, queries, width), keys = q.shape, k.shape[1]
+        q_heads, k_heads, v_heads = (
+            swapaxes(x.reshape((*x.shape[:2], self.heads, x.shape[2] // self.heads)), 1, 2)
+            for x in (q, k, v)
+        )
+        q_heads = q_heads * (width // self.heads) ** -0.5
+        seen: Value | None = mask
+        if self.causal:
+            earlier = arange(keys) <= arange(keys - queries, keys)[:, None]
+            seen = earlier if seen is None else seen & earlier
+        if seen is None:
+            out = dropout(softmax(q_heads @ swapaxes(k_heads, 2, 3)), self.p) @ v_heads
+        else:
+            seen = broadcast_to(seen, (batch, self.heads, queries, keys))
+            # A query that sees no key keeps its scores of zero, since a row of -inf gives NaN.
+            finite = seen | (seen.sum(-1, keepdims=True) == 0)
+            weights = softmax(where(finite, masked_scores(q_heads, k_heads, seen), -inf))
+            out = masked_product(dropout(weights, self.p), v_heads, seen)
+        return swapaxes(out, 1, 2).reshape(batch, queries, v.shape[2])
 
     def forward(self, ctx: Context, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
         q, k, v = _dense_rows(ctx, q), _dense_rows(ctx, k), _dense_rows(ctx, v)
         rows = q.shape[0], self.heads, q.shape[1]
-        mask = mask and mask.broadcast((*rows, k.shape[1]))
+        mask = None if mask is None else mask.broadcast((*rows, k.shape[1]))
         out, stats = ctx.output(), ctx.empty((*rows, 2), q.dtype)
         self._launch(ctx, "attention", (out, stats), (q, k, v, mask))
         ctx.save(q, k, v, stats, mask)

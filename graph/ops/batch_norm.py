@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 
 from graph.core.context import Context
+from graph.core.definition import Composite
+from graph.core.expansion import Operand, full
 from graph.core.leaves import apply
 from graph.core.op import Op
 from graph.core.parameter import Parameter
@@ -17,8 +19,10 @@ from graph.core.registry import Sample, register
 from graph.core.value import Value
 from graph.engines.errors import GraphError
 from graph.engines.program import Program
-from graph.engines.tensor import Spec, Tensor
+from graph.engines.tensor import Shape, Spec, Tensor
 from graph.ops.arguments import check_nonnegative
+from graph.ops.power import rsqrt
+from graph.ops.reduction import var
 
 __all__ = ["batch_norm"]
 
@@ -50,9 +54,33 @@ def _along_channels(ctx: Context, vector: Tensor) -> Tensor:
     return ctx.reshape(vector, (*vector.shape, *[1] * (len(ctx.spec.shape) - 2)))
 
 
-class BatchNorm(Op):
+def _count(shape: Shape) -> int:
+    """The elements of one channel."""
+    return shape[0] * prod(shape[2:])
+
+
+class _MovingAverage(Op):
+    """Moves a running statistic towards the batch's, once, if the whole pass succeeds."""
+
+    name = "moving_average"
+    differentiable = False
+
+    def __init__(self, momentum: float, correction: float) -> None:
+        self.weights = 1 - momentum, momentum * correction
+
+    def infer(self, running: Tensor, statistic: Tensor) -> Spec:
+        return statistic.spec
+
+    def forward(self, ctx: Context, running: Tensor, statistic: Tensor) -> Tensor:
+        ctx.defer("map", (running,), (running, statistic), (_blend(running.dtype, *self.weights),))
+        return statistic
+
+
+class BatchNorm(Composite):
     name = "batch_norm"
     floats = (0, 3, 4)  # a cast of the running statistics would be a copy, and they are updated
+    kernels = ("batch_stats", "batch_norm_grad")
+    mutable = (1, 2)
 
     def __init__(self, training: bool | None, momentum: float, eps: float, updatable: bool) -> None:
         self.training, self.updatable = training, updatable
@@ -66,17 +94,52 @@ class BatchNorm(Op):
         if x.ndim < 2:
             raise GraphError(f"x must be (batch, channels, ...), not shape {x.shape}")
         for what, given in zip(_OPERANDS, vectors):
-            if given and given.shape != x.shape[1:2]:
+            if given is not None and given.shape != x.shape[1:2]:
                 raise GraphError(
                     f"x has shape {x.shape}, so {what} must have shape {x.shape[1:2]}, "
                     f"not {given.shape}"
                 )
         return x.spec
 
-    def forward(self, ctx: Context, x: Tensor, *vectors: Any) -> Tensor:
-        running, (weight, bias) = vectors[:2], vectors[2:]
+    def _check_mode(self, ctx: Context, shape: Shape, has_running: bool) -> None:
         if ctx.needs[1] or ctx.needs[2]:
             raise GraphError(_NOT_TRAINABLE)
+        if self._trains(ctx) and _count(shape) == 1:
+            raise GraphError(
+                f"training needs more than one value a channel, and x has shape {shape}: "
+                "use a larger batch, or set g.training = False"
+            )
+        if self._trains(ctx) and has_running and not self.updatable:
+            raise GraphError(
+                "training updates running_mean and running_var, so each must be a "
+                "Parameter(..., requires_grad=False), or both None"
+            )
+
+    def _averages(self, count: int) -> list[_MovingAverage]:
+        """Those of the mean and of the variance, which is kept unbiased."""
+        return [_MovingAverage(self.momentum, factor) for factor in (1, count / (count - 1))]
+
+    def define(self, ctx: Context, x: Operand, *vectors: Any) -> list[Value]:
+        running, (weight, bias) = vectors[:2], vectors[2:]
+        self._check_mode(ctx, x.shape, running[0] is not None)
+        count, axes, updates = _count(x.shape), (0, *range(2, x.ndim)), []
+        if not self._trains(ctx):
+            mean, variance = (statistic.astype(x.dtype) for statistic in running)
+        elif count == 0:
+            mean = variance = full(x.shape[1:2], x.dtype, 1)
+        else:
+            mean, variance = x.mean(axes), var(x, axes)
+            if running[0] is not None:
+                updates = list(map(apply, self._averages(count), running, (mean, variance)))
+        scale = rsqrt(variance + self.eps)
+        scale = scale if weight is None else scale * weight
+        column = (x.shape[1], *[1] * (x.ndim - 2))
+        y = (x - mean.reshape(column)) * scale.reshape(column)
+        return [y if bias is None else y + bias.reshape(column), *updates]
+
+    def forward(self, ctx: Context, x: Tensor, *vectors: Any) -> Tensor:
+        running, (weight, bias) = vectors[:2], vectors[2:]
+        self._check_mode(ctx, x.shape, running[0] is not None)
 
         def vector() -> Tensor:
             return ctx.empty(x.shape[1:2], x.dtype)
@@ -85,38 +148,27 @@ class BatchNorm(Op):
         if self._trains(ctx):
             x = ctx.contiguous(x)
             self._measure(ctx, x, (mean, variance), running)
-        else:  # copies, since a training step may move them before this pass's backward
+        else:  # They are copied, since a training step may move them before this pass's backward.
             ctx.copy(mean, running[0])
             ctx.copy(variance, running[1])
         rstd = ctx.map("rsqrt", vector(), ctx.map("add", vector(), variance, self.eps))
-        scale = ctx.map("multiply", vector(), rstd, weight) if weight else rstd
-        y, terms = ctx.output(), [_along_channels(ctx, t) for t in (mean, scale, bias) if t]
-        ctx.launch("map", (y,), (x, *terms), (_normalise(x.dtype, bool(bias)),))
+        scale = rstd if weight is None else ctx.map("multiply", vector(), rstd, weight)
+        terms = [_along_channels(ctx, t) for t in (mean, scale, bias) if t is not None]
+        y = ctx.output()
+        ctx.launch("map", (y,), (x, *terms), (_normalise(x.dtype, bias is not None),))
         frozen = not (self._trains(ctx) or ctx.needs[3] or ctx.needs[4])
         ctx.save(scale, *(() if frozen else (x, mean, rstd)))
         return y
 
     def _measure(self, ctx: Context, x: Tensor, stats: tuple[Tensor, Tensor], running: Any) -> None:
-        count = x.shape[0] * prod(x.shape[2:])
-        if count == 1:
-            raise GraphError(
-                f"training needs more than one value a channel, and x has shape {x.shape}: "
-                "use a larger batch, or set g.training = False"
-            )
-        if running[0] and not self.updatable:
-            raise GraphError(
-                "training updates running_mean and running_var, so each must be a "
-                "Parameter(..., requires_grad=False), or both None"
-            )
-        if count == 0:
+        if (count := _count(x.shape)) == 0:
             for statistic in stats:
                 ctx.copy(statistic, 1)
             return
         ctx.launch("batch_stats", stats, (_by_channel(ctx, x),), ())
-        if running[0]:
-            for total, statistic, unbias in zip(running, stats, (1, count / (count - 1))):
-                blend = _blend(total.dtype, 1 - self.momentum, self.momentum * unbias)
-                ctx.defer("map", (total,), (total, statistic), (blend,))
+        if running[0] is not None:
+            for average, total, statistic in zip(self._averages(count), running, stats):
+                average.forward(ctx, total, statistic)
 
     def backward(self, ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         scale, *saved = ctx.saved
@@ -124,10 +176,10 @@ class BatchNorm(Op):
         dweight, dbias = [ctx.empty(*scale.spec) if needed else None for needed in ctx.needs[3:]]
         if saved:
             x, mean, rstd = saved
-            through_stats = _by_channel(ctx, dx) if dx and self._trains(ctx) else None
+            through_stats = _by_channel(ctx, dx) if dx is not None and self._trains(ctx) else None
             ins = _by_channel(ctx, grad), _by_channel(ctx, x), mean, rstd, scale
             ctx.launch("batch_norm_grad", (through_stats, dweight, dbias), ins, ())
-        if dx and not self._trains(ctx):
+        if dx is not None and not self._trains(ctx):
             ctx.map("multiply", dx, grad, _along_channels(ctx, scale))
         return dx, None, None, dweight, dbias
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from graph.core.context import Context
+from graph.core.expansion import Operand
 from graph.core.leaves import apply
 from graph.core.op import Op
 from graph.core.registry import Sample, register
@@ -31,13 +32,16 @@ class AsType(Op):
         return Spec(x.shape, self.dtype)
 
     def forward(self, ctx: Context, x: Tensor) -> Tensor:
-        # A list of Python floats gives way to other floats, until it is cast: so never the operand.
+        # A `Weak` constant is copied to its own dtype too, since the result must be a plain tensor.
         if type(x) is Tensor and x.dtype == self.dtype:
             return x
         return ctx.copy(ctx.output(), x)
 
     def backward(self, ctx: Context, grad: Tensor) -> tuple[Tensor]:
         return (grad,)  # the walker casts every gradient to its operand's dtype
+
+    def vjp(self, ctx: Context, grad: Operand, x: Operand) -> tuple[Value]:
+        return (grad,)
 
 
 def _samples(rng: np.random.Generator) -> Iterator[Sample]:

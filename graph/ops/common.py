@@ -8,6 +8,7 @@ from math import prod
 from typing import Any
 
 from graph.core.context import Context
+from graph.core.value import Value
 from graph.engines.errors import GraphError
 from graph.engines.tensor import Shape, Tensor
 from graph.ops.arguments import check_int, check_nonnegative
@@ -80,10 +81,23 @@ def reduce(
     return ctx.reshape(out, shape)
 
 
+def _broadcast_axes(full: Shape, shape: Shape) -> tuple[int, ...]:
+    """The axes of `full` along which an array of `shape` is repeated."""
+    padded = (1,) * (len(full) - len(shape)) + shape
+    return tuple([axis for axis, n in enumerate(padded) if n != full[axis]])
+
+
 def unbroadcast(ctx: Context, grad: Tensor, shape: Shape) -> Tensor:
     """Sums a gradient back to the shape of an operand that was broadcast."""
     if grad.shape == shape:
         return grad
-    padded = (1,) * (grad.ndim - len(shape)) + shape
-    axes = tuple([axis for axis, n in enumerate(padded) if n != grad.shape[axis]])
+    axes = _broadcast_axes(grad.shape, shape)
     return reduce(ctx, grad, axes, shape) if axes else ctx.reshape(grad, shape)
+
+
+def sum_to(grad: Value, full: Shape, shape: Shape) -> Value:
+    """`unbroadcast` for a gradient rule, where `grad` is a value of shape `full`."""
+    if full == shape:
+        return grad
+    axes = _broadcast_axes(full, shape)
+    return (grad.sum(axes) if axes else grad).reshape(shape)

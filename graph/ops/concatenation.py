@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from graph.core.context import Context
+from graph.core.expansion import Operand
 from graph.core.leaves import apply, as_value
 from graph.core.op import Op, result_type
 from graph.core.registry import Sample, register
@@ -37,13 +38,19 @@ class Concatenate(Op):
                 raise GraphError(f"shapes {shapes[0]} and {shape} differ outside axis {self.axis}")
         return (*before, sum(shape[axis] for shape in shapes), *after)
 
-    def windows(self, ctx: Context, joined: Tensor) -> Iterator[Tensor]:
-        """Each operand's place in the result, in the operand's shape."""
-        axis, start = axis_of(self.axis, joined.shape), 0
-        for shape, _ in ctx.inputs:
-            length = shape[axis] if len(shape) == joined.ndim else 1
-            yield ctx.reshape(joined.narrow(axis, start, length), shape)
+    def spans(self, joined: Shape, shapes: Sequence[Shape]) -> Iterator[tuple[int, int, int]]:
+        """Each operand's place in the result, as (axis, start, length)."""
+        axis, start = axis_of(self.axis, joined), 0
+        for shape in shapes:
+            length = shape[axis] if len(shape) == len(joined) else 1
+            yield axis, start, length
             start += length
+
+    def windows(self, ctx: Context, joined: Tensor) -> Iterator[Tensor]:
+        """Views of those places, each in its operand's shape."""
+        shapes = [spec.shape for spec in ctx.inputs]
+        for shape, span in zip(shapes, self.spans(joined.shape, shapes)):
+            yield ctx.reshape(joined.narrow(*span), shape)
 
     def infer(self, *operands: Tensor) -> Spec:
         return Spec(self.shape([x.shape for x in operands]), result_type(*operands))
@@ -57,6 +64,13 @@ class Concatenate(Op):
 
     def backward(self, ctx: Context, grad: Tensor) -> list[Tensor]:
         return list(self.windows(ctx, grad))
+
+    def vjp(self, ctx: Context, grad: Operand, *operands: Operand) -> list[Value]:
+        shapes = [x.shape for x in operands]
+        return [
+            grad[(*[slice(None)] * axis, slice(start, start + length))].reshape(shape)
+            for shape, (axis, start, length) in zip(shapes, self.spans(grad.shape, shapes))
+        ]
 
 
 class Stack(Concatenate):

@@ -9,15 +9,16 @@ from typing import Any
 import numpy as np
 
 from graph.core.context import Context
+from graph.core.definition import Composite
+from graph.core.expansion import Operand
 from graph.core.leaves import apply
-from graph.core.op import Op
 from graph.core.registry import Sample, register
 from graph.core.value import Value
 from graph.engines.errors import GraphError
 from graph.engines.tensor import Shape, Spec, Tensor
 from graph.ops.arguments import check_count, check_pair
 from graph.ops.common import reduce
-from graph.ops.window import WindowAxis, check_images, result_size
+from graph.ops.window import WindowAxis, check_images, result_size, unfold
 
 __all__ = ["conv2d"]
 
@@ -26,9 +27,10 @@ def _batched(ctx: Context, x: Tensor) -> Tensor:
     return ctx.reshape(x, (prod(x.shape[:-3]), *x.shape[-3:]))
 
 
-class Conv2d(Op):
+class Conv2d(Composite):
     name = "conv2d"
     floats = (0, 1, 2)
+    kernels = ("conv2d", "conv2d_dx", "conv2d_dw")
 
     def __init__(self, stride: Any, padding: Any, dilation: Any, groups: Any) -> None:
         self.stride = check_pair(stride, "conv2d: stride")
@@ -69,14 +71,24 @@ class Conv2d(Op):
                 f"a weight of shape {weight.shape} with groups={self.groups} takes {ins} "
                 f"channels, but x has shape {x.shape}, with {x.shape[-3]}"
             )
-        if bias and bias.shape != (outs,):
+        if bias is not None and bias.shape != (outs,):
             raise GraphError(f"the bias must have shape {(outs,)}, not {bias.shape}")
         down, across = self._window(weight.shape)
         return Spec((*x.shape[:-3], outs, *result_size(x.shape, down, across)), x.dtype)
 
+    def define(self, ctx: Context, x: Operand, weight: Operand, bias: Operand | None) -> Value:
+        down, across = self._window(weight.shape)
+        height, width = result_size(x.shape, down, across)
+        patches = unfold(x, down.taps(x.shape[-2], height), across.taps(x.shape[-1], width), 0)
+        outs, terms = weight.shape[0], prod(weight.shape[1:])
+        patches = patches.reshape(prod(x.shape[:-3]), self.groups, terms, height * width)
+        y = weight.reshape(self.groups, outs // self.groups, terms) @ patches
+        y = y.reshape((*x.shape[:-3], outs, height, width))
+        return y if bias is None else y + bias[:, None, None]
+
     def forward(self, ctx: Context, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         x, weight, y = _batched(ctx, ctx.contiguous(x)), ctx.contiguous(weight), ctx.output()
-        ins = x, weight, bias and ctx.contiguous(bias)
+        ins = x, weight, None if bias is None else ctx.contiguous(bias)
         ctx.launch("conv2d", (_batched(ctx, y),), ins, self._params(weight.shape))
         ctx.save(x if ctx.needs[1] else None, weight if ctx.needs[0] else None)
         return y
@@ -85,13 +97,13 @@ class Conv2d(Op):
         x, weight = ctx.saved
         grad, params = _batched(ctx, ctx.contiguous(grad)), self._params(ctx.inputs[1].shape)
         dx = dweight = dbias = None
-        if ctx.needs[1]:  # first, so that a compiled step can put dx where x was
+        if ctx.needs[1]:  # It comes first, so that a compiled step can put dx where x was.
             dweight = ctx.empty(*ctx.inputs[1])
             ctx.launch("conv2d_dw", (dweight,), (grad, x), params)
         if ctx.needs[0]:
             dx = ctx.empty(*ctx.inputs[0])
             ctx.launch("conv2d_dx", (_batched(ctx, dx),), (grad, weight), params)
-        if ctx.needs[2]:  # in two steps, neither of which has to move the channels
+        if ctx.needs[2]:  # Two reductions need no transposed copy, as one would.
             dbias = reduce(ctx, reduce(ctx, grad, (2, 3), grad.shape[:2]), (0,), grad.shape[1:2])
         return dx, dweight, dbias
 

@@ -8,14 +8,18 @@ from typing import Any
 import numpy as np
 
 from graph.core.context import Context
+from graph.core.definition import Composite
+from graph.core.expansion import Operand
 from graph.core.leaves import apply
-from graph.core.op import Op
 from graph.core.registry import Sample, register
 from graph.core.value import Value
 from graph.engines.errors import GraphError
 from graph.engines.tensor import INT64, Spec, Tensor
 from graph.ops.arguments import check_int
 from graph.ops.common import as_rows, flattened
+from graph.ops.gather import CheckIndices, take_along_axis
+from graph.ops.selection import maximum, where
+from graph.ops.softmax import log_softmax
 
 __all__ = ["cross_entropy", "selected_log_prob"]
 
@@ -23,9 +27,10 @@ REDUCTIONS = ("none", "sum", "mean")
 _LOWEST = -(2**63)
 
 
-class CrossEntropy(Op):
+class CrossEntropy(Composite):
     name = "cross_entropy"
     floats = (0,)
+    kernels = ("cross_entropy", "cross_entropy_grad")
 
     def __init__(self, ignore_index: int | None, reduction: str) -> None:
         if not isinstance(reduction, str) or reduction not in REDUCTIONS:
@@ -35,7 +40,7 @@ class CrossEntropy(Op):
         if not _LOWEST <= ignored < -_LOWEST:
             raise GraphError(f"{what} {ignored} does not fit int64")
         self.params = ignored, REDUCTIONS.index(reduction)
-        self.reduces = reduction != "none"
+        self.ignored, self.reduction, self.reduces = ignored, reduction, reduction != "none"
 
     def infer(self, logits: Tensor, targets: Tensor) -> Spec:
         if targets.dtype != INT64:
@@ -48,6 +53,19 @@ class CrossEntropy(Op):
                 f"{logits.shape[:-1]}, not {targets.shape}"
             )
         return Spec(() if self.reduces else targets.shape, logits.dtype)
+
+    def define(self, ctx: Context, logits: Operand, targets: Operand) -> Value:
+        classes = logits.shape[-1]
+        checked = apply(CheckIndices("target", classes, self.ignored), targets)
+        counts = checked != self.ignored
+        # An ignored row may hold NaN, which must reach neither the loss nor the gradient.
+        log_probs = log_softmax(where(counts[..., None], logits, 0))
+        if classes:
+            log_probs = take_along_axis(log_probs, where(counts, checked, 0)[..., None])
+        losses = where(counts, -log_probs.sum(-1), 0)
+        if self.reduction == "mean":
+            return losses.sum() / maximum(counts.sum(), 1)
+        return losses.sum() if self.reduces else losses
 
     def forward(self, ctx: Context, logits: Tensor, targets: Tensor) -> Tensor:
         logits, targets = as_rows(ctx, logits), flattened(ctx, targets)
@@ -67,6 +85,9 @@ class CrossEntropy(Op):
 
 class SelectedLogProb(CrossEntropy):
     name = "selected_log_prob"
+
+    def define(self, ctx: Context, logits: Operand, targets: Operand) -> Value:
+        return -super().define(ctx, logits, targets)
 
     def forward(self, ctx: Context, logits: Tensor, targets: Tensor) -> Tensor:
         loss = super().forward(ctx, logits, targets)

@@ -8,20 +8,44 @@ from typing import Any
 import numpy as np
 
 from graph.core.context import Context
+from graph.core.definition import Composite
+from graph.core.expansion import Operand
 from graph.core.leaves import apply
 from graph.core.op import Op
 from graph.core.registry import Sample, register
 from graph.core.value import Value
 from graph.engines.reference.dropout import factors
-from graph.engines.tensor import Spec, Tensor
+from graph.engines.tensor import INT64, Shape, Spec, Tensor
 from graph.ops.arguments import check_nonnegative
 
 __all__ = ["dropout"]
 
 
-class Dropout(Op):
+_DRAWS = 2**24
+
+
+class RandomBits(Op):
+    """Integers below 2**24, which depend on the step's key, the node's stream and their index."""
+
+    name = "random_bits"
+    differentiable, random = False, True
+
+    def __init__(self, shape: Shape) -> None:
+        self.shape = shape
+
+    def infer(self) -> Spec:
+        return Spec(self.shape, INT64)
+
+    def forward(self, ctx: Context) -> Tensor:
+        out = ctx.output()
+        ctx.launch("random_bits", (out,), (ctx.key,), (ctx.stream,))
+        return out
+
+
+class Dropout(Composite):
     name = "dropout"
     floats = (0,)
+    kernels = ("dropout",)
 
     def __init__(self, p: float) -> None:
         self.p = check_nonnegative(p, "dropout: p", most=1)
@@ -30,8 +54,14 @@ class Dropout(Op):
     def infer(self, x: Tensor) -> Spec:
         return x.spec
 
+    def define(self, ctx: Context, x: Operand) -> Value:
+        if not self.random or ctx.key is None:
+            return x
+        kept = apply(RandomBits(x.shape)) >= int(self.p * _DRAWS + 0.5)
+        return x * (kept.astype(x.dtype) * (1 / (1 - self.p) if self.p < 1 else 0.0))
+
     def forward(self, ctx: Context, x: Tensor) -> Tensor:
-        if not (self.random and ctx.key):
+        if not self.random or ctx.key is None:
             return x
         x, y = ctx.contiguous(x), ctx.output()
         ctx.launch("dropout", (y,), (x, ctx.key), (self.p, ctx.stream))

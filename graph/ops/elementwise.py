@@ -9,22 +9,28 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graph.core.context import Context
+from graph.core.expansion import Operand, cast
 from graph.core.leaves import apply
 from graph.core.op import Op, float_type, result_type
-from graph.core.registry import Samples, register
+from graph.core.registry import REGISTRY, Samples, register
 from graph.core.value import Value
+from graph.engines.errors import GraphError
 from graph.engines.program import INTEGER_FORMULAS, Program, single
 from graph.engines.tensor import BOOL, INT64, Spec, Tensor
-from graph.ops.common import broadcast_shapes, unbroadcast
+from graph.ops.common import broadcast_shapes, sum_to, unbroadcast
 from graph.ops.samples import NONZERO, Draw, binary_samples, on_tensors, unary_samples
 
 # NumPy keeps these in bool. Any other arithmetic on booleans counts them as integers.
 _CLOSED_ON_BOOL = {"add", "multiply", "abs", "maximum", "minimum", "clip", "where"}
 
 
+Partial = str | tuple[str, Callable[..., Value]] | None
+
+
 class _Call(NamedTuple):
     formula: str
     args: tuple[int | str, ...]  # a place in (*operands, y, g), or the text of a number
+    definition: Callable[..., Value] | None = None  # in ops, if the formula is not itself an op
 
 
 class _Launch(NamedTuple):
@@ -40,27 +46,34 @@ class _Plan(NamedTuple):
     partials: list[tuple[int, _Launch | None]]  # by operand; None passes g through
 
 
-def _parse(text: str, names: list[str]) -> _Call:
+def _parse(given: str | tuple[str, Callable[..., Value]], names: list[str]) -> _Call:
+    text, definition = (given, None) if isinstance(given, str) else given
     formula, *args = re.findall(r"[-\w.]+", text)
-    return _Call(formula, tuple(names.index(arg) if arg in names else arg for arg in args))
+    places = tuple(names.index(arg) if arg in names else arg for arg in args)
+    return _Call(formula, places, definition)
 
 
 class Elementwise(Op):
     """One formula of csrc/kernels/shared/formulas.h, on operands that broadcast.
 
-    The keywords name the operands, in order, and give the partial for each: a call such as
-    "divide_grad_b(g, b, y)" on the operands, the result y, the gradient g and numbers; plain "g";
-    or None for no gradient. Forward saves just what the needed partials read. It calls the formula
-    of the op's name on all operands, unless `call` says otherwise.
+    The keywords name the operands, in order, and give the partial for each. That is a call on the
+    operands, the result y, the gradient g and numbers. It calls either an op, as "multiply(g, b)"
+    does, or a `_grad` formula, which comes paired with its definition in ops:
+
+        x=("exp_grad(g, y)", lambda g, y: g * y)
+
+    The formula serves `backward`, and the definition serves gradients that nest. A partial may also
+    be plain "g", or None for no gradient. Forward saves just what the needed partials read. It
+    calls the formula of the op's name on all operands, unless `call` says otherwise.
     """
 
     numbers = True
 
-    def __init__(self, name: str, call: str | None = None, /, **partials: str | None) -> None:
+    def __init__(self, name: str, call: str | None = None, /, **partials: Partial) -> None:
         self.name = name
         names = [*partials, "y", "g"]
         self._call = _parse(call or f"{name}({', '.join(partials)})", names)
-        self._partials = [_parse(text, names) if text else None for text in partials.values()]
+        self._partials = [_parse(it, names) if it else None for it in partials.values()]
         self.differentiable = any(self._partials)
 
     def result_type(self, operands: Sequence[Any]) -> np.dtype:
@@ -91,11 +104,37 @@ class Elementwise(Op):
         grads: list[Tensor | None] = [None] * len(self._partials)
         for position, launch in plan.partials:
             full = grad
-            if launch:
+            if launch is not None:
                 full = ctx.output()
                 ctx.launch("map", (full,), [values[place] for place in launch.reads], launch.params)
             grads[position] = unbroadcast(ctx, full, ctx.inputs[position].shape)
         return grads
+
+    def has_gradient(self, position: int) -> bool:
+        return self._partials[position] is not None
+
+    def vjp(self, ctx: Context, grad: Operand, *operands: Any) -> list[Value | None]:
+        # As in the formulas, numbers and integers take the result's dtype before any arithmetic.
+        values: list[Value] = [
+            x if isinstance(x, Operand) and call is None else cast(x, grad.dtype)
+            for x, call in zip(operands, self._partials)
+        ]
+        values += [apply(self, *values), grad]
+        grads: list[Value | None] = [None] * len(operands)
+        for position, call in enumerate(self._partials):
+            if call is None or not ctx.needs[position]:
+                continue
+            full: Value = grad
+            if call.args:
+                args = [values[arg] if isinstance(arg, int) else float(arg) for arg in call.args]
+                full = (call.definition or self._op_named(call.formula))(*args)
+            grads[position] = sum_to(full, grad.shape, operands[position].shape)
+        return grads
+
+    def _op_named(self, formula: str) -> Callable[..., Value]:
+        if formula not in REGISTRY:
+            raise GraphError(f"the partial {formula} of {self.name} needs its definition in ops")
+        return REGISTRY[formula].function
 
     def _plan(self, ctx: Context, operands: Sequence[Any]) -> _Plan:
         dtype = self.working_type(operands, ctx.spec.dtype)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from math import inf
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from graph.core.registry import Sample, register
 from graph.core.value import Value
 from graph.engines.errors import GraphError
 from graph.engines.tensor import Spec, Tensor
+from graph.ops.activation import sigmoid, softplus
 from graph.ops.elementwise import Elementwise
 from graph.ops.samples import NONZERO, POSITIVE, between
 
@@ -30,18 +32,31 @@ class Loss(Elementwise):
         return spec
 
 
+def _squared_error_grad(g: Value, a: Value, b: Value) -> Value:
+    return g * (2 * (a - b))
+
+
+def _logistic_grad(g: Value, x: Value, t: Value, w: Value) -> Value:
+    return g * ((1 - t) * sigmoid(x) - w * t * sigmoid(-x))
+
+
+def _log_loss(x: Value) -> Value:
+    """-log(sigmoid(x))"""
+    return softplus(-x, threshold=inf)
+
+
 _SQUARED_ERROR = Loss(
     "mse_loss",
     "squared_error(x, t)",
-    x="squared_error_grad(g, x, t)",
-    t="squared_error_grad(g, t, x)",
+    x=("squared_error_grad(g, x, t)", _squared_error_grad),
+    t=("squared_error_grad(g, t, x)", _squared_error_grad),
 )
 _LOGISTIC = Loss(
     "binary_cross_entropy_with_logits",
     "logistic_loss(x, t, w)",
-    x="logistic_loss_grad(g, x, t, w)",
-    t="logistic_loss_grad_t(g, x, w)",
-    w="logistic_loss_grad_w(g, x, t)",
+    x=("logistic_loss_grad(g, x, t, w)", _logistic_grad),
+    t=("logistic_loss_grad_t(g, x, w)", lambda g, x, w: g * ((w - 1) * _log_loss(x) - x)),
+    w=("logistic_loss_grad_w(g, x, t)", lambda g, x, t: g * (t * _log_loss(x))),
 )
 
 

@@ -8,14 +8,16 @@ from typing import Any
 import numpy as np
 
 from graph.core.context import Context
+from graph.core.definition import Composite
+from graph.core.expansion import Operand
 from graph.core.gradients import SparseGradient
 from graph.core.leaves import apply
-from graph.core.op import Op
 from graph.core.registry import Sample, register
 from graph.core.value import Value
 from graph.engines.errors import GraphError
 from graph.engines.tensor import INT64, Spec, Tensor
 from graph.ops.common import as_rows, flattened
+from graph.ops.gather import CheckIndices, take_along_axis
 
 __all__ = ["embedding"]
 
@@ -31,9 +33,10 @@ class RowGradients(SparseGradient):
         ctx.launch("embedding_grad", (total,), (self.ids, self.rows), ())
 
 
-class Embedding(Op):
+class Embedding(Composite):
     name = "embedding"
     floats = (1,)
+    kernels = ("embedding", "embedding_grad")
 
     def infer(self, ids: Tensor, table: Tensor) -> Spec:
         if ids.dtype != INT64:
@@ -41,6 +44,11 @@ class Embedding(Op):
         if table.ndim != 2:
             raise GraphError(f"the table must have shape (rows, width), not {table.shape}")
         return Spec((*ids.shape, table.shape[1]), table.dtype)
+
+    def define(self, ctx: Context, ids: Operand, table: Operand) -> Value:
+        rows, width = table.shape
+        column = apply(CheckIndices("id", rows), ids).reshape(ids.size, 1)
+        return take_along_axis(table, column, 0).reshape((*ids.shape, width))
 
     def forward(self, ctx: Context, ids: Tensor, table: Tensor) -> Tensor:
         ids = flattened(ctx, ids)

@@ -1,4 +1,4 @@
-"""Picking elements by index along one axis."""
+"""Gather along one axis, and scatter-add, which is its gradient."""
 
 from __future__ import annotations
 
@@ -9,14 +9,16 @@ from typing import Any
 import numpy as np
 
 from graph.core.context import Context
+from graph.core.expansion import Operand
 from graph.core.gradients import SparseGradient, densify
 from graph.core.leaves import apply
 from graph.core.op import Op
 from graph.core.registry import Sample, register
 from graph.core.value import Value
-from graph.engines.errors import GraphError
+from graph.engines.base import Engine
+from graph.engines.errors import BadIndexError, GraphError
 from graph.engines.tensor import BOOL, INT64, Shape, Spec, Tensor
-from graph.ops.common import axis_of, broadcast_shapes, unbroadcast
+from graph.ops.common import axis_of, broadcast_shapes, sum_to, unbroadcast
 
 __all__ = ["take_along_axis"]
 
@@ -79,6 +81,58 @@ class TakeAlongAxis(Op):
         spread = _resized(grad.shape, axis, shape[axis])
         part = Scattered(Spec(spread, dtype), axis, indices, grad)
         return (part if spread == shape else unbroadcast(ctx, densify(ctx, [part]), shape),)
+
+    def vjp(self, ctx: Context, grad: Operand, x: Operand, indices: Operand) -> tuple[Value]:
+        axis = axis_of(self.axis, x.shape)
+        spread = _resized(grad.shape, axis, x.shape[axis])
+        return (sum_to(apply(_ScatterAdd(spread, axis), grad, indices), spread, x.shape),)
+
+
+class _ScatterAdd(Op):
+    """Adds each element of x to zeros of a shape, at its index along an axis. It appears only
+    inside gradient rules, so it has no `backward`."""
+
+    name = "scatter_add"
+
+    def __init__(self, shape: Shape, axis: int) -> None:
+        self.shape, self.axis = shape, axis
+
+    def infer(self, x: Tensor, indices: Tensor) -> Spec:
+        return Spec(self.shape, x.dtype)
+
+    def forward(self, ctx: Context, x: Tensor, indices: Tensor) -> Tensor:
+        return densify(ctx, [Scattered(ctx.spec, self.axis, indices.broadcast(x.shape), x)])
+
+    def vjp(self, ctx: Context, grad: Operand, x: Operand, indices: Operand) -> tuple[Value]:
+        return (take_along_axis(grad, indices, self.axis),)
+
+
+class CheckIndices(Op):
+    """Its operand, once each index other than `ignored` is known to lie from 0 up to `limit`.
+
+    Definitions need it because gather counts a negative index from the end, where an id or a target
+    must be refused. It reads the indices on the host, and so needs no kernel.
+    """
+
+    name = "check_indices"
+    differentiable = False
+
+    def __init__(self, what: str, limit: int, ignored: int | None = None) -> None:
+        self.what, self.limit, self.ignored = what, limit, ignored
+
+    def infer(self, indices: Tensor) -> Spec:
+        return indices.spec
+
+    def forward(self, ctx: Context, indices: Tensor) -> Tensor:
+        ctx.engine.call(self._check, (indices,), list, ctx.label)
+        return indices
+
+    def _check(self, engine: Engine, indices: Tensor) -> list[Tensor]:
+        given = engine.memory.download(indices)
+        bad = given[((given < 0) | (given >= self.limit)) & (given != self.ignored)]
+        if bad.size:
+            raise BadIndexError(self.what, int(bad[0]), self.limit)
+        return []
 
 
 def _samples(rng: np.random.Generator) -> Iterator[Sample]:

@@ -9,20 +9,23 @@ from typing import Any
 import numpy as np
 
 from graph.core.context import Context
+from graph.core.definition import Composite
+from graph.core.expansion import Operand
 from graph.core.leaves import apply
-from graph.core.op import Op
 from graph.core.registry import Sample, register
 from graph.core.value import Value
 from graph.engines.errors import GraphError
 from graph.engines.tensor import Spec, Tensor
 from graph.ops.common import as_rows
+from graph.ops.concatenation import stack
 
 __all__ = ["hadamard"]
 
 
-class Hadamard(Op):
+class Hadamard(Composite):
     name = "hadamard"
     floats = (0,)
+    kernels = ("hadamard",)
 
     def __init__(self, scale: float | None) -> None:
         self.scale = scale
@@ -32,11 +35,21 @@ class Hadamard(Op):
             raise GraphError(f"the last axis of {x.shape} must be a power of two: pad it")
         return x.spec
 
+    def _scale(self, n: int) -> float:
+        return n**-0.5 if self.scale is None else self.scale
+
+    def define(self, ctx: Context, x: Operand) -> Value:
+        y: Value = x
+        for stage in range(x.shape[-1].bit_length() - 1):
+            pairs = y.reshape(x.size >> (stage + 1), 2, 1 << stage)
+            low, high = pairs[:, 0], pairs[:, 1]
+            y = stack([low + high, low - high], 1)
+        return y.reshape(x.shape) * self._scale(x.shape[-1])
+
     def forward(self, ctx: Context, x: Tensor) -> Tensor:
         rows = as_rows(ctx, x)
         out = ctx.empty(rows.shape, x.dtype)
-        scale = x.shape[-1] ** -0.5 if self.scale is None else self.scale
-        ctx.launch("hadamard", (out,), (rows,), (scale,))
+        ctx.launch("hadamard", (out,), (rows,), (self._scale(x.shape[-1]),))
         return ctx.reshape(out, x.shape)
 
     def backward(self, ctx: Context, grad: Tensor) -> tuple[Tensor]:

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from graph.core.context import Context
+from graph.core.definition import Composite
+from graph.core.expansion import Operand
 from graph.core.leaves import apply
 from graph.core.op import Op
 from graph.core.registry import Sample, register
@@ -16,7 +18,8 @@ from graph.core.value import Value
 from graph.engines.errors import GraphError
 from graph.engines.program import single
 from graph.engines.tensor import FLOAT32, FLOAT64, Spec, Tensor
-from graph.ops.common import broadcast_shapes, reduce, unbroadcast
+from graph.ops.common import broadcast_shapes, reduce, sum_to, unbroadcast
+from graph.ops.view import swapaxes
 
 __all__ = ["linear", "matmul"]
 
@@ -90,13 +93,23 @@ class Matmul(Op):
         a, b, out_shape, layouts = ctx.saved
         grad = ctx.reshape(grad, out_shape)
         grads: list[Tensor | None] = [None, None]
-        for side in (1, 0):  # as in Linear, the activation's gradient comes last
+        for side in (1, 0):  # `a` is usually the activation, so it comes last, as in Linear
             if ctx.needs[side]:
                 shape, transposed = layouts[side]
                 left, right = (a.swapped(), grad) if side else (grad, b.swapped())
-                whole = unbroadcast(ctx, _gradient(ctx, left, right, transposed), shape)
-                grads[side] = ctx.reshape(whole, ctx.inputs[side].shape)
+                summed = unbroadcast(ctx, _gradient(ctx, left, right, transposed), shape)
+                grads[side] = ctx.reshape(summed, ctx.inputs[side].shape)
         return grads
+
+    def vjp(self, ctx: Context, grad: Operand, a: Operand, b: Operand) -> tuple[Value, Value]:
+        left, right = a.shape, b.shape if b.ndim > 1 else (*b.shape, 1)
+        if a.ndim == 1 or len(right) == 2:
+            left = prod(left[:-1]), left[-1]
+        batch = broadcast_shapes(left[:-2], right[:-2])
+        g = grad.reshape((*batch, left[-2], right[-1]))
+        da = sum_to(g @ swapaxes(b.reshape(right), -1, -2), (*batch, *left[-2:]), left)
+        db = sum_to(swapaxes(a.reshape(left), -1, -2) @ g, (*batch, *right[-2:]), right)
+        return da.reshape(a.shape), db.reshape(b.shape)
 
 
 def _matmul_samples(rng: np.random.Generator) -> Iterator[Sample]:
@@ -123,7 +136,7 @@ def matmul(a: Any, b: Any) -> Value:
     return apply(Matmul(), a, b)
 
 
-class Linear(Op):
+class Linear(Composite):
     name = "linear"
     floats = (0, 1, 2)
 
@@ -139,6 +152,9 @@ class Linear(Op):
         if bias is not None and bias.shape != (outputs,):
             raise GraphError(f"the bias must have shape {(outputs,)}, not {bias.shape}")
         return Spec((*x.shape[:-1], outputs), x.dtype)
+
+    def define(self, ctx: Context, x: Operand, weight: Operand, bias: Operand | None) -> Value:
+        return x @ weight.T if bias is None else x @ weight.T + bias
 
     def forward(self, ctx: Context, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         x = _folded(ctx, x)

@@ -8,21 +8,24 @@ from typing import Any
 import numpy as np
 
 from graph.core.context import Context
+from graph.core.definition import Composite
+from graph.core.expansion import Operand
 from graph.core.leaves import apply
-from graph.core.op import Op
 from graph.core.registry import Sample, register
 from graph.core.value import Value
 from graph.engines.errors import GraphError
 from graph.engines.tensor import Spec, Tensor
 from graph.ops.arguments import check_nonnegative
 from graph.ops.common import as_rows
+from graph.ops.power import rsqrt
 
 __all__ = ["layer_norm", "rms_norm"]
 
 
-class LayerNorm(Op):
+class LayerNorm(Composite):
     name, center = "layer_norm", 1
     floats = (0, 1, 2)
+    kernels = ("norm", "norm_grad")
 
     def __init__(self, eps: float | None) -> None:
         self.eps = eps
@@ -31,21 +34,31 @@ class LayerNorm(Op):
         if not x.shape:
             raise GraphError("it normalises the last axis, and x has shape ()")
         for what, given in (("weight", weight), ("bias", bias)):
-            if given and given.shape != x.shape[-1:]:
+            if given is not None and given.shape != x.shape[-1:]:
                 raise GraphError(
                     f"x has shape {x.shape}, so the {what} must have shape {x.shape[-1:]}, "
                     f"not {given.shape}"
                 )
         return x.spec
 
+    def _eps(self, dtype: np.dtype) -> float:
+        return float(np.finfo(dtype).eps) if self.eps is None else self.eps
+
+    def define(
+        self, ctx: Context, x: Operand, weight: Operand | None, bias: Operand | None
+    ) -> Value:
+        y = x - x.mean(-1, keepdims=True) if self.center else x
+        y = y * rsqrt((y * y).mean(-1, keepdims=True) + self._eps(x.dtype))
+        y = y if weight is None else y * weight
+        return y if bias is None else y + bias
+
     def forward(
         self, ctx: Context, x: Tensor, weight: Tensor | None, bias: Tensor | None
     ) -> Tensor:
         x = as_rows(ctx, x)
-        weight, bias = weight and ctx.contiguous(weight), bias and ctx.contiguous(bias)
+        weight, bias = [None if t is None else ctx.contiguous(t) for t in (weight, bias)]
         y, stats = ctx.empty(x.shape, x.dtype), ctx.empty((x.shape[0], 2), x.dtype)
-        eps = float(np.finfo(x.dtype).eps) if self.eps is None else self.eps
-        ctx.launch("norm", (y, stats), (x, weight, bias), (eps, self.center))
+        ctx.launch("norm", (y, stats), (x, weight, bias), (self._eps(x.dtype), self.center))
         ctx.save(x, weight if ctx.needs[0] else None, stats)
         return ctx.reshape(y, ctx.spec.shape)
 
@@ -57,7 +70,7 @@ class LayerNorm(Op):
             for needed, shape in zip(ctx.needs, (x.shape, x.shape[1:], x.shape[1:]))
         ]
         ctx.launch("norm_grad", (dx, dweight, dbias), ins, (self.center,))
-        return dx and ctx.reshape(dx, grad.shape), dweight, dbias
+        return None if dx is None else ctx.reshape(dx, grad.shape), dweight, dbias
 
 
 class RmsNorm(LayerNorm):

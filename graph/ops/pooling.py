@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from math import prod
+from math import inf, prod
 from typing import Any
 
 import numpy as np
 
 from graph.core.context import Context
+from graph.core.definition import Composite
+from graph.core.expansion import Operand
 from graph.core.leaves import apply
-from graph.core.op import Op
 from graph.core.registry import Sample, register
 from graph.core.value import Value
 from graph.engines.errors import GraphError
-from graph.engines.tensor import Spec, Tensor
+from graph.engines.tensor import Shape, Spec, Tensor
 from graph.ops.arguments import as_pair, check_count, check_pair
-from graph.ops.window import WindowAxis, check_images, result_size
+from graph.ops.gather import take_along_axis
+from graph.ops.selection import where
+from graph.ops.slicing import arange
+from graph.ops.window import Taps, WindowAxis, both_inside, check_images, result_size, unfold
 
 __all__ = ["adaptive_avg_pool2d", "avg_pool2d", "max_pool2d"]
 
@@ -27,8 +31,29 @@ def _planes(ctx: Context, x: Tensor) -> Tensor:
     return ctx.reshape(ctx.contiguous(x), (prod(x.shape[:-2]), *x.shape[-2:]))
 
 
-class Pool(Op):
+def _window_max(windows: Value, inside: Value) -> Value:
+    """Of (planes, taps, windows). It picks one element, so that only that one gets the gradient:
+    the last NaN, or else the first maximum inside the image."""
+    taps = windows.shape[1]
+    tap = arange(taps)[:, None]
+    is_max = inside & (windows == windows.max(1, keepdims=True))
+    first_max = where(is_max, tap, taps - 1).min(1, keepdims=True)
+    last_nan = where(windows != windows, tap, -1).max(1, keepdims=True)
+    return take_along_axis(windows, where(last_nan < 0, first_max, last_nan), 1)
+
+
+def _adaptive_taps(length: int, windows: int) -> Taps:
+    """Window i runs from floor(i * length / windows) up to ceil((i + 1) * length / windows)."""
+    i = arange(windows)
+    # There is no integer division, so this counts the elements that end before the window starts.
+    start = (arange(1, length + 1)[:, None] * windows <= i * length).sum(0)
+    at = start + arange(min(length, length // windows + 2))[:, None]
+    return Taps(at, at * windows < (i + 1) * length)
+
+
+class Pool(Composite):
     floats = (0,)
+    kernels = ("pool2d", "pool2d_grad")
     params: tuple[int, ...]
 
     def forward(self, ctx: Context, x: Tensor) -> Tensor:
@@ -58,6 +83,7 @@ class SlidingPool(Pool):
         divisor: int = 1,
     ) -> None:
         self.name, self.ceil_mode = name, bool(ceil_mode)
+        self.kind, self.divisor = kind, divisor
         size = check_pair(size, f"{name}: kernel_size")
         stride = size if stride is None else check_pair(stride, f"{name}: stride")
         padding = check_pair(padding, f"{name}: padding", least=0)
@@ -72,6 +98,22 @@ class SlidingPool(Pool):
         result = result_size(x.shape, self.down, self.across, self.ceil_mode)
         return Spec((*x.shape[:-2], *result), x.dtype)
 
+    def define(self, ctx: Context, x: Operand) -> Value:
+        height, width = x.shape[-2:]
+        size = result_size(x.shape, self.down, self.across, self.ceil_mode)
+        down, across = self.down.taps(height, size[0]), self.across.taps(width, size[1])
+        counted = both_inside(down.inside, across.inside)
+        if self.kind == _PADDED:
+            counted = both_inside(
+                down.at < height + self.down.after, across.at < width + self.across.after
+            )
+        if self.kind == _MAX:
+            y = _window_max(unfold(x, down, across, -inf), counted)
+        else:
+            divisor = self.divisor if self.kind == _DIVISOR else counted.sum(0)
+            y = unfold(x, down, across, 0).sum(1) / divisor
+        return y.reshape((*x.shape[:-2], *size))
+
 
 class AdaptivePool(Pool):
     name = "adaptive_avg_pool2d"
@@ -83,10 +125,18 @@ class AdaptivePool(Pool):
             None if n is None else check_count(n, what) for n in as_pair(output_size, what)
         ]
 
+    def _result_shape(self, shape: Shape) -> Shape:
+        return (*shape[:-2], *[wanted or given for wanted, given in zip(self.size, shape[-2:])])
+
     def infer(self, x: Tensor) -> Spec:
         check_images(x.shape)
-        size = [wanted or given for wanted, given in zip(self.size, x.shape[-2:])]
-        return Spec((*x.shape[:-2], *size), x.dtype)
+        return Spec(self._result_shape(x.shape), x.dtype)
+
+    def define(self, ctx: Context, x: Operand) -> Value:
+        shape = self._result_shape(x.shape)
+        down, across = map(_adaptive_taps, x.shape[-2:], shape[-2:])
+        count = both_inside(down.inside, across.inside).sum(0)
+        return (unfold(x, down, across, 0).sum(1) / count).reshape(shape)
 
 
 def _twin(function: str) -> Any:

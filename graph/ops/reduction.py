@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from graph.core.context import Context
+from graph.core.definition import Composite
+from graph.core.expansion import Operand
 from graph.core.leaves import apply
 from graph.core.op import Op
 from graph.core.registry import Sample, register
@@ -17,6 +19,7 @@ from graph.engines.errors import GraphError
 from graph.engines.tensor import BOOL, INT64, Shape, Spec, Tensor
 from graph.ops.arguments import check_bool, check_nonnegative
 from graph.ops.common import MAX, MIN, axes_of, reduce
+from graph.ops.view import broadcast_to
 
 __all__ = ["max", "mean", "min", "sum", "var"]
 
@@ -34,10 +37,12 @@ class Reduction(Op):
         kept = tuple([1 if axis in axes else n for axis, n in enumerate(shape)])
         return axes, kept, prod([shape[axis] for axis in axes])
 
+    def reduced_shape(self, shape: Shape) -> Shape:
+        axes, kept, _ = self.layout(shape)
+        return kept if self.keepdims else tuple([n for i, n in enumerate(shape) if i not in axes])
+
     def infer(self, x: Tensor) -> Spec:
-        axes, kept, _ = self.layout(x.shape)
-        left = tuple([n for axis, n in enumerate(x.shape) if axis not in axes])
-        return Spec(kept if self.keepdims else left, x.dtype)
+        return Spec(self.reduced_shape(x.shape), x.dtype)
 
 
 def _as_numbers(ctx: Context, x: Tensor) -> Tensor:
@@ -57,10 +62,16 @@ class Sum(Reduction):
         shape = ctx.inputs[0].shape
         return (ctx.reshape(grad, self.layout(shape)[1]).broadcast(shape),)
 
+    def vjp(self, ctx: Context, grad: Operand, x: Operand) -> tuple[Value]:
+        return (broadcast_to(grad.reshape(self.layout(x.shape)[1]), x.shape),)
 
-class Mean(Reduction):
+
+class Mean(Reduction, Composite):
     name = "mean"
     floats = (0,)
+
+    def define(self, ctx: Context, x: Operand) -> Value:
+        return x.sum(self.axis, self.keepdims) / self.layout(x.shape)[2]
 
     def forward(self, ctx: Context, x: Tensor) -> Tensor:
         axes, _, count = self.layout(x.shape)
@@ -95,12 +106,17 @@ class Max(Reduction):
         ctx.map("divide", share, ctx.reshape(grad, kept), share)
         return (ctx.map("multiply", ties, ties, share),)
 
+    def vjp(self, ctx: Context, grad: Operand, x: Operand) -> tuple[Value]:
+        axes, kept, _ = self.layout(x.shape)
+        ties = (x == apply(self, x).reshape(kept)).astype(x.dtype)
+        return (ties * (grad.reshape(kept) / ties.sum(axes, keepdims=True)),)
+
 
 class Min(Max):
     name, kind = "min", MIN
 
 
-class Var(Reduction):
+class Var(Reduction, Composite):
     name = "var"
     floats = (0,)
 
@@ -108,8 +124,13 @@ class Var(Reduction):
         super().__init__(axis, keepdims)
         self.ddof = check_nonnegative(ddof, "var: ddof")
 
-    def freedom(self, count: int) -> float:
+    def degrees_of_freedom(self, count: int) -> float:
         return count - self.ddof if count > self.ddof else 0.0
+
+    def define(self, ctx: Context, x: Operand) -> Value:
+        axes, _, count = self.layout(x.shape)
+        centered = x - x.mean(axes, keepdims=True)
+        return (centered * centered).sum(axes, self.keepdims) / self.degrees_of_freedom(count)
 
     def forward(self, ctx: Context, x: Tensor) -> Tensor:
         axes, kept, count = self.layout(x.shape)
@@ -117,12 +138,12 @@ class Var(Reduction):
         ctx.save(x, center)
         squares = ctx.map("subtract", ctx.empty(x.shape, x.dtype), x, center)
         ctx.map("multiply", squares, squares, squares)
-        return reduce(ctx, squares, axes, ctx.spec.shape, divisor=self.freedom(count))
+        return reduce(ctx, squares, axes, ctx.spec.shape, divisor=self.degrees_of_freedom(count))
 
     def backward(self, ctx: Context, grad: Tensor) -> tuple[Tensor]:
         x, center = ctx.saved
         _, kept, count = self.layout(x.shape)
-        slope = ctx.map("divide", ctx.output(), grad, self.freedom(count) / 2)
+        slope = ctx.map("divide", ctx.output(), grad, self.degrees_of_freedom(count) / 2)
         dx = ctx.map("subtract", ctx.empty(x.shape, x.dtype), x, center)
         return (ctx.map("multiply", dx, dx, ctx.reshape(slope, kept)),)
 

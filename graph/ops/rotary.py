@@ -11,21 +11,25 @@ from typing import Any
 import numpy as np
 
 from graph.core.context import Context
+from graph.core.definition import Composite
+from graph.core.expansion import Operand
 from graph.core.leaves import apply
-from graph.core.op import Op
 from graph.core.registry import Sample, register
 from graph.core.value import Value
 from graph.engines.errors import GraphError
 from graph.engines.program import Program
 from graph.engines.tensor import FLOAT64, INT64, Spec, Tensor
 from graph.ops.arguments import check_int
+from graph.ops.concatenation import concatenate, stack
+from graph.ops.slicing import arange
+from graph.ops.trigonometric import cos, sin
 
 __all__ = ["rotary_embedding"]
 
 
 @cache
 def _rotation(dtype: np.dtype, inverse: bool) -> Program:
-    """(a, b, cos, sin) -> (a cos - b sin, b cos + a sin), or the turn the other way."""
+    """(a, b, cos, sin) -> (a cos - b sin, b cos + a sin), or the inverse rotation."""
     first, second = ("add", "subtract") if inverse else ("subtract", "add")
     products = [("multiply", pair) for pair in ((0, 2), (1, 3), (1, 2), (0, 3))]
     return Program(dtype, 4, (), (*products, (first, (4, 5)), (second, (6, 7))), (8, 9))
@@ -35,7 +39,7 @@ def _rotation(dtype: np.dtype, inverse: bool) -> Program:
 _TABLES = Program(FLOAT64, 2, (), (("multiply", (0, 1)), ("cos", (2,)), ("sin", (2,))), (3, 4))
 
 
-class Rotary(Op):
+class Rotary(Composite):
     name = "rotary_embedding"
     floats = (0,)
 
@@ -55,23 +59,36 @@ class Rotary(Op):
                 raise GraphError(f"positions {positions.shape} do not broadcast to {x.shape[:-1]}")
         return x.spec
 
+    def define(self, ctx: Context, x: Operand, positions: Operand | None) -> Value:
+        pairs = x.shape[-1] // (2 * self.heads)
+        frequencies = self.base ** (arange(pairs).astype(FLOAT64) / -max(pairs, 1))
+        times = arange(x.shape[-2]) if positions is None else positions
+        angles = times[..., None, None] * frequencies
+        c, s = cos(angles).astype(x.dtype), sin(angles).astype(x.dtype)
+        heads = x.reshape((*x.shape[:-1], self.heads, 2 * pairs))
+        if self.interleaved:
+            a, b, join = heads[..., ::2], heads[..., 1::2], stack
+        else:
+            a, b, join = heads[..., :pairs], heads[..., pairs:], concatenate
+        return join([a * c - b * s, b * c + a * s], -1).reshape(x.shape)
+
     def forward(self, ctx: Context, x: Tensor, positions: Tensor | None) -> Tensor:
         pairs = x.shape[-1] // (2 * self.heads)
         if positions is None:
-            positions = _count(ctx, x.shape[-2])
+            positions = _arange(ctx, x.shape[-2])
         exponents = ctx.empty((pairs,), FLOAT64)
-        ctx.map("divide", exponents, _count(ctx, pairs), -max(pairs, 1))
+        ctx.map("divide", exponents, _arange(ctx, pairs), -max(pairs, 1))
         frequencies = ctx.map("power", ctx.empty((pairs,), FLOAT64), self.base, exponents)
-        cos, sin = (ctx.empty((*positions.shape, pairs), x.dtype) for _ in range(2))
+        tables = tuple(ctx.empty((*positions.shape, pairs), x.dtype) for _ in range(2))
         column = ctx.reshape(positions, (*positions.shape, 1))
-        ctx.launch("map", (cos, sin), (column, frequencies), (_TABLES,))
-        ctx.save(cos, sin)
-        return self._turn(ctx, x, (cos, sin), inverse=False)
+        ctx.launch("map", tables, (column, frequencies), (_TABLES,))
+        ctx.save(*tables)
+        return self._rotate(ctx, x, tables, inverse=False)
 
     def backward(self, ctx: Context, grad: Tensor) -> tuple[Tensor]:
-        return (self._turn(ctx, grad, ctx.saved, inverse=True),)
+        return (self._rotate(ctx, grad, ctx.saved, inverse=True),)
 
-    def _turn(self, ctx: Context, x: Tensor, tables: tuple[Tensor, ...], inverse: bool) -> Tensor:
+    def _rotate(self, ctx: Context, x: Tensor, tables: tuple[Tensor, ...], inverse: bool) -> Tensor:
         out = ctx.output()
         for_each_head = [ctx.reshape(t, (*t.shape[:-1], 1, t.shape[-1])) for t in tables]
         ins = (*self._halves(ctx, x), *for_each_head)
@@ -86,7 +103,7 @@ class Rotary(Op):
         return x.narrow(last, 0, dim // 2, step), x.narrow(last, start, dim // 2, step)
 
 
-def _count(ctx: Context, n: int) -> Tensor:
+def _arange(ctx: Context, n: int) -> Tensor:
     out = ctx.empty((n,), INT64)
     ctx.launch("arange", (out,), (), (0, 1))
     return out

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from math import nan
 from typing import Any
 
 import numpy as np
@@ -21,14 +22,39 @@ __all__ = ["clip", "maximum", "minimum", "where"]
 _KEEPS_NAN = "NaN propagates through the gradient."
 _UNTIED = binary_samples(fractions(0.1, 0.4), fractions(0.6, 0.9), exact=integers(-9, 9))
 
+
+def keep_nan(grad: Value, *operands: Value) -> Value:
+    """`grad`, with NaN wherever an operand is NaN."""
+    for x in operands:
+        grad = where(x != x, nan, grad)
+    return grad
+
+
+def gate(grad: Value, is_open: Value, *operands: Value) -> Value:
+    """`grad` where open and zero elsewhere, but NaN wherever `grad` or an operand is NaN."""
+    return keep_nan(where(is_open, grad, 0), grad, *operands)
+
+
+def _maximum_grad(g: Value, a: Value, b: Value) -> Value:
+    return gate(where(a == b, g / 2, g), a >= b, a, b)
+
+
 maximum = binary(
-    Elementwise("maximum", a="maximum_grad(g, a, b)", b="maximum_grad(g, b, a)"),
+    Elementwise(
+        "maximum",
+        a=("maximum_grad(g, a, b)", _maximum_grad),
+        b=("maximum_grad(g, b, a)", _maximum_grad),
+    ),
     _UNTIED,
     doc="The larger of each pair. A tie shares the gradient.",
     differs=_KEEPS_NAN,
 )
 minimum = binary(
-    Elementwise("minimum", a="maximum_grad(g, b, a)", b="maximum_grad(g, a, b)"),
+    Elementwise(
+        "minimum",
+        a=("maximum_grad(g, b, a)", _maximum_grad),
+        b=("maximum_grad(g, a, b)", _maximum_grad),
+    ),
     _UNTIED,
     doc="The smaller of each pair. A tie shares the gradient.",
     differs=_KEEPS_NAN,
@@ -62,20 +88,35 @@ def where(condition: Any, a: Any, b: Any) -> Value:
     return apply(_WHERE, condition, a, b)
 
 
+def _clip_grad(g: Value, x: Value, low: Any, high: Any) -> Value:
+    return gate(g, (x >= low) & (x <= high), x)
+
+
+def _clip_grad_low(g: Value, x: Value, low: Value, high: Any) -> Value:
+    return gate(g, (x < low) & (low < high), x)
+
+
+def _clip_grad_high(g: Value, x: Value, low: Any, high: Value) -> Value:
+    return gate(g, (x > high) | (high < low), x)
+
+
 _CLIP = Elementwise(
     "clip",
-    x="clip_grad(g, x, low, high)",
-    low="clip_grad_low(g, x, low, high)",
-    high="clip_grad_high(g, x, low, high)",
+    x=("clip_grad(g, x, low, high)", _clip_grad),
+    low=("clip_grad_low(g, x, low, high)", _clip_grad_low),
+    high=("clip_grad_high(g, x, low, high)", _clip_grad_high),
 )
 _CLIP_BELOW = Elementwise(
-    "clip", "maximum(x, low)", x="clip_grad(g, x, low, inf)", low="clip_grad_low(g, x, low, inf)"
+    "clip",
+    "maximum(x, low)",
+    x=("clip_grad(g, x, low, inf)", _clip_grad),
+    low=("clip_grad_low(g, x, low, inf)", _clip_grad_low),
 )
 _CLIP_ABOVE = Elementwise(
     "clip",
     "minimum(x, high)",
-    x="clip_grad(g, x, -inf, high)",
-    high="clip_grad_high(g, x, -inf, high)",
+    x=("clip_grad(g, x, -inf, high)", _clip_grad),
+    high=("clip_grad_high(g, x, -inf, high)", _clip_grad_high),
 )
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from graph.core.context import Context
+from graph.core.expansion import Operand
 from graph.core.gradients import Window
 from graph.core.leaves import apply
 from graph.core.op import Op
@@ -99,6 +100,39 @@ class Slice(Sized):
     def backward(self, ctx: Context, grad: Tensor) -> tuple[Window]:
         (cuts,), spec = ctx.saved, ctx.inputs[0]
         return (Window(spec, grad, partial(_cut, cuts), _span(cuts, spec.shape)),)
+
+    def vjp(self, ctx: Context, grad: Operand, *operands: Any) -> tuple[Value]:
+        shape = operands[0].shape
+        return (apply(_Unslice(self.cuts(shape, operands[1:]), shape), grad),)
+
+
+class _FixedSlice(Slice):
+    def __init__(self, cuts: Cuts) -> None:
+        self._cuts = cuts
+
+    def cuts(self, shape: Shape, sizes: Sequence[int]) -> Cuts:
+        return self._cuts
+
+
+class _Unslice(Op):
+    """Zeros of a shape, with the operand in one slice of them: the gradient of that slice.
+    It appears only inside gradient rules, so it has no `backward`."""
+
+    name = "unslice"
+
+    def __init__(self, cuts: Cuts, shape: Shape) -> None:
+        self.cuts, self.shape = cuts, shape
+
+    def infer(self, x: Tensor) -> Spec:
+        return Spec(self.shape, x.dtype)
+
+    def forward(self, ctx: Context, x: Tensor) -> Tensor:
+        out = ctx.full(self.shape, x.dtype, 0)
+        ctx.copy(_cut(self.cuts, out), x)
+        return out
+
+    def vjp(self, ctx: Context, grad: Operand, x: Operand) -> tuple[Value]:
+        return (apply(_FixedSlice(self.cuts), grad),)
 
 
 def _slice_samples(rng: np.random.Generator) -> Iterator[Sample]:

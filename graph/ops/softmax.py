@@ -4,19 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import lru_cache
-from math import prod
+from math import inf, prod
 from typing import Any
 
 import numpy as np
 
 from graph.core.context import Context
+from graph.core.definition import Composite
+from graph.core.expansion import Operand
 from graph.core.leaves import apply
-from graph.core.op import Op
 from graph.core.registry import Sample, register
 from graph.core.value import Value
 from graph.engines.tensor import Shape, Spec, Tensor
 from graph.ops.common import axes_of, axis_of, flattened
+from graph.ops.exponential import exp, log
 from graph.ops.reduction import Axis, Reduction, reduction_samples, reduction_twin
+from graph.ops.selection import where
+from graph.ops.view import stop_gradient
 
 __all__ = ["log_softmax", "logsumexp", "softmax"]
 
@@ -43,9 +47,16 @@ class _Rows:
 _rows = lru_cache(maxsize=256)(_Rows)
 
 
-class Softmax(Op):
+def _largest(x: Operand, axes: tuple[int, ...]) -> Value:
+    """What to subtract so that exp cannot overflow. The result does not depend on it."""
+    # An empty x has no maximum, and its sum has the same shape.
+    return stop_gradient(x.max(axes, keepdims=True) if x.size else x.sum(axes, keepdims=True))
+
+
+class Softmax(Composite):
     name, kind = "softmax", SOFTMAX
     floats = (0,)
+    kernels = ("softmax", "softmax_grad")
 
     def __init__(self, axis: int) -> None:
         self.axis = axis
@@ -56,6 +67,10 @@ class Softmax(Op):
     def infer(self, x: Tensor) -> Spec:
         axis_of(self.axis, x.shape)
         return x.spec
+
+    def define(self, ctx: Context, x: Operand) -> Value:
+        terms = exp(x - _largest(x, (self.axis,)))
+        return terms / terms.sum(self.axis, keepdims=True)
 
     def forward(self, ctx: Context, x: Tensor) -> Tensor:
         rows = self.rows(x.shape)
@@ -74,13 +89,27 @@ class Softmax(Op):
 class LogSoftmax(Softmax):
     name, kind = "log_softmax", LOG_SOFTMAX
 
+    def define(self, ctx: Context, x: Operand) -> Value:
+        shifted = x - _largest(x, (self.axis,))
+        return shifted - log(exp(shifted).sum(self.axis, keepdims=True))
 
-class LogSumExp(Reduction):
+
+class LogSumExp(Reduction, Composite):
     name = "logsumexp"
     floats = (0,)
+    kernels = ("softmax", "softmax_grad")
 
     def rows(self, shape: Shape) -> _Rows:
         return _rows(shape, axes_of(self.axis, shape))
+
+    def define(self, ctx: Context, x: Operand) -> Value:
+        axes = axes_of(self.axis, x.shape)
+        shift = _largest(x, axes)
+        shift = where(abs(shift) == inf, 0, shift)
+        total = exp(x - shift).sum(axes, keepdims=True)
+        # Where every value is -inf the logarithm must not see the zero, or the gradient is NaN.
+        y = where(total == 0, -inf, shift + log(where(total == 0, 1, total)))
+        return y.reshape(self.reduced_shape(x.shape))
 
     def forward(self, ctx: Context, x: Tensor) -> Tensor:
         x = self.rows(x.shape).of(ctx, x)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from graph.core.context import Context
+from graph.core.expansion import Operand
 from graph.core.leaves import apply
 from graph.core.op import Op
 from graph.core.registry import Sample, register
@@ -16,7 +17,7 @@ from graph.core.value import Value
 from graph.engines.errors import GraphError
 from graph.engines.tensor import Spec, Tensor
 from graph.ops.arguments import check_int
-from graph.ops.common import axis_of, broadcast_shapes, unbroadcast
+from graph.ops.common import axis_of, broadcast_shapes, sum_to, unbroadcast
 
 __all__ = ["broadcast_to", "reshape", "stop_gradient", "swapaxes", "transpose"]
 
@@ -25,6 +26,9 @@ class Sized(Op):
     """An op on one tensor whose other operands are sizes, which may be symbolic."""
 
     numbers, tensors = True, (0,)
+
+    def has_gradient(self, position: int) -> bool:
+        return position == 0
 
     def sizes(self, operands: Sequence[Any]) -> list[int]:
         return [check_int(size, "a size") for size in operands[1:]]
@@ -52,6 +56,9 @@ class Reshape(Sized):
 
     def backward(self, ctx: Context, grad: Tensor) -> tuple[Tensor]:
         return (ctx.reshape(grad, ctx.inputs[0].shape),)
+
+    def vjp(self, ctx: Context, grad: Operand, *operands: Any) -> tuple[Value]:
+        return (grad.reshape(operands[0].shape),)
 
 
 def _reshape_samples(rng: np.random.Generator) -> Iterator[Sample]:
@@ -89,8 +96,14 @@ class Transpose(Op):
         return x.permute(self.order(x.shape))
 
     def backward(self, ctx: Context, grad: Tensor) -> tuple[Tensor]:
-        order = self.order(grad.shape)
-        return (grad.permute(sorted(range(len(order)), key=order.__getitem__)),)
+        return (grad.permute(self._inverse(grad.shape)),)
+
+    def vjp(self, ctx: Context, grad: Operand, x: Operand) -> tuple[Value]:
+        return (transpose(grad, self._inverse(grad.shape)),)
+
+    def _inverse(self, shape: tuple[int, ...]) -> list[int]:
+        order = self.order(shape)
+        return sorted(range(len(order)), key=order.__getitem__)
 
 
 def _transpose_samples(rng: np.random.Generator) -> Iterator[Sample]:
@@ -140,6 +153,9 @@ class BroadcastTo(Sized):
 
     def backward(self, ctx: Context, grad: Tensor) -> tuple[Tensor]:
         return (unbroadcast(ctx, grad, ctx.inputs[0].shape),)
+
+    def vjp(self, ctx: Context, grad: Operand, *operands: Any) -> tuple[Value]:
+        return (sum_to(grad, grad.shape, operands[0].shape),)
 
 
 def _broadcast_samples(rng: np.random.Generator) -> Iterator[Sample]:
