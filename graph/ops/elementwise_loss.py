@@ -32,6 +32,14 @@ class Loss(Elementwise):
         return spec
 
 
+class _Weighted(Elementwise):
+    def infer(self, *operands: Any) -> Spec:
+        try:
+            return super().infer(*operands)
+        except GraphError as error:
+            raise GraphError(f"the losses and the weight do not fit: {error}") from None
+
+
 def _squared_error_grad(g: Value, a: Value, b: Value) -> Value:
     return g * (2 * (a - b))
 
@@ -58,6 +66,7 @@ _LOGISTIC = Loss(
     t=("logistic_loss_grad_t(g, x, w)", lambda g, x, w: g * ((w - 1) * _log_loss(x) - x)),
     w=("logistic_loss_grad_w(g, x, t)", lambda g, x, t: g * (t * _log_loss(x))),
 )
+_WEIGHTED = _Weighted(_LOGISTIC.name, "multiply(a, b)", a="multiply(g, b)", b="multiply(g, a)")
 
 
 def _reduced(losses: Value, reduction: str, name: str) -> Value:
@@ -113,4 +122,6 @@ def binary_cross_entropy_with_logits(
 ) -> Value:
     """Targets are probabilities. `weight` scales each loss, and `pos_weight` its positive term."""
     losses = apply(_LOGISTIC, logits, targets, 1 if pos_weight is None else pos_weight)
-    return _reduced(losses if weight is None else losses * weight, reduction, _LOGISTIC.name)
+    if weight is not None:
+        losses = apply(_WEIGHTED, losses, weight)
+    return _reduced(losses, reduction, _LOGISTIC.name)

@@ -34,7 +34,9 @@ class Sized(Op):
         return [check_int(size, "a size") for size in operands[1:]]
 
 
-def _sizes(shape: Any) -> tuple[Any, ...]:
+def _sizes(shape: Any, what: str) -> tuple[Any, ...]:
+    if isinstance(shape, str):
+        raise GraphError(f"{what} must be whole numbers, not {shape!r}")
     return tuple(shape) if np.iterable(shape) else (shape,)
 
 
@@ -71,7 +73,7 @@ def _reshape_samples(rng: np.random.Generator) -> Iterator[Sample]:
 @register(_reshape_samples, lambda torch, x, shape: x.reshape(shape))
 def reshape(x: Any, shape: Any) -> Value:
     """Sizes may be symbolic, and one may be -1."""
-    return apply(Reshape(), x, *_sizes(shape))
+    return apply(Reshape(), x, *_sizes(shape, "reshape: shape"))
 
 
 class Transpose(Op):
@@ -116,7 +118,7 @@ def _transpose_samples(rng: np.random.Generator) -> Iterator[Sample]:
 @register(_transpose_samples, lambda torch, x, axes=None: x.permute(axes or [*range(x.ndim)][::-1]))
 def transpose(x: Any, axes: Sequence[int] | None = None) -> Value:
     """Permutes the axes, as NumPy's does: with no `axes` it reverses them."""
-    return apply(Transpose(None if axes is None else _sizes(axes)), x)
+    return apply(Transpose(None if axes is None else _sizes(axes, "transpose: axes")), x)
 
 
 class SwapAxes(Transpose):
@@ -170,7 +172,7 @@ def _broadcast_samples(rng: np.random.Generator) -> Iterator[Sample]:
     mixes_rows="The shape of the result is an argument.",
 )
 def broadcast_to(x: Any, shape: Any) -> Value:
-    return apply(BroadcastTo(), x, *_sizes(shape))
+    return apply(BroadcastTo(), x, *_sizes(shape, "broadcast_to: shape"))
 
 
 class StopGradient(Op):
