@@ -1,4 +1,4 @@
-"""What an op works through: one node's view of the engine and of the pass that is running."""
+"""The context that an op runs in: one node's access to the engine and to the running pass."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ class Context:
         self.label, self._index = saver.label, index
         self.launch = engine.launch
         self.save = saver.save
-        """Keeps tensors (pinned) and anything else for backward: only what `needs` calls for."""
+        """Pins tensors, and keeps anything else, for backward. Save only what `needs` asks for."""
         self.stream = stream
         """With `key`, sets this node's random numbers apart from every other's."""
         self.needs: tuple[bool, ...] = ()

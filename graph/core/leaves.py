@@ -39,7 +39,7 @@ class Constant(Value):
 
 
 def unboxed(given: Any) -> Any:
-    """A NumPy scalar as the Python number that it counts as; anything else as it is."""
+    """Converts a NumPy scalar to a Python number, and leaves anything else as it is."""
     if isinstance(given, np.floating):
         return float(given)
     return given.item() if isinstance(given, np.bool_ | np.integer) else given

@@ -89,7 +89,8 @@ class Output(Op):
 
 
 class Weak(Tensor):
-    """A constant that was a list of Python floats: like them, it never widens a float."""
+    """A constant that was a list of Python floats: like a Python float, it never makes a result
+    float64."""
 
     __slots__ = ()
 

@@ -1,4 +1,4 @@
-"""One record an op. Operators on values, and every harness, find the ops here."""
+"""Each op has one record. Operators on values, and every harness, find the ops here."""
 
 from __future__ import annotations
 

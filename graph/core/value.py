@@ -27,7 +27,7 @@ def _operator(name: str, reflected: bool = False) -> Callable[..., Value]:
 
 def _equality(name: str) -> Callable[..., Any]:
     def method(self: Value, other: Any) -> Any:
-        # So that `value in items` can pass over None and names.
+        # `value in items` must be able to skip items that are None or text.
         unlike = isinstance(other, str | None)
         return NotImplemented if unlike else REGISTRY[name].function(self, other)
 
@@ -38,7 +38,8 @@ class Value:
     """The result of `op` on `inputs`; leaves have no op. Set `name` before building to have errors
     and reports use it."""
 
-    __array_ufunc__ = None  # makes `array + value` come here
+    # This makes NumPy leave `array + value` to the reflected operators below.
+    __array_ufunc__ = None
 
     def __init__(self, op: Op | None, inputs: tuple[Value, ...], name: str) -> None:
         self.op, self.inputs, self.name = op, inputs, name
@@ -79,7 +80,8 @@ class Value:
             "numbers from forward, or from a parameter's .data"
         )
 
-    __index__ = __array__  # for int(), float(), range() and math
+    # int(), float(), range() and math give the same error.
+    __index__ = __array__
     __hash__ = object.__hash__
     __getitem__ = _operator("slice")
     __add__, __radd__ = _operator("add"), _operator("add", True)

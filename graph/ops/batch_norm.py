@@ -50,7 +50,7 @@ def _by_channel(ctx: Context, x: Tensor) -> Tensor:
 
 
 def _along_channels(ctx: Context, vector: Tensor) -> Tensor:
-    """As it broadcasts against x."""
+    """Reshapes a (channels,) vector so that it broadcasts against x."""
     return ctx.reshape(vector, (*vector.shape, *[1] * (len(ctx.spec.shape) - 2)))
 
 
@@ -78,7 +78,8 @@ class _MovingAverage(Op):
 
 class BatchNorm(Composite):
     name = "batch_norm"
-    floats = (0, 3, 4)  # a cast of the running statistics would be a copy, and they are updated
+    # The running statistics are updated in place, so they must not be cast to a copy.
+    floats = (0, 3, 4)
     kernels = ("batch_stats", "batch_norm_grad")
     mutable = (1, 2)
 
@@ -185,7 +186,8 @@ class BatchNorm(Composite):
 
 
 class SpatialBatchNorm(BatchNorm):
-    """The layer's. It refuses a lone image, whose rows would be taken for channels."""
+    """The op of `nn.BatchNorm2d`. It refuses an image with no batch axis, whose rows would be
+    taken for channels."""
 
     def infer(self, x: Tensor, *vectors: Tensor | None) -> Spec:
         if x.ndim != 4:
@@ -218,7 +220,8 @@ def _samples(rng: np.random.Generator) -> Iterator[Sample]:
     def normal(*shape: int) -> np.ndarray:
         return rng.normal(size=shape)
 
-    running = (0.5, -1.0, 0.25), (1.5, 0.25, 2.0)  # as arrays they would be given gradients
+    # These are tuples, because a harness would ask for the gradient of an array.
+    running = (0.5, -1.0, 0.25), (1.5, 0.25, 2.0)
     yield Sample(normal(2, 3, 4, 5), None, None, normal(3), normal(3), training=True)
     yield Sample(normal(9, 4), None, None, normal(4), training=True, eps=0.1)
     yield Sample(normal(2, 2, 37), None, None, training=True)

@@ -36,13 +36,14 @@ class Predicate(Elementwise):
         dtype = result_type(*operands)
         if dtype.kind != "f":
             return INT64
-        # Against a Python float, float32 would round an integer tensor's large values together.
+        # Integers are compared with a Python float in float64, since float32 would make
+        # large neighbouring integers equal.
         has_floats = any(isinstance(x, Tensor) and x.dtype.kind == "f" for x in operands)
         return dtype if has_floats else FLOAT64
 
 
 class BoolOperator(Predicate):
-    """`&`, `|`, `^` or `~`. On integers NumPy's work bit by bit, which logic would get wrong."""
+    """`&`, `|`, `^` or `~`. It refuses integers, on which NumPy's operators work bit by bit."""
 
     def result_type(self, operands: Sequence[Any]) -> np.dtype:
         if (dtype := result_type(*operands)) != BOOL:

@@ -97,13 +97,15 @@ class Conv2d(Composite):
         x, weight = ctx.saved
         grad, params = _batched(ctx, ctx.contiguous(grad)), self._params(ctx.inputs[1].shape)
         dx = dweight = dbias = None
-        if ctx.needs[1]:  # It comes first, so that a compiled step can put dx where x was.
+        # The weight's gradient comes first, so that a compiled step can reuse x's memory for dx.
+        if ctx.needs[1]:
             dweight = ctx.empty(*ctx.inputs[1])
             ctx.launch("conv2d_dw", (dweight,), (grad, x), params)
         if ctx.needs[0]:
             dx = ctx.empty(*ctx.inputs[0])
             ctx.launch("conv2d_dx", (_batched(ctx, dx),), (grad, weight), params)
-        if ctx.needs[2]:  # Two reductions need no transposed copy, as one would.
+        # One reduction over axes (0, 2, 3) would need a transposed copy, so this takes two.
+        if ctx.needs[2]:
             dbias = reduce(ctx, reduce(ctx, grad, (2, 3), grad.shape[:2]), (0,), grad.shape[1:2])
         return dx, dweight, dbias
 

@@ -54,18 +54,18 @@ class CrossEntropy(Composite):
             )
         return Spec(() if self.reduces else targets.shape, logits.dtype)
 
-    def define(self, ctx: Context, logits: Operand, targets: Operand) -> Value:
+    def define(self, ctx: Context, logits: Operand, targets: Operand) -> list[Value]:
         classes = logits.shape[-1]
-        checked = apply(CheckIndices("target", classes, self.ignored), targets)
-        counts = checked != self.ignored
+        check = apply(CheckIndices("target", classes, self.ignored), targets)
+        kept = targets != self.ignored
         # An ignored row may hold NaN, which must reach neither the loss nor the gradient.
-        log_probs = log_softmax(where(counts[..., None], logits, 0))
+        log_probs = log_softmax(where(kept[..., None], logits, 0))
         if classes:
-            log_probs = take_along_axis(log_probs, where(counts, checked, 0)[..., None])
-        losses = where(counts, -log_probs.sum(-1), 0)
+            log_probs = take_along_axis(log_probs, where(kept, targets, 0)[..., None])
+        losses = where(kept, -log_probs.sum(-1), 0)
         if self.reduction == "mean":
-            return losses.sum() / maximum(counts.sum(), 1)
-        return losses.sum() if self.reduces else losses
+            return [losses.sum() / maximum(kept.sum(), 1), check]
+        return [losses.sum() if self.reduces else losses, check]
 
     def forward(self, ctx: Context, logits: Tensor, targets: Tensor) -> Tensor:
         logits, targets = as_rows(ctx, logits), flattened(ctx, targets)
@@ -86,8 +86,9 @@ class CrossEntropy(Composite):
 class SelectedLogProb(CrossEntropy):
     name = "selected_log_prob"
 
-    def define(self, ctx: Context, logits: Operand, targets: Operand) -> Value:
-        return -super().define(ctx, logits, targets)
+    def define(self, ctx: Context, logits: Operand, targets: Operand) -> list[Value]:
+        losses, check = super().define(ctx, logits, targets)
+        return [-losses, check]
 
     def forward(self, ctx: Context, logits: Tensor, targets: Tensor) -> Tensor:
         loss = super().forward(ctx, logits, targets)

@@ -39,7 +39,7 @@ class _Launch(NamedTuple):
 
 
 class _Plan(NamedTuple):
-    """All that holds for as long as a node's shapes, dtypes and needs do."""
+    """A node's launches, cached until its shapes, dtypes or needs change."""
 
     forward: _Launch
     saves: list[int]  # places in (*operands, y)
@@ -161,7 +161,7 @@ class Elementwise(Op):
         return plan
 
 
-def _publish(function: Any, op: Op, doc: str, samples: Samples, **fields: Any) -> Any:
+def _register(function: Any, op: Op, doc: str, samples: Samples, **fields: Any) -> Any:
     function.__name__ = function.__qualname__ = op.name
     function.__doc__ = doc or f"`{op.name}` of each element."
     return register(samples, fields.pop("twin", None) or on_tensors(op.name), **fields)(function)
@@ -173,7 +173,7 @@ def unary(op: Op, draw: Draw = NONZERO, doc: str = "", **fields: Any) -> Callabl
     def function(x: Any) -> Value:
         return apply(op, x)
 
-    return _publish(function, op, doc, unary_samples(draw), **fields)
+    return _register(function, op, doc, unary_samples(draw), **fields)
 
 
 def binary(
@@ -184,4 +184,4 @@ def binary(
     def function(a: Any, b: Any) -> Value:
         return apply(op, a, b)
 
-    return _publish(function, op, doc, samples or binary_samples(), **fields)
+    return _register(function, op, doc, samples or binary_samples(), **fields)

@@ -45,10 +45,10 @@ class Embedding(Composite):
             raise GraphError(f"the table must have shape (rows, width), not {table.shape}")
         return Spec((*ids.shape, table.shape[1]), table.dtype)
 
-    def define(self, ctx: Context, ids: Operand, table: Operand) -> Value:
-        rows, width = table.shape
-        column = apply(CheckIndices("id", rows), ids).reshape(ids.size, 1)
-        return take_along_axis(table, column, 0).reshape((*ids.shape, width))
+    def define(self, ctx: Context, ids: Operand, table: Operand) -> list[Value]:
+        check = apply(CheckIndices("id", table.shape[0]), ids)
+        rows = take_along_axis(table, ids.reshape(ids.size, 1), 0)
+        return [rows.reshape((*ids.shape, table.shape[1])), check]
 
     def forward(self, ctx: Context, ids: Tensor, table: Tensor) -> Tensor:
         ids = flattened(ctx, ids)

@@ -27,18 +27,22 @@ def _resized(shape: Shape, axis: int, n: int) -> Shape:
     return (*shape[:axis], n, *shape[axis + 1 :])
 
 
-def _around(ctx: Context, x: Tensor, axis: int) -> Tensor:
+def _three_axes(ctx: Context, x: Tensor, axis: int) -> Tensor:
     """As (outer, axis, inner)."""
     return ctx.reshape(x, (prod(x.shape[:axis]), x.shape[axis], prod(x.shape[axis + 1 :])))
 
 
 class Scattered(SparseGradient):
+    """`grad` belongs at `indices` along an axis; repeated indices add."""
+
     def __init__(self, spec: Spec, axis: int, indices: Tensor, grad: Tensor) -> None:
         super().__init__(spec)
         self.axis, self.indices, self.grad = axis, indices, grad
 
     def add_to(self, ctx: Context, total: Tensor) -> None:
-        out, indices, grad = (_around(ctx, t, self.axis) for t in (total, self.indices, self.grad))
+        out, indices, grad = (
+            _three_axes(ctx, t, self.axis) for t in (total, self.indices, self.grad)
+        )
         ctx.launch("gather_grad", (out,), (indices, grad), ())
 
 
@@ -69,8 +73,8 @@ class TakeAlongAxis(Op):
         x = x.broadcast(_resized(shape, axis, x.shape[axis]))
         indices, out = indices.broadcast(shape), ctx.empty(shape, x.dtype)
         ctx.save(indices)
-        ins = _around(ctx, indices, axis), _around(ctx, x, axis)
-        ctx.launch("gather", (_around(ctx, out, axis),), ins, ())
+        ins = _three_axes(ctx, indices, axis), _three_axes(ctx, x, axis)
+        ctx.launch("gather", (_three_axes(ctx, out, axis),), ins, ())
         return ctx.cast(out, ctx.spec.dtype)
 
     def backward(self, ctx: Context, grad: Tensor) -> tuple[Tensor | SparseGradient | None]:
@@ -108,10 +112,11 @@ class _ScatterAdd(Op):
 
 
 class CheckIndices(Op):
-    """Its operand, once each index other than `ignored` is known to lie from 0 up to `limit`.
+    """Raises unless each index, other than `ignored`, is at least 0 and below `limit`.
 
     Definitions need it because gather counts a negative index from the end, where an id or a target
-    must be refused. It reads the indices on the host, and so needs no kernel.
+    must be refused. It reads the indices on the host, and so needs no kernel. A definition lists it
+    after its outputs, so that it runs in forward only.
     """
 
     name = "check_indices"

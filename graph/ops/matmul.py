@@ -93,7 +93,8 @@ class Matmul(Op):
         a, b, out_shape, layouts = ctx.saved
         grad = ctx.reshape(grad, out_shape)
         grads: list[Tensor | None] = [None, None]
-        for side in (1, 0):  # `a` is usually the activation, so it comes last, as in Linear
+        # `a` is usually the activation, so its gradient comes last, for the reason given in Linear.
+        for side in (1, 0):
             if ctx.needs[side]:
                 shape, transposed = layouts[side]
                 left, right = (a.swapped(), grad) if side else (grad, b.swapped())
@@ -168,7 +169,7 @@ class Linear(Composite):
         grad = _folded(ctx, grad)
         dbias = reduce(ctx, grad, (0,), grad.shape[1:]) if needs_bias else None
         dweight = _product(ctx, grad.swapped(), x) if needs_weight else None
-        # Last, so that x can go before dx is made, and dx is in cache for the node that reads it.
+        # dx comes last, so that x can be freed first and dx is in cache for the next node.
         dx = ctx.reshape(_product(ctx, grad, weight), ctx.inputs[0].shape) if needs_x else None
         return dx, dweight, dbias
 

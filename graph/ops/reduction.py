@@ -208,7 +208,8 @@ def _var_samples(rng: np.random.Generator) -> Iterator[Sample]:
 
 
 def _var_twin(torch: Any, x: Any, ddof: float = 0, **options: Any) -> Any:
-    if not x.numel():  # var would warn, though there is no result to be wrong
+    # PyTorch's var warns on an empty input, and its sum has the same empty result.
+    if not x.numel():
         return reduction_twin("sum")(torch, x, **options)
     return reduction_twin("var", correction=ddof)(torch, x, **options)
 

@@ -63,7 +63,7 @@ def binary_samples(a: Draw = NONZERO, b: Draw = NONZERO, exact: Draw | None = No
 
 
 def on_tensors(name: str) -> Callable[..., Any]:
-    """The twin that calls `torch.<name>`, with any Python number as a tensor like its fellow."""
+    """The twin that calls `torch.<name>`, with each Python number made a tensor first."""
 
     def twin(torch: Any, *operands: Any) -> Any:
         like = next(x for x in operands if torch.is_tensor(x))

@@ -67,7 +67,7 @@ class Where(Elementwise):
 
     def forward(self, ctx: Context, *operands: Any) -> Tensor:
         condition, a, b = operands
-        # Read in the type of the branches, a condition of 0.5 could round to false.
+        # The condition is cast first, since integer branches would truncate 0.5 to false.
         truth = ctx.cast(condition, BOOL) if isinstance(condition, Tensor) else bool(condition)
         return super().forward(ctx, truth, a, b)
 
