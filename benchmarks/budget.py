@@ -63,7 +63,7 @@ def set_budget(trial: Trial, budget: int | None) -> None:
 
 
 def smallest_budget() -> int:
-    """What the error names when nothing fits."""
+    """The least budget that fits, which the error for a smaller one states."""
     workload = WORKLOADS[WORKLOAD]
     contender = on_pinarena.build(workload, workload.weights(), True, memory_budget=1)
     try:

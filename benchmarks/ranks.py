@@ -50,7 +50,7 @@ def seconds_each(work: Callable[[], object], comm: Any) -> float:
         work()
         return time.perf_counter() - start
 
-    once()  # it plans
+    once()  # the first call makes the plan
     count = max(3, round(BURST_SECONDS / max(comm.allgather(once()))))
     return max(comm.allgather(median(once() for _ in range(count))))
 

@@ -54,7 +54,7 @@ def main() -> None:
         pipes.append(ours)
     rows, shares = [], []
     for batch in BATCHES:
-        total_rate(pipes, batch, seconds)  # plans
+        total_rate(pipes, batch, seconds)  # the first calls make the plans
         turns = [[total_rate(pipes[:n], batch, seconds) for n in (1, 2)] for _ in range(3)]
         alone, together = map(statistics.median, zip(*turns))
         shares.append(together / alone)

@@ -1,4 +1,4 @@
-"""GPT-2, read from the files that Hugging Face publishes, and sampling from it with a key cache."""
+"""GPT-2, read from the files that Hugging Face publishes, and sampling from it with a KV cache."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ class GPT2:
         self, ids: Value, places: Value, past: Value | None = None, mask: Value | None = None
     ) -> tuple[Value, list[Value]]:
         """The last hidden state, and each block's new keys and values (batch, time, 2 * width).
-        `past` is those of earlier tokens, stacked; `mask` then says which keys may be seen."""
+        `past` is the KV cache of earlier tokens, and `mask` says which keys may be seen."""
         config, width, fresh = self.config, self.width, []
         x = ops.embedding(ids, self.weights["wte.weight"])
         x = ops.dropout(x + ops.embedding(places, self.weights["wpe.weight"]), config["embd_pdrop"])
@@ -104,7 +104,7 @@ class GPT2:
 
 class Sampler:
     """The cache has a fixed length and a mask hides its unused slots, so that all tokens after the
-    prompt share one plan. Hidden keys have no effect, to the bit."""
+    prompt share one plan. A masked key does not change any bit of the result."""
 
     def __init__(self, model: GPT2) -> None:
         b = Builder()

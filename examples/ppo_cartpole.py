@@ -87,7 +87,7 @@ def main() -> None:
             picks = rng.permutation(count)[: count - count % MINIBATCH].reshape(-1, MINIBATCH)
             for i, rows in enumerate(picks):
                 _, taken = train(**{name: column[rows] for name, column in batch.items()})
-                if epoch == i == 0:  # no update has yet come between the rollout and this
+                if epoch == i == 0:  # the weights are still those of the rollout
                     assert taken.tobytes() == batch["old"][rows].tobytes()
     sys.exit("not solved")
 

@@ -41,7 +41,7 @@ def train(g: Graph, ids: np.ndarray, steps: int, uncompiled: int, rng: np.random
     for i in (bar := trange(steps, desc="training", unit="step")):
         opt.lr = PEAK_LR * min((i + 1) / 50, 0.55 + 0.45 * math.cos(math.pi * i / steps))
         x, y = windows(ids, rng.integers(0, len(ids) - CONTEXT, BATCH))
-        if i < uncompiled:  # node by node, saving through pins; the compiled step has the same bits
+        if i < uncompiled:  # with saved tensors as pins; the compiled step gives the same bits
             loss = g.forward(x, y)
             g.backward()
             opt.step()

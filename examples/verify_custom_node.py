@@ -1,4 +1,4 @@
-"""From a new custom node to all five harnesses green.
+"""Checks a new custom node with all five harnesses.
 
 The node is the snake activation, x + sin(alpha * x)^2 / alpha, with one alpha for each column. Its
 first draft has a fault that four of the harnesses cannot see. The oracle needs PyTorch.
