@@ -1,7 +1,9 @@
-"""Imports run down the layers, never up."""
+"""Imports run down the layers, never up, and no files import each other in a cycle."""
 
 import ast
+from graphlib import CycleError, TopologicalSorter
 
+import pytest
 from support.processes import ROOT, output_of
 
 LAYERS = [
@@ -9,6 +11,7 @@ LAYERS = [
     "graph",
     "graph.compile",
     "graph.ops",
+    "graph.check",
     "graph.core",
     "graph.engines",
     "arena",
@@ -20,7 +23,8 @@ def depth(module):
     return LAYERS.index(max(matches, key=len)) if matches else len(LAYERS)
 
 
-def upward_imports(module, source):
+def imported_names(module, source):
+    """Those of every import, inside a function or under TYPE_CHECKING too."""
     names = []
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
@@ -28,7 +32,28 @@ def upward_imports(module, source):
         elif isinstance(node, ast.ImportFrom):
             assert node.level == 0, f"{module} has a relative import"
             names += [f"{node.module}.{alias.name}" for alias in node.names]
-    return [name for name in names if depth(name) < depth(module)]
+    return names
+
+
+def upward_imports(module, source):
+    return [name for name in imported_names(module, source) if depth(name) < depth(module)]
+
+
+def import_cycle(sources):
+    """The modules of some cycle, or an empty set. A name that is no module counts as an import of
+    the module or package that holds it."""
+    imports = {
+        module: {
+            name if name in sources else name.rpartition(".")[0]
+            for name in imported_names(module, source)
+        }
+        for module, source in sources.items()
+    }
+    try:
+        TopologicalSorter(imports).prepare()
+    except CycleError as error:
+        return set(error.args[1])
+    return set()
 
 
 def test_no_import_runs_upward():
@@ -42,6 +67,33 @@ def test_no_import_runs_upward():
 def test_an_upward_import_is_found():
     source = "import numpy\ndef f():\n    from graph import ops, engines"
     assert upward_imports("graph.core.walker", source) == ["graph.ops"]
+
+
+def test_no_files_import_each_other_in_a_cycle():
+    sources = {}
+    for pattern in ("arena/**/*.py", "graph/**/*.py", "arena/**/*.pyi", "graph/**/*.pyi"):
+        for path in ROOT.glob(pattern):
+            module = ".".join(path.relative_to(ROOT).with_suffix("").parts)
+            # The stub of a C module only makes it known as a module: it runs no import.
+            source = path.read_text("utf-8") if path.suffix == ".py" else ""
+            sources[module.removesuffix(".__init__")] = source
+    assert {"arena", "graph.executor"} <= set(sources)
+    assert import_cycle(sources) == set()
+
+
+@pytest.mark.parametrize(
+    ("closing", "cycle"),
+    [
+        ("import numpy", set()),
+        ("import p.a", {"p.a", "p.b"}),
+        ("def f():\n    from p import a", {"p.a", "p.b"}),
+        ("if TYPE_CHECKING:\n    from p.a import A", {"p.a", "p.b"}),
+        ("from p import A", {"p", "p.a", "p.b"}),
+    ],
+)
+def test_a_cycle_is_found(closing, cycle):
+    sources = {"p": "from p.a import A", "p.a": "from p import b", "p.b": closing}
+    assert import_cycle(sources) == cycle
 
 
 def test_optional_packages_are_imported_only_when_used():
