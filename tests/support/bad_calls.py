@@ -1,6 +1,8 @@
-"""Calls every op with its samples spoilt. It must work or raise GraphError, and never crash."""
+"""Calls every op with its samples spoilt. It must work, or raise a GraphError that names the op and
+what was wrong."""
 
-import contextlib
+import inspect
+import re
 
 import numpy as np
 from support.models import assert_clean
@@ -32,15 +34,46 @@ def spoilt_array(x, rng):
 
 
 def spoilt(sample, rng):
-    arguments = dict(enumerate(sample.args)) | sample.kwargs
+    """The sample with one or two arguments changed, and those arguments by position or keyword."""
+    arguments, changed = dict(enumerate(sample.args)) | sample.kwargs, {}
     for _ in range(rng.integers(1, 3)):
         key = list(arguments)[rng.integers(len(arguments))]
         if isinstance(arguments[key], np.ndarray) and rng.random() < 0.75:
             arguments[key] = spoilt_array(arguments[key], rng)
         else:
             arguments[key] = JUNK[rng.integers(len(JUNK))]
+        changed[key] = arguments[key]
     args = [arguments.pop(position) for position in range(len(sample.args))]
-    return Sample(*args, **arguments)
+    return Sample(*args, **arguments), changed
+
+
+def clues(value):
+    """The words by which a message can point at an argument."""
+    array = np.asarray(value)
+    yield from (str(array.shape), str(array.dtype))
+    if not isinstance(value, np.ndarray):  # as an operand it would be a constant, of any dtype
+        yield from (str(value), repr(value), type(value).__name__, "float32", "int64")
+    if isinstance(value, str | tuple | list):
+        yield from ("()", *map(repr, value))
+
+
+def check_message(message, record, sample, changed):
+    """It starts with the op, and points at a changed argument or at what that one clashes with."""
+    op, _, cause = message.partition(": ")
+    assert re.fullmatch(rf"{record.name}(#\d+)?", op), f"it does not name the op: {message}"
+    names = list(inspect.signature(record.function).parameters)
+    words = {"past the limit"}  # a result that is too large has no single argument to blame
+    for key, value in changed.items():
+        name = key if isinstance(key, str) else names[min(key, len(names) - 1)]
+        words |= {*clues(value), *(part for part in (name, *name.split("_")) if len(part) > 1)}
+    for name, value in (*zip(names, sample.args), *sample.kwargs.items()):
+        if isinstance(value, np.ndarray):
+            indices = value.flat if value.dtype.kind == "i" else ()
+            words |= {str(value.shape), *(f"{index} is out of range" for index in indices)}
+        else:
+            words.add(str(value) if isinstance(value, tuple) else f"{name}={value}")
+    pattern = rf"(?<![\w.])({'|'.join(map(re.escape, words))})(?!\w)"
+    assert re.search(pattern, cause), f"it does not name the cause: {message}"
 
 
 def call(record, sample, arena, compiled):
@@ -52,10 +85,19 @@ def call(record, sample, arena, compiled):
 
     symbolic = sample.map(declare)
     g = b.build(record.function(*symbolic.args, **symbolic.kwargs))
-    if compiled:
-        g.compile()(**inputs)
-    elif (first := g.forward(**inputs)) is not None:
-        g.backward(np.ones_like(first[0] if isinstance(first, tuple) else first))
+    outputs = (g.compile() if compiled else g.forward)(**inputs)
+    first = outputs[0] if isinstance(outputs, tuple) else outputs
+    if not compiled and first.dtype.kind == "f":
+        g.backward(np.ones_like(first))
+
+
+def check_call(record, sample, changed, arena, compiled):
+    try:
+        call(record, sample, arena, compiled)
+    except GraphError as error:
+        check_message(str(error), record, sample, changed)
+    except ArenaExhausted as error:
+        assert "capacity 64.0 MiB" in str(error)
 
 
 def check_bad_calls(name, seed, count):
@@ -63,12 +105,11 @@ def check_bad_calls(name, seed, count):
     samples = list(record.samples(rng))
     for _ in range(count):
         with np.errstate(all="ignore"):
-            sample = spoilt(samples[rng.integers(len(samples))], rng)
+            sample, changed = spoilt(samples[rng.integers(len(samples))], rng)
         if name == "broadcast_to" and str(2**31) in repr((sample.args[1:], sample.kwargs)):
             continue  # no mistake: a view needs no arena, and the output would really be 16 GiB
         try:
-            with contextlib.suppress(GraphError, ArenaExhausted):
-                call(record, sample, arena, compiled=rng.random() < 0.2)
+            check_call(record, sample, changed, arena, compiled=rng.random() < 0.2)
         except Exception as error:
             shown = sample.map(lambda x: f"{x.dtype}{x.shape}")
             error.add_note(f"{name}{shown.args} {shown.kwargs}")
