@@ -232,5 +232,5 @@ class AdamW(Optimizer):
         beta1, beta2 = number(betas[0], "beta1", 1), number(betas[1], "beta2", 1)
         if 1 in (beta1, beta2):
             raise GraphError(f"beta1 and beta2 must be below 1, not {betas!r}")
-        moments = ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * bool(group["amsgrad"])]
-        return (beta1, beta2, number(group["eps"], "eps")), dict.fromkeys(moments, True)
+        moments = {"exp_avg": True, "exp_avg_sq": True, "max_exp_avg_sq": bool(group["amsgrad"])}
+        return (beta1, beta2, number(group["eps"], "eps")), moments

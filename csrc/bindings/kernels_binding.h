@@ -27,13 +27,31 @@ int binding_init(void);
 int read_tensor(PyObject *tensor, pk_tensor *to);
 int read_pointer(PyObject *buffer, void **to);
 
-/* `parts` is (kernel id, outs, ins, params). Without `with_data`, buffers need no address yet. */
-int bind_call(PyObject *const *parts, int threads, bool with_data, bound_call *to);
+/* NumPy's dtype for an id of the dtype table, as a borrowed reference. */
+PyArray_Descr *numpy_dtype(int dtype);
+
+/* Reads an index into ISAS, or None for the process's default. */
+int read_isa(PyObject *given, int *to);
+
+/* `parts` is (kernel id, outs, ins, params). A launch that does not fit the kernel table raises
+ * TypeError. Without `with_data`, buffers need no address yet. */
+int bind_call_on(int isa, PyObject *const *parts, int threads, bool with_data, bound_call *to);
+
+static inline int bind_call(PyObject *const *parts, int threads, bool with_data, bound_call *to) {
+    return bind_call_on(PK_DEFAULT_ISA, parts, threads, with_data, to);
+}
+
+/* The same check alone, on anything that has a `dtype`. Returns the id of the kernel's T, or -1. */
+int check_call(PyObject *const *parts);
+
 void release_call(bound_call *bound);
 size_t scratch_bytes(const bound_call *bound);
 
 /* Raises IndexError(value, limit, position), where position counts a replay's launches. */
 PyObject *raise_fault(const pk_fault *fault, Py_ssize_t position);
+
+/* Adds the tables of kernels, modes, dtypes, formulas and sizes to the module. */
+int add_tables(PyObject *module);
 
 extern PyTypeObject replay_type;
 

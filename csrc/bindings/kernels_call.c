@@ -1,9 +1,21 @@
-/* Reads Python's Tensors and params into a pk_call. */
+/* Reads Python's Tensors and params into a pk_call, and checks it against the kernel table. */
 #include "kernels_binding.h"
+#include "signatures.h"
 
 static PyObject *s_buffer, *s_offset, *s_shape, *s_strides, *s_dtype, *s_ptr;
+static PyArray_Descr *numpy_dtypes[PK_DTYPE_COUNT];
+
+PyArray_Descr *numpy_dtype(int dtype) {
+    return numpy_dtypes[dtype];
+}
 
 int binding_init(void) {
+    for (int dtype = 0; dtype < PK_DTYPE_COUNT; dtype++) {
+        PyObject *name = PyUnicode_FromString(pk_dtypes[dtype].name);
+        bool found = name && PyArray_DescrConverter(name, &numpy_dtypes[dtype]);
+        Py_XDECREF(name);
+        if (!found) return -1;
+    }
     s_buffer = PyUnicode_InternFromString("buffer");
     s_offset = PyUnicode_InternFromString("offset");
     s_shape = PyUnicode_InternFromString("shape");
@@ -27,23 +39,25 @@ static int read_ints(PyObject *tensor, PyObject *name, int64_t *to) {
     return PyErr_Occurred() ? -1 : count;
 }
 
-static int read_dtype(PyObject *tensor) {
-    PyObject *dtype = PyObject_GetAttr(tensor, s_dtype);
-    if (!dtype) return -1;
-    int number = PyArray_DescrCheck(dtype) ? ((PyArray_Descr *)dtype)->type_num : NPY_NOTYPE;
-    Py_DECREF(dtype);
-    switch (number) {
-    case NPY_FLOAT32: return PK_F32;
-    case NPY_FLOAT64: return PK_F64;
-    case NPY_INT64: return PK_I64;
-    case NPY_BOOL: return PK_BOOL;
-    }
-    PyErr_SetString(PyExc_TypeError, "kernels take float32, float64, int64 and bool");
+static int find_dtype(PyObject *dtype) {
+    for (int id = 0; id < PK_DTYPE_COUNT; id++)
+        if (dtype == (PyObject *)numpy_dtypes[id]) return id;
+    /* An equal dtype may be another object, as it is after unpickling. */
+    for (int id = 0; PyArray_DescrCheck(dtype) && id < PK_DTYPE_COUNT; id++)
+        if (PyArray_EquivTypes((PyArray_Descr *)dtype, numpy_dtypes[id])) return id;
+    PyErr_Format(PyExc_TypeError, "%S is not in the dtype table", dtype);
     return -1;
 }
 
+static int read_dtype(PyObject *tensor, pk_tensor *to) {
+    PyObject *dtype = PyObject_GetAttr(tensor, s_dtype);
+    to->dtype = dtype ? find_dtype(dtype) : -1;
+    Py_XDECREF(dtype);
+    return to->dtype < 0 ? -1 : 0;
+}
+
 static int read_layout(PyObject *tensor, pk_tensor *to) {
-    if ((to->dtype = read_dtype(tensor)) < 0) return -1;
+    if (read_dtype(tensor, to) < 0) return -1;
     if ((to->rank = read_ints(tensor, s_shape, to->shape)) < 0) return -1;
     return read_ints(tensor, s_strides, to->strides) < 0 ? -1 : 0;
 }
@@ -69,38 +83,85 @@ int read_tensor(PyObject *tensor, pk_tensor *to) {
     return PyErr_Occurred() ? -1 : 0;
 }
 
-static int read_tensors(PyObject *items, bool with_data, pk_tensor *to) {
-    for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(items); i++) {
+int read_isa(PyObject *given, int *to) {
+    long isa = given == Py_None ? PK_DEFAULT_ISA : PyLong_AsLong(given);
+    if (PyErr_Occurred()) return -1;
+    *to = (int)isa;
+    if (given == Py_None || (*to == isa && pk_isa_available(*to))) return 0;
+    PyErr_Format(PyExc_ValueError, "this CPU has no ISA number %ld", isa);
+    return -1;
+}
+
+static int raise_refusal(const pk_error *error) {
+    PyErr_SetString(PyExc_TypeError, error->text);
+    return -1;
+}
+
+/* Replaces the error from reading an argument with one that names the kernel and the argument. */
+static int name_argument(const pk_signature *kernel, const pk_layout *layout, int position) {
+    if (!PyErr_ExceptionMatches(PyExc_TypeError) && !PyErr_ExceptionMatches(PyExc_AttributeError) &&
+        !PyErr_ExceptionMatches(PyExc_OverflowError))
+        return -1;
+    PyObject *type, *cause, *traceback;
+    PyErr_Fetch(&type, &cause, &traceback);
+    PyErr_NormalizeException(&type, &cause, &traceback);
+    pk_error error;
+    pk_refuse(&error, kernel, layout, position, "cannot be read");
+    PyErr_Format(PyExc_TypeError, "%s: %S", error.text, cause);
+    Py_XDECREF(type);
+    Py_XDECREF(cause);
+    Py_XDECREF(traceback);
+    return -1;
+}
+
+typedef int tensor_reader(PyObject *tensor, pk_tensor *to);
+
+static int read_tensors(const pk_signature *kernel, const pk_layout *layout, PyObject *items,
+                        tensor_reader *read, pk_tensor *to) {
+    for (int i = 0; i < PySequence_Fast_GET_SIZE(items); i++) {
         PyObject *item = PySequence_Fast_GET_ITEM(items, i);
         if (item == Py_None) {
             to[i] = (pk_tensor){.data = NULL};
         } else {
             to[i].data = &to[i]; /* without data, any address says that the operand is present */
-            if ((with_data ? read_tensor : read_layout)(item, &to[i]) < 0) return -1;
+            if (read(item, &to[i]) < 0) return name_argument(kernel, layout, i);
         }
     }
     return 0;
 }
 
-static int read_params(PyObject *items, pk_param *to) {
-    for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(items); i++) {
-        PyObject *item = PySequence_Fast_GET_ITEM(items, i);
-        if (item == Py_None) {
-            to[i].program = NULL;
-        } else if (PyFloat_Check(item)) {
-            to[i].f = PyFloat_AS_DOUBLE(item);
-        } else if (PyBytes_Check(item) && PyBytes_GET_SIZE(item) == sizeof(pk_program)) {
-            to[i].program = (const pk_program *)PyBytes_AS_STRING(item);
-        } else if ((to[i].i = PyLong_AsLongLong(item)) == -1 && PyErr_Occurred()) {
-            return -1;
-        }
+/* The table says how to read a param. An int becomes a float, but a float never becomes an int. */
+static int read_param(pk_argument_type type, PyObject *item, pk_param *to) {
+    if (type == PK_FLOAT) {
+        to->f = PyFloat_AsDouble(item);
+        return to->f == -1 && PyErr_Occurred() ? -1 : 0;
     }
+    if (type == PK_PROGRAM) {
+        bool encoded = PyBytes_Check(item) && PyBytes_GET_SIZE(item) == sizeof(pk_program);
+        to->program = encoded ? (const pk_program *)PyBytes_AS_STRING(item) : NULL;
+        if (encoded || item == Py_None) return 0;
+        PyErr_Format(PyExc_TypeError, "must be a Program, not %s", Py_TYPE(item)->tp_name);
+        return -1;
+    }
+    bool numpy_bool = type == PK_FLAG && !PyLong_Check(item) && PyArray_IsScalar(item, Bool);
+    to->i = numpy_bool ? PyObject_IsTrue(item) : PyLong_AsLongLong(item);
+    return to->i == -1 && PyErr_Occurred() ? -1 : 0;
+}
+
+static int read_params(const pk_signature *kernel, const pk_layout *layout, PyObject *items,
+                       pk_param *to) {
+    for (int i = 0; i < PySequence_Fast_GET_SIZE(items); i++)
+        if (read_param(pk_argument_at(layout, i)->type, PySequence_Fast_GET_ITEM(items, i), &to[i]))
+            return name_argument(kernel, layout, i);
     return 0;
 }
 
-int bind_call(PyObject *const *parts, int threads, bool with_data, bound_call *to) {
-    long id = PyLong_AsLong(parts[0]);
-    bool valid = pk_kernel_name((int)id) != NULL;
+/* Fills in `to`, all but its kernel, and returns the id of T. On failure `to` holds no memory. */
+static int read_call(PyObject *const *parts, tensor_reader *read, int *id, bound_call *to) {
+    long number = PyLong_AsLong(parts[0]);
+    *id = (int)number;
+    const pk_signature *kernel = *id == number ? pk_signature_of(*id) : NULL;
+    bool valid = kernel != NULL;
     for (int i = 1; i < 4; i++) valid &= PyTuple_Check(parts[i]) || PyList_Check(parts[i]);
     if (!valid) {
         PyErr_SetString(PyExc_TypeError, "expected a kernel id, outs, ins and params");
@@ -109,28 +170,46 @@ int bind_call(PyObject *const *parts, int threads, bool with_data, bound_call *t
     pk_call *call = &to->call;
     *call = (pk_call){.n_out = (int)PySequence_Fast_GET_SIZE(parts[1]),
                       .n_in = (int)PySequence_Fast_GET_SIZE(parts[2]),
-                      .n_param = (int)PySequence_Fast_GET_SIZE(parts[3]),
-                      .threads = threads};
+                      .n_param = (int)PySequence_Fast_GET_SIZE(parts[3])};
+    pk_layout layouts[PK_GROUP_COUNT];
+    pk_error error;
+    if (!pk_lay_out(kernel, call, layouts, &error)) return raise_refusal(&error);
+
     size_t n_tensors = (size_t)call->n_out + (size_t)call->n_in;
-    pk_tensor *tensors =
+    pk_tensor *outs =
         PyMem_Malloc(n_tensors * sizeof(pk_tensor) + call->n_param * sizeof(pk_param));
-    if (!tensors) {
+    if (!outs) {
         PyErr_NoMemory();
         return -1;
     }
-    pk_param *params = (pk_param *)(tensors + n_tensors);
-    if (read_tensors(parts[1], with_data, tensors) < 0 ||
-        read_tensors(parts[2], with_data, tensors + call->n_out) < 0 ||
-        read_params(parts[3], params) < 0) {
-        PyMem_Free(tensors);
-        return -1;
-    }
-    call->out = tensors;
-    call->in = tensors + call->n_out;
-    call->param = params;
-    to->storage = tensors;
-    to->kernel = pk_resolve((int)id, call);
-    return 0;
+    pk_tensor *ins = outs + call->n_out;
+    pk_param *params = (pk_param *)(outs + n_tensors);
+    call->out = outs, call->in = ins, call->param = params, to->storage = outs;
+    int dtype = -1;
+    if (read_tensors(kernel, &layouts[PK_GROUP_out], parts[1], read, outs) == 0 &&
+        read_tensors(kernel, &layouts[PK_GROUP_in], parts[2], read, ins) == 0 &&
+        read_params(kernel, &layouts[PK_GROUP_param], parts[3], params) == 0 &&
+        (dtype = pk_check(kernel, call, layouts, &error)) < 0)
+        raise_refusal(&error);
+    if (dtype < 0) PyMem_Free(outs);
+    return dtype;
+}
+
+int bind_call_on(int isa, PyObject *const *parts, int threads, bool with_data, bound_call *to) {
+    int id, dtype = read_call(parts, with_data ? read_tensor : read_layout, &id, to);
+    if (dtype < 0) return -1;
+    to->call.threads = threads;
+    if ((to->kernel = pk_build(isa, id, dtype))) return 0;
+    release_call(to);
+    PyErr_Format(PyExc_ValueError, "this CPU has no ISA number %d", isa);
+    return -1;
+}
+
+int check_call(PyObject *const *parts) {
+    bound_call bound;
+    int id, dtype = read_call(parts, read_dtype, &id, &bound);
+    if (dtype >= 0) release_call(&bound);
+    return dtype;
 }
 
 void release_call(bound_call *bound) {

@@ -1,4 +1,4 @@
-add_library(pinarena_kernels STATIC dispatch.c pool.c)
+add_library(pinarena_kernels STATIC check.c dispatch.c pool.c signatures.c)
 target_include_directories(pinarena_kernels PUBLIC .)
 target_link_libraries(pinarena_kernels PUBLIC Threads::Threads m)
 
@@ -35,8 +35,8 @@ foreach(isa IN LISTS isas)
 endforeach()
 
 if(PINARENA_PYTHON)
-  Python_add_library(_kernels MODULE WITH_SOABI
-    ../bindings/kernels_module.c ../bindings/kernels_call.c ../bindings/kernels_replay.c)
+  file(GLOB binding CONFIGURE_DEPENDS ../bindings/kernels_*.c)
+  Python_add_library(_kernels MODULE WITH_SOABI ${binding})
   target_link_libraries(_kernels PRIVATE pinarena_kernels Python::NumPy)
   install(TARGETS _kernels DESTINATION graph/engines COMPONENT python)
 endif()

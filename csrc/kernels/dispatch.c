@@ -1,27 +1,27 @@
-/* Chooses a kernel's build at run time: by ISA, then by float type. */
+/* Chooses a kernel's build at run time: by ISA, then by dtype. */
 #include <stdatomic.h>
+#include <stdio.h>
 #include <string.h>
 
-#include "kernels.h"
+#include "signatures.h"
 
-#define BOTH_TYPES(name, isa) pk_##name##_##isa##_32, pk_##name##_##isa##_64
-#define KERNEL(name)                                                                               \
-    extern const pk_kernel BOTH_TYPES(name, generic), BOTH_TYPES(name, avx2),                      \
-        BOTH_TYPES(name, avx512);
-#include "kernel_list.h"
-#undef KERNEL
+/* The builds that each set of dtypes in the table calls for, with the ends of their symbols. */
+#define FLOATS(BUILD, name, isa) BUILD(name, isa, PK_F32, 32) ONLY_FLOAT64(BUILD, name, isa)
+#define FLOATS_OR_INT64(BUILD, name, isa) FLOATS(BUILD, name, isa) ONLY_INT64(BUILD, name, isa)
+#define ONLY_FLOAT64(BUILD, name, isa) BUILD(name, isa, PK_F64, 64)
+#define ONLY_INT64(BUILD, name, isa) BUILD(name, isa, PK_I64, 64)
 
-static const char *const names[] = {
-#define KERNEL(name) #name,
-#include "kernel_list.h"
-#undef KERNEL
-};
-enum { N_KERNELS = sizeof names / sizeof *names };
+#define DECLARE(name, isa, dtype, suffix) extern const pk_kernel pk_##name##_##isa##_##suffix;
+#define ENTRY(name, isa, dtype, suffix) [PK_KERNEL_##name][dtype] = &pk_##name##_##isa##_##suffix,
+
+#define KERNEL(name, engines, dtypes, ...)                                                         \
+    dtypes(DECLARE, name, generic) dtypes(DECLARE, name, avx2) dtypes(DECLARE, name, avx512)
+#include "kernel_table.h"
 
 typedef struct {
     const char *name;
     bool (*supported)(void);
-    const pk_kernel *kernels[N_KERNELS][2];
+    const pk_kernel *kernels[PK_KERNEL_COUNT][PK_DTYPE_COUNT];
 } isa_build;
 
 static bool always(void) {
@@ -46,26 +46,23 @@ static const isa_build builds[] = {
     {"avx512",
      has_avx512,
      {
-#define KERNEL(name) {&pk_##name##_avx512_32, &pk_##name##_avx512_64},
-#include "kernel_list.h"
-#undef KERNEL
+#define KERNEL(name, engines, dtypes, ...) dtypes(ENTRY, name, avx512)
+#include "kernel_table.h"
      }},
 #endif
 #ifdef __x86_64__
     {"avx2",
      has_avx2,
      {
-#define KERNEL(name) {&pk_##name##_avx2_32, &pk_##name##_avx2_64},
-#include "kernel_list.h"
-#undef KERNEL
+#define KERNEL(name, engines, dtypes, ...) dtypes(ENTRY, name, avx2)
+#include "kernel_table.h"
      }},
 #endif
     {"generic",
      always,
      {
-#define KERNEL(name) {&pk_##name##_generic_32, &pk_##name##_generic_64},
-#include "kernel_list.h"
-#undef KERNEL
+#define KERNEL(name, engines, dtypes, ...) dtypes(ENTRY, name, generic)
+#include "kernel_table.h"
      }},
 };
 enum { N_BUILDS = sizeof builds / sizeof *builds };
@@ -102,25 +99,23 @@ const char *pk_isa(void) {
     return current()->name;
 }
 
-const char *pk_kernel_name(int id) {
-    return id >= 0 && id < N_KERNELS ? names[id] : NULL;
+const pk_kernel *pk_build(int isa, int id, int dtype) {
+    const isa_build *build = isa == PK_DEFAULT_ISA ? current() : available(isa);
+    bool known = id >= 0 && id < PK_KERNEL_COUNT && dtype >= 0 && dtype < PK_DTYPE_COUNT;
+    return build && known ? build->kernels[id][dtype] : NULL;
 }
 
-static const pk_tensor *first_float(const pk_tensor *tensors, int count) {
-    for (int i = 0; i < count; i++)
-        if (tensors[i].data && tensors[i].dtype <= PK_F64) return &tensors[i];
-    return NULL;
-}
-
-/* A map runs in its program's type, and any other kernel in that of its first float operand.
- * The float64 build also serves calls with no float in them. */
-static int float_type(int id, const pk_call *call) {
-    if (strcmp(names[id], "map") == 0) return call->param[0].program->dtype;
-    const pk_tensor *t = first_float(call->out, call->n_out);
-    if (!t) t = first_float(call->in, call->n_in);
-    return t ? t->dtype : PK_F64;
-}
-
-const pk_kernel *pk_resolve(int id, const pk_call *call) {
-    return current()->kernels[id][float_type(id, call) != PK_F32];
+const pk_kernel *pk_resolve_on(int isa, int id, const pk_call *call, pk_error *error) {
+    const pk_signature *signature = pk_signature_of(id);
+    if (!signature) {
+        snprintf(error->text, sizeof error->text, "there is no kernel number %d", id);
+        return NULL;
+    }
+    pk_layout layouts[PK_GROUP_COUNT];
+    if (!pk_lay_out(signature, call, layouts, error)) return NULL;
+    int dtype = pk_check(signature, call, layouts, error);
+    if (dtype < 0) return NULL;
+    const pk_kernel *kernel = pk_build(isa, id, dtype);
+    if (!kernel) snprintf(error->text, sizeof error->text, "this CPU has no ISA number %d", isa);
+    return kernel;
 }

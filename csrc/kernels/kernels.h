@@ -1,5 +1,5 @@
-/* The one calling convention of every CPU kernel. graph/engines/kernels.py gives each kernel's
- * operands and meaning. A kernel allocates nothing, returns a status, and never aborts. */
+/* The one calling convention of every CPU kernel. kernel_table.h gives each kernel's operands and
+ * meaning. A kernel allocates nothing, returns a status, and never aborts. */
 #ifndef PK_KERNELS_H
 #define PK_KERNELS_H
 
@@ -7,9 +7,27 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "shared/modes.h"
 #include "shared/program.h"
 
-enum { PK_MAX_RANK = 8 };
+typedef struct {
+    const char *name;
+    size_t size;
+    bool is_float;
+    int compute, rank;
+} pk_dtype_info;
+
+#define PK_DTYPE_INFO(id, name, storage, is_float, compute, rank)                                  \
+    [id] = {#name, sizeof(storage), is_float, compute, rank},
+static const pk_dtype_info pk_dtypes[PK_DTYPE_COUNT] = {PK_DTYPES(PK_DTYPE_INFO)};
+#undef PK_DTYPE_INFO
+
+/* PK_KERNEL_map and so on: a kernel's id is its place in the table. */
+enum {
+#define KERNEL(name, ...) PK_KERNEL_##name,
+#include "kernel_table.h"
+    PK_KERNEL_COUNT
+};
 
 typedef enum { PK_OK, PK_BAD_INDEX } pk_status;
 
@@ -48,16 +66,34 @@ typedef struct {
     size_t (*scratch)(const pk_call *call);
 } pk_kernel;
 
-/* Kernels are numbered in the order of kernel_list.h. Past the end, the name is NULL. */
+/* Why a call does not fit the table. It names the kernel and the argument. */
+typedef struct {
+    char text[256];
+} pk_error;
+
+/* Past the end of the table, the name is NULL. */
 const char *pk_kernel_name(int id);
 
-/* The build of a kernel for this call's float type, on the selected ISA. */
-const pk_kernel *pk_resolve(int id, const pk_call *call);
-
-/* The ISAs that this build and this CPU can run, best first. Past the end, the name is NULL. */
+/* The ISAs that this build and this CPU can run, best first. Past the end, the name is NULL. An
+ * `isa` below is an index into this list, or PK_DEFAULT_ISA. */
 const char *pk_isa_available(int index);
+enum { PK_DEFAULT_ISA = -1 };
+
+/* Set and get the process's default ISA, which starts as the best. */
 bool pk_isa_select(const char *name);
 const char *pk_isa(void);
+
+/* A kernel's build for an ISA and for T, the dtype that its row shares among its operands. NULL if
+ * there is none. */
+const pk_kernel *pk_build(int isa, int id, int dtype);
+
+/* Checks a call against the table and returns its build. Returns NULL and says why, if it fails. */
+const pk_kernel *pk_resolve_on(int isa, int id, const pk_call *call, pk_error *error);
+
+static inline const pk_kernel *pk_resolve(int id, const pk_call *call) {
+    pk_error error;
+    return pk_resolve_on(PK_DEFAULT_ISA, id, call, &error);
+}
 
 static inline int64_t pk_size(const pk_tensor *t) {
     int64_t size = 1;
@@ -66,7 +102,7 @@ static inline int64_t pk_size(const pk_tensor *t) {
 }
 
 static inline size_t pk_itemsize(int dtype) {
-    return dtype == PK_BOOL ? 1 : dtype == PK_F32 ? 4 : 8;
+    return pk_dtypes[dtype].size;
 }
 
 #endif

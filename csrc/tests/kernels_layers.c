@@ -98,7 +98,7 @@ static void run_updates(int64_t a, int64_t b) {
     run("sum_squares", TENSORS(squares), TENSORS(ga, gb), NULL, 0);
     run("sgd", TENSORS(IN(a), none, steps_a, IN(b), OUT(b), steps_b), TENSORS(ga, gb, hyper, none),
         PARAMS({0}, {1}, {0}));
-    run("adamw", TENSORS(IN(a), IN(a), IN(a), steps_a, IN(b), IN(b), IN(b), steps_b),
+    run("adamw", TENSORS(IN(a), IN(a), IN(a), none, steps_a, IN(b), IN(b), IN(b), none, steps_b),
         TENSORS(ga, gb, hyper, squares), PARAMS({0}, {1}, {0}));
     free_all();
 }

@@ -4,9 +4,20 @@ from typing import Any
 import numpy as np
 
 KERNELS: tuple[str, ...]
+SIGNATURES: tuple[dict[str, Any], ...]
+MODES: tuple[tuple[str, tuple[str, ...]], ...]
+DTYPES: tuple[tuple[np.dtype, int, bool, np.dtype, int], ...]
+CUDA_CONSTANTS: tuple[tuple[str, int], ...]
 FORMULAS: tuple[str, ...]
+FORMULA_ARITIES: tuple[int, ...]
 INTEGER_FORMULAS: tuple[str, ...]
 ISAS: tuple[str, ...]
+MAX_RANK: int
+MAX_INPUTS: int
+MAX_CONSTANTS: int
+MAX_STEPS: int
+MAX_OUTPUTS: int
+MAX_ARITY: int
 MAX_THREADS: int
 FLUSH_BITS: int
 
@@ -17,10 +28,20 @@ def launch(
     params: Sequence[Any],
     threads: int,
     lease: Callable[[int, str], Any],
+    isa: int | None = None,
     /,
 ) -> None: ...
+def check(
+    kernel: int, outs: Sequence[Any], ins: Sequence[Any], params: Sequence[Any], /
+) -> np.dtype: ...
 def scratch(
-    kernel: int, outs: Sequence[Any], ins: Sequence[Any], params: Sequence[Any], threads: int, /
+    kernel: int,
+    outs: Sequence[Any],
+    ins: Sequence[Any],
+    params: Sequence[Any],
+    threads: int,
+    isa: int | None = None,
+    /,
 ) -> int: ...
 def isa() -> str: ...
 def select_isa(name: str, /) -> bool: ...

@@ -9,14 +9,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from graph.engines import _kernels
+from graph.engines.dtypes import BOOL as BOOL
+from graph.engines.dtypes import DTYPES as DTYPES
+from graph.engines.dtypes import FLOAT32 as FLOAT32
+from graph.engines.dtypes import FLOAT64 as FLOAT64
+from graph.engines.dtypes import INT64 as INT64
+
 Shape = tuple[int, ...]
 
-FLOAT32: np.dtype = np.dtype("float32")
-FLOAT64: np.dtype = np.dtype("float64")
-INT64: np.dtype = np.dtype("int64")
-BOOL: np.dtype = np.dtype("bool")
-DTYPES = (FLOAT32, FLOAT64, INT64, BOOL)  # numbered as in shared/program.h
-MAX_RANK = 8
+MAX_RANK = _kernels.MAX_RANK
 MAX_ELEMENTS = 2**48
 
 

@@ -121,15 +121,15 @@ def _adamw_step(p: Any, m: Any, v: Any, shrink: Any, size: Any, unbias: Any, eps
 def _adamw(
     temporary: Temporary, state: list[Tensor], step: Tensor, g: Tensor, scale: Tensor, *hyper: Any
 ) -> Iterator[Launch]:
-    (p, m, v, *largest), (lr, decay, (beta1, beta2, eps)) = state, hyper
+    (p, m, v, largest), (lr, decay, (beta1, beta2, eps)) = state, hyper
     # These are worked out in float64, since 1 - beta would lose most of its digits in float32.
     rest1, rest2, *factors = [temporary(()) for _ in range(5)]
     yield map_launch(lambda a, b: (1 - a, 1 - b), FLOAT64, [rest1, rest2], [beta1, beta2])
     yield map_launch(_adamw_factors, FLOAT64, factors, [step, lr, decay, beta1, beta2])
     yield map_launch(_adamw_moments, p.dtype, [m, v], [m, v, g, scale, rest1, beta2, rest2])
-    if largest:  # AMSGrad
-        yield map_launch(partial(formula, "maximum"), p.dtype, largest, [*largest, v])
-        (v,) = largest
+    if largest is not None:  # AMSGrad
+        yield map_launch(partial(formula, "maximum"), p.dtype, [largest], [largest, v])
+        v = largest
     yield map_launch(_adamw_step, p.dtype, [p], [p, m, v, *factors, eps])
 
 

@@ -40,7 +40,7 @@ def train(run, kernel, dtype, hyper, maximize, clip):
     parameters, state = tensors(0, dtype), []
     for p in parameters:
         if kernel == "adamw":
-            state += [p, np.zeros_like(p), np.zeros_like(p), np.array(0)]
+            state += [p, np.zeros_like(p), np.zeros_like(p), None, np.array(0)]
         else:
             state += [p, np.full_like(p, np.nan) if hyper[3] else None, np.array(0)]
     for step in range(1, 5):

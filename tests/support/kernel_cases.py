@@ -216,9 +216,14 @@ def updates(m):
     for squares in (None, np.array(9.0)):
         ins = [*grads, np.array([0.1, 0.2, 1.5, 0.9, 0.5, 1e-3]), squares]
         params = int(squares is None), *flags
-        squared = range(2 if squares else 1)  # two with AMSGrad
         states = [
-            (m.normal(n), m.normal(n), *[m.normal(n) ** 2 for _ in squared], m.integers(0, 3))
+            (
+                m.normal(n),
+                m.normal(n),
+                m.normal(n) ** 2,
+                m.normal(n) ** 2 if squares else None,
+                m.integers(0, 3),
+            )
             for n in sizes
         ]
         yield Case("adamw", [t for state in states for t in state], ins, params)

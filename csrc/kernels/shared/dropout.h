@@ -31,14 +31,19 @@ PK_INLINE pk_dropout pk_dropout_prepare(long long seed, long long counter, long 
     return d;
 }
 
-/* What to multiply an element by, 1 / (1 - p) or 0, from the two halves of its index. */
-PK_INLINE real pk_dropout_factor(pk_dropout d, unsigned index_low, unsigned index_high) {
+/* An element's 24 random bits, from the two halves of its index. */
+PK_INLINE int pk_random_bits(pk_dropout d, unsigned index_low, unsigned index_high) {
     unsigned x = index_low + d.key_low;
     x = (x ^ (x >> 17)) * 0xED5AD4BBu;
     x += d.key_high + index_high * 0x9E3779B9u;
     x = (x ^ (x >> 11)) * 0xAC4C1B51u;
     x = (x ^ (x >> 15)) * 0x31848BABu;
-    return (int)(x >> 8) >= d.threshold ? d.scale : 0;
+    return (int)(x >> 8);
+}
+
+/* What to multiply an element by: 1 / (1 - p) or 0. */
+PK_INLINE real pk_dropout_factor(pk_dropout d, unsigned index_low, unsigned index_high) {
+    return pk_random_bits(d, index_low, index_high) >= d.threshold ? d.scale : 0;
 }
 
 #endif

@@ -3,8 +3,10 @@
 #ifndef PK_PROGRAM_H
 #define PK_PROGRAM_H
 
-enum { PK_F32, PK_F64, PK_I64, PK_BOOL };
+#include "dtypes.h"
+
 enum {
+    PK_MAX_RANK = 8, /* of any tensor */
     PK_MAX_INPUTS = 8,
     PK_MAX_CONSTANTS = 8,
     PK_MAX_STEPS = 16,

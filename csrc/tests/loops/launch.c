@@ -7,12 +7,9 @@
 #include "pool.h"
 #include "testing.h"
 
-#define KERNEL(name) +1
 static struct {
     bool ran, shared;
-} seen[0
-#include "kernel_list.h"
-];
+} seen[PK_KERNEL_COUNT];
 static int latest;
 
 /* The linker's --wrap sends the kernels' calls of pk_parallel here. */

@@ -47,11 +47,12 @@ void check_adamw(int dtype, bool large) {
     pk_tensor squares = tensor(PK_F64, 0, NULL);
     if (!large) squares = maybe_absent(squares);
     int64_t maximize = coin();
-    int amsgrad = coin(), each = 4 + amsgrad;
+    int amsgrad = coin(), each = 5;
     double scale = clipping(squares, grads) * (maximize ? -1 : 1), *wanted[10];
     FOR (t, 2) {
         FOR (j, each) {
             state[each * t + j] = j < each - 1 ? like(grads[t]) : step_count();
+            if (j == 3 && !amsgrad) state[each * t + j] = ABSENT;
             wanted[each * t + j] = values(state[each * t + j]);
         }
         double *p = wanted[each * t], *m = wanted[each * t + 1], *v = wanted[each * t + 2];

@@ -14,8 +14,8 @@ def _mix64(x: int) -> int:
     return x ^ x >> 31
 
 
-def factors(shape: tuple[int, ...], key: np.ndarray, p: float, stream: int) -> np.ndarray:
-    """1 / (1 - p) for each element that is kept, and 0 for the others."""
+def _draws(shape: tuple[int, ...], key: np.ndarray, stream: int) -> np.ndarray:
+    """24 random bits for each element."""
     seed, counter = key.tolist()
     key_high, key_low = divmod(_mix64(_mix64(_mix64(seed) + counter) + stream), 2**32)
     index = np.arange(prod(shape))
@@ -24,8 +24,19 @@ def factors(shape: tuple[int, ...], key: np.ndarray, p: float, stream: int) -> n
     x += (index >> 32).astype(np.uint32) * 0x9E3779B9 + key_high
     x = (x ^ x >> 11) * 0xAC4C1B51
     x = (x ^ x >> 15) * 0x31848BAB
-    kept = x >> 8 >= int(p * 2**24 + 0.5)
-    return (kept * (1 / (1 - p) if p < 1 else 0.0)).reshape(shape)
+    return (x >> 8).reshape(shape)
+
+
+def factors(shape: tuple[int, ...], key: np.ndarray, p: float, stream: int) -> np.ndarray:
+    """1 / (1 - p) for each element that is kept, and 0 for the others."""
+    kept = _draws(shape, key, stream) >= int(p * 2**24 + 0.5)
+    return np.asarray(kept * (1 / (1 - p) if p < 1 else 0.0))
+
+
+def random_bits(
+    outs: Sequence[np.ndarray], ins: Sequence[np.ndarray], params: Sequence[Any]
+) -> None:
+    outs[0][...] = _draws(outs[0].shape, ins[0], params[0])
 
 
 def dropout(outs: Sequence[np.ndarray], ins: Sequence[np.ndarray], params: Sequence[Any]) -> None:
@@ -33,4 +44,4 @@ def dropout(outs: Sequence[np.ndarray], ins: Sequence[np.ndarray], params: Seque
     outs[0][...] = x * factors(x.shape, key, *params).astype(x.dtype)
 
 
-KERNELS = {"dropout": dropout}
+KERNELS = {"dropout": dropout, "random_bits": random_bits}

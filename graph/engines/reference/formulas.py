@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from graph.engines import _kernels
+
 Array = np.ndarray
 
 
@@ -151,3 +153,14 @@ FORMULAS: dict[str, Callable[..., Any]] = {name: getattr(np, name) for name in _
 }
 
 INTEGER_FORMULAS = FORMULAS | {"power": _integer_power}
+
+
+def numpy_formulas(**forms: Callable[..., Any]) -> None:
+    """Gives formulas of formulas.h their NumPy form, from the file of the op that brings them. Each
+    takes float64 arrays, in the order of the formula's arguments."""
+    for name in forms:
+        if name not in _kernels.FORMULAS:
+            raise ValueError(f"formulas.h has no formula {name}: add it there, and build again")
+        if name in FORMULAS:
+            raise ValueError(f"the formula {name} has a NumPy form already")
+    FORMULAS.update(forms)

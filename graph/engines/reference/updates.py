@@ -26,15 +26,14 @@ def _gradients(ins: Arrays, maximize: int) -> list[np.ndarray]:
 def adamw(outs: Arrays, ins: Arrays, params: Sequence[int]) -> None:
     lr, weight_decay, _, beta1, beta2, eps = ins[-2].tolist()
     for i, (g, decays) in enumerate(zip(_gradients(ins, params[0]), params[1:])):
-        each = len(outs) // len(params[1:])
-        p, m, v, *most, step = outs[each * i : each * (i + 1)]
+        p, m, v, most, step = outs[5 * i : 5 * i + 5]
         step += 1
         if decays:
             p *= 1 - lr * weight_decay
         m += (g - m) * (1 - beta1)
         v[...] = beta2 * v + (1 - beta2) * g * g
-        if most:
-            v = np.maximum(most[0], v, out=most[0])
+        if most is not None:
+            v = np.maximum(most, v, out=most)
         denominator = np.sqrt(v) / (1 - beta2 ** step.item()) ** 0.5 + eps
         p -= lr / (1 - beta1 ** step.item()) * (m / denominator)
 

@@ -1,0 +1,207 @@
+/* The kernel table: every kernel's name, arguments, meaning and traits. It gives each C kernel its
+ * struct of named arguments (kernel_args.h), every launch on every engine is checked against it
+ * (signatures.c), and Python reads it through the binding (graph/engines/kernels.py).
+ *
+ *   KERNEL(name, engines, dtypes, arguments, traits...)
+ *
+ * engines    EVERY_ENGINE, or CPU_ONLY for a fused kernel that only the native engine has. The
+ *            others then run the definition of the op that would launch it.
+ * dtypes     what T may be in a launch: FLOATS, FLOATS_OR_INT64, ONLY_INT64 or ONLY_FLOAT64.
+ * arguments  OUT and IN are tensors. Their dtype is T, FLOAT64, INT64, BOOLEAN, ANY_FLOAT or
+ *            ANY_DTYPE, which `|` may join to these marks:
+ *              OPTIONAL  it may be None;
+ *              IN_PLACE  it may be the same memory as the first output, if their layouts are equal;
+ *              ADDEND    the kernel adds it to the first output, so the compiler may put there the
+ *                        other operand of an addition that follows.
+ *            INT, FLOAT, FLAG, MODE (of shared/modes.h) and PROGRAM are params.
+ *            A run of EACH_OUT, EACH_IN or EACH_FLAG repeats, as a whole, any number of times.
+ * traits     fields of pk_signature in signatures.h, such as `.updates = true`.
+ *
+ * Unless a row says otherwise, tensors are contiguous, outputs are written whole and never read,
+ * and any axis may be empty.
+ *
+ * The includer defines KERNEL, TENSOR, TENSOR_LIST, PARAM and FLAG_LIST. */
+
+// clang-format off
+#include "kernel_table_begin.h"
+
+/* ---- Primitives: an engine that has these can run every op. ---- */
+
+/* Runs a program on every element, and T is the program's dtype. Inputs broadcast to the one shape
+ * of the outputs. Any strides. */
+KERNEL(map, EVERY_ENGINE, FLOATS_OR_INT64,
+       EACH_OUT(outs, ANY_DTYPE) EACH_IN(ins, ANY_DTYPE) PROGRAM(program),
+       .primitive = true, .elementwise = true, .cheap_to_repeat = true, .strided_rows = true)
+
+/* out[i] = start + i * step. */
+KERNEL(arange, EVERY_ENGINE, ONLY_INT64, OUT(out, T) INT(start) INT(step), .primitive = true)
+
+/* out[i] is the 24-bit random number of element i, in row-major order. key is (seed, counter).
+ * The number depends on key, stream and i alone, in the same way on every engine. */
+KERNEL(random_bits, EVERY_ENGINE, ONLY_INT64, OUT(out, T) IN(key, INT64) INT(stream),
+       .primitive = true, .cheap_to_repeat = true)
+
+/* a (..., m, k) @ b (..., k, n), with any strides; leading axes broadcast. Each element is one
+ * chain of fused multiply-adds from zero, in the order of k. With a program, the product is its
+ * first input, the extras (as in map) are the others, and outs are its outputs; without one there
+ * is one out. Outs have unit stride in their last axis, and the first has dtype T. No out overlaps
+ * any input. */
+KERNEL(matmul, EVERY_ENGINE, FLOATS,
+       EACH_OUT(outs, ANY_DTYPE) IN(a, T) IN(b, T) EACH_IN(extras, ANY_DTYPE) PROGRAM(program),
+       .primitive = true, .takes_epilogue = true, .strided_rows = true)
+
+/* x (outer, n, inner), any strides -> out (outer, inner). SUM divides by divisor, which is 1 for
+ * int64. NaN propagates. A result depends only on its n values and their order. */
+KERNEL(reduce, EVERY_ENGINE, FLOATS_OR_INT64,
+       OUT(out, T) IN(x, T) MODE(kind, reduce_kind) FLOAT(divisor),
+       .primitive = true)
+
+/* out[o, j, i] = x[o, indices[o, j, i], i], for x (outer, n, inner). The inputs have any strides.
+ * An index from -n to -1 counts from the end. */
+KERNEL(gather, EVERY_ENGINE, FLOATS_OR_INT64, OUT(out, T) IN(indices, INT64) IN(x, T),
+       .primitive = true, .checks = "index")
+
+/* Scatter-add: dx[o, indices[o, j, i], i] += g[o, j, i], in the order of j. The inputs have any
+ * strides. */
+KERNEL(gather_grad, EVERY_ENGINE, FLOATS, OUT(dx, T) IN(indices, INT64) IN(g, T),
+       .primitive = true, .updates = true, .checks = "index")
+
+/* ---- Fused kernels along rows ---- */
+
+/* Over the rows of x (rows, n). PLAIN is softmax, LOG is log_softmax, and for LOGSUMEXP y is
+ * (rows,). */
+KERNEL(softmax, EVERY_ENGINE, FLOATS, OUT(y, T) IN(x, T | IN_PLACE) MODE(kind, softmax_kind))
+
+/* `saved` is y, or x for LOGSUMEXP. */
+KERNEL(softmax_grad, EVERY_ENGINE, FLOATS,
+       OUT(dx, T) IN(g, T | IN_PLACE) IN(saved, T) MODE(kind, softmax_kind))
+
+/* x (rows, n); weight and bias (n,); stats (rows, 2) holds mean and 1 / sqrt(variance + eps).
+ * Without `center` the mean is taken as zero, which makes it RMS norm. */
+KERNEL(norm, EVERY_ENGINE, FLOATS,
+       OUT(y, T) OUT(stats, T) IN(x, T) IN(weight, T | OPTIONAL) IN(bias, T | OPTIONAL)
+       FLOAT(eps) FLAG(center),
+       .cheap_to_repeat = true)
+
+/* `addend` (rows, n) is the gradient that a residual connection brings. */
+KERNEL(norm_grad, EVERY_ENGINE, FLOATS,
+       OUT(dx, T | OPTIONAL) OUT(dweight, T | OPTIONAL) OUT(dbias, T | OPTIONAL)
+       IN(g, T | IN_PLACE) IN(x, T) IN(weight, T | OPTIONAL) IN(stats, T)
+       IN(addend, T | OPTIONAL | IN_PLACE | ADDEND) FLAG(center))
+
+/* logits (rows, n), targets (rows,). loss is (rows,) for NONE, and () otherwise. stats (rows, 2)
+ * holds each row's max and the log of its shifted sum. count () is the number of targets that are
+ * not ignored. */
+KERNEL(cross_entropy, EVERY_ENGINE, FLOATS,
+       OUT(loss, T) OUT(stats, T) OUT(count, INT64) IN(logits, T) IN(targets, INT64)
+       INT(ignore_index) MODE(reduction, loss_reduction),
+       .checks = "target")
+
+/* g has the shape of the loss. */
+KERNEL(cross_entropy_grad, EVERY_ENGINE, FLOATS,
+       OUT(dlogits, T) IN(logits, T | IN_PLACE) IN(targets, INT64) IN(stats, T) IN(count, INT64)
+       IN(g, T) INT(ignore_index) MODE(reduction, loss_reduction))
+
+/* Over the rows of x (rows, n), n a power of two. For half = 1, 2, 4...: each pair (a, b) that is
+ * half apart becomes (a + b, a - b). Last, every element is multiplied by scale. */
+KERNEL(hadamard, EVERY_ENGINE, FLOATS, OUT(y, T) IN(x, T | IN_PLACE) FLOAT(scale))
+
+/* ---- Fused kernels of sequence models ---- */
+
+/* y = x / (1 - p) where kept, else x * 0. An element is kept if its number from random_bits is at
+ * least p * 2^24, rounded to the nearest integer. */
+KERNEL(dropout, EVERY_ENGINE, FLOATS,
+       OUT(y, T) IN(x, T | IN_PLACE) IN(key, INT64) FLOAT(p) INT(stream),
+       .cheap_to_repeat = true)
+
+/* q (batch, queries, heads * dim), k (batch, keys, heads * dim), v (batch, keys, heads * vdim).
+ * These, out, g and the gradients need unit stride only in their last axis. mask is
+ * (batch, heads, queries, keys) with any strides. stats is (batch, heads, queries, 2), and what it
+ * holds is up to the engine. key, p and stream are dropout's, over a tensor of the mask's shape. */
+KERNEL(attention, EVERY_ENGINE, FLOATS,
+       OUT(out, T) OUT(stats, T)
+       IN(q, T) IN(k, T) IN(v, T) IN(mask, BOOLEAN | OPTIONAL) IN(key, INT64 | OPTIONAL)
+       INT(heads) FLAG(causal) FLOAT(p) INT(stream))
+
+KERNEL(attention_grad, EVERY_ENGINE, FLOATS,
+       OUT(dq, T) OUT(dk, T) OUT(dv, T) IN(g, T) IN(q, T) IN(k, T) IN(v, T) IN(stats, T)
+       IN(mask, BOOLEAN | OPTIONAL) IN(key, INT64 | OPTIONAL)
+       INT(heads) FLAG(causal) FLOAT(p) INT(stream),
+       .strided_rows = true)
+
+/* out[i] = table[ids[i]], for ids (n,) and table (rows, width). */
+KERNEL(embedding, EVERY_ENGINE, FLOATS, OUT(out, T) IN(ids, INT64) IN(table, T), .checks = "id")
+
+/* dtable[ids[i]] += g[i], in the order of i. */
+KERNEL(embedding_grad, EVERY_ENGINE, FLOATS, OUT(dtable, T) IN(ids, INT64) IN(g, T),
+       .updates = true, .checks = "id")
+
+/* ---- Fused kernels of images ---- */
+
+#define WINDOW INT(stride_h) INT(stride_w) INT(top) INT(left) INT(dilation_h) INT(dilation_w)
+
+/* x (batch, groups * ins, h, w), weight (groups * outs, ins, kh, kw), bias (groups * outs,).
+ * y[n, o, i, j] = bias[o] + the sum over c, a, b of weight[o, c, a, b] * x[n, o / outs * ins + c,
+ * i * stride_h + a * dilation_h - top, j * stride_w + b * dilation_w - left], with x zero outside
+ * its bounds. y's shape implies the padding below and to the right. Only the batch may be empty,
+ * and no sum's order depends on it, except in the weight's gradient. */
+KERNEL(conv2d, EVERY_ENGINE, FLOATS,
+       OUT(y, T) IN(x, T) IN(weight, T) IN(bias, T | OPTIONAL) WINDOW INT(groups))
+KERNEL(conv2d_dx, EVERY_ENGINE, FLOATS, OUT(dx, T) IN(g, T) IN(weight, T) WINDOW INT(groups))
+KERNEL(conv2d_dw, EVERY_ENGINE, FLOATS, OUT(dweight, T) IN(g, T) IN(x, T) WINDOW INT(groups))
+
+/* x (planes, h, w) -> y (planes, oh, ow), where only planes may be empty. Windows lie as in conv2d,
+ * and only their elements inside x count. MAX is -inf of no elements, and propagates NaN. The
+ * others divide the sum: DIVISOR by divisor, INSIDE by the count of elements inside x, and PADDED
+ * by the count inside x and its padding of top and left on both sides. ADAPTIVE is the mean of rows
+ * floor(i * h / oh) up to ceil((i + 1) * h / oh), and of columns likewise, and ignores the other
+ * params. Only MAX has a dilation other than 1. */
+KERNEL(pool2d, EVERY_ENGINE, FLOATS,
+       OUT(y, T) IN(x, T) MODE(kind, pool_kind) INT(size_h) INT(size_w) WINDOW INT(divisor))
+
+/* Only MAX has x. A window's gradient goes to its last NaN, or else to its first maximum, in
+ * row-major order. An element adds up its windows' gradients in a fixed order. */
+KERNEL(pool2d_grad, EVERY_ENGINE, FLOATS,
+       OUT(dx, T) IN(g, T) IN(x, T | OPTIONAL)
+       MODE(kind, pool_kind) INT(size_h) INT(size_w) WINDOW INT(divisor))
+
+#undef WINDOW
+
+/* x (outer, channels, inner), not empty -> each channel's mean and biased variance. */
+KERNEL(batch_stats, EVERY_ENGINE, FLOATS, OUT(mean, T) OUT(variance, T) IN(x, T))
+
+/* g and x are as above, but may be empty; the others are (channels,). With z = (x - mean) * rstd,
+ * and sums over a channel's n elements: dbias = sum(g), dweight = sum(g * z), and
+ * dx = (g - dbias / n - z * dweight / n) * scale. */
+KERNEL(batch_norm_grad, EVERY_ENGINE, FLOATS,
+       OUT(dx, T | OPTIONAL) OUT(dweight, T | OPTIONAL) OUT(dbias, T | OPTIONAL)
+       IN(g, T | IN_PLACE) IN(x, T) IN(mean, T) IN(rstd, T) IN(scale, T))
+
+/* ---- Fused kernels over many tensors ---- */
+
+/* targets[i] += sources[i] where adds[i], and else targets[i] = sources[i]. */
+KERNEL(accumulate, EVERY_ENGINE, FLOATS, EACH_OUT(targets, T) EACH_IN(sources, T) EACH_FLAG(adds),
+       .updates = true)
+
+/* total () is the sum of the squares of every element. */
+KERNEL(sum_squares, EVERY_ENGINE, ONLY_FLOAT64, OUT(total, T) EACH_IN(tensors, ANY_FLOAT))
+
+/* One update of all parameters, as PyTorch's. max_v, the largest v so far, makes it AMSGrad. steps
+ * () count the updates. hyper is (lr, weight_decay, max_grad_norm, beta1, beta2, eps). With
+ * squares, the total from sum_squares, gradients count as scaled by
+ * min(1, max_grad_norm / (sqrt(squares) + 1e-6)). */
+KERNEL(adamw, EVERY_ENGINE, FLOATS,
+       EACH_OUT(parameters, T) EACH_OUT(m, T) EACH_OUT(v, T) EACH_OUT(max_v, T | OPTIONAL)
+       EACH_OUT(steps, INT64) EACH_IN(grads, T) IN(hyper, FLOAT64) IN(squares, FLOAT64 | OPTIONAL)
+       FLAG(maximize) EACH_FLAG(decays),
+       .updates = true)
+
+/* Likewise, where hyper is (lr, weight_decay, max_grad_norm, momentum, dampening, nesterov). */
+KERNEL(sgd, EVERY_ENGINE, FLOATS,
+       EACH_OUT(parameters, T) EACH_OUT(buffers, T | OPTIONAL) EACH_OUT(steps, INT64)
+       EACH_IN(grads, T) IN(hyper, FLOAT64) IN(squares, FLOAT64 | OPTIONAL)
+       FLAG(maximize) EACH_FLAG(decays),
+       .updates = true)
+
+#include "kernel_table_end.h"
+// clang-format on

@@ -1,0 +1,34 @@
+"""For the kernels whose time is set by arithmetic and not by memory: how much a launch does."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from graph.engines.tensor import Tensor
+
+
+def _attention(products: int, q: Tensor, k: Tensor, causal: bool) -> float:
+    keys = k.shape[1] - (min(q.shape[1], k.shape[1]) / 2 if causal else 0)
+    return 2 * products * q.size * keys
+
+
+def _convolution(y: Tensor, weight: Tensor) -> float:
+    return 2 * y.size * weight.size / weight.shape[0]
+
+
+def _describe_matmul(outs: list[Tensor], a: Tensor, b: Tensor, **_: Any) -> str:
+    layout = "".join("N" if t.strides[-1] == 1 else "T" for t in (a, b))
+    return f"{'x'.join(map(str, outs[0].shape))}x{a.shape[-1]} {layout}"
+
+
+# Both take a launch's arguments by name.
+FLOPS: dict[str, Callable[..., float]] = {
+    "matmul": lambda outs, a, **_: 2 * outs[0].size * a.shape[-1],
+    "attention": lambda q, k, causal, **_: _attention(2, q, k, causal),
+    "attention_grad": lambda q, k, causal, **_: _attention(5, q, k, causal),
+    "conv2d": lambda y, weight, **_: _convolution(y, weight),
+    "conv2d_dx": lambda g, weight, **_: _convolution(g, weight),
+    "conv2d_dw": lambda g, dweight, **_: _convolution(g, dweight),
+}
+SIZE_DESCRIPTIONS: dict[str, Callable[..., str]] = {"matmul": _describe_matmul}
