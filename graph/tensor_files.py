@@ -15,10 +15,12 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from graph.engines.dtypes import is_float
 from graph.engines.errors import GraphError
 from graph.engines.tensor import Shape
 
-_READ_AS = {"f": {"F16": "<f2", "BF16": "<u2", "F32": "<f4", "F64": "<f8"}, "i": {"I64": "<i8"}}
+_FLOATS = {"F16": "<f2", "BF16": "<u2", "F32": "<f4", "F64": "<f8"}
+_INTEGERS = {"I64": "<i8"}
 
 
 class TensorFile:
@@ -50,7 +52,7 @@ class TensorFile:
     def array(self, name: str, dtype: np.dtype) -> np.ndarray:
         """Read-only, unless it had to be converted."""
         shape, stored = self._specs[name]
-        if (code := _READ_AS[dtype.kind].get(stored)) is None:
+        if (code := (_FLOATS if is_float(dtype) else _INTEGERS).get(stored)) is None:
             raise GraphError(f"{name!r} is stored as {stored}, which cannot be read as {dtype}")
         array: np.ndarray = np.ndarray(shape, code, self._bytes, self._offsets[name])
         if stored == "BF16":  # NumPy has no bfloat16, which is the top half of a float32

@@ -14,7 +14,8 @@ from graph.core.op import Op
 from graph.core.parameter import Parameter
 from graph.core.schedule import reachable
 from graph.core.value import Value
-from graph.engines.tensor import FLOAT32, FLOAT64, Spec, Tensor
+from graph.engines.dtypes import FLOAT32, FLOAT64
+from graph.engines.tensor import Spec, Tensor
 from graph.executor import Graph
 from graph.ops.cast import AsType
 from graph.ops.view import StopGradient

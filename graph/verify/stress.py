@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from graph.engines.dtypes import is_float
 from graph.engines.kernels import KERNELS
 from graph.engines.launch import Operands
 from graph.engines.numpy import NumpyEngine
@@ -38,5 +39,5 @@ class StressEngine(NumpyEngine):
         if updates:
             return Tensor.of(self.memory.download(out))
         return Tensor.of(
-            np.full(out.shape, np.nan if out.dtype.kind == "f" else -1).astype(out.dtype)
+            np.full(out.shape, np.nan if is_float(out.dtype) else -1).astype(out.dtype)
         )
