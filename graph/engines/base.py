@@ -14,10 +14,12 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from arena import Arena
+from graph.engines.dtypes import BOOL
 from graph.engines.errors import blame
+from graph.engines.kernels import KERNELS
 from graph.engines.launch import Launch, Operands
 from graph.engines.memory import Memory
-from graph.engines.tensor import BOOL, Spec, Tensor
+from graph.engines.tensor import Spec, Tensor
 
 last_run: dict[str, Any] = {}
 
@@ -74,8 +76,9 @@ class Engine(ABC):
         self.location = self.memory.device.location
 
     def supports(self, kernel: str, dtype: np.dtype) -> bool:
-        """Whether it has this kernel for this dtype. If not, an op runs by its definition."""
-        return True
+        """Whether it has this kernel for this dtype. If not, an op runs by its definition.
+        The default is all that the kernel table allows."""
+        return kernel in KERNELS and dtype in KERNELS[kernel].dtypes
 
     @abstractmethod
     def launch(self, kernel: str, outs: Operands, ins: Operands, params: Sequence[Any]) -> None:

@@ -11,9 +11,10 @@ import numpy as np
 from arena import Arena
 from arena.devices import device_of
 from graph.engines.arrays import as_array, check_array, held_as
+from graph.engines.dtypes import BOOL, DTYPES, INT64
 from graph.engines.errors import GraphError
 from graph.engines.program import single
-from graph.engines.tensor import BOOL, DTYPES, INT64, Owned, Shape, Tensor, row_major
+from graph.engines.tensor import Owned, Shape, Tensor, row_major
 
 
 def address(tensor: Tensor) -> int:

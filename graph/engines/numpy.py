@@ -12,14 +12,13 @@ from graph.engines.base import Engine
 from graph.engines.errors import BadIndexError
 from graph.engines.kernels import KERNELS
 from graph.engines.launch import Operands
-from graph.engines.tensor import DTYPES
 
 
 class NumpyEngine(Engine):
     name = "numpy"
 
     def supports(self, kernel: str, dtype: np.dtype) -> bool:
-        return kernel in reference.KERNELS and dtype in DTYPES
+        return kernel in reference.KERNELS and KERNELS[kernel].runs_on("numpy", dtype)
 
     def launch(self, kernel: str, outs: Operands, ins: Operands, params: Sequence[Any]) -> None:
         arrays = [[None if t is None else self.view(t) for t in group] for group in (outs, ins)]

@@ -16,8 +16,9 @@ from graph.engines.cuda.launcher import Launcher
 from graph.engines.cuda.launches import LOWERINGS
 from graph.engines.cuda.replay import GraphReplay
 from graph.engines.errors import GraphError
+from graph.engines.kernels import KERNELS
 from graph.engines.launch import Launch, Operands
-from graph.engines.tensor import DTYPES, Spec, Tensor
+from graph.engines.tensor import Spec, Tensor
 
 
 class CudaEngine(Engine):
@@ -36,7 +37,7 @@ class CudaEngine(Engine):
         self._status = self._launcher.status
 
     def supports(self, kernel: str, dtype: np.dtype) -> bool:
-        return kernel in LOWERINGS and dtype in DTYPES
+        return kernel in LOWERINGS and KERNELS[kernel].runs_on("cuda", dtype)
 
     def launch(self, kernel: str, outs: Operands, ins: Operands, params: Sequence[Any]) -> None:
         # A fault is found later, so it is blamed on the node that the output was made for.

@@ -9,10 +9,11 @@ from graph.engines.cuda.driver import Command, Stream
 from graph.engines.cuda.launches import LOWERINGS
 from graph.engines.cuda.lowering import Lowering, pack
 from graph.engines.cuda.status import StatusWord
+from graph.engines.dtypes import BOOL
 from graph.engines.kernels import KERNELS
 from graph.engines.launch import Launch
 from graph.engines.memory import Memory, address
-from graph.engines.tensor import BOOL, Tensor
+from graph.engines.tensor import Tensor
 
 
 class Prepared(NamedTuple):

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from graph.engines.dtypes import INT64
 from graph.engines.errors import BadIndexError, blame
 from graph.engines.memory import Memory, address
-from graph.engines.tensor import INT64
 
 # The status words that this context has locked. The threads of a parallel pass inherit it.
 _locked: ContextVar[tuple[StatusWord, ...]] = ContextVar("locked", default=())
