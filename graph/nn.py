@@ -16,6 +16,7 @@ from graph import ops
 from graph.core.parameter import Parameter
 from graph.core.value import Value
 from graph.engines.arrays import check_shape, held_as
+from graph.engines.dtypes import is_float
 from graph.engines.errors import GraphError
 from graph.ops.arguments import check_count, check_int, check_pair
 from graph.ops.batch_norm import SpatialBatchNorm, apply_batch_norm
@@ -39,7 +40,7 @@ class Layer:
     def __init__(self, name: str | None, dtype: Any) -> None:
         self.name = name
         self._dtype = held_as(dtype, type(self).__name__)
-        if self._dtype.kind != "f":
+        if not is_float(self._dtype):
             raise GraphError(f"{type(self).__name__}: parameters are floats, not {dtype}")
 
     def parameters(self) -> list[Parameter]:

@@ -11,6 +11,7 @@ from graph.core.expansion import Operand, cast
 from graph.core.leaves import apply
 from graph.core.registry import REGISTRY
 from graph.core.value import Literal, Size, Value
+from graph.engines.dtypes import is_float
 from graph.engines.errors import GraphError
 from graph.engines.tensor import Spec, Tensor
 
@@ -25,7 +26,7 @@ class _GradientOf(Composite):
         return position == 0
 
     def infer(self, grad: Tensor | float, value: Tensor) -> Spec:
-        if value.dtype.kind != "f":
+        if not is_float(value.dtype):
             raise GraphError(f"a value is {value.dtype}, and only floats have gradients")
         if isinstance(grad, Tensor) and grad.shape not in ((), value.shape):
             raise GraphError(f"the seed has shape {grad.shape}, but the output has {value.shape}")

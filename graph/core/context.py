@@ -10,9 +10,10 @@ import numpy as np
 from graph.core.saver import Saver
 from graph.engines.arrays import check_shape
 from graph.engines.base import Engine
+from graph.engines.dtypes import BOOL, INT64
 from graph.engines.launch import Launch
 from graph.engines.program import single
-from graph.engines.tensor import BOOL, INT64, Shape, Spec, Tensor
+from graph.engines.tensor import Shape, Spec, Tensor
 
 
 class Rules(Protocol):

@@ -20,6 +20,7 @@ from graph.core.leaves import outputs_of
 from graph.core.op import Gradients, Op, Output
 from graph.core.schedule import reachable
 from graph.core.value import Literal, Value
+from graph.engines.dtypes import is_float
 from graph.engines.errors import GraphError
 from graph.engines.launch import running_definition
 from graph.engines.tensor import Spec, Tensor
@@ -46,7 +47,7 @@ class Composite(Op):
 
     def vjp(self, ctx: Context, grad: Any, *operands: Any) -> Sequence[Value | None]:
         results = _as_list(self.define(ctx, *operands))[: self.outputs]
-        wanted = [x for x, needed in zip(operands, ctx.needs) if needed and _is_float(x)]
+        wanted = [x for x, needed in zip(operands, ctx.needs) if needed and _is_float_tensor(x)]
         grads = dict(zip(map(id, wanted), backpropagate(results, _as_list(grad), wanted)))
         return [grads.get(id(x)) for x in operands]
 
@@ -119,7 +120,7 @@ class Vjp(Composite):
 
     def define(self, ctx: Context, *operands: Any) -> list[Value]:
         count = self.op.outputs
-        grads = [g if _is_float(g) else None for g in operands[:count]]
+        grads = [g if _is_float_tensor(g) else None for g in operands[:count]]
         given = operands[count:]
         rule: dict[int, Value | None] = {}
         if any(g is not None for g in grads):
@@ -127,7 +128,7 @@ class Vjp(Composite):
         results: list[Value] = []
         for position in self.wanted:
             value, x = rule.get(position), given[position]
-            if value is None or not _is_float(x):
+            if value is None or not _is_float_tensor(x):
                 value = full(x.shape, x.dtype, 0)
             results.append(value.astype(x.dtype))
         return results
@@ -197,5 +198,5 @@ def _as_operands(items: Sequence[Any]) -> list[Any]:
     return [Operand(x) if isinstance(x, Tensor) else x for x in items]
 
 
-def _is_float(operand: Any) -> bool:
-    return isinstance(operand, Operand) and operand.dtype.kind == "f"
+def _is_float_tensor(operand: Any) -> bool:
+    return isinstance(operand, Operand) and is_float(operand.dtype)

@@ -11,6 +11,7 @@ from graph.core.state import State
 from graph.core.value import Literal, Value
 from graph.engines.arrays import as_array, held_as
 from graph.engines.base import Engine
+from graph.engines.dtypes import is_float
 from graph.engines.errors import GraphError
 from graph.engines.tensor import Tensor
 
@@ -20,7 +21,7 @@ class Input(Value):
         super().__init__(None, (), name)
         self.dtype = None if dtype is None else held_as(dtype, f"input {name!r}")
         self.requires_grad = bool(requires_grad)
-        if requires_grad and self.dtype is not None and self.dtype.kind != "f":
+        if requires_grad and self.dtype is not None and not is_float(self.dtype):
             raise GraphError(f"input {name!r} is {self.dtype}, and only floats have gradients")
 
 

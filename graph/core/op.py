@@ -9,7 +9,8 @@ import numpy as np
 
 from graph.core.context import Context
 from graph.core.gradients import SparseGradient
-from graph.engines.tensor import BOOL, FLOAT32, FLOAT64, INT64, Spec, Tensor
+from graph.engines.dtypes import BOOL, FLOAT32, INT64, is_float, promote
+from graph.engines.tensor import Spec, Tensor
 
 Gradients = Sequence[Tensor | SparseGradient | None]
 
@@ -106,13 +107,11 @@ def result_type(*operands: Any) -> np.dtype:
             dtype = operand.dtype
         else:
             dtype = INT64 if type(operand) is int else BOOL
-        found = max(found, dtype, key=_WIDTH.__getitem__)
+        found = promote(found, dtype)
     return found
 
 
 def float_type(*operands: Any) -> np.dtype:
     """`result_type` for an op that computes in floats."""
-    return FLOAT64 if result_type(*operands) == FLOAT64 else FLOAT32
-
-
-_WIDTH = {BOOL: 0, INT64: 1, FLOAT32: 2, FLOAT64: 3}
+    dtype = result_type(*operands)
+    return dtype if is_float(dtype) else FLOAT32

@@ -11,12 +11,15 @@ from functools import partial
 from typing import Any
 
 from graph.engines.base import Engine
+from graph.engines.dtypes import FLOAT64, INT64
 from graph.engines.expression import Expression, formula, map_launch
+from graph.engines.kernels import KERNELS
 from graph.engines.launch import Launch, running_definition
-from graph.engines.tensor import FLOAT64, INT64, Shape, Tensor
+from graph.engines.modes import ReduceKind
+from graph.engines.tensor import Shape, Tensor
 
 Temporary = Callable[[Shape], Tensor]  # allocates a float64 tensor
-_SUM = (0, 1.0)
+_SUM = ReduceKind.SUM, 1.0
 _sqrt, _where = partial(formula, "sqrt"), partial(formula, "where")
 
 
@@ -77,13 +80,16 @@ def _sum_squares(launch: Launch, temporary: Temporary) -> Iterator[Launch]:
 
 
 def _optimizer(
-    update: Callable[..., Iterator[Launch]], launch: Launch, temporary: Temporary
+    update: Callable[..., Iterator[Launch]],
+    fields: tuple[str, ...],
+    launch: Launch,
+    temporary: Temporary,
 ) -> Iterator[Launch]:
     """What the optimizers share: the gradients' scale, and each parameter's step count."""
-    *grads, hyper, squares = launch.ins
-    maximize, *decays = launch.params
-    lr, weight_decay, max_norm, *own = _elements(hyper)
-    scale, sign = temporary(()), -1 if maximize else 1
+    named = KERNELS[launch.kernel].arguments(launch.outs, launch.ins, launch.params)
+    squares = named["squares"]
+    lr, weight_decay, max_norm, *own = _elements(named["hyper"])
+    scale, sign = temporary(()), -1 if named["maximize"] else 1
 
     def clipping(max_norm: Expression, squares: Expression) -> Expression:
         return sign * formula("minimum", max_norm / (_sqrt(squares) + 1e-6), 1)
@@ -94,11 +100,10 @@ def _optimizer(
         yield map_launch(clipping, FLOAT64, [scale], [max_norm, squares])
     zero = temporary(())
     yield map_launch(lambda: 0, FLOAT64, [zero], [])
-    for i, grad in enumerate(grads):
-        fields = len(launch.outs) // len(grads)
-        *state, step = launch.outs[fields * i : fields * (i + 1)]
+    columns = [named[name] for name in ("grads", "decays", "steps", *fields)]
+    for grad, decays, step, *state in zip(*columns):
         yield map_launch(lambda step: step + 1, INT64, [step], [step])
-        decay = weight_decay if decays[i] else zero
+        decay = weight_decay if decays else zero
         yield from update(temporary, state, _view(step, ()), grad, scale, lr, decay, own)
 
 
@@ -158,13 +163,15 @@ def _sgd(
         return
     undamped = temporary(())
     yield map_launch(lambda dampening: 1 - dampening, FLOAT64, [undamped], [dampening])
-    yield map_launch(_sgd_velocity, p.dtype, [buffer], [buffer, momentum, undamped, step, *gradient])
+    yield map_launch(
+        _sgd_velocity, p.dtype, [buffer], [buffer, momentum, undamped, step, *gradient]
+    )
     yield map_launch(_sgd_step, p.dtype, [p], [buffer, momentum, nesterov, lr, *gradient])
 
 
 DEFINITIONS: dict[str, Callable[[Launch, Temporary], Iterator[Launch]]] = {
     "accumulate": _accumulate,
     "sum_squares": _sum_squares,
-    "adamw": partial(_optimizer, _adamw),
-    "sgd": partial(_optimizer, _sgd),
+    "adamw": partial(_optimizer, _adamw, ("parameters", "m", "v", "max_v")),
+    "sgd": partial(_optimizer, _sgd, ("parameters", "buffers")),
 }

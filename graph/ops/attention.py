@@ -14,8 +14,9 @@ from graph.core.expansion import Operand
 from graph.core.leaves import apply
 from graph.core.registry import Sample, register
 from graph.core.value import Value
+from graph.engines.dtypes import BOOL
 from graph.engines.errors import GraphError
-from graph.engines.tensor import BOOL, Shape, Spec, Tensor
+from graph.engines.tensor import Shape, Spec, Tensor
 from graph.ops.arguments import check_bool, check_int, check_nonnegative
 from graph.ops.dropout import dropout, torch_dropout
 from graph.ops.masked_matmul import masked_product, masked_scores

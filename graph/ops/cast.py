@@ -14,6 +14,7 @@ from graph.core.op import Op
 from graph.core.registry import Sample, register
 from graph.core.value import Value
 from graph.engines.arrays import held_as
+from graph.engines.dtypes import BOOL, is_float
 from graph.engines.errors import GraphError
 from graph.engines.tensor import Spec, Tensor
 from graph.ops.samples import booleans, fractions, integers
@@ -26,7 +27,7 @@ class AsType(Op):
 
     def __init__(self, dtype: np.dtype) -> None:
         self.dtype = dtype
-        self.differentiable = dtype.kind == "f"
+        self.differentiable = is_float(dtype)
 
     def infer(self, x: Tensor) -> Spec:
         return Spec(x.shape, self.dtype)
@@ -60,6 +61,6 @@ def _samples(rng: np.random.Generator) -> Iterator[Sample]:
 def astype(x: Any, dtype: Any) -> Value:
     """`x` in another dtype. A float becomes an integer by dropping its fraction."""
     held = held_as(dtype, "astype")
-    if held.kind != "b" and np.dtype(dtype).itemsize < 4:
+    if held != BOOL and np.dtype(dtype).itemsize < 4:
         raise GraphError(f"astype: engines cannot round to {np.dtype(dtype)}; use {held}")
     return apply(AsType(held), x)

@@ -10,12 +10,11 @@ from typing import Any
 from graph.core.context import Context
 from graph.core.value import Value
 from graph.engines.errors import GraphError
+from graph.engines.modes import ReduceKind
 from graph.engines.tensor import Shape, Tensor
 from graph.ops.arguments import check_int, check_nonnegative
 
 number = check_nonnegative  # the old name
-
-SUM, MAX, MIN = range(3)
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
@@ -71,7 +70,7 @@ def reduce(
     x: Tensor,
     axes: tuple[int, ...],
     shape: Shape,
-    kind: int = SUM,
+    kind: int = ReduceKind.SUM,
     divisor: float = 1.0,
 ) -> Tensor:
     """Reduces floats or int64 over sorted axes. `shape` is what is left, with any axes of 1."""

@@ -9,8 +9,9 @@ import numpy as np
 
 from graph.core.op import result_type
 from graph.core.value import Value
+from graph.engines.dtypes import BOOL, FLOAT64, INT64, is_float
 from graph.engines.errors import GraphError
-from graph.engines.tensor import BOOL, FLOAT64, INT64, Tensor
+from graph.engines.tensor import Tensor
 from graph.ops.elementwise import Elementwise, binary, unary
 from graph.ops.samples import binary_samples, booleans, fractions, integers, on_tensors
 
@@ -34,11 +35,11 @@ class Predicate(Elementwise):
 
     def working_type(self, operands: Sequence[Any], result: np.dtype) -> np.dtype:
         dtype = result_type(*operands)
-        if dtype.kind != "f":
+        if not is_float(dtype):
             return INT64
         # Integers are compared with a Python float in float64, since float32 would make
         # large neighbouring integers equal.
-        has_floats = any(isinstance(x, Tensor) and x.dtype.kind == "f" for x in operands)
+        has_floats = any(isinstance(x, Tensor) and is_float(x.dtype) for x in operands)
         return dtype if has_floats else FLOAT64
 
 

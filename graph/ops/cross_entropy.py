@@ -13,8 +13,10 @@ from graph.core.expansion import Operand
 from graph.core.leaves import apply
 from graph.core.registry import Sample, register
 from graph.core.value import Value
+from graph.engines.dtypes import INT64
 from graph.engines.errors import GraphError
-from graph.engines.tensor import INT64, Spec, Tensor
+from graph.engines.modes import LossReduction
+from graph.engines.tensor import Spec, Tensor
 from graph.ops.arguments import check_int
 from graph.ops.common import as_rows, flattened
 from graph.ops.gather import CheckIndices, take_along_axis
@@ -39,7 +41,7 @@ class CrossEntropy(Composite):
         ignored = _LOWEST if ignore_index is None else check_int(ignore_index, what)
         if not _LOWEST <= ignored < -_LOWEST:
             raise GraphError(f"{what} {ignored} does not fit int64")
-        self.params = ignored, REDUCTIONS.index(reduction)
+        self.params = ignored, LossReduction[reduction.upper()]
         self.ignored, self.reduction, self.reduces = ignored, reduction, reduction != "none"
 
     def infer(self, logits: Tensor, targets: Tensor) -> Spec:

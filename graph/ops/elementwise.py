@@ -14,9 +14,10 @@ from graph.core.leaves import apply
 from graph.core.op import Op, float_type, result_type
 from graph.core.registry import REGISTRY, Samples, register
 from graph.core.value import Value
+from graph.engines.dtypes import BOOL, INT64, is_float
 from graph.engines.errors import GraphError
 from graph.engines.program import INTEGER_FORMULAS, Program, single
-from graph.engines.tensor import BOOL, INT64, Spec, Tensor
+from graph.engines.tensor import Spec, Tensor
 from graph.ops.common import broadcast_shapes, sum_to, unbroadcast
 from graph.ops.samples import NONZERO, Draw, binary_samples, on_tensors, unary_samples
 
@@ -150,7 +151,7 @@ class Elementwise(Op):
         wanted = {
             position: call
             for position, (call, needed) in enumerate(zip(self._partials, ctx.needs))
-            if call and needed and ctx.inputs[position].dtype.kind == "f"
+            if call and needed and is_float(ctx.inputs[position].dtype)
         }
         read = {arg for call in wanted.values() for arg in call.args}
         saves = [place for place in range(g) if place in read and numbers[place] is None]

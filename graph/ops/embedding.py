@@ -14,8 +14,9 @@ from graph.core.gradients import SparseGradient
 from graph.core.leaves import apply
 from graph.core.registry import Sample, register
 from graph.core.value import Value
+from graph.engines.dtypes import INT64
 from graph.engines.errors import GraphError
-from graph.engines.tensor import INT64, Spec, Tensor
+from graph.engines.tensor import Spec, Tensor
 from graph.ops.common import as_rows, flattened
 from graph.ops.gather import CheckIndices, take_along_axis
 

@@ -16,8 +16,9 @@ from graph.core.op import Op
 from graph.core.registry import Sample, register
 from graph.core.value import Value
 from graph.engines.base import Engine
+from graph.engines.dtypes import BOOL, INT64, is_float
 from graph.engines.errors import BadIndexError, GraphError
-from graph.engines.tensor import BOOL, INT64, Shape, Spec, Tensor
+from graph.engines.tensor import Shape, Spec, Tensor
 from graph.ops.common import axis_of, broadcast_shapes, sum_to, unbroadcast
 
 __all__ = ["take_along_axis"]
@@ -79,7 +80,7 @@ class TakeAlongAxis(Op):
 
     def backward(self, ctx: Context, grad: Tensor) -> tuple[Tensor | SparseGradient | None]:
         (indices,), (shape, dtype) = ctx.saved, ctx.inputs[0]
-        if dtype.kind != "f":
+        if not is_float(dtype):
             return (None,)
         axis = axis_of(self.axis, shape)
         spread = _resized(grad.shape, axis, shape[axis])

@@ -15,15 +15,16 @@ from graph.core.leaves import apply
 from graph.core.op import Op
 from graph.core.registry import Sample, register
 from graph.core.value import Value
+from graph.engines.dtypes import FLOAT_DTYPES
 from graph.engines.errors import GraphError
 from graph.engines.program import single
-from graph.engines.tensor import FLOAT32, FLOAT64, Spec, Tensor
+from graph.engines.tensor import Spec, Tensor
 from graph.ops.common import broadcast_shapes, reduce, sum_to, unbroadcast
 from graph.ops.view import swapaxes
 
 __all__ = ["linear", "matmul"]
 
-_ADD_BIAS = {dtype: (single("add", dtype, (None, None)),) for dtype in (FLOAT32, FLOAT64)}
+_ADD_BIAS = {dtype: (single("add", dtype, (None, None)),) for dtype in FLOAT_DTYPES}
 
 
 def _folded(ctx: Context, x: Tensor) -> Tensor:

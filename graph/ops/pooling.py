@@ -15,6 +15,7 @@ from graph.core.leaves import apply
 from graph.core.registry import Sample, register
 from graph.core.value import Value
 from graph.engines.errors import GraphError
+from graph.engines.modes import PoolKind
 from graph.engines.tensor import Shape, Spec, Tensor
 from graph.ops.arguments import as_pair, check_count, check_pair
 from graph.ops.gather import take_along_axis
@@ -23,8 +24,6 @@ from graph.ops.slicing import arange
 from graph.ops.window import Taps, WindowAxis, both_inside, check_images, result_size, unfold
 
 __all__ = ["adaptive_avg_pool2d", "avg_pool2d", "max_pool2d"]
-
-_MAX, _DIVISOR, _INSIDE, _PADDED, _ADAPTIVE = range(5)
 
 
 def _planes(ctx: Context, x: Tensor) -> Tensor:
@@ -59,7 +58,7 @@ class Pool(Composite):
     def forward(self, ctx: Context, x: Tensor) -> Tensor:
         x, y = _planes(ctx, x), ctx.output()
         ctx.launch("pool2d", (_planes(ctx, y),), (x,), self.params)
-        ctx.save(x if self.params[0] == _MAX else None)  # backward finds each maximum again
+        ctx.save(x if self.params[0] == PoolKind.MAX else None)  # backward finds each maximum again
         return y
 
     def backward(self, ctx: Context, grad: Tensor) -> tuple[Tensor]:
@@ -103,21 +102,21 @@ class SlidingPool(Pool):
         size = result_size(x.shape, self.down, self.across, self.ceil_mode)
         down, across = self.down.taps(height, size[0]), self.across.taps(width, size[1])
         counted = both_inside(down.inside, across.inside)
-        if self.kind == _PADDED:
+        if self.kind == PoolKind.PADDED:
             counted = both_inside(
                 down.at < height + self.down.after, across.at < width + self.across.after
             )
-        if self.kind == _MAX:
+        if self.kind == PoolKind.MAX:
             y = _window_max(unfold(x, down, across, -inf), counted)
         else:
-            divisor = self.divisor if self.kind == _DIVISOR else counted.sum(0)
+            divisor = self.divisor if self.kind == PoolKind.DIVISOR else counted.sum(0)
             y = unfold(x, down, across, 0).sum(1) / divisor
         return y.reshape((*x.shape[:-2], *size))
 
 
 class AdaptivePool(Pool):
     name = "adaptive_avg_pool2d"
-    params = (_ADAPTIVE, *[1] * 9)
+    params = (PoolKind.ADAPTIVE, *[1] * 9)
 
     def __init__(self, output_size: Any) -> None:
         what = f"{self.name}: output_size"
@@ -184,7 +183,7 @@ def max_pool2d(
 ) -> Value:
     """The largest element of each window. `stride` defaults to `kernel_size`. Of equal elements,
     the first gets the gradient."""
-    op = SlidingPool("max_pool2d", _MAX, kernel_size, stride, padding, ceil_mode, dilation)
+    op = SlidingPool("max_pool2d", PoolKind.MAX, kernel_size, stride, padding, ceil_mode, dilation)
     return apply(op, x)
 
 
@@ -199,9 +198,12 @@ def avg_pool2d(
     divisor_override: int | None = None,
 ) -> Value:
     """The mean of each window. `stride` defaults to `kernel_size`."""
-    kind, divisor = _PADDED if count_include_pad else _INSIDE, 1
+    kind, divisor = PoolKind.PADDED if count_include_pad else PoolKind.INSIDE, 1
     if divisor_override is not None:
-        kind, divisor = _DIVISOR, check_count(divisor_override, "avg_pool2d: divisor_override")
+        kind, divisor = (
+            PoolKind.DIVISOR,
+            check_count(divisor_override, "avg_pool2d: divisor_override"),
+        )
     op = SlidingPool("avg_pool2d", kind, kernel_size, stride, padding, ceil_mode, divisor=divisor)
     return apply(op, x)
 

@@ -15,10 +15,12 @@ from graph.core.leaves import apply
 from graph.core.op import Op
 from graph.core.registry import Sample, register
 from graph.core.value import Value
+from graph.engines.dtypes import BOOL, INT64
 from graph.engines.errors import GraphError
-from graph.engines.tensor import BOOL, INT64, Shape, Spec, Tensor
+from graph.engines.modes import ReduceKind
+from graph.engines.tensor import Shape, Spec, Tensor
 from graph.ops.arguments import check_bool, check_nonnegative
-from graph.ops.common import MAX, MIN, axes_of, reduce
+from graph.ops.common import axes_of, reduce
 from graph.ops.view import broadcast_to
 
 __all__ = ["max", "mean", "min", "sum", "var"]
@@ -85,7 +87,7 @@ class Mean(Reduction, Composite):
 
 
 class Max(Reduction):
-    name, kind = "max", MAX
+    name, kind = "max", ReduceKind.MAX
 
     def infer(self, x: Tensor) -> Spec:
         if self.layout(x.shape)[2] == 0:
@@ -113,7 +115,7 @@ class Max(Reduction):
 
 
 class Min(Max):
-    name, kind = "min", MIN
+    name, kind = "min", ReduceKind.MIN
 
 
 class Var(Reduction, Composite):

@@ -16,9 +16,10 @@ from graph.core.expansion import Operand
 from graph.core.leaves import apply
 from graph.core.registry import Sample, register
 from graph.core.value import Value
+from graph.engines.dtypes import FLOAT64, INT64
 from graph.engines.errors import GraphError
 from graph.engines.program import Program
-from graph.engines.tensor import FLOAT64, INT64, Spec, Tensor
+from graph.engines.tensor import Spec, Tensor
 from graph.ops.arguments import check_int
 from graph.ops.concatenation import concatenate, stack
 from graph.ops.slicing import arange

@@ -12,8 +12,9 @@ from graph.core.context import Context
 from graph.core.leaves import apply
 from graph.core.registry import Sample, register
 from graph.core.value import Value
+from graph.engines.dtypes import BOOL
 from graph.engines.errors import GraphError
-from graph.engines.tensor import BOOL, Tensor
+from graph.engines.tensor import Tensor
 from graph.ops.elementwise import Elementwise, binary
 from graph.ops.samples import NONZERO, binary_samples, booleans, fractions, integers
 

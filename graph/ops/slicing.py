@@ -15,8 +15,9 @@ from graph.core.leaves import apply
 from graph.core.op import Op
 from graph.core.registry import Sample, register
 from graph.core.value import Size, Value
+from graph.engines.dtypes import INT64
 from graph.engines.errors import GraphError
-from graph.engines.tensor import INT64, Shape, Spec, Tensor
+from graph.engines.tensor import Shape, Spec, Tensor
 from graph.ops.arguments import check_int
 from graph.ops.view import Sized
 

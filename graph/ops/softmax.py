@@ -15,6 +15,7 @@ from graph.core.expansion import Operand
 from graph.core.leaves import apply
 from graph.core.registry import Sample, register
 from graph.core.value import Value
+from graph.engines.modes import SoftmaxKind
 from graph.engines.tensor import Shape, Spec, Tensor
 from graph.ops.common import axes_of, axis_of, flattened
 from graph.ops.exponential import exp, log
@@ -23,8 +24,6 @@ from graph.ops.selection import where
 from graph.ops.view import stop_gradient
 
 __all__ = ["log_softmax", "logsumexp", "softmax"]
-
-SOFTMAX, LOG_SOFTMAX, LOGSUMEXP = range(3)
 
 
 class _Rows:
@@ -54,7 +53,7 @@ def _largest(x: Operand, axes: tuple[int, ...]) -> Value:
 
 
 class Softmax(Composite):
-    name, kind = "softmax", SOFTMAX
+    name, kind = "softmax", SoftmaxKind.PLAIN
     floats = (0,)
     kernels = ("softmax", "softmax_grad")
 
@@ -87,7 +86,7 @@ class Softmax(Composite):
 
 
 class LogSoftmax(Softmax):
-    name, kind = "log_softmax", LOG_SOFTMAX
+    name, kind = "log_softmax", SoftmaxKind.LOG
 
     def define(self, ctx: Context, x: Operand) -> Value:
         shifted = x - _largest(x, (self.axis,))
@@ -114,14 +113,14 @@ class LogSumExp(Reduction, Composite):
     def forward(self, ctx: Context, x: Tensor) -> Tensor:
         x = self.rows(x.shape).of(ctx, x)
         y = ctx.empty(x.shape[:1], x.dtype)
-        ctx.launch("softmax", (y,), (x,), (LOGSUMEXP,))
+        ctx.launch("softmax", (y,), (x,), (SoftmaxKind.LOGSUMEXP,))
         ctx.save(x)
         return ctx.reshape(y, ctx.spec.shape)
 
     def backward(self, ctx: Context, grad: Tensor) -> tuple[Tensor]:
         (x,) = ctx.saved
         dx = ctx.empty(x.shape, x.dtype)
-        ctx.launch("softmax_grad", (dx,), (flattened(ctx, grad), x), (LOGSUMEXP,))
+        ctx.launch("softmax_grad", (dx,), (flattened(ctx, grad), x), (SoftmaxKind.LOGSUMEXP,))
         return (self.rows(ctx.inputs[0].shape).restore(ctx, dx),)
 
 
