@@ -16,7 +16,9 @@ from fma_peak import fma_peak
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import graph
-from graph.engines import _kernels
+from arena import Arena
+from graph.engines.launch import Launch
+from graph.engines.native import NativeEngine
 from graph.engines.tensor import Tensor
 
 # (M, N, K)
@@ -43,9 +45,11 @@ def contenders(shape: tuple[int, ...], layout: str, threads: int) -> tuple[Run, 
     a, a_tensor = operand(m, k, LAYOUTS[layout][0])
     b, b_tensor = operand(k, n, LAYOUTS[layout][1])
     out, out_tensor = operand(m, n, False)
-    call = (_kernels.KERNELS.index("matmul"), [out_tensor], [a_tensor, b_tensor], [None])
-    _, scratch = operand(1, _kernels.scratch(*call, threads) // 4, False)
-    ours = _kernels.Replay(((*call, scratch),), threads, (), (), (), ()).run
+    engine = NativeEngine(Arena())
+    engine.threads = threads
+    launch = Launch("matmul", [out_tensor], [a_tensor, b_tensor], [None])
+    _, launch.scratch = operand(1, engine.scratch_bytes(launch) // 4, False)
+    ours = engine.replay([launch]).run
     ours()
     np.testing.assert_allclose(out, a @ b, rtol=0, atol=1e-6 * k)
     return ours, partial(np.matmul, a, b, out)
@@ -106,8 +110,8 @@ def main() -> None:
         sys.exit("threadpoolctl cannot find NumPy's BLAS, so its threads cannot be set")
     blas = libraries[0]
     print(
-        f"pinarena's {_kernels.isa()} kernels; NumPy {np.__version__} with {blas['internal_api']} "
-        f"{blas['version']}, {blas.get('architecture', 'default')} kernels\n"
+        f"pinarena's {graph.provenance()['isa']} kernels; NumPy {np.__version__} with "
+        f"{blas['internal_api']} {blas['version']}, {blas.get('architecture', 'default')} kernels\n"
     )
     print("| M, N, K | layout | threads | pinarena, GFLOP/s | NumPy | ratio | of FMA peak |")
     print("|---|---|---|---|---|---|---|")

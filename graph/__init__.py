@@ -2,6 +2,7 @@
 
 from graph import nn, ops, optim
 from graph.builder import Builder, checkpoint
+from graph.compile.plan import BudgetError
 from graph.compile.step import Step
 from graph.core.node import Node
 from graph.core.parameter import Parameter
@@ -15,6 +16,7 @@ from graph.executor import Graph
 from graph.weights import load, save
 
 __all__ = [
+    "BudgetError",
     "Builder",
     "Graph",
     "GraphError",

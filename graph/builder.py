@@ -11,7 +11,7 @@ import numpy as np
 from arena import Arena
 from graph.check.custom import CheckedOp
 from graph.core.custom import CustomOp
-from graph.core.leaves import Input, apply
+from graph.core.leaves import Input, apply, outputs_of
 from graph.core.node import Node
 from graph.core.state import State
 from graph.core.value import Value, open_checkpoints
@@ -65,8 +65,11 @@ class Builder:
         self._inputs.append(name)
         return value
 
-    def add(self, node: Node, *inputs: Any) -> Value:
-        """Applies a custom node to values, parameters among them."""
+    def add(self, node: Node, *inputs: Any, outputs: int = 1) -> Any:
+        """Applies a custom node to values, parameters among them. Returns its value, or a tuple of
+        values if it has several `outputs`."""
+        if type(outputs) is bool or not isinstance(outputs, int | np.integer) or outputs < 1:
+            raise GraphError(f"outputs must be a whole number from 1, not {outputs!r}")
         if not isinstance(node, Node):
             raise GraphError(f"add takes an instance of a Node subclass, not {node!r}")
         if id(node) in self._nodes:
@@ -74,9 +77,10 @@ class Builder:
                 f"{node.name}: this instance was already added; a node has one set of saves, "
                 "so make another instance"
             )
-        value = apply(CheckedOp(node) if self._check else CustomOp(node), *inputs)
+        op = (CheckedOp if self._check else CustomOp)(node, int(outputs))
+        values = outputs_of(apply(op, *inputs))
         self._nodes[id(node)] = node
-        return value
+        return values if outputs > 1 else values[0]
 
     def build(self, *outputs: Any) -> Graph:
         rng = State.of(np.array([self._seed, 0]), INT64)

@@ -1,42 +1,43 @@
-"""Graph: forward and backward, node by node."""
+"""Graph: forward and backward. New shapes are walked, and those that recur are replayed."""
 
 from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from operator import attrgetter
+from typing import Any
 
 import numpy as np
 
 from arena import Arena
 from graph.check.walker import CheckedWalker
-from graph.compile.recorder import Updater
-from graph.compile.shared_step import SharedStep
+from graph.compile.accumulation import AccumulateGrad
+from graph.compile.cache import PlanCache
+from graph.compile.calls import UnexpectedResults
+from graph.compile.leased import LeasedPlan
+from graph.compile.recorder import Variant
 from graph.compile.step import Step
+from graph.compile.update import Updater
 from graph.core.custom import CustomOp
 from graph.core.feeds import Feeds
 from graph.core.guard import Guard
 from graph.core.leaves import as_value
 from graph.core.node import Node
-from graph.core.parameter import Parameter, deposit
-from graph.core.saver import Ledger, Saver
+from graph.core.parameter import Parameter
+from graph.core.saver import SavedTensors, Saver
 from graph.core.schedule import Schedule
-from graph.core.state import State
-from graph.core.walker import Walker, check_differentiable
-from graph.engines import settings
+from graph.core.state import State, Watcher
+from graph.core.walker import Walker, check_seed
+from graph.distributed import DataParallelStep
 from graph.engines.base import Engine
 from graph.engines.errors import GraphError
+from graph.engines.launch import Launch
 from graph.engines.tensor import Spec, Tensor
 from graph.report import GraphReport, report_saves
 
-
-class _Pending(NamedTuple):
-    """What backward must know of the forward before it."""
-
-    output: Spec
-    inputs: dict[int, Spec]
-    trainable: frozenset[int]
-    versions: list[int]
+# What backward must know of the forward before it: the plan if it was replayed, the first output's
+# spec, the inputs' specs, the slots that want gradients, and the parameters' versions.
+_Pending = tuple[LeasedPlan | None, Spec, tuple[Spec, ...], frozenset[int], list[int]]
 
 
 class Graph:
@@ -58,37 +59,51 @@ class Graph:
         self.outputs = tuple(as_value(output) for output in outputs)
         self.schedule = Schedule(self.outputs)
         self.feeds = Feeds(self.schedule, declared)
-        self._ledger = Ledger(engine.arena)
-        self._guard = Guard(self._ledger)
+        self._saved = SavedTensors(engine.arena)
+        self._guard = Guard(self._saved)
         self._check = check
-        self._walker = (CheckedWalker if check else Walker)(
-            self.schedule, engine, self._ledger, rng
-        )
+        self._walker = (CheckedWalker if check else Walker)(self.schedule, engine, self._saved, rng)
         self._training = True
         self._pending: _Pending | None = None
         self._savers: dict[int, tuple[Node, Saver]] = {}
-        for ctx in self._walker.contexts:
+        self._custom: dict[int, Node] = {}
+        for index, ctx in enumerate(self._walker.contexts):
             if isinstance(ctx.op, CustomOp):
                 ctx.op.node.set_saver(ctx.saver)
                 self._savers[id(ctx.op.node)] = ctx.op.node, ctx.saver
-        for parameter in self.schedule.parameters.values():
+                self._custom[index] = ctx.op.node
+        parameters = self.schedule.parameters.values()
+        for parameter in parameters:
             parameter.state.on(engine)
+        leaves: tuple[Any, ...] = (*parameters, *self.schedule.constants.values())
+        self._watcher = Watcher([rng, *(leaf.state for leaf in leaves)])
+        self._assumed: tuple[Any, ...] = ()
+        self._trainable = frozenset[int]()
+        self._moves = 0
+        self._versions = [parameter.version.cell for parameter in parameters]
+        self._cache = PlanCache()
+        self._accumulate_grad = AccumulateGrad(engine)
+        self._provenance: dict[str, Any] = {}
         # Nodes hold their savers, and may outlive the graph.
-        weakref.finalize(self, self._ledger.release).atexit = False
+        weakref.finalize(self, self._saved.release).atexit = False
 
     @property
     def arena(self) -> Arena:
         return self.engine.arena
 
-    @property
-    def training(self) -> bool:
-        """False switches dropout and batch norm to evaluation, in compiled steps too."""
-        return self._training
-
-    @training.setter
-    def training(self, flag: bool) -> None:
+    def _set_training(self, flag: bool) -> None:
         self._training = bool(flag)
-        settings.changed()
+
+    # Each compiled call reads it, and this getter is no Python function.
+    training: Any = property(
+        attrgetter("_training"),
+        _set_training,
+        doc="False switches dropout and batch norm to evaluation, in compiled steps too.",
+    )
+
+    def provenance(self) -> dict[str, Any]:
+        """The `engine`, `device`, `isa` and `threads` of its last forward, or else of its next."""
+        return dict(self._provenance or self.engine.provenance())
 
     def parameters(self) -> list[Parameter]:
         """Each trainable parameter once, in the order that they were created."""
@@ -128,19 +143,19 @@ class Graph:
         mpi4py communicator, every rank compiles and calls it, and updates use their mean gradient.
         """
         if comm is not None:
-            return SharedStep(self, optimizer, accumulate, memory_budget, comm)
+            return DataParallelStep(self, optimizer, accumulate, memory_budget, comm)
         return Step(self, optimizer, backward, accumulate, memory_budget)
 
     def report(self) -> GraphReport:
         """The bytes that each node has saved, counting shared blocks once. Ask after forward."""
-        return report_saves(self._ledger)
+        return report_saves(self._saved)
 
     def save_for_backward(self, node: Node, *arrays: Any) -> None:
         """Saves on behalf of a node that the caller drives itself."""
         if not isinstance(node, Node):
             raise GraphError(f"save_for_backward takes a Node and then arrays, not {node!r}")
         if id(node) not in self._savers:
-            self._savers[id(node)] = node, Saver(self._ledger, node.name)
+            self._savers[id(node)] = node, Saver(self._saved, node.name)
         saver = self._savers[id(node)][1]
         node.set_saver(saver)
         saver.enabled = True
@@ -155,66 +170,137 @@ class Graph:
 
     def _release(self) -> None:
         self._pending = None
-        self._ledger.release()
-
-    def _versions(self) -> list[int]:
-        return [p.version.cell.value for p in self.schedule.parameters.values()]
+        self._saved.release()
 
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any], parallel: bool) -> Any:
-        self._release()
-        engine = self.engine
+        engine, saved, plans = self.engine, self._saved, self._cache.plans
+        self._pending = None
+        saved.release()
+        arrays, (specs, shapes) = self.feeds.bind(engine, args, kwargs)
+        assumed = (
+            self._watcher.version,
+            *map(_requires_grad, self.schedule.inputs.values()),
+            *map(_needs_inputs, self._custom.values()),
+        )
+        if assumed != self._assumed:
+            self._look_at_leaves(assumed)
+        trainable, versions = self._trainable, [cell.value for cell in self._versions]
+        self._provenance = ran = engine.provenance()
+        key = shapes, self._training, trainable, ran.get("threads"), ran.get("isa")
+
+        plan = surprise = None
+        if not (parallel or self._check):
+            plan = plans.get(key) or self._record(key, specs)
+        if plan is None:
+            results, output = self._walk(arrays, specs, parallel)
+            self._cache.walked(key, {i: self._walker.contexts[i].specs for i in self._custom})
+        else:
+            plans.move_to_end(key)
+            saved.frame += plan.empty_frame
+            try:
+                results, output = plan.forward(saved.frame, arrays), plan.output
+            except UnexpectedResults as unexpected:
+                surprise = unexpected.with_traceback(None)
+            if surprise is not None:  # outside the `except`, or later errors would be chained to it
+                self._cache.postpone(key)
+                with engine.one_pass():
+                    results, output = self._end_walk(*plan.hand_over(self._walker, surprise))
+                plan = None
+        engine.announce(ran)
+        self._pending = plan, output, specs, trainable, versions
+        return tuple(results) if len(results) > 1 else results[0]
+
+    def _look_at_leaves(self, assumed: tuple[Any, ...]) -> None:
+        """Brings the state to this engine, and drops the plans that no longer hold."""
+        self._watcher.place(self.engine)
+        version, moves, customs = self._watcher.version, self._watcher.moves(), len(self._custom)
+        if moves != self._moves or (customs and assumed[-customs:] != self._assumed[-customs:]):
+            self._cache.clear()
+        self._trainable = self.schedule.trainable()
+        self._moves, self._assumed = moves, (version, *assumed[1:])
+
+    def _record(self, key: tuple[Any, ...], specs: tuple[Spec, ...]) -> LeasedPlan | None:
+        if (custom_specs := self._cache.due(key)) is None:
+            return None
+        variant = Variant(specs, self._training, self._trainable)
+        plan = LeasedPlan(self.schedule, self.engine, self._saved, self.rng, variant, custom_specs)
+        self._cache.add(key, plan)
+        return plan
+
+    def _walk(
+        self, arrays: Sequence[Any], specs: Sequence[Spec], parallel: bool
+    ) -> tuple[list[Any], Spec]:
+        upload, names = self.engine.memory.upload, self.feeds.names
         inputs = [
-            engine.memory.upload(array, dtype, name)
-            for name, (array, dtype) in zip(self.feeds.names, self.feeds.bind(engine, args, kwargs))
+            upload(array, spec.dtype, name) for array, spec, name in zip(arrays, specs, names)
         ]
-        specs = {slot: tensor.spec for slot, tensor in zip(self.schedule.inputs, inputs)}
-        trainable, versions = self.schedule.trainable(), self._versions()
-        with engine.one_pass():
-            outputs, updates = self._walker.forward(inputs, trainable, self._training, parallel)
-            engine.synchronize()
-        engine.announce()
-        results = tuple([engine.memory.download(output) for output in outputs])
+        with self.engine.one_pass():
+            walked = self._walker.forward(inputs, self._trainable, self._training, parallel)
+            return self._end_walk(*walked)
+
+    def _end_walk(self, outputs: list[Tensor], updates: list[Launch]) -> tuple[list[Any], Spec]:
+        self.engine.synchronize()
+        results = [self.engine.memory.download(output) for output in outputs]
         if updates:
-            engine.commit(updates)
-        self._pending = _Pending(outputs[0].spec, specs, trainable, versions)
-        return results if len(results) > 1 else results[0]
+            self.engine.commit(updates)
+        return results, outputs[0].spec
 
     def _backward(self, grad: Any) -> dict[str, np.ndarray]:
         pending, self._pending = self._pending, None
         if pending is None:
             raise GraphError("backward needs a forward before it, and each forward serves only one")
-        parameters, inputs = self.schedule.parameters, self.schedule.inputs
-        for parameter, then, now in zip(parameters.values(), pending.versions, self._versions()):
-            if then != now:
-                raise GraphError(
-                    f"parameter {parameter.name!r} was updated between forward and backward: "
-                    "run forward again"
-                )
-        wanted = sorted(pending.trainable)
-        with self.engine.one_pass():
-            gradients = self._walker.backward(self._seed(grad, pending.output), wanted)
-            self._ledger.release()
-            self.engine.synchronize()
-        grads = dict(zip(wanted, gradients))
-        results = {}
-        for slot, leaf in inputs.items():
-            if slot in grads:
-                found = grads[slot]
-                results[leaf.name] = (
-                    self.engine.memory.download(found) if found else np.zeros(*pending.inputs[slot])
-                )
-        reached = {parameters[slot]: g for slot, g in grads.items() if g and slot in parameters}
-        deposit(self.engine, list(reached), list(reached.values()))
-        return results
+        plan, output, specs, trainable, versions = pending
+        if versions != [cell.value for cell in self._versions]:
+            raise self._updated_since(versions)
+        seed = self._seed(grad, output)
+        if plan is None:
+            found = self._walk_backward(seed, output, trainable)
+        else:
+            frame = self._saved.frame
+            found = dict(zip(plan.input_slots, plan.backward(frame, (seed,))))
+            grads = [frame[register] for register in plan.gradient_registers]
+            self._saved.release()
+            self._accumulate_grad.add(plan.parameters, grads, plan.gradient_offsets)
+        return {
+            leaf.name: found[slot] if slot in found else np.zeros(*spec)
+            for (slot, leaf), spec in zip(self.schedule.inputs.items(), specs)
+            if slot in trainable
+        }
 
-    def _seed(self, grad: Any, output: Spec) -> Tensor:
+    def _walk_backward(self, seed: Any, output: Spec, trainable: frozenset[int]) -> dict[int, Any]:
+        """Adds into `.grad`, and returns the inputs' gradients by slot."""
+        engine, parameters, wanted = self.engine, self.schedule.parameters, sorted(trainable)
+        with engine.one_pass():
+            tensors = self._walker.backward(
+                engine.memory.upload(seed, output.dtype, "seed"), wanted
+            )
+            self._saved.release()
+            engine.synchronize()
+        grads = {slot: t for slot, t in zip(wanted, tensors) if t is not None}
+        found = {s: engine.memory.download(t) for s, t in grads.items() if s not in parameters}
+        reached = {parameters[slot]: t for slot, t in grads.items() if slot in parameters}
+        self._accumulate_grad.add_tensors(tuple(reached), list(reached.values()))
+        return found
+
+    def _updated_since(self, versions: list[int]) -> GraphError:
+        pairs = zip(self.schedule.parameters.values(), versions)
+        name = next(p.name for p, then in pairs if p.version.cell.value != then)
+        return GraphError(
+            f"parameter {name!r} was updated between forward and backward: run forward again"
+        )
+
+    def _seed(self, grad: Any, output: Spec) -> Any:
+        check_seed(output, grad is not None)
         if grad is None:
-            return self._walker.unit_seed(output)
-        check_differentiable(output)
+            return _ONE.reshape(output.shape)
         array = self.engine.memory.as_array(grad, "the gradient given to backward")
         if array.shape != output.shape and not array.size == 1 == np.prod(output.shape):
             raise GraphError(
                 f"the gradient given to backward has shape {array.shape}, "
                 f"but the first output has {output.shape}"
             )
-        return self.engine.memory.upload(array.reshape(output.shape), output.dtype, "seed")
+        return array.reshape(output.shape)
+
+
+_ONE = np.ones((), np.float32)
+_requires_grad, _needs_inputs = attrgetter("requires_grad"), attrgetter("needs_inputs")

@@ -10,14 +10,15 @@ from weakref import WeakSet
 
 import numpy as np
 
+from graph.compile.update import UpdateReplays
 from graph.core.parameter import Parameter
 from graph.core.state import State
-from graph.engines import default_engine
 from graph.engines.base import Engine
 from graph.engines.errors import GraphError
 from graph.engines.launch import Launch
 from graph.engines.tensor import FLOAT64, INT64, Tensor
-from graph.ops.common import number
+from graph.engines.update_definitions import launch_now
+from graph.ops.arguments import check_nonnegative
 from graph.param_groups import Group, Params, given_groups
 
 __all__ = ["SGD", "AdamW", "Optimizer"]
@@ -42,19 +43,20 @@ class Optimizer(ABC):
         groups = [defaults | group for group in given_groups(params)]
         self.params: list[Parameter] = [p for group in groups for p in group["params"]]
         self._clips = max_grad_norm is not None
-        limit = number(max_grad_norm, "max_grad_norm") if self._clips else 0.0
+        limit = check_nonnegative(max_grad_norm, "max_grad_norm") if self._clips else 0.0
         exempt = self._exempt(no_decay)
         self._decays = {p: int(p not in exempt) for p in self.params}
         self.steps: WeakSet[Any] = WeakSet()
         """The compiled steps that update through it."""
         self.state: dict[Parameter, dict[str, State]] = {}
+        self._replays = UpdateReplays()
         self._fields: list[tuple[str, ...]] = []
         checked = []
         for group in groups:
             if group["differentiable"]:
                 raise GraphError("differentiable=True is not offered: an update has no gradient")
             own, moments = self._settings(group)
-            decay = number(group["weight_decay"], "weight_decay")
+            decay = check_nonnegative(group["weight_decay"], "weight_decay")
             checked.append(Group(group, defaults, (decay, limit, *own)))
             self._fields.append((*moments, "step"))
             for p in group["params"]:
@@ -117,27 +119,25 @@ class Optimizer(ABC):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for p in self.params:
-            keep = not set_to_none and p.grad_state is not None
-            p.grad = np.zeros(p.shape, p.dtype) if keep else None
+            if set_to_none:
+                p.grad_state = None
+            elif p.grad_state is not None:
+                p.grad = np.zeros(p.shape, p.dtype)
 
     def step(self) -> None:
         """Updates every parameter that has a gradient: all of them, or none."""
-        states = {p: p.grad_state for p in self.params if p.grad_state is not None}
-        if states:
-            engine = next(iter(states)).state.engine or default_engine()
-            grads = {p: state.on(engine) for p, state in states.items()}
-            engine.commit(self.updates(engine, engine, grads), [p.version for p in grads])
+        self._replays.step(self)
 
     def updates(
         self, engine: Engine, storage: Engine, grads: Mapping[Parameter, Tensor]
     ) -> list[Launch]:
         """The launches that apply contiguous gradients, one for each group and dtype. `engine`
-        computes the norm now; `storage` holds the state, and differs only under the tracer."""
+        is the tracer, on which the norm is launched at once. `storage` holds the state."""
         squares = None
         if self._clips and grads:
             squares = engine.memory.empty((), FLOAT64, "gradient norm")
             ordered = [grads[p] for p in self.params if p in grads]
-            engine.launch("sum_squares", (squares,), ordered, ())
+            launch_now(engine, Launch("sum_squares", (squares,), ordered, (), "gradient norm"))
         launches = []
         for group, fields in zip(self.param_groups, self._fields):
             params = [p for p in group["params"] if p in grads]
@@ -187,7 +187,9 @@ class SGD(Optimizer):
         )
 
     def _settings(self, group: Mapping[str, Any]) -> _Settings:
-        momentum, dampening = (number(group[name], name) for name in ("momentum", "dampening"))
+        momentum, dampening = (
+            check_nonnegative(group[name], name) for name in ("momentum", "dampening")
+        )
         if group["nesterov"] and (momentum == 0 or dampening != 0):
             raise GraphError("nesterov needs a momentum above 0, and no dampening")
         return (momentum, dampening, bool(group["nesterov"])), {"momentum_buffer": momentum != 0}
@@ -229,8 +231,9 @@ class AdamW(Optimizer):
     def _settings(self, group: Mapping[str, Any]) -> _Settings:
         if np.shape(betas := group["betas"]) != (2,):
             raise GraphError(f"betas must be a pair of numbers, not {betas!r}")
-        beta1, beta2 = number(betas[0], "beta1", 1), number(betas[1], "beta2", 1)
+        beta1 = check_nonnegative(betas[0], "beta1", 1)
+        beta2 = check_nonnegative(betas[1], "beta2", 1)
         if 1 in (beta1, beta2):
             raise GraphError(f"beta1 and beta2 must be below 1, not {betas!r}")
         moments = {"exp_avg": True, "exp_avg_sq": True, "max_exp_avg_sq": bool(group["amsgrad"])}
-        return (beta1, beta2, number(group["eps"], "eps")), moments
+        return (beta1, beta2, check_nonnegative(group["eps"], "eps")), moments

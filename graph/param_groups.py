@@ -11,7 +11,7 @@ from graph.core.parameter import Parameter
 from graph.core.state import State
 from graph.engines.errors import GraphError
 from graph.engines.tensor import FLOAT64
-from graph.ops.common import number
+from graph.ops.arguments import check_nonnegative
 
 Params = Iterable[Parameter] | Iterable[Mapping[str, Any]]
 _SHARED = {"max_grad_norm", "no_decay"}
@@ -48,7 +48,7 @@ def _in_order(items: Any) -> tuple[Any, ...]:
 
 
 def learning_rate(given: Any) -> float:
-    return number(given[()] if isinstance(given, np.ndarray) else given, "lr")
+    return check_nonnegative(given[()] if isinstance(given, np.ndarray) else given, "lr")
 
 
 class Group(Mapping[str, Any]):

@@ -11,7 +11,7 @@ import numpy as np
 from arena import Arena, format_size
 from arena.diagnostics import sites
 from arena.diagnostics.tables import MAX_ROWS, Column, Tabular, counted
-from graph.core.saver import Ledger, block_behind
+from graph.core.saver import SavedTensors, block_behind
 
 sites.hide(Path(__file__).parent)  # a trace names the line that called the graph
 
@@ -72,11 +72,11 @@ class GraphReport(Tabular):
         return [total], columns, below
 
 
-def report_saves(ledger: Ledger) -> GraphReport:
+def report_saves(saved: SavedTensors) -> GraphReport:
     nodes, seen = [], set()
-    for held in list(ledger.held.values()):
-        saves = Saves(held.label)
-        for key, nbytes in _memory(ledger.arena, [*held.saved, *held.inputs.values()]).items():
+    for kept in list(saved.sets.values()):
+        saves = Saves(str(kept.label))
+        for key, nbytes in _memory(saved.arena, kept.items()).items():
             if key in seen:
                 saves.shared_bytes += nbytes
             elif isinstance(key, int):
@@ -85,7 +85,7 @@ def report_saves(ledger: Ledger) -> GraphReport:
                 saves.nbytes += nbytes
                 saves.blocks += 1
             seen.add(key)
-        if saves != Saves(held.label):
+        if saves != Saves(kept.label):
             nodes.append(saves)
     return GraphReport(sorted(nodes, key=lambda saves: -saves.nbytes - saves.outside_bytes))
 

@@ -1,86 +1,20 @@
-/* Replay: a list of launches, read from Python once and then run with the GIL released. */
-#include "kernels_binding.h"
+/* Runs a replay. A run keeps its state to itself, so several threads may run one replay. */
+#include "kernels_replay.h"
 
 #include <time.h>
 
+static PyObject *s_label, *s_replayed;
+
 typedef struct {
-    PyObject_HEAD
-    PyObject *source; /* the arguments, which own all the memory that the rest points into */
-    PyObject *names;
-    bound_call *calls;
-    pk_tensor *inputs, *outputs;
-    int64_t **counters;
-    Py_ssize_t n_calls, n_inputs, n_outputs, n_counters;
-} replay;
-
-static void replay_dealloc(replay *self) {
-    for (Py_ssize_t i = 0; i < self->n_calls; i++) release_call(&self->calls[i]);
-    PyMem_Free(self->calls);
-    PyMem_Free(self->inputs);
-    PyMem_Free(self->outputs);
-    PyMem_Free(self->counters);
-    Py_XDECREF(self->source);
-    Py_TYPE(self)->tp_free(self);
-}
-
-/* Each launch is (id, outs, ins, params, scratch tensor or None). */
-static int bind_calls(replay *self, PyObject *launches, int threads) {
-    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(launches); i++) {
-        PyObject *parts[5];
-        pk_tensor scratch = {.data = NULL};
-        if (!PyArg_ParseTuple(PyTuple_GET_ITEM(launches, i), "OOOOO", &parts[0], &parts[1],
-                              &parts[2], &parts[3], &parts[4]) ||
-            (parts[4] != Py_None && read_tensor(parts[4], &scratch) < 0) ||
-            bind_call(parts, threads, true, &self->calls[i]) < 0)
-            return -1;
-        self->n_calls++;
-        self->calls[i].call.scratch = scratch.data;
-        size_t given = scratch.data ? pk_size(&scratch) * pk_itemsize(scratch.dtype) : 0;
-        if (scratch_bytes(&self->calls[i]) > given) {
-            PyErr_Format(PyExc_ValueError, "launch %zd needs more scratch than it was given", i);
-            return -1;
-        }
-    }
-    return 0;
-}
-
-static int read_all(PyObject *tensors, pk_tensor *to) {
-    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(tensors); i++)
-        if (read_tensor(PyTuple_GET_ITEM(tensors, i), &to[i]) < 0) return -1;
-    return 0;
-}
-
-/* Replay(launches, threads, input names, inputs, outputs, counters) */
-static PyObject *replay_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
-    PyObject *launches, *names, *inputs, *outputs, *counters;
-    int threads;
-    if (!PyArg_ParseTuple(args, "O!iO!O!O!O!", &PyTuple_Type, &launches, &threads, &PyTuple_Type,
-                          &names, &PyTuple_Type, &inputs, &PyTuple_Type, &outputs, &PyTuple_Type,
-                          &counters))
-        return NULL;
-    if (PyTuple_GET_SIZE(names) != PyTuple_GET_SIZE(inputs))
-        return PyErr_Format(PyExc_ValueError, "every input needs a name");
-    replay *self = (replay *)type->tp_alloc(type, 0);
-    if (!self) return NULL;
-    self->source = Py_NewRef(args);
-    self->names = names;
-    self->n_inputs = PyTuple_GET_SIZE(inputs);
-    self->n_outputs = PyTuple_GET_SIZE(outputs);
-    self->n_counters = PyTuple_GET_SIZE(counters);
-    self->calls = PyMem_New(bound_call, PyTuple_GET_SIZE(launches));
-    self->inputs = PyMem_New(pk_tensor, self->n_inputs);
-    self->outputs = PyMem_New(pk_tensor, self->n_outputs);
-    self->counters = PyMem_New(int64_t *, self->n_counters);
-    if (!self->calls || !self->inputs || !self->outputs || !self->counters) PyErr_NoMemory();
-    for (Py_ssize_t i = 0; i < self->n_counters && !PyErr_Occurred(); i++) {
-        void *address;
-        if (read_pointer(PyTuple_GET_ITEM(counters, i), &address) == 0) self->counters[i] = address;
-    }
-    if (PyErr_Occurred() || bind_calls(self, launches, threads) < 0 ||
-        read_all(inputs, self->inputs) < 0 || read_all(outputs, self->outputs) < 0)
-        Py_CLEAR(self);
-    return (PyObject *)self;
-}
+    const replay *replay;
+    PyObject *frame;     /* list: the buffer in each register */
+    PyObject *arrays;    /* tuple: what LOAD reads */
+    PyObject *results;   /* list: what STORE writes */
+    char **bases;        /* the address of each register's buffer */
+    pk_tensor *operands; /* room for the operands of any one launch */
+    double *seconds;     /* NULL unless the run is timed */
+    pk_fault fault;
+} run_state;
 
 static double now(void) {
     struct timespec t;
@@ -88,100 +22,225 @@ static double now(void) {
     return (double)t.tv_sec + (double)t.tv_nsec * 1e-9;
 }
 
-static int run_calls(replay *self, double *seconds) {
-    pk_fault fault;
-    Py_ssize_t done = 0;
-    PyThreadState *state = PyEval_SaveThread();
-    for (; done < self->n_calls; done++) {
-        bound_call *bound = &self->calls[done];
-        bound->call.fault = &fault;
-        double start = seconds ? now() : 0;
-        if (bound->kernel->run(&bound->call) != PK_OK) break;
-        if (seconds) seconds[done] = now() - start;
+static pk_status run_launch(run_state *run, const replay_launch *launch) {
+    pk_call call = launch->bound.call;
+    call.fault = &run->fault;
+    call.scratch = address_of(launch->scratch, run->bases);
+    if (launch->relocates) {
+        pk_tensor *operands = run->operands;
+        memcpy(operands, call.out, call.n_out * sizeof *operands);
+        memcpy(operands + call.n_out, call.in, call.n_in * sizeof *operands);
+        for (int i = 0; i < call.n_out + call.n_in; i++)
+            operands[i].data = address_of(launch->operands[i], run->bases);
+        call.out = operands;
+        call.in = operands + call.n_out;
     }
-    PyEval_RestoreThread(state);
-    if (done < self->n_calls) {
-        raise_fault(&fault, done);
-        return -1;
-    }
-    for (Py_ssize_t i = 0; i < self->n_counters; i++) ++*self->counters[i];
-    return 0;
+    return launch->bound.kernel->run(&call);
 }
 
-static PyObject *replay_run(replay *self, PyObject *Py_UNUSED(unused)) {
-    return run_calls(self, NULL) < 0 ? NULL : Py_NewRef(Py_None);
+/* Runs consecutive launches without the GIL. `*at` ends on the last one that started. */
+static pk_status run_launches(run_state *run, Py_ssize_t *at) {
+    const replay *self = run->replay;
+    pk_status status;
+    PyThreadState *thread = PyEval_SaveThread();
+    for (;; ++*at) {
+        double start = run->seconds ? now() : 0;
+        status = run_launch(run, self->code[*at].launch);
+        if (run->seconds) run->seconds[*at] = now() - start;
+        if (status != PK_OK || *at + 1 == self->length || self->code[*at + 1].op != OP_LAUNCH)
+            break;
+    }
+    PyEval_RestoreThread(thread);
+    return status;
 }
 
-static PyObject *replay_timed(replay *self, PyObject *Py_UNUSED(unused)) {
-    npy_intp count = self->n_calls;
-    PyObject *seconds = PyArray_SimpleNew(1, &count, NPY_FLOAT64);
-    if (seconds && run_calls(self, PyArray_DATA((PyArrayObject *)seconds)) < 0) Py_CLEAR(seconds);
+/* These go through the list's own checks, because a call out of the replay may have emptied it. */
+static int bind_register(run_state *run, Py_ssize_t reg) {
+    PyObject *buffer = PyList_GetItem(run->frame, reg);
+    return buffer ? read_pointer(buffer, (void **)&run->bases[reg]) : -1;
+}
+
+static int lease(run_state *run, const instruction *it) {
+    if (PyErr_CheckSignals() < 0) return -1;
+    PyObject *block = PyObject_Vectorcall(run->replay->lease, it->args, 2, NULL);
+    if (!block || PyList_SetItem(run->frame, it->index, block) < 0) return -1;
+    return bind_register(run, it->index);
+}
+
+/* A new tuple: `earlier`, and then a pin and its block for each register. */
+static PyObject *with_pins(run_state *run, PyObject *earlier, PyObject *label,
+                           PyObject *registers) {
+    Py_ssize_t at = earlier ? PyTuple_Size(earlier) : 0;
+    PyObject *all = at < 0 ? NULL : PyTuple_New(at + 2 * PyTuple_GET_SIZE(registers));
+    for (Py_ssize_t i = 0; all && i < at; i++)
+        PyTuple_SET_ITEM(all, i, Py_NewRef(PyTuple_GET_ITEM(earlier, i)));
+    for (Py_ssize_t i = 0; all && i < PyTuple_GET_SIZE(registers); i++) {
+        Py_ssize_t reg = PyLong_AsSsize_t(PyTuple_GET_ITEM(registers, i));
+        PyObject *args[] = {Py_XNewRef(PyList_GetItem(run->frame, reg)), label};
+        PyObject *pin = args[0] ? PyObject_Vectorcall(run->replay->hold, args, 2, NULL) : NULL;
+        PyTuple_SET_ITEM(all, at++, pin);
+        PyTuple_SET_ITEM(all, at++, args[0]);
+        if (!pin) Py_CLEAR(all);
+    }
+    return all;
+}
+
+/* Adds to the `replayed` of a SavedSet of graph/core/saver.py, which it makes if need be. */
+static int pin(run_state *run, const instruction *it) {
+    const replay *self = run->replay;
+    PyObject *key = it->args[0], *label = it->args[1], *earlier = NULL;
+    PyObject *set = Py_XNewRef(PyDict_GetItemWithError(self->saved_sets, key));
+    if (set)
+        earlier = PyObject_GetAttr(set, s_replayed);
+    else if (!PyErr_Occurred() && (set = PyObject_CallNoArgs(self->saved_set_type)) &&
+             PyObject_SetAttr(set, s_label, label) == 0)
+        PyDict_SetItem(self->saved_sets, key, set);
+    PyObject *pins = PyErr_Occurred() ? NULL : with_pins(run, earlier, label, it->args[2]);
+    int status = pins ? PyObject_SetAttr(set, s_replayed, pins) : -1;
+    Py_XDECREF(pins);
+    Py_XDECREF(earlier);
+    Py_XDECREF(set);
+    return status;
+}
+
+static int unpin(const replay *self, PyObject *key) {
+    int found = PyDict_Contains(self->saved_sets, key);
+    return found > 0 ? PyDict_DelItem(self->saved_sets, key) : found;
+}
+
+static int transfer(run_state *run, const instruction *it) {
+    PyObject *array = it->op == OP_LOAD ? PyTuple_GetItem(run->arrays, it->index)
+                                        : PyList_GetItem(run->results, it->index);
+    if (!array) return -1;
+    void *data = address_of(it->transfer->start, run->bases);
+    return (it->op == OP_LOAD ? load_array : store_array)(it->transfer, data, array);
+}
+
+static int call_out(run_state *run, PyObject *function) {
+    PyObject *args[] = {run->frame, run->arrays, run->results};
+    PyObject *result = PyObject_Vectorcall(function, args, 3, NULL);
+    Py_XDECREF(result);
+    return result ? 0 : -1;
+}
+
+static int run_instruction(run_state *run, const instruction *it) {
+    switch (it->op) {
+    case OP_LEASE: return lease(run, it);
+    case OP_BIND: return bind_register(run, it->index);
+    case OP_FREE: return PyList_SetItem(run->frame, it->index, Py_NewRef(Py_None));
+    case OP_PIN: return pin(run, it);
+    case OP_UNPIN: return unpin(run->replay, it->args[0]);
+    case OP_LOAD:
+    case OP_STORE: return transfer(run, it);
+    case OP_CALL: return call_out(run, it->args[0]);
+    case OP_COUNT: ++*it->counter; return 0;
+    default: Py_UNREACHABLE();
+    }
+}
+
+/* Raises what `explain(position, cause)` returns. The cause is the pending exception or, if there
+ * is none, the (value, limit) of a bad index. */
+static void raise_explained(run_state *run, Py_ssize_t at) {
+    PyObject *type, *cause, *traceback;
+    PyErr_Fetch(&type, &cause, &traceback);
+    if (type) {
+        PyErr_NormalizeException(&type, &cause, &traceback);
+        if (traceback) PyException_SetTraceback(cause, traceback);
+    } else {
+        cause = Py_BuildValue("LL", (long long)run->fault.value, (long long)run->fault.limit);
+    }
+    PyObject *error = cause ? PyObject_CallFunction(run->replay->explain, "nO", at, cause) : NULL;
+    if (error) PyErr_Restore(Py_NewRef(Py_TYPE(error)), error, Py_XNewRef(traceback));
+    Py_XDECREF(type);
+    Py_XDECREF(cause);
+    Py_XDECREF(traceback);
+}
+
+/* The arrays are made before anything runs, so that nothing can fail after state has changed. */
+static PyObject *new_results(const replay *self) {
+    PyObject *results = PyList_New(self->n_stores);
+    for (Py_ssize_t i = 0; results && i < self->n_stores; i++)
+        PyList_SET_ITEM(results, i, Py_NewRef(Py_None));
+    for (Py_ssize_t at = 0; results && self->n_stores && at < self->length; at++) {
+        const instruction *it = &self->code[at];
+        if (it->op != OP_STORE) continue;
+        PyObject *array = new_array_for(it->transfer);
+        if (!array || PyList_SetItem(results, it->index, array) < 0) Py_CLEAR(results);
+    }
+    return results;
+}
+
+static PyObject *run_all(replay *self, PyObject *const *args, Py_ssize_t count, double *seconds) {
+    if (count != 2 || !PyList_Check(args[0]) || !PyTuple_Check(args[1]))
+        return PyErr_Format(PyExc_TypeError, "expected a list of buffers and a tuple of arrays");
+    run_state run = {.replay = self, .frame = args[0], .arrays = args[1], .seconds = seconds};
+    if (self->n_registers) {
+        size_t operands_size = self->most_operands * sizeof(pk_tensor);
+        run.operands = PyMem_Malloc(operands_size + self->n_registers * sizeof(char *));
+        if (!run.operands) return PyErr_NoMemory();
+        run.bases = (char **)(run.operands + self->most_operands);
+    }
+    run.results = new_results(self);
+    for (Py_ssize_t at = 0; run.results && at < self->length; at++) {
+        const instruction *it = &self->code[at];
+        if (it->op == OP_LAUNCH ? run_launches(&run, &at) != PK_OK
+                                : run_instruction(&run, it) < 0) {
+            Py_CLEAR(run.results);
+            raise_explained(&run, at);
+        }
+    }
+    PyMem_Free(run.operands);
+    return run.results;
+}
+
+static PyObject *replay_run(replay *self, PyObject *const *args, Py_ssize_t count) {
+    return run_all(self, args, count, NULL);
+}
+
+static PyObject *replay_timed(replay *self, PyObject *const *args, Py_ssize_t count) {
+    npy_intp length = self->length;
+    PyObject *seconds = PyArray_ZEROS(1, &length, NPY_FLOAT64, 0);
+    if (!seconds) return NULL;
+    PyObject *results = run_all(self, args, count, PyArray_DATA((PyArrayObject *)seconds));
+    if (!results) Py_CLEAR(seconds);
+    Py_XDECREF(results);
     return seconds;
 }
 
-static const int numpy_types[] = {
-    [PK_F32] = NPY_FLOAT32, [PK_F64] = NPY_FLOAT64, [PK_I64] = NPY_INT64, [PK_BOOL] = NPY_BOOL};
-
-static bool copy_in(PyObject *given, const pk_tensor *to) {
-    if (!given || !PyArray_CheckExact(given)) return false;
-    PyArrayObject *array = (PyArrayObject *)given;
-    if (PyArray_TYPE(array) != numpy_types[to->dtype] || !PyArray_ISNOTSWAPPED(array) ||
-        !PyArray_IS_C_CONTIGUOUS(array) || PyArray_NDIM(array) != to->rank)
-        return false;
-    for (int d = 0; d < to->rank; d++)
-        if (PyArray_DIM(array, d) != to->shape[d]) return false;
-    memmove(to->data, PyArray_DATA(array), PyArray_NBYTES(array));
-    return true;
+static PyObject *replay_opcodes(PyObject *Py_UNUSED(unused), PyObject *Py_UNUSED(args)) {
+#define X(name) #name " "
+    return PyUnicode_FromString(REPLAY_OPCODES(X));
+#undef X
 }
 
-static PyObject *new_outputs(replay *self) {
-    PyObject *arrays = PyTuple_New(self->n_outputs);
-    for (Py_ssize_t i = 0; arrays && i < self->n_outputs; i++) {
-        const pk_tensor *t = &self->outputs[i];
-        npy_intp shape[PK_MAX_RANK];
-        for (int d = 0; d < t->rank; d++) shape[d] = t->shape[d];
-        PyObject *array = PyArray_SimpleNew(t->rank, shape, numpy_types[t->dtype]);
-        if (!array || PyTuple_SetItem(arrays, i, array) < 0) Py_CLEAR(arrays);
-    }
-    return arrays;
+static PyObject *replay_create(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
+    if (!s_label && !(s_label = PyUnicode_InternFromString("label"))) return NULL;
+    if (!s_replayed && !(s_replayed = PyUnicode_InternFromString("replayed"))) return NULL;
+    return replay_new(type, args, kwargs);
 }
 
-/* call(args, kwargs): copies the inputs in, runs, and returns a tuple of new output arrays. Returns
- * None, with nothing run, unless the inputs are contiguous arrays of the planned shapes and types.
- */
-static PyObject *replay_call(replay *self, PyObject *const *args, Py_ssize_t count) {
-    if (count != 2 || !PyTuple_Check(args[0]) || !PyDict_Check(args[1]))
-        return PyErr_Format(PyExc_TypeError, "expected a tuple and a dict");
-    Py_ssize_t positional = PyTuple_GET_SIZE(args[0]);
-    if (positional + PyDict_GET_SIZE(args[1]) != self->n_inputs) Py_RETURN_NONE;
-    for (Py_ssize_t i = 0; i < self->n_inputs; i++) {
-        PyObject *given = i < positional
-                              ? PyTuple_GET_ITEM(args[0], i)
-                              : PyDict_GetItem(args[1], PyTuple_GET_ITEM(self->names, i));
-        if (!copy_in(given, &self->inputs[i])) Py_RETURN_NONE;
-    }
-    /* Allocated first, so that nothing can fail once the step has changed any state. */
-    PyObject *arrays = new_outputs(self);
-    if (arrays && run_calls(self, NULL) < 0) Py_CLEAR(arrays);
-    for (Py_ssize_t i = 0; arrays && i < self->n_outputs; i++) {
-        PyArrayObject *array = (PyArrayObject *)PyTuple_GET_ITEM(arrays, i);
-        memcpy(PyArray_DATA(array), self->outputs[i].data, PyArray_NBYTES(array));
-    }
-    return arrays;
+/* A custom node that refers to its own graph makes a cycle through the replay. */
+static int replay_traverse(replay *self, visitproc visit, void *arg) {
+    Py_VISIT(self->source);
+    return 0;
 }
+
+#define FAST(function) (PyCFunction)(void (*)(void))(function)
 
 static PyMethodDef methods[] = {
-    {"run", (PyCFunction)replay_run, METH_NOARGS, NULL},
-    {"timed", (PyCFunction)replay_timed, METH_NOARGS, NULL},
-    {"call", (PyCFunction)(void (*)(void))replay_call, METH_FASTCALL, NULL},
+    {"run", FAST(replay_run), METH_FASTCALL, NULL},
+    {"timed", FAST(replay_timed), METH_FASTCALL, NULL},
+    {"signature", FAST(call_signature), METH_FASTCALL | METH_STATIC, NULL},
+    {"opcodes", replay_opcodes, METH_NOARGS | METH_STATIC, NULL},
     {NULL, NULL, 0, NULL},
 };
 
 PyTypeObject replay_type = {
     .ob_base = PyVarObject_HEAD_INIT(NULL, 0).tp_name = "graph.engines._kernels.Replay",
     .tp_basicsize = sizeof(replay),
-    .tp_flags = Py_TPFLAGS_DEFAULT,
-    .tp_new = replay_new,
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
+    .tp_new = replay_create,
     .tp_dealloc = (destructor)replay_dealloc,
+    .tp_traverse = (traverseproc)replay_traverse,
     .tp_methods = methods,
 };

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from arena import POISON
+from arena import POISON, devices
 from graph.core.saver import Saver
 from graph.engines.base import Engine
+from graph.engines.dtypes import is_float
 from graph.engines.errors import GraphError
 from graph.engines.tensor import Tensor
 
@@ -40,7 +41,7 @@ _POISON_BITS = _poison_bits()
 
 def find_nans(engine: Engine, tensor: Any) -> NaNs | None:
     """Arithmetic hands a NaN's payload on, with either sign, so poison is known by its bits."""
-    if not isinstance(tensor, Tensor) or tensor.dtype.kind != "f":
+    if not isinstance(tensor, Tensor) or not is_float(tensor.dtype):
         return None
     array = _on_host(engine, tensor)
     mask = np.asarray(np.isnan(array))
@@ -74,11 +75,15 @@ def _checksums(engine: Engine, saver: Saver) -> dict[str, int]:
     return {
         f"{what} (shape {item.shape})": zlib.crc32(_on_host(engine, item).tobytes())
         for what, item in items.items()
-        if isinstance(item, Tensor | np.ndarray) or hasattr(type(item), "__cuda_array_interface__")
+        if isinstance(item, Tensor) or devices.kind_of(item)
     }
 
 
 def _on_host(engine: Engine, item: Any) -> np.ndarray:
     if isinstance(item, Tensor):
-        return engine.memory.view(item) if engine.device == "cpu" else engine.memory.download(item)
-    return item if isinstance(item, np.ndarray) else item.get()
+        return (
+            engine.memory.view(item)
+            if engine.memory.device.host_visible
+            else engine.memory.download(item)
+        )
+    return devices.to_host(item)

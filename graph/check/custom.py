@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from arena import POISON, Arena, Block
-from arena.diagnostics.holders import is_node, kind_of
+from arena.diagnostics.holders import kind_of
 from arena.state import list_blocks
 from graph.check.contents import check_seal, find_nans, seal
 from graph.check.kept import Kept, kept_blocks, origin
@@ -24,8 +24,8 @@ _QUOTED = 3
 
 
 class CheckedOp(CustomOp):
-    def __init__(self, node: Node) -> None:
-        super().__init__(node)
+    def __init__(self, node: Node, outputs: int = 1) -> None:
+        super().__init__(node, outputs)
         # The node's own blocks that it both saved and kept. If they were freed on time, others
         # would reuse their bytes, and a read of them in the next forward would not meet poison.
         self._quarantined: list[Block] = []
@@ -43,7 +43,9 @@ class CheckedOp(CustomOp):
             arena.free(block)
         kept = kept_blocks(self.node, arena)
         self._check_kept(arena, kept, saver, operands, newest)
-        _check_nans(engine, "its output", outputs[0], _by_name(operands), dead)
+        for position, output in enumerate(outputs):
+            what = "its output" if self.outputs == 1 else f"its output {position}"
+            _check_nans(engine, what, output, _by_name(operands), dead)
         self._quarantined = saver.disown({it.block for it in kept})
         saver.enabled = saves
         if first_run:
@@ -55,14 +57,18 @@ class CheckedOp(CustomOp):
         return outputs
 
     def _backward(
-        self, saver: Saver, wanted: dict[int, Spec], engine: Engine, grad: Tensor, *operands: Any
+        self, saver: Saver, wanted: dict[int, Spec], engine: Engine, *given: Any
     ) -> list[Tensor]:
         check_seal(engine, saver)
         dead = [it for it in kept_blocks(self.node, engine.arena) if not it.block.alive]
-        if users := [it for it in dead if not is_node(it.block.label)]:
+        if users := [it for it in dead if it.block.owner is None]:
             raise GraphError(_explain_dead(engine.arena, users))
-        grads = super()._backward(saver, wanted, engine, grad, *operands)
-        inputs = _by_name(operands) | {"the gradient given to it": grad}
+        grads = super()._backward(saver, wanted, engine, *given)
+        inputs = _by_name(given[self.outputs :])
+        for position, grad in enumerate(given[: self.outputs]):
+            inputs["the gradient given to it" + f" for output {position}" * (self.outputs > 1)] = (
+                grad
+            )
         for position, result in zip(wanted, grads):
             _check_nans(engine, f"the gradient for input {position}", result, inputs, dead)
         return grads
@@ -86,7 +92,7 @@ class CheckedOp(CustomOp):
             if block in inputs:
                 return not self.node.needs_inputs
             # An older block of some node's was checked when that node ran.
-            return not block.pins and (block.id > newest or not is_node(block.label))
+            return not block.pins and (block.id > newest or block.owner is None)
 
         if suspects := [it for it in kept if at_risk(it.block)]:
             blocks = list_blocks(arena)
@@ -123,7 +129,7 @@ def _explain_dead(arena: Arena, dead: list[Kept]) -> str:
     def killer(block: Block) -> str:
         if not block.freed:
             return "a reset killed it"
-        if is_node(block.label):
+        if block.owner is not None:
             return "the graph freed it at the end of its step"
         return "a call to free killed it"
 

@@ -16,13 +16,16 @@ from graph.engines.tensor import Tensor
 class CheckedWalker(Walker):
     def _run(self, slots: dict[int, Any], depth: int, index: int) -> None:
         super()._run(slots, depth, index)
-        site, ctx = self.schedule.sites[index], self.contexts[index]
-        if isinstance(site.op, CheckedOp):
+        node, ctx = self.schedule.nodes[index], self.contexts[index]
+        if isinstance(node.op, CheckedOp):
             return
-        if nans := find_nans(ctx.engine, slots[index]):
-            tainted = [slot for slot in site.inputs if find_nans(ctx.engine, slots[slot])]
-            cause = f"It came in with {self._name(tainted[0])}." if tainted else _own_doing(nans)
-            raise GraphError(f"{site.label}: its output holds {nans}. {cause}")
+        for output in node.outputs:
+            if nans := find_nans(ctx.engine, slots[output]):
+                tainted = [slot for slot in node.inputs if find_nans(ctx.engine, slots[slot])]
+                cause = (
+                    f"It came in with {self._name(tainted[0])}." if tainted else _own_doing(nans)
+                )
+                raise GraphError(f"{node.label}: its output holds {nans}. {cause}")
         if ctx.saver.enabled:
             seal(ctx.engine, ctx.saver)
 
@@ -31,16 +34,16 @@ class CheckedWalker(Walker):
             raise GraphError(f"the gradient given to backward holds {nans}")
         return super().backward(seed, wanted)
 
-    def _backward_site(self, sums: GradientSums, index: int) -> None:
-        site, ctx = self.schedule.sites[index], self.contexts[index]
-        if isinstance(site.op, CheckedOp):
-            return super()._backward_site(sums, index)
+    def _backward_node(self, sums: GradientSums, index: int) -> None:
+        node, ctx = self.schedule.nodes[index], self.contexts[index]
+        if isinstance(node.op, CheckedOp):
+            return super()._backward_node(sums, index)
         try:
             check_seal(ctx.engine, ctx.saver)
         except GraphError as error:
-            blame(error, f"the backward of {site.label}")
+            blame(error, f"the backward of {node.label}")
             raise
-        return super()._backward_site(_CheckedSums(sums, self), index)
+        return super()._backward_node(_CheckedSums(sums, self), index)
 
     def _name(self, slot: int) -> str:
         schedule = self.schedule
@@ -48,7 +51,8 @@ class CheckedWalker(Walker):
             return f"input {schedule.inputs[slot].name!r}"
         if slot in schedule.parameters:
             return f"parameter {schedule.parameters[slot].name!r}"
-        return schedule.sites[slot].label if slot < len(schedule.sites) else "a constant"
+        producer = schedule.producers[slot]
+        return "a constant" if producer is None else schedule.nodes[producer].label
 
 
 class _CheckedSums(GradientSums):

@@ -1,114 +1,207 @@
-"""A plan bound to a workspace: runs of launches that the engine replays, with Python between."""
+"""Binds a trace to memory, and assembles its entry points for the C replay.
+
+Its buffers lie either at planned offsets in one workspace, or each in an arena block that the
+replay leases before its first use and frees after its last.
+"""
 
 from __future__ import annotations
 
-import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 from arena import Block
-from graph.compile.ir import HOST, Buffer
-from graph.compile.plan import Plan
-from graph.engines.base import Boundary, Counter, Engine, Replay
-from graph.engines.errors import GraphError, blame
+from graph.compile import calls
+from graph.compile.ir import HOST, KEEP, PIN, UNPIN, Buffer, Trace, buffers, is_kernel, touched
+from graph.core.saver import SavedSet, SavedTensors
+from graph.engines import instructions as op
+from graph.engines.base import Counter, Engine
+from graph.engines.instructions import Assembler
 from graph.engines.launch import Launch, Phase
+from graph.engines.native import NativeEngine, watches_launches
 from graph.engines.tensor import Tensor
 
+EntryPoint = Callable[[list[Any], tuple[Any, ...]], list[Any]]
+"""Takes a frame and the arrays to load, and returns the arrays that it stored."""
 
-class _HostCall:
-    def __init__(
-        self, engine: Engine, it: Launch, outs: Sequence[Tensor], ins: Sequence[Any]
-    ) -> None:
-        self._engine, self._it, self._outs, self._ins = engine, it, outs, ins
-        self.commits = it.phase is Phase.UPDATE
+WHOLE_STEP = (tuple(Phase),)
+_LOAD, _STORE = "load", "store"
 
-    def run(self) -> None:
-        engine, it, ins = self._engine, self._it, self._ins
-        assert it.function is not None
-        if self.commits:
-            engine.synchronize()
-        try:
-            if it.params[0]:  # it keeps its inputs, whose memory the plan reuses, so it gets copies
-                ins = [
-                    engine.memory.upload(engine.memory.view(t), label=it.label)
-                    if isinstance(t, Tensor)
-                    else t
-                    for t in ins
-                ]
-            results = engine.call(it.function, ins, list, it.label)
-            for out, result in zip(self._outs, results):
-                if result.spec != out.spec:
-                    raise GraphError(
-                        f"forward gave {result.shape} {result.dtype}, "
-                        f"but infer promised {out.shape} {out.dtype}"
-                    )
-                engine.memory.write(out, engine.memory.view(result))
-        except Exception as error:
-            blame(error, f"the backward of {it.label}" if it.phase is Phase.BACKWARD else it.label)
-            raise
 
-    def timed(self) -> list[float]:
-        start = time.perf_counter()
-        if not self.commits:
-            self.run()
-        return [time.perf_counter() - start]
+class Workspace(NamedTuple):
+    block: Block
+    offsets: Mapping[Buffer, int]
+
+    def bind(self, t: Any) -> Any:
+        if not isinstance(t, Tensor) or type(t.buffer) is not Buffer:
+            return t
+        offset = self.offsets[t.buffer] // t.dtype.itemsize + t.offset
+        return Tensor(self.block, offset, t.shape, t.strides, t.dtype)
+
+    def bind_launch(self, it: Launch) -> Launch:
+        outs, ins = tuple(map(self.bind, it.outs)), tuple(map(self.bind, it.ins))
+        return replace(it, outs=outs, ins=ins, scratch=self.bind(it.scratch))
 
 
 class Executable:
-    """`counters` are raised as the last launch finishes."""
+    """It has one entry point for each tuple of phases in `entries`, to be called in that order and
+    with the same frame. Forward loads the inputs and stores the outputs. Backward loads the seed,
+    if the trace has one, and stores the inputs' gradients. The update raises `counters`.
+
+    With no `workspace` its buffers are leased. The caller then puts `given` buffers in the first
+    registers of the frame, and finds the parameters' gradients there at the end.
+    """
 
     def __init__(
         self,
-        plan: Plan,
+        trace: Trace,
         engine: Engine,
-        workspace: Block,
-        names: tuple[str, ...],
-        counters: Sequence[Counter],
+        entries: Sequence[Sequence[Phase]] = WHOLE_STEP,
+        *,
+        workspace: Workspace | None = None,
+        given: Iterable[Buffer] = (),
+        saved: SavedTensors | None = None,
+        counters: Sequence[Counter] = (),
     ) -> None:
-        def bound(operands: Sequence[Any]) -> tuple[Any, ...]:
-            return tuple([_bound(t, plan.offsets, workspace) for t in operands])
+        self._engine, self._workspace, self._saved = engine, workspace, saved
+        self._native = isinstance(engine, NativeEngine)
+        self._in_c = self._native and not watches_launches(engine)
+        self.registers: dict[Buffer, int] = {buffer: i for i, buffer in enumerate(given)}
+        self._live = set(self.registers)
+        bodies = [self._with_transfers(trace, phases) for phases in entries]
+        self._last_use: dict[Buffer, Launch | None] = {}
+        if workspace is None:
+            self._last_use = {b: it for body in bodies for it in body for b in touched(it)}
+            self._last_use |= dict.fromkeys([*self._live, *buffers(trace.parameter_gradients)])
+            for buffer in self._last_use:
+                self.registers.setdefault(buffer, len(self.registers))
+        self.entries = [
+            self._assemble(body, counters if Phase.UPDATE in phases else ())
+            for body, phases in zip(bodies, entries)
+        ]
 
-        def launch(it: Launch) -> Launch:
-            (scratch,) = bound((it.scratch,))
-            return replace(it, outs=bound(it.outs), ins=bound(it.ins), scratch=scratch)
+    def _with_transfers(self, trace: Trace, phases: Sequence[Phase]) -> list[Launch]:
+        loaded: list[Tensor] = []
+        stored: list[Tensor] = []
+        if Phase.FORWARD in phases:
+            loaded += trace.inputs
+            stored += trace.outputs
+        code = [it for it in trace.instructions if it.phase in phases]
+        loads = [Launch(_LOAD, (t,), (), (i,), "", Phase.FORWARD) for i, t in enumerate(loaded)]
+        if Phase.BACKWARD in phases:
+            stored += trace.input_gradients
+            if trace.seed is not None:
+                turn = next(
+                    (at for at, it in enumerate(code) if it.phase is not Phase.FORWARD), None
+                )
+                seed = Launch(_LOAD, (trace.seed,), (), (len(loaded),), "", Phase.BACKWARD)
+                code.insert(len(code) if turn is None else turn, seed)
+        stores = [Launch(_STORE, (), (t,), (i,), "", Phase.FORWARD) for i, t in enumerate(stored)]
+        if self._workspace is not None:
+            return [self._workspace.bind_launch(it) for it in (*loads, *code, *stores)]
+        # A leased output may view state, such as running statistics, that the update changes.
+        end = next((at for at, it in enumerate(code) if it.phase is Phase.UPDATE), len(code))
+        return [*loads, *code[:end], *stores, *code[end:]]
 
-        self.plan, self._engine = plan, engine
-        self._inputs, self._outputs = bound(plan.trace.inputs), bound(plan.trace.outputs)
-        self._parts: list[_HostCall | Replay] = []
-        launches: list[Launch] = []
-        for on_host, run in groupby(plan.trace.instructions, lambda it: it.kernel == HOST):
-            if on_host:
-                self._parts += [engine.replay(launches)] if launches else []
-                self._parts += [_HostCall(engine, it, bound(it.outs), bound(it.ins)) for it in run]
-                launches = []
+    def _assemble(self, body: list[Launch], counters: Sequence[Counter]) -> EntryPoint:
+        code, engine = Assembler(), self._engine
+        for buffer in dict.fromkeys(b for it in body for b in touched(it) if b in self._live):
+            code.add(op.BIND, self.registers[buffer])
+        groups = self._groups(body)
+        # The counters rise with the last kernel, or once the last call has returned.
+        work = [at for at, group in enumerate(groups) if not group or group[0].kernel != _STORE]
+        if counters and not (work and is_kernel(groups[work[-1]][0])):
+            groups.insert(work[-1] + 1 if work else 0, [])
+            work.append(work[-1] + 1 if work else 0)
+        for at, group in enumerate(groups):
+            self._lease(code, group)
+            if group and not is_kernel(group[0]):
+                self._add_special(code, group[0])
             else:
-                launches = [launch(it) for it in run]
-        self._last = engine.replay(launches, counters, Boundary(names, self._inputs, self._outputs))
-        self.shortcut = None if self._parts else self._last.call
-        """Runs the whole step in one call, if it holds no Python and the inputs fit as they are."""
+                self._add_kernels(code, group, counters if [at] == work[-1:] else ())
+            self._free(code, group)
 
-    def run(self, arrays: Sequence[Any]) -> tuple[Any, ...]:
-        self._load(arrays)
-        with self._engine.one_pass():
-            for part in self._parts:
-                part.run()
-            self._last.run()
-        return tuple([self._engine.memory.download(output) for output in self._outputs])
+        threads, isa = (
+            (engine.threads, engine.isa) if isinstance(engine, NativeEngine) else (1, None)
+        )
+        results = sum(it.kernel == _STORE for it in body)
+        sets = None if self._saved is None else self._saved.sets
+        replay = code.finish(threads, isa, self.registers, results, engine.arena, sets, SavedSet)
+        return replay.run if self._native else partial(calls.run_as_pass, engine, replay.run)
 
-    def timed(self, arrays: Sequence[Any]) -> list[float]:
-        self._load(arrays)
-        with self._engine.one_pass():
-            return [seconds for part in (*self._parts, self._last) for seconds in part.timed()]
+    def _groups(self, body: list[Launch]) -> list[list[Launch]]:
+        """Runs of launches with nothing to lease or free between them. An update is one, so that
+        nothing can fail halfway through it."""
 
-    def _load(self, arrays: Sequence[Any]) -> None:
-        for tensor, array in zip(self._inputs, arrays):
-            self._engine.memory.write(tensor, array)
+        def key(it: Launch) -> object:
+            joins = self._workspace is not None or it.phase is Phase.UPDATE
+            return None if joins and is_kernel(it) else it
 
+        return [list(group) for _, group in groupby(body, key)]
 
-def _bound(t: Any, offsets: dict[Buffer, int], workspace: Block) -> Any:
-    if not isinstance(t, Tensor) or type(t.buffer) is not Buffer:
-        return t
-    offset = offsets[t.buffer] // t.dtype.itemsize + t.offset
-    return Tensor(workspace, offset, t.shape, t.strides, t.dtype)
+    def _lease(self, code: Assembler, group: list[Launch]) -> None:
+        for it in group:
+            if it.kernel == HOST:
+                continue  # it returns blocks of its own
+            scratch = it.scratch if self._runs_in_c(it) else None
+            for buffer in buffers((*it.outs, scratch, *it.ins)):
+                if buffer not in self._live:
+                    self._live.add(buffer)
+                    culprit = it if it.label else None
+                    register = self.registers[buffer]
+                    code.add(op.LEASE, register, buffer.nbytes, buffer.label, culprit=culprit)
+
+    def _free(self, code: Assembler, group: list[Launch]) -> None:
+        for it in group:
+            for buffer in touched(it):
+                if self._last_use[buffer] is it and buffer in self._live:
+                    self._live.remove(buffer)
+                    code.add(op.FREE, self.registers[buffer])
+
+    def _runs_in_c(self, it: Launch) -> bool:
+        # Only the launches of `forward` and `backward` go through a `launch` that was replaced.
+        bypasses_launch = self._workspace is not None or it.phase is Phase.UPDATE
+        return self._in_c or (self._native and bypasses_launch)
+
+    def _add_kernels(
+        self, code: Assembler, group: list[Launch], counters: Sequence[Counter]
+    ) -> None:
+        engine, registers = self._engine, self.registers
+        if self._runs_in_c(group[0]) if group else self._native:
+            for it in group:
+                code.launch(it)
+            for counter in counters:
+                code.add(op.COUNT, counter)
+        elif self._workspace is not None:
+            code.add(op.CALL, partial(calls.replay, engine.replay(group, counters)))
+        elif not group or group[0].phase is Phase.UPDATE:
+            code.add(op.CALL, partial(calls.commit, engine, registers, group, counters))
+        else:
+            (it,) = group
+            code.add(op.CALL, partial(calls.launch, engine, registers, it), culprit=it)
+            for counter in counters:
+                code.add(op.COUNT, counter)
+
+    def _add_special(self, code: Assembler, it: Launch) -> None:
+        engine, registers = self._engine, self.registers
+        if it.kernel == HOST:
+            if it.phase is Phase.UPDATE and not self._native:  # an earlier fault must stop it
+                code.add(op.CALL, partial(calls.synchronize, engine))
+            code.add(op.CALL, calls.HostCall(engine, registers, it), culprit=it)
+            for buffer in buffers(it.outs):
+                self._live.add(buffer)
+                code.add(op.BIND, registers[buffer])
+        elif it.kernel == PIN:
+            blocks = tuple([registers[buffer] for buffer in buffers(it.ins)])
+            code.add(op.PIN, it.params[0].key, it.label, blocks, culprit=it)
+        elif it.kernel == UNPIN:
+            code.add(op.UNPIN, it.params[0].key)
+        elif it.kernel != KEEP:
+            (tensor,), (position,) = (*it.outs, *it.ins), it.params
+            if self._native:
+                code.transfer(op.LOAD if it.kernel == _LOAD else op.STORE, position, tensor)
+            else:
+                copy = calls.load if it.kernel == _LOAD else calls.store
+                code.add(op.CALL, partial(copy, engine, registers, position, tensor))

@@ -1,5 +1,5 @@
-"""Joins a map to the map, matmul or norm gradient that feeds it, so that the values between stay
-in cache.
+"""Joins an elementwise launch to the launch that feeds it, so that the values between them stay in
+cache. That launch is another elementwise one, or one that takes an epilogue or an addend.
 
 The joined program runs the same steps on the same values, so no bit changes.
 """
@@ -11,22 +11,30 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from graph.compile.ir import (
+    HOST,
     Buffer,
     Trace,
     Uses,
     buffers,
     fills,
+    is_elementwise,
     is_pure,
 )
 from graph.engines import program as limits
+from graph.engines.kernels import KERNELS, Kernel
 from graph.engines.launch import Launch
-from graph.engines.program import Program, Step
+from graph.engines.program import Program
 from graph.engines.tensor import Shape, Tensor
 
 # A map moves up to its producer, and its outputs are live from there. Over a long way that would
 # cost more memory than it saves, and could undo a checkpoint.
 _REACH = 12
+
+_INPUTS, _CONSTANTS, _STEPS = range(3)  # the banks of registers, in the order of their numbers
+_Register = tuple[int, int]
 
 
 def fuse(trace: Trace) -> Trace:
@@ -34,108 +42,144 @@ def fuse(trace: Trace) -> Trace:
     readers = Counter({buffer: len(reads) for buffer, reads in uses.reads.items()})
     code: list[Launch] = []
     written_at: dict[Buffer, int] = {}
+    start = 0  # nothing moves across a call, since Python may change what a map reads
     for it in trace.instructions:
         # Only the writer of the latest input has all the others ready.
         at = max((written_at.get(buffer, -1) for buffer in buffers(it.ins)), default=-1)
-        near = (
-            it.kernel == "map" and at >= max(0, len(code) - _REACH) and it.phase is code[at].phase
-        )
-        movable = near and _movable(it, uses) and _movable(code[at], uses)
-        join = _join_addend if movable and code[at].kernel == "norm_grad" else _join
-        if movable and (joined := join(code[at], it, readers)):
+        near = at >= max(start, len(code) - _REACH) and it.phase is code[at].phase
+        if near and is_elementwise(it) and (joined := _join(code[at], it, uses, readers)):
             readers.subtract(buffers((*code[at].ins, *it.ins)))
             readers.update(buffers(joined.ins))
             code[at] = joined
         else:
             at = len(code)
             code.append(it)
+            start = len(code) if it.kernel == HOST else start
         written_at.update(dict.fromkeys(buffers(it.outs), at))
     return replace(trace, instructions=code)
 
 
-def _movable(it: Launch, uses: Uses) -> bool:
-    if it.kernel not in ("map", "matmul", "norm_grad") or not is_pure(it):
-        return False
-    return all(fills(out) and uses.only_writer(out.buffer) is not None for out in it.outs if out)
-
-
-def _join_addend(first: Launch, add: Launch, readers: Counter[Buffer]) -> Launch | None:
-    """A norm's gradient takes no program, but can add the gradient of a residual connection."""
-    dx, program = first.outs[0], add.params[0]
-    if not dx or first.ins[-1] or program != limits.single("add", dx.dtype, (None, None)):
+def _join(first: Launch, second: Launch, uses: Uses, readers: Counter[Buffer]) -> Launch | None:
+    if not (_movable(first, uses) and _movable(second, uses)):
         return None
-    if any(t.spec != (add.outs[0].shape, dx.dtype) or not fills(t) for t in (*add.ins, *add.outs)):
+    kernel = KERNELS[first.kernel]
+    if kernel.addend is not None:
+        return _join_addend(first, kernel.addend, second, readers)
+    if kernel.elementwise or kernel.takes_epilogue:
+        return _join_programs(first, kernel, second, readers)
+    return None
+
+
+def _movable(it: Launch, uses: Uses) -> bool:
+    if not is_pure(it):
+        return False
+    outs = [out for out in it.outs if out is not None]
+    return all(fills(out) and uses.only_writer(out.buffer) is not None for out in outs)
+
+
+def _join_addend(
+    first: Launch, position: int, add: Launch, readers: Counter[Buffer]
+) -> Launch | None:
+    """Has `first` add the other operand of `add`, such as a residual connection's gradient."""
+    out, program = first.outs[0], add.params[0]
+    if out is None or first.ins[position] is not None:
+        return None
+    if program != limits.single("add", out.dtype, (None, None)):
+        return None
+    if any(t.spec != (add.outs[0].shape, out.dtype) or not fills(t) for t in (*add.ins, *add.outs)):
         return None
     others = [t for t in add.ins if t.buffer not in buffers(first.outs)]
-    if len(others) != 1 or dx.buffer not in buffers(add.ins) or readers[dx.buffer] != 1:
+    if len(others) != 1 or out.buffer not in buffers(add.ins) or readers[out.buffer] != 1:
         return None
-    outs = add.outs[0].view(dx.shape), *first.outs[1:]
-    return replace(first, outs=outs, ins=(*first.ins[:-1], others[0].view(dx.shape)))
+    ins = list(first.ins)
+    ins[position] = others[0].view(out.shape)
+    return replace(first, outs=(add.outs[0].view(out.shape), *first.outs[1:]), ins=tuple(ins))
 
 
-def _join(first: Launch, second: Launch, readers: Counter[Buffer]) -> Launch | None:
-    is_matmul = first.kernel == "matmul"
+def _join_programs(
+    first: Launch, kernel: Kernel, second: Launch, readers: Counter[Buffer]
+) -> Launch | None:
+    """Appends the program of `second` to that of `first`, which may have none yet."""
     head: Program = first.params[0] or Program(first.outs[0].dtype, 1, (), (), (0,))
     tail: Program = second.params[0]
     shape, tail_shape = first.outs[0].shape, second.outs[0].shape
     if head.dtype != tail.dtype or first.outs[0].size != second.outs[0].size:
         return None
 
-    # Each register gets a key; inputs and constants that both programs have then share one.
-    made = {out.buffer: (out, register) for out, register in zip(first.outs, head.outputs)}
-    head_inputs = ["product", *map(_key, first.ins[2:])] if is_matmul else [*map(_key, first.ins)]
-    tensors = {_key(t): t for t in first.ins[2 * is_matmul :]}
-    head_keys = _register_keys(head, head_inputs, 0)
+    joined = _ProgramBuilder()
+    head_inputs = [joined.input(None)] if kernel.takes_epilogue else []
+    head_inputs += map(joined.input, first.ins[kernel.own_inputs :])
+    made = {out.buffer: (out, r) for out, r in zip(first.outs, joined.append(head, head_inputs))}
     tail_inputs = []
     for t in second.ins:
         if t.buffer in made:
             out, register = made[t.buffer]
-            # A stored value is the register's only if the store did not convert it.
+            # The register holds the stored value only if the store did not convert it.
             if not fills(t) or t.size != out.size or out.dtype != head.dtype:
                 return None
-            tail_inputs.append(head_keys[register])
+            tail_inputs.append(register)
         elif (view := _in_shape(t, tail_shape, shape)) is not None:
-            tensors.setdefault(_key(view), view)
-            tail_inputs.append(_key(view))
+            tail_inputs.append(joined.input(view))
         else:
             return None
-    tail_keys = _register_keys(tail, tail_inputs, len(head.steps))
 
     consumed = Counter(buffers(second.ins))
-    stores = [(t, head_keys[r]) for t, r in made.values() if readers[t.buffer] > consumed[t.buffer]]
-    stores += [(t.view(shape), tail_keys[r]) for t, r in zip(second.outs, tail.outputs)]
-    constants = {_constant_key(c): c for c in (*head.constants, *tail.constants)}
-    steps = [(f, [head_keys[r] for r in args]) for f, args in head.steps]
-    steps += [(f, [tail_keys[r] for r in args]) for f, args in tail.steps]
-    inputs = ["product"] * is_matmul + [*tensors]
-    if (
-        len(inputs) > limits.MAX_INPUTS
-        or len(constants) > limits.MAX_CONSTANTS
-        or len(steps) > limits.MAX_STEPS
-        or len(stores) > limits.MAX_OUTPUTS
-        or (is_matmul and stores[0][0].dtype != head.dtype)  # it holds the partial sums
-    ):
+    stores = [(t, r) for t, r in made.values() if readers[t.buffer] > consumed[t.buffer]]
+    stores += [(t.view(shape), r) for t, r in zip(second.outs, joined.append(tail, tail_inputs))]
+    if kernel.takes_epilogue and stores[0][0].dtype != head.dtype:
+        return None  # the first output also holds the kernel's partial sums
+    if (program := joined.build(head.dtype, [register for _, register in stores])) is None:
         return None
-
-    number = {key: n for n, key in enumerate([*inputs, *constants, *range(len(steps))])}
-    numbered: list[Step] = [(f, tuple(number[key] for key in args)) for f, args in steps]
-    outputs = tuple(number[key] for _, key in stores)
-    program = Program(head.dtype, len(inputs), (*constants.values(),), (*numbered,), outputs)
-    ins = (*first.ins[: 2 * is_matmul], *tensors.values())
+    ins = (*first.ins[: kernel.own_inputs], *joined.tensors())
     return replace(first, outs=tuple(t for t, _ in stores), ins=ins, params=(program,))
 
 
-def _key(t: Tensor) -> tuple[Any, ...]:
-    return id(t.buffer), t.offset, t.shape, t.strides, t.dtype
+class _ProgramBuilder:
+    """Chains programs. A register is (its bank, its index there) until all are counted. Inputs and
+    constants that two programs have in common get one register."""
 
+    def __init__(self) -> None:
+        self._inputs: dict[Any, tuple[int, Tensor | None]] = {}
+        self._constants: dict[bytes, tuple[int, float]] = {}
+        self._steps: list[tuple[str, list[_Register]]] = []
 
-def _constant_key(constant: float) -> bytes:
-    return struct.pack("d" if isinstance(constant, float) else "q", constant)  # 0.0 is not -0.0
+    def input(self, t: Tensor | None) -> _Register:
+        """None stands for the result of the kernel whose epilogue this is."""
+        key = None if t is None else (id(t.buffer), t.offset, t.shape, t.strides, t.dtype)
+        return _INPUTS, self._inputs.setdefault(key, (len(self._inputs), t))[0]
 
+    def tensors(self) -> list[Tensor]:
+        return [t for _, t in self._inputs.values() if t is not None]
 
-def _register_keys(program: Program, inputs: list[Any], first_step: int) -> list[Any]:
-    steps = range(first_step, first_step + len(program.steps))
-    return [*inputs, *map(_constant_key, program.constants), *steps]
+    def append(self, program: Program, inputs: list[_Register]) -> list[_Register]:
+        """Adds a program's steps, and returns the registers of its outputs."""
+        registers = [*inputs, *map(self._constant, program.constants)]
+        for formula, args in program.steps:
+            registers.append((_STEPS, len(self._steps)))
+            self._steps.append((formula, [registers[arg] for arg in args]))
+        return [registers[output] for output in program.outputs]
+
+    def build(self, dtype: np.dtype, outputs: list[_Register]) -> Program | None:
+        """None if it is larger than a program may be."""
+        inputs, constants = len(self._inputs), tuple([c for _, c in self._constants.values()])
+        if (
+            inputs > limits.MAX_INPUTS
+            or len(constants) > limits.MAX_CONSTANTS
+            or len(self._steps) > limits.MAX_STEPS
+            or len(outputs) > limits.MAX_OUTPUTS
+        ):
+            return None
+        starts = 0, inputs, inputs + len(constants)
+
+        def numbered(registers: list[_Register]) -> tuple[int, ...]:
+            return tuple([starts[bank] + index for bank, index in registers])
+
+        steps = tuple([(formula, numbered(args)) for formula, args in self._steps])
+        return Program(dtype, inputs, constants, steps, numbered(outputs))
+
+    def _constant(self, number: float) -> _Register:
+        key = struct.pack("d" if isinstance(number, float) else "q", number)  # 0.0 is not -0.0
+        return _CONSTANTS, self._constants.setdefault(key, (len(self._constants), number))[0]
 
 
 def _in_shape(t: Tensor, old: Shape, new: Shape) -> Tensor | None:

@@ -15,7 +15,14 @@ from graph.engines.launch import Launch, Phase
 from graph.engines.tensor import Tensor
 
 ALIGNMENT = 64
+
+# Instructions that are no kernel, by what stands in `Launch.kernel`.
 HOST = "python"
+"""Calls `function`. Its one param says whether that may keep its inputs."""
+PIN, UNPIN = "pin", "unpin"
+"""A saver, the first param, saves the inputs or lets go of them."""
+KEEP = "keep"
+"""Does nothing, but the inputs must be in memory at this point."""
 
 
 class Buffer:
@@ -49,15 +56,23 @@ def moved(operands: Sequence[Any], to: Mapping[Buffer, Buffer]) -> tuple[Any, ..
     )
 
 
+def is_kernel(it: Launch) -> bool:
+    return it.kernel in KERNELS
+
+
 def is_pure(it: Launch) -> bool:
     """Whether its only effect is to write planned buffers, from its inputs alone."""
-    if it.kernel == HOST or it.phase is Phase.UPDATE:
+    if not is_kernel(it) or it.phase is Phase.UPDATE:
         return False
     return not KERNELS[it.kernel].updates
 
 
+def is_elementwise(it: Launch) -> bool:
+    return is_kernel(it) and KERNELS[it.kernel].elementwise
+
+
 def is_copy(it: Launch) -> bool:
-    if it.kernel != "map" or len(it.ins) != 1 or len(it.outs) != 1:
+    if not is_elementwise(it) or len(it.ins) != 1 or len(it.outs) != 1:
         return False
     return not it.params[0].steps and it.outs[0].spec == it.ins[0].spec
 
@@ -69,7 +84,7 @@ def bytes_moved(it: Launch) -> int:
 
 
 def flops_of(it: Launch) -> float:
-    count = it.kernel != HOST and KERNELS[it.kernel].flops
+    count = is_kernel(it) and KERNELS[it.kernel].flops
     return count(it.outs, it.ins, it.params) if count else 0.0
 
 
@@ -88,20 +103,33 @@ class Trace:
     instructions: list[Launch]
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
+    seed: Tensor | None = None
+    """The gradient of the first output, if the caller gives it."""
+    input_gradients: tuple[Tensor, ...] = ()
+    parameter_gradients: tuple[Tensor, ...] = ()
+
+    @property
+    def results(self) -> tuple[Tensor, ...]:
+        """All that is read after its end."""
+        return *self.outputs, *self.input_gradients, *self.parameter_gradients
 
     def lifetimes(self) -> dict[Buffer, list[int]]:
         """The first and last instruction at which each buffer is live."""
         spans = {buffer: [0, 0] for buffer in buffers(self.inputs)}
+        if self.seed is not None:
+            phases = [it.phase for it in self.instructions]
+            start = phases.index(Phase.BACKWARD) if Phase.BACKWARD in phases else len(phases)
+            spans[self.seed.buffer] = [start, start]
         for at, instruction in enumerate(self.instructions):
             for buffer in touched(instruction):
                 spans.setdefault(buffer, [at, at])[1] = at
-        for buffer in buffers(self.outputs):
+        for buffer in buffers(self.results):
             spans.setdefault(buffer, [0, 0])[1] = len(self.instructions)
         return spans
 
 
 class Uses:
-    """Where each buffer is written and read. An output of the trace is read after its end."""
+    """Where each buffer is written and read. A result of the trace is read after its end."""
 
     def __init__(self, trace: Trace) -> None:
         self.writes: dict[Buffer, list[int]] = {}
@@ -111,7 +139,7 @@ class Uses:
                 self.writes.setdefault(buffer, []).append(at)
             for buffer in buffers(instruction.ins):
                 self.reads.setdefault(buffer, []).append(at)
-        for buffer in buffers(trace.outputs):
+        for buffer in buffers(trace.results):
             self.reads.setdefault(buffer, []).append(len(trace.instructions))
 
     def only_writer(self, buffer: Any) -> int | None:

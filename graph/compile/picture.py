@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from itertools import groupby, pairwise
 
-from arena.diagnostics.timeline import Ending, Rectangle, Span, State, Timeline
+from arena.diagnostics.timeline import BlockState, Ending, Rectangle, Span, Timeline
 from graph.compile.ir import (
     Buffer,
     Trace,
@@ -40,7 +40,7 @@ def timeline_of(trace: Trace, offsets: Mapping[Buffer, int]) -> Timeline:
                     stop,
                     offsets[buffer],
                     buffer.footprint,
-                    state=State.PINNED if saved else State.LIVE,
+                    state=BlockState.PINNED if saved else BlockState.LIVE,
                     name=name,
                     pinner=0,
                     pins=0,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Collection
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -12,9 +13,9 @@ from arena import format_size
 from graph.compile import placement
 from graph.compile.fusion import fuse
 from graph.compile.ir import (
-    HOST,
     Buffer,
     Trace,
+    is_kernel,
 )
 from graph.compile.picture import timeline_of
 from graph.compile.recompute import Cut
@@ -27,6 +28,13 @@ from graph.engines.tensor import BOOL, Tensor
 # A step this small runs in cache, where reading a saved value is quicker than making it again.
 _SAVE_ALL_BELOW = 16 << 20
 _PATIENCE = 24  # rounds of recomputation with no lower peak, before a budget is given up
+
+
+class BudgetError(GraphError):
+    """No plan fits a step's `memory_budget`."""
+
+    least_bytes: int = 0
+    """The smallest budget that does."""
 
 
 class Allocation(NamedTuple):
@@ -44,10 +52,7 @@ class Plan:
 
     def __init__(self, trace: Trace, engine: Engine) -> None:
         code = [replace(it, origin=at) for at, it in enumerate(trace.instructions)]
-        trace = reuse_in_place(forward_copies(fuse(replace(trace, instructions=code))))
-        self.trace = replace(
-            trace, instructions=[_with_scratch(it, engine) for it in trace.instructions]
-        )
+        self.trace = optimize(replace(trace, instructions=code), engine)
         self._spans = self.trace.lifetimes()
         rows = [(buffer.footprint, *span) for buffer, span in self._spans.items()]
         self._columns = np.array(rows, np.int64).T
@@ -98,8 +103,18 @@ class Plan:
         )
 
 
+def optimize(trace: Trace, engine: Engine, spared: Collection[Buffer] = ()) -> Trace:
+    """The passes that every plan goes through. None of them changes a bit of any result. No buffer
+    in `spared` is merged with another."""
+    return with_scratch(reuse_in_place(forward_copies(fuse(trace)), spared), engine)
+
+
+def with_scratch(trace: Trace, engine: Engine) -> Trace:
+    return replace(trace, instructions=[_with_scratch(it, engine) for it in trace.instructions])
+
+
 def _with_scratch(it: Launch, engine: Engine) -> Launch:
-    if it.kernel == HOST:
+    if not is_kernel(it):
         return it
     nbytes = engine.scratch_bytes(it)
     if nbytes == 0:
@@ -124,8 +139,8 @@ def make_plan(trace: Trace, engine: Engine, budget: int | None) -> Plan:
 def _fit(trace: Trace, plan: Plan, engine: Engine, budget: int) -> Plan:
     """Lowers the highest point of the memory profile, again and again.
 
-    The path does not depend on the budget, which only chooses where to leave it. So the peak that a
-    failure reports is a budget that works.
+    It tries the same plans in the same order whatever the budget, and stops at the first that fits.
+    So the smallest peak that a failure reports is a budget that will succeed.
     """
     tried, stalled, lowest = [], 0, plan.lower_bound
     while not plan.fits(budget):
@@ -147,12 +162,14 @@ def _fit(trace: Trace, plan: Plan, engine: Engine, budget: int) -> Plan:
     return plan
 
 
-def _no_fit(tried: list[Plan], budget: int) -> GraphError:
+def _no_fit(tried: list[Plan], budget: int) -> BudgetError:
     least = tried[0].peak_bytes
     for plan in sorted(tried, key=lambda plan: plan.lower_bound):
         least = plan.peak_bytes if plan.fits(least) else least
-    return GraphError(
+    error = BudgetError(
         f"no plan fits memory_budget={format_size(budget)}: the smallest peak found is "
         f"{format_size(least)} ({least} bytes). Raise the budget, or use a smaller batch with "
         "accumulate"
     )
+    error.least_bytes = least
+    return error

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 
 from arena import format_size
-from graph.compile.executable import Executable
-from graph.compile.ir import Buffer, bytes_moved, flops_of
+from graph.compile.calls import HostCall
+from graph.compile.executable import Workspace
+from graph.compile.ir import HOST, Buffer, Trace, bytes_moved, flops_of, is_kernel
 from graph.engines.base import Engine
-from graph.engines.launch import Launch
+from graph.engines.errors import blame
+from graph.engines.kernels import KERNELS
+from graph.engines.launch import Launch, Phase
 from graph.engines.program import Program
-from graph.engines.tensor import Tensor
 
 
 @dataclass(frozen=True)
@@ -74,26 +79,46 @@ class Profile:
 
 
 def _detail(it: Launch) -> str:
-    if it.kernel == "matmul":
-        layout = "".join("N" if t.strides[-1] == 1 else "T" for t in it.ins[:2])
-        text = f"{'x'.join(map(str, it.outs[0].shape))}x{it.ins[0].shape[-1]} {layout}"
-    else:
-        tensors = [t for t in (*it.outs, *it.ins) if isinstance(t, Tensor)]
-        largest = max(tensors, key=lambda t: t.size, default=None)
-        text = "x".join(map(str, largest.shape)) if largest else ""
+    text = KERNELS[it.kernel].describe_size(it.outs, it.ins, it.params) if is_kernel(it) else ""
     words = [text, *[str(p) for p in it.params if isinstance(p, Program)]]
     if it.definition:
         words.append(f"(definition of {it.definition})")
     return " ".join(words).strip()
 
 
-def measure(executable: Executable, engine: Engine, arrays: Sequence[Any], repeat: int) -> Profile:
+def _time_call(engine: Engine, it: Launch) -> list[float]:
+    start = time.perf_counter()
+    try:
+        if it.phase is not Phase.UPDATE:  # that would add into `.grad`, or wait for other ranks
+            HostCall(engine, {}, it)([])
+    except Exception as error:
+        blame(error, it.label)
+        raise
+    return [time.perf_counter() - start]
+
+
+def measure(
+    trace: Trace, engine: Engine, workspace: Workspace, arrays: Sequence[Any], repeat: int
+) -> Profile:
     """Runs a step `repeat` times and then puts back all the state that it changed."""
-    code = executable.plan.trace.instructions
-    lasting = [t for it in code for t in it.outs if t and type(t.buffer) is not Buffer]
+    code = trace.instructions
+    parts: list[Callable[[], Sequence[float]]] = []
+    for on_host, run in groupby(map(workspace.bind_launch, code), lambda it: it.kernel == HOST):
+        if on_host:
+            parts += [partial(_time_call, engine, it) for it in run]
+        else:
+            parts.append(engine.replay(list(run)).timed)
+
+    def timed() -> list[float]:
+        for tensor, array in zip(trace.inputs, arrays):
+            engine.memory.write(workspace.bind(tensor), array)
+        with engine.one_pass():
+            return [seconds for part in parts for seconds in part()]
+
+    lasting = [t for it in code for t in it.outs if t is not None and type(t.buffer) is not Buffer]
     before = [engine.memory.download(t) for t in lasting]
     try:
-        times = np.median([executable.timed(arrays) for _ in range(repeat)], axis=0).tolist()
+        times = np.median([timed() for _ in range(repeat)], axis=0).tolist()
     finally:
         for tensor, array in zip(lasting, before):
             engine.memory.write(tensor, array)

@@ -17,15 +17,16 @@ from graph.compile.ir import (
     buffers,
     bytes_moved,
     flops_of,
+    is_elementwise,
     is_pure,
     moved,
     renamed,
     touched,
 )
 from graph.compile.simplify import remove_dead
+from graph.engines.kernels import KERNELS
 from graph.engines.launch import Launch, Phase
 
-_CHEAP_KERNELS = ("map", "norm", "dropout")
 _MAX_CHAIN = 4  # maps that count as one pass, as batch norm, a residual and relu do
 _MAX_RECIPE = 64  # instructions that one value may need
 _FLOPS_PER_BYTE = 6  # a core multiplies about six times as fast as it streams memory
@@ -40,7 +41,7 @@ class Cut:
         code = trace.instructions
         # A custom node may hold on to the memory that it was shown.
         self._fixed = {b for it in code if it.kernel == HOST for b in touched(it)}
-        self._fixed.update(buffers(trace.outputs))
+        self._fixed.update(buffers(trace.results))
 
     def _writer(self, buffer: Buffer) -> Launch | None:
         """The instruction that can make it again."""
@@ -58,14 +59,14 @@ class Cut:
             if reads[-1] > self._at and buffer not in busy and (writer := self._writer(buffer)):
                 yield buffer, writer, reads[bisect_right(reads, self._at)]
 
-    def _there(self, buffer: Buffer, when: int, dropped: Collection[Buffer]) -> bool:
+    def _is_live(self, buffer: Buffer, when: int, dropped: Collection[Buffer]) -> bool:
         return self._uses.reads[buffer][-1] >= when and buffer not in dropped
 
     def cheap(self, least_bytes: int) -> set[Buffer]:
         """Values that one pass over memory can make again, from others that are kept anyway."""
         dropped: set[Buffer] = set()
         for buffer, writer, when in sorted(self._idle(), key=lambda c: self._uses.writes[c[0]]):
-            worth = writer.kernel in _CHEAP_KERNELS and buffer.nbytes >= least_bytes
+            worth = KERNELS[writer.kernel].cheap_to_repeat and buffer.nbytes >= least_bytes
             if worth and self._in_one_pass(writer, when, dropped):
                 dropped.add(buffer)
         return dropped
@@ -75,17 +76,22 @@ class Cut:
         chain = [writer]
         for it in chain:
             for buffer in buffers(it.ins):
-                if self._there(buffer, when, dropped):
+                if self._is_live(buffer, when, dropped):
                     continue
                 source = None if buffer in dropped else self._writer(buffer)
-                if not source or {it.kernel, source.kernel} != {"map"} or len(chain) == _MAX_CHAIN:
+                if source is None or len(chain) == _MAX_CHAIN:
+                    return False
+                if not (is_elementwise(it) and is_elementwise(source)):
                     return False
                 chain.append(source)
         return True
 
     def best(self, wanted: int, useful: int) -> set[Buffer]:
         """About `wanted` bytes of the values that save most for their time, where saving more than
-        `useful` counts for nothing. Ask for little: each value changes the others' cost."""
+        `useful` counts for nothing.
+
+        Dropping one value can make another dearer to recompute, so callers ask for a little at a
+        time and then look again."""
         offers = []
         for buffer, writer, when in self._idle():
             cost, held = self._recipe(writer, when)
@@ -108,7 +114,7 @@ class Cut:
             it = pending.pop()
             cost += bytes_moved(it) + flops_of(it) / _FLOPS_PER_BYTE
             for buffer in buffers(it.ins):
-                if self._there(buffer, when, ()):
+                if self._is_live(buffer, when, ()):
                     continue
                 if (source := self._writer(buffer)) is None:
                     held += buffer.footprint * (self._uses.reads[buffer][-1] < self._at)
@@ -126,7 +132,7 @@ class Cut:
         again: dict[Buffer, Buffer] = {}
 
         def missing(buffer: Buffer, when: int) -> Launch | None:
-            absent = buffer not in again and not self._there(buffer, when, dropped)
+            absent = buffer not in again and not self._is_live(buffer, when, dropped)
             return self._writer(buffer) if absent else None
 
         for when in range(self._at + 1, len(old)):

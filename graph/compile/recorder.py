@@ -1,40 +1,23 @@
-"""Traces one whole step: the walker's forward and backward, then the use of the gradients."""
+"""Records a graph's passes: the walker runs them on the tracer."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any, NamedTuple, Protocol
-from weakref import WeakSet
 
-from graph.compile.ir import Trace, fills
-from graph.compile.ranks import Ranks
-from graph.compile.tracer import Tracer
-from graph.core.parameter import Parameter, accumulation, deposit
-from graph.core.saver import Ledger
+from graph.compile.ir import KEEP, Trace, fills
+from graph.compile.tracer import Tracer, planned
+from graph.core.context import Context
+from graph.core.parameter import Parameter
+from graph.core.saver import SavedTensors
 from graph.core.schedule import Schedule
 from graph.core.state import State
-from graph.core.walker import Walker
+from graph.core.walker import Progress, Walker, check_seed
 from graph.engines.base import Engine
 from graph.engines.launch import Launch, Phase
 from graph.engines.tensor import Spec, Tensor
 
-
-class Updater(Protocol):
-    """What the compiler needs of an optimizer."""
-
-    params: list[Parameter]
-    steps: WeakSet[Any]
-
-    def fingerprint(self) -> int: ...
-
-    def hypers(self) -> list[State]: ...
-
-    def moments(self) -> list[State]: ...
-
-    def updates(
-        self, engine: Engine, storage: Engine, grads: Mapping[Parameter, Tensor]
-    ) -> list[Launch]: ...
+Gradients = dict[Parameter, Tensor]
 
 
 class Variant(NamedTuple):
@@ -43,116 +26,124 @@ class Variant(NamedTuple):
     specs: tuple[Spec, ...]
     training: bool
     trainable: frozenset[int]
-    first: bool
+    first: bool = True
     """No gradients have been accumulated yet."""
-    last: bool
+    last: bool = True
     """This call updates."""
 
 
+class GradientTransform(Protocol):
+    """One stage between a step's backward and its end, such as the mean over ranks."""
+
+    def __call__(self, recorder: Recorder, grads: Gradients) -> Gradients:
+        """Records its launches, and returns the gradients that go on to the next stage."""
+
+
 class Recorder:
+    """Makes one trace. Call `forward`, then `backward` if there is one, then `finish`.
+
+    `custom_specs` gives, by node, what each custom node is expected to return. Without it, the
+    nodes' `infer` is asked. `rank` sets this process's random streams apart from the others'.
+    """
+
     def __init__(
         self,
         schedule: Schedule,
         engine: Engine,
-        ledger: Ledger,
+        saved: SavedTensors,
         rng: State,
-        optimizer: Updater | None,
-        backward: bool,
-        accumulate: int,
-        ranks: Ranks | None,
+        variant: Variant,
+        custom_specs: Mapping[int, Sequence[Spec]] | None = None,
+        rank: int = 0,
     ) -> None:
-        self._schedule, self._engine, self._ledger = schedule, engine, ledger
-        self._optimizer, self._accumulate, self._ranks = optimizer, accumulate, ranks
-        self._differentiates = backward or optimizer is not None
-        self._tracer = Tracer(engine)
-        self._walker = Walker(schedule, self._tracer, ledger, rng, engine)
-        if ranks:
-            for ctx in self._walker.contexts:
-                ctx.stream += ranks.rank * schedule.streams  # no two ranks draw the same masks
-        self._sums: dict[Parameter, State] = {}
-
-    def trainable(self) -> frozenset[int]:
-        """The slots of the parameters whose gradients the step uses."""
-        if not self._differentiates:
-            return frozenset()
-        parameters = self._schedule.parameters
-        chosen = set(self._optimizer.params if self._optimizer else parameters.values())
-        return frozenset(slot for slot, p in parameters.items() if p.requires_grad and p in chosen)
-
-    def record(self, variant: Variant) -> tuple[Trace, list[Parameter]]:
-        """The trace, and the parameters that it updates."""
-        tracer, walker = self._tracer, self._walker
-        tracer.start()
-        names = [leaf.name for leaf in self._schedule.inputs.values()]
-        inputs = tuple(tracer.memory.empty(*spec, name) for spec, name in zip(variant.specs, names))
-        results, commits = walker.forward(list(inputs), variant.trainable, variant.training)
-        # An output that is a parameter must be read before the update, and any must be contiguous.
-        outputs = tuple(
-            t if fills(t) else walker.own.copy(tracer.memory.empty(*t.spec, "output"), t)
-            for t in results
+        self.engine, self.variant, self.tracer = engine, variant, Tracer(engine)
+        self._schedule = schedule
+        self.walker = _RecordingWalker(
+            schedule, self.tracer, saved, rng, engine, custom_specs or {}
         )
-        grads: dict[Parameter, Tensor] = {}
-        if self._differentiates:
-            tracer.phase = Phase.BACKWARD
-            slots = sorted(variant.trainable)
-            found = walker.backward(walker.unit_seed(outputs[0].spec), slots)
-            grads = {self._schedule.parameters[slot]: g for slot, g in zip(slots, found) if g}
-            commits += self._apply(grads, variant)
-        tracer.commit(commits)
-        self._ledger.release()
-        updated = list(grads) if self._optimizer and variant.last else []
-        return Trace(tracer.instructions, inputs, outputs), updated
+        for ctx in self.walker.contexts:
+            ctx.stream += rank * schedule.streams
+        self.updates: list[Launch] = []
+        """Launches that change lasting state, which wait for `commit`."""
+        self.updated: list[Parameter] = []
+        """The parameters that an optimizer changes in this trace."""
+        names = [leaf.name for leaf in schedule.inputs.values()]
+        self._inputs = tuple([planned(*spec, name) for spec, name in zip(variant.specs, names)])
+        self.outputs: tuple[Tensor, ...] = ()
+        self._seed: Tensor | None = None
 
-    def _apply(self, grads: dict[Parameter, Tensor], variant: Variant) -> list[Launch]:
-        tracer = self._tracer
-        if self._optimizer is None:
-            tracer.phase = Phase.UPDATE
-            tracer.call(partial(_deposit, list(grads)), list(grads.values()), list, "gradients")
-            return []
-        if variant.last:
-            grads = {p: self._share_of_mean(p, grad) for p, grad in grads.items()}
-        if self._ranks:
-            summed = self._sum_over_ranks(
-                self._ranks, self._optimizer, grads if variant.last else {}
-            )
-            grads = summed or grads
-        if variant.last:
-            return self._optimizer.updates(tracer, self._engine, grads)
-        sums = [self._sum(p) for p in grads]
-        return accumulation(sums, list(grads.values()), [not variant.first] * len(sums))
+    @property
+    def ctx(self) -> Context:
+        """For launches that belong to no node."""
+        return self.walker.own
 
-    def _sum(self, parameter: Parameter) -> Tensor:
-        if parameter not in self._sums:
-            self._sums[parameter] = State(parameter.shape, parameter.dtype, self._engine)
-        return self._sums[parameter].tensor
-
-    def _share_of_mean(self, parameter: Parameter, grad: Tensor) -> Tensor:
-        ctx, count = self._walker.own, self._accumulate * (self._ranks.size if self._ranks else 1)
-        if self._accumulate > 1:
-            grad = ctx.map("add", ctx.empty(*grad.spec), self._sum(parameter), grad)
-        return ctx.map("divide", ctx.empty(*grad.spec), grad, count) if count > 1 else grad
-
-    def _sum_over_ranks(
-        self, ranks: Ranks, optimizer: Updater, grads: dict[Parameter, Tensor]
-    ) -> dict[Parameter, Tensor]:
-        """Gathers the gradients into one flat region for each dtype, and all-reduces that."""
-        ctx, regions, views = self._walker.own, [], {}
-        for dtype in dict.fromkeys(grad.dtype for grad in grads.values()):
-            group = {p: grad for p, grad in grads.items() if grad.dtype == dtype}
-            region, start = ctx.empty((sum(grad.size for grad in group.values()),), dtype), 0
-            for p, grad in group.items():
-                views[p] = ctx.copy(
-                    ctx.reshape(region.narrow(0, start, grad.size), grad.shape), grad
-                )
-                start += grad.size
-            regions.append(region)
-        self._tracer.phase = Phase.UPDATE
-        self._tracer.call(
-            lambda *given: ranks.sum(optimizer.fingerprint(), *given), regions, list, "all-reduce"
+    def forward(self) -> None:
+        variant = self.variant
+        outputs, self.updates = self.walker.forward(
+            list(self._inputs), variant.trainable, variant.training
         )
-        return views
+        self.outputs = tuple(outputs)
+
+    def copy_outputs(self) -> None:
+        """Gives each output a buffer of its own, since an update may change what it views."""
+        self.outputs = tuple(
+            t if fills(t) else self.ctx.copy(planned(*t.spec, "output"), t) for t in self.outputs
+        )
+
+    def backward(self, seeded: bool) -> dict[int, Tensor]:
+        """The gradients by slot. If `seeded` the caller gives the seed, and otherwise it is 1."""
+        self.tracer.phase, spec = Phase.BACKWARD, self.outputs[0].spec
+        check_seed(spec, seeded)
+        seed = planned(*spec, "seed") if seeded else self.ctx.full(*spec, 1.0)
+        self._seed = seed if seeded else None
+        slots = sorted(self.variant.trainable)
+        grads = self.walker.backward(seed, slots)
+        return {slot: grad for slot, grad in zip(slots, grads) if grad is not None}
+
+    def commit(self) -> None:
+        self.tracer.commit(self.updates)
+        self.updates = []
+
+    def finish(self, grads: Mapping[int, Tensor] | None = None) -> Trace:
+        """`grads` are those that the trace hands to its caller, by slot."""
+        grads, inputs = grads or {}, self._schedule.inputs
+        return Trace(
+            self.tracer.instructions,
+            self._inputs,
+            self.outputs,
+            self._seed,
+            tuple([grad for slot, grad in grads.items() if slot in inputs]),
+            tuple([grad for slot, grad in grads.items() if slot not in inputs]),
+        )
 
 
-def _deposit(parameters: Sequence[Parameter], engine: Engine, *grads: Tensor) -> list[Tensor]:
-    deposit(engine, parameters, grads)
-    return []
+class _RecordingWalker(Walker):
+    """After each custom node whose result was only expected, it records how to go on from there."""
+
+    def __init__(
+        self,
+        schedule: Schedule,
+        tracer: Tracer,
+        saved: SavedTensors,
+        rng: State,
+        storage: Engine,
+        custom_specs: Mapping[int, Sequence[Spec]],
+    ) -> None:
+        super().__init__(schedule, tracer, saved, rng, storage)
+        self._tracer, self._custom_specs = tracer, custom_specs
+
+    def _run(self, slots: dict[int, Any], depth: int, index: int) -> None:
+        expected = self._tracer.expected = self._custom_specs.get(index)
+        super()._run(slots, depth, index)
+        if expected is None or depth:
+            return
+        producers, inputs = self.schedule.producers, self.schedule.inputs
+        live = {s: it for s, it in slots.items() if producers[s] is not None or s in inputs}
+        deferred = {node: list(launches) for node, launches in self._pass.deferred.items()}
+        progress = Progress(index, live, self._pass.key, deferred)
+        waiting = [t for launches in deferred.values() for it in launches for t in it.ins]
+        needed = (*live.values(), progress.key, *waiting)
+        label = self.contexts[index].label
+        self._tracer.instructions.append(
+            Launch(KEEP, (), needed, (progress,), label, Phase.FORWARD)
+        )

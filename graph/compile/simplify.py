@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import replace
 
 from graph.compile.ir import (
-    HOST,
     Buffer,
     Trace,
     Uses,
     buffers,
     fills,
     is_copy,
+    is_kernel,
     is_pure,
     moved,
     renamed,
@@ -24,10 +25,10 @@ from graph.engines.tensor import Tensor
 
 def remove_dead(trace: Trace) -> Trace:
     """Keeps what feeds an output or has an effect. Checking an index is one."""
-    needed = set(buffers(trace.outputs))
+    needed = set(buffers(trace.results))
     kept = []
     for it in reversed(trace.instructions):
-        effect = it.kernel == HOST or it.phase is Phase.UPDATE or KERNELS[it.kernel].checks
+        effect = not is_kernel(it) or it.phase is Phase.UPDATE or KERNELS[it.kernel].checks
         if effect or not needed.isdisjoint(buffers(it.outs)):
             needed.update(buffers(it.ins))
             kept.append(it)
@@ -59,7 +60,9 @@ def _redirected(writer: Launch, source: Tensor, target: Tensor) -> Launch | None
     if not (is_pure(writer) and KERNELS[writer.kernel].strided_rows):
         return None
     outs = list(writer.outs)
-    position = next(i for i, out in enumerate(outs) if out and out.buffer is source.buffer)
+    position = next(
+        i for i, out in enumerate(outs) if out is not None and out.buffer is source.buffer
+    )
     view = target.view(outs[position].shape) if fills(outs[position]) else None
     if view is None or view.strides[-1:] != (1,):
         return None
@@ -67,8 +70,9 @@ def _redirected(writer: Launch, source: Tensor, target: Tensor) -> Launch | None
     return replace(writer, outs=tuple(outs))
 
 
-def reuse_in_place(trace: Trace) -> Trace:
-    """Writes an output over an input that dies there. A copy onto itself then goes."""
+def reuse_in_place(trace: Trace, spared: Collection[Buffer] = ()) -> Trace:
+    """Writes an output over an input that dies there, unless either is `spared`. A copy onto itself
+    then goes."""
     spans = trace.lifetimes()
     merged: dict[Buffer, Buffer] = {}
     code = []
@@ -76,26 +80,34 @@ def reuse_in_place(trace: Trace) -> Trace:
         taken: set[Buffer] = set()
         for out, source in _in_place_pairs(it):
             old, new = source.buffer, out.buffer
+            if old in spared or new in spared:
+                continue
             if spans[old][1] == at and spans[new][0] == at and taken.isdisjoint((old, new)):
                 merged[new] = merged.get(old, old)
                 taken.update((old, new))
         if not (taken and is_copy(it)):
             code.append(renamed(it, merged))
-    return Trace(code, trace.inputs, moved(trace.outputs, merged))
+    return replace(
+        trace,
+        instructions=code,
+        outputs=moved(trace.outputs, merged),
+        input_gradients=moved(trace.input_gradients, merged),
+        parameter_gradients=moved(trace.parameter_gradients, merged),
+    )
 
 
 def _in_place_pairs(it: Launch) -> list[tuple[Tensor, Tensor]]:
     if not is_pure(it):
         return []
-    if it.kernel == "map":
+    if KERNELS[it.kernel].elementwise:
         pairs = [(out, source) for out in it.outs for source in it.ins]
     else:
         pairs = [(it.outs[out], it.ins[source]) for out, source in KERNELS[it.kernel].in_place]
     return [
         (out, source)
         for out, source in pairs
-        if out
-        and source
+        if out is not None
+        and source is not None
         and fills(out)
         and fills(source)
         and out.spec == source.spec

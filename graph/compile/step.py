@@ -3,26 +3,25 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from numbers import Integral
 from typing import Any, Protocol
 
 from arena import Block, parse_size
-from graph.compile.executable import Executable
+from graph.compile.accumulation import AccumulateGrad, MeanOverCalls
+from graph.compile.executable import EntryPoint, Executable, Workspace
 from graph.compile.plan import Plan, make_plan
 from graph.compile.profile import Profile, measure
-from graph.compile.ranks import Ranks
-from graph.compile.recorder import Recorder, Updater, Variant
+from graph.compile.recorder import GradientTransform, Recorder, Variant
+from graph.compile.update import Updater, apply_update
 from graph.core.feeds import Feeds
 from graph.core.guard import Guard
-from graph.core.saver import Ledger
+from graph.core.saver import SavedTensors
 from graph.core.schedule import Schedule
-from graph.core.state import State
-from graph.engines import settings
+from graph.core.state import State, Watcher
 from graph.engines.base import Counter, Engine
 from graph.engines.errors import GraphError
-from graph.engines.tensor import Spec
 
 MAX_PLANS = 32
 
@@ -39,11 +38,23 @@ class Source(Protocol):
     def training(self) -> bool: ...
 
 
+class Replicas(Protocol):
+    """The processes that train one model together, this one among them."""
+
+    rank: int
+    size: int
+
+    def all_reduce(self, optimizer: Updater) -> GradientTransform:
+        """The stage that sums the gradients of them all."""
+
+
 @dataclass
 class _Entry:
     plan: Plan
     counters: list[Counter]
-    executable: Executable | None = None
+    statistics: list[State]
+    """The state that its forward updates, such as running statistics."""
+    run: EntryPoint | None = None
 
 
 def _count(given: Any, what: str) -> int:
@@ -62,7 +73,7 @@ class Step:
         backward: bool,
         accumulate: int,
         memory_budget: int | str | None,
-        ranks: Ranks | None = None,
+        replicas: Replicas | None = None,
     ) -> None:
         if optimizer is not None and not hasattr(optimizer, "steps"):
             raise GraphError(f"compile takes an optimizer from graph.optim, not {optimizer!r}")
@@ -73,38 +84,49 @@ class Step:
             raise GraphError("accumulate needs an optimizer; backward=True already adds into .grad")
         self._graph, self._engine, self._accumulate = graph, graph.engine, accumulate
         self._budget = None if memory_budget is None else parse_size(memory_budget)
-        self._ledger = Ledger(graph.engine.arena)
-        self._guard = Guard(self._ledger)
+        self._saved = SavedTensors(graph.engine.arena)
+        self._guard = Guard(self._saved)
         schedule = graph.schedule
-        self._recorder = Recorder(
-            schedule, graph.engine, self._ledger, graph.rng, optimizer, backward, accumulate, ranks
-        )
+        self._rank = replicas.rank if replicas else 0
+        self._transforms: list[GradientTransform] = []
+        self._chosen = set(schedule.parameters.values() if backward else ())
         leaves: tuple[Any, ...] = (*schedule.parameters.values(), *schedule.constants.values())
-        self._states = [graph.rng, *(leaf.state for leaf in leaves)]
+        states = [graph.rng, *(leaf.state for leaf in leaves)]
         if optimizer:
-            self._states += [*optimizer.hypers(), *optimizer.moments()]
+            self._chosen = set(optimizer.params)
+            states += [*optimizer.hypers(), *optimizer.moments()]
+            self._transforms = [
+                MeanOverCalls(accumulate, accumulate * (replicas.size if replicas else 1)),
+                *([replicas.all_reduce(optimizer)] if replicas else []),
+                partial(apply_update, optimizer),
+            ]
+        elif backward:
+            self._transforms = [AccumulateGrad(graph.engine)]
+        self._watcher, self._version, self._moves = Watcher(states), -1, 0
         self._several = len(schedule.outputs) > 1
         self._calls = Counter()
-        self._accumulating: frozenset[int] = frozenset()
+        self._trainable = self._accumulating = frozenset[int]()
         self._entries: OrderedDict[tuple[Any, ...], _Entry] = OrderedDict()
         self._workspace: Block | None = None
-        self._latest: Plan | None = None
-        self._generation: object = None
-        self._assumed: tuple[frozenset[int], Any] = frozenset(), None
-        self._shortcut: Callable[..., Any] | None = None
+        self._latest: _Entry | None = None
+        self._provenance: dict[str, Any] = {}
         if optimizer:
             optimizer.steps.add(self)
 
     def __call__(self, /, *args: Any, **inputs: Any) -> Any:
         outputs = self._guard.run(self._step, args, inputs)
-        return outputs if self._several else outputs[0]
+        return tuple(outputs) if self._several else outputs[0]
 
     @property
     def plan(self) -> Plan:
         """The plan for the latest shapes."""
         if self._latest is None:
             raise GraphError("there is no plan yet: a step plans when it is first called")
-        return self._latest
+        return self._latest.plan
+
+    def provenance(self) -> dict[str, Any]:
+        """The `engine`, `device`, `isa` and `threads` of its last call, or else of its next."""
+        return dict(self._provenance or self._engine.provenance())
 
     @property
     def accumulated(self) -> int:
@@ -118,64 +140,88 @@ class Step:
         """Times each kernel on these inputs. Parameters and all other state stay as they were."""
         return self._guard.run(self._profile, args, inputs, _count(repeat, "repeat"))
 
-    def _step(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-        if self._generation is settings.generation and self._shortcut:
-            outputs = self._shortcut(args, kwargs)
-            if outputs is not None:
-                return outputs
+    def _step(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         arrays, entry = self._prepare(args, kwargs)
-        executable = entry.executable = entry.executable or self._bind(entry.plan, entry.counters)
-        if self._accumulate == 1:
-            self._shortcut = executable.shortcut
-        outputs = executable.run(arrays)
-        self._ledger.release()
+        if entry.run is None:
+            trace, workspace = entry.plan.trace, self._workspace_for(entry.plan)
+            executable = Executable(
+                trace, self._engine, workspace=workspace, counters=entry.counters
+            )
+            entry.run = executable.entries[0]
+        outputs = entry.run([], arrays)
+        if self._saved.sets or self._saved.blocks:
+            self._saved.release()
         return outputs
 
     def _profile(self, args: tuple[Any, ...], kwargs: dict[str, Any], repeat: int) -> Profile:
         arrays, entry = self._prepare(args, kwargs)
-        profile = measure(self._bind(entry.plan, []), self._engine, arrays, repeat)
-        self._ledger.release()
+        workspace = self._workspace_for(entry.plan)
+        profile = measure(entry.plan.trace, self._engine, workspace, arrays, repeat)
+        self._saved.release()
         return profile
 
-    def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], _Entry]:
-        self._shortcut = None
-        self._ledger.release()  # in a forked child, another thread's call may have stopped halfway
-        bound = self._graph.feeds.bind(self._engine, args, kwargs)
-        trainable, machine = self._assumptions()
-        turn = self.accumulated
+    def _prepare(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], _Entry]:
+        engine, graph = self._engine, self._graph
+        if self._saved.sets:  # in a forked child, another thread's call may have stopped halfway
+            self._saved.release()
+        arrays, (specs, shapes) = graph.feeds.bind(engine, args, kwargs)
+        if self._watcher.version != self._version:
+            self._look_at_parameters()
+        trainable, turn = self._trainable, self._calls.cell.value % self._accumulate
         if turn and trainable != self._accumulating:
             raise GraphError("requires_grad changed while gradients were being accumulated")
         self._accumulating = trainable
-        specs = tuple([Spec(array.shape, dtype) for array, dtype in bound])
-        last = turn == self._accumulate - 1
-        variant = Variant(specs, self._graph.training, trainable, turn == 0, last)
-        key = variant, machine
-        if key not in self._entries:
-            trace, updated = self._recorder.record(variant)
-            plan = make_plan(trace, self._engine, self._budget)
-            self._entries[key] = _Entry(plan, [self._calls, *(p.version for p in updated)])
+        training, first, last = graph.training, turn == 0, turn == self._accumulate - 1
+        self._provenance = ran = engine.provenance()
+        key = shapes, training, trainable, first, last, ran.get("threads"), ran.get("isa")
+        if (entry := self._entries.get(key)) is None:
+            entry = self._entries[key] = self._plan(
+                Variant(specs, training, trainable, first, last)
+            )
             if len(self._entries) > MAX_PLANS:
                 self._entries.popitem(last=False)
-        self._entries.move_to_end(key)
-        self._latest = self._entries[key].plan
-        self._engine.announce()
-        return [array for array, _ in bound], self._entries[key]
+        if entry is not self._latest:
+            self._entries.move_to_end(key)
+            self._latest = entry
+        engine.announce(ran)
+        return arrays, entry
 
-    def _assumptions(self) -> tuple[frozenset[int], Any]:
-        """What a plan takes for granted: who trains, where state lies, what runs the kernels."""
-        if self._generation is not settings.generation:
-            for state in self._states:
-                state.on(self._engine)
-            generation = settings.generation
-            moves = sum(state.moves for state in self._states)
-            self._assumed = self._recorder.trainable(), (moves, *self._engine.provenance().values())
-            self._generation = generation
-        return self._assumed
+    def _look_at_parameters(self) -> None:
+        """Brings the state to this engine, and finds the parameters whose gradients it uses."""
+        self._watcher.place(self._engine)
+        version, moves = self._watcher.version, self._watcher.moves()
+        if moves != self._moves:
+            self._entries.clear()
+        parameters = self._graph.schedule.parameters
+        self._trainable = frozenset(
+            slot for slot, p in parameters.items() if p.requires_grad and p in self._chosen
+        )
+        self._version, self._moves = version, moves
 
-    def _bind(self, plan: Plan, counters: list[Counter]) -> Executable:
+    def _plan(self, variant: Variant) -> _Entry:
+        graph, parameters = self._graph, self._graph.schedule.parameters
+        recorder = Recorder(
+            graph.schedule, self._engine, self._saved, graph.rng, variant, rank=self._rank
+        )
+        recorder.forward()
+        recorder.copy_outputs()
+        written = {out.buffer for it in recorder.updates for out in it.outs}
+        statistics = [p.state for p in parameters.values() if p.state.tensor.buffer in written]
+        if self._transforms:
+            grads = {parameters[s]: grad for s, grad in recorder.backward(seeded=False).items()}
+            for transform in self._transforms:
+                grads = transform(recorder, grads)
+        recorder.commit()
+        self._saved.release()
+        plan = make_plan(recorder.finish(), self._engine, self._budget)
+        return _Entry(plan, [self._calls, *(p.version for p in recorder.updated)], statistics)
+
+    def _workspace_for(self, plan: Plan) -> Workspace:
         if self._workspace is None or self._workspace.nbytes < plan.peak_bytes:
             for entry in self._entries.values():
-                entry.executable = None
+                entry.run = None
             self._workspace = None  # first, so that the larger one can take its place
             self._workspace = self._engine.arena.adopt(plan.peak_bytes, "compiled workspace")
-        return Executable(plan, self._engine, self._workspace, self._graph.feeds.names, counters)
+        return Workspace(self._workspace, plan.offsets)

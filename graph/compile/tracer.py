@@ -8,34 +8,38 @@ from typing import Any
 
 import numpy as np
 
-from graph.compile.ir import (
-    HOST,
-    Buffer,
-    buffers,
-)
+from graph.compile.ir import HOST, PIN, UNPIN, Buffer, buffers
+from graph.core.saver import Saver
 from graph.engines.base import Counter, Engine
+from graph.engines.kernels import KERNELS
 from graph.engines.launch import Launch, Operands, Phase, running_definition
 from graph.engines.memory import Memory
 from graph.engines.tensor import Shape, Spec, Tensor, row_major
+from graph.engines.update_definitions import supported
+
+
+def planned(shape: Shape, dtype: np.dtype, label: str | None = None) -> Tensor:
+    """A tensor over a new buffer that has no memory yet."""
+    buffer = Buffer(prod(shape) * dtype.itemsize, label or "graph")
+    return Tensor(buffer, 0, shape, row_major(shape), dtype)
 
 
 class _PlannedMemory(Memory):
-    def empty(self, shape: Shape, dtype: np.dtype, label: str | None = None) -> Tensor:
-        buffer = Buffer(prod(shape) * dtype.itemsize, label or "graph")
-        return Tensor(buffer, 0, shape, row_major(shape), dtype)
+    empty = staticmethod(planned)
 
 
 class Tracer(Engine):
+    """It stands in for `target`. As a `SaveRecorder` it also records pins."""
+
     name = "tracer"
 
     def __init__(self, target: Engine) -> None:
         self.arena, self.memory = target.arena, _PlannedMemory(target.arena)
         self._target = target
-        self.start()
-
-    def start(self) -> None:
         self.instructions: list[Launch] = []
         self.phase = Phase.FORWARD
+        self.expected: Sequence[Spec] | None = None
+        """What the next call is known to return, so that it need not be asked."""
 
     def provenance(self) -> dict[str, Any]:
         return self._target.provenance()
@@ -44,6 +48,7 @@ class Tracer(Engine):
         return self._target.supports(kernel, dtype)
 
     def launch(self, kernel: str, outs: Operands, ins: Operands, params: Sequence[Any]) -> None:
+        KERNELS[kernel].check(outs, ins, params)
         label = next((buffer.label for buffer in buffers((*outs, *ins))), kernel)
         launch = Launch(kernel, tuple(outs), tuple(ins), tuple(params), label, self.phase)
         launch.definition = running_definition.get()
@@ -51,7 +56,7 @@ class Tracer(Engine):
 
     def commit(self, launches: Sequence[Launch], counters: Sequence[Counter] = ()) -> None:
         self.phase = Phase.UPDATE
-        self.instructions += launches
+        self.instructions += supported(self, launches)
 
     def call(
         self,
@@ -61,8 +66,18 @@ class Tracer(Engine):
         label: str,
         keeps_inputs: bool = False,
     ) -> Sequence[Tensor]:
-        outs = tuple(self.memory.empty(*spec, label) for spec in specs())
+        expected, self.expected = self.expected, None
+        outs = tuple([planned(*spec, label) for spec in expected or specs()])
         self.instructions.append(
             Launch(HOST, outs, tuple(ins), (keeps_inputs,), label, self.phase, function)
         )
         return outs
+
+    def save(self, saver: Saver, items: tuple[Any, ...], position: int | None) -> None:
+        params = saver, position
+        self.instructions.append(Launch(PIN, (), items, params, saver.label, self.phase))
+
+    def release(self, saver: Saver) -> None:
+        # As the last reader of the saves, it keeps their buffers from any other use until now.
+        items = (*saver.saved, *saver.inputs.values())
+        self.instructions.append(Launch(UNPIN, (), items, (saver,), saver.label, self.phase))

@@ -14,6 +14,7 @@ from graph.core.op import Op, float_type
 from graph.core.saver import Saver
 from graph.engines.arrays import check_shape, held_as
 from graph.engines.base import Engine
+from graph.engines.dtypes import is_float
 from graph.engines.errors import GraphError
 from graph.engines.tensor import Spec, Tensor
 
@@ -21,66 +22,92 @@ from graph.engines.tensor import Spec, Tensor
 class CustomOp(Op):
     numbers = True
 
-    def __init__(self, node: Node) -> None:
-        self.node, self.name = node, node.name
+    def __init__(self, node: Node, outputs: int = 1) -> None:
+        self.node, self.name, self.outputs = node, node.name, outputs
 
     def infer(self, *operands: Any) -> None:
         return None
 
-    def forward(self, ctx: Context, *operands: Any) -> Tensor:
+    def forward(self, ctx: Context, *operands: Any) -> Any:
         saver, inputs = ctx.saver, ctx.inputs
         if self.node.needs_inputs:
             for position, operand in enumerate(operands):
                 saver.save_input(position, operand)
         run = partial(self._forward, saver, saver.enabled, ctx.first_run)
         keeps = saver.enabled and not self.node.needs_inputs
-        return ctx.engine.call(run, operands, lambda: [self._spec(inputs)], ctx.label, keeps)[0]
+        results = ctx.engine.call(run, operands, lambda: self._specs(inputs), ctx.label, keeps)
+        ctx.specs = [result.spec for result in results]
+        return results[0] if self.outputs == 1 else tuple(results)
 
-    def backward(self, ctx: Context, grad: Tensor) -> list[Tensor | None]:
+    def backward(self, ctx: Context, grad: Any) -> list[Tensor | None]:
+        grads = [grad]
+        if self.outputs > 1:  # a float output that no gradient reached has one of zeros
+            grads = [
+                ctx.full(*spec, 0.0) if it is None and is_float(spec.dtype) else it
+                for it, spec in zip(grad, ctx.specs)
+            ]
         kept = ctx.saver.inputs
         operands = [kept.get(position) for position in range(len(ctx.inputs))]
         wanted = {i: spec for i, spec in enumerate(ctx.inputs) if ctx.needs[i]}
         run = partial(self._backward, ctx.saver, wanted)
-        grads = dict(
-            zip(
-                wanted,
-                ctx.engine.call(run, (grad, *operands), lambda: [*wanted.values()], ctx.label),
-            )
-        )
-        return [grads.get(position) for position in range(len(operands))]
+        results = ctx.engine.call(run, (*grads, *operands), lambda: [*wanted.values()], ctx.label)
+        found = dict(zip(wanted, results))
+        return [found.get(position) for position in range(len(operands))]
 
-    def _spec(self, inputs: list[Any]) -> Spec:
-        answer = self.node.infer(*inputs)
+    def _specs(self, inputs: list[Any]) -> list[Spec]:
+        answer: Any = self.node.infer(*inputs)
+        answers = [answer] if self.outputs == 1 else answer
         try:
-            shape, dtype = tuple(int(n) for n in answer[0]), answer[1]
+            specs = [(tuple(int(n) for n in it[0]), it[1]) for it in answers]
         except (TypeError, IndexError, ValueError):
-            raise GraphError(f"infer must return (shape, dtype), not {answer!r}") from None
-        check_shape(shape, "the result of infer")
-        return Spec(shape, held_as(dtype, "the result of infer"))
+            specs = []
+        if len(specs) != self.outputs:
+            each = f" for each of {self.outputs} outputs" * (self.outputs > 1)
+            raise GraphError(f"infer must return (shape, dtype){each}, not {answer!r}")
+        for shape, _ in specs:
+            check_shape(shape, "the result of infer")
+        return [Spec(shape, held_as(dtype, "the result of infer")) for shape, dtype in specs]
 
     def _forward(
         self, saver: Saver, saves: bool, first_run: bool, engine: Engine, *operands: Any
     ) -> list[Tensor]:
         saver.enabled = saves
         self.node.set_saver(saver)  # another graph or step may share the node
-        result = self.node.forward(*[_read_only(engine, operand) for operand in operands])
+        returned = self.node.forward(*[_read_only(engine, operand) for operand in operands])
         _check_not_freed(operands)
-        if result is None or isinstance(result, tuple):
-            raise GraphError(f"forward must return one array, not {type(result).__name__}")
-        array = engine.memory.as_array(result, "the result of forward")
-        weak = array.dtype.kind == "f" and not hasattr(result, "dtype")  # Python floats
-        dtype = float_type(*operands) if weak else held_as(array.dtype)
-        output = engine.memory.upload(array, dtype, saver.label)
+        outputs = []
+        for result, what in self._results(returned):
+            array = engine.memory.as_array(result, what)
+            weak = array.dtype.kind == "f" and not hasattr(result, "dtype")  # Python floats
+            dtype = float_type(*operands) if weak else held_as(array.dtype)
+            outputs.append(engine.memory.upload(array, dtype, saver.label))
         if first_run:
             saver.release()
-        return [output]
+        return outputs
+
+    def _results(self, returned: Any) -> list[tuple[Any, str]]:
+        """Each thing that forward returned, and what an error would call it."""
+        kind = type(returned).__name__
+        if self.outputs == 1:
+            if returned is None or isinstance(returned, tuple):
+                hint = ": add it with outputs=n to return several" * (returned is not None)
+                raise GraphError(f"forward must return one array, not {kind}{hint}")
+            return [(returned, "the result of forward")]
+        if not isinstance(returned, tuple | list) or len(returned) != self.outputs:
+            given = f"{len(returned)}" if isinstance(returned, tuple | list) else f"one {kind}"
+            raise GraphError(f"forward must return a tuple of {self.outputs} arrays, not {given}")
+        return [(result, f"result {i} of forward") for i, result in enumerate(returned)]
 
     def _backward(
-        self, saver: Saver, wanted: dict[int, Spec], engine: Engine, grad: Tensor, *operands: Any
+        self, saver: Saver, wanted: dict[int, Spec], engine: Engine, *given: Any
     ) -> list[Tensor]:
+        """`given` holds a gradient for each output, and then the operands."""
         self.node.set_saver(saver)
-        grads = self.node.backward(*[_read_only(engine, item) for item in (grad, *operands)])
-        _check_not_freed((grad, *operands))
+        arrays = [_read_only(engine, item) for item in given]
+        operands = arrays[self.outputs :]
+        grad = arrays[0] if self.outputs == 1 else tuple(arrays[: self.outputs])
+        grads = self.node.backward(grad, *operands)
+        _check_not_freed(given)
         if not isinstance(grads, tuple | list):
             grads = (grads,)
         if len(grads) != len(operands):
@@ -113,6 +140,6 @@ def _read_only(engine: Engine, operand: Any) -> Any:
     if not isinstance(operand, Tensor):
         return operand
     array = engine.memory.view(operand)
-    if isinstance(array, np.ndarray):  # CuPy has no such flag
+    if isinstance(array, np.ndarray):  # a device's arrays have no such flag
         array.flags.writeable = False
     return array

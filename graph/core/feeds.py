@@ -3,15 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from graph.core.schedule import Schedule
 from graph.engines.arrays import check_cast, held_as
 from graph.engines.base import Engine
+from graph.engines.dtypes import is_float
 from graph.engines.errors import GraphError
-from graph.engines.tensor import FLOAT32, FLOAT64
+from graph.engines.instructions import call_signature
+from graph.engines.tensor import FLOAT32, FLOAT64, Spec
+
+_MAX_SIGNATURES = 256
+
+
+class Shapes(NamedTuple):
+    """The specs of a call's inputs, after their casts."""
+
+    specs: tuple[Spec, ...]
+    key: str
+    """Equal for equal specs, and quick to hash."""
 
 
 class Feeds:
@@ -29,39 +41,55 @@ class Feeds:
         self.declared = tuple(dict.fromkeys((*declared, *self.names)))
         dtypes = {parameter.dtype for parameter in schedule.parameters.values()}
         self._model_dtype = dtypes.pop() if len(dtypes) == 1 else None
+        self._known: dict[bytes | None, tuple[tuple[int, ...] | None, Shapes]] = {}
 
     def bind(
         self, engine: Engine, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> list[tuple[Any, np.dtype]]:
-        """Each input's array, and the dtype that it is to be cast to."""
-        given = self._by_name(args, kwargs)
+    ) -> tuple[tuple[Any, ...], Shapes]:
+        """Each input's array, and the spec that it is to be cast to."""
+        signature = call_signature(args, kwargs)
+        if (known := self._known.get(signature)) is not None:
+            order, shapes = known
+            passed = (*args, *kwargs.values()) if kwargs else args
+            return passed if order is None else tuple([passed[i] for i in order]), shapes
+
+        positions = self._by_name(len(args), kwargs)
+        passed = (*args, *kwargs.values())
+        given = {name: passed[position] for name, position in positions.items()}
         arrays = [engine.memory.as_array(given[name], f"input {name!r}") for name in self.names]
-        bound = []
+        specs = []
         for leaf, array in zip(self._inputs, arrays):
             dtype = held_as(array.dtype)
             if leaf.dtype is not None:
                 dtype = leaf.dtype
                 check_cast(array, dtype, f"input {leaf.name!r}")
-            elif dtype.kind == "f" or leaf.requires_grad:
+            elif is_float(dtype) or leaf.requires_grad:
                 if self._model_dtype is not None:
                     dtype = self._model_dtype
-                elif dtype.kind != "f" or not hasattr(given[leaf.name], "dtype"):
+                elif not is_float(dtype) or not hasattr(given[leaf.name], "dtype"):
                     dtype = self._widest(given, arrays)
-            bound.append((array, dtype))
-        return bound
+            specs.append(Spec(array.shape, dtype))
+        shapes = Shapes(tuple(specs), "".join([f"{shape}{dtype.char}" for shape, dtype in specs]))
+        if signature is not None and not any(map(_needs_a_look, arrays, specs)):
+            if len(self._known) == _MAX_SIGNATURES:
+                self._known.clear()
+            order = tuple([positions[name] for name in self.names])
+            self._known[signature] = None if order == (*range(len(passed)),) else order, shapes
+        return tuple(arrays), shapes
 
     def _widest(self, given: dict[str, Any], arrays: list[Any]) -> np.dtype:
         typed = [a for name, a in zip(self.names, arrays) if hasattr(given[name], "dtype")]
         floats = {held_as(array.dtype) for array in typed if array.dtype.kind == "f"}
         return FLOAT32 if floats == {FLOAT32} else FLOAT64
 
-    def _by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        with_unused = len(args) + len(kwargs) >= len(self.declared) > len(self.names)
+    def _by_name(self, count: int, kwargs: dict[str, Any]) -> dict[str, int]:
+        """Each input's position among `count` arguments and then the keywords."""
+        with_unused = count + len(kwargs) >= len(self.declared) > len(self.names)
         order = self.declared if with_unused else self.names
-        given = dict(zip(order, args))
+        given = dict(zip(order, range(count)))
         problem = None
-        if len(args) > len(order):
-            problem = f"{len(args)} inputs were given"
+        if count > len(order):
+            problem = f"{count} inputs were given"
         elif unknown := [name for name in kwargs if name not in self.declared]:
             problem = f"there is no input named {unknown[0]!r}"
         elif twice := [name for name in kwargs if name in given]:
@@ -70,4 +98,11 @@ class Feeds:
             problem = f"input {missing[0]!r} is missing"
         if problem:
             raise GraphError(f"{problem}: this graph takes ({', '.join(self.names)})")
-        return given | kwargs
+        return given | {name: position for position, name in enumerate(kwargs, count)}
+
+
+def _needs_a_look(array: Any, spec: Spec) -> bool:
+    """Whether it depends on the values, and not only on the dtype, that the array is accepted."""
+    if array.dtype.kind == "u" and array.itemsize == 8:
+        return True
+    return not is_float(spec.dtype) and not np.can_cast(array.dtype, spec.dtype)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-import threading
 import weakref
 from collections.abc import Callable
+from threading import get_ident
 from typing import Any, TypeVar
 
 from arena.diagnostics.recording import spanning
-from graph.core.saver import Ledger
+from graph.core.saver import SavedTensors
 from graph.engines.errors import GraphError
 
 _Result = TypeVar("_Result")
@@ -17,40 +17,36 @@ _guards: weakref.WeakSet[Guard] = weakref.WeakSet()
 
 
 class Guard:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
-        # Dicts and not locks: a caller can enter and then, whenever a Ctrl-C falls, still tell
-        # whether it did.
+    def __init__(self, saved: SavedTensors) -> None:
+        self._saved = saved
+        # A dict and not a lock, because a caller can remove its entry whether or not a Ctrl-C
+        # came before it was added.
         self._callers: dict[object, int] = {}
-        self._passes = ledger.arena._passes
+        self._no_reset = saved.arena.no_reset(_reset_inside)
         _guards.add(self)
 
     def run(self, function: Callable[..., _Result], *args: Any) -> _Result:
         """Runs a pass. If it fails, nothing stays pinned. Recordings mark it by its name."""
-        ticket, callers, passes, ledger = object(), self._callers, self._passes, self._ledger
+        ticket, callers, saved = object(), self._callers, self._saved
         try:
-            callers[ticket] = threading.get_ident()
+            callers[ticket] = get_ident()
             if len(callers) > 1:
                 raise busy()
             try:
-                passes[ticket] = _reset_inside
-                if ledger.arena.recordings:
-                    with spanning(ledger.arena.recordings, function.__name__.lstrip("_")):
-                        return function(*args)
-                return function(*args)
+                if saved.arena.recordings:
+                    with spanning(saved.arena.recordings, function.__name__.lstrip("_")):
+                        return self._no_reset.call(function, *args)
+                return self._no_reset.call(function, *args)
             except BaseException:
-                ledger.held.clear()  # first, before any Python call that a signal could break into
-                ledger.release()
+                saved.sets.clear()  # first, before any Python call that a signal could break into
+                saved.release()
                 raise
-            finally:
-                passes.pop(ticket, None)
         finally:
             callers.pop(ticket, None)
 
     def forget_other_threads(self) -> None:
         for ticket, thread in list(self._callers.items()):
-            if thread != threading.get_ident():
-                self._passes.pop(ticket, None)
+            if thread != get_ident():
                 del self._callers[ticket]
 
 

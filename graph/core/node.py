@@ -18,6 +18,9 @@ class Node:
     Define `forward(self, *inputs)`, and `backward(self, grad, *inputs)` with one gradient, or None
     for zero, for each input. To be compiled, also define `infer(self, *specs) -> (shape, dtype)`.
     Inputs and `grad` are read-only, and the graph copies what a node returns.
+
+    For a node that is added with `outputs=n`, forward returns a tuple of n arrays, `grad` is a
+    tuple of n gradients, and infer returns n pairs.
     """
 
     needs_inputs = True
@@ -45,7 +48,7 @@ class Node:
     def backward(self, *args: Any, **kwargs: Any) -> Any:
         raise GraphError(f"{type(self).__name__} defines no backward")
 
-    def infer(self, *args: Any, **kwargs: Any) -> tuple[tuple[int, ...], Any]:
+    def infer(self, *args: Any, **kwargs: Any) -> Any:
         raise GraphError(
             f"{type(self).__name__} needs infer(self, *specs) -> (shape, dtype) to be compiled"
         )

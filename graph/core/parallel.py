@@ -15,12 +15,12 @@ _MAX_WORKERS = 32
 
 def run_when_ready(schedule: Schedule, slots: dict[int, Any], run: Callable[[int], None]) -> None:
     """Returns, or raises a node's error, only once no node is running."""
-    sites = schedule.sites
-    uses = Counter([slot for site in sites for slot in site.inputs] + schedule.outputs)
+    nodes = schedule.nodes
+    uses = Counter([slot for node in nodes for slot in node.inputs] + schedule.outputs)
     readers = defaultdict(list)
-    missing = [0] * len(sites)
-    for index, site in enumerate(sites):
-        for slot in site.inputs:
+    missing = [0] * len(nodes)
+    for index, node in enumerate(nodes):
+        for slot in node.inputs:
             if (producer := schedule.producers[slot]) is not None:
                 readers[producer].append(index)
                 missing[index] += 1
@@ -37,11 +37,11 @@ def run_when_ready(schedule: Schedule, slots: dict[int, Any], run: Callable[[int
             ):
                 future.result()
                 index = running.pop(future)
-                for slot in sites[index].inputs:
+                for slot in nodes[index].inputs:
                     uses[slot] -= 1
                     if uses[slot] == 0:
                         del slots[slot]
-                for slot in sites[index].outputs:
+                for slot in nodes[index].outputs:
                     if uses[slot] == 0:
                         del slots[slot]
                 for reader in readers[index]:

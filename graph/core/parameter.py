@@ -1,20 +1,17 @@
-"""Parameters, and how gradients reach them."""
+"""Parameters: the values that train, and their gradients."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from graph.core.state import State
 from graph.core.value import Value
-from graph.engines import settings
 from graph.engines.arrays import as_array, held_as
-from graph.engines.base import Counter, Engine
+from graph.engines.base import Counter
 from graph.engines.errors import GraphError
-from graph.engines.launch import Launch
-from graph.engines.tensor import FLOAT32, Shape, Tensor
+from graph.engines.tensor import FLOAT32, Shape
 
 
 class Parameter(Value):
@@ -34,8 +31,8 @@ class Parameter(Value):
         """Counts updates, so that a backward can tell that its forward saw other values."""
         self.grad_state: State | None = None
         self._requires_grad = bool(requires_grad)
-        # A gradient's memory serves the next step too, unless the user has been handed it.
-        self._spare: State | None = None
+        self.spare_grad: State | None = None
+        """The last gradient's memory, which the next one reuses unless the user was given it."""
 
     def __repr__(self) -> str:
         return f"<Parameter {self.name} {self.shape} {self.dtype}>"
@@ -60,8 +57,9 @@ class Parameter(Value):
 
     @requires_grad.setter
     def requires_grad(self, flag: bool) -> None:
-        self._requires_grad = bool(flag)
-        settings.changed()
+        if bool(flag) != self._requires_grad:
+            self._requires_grad = bool(flag)
+            self.state.changed()
 
     @property
     def data(self) -> Any:
@@ -79,7 +77,7 @@ class Parameter(Value):
         """The sum of the gradients since it was last None."""
         if self.grad_state is None:
             return None
-        self._spare = None
+        self.spare_grad = None
         return self.grad_state.array
 
     @grad.setter
@@ -89,7 +87,7 @@ class Parameter(Value):
         elif self.grad_state is None or given is not self.grad_state.array:
             state = State(self.shape, self.dtype, self.state.engine)
             state.write(self._checked(given, "grad"))
-            self.grad_state = self._spare = state
+            self.grad_state = self.spare_grad = state
 
     def _checked(self, given: Any, field: str) -> Any:
         what = f"the new {field} of {self.name!r}"
@@ -98,29 +96,3 @@ class Parameter(Value):
         if array.shape != self.shape:
             raise GraphError(f"{what} has shape {array.shape}, not {self.shape}")
         return array
-
-    def _grad_target(self, engine: Engine) -> State:
-        if self.grad_state is not None:
-            return self.grad_state
-        if self._spare is None:
-            self._spare = State(self.shape, self.dtype, engine)
-        return self._spare
-
-
-def accumulation(
-    targets: Sequence[Tensor], sources: Sequence[Tensor], adds: Sequence[bool]
-) -> list[Launch]:
-    """Launches that assign or add each source to its target: one for each dtype."""
-    groups: dict[np.dtype, list[tuple[Tensor, Tensor, int]]] = {}
-    for target, source, add in zip(targets, sources, adds):
-        groups.setdefault(target.dtype, []).append((target, source, int(add)))
-    return [Launch("accumulate", *zip(*group), "gradients") for group in groups.values()]  # type: ignore[call-arg, arg-type]
-
-
-def deposit(engine: Engine, parameters: Sequence[Parameter], grads: Sequence[Tensor]) -> None:
-    """Adds contiguous gradients into `.grad`, all at once, so that a failed pass adds none."""
-    states = [p._grad_target(engine) for p in parameters]
-    adds = [p.grad_state is not None for p in parameters]
-    engine.commit(accumulation([state.on(engine) for state in states], grads, adds))
-    for parameter, state in zip(parameters, states):
-        parameter.grad_state = state

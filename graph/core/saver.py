@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import itertools
 from math import prod
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from arena import Arena, Block
 from graph.engines.tensor import Tensor
-
-_keys = itertools.count()
 
 
 def block_behind(arena: Arena, item: Any) -> Block | None:
@@ -19,29 +16,51 @@ def block_behind(arena: Arena, item: Any) -> Block | None:
     return arena.block_of(item.buffer if isinstance(item, Tensor) else item)
 
 
-class Held:
-    """One saver's set. Dropping it unpins, since each pin is a token that holds its own handle."""
+class SavedSet:
+    """What one saver keeps. Dropping it unpins, since each pin is a token that unpins as it goes.
 
-    __slots__ = ("inputs", "label", "pins", "saved")
+    The C replay makes these too, so the class has defaults in place of an `__init__`.
+    """
 
-    def __init__(self, label: str) -> None:
-        self.label = label
-        self.pins: list[Any] = []
-        self.saved: tuple[Any, ...] = ()
-        self.inputs: dict[int, Any] = {}
+    label = ""
+    saved: tuple[Any, ...] = ()
+    inputs: dict[int, Any] | None = None
+    pins: list[Any] | None = None
+    replayed: tuple[Any, ...] = ()
+    """The replay's own saves: a pin and then its block, for each."""
+
+    def items(self) -> list[Any]:
+        return [*self.saved, *(self.inputs or {}).values(), *self.replayed[1::2]]
 
 
-class Ledger:
-    """The sets of all of a graph's savers. They stand in one dict so that one call, which no
-    exception or Ctrl-C can split, unpins them all."""
+class SaveRecorder(Protocol):
+    """Hears of saves while a pass is traced, when there are no blocks to pin yet."""
+
+    def save(self, saver: Saver, items: tuple[Any, ...], position: int | None) -> None: ...
+
+    def release(self, saver: Saver) -> None: ...
+
+
+class SavedTensors:
+    """All that a graph keeps between a forward and its backward.
+
+    The sets stand in one dict so that one call, which no exception or Ctrl-C can split, unpins
+    them all.
+    """
 
     def __init__(self, arena: Arena) -> None:
         self.arena = arena
-        self.held: dict[int, Held] = {}
-        self.blocks: dict[int, list[Block]] = {}
+        self.sets: dict[object, SavedSet] = {}
+        self.blocks: dict[object, list[Block]] = {}
+        """By saver, the blocks from `Saver.empty`."""
+        self.frame: list[Any] = []
+        """The registers of the replay that is running, or that waits for its backward."""
+        self.recorder: SaveRecorder | None = None
 
     def release(self) -> None:
-        self.held.clear()
+        self.sets.clear()
+        self.frame.clear()
+        self.recorder = None
         while self.blocks:
             self.free(self.blocks.popitem()[1])
 
@@ -54,11 +73,12 @@ class Ledger:
 class Saver:
     """One node's way to keep arrays alive until its backward has run."""
 
-    __slots__ = ("_key", "_ledger", "enabled", "label")
+    __slots__ = ("_key", "_saved", "enabled", "label")
 
-    def __init__(self, ledger: Ledger, label: str) -> None:
-        self._ledger, self.label = ledger, label
-        self._key = next(_keys)
+    def __init__(self, saved: SavedTensors, label: str, key: int | None = None) -> None:
+        """Savers with the same `key` share one set."""
+        self._saved, self.label = saved, label
+        self._key = object() if key is None else key
         self.enabled = True
         """False while no backward will read the saves, which are then dropped."""
 
@@ -67,53 +87,67 @@ class Saver:
         if self.enabled:
             self._pin(items).saved += items
 
-    def save_input(self, key: int, item: Any) -> None:
+    def save_input(self, position: int, item: Any) -> None:
         """Like `save`, for what the graph keeps on the node's behalf: it is not in `saved`."""
         if self.enabled:
-            self._pin((item,)).inputs[key] = item
+            self._pin((item,), position).inputs[position] = item
+
+    @property
+    def key(self) -> object:
+        return self._key
 
     @property
     def saved(self) -> tuple[Any, ...]:
-        held = self._ledger.held.get(self._key)
-        return held.saved if held else ()
+        return self._saved.sets.get(self._key, _EMPTY).saved
 
     @property
     def inputs(self) -> dict[int, Any]:
-        held = self._ledger.held.get(self._key)
-        return held.inputs if held else {}
+        return self._saved.sets.get(self._key, _EMPTY).inputs or {}
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> Any:
         """An unpinned step block that lives until `release`."""
-        arena = self._ledger.arena
+        arena = self._saved.arena
         block = arena.lease(prod(shape) * dtype.itemsize, self.label)
-        self._ledger.blocks.setdefault(self._key, []).append(block)
+        self._saved.blocks.setdefault(self._key, []).append(block)
         return arena.view(block, shape, dtype)
 
     def disown(self, chosen: set[Block]) -> list[Block]:
         """Those of `chosen` that came from `empty`, which `release` will then not free."""
-        blocks = self._ledger.blocks.get(self._key, [])
+        blocks = self._saved.blocks.get(self._key, [])
         taken = [block for block in blocks if block in chosen]
         blocks[:] = [block for block in blocks if block not in chosen]
         return taken
 
     def unpin(self) -> None:
         """Drops the saves, and leaves the blocks from `empty`."""
-        self._ledger.held.pop(self._key, None)
+        self._saved.sets.pop(self._key, None)
 
     def release(self) -> None:
-        ledger = self._ledger
-        ledger.held.pop(self._key, None)
-        if self._key in ledger.blocks:
-            ledger.free(ledger.blocks.pop(self._key))
+        saved = self._saved
+        if saved.recorder is not None and self._key in saved.sets:
+            saved.recorder.release(self)
+        saved.sets.pop(self._key, None)
+        if self._key in saved.blocks:
+            saved.free(saved.blocks.pop(self._key))
 
-    def _pin(self, items: tuple[Any, ...]) -> Held:
+    def _pin(self, items: tuple[Any, ...], position: int | None = None) -> Any:
         # No local names a set while anything can raise: a traceback would keep its pins alive.
-        sets, key, hold = self._ledger.held, self._key, self._ledger.arena.hold
+        sets: dict[object, Any] = self._saved.sets
+        key, label, hold = self._key, self.label, self._saved.arena.hold
         if key not in sets:
-            sets.setdefault(key, Held(self.label))
+            sets.setdefault(key, SavedSet()).label = label
+        if sets[key].pins is None:
+            sets[key].inputs, sets[key].pins = {}, []
+        if self._saved.recorder is not None:
+            self._saved.recorder.save(self, items, position)
+            return sets[key]
         for item in items:
-            if item is not None:
-                sets[key].pins.append(
-                    hold(item.buffer if isinstance(item, Tensor) else item, self.label)
-                )
+            if not isinstance(item, Tensor):
+                if item is not None:
+                    sets[key].pins += (hold(item, label),)
+            elif type(item.buffer) is Block:
+                sets[key].pins += (hold(item.buffer, label),)
         return sets[key]
+
+
+_EMPTY = SavedSet()

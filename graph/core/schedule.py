@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from arena import Label
 from graph.core.leaves import Constant, Input
 from graph.core.op import Op, Output
 from graph.core.parameter import Parameter
@@ -16,7 +17,7 @@ MAX_NODES = 1_000_000
 
 @dataclass(eq=False)
 class Segment:
-    """The run of sites that one `checkpoint` call made."""
+    """The run of nodes that one `checkpoint` call made."""
 
     token: object
     start: int
@@ -24,7 +25,7 @@ class Segment:
 
 
 @dataclass(eq=False, slots=True)
-class Site:
+class ScheduledNode:
     """One node. Values live in numbered slots, and the first output of node i is slot i."""
 
     op: Op
@@ -40,12 +41,12 @@ class Site:
 class Schedule:
     def __init__(self, outputs: Sequence[Value]) -> None:
         values = reachable(outputs)
-        nodes = [v for v in values if v.op is not None and not isinstance(v.op, Output)]
+        applied = [v for v in values if v.op is not None and not isinstance(v.op, Output)]
         leaves = [value for value in values if value.op is None]
-        slots = {id(value): slot for slot, value in enumerate(nodes + leaves)}
-        self.producers: list[int | None] = [*range(len(nodes)), *[None] * len(leaves)]
+        slots = {id(value): slot for slot, value in enumerate(applied + leaves)}
+        self.producers: list[int | None] = [*range(len(applied)), *[None] * len(leaves)]
         """For each slot, the node that writes it, or None for a leaf."""
-        written = [self._output_slots(index, value) for index, value in enumerate(nodes)]
+        written = [self._output_slots(index, value) for index, value in enumerate(applied)]
         for value in values:
             if isinstance(value.op, Output):
                 slots[id(value)] = written[slots[id(value.inputs[0])]][value.op.index]
@@ -55,21 +56,27 @@ class Schedule:
         self.constants = {slots[id(v)]: v for v in leaves if isinstance(v, Constant)}
         self.literals = {slots[id(v)]: v.number for v in leaves if isinstance(v, Literal)}
 
-        self.sites: list[Site] = []
-        self.streams = 0
+        self.nodes: list[ScheduledNode] = []
+        streams: dict[Op, int] = {}
         segments: tuple[Segment, ...] = ()
-        for index, value in enumerate(nodes):
+        for index, value in enumerate(applied):
             assert value.op is not None
             segments = _enter(segments, value.checkpoints, index)
             inputs = tuple([slots[id(operand)] for operand in value.inputs])
-            label = f"{value.name}#{index}"
-            self.sites.append(Site(value.op, label, inputs, written[index], segments, self.streams))
-            self.streams += value.op.random
+            stream = len(streams)
+            if value.op.random:  # a gradient draws the mask of the node that it differentiates
+                stream = streams.setdefault(value.op.random_source, stream)
+            label = node_label(value.name, index)
+            self.nodes.append(
+                ScheduledNode(value.op, label, inputs, written[index], segments, stream)
+            )
+        self.streams = len(streams)
+        """How many independent random streams its nodes draw from."""
 
         used = set(self.outputs)
-        for site in reversed(self.sites):
-            site.last_uses.extend({*site.inputs, *site.outputs} - used)
-            used.update(site.inputs)
+        for node in reversed(self.nodes):
+            node.last_uses.extend({*node.inputs, *node.outputs} - used)
+            used.update(node.inputs)
 
     def _output_slots(self, index: int, node: Value) -> tuple[int, ...]:
         assert node.op is not None
@@ -86,31 +93,36 @@ class Schedule:
         return frozenset([slot for slot, leaf in leaves if leaf.requires_grad])
 
     def needs(self, leaves: frozenset[int]) -> list[tuple[bool, ...]]:
-        """For each site, which operands lie on a path from these leaves to the first output."""
+        """For each node, which operands lie on a path from these leaves to the first output."""
         flows = [slot in leaves for slot in range(len(self.producers))]
-        for site in self.sites:
-            flowing = site.op.differentiable and any(flows[slot] for slot in site.inputs)
-            for slot in site.outputs:
+        for node in self.nodes:
+            flowing = node.op.differentiable and any(flows[slot] for slot in node.inputs)
+            for slot in node.outputs:
                 flows[slot] = flowing
         reached = {self.outputs[0]}
         needs = []
-        for index in reversed(range(len(self.sites))):
-            inputs = self.sites[index].inputs
-            active = flows[index] and not reached.isdisjoint(self.sites[index].outputs)
+        for index in reversed(range(len(self.nodes))):
+            inputs = self.nodes[index].inputs
+            active = flows[index] and not reached.isdisjoint(self.nodes[index].outputs)
             needs.append(tuple([active and flows[slot] for slot in inputs]))
             if active:
                 reached.update(inputs)
         return needs[::-1]
 
 
+def node_label(name: str, index: int) -> Label:
+    """What errors call a node, and what the arena knows as the owner of its blocks and pins."""
+    return Label(f"{name}#{index}", owner=f"{name}#{index}")
+
+
 def reachable(outputs: Sequence[Value]) -> list[Value]:
     found = {id(value): value for value in outputs}
     pending = list(found.values())
-    nodes = 0
+    count = 0
     while pending:
         value = pending.pop()
-        nodes += value.op is not None
-        if nodes > MAX_NODES:
+        count += value.op is not None
+        if count > MAX_NODES:
             raise GraphError(f"a graph may have at most {MAX_NODES:,} nodes")
         for operand in value.inputs:
             if id(operand) not in found:
@@ -122,7 +134,7 @@ def reachable(outputs: Sequence[Value]) -> list[Value]:
 def _enter(
     current: tuple[Segment, ...], tokens: tuple[object, ...], index: int
 ) -> tuple[Segment, ...]:
-    """The segments of the next site: those of the one before, as far as its checkpoints match."""
+    """The segments of the next node: those of the one before, as far as its checkpoints match."""
     shared = 0
     while shared < min(len(current), len(tokens)) and current[shared].token is tokens[shared]:
         current[shared].stop = index + 1

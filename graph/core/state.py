@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import weakref
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from graph.engines import settings
-from graph.engines.arrays import aligned_zeros
+from arena.devices import HOST
 from graph.engines.base import Engine
 from graph.engines.tensor import Shape, Tensor
 
@@ -15,17 +16,19 @@ from graph.engines.tensor import Shape, Tensor
 class State:
     """An array that starts on the host, and moves to the device of whichever engine uses it."""
 
-    __slots__ = ("engine", "moves", "tensor")
+    __slots__ = ("_watchers", "engine", "location", "moves", "tensor")
 
     def __init__(self, shape: Shape, dtype: np.dtype, engine: Engine | None = None) -> None:
         self.engine = engine
-        """The one that used it last."""
+        """The one that was given it last."""
         self.tensor = (
             engine.memory.persistent(shape, dtype)
             if engine
-            else Tensor.of(aligned_zeros(shape, dtype))
+            else Tensor.of(HOST.zeros(shape, dtype))
         )
+        self.location = engine.location if engine else "cpu"
         self.moves = 0
+        self._watchers: set[weakref.ref[Watcher]] = set()
 
     @staticmethod
     def of(array: Any, dtype: np.dtype) -> State:
@@ -39,7 +42,7 @@ class State:
 
     @property
     def array(self) -> Any:
-        """The memory itself, as a NumPy or a CuPy array."""
+        """The memory itself, as an array of its device's library."""
         return self.tensor.buffer.array
 
     def read(self) -> np.ndarray:
@@ -54,11 +57,36 @@ class State:
 
     def on(self, engine: Engine) -> Tensor:
         if engine is not self.engine:
-            if engine.location != (self.engine.location if self.engine else "cpu"):
+            if engine.location != self.location:
                 moved = engine.memory.persistent(*self.tensor.spec)
                 engine.memory.write(moved, self.read())
-                self.tensor = moved
                 self.moves += 1
-                settings.changed()
+                self.changed()
+                self.tensor, self.location = moved, engine.location
             self.engine = engine
         return self.tensor
+
+    def changed(self) -> None:
+        """Tells each watcher that what it assumed of this state may no longer hold."""
+        for reference in tuple(self._watchers):
+            if (watcher := reference()) is not None:
+                watcher.version += 1
+
+
+class Watcher:
+    """Lets the owner of some plans learn, with one comparison, that none of the states that they
+    use has moved, and no parameter among them has been frozen or unfrozen."""
+
+    def __init__(self, states: Iterable[State]) -> None:
+        self.states = list(states)
+        self.version = 0
+        for state in self.states:
+            state._watchers.add(weakref.ref(self, state._watchers.discard))
+
+    def place(self, engine: Engine) -> None:
+        for state in self.states:
+            state.on(engine)
+
+    def moves(self) -> int:
+        """Addresses that were recorded at another count are out of date."""
+        return sum(state.moves for state in self.states)

@@ -5,30 +5,47 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 from graph.core.context import Context, Pass
 from graph.core.gradients import GradientSums, densify
 from graph.core.op import Op, result_type
 from graph.core.parallel import run_when_ready
-from graph.core.saver import Ledger, Saver
-from graph.core.schedule import Schedule, Segment
+from graph.core.saver import SavedTensors, Saver
+from graph.core.schedule import Schedule, Segment, node_label
 from graph.core.state import State
 from graph.engines.base import Engine
+from graph.engines.dtypes import is_float
 from graph.engines.errors import GraphError, blame
 from graph.engines.launch import Launch
 from graph.engines.program import single
 from graph.engines.tensor import INT64, Spec, Tensor
 
 
-def check_differentiable(output: Spec) -> None:
-    if output.dtype.kind != "f":
+def check_seed(output: Spec, given: bool) -> None:
+    """Checks that backward can start from the first output, with a given seed or else with 1."""
+    if not is_float(output.dtype):
         raise GraphError(f"the first output is {output.dtype}, and only floats have gradients")
+    if not given and prod(output.shape) != 1:
+        raise GraphError(
+            f"the first output has shape {output.shape}: reduce it to a scalar loss, "
+            "or give backward a gradient of that shape"
+        )
+
+
+class Progress(NamedTuple):
+    """How far a forward pass has come, just after a node."""
+
+    node: int
+    slots: dict[int, Any]
+    """The values that are still to be read, but for parameters and constants."""
+    key: Tensor | None
+    deferred: dict[int, list[Launch]]
 
 
 class Walker:
     """A tensor's block is freed when the last view of it goes, so the walker frees a value by
-    dropping it from its slot. The caller releases the ledger when a pass fails or is over.
+    dropping it from its slot. The caller releases the saved tensors when a pass fails or is over.
 
     `storage` is the engine that holds parameters and other lasting state: `engine`, unless that
     is a tracer. `rng` holds (seed, counter).
@@ -38,21 +55,25 @@ class Walker:
         self,
         schedule: Schedule,
         engine: Engine,
-        ledger: Ledger,
+        saved: SavedTensors,
         rng: State,
         storage: Engine | None = None,
     ) -> None:
         self.schedule, self._rng, self._storage = schedule, rng, storage or engine
         self._pass = Pass()
         self.contexts = [
-            Context(site.op, engine, Saver(ledger, site.label), self._pass, index, site.stream)
-            for index, site in enumerate(schedule.sites)
+            Context(
+                node.op, engine, Saver(saved, node.label, index), self._pass, index, node.stream
+            )
+            for index, node in enumerate(schedule.nodes)
         ]
-        self.own = Context(Op(), engine, Saver(ledger, "graph"), self._pass, len(self.contexts))
+        count = len(self.contexts)
+        self.own = Context(Op(), engine, Saver(saved, "graph", count), self._pass, count)
         """For the walker's own work, outside any node."""
-        segments = dict.fromkeys(segment for site in schedule.sites for segment in site.segments)
+        segments = dict.fromkeys(segment for node in schedule.nodes for segment in node.segments)
         self._boundaries = {
-            segment: Saver(ledger, f"checkpoint#{segment.start}") for segment in segments
+            segment: Saver(saved, node_label("checkpoint", segment.start), key)
+            for key, segment in enumerate(segments, count + 1)
         }
         self._trainable: frozenset[int] | None = None
         self._needs: list[tuple[bool, ...]] = []
@@ -67,17 +88,35 @@ class Walker:
     ) -> tuple[list[Tensor], list[Launch]]:
         """Returns the outputs, and the launches that must be committed if the pass is to count.
         It empties `inputs`, so that each is freed after its last use."""
-        schedule = self.schedule
         if trainable != self._trainable:
             self._find_needs(trainable)
-        slots = self._leaves(inputs)
+        slots = self._lasting_leaves() | dict(zip(self.schedule.inputs, inputs))
         inputs.clear()
         self._start(training)
+        return self._finish(slots, 0, parallel)
+
+    def resume(
+        self, progress: Progress, trainable: frozenset[int], training: bool
+    ) -> tuple[list[Tensor], list[Launch]]:
+        """Like `forward`, for a pass that a replay began. It empties `progress.slots`."""
+        self._find_needs(trainable)
+        self._pass.training, self._pass.key = training, progress.key
+        self._pass.deferred = progress.deferred
+        slots = self._lasting_leaves() | progress.slots
+        progress.slots.clear()
+        for slot in self.schedule.nodes[progress.node].last_uses:
+            del slots[slot]
+        return self._finish(slots, progress.node + 1, False)
+
+    def _finish(
+        self, slots: dict[int, Any], start: int, parallel: bool
+    ) -> tuple[list[Tensor], list[Launch]]:
+        schedule = self.schedule
         try:
             if parallel:
                 run_when_ready(schedule, slots, partial(self._run, slots, 0))
             else:
-                self._run_range(slots, 0, len(schedule.sites), 0)
+                self._run_range(slots, start, len(schedule.nodes), 0)
             outputs = [self._as_tensor(slots[slot]) for slot in schedule.outputs]
             deferred = self._pass.deferred
             return outputs, [launch for index in sorted(deferred) for launch in deferred[index]]
@@ -93,35 +132,26 @@ class Walker:
         try:
             self._backward_range(sums, 0, len(self.contexts), 0)
             grads = [sums.take(self.own, slot) for slot in wanted]
-            return [grad and self.own.contiguous(grad) for grad in grads]
+            return [None if grad is None else self.own.contiguous(grad) for grad in grads]
         finally:
             sums.clear()
             self._pass.key = None
 
-    def unit_seed(self, output: Spec) -> Tensor:
-        check_differentiable(output)
-        if prod(output.shape) != 1:
-            raise GraphError(
-                f"the first output has shape {output.shape}: reduce it to a scalar loss, "
-                "or give backward a gradient of that shape"
-            )
-        return self.own.full(*output, 1.0)
-
     def _find_needs(self, trainable: frozenset[int]) -> None:
         self._trainable = None
         self._needs = self.schedule.needs(trainable)
-        sites = self.schedule.sites
+        nodes = self.schedule.nodes
         self._active = {
             segment
-            for site, needs in zip(sites, self._needs)
+            for node, needs in zip(nodes, self._needs)
             if any(needs)
-            for segment in site.segments
+            for segment in node.segments
         }
         self._trainable = trainable
 
-    def _leaves(self, inputs: list[Tensor]) -> dict[int, Any]:
+    def _lasting_leaves(self) -> dict[int, Any]:
         schedule, storage = self.schedule, self._storage
-        slots: dict[int, Any] = {**schedule.literals, **dict(zip(schedule.inputs, inputs))}
+        slots: dict[int, Any] = dict(schedule.literals)
         for slot, parameter in schedule.parameters.items():
             slots[slot] = parameter.state.on(storage)
         for slot, constant in schedule.constants.items():
@@ -146,31 +176,31 @@ class Walker:
         )
 
     def _run_range(self, slots: dict[int, Any], start: int, stop: int, depth: int) -> None:
-        sites = self.schedule.sites
+        nodes = self.schedule.nodes
         for index in range(start, stop):
             self._run(slots, depth, index)
-            for slot in sites[index].last_uses:
+            for slot in nodes[index].last_uses:
                 del slots[slot]
 
     def _run(self, slots: dict[int, Any], depth: int, index: int) -> None:
-        """Runs one site, inside `depth` checkpoints that are being recomputed."""
-        site, ctx = self.schedule.sites[index], self.contexts[index]
-        ctx.first_run = len(site.segments) > depth
-        ctx.needs = needs = (False,) * len(site.inputs) if ctx.first_run else self._needs[index]
+        """Runs one node, inside `depth` checkpoints that are being recomputed."""
+        node, ctx = self.schedule.nodes[index], self.contexts[index]
+        ctx.first_run = len(node.segments) > depth
+        ctx.needs = needs = (False,) * len(node.inputs) if ctx.first_run else self._needs[index]
         ctx.saver.enabled = True in needs
         try:
             if ctx.first_run:
-                self._save_boundary(slots, site.segments[depth], site.inputs)
-            if len(site.outputs) == 1:
-                slots[index] = ctx.forward([slots[slot] for slot in site.inputs])
+                self._save_boundary(slots, node.segments[depth], node.inputs)
+            if len(node.outputs) == 1:
+                slots[index] = ctx.forward([slots[slot] for slot in node.inputs])
             else:
-                slots.update(zip(site.outputs, ctx.forward([slots[slot] for slot in site.inputs])))
+                slots.update(zip(node.outputs, ctx.forward([slots[slot] for slot in node.inputs])))
         except Exception as error:
-            blame(error, site.label)
+            blame(error, node.label)
             raise
 
     def _save_boundary(self, slots: dict[int, Any], segment: Segment, reads: Sequence[int]) -> None:
-        """Saves what a site reads from outside its checkpoint, be it passed in or captured."""
+        """Saves what a node reads from outside its checkpoint, be it passed in or captured."""
         if segment in self._active:
             saver = self._boundaries[segment]
             for slot in reads:
@@ -182,7 +212,7 @@ class Walker:
     def _backward_range(self, sums: GradientSums, start: int, stop: int, depth: int) -> None:
         index = stop - 1
         while index >= start:
-            segments = self.schedule.sites[index].segments
+            segments = self.schedule.nodes[index].segments
             if len(segments) > depth:
                 segment = segments[depth]
                 if segment in self._active:
@@ -190,7 +220,7 @@ class Walker:
                     self._backward_range(sums, segment.start, segment.stop, depth + 1)
                 index = segment.start
             elif True in self._needs[index]:
-                self._backward_site(sums, index)
+                self._backward_node(sums, index)
             index -= 1
 
     def _recompute(self, segment: Segment, depth: int) -> None:
@@ -199,23 +229,23 @@ class Walker:
         saver.release()
         self._pass.deferred.clear()  # running statistics were updated by the first run
 
-    def _backward_site(self, sums: GradientSums, index: int) -> None:
-        site, ctx = self.schedule.sites[index], self.contexts[index]
+    def _backward_node(self, sums: GradientSums, index: int) -> None:
+        node, ctx = self.schedule.nodes[index], self.contexts[index]
         try:
-            taken = [sums.take(ctx, slot) for slot in site.outputs]
+            taken = [sums.take(ctx, slot) for slot in node.outputs]
             if taken.count(None) == len(taken):
                 grads: Sequence[Any] = ()
             else:
                 grads = ctx.backward(taken[0] if len(taken) == 1 else tuple(taken))
             ctx.saver.release()
             assert ctx.given is not None
-            for slot, needed, given, result in zip(site.inputs, ctx.needs, ctx.given, grads):
-                if needed and result is not None and given[1].kind == "f":
+            for slot, needed, given, result in zip(node.inputs, ctx.needs, ctx.given, grads):
+                if needed and result is not None and is_float(given[1]):
                     if not isinstance(result, Tensor) and result.spec.dtype != given[1]:
                         result = densify(ctx, [result])
                     if isinstance(result, Tensor):
                         result = ctx.cast(result, given[1])
                     sums.add(ctx, slot, result)
         except Exception as error:
-            blame(error, f"the backward of {site.label}")
+            blame(error, f"the backward of {node.label}")
             raise

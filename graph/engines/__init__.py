@@ -6,11 +6,12 @@ from functools import cache
 from typing import Any
 
 from arena import Arena
-from graph.engines import base
+from graph.engines import runs
 from graph.engines.base import Engine
 from graph.engines.cuda import CudaEngine
 from graph.engines.native import NativeEngine, cpu_provenance
 from graph.engines.numpy import NumpyEngine
+from graph.engines.runs import observing as observing
 
 ENGINES: dict[str, type[Engine]] = {
     "native": NativeEngine,
@@ -26,6 +27,6 @@ def default_engine() -> Engine:
 
 
 def provenance() -> dict[str, Any]:
-    """The `engine`, `device`, `isa` and `threads` of the engine that last finished a pass or was
-    compiled for; before that, what the native engine would use."""
-    return dict(base.last_run or cpu_provenance())
+    """The `engine`, `device`, `isa` and `threads` of the engine that ran last, in any thread;
+    before that, what the native engine would use. Graphs and steps have their own."""
+    return dict(runs.latest or cpu_provenance())

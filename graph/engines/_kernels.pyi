@@ -50,16 +50,21 @@ def swap_flush_bits(bits: int, /) -> int: ...
 class Replay:
     def __init__(
         self,
-        launches: tuple[Any, ...],
+        instructions: tuple[Any, ...],
+        registers: dict[Any, int],
+        results: int,
         threads: int,
-        names: tuple[str, ...],
-        inputs: tuple[Any, ...],
-        outputs: tuple[Any, ...],
-        counters: tuple[Any, ...],
+        isa: int | None,
+        explain: Callable[[int, Any], BaseException],
+        lease: Callable[[int, str], Any] | None,
+        hold: Callable[[Any, str], Any] | None,
+        saved_sets: dict[Any, Any],
+        saved_set_type: type | None,
         /,
     ) -> None: ...
-    def run(self) -> None: ...
-    def timed(self) -> np.ndarray: ...
-    def call(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], /
-    ) -> tuple[np.ndarray, ...] | None: ...
+    def run(self, frame: list[Any], arrays: tuple[Any, ...], /) -> list[Any]: ...
+    def timed(self, frame: list[Any], arrays: tuple[Any, ...], /) -> np.ndarray: ...
+    @staticmethod
+    def signature(args: tuple[Any, ...], kwargs: dict[str, Any], /) -> bytes | None: ...
+    @staticmethod
+    def opcodes() -> str: ...

@@ -9,19 +9,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from arena import Arena
+from graph.engines import runs
 from graph.engines.dtypes import BOOL
 from graph.engines.errors import blame
 from graph.engines.kernels import KERNELS
 from graph.engines.launch import Launch, Operands
 from graph.engines.memory import Memory
 from graph.engines.tensor import Spec, Tensor
-
-last_run: dict[str, Any] = {}
 
 
 class Counter:
@@ -34,14 +33,6 @@ class Counter:
         self.ptr = ctypes.addressof(self.cell)
 
 
-class Boundary(NamedTuple):
-    """Where a replay that is a whole step takes its named inputs and leaves its outputs."""
-
-    names: tuple[str, ...] = ()
-    inputs: tuple[Tensor, ...] = ()
-    outputs: tuple[Tensor, ...] = ()
-
-
 class Replay(Protocol):
     """Launches over fixed memory, made ready to run many times."""
 
@@ -49,10 +40,6 @@ class Replay(Protocol):
 
     def timed(self) -> Sequence[float]:
         """Runs, and returns the seconds of each launch."""
-
-    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...] | None:
-        """A shortcut for copying inputs in, `run`, and copying outputs out. It may decline by
-        returning None, and must unless the inputs have exactly the planned shapes and dtypes."""
 
 
 class Engine(ABC):
@@ -88,10 +75,11 @@ class Engine(ABC):
     def provenance(self) -> dict[str, Any]:
         """What runs the kernels: `engine`, `device`, `isa` and `threads`."""
 
-    def announce(self) -> None:
-        """Makes this engine the one that `graph.provenance` reports."""
-        global last_run
-        last_run = self.provenance()
+    def announce(self, provenance: dict[str, Any]) -> None:
+        """Hears that a forward or a compiled call ran, and tells `graph.provenance`."""
+        runs.latest = provenance
+        for engines in runs.observers.get():
+            engines.append(self)
 
     def one_pass(self) -> AbstractContextManager[None]:
         """The scope of a pass: it surrounds the launches, and the `synchronize` that ends them."""
@@ -122,14 +110,9 @@ class Engine(ABC):
         the method `launch` allocates its own."""
         return 0
 
-    def replay(
-        self,
-        launches: Sequence[Launch],
-        counters: Sequence[Counter] = (),
-        boundary: Boundary = Boundary(),  # noqa: B008
-    ) -> Replay:
+    def replay(self, launches: Sequence[Launch], counters: Sequence[Counter] = ()) -> Replay:
         """Makes launches over fixed memory ready to run many times. Each run that succeeds raises
-        the counters by one. `boundary` serves `Replay.call`."""
+        the counters by one."""
         return _Loop(self, launches, counters)
 
     def commit(self, launches: Sequence[Launch], counters: Sequence[Counter] = ()) -> None:
@@ -167,6 +150,3 @@ class _Loop:
         for counter in self._counters:
             counter.cell.value += 1
         return seconds
-
-    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        return None

@@ -6,12 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from graph.engines import _kernels, settings
-from graph.engines.base import Boundary, Counter, Engine, Replay
-from graph.engines.errors import BadIndexError, blame
+from graph.engines.base import Counter, Engine, Replay
+from graph.engines.errors import BadIndexError
+from graph.engines.instructions import COUNT, Assembler
 from graph.engines.kernels import KERNELS
 from graph.engines.launch import Launch, Operands
-
-_IDS = {name: number for number, name in enumerate(_kernels.KERNELS)}
 
 
 def cpu_provenance() -> dict[str, Any]:
@@ -20,61 +19,68 @@ def cpu_provenance() -> dict[str, Any]:
 
 class NativeEngine(Engine):
     name = "native"
+    _threads: int | None = None
+    _isa: int | None = None  # an index into ISAS
+
+    @property
+    def threads(self) -> int:
+        """The most threads that a kernel may use. Set None to follow `set_num_threads` again."""
+        return self._threads or settings.threads
+
+    @threads.setter
+    def threads(self, count: int | None) -> None:
+        self._threads = None if count is None else settings.check_thread_count(count, "threads")
+
+    @property
+    def isa(self) -> str:
+        """The instruction set of its kernels. Set None to follow the process's again."""
+        return _kernels.isa() if self._isa is None else _kernels.ISAS[self._isa]
+
+    @isa.setter
+    def isa(self, name: str | None) -> None:
+        self._isa = None if name is None else _kernels.ISAS.index(settings.check_isa(name))
 
     def launch(self, kernel: str, outs: Operands, ins: Operands, params: Sequence[Any]) -> None:
+        threads = self._threads or settings.threads
         try:
-            _kernels.launch(_IDS[kernel], outs, ins, params, settings.threads, self.arena.lease)
+            _kernels.launch(
+                KERNELS[kernel].id, outs, ins, params, threads, self.arena.lease, self._isa
+            )
         except IndexError as fault:
             raise BadIndexError(KERNELS[kernel].checks, *fault.args[:2]) from None
 
     def provenance(self) -> dict[str, Any]:
-        return cpu_provenance()
+        isa = _kernels.isa() if self._isa is None else self.isa
+        threads = self._threads or settings.threads
+        return {"engine": "native", "device": "cpu", "isa": isa, "threads": threads}
 
     def scratch_bytes(self, launch: Launch) -> int:
-        kernel = _IDS[launch.kernel]
-        return _kernels.scratch(kernel, launch.outs, launch.ins, launch.params, settings.threads)
+        kernel, threads = KERNELS[launch.kernel].id, self.threads
+        return _kernels.scratch(kernel, launch.outs, launch.ins, launch.params, threads, self._isa)
 
-    def replay(
-        self,
-        launches: Sequence[Launch],
-        counters: Sequence[Counter] = (),
-        boundary: Boundary = Boundary(),  # noqa: B008
-    ) -> Replay:
-        return _Replay(launches, counters, boundary)
+    def replay(self, launches: Sequence[Launch], counters: Sequence[Counter] = ()) -> Replay:
+        return _Replay(self, launches, counters)
+
+
+def watches_launches(engine: Engine) -> bool:
+    """Whether it is a native engine whose `launch` was replaced, to see each op's own launches."""
+    own = getattr(engine.launch, "__func__", None) is NativeEngine.launch
+    return isinstance(engine, NativeEngine) and not own
 
 
 class _Replay:
-    """Turns the C replay's bare faults into errors that name the node."""
-
     def __init__(
-        self, launches: Sequence[Launch], counters: Sequence[Counter], boundary: Boundary
+        self, engine: NativeEngine, launches: Sequence[Launch], counters: Sequence[Counter]
     ) -> None:
-        self._launches = launches
-        calls = tuple(
-            [(_IDS[it.kernel], it.outs, it.ins, it.params, it.scratch) for it in launches]
-        )
-        self._replay = _kernels.Replay(calls, settings.threads, *boundary, tuple(counters))
+        code = Assembler()
+        for launch in launches:
+            code.launch(launch)
+        for counter in counters:
+            code.add(COUNT, counter)
+        self._replay, self._count = code.finish(engine.threads, engine.isa), len(launches)
 
     def run(self) -> None:
-        try:
-            self._replay.run()
-        except IndexError as fault:
-            raise self._error(*fault.args) from None
+        self._replay.run([], ())
 
     def timed(self) -> Sequence[float]:
-        try:
-            return self._replay.timed().tolist()
-        except IndexError as fault:
-            raise self._error(*fault.args) from None
-
-    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...] | None:
-        try:
-            return self._replay.call(args, kwargs)
-        except IndexError as fault:
-            raise self._error(*fault.args) from None
-
-    def _error(self, value: int, limit: int, position: int) -> BadIndexError:
-        launch = self._launches[position]
-        error = BadIndexError(KERNELS[launch.kernel].checks, value, limit)
-        blame(error, launch.label)
-        return error
+        return self._replay.timed([], ())[: self._count].tolist()

@@ -1,4 +1,4 @@
-"""The process-wide choices of the CPU kernels: thread count and instruction set."""
+"""The thread count and instruction set of the CPU kernels, for engines that choose none."""
 
 from __future__ import annotations
 
@@ -10,21 +10,11 @@ from pathlib import Path
 from graph.engines import _kernels
 from graph.engines.errors import GraphError
 
-generation = object()
-"""Replaced whenever anything that a compiled plan assumes may have changed, so that a step checks
-all of it with one comparison."""
-
-
-def changed() -> None:
-    global generation
-    generation = object()
-
 
 def set_num_threads(n: int) -> None:
     """Sets the most threads that a kernel may use. No result depends on it."""
     global threads
-    threads = _thread_count(n, "set_num_threads")
-    changed()
+    threads = check_thread_count(n, "set_num_threads")
 
 
 def get_num_threads() -> int:
@@ -32,15 +22,19 @@ def get_num_threads() -> int:
 
 
 def select_isa(name: str) -> None:
-    if not _kernels.select_isa(name):
+    _kernels.select_isa(check_isa(name))
+
+
+def check_isa(name: str) -> str:
+    if name not in _kernels.ISAS:
         raise GraphError(
             f"the instruction set {name!r} is not available: "
             f"this build can run {', '.join(_kernels.ISAS)} on this CPU"
         )
-    changed()
+    return name
 
 
-def _thread_count(given: object, source: str) -> int:
+def check_thread_count(given: object, source: str) -> int:
     try:
         count = int(given) if isinstance(given, str) else operator.index(given)  # type: ignore[arg-type]
     except (TypeError, ValueError):
@@ -82,7 +76,7 @@ def cgroup_cpus(
 
 def _default_threads() -> int:
     if given := os.environ.get("PINARENA_NUM_THREADS"):
-        return _thread_count(given, "PINARENA_NUM_THREADS")
+        return check_thread_count(given, "PINARENA_NUM_THREADS")
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return max(1, int(min(cpus or 1, cgroup_cpus(), _kernels.MAX_THREADS)))
 

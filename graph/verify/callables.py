@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from arena import devices
-from graph.engines import base, settings
+from graph.engines import observing
 from graph.executor import Graph
 from graph.verify.layouts import Batch, BrokenKeys, Config, Keyed, Workload
 from graph.verify.provenance import Observer
@@ -99,14 +99,13 @@ def observed(
     `provenance` is asked after each call, for what only the function's author can see."""
 
     def call(batch: Batch) -> dict[str, Any]:
-        settings.changed()  # or a compiled step would replay without announcing its engine
-        before = base.last_run
-        outputs = _named(function(batch))
+        with observing() as engines:
+            outputs = _named(function(batch))
         arrays = [out.values if isinstance(out, Keyed) else out for out in outputs.values()]
         dtypes = [str(getattr(x, "dtype", "unknown")).removeprefix("torch.") for x in arrays]
         observer.dtypes.update(dtypes)
         if arrays:
-            facts = _facts(arrays[0]) if base.last_run is before else base.last_run
+            facts = engines[-1].provenance() if engines else _facts(arrays[0])
             # Among the facts, so that one call in another precision counts as a fallback.
             floats = sorted({dtype for dtype in dtypes if "float" in dtype})
             observer.saw({**facts, "floats": floats, **(provenance() if provenance else {})})

@@ -118,9 +118,9 @@ def _watched(kind: type[Engine], observer: Observer) -> type[Engine]:
 
             self.memory.upload = watched_upload
 
-        def announce(self) -> None:
-            super().announce()
-            observer.saw(self.provenance())
+        def announce(self, provenance: dict[str, Any]) -> None:
+            super().announce(provenance)
+            observer.saw(provenance)
 
     return Watched
 

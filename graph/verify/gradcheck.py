@@ -157,7 +157,8 @@ def _check(
 
 def _widened(candidate: Candidate, g: Graph, given: dict[str, Any]) -> _Function:
     inputs = {}
-    for name, (array, dtype) in zip(g.feeds.names, g.feeds.bind(g.engine, (), given)):
+    arrays, shapes = g.feeds.bind(g.engine, (), given)
+    for name, array, (_, dtype) in zip(g.feeds.names, arrays, shapes.specs):
         inputs[name] = devices.to_host(array).astype(np.float64 if dtype.kind == "f" else dtype)
     return _Function(candidate.builder(), in_float64(g, inputs), inputs, g.training)
 

@@ -8,8 +8,8 @@ from support.models import builder
 
 from graph import Parameter, ops
 from graph.core.registry import REGISTRY, Sample
-from graph.verify.tolerances import check_limits
 from graph.verify.run_sample import as_tuple, is_float, trials, upstream
+from graph.verify.tolerances import check_limits
 
 BROADCASTING = """add subtract multiply divide remainder power hypot arctan2 maximum minimum clip
     where equal not_equal less less_equal greater greater_equal matmul"""

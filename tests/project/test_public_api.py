@@ -35,7 +35,7 @@ MADE_FOR_USERS = {
 # Members that one part of the library offers to another.
 INTERNAL = {
     arena.Recording: "events timeline",
-    graph.Saver: "disown empty enabled inputs save_input unpin",
+    graph.Saver: "disown empty enabled inputs key save_input unpin",
     plan.Plan: "fits offsets",
     graph.optim.Optimizer: "fingerprint hypers kernel moments updates",
     graph.optim.SGD: "kernel",
@@ -93,6 +93,19 @@ def listing():
                 yield written(f"{module.__name__}.{name}.{member}", getattr(item, member, None))
 
 
+def with_earlier_forms(lines, released):
+    """A signature that has only gained keyword options still serves the calls of its old line."""
+    for line in lines:
+        yield from (old for old in earlier_forms(line) if old in released)
+        yield line
+
+
+def earlier_forms(line):
+    while "*" in line and (option := re.search(r"(, \*)?, \w+=[^,*]*\)$", line)):
+        line = line[: option.start()] + ")"
+        yield line
+
+
 def omissions(module, page):
     """What the module's section lacks: any name with its signature, and any member's name."""
     section = page.partition(f"\n## {module.__name__}\n")[2].partition("\n## ")[0]
@@ -106,7 +119,8 @@ def omissions(module, page):
 
 
 def test_names_and_signatures_are_those_of_the_listing():
-    now, released = set(listing()), set(LISTING.read_text("utf-8").splitlines())
+    released = set(LISTING.read_text("utf-8").splitlines())
+    now = set(with_earlier_forms(listing(), released))
     changes = [f"removed: {line}" for line in sorted(released - now)]
     changes += [f"added: {line}" for line in sorted(now - released)]
     assert not changes, "\n".join([*changes, __doc__])
@@ -117,6 +131,11 @@ def test_the_reference_has_every_name(module):
     assert list(omissions(module, REFERENCE.read_text("utf-8"))) == []
 
 
+def test_only_keyword_options_may_be_added_to_a_signature():
+    assert list(earlier_forms("f(a, *, b=1, c=2)")) == ["f(a, *, b=1)", "f(a)"]
+    assert list(earlier_forms("f(a, *, b)")) == list(earlier_forms("f(a, b=1)")) == []
+
+
 def test_a_stale_signature_and_a_lost_member_are_found():
     page = REFERENCE.read_text("utf-8").replace("seed=0", "seed=1").replace("release_saved", "")
     builder = 'Builder(arena=None, engine="native", seed=0, *, check=False)'
@@ -124,4 +143,5 @@ def test_a_stale_signature_and_a_lost_member_are_found():
 
 
 if __name__ == "__main__":
-    LISTING.write_text("".join(f"{line}\n" for line in listing()), "utf-8")
+    lines = list(with_earlier_forms(listing(), LISTING.read_text("utf-8").splitlines()))
+    LISTING.write_text("".join(f"{line}\n" for line in lines), "utf-8")

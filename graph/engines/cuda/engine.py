@@ -10,7 +10,7 @@ import numpy as np
 
 from arena import Arena
 from arena.devices.cuda import CudaDevice
-from graph.engines.base import Boundary, Counter, Engine, Replay
+from graph.engines.base import Counter, Engine, Replay
 from graph.engines.cuda.driver import Stream, gpu_of
 from graph.engines.cuda.launcher import Launcher
 from graph.engines.cuda.launches import LOWERINGS
@@ -53,9 +53,8 @@ class CudaEngine(Engine):
         self,
         launches: Sequence[Launch],
         counters: Sequence[Counter] = (),
-        boundary: Boundary = Boundary(),  # noqa: B008
     ) -> Replay:
-        return GraphReplay(self._launcher, launches, counters, boundary)
+        return GraphReplay(self._launcher, launches, counters)
 
     def commit(self, launches: Sequence[Launch], counters: Sequence[Counter] = ()) -> None:
         with self._status.one_pass():

@@ -1,0 +1,115 @@
+"""Gradient accumulation, into `.grad` or over the calls of a compiled step."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from graph.compile.executable import EntryPoint
+from graph.compile.recorder import Gradients, Recorder
+from graph.compile.tracer import planned
+from graph.compile.update import assemble_update
+from graph.core.parameter import Parameter
+from graph.core.state import State
+from graph.engines.base import Engine
+from graph.engines.launch import Launch, Phase
+from graph.engines.tensor import Tensor
+
+_MAX_REPLAYS = 64
+
+
+def accumulation(
+    sums: Sequence[Tensor], grads: Sequence[Tensor], adds: Sequence[bool]
+) -> list[Launch]:
+    """Launches that assign or add each contiguous gradient to its sum: one for each dtype."""
+    groups: dict[np.dtype, list[tuple[Tensor, Tensor, int]]] = {}
+    for total, grad, add in zip(sums, grads, adds):
+        groups.setdefault(total.dtype, []).append((total, grad, int(add)))
+    columns = [tuple(zip(*group)) for group in groups.values()]
+    return [Launch("accumulate", outs, ins, params, "gradients") for outs, ins, params in columns]
+
+
+class AccumulateGrad:
+    """Adds gradients into `.grad`, all at once, so that a failed pass adds none."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._replays: dict[tuple[Any, ...], tuple[EntryPoint, list[None]]] = {}
+
+    def __call__(self, recorder: Recorder, grads: Gradients) -> Gradients:
+        """As a stage of a compiled step. It is a call, since users replace `.grad` at will."""
+        parameters = tuple(grads)
+
+        def add(_: Engine, *tensors: Tensor) -> list[Tensor]:
+            self.add_tensors(parameters, tensors)
+            return []
+
+        recorder.tracer.phase = Phase.UPDATE
+        recorder.tracer.call(add, list(grads.values()), list, "gradients")
+        return {}
+
+    def add_tensors(self, parameters: tuple[Parameter, ...], grads: Sequence[Tensor]) -> None:
+        self.add(parameters, [t.buffer for t in grads], tuple([t.offset for t in grads]))
+
+    def add(
+        self, parameters: tuple[Parameter, ...], buffers: list[Any], offsets: tuple[int, ...]
+    ) -> None:
+        """Each gradient lies, contiguous, at its offset in its buffer."""
+        engine, here, machine = self._engine, self._engine.location, self._engine.provenance()
+        adds = tuple([p.grad_state is not None for p in parameters])
+        key = parameters, offsets, adds, machine.get("threads"), machine.get("isa")
+        run, spare_registers = self._replays.get(key) or self._record(key)
+        states = [p.grad_state or p.spare_grad or self._new_grad(p) for p in parameters]
+        sums = [(s.tensor if s.location == here else s.on(engine)).buffer for s in states]
+        run([*sums, *buffers, *spare_registers], ())
+        for parameter, state in zip(parameters, states):
+            parameter.grad_state, state.engine = state, engine
+
+    def _new_grad(self, parameter: Parameter) -> State:
+        parameter.spare_grad = State(parameter.shape, parameter.dtype, self._engine)
+        return parameter.spare_grad
+
+    def _record(self, key: tuple[Any, ...]) -> tuple[EntryPoint, list[None]]:
+        parameters, offsets, adds = key[:3]
+        sums = [planned(p.shape, p.dtype) for p in parameters]
+        grads = [planned(p.shape, p.dtype) for p in parameters]
+        for grad, offset in zip(grads, offsets):
+            grad.offset = offset
+        if len(self._replays) == _MAX_REPLAYS:
+            self._replays.clear()
+        self._replays[key] = assemble_update(
+            self._engine, lambda _: accumulation(sums, grads, adds), [*sums, *grads]
+        )
+        return self._replays[key]
+
+
+class MeanOverCalls:
+    """A stage that keeps the gradients of `calls - 1` calls, and then passes on their sum with the
+    last call's, divided by `divisor`."""
+
+    def __init__(self, calls: int, divisor: int) -> None:
+        self._calls, self._divisor = calls, divisor
+        self._sums: dict[Parameter, State] = {}
+
+    def __call__(self, recorder: Recorder, grads: Gradients) -> Gradients:
+        ctx, variant = recorder.ctx, recorder.variant
+        if not variant.last:
+            sums = [self._sum(p, recorder.engine) for p in grads]
+            adds = [not variant.first] * len(sums)
+            recorder.updates += accumulation(sums, list(grads.values()), adds)
+            return {}
+        means = {}
+        for p, grad in grads.items():
+            if self._calls > 1:
+                grad = ctx.map("add", ctx.empty(*grad.spec), self._sum(p, recorder.engine), grad)
+            if self._divisor > 1:
+                grad = ctx.map("divide", ctx.empty(*grad.spec), grad, self._divisor)
+            means[p] = grad
+        return means
+
+    def _sum(self, parameter: Parameter, engine: Engine) -> Tensor:
+        if parameter not in self._sums:
+            self._sums[parameter] = State(parameter.shape, parameter.dtype, engine)
+        return self._sums[parameter].tensor

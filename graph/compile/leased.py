@@ -1,0 +1,125 @@
+"""The plan behind `Graph.forward` and `backward`: recorded launches over leased arena blocks."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from graph.compile.calls import UnexpectedResults, bind, bind_launch
+from graph.compile.executable import Executable
+from graph.compile.ir import KEEP, PIN, UNPIN, Trace, buffers, is_kernel, touched
+from graph.compile.plan import optimize, with_scratch
+from graph.compile.recorder import Recorder, Variant
+from graph.compile.simplify import remove_dead
+from graph.core.saver import SavedTensors
+from graph.core.schedule import Schedule
+from graph.core.state import State
+from graph.core.walker import Progress, Walker
+from graph.engines.base import Engine
+from graph.engines.dtypes import is_float
+from graph.engines.launch import Launch, Phase
+from graph.engines.native import watches_launches
+from graph.engines.tensor import Spec, Tensor
+
+_ENTRIES = (Phase.FORWARD, Phase.UPDATE), (Phase.BACKWARD,)
+
+
+class LeasedPlan:
+    """One set of shapes in one mode. It pins and unpins exactly as the walker does.
+
+    `forward` also commits the pass's updates, such as running statistics. After `backward` the
+    frame holds the gradients of `parameters`, in `gradient_registers` and at `gradient_offsets`.
+    """
+
+    def __init__(
+        self,
+        schedule: Schedule,
+        engine: Engine,
+        saved: SavedTensors,
+        rng: State,
+        variant: Variant,
+        custom_specs: Mapping[int, Sequence[Spec]],
+    ) -> None:
+        self._saved, self._variant = saved, variant
+        recorder = Recorder(schedule, engine, saved, rng, variant, custom_specs)
+        saved.recorder = recorder.tracer
+        recorder.forward()
+        recorder.commit()
+        self.output: Spec = recorder.outputs[0].spec
+        grads = {}
+        if is_float(self.output.dtype):
+            grads = recorder.backward(seeded=True)
+        recorded = recorder.finish(grads)
+        saved.release()
+
+        trace = _without_empty_saves(recorded)
+        if watches_launches(engine):
+            trace = with_scratch(trace, engine)
+        else:
+            # A saved block is reported under its maker's label, and a custom node may keep what it
+            # is shown, so neither may share its memory with another value.
+            spared = {b for it in trace.instructions if not is_kernel(it) for b in touched(it)}
+            trace = optimize(remove_dead(trace), engine, spared)
+        executable = Executable(trace, engine, _ENTRIES, saved=saved)
+        self.forward, self.backward = executable.entries
+        self._registers = executable.registers
+        self.empty_frame = [None] * len(executable.registers)
+        self.input_slots = [slot for slot in grads if slot in schedule.inputs]
+        """The inputs whose gradients `backward` returns."""
+        self.parameters = tuple([schedule.parameters[s] for s in grads if s in schedule.parameters])
+        self.gradient_registers = [self._registers[t.buffer] for t in trace.parameter_gradients]
+        self.gradient_offsets = tuple([t.offset for t in trace.parameter_gradients])
+
+        self._contexts = recorder.walker.contexts if custom_specs else []
+        self._saves = [
+            it for it in recorded.instructions if custom_specs and it.kernel in (PIN, KEEP)
+        ]
+
+    def hand_over(
+        self, walker: Walker, unexpected: UnexpectedResults
+    ) -> tuple[list[Tensor], list[Launch]]:
+        """Finishes a forward on the walker, after a custom node gave shapes that this plan does not
+        have. No node runs twice. Returns what `Walker.forward` does."""
+        frame, registers = self._saved.frame, self._registers
+        for it in self._saves:
+            if it.kernel == KEEP and it.label == unexpected.call.label:
+                break
+            if it.kernel == PIN:
+                _save_again(it, [bind(t, registers, frame) for t in it.ins])
+        for kept in self._saved.sets.values():
+            kept.replayed = ()
+
+        index, slots, key, deferred = it.params[0]
+        for ctx, recorded in zip(walker.contexts[: index + 1], self._contexts):
+            ctx.restore(recorded)
+        walker.contexts[index].specs = [result.spec for result in unexpected.results]
+        results = dict(zip(walker.schedule.nodes[index].outputs, unexpected.results))
+        progress = Progress(
+            index,
+            {slot: bind(t, registers, frame) for slot, t in slots.items()} | results,
+            bind(key, registers, frame),
+            {n: [bind_launch(it, registers, frame) for it in own] for n, own in deferred.items()},
+        )
+        frame.clear()
+        unexpected.results.clear()
+        results.clear()
+        return walker.resume(progress, self._variant.trainable, self._variant.training)
+
+
+def _save_again(pin: Launch, items: list[Any]) -> None:
+    saver, position = pin.params
+    enabled, saver.enabled = saver.enabled, True
+    if position is None:
+        saver.save(*items)
+    else:
+        saver.save_input(position, *items)
+    saver.enabled = enabled
+
+
+def _without_empty_saves(trace: Trace) -> Trace:
+    """Drops the pins of savers that keep only parameters and numbers, which are no blocks."""
+    code = trace.instructions
+    pinning = {it.params[0] for it in code if it.kernel == PIN and any(buffers(it.ins))}
+    kept = [it for it in code if it.kernel not in (PIN, UNPIN) or it.params[0] in pinning]
+    return replace(trace, instructions=kept)

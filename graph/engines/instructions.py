@@ -1,0 +1,89 @@
+"""The instructions of the C replay, which every recorded pass runs on, whatever its engine.
+
+A run has a frame: a list whose entries, the registers, hold the buffers that have no fixed address.
+It takes a tuple of arrays and returns a list of results. An instruction is a tuple:
+
+    (LAUNCH, kernel id, outs, ins, params, scratch, scratch bytes)   runs a native kernel
+    (LEASE, register, nbytes, label)      fills the register from `arena.lease`
+    (BIND, register)                      reads the address of a buffer that Python put there
+    (FREE, register)                      empties the register, which frees a leased block
+    (PIN, saver key, label, registers)    adds `arena.hold` of each to that saver's set
+    (UNPIN, saver key)                    drops the set
+    (LOAD or STORE, position, tensor, shape, strides, dtype, contiguous)   copies an array in or out
+    (CALL, function)                      calls `function(frame, arrays, results)`
+    (COUNT, counter)                      adds one
+
+Consecutive launches run without the GIL, and only LEASE and CALL can meet a Ctrl-C.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from graph.engines import _kernels
+from graph.engines.errors import BadIndexError, blame
+from graph.engines.kernels import KERNELS
+from graph.engines.launch import Launch, Phase
+from graph.engines.tensor import Tensor
+
+Instruction = tuple[Any, ...]
+call_signature = _kernels.Replay.signature
+
+_OPCODES = _kernels.Replay.opcodes().split()
+LAUNCH, LEASE, BIND, FREE = map(_OPCODES.index, ("LAUNCH", "LEASE", "BIND", "FREE"))
+PIN, UNPIN, LOAD, STORE = map(_OPCODES.index, ("PIN", "UNPIN", "LOAD", "STORE"))
+CALL, COUNT = map(_OPCODES.index, ("CALL", "COUNT"))
+
+
+class Assembler:
+    """Collects instructions, each with the launch that an error in it is to be blamed on."""
+
+    def __init__(self) -> None:
+        self._code: list[Instruction] = []
+        self._culprits: list[Launch | None] = []
+
+    def add(self, *instruction: Any, culprit: Launch | None = None) -> None:
+        self._code.append(instruction)
+        self._culprits.append(culprit)
+
+    def launch(self, it: Launch) -> None:
+        scratch = (None, 0) if it.scratch is None else (it.scratch, it.scratch.nbytes)
+        self.add(LAUNCH, KERNELS[it.kernel].id, it.outs, it.ins, it.params, *scratch, culprit=it)
+
+    def transfer(self, opcode: int, position: int, t: Tensor) -> None:
+        self.add(opcode, position, t, t.shape, t.strides, t.dtype, t.contiguous)
+
+    def finish(
+        self,
+        threads: int,
+        isa: str | None,
+        registers: dict[Any, int] | None = None,
+        results: int = 0,
+        arena: Any = None,
+        saved_sets: dict[Any, Any] | None = None,
+        saved_set_type: type | None = None,
+    ) -> _kernels.Replay:
+        """`registers` gives the register of each buffer that has no address yet."""
+        return _kernels.Replay(
+            tuple(self._code),
+            registers or {},
+            results,
+            threads,
+            None if isa is None else _kernels.ISAS.index(isa),
+            partial(_explain, self._culprits),
+            arena and arena.lease,
+            arena and arena.hold,
+            {} if saved_sets is None else saved_sets,
+            saved_set_type,
+        )
+
+
+def _explain(culprits: Sequence[Launch | None], position: int, cause: Any) -> BaseException:
+    """`cause` is an exception, or the (value, limit) of a bad index."""
+    if (it := culprits[position]) is None:
+        return cause
+    error = BadIndexError(KERNELS[it.kernel].checks, *cause) if isinstance(cause, tuple) else cause
+    blame(error, f"the backward of {it.label}" if it.phase is Phase.BACKWARD else it.label)
+    return error

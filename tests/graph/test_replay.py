@@ -1,0 +1,370 @@
+"""A replayed pass is the walker's pass: the same bits, the same pins, the same failures."""
+
+import gc
+import itertools
+import sys
+import weakref
+
+import numpy as np
+import pytest
+from support.models import (
+    Cube,
+    assert_clean,
+    assert_same_bits,
+    builder,
+    grads,
+    rows,
+    tiny_gpt,
+    tiny_mlp,
+    tokens,
+    weights,
+)
+from support.random_graphs import random_graph
+
+import graph
+from arena import ArenaExhausted
+from graph import Builder, GraphError, Node, Parameter, checkpoint, nn, ops, optim
+from graph.compile import cache
+from graph.core.custom import CustomOp
+from graph.engines import _kernels
+
+
+def walking(g):
+    """The same graph, which never records."""
+    g._cache.due = lambda key: None
+    return g
+
+
+def replayed(g):
+    return g._pending[0] is not None
+
+
+def pins(g):
+    """Who pins how much of whose, by the arena's account and by the graph's."""
+    held = [(h.label, h.pinners, h.nbytes, h.pins, h.deferred) for h in g.arena.report().holders]
+    return sorted(row for row in held if row[3]), g.report().to_dict()
+
+
+def custom_nodes(g):
+    return [it.op.node for it in g.schedule.nodes if isinstance(it.op, CustomOp)]
+
+
+def log_pins_in_nodes(g, log):
+    def spied(method):
+        def spy(*args):
+            log.append(pins(g))
+            return method(*args)
+
+        return spy
+
+    for node in custom_nodes(g):
+        node.forward, node.backward = spied(node.forward), spied(node.backward)
+
+
+def twins(seed, engine="native"):
+    (g, batch), (walked, _) = random_graph(seed, engine), random_graph(seed, engine)
+    return g, walking(walked), batch()
+
+
+def one_pass(g, batch):
+    for p in g.parameters():
+        p.grad = None
+    outputs = g.forward(**batch)
+    was_replayed, held = replayed(g), pins(g)
+    g.arena.reset(retain=True)
+    g.arena.zeros(1 << 12)
+    g.backward(np.float32(0.75))
+    assert_clean(g.arena)
+    return was_replayed, held, [*outputs, *[it for it in grads(g) if it is not None]]
+
+
+@pytest.mark.parametrize("engine", ["native", "numpy"])
+@pytest.mark.parametrize("seed", range(40))
+def test_random_graphs_give_the_walkers_bits_and_pins(seed, engine):
+    g, walked, batch = twins(seed, engine)
+    logs = [], []
+    log_pins_in_nodes(g, logs[0]), log_pins_in_nodes(walked, logs[1])
+    for turn in range(3):
+        got, expected = one_pass(g, batch), one_pass(walked, batch)
+        assert (got[0], expected[0]) == (turn > 0, False)
+        assert got[1] == expected[1]
+        assert_same_bits(got[2], expected[2])
+    assert logs[0] == logs[1]
+
+
+class Countdown:
+    left = -1
+
+    def due(self):
+        self.left -= 1
+        return self.left == -1
+
+
+def fail_in(g, label, countdown):
+    """Makes the arena refuse that node's n-th block, and a custom node raise at its n-th call."""
+    lease = g.arena.lease
+
+    def failing_lease(nbytes, owner=None):
+        return lease(2**60 if owner == label[0] and countdown.due() else nbytes, owner)
+
+    def failing(method, own):
+        return lambda *args: 1 / 0 if own == label[0] and countdown.due() else method(*args)
+
+    g.arena.lease = failing_lease
+    for it in g.schedule.nodes:
+        if isinstance(it.op, CustomOp):
+            node = it.op.node
+            node.forward = failing(node.forward, it.label)
+            node.backward = failing(node.backward, it.label)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_failure_at_each_node_leaves_what_the_walkers_does(seed):
+    g, walked, batch = twins(seed)
+    label, countdown, failures = [None], Countdown(), 0
+    fail_in(g, label, countdown)
+    for each in (g, walked):
+        one_pass(each, batch), one_pass(each, batch)
+    for node in g.schedule.nodes:
+        for n in itertools.count():
+            label[0], countdown.left, state = node.label, n, g.rng.read()
+            try:
+                one_pass(g, batch)
+            except (ArenaExhausted, ZeroDivisionError) as error:
+                assert error.__notes__
+                failures += 1
+            else:
+                one_pass(walked, batch)
+                break
+            assert_clean(g.arena)
+            g.arena.reset()
+            assert g.arena.stats().live_bytes == 0
+            assert grads(g) == [None] * len(g.parameters())
+            if (g.rng.read() != state).any():  # forward had finished, and has used up its masks
+                walked.forward(**batch)
+            got, expected = one_pass(g, batch), one_pass(walked, batch)
+            assert got[0] and got[1] == expected[1]
+            assert_same_bits(got[2], expected[2])
+    assert failures >= 5
+
+
+def python_calls(function):
+    calls = []
+    sys.setprofile(lambda frame, event, arg: calls.append(event) if "call" in event else None)
+    try:
+        function()
+    finally:
+        sys.setprofile(None)
+    return len(calls)
+
+
+def warm_calls(function):
+    for _ in range(4):
+        function()
+    return python_calls(function)
+
+
+def training_step(g, opt, batch):
+    def step():
+        opt.zero_grad()
+        g.forward(**batch)
+        g.backward()
+        opt.step()
+
+    return step
+
+
+def test_python_calls_do_not_grow_with_the_nodes():
+    counts = []
+    for layers in (1, 5):
+        g = tiny_gpt(layers=layers, dropout=0.1, checkpoint=True)
+        opt = optim.AdamW(g.parameters(), max_grad_norm=1.0)
+        counts.append(warm_calls(training_step(g, opt, tokens(0))))
+        counts.append(warm_calls(lambda step=g.compile(backward=True): step(**tokens(0))))  # noqa: B008
+    assert counts[:2] == counts[2:]
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_what_happens_to_one_graph_costs_another_nothing(compiled):
+    g, other, batch = tiny_mlp(), tiny_mlp(), rows(0)
+    opt = optim.SGD(g.parameters())
+    step = g.compile(opt)
+    run = (lambda: step(**batch)) if compiled else training_step(g, opt, batch)
+    sharing = builder().build(*g.outputs)
+    usual = warm_calls(run)
+    other.training = False
+    other.parameters()[0].requires_grad = False
+    other.forward(**batch), sharing.forward(**batch)
+    assert python_calls(run) == usual
+
+
+@pytest.mark.parametrize("accumulate", [None, 1, 3])
+def test_alternating_shapes_modes_and_phases_stay_on_the_fast_path(accumulate):
+    g, batches = tiny_gpt(dropout=0.1), [tokens(0, batch=1), tokens(0, batch=2)]
+    opt = optim.SGD(g.parameters())
+    step = g.compile(opt, accumulate=accumulate or 1)
+    runs = [
+        (lambda batch=batch: step(**batch)) if accumulate else training_step(g, opt, batch)
+        for batch in batches
+    ]
+    steady, counts = warm_calls(runs[0]), []
+    for turn in range(60):
+        g.training = turn % 4 < 2
+        counts.append(python_calls(runs[turn % 2]))
+    assert max(counts[-12:]) <= steady + 1
+
+
+def test_shapes_that_never_recur_are_not_recorded_and_the_cache_is_bounded():
+    g = tiny_mlp()
+    for batch in range(1, 400):
+        g.forward(**rows(0, batch))
+    assert not g._cache.plans
+    for batch in range(1, 2 * cache.MAX_PLANS):
+        g.forward(**rows(0, batch)), g.forward(**rows(0, batch))
+    assert len(g._cache.plans) == cache.MAX_PLANS
+    assert len(g._cache._sightings) <= 256
+    for _ in range(20):
+        g.forward(**rows(0, 1000))
+    assert replayed(g)
+    assert len(g._cache.plans) == cache.MAX_PLANS
+
+
+class Positives(Node):
+    """Its result's length follows the data."""
+
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        self.save_for_backward(x > 0)
+        return x[x > 0]
+
+    def backward(self, grad, x):
+        dx = np.zeros_like(x)
+        dx[self.saved[0]] = grad
+        return (dx,)
+
+
+@pytest.mark.parametrize("engine", ["native", "numpy"])
+@pytest.mark.parametrize("wrap", [lambda fn, x: fn(x), checkpoint], ids=["plain", "checkpoint"])
+def test_a_node_whose_shape_follows_the_data_hands_the_pass_to_the_walker(engine, wrap):
+    def build():
+        b, node, norm = builder(engine), Positives(), nn.BatchNorm2d(2)
+        w = Parameter(np.linspace(0.5, 2, 3, dtype="float32"))
+        x = b.input("x", requires_grad=True)
+        early = ops.tanh(b.add(Cube(), ops.dropout(norm(x * w), 0.25)))
+        picked = wrap(lambda v: ops.exp(b.add(node, v * 2)), x * w)
+        return b.build(ops.sum(ops.dropout(picked, 0.5)) * ops.sum(early * early)), node
+
+    (g, node), (walked, twin) = build(), build()
+    walking(walked)
+    ways = []
+    for shift in (0, 0, 0, 0.7, 0.7, 0):
+        x = np.linspace(-1, 1, 12, dtype="float32").reshape(2, 2, 1, 3) + np.float32(shift)
+        results = []
+        for each in (g, walked):
+            loss = each.forward(x)
+            ways.append(replayed(each))
+            held = pins(each)
+            each.arena.reset(retain=True)
+            state = [p.data for p in each.schedule.parameters.values()]
+            results.append((held, [loss, each.backward()["x"], *grads(each), *state]))
+            assert_clean(each.arena)
+        assert results[0][0] == results[1][0]
+        assert_same_bits(results[0][1], results[1][1])
+    assert ways[::2] == [False, True, True, False, False, False]
+    assert node.calls == twin.calls
+
+
+def test_a_replay_takes_any_seed_and_gives_input_gradients():
+    b = builder()
+    x, unused = b.input("x", requires_grad=True), b.input("unused", requires_grad=True)
+    g = b.build((x * x).T, unused + 1)
+    for scale in (1, 2, 3):
+        values = np.arange(6.0).reshape(2, 3) * scale
+        assert_same_bits(g.forward(values, np.ones(2))[0], (values * values).T.copy())
+        found = g.backward(np.arange(6).reshape(2, 3).T * scale)
+        assert found["x"].tolist() == (2 * values * values).tolist()
+        assert found["unused"].tolist() == [0, 0]
+
+
+def test_a_warm_graph_notices_each_change():
+    def run(g):
+        opt, results = optim.SGD(g.parameters(), lr=0.1, momentum=0.9), []
+        first = g.parameters()[0]
+        for turn in range(12):
+            first.requires_grad = not 3 <= turn < 6
+            opt.lr = 0.1 + turn / 100
+            if turn == 8:
+                first.data = first.data * 0.5
+            if turn % 5:
+                opt.zero_grad()
+            results.append(g.forward(**rows(turn)))
+            g.backward()
+            results += [grad.copy() for grad in grads(g) if turn % 4 == 0]
+            opt.step()
+        return [*results, *weights(g)]
+
+    assert_same_bits(run(tiny_mlp()), run(walking(tiny_mlp())))
+
+
+def test_a_bad_index_in_a_replay_names_its_node_and_changes_nothing():
+    g, batch = tiny_gpt(dropout=0.1), tokens(0)
+    for _ in range(3):
+        g.forward(**batch)
+    before = g.rng.read()
+    with pytest.raises(IndexError, match=r"tokens#\d+: id 99 is out of range"):
+        g.forward(**batch | {"x": np.full_like(batch["x"], 99)})
+    assert_clean(g.arena)
+    assert (g.rng.read() == before).all()
+
+
+def test_a_warm_graph_still_checks_the_values_of_its_inputs():
+    b = builder()
+    g = b.build(b.input("n", "int64") + 1)
+    for _ in range(3):
+        assert g.forward(np.array([2.0])).tolist() == [3]
+    with pytest.raises(GraphError, match="must be int64"):
+        g.forward(np.array([2.5]))
+
+
+def test_a_replay_needs_no_more_memory_than_the_walk():
+    g, batch, peaks = tiny_gpt(layers=3, context=32, dropout=0.1), tokens(0, batch=8, time=32), []
+    for _ in range(3):
+        g.forward(**batch), g.backward()
+        peaks.append(g.arena.stats().live_high_water)
+    assert peaks[0] == peaks[2]
+
+
+def test_a_warm_graph_is_freed_even_if_its_node_refers_to_it():
+    node = Cube()
+    node.graph = g = tiny_mlp(lambda: node)  # noqa: F821
+    for _ in range(3):
+        g.forward(**rows(0))
+    arena, gone = g.arena, weakref.ref(g)
+    del g, node
+    gc.collect()
+    assert gone() is None
+    assert arena.stats().live_bytes == 0
+
+
+def test_each_engine_has_its_own_threads_and_instruction_set():
+    def exponentials():
+        b = Builder()
+        return b.build(ops.exp(b.input("x")))
+
+    x = np.linspace(-5, 5, 4096, dtype="float32")
+    usual, special = exponentials(), exponentials()
+    step = special.compile()
+    expected = [special.forward(x), special.forward(x), step(x)][0]
+    special.engine.threads, special.engine.isa = 3, "generic"
+    results = [special.forward(x), special.forward(x), step(x)]
+    assert_same_bits(usual.forward(x), expected)
+    assert_same_bits(results[1:], results[:1] * 2)
+    has_fma = _kernels.isa().startswith("avx")  # where the generic build rounds twice
+    assert (results[0] != expected).any() == has_fma
+    ran = {"engine": "native", "device": "cpu", "isa": "generic", "threads": 3}
+    assert special.provenance() == step.provenance() == ran
+    assert usual.provenance() == graph.provenance() != ran
+    with pytest.raises(GraphError, match="'sve9' is not available"):
+        special.engine.isa = "sve9"
