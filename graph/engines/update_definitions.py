@@ -41,8 +41,7 @@ def launch_now(engine: Engine, launch: Launch) -> None:
 
 def _expanded(engine: Engine, launch: Launch) -> Iterator[Launch]:
     kernel, label = launch.kernel, launch.label
-    typed = launch.ins if kernel == "sum_squares" else launch.outs[:1]
-    if kernel not in DEFINITIONS or all(engine.supports(kernel, t.dtype) for t in typed):
+    if kernel not in DEFINITIONS or engine.supports(kernel, launch.outs[0].dtype):
         yield launch
         return
     for part in DEFINITIONS[kernel](launch, lambda n: engine.memory.empty(n, FLOAT64, label)):

@@ -12,9 +12,7 @@ from graph.core.value import Value
 from graph.engines.errors import GraphError
 from graph.engines.modes import ReduceKind
 from graph.engines.tensor import Shape, Tensor
-from graph.ops.arguments import check_int, check_nonnegative
-
-number = check_nonnegative  # the old name
+from graph.ops.arguments import check_int
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:

@@ -1,16 +1,17 @@
-"""Small inputs with one right answer: on both engines, uncompiled and compiled, with poison on."""
+"""Small inputs with one right answer: on three engines, uncompiled and compiled, with poison on."""
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 from support.models import assert_clean, assert_same_bits, builder, uncompiled_step
+from support.primitives import PrimitiveEngine
 
 from graph import GraphError, Parameter, ops, optim
 
 INF = np.inf
 
 
-@pytest.fixture(params=["native", "numpy"])
+@pytest.fixture(params=["native", "numpy", PrimitiveEngine])
 def engine(request):
     return request.param
 

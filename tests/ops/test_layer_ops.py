@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
+from support.primitives import PrimitiveEngine
 
 from arena import Arena
 from graph import Builder, GraphError, checkpoint, ops
 
-ENGINES = pytest.mark.parametrize("engine", ["native", "numpy"])
+ENGINES = pytest.mark.parametrize("engine", ["native", "numpy", PrimitiveEngine])
 
 
 def build(function, arrays, engine="native", seed=0):
