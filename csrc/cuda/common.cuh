@@ -7,8 +7,9 @@
 #ifndef PK_COMMON_CUH
 #define PK_COMMON_CUH
 
+#include "element.h"
 #include "index_math.h"
-#include "scalar.h"
+#include "modes.h"
 
 typedef long long Index;
 

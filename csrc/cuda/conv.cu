@@ -1,5 +1,4 @@
-/* Convolution and its gradients as implicit GEMMs, whose operands are gathered as they are loaded.
- */
+/* Convolution and its gradients as implicit GEMMs, which gather operands as they load them. */
 #include "gemm.cuh"
 
 /* Along one axis, output i meets input i * stride + tap * dilation - padding. */
@@ -22,18 +21,18 @@ struct Coordinates {
         : outer(flat / columns / rows), row(flat / columns % rows), column(flat % columns) {}
 };
 
-template <class Element> struct Gathered {
+template <class Reader> struct Gathered {
     Index lines;
     bool along_inner;
-    Element element;
+    Reader read;
 
-    DEVICE real operator()(int line, Index k) const { return element(line, k); }
+    DEVICE real operator()(int line, Index k) const { return read(line, k); }
     DEVICE bool runs_along_inner() const { return along_inner; }
 };
 
-template <class Element>
-DEVICE Gathered<Element> gathered(Index lines, bool along_inner, Element element) {
-    return {lines, along_inner, element};
+template <class Reader>
+DEVICE Gathered<Reader> gathered(Index lines, bool along_inner, Reader read) {
+    return {lines, along_inner, read};
 }
 
 /* Where a block's tile lies in one group's product of (rows, columns). */

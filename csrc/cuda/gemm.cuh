@@ -75,8 +75,7 @@ template <int N> struct PanelLoader {
         }
     }
 
-    /* The same, with one running pointer: an address for each element would not fit in registers.
-     */
+    /* The same with one running pointer, since an address for each element would spill. */
     DEVICE void fetch(const Strided &matrix, Index start, Index inner, real padding) {
         int lines = imin(matrix.lines, SIZE) - line, depth = imin(inner - start, KC) - k;
         const real *from =

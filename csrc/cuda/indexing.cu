@@ -58,7 +58,7 @@ KERNEL check_indices_kernel(Status *status, BY_VALUE Check check, const Index *c
         *status = {fault, check.indices.at(first), check.limit};
 }
 
-KERNEL embedding_kernel(const Status *status, real *out, const Index *ids, const real *table,
+KERNEL embedding_kernel(const Status *status, element *out, const Index *ids, const element *table,
                         Index n, Index width) {
     if (status->fault) return;
     Index row = grid_thread(), column = pop_index(row, width);
@@ -68,8 +68,8 @@ KERNEL embedding_kernel(const Status *status, real *out, const Index *ids, const
 /* Each warp owns 32 columns of the table rows whose number is the same modulo `owners`, a power of
  * two. It reads all the ids, 32 at a time, and adds the rows that it owns in order, with no
  * atomics. */
-KERNEL embedding_grad_kernel(const Status *status, real *dtable, const Index *ids, const real *g,
-                             Index n, Index width, Index owners) {
+KERNEL embedding_grad_kernel(const Status *status, element *dtable, const Index *ids,
+                             const element *g, Index n, Index width, Index owners) {
     if (status->fault) return;
     Index owner = grid_warp();
     const Index column = pop_index(owner, ceil_div(width, WARP)) * WARP + lane_id();
@@ -79,15 +79,12 @@ KERNEL embedding_grad_kernel(const Status *status, real *dtable, const Index *id
         unsigned own = __ballot_sync(ALL_LANES, i < n && (ids[i] & (owners - 1)) == owner);
         for (; own && column < width; own &= own - 1) {
             i = start + __ffs(own) - 1;
-            dtable[ids[i] * width + column] += g[i * width + column];
+            pk_add_to(dtable + ids[i] * width + column, pk_load(g + i * width + column));
         }
     }
 }
 
-/* It only moves bits, so the float64 module serves int64 too. */
-KERNEL gather_kernel(const Status *status, pk_bits *out, BY_VALUE View<Index> indices,
-                     BY_VALUE View<pk_bits> x) {
-    if (status->fault) return;
+template <class T> DEVICE void gather(T *out, const View<Index> &indices, const View<T> &x) {
     Index outer = grid_thread();
     const Index inner = pop_index(outer, indices.shape[2]), j = pop_index(outer, indices.shape[1]);
     if (outer >= indices.shape[0]) return;
@@ -95,9 +92,21 @@ KERNEL gather_kernel(const Status *status, pk_bits *out, BY_VALUE View<Index> in
     out[grid_thread()] = x.at(outer, index < 0 ? index + x.shape[1] : index, inner);
 }
 
+KERNEL gather_kernel(const Status *status, element *out, BY_VALUE View<Index> indices,
+                     BY_VALUE View<element> x) {
+    if (status->fault) return;
+    gather(out, indices, x);
+}
+
+KERNEL gather_integers_kernel(const Status *status, Index *out, BY_VALUE View<Index> indices,
+                              BY_VALUE View<Index> x) {
+    if (status->fault) return;
+    gather(out, indices, x);
+}
+
 /* As in embedding_grad, with one thread for each owner of a column. */
-KERNEL gather_grad_kernel(const Status *status, real *dx, BY_VALUE View<Index> indices,
-                          BY_VALUE View<real> g, Index n, Index owners) {
+KERNEL gather_grad_kernel(const Status *status, element *dx, BY_VALUE View<Index> indices,
+                          BY_VALUE View<element> g, Index n, Index owners) {
     if (status->fault) return;
     Index outer = grid_thread();
     const Index inner = pop_index(outer, g.shape[2]), owner = pop_index(outer, owners);
@@ -105,7 +114,8 @@ KERNEL gather_grad_kernel(const Status *status, real *dx, BY_VALUE View<Index> i
     for (Index j = 0; j < g.shape[1]; j++) {
         Index index = indices.at(outer, j, inner);
         if (index < 0) index += n;
-        if ((index & (owners - 1)) == owner)
-            dx[(outer * n + index) * g.shape[2] + inner] += g.at(outer, j, inner);
+        if ((index & (owners - 1)) != owner) continue;
+        const element term = g.at(outer, j, inner);
+        pk_add_to(dx + (outer * n + index) * g.shape[2] + inner, pk_load(&term));
     }
 }

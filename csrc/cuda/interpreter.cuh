@@ -3,41 +3,40 @@
 #ifndef PK_INTERPRETER_CUH
 #define PK_INTERPRETER_CUH
 
+#include "casts.h"
 #include "common.cuh"
 #include "formula_ids.h"
 #include "formula_parts.h"
 #include "integer_parts.h"
 #include "program.h"
 
-constexpr int MAX_RANK = 8;
-
 /* Axes are listed from the innermost. Axis 0 is the columns, and a row is one index into all the
  * others. */
 struct Operand {
     void *data;
-    Index dtype, strides[MAX_RANK];
+    Index dtype, strides[PK_MAX_RANK];
 };
 
 struct Mapping {
     pk_program program;
-    Index rank, shape[MAX_RANK];
+    Index rank, shape[PK_MAX_RANK];
     Operand ins[PK_MAX_INPUTS], outs[PK_MAX_OUTPUTS];
 };
 
 struct Row {
-    Index index[MAX_RANK];
+    Index index[PK_MAX_RANK];
     int rank;
 
     DEVICE Row(const Mapping &mapping, Index row) : rank(mapping.rank) {
         PK_UNROLL
-        for (int axis = 1; axis < MAX_RANK; axis++)
+        for (int axis = 1; axis < PK_MAX_RANK; axis++)
             index[axis] = axis + 1 < rank ? pop_index(row, mapping.shape[axis]) : row;
     }
 
     DEVICE Index start(const Operand &operand) const {
         Index offset = 0;
         PK_UNROLL
-        for (int axis = 1; axis < MAX_RANK; axis++) {
+        for (int axis = 1; axis < PK_MAX_RANK; axis++) {
             if (axis >= rank) break;
             offset += index[axis] * operand.strides[axis];
         }
@@ -49,42 +48,52 @@ template <class T> struct alignas(16) Pack {
     T at[MAP_PACK];
 };
 
-template <class To> struct Convert {
-    template <class From> static DEVICE To from(From x) { return (To)x; }
-};
-template <> struct Convert<Index> {
-    static DEVICE Index from(Index x) { return x; }
-    static DEVICE Index from(unsigned char x) { return x; }
-    static DEVICE Index from(double x) { return pk_to_integer(x); }
-};
-template <> struct Convert<unsigned char> {
-    template <class From> static DEVICE unsigned char from(From x) { return x != 0; }
-};
+template <class T> constexpr bool is_float = false;
+template <> constexpr bool is_float<float> = true;
+template <> constexpr bool is_float<double> = true;
 
-/* Calls `use` with the operand's data as a pointer to its own type. */
-template <class Use> DEVICE void with_data(const Operand &operand, Use use) {
+/* A dtype of the table: how to load one element of it as a value, and to store a value as one. */
+template <int ID> struct Dtype;
+#define DEFINE_DTYPE(id, name, storage, ...)                                                       \
+    template <> struct Dtype<id> {                                                                 \
+        static DEVICE auto load(const void *data, Index i) {                                       \
+            return id##_DECODE(((const storage *)data)[i]);                                        \
+        }                                                                                          \
+        template <class T> static DEVICE storage encode(T value) {                                 \
+            return id##_ENCODE(value, is_float<T>);                                                \
+        }                                                                                          \
+        template <class T> static DEVICE void store(void *data, Index i, T value) {                \
+            ((storage *)data)[i] = encode(value);                                                  \
+        }                                                                                          \
+    };
+
+PK_DTYPES(DEFINE_DTYPE)
+#undef DEFINE_DTYPE
+
+/* The dtype of registers of type T. */
+template <class T> using RegisterDtype = Dtype<is_float<T> ? PK_REAL : PK_I64>;
+
+/* Calls use(Dtype<id>()) with the operand's dtype. The host lets no other id through. */
+template <class Use> DEVICE void with_dtype(const Operand &operand, Use use) {
+#define DTYPE_CASE(id, ...)                                                                        \
+    case id: use(Dtype<id>()); break;
     switch ((int)operand.dtype) {
-    case PK_F32: use((float *)operand.data); break;
-    case PK_F64: use((double *)operand.data); break;
-    case PK_I64: use((Index *)operand.data); break;
-    default: use((unsigned char *)operand.data);
+        PK_DTYPES(DTYPE_CASE)
+    default: PK_TRAP();
     }
-}
-
-template <class Stored, class T> DEVICE void put(Stored *to, T value) {
-    *to = Convert<Stored>::from(value);
+#undef DTYPE_CASE
 }
 
 /* The loop of a costly formula is not unrolled, or the module would be four times the size. */
-template <int FORMULA, class T, class Element> DEVICE void fill(Pack<T> &result, Element element) {
+template <int FORMULA, class T, class Compute> DEVICE void fill(Pack<T> &result, Compute compute) {
     if (FORMULA < PK_FIRST_COSTLY_FORMULA) {
         Pack<T> whole;
         PK_UNROLL
-        for (int j = 0; j < MAP_PACK; j++) whole.at[j] = element(j);
+        for (int j = 0; j < MAP_PACK; j++) whole.at[j] = compute(j);
         result = whole;
     } else {
 #pragma unroll 1
-        for (int j = 0; j < MAP_PACK; j++) result.at[j] = element(j);
+        for (int j = 0; j < MAP_PACK; j++) result.at[j] = compute(j);
     }
 }
 
@@ -135,12 +144,14 @@ DEVICE void run_program(const Mapping &mapping, Index row_number, Index column, 
         const Operand &in = mapping.ins[n];
         Index start = row.start(in);
         Pack<T> pack;
-        with_data(in, [&](auto *data) {
+        with_dtype(in, [&](auto dtype) {
             PK_UNROLL
             for (int j = 0; j < MAP_PACK; j++) {
                 Index at = column + j * spacing;
                 pack.at[j] =
-                    at < mapping.shape[0] ? Convert<T>::from(data[start + at * in.strides[0]]) : 1;
+                    at < mapping.shape[0]
+                        ? RegisterDtype<T>::encode(dtype.load(in.data, start + at * in.strides[0]))
+                        : 1;
             }
         });
         *next++ = pack;
@@ -154,11 +165,12 @@ DEVICE void run_program(const Mapping &mapping, Index row_number, Index column, 
         const Operand &out = mapping.outs[n];
         Index start = row.start(out);
         const Pack<T> pack = registers[program.outputs[n]];
-        with_data(out, [&](auto *data) {
+        with_dtype(out, [&](auto dtype) {
             PK_UNROLL
             for (int j = 0; j < MAP_PACK; j++) {
                 Index at = column + j * spacing;
-                if (at < mapping.shape[0]) put(data + start + at * out.strides[0], pack.at[j]);
+                if (at < mapping.shape[0])
+                    dtype.store(out.data, start + at * out.strides[0], pack.at[j]);
             }
         });
     }

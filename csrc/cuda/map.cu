@@ -1,8 +1,7 @@
 /* Elementwise programs. */
 #include "interpreter.cuh"
 
-/* A thread has one column in each quarter of a row, so that the accesses of a warp are coalesced.
- */
+/* A thread has one column in each quarter of a row, so that a warp's accesses coalesce. */
 template <class T> DEVICE void map(const Mapping &mapping, Index threads) {
     Index row = grid_thread(), quarter = ceil_div(mapping.shape[0], MAP_PACK);
     if (row >= threads) return;

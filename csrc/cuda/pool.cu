@@ -1,8 +1,6 @@
-/* Pooling. A thread has one output or, in the gradient, one input, which gathers from its windows.
- */
+/* Pooling. A thread computes one output. In the gradient it computes one input, by going over the
+ * windows that contain it. */
 #include "common.cuh"
-
-enum { MAXIMUM, BY_DIVISOR, BY_INSIDE, BY_PADDED, ADAPTIVE };
 
 struct Axis {
     Index inputs, outputs, size, stride, padding, dilation;
@@ -18,7 +16,7 @@ struct Window {
     Index start, stop, dilation, count;
 
     DEVICE Window(const Axis &axis, Index kind, Index i) : dilation(axis.dilation) {
-        if (kind == ADAPTIVE) {
+        if (kind == PK_POOL_ADAPTIVE) {
             start = i * axis.inputs / axis.outputs;
             stop = ceil_div((i + 1) * axis.inputs, axis.outputs);
             dilation = 1;
@@ -28,7 +26,7 @@ struct Window {
         Index from = i * axis.stride - axis.padding, to = from + (axis.size - 1) * dilation + 1;
         start = from < 0 ? from + ceil_div(-from, dilation) * dilation : from;
         stop = imin(to, axis.inputs);
-        count = kind == BY_PADDED ? imin(to, axis.inputs + axis.padding) - from : stop - start;
+        count = kind == PK_POOL_PADDED ? imin(to, axis.inputs + axis.padding) - from : stop - start;
     }
 };
 
@@ -37,7 +35,7 @@ struct Readers {
     Index start, stop;
 
     DEVICE Readers(const Axis &axis, Index kind, Index input) {
-        if (kind == ADAPTIVE) {
+        if (kind == PK_POOL_ADAPTIVE) {
             start = input * axis.outputs / axis.inputs;
             stop = ceil_div((input + 1) * axis.outputs, axis.inputs);
             return;
@@ -65,7 +63,7 @@ DEVICE Index argmax(const Pooling &p, const real *x, const Window &h, const Wind
 }
 
 DEVICE real divisor(const Pooling &p, const Window &h, const Window &w) {
-    return p.kind == BY_DIVISOR ? p.divisor : h.count * w.count;
+    return p.kind == PK_POOL_DIVISOR ? p.divisor : h.count * w.count;
 }
 
 KERNEL pool2d_kernel(const Status *status, BY_VALUE Pooling p, real *y, const real *x) {
@@ -75,7 +73,7 @@ KERNEL pool2d_kernel(const Status *status, BY_VALUE Pooling p, real *y, const re
     const Window h(p.h, p.kind, pop_index(plane, p.h.outputs));
     if (plane >= p.planes) return;
     x += plane * p.h.inputs * p.w.inputs;
-    if (p.kind == MAXIMUM) {
+    if (p.kind == PK_POOL_MAX) {
         Index best = argmax(p, x, h, w);
         y[grid_thread()] = best < 0 ? -PK_INF : x[best];
     } else {
@@ -99,7 +97,7 @@ KERNEL pool2d_grad_kernel(const Status *status, BY_VALUE Pooling p, real *dx, co
         for (Index j = columns.start; j < columns.stop; j++) {
             const Window h(p.h, p.kind, i), w(p.w, p.kind, j);
             real grad = g[i * p.w.outputs + j];
-            if (p.kind != MAXIMUM)
+            if (p.kind != PK_POOL_MAX)
                 sum += grad / divisor(p, h, w);
             else if (argmax(p, x, h, w) == row * p.w.inputs + column)
                 sum += grad;

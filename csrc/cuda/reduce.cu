@@ -40,9 +40,9 @@ template <class Op> DEVICE void reduce(const Reduction &r) {
 
 template <class T> DEVICE void reduce_as(const Reduction &r) {
     switch (r.kind) {
-    case 0: reduce<Sum<T>>(r); break;
-    case 1: reduce<Max<T>>(r); break;
-    default: reduce<Min<T>>(r);
+    case PK_REDUCE_SUM: reduce<Sum<T>>(r); break;
+    case PK_REDUCE_MAX: reduce<Max<T>>(r); break;
+    case PK_REDUCE_MIN: reduce<Min<T>>(r); break;
     }
 }
 

@@ -2,9 +2,6 @@
 #include "elementary.h"
 #include "reductions.cuh"
 
-enum { SOFTMAX, LOG_SOFTMAX, LOGSUMEXP };
-enum { EACH, TOTAL, MEAN };
-
 DEVICE real row_max(const real *x, Index n) {
     return row_reduce<Max<real>>(n, [&](Index i) { return x[i]; });
 }
@@ -17,15 +14,15 @@ KERNEL softmax_kernel(const Status *status, real *y, const real *x, Index n, Ind
     if (status->fault) return;
     x += blockIdx.x * n;
     real shift = row_max(x, n);
-    if (kind == LOGSUMEXP && pk_abs(shift) == PK_INF) shift = 0;
+    if (kind == PK_SOFTMAX_LOGSUMEXP && pk_abs(shift) == PK_INF) shift = 0;
     real sum = sum_of_exps(x, n, shift), log_sum = pk_log(sum);
-    if (kind == LOGSUMEXP) {
+    if (kind == PK_SOFTMAX_LOGSUMEXP) {
         if (threadIdx.x == 0) y[blockIdx.x] = shift + log_sum;
         return;
     }
     y += blockIdx.x * n;
     each_in_row(n, [&](Index i) {
-        y[i] = kind == SOFTMAX ? pk_exp(x[i] - shift) / sum : x[i] - shift - log_sum;
+        y[i] = kind == PK_SOFTMAX_PLAIN ? pk_exp(x[i] - shift) / sum : x[i] - shift - log_sum;
     });
 }
 
@@ -34,7 +31,7 @@ KERNEL softmax_grad_kernel(const Status *status, real *dx, const real *g, const 
     if (status->fault) return;
     dx += blockIdx.x * n;
     saved += blockIdx.x * n;
-    if (kind == LOGSUMEXP) {
+    if (kind == PK_SOFTMAX_LOGSUMEXP) {
         real upstream = g[blockIdx.x], max = row_max(saved, n);
         real shift = max == -PK_INF ? 0 : max, sum = sum_of_exps(saved, n, shift);
         if (pk_abs(max) == PK_INF) sum = 1;
@@ -42,10 +39,11 @@ KERNEL softmax_grad_kernel(const Status *status, real *dx, const real *g, const 
         return;
     }
     g += blockIdx.x * n;
-    real sum =
-        row_reduce<Sum<real>>(n, [&](Index i) { return kind == SOFTMAX ? g[i] * saved[i] : g[i]; });
+    real sum = row_reduce<Sum<real>>(
+        n, [&](Index i) { return kind == PK_SOFTMAX_PLAIN ? g[i] * saved[i] : g[i]; });
     each_in_row(n, [&](Index i) {
-        dx[i] = kind == SOFTMAX ? (g[i] - sum) * saved[i] : pk_fma(-pk_exp(saved[i]), sum, g[i]);
+        dx[i] = kind == PK_SOFTMAX_PLAIN ? (g[i] - sum) * saved[i]
+                                         : pk_fma(-pk_exp(saved[i]), sum, g[i]);
     });
 }
 
@@ -76,7 +74,8 @@ KERNEL cross_entropy_total_kernel(const Status *status, real *loss, Index *count
     double total = row_reduce<Sum<double>>(rows, [&](Index i) { return losses[i]; });
     if (threadIdx.x != 0) return;
     *count = kept;
-    if (reduction != EACH) *loss = (real)(reduction == MEAN && kept ? total / kept : total);
+    if (reduction != PK_LOSS_NONE)
+        *loss = (real)(reduction == PK_LOSS_MEAN && kept ? total / kept : total);
 }
 
 KERNEL cross_entropy_grad_kernel(const Status *status, real *dlogits, const real *logits,
@@ -87,7 +86,7 @@ KERNEL cross_entropy_grad_kernel(const Status *status, real *dlogits, const real
     dlogits += row * n;
     logits += row * n;
     if (target == ignored) return each_in_row(n, [&](Index i) { dlogits[i] = 0; });
-    real scale = reduction == EACH ? g[row] : reduction == MEAN ? *g / *count : *g;
+    real scale = reduction == PK_LOSS_NONE ? g[row] : reduction == PK_LOSS_MEAN ? *g / *count : *g;
     real max = stats[2 * row], log_sum = stats[2 * row + 1];
     each_in_row(n, [&](Index i) {
         dlogits[i] = (pk_exp(logits[i] - max - log_sum) - (i == target ? 1 : 0)) * scale;

@@ -9,7 +9,7 @@
 #define FLOATS(BUILD, name, isa) BUILD(name, isa, PK_F32, 32) ONLY_FLOAT64(BUILD, name, isa)
 #define FLOATS_OR_INT64(BUILD, name, isa) FLOATS(BUILD, name, isa) ONLY_INT64(BUILD, name, isa)
 #define ONLY_FLOAT64(BUILD, name, isa) BUILD(name, isa, PK_F64, 64)
-#define ONLY_INT64(BUILD, name, isa) BUILD(name, isa, PK_I64, 64)
+#define ONLY_INT64(BUILD, name, isa) BUILD(name, isa, PK_I64, int64)
 
 #define DECLARE(name, isa, dtype, suffix) extern const pk_kernel pk_##name##_##isa##_##suffix;
 #define ENTRY(name, isa, dtype, suffix) [PK_KERNEL_##name][dtype] = &pk_##name##_##isa##_##suffix,

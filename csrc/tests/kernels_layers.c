@@ -41,7 +41,7 @@ static pk_tensor make(int dtype, int fill, int rank, const int64_t *shape) {
 static const pk_tensor none;
 
 static bool has_nan(const pk_tensor *t) {
-    for (int64_t i = 0; t->data && t->dtype <= PK_F64 && i < pk_size(t); i++)
+    for (int64_t i = 0; t->data && pk_dtypes[t->dtype].is_float && i < pk_size(t); i++)
         if (isnan(t->dtype == PK_F32 ? ((float *)t->data)[i] : ((double *)t->data)[i])) return true;
     return false;
 }
@@ -69,13 +69,18 @@ static pk_tensor indices(int64_t count, int64_t limit) {
 
 static void run_rows(int64_t rows, int64_t n) {
     pk_tensor x = IN(rows, n), weight = IN(n), ids = indices(rows, n), count = MAKE(PK_I64, 0, 1);
-    for (int kind = 0; kind < 3; kind++) {
+    for (int kind = PK_REDUCE_SUM; kind <= PK_REDUCE_MIN; kind++) {
         run("reduce", TENSORS(OUT(1, n)), TENSORS(IN(1, rows, n)), PARAMS({kind}, {.f = 2}));
         run("reduce", TENSORS(OUT(rows, 1)), TENSORS(IN(rows, n, 1)), PARAMS({kind}, {.f = 2}));
-        pk_tensor y = kind == 2 ? OUT(rows) : OUT(rows, n);
+    }
+    for (int kind = PK_SOFTMAX_PLAIN; kind <= PK_SOFTMAX_LOGSUMEXP; kind++) {
+        pk_tensor y = kind == PK_SOFTMAX_LOGSUMEXP ? OUT(rows) : OUT(rows, n);
         run("softmax", TENSORS(y), TENSORS(x), PARAMS({kind}));
-        run("softmax_grad", TENSORS(OUT(rows, n)), TENSORS(y, kind == 2 ? x : y), PARAMS({kind}));
-        pk_tensor loss = OUT(kind ? 1 : rows), stats = OUT(rows, 2);
+        run("softmax_grad", TENSORS(OUT(rows, n)), TENSORS(y, kind == PK_SOFTMAX_LOGSUMEXP ? x : y),
+            PARAMS({kind}));
+    }
+    for (int kind = PK_LOSS_NONE; kind <= PK_LOSS_MEAN; kind++) {
+        pk_tensor loss = OUT(kind == PK_LOSS_NONE ? rows : 1), stats = OUT(rows, 2);
         run("cross_entropy", TENSORS(loss, stats, count), TENSORS(x, ids), PARAMS({1}, {kind}));
         run("cross_entropy_grad", TENSORS(OUT(rows, n)), TENSORS(x, ids, stats, count, loss),
             PARAMS({1}, {kind}));
@@ -86,6 +91,7 @@ static void run_rows(int64_t rows, int64_t n) {
         PARAMS({1}));
     run("embedding", TENSORS(OUT(rows, n)), TENSORS(ids, table), NULL, 0);
     run("embedding_grad", TENSORS(table), TENSORS(ids, x), NULL, 0);
+    run("random_bits", TENSORS(MAKE(PK_I64, 0, rows, n)), TENSORS(indices(2, 9)), PARAMS({0}));
     run("dropout", TENSORS(OUT(rows, n)), TENSORS(x, indices(2, 9)), PARAMS({.f = 0.5}, {0}));
     free_all();
 }

@@ -20,7 +20,7 @@ static const int INTEGER_FORMULAS[] = {
 };
 
 /* Element i holds value i / period, so that periods of 1 and VALUES meet in every pair. */
-static pk_tensor matrix(int dtype, int64_t rows, int64_t cols, bool transposed, int period) {
+static pk_tensor make_matrix(int dtype, int64_t rows, int64_t cols, bool transposed, int period) {
     pk_tensor t = {malloc(rows * cols * pk_itemsize(dtype)),
                    dtype,
                    2,
@@ -32,15 +32,14 @@ static pk_tensor matrix(int dtype, int64_t rows, int64_t cols, bool transposed, 
         case PK_F32: ((float *)t.data)[i] = (float)FLOATS[pick]; break;
         case PK_F64: ((double *)t.data)[i] = FLOATS[pick]; break;
         case PK_I64: ((int64_t *)t.data)[i] = INTEGERS[pick]; break;
-        default: ((uint8_t *)t.data)[i] = pick % 2;
+        case PK_BOOL: ((uint8_t *)t.data)[i] = pick % 2; break;
+        default: abort(); /* a new dtype needs its extreme values here */
         }
     }
     return t;
 }
 
 static void run_map(const pk_program *program, pk_tensor *out, const pk_tensor *ins, int threads) {
-    int id = 0;
-    while (strcmp(pk_kernel_name(id), "map") != 0) id++;
     pk_param param = {.program = program};
     pk_call call = {.out = out,
                     .in = ins,
@@ -49,15 +48,16 @@ static void run_map(const pk_program *program, pk_tensor *out, const pk_tensor *
                     .n_in = program->n_inputs,
                     .n_param = 1,
                     .threads = threads};
-    pk_resolve(id, &call)->run(&call);
+    pk_resolve(PK_KERNEL_map, &call)->run(&call);
 }
 
 /* It must write every element, the same with one thread as with three. */
 static void check(const pk_program *program, int from, int to, int64_t rows, int64_t cols,
                   bool transposed) {
-    pk_tensor ins[] = {matrix(from, rows, cols, transposed, 1),
-                       matrix(from, rows, cols, false, VALUES)};
-    pk_tensor outs[] = {matrix(to, rows, cols, false, 1), matrix(to, rows, cols, false, 2)};
+    pk_tensor ins[] = {make_matrix(from, rows, cols, transposed, 1),
+                       make_matrix(from, rows, cols, false, VALUES)};
+    pk_tensor outs[] = {make_matrix(to, rows, cols, false, 1),
+                        make_matrix(to, rows, cols, false, 2)};
     run_map(program, &outs[0], ins, 1);
     run_map(program, &outs[1], ins, 3);
     if (memcmp(outs[0].data, outs[1].data, rows * cols * pk_itemsize(to)) != 0) {
@@ -88,8 +88,8 @@ static void check_layout(int dtype, int64_t rows, int64_t cols, bool transposed)
     chain.n_steps = PK_MAX_STEPS;
     chain.outputs[0] = 1 + PK_MAX_STEPS;
     for (int s = 0; s < PK_MAX_STEPS; s++) chain.steps[s] = (pk_step){PK_FORMULA_less, {0, s + 1}};
-    for (int from = PK_F32; from <= PK_BOOL; from++)
-        for (int to = PK_F32; to <= PK_BOOL; to++) {
+    for (int from = 0; from < PK_DTYPE_COUNT; from++)
+        for (int to = 0; to < PK_DTYPE_COUNT; to++) {
             check(&copy, from, to, rows, cols, transposed);
             check(&chain, from, to, rows, cols, transposed);
         }

@@ -48,7 +48,7 @@ static double chain(const pk_tensor *in, int64_t i, int64_t j) {
     return sum;
 }
 
-static bool product_is_right(int id) {
+static bool product_is_right(void) {
     int64_t size[3] = {1 + draw(draw(2) ? 6 : 30), 1 + draw(40), 1 + draw(40)};
     if (draw(2)) size[draw(3)] += draw(1100);
     if (draw(8) == 0) size[0] = 13 + draw(60), size[2] = 250 + draw(300);
@@ -59,7 +59,7 @@ static bool product_is_right(int id) {
     in[1] = random_matrix(dtype, k, n, draw(2));
     pk_param no_program = {.program = NULL};
     pk_call call = {&out, in, &no_program, 1, 2, 1, 1 + (int)draw(4), NULL, NULL};
-    const pk_kernel *kernel = pk_resolve(id, &call);
+    const pk_kernel *kernel = pk_resolve(PK_KERNEL_matmul, &call);
     bool right = posix_memalign(&call.scratch, 64, kernel->scratch(&call)) == 0 &&
                  kernel->run(&call) == PK_OK;
     for (int64_t i = 0; i < m; i++)
@@ -71,12 +71,10 @@ static bool product_is_right(int id) {
 }
 
 int main(void) {
-    int id = 0;
-    while (strcmp(pk_kernel_name(id), "matmul") != 0) id++;
     for (int isa = 0; pk_isa_available(isa); isa++) {
         pk_isa_select(pk_isa_available(isa));
         for (int round = 0; round < 150; round++)
-            if (!product_is_right(id)) return 1;
+            if (!product_is_right()) return 1;
     }
     return 0;
 }

@@ -34,17 +34,17 @@ enum { SANITIZED = true };
 enum { SANITIZED = false };
 #endif
 
-enum { MOST_TASKS = 40, MOST_THREADS = 5 };
+enum { MAX_TASKS = 40, MAX_THREADS = 5 };
 
 typedef struct {
-    int threads, runs[MOST_TASKS];
-    int64_t by_worker[MOST_THREADS];
+    int threads, runs[MAX_TASKS];
+    int64_t by_worker[MAX_THREADS];
 } tally;
 
 static void count_task(void *context, int64_t task, int worker) {
     tally *t = context;
     CHECK(worker >= 0 && worker < t->threads);
-    t->runs[task % MOST_TASKS]++;
+    t->runs[task % MAX_TASKS]++;
     t->by_worker[worker]++;
     if (task % 7 == 3) sched_yield(); /* lets other threads in, however few the cores */
 }
@@ -55,11 +55,11 @@ static void run_counted(int threads, int count) {
     int64_t total = 0;
     for (int worker = 0; worker < threads; worker++) total += t.by_worker[worker];
     CHECK(total == count);
-    for (int task = 0; task < MOST_TASKS; task++) CHECK(t.runs[task] == (task < count));
+    for (int task = 0; task < MAX_TASKS; task++) CHECK(t.runs[task] == (task < count));
 }
 
 static void *each_task_runs_once(void *unused) {
-    for (int round = 0; round < 300; round++) run_counted(1 + round % MOST_THREADS, round % 37);
+    for (int round = 0; round < 300; round++) run_counted(1 + round % MAX_THREADS, round % 37);
     return unused;
 }
 
@@ -88,16 +88,16 @@ static void more_tasks_than_a_range_can_number(void) {
 typedef struct {
     atomic_int arrived;
     int rounding;
-} meeting;
+} barrier;
 
 /* Ends only if three threads are in it at once. */
-static void meet(void *context, int64_t task, int worker) {
-    meeting *m = context;
+static void wait_at_barrier(void *context, int64_t task, int worker) {
+    barrier *b = context;
     CHECK(task == worker);
-    m->arrived++;
-    while (m->arrived < 3) sched_yield();
+    b->arrived++;
+    while (b->arrived < 3) sched_yield();
     volatile float one = 1, tiny = 1e-20f;
-    CHECK((one + tiny > one) == (m->rounding == FE_UPWARD));
+    CHECK((one + tiny > one) == (b->rounding == FE_UPWARD));
     sigset_t blocked;
     pthread_sigmask(SIG_BLOCK, NULL, &blocked);
     CHECK(sigismember(&blocked, SIGINT) == (worker != 0));
@@ -105,9 +105,9 @@ static void meet(void *context, int64_t task, int worker) {
 }
 
 static void workers_join_in(int rounding) {
-    meeting m = {.rounding = rounding};
+    barrier b = {.rounding = rounding};
     fesetround(rounding);
-    pk_parallel(3, 3, meet, &m);
+    pk_parallel(3, 3, wait_at_barrier, &b);
     fesetround(FE_TONEAREST);
 }
 

@@ -1,26 +1,26 @@
+/* Adds or copies gradients into their accumulators, which the threads share as one long range. */
 #include <string.h>
 
 #include "ranges.h"
-#include "real.h"
 
 static void accumulate_range(const void *context, int64_t begin, int64_t end, int worker) {
     (void)worker;
-    const pk_call *call = context;
+    const pk_accumulate_args *args = context;
     int64_t first, last;
-    for (int pair = 0; end > 0; pair++) {
-        if (!take_overlap(pk_size(&call->in[pair]), &begin, &end, &first, &last)) continue;
-        real *to = call->out[pair].data;
-        const real *source = call->in[pair].data;
-        if (call->param[pair].i)
-            for (int64_t i = first; i < last; i++) to[i] += source[i];
+    for (int t = 0; end > 0; t++) {
+        if (!take_overlap(pk_size(pk_at(args->sources, t)), &begin, &end, &first, &last)) continue;
+        element *target = pk_at(args->targets, t)->data;
+        const element *source = pk_at(args->sources, t)->data;
+        if (pk_flag_at(args->adds, t))
+            for (int64_t i = first; i < last; i++) pk_add_to(target + i, pk_load(source + i));
         else
-            memmove(to + first, source + first, (last - first) * sizeof(real));
+            memmove(target + first, source + first, (last - first) * sizeof(element));
     }
 }
 
-static pk_status accumulate(const pk_call *call) {
-    for_ranges(call->threads, total_size(call->in, call->n_in), 16, 0.3, accumulate_range, call);
+static pk_status accumulate(const pk_accumulate_args *args) {
+    for_ranges(args->threads, total_size(args->sources), 16, 0.3, accumulate_range, args);
     return PK_OK;
 }
 
-const pk_kernel PK_SYMBOL(accumulate) = {accumulate, NULL};
+PK_KERNEL(accumulate, accumulate)

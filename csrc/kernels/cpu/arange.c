@@ -1,10 +1,13 @@
 #include "real.h"
 
-static pk_status arange(const pk_call *call) {
-    int64_t *out = call->out[0].data;
-    uint64_t start = (uint64_t)call->param[0].i, step = (uint64_t)call->param[1].i;
-    for (int64_t i = 0; i < call->out[0].shape[0]; i++) out[i] = (int64_t)(start + i * step);
+#if PK_ONCE_PER_ISA
+/* The arithmetic is unsigned, so that an overflow wraps. */
+static pk_status arange(const pk_arange_args *args) {
+    int64_t *out = args->out->data;
+    const uint64_t start = (uint64_t)args->start, step = (uint64_t)args->step;
+    for (int64_t i = 0; i < args->out->shape[0]; i++) out[i] = (int64_t)(start + i * step);
     return PK_OK;
 }
 
-const pk_kernel PK_SYMBOL(arange) = {arange, NULL};
+PK_INT64_KERNEL(arange, arange)
+#endif

@@ -6,6 +6,11 @@
 enum { MIN_TILE_QUERIES = ATTN_NR / 5 + 1 };
 
 typedef struct {
+    problem problem;
+    const pk_tensor *out;
+} attention_job;
+
+typedef struct {
     packed_matrix k, v;           /* of the current head */
     packed_matrix packed;         /* ATTN_NR rows of q or k */
     panel_row *transposed;        /* `packed`, with one of its rows in each lane */
@@ -35,10 +40,6 @@ static size_t thread_scratch_bytes(const problem *p) {
     return counter.used;
 }
 
-static real *stats_of(const problem *p, query_tile t) {
-    return (real *)p->call->out[1].data + 2 * (t.head * p->queries + t.query);
-}
-
 VEC_INLINE panel_row max_visible(const panel_row *scores, const panel_row *visible, int64_t keys) {
     const vec lowest = vec_splat(-INFINITY);
     panel_row max;
@@ -56,7 +57,8 @@ VEC_INLINE panel_row max_visible(const panel_row *scores, const panel_row *visib
     return max;
 }
 
-static void attend_tile(const problem *p, const thread_scratch *w, query_tile t) {
+static void attend_tile(const attention_job *job, const thread_scratch *w, query_tile t) {
+    const problem *p = &job->problem;
     panel_row *weights = w->weights, *visible = w->visible, sum = {.lane = {0}}, inv_sum;
     const packed_matrix k = packed_from_row(w->k, t.key);
     mark_visible(p, t, visible);
@@ -81,18 +83,19 @@ static void attend_tile(const problem *p, const thread_scratch *w, query_tile t)
 
     if (p->has_dropout) apply_dropout(p, t, weights);
     sum_over_keys(w->out, packed_from_row(w->v, t.key), weights, visible, t.keys);
-    strided_rows out = from_row(head_of(p, &p->call->out[0], t.head), t.query);
+    strided_rows out = from_row(head_of(p, job->out, t.head), t.query);
     store_transposed(out, w->out, &inv_sum, t.queries, p->vdim);
 }
 
 /* The same arithmetic for a single query, as when sampling a token. The lanes hold keys while the
  * scores are computed, and then columns of v. */
-static void attend_one(const problem *p, const thread_scratch *w, query_tile t) {
+static void attend_one(const attention_job *job, const thread_scratch *w, query_tile t) {
+    const problem *p = &job->problem;
     real *q = w->query, *weights = (real *)w->weights, *sums = (real *)w->out;
-    const real *query = from_row(head_of(p, p->q, t.head), t.query).data;
+    const element *query = from_row(head_of(p, p->q, t.head), t.query).data;
     const strided_rows k = from_row(head_of(p, p->k, t.head), t.key);
     const strided_rows v = from_row(head_of(p, p->v, t.head), t.key);
-    for (int64_t d = 0; d < p->dim; d++) q[d] = query[d] * p->scale;
+    for (int64_t d = 0; d < p->dim; d++) q[d] = pk_load(query + d) * p->scale;
     for (int64_t i = 0; i < t.keys; i += ATTN_NR) {
         pack_rows(w->packed, from_row(k, i), imin(ATTN_NR, t.keys - i), 1);
         transpose_panel(w->transposed, w->packed);
@@ -122,22 +125,24 @@ static void attend_one(const problem *p, const thread_scratch *w, query_tile t) 
         sum += weight;
         uint64_t index = dropout_index(p, t) + i;
         if (p->has_dropout) weight *= pk_dropout_factor(p->dropout, index, index >> 32);
-        const real *value = from_row(v, i).data;
+        const element *value = from_row(v, i).data;
         EACH_VEC(p->vdim, {
             vec so_far = vec_load(sums + at);
-            vec_store(sums + at, vec_fma(vec_load_n(value + at, lanes), vec_splat(weight), so_far));
+            vec_store(sums + at,
+                      vec_fma(vec_load_elements(value + at, lanes), vec_splat(weight), so_far));
         });
     }
     real inv_sum = sum == 0 ? 0 : 1 / sum, *stats = stats_of(p, t);
     stats[0] = max, stats[1] = inv_sum;
-    real *out = from_row(head_of(p, &p->call->out[0], t.head), t.query).data;
-    for (int64_t d = 0; d < p->vdim; d++) out[d] = sums[d] * inv_sum + 0;
+    element *out = from_row(head_of(p, job->out, t.head), t.query).data;
+    for (int64_t d = 0; d < p->vdim; d++) pk_store(out + d, sums[d] * inv_sum + 0);
 }
 
 /* Tiles are numbered by head, and then by query. */
 static void attend_tiles(const void *context, int64_t begin, int64_t end, int worker) {
-    const problem *p = context;
-    scratch_allocator s = scratch_of_thread(p->call->scratch, thread_scratch_bytes(p), worker);
+    const attention_job *job = context;
+    const problem *p = &job->problem;
+    scratch_allocator s = scratch_of_thread(p->scratch, thread_scratch_bytes(p), worker);
     const thread_scratch w = alloc_thread_scratch(p, &s);
     int64_t per_head = ceil_div(p->queries, ATTN_NR);
     for (int64_t item = begin; item < end; item++) {
@@ -148,9 +153,9 @@ static void attend_tiles(const void *context, int64_t begin, int64_t end, int wo
         }
         int queries = (int)imin(ATTN_NR, p->queries - query);
         if (queries >= MIN_TILE_QUERIES)
-            attend_tile(p, &w, make_tile(p, head, query, queries));
+            attend_tile(job, &w, make_tile(p, head, query, queries));
         else
-            for (int r = 0; r < queries; r++) attend_one(p, &w, make_tile(p, head, query + r, 1));
+            for (int r = 0; r < queries; r++) attend_one(job, &w, make_tile(p, head, query + r, 1));
     }
 }
 
@@ -158,18 +163,20 @@ static int64_t count_tiles(const problem *p) {
     return p->batch * p->heads * ceil_div(p->queries, ATTN_NR);
 }
 
-static pk_status attention(const pk_call *call) {
-    problem p = read_problem(call, 0);
-    double cycles = tile_cycles(&p, 2);
-    for_ranges(threads_for(&p, count_tiles(&p), cycles), count_tiles(&p), 1, cycles, attend_tiles,
-               &p);
+static pk_status attention(const pk_attention_args *args) {
+    attention_job job = {PROBLEM_OF(args), args->out};
+    problem *p = &job.problem;
+    prepare_dropout(p, args->key, args->stream, args->p);
+    const int64_t tiles = count_tiles(p);
+    const double cycles = tile_cycles(p, 2);
+    for_ranges(threads_for(p, tiles, cycles), tiles, 1, cycles, attend_tiles, &job);
     return PK_OK;
 }
 
-static size_t attention_scratch(const pk_call *call) {
-    problem p = read_sizes(call, 0);
+static size_t attention_scratch(const pk_attention_args *args) {
+    problem p = PROBLEM_OF(args);
     int threads = threads_for(&p, count_tiles(&p), tile_cycles(&p, 2));
     return threads * thread_scratch_bytes(&p);
 }
 
-const pk_kernel PK_SYMBOL(attention) = {attention, attention_scratch};
+PK_KERNEL_WITH_SCRATCH(attention, attention, attention_scratch)

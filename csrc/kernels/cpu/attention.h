@@ -9,36 +9,45 @@
 #include "shared/dropout.h"
 
 typedef struct {
-    const pk_call *call;
-    const pk_tensor *q, *k, *v, *mask;
+    const pk_tensor *q, *k, *v, *mask, *stats;
     int64_t batch, heads, queries, keys, dim, vdim;
     real scale;
     bool causal, has_dropout;
     pk_dropout dropout;
+    int max_threads;
+    void *scratch;
 } problem;
 
-/* The sizes alone, as a scratch function needs them. q is input number `first`. */
-static inline problem read_sizes(const pk_call *call, int first) {
-    problem p = {.call = call, .heads = call->param[0].i, .causal = call->param[1].i != 0};
-    p.q = &call->in[first], p.k = p.q + 1, p.v = p.q + 2, p.mask = &call->in[call->n_in - 2];
+/* The problem in the arguments of either kernel. It reads no tensor's data, so that a scratch
+ * function can use it, and leaves dropout to prepare_dropout. */
+#define PROBLEM_OF(args)                                                                           \
+    with_sizes((problem){.q = (args)->q,                                                           \
+                         .k = (args)->k,                                                           \
+                         .v = (args)->v,                                                           \
+                         .mask = (args)->mask,                                                     \
+                         .stats = (args)->stats,                                                   \
+                         .heads = (args)->heads,                                                   \
+                         .causal = (args)->causal,                                                 \
+                         .max_threads = (args)->threads,                                           \
+                         .scratch = (args)->scratch})
+
+static inline problem with_sizes(problem p) {
     p.batch = p.q->shape[0], p.queries = p.q->shape[1], p.keys = p.k->shape[1];
     p.dim = p.q->shape[2] / p.heads, p.vdim = p.v->shape[2] / p.heads;
     p.scale = p.dim ? 1 / sqrt((double)p.dim) : 1;
     return p;
 }
 
-static inline problem read_problem(const pk_call *call, int first) {
-    problem p = read_sizes(call, first);
-    const int64_t *key = call->in[call->n_in - 1].data;
-    p.has_dropout = key != NULL;
-    if (key) p.dropout = pk_dropout_prepare(key[0], key[1], call->param[3].i, call->param[2].f);
-    return p;
+static inline void prepare_dropout(problem *p, const pk_tensor *key, int64_t stream, double rate) {
+    const int64_t *words = key->data;
+    p->has_dropout = words != NULL;
+    if (words) p->dropout = pk_dropout_prepare(words[0], words[1], stream, rate);
 }
 
 /* One head's (time, dim) part of t. Heads are numbered across the batch. */
 static inline strided_rows head_of(const problem *p, const pk_tensor *t, int64_t head) {
     int64_t offset = head / p->heads * t->strides[0] + head % p->heads * (t->shape[2] / p->heads);
-    return (strided_rows){(real *)t->data + offset, t->strides[1]};
+    return (strided_rows){(element *)t->data + offset, t->strides[1]};
 }
 
 static inline panel_row *alloc_rows(scratch_allocator *s, int64_t count) {
@@ -67,6 +76,11 @@ typedef struct {
     int64_t head, query, key, keys;
     int queries;
 } query_tile;
+
+/* The two saved statistics of each of a tile's queries. */
+static inline real *stats_of(const problem *p, query_tile t) {
+    return (real *)p->stats->data + 2 * (t.head * p->queries + t.query);
+}
 
 static inline const uint8_t *mask_row(const problem *p, int64_t head, int64_t query) {
     const int64_t *strides = p->mask->strides;
@@ -182,7 +196,7 @@ static inline double tile_cycles(const problem *p, int products) {
 
 /* The threads that the work can keep busy, and so the ones that need scratch. */
 static inline int threads_for(const problem *p, int64_t tasks, double cycles_each) {
-    return (int)imin(pk_threads_for(p->call->threads, tasks * cycles_each), tasks);
+    return (int)imin(pk_threads_for(p->max_threads, tasks * cycles_each), tasks);
 }
 
 #endif

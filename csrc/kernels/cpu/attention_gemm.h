@@ -1,14 +1,12 @@
-/* The GEMM micro-kernels of attention, and the packing that they need. Every result is one chain of
- * fused multiply-adds in order, so its bits do not depend on the lane or micro-tile that it is in.
- */
+/* Attention's GEMM micro-kernels, and the packing that they need. Every result is one chain of FMAs
+ * in order, so its bits do not depend on the lane or micro-tile that it is in. */
 #ifndef PK_ATTENTION_GEMM_H
 #define PK_ATTENTION_GEMM_H
 
 #include "rows.h"
 
 /* A micro-tile is ATTN_NR columns wide. A wider one would waste more lanes on a causal mask and on
- * narrow heads. Row counts are rounded up to ATTN_MIN_MR, the fewest that keep the FMA units busy.
- */
+ * narrow heads. Row counts are rounded up to ATTN_MIN_MR, the fewest that fill the FMA units. */
 enum { ATTN_NR_VECTORS = 2, ATTN_NR = ATTN_NR_VECTORS * LANES, ATTN_MIN_MR = 4 };
 
 /* One row of a panel: ATTN_NR values, or as many masks. */
@@ -27,7 +25,7 @@ static inline int64_t round_up_rows(int64_t rows) {
 
 /* Part of a tensor: element (i, d) is data[i * stride + d]. */
 typedef struct {
-    real *data;
+    element *data;
     int64_t stride;
 } strided_rows;
 
@@ -55,14 +53,14 @@ static inline packed_matrix packed_from_row(packed_matrix p, int64_t first) {
 VEC_INLINE void pack_rows(packed_matrix to, strided_rows from, int64_t rows, real scale) {
     int64_t whole = to.width / ATTN_NR, rest = to.width % ATTN_NR;
     for (int64_t i = 0; i < rows; i++) {
-        const real *x = from.data + i * from.stride;
+        const element *x = from.data + i * from.stride;
         panel_row *s = to.rows + i;
         for (int64_t panel = 0; panel < whole; panel++, x += ATTN_NR, s += to.height)
-            EACH_VECTOR(h) s->vector[h] = vec_load(x + h * LANES) * scale;
+            EACH_VECTOR(h) s->vector[h] = vec_load_elements(x + h * LANES, LANES) * scale;
         if (!rest) continue;
         EACH_VECTOR(h) {
             int lanes = (int)imin(LANES, rest - h * LANES);
-            s->vector[h] = lanes > 0 ? vec_load_part(x + h * LANES, lanes) * scale : (vec){0};
+            s->vector[h] = lanes > 0 ? vec_load_elements(x + h * LANES, lanes) * scale : (vec){0};
         }
     }
     for (int64_t top = 0; rows < to.height && top < packed_size(to); top += to.height)
@@ -75,8 +73,8 @@ static inline void unpack_rows(strided_rows to, packed_matrix from, int64_t rows
     for (int64_t i = 0; i < rows; i++) {
         EACH_VEC(from.width, {
             const panel_row *s = from.rows + (uint64_t)at / ATTN_NR * from.height + i;
-            vec_store_n(to.data + i * to.stride + at,
-                        s->vector[(uint64_t)at / LANES % ATTN_NR_VECTORS] + 0, lanes);
+            vec_store_elements(to.data + i * to.stride + at,
+                               s->vector[(uint64_t)at / LANES % ATTN_NR_VECTORS] + 0, lanes);
         });
     }
 }
@@ -105,7 +103,7 @@ static inline void store_transposed(strided_rows to, const panel_row *from, cons
             UNROLLED for (int c = 0; c < QUAD; c++) {
                 if (r + c >= rows) break;
                 vec scaled = vec_fill_tail(v[c], lanes, 0) * scale->lane[r + c] + 0;
-                vec_store_n(to.data + (r + c) * to.stride + at, scaled, lanes);
+                vec_store_elements(to.data + (r + c) * to.stride + at, scaled, lanes);
             }
         });
     }

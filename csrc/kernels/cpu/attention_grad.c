@@ -3,6 +3,11 @@
 #include "attention.h"
 
 typedef struct {
+    problem problem;
+    const pk_attention_grad_args *args;
+} attention_grad_job;
+
+typedef struct {
     packed_matrix q, g, k, v, dk, dv; /* q and g for one tile, and the others for its whole head */
     panel_row *transposed, *weights, *dweights, *visible;
 } thread_scratch;
@@ -60,7 +65,7 @@ static void add_queries(packed_matrix grad, packed_matrix x, panel_row *weights,
 static void softmax_backward(const problem *p, const thread_scratch *w, query_tile t) {
     panel_row *weights = w->weights, *dweights = w->dweights, *visible = w->visible;
     panel_row max = {.lane = {0}}, inv_sum = max, mean = max;
-    const real *stats = (const real *)p->call->in[4].data + 2 * (t.head * p->queries + t.query);
+    const real *stats = stats_of(p, t);
     for (int r = 0; r < t.queries; r++) max.lane[r] = *stats++, inv_sum.lane[r] = *stats++;
     const int64_t keys = round_up_rows(t.keys);
     for (int64_t i = 0; i < keys; i += KEYS_AT_ONCE) {
@@ -83,11 +88,12 @@ static void softmax_backward(const problem *p, const thread_scratch *w, query_ti
     }
 }
 
-static void backward_tile(const problem *p, const thread_scratch *w, query_tile t) {
+static void backward_tile(const attention_grad_job *job, const thread_scratch *w, query_tile t) {
+    const problem *p = &job->problem;
     const packed_matrix k = packed_from_row(w->k, t.key), v = packed_from_row(w->v, t.key);
     mark_visible(p, t, w->visible);
     pack_rows(w->q, from_row(head_of(p, p->q, t.head), t.query), t.queries, p->scale);
-    pack_rows(w->g, from_row(head_of(p, &p->call->in[0], t.head), t.query), t.queries, 1);
+    pack_rows(w->g, from_row(head_of(p, job->args->g, t.head), t.query), t.queries, 1);
     transpose_panel(w->transposed, w->q);
     attention_gemm_nn(w->weights, &k, t.keys, w->transposed, false);
     transpose_panel(w->transposed, w->g);
@@ -99,15 +105,16 @@ static void backward_tile(const problem *p, const thread_scratch *w, query_tile 
     panel_row scale;
     EACH_VECTOR(h) scale.vector[h] = vec_splat(p->scale);
     sum_over_keys(w->transposed, k, w->dweights, w->visible, t.keys);
-    strided_rows dq = from_row(head_of(p, &p->call->out[0], t.head), t.query);
+    strided_rows dq = from_row(head_of(p, job->args->dq, t.head), t.query);
     store_transposed(dq, w->transposed, &scale, t.queries, p->dim);
     add_queries(w->dk, w->q, w->dweights, w->visible, t);
     add_queries(w->dv, w->g, w->weights, w->visible, t);
 }
 
 static void backward_heads(const void *context, int64_t begin, int64_t end, int worker) {
-    const problem *p = context;
-    scratch_allocator s = scratch_of_thread(p->call->scratch, thread_scratch_bytes(p), worker);
+    const attention_grad_job *job = context;
+    const problem *p = &job->problem;
+    scratch_allocator s = scratch_of_thread(p->scratch, thread_scratch_bytes(p), worker);
     const thread_scratch w = alloc_thread_scratch(p, &s);
     for (int64_t head = begin; head < end; head++) {
         pack_rows(w.k, head_of(p, p->k, head), p->keys, 1);
@@ -116,10 +123,10 @@ static void backward_heads(const void *context, int64_t begin, int64_t end, int 
         memset(w.dv.rows, 0, packed_size(w.dv) * sizeof(panel_row));
         for (int64_t query = 0; query < p->queries; query += ATTN_NR) {
             int queries = (int)imin(ATTN_NR, p->queries - query);
-            backward_tile(p, &w, make_tile(p, head, query, queries));
+            backward_tile(job, &w, make_tile(p, head, query, queries));
         }
-        unpack_rows(head_of(p, &p->call->out[1], head), w.dk, p->keys);
-        unpack_rows(head_of(p, &p->call->out[2], head), w.dv, p->keys);
+        unpack_rows(head_of(p, job->args->dk, head), w.dk, p->keys);
+        unpack_rows(head_of(p, job->args->dv, head), w.dv, p->keys);
     }
 }
 
@@ -127,19 +134,21 @@ static double head_cycles(const problem *p) {
     return ceil_div(p->queries, ATTN_NR) * tile_cycles(p, 5);
 }
 
-static pk_status attention_grad(const pk_call *call) {
-    problem p = read_problem(call, 1);
-    if (p.queries + p.keys == 0) return PK_OK;
-    int64_t heads = p.batch * p.heads;
-    for_ranges(threads_for(&p, heads, head_cycles(&p)), heads, 1, head_cycles(&p), backward_heads,
-               &p);
+static pk_status attention_grad(const pk_attention_grad_args *args) {
+    attention_grad_job job = {PROBLEM_OF(args), args};
+    problem *p = &job.problem;
+    if (p->queries + p->keys == 0) return PK_OK;
+    prepare_dropout(p, args->key, args->stream, args->p);
+    const int64_t heads = p->batch * p->heads;
+    const double cycles = head_cycles(p);
+    for_ranges(threads_for(p, heads, cycles), heads, 1, cycles, backward_heads, &job);
     return PK_OK;
 }
 
-static size_t attention_grad_scratch(const pk_call *call) {
-    problem p = read_sizes(call, 1);
+static size_t attention_grad_scratch(const pk_attention_grad_args *args) {
+    problem p = PROBLEM_OF(args);
     int threads = threads_for(&p, p.batch * p.heads, head_cycles(&p));
     return threads * thread_scratch_bytes(&p);
 }
 
-const pk_kernel PK_SYMBOL(attention_grad) = {attention_grad, attention_grad_scratch};
+PK_KERNEL_WITH_SCRATCH(attention_grad, attention_grad, attention_grad_scratch)

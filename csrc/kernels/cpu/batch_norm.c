@@ -1,8 +1,8 @@
 /* Batch norm's sums over (outer, channels, inner). A task takes one channel, in one fixed order. */
 #include "rows.h"
 
-/* Sums are in float64, so that one pass gives a float32 variance with no loss to cancellation. */
-enum { CHAINS = 4 };
+/* Independent vectors of sums, which hide the latency of an addition. */
+enum { ACCUMULATORS = 4 };
 
 VEC_INLINE vec_f64 load_as_f64(const real *from) {
 #if VEC_BYTES == 64 && PK_REAL_BITS == 32
@@ -22,7 +22,7 @@ typedef struct {
 } channel;
 
 typedef struct {
-    double first, product;
+    double sum, product;
 } sums;
 
 static channel channel_of(const pk_tensor *x) {
@@ -30,26 +30,27 @@ static channel channel_of(const pk_tensor *x) {
     return (channel){outer, inner, x->shape[1] * inner, (double)outer * (double)inner};
 }
 
-/* The sums of a - a0, and of (a - a0) * (b - b0). */
+/* The sums of a - a0, and of (a - a0) * (b - b0). They are in float64, so that one pass gives a
+ * float32 variance with no loss to cancellation. */
 VEC_INLINE sums sum_channel(channel c, const real *a, double a0, const real *b, double b0) {
-    vec_f64 first[CHAINS] = {0}, product[CHAINS] = {0};
+    vec_f64 sum[ACCUMULATORS] = {0}, product[ACCUMULATORS] = {0};
     sums total = {0, 0};
     for (int64_t run = 0; run < c.outer; run++) {
         int64_t i = run * c.step, end = i + c.inner;
-        for (; i + CHAINS * F64_LANES <= end; i += CHAINS * F64_LANES) {
-            UNROLLED for (int k = 0; k < CHAINS; k++) {
+        for (; i + ACCUMULATORS * F64_LANES <= end; i += ACCUMULATORS * F64_LANES) {
+            UNROLLED for (int k = 0; k < ACCUMULATORS; k++) {
                 vec_f64 left = load_as_f64(a + i + k * F64_LANES) - a0;
-                first[k] += left;
+                sum[k] += left;
                 product[k] += left * (load_as_f64(b + i + k * F64_LANES) - b0);
             }
         }
         for (; i < end; i++) {
-            total.first += a[i] - a0;
+            total.sum += a[i] - a0;
             total.product += (a[i] - a0) * (b[i] - b0);
         }
     }
-    UNROLLED for (int k = 0; k < CHAINS; k++) for (int lane = 0; lane < F64_LANES; lane++) {
-        total.first += first[k][lane];
+    UNROLLED for (int k = 0; k < ACCUMULATORS; k++) for (int lane = 0; lane < F64_LANES; lane++) {
+        total.sum += sum[k][lane];
         total.product += product[k][lane];
     }
     return total;
@@ -57,52 +58,50 @@ VEC_INLINE sums sum_channel(channel c, const real *a, double a0, const real *b, 
 
 static void channel_stats(void *context, int64_t index, int worker) {
     (void)worker;
-    const pk_call *call = context;
-    channel c = channel_of(call->in);
-    const real *x = (const real *)call->in[0].data + index * c.inner;
-    /* About the first element: a large mean then cancels before anything is squared. */
+    const pk_batch_stats_args *args = context;
+    channel c = channel_of(args->x);
+    const real *x = (const real *)args->x->data + index * c.inner;
+    /* The sums are of x - x[0], so that a large mean cancels before anything is squared. */
     sums s = sum_channel(c, x, x[0], x, x[0]);
-    double shift = s.first / c.count, variance = s.product / c.count - shift * shift;
-    ((real *)call->out[0].data)[index] = (real)(x[0] + shift);
-    ((real *)call->out[1].data)[index] = (real)(variance < 0 ? 0 : variance);
+    double shift = s.sum / c.count, variance = s.product / c.count - shift * shift;
+    ((real *)args->mean->data)[index] = (real)(x[0] + shift);
+    ((real *)args->variance->data)[index] = (real)(variance < 0 ? 0 : variance);
 }
 
 static void channel_grad(void *context, int64_t index, int worker) {
     (void)worker;
-    const pk_call *call = context;
-    channel c = channel_of(call->in);
-    const real *g = (const real *)call->in[0].data + index * c.inner;
-    const real *x = (const real *)call->in[1].data + index * c.inner;
-    real mean = ((const real *)call->in[2].data)[index];
-    real rstd = ((const real *)call->in[3].data)[index];
-    real scale = ((const real *)call->in[4].data)[index];
-    real *dx = call->out[0].data, *dweight = call->out[1].data, *dbias = call->out[2].data;
+    const pk_batch_norm_grad_args *args = context;
+    channel c = channel_of(args->g);
+    const real *g = (const real *)args->g->data + index * c.inner;
+    const real *x = (const real *)args->x->data + index * c.inner;
+    real mean = ((const real *)args->mean->data)[index];
+    real rstd = ((const real *)args->rstd->data)[index];
+    real scale = ((const real *)args->scale->data)[index];
+    real *dx = args->dx->data, *dweight = args->dweight->data, *dbias = args->dbias->data;
     sums s = sum_channel(c, g, 0, x, mean);
     if (dweight) dweight[index] = (real)(s.product * rstd);
-    if (dbias) dbias[index] = (real)s.first;
+    if (dbias) dbias[index] = (real)s.sum;
     if (!dx) return;
     dx += index * c.inner;
-    real level = (real)(s.first / c.count), slope = (real)(s.product * rstd * rstd / c.count);
+    real mean_g = (real)(s.sum / c.count), slope = (real)(s.product * rstd * rstd / c.count);
     for (int64_t run = c.outer - 1; run >= 0; run--) { /* the last runs are still in cache */
 #pragma omp simd
         for (int64_t i = run * c.step; i < run * c.step + c.inner; i++)
-            dx[i] = (g[i] - level - (x[i] - mean) * slope) * scale;
+            dx[i] = (g[i] - mean_g - (x[i] - mean) * slope) * scale;
     }
 }
 
-static pk_status each_channel(const pk_call *call, pk_task *task) {
-    int threads = pk_threads_for(call->threads, (double)pk_size(call->in) * call->n_in / 4);
-    pk_parallel(threads, call->in[0].shape[1], task, (void *)call);
+static pk_status batch_stats(const pk_batch_stats_args *args) {
+    int threads = pk_threads_for(args->threads, 0.25 * pk_size(args->x));
+    pk_parallel(threads, args->x->shape[1], channel_stats, (void *)args);
     return PK_OK;
 }
 
-static pk_status batch_stats(const pk_call *call) {
-    return each_channel(call, channel_stats);
+static pk_status batch_norm_grad(const pk_batch_norm_grad_args *args) {
+    int threads = pk_threads_for(args->threads, 1.25 * pk_size(args->g));
+    pk_parallel(threads, args->g->shape[1], channel_grad, (void *)args);
+    return PK_OK;
 }
 
-static pk_status batch_norm_grad(const pk_call *call) {
-    return each_channel(call, channel_grad);
-}
-
-const pk_kernel PK_SYMBOL(batch_stats) = {batch_stats, NULL};
-const pk_kernel PK_SYMBOL(batch_norm_grad) = {batch_norm_grad, NULL};
+PK_KERNEL(batch_stats, batch_stats)
+PK_KERNEL(batch_norm_grad, batch_norm_grad)

@@ -6,25 +6,21 @@ typedef struct {
     real *source, *weight, *bias, *result;
     int threads;
     int64_t phases, panel_splits;
-    /* The taps of all phases, one after another, and each panel's weights in that order. */
+    /* The taps of all phases, one phase after another: their offsets in the padded source and in
+     * the weight, and where each phase ends. `packed` has each panel's weights in that order. */
     int64_t *taps, *in_weight, *phase_ends;
     real *packed;
     void *thread_scratch;
     size_t scratch_bytes;
 } conv_job;
 
-static conv_job make_job(const pk_call *call, bool backward) {
-    conv_job j = {.plan =
-                      conv_make_plan(&call->in[0], call->out, &call->in[1], call->param, backward),
-                  .source = call->in[0].data,
-                  .weight = call->in[1].data,
-                  .bias = backward ? NULL : call->in[2].data,
-                  .result = call->out[0].data};
+/* Fills in the rest of a job that has its plan and its operands. */
+static conv_job complete_job(conv_job j, int max_threads, void *scratch) {
     const conv_plan *p = &j.plan;
     j.phases = p->h.phases * p->w.phases;
-    j.threads = pk_threads_for(call->threads, conv_cycles(p) / (double)j.phases);
+    j.threads = pk_threads_for(max_threads, conv_cycles(p) / (double)j.phases);
     j.panel_splits = conv_panel_splits(p, p->tiles * p->group_blocks, j.threads);
-    scratch_allocator s = {call->scratch, 0};
+    scratch_allocator s = {scratch, 0};
     j.taps = scratch_alloc(&s, p->taps, sizeof(int64_t));
     j.in_weight = scratch_alloc(&s, p->taps, sizeof(int64_t));
     j.phase_ends = scratch_alloc(&s, j.phases, sizeof(int64_t));
@@ -32,6 +28,23 @@ static conv_job make_job(const pk_call *call, bool backward) {
     j.thread_scratch = scratch_alloc(&s, j.threads, conv_thread_scratch_bytes(p));
     j.scratch_bytes = s.used;
     return j;
+}
+
+static conv_job forward_job(const pk_conv2d_args *args) {
+    conv_job j = {.plan = conv_make_plan(args->x, args->y, args->weight, CONV_PARAMS(args), false),
+                  .source = args->x->data,
+                  .weight = args->weight->data,
+                  .bias = args->bias->data,
+                  .result = args->y->data};
+    return complete_job(j, args->threads, args->scratch);
+}
+
+static conv_job backward_job(const pk_conv2d_dx_args *args) {
+    conv_job j = {.plan = conv_make_plan(args->g, args->dx, args->weight, CONV_PARAMS(args), true),
+                  .source = args->g->data,
+                  .weight = args->weight->data,
+                  .result = args->dx->data};
+    return complete_job(j, args->threads, args->scratch);
 }
 
 static void pack_weights(void *context, int64_t panel, int worker) {
@@ -83,8 +96,8 @@ static void compute_panel(const conv_job *j, const conv_thread_scratch *scratch,
 static void compute_tile(void *context, int64_t task, int worker) {
     const conv_job *j = context;
     const conv_plan *p = &j->plan;
-    int64_t panel_split = task % j->panel_splits,
-            group_block = task / j->panel_splits % p->group_blocks;
+    int64_t panel_split = task % j->panel_splits;
+    int64_t group_block = task / j->panel_splits % p->group_blocks;
     conv_tile tile = conv_tile_at(p, task / j->panel_splits / p->group_blocks);
     const conv_thread_scratch scratch = conv_scratch_of_thread(p, j->thread_scratch, worker);
     conv_pad(p, scratch.padded, j->source, tile, group_block);
@@ -109,21 +122,21 @@ static pk_status run(conv_job j) {
     return PK_OK;
 }
 
-static pk_status conv2d(const pk_call *call) {
-    return run(make_job(call, false));
+static pk_status conv2d(const pk_conv2d_args *args) {
+    return run(forward_job(args));
 }
 
-static size_t conv2d_scratch(const pk_call *call) {
-    return make_job(call, false).scratch_bytes;
+static size_t conv2d_scratch(const pk_conv2d_args *args) {
+    return forward_job(args).scratch_bytes;
 }
 
-static pk_status conv2d_dx(const pk_call *call) {
-    return run(make_job(call, true));
+static pk_status conv2d_dx(const pk_conv2d_dx_args *args) {
+    return run(backward_job(args));
 }
 
-static size_t conv2d_dx_scratch(const pk_call *call) {
-    return make_job(call, true).scratch_bytes;
+static size_t conv2d_dx_scratch(const pk_conv2d_dx_args *args) {
+    return backward_job(args).scratch_bytes;
 }
 
-const pk_kernel PK_SYMBOL(conv2d) = {conv2d, conv2d_scratch};
-const pk_kernel PK_SYMBOL(conv2d_dx) = {conv2d_dx, conv2d_dx_scratch};
+PK_KERNEL_WITH_SCRATCH(conv2d, conv2d, conv2d_scratch)
+PK_KERNEL_WITH_SCRATCH(conv2d_dx, conv2d_dx, conv2d_dx_scratch)

@@ -19,6 +19,14 @@
 #include "planes.h"
 #include "scratch.h"
 
+typedef struct {
+    window_steps h, w;
+    int64_t groups;
+} conv_params;
+
+/* From the arguments of any of the three kernels. */
+#define CONV_PARAMS(args) ((conv_params){WINDOW_H(args), WINDOW_W(args), (args)->groups})
+
 /* One spatial axis. Result q * phases + phase reads the source from origin + q * step, and up to
  * `reach` further. Only dx has several phases: with a stride, neighbouring pixels meet different
  * taps of the filter, and the pixels that meet the same ones form a phase. */
@@ -62,7 +70,7 @@ enum { CONV_MAX_NR = 2 * LANES };
 
 #define conv_make_plan PK_SYMBOL(conv_make_plan)
 conv_plan conv_make_plan(const pk_tensor *source, const pk_tensor *result, const pk_tensor *weight,
-                         const pk_param *params, bool backward);
+                         conv_params params, bool backward);
 
 /* Lists the taps that a phase meets, as offsets in the padded source and, unless `in_weight` is
  * NULL, from an output channel's first weight. Returns how many there are. */

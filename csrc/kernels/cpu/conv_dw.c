@@ -17,21 +17,20 @@ typedef struct {
     size_t scratch_bytes;
 } conv_dw_job;
 
-static conv_dw_job make_job(const pk_call *call) {
-    conv_dw_job j = {.plan =
-                         conv_make_plan(&call->in[1], &call->in[0], call->out, call->param, false),
-                     .g = call->in[0].data,
-                     .x = call->in[1].data,
-                     .dweight = call->out[0].data,
+static conv_dw_job make_job(const pk_conv2d_dw_args *args) {
+    conv_dw_job j = {.g = args->g->data,
+                     .x = args->x->data,
+                     .dweight = args->dweight->data,
                      .batch_splits = MAX_BATCH_SPLITS};
+    j.plan = conv_make_plan(args->x, args->g, args->dweight, CONV_PARAMS(args), false);
     const conv_plan *p = &j.plan;
     int64_t size = p->group_blocks * p->panels * p->taps * p->nr;
     while (j.batch_splits > 1 &&
            (j.batch_splits > p->tiles || j.batch_splits * size * sizeof(real) > MAX_PARTIAL_BYTES))
         j.batch_splits /= 2;
-    j.threads = pk_threads_for(call->threads, conv_cycles(p));
+    j.threads = pk_threads_for(args->threads, conv_cycles(p));
     j.panel_splits = conv_panel_splits(p, j.batch_splits * p->group_blocks, j.threads);
-    scratch_allocator s = {call->scratch, 0};
+    scratch_allocator s = {args->scratch, 0};
     j.taps = scratch_alloc(&s, p->taps, sizeof(int64_t));
     j.partials = scratch_alloc(&s, j.batch_splits * size, sizeof(real));
     j.thread_scratch = scratch_alloc(&s, j.threads, conv_thread_scratch_bytes(p));
@@ -47,10 +46,10 @@ static void sum_batch_split(void *context, int64_t task, int worker) {
     static const real zeros[CONV_MAX_NR];
     const conv_dw_job *j = context;
     const conv_plan *p = &j->plan;
-    int64_t panel_split = task % j->panel_splits,
-            group_block = task / j->panel_splits % p->group_blocks;
-    int64_t batch_split = task / j->panel_splits / p->group_blocks,
-            first = p->tiles * batch_split / j->batch_splits;
+    int64_t panel_split = task % j->panel_splits;
+    int64_t group_block = task / j->panel_splits % p->group_blocks;
+    int64_t batch_split = task / j->panel_splits / p->group_blocks;
+    int64_t first = p->tiles * batch_split / j->batch_splits;
     const conv_thread_scratch scratch = conv_scratch_of_thread(p, j->thread_scratch, worker);
     for (int64_t index = first; index < p->tiles * (batch_split + 1) / j->batch_splits; index++) {
         conv_tile tile = conv_tile_at(p, index);
@@ -89,11 +88,11 @@ static void add_batch_splits(void *context, int64_t panel, int worker) {
     deinterleave(conv_panel(p, panel, j->dweight, p->taps), total, p->nr);
 }
 
-static pk_status conv2d_dw(const pk_call *call) {
-    conv_dw_job j = make_job(call);
+static pk_status conv2d_dw(const pk_conv2d_dw_args *args) {
+    conv_dw_job j = make_job(args);
     const conv_plan *p = &j.plan;
     if (p->batch == 0) {
-        memset(j.dweight, 0, (size_t)pk_size(call->out) * sizeof(real));
+        memset(j.dweight, 0, (size_t)pk_size(args->dweight) * sizeof(real));
         return PK_OK;
     }
     conv_list_taps(p, 0, j.taps, NULL);
@@ -102,8 +101,8 @@ static pk_status conv2d_dw(const pk_call *call) {
     return PK_OK;
 }
 
-static size_t conv2d_dw_scratch(const pk_call *call) {
-    return make_job(call).scratch_bytes;
+static size_t conv2d_dw_scratch(const pk_conv2d_dw_args *args) {
+    return make_job(args).scratch_bytes;
 }
 
-const pk_kernel PK_SYMBOL(conv2d_dw) = {conv2d_dw, conv2d_dw_scratch};
+PK_KERNEL_WITH_SCRATCH(conv2d_dw, conv2d_dw, conv2d_dw_scratch)

@@ -5,11 +5,19 @@
  * weights. */
 enum { SOURCE_BYTES = 128 << 10, MIN_TILE_PIXELS = 96, MAX_TILE_PIXELS = 1024 };
 
-static conv_axis make_axis(int64_t source, int64_t result, int64_t taps, const pk_param *params,
+static conv_axis make_axis(int64_t source, int64_t result, int64_t taps, window_steps window,
                            bool backward) {
-    int64_t stride = params[0].i, padding = params[2].i, dilation = params[4].i;
-    conv_axis a = {taps,   stride, padding, dilation, source,
-                   result, 1,      stride,  -padding, (taps - 1) * dilation};
+    const int64_t stride = window.stride, padding = window.padding;
+    conv_axis a = {.taps = taps,
+                   .stride = stride,
+                   .padding = padding,
+                   .dilation = window.dilation,
+                   .source = source,
+                   .result = result,
+                   .phases = 1,
+                   .step = stride,
+                   .origin = -padding,
+                   .reach = (taps - 1) * window.dilation};
     if (backward) {
         a.phases = imin(stride, result);
         a.step = 1;
@@ -29,13 +37,14 @@ static void choose_lanes(conv_plan *p) {
      * needs a load for every FMA; and with a group in each lane, where those loads are whole
      * vectors. */
     enum { PAIR = 8, SINGLE = 5, GROUP_PER_LANE = 8 };
-    int64_t pairs = ceil_div(p->out_channels, 2 * LANES),
-            singles = ceil_div(p->out_channels, LANES);
-    int64_t group_blocks = ceil_div(p->groups, LANES),
-            vec_f64 = imin(pairs * PAIR, singles * SINGLE);
-    bool group_per_lane = group_blocks * p->out_channels * GROUP_PER_LANE < p->groups * vec_f64;
+    int64_t pairs = ceil_div(p->out_channels, 2 * LANES);
+    int64_t singles = ceil_div(p->out_channels, LANES);
+    int64_t group_blocks = ceil_div(p->groups, LANES);
+    int64_t channel_cost = imin(pairs * PAIR, singles * SINGLE);
+    bool group_per_lane =
+        group_blocks * p->out_channels * GROUP_PER_LANE < p->groups * channel_cost;
     p->groups_per_block = group_per_lane ? LANES : 1;
-    p->nr = group_per_lane || vec_f64 < pairs * PAIR ? LANES : 2 * LANES;
+    p->nr = group_per_lane || channel_cost < pairs * PAIR ? LANES : 2 * LANES;
     p->group_blocks = group_per_lane ? group_blocks : p->groups;
     p->panels = group_per_lane ? p->out_channels : ceil_div(p->out_channels, p->nr);
 }
@@ -54,10 +63,10 @@ static void choose_tiles(conv_plan *p) {
 }
 
 conv_plan conv_make_plan(const pk_tensor *source, const pk_tensor *result, const pk_tensor *weight,
-                         const pk_param *params, bool backward) {
-    conv_plan p = {.backward = backward, .batch = source->shape[0], .groups = params[6].i};
-    p.h = make_axis(source->shape[2], result->shape[2], weight->shape[2], params, backward);
-    p.w = make_axis(source->shape[3], result->shape[3], weight->shape[3], params + 1, backward);
+                         conv_params params, bool backward) {
+    conv_plan p = {.backward = backward, .batch = source->shape[0], .groups = params.groups};
+    p.h = make_axis(source->shape[2], result->shape[2], weight->shape[2], params.h, backward);
+    p.w = make_axis(source->shape[3], result->shape[3], weight->shape[3], params.w, backward);
     p.in_channels = source->shape[1] / p.groups;
     p.out_channels = result->shape[1] / p.groups;
     p.taps = p.in_channels * p.h.taps * p.w.taps;
@@ -140,12 +149,12 @@ void conv_pad(const conv_plan *plan, real *padded, real *source, conv_tile tile,
     /* The tile reads from row `top` and column `left` on, which may lie in the padding. Rows
      * first_row to end_row, and `cols` columns from first_col, are inside the source. */
     int64_t top = p.h.origin + tile.row / p.h.phases * p.h.step, left = p.w.origin;
-    int64_t rows = source_extent(&p.h, tile.rows), first_row = imax(top, 0),
-            first_col = imax(left, 0);
-    int64_t end_row = imin(top + rows, height),
-            cols = imin(left + p.row_pitch / p.groups_per_block, width) - first_col;
-    int64_t group = group_block * p.groups_per_block,
-            groups = imin(p.groups - group, p.groups_per_block);
+    int64_t rows = source_extent(&p.h, tile.rows), first_row = imax(top, 0);
+    int64_t first_col = imax(left, 0);
+    int64_t end_row = imin(top + rows, height);
+    int64_t cols = imin(left + p.row_pitch / p.groups_per_block, width) - first_col;
+    int64_t group = group_block * p.groups_per_block;
+    int64_t groups = imin(p.groups - group, p.groups_per_block);
     for (int64_t c = 0; c < p.in_channels; c++)
         for (int64_t n = 0; n < tile.images; n++) {
             real *image = padded + c * p.channel_pitch + n * p.image_pitch, *done = image;

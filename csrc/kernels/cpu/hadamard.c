@@ -2,7 +2,7 @@
 #include "ranges.h"
 #include "vec.h"
 
-/* The stages whose pairs lie within one vector, as far as rows of n reach. */
+/* The stages whose pairs lie within one vector, and within one row of n. */
 VEC_INLINE vec butterflies_within(vec v, int64_t n) {
     UNROLLED for (int half = 1; half < LANES; half *= 2) {
         if (half >= n) continue;
@@ -30,8 +30,8 @@ static void long_row(real *y, const real *x, int64_t n, real scale) {
         vec_store(y + at, butterflies_within(vec_load(x + at), LANES));
     for (int64_t half = LANES; half < n; half *= 2) {
         real factor = 2 * half == n ? scale : 1;
-        for (int64_t block = 0; block < n; block += 2 * half)
-            for (real *low = y + block; low < y + block + half; low += LANES) {
+        for (int64_t start = 0; start < n; start += 2 * half)
+            for (real *low = y + start; low < y + start + half; low += LANES) {
                 vec a = vec_load(low), b = vec_load(low + half);
                 vec_store(low, (a + b) * factor);
                 vec_store(low + half, (a - b) * factor);
@@ -41,20 +41,20 @@ static void long_row(real *y, const real *x, int64_t n, real scale) {
 
 static void transform_rows(const void *context, int64_t begin, int64_t end, int worker) {
     (void)worker;
-    const pk_call *call = context;
-    const int64_t n = call->in[0].shape[1];
-    const real *x = call->in[0].data, scale = (real)call->param[0].f;
-    real *y = call->out[0].data;
+    const pk_hadamard_args *args = context;
+    const int64_t n = args->x->shape[1];
+    const real *x = args->x->data, scale = (real)args->scale;
+    real *y = args->y->data;
     if (n <= LANES)
         short_rows(y + begin * n, x + begin * n, (end - begin) * n, n, scale);
     else
         for (int64_t row = begin; row < end; row++) long_row(y + row * n, x + row * n, n, scale);
 }
 
-static pk_status hadamard(const pk_call *call) {
-    const int64_t *shape = call->in[0].shape;
-    for_ranges(call->threads, shape[0], 1, 1.5 * shape[1], transform_rows, call);
+static pk_status hadamard(const pk_hadamard_args *args) {
+    const int64_t *shape = args->x->shape;
+    for_ranges(args->threads, shape[0], 1, 1.5 * shape[1], transform_rows, args);
     return PK_OK;
 }
 
-const pk_kernel PK_SYMBOL(hadamard) = {hadamard, NULL};
+PK_KERNEL(hadamard, hadamard)

@@ -1,4 +1,5 @@
-/* The map kernel: it turns tensors of any rank into two-dimensional blocks, and shares them out. */
+/* The map kernel. It sorts and merges the axes of tensors of any rank, which leaves a stack of
+ * two-dimensional blocks, and divides those among the threads. */
 #include <stdlib.h>
 
 #include "map.h"
@@ -12,15 +13,17 @@ typedef struct {
 } axis;
 
 typedef struct {
-    const pk_call *call;
+    const pk_map_args *args;
     int operands, rank;
     axis axes[PK_MAX_RANK]; /* from the inside out: columns, rows, then the rest */
     int64_t rows;           /* of all blocks together */
     int shares;
 } layout;
 
-static const pk_tensor *operand(const pk_call *call, int i) {
-    return i < call->n_out ? &call->out[i] : &call->in[i - call->n_out];
+/* The outputs, and then the inputs. */
+static const pk_tensor *operand(const pk_map_args *args, int i) {
+    const int outs = args->outs.count;
+    return i < outs ? pk_at(args->outs, i) : pk_at(args->ins, i - outs);
 }
 
 /* `back` counts from the last axis, which is how shapes line up in broadcasting. */
@@ -37,7 +40,7 @@ static void swap_axes(layout *l, int a, int b) {
 
 /* The axes longer than one, in the order of the first output's memory. */
 static void collect_axes(layout *l) {
-    const pk_tensor *out = l->call->out;
+    const pk_tensor *out = pk_at(l->args->outs, 0);
     l->rank = 0;
     for (int back = 0; back < out->rank; back++) {
         int64_t length = out->shape[out->rank - 1 - back];
@@ -45,13 +48,13 @@ static void collect_axes(layout *l) {
         int d = l->rank++;
         l->axes[d].length = length;
         for (int i = 0; i < l->operands; i++)
-            l->axes[d].strides[i] = stride_of(operand(l->call, i), back);
+            l->axes[d].strides[i] = stride_of(operand(l->args, i), back);
         for (; d > 0 && llabs(l->axes[d].strides[0]) < llabs(l->axes[d - 1].strides[0]); d--)
             swap_axes(l, d, d - 1);
     }
 }
 
-static bool continues(const layout *l, const axis *inner, const axis *outer) {
+static bool can_merge(const layout *l, const axis *inner, const axis *outer) {
     for (int i = 0; i < l->operands; i++)
         if (outer->strides[i] != inner->strides[i] * inner->length) return false;
     return true;
@@ -60,7 +63,7 @@ static bool continues(const layout *l, const axis *inner, const axis *outer) {
 static void merge_axes(layout *l) {
     int kept = l->rank > 0;
     for (int d = 1; d < l->rank; d++) {
-        if (continues(l, &l->axes[kept - 1], &l->axes[d]))
+        if (can_merge(l, &l->axes[kept - 1], &l->axes[d]))
             l->axes[kept - 1].length *= l->axes[d].length;
         else
             l->axes[kept++] = l->axes[d];
@@ -71,7 +74,8 @@ static void merge_axes(layout *l) {
     }
 }
 
-/* If an operand is dense along an outer axis, that becomes the rows: a block then transposes it. */
+/* If an operand is contiguous along an outer axis, that axis becomes the rows, so that a block can
+ * transpose the operand in cache. */
 static void choose_rows(layout *l) {
     for (int d = 2; d < l->rank; d++)
         for (int i = 1; i < l->operands; i++)
@@ -91,16 +95,17 @@ static void run_rows(const layout *l, int64_t row, int64_t end, int64_t col, int
             rest /= l->axes[d].length;
         }
         index[l->rank - 1] = rest;
-        pk_operand block[MAX_OPERANDS];
+        pk_operand operands[MAX_OPERANDS];
         for (int i = 0; i < l->operands; i++) {
-            const pk_tensor *t = operand(l->call, i);
+            const pk_tensor *t = operand(l->args, i);
             int64_t offset = col * across->strides[i];
             for (int d = 1; d < l->rank; d++) offset += index[d] * l->axes[d].strides[i];
             char *data = (char *)t->data + offset * (int64_t)pk_itemsize(t->dtype);
-            block[i] = (pk_operand){data, t->dtype, down->strides[i], across->strides[i]};
+            operands[i] = (pk_operand){data, t->dtype, down->strides[i], across->strides[i]};
         }
         int64_t rows = imin(down->length - index[1], end - row);
-        PK_SYMBOL(map_block)(l->call->param[0].program, rows, cols, block, block + l->call->n_out);
+        PK_SYMBOL(map_block)(l->args->program, rows, cols, operands,
+                             operands + l->args->outs.count);
         row += rows;
     }
 }
@@ -120,15 +125,15 @@ static void run_share(void *context, int64_t share, int worker) {
 }
 
 /* Roughly, for one element: the traffic of each operand, and the arithmetic of each step. */
-static double cycles_per_element(const pk_call *call) {
-    const pk_program *program = call->param[0].program;
-    int eighths = call->n_out + call->n_in;
+static double cycles_per_element(const pk_map_args *args) {
+    const pk_program *program = args->program;
+    int eighths = args->outs.count + args->ins.count;
     for (int s = 0; s < program->n_steps; s++)
         eighths += program->steps[s].formula < PK_FIRST_COSTLY_FORMULA ? 1 : 8;
     return eighths * (sizeof(real) / 32.0);
 }
 
-/* The step between elements of an operand that is one element, or dense with `size`; else -1. */
+/* 1 for an operand of `size` contiguous elements, 0 for a single element, and otherwise -1. */
 static int64_t flat_stride(const pk_tensor *t, int64_t size) {
     int64_t dense = 1;
     for (int d = t->rank - 1; d >= 0; dense *= t->shape[d--])
@@ -136,28 +141,29 @@ static int64_t flat_stride(const pk_tensor *t, int64_t size) {
     return dense == size ? 1 : dense == 1 ? 0 : -1;
 }
 
-/* Most calls are one row, and for a small one the general layout would be half of its time. */
-static bool ran_flat(const pk_call *call, int64_t size) {
+/* Runs the call as one row if every operand allows, and returns whether it did. Most calls can, and
+ * for a small one, working out the general layout would take half of its time. */
+static bool try_flat(const pk_map_args *args, int64_t size) {
     pk_operand row[MAX_OPERANDS];
-    for (int i = 0; i < call->n_out + call->n_in; i++) {
-        const pk_tensor *t = operand(call, i);
+    for (int i = 0; i < args->outs.count + args->ins.count; i++) {
+        const pk_tensor *t = operand(args, i);
         row[i] = (pk_operand){t->data, t->dtype, 0, flat_stride(t, size)};
         if (row[i].col_stride < 0) return false;
     }
-    PK_SYMBOL(map_block)(call->param[0].program, 1, size, row, row + call->n_out);
+    PK_SYMBOL(map_block)(args->program, 1, size, row, row + args->outs.count);
     return true;
 }
 
-static pk_status map(const pk_call *call) {
-    int64_t size = pk_size(call->out);
+static pk_status map(const pk_map_args *args) {
+    int64_t size = pk_size(pk_at(args->outs, 0));
     if (size == 0) return PK_OK;
-    int shares = call->threads == 1
+    int shares = args->threads == 1
                      ? 1
-                     : pk_threads_for(call->threads, (double)size * cycles_per_element(call));
-    if (shares == 1 && ran_flat(call, size)) return PK_OK;
+                     : pk_threads_for(args->threads, (double)size * cycles_per_element(args));
+    if (shares == 1 && try_flat(args, size)) return PK_OK;
     layout l; /* no initialiser: clearing its axes would cost more than a small call */
-    l.call = call;
-    l.operands = call->n_out + call->n_in;
+    l.args = args;
+    l.operands = args->outs.count + args->ins.count;
     collect_axes(&l);
     merge_axes(&l);
     choose_rows(&l);
@@ -171,4 +177,10 @@ static pk_status map(const pk_call *call) {
     return PK_OK;
 }
 
-const pk_kernel PK_SYMBOL(map) = {map, NULL};
+PK_KERNEL(map, map)
+
+/* The interpreter needs only the size of a register, and has int64 steps in this build. */
+#if PK_ONCE_PER_ISA
+_Static_assert(sizeof(int64_t) == sizeof(real), "int64 programs run in registers of `real`");
+PK_INT64_KERNEL(map, map)
+#endif

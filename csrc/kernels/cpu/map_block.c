@@ -31,7 +31,7 @@ static int64_t chunks_in(int64_t elements) {
 }
 
 static const pk_instruction *instructions_of(const pk_program *program) {
-#if PK_REAL_BITS == 64
+#if PK_ONCE_PER_ISA
     if (program->dtype == PK_I64) return PK_SYMBOL(integer_steps);
 #endif
     (void)program;
@@ -39,7 +39,7 @@ static const pk_instruction *instructions_of(const pk_program *program) {
 }
 
 static void fill_constant(chunk *to, const pk_program *program, int index) {
-    if (PK_REAL == PK_F64 && program->dtype == PK_I64)
+    if (PK_ONCE_PER_ISA && program->dtype == PK_I64)
         for (int i = 0; i < PK_CHUNK; i++) to->integers[i] = program->constants[index].i;
     else
         for (int i = 0; i < PK_CHUNK; i++) to->floats[i] = (real)program->constants[index].f;
@@ -90,8 +90,8 @@ static void point_at_alias(interpreter *m, int r, int64_t row, int64_t col) {
 /* A broadcast input is loaded once: one row of it, or one chunk of each row. */
 static void load_input(interpreter *m, int i, chunk *buffer, pk_operand from, int64_t rows,
                        int64_t cols) {
-    bool one_row = from.row_stride == 0 && !m->flattened,
-         one_chunk = from.col_stride == 0 && !m->flattened;
+    bool one_row = from.row_stride == 0 && !m->flattened;
+    bool one_chunk = from.col_stride == 0 && !m->flattened;
     if (one_row) rows = 1;
     if (one_chunk) cols = PK_CHUNK;
     /* The lanes past the end are computed too, so they must not hold slow subnormals. */

@@ -1,66 +1,54 @@
 /* Copies, casts and fills of a block. Nothing here depends on the float type of the build. */
 #include "map.h"
 
-#if PK_REAL_BITS == 64
+#if PK_ONCE_PER_ISA
 #include <string.h>
 
 #include "vec.h"
-#include "shared/integer_parts.h"
+#include "shared/casts.h"
 
-typedef void copier(const pk_operand *to, const pk_operand *from, int64_t rows, int64_t cols);
+/* Both dtypes are constants here, so the loops of each pair are compiled and vectorised apart. */
+PK_INLINE void cast_row(int to_dtype, void *restrict out, int64_t out_stride, int from_dtype,
+                        const void *restrict in, int64_t in_stride, int64_t cols) {
+    if (out_stride == 1 && in_stride == 1)
+        for (int64_t i = 0; i < cols; i++) pk_cast(to_dtype, out, i, from_dtype, in, i);
+    else if (out_stride == 1 && in_stride == 0)
+        for (int64_t i = 0; i < cols; i++) pk_cast(to_dtype, out, i, from_dtype, in, 0);
+    else
+        for (int64_t i = 0; i < cols; i++)
+            pk_cast(to_dtype, out, i * out_stride, from_dtype, in, i * in_stride);
+}
 
-#define COPIER(name, To, From, convert)                                                            \
-    static void name(const pk_operand *to, const pk_operand *from, int64_t rows, int64_t cols) {   \
-        const pk_operand t = *to, f = *from;                                                       \
-        for (int64_t row = 0; row < rows; row++) {                                                 \
-            To *restrict out = (To *)t.data + row * t.row_stride;                                  \
-            const From *restrict in = (const From *)f.data + row * f.row_stride;                   \
-            if (t.col_stride == 1 && f.col_stride == 1) {                                          \
-                for (int64_t i = 0; i < cols; i++) out[i] = (To)convert(in[i]);                    \
-            } else if (t.col_stride == 1 && f.col_stride == 0) {                                   \
-                const To value = (To)convert(in[0]);                                               \
-                for (int64_t i = 0; i < cols; i++) out[i] = value;                                 \
-            } else {                                                                               \
-                for (int64_t i = 0; i < cols; i++)                                                 \
-                    out[i * t.col_stride] = (To)convert(in[i * f.col_stride]);                     \
-            }                                                                                      \
-        }                                                                                          \
-    }
+PK_INLINE void cast_rows(int to_dtype, pk_operand to, int from_dtype, pk_operand from, int64_t rows,
+                         int64_t cols) {
+    to.dtype = to_dtype, from.dtype = from_dtype;
+    for (int64_t row = 0; row < rows; row++)
+        cast_row(to_dtype, pk_operand_at(&to, row, 0).data, to.col_stride, from_dtype,
+                 pk_operand_at(&from, row, 0).data, from.col_stride, cols);
+}
 
-#define VALUE(x) (x)
-#define TRUTH(x) ((x) != 0)
+PK_INLINE void cast_to(int to_dtype, pk_operand to, pk_operand from, int64_t rows, int64_t cols) {
+#define FROM(id, ...)                                                                              \
+    case id: cast_rows(to_dtype, to, id, from, rows, cols); break;
+    switch (from.dtype) { PK_DTYPES(FROM) }
+#undef FROM
+}
 
-COPIER(f32_from_f32, float, float, VALUE)
-COPIER(f32_from_f64, float, double, VALUE)
-COPIER(f32_from_i64, float, int64_t, VALUE)
-COPIER(f32_from_bool, float, uint8_t, TRUTH)
-COPIER(f64_from_f32, double, float, VALUE)
-COPIER(f64_from_f64, double, double, VALUE)
-COPIER(f64_from_i64, double, int64_t, VALUE)
-COPIER(f64_from_bool, double, uint8_t, TRUTH)
-COPIER(i64_from_f32, int64_t, float, pk_to_integer)
-COPIER(i64_from_f64, int64_t, double, pk_to_integer)
-COPIER(i64_from_i64, int64_t, int64_t, VALUE)
-COPIER(i64_from_bool, int64_t, uint8_t, TRUTH)
-COPIER(bool_from_f32, uint8_t, float, TRUTH)
-COPIER(bool_from_f64, uint8_t, double, TRUTH)
-COPIER(bool_from_i64, uint8_t, int64_t, TRUTH)
-COPIER(bool_from_bool, uint8_t, uint8_t, TRUTH)
+/* Casts between any two dtypes of the table, with any strides. */
+static void cast_block(const pk_operand *to, const pk_operand *from, int64_t rows, int64_t cols) {
+#define TO(id, ...)                                                                                \
+    case id: cast_to(id, *to, *from, rows, cols); break;
+    switch (to->dtype) { PK_DTYPES(TO) }
+#undef TO
+}
 
-static copier *const copiers[4][4] = {
-    [PK_F32] = {f32_from_f32, f32_from_f64, f32_from_i64, f32_from_bool},
-    [PK_F64] = {f64_from_f32, f64_from_f64, f64_from_i64, f64_from_bool},
-    [PK_I64] = {i64_from_f32, i64_from_f64, i64_from_i64, i64_from_bool},
-    [PK_BOOL] = {bool_from_f32, bool_from_f64, bool_from_i64, bool_from_bool},
-};
-
-/* Two moves of a fixed size, which overlap as far as they must, beat a call to memcpy. */
+/* For a short row, two moves of a fixed size, which may overlap, are faster than memcpy. */
 static inline void copy_bytes(char *to, const char *from, size_t bytes) {
     PK_UNROLL
-    for (size_t piece = 32; piece >= 4; piece /= 2)
-        if (bytes >= piece && bytes <= 2 * piece) {
-            memcpy(to, from, piece);
-            memcpy(to + bytes - piece, from + bytes - piece, piece);
+    for (size_t move = 32; move >= 4; move /= 2)
+        if (bytes >= move && bytes <= 2 * move) {
+            memcpy(to, from, move);
+            memcpy(to + bytes - move, from + bytes - move, move);
             return;
         }
     memcpy(to, from, bytes);
@@ -79,26 +67,29 @@ static void copy_rows(const pk_operand *to, const pk_operand *from, int64_t rows
         copy_bytes(out + row * out_step, in + row * in_step, (size_t)(cols * item));
 }
 
+/* Transposes in registers as much as fills whole vectors, and copies the edges one by one. */
 static void copy_square(pk_operand to, pk_operand from, int64_t rows, int64_t cols) {
-    copier *copy = copiers[to.dtype][from.dtype];
-    bool shuffles =
-        to.dtype == from.dtype && to.dtype != PK_BOOL && to.col_stride == 1 && from.row_stride == 1;
-    const int lanes = to.dtype == PK_F32 ? 2 * LANES : LANES;
-    int64_t high = shuffles ? rows & -4 : 0, vec_f64 = shuffles ? cols & -lanes : 0;
-    pk_transposer *transpose =
-        to.dtype == PK_F32 ? PK_PASTE(transpose, PK_ISA, 32) : PK_PASTE(transpose, PK_ISA, 64);
-    transpose(to.data, to.row_stride, from.data, from.col_stride, high, vec_f64);
-    if (high < rows) {
-        pk_operand t = pk_operand_at(&to, high, 0), f = pk_operand_at(&from, high, 0);
-        copy(&t, &f, rows - high, cols);
+    const size_t size = pk_itemsize(to.dtype);
+    int64_t vector_rows = 0, vector_cols = 0;
+    if (to.dtype == from.dtype && to.col_stride == 1 && from.row_stride == 1 &&
+        (size == 4 || size == 8)) {
+        pk_transposer *transpose =
+            size == 4 ? PK_PASTE(transpose, PK_ISA, 32) : PK_PASTE(transpose, PK_ISA, 64);
+        vector_rows = rows & -4, vector_cols = cols & -(size == 4 ? VEC_BYTES / 4 : VEC_BYTES / 8);
+        transpose(to.data, to.row_stride, from.data, from.col_stride, vector_rows, vector_cols);
     }
-    if (vec_f64 < cols) {
-        pk_operand t = pk_operand_at(&to, 0, vec_f64), f = pk_operand_at(&from, 0, vec_f64);
-        copy(&t, &f, high, cols - vec_f64);
+    if (vector_rows < rows) {
+        pk_operand t = pk_operand_at(&to, vector_rows, 0), f = pk_operand_at(&from, vector_rows, 0);
+        cast_block(&t, &f, rows - vector_rows, cols);
+    }
+    if (vector_cols < cols) {
+        pk_operand t = pk_operand_at(&to, 0, vector_cols), f = pk_operand_at(&from, 0, vector_cols);
+        cast_block(&t, &f, vector_rows, cols - vector_cols);
     }
 }
 
-/* In squares, so that each cache line of either side is used whole before it is evicted. */
+/* Copies square by square, so that each cache line of either side is used whole before it is
+ * evicted. */
 static void copy_transposed(const pk_operand *to, const pk_operand *from, int64_t rows,
                             int64_t cols) {
     enum { SIDE = 32 };
@@ -114,6 +105,6 @@ void pk_copy_block(const pk_operand *to, const pk_operand *from, int64_t rows, i
     else if (rows > 1 && (pk_operand_transposed(to) || pk_operand_transposed(from)))
         copy_transposed(to, from, rows, cols);
     else
-        copiers[to->dtype][from->dtype](to, from, rows, cols);
+        cast_block(to, from, rows, cols);
 }
 #endif

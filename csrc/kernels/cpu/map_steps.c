@@ -54,7 +54,7 @@ const pk_instruction PK_SYMBOL(float_steps)[] = {
 #undef FORMULA
 };
 
-#if PK_REAL_BITS == 64
+#if PK_ONCE_PER_ISA
 #define ELEMENT int64_t
 #define FORMULA(name, arity, loads, e) STEP_LOOP(integer_##name, arity, loads, e)
 #include "shared/integer_formulas.h"

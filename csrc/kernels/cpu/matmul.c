@@ -5,7 +5,8 @@
 
 typedef struct {
     matmul_plan plan;
-    const pk_call *call;
+    const pk_matmul_args *args;
+    const pk_tensor *out;   /* the first output, which holds the product until the epilogue runs */
     int64_t k_start, depth; /* the terms that this pass adds */
     epilogue_split epilogue;
 } matmul_job;
@@ -29,8 +30,8 @@ static int64_t batch_offset(const pk_tensor *t, const pk_tensor *out, int64_t ba
 /* The part of `t`, which broadcasts to the outputs, that starts at a task's first element. */
 static pk_operand operand_at(const matmul_job *job, const pk_tensor *t, const task_bounds *at) {
     matrix m = job->plan.swapped ? transposed(last_axes(t)) : last_axes(t);
-    int64_t offset = batch_offset(t, job->call->out, at->batch) + at->row * m.row_stride +
-                     at->col * m.col_stride;
+    int64_t offset =
+        batch_offset(t, job->out, at->batch) + at->row * m.row_stride + at->col * m.col_stride;
     char *data = (char *)t->data + offset * (int64_t)pk_itemsize(t->dtype);
     return (pk_operand){data, t->dtype, m.row_stride, job->plan.n == 1 ? 1 : m.col_stride};
 }
@@ -39,16 +40,22 @@ static matrix as_matrix(pk_operand operand) {
     return (matrix){operand.data, operand.row_stride, operand.col_stride};
 }
 
+/* The epilogue's input 0 is the product, and the extras follow it. */
+static const pk_tensor *program_input(const pk_matmul_args *args, int input) {
+    return pk_at(args->extras, input - 1);
+}
+
 static void run_epilogue(const matmul_job *job, const task_bounds *at) {
-    const pk_call *call = job->call;
+    const pk_matmul_args *args = job->args;
     pk_operand outs[PK_MAX_OUTPUTS], ins[PK_MAX_INPUTS];
-    for (int i = 0; i < call->n_out; i++) outs[i] = operand_at(job, &call->out[i], at);
+    for (int i = 0; i < args->outs.count; i++) outs[i] = operand_at(job, pk_at(args->outs, i), at);
     ins[0] = outs[0];
-    for (int i = 2; i < call->n_in; i++) ins[i - 1] = operand_at(job, &call->in[i], at);
+    for (int input = 1; input <= args->extras.count; input++)
+        ins[input] = operand_at(job, program_input(args, input), at);
     PK_SYMBOL(map_block)(&job->epilogue.rest, at->rows, at->cols, outs, ins);
 }
 
-static void pack(const matmul_plan *plan, gemm_block *p, real *scratch) {
+static void pack_operands(const matmul_plan *plan, gemm_block *p, real *scratch) {
     packed_b_tag *tag = (packed_b_tag *)scratch;
     scratch += LINE_REALS;
     if (plan->b_access == B_PACKED) {
@@ -105,28 +112,28 @@ static void plan_prefetches(const matmul_job *job, const task_bounds *at, gemm_b
         p->upcoming[1] = next_b;
     }
     /* Prefetch at a rate that covers both regions before this task ends. */
-    int64_t lines = 0,
-            intervals = count_blocks(p->rows, MR) * (p->cols / NR) * (p->depth / PREFETCH_INTERVAL);
+    int64_t lines = 0;
+    int64_t intervals = count_blocks(p->rows, MR) * (p->cols / NR) * (p->depth / PREFETCH_INTERVAL);
     for (int i = 0; i < 2; i++)
         lines += p->upcoming[i].runs * (p->upcoming[i].run_bytes / CACHE_LINE_BYTES + 1);
     p->lines_per_interval = (int)imin(PREFETCH_INTERVAL, 3 + lines / (intervals + 1));
 }
 
-static real *thread_scratch(const matmul_job *job, int worker) {
-    return (real *)job->call->scratch + worker * job->plan.thread_scratch_size;
+static real *scratch_of(const matmul_job *job, int worker) {
+    return (real *)job->args->scratch + worker * job->plan.thread_scratch_size;
 }
 
 /* Fills in everything about a task's block except its addends. */
 static void describe_block(const matmul_job *job, const task_bounds *at, gemm_block *p) {
     const matmul_plan *plan = &job->plan;
-    const pk_call *call = job->call;
+    const pk_matmul_args *args = job->args;
     p->rows = at->rows, p->cols = at->cols, p->depth = job->depth;
     p->a = submatrix(plan->a, at->row, job->k_start);
     p->b = submatrix(plan->b, job->k_start, at->col);
-    p->a.data += batch_offset(&call->in[plan->swapped], call->out, at->batch);
-    p->b.data += batch_offset(&call->in[!plan->swapped], call->out, at->batch);
-    p->c = as_matrix(operand_at(job, call->out, at));
-    p->a_panel_stride = 0, p->b_panel_stride = NR, p->n_addends = 0,
+    p->a.data += batch_offset(plan->swapped ? args->b : args->a, job->out, at->batch);
+    p->b.data += batch_offset(plan->swapped ? args->a : args->b, job->out, at->batch);
+    p->c = as_matrix(operand_at(job, job->out, at));
+    p->a_panel_stride = 0, p->b_panel_stride = NR, p->n_addends = 0;
     p->accumulate = job->k_start > 0;
     p->upcoming[0] = p->upcoming[1] = (prefetch_region){0};
     p->rows_to_prefetch = 0;
@@ -140,7 +147,7 @@ static void run_task(void *context, int64_t task, int worker) {
     gemm_block p;
     describe_block(job, &at, &p);
     if (plan->prefetch) plan_prefetches(job, &at, &p);
-    if (plan->thread_scratch_size) pack(plan, &p, thread_scratch(job, worker));
+    if (plan->thread_scratch_size) pack_operands(plan, &p, scratch_of(job, worker));
 
     int64_t left = job->depth;
     for (p.depth = plan->k_step; left > p.depth; left -= p.depth) {
@@ -150,39 +157,39 @@ static void run_task(void *context, int64_t task, int worker) {
     p.depth = left;
     const bool last_pass = job->k_start + job->depth == plan->k;
     for (; last_pass && p.n_addends < job->epilogue.n_addends; p.n_addends++) {
-        const pk_tensor *addend = &job->call->in[job->epilogue.addends[p.n_addends] + 1];
+        const pk_tensor *addend = program_input(job->args, job->epilogue.addends[p.n_addends]);
         p.addends[p.n_addends] = as_matrix(operand_at(job, addend, &at));
     }
     (plan->b_access == B_SKINNY ? PK_SYMBOL(gemm_skinny) : PK_SYMBOL(gemm_macrokernel))(&p);
     if (last_pass && job->epilogue.has_rest) run_epilogue(job, &at);
 }
 
-static pk_status matmul(const pk_call *call) {
+static pk_status matmul(const pk_matmul_args *args) {
     matmul_job job;
     const matmul_plan *plan = &job.plan;
-    if (!make_plan(&job.plan, call)) return PK_OK;
-    job.call = call, job.k_start = 0;
+    if (!make_plan(&job.plan, args)) return PK_OK;
+    job.args = args, job.out = pk_at(args->outs, 0), job.k_start = 0;
     unsigned addable = 0;
-    for (int i = 2; i < call->n_in; i++) {
-        pk_operand extra = operand_at(&job, &call->in[i], &(task_bounds){0});
-        addable |= (unsigned)(extra.dtype == PK_REAL && extra.col_stride == 1) << (i - 1);
+    for (int input = 1; input <= args->extras.count; input++) {
+        pk_operand extra = operand_at(&job, program_input(args, input), &(task_bounds){0});
+        addable |= (unsigned)(extra.dtype == PK_REAL && extra.col_stride == 1) << input;
     }
-    split_epilogue(&job.epilogue, call->n_param ? call->param[0].program : NULL, addable);
+    split_epilogue(&job.epilogue, args->program, addable);
 
     int64_t tasks = plan->batches * plan->bands * plan->n_blocks * plan->m_blocks;
     do {
         job.depth = imin(plan->kc, plan->k - job.k_start);
         for (int worker = 0; plan->b_access == B_PACKED && worker < plan->threads; worker++)
-            *(packed_b_tag *)thread_scratch(&job, worker) = (packed_b_tag){NULL, 0};
+            *(packed_b_tag *)scratch_of(&job, worker) = (packed_b_tag){NULL, 0};
         pk_parallel(plan->threads, tasks, run_task, &job);
         job.k_start += job.depth;
     } while (job.k_start < plan->k);
     return PK_OK;
 }
 
-static size_t matmul_scratch(const pk_call *call) {
+static size_t matmul_scratch(const pk_matmul_args *args) {
     matmul_plan p;
-    return make_plan(&p, call) ? p.threads * p.thread_scratch_size * sizeof(real) : 0;
+    return make_plan(&p, args) ? p.threads * p.thread_scratch_size * sizeof(real) : 0;
 }
 
-const pk_kernel PK_SYMBOL(matmul) = {matmul, matmul_scratch};
+PK_KERNEL_WITH_SCRATCH(matmul, matmul, matmul_scratch)

@@ -33,8 +33,7 @@ static inline bool is_read(const pk_program *program, int reg, int first) {
     return false;
 }
 
-/* The input that step `s` adds to register `sum`, if the micro-kernel can add it instead; else 0.
- */
+/* The input that step `s` adds to register `sum`, or 0 if the micro-kernel cannot add it. */
 static inline int addend_of(const pk_program *program, int s, int sum, unsigned addable) {
     const pk_step *step = &program->steps[s];
     if (step->formula != PK_FORMULA_add || (step->args[0] == sum) == (step->args[1] == sum))

@@ -42,8 +42,8 @@ typedef struct {
 
 VEC_INLINE void add_terms(micro_tile t, accumulators sums, const gemm_block *p, k_cursor *next,
                           int64_t count) {
-    const int64_t a_row = p->a.row_stride, a_step = p->a.col_stride, b_step = p->b.row_stride,
-                  b_panel_stride = p->b_panel_stride;
+    const int64_t a_row = p->a.row_stride, a_step = p->a.col_stride, b_step = p->b.row_stride;
+    const int64_t b_panel_stride = p->b_panel_stride;
     NOT_UNROLLED for (; count > 0; count--) {
         vec b[MAX_VECTORS];
         EACH_TILE_VECTOR {
@@ -65,10 +65,12 @@ VEC_INLINE void microkernel(micro_tile t, const gemm_block *p, panel_cursor *s, 
     const int64_t c_row = p->c.row_stride;
     real *at = s->c + col;
     EACH_TILE_ROW EACH_TILE_VECTOR sums[i][j] = vec_splat(0);
-    if (p->accumulate) EACH_TILE_ROW {
+    if (p->accumulate) {
+        EACH_TILE_ROW {
             EACH_TILE_VECTOR sums[i][j] = load_vector(t, j, at + j * LANES);
             at = opaque(at + c_row);
         }
+    }
 
     k_cursor next = {s->a, t.rows > 3 ? s->a + 3 * p->a.row_stride : s->a, b};
     int64_t left = p->depth;
@@ -137,8 +139,7 @@ VEC_INLINE void multiply_a_panel(int rows, const gemm_block *p, panel_cursor *s)
 #endif
 }
 
-/* Each row count has its own function, in which the compiler can give its loops all the registers.
- */
+/* One function for each row count, so that the compiler gives its loops all the registers. */
 #define DEFINE_FOR_ROWS(rows)                                                                      \
     static void multiply_a_panel_##rows(const gemm_block *p, panel_cursor *s) {                    \
         multiply_a_panel(rows, p, s);                                                              \

@@ -62,15 +62,15 @@ static inline matrix last_axes(const pk_tensor *t) {
                     r > 0 && t->shape[r - 1] > 1 ? t->strides[r - 1] : 0};
 }
 
-static inline void read_shapes(matmul_plan *p, const pk_call *call) {
-    const pk_tensor *out = &call->out[0], *a = &call->in[0];
+static inline void read_shapes(matmul_plan *p, const pk_matmul_args *args) {
+    const pk_tensor *out = pk_at(args->outs, 0), *a = args->a;
     p->batches = 1;
     for (int d = 0; d < out->rank - 2; d++) p->batches *= out->shape[d];
     p->m = out->shape[out->rank - 2];
     p->n = out->shape[out->rank - 1];
     p->k = a->shape[a->rank - 1];
     p->a = last_axes(a);
-    p->b = last_axes(&call->in[1]);
+    p->b = last_axes(args->b);
     /* A result of one column would use one lane of each vector. Transposed, it uses them all. */
     p->swapped = p->n == 1 && last_axes(out).row_stride == 1;
     if (p->swapped) {
@@ -151,11 +151,11 @@ static inline void partition(matmul_plan *p, int max_threads) {
 }
 
 /* Returns false if the product is empty. */
-static inline bool make_plan(matmul_plan *p, const pk_call *call) {
-    read_shapes(p, call);
+static inline bool make_plan(matmul_plan *p, const pk_matmul_args *args) {
+    read_shapes(p, args);
     if (!p->batches || !p->m || !p->n) return false;
     choose_packing(p);
-    partition(p, call->threads);
+    partition(p, args->threads);
     p->packed_b_size =
         p->b_access == B_PACKED ? round_up(round_up(p->nc, NR) * p->kc, LINE_REALS) : 0;
     p->thread_scratch_size = p->packed_b_size;

@@ -5,8 +5,9 @@
 static void transpose_corner(real *to, int64_t to_step, int stored, const real *from,
                              int64_t from_step, int rows, int cols) {
     vec lines[LANES];
-    UNROLLED for (int r = 0; r < LANES; r++) lines[r] =
-        r < rows ? vec_load_part(from + r * from_step, cols) : (vec){0};
+    UNROLLED for (int r = 0; r < LANES; r++) {
+        lines[r] = r < rows ? vec_load_part(from + r * from_step, cols) : (vec){0};
+    }
     vec_transpose(lines);
     for (int c = 0; c < cols; c++) {
         if (stored == LANES)

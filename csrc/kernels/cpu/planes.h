@@ -13,6 +13,15 @@ typedef struct {
     int64_t step, count, length;
 } planes;
 
+/* How the windows of a convolution or a pooling lie along one axis. */
+typedef struct {
+    int64_t stride, padding, dilation; /* the padding before the first element */
+} window_steps;
+
+/* From the arguments of any such kernel. */
+#define WINDOW_H(args) ((window_steps){(args)->stride_h, (args)->top, (args)->dilation_h})
+#define WINDOW_W(args) ((window_steps){(args)->stride_w, (args)->left, (args)->dilation_w})
+
 /* interleaved[i * width + p] = element i of plane p, or zero past the last plane. `width` is a
  * multiple of LANES. */
 #define interleave PK_SYMBOL(interleave)

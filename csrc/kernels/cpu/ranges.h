@@ -53,9 +53,9 @@ static inline bool take_overlap(int64_t size, int64_t *begin, int64_t *end, int6
     return *first < *last;
 }
 
-static inline int64_t total_size(const pk_tensor *tensors, int count) {
+static inline int64_t total_size(pk_tensors tensors) {
     int64_t total = 0;
-    for (int i = 0; i < count; i++) total += pk_size(&tensors[i]);
+    for (int i = 0; i < tensors.count; i++) total += pk_size(pk_at(tensors, i));
     return total;
 }
 

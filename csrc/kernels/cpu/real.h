@@ -2,11 +2,13 @@
 #ifndef PK_REAL_H
 #define PK_REAL_H
 
-#include "kernels.h"
+#include "kernel_args.h"
+#include "shared/element.h"
 #include "shared/index_math.h"
-#include "shared/scalar.h"
 
-#define PK_REAL PK_BY_TYPE(PK_F32, PK_F64)
+/* Guards code that does not depend on the float type, such as the int64 kernels, so that only one
+ * of an ISA's builds compiles it. */
+#define PK_ONCE_PER_ISA (PK_REAL_BITS == 64)
 
 enum { CACHE_LINE_BYTES = 64 };
 

@@ -7,23 +7,22 @@
 #include "ranges.h"
 #include "vec.h"
 
-enum { SUM, MAX, MIN };
 enum { RADIX = 8, SHORT_ROW = 32 * LANES };
 
 VEC_INLINE vec combine(int kind, vec a, vec b) {
-    if (kind == SUM) return a + b;
-    return vec_select((kind == MAX ? a > b : a < b) | (a != a), a, b);
+    if (kind == PK_REDUCE_SUM) return a + b;
+    return vec_select((kind == PK_REDUCE_MAX ? a > b : a < b) | (a != a), a, b);
 }
 
-VEC_INLINE vec neutral_of(int kind) {
-    return vec_splat(kind == SUM ? -0.0 : kind == MAX ? -INFINITY : INFINITY);
+VEC_INLINE vec identity_of(int kind) {
+    return vec_splat(kind == PK_REDUCE_SUM ? -0.0 : kind == PK_REDUCE_MAX ? -INFINITY : INFINITY);
 }
 
-/* Vector k of a row of n, which must begin inside it. */
-VEC_INLINE vec load_or_neutral(int kind, const real *x, int k, int n) {
+/* Vector k of a row of n, padded with the identity. It must begin inside the row. */
+VEC_INLINE vec load_padded(int kind, const real *x, int k, int n) {
     int lanes = n - k * LANES;
     if (lanes >= LANES) return vec_load(x + k * LANES);
-    return vec_select(vec_first(lanes), vec_load_part(x + k * LANES, lanes), neutral_of(kind));
+    return vec_select(vec_first(lanes), vec_load_part(x + k * LANES, lanes), identity_of(kind));
 }
 
 /* The whole tree of a contiguous row of at most SHORT_ROW. */
@@ -31,9 +30,9 @@ VEC_INLINE real fold_short_row(int kind, const real *x, int n) {
     vec v[SHORT_ROW / LANES / 2];
     int half = 1;
     while (2 * half * LANES < n) half *= 2;
-    for (int k = 0; k < half; k++) v[k] = load_or_neutral(kind, x, k, n);
+    for (int k = 0; k < half; k++) v[k] = load_padded(kind, x, k, n);
     for (int k = 0; (k + half) * LANES < n; k++)
-        v[k] = combine(kind, v[k], load_or_neutral(kind, x, k + half, n));
+        v[k] = combine(kind, v[k], load_padded(kind, x, k + half, n));
     while ((half /= 2) > 0)
         for (int k = 0; k < half; k++) v[k] = combine(kind, v[k], v[k + half]);
     vec last = v[0];
@@ -50,7 +49,7 @@ typedef struct {
     int64_t width, step, gap;
     int count;
     real divisor;
-} line;
+} fold_layout;
 
 VEC_INLINE vec load_lanes(const real *x, int64_t step, int lanes) {
     if (step == 1) return lanes == LANES ? vec_load(x) : vec_load_part(x, lanes);
@@ -59,10 +58,10 @@ VEC_INLINE vec load_lanes(const real *x, int64_t step, int lanes) {
     return v;
 }
 
-VEC_INLINE vec fold_lanes(int kind, const real *x, int64_t step, line l, int lanes) {
-    vec neutral = neutral_of(kind), v[RADIX];
+VEC_INLINE vec fold_lanes(int kind, const real *x, int64_t step, fold_layout l, int lanes) {
+    vec identity = identity_of(kind), v[RADIX];
     UNROLLED for (int k = 0; k < RADIX; k++) {
-        v[k] = k < l.count ? load_lanes(x + k * l.gap, step, lanes) : neutral;
+        v[k] = k < l.count ? load_lanes(x + k * l.gap, step, lanes) : identity;
     }
     UNROLLED for (int half = RADIX / 2; half > 0; half >>= 1) {
         UNROLLED for (int k = 0; k < half; k++) v[k] = combine(kind, v[k], v[k + half]);
@@ -70,7 +69,7 @@ VEC_INLINE vec fold_lanes(int kind, const real *x, int64_t step, line l, int lan
     return l.divisor == 1 ? v[0] : v[0] / l.divisor;
 }
 
-VEC_INLINE void fold_kind(int kind, real *out, const real *x, line l) {
+VEC_INLINE void fold_kind(int kind, real *out, const real *x, fold_layout l) {
     int64_t c = 0;
     if (l.step == 1)
         for (; c + LANES <= l.width; c += LANES)
@@ -81,57 +80,60 @@ VEC_INLINE void fold_kind(int kind, real *out, const real *x, line l) {
     }
 }
 
-static void fold(int kind, real *out, const real *x, line l) {
-    if (kind == SUM) fold_kind(SUM, out, x, l);
-    if (kind == MAX) fold_kind(MAX, out, x, l);
-    if (kind == MIN) fold_kind(MIN, out, x, l);
+static void fold(int kind, real *out, const real *x, fold_layout l) {
+    if (kind == PK_REDUCE_SUM) fold_kind(PK_REDUCE_SUM, out, x, l);
+    if (kind == PK_REDUCE_MAX) fold_kind(PK_REDUCE_MAX, out, x, l);
+    if (kind == PK_REDUCE_MIN) fold_kind(PK_REDUCE_MIN, out, x, l);
 }
 
-/* From x (outer, n, inner) to `left` values in place of each n. */
+/* One pass: it reduces each n values of x (outer, n, inner) to `partials` values. */
 typedef struct {
     const real *x;
     real *out;
-    int64_t outer, n, inner, left;
+    int64_t outer, n, inner, partials;
     int64_t outer_stride, n_stride, inner_stride;
     int kind;
     real divisor;
 } pass;
 
-static int64_t left_after_pass(int64_t n) {
-    int64_t left = 1;
-    while (left * RADIX < n) left *= 2;
-    return left;
+static int64_t partials_after_pass(int64_t n) {
+    int64_t partials = 1;
+    while (partials * RADIX < n) partials *= 2;
+    return partials;
 }
 
-/* Vectors run along `inner`; out is (outer, left, inner). */
+/* Vectors run along `inner`; out is (outer, partials, inner). */
 static void fold_columns(const void *context, int64_t begin, int64_t end, int worker) {
     (void)worker;
     const pass *p = context;
-    int64_t column = begin % p->inner, j = begin / p->inner % p->left;
-    int64_t outer = begin / p->inner / p->left, count = p->n / p->left, longer = p->n % p->left;
-    line l = {.step = p->inner_stride, .gap = p->left * p->n_stride, .divisor = p->divisor};
+    int64_t column = begin % p->inner, j = begin / p->inner % p->partials;
+    int64_t outer = begin / p->inner / p->partials, count = p->n / p->partials;
+    int64_t longer = p->n % p->partials;
+    fold_layout l = {
+        .step = p->inner_stride, .gap = p->partials * p->n_stride, .divisor = p->divisor};
     for (; begin < end; begin += l.width, column = 0) {
         l.width = imin(p->inner - column, end - begin);
         l.count = (int)count + (j < longer);
         fold(p->kind, p->out + begin,
              p->x + outer * p->outer_stride + j * p->n_stride + column * p->inner_stride, l);
-        if (++j == p->left) j = 0, outer++;
+        if (++j == p->partials) j = 0, outer++;
     }
 }
 
-/* Vectors run along the reduced axis; out is (outer, inner, left). */
+/* Vectors run along the reduced axis; out is (outer, inner, partials). */
 static void fold_rows(const void *context, int64_t begin, int64_t end, int worker) {
     (void)worker;
     const pass *p = context;
-    int64_t j = begin % p->left, column = begin / p->left % p->inner;
-    int64_t outer = begin / p->left / p->inner, count = p->n / p->left, longer = p->n % p->left;
-    line l = {.step = p->n_stride, .gap = p->left * p->n_stride, .divisor = p->divisor};
+    int64_t j = begin % p->partials, column = begin / p->partials % p->inner;
+    int64_t outer = begin / p->partials / p->inner, count = p->n / p->partials;
+    int64_t longer = p->n % p->partials;
+    fold_layout l = {.step = p->n_stride, .gap = p->partials * p->n_stride, .divisor = p->divisor};
     for (; begin < end; begin += l.width) {
-        l.width = imin((j < longer ? longer : p->left) - j, end - begin);
+        l.width = imin((j < longer ? longer : p->partials) - j, end - begin);
         l.count = (int)count + (j < longer);
         fold(p->kind, p->out + begin,
              p->x + outer * p->outer_stride + j * p->n_stride + column * p->inner_stride, l);
-        if ((j += l.width) < p->left) continue;
+        if ((j += l.width) < p->partials) continue;
         j = 0;
         if (++column == p->inner) column = 0, outer++;
     }
@@ -144,9 +146,10 @@ static void fold_short_rows(const void *context, int64_t begin, int64_t end, int
     int64_t outer = begin / p->inner, column = begin % p->inner;
     for (; begin < end; begin++) {
         const real *x = p->x + outer * p->outer_stride + column * p->inner_stride;
-        p->out[begin] = p->kind == SUM   ? fold_short_row(SUM, x, (int)p->n) / p->divisor
-                        : p->kind == MAX ? fold_short_row(MAX, x, (int)p->n)
-                                         : fold_short_row(MIN, x, (int)p->n);
+        p->out[begin] = p->kind == PK_REDUCE_SUM
+                            ? fold_short_row(PK_REDUCE_SUM, x, (int)p->n) / p->divisor
+                        : p->kind == PK_REDUCE_MAX ? fold_short_row(PK_REDUCE_MAX, x, (int)p->n)
+                                                   : fold_short_row(PK_REDUCE_MIN, x, (int)p->n);
         if (++column == p->inner) column = 0, outer++;
     }
 }
@@ -155,47 +158,27 @@ static bool has_short_rows(const pass *p) {
     return p->n_stride == 1 && p->n > RADIX && p->n <= SHORT_ROW;
 }
 
-/* Integers are exact in any order, and a sum wraps as NumPy's does. */
-static void reduce_integers(const void *context, int64_t begin, int64_t end, int worker) {
-    (void)worker;
-    const pk_call *call = context;
-    const int64_t *shape = call->in[0].shape, *strides = call->in[0].strides;
-    const int64_t *x = call->in[0].data, kind = call->param[0].i;
-    for (int64_t at = begin; at < end; at++) {
-        int64_t first = at / shape[2] * strides[0] + at % shape[2] * strides[2];
-        int64_t result = kind == SUM ? 0 : kind == MAX ? INT64_MIN : INT64_MAX;
-        for (int64_t i = 0; i < shape[1]; i++) {
-            int64_t value = x[first + i * strides[1]];
-            if (kind == SUM) result = (int64_t)((uint64_t)result + (uint64_t)value);
-            if (kind == MAX ? value > result : kind == MIN && value < result) result = value;
-        }
-        ((int64_t *)call->out[0].data)[at] = result;
-    }
-}
-
-static pk_status reduce(const pk_call *call) {
-    const pk_tensor *x = &call->in[0];
+static pk_status reduce(const pk_reduce_args *args) {
+    const pk_tensor *x = args->x;
     const int64_t *shape = x->shape, *strides = x->strides, results = shape[0] * shape[2];
-    if (x->dtype == PK_I64) {
-        for_ranges(call->threads, results, 8, shape[1], reduce_integers, call);
-        return PK_OK;
-    }
-    real *out = call->out[0].data, divisor = call->param[0].i == SUM ? call->param[1].f : 1;
-    pass p = {.x = x->data, .out = call->scratch, .kind = (int)call->param[0].i, .divisor = 1};
+    real *out = args->out->data, divisor = args->kind == PK_REDUCE_SUM ? args->divisor : 1;
+    pass p = {.x = x->data, .out = args->scratch, .kind = args->kind, .divisor = 1};
     p.outer = shape[0], p.n = shape[1], p.inner = shape[2];
     p.outer_stride = strides[0], p.n_stride = strides[1], p.inner_stride = strides[2];
     if (p.n == 0 || results == 0) {
-        real nothing = p.kind == SUM ? 0 / divisor : p.kind == MAX ? -INFINITY : INFINITY;
+        real nothing = p.kind == PK_REDUCE_SUM   ? 0 / divisor
+                       : p.kind == PK_REDUCE_MAX ? -INFINITY
+                                                 : INFINITY;
         for (int64_t i = 0; i < results; i++) out[i] = nothing;
         return PK_OK;
     }
     if (p.inner == 1) p.inner = p.outer, p.inner_stride = p.outer_stride, p.outer = 1;
-    while (!has_short_rows(&p) && (p.left = left_after_pass(p.n)) > 1) {
+    while (!has_short_rows(&p) && (p.partials = partials_after_pass(p.n)) > 1) {
         bool rows = p.inner == 1 || (p.inner_stride != 1 && p.n_stride == 1);
-        for_ranges(call->threads, results * p.left, 16, 2, rows ? fold_rows : fold_columns, &p);
+        for_ranges(args->threads, results * p.partials, 16, 2, rows ? fold_rows : fold_columns, &p);
         p.x = p.out;
-        p.out += results * p.left;
-        p.n = p.left;
+        p.out += results * p.partials;
+        p.n = p.partials;
         p.outer_stride = p.n * p.inner;
         p.n_stride = rows ? 1 : p.inner;
         p.inner_stride = rows ? p.n : 1;
@@ -203,18 +186,17 @@ static pk_status reduce(const pk_call *call) {
     p.out = out;
     p.divisor = divisor;
     if (has_short_rows(&p))
-        for_ranges(call->threads, results, 16, 15 + p.n / 4, fold_short_rows, &p);
+        for_ranges(args->threads, results, 16, 15 + p.n / 4, fold_short_rows, &p);
     else
-        for_ranges(call->threads, results, 16, p.inner_stride == 1 ? 2 : p.n, fold_columns, &p);
+        for_ranges(args->threads, results, 16, p.inner_stride == 1 ? 2 : p.n, fold_columns, &p);
     return PK_OK;
 }
 
-static size_t reduce_scratch(const pk_call *call) {
-    const int64_t *shape = call->in[0].shape;
-    if (call->in[0].dtype == PK_I64) return 0;
+static size_t reduce_scratch(const pk_reduce_args *args) {
+    const int64_t *shape = args->x->shape;
     int64_t values = 0;
-    for (int64_t n = shape[1]; (n = left_after_pass(n)) > 1;) values += n;
+    for (int64_t n = shape[1]; (n = partials_after_pass(n)) > 1;) values += n;
     return values * shape[0] * shape[2] * sizeof(real);
 }
 
-const pk_kernel PK_SYMBOL(reduce) = {reduce, reduce_scratch};
+PK_KERNEL_WITH_SCRATCH(reduce, reduce, reduce_scratch)

@@ -15,4 +15,11 @@
 #define PK_MEMCPY __builtin_memcpy
 #endif
 
+/* Ends a GPU launch with an error. */
+#ifdef __CUDACC_RTC__
+#define PK_TRAP __trap
+#else
+#define PK_TRAP __builtin_trap
+#endif
+
 #endif

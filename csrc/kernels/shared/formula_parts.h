@@ -19,8 +19,7 @@ PK_INLINE real pk_sign(real x) {
     return pk_abs(x) > 0 ? pk_copysign(1, x) : x;
 }
 
-/* The gradient of a branch that was not taken: zero even for an infinite g, but never hiding NaN.
- */
+/* The gradient of a branch that was not taken: zero even for an infinite g, but NaN for NaN. */
 PK_INLINE real pk_blocked(real g) {
     return pk_unless_nan(g, 0);
 }

@@ -1,16 +1,10 @@
-/* Integer arithmetic and conversion with a defined result for every input. */
+/* Integer arithmetic with a defined result for every input. */
 #ifndef PK_INTEGER_PARTS_H
 #define PK_INTEGER_PARTS_H
 
-#include "scalar.h"
+#include "compiler.h"
 
 typedef unsigned long long pk_wrapping;
-
-/* Truncates. NaN gives zero, and whatever is out of range the nearest int64. */
-PK_INLINE long long pk_to_integer(double x) {
-    const long long most = 0x7fffffffffffffff;
-    return x != x ? 0 : x >= 0x1p63 ? most : x < -0x1p63 ? -most - 1 : (long long)x;
-}
 
 /* With the sign of b, and zero for a b of zero, as in NumPy. */
 PK_INLINE long long pk_integer_remainder(long long a, long long b) {

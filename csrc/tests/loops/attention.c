@@ -18,30 +18,31 @@ void check_attention(int dtype, bool large) {
     double *allowed = values(mask), *outs = zeros(pk_size(&out));
     double *kept = dropout_factors(batch * heads * queries * keys, key, p, stream);
     double *dqs = zeros(pk_size(&q)), *dks = zeros(pk_size(&k)), *dvs = zeros(pk_size(&v));
-    double *weights = zeros(keys), *slopes = zeros(keys);
+    double *weights = zeros(keys), *dweights = zeros(keys);
     FOR (b, batch)
         FOR (h, heads)
             FOR (i, queries) {
                 int64_t query = (b * queries + i) * heads + h;
                 int64_t row = ((b * heads + h) * queries + i) * keys;
-                double total = 0, mean_slope = 0;
+                double total = 0, mean_dweight = 0;
                 FOR (j, keys) {
                     int64_t other = (b * keys + j) * heads + h;
-                    bool seen =
+                    bool visible =
                         (!allowed || allowed[row + j]) && (!causal || j <= i + keys - queries);
-                    double score = 0, slope = 0;
+                    double score = 0, dweight = 0;
                     FOR (d, dim) score += qs[query * dim + d] * ks[other * dim + d];
-                    FOR (d, vdim) slope += gs[query * vdim + d] * vs[other * vdim + d];
-                    weights[j] = seen ? exp(score * scale) : 0;
-                    slopes[j] = slope * kept[row + j];
+                    FOR (d, vdim) dweight += gs[query * vdim + d] * vs[other * vdim + d];
+                    weights[j] = visible ? exp(score * scale) : 0;
+                    dweights[j] = dweight * kept[row + j];
                     total += weights[j];
-                    mean_slope += weights[j] * slopes[j];
+                    mean_dweight += weights[j] * dweights[j];
                 }
                 if (total == 0) continue; /* a query that sees nothing gives zeros */
                 FOR (j, keys) {
                     int64_t other = (b * keys + j) * heads + h;
                     double weight = weights[j] / total * kept[row + j];
-                    double dscore = weights[j] / total * (slopes[j] - mean_slope / total) * scale;
+                    double dscore =
+                        weights[j] / total * (dweights[j] - mean_dweight / total) * scale;
                     FOR (d, vdim) {
                         outs[query * vdim + d] += weight * vs[other * vdim + d];
                         dvs[other * vdim + d] += weight * gs[query * vdim + d];

@@ -10,7 +10,7 @@ static double sigmoid(double x) {
 static const struct {
     int formula;
     double (*exact)(double);
-    double least, most;
+    double low, high;
 } FUNCTIONS[] = {
     {PK_FORMULA_exp, exp, -20, 20},   {PK_FORMULA_expm1, expm1, -5, 5},
     {PK_FORMULA_log, log, 0, 100},    {PK_FORMULA_log1p, log1p, -1, 9},
@@ -34,8 +34,8 @@ void check_formulas(int dtype, bool large) {
     int64_t rows = large ? 31 : between(1, 5), n = large ? between(400, 500) : between(1, 40);
     for (size_t f = 0; f < sizeof FUNCTIONS / sizeof *FUNCTIONS; f++) {
         pk_tensor x = maybe_transposed(TENSOR(dtype, rows, n)), y = like(x);
-        double *at = values(x), least = FUNCTIONS[f].least, most = FUNCTIONS[f].most;
-        FOR (i, rows * n) at[i] = least + (at[i] + 1) / 2 * (most - least);
+        double *at = values(x), low = FUNCTIONS[f].low, high = FUNCTIONS[f].high;
+        FOR (i, rows * n) at[i] = low + (at[i] + 1) / 2 * (high - low);
         fill(x, at);
         double *wanted = values(x);
         FOR (i, rows * n) wanted[i] = FUNCTIONS[f].exact(wanted[i]);
@@ -47,8 +47,8 @@ void check_formulas(int dtype, bool large) {
 
 /* A batch of products with one right side, and a bias added by a program. */
 void check_fused_matmul(int dtype, bool large) {
-    int64_t least = large ? 33 : 1, most = large ? 60 : 19, batch = between(1, 3);
-    int64_t m = between(least, most), n = between(least, most), k = between(least, most);
+    int64_t low = large ? 33 : 1, high = large ? 60 : 19, batch = between(1, 3);
+    int64_t m = between(low, high), n = between(low, high), k = between(low, high);
     pk_tensor a = maybe_transposed(TENSOR(dtype, batch, m, k));
     pk_tensor b = maybe_transposed(TENSOR(dtype, k, n)), bias = TENSOR(dtype, n);
     pk_tensor y = TENSOR(dtype, batch, m, n);
@@ -93,4 +93,21 @@ void check_dropout(int dtype, bool large) {
     FOR (i, n) wanted[i] *= factors[i];
     launch("dropout", TENSORS(y), TENSORS(x, key), PARAMS({.f = 0.3}, {stream}));
     expect(y, wanted);
+}
+
+/* Dropout must keep exactly the elements whose draw reaches its threshold. A threshold of one
+ * element's draw, and then of one more, pins down every bit of that draw. */
+void check_random_bits(int dtype, bool large) {
+    const double range = 1 << 24;
+    int64_t n = large ? between(30000, 31000) : between(1, 70), stream = between(0, 9);
+    pk_tensor out = TENSOR(PK_I64, n), key = indices(TENSOR(PK_I64, 2), -999, 999);
+    launch("random_bits", TENSORS(out), TENSORS(key), PARAMS({stream}));
+    pk_tensor ones = indices(TENSOR(dtype, n), 1, 1), y = like(ones);
+    double *draws = values(out), *wanted = zeros(n), chosen = draws[between(0, n - 1)];
+    for (double threshold = chosen; threshold <= chosen + 1; threshold++) {
+        double p = threshold / range;
+        FOR (i, n) wanted[i] = draws[i] >= threshold ? 1 / (1 - p) : 0;
+        launch("dropout", TENSORS(y), TENSORS(ones, key), PARAMS({.f = p}, {stream}));
+        expect(y, wanted);
+    }
 }

@@ -21,8 +21,8 @@ void check_embedding(int dtype, bool large) {
 }
 
 void check_gather(int dtype, bool large) {
-    int64_t least = large ? 19 : 1, most = large ? 27 : 7, n = between(1, 9);
-    int64_t outer = between(least, most), m = between(least, most), inner = between(least, most);
+    int64_t low = large ? 19 : 1, high = large ? 27 : 7, n = between(1, 9);
+    int64_t outer = between(low, high), m = between(low, high), inner = between(low, high);
     pk_tensor ids = maybe_transposed(indices(TENSOR(PK_I64, outer, m, inner), -n, n - 1));
     pk_tensor x = maybe_transposed(TENSOR(dtype, outer, n, inner)), dx = like(x);
     pk_tensor out = TENSOR(dtype, outer, m, inner), g = maybe_transposed(like(out));
@@ -38,6 +38,15 @@ void check_gather(int dtype, bool large) {
             }
     launch("gather", TENSORS(out), TENSORS(ids, x), NO_PARAMS);
     expect(out, picked);
+    pk_tensor integers = maybe_transposed(indices(TENSOR(PK_I64, outer, n, inner), -999, 999));
+    pk_tensor picked_integers = TENSOR(PK_I64, outer, m, inner);
+    double *from_integers = values(integers);
+    FOR (i, outer * m * inner) {
+        int64_t row = i / (m * inner) * n + ((int64_t)picks[i] + n) % n;
+        picked[i] = from_integers[row * inner + i % inner];
+    }
+    launch("gather", TENSORS(picked_integers), TENSORS(ids, integers), NO_PARAMS);
+    expect(picked_integers, picked);
     launch("gather_grad", TENSORS(dx), TENSORS(ids, g), NO_PARAMS);
     expect(dx, sums);
 }

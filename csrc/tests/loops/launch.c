@@ -5,17 +5,18 @@
 #include <string.h>
 
 #include "pool.h"
+#include "signatures.h"
 #include "testing.h"
 
 static struct {
-    bool ran, shared;
-} seen[PK_KERNEL_COUNT];
+    bool ran, threaded;
+} coverage[PK_KERNEL_COUNT];
 static int latest;
 
 /* The linker's --wrap sends the kernels' calls of pk_parallel here. */
 void __real_pk_parallel(int threads, int64_t count, pk_task *run, void *context);
 void __wrap_pk_parallel(int threads, int64_t count, pk_task *run, void *context) {
-    if (threads > 1 && count > 1) seen[latest].shared = true;
+    if (threads > 1 && count > 1) coverage[latest].threaded = true;
     __real_pk_parallel(threads, count, run, context);
 }
 
@@ -29,7 +30,9 @@ static void run_on(int threads, pk_call call) {
     pk_fault fault;
     call.threads = threads;
     call.fault = &fault;
-    const pk_kernel *kernel = pk_resolve(latest, &call);
+    pk_error error;
+    const pk_kernel *kernel = pk_resolve_on(PK_DEFAULT_ISA, latest, &call, &error);
+    require(kernel, error.text);
     size_t nbytes = kernel->scratch ? kernel->scratch(&call) : 0;
     if (nbytes) {
         require(posix_memalign(&call.scratch, 64, nbytes) == 0, "no memory for its scratch");
@@ -46,24 +49,24 @@ static size_t nbytes_of(const pk_tensor *t) {
 void launch(const char *name, int n_out, const pk_tensor *outs, int n_in, const pk_tensor *ins,
             int n_param, const pk_param *params) {
     for (latest = 0; strcmp(pk_kernel_name(latest), name) != 0;) latest++;
-    seen[latest].ran = true;
+    coverage[latest].ran = true;
 
-    pk_tensor twins[n_out];
+    pk_tensor copies[n_out];
     FOR (i, n_out) {
-        twins[i] = outs[i];
+        copies[i] = outs[i];
         if (!outs[i].data) continue;
-        twins[i].data = memcpy(malloc(nbytes_of(&outs[i])), outs[i].data, nbytes_of(&outs[i]));
+        copies[i].data = memcpy(malloc(nbytes_of(&outs[i])), outs[i].data, nbytes_of(&outs[i]));
     }
     pk_call call = {.in = ins, .param = params, .n_out = n_out, .n_in = n_in, .n_param = n_param};
     call.out = outs;
     run_on(1, call);
-    call.out = twins;
+    call.out = copies;
     run_on(3, call);
     FOR (i, n_out) {
         if (!outs[i].data) continue;
-        require(memcmp(outs[i].data, twins[i].data, nbytes_of(&outs[i])) == 0,
+        require(memcmp(outs[i].data, copies[i].data, nbytes_of(&outs[i])) == 0,
                 "three threads give other bits than one");
-        free(twins[i].data);
+        free(copies[i].data);
     }
 }
 
@@ -83,15 +86,17 @@ void expect(pk_tensor got, const double *wanted) {
     }
 }
 
-bool every_kernel_ran(void) {
+bool coverage_is_complete(void) {
     bool all = true;
     const char *name;
     for (int id = 0; (name = pk_kernel_name(id)); id++) {
-        bool serial = strcmp(name, "arange") == 0;
-        if (seen[id].ran && (seen[id].shared || serial)) continue;
-        fprintf(stderr, "no check runs %s%s\n", name, seen[id].ran ? " on several threads" : "");
+        bool serial = id == PK_KERNEL_arange;
+        if (coverage[id].ran ? coverage[id].threaded || serial : !pk_signature_of(id)->primitive)
+            continue;
+        fprintf(stderr, "no check runs %s%s\n", name,
+                coverage[id].ran ? " on several threads" : "");
         all = false;
     }
-    memset(seen, 0, sizeof seen);
+    memset(coverage, 0, sizeof coverage);
     return all;
 }

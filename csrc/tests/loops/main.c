@@ -1,13 +1,14 @@
-/* Runs each check on every ISA that this CPU has, and fails if a kernel of the table has none. */
+/* Runs each check on every ISA that this CPU has, and fails if a primitive has none. */
 #include <stdio.h>
 
 #include "testing.h"
 
 static check *const CHECKS[] = {
-    check_formulas,  check_arange,     check_fused_matmul, check_hadamard,      check_dropout,
-    check_reduce,    check_softmax,    check_norm,         check_cross_entropy, check_attention,
-    check_embedding, check_gather,     check_conv2d,       check_pool2d,        check_batch_norm,
-    check_adamw,     check_accumulate, check_sgd,
+    check_formulas,      check_arange,    check_fused_matmul, check_hadamard,
+    check_dropout,       check_reduce,    check_softmax,      check_norm,
+    check_cross_entropy, check_attention, check_embedding,    check_gather,
+    check_conv2d,        check_pool2d,    check_batch_norm,   check_adamw,
+    check_accumulate,    check_sgd,       check_random_bits,  check_integer_reduce,
 };
 enum { SMALL_CASES = 20, LARGE_CASES = 2 };
 
@@ -20,8 +21,8 @@ int main(void) {
                     CHECKS[i](dtype, round >= SMALL_CASES);
                     end_case();
                 }
-        if (!every_kernel_ran()) return 1;
-        printf("every kernel agrees on %s\n", pk_isa());
+        if (!coverage_is_complete()) return 1;
+        printf("the kernels agree with the loops on %s\n", pk_isa());
     }
     return 0;
 }

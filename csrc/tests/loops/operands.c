@@ -4,6 +4,7 @@
 #include "testing.h"
 
 #define PK_REAL_BITS 64
+#include "shared/casts.h"
 #include "shared/dropout.h"
 
 static void *owned[256];
@@ -23,16 +24,16 @@ double *zeros(int64_t count) {
     return allocate(count, sizeof(double));
 }
 
-int64_t between(int64_t least, int64_t most) {
+int64_t between(int64_t low, int64_t high) {
     static unsigned long long draws;
-    return least + (int64_t)(pk_mix64(draws++) % (uint64_t)(most - least + 1));
+    return low + (int64_t)(pk_mix64(draws++) % (uint64_t)(high - low + 1));
 }
 
 bool coin(void) {
     return between(0, 1);
 }
 
-static int64_t place(const pk_tensor *t, int64_t flat) {
+static int64_t offset_of(const pk_tensor *t, int64_t flat) {
     int64_t at = 0;
     for (int d = t->rank - 1; d >= 0; d--) {
         at += flat % t->shape[d] * t->strides[d];
@@ -41,22 +42,16 @@ static int64_t place(const pk_tensor *t, int64_t flat) {
     return at;
 }
 
+/* A bool is true for the positive half of the numbers that `tensor` draws. */
 static void store(const pk_tensor *t, int64_t at, double x) {
-    switch (t->dtype) {
-    case PK_F32: ((float *)t->data)[at] = (float)x; break;
-    case PK_F64: ((double *)t->data)[at] = x; break;
-    case PK_I64: ((int64_t *)t->data)[at] = (int64_t)x; break;
-    default: ((uint8_t *)t->data)[at] = x > 0;
-    }
+    if (t->dtype == PK_BOOL) x = x > 0;
+    pk_cast(t->dtype, t->data, at, PK_F64, &x, 0);
 }
 
 static double load(const pk_tensor *t, int64_t at) {
-    switch (t->dtype) {
-    case PK_F32: return ((float *)t->data)[at];
-    case PK_F64: return ((double *)t->data)[at];
-    case PK_I64: return (double)((int64_t *)t->data)[at];
-    default: return ((uint8_t *)t->data)[at];
-    }
+    double x = NAN;
+    pk_cast(PK_F64, &x, 0, t->dtype, t->data, at);
+    return x;
 }
 
 pk_tensor tensor(int dtype, int rank, const int64_t *shape) {
@@ -76,8 +71,8 @@ pk_tensor like(pk_tensor t) {
     return tensor(t.dtype, t.rank, t.shape);
 }
 
-pk_tensor indices(pk_tensor t, int64_t least, int64_t most) {
-    FOR (i, pk_size(&t)) store(&t, i, (double)between(least, most));
+pk_tensor indices(pk_tensor t, int64_t low, int64_t high) {
+    FOR (i, pk_size(&t)) store(&t, i, (double)between(low, high));
     return t;
 }
 
@@ -95,12 +90,12 @@ double *values(pk_tensor t) {
     if (!t.data) return NULL;
     int64_t size = pk_size(&t);
     double *result = zeros(size);
-    FOR (i, size) result[i] = load(&t, place(&t, i));
+    FOR (i, size) result[i] = load(&t, offset_of(&t, i));
     return result;
 }
 
 void fill(pk_tensor t, const double *from) {
-    FOR (i, pk_size(&t)) store(&t, place(&t, i), from[i]);
+    FOR (i, pk_size(&t)) store(&t, offset_of(&t, i), from[i]);
 }
 
 double *dropout_factors(int64_t count, pk_tensor key, double p, int64_t stream) {

@@ -20,38 +20,63 @@ static double log_sum_exp(const double *x, int64_t n) {
 }
 
 void check_reduce(int dtype, bool large) {
-    enum { SUM, MAX, MIN };
     int64_t outer = large ? 7 : between(1, 5), inner = coin() ? 1 : between(2, 37);
     int64_t n = large ? 15001 / inner : between(1, 70);
     pk_tensor x = maybe_transposed(TENSOR(dtype, outer, n, inner));
     double *xs = values(x), *wanted = zeros(outer * inner);
-    for (int kind = SUM; kind <= MIN; kind++) {
+    for (int kind = PK_REDUCE_SUM; kind <= PK_REDUCE_MIN; kind++) {
         FOR (o, outer)
             FOR (i, inner) {
                 const double *line = xs + o * n * inner + i;
-                double r = kind == SUM ? 0 : line[0];
+                double r = kind == PK_REDUCE_SUM ? 0 : line[0];
                 FOR (j, n) {
                     double term = line[j * inner];
-                    r = kind == SUM ? r + term / 7 : kind == MAX ? fmax(r, term) : fmin(r, term);
+                    r = kind == PK_REDUCE_SUM   ? r + term / 7
+                        : kind == PK_REDUCE_MAX ? fmax(r, term)
+                                                : fmin(r, term);
                 }
                 wanted[o * inner + i] = r;
             }
         pk_tensor y = TENSOR(dtype, outer, inner);
-        launch("reduce", TENSORS(y), TENSORS(x), PARAMS({kind}, {.f = kind == SUM ? 7 : 1}));
+        launch("reduce", TENSORS(y), TENSORS(x),
+               PARAMS({kind}, {.f = kind == PK_REDUCE_SUM ? 7 : 1}));
+        expect(y, wanted);
+    }
+}
+
+void check_integer_reduce(int dtype, bool large) {
+    (void)dtype;
+    int64_t outer = large ? 41 : between(1, 5), n = large ? 99 : between(1, 20),
+            inner = between(5, 9);
+    pk_tensor x = maybe_transposed(indices(TENSOR(PK_I64, outer, n, inner), -999, 999));
+    double *xs = values(x), *wanted = zeros(outer * inner);
+    for (int kind = PK_REDUCE_SUM; kind <= PK_REDUCE_MIN; kind++) {
+        FOR (i, outer * inner) {
+            const double *line = xs + i / inner * n * inner + i % inner;
+            double sum = 0, max = line[0], min = line[0];
+            FOR (j, n) {
+                sum += line[j * inner];
+                max = fmax(max, line[j * inner]);
+                min = fmin(min, line[j * inner]);
+            }
+            wanted[i] = kind == PK_REDUCE_SUM ? sum : kind == PK_REDUCE_MAX ? max : min;
+        }
+        pk_tensor y = TENSOR(PK_I64, outer, inner);
+        launch("reduce", TENSORS(y), TENSORS(x), PARAMS({kind}, {.f = 1}));
         expect(y, wanted);
     }
 }
 
 void check_softmax(int dtype, bool large) {
-    enum { SOFTMAX, LOG_SOFTMAX, LOGSUMEXP };
     pk_tensor x = draw_rows(dtype, large), dx = like(x);
-    int64_t rows = x.shape[0], n = x.shape[1], kind = between(SOFTMAX, LOGSUMEXP);
-    pk_tensor y = kind == LOGSUMEXP ? TENSOR(dtype, rows) : like(x), g = like(y);
+    int64_t rows = x.shape[0], n = x.shape[1],
+            kind = between(PK_SOFTMAX_PLAIN, PK_SOFTMAX_LOGSUMEXP);
+    pk_tensor y = kind == PK_SOFTMAX_LOGSUMEXP ? TENSOR(dtype, rows) : like(x), g = like(y);
     double *xs = values(x), *gs = values(g), *ys = zeros(rows * n), *dxs = zeros(rows * n);
     FOR (row, rows) {
         int64_t at = row * n;
         double total = log_sum_exp(xs + at, n), mean_g = 0;
-        if (kind == LOGSUMEXP) {
+        if (kind == PK_SOFTMAX_LOGSUMEXP) {
             ys[row] = total;
             FOR (j, n) dxs[at + j] = gs[row] * exp(xs[at + j] - total);
             continue;
@@ -60,13 +85,14 @@ void check_softmax(int dtype, bool large) {
         FOR (j, n) mean_g += gs[at + j] * exp(xs[at + j] - total);
         for (int64_t i = at; i < at + n; i++) {
             double p = exp(xs[i] - total);
-            ys[i] = kind == SOFTMAX ? p : xs[i] - total;
-            dxs[i] = kind == SOFTMAX ? p * (gs[i] - mean_g) : gs[i] - p * sum_g;
+            ys[i] = kind == PK_SOFTMAX_PLAIN ? p : xs[i] - total;
+            dxs[i] = kind == PK_SOFTMAX_PLAIN ? p * (gs[i] - mean_g) : gs[i] - p * sum_g;
         }
     }
     launch("softmax", TENSORS(y), TENSORS(x), PARAMS({kind}));
     expect(y, ys);
-    launch("softmax_grad", TENSORS(dx), TENSORS(g, kind == LOGSUMEXP ? x : y), PARAMS({kind}));
+    launch("softmax_grad", TENSORS(dx), TENSORS(g, kind == PK_SOFTMAX_LOGSUMEXP ? x : y),
+           PARAMS({kind}));
     expect(dx, dxs);
 }
 
@@ -110,11 +136,11 @@ void check_norm(int dtype, bool large) {
 }
 
 void check_cross_entropy(int dtype, bool large) {
-    enum { NONE, SUM, MEAN, IGNORED = -1 };
+    enum { IGNORED = -1 };
     pk_tensor x = draw_rows(dtype, large), dx = like(x);
-    int64_t rows = x.shape[0], n = x.shape[1], reduction = between(NONE, MEAN);
+    int64_t rows = x.shape[0], n = x.shape[1], reduction = between(PK_LOSS_NONE, PK_LOSS_MEAN);
     pk_tensor targets = TENSOR(PK_I64, rows), stats = TENSOR(dtype, rows, 2);
-    pk_tensor loss = tensor(dtype, reduction == NONE, &rows), g = like(loss);
+    pk_tensor loss = tensor(dtype, reduction == PK_LOSS_NONE, &rows), g = like(loss);
     pk_tensor count = tensor(PK_I64, 0, NULL);
     double *xs = values(x), *gs = values(g), *losses = zeros(rows), *dxs = zeros(rows * n);
     int64_t *picks = targets.data;
@@ -123,8 +149,9 @@ void check_cross_entropy(int dtype, bool large) {
     FOR (row, rows) counted += picks[row] != IGNORED;
     FOR (row, rows) {
         if (picks[row] == IGNORED) continue;
-        int64_t to = reduction == NONE ? row : 0;
-        double total = log_sum_exp(xs + row * n, n), share = reduction == MEAN ? 1 / counted : 1;
+        int64_t to = reduction == PK_LOSS_NONE ? row : 0;
+        double total = log_sum_exp(xs + row * n, n),
+               share = reduction == PK_LOSS_MEAN ? 1 / counted : 1;
         losses[to] += (total - xs[row * n + picks[row]]) * share;
         FOR (j, n) {
             dxs[row * n + j] = (exp(xs[row * n + j] - total) - (j == picks[row])) * share * gs[to];

@@ -1,5 +1,8 @@
-/* Every kernel against plain loops in double, on seeded odd sizes. Each operand and the scratch
- * have an allocation of their exact size, so AddressSanitizer sees any access past an edge. */
+/* Kernels against plain loops in double, on seeded odd sizes. Each operand and the scratch have an
+ * allocation of their exact size, so AddressSanitizer sees any access past an edge.
+ *
+ * Every primitive must have a check here. A fused kernel may, but need not: the Python tests hold
+ * it against its op's definition in primitives. */
 #ifndef LOOPS_TESTING_H
 #define LOOPS_TESTING_H
 
@@ -14,10 +17,10 @@ typedef void check(int dtype, bool large);
 check check_formulas, check_arange, check_fused_matmul, check_hadamard, check_dropout;
 check check_reduce, check_softmax, check_norm, check_cross_entropy, check_attention;
 check check_embedding, check_gather, check_conv2d, check_pool2d, check_batch_norm;
-check check_accumulate, check_adamw, check_sgd;
+check check_random_bits, check_integer_reduce, check_accumulate, check_adamw, check_sgd;
 
-/* A number from `least` to `most`, both included. */
-int64_t between(int64_t least, int64_t most);
+/* A number from `low` to `high`, both included. */
+int64_t between(int64_t low, int64_t high);
 bool coin(void);
 
 /* All memory below lasts until `end_case`. */
@@ -33,8 +36,9 @@ pk_tensor tensor(int dtype, int rank, const int64_t *shape);
 #define TENSOR(dtype, ...) tensor(dtype, LIST(int64_t, __VA_ARGS__))
 #define ABSENT ((pk_tensor){0})
 pk_tensor like(pk_tensor t);
-pk_tensor indices(pk_tensor t, int64_t least, int64_t most);
-/* Half of the time: no operand; the same memory in column-major order. */
+pk_tensor indices(pk_tensor t, int64_t low, int64_t high);
+/* Half of the time, the first leaves the operand out, and the second puts it in column-major order.
+ */
 pk_tensor maybe_absent(pk_tensor t);
 pk_tensor maybe_transposed(pk_tensor t);
 
@@ -54,7 +58,8 @@ void launch(const char *name, int n_out, const pk_tensor *outs, int n_in, const 
 /* An output of the latest launch, unless absent, must hold these values but for rounding. */
 void expect(pk_tensor got, const double *wanted);
 
-/* Whether every kernel has run since the last call, and on several threads if it can. */
-bool every_kernel_ran(void);
+/* Whether, since the last call, every primitive has run, and every kernel that ran has done so on
+ * several threads if it can. */
+bool coverage_is_complete(void);
 
 #endif

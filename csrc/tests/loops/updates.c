@@ -56,17 +56,18 @@ void check_adamw(int dtype, bool large) {
             wanted[each * t + j] = values(state[each * t + j]);
         }
         double *p = wanted[each * t], *m = wanted[each * t + 1], *v = wanted[each * t + 2];
-        double *most = amsgrad ? wanted[each * t + 3] : v;
+        double *max_v = amsgrad ? wanted[each * t + 3] : v;
         double step = ++*wanted[each * t + each - 1], *gs = values(grads[t]);
-        double unbias1 = 1 - pow(beta1, step), unbias2 = 1 - pow(beta2, step);
+        double correction1 = 1 - pow(beta1, step), correction2 = 1 - pow(beta2, step);
         FOR (i, pk_size(&grads[t])) v[i] = fabs(v[i]);
         fill(state[each * t + 2], v);
         FOR (i, pk_size(&grads[t])) {
             double g = gs[i] * scale;
             m[i] = beta1 * m[i] + (1 - beta1) * g;
             v[i] = beta2 * v[i] + (1 - beta2) * g * g;
-            most[i] = fmax(most[i], v[i]);
-            p[i] -= LR * (t * DECAY * p[i] + m[i] / unbias1 / (sqrt(most[i] / unbias2) + eps));
+            max_v[i] = fmax(max_v[i], v[i]);
+            p[i] -=
+                LR * (t * DECAY * p[i] + m[i] / correction1 / (sqrt(max_v[i] / correction2) + eps));
         }
     }
     pk_tensor hyper = hyperparameters(beta1, beta2, eps);
