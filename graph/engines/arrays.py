@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from arena.adapters import cupy
+from arena import devices
+from graph.engines.dtypes import BOOL, FLOAT32, FLOAT64, INT64, is_float
 from graph.engines.errors import GraphError
-from graph.engines.tensor import BOOL, FLOAT32, FLOAT64, INT64, MAX_ELEMENTS, MAX_RANK, Shape
+from graph.engines.tensor import MAX_ELEMENTS, MAX_RANK, Shape
 
 
 def as_array(given: Any, what: str) -> np.ndarray:
@@ -23,8 +24,7 @@ def as_array(given: Any, what: str) -> np.ndarray:
 def _convert(given: Any, what: str) -> np.ndarray:
     if isinstance(given, np.ndarray) and np.any(getattr(given, "mask", False)):
         raise GraphError(f"{what} is a masked array with masked entries: fill them first")
-    if cupy.is_array(given):
-        return given.get()
+    given = devices.to_host(given)
     try:
         if hasattr(given, "__dlpack__") and not isinstance(given, np.ndarray):
             return np.from_dlpack(given)
@@ -67,7 +67,7 @@ def held_as(dtype: Any, what: str = "dtype") -> np.dtype:
 
 def check_cast(array: Any, dtype: np.dtype, what: str) -> None:
     """Anything may round to a float. A cast to integers or bools must keep every value."""
-    if dtype.kind == "f" or array.dtype.kind == "b" or (dtype.kind, array.dtype.kind) in _EXACT:
+    if is_float(dtype) or array.dtype.kind == "b" or (dtype.kind, array.dtype.kind) in _EXACT:
         return
     with np.errstate(invalid="ignore"):
         lost = array[array.astype(dtype) != array]

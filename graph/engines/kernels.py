@@ -5,7 +5,7 @@ A launch gives a kernel three sequences: outs, ins and params.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -138,3 +138,15 @@ def _kernel(id: int, arguments: Sequence[dict[str, Any]], dtypes: int, **fields:
 
 
 KERNELS = {row["name"]: _kernel(id, **row) for id, row in enumerate(_kernels.SIGNATURES)}
+
+
+def by_position(functions: Iterable[Any]) -> dict[str, Callable[..., None]]:
+    """An engine's kernels by name, from functions that are named after them and take their
+    arguments as keywords. Each result takes (*leading, outs, ins, params), checks the launch, and
+    passes `leading` on."""
+
+    def adapted(kernel: Kernel, function: Callable[..., None]) -> Callable[..., None]:
+        return lambda *given: function(*given[:-3], **kernel.arguments(*given[-3:]))
+
+    named = {function.__name__.removesuffix("_"): function for function in functions}
+    return {name: adapted(KERNELS[name], function) for name, function in named.items()}

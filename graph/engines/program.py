@@ -12,13 +12,16 @@ from functools import lru_cache
 import numpy as np
 
 from graph.engines import _kernels
-from graph.engines.tensor import DTYPES, INT64
+from graph.engines.dtypes import DTYPE_TABLE, INT64
 
-MAX_INPUTS, MAX_CONSTANTS, MAX_STEPS, MAX_OUTPUTS, MAX_ARITY = 8, 8, 16, 4, 4
+MAX_INPUTS, MAX_CONSTANTS = _kernels.MAX_INPUTS, _kernels.MAX_CONSTANTS
+MAX_STEPS, MAX_OUTPUTS, MAX_ARITY = _kernels.MAX_STEPS, _kernels.MAX_OUTPUTS, _kernels.MAX_ARITY
 FORMULA_IDS = {name: number for number, name in enumerate(_kernels.FORMULAS)}
+ARITIES = dict(zip(_kernels.FORMULAS, _kernels.FORMULA_ARITIES))
 INTEGER_FORMULAS = frozenset(_kernels.INTEGER_FORMULAS)
 
-Step = tuple[str, tuple[int, ...]]  # a formula, and the registers that it reads
+ProgramStep = tuple[str, tuple[int, ...]]  # a formula, and the registers that it reads
+Step = ProgramStep
 
 
 class Program(bytes):
@@ -31,7 +34,7 @@ class Program(bytes):
     dtype: np.dtype
     inputs: int
     constants: tuple[float, ...]
-    steps: tuple[Step, ...]
+    steps: tuple[ProgramStep, ...]
     outputs: tuple[int, ...]
 
     def __new__(
@@ -39,15 +42,14 @@ class Program(bytes):
         dtype: np.dtype,
         inputs: int,
         constants: tuple[float, ...],
-        steps: tuple[Step, ...],
+        steps: tuple[ProgramStep, ...],
         outputs: tuple[int, ...],
     ) -> Program:
+        _check(dtype, inputs, constants, steps, outputs)
         number = "q" if dtype == INT64 else "d"
-        words = [DTYPES.index(dtype), inputs, len(constants), len(steps), len(outputs)]
+        words = [DTYPE_TABLE[dtype].id, inputs, len(constants), len(steps), len(outputs)]
         words += _padded(outputs, MAX_OUTPUTS)
         for formula, args in steps:
-            if dtype == INT64 and formula not in INTEGER_FORMULAS:
-                raise ValueError(f"{formula} has no integer form")
             words += (FORMULA_IDS[formula], *_padded(args, MAX_ARITY))
         words += [0] * (1 + MAX_ARITY) * (MAX_STEPS - len(steps))
         layout = f"{MAX_CONSTANTS}{number}{len(words)}i0q"
@@ -60,6 +62,37 @@ class Program(bytes):
         return "+".join(formula for formula, _ in self.steps) or ("copy" if self.inputs else "fill")
 
     __str__ = __repr__
+
+
+def _check(
+    dtype: np.dtype,
+    inputs: int,
+    constants: tuple[float, ...],
+    steps: tuple[ProgramStep, ...],
+    outputs: tuple[int, ...],
+) -> None:
+    """The kernels trust a program's bytes, so every count and register is checked here."""
+    for what, count, limit in (
+        ("inputs", inputs, MAX_INPUTS),
+        ("constants", len(constants), MAX_CONSTANTS),
+        ("steps", len(steps), MAX_STEPS),
+        ("outputs", len(outputs), MAX_OUTPUTS),
+    ):
+        if count > limit:
+            raise ValueError(f"a program has at most {limit} {what}, not {count}")
+    registers = inputs + len(constants)
+    for formula, args in steps:
+        if formula not in ARITIES:
+            raise ValueError(f"formulas.h has no formula {formula}")
+        if dtype == INT64 and formula not in INTEGER_FORMULAS:
+            raise ValueError(f"{formula} has no integer form")
+        if len(args) != ARITIES[formula]:
+            raise ValueError(f"{formula} takes {ARITIES[formula]} operands, not {len(args)}")
+        if min(args) < 0 or max(args) >= registers:
+            raise ValueError(f"{formula} reads registers {args}, but only {registers} come before")
+        registers += 1
+    if outputs and (min(outputs) < 0 or max(outputs) >= registers):
+        raise ValueError(f"a program of {registers} registers cannot store {outputs}")
 
 
 def _padded(items: tuple, length: int) -> tuple:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from arena import devices
 from graph.engines import _kernels
 from graph.engines.dtypes import BOOL as BOOL
 from graph.engines.dtypes import DTYPES as DTYPES
@@ -30,14 +31,16 @@ class Spec(NamedTuple):
 
 
 class Owned:
-    """A buffer outside the step blocks: the memory of a contiguous NumPy or CuPy array."""
+    """A buffer outside the step blocks: the memory of a contiguous array of any device."""
 
     __slots__ = ("array", "nbytes", "ptr")
 
     def __init__(self, array: Any) -> None:
         self.array = array
         self.nbytes: int = array.nbytes
-        self.ptr: int = array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr
+        self.ptr: int = (
+            array.ctypes.data if type(array) is np.ndarray else devices.address_of(array)
+        )
 
 
 @lru_cache(maxsize=1024)

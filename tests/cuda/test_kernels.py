@@ -6,12 +6,12 @@ from support import launch
 from support.kernel_cases import FAMILIES, Maker, cases, matmuls, run_reference
 from support.on_device import ExactEngine, Mirror
 
-from graph.engines import _kernels
+from graph.engines import _kernels, kernels
 from graph.engines.cuda.launches import LOWERINGS
 from graph.engines.errors import BadIndexError
-from graph.engines.kernels import KERNELS
 
 DTYPES = ("float32", "float64")
+KERNELS = [name for name, kernel in kernels.KERNELS.items() if not kernel.cpu_only]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -1,6 +1,5 @@
 """Each formula on each ISA against the NumPy reference."""
 
-import inspect
 import itertools
 
 import numpy as np
@@ -8,7 +7,7 @@ import pytest
 from support import launch
 
 from graph.engines import _kernels
-from graph.engines.program import INTEGER_FORMULAS, single
+from graph.engines.program import ARITIES, INTEGER_FORMULAS, single
 from graph.engines.reference.formulas import FORMULAS
 
 FLOATS = [np.dtype("float32"), np.dtype("float64")]
@@ -23,13 +22,6 @@ CANCELLING |= {"softplus", "logistic_loss", "logistic_loss_grad_t"}
 pytestmark = pytest.mark.usefixtures("isa")
 
 
-def arity(name):
-    function = FORMULAS[name]
-    if name in ("where", "erf"):
-        return {"where": 3, "erf": 1}[name]
-    return getattr(function, "nin", None) or len(inspect.signature(function).parameters)
-
-
 def run(engine, name, operands):
     out = np.empty_like(operands[0])
     engine("map", [out], operands, [single(name, out.dtype, (None,) * len(operands))])
@@ -42,7 +34,7 @@ def bits(x):
 
 
 def grid(values, name, dtype):
-    rows = list(itertools.product(values, repeat=arity(name)))
+    rows = list(itertools.product(values, repeat=ARITIES[name]))
     return [np.ascontiguousarray(column) for column in np.array(rows, dtype).T]
 
 
@@ -64,14 +56,14 @@ def test_the_reference_has_exactly_the_formulas_of_the_header():
 def test_ordinary_values(name, dtype):
     rng = np.random.default_rng(0)
     assert_matches_reference(
-        name, [rng.normal(0, 2, 1001).astype(dtype) for _ in range(arity(name))]
+        name, [rng.normal(0, 2, 1001).astype(dtype) for _ in range(ARITIES[name])]
     )
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("name", _kernels.FORMULAS)
 def test_zeros_infinities_and_nan(name, dtype):
-    values = EDGES if arity(name) < 4 else [0, 0.5, -1, 2, np.inf, np.nan]
+    values = EDGES if ARITIES[name] < 4 else [0, 0.5, -1, 2, np.inf, np.nan]
     operands = np.array(grid(values, name, dtype))
     if name in CANCELLING or name == "power_grad_a":
         # Only x may be huge: a huge factor would magnify the cancellation, and float32 has no
@@ -86,7 +78,7 @@ def test_bits_do_not_depend_on_place_or_neighbours(dtype):
     rng = np.random.default_rng(1)
     values = np.concatenate([rng.normal(0, 3, 60), EDGES, [1e30, 1e-40]]).astype(dtype)
     for name in _kernels.FORMULAS:
-        operands = [rng.permutation(values) for _ in range(arity(name))]
+        operands = [rng.permutation(values) for _ in range(ARITIES[name])]
         whole = run(launch.native, name, operands)
         for part in (slice(3, None), slice(70, 71), slice(None, None, -3)):
             alone = run(launch.native, name, [x[part] for x in operands])

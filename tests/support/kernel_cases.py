@@ -1,15 +1,13 @@
-"""Launches of every kernel, at sizes that cross the edges of warps, tiles, spans and chunks."""
+"""Launches of the kernels, at sizes that cross the edges of warps, tiles, spans and chunks."""
 
-import re
 from dataclasses import dataclass, field
 from itertools import product
 
 import numpy as np
 
 from graph.engines import _kernels, reference
-from graph.engines.cuda.compiler import source_files
-from graph.engines.program import Program, single
-from graph.engines.tensor import BOOL, DTYPES, INT64
+from graph.engines.dtypes import BOOL, DTYPES, INT64
+from graph.engines.program import ARITIES, Program, single
 
 
 @dataclass
@@ -21,7 +19,7 @@ class Case:
     ins: list
     params: tuple = ()
     private: list = field(default_factory=list)
-    """Outs whose contents are the engine's own affair."""
+    """Outs whose contents may differ from engine to engine."""
     then: "Case | None" = None
 
 
@@ -55,16 +53,12 @@ def maps(m):
             yield Case("map", [np.ones(len(source), to)], [source], (single(None, dtype, (None,)),))
     for name in _kernels.FORMULAS:
         ins = [m.rng.uniform(0.1, 0.9, 21).astype(m.dtype) for _ in range(4)]
-        program = Program(m.dtype, 4, (), ((name, (0, 1, 2, 3)[: _arity(name)]),), (4,))
+        program = Program(m.dtype, 4, (), ((name, (0, 1, 2, 3)[: ARITIES[name]]),), (4,))
         yield Case("map", [m.blank(21)], ins, (program,))
     for name in _kernels.INTEGER_FORMULAS:
-        ins = [m.integers(-4, 5, 21) for _ in range(_arity(name))]
+        ins = [m.integers(-4, 5, 21) for _ in range(ARITIES[name])]
         yield Case("map", [m.integers(0, 1, 21)], ins, (single(name, INT64, (None,) * len(ins)),))
     yield Case("arange", [m.integers(0, 1, 300)], [], (7, -3))
-
-
-def _arity(name):
-    return int(re.search(rf"FORMULA(\d)\({name},", source_files()["formulas.h"].read_text())[1])
 
 
 def matmuls(m):
@@ -182,6 +176,7 @@ def indexings(m):
     for n in (0, 5, 2500):
         x = m.normal(n)
         yield Case("dropout", [x], [x, np.array([2**62, 4])], (0.3, 2))
+        yield Case("random_bits", [m.integers(0, 1, n)], [np.array([2**62, 4])], (2,))
     for shape in [(0, 4), (3, 1), (300, 8), (1, 8192)]:
         yield Case("hadamard", [m.blank(*shape)], [m.normal(*shape)], (0.3,))
 

@@ -3,6 +3,7 @@
 import numpy as np
 
 from graph.engines import _kernels, reference
+from graph.engines.kernels import KERNELS
 from graph.engines.tensor import Owned, Tensor
 
 
@@ -18,9 +19,11 @@ def _poisoned(nbytes, label):
     return Owned(memory[-memory.ctypes.data % 64 :][:nbytes])
 
 
-def native(kernel, outs, ins, params=(), threads=1):
+def native(kernel, outs, ins, params=(), threads=1, isa=None):
+    """`isa` names an instruction set, to use in place of the process's default."""
     outs, ins = [_tensor(a) for a in outs], [_tensor(a) for a in ins]
-    _kernels.launch(_kernels.KERNELS.index(kernel), outs, ins, params, threads, _poisoned)
+    isa = None if isa is None else _kernels.ISAS.index(isa)
+    _kernels.launch(KERNELS[kernel].id, outs, ins, params, threads, _poisoned, isa)
 
 
 def numpy(kernel, outs, ins, params=()):

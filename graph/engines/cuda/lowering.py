@@ -9,21 +9,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from graph.engines import _kernels
 from graph.engines.cuda.compiler import Module
+from graph.engines.dtypes import FLOAT32, FLOAT64, INT64
 from graph.engines.errors import GraphError
-from graph.engines.tensor import FLOAT32, Shape, Tensor, row_major
+from graph.engines.memory import address
+from graph.engines.tensor import Shape, Tensor, row_major
 
-WARP, THREADS, WARPS = 32, 256, 8  # as in common.cuh
-_SPAN = 256  # as in folds.cuh
+CONSTANTS = dict(_kernels.CUDA_CONSTANTS)  # of csrc/kernels/shared/cuda_constants.h
+WARP, THREADS = CONSTANTS["WARP"], CONSTANTS["THREADS"]
+WARPS = THREADS // WARP
+# The build of a module that holds each dtype's kernels. Those for int64 are code of their own, the
+# same in both builds.
+_MODULE_BITS = {FLOAT32: 32, FLOAT64: 64, INT64: 64}
 _SCRATCH = object()  # the buffer of a tensor in scratch, which has no address yet
 
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
-
-
-def address(tensor: Tensor) -> int:
-    return tensor.buffer.ptr + tensor.offset * tensor.dtype.itemsize
 
 
 class Grid(NamedTuple):
@@ -57,7 +60,7 @@ class Lowering:
             raise GraphError(f"it needs {count:,} blocks of threads, and a GPU takes under 2**31")
         if count:
             module, kernel = name.split(".")
-            built = Module(module, 32 if dtype == FLOAT32 else 64)
+            built = Module(module, _MODULE_BITS[dtype])
             self.grids.append(Grid(built, f"{kernel}_kernel", count, threads, arguments))
 
     def threads(self, name: str, dtype: np.dtype, count: int, *arguments: Any) -> None:
@@ -66,7 +69,7 @@ class Lowering:
 
     def rows(self, name: str, dtype: np.dtype, shape: Shape, *arguments: Any) -> None:
         """A block for each row, with the warps that `each_in_row` gives work to."""
-        warps = min(max(ceil_div(shape[1], _SPAN), 1), WARPS)
+        warps = min(max(ceil_div(shape[1], CONSTANTS["ROW_SPAN"]), 1), WARPS)
         self.blocks(name, dtype, shape[0], *arguments, threads=warps * WARP)
 
     def scratch(self, shape: Shape, dtype: np.dtype) -> Tensor:

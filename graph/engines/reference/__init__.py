@@ -1,35 +1,23 @@
-"""Every kernel again in plain NumPy, sharing no code with the C and CUDA ones.
+"""The kernels again in plain NumPy, sharing no code with the C and CUDA ones.
 
-Each module has a dict `KERNELS` of functions `(outs, ins, params) -> None` that take arrays and
-write into the outs. A bad index is `IndexError(value, limit)`.
+Each module lists in `KERNELS` functions that take a launch's arguments by their names in the
+kernel table, with arrays for tensors. A bad index is `IndexError(value, limit)`.
 """
 
-from collections.abc import Callable
-
+from graph.engines.kernels import by_position
 from graph.engines.reference import (
     attention,
     dropout,
-    gather,
     hadamard,
     images,
+    indexing,
     map,
     matmul,
-    ranges,
     rows,
     updates,
 )
 
-KERNELS: dict[str, Callable[..., None]] = {}
-for _module in (
-    gather,
-    hadamard,
-    attention,
-    dropout,
-    images,
-    map,
-    matmul,
-    ranges,
-    rows,
-    updates,
-):
-    KERNELS.update(_module.KERNELS)
+_MODULES = attention, dropout, hadamard, images, indexing, map, matmul, rows, updates
+
+KERNELS = by_position(function for module in _MODULES for function in module.KERNELS)
+"""Functions `(outs, ins, params)`, which check the launch first."""

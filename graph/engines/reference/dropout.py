@@ -1,8 +1,6 @@
-"""Counter-based dropout: every engine keeps the same elements."""
+"""Counter-based random bits, and dropout from them. Every engine draws the same bits."""
 
-from collections.abc import Sequence
 from math import prod
-from typing import Any
 
 import numpy as np
 
@@ -33,15 +31,12 @@ def factors(shape: tuple[int, ...], key: np.ndarray, p: float, stream: int) -> n
     return np.asarray(kept * (1 / (1 - p) if p < 1 else 0.0))
 
 
-def random_bits(
-    outs: Sequence[np.ndarray], ins: Sequence[np.ndarray], params: Sequence[Any]
-) -> None:
-    outs[0][...] = _draws(outs[0].shape, ins[0], params[0])
+def random_bits(out: np.ndarray, key: np.ndarray, stream: int) -> None:
+    out[...] = _draws(out.shape, key, stream)
 
 
-def dropout(outs: Sequence[np.ndarray], ins: Sequence[np.ndarray], params: Sequence[Any]) -> None:
-    x, key = ins
-    outs[0][...] = x * factors(x.shape, key, *params).astype(x.dtype)
+def dropout(y: np.ndarray, x: np.ndarray, key: np.ndarray, p: float, stream: int) -> None:
+    y[...] = x * factors(x.shape, key, p, stream).astype(x.dtype)
 
 
-KERNELS = {"dropout": dropout, "random_bits": random_bits}
+KERNELS = [random_bits, dropout]

@@ -4,6 +4,7 @@ The reference evaluates them in float64 and rounds once, so most can be the text
 """
 
 import math
+from collections import ChainMap
 from collections.abc import Callable
 from typing import Any
 
@@ -152,7 +153,7 @@ FORMULAS: dict[str, Callable[..., Any]] = {name: getattr(np, name) for name in _
     "logistic_loss_grad_w": lambda g, x, t: g * (t * _softplus(-x)),
 }
 
-INTEGER_FORMULAS = FORMULAS | {"power": _integer_power}
+INTEGER_FORMULAS = ChainMap({"power": _integer_power}, FORMULAS)
 
 
 def numpy_formulas(**forms: Callable[..., Any]) -> None:

@@ -4,21 +4,21 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from graph.engines.dtypes import FLOAT64, INT64, is_float
 from graph.engines.program import Program
 from graph.engines.reference.formulas import FORMULAS, INTEGER_FORMULAS
-from graph.engines.tensor import FLOAT64, INT64
 
 
 def _converted(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """A copy. As an integer NaN is zero, and whatever is out of range is the nearest int64."""
-    if dtype != INT64 or x.dtype.kind != "f":
+    if dtype != INT64 or not is_float(x.dtype):
         return x.astype(dtype)
     limits = np.iinfo(INT64)
     inside = np.where(np.abs(x) < 2.0**63, x, 0).astype(INT64)
     return np.select([x >= 2.0**63, x <= -(2.0**63)], [limits.max, limits.min], inside)
 
 
-def run_program(program: Program, outs: Sequence[np.ndarray], ins: Sequence[np.ndarray]) -> None:
+def map_(outs: Sequence[np.ndarray], ins: Sequence[np.ndarray], program: Program) -> None:
     """Each float step is worked out in float64, then rounded to the program's type."""
     dtype = program.dtype
     formulas, wide = (INTEGER_FORMULAS, INT64) if dtype == INT64 else (FORMULAS, FLOAT64)
@@ -34,8 +34,4 @@ def run_program(program: Program, outs: Sequence[np.ndarray], ins: Sequence[np.n
             out[...] = _converted(registers[register], out.dtype)
 
 
-def _map(outs: Sequence[np.ndarray], ins: Sequence[np.ndarray], params: Sequence[Program]) -> None:
-    run_program(params[0], outs, ins)
-
-
-KERNELS = {"map": _map}
+KERNELS = [map_]

@@ -2,21 +2,19 @@
 
 from collections.abc import Sequence
 
-import numpy as np
+from numpy import ndarray as Array
 
 from graph.engines.program import Program
-from graph.engines.reference.map import run_program
+from graph.engines.reference.map import map_
 
 
 def matmul(
-    outs: Sequence[np.ndarray], ins: Sequence[np.ndarray], params: Sequence[Program | None]
+    outs: Sequence[Array], a: Array, b: Array, extras: Sequence[Array], program: Program | None
 ) -> None:
-    a, b, *extras = ins
-    (program,) = params
     if program is None:
         outs[0][...] = a @ b
     else:
-        run_program(program, outs, [a @ b, *extras])
+        map_(outs, [a @ b, *extras], program)
 
 
-KERNELS = {"matmul": matmul}
+KERNELS = [matmul]

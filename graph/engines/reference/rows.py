@@ -1,137 +1,143 @@
 """Kernels that work along rows. They compute in float64 and round once, on the way out."""
 
-from collections.abc import Sequence
-from typing import Any
-
 import numpy as np
+from numpy import ndarray as Array
 
-Arrays = Sequence[Any]  # NumPy arrays, and None for an operand that was left out
+from graph.engines.dtypes import INT64
+from graph.engines.modes import LossReduction, ReduceKind, SoftmaxKind
+from graph.engines.reference.indexing import check_indices
+
+_UFUNCS = {ReduceKind.SUM: np.add, ReduceKind.MAX: np.maximum, ReduceKind.MIN: np.minimum}
 
 
-def _wide(x: np.ndarray) -> np.ndarray:
+def _wide(x: Array) -> Array:
     return x.astype(np.float64, order="C")
 
 
-def _sum(x: np.ndarray) -> np.ndarray:
+def _sum(x: Array) -> Array:
     return x.sum(axis=-1, keepdims=True)
 
 
-def _max(x: np.ndarray) -> np.ndarray:
+def _max(x: Array) -> Array:
     return x.max(axis=-1, keepdims=True, initial=-np.inf)
 
 
-def reduce(outs: Arrays, ins: Arrays, params: Sequence[Any]) -> None:
-    kind, divisor = params
-    if ins[0].dtype == np.int64:
-        outs[0][...] = (np.sum, np.max, np.min)[kind](ins[0], axis=1)
+def reduce(out: Array, x: Array, kind: int, divisor: float) -> None:
+    if x.dtype == INT64:
+        out[...] = _UFUNCS[kind].reduce(x, axis=1)
         return
-    x = _wide(ins[0].transpose(0, 2, 1))
-    result = _sum(x) / divisor if kind == 0 else _max(x) if kind == 1 else -_max(-x)
-    outs[0][...] = result[..., 0]
+    x = _wide(x.transpose(0, 2, 1))
+    if kind == ReduceKind.SUM:
+        result = _sum(x) / divisor
+    else:
+        result = _max(x) if kind == ReduceKind.MAX else -_max(-x)
+    out[...] = result[..., 0]
 
 
-def softmax(outs: Arrays, ins: Arrays, params: Sequence[int]) -> None:
-    x = _wide(ins[0])
+def softmax(y: Array, x: Array, kind: int) -> None:
+    x = _wide(x)
     shift = _max(x)
-    if params[0] == 2:
+    if kind == SoftmaxKind.LOGSUMEXP:
         shift[np.isinf(shift)] = 0
     log_sum = np.log(_sum(np.exp(x - shift)))
-    if params[0] == 2:
-        outs[0][...] = (shift + log_sum)[:, 0]
+    if kind == SoftmaxKind.LOGSUMEXP:
+        y[...] = (shift + log_sum)[:, 0]
     else:
-        outs[0][...] = x - shift - log_sum if params[0] == 1 else np.exp(x - shift - log_sum)
+        y[...] = x - shift - log_sum if kind == SoftmaxKind.LOG else np.exp(x - shift - log_sum)
 
 
-def softmax_grad(outs: Arrays, ins: Arrays, params: Sequence[int]) -> None:
-    g, saved = map(_wide, ins)
-    if params[0] == 0:
-        outs[0][...] = (g - _sum(g * saved)) * saved
-    elif params[0] == 1:
-        outs[0][...] = g - np.exp(saved) * _sum(g)
+def softmax_grad(dx: Array, g: Array, saved: Array, kind: int) -> None:
+    g, saved = _wide(g), _wide(saved)
+    if kind == SoftmaxKind.PLAIN:
+        dx[...] = (g - _sum(g * saved)) * saved
+    elif kind == SoftmaxKind.LOG:
+        dx[...] = g - np.exp(saved) * _sum(g)
     else:
-        most = _max(saved)
-        terms = np.exp(saved - np.where(most == -np.inf, 0, most))
-        outs[0][...] = g[:, None] * terms / np.where(np.isinf(most), 1, _sum(terms))
+        largest = _max(saved)
+        terms = np.exp(saved - np.where(largest == -np.inf, 0, largest))
+        dx[...] = g[:, None] * terms / np.where(np.isinf(largest), 1, _sum(terms))
 
 
-def norm(outs: Arrays, ins: Arrays, params: Sequence[Any]) -> None:
-    (y, stats), (x, weight, bias), (eps, center) = outs, ins, params
+def norm(
+    y: Array,
+    stats: Array,
+    x: Array,
+    weight: Array | None,
+    bias: Array | None,
+    eps: float,
+    center: bool,
+) -> None:
     x, n = _wide(x), x.shape[1]
     mean = _sum(x) / n if center else np.zeros((len(x), 1))
-    inverse = 1 / np.sqrt(_sum((x - mean) ** 2) / n + eps)
-    stats[...] = np.hstack([mean, inverse])
-    y[...] = (x - mean) * inverse * (1 if weight is None else weight) + (
-        0 if bias is None else bias
-    )
+    rstd = 1 / np.sqrt(_sum((x - mean) ** 2) / n + eps)
+    stats[...] = np.hstack([mean, rstd])
+    y[...] = (x - mean) * rstd * (1 if weight is None else weight) + (0 if bias is None else bias)
 
 
-def norm_grad(outs: Arrays, ins: Arrays, params: Sequence[int]) -> None:
-    (dx, dweight, dbias), (g, x, weight, stats, addend) = outs, ins
-    g, n, mean, inverse = _wide(g), x.shape[1], stats[:, :1], stats[:, 1:]
-    unit = (_wide(x) - mean) * inverse
+def norm_grad(
+    dx: Array | None,
+    dweight: Array | None,
+    dbias: Array | None,
+    g: Array,
+    x: Array,
+    weight: Array | None,
+    stats: Array,
+    addend: Array | None,
+    center: bool,
+) -> None:
+    g, n, mean, rstd = _wide(g), x.shape[1], stats[:, :1], stats[:, 1:]
+    normalized = (_wide(x) - mean) * rstd
     if dweight is not None:
-        dweight[...] = (g * unit).sum(axis=0)
+        dweight[...] = (g * normalized).sum(axis=0)
     if dbias is not None:
         dbias[...] = g.sum(axis=0)
     if dx is not None:
         u = g if weight is None else g * weight
-        shift = _sum(u) / n if params[0] else 0
-        own = ((u - shift - unit * _sum(u * unit) / n) * inverse).astype(dx.dtype)
+        shift = _sum(u) / n if center else 0
+        own = ((u - shift - normalized * _sum(u * normalized) / n) * rstd).astype(dx.dtype)
         dx[...] = own if addend is None else own + addend
 
 
-def _check_indices(indices: np.ndarray, limit: int) -> None:
-    bad = indices[(indices < 0) | (indices >= limit)]
-    if bad.size:
-        raise IndexError(int(bad[0]), limit)
-
-
-def cross_entropy(outs: Arrays, ins: Arrays, params: Sequence[int]) -> None:
-    (loss, stats, count), (logits, targets), (ignore_index, reduction) = outs, ins, params
+def cross_entropy(
+    loss: Array,
+    stats: Array,
+    count: Array,
+    logits: Array,
+    targets: Array,
+    ignore_index: int,
+    reduction: int,
+) -> None:
     (rows,) = np.nonzero(targets != ignore_index)
-    _check_indices(targets[rows], logits.shape[1])
+    check_indices(targets[rows], 0, logits.shape[1])
     x = _wide(logits[rows])
-    most = _max(x)
-    log_sum = np.log(_sum(np.exp(x - most)))
+    largest = _max(x)
+    log_sum = np.log(_sum(np.exp(x - largest)))
     stats[...] = 0
-    stats[rows] = np.hstack([most, log_sum])
+    stats[rows] = np.hstack([largest, log_sum])
     count[...] = len(rows)
     losses = np.zeros(len(targets))
-    losses[rows] = -(x - most - log_sum)[np.arange(len(rows)), targets[rows]]
-    divisor = max(len(rows), 1) if reduction == 2 else 1
-    loss[...] = losses if reduction == 0 else losses.sum() / divisor
+    losses[rows] = -(x - largest - log_sum)[np.arange(len(rows)), targets[rows]]
+    divisor = max(len(rows), 1) if reduction == LossReduction.MEAN else 1
+    loss[...] = losses if reduction == LossReduction.NONE else losses.sum() / divisor
 
 
-def cross_entropy_grad(outs: Arrays, ins: Arrays, params: Sequence[int]) -> None:
-    (logits, targets, stats, count, g), (ignore_index, reduction) = ins, params
+def cross_entropy_grad(
+    dlogits: Array,
+    logits: Array,
+    targets: Array,
+    stats: Array,
+    count: Array,
+    g: Array,
+    ignore_index: int,
+    reduction: int,
+) -> None:
     (rows,) = np.nonzero(targets != ignore_index)
     slopes = np.exp(_wide(logits[rows]) - stats[rows, :1] - stats[rows, 1:])
     slopes[np.arange(len(rows)), targets[rows]] -= 1
-    scale = g[rows, None] if reduction == 0 else g / count if reduction == 2 else g
-    outs[0][...] = 0
-    outs[0][rows] = slopes * scale
+    if reduction == LossReduction.NONE:
+        g = g[rows, None]
+    dlogits[...] = 0
+    dlogits[rows] = slopes * (g / count if reduction == LossReduction.MEAN else g)
 
 
-def embedding(outs: Arrays, ins: Arrays, params: Sequence[int]) -> None:
-    ids, table = ins
-    _check_indices(ids, len(table))
-    outs[0][...] = table[ids]
-
-
-def embedding_grad(outs: Arrays, ins: Arrays, params: Sequence[int]) -> None:
-    ids, g = ins
-    _check_indices(ids, len(outs[0]))
-    np.add.at(outs[0], ids, g)
-
-
-KERNELS = {
-    "reduce": reduce,
-    "softmax": softmax,
-    "softmax_grad": softmax_grad,
-    "norm": norm,
-    "norm_grad": norm_grad,
-    "cross_entropy": cross_entropy,
-    "cross_entropy_grad": cross_entropy_grad,
-    "embedding": embedding,
-    "embedding_grad": embedding_grad,
-}
+KERNELS = [reduce, softmax, softmax_grad, norm, norm_grad, cross_entropy, cross_entropy_grad]

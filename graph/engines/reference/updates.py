@@ -1,49 +1,70 @@
 """Gradient accumulation and the optimizers."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+from numpy import ndarray as Array
 
-Arrays = Sequence[Any]  # NumPy arrays, and None for an operand that was left out
-
-
-def accumulate(outs: Arrays, ins: Arrays, params: Sequence[int]) -> None:
-    for to, source, adds in zip(outs, ins, params):
-        to[...] = to + source if adds else source
+Arrays = Sequence[Array]
 
 
-def sum_squares(outs: Arrays, ins: Arrays, params: Sequence[int]) -> None:
-    outs[0][...] = sum(np.square(x, dtype=np.float64).sum() for x in ins)
+def accumulate(targets: Arrays, sources: Arrays, adds: Sequence[bool]) -> None:
+    for target, source, add in zip(targets, sources, adds):
+        target[...] = target + source if add else source
 
 
-def _gradients(ins: Arrays, maximize: int) -> list[np.ndarray]:
-    *grads, hyper, squares = ins
-    scale = 1.0 if squares is None else float(np.minimum(hyper[2] / (np.sqrt(squares) + 1e-6), 1))
+def sum_squares(total: Array, tensors: Arrays) -> None:
+    total[...] = sum(np.square(x, dtype=np.float64).sum() for x in tensors)
+
+
+def _scaled(grads: Arrays, max_norm: float, squares: Array | None, maximize: bool) -> list[Array]:
+    scale = 1.0 if squares is None else float(np.minimum(max_norm / (np.sqrt(squares) + 1e-6), 1))
     return [g * (-scale if maximize else scale) for g in grads]
 
 
-def adamw(outs: Arrays, ins: Arrays, params: Sequence[int]) -> None:
-    lr, weight_decay, _, beta1, beta2, eps = ins[-2].tolist()
-    for i, (g, decays) in enumerate(zip(_gradients(ins, params[0]), params[1:])):
-        p, m, v, most, step = outs[5 * i : 5 * i + 5]
+def adamw(
+    parameters: Arrays,
+    m: Arrays,
+    v: Arrays,
+    max_v: Sequence[Array | None],
+    steps: Arrays,
+    grads: Arrays,
+    hyper: Array,
+    squares: Array | None,
+    maximize: bool,
+    decays: Sequence[bool],
+) -> None:
+    lr, weight_decay, max_norm, beta1, beta2, eps = hyper.tolist()
+    grads = _scaled(grads, max_norm, squares, maximize)
+    for p, first, second, largest, step, g, decay in zip(
+        parameters, m, v, max_v, steps, grads, decays
+    ):
         step += 1
-        if decays:
+        if decay:
             p *= 1 - lr * weight_decay
-        m += (g - m) * (1 - beta1)
-        v[...] = beta2 * v + (1 - beta2) * g * g
-        if most is not None:
-            v = np.maximum(most, v, out=most)
-        denominator = np.sqrt(v) / (1 - beta2 ** step.item()) ** 0.5 + eps
-        p -= lr / (1 - beta1 ** step.item()) * (m / denominator)
+        first += (g - first) * (1 - beta1)
+        second[...] = beta2 * second + (1 - beta2) * g * g
+        if largest is not None:
+            second = np.maximum(largest, second, out=largest)
+        denominator = np.sqrt(second) / (1 - beta2 ** step.item()) ** 0.5 + eps
+        p -= lr / (1 - beta1 ** step.item()) * (first / denominator)
 
 
-def sgd(outs: Arrays, ins: Arrays, params: Sequence[int]) -> None:
-    lr, weight_decay, _, momentum, dampening, nesterov = ins[-2].tolist()
-    for i, (g, decays) in enumerate(zip(_gradients(ins, params[0]), params[1:])):
-        p, buffer, step = outs[3 * i : 3 * i + 3]
+def sgd(
+    parameters: Arrays,
+    buffers: Sequence[Array | None],
+    steps: Arrays,
+    grads: Arrays,
+    hyper: Array,
+    squares: Array | None,
+    maximize: bool,
+    decays: Sequence[bool],
+) -> None:
+    lr, weight_decay, max_norm, momentum, dampening, nesterov = hyper.tolist()
+    grads = _scaled(grads, max_norm, squares, maximize)
+    for p, buffer, step, g, decay in zip(parameters, buffers, steps, grads, decays):
         step += 1
-        if decays and weight_decay:
+        if decay and weight_decay:
             g = g + weight_decay * p
         if buffer is not None:
             buffer[...] = g if step.item() == 1 else momentum * buffer + (1 - dampening) * g
@@ -51,4 +72,4 @@ def sgd(outs: Arrays, ins: Arrays, params: Sequence[int]) -> None:
         p -= lr * g
 
 
-KERNELS = {"accumulate": accumulate, "sum_squares": sum_squares, "adamw": adamw, "sgd": sgd}
+KERNELS = [accumulate, sum_squares, adamw, sgd]

@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 
 from graph.engines import _kernels
+from graph.engines.cuda import compiler
 
 HERE = Path(__file__).parent
 CACHE = HERE.parents[2] / "build" / "emulator"
@@ -16,8 +17,8 @@ FLAGS = ["-std=c++17", "-shared", "-fPIC", "-ffp-contract=off", "-fno-math-errno
 FLAGS += ["-mfma"] if "avx2" in _kernels.ISAS else []
 
 
-def _build(text, flags):
-    headers = [path.read_text() for path in sorted(HERE.glob("*.h"))]
+def _build(text, flags, included=None):
+    headers = [path.read_text() for path in sorted(HERE.glob("*.h"))], included
     key = hashlib.sha256(repr((text, headers, FLAGS, flags)).encode()).hexdigest()[:24]
     CACHE.mkdir(parents=True, exist_ok=True)
     library, partial = CACHE / f"{key}.so", CACHE / f"{key}.partial"
@@ -59,4 +60,5 @@ def module(text):
     options = ["-Og", "-g1", "-fsanitize=address"] if sanitized else ["-O1"]
     # Without the last option, modules would share the __shared__ arrays of like-named templates.
     flags = [*options, str(driver()), "-fno-gnu-unique"]
-    return _build(f'#include "shim.h"\n{text}\n{exports}', flags)
+    flags += sorted({f"-iquote{path.parent}" for path in compiler.source_files().values()})
+    return _build(f'#include "shim.h"\n{text}\n{exports}', flags, compiler.headers())

@@ -1,9 +1,10 @@
-"""For each kernel of the table, a function `(lowering, outs, ins, params)` that adds its grids."""
-
-from collections.abc import Callable
+"""For each kernel, a function that adds its grids to a `Lowering`. It takes that, and then the
+launch's arguments by their names in the kernel table."""
 
 from graph.engines.cuda.launches import attention, images, indexing, programs, rows, updates
+from graph.engines.kernels import by_position
 
-LOWERINGS: dict[str, Callable[..., None]] = {}
-for _module in (attention, images, indexing, programs, rows, updates):
-    LOWERINGS.update(_module.LOWERINGS)
+_MODULES = attention, images, indexing, programs, rows, updates
+
+LOWERINGS = by_position(function for module in _MODULES for function in module.LOWERINGS)
+"""Functions `(lowering, outs, ins, params)`, which check the launch first."""

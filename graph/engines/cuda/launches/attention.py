@@ -1,4 +1,4 @@
-"""Attention and its gradients."""
+"""Attention and its gradients. The tuples here fill the structs of attention.cu."""
 
 from __future__ import annotations
 
@@ -6,47 +6,63 @@ from collections.abc import Sequence
 from math import sqrt
 from typing import Any
 
-from graph.engines.cuda.launches.rows import Tensors
-from graph.engines.cuda.lowering import Lowering, ceil_div
+from graph.engines.cuda.lowering import CONSTANTS, Lowering, ceil_div
 from graph.engines.tensor import Tensor
 
-_SIZE = 64  # as in attention.cu, whose structs these fill
+_TILE = CONSTANTS["ATTENTION_TILE"]
 
 
 def _sequence(t: Tensor, heads: int) -> tuple[Any, ...]:
     return t, *t.strides[:2], t.shape[1], t.shape[2] // heads
 
 
-def _attention(operands: Tensors, params: Sequence[Any]) -> tuple[Any, ...]:
-    (q, k, v, stats, mask, key), (heads, causal, p, stream) = operands, params
+def _problem(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    stats: Tensor,
+    mask: Tensor | None,
+    key: Tensor | None,
+    heads: int,
+    causal: bool,
+    p: float,
+    stream: int,
+) -> tuple[Any, ...]:
     full = q.shape[0], heads, q.shape[1], k.shape[1]
-    mask_strides = mask.broadcast(full).strides if mask else (0,) * 4
+    mask_strides = (0,) * 4 if mask is None else mask.broadcast(full).strides
     scale = 1 / sqrt(max(q.shape[2] // heads, 1))
     sequences = [_sequence(t, heads) for t in (q, k, v)]
-    return *sequences, stats, mask, mask_strides, key, heads, causal, stream, float(p), scale
+    return *sequences, stats, mask, mask_strides, key, heads, causal, stream, p, scale
 
 
 def _add(to: Lowering, kernel: str, results: Sequence[Tensor], heads: int, *arguments: Any) -> None:
-    """A block for each head, tile of times and slab of columns of the results. Results with no
-    columns still get one slab, which writes the statistics."""
+    """Adds a block for each head and each tile of the results' times and columns. Results with no
+    columns still get one tile, which writes the statistics."""
     batch, times, width = max(t.shape for t in results)
-    slabs = max(ceil_div(width // heads, _SIZE), 1)
-    blocks = batch * heads * ceil_div(times, _SIZE) * slabs
-    to.blocks(f"attention.{kernel}", results[0].dtype, blocks, *arguments, slabs)
+    column_tiles = max(ceil_div(width // heads, _TILE), 1)
+    blocks = batch * heads * ceil_div(times, _TILE) * column_tiles
+    to.blocks(f"attention.{kernel}", results[0].dtype, blocks, *arguments, column_tiles)
 
 
-def attention(to: Lowering, outs: Tensors, ins: Tensors, params: Sequence[Any]) -> None:
-    (out, stats), heads = outs, params[0]
-    shared = _attention((*ins[:3], stats, *ins[3:]), params)
-    _add(to, "attention", [out], heads, shared, _sequence(out, heads))
+def attention(to: Lowering, out: Tensor, heads: int, **rest: Any) -> None:
+    _add(to, "attention", [out], heads, _problem(heads=heads, **rest), _sequence(out, heads))
 
 
-def attention_grad(to: Lowering, outs: Tensors, ins: Tensors, params: Sequence[Any]) -> None:
-    heads, stats = params[0], ins[4]
-    g, dq, dk, dv = (_sequence(t, heads) for t in (ins[0], *outs))
-    shared, means = _attention(ins[1:], params), to.scratch(stats.shape[:3], stats.dtype)
-    _add(to, "attention_query_grad", outs[:1], heads, shared, g, dq, means)
-    _add(to, "attention_key_grad", outs[1:], heads, shared, g, dk, dv, means)
+def attention_grad(
+    to: Lowering,
+    dq: Tensor,
+    dk: Tensor,
+    dv: Tensor,
+    g: Tensor,
+    stats: Tensor,
+    heads: int,
+    **rest: Any,
+) -> None:
+    shared = _problem(stats=stats, heads=heads, **rest), _sequence(g, heads)
+    means = to.scratch(stats.shape[:3], stats.dtype)
+    _add(to, "attention_query_grad", [dq], heads, *shared, _sequence(dq, heads), means)
+    results = _sequence(dk, heads), _sequence(dv, heads)
+    _add(to, "attention_key_grad", [dk, dv], heads, *shared, *results, means)
 
 
-LOWERINGS = {"attention": attention, "attention_grad": attention_grad}
+LOWERINGS = [attention, attention_grad]

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from math import prod
 from typing import Any
 
 from graph.engines.cuda.launches.programs import tiling
-from graph.engines.cuda.launches.rows import CHUNK, Tensors, reduce, sum_rows
+from graph.engines.cuda.launches.rows import CHUNK, reduce, sum_rows
 from graph.engines.cuda.lowering import WARP, Lowering, ceil_div
 from graph.engines.errors import GraphError
-from graph.engines.tensor import Shape, Tensor, row_major
+from graph.engines.modes import ReduceKind
+from graph.engines.tensor import Tensor, row_major
+from graph.engines.windows import window_axes
 
 _TILES = (64, 32)
-_MOST_PARTIALS = 1 << 22  # elements of scratch for a weight's gradient, unless it is itself larger
+_MAX_PARTIALS = 1 << 22  # elements of scratch for a weight's gradient, unless it is itself larger
 
 
 def _as(t: Tensor, *shape: int) -> Tensor:
@@ -24,51 +25,69 @@ def _pixels(t: Tensor) -> int:
     return t.shape[0] * prod(t.shape[2:])
 
 
-def _convolution(x: Tensor, weight: Tensor, y: Tensor, params: Sequence[int]) -> tuple[Any, ...]:
+def _convolution(
+    x: Tensor, weight: Tensor, y: Tensor, groups: int, **window: int
+) -> tuple[Any, ...]:
     if max(_pixels(x), _pixels(y), weight.size) >= 2**31:
         raise GraphError("on a GPU a convolution has fewer than 2**31 pixels and weights")
-    axes = [(x.shape[a], y.shape[a], weight.shape[a], *params[a - 2 : 6 : 2]) for a in (2, 3)]
-    groups = params[6]
+    axes = [
+        (x.shape[a], y.shape[a], weight.shape[a], *axis)
+        for a, axis in enumerate(window_axes(**window), -2)
+    ]
     return *axes, x.shape[0], groups, weight.shape[1], weight.shape[0] // groups
 
 
-def conv2d(to: Lowering, outs: Tensors, ins: Tensors, params: Sequence[int]) -> None:
-    (y,), (x, weight, _), groups = outs, ins, params[6]
+def conv2d(
+    to: Lowering,
+    y: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    groups: int,
+    **window: int,
+) -> None:
     size, tiles = tiling(to, groups, y.shape[1] // groups, _pixels(y), _TILES)
-    to.blocks("conv.conv2d", y.dtype, tiles, _convolution(x, weight, y, params), size, y, *ins)
+    problem = _convolution(x, weight, y, groups, **window)
+    to.blocks("conv.conv2d", y.dtype, tiles, problem, size, y, x, weight, bias)
 
 
-def conv2d_dx(to: Lowering, outs: Tensors, ins: Tensors, params: Sequence[int]) -> None:
-    (dx,), (g, weight) = outs, ins
-    size, tiles = tiling(to, params[6], weight.shape[1], _pixels(dx), _TILES)
-    to.blocks("conv.conv2d_dx", g.dtype, tiles, _convolution(dx, weight, g, params), size, dx, *ins)
+def conv2d_dx(
+    to: Lowering, dx: Tensor, g: Tensor, weight: Tensor, groups: int, **window: int
+) -> None:
+    size, tiles = tiling(to, groups, weight.shape[1], _pixels(dx), _TILES)
+    problem = _convolution(dx, weight, g, groups, **window)
+    to.blocks("conv.conv2d_dx", g.dtype, tiles, problem, size, dx, g, weight)
 
 
-def conv2d_dw(to: Lowering, outs: Tensors, ins: Tensors, params: Sequence[int]) -> None:
-    (dw,), (g, x), groups = outs, ins, params[6]
+def conv2d_dw(
+    to: Lowering, dweight: Tensor, g: Tensor, x: Tensor, groups: int, **window: int
+) -> None:
     # Few weights make few tiles, so the pixels are split too: by the shapes alone, not by the GPU.
-    chunks = max(min(ceil_div(_pixels(g), CHUNK), _MOST_PARTIALS // dw.size), 1)
-    partials = dw if chunks == 1 else to.scratch((chunks, dw.size), dw.dtype)
-    size, tiles = tiling(to, chunks * groups, dw.shape[0] // groups, prod(dw.shape[1:]), _TILES)
-    arguments = _convolution(x, dw, g, params), size, partials, g, x, ceil_div(_pixels(g), chunks)
-    to.blocks("conv.conv2d_dw", dw.dtype, tiles, *arguments)
+    chunks = max(min(ceil_div(_pixels(g), CHUNK), _MAX_PARTIALS // dweight.size), 1)
+    partials = dweight if chunks == 1 else to.scratch((chunks, dweight.size), g.dtype)
+    rows, columns = dweight.shape[0] // groups, prod(dweight.shape[1:])
+    size, tiles = tiling(to, chunks * groups, rows, columns, _TILES)
+    problem, pixels = _convolution(x, dweight, g, groups, **window), ceil_div(_pixels(g), chunks)
+    to.blocks("conv.conv2d_dw", g.dtype, tiles, problem, size, partials, g, x, pixels)
     if chunks > 1:
-        sum_rows(to, dw, partials)
+        sum_rows(to, dweight, partials)
 
 
-def _pooling(inputs: Shape, outputs: Shape, params: Sequence[int]) -> tuple[Any, ...]:
-    axes = [(inputs[a], outputs[a], *params[a:9:2]) for a in (1, 2)]
-    return *axes, inputs[0], params[0], params[9]
+def _pooling(
+    x: Tensor, y: Tensor, kind: int, size_h: int, size_w: int, divisor: int, **window: int
+) -> tuple[Any, ...]:
+    vertical, horizontal = window_axes(**window)
+    down = x.shape[1], y.shape[1], size_h, *vertical
+    across = x.shape[2], y.shape[2], size_w, *horizontal
+    return down, across, x.shape[0], kind, divisor
 
 
-def pool2d(to: Lowering, outs: Tensors, ins: Tensors, params: Sequence[int]) -> None:
-    (y,), (x,) = outs, ins
-    to.threads("pool.pool2d", y.dtype, y.size, _pooling(x.shape, y.shape, params), y, x)
+def pool2d(to: Lowering, y: Tensor, x: Tensor, **window: int) -> None:
+    to.threads("pool.pool2d", y.dtype, y.size, _pooling(x, y, **window), y, x)
 
 
-def pool2d_grad(to: Lowering, outs: Tensors, ins: Tensors, params: Sequence[int]) -> None:
-    (dx,), (g, x) = outs, ins
-    to.threads("pool.pool2d_grad", g.dtype, dx.size, _pooling(dx.shape, g.shape, params), dx, g, x)
+def pool2d_grad(to: Lowering, dx: Tensor, g: Tensor, x: Tensor | None, **window: int) -> None:
+    to.threads("pool.pool2d_grad", g.dtype, dx.size, _pooling(dx, g, **window), dx, g, x)
 
 
 def _channel_sums(to: Lowering, out: Tensor, x: Tensor, divisor: int = 1) -> None:
@@ -77,7 +96,7 @@ def _channel_sums(to: Lowering, out: Tensor, x: Tensor, divisor: int = 1) -> Non
         columns = to.scratch((1, channels, inner), x.dtype)
         sum_rows(to, columns, _as(x, outer, channels * inner))
         x = columns
-    reduce(to, (out,), (_as(x, channels, inner, 1),), (0, divisor))
+    reduce(to, out, _as(x, channels, inner, 1), ReduceKind.SUM, divisor)
 
 
 def _products(
@@ -90,31 +109,32 @@ def _products(
     return partials
 
 
-def batch_stats(to: Lowering, outs: Tensors, ins: Tensors, params: Sequence[int]) -> None:
-    (mean, variance), (x,) = outs, ins
+def batch_stats(to: Lowering, mean: Tensor, variance: Tensor, x: Tensor) -> None:
     _channel_sums(to, mean, x, _pixels(x))
     _channel_sums(to, variance, _products(to, None, x, mean, None), _pixels(x))
 
 
-def batch_norm_grad(to: Lowering, outs: Tensors, ins: Tensors, params: Sequence[int]) -> None:
-    (dx, dweight, dbias), (g, x, mean, rstd, _) = outs, ins
-    if dx or dweight:
-        dweight = dweight or to.scratch(*mean.spec)
+def batch_norm_grad(
+    to: Lowering,
+    dx: Tensor | None,
+    dweight: Tensor | None,
+    dbias: Tensor | None,
+    g: Tensor,
+    x: Tensor,
+    mean: Tensor,
+    rstd: Tensor,
+    scale: Tensor,
+) -> None:
+    if dx is not None:  # it needs both sums, whether or not they are outputs
+        dweight = to.scratch(*mean.spec) if dweight is None else dweight
+        dbias = to.scratch(*mean.spec) if dbias is None else dbias
+    if dweight is not None:
         _channel_sums(to, dweight, _products(to, g, x, mean, rstd))
-    if dx or dbias:
-        dbias = dbias or to.scratch(*mean.spec)
+    if dbias is not None:
         _channel_sums(to, dbias, g)
-    if dx:
-        arguments = dx, dweight, dbias, *ins, *x.shape
+    if dx is not None:
+        arguments = dx, dweight, dbias, g, x, mean, rstd, scale, *x.shape
         to.threads("batch_norm.batch_norm_grad", x.dtype, x.size, *arguments)
 
 
-LOWERINGS = {
-    "conv2d": conv2d,
-    "conv2d_dx": conv2d_dx,
-    "conv2d_dw": conv2d_dw,
-    "pool2d": pool2d,
-    "pool2d_grad": pool2d_grad,
-    "batch_stats": batch_stats,
-    "batch_norm_grad": batch_norm_grad,
-}
+LOWERINGS = [conv2d, conv2d_dx, conv2d_dw, pool2d, pool2d_grad, batch_stats, batch_norm_grad]

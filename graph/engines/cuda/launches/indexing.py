@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 from graph.engines.cuda.lowering import WARP, Fault, Lowering, ceil_div
-from graph.engines.tensor import INT64, Tensor
+from graph.engines.dtypes import INT64
+from graph.engines.tensor import Tensor
 
-Tensors = Sequence[Tensor]
-_PIECE = 16384  # indices that one block checks
+_CHUNK = 16384  # indices that one block checks
 
 
 def _view(t: Tensor) -> tuple[Any, ...]:
@@ -17,39 +16,39 @@ def _view(t: Tensor) -> tuple[Any, ...]:
     return t, t.shape, t.strides
 
 
-def check(to: Lowering, indices: Tensor, low: int, limit: int, spared: int | None = None) -> None:
-    """No later grid runs unless every index is in [low, limit), or is `spared`."""
-    rule = _view(indices), low, limit, spared or 0, int(spared is not None)
+def check_indices(
+    to: Lowering, indices: Tensor, low: int, limit: int, ignored: int | None = None
+) -> None:
+    """No later grid runs unless every index is in [low, limit), or is `ignored`."""
+    rule = _view(indices), low, limit, ignored or 0, int(ignored is not None)
     count, suspects = indices.size, None
-    if count > _PIECE:
-        count = ceil_div(count, _PIECE)
+    if count > _CHUNK:
+        count = ceil_div(count, _CHUNK)
         suspects = to.scratch((count,), INT64)
-        to.rows("indexing.find_suspects", INT64, (count, _PIECE), rule, suspects, _PIECE)
+        to.rows("indexing.find_suspects", INT64, (count, _CHUNK), rule, suspects, _CHUNK)
     if count:
         to.rows("indexing.check_indices", INT64, (1, count), rule, suspects, count, Fault)
 
 
 def _owners(to: Lowering, rows: int, threads_each: int) -> int:
-    """How many share out the rows of a scatter: a power of two. Each reads all the indices, so
-    there are no more of them than run at once."""
+    """How many groups of threads divide the rows of a scatter: a power of two. Each group reads
+    all the indices, so there are no more groups than can run at once."""
     return 1 << min(rows - 1, 1024 * to.multiprocessors // threads_each).bit_length()
 
 
-def arange(to: Lowering, outs: Tensors, ins: Tensors, params: Sequence[int]) -> None:
-    (out,) = outs
-    to.threads("indexing.arange", INT64, out.size, out, out.size, *params)
+def arange(to: Lowering, out: Tensor, start: int, step: int) -> None:
+    to.threads("indexing.arange", INT64, out.size, out, out.size, start, step)
 
 
-def embedding(to: Lowering, outs: Tensors, ins: Tensors, params: Sequence[int]) -> None:
-    (out,), (ids, table) = outs, ins
-    check(to, ids, 0, table.shape[0])
-    to.threads("indexing.embedding", out.dtype, out.size, out, *ins, ids.size, table.shape[1])
+def embedding(to: Lowering, out: Tensor, ids: Tensor, table: Tensor) -> None:
+    rows, width = table.shape
+    check_indices(to, ids, 0, rows)
+    to.threads("indexing.embedding", out.dtype, out.size, out, ids, table, ids.size, width)
 
 
-def embedding_grad(to: Lowering, outs: Tensors, ins: Tensors, params: Sequence[int]) -> None:
-    (dtable,), (ids, g) = outs, ins
+def embedding_grad(to: Lowering, dtable: Tensor, ids: Tensor, g: Tensor) -> None:
     rows, width = dtable.shape
-    check(to, ids, 0, rows)
+    check_indices(to, ids, 0, rows)
     if g.size and rows:
         lanes = ceil_div(width, WARP) * WARP
         owners = _owners(to, rows, lanes)
@@ -57,26 +56,19 @@ def embedding_grad(to: Lowering, outs: Tensors, ins: Tensors, params: Sequence[i
         to.threads("indexing.embedding_grad", g.dtype, owners * lanes, *arguments)
 
 
-def gather(to: Lowering, outs: Tensors, ins: Tensors, params: Sequence[int]) -> None:
-    (out,), (indices, x) = outs, ins
-    check(to, indices, -x.shape[1], x.shape[1])
-    to.threads("indexing.gather", x.dtype, out.size, out, _view(indices), _view(x))
+def gather(to: Lowering, out: Tensor, indices: Tensor, x: Tensor) -> None:
+    check_indices(to, indices, -x.shape[1], x.shape[1])
+    name = "indexing.gather_integers" if x.dtype == INT64 else "indexing.gather"
+    to.threads(name, x.dtype, out.size, out, _view(indices), _view(x))
 
 
-def gather_grad(to: Lowering, outs: Tensors, ins: Tensors, params: Sequence[int]) -> None:
-    (dx,), (indices, g) = outs, ins
+def gather_grad(to: Lowering, dx: Tensor, indices: Tensor, g: Tensor) -> None:
     outer, n, inner = dx.shape
-    check(to, indices, -n, n)
+    check_indices(to, indices, -n, n)
     if g.size and n:
         owners = _owners(to, n, outer * inner)
         arguments = dx, _view(indices), _view(g), n, owners
         to.threads("indexing.gather_grad", g.dtype, outer * owners * inner, *arguments)
 
 
-LOWERINGS = {
-    "arange": arange,
-    "embedding": embedding,
-    "embedding_grad": embedding_grad,
-    "gather": gather,
-    "gather_grad": gather_grad,
-}
+LOWERINGS = [arange, embedding, embedding_grad, gather, gather_grad]

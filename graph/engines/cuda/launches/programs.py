@@ -1,4 +1,7 @@
-"""The kernels that run elementwise programs: map, and matmul with its epilogue."""
+"""The kernels that run elementwise programs: map, and matmul with its epilogue.
+
+The tuples here fill the structs of interpreter.cuh.
+"""
 
 from __future__ import annotations
 
@@ -7,13 +10,13 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
-from graph.engines.cuda.lowering import Lowering, ceil_div
+from graph.engines.cuda.lowering import CONSTANTS, Lowering, ceil_div
+from graph.engines.dtypes import DTYPE_TABLE, FLOAT32, INT64
 from graph.engines.program import MAX_INPUTS, MAX_OUTPUTS, Program
-from graph.engines.tensor import DTYPES, FLOAT32, INT64, MAX_RANK, Tensor
+from graph.engines.tensor import MAX_RANK, Tensor
 
-_PACK = 4  # as in interpreter.cuh, whose structs these fill
 _AXES = struct.Struct(f"{MAX_RANK}q")
-_OPERAND_BYTES = 16 + _AXES.size
+_NO_OPERAND = bytes(struct.calcsize("qq") + _AXES.size)
 
 
 def _axes(numbers: Sequence[int]) -> bytes:
@@ -21,11 +24,11 @@ def _axes(numbers: Sequence[int]) -> bytes:
 
 
 def _operand(t: Tensor) -> tuple[Any, ...]:
-    return t, DTYPES.index(t.dtype), _axes(t.strides)
+    return t, DTYPE_TABLE[t.dtype].id, _axes(t.strides)
 
 
 def _operands(tensors: Sequence[Tensor], room: int) -> tuple[Any, ...]:
-    return *map(_operand, tensors), bytes(_OPERAND_BYTES * (room - len(tensors)))
+    return *map(_operand, tensors), _NO_OPERAND * (room - len(tensors))
 
 
 def _mapping(program: Program, outs: Sequence[Tensor], ins: Sequence[Tensor]) -> tuple[Any, ...]:
@@ -54,11 +57,10 @@ def _merged(tensors: Sequence[Tensor]) -> list[Tensor]:
     ]
 
 
-def map_(to: Lowering, outs: Sequence[Tensor], ins: Sequence[Tensor], params: Any) -> None:
-    program = params[0]
+def map_(to: Lowering, outs: Sequence[Tensor], ins: Sequence[Tensor], program: Program) -> None:
     tensors = _merged([*outs, *[t.broadcast(outs[0].shape) for t in ins]])
     *rows, columns = tensors[0].shape
-    threads = prod(rows) * ceil_div(columns, _PACK)
+    threads = prod(rows) * ceil_div(columns, CONSTANTS["MAP_PACK"])
     mapping = _mapping(program, tensors[: len(outs)], tensors[len(outs) :])
     name = "map.map_integers" if program.dtype == INT64 else "map.map"
     to.threads(name, program.dtype, threads, mapping, threads)
@@ -74,11 +76,18 @@ def tiling(to: Lowering, batch: int, m: int, n: int, sizes: Sequence[int]) -> tu
     return size, tiles
 
 
-def matmul(to: Lowering, outs: Sequence[Tensor], ins: Sequence[Tensor], params: Any) -> None:
-    a, b, *extras = ins
+def matmul(
+    to: Lowering,
+    outs: Sequence[Tensor],
+    a: Tensor,
+    b: Tensor,
+    extras: Sequence[Tensor],
+    program: Program | None,
+) -> None:
     *batch, m, n = shape = outs[0].shape
     k, dtype = a.shape[-1], a.dtype
-    program = params[0] or Program(dtype, 1, (), (), ())
+    if program is None:
+        program = Program(dtype, 1, (), (), ())
     mapping = _mapping(program, outs, [outs[0], *[t.broadcast(shape) for t in extras]])
     factors = _operand(a.broadcast((*batch, m, k))), _operand(b.broadcast((*batch, k, n)))
     # In float64, 8 x 8 results would take a thread's every register.
@@ -86,4 +95,4 @@ def matmul(to: Lowering, outs: Sequence[Tensor], ins: Sequence[Tensor], params: 
     to.blocks("matmul.matmul", dtype, tiles, mapping, *factors, k, size)
 
 
-LOWERINGS = {"map": map_, "matmul": matmul}
+LOWERINGS = [map_, matmul]

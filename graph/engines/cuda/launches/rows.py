@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from graph.engines.cuda.launches.indexing import check_indices
+from graph.engines.cuda.lowering import CONSTANTS, WARP, WARPS, Lowering, ceil_div
+from graph.engines.dtypes import INT64
+from graph.engines.modes import LossReduction, ReduceKind
+from graph.engines.tensor import Tensor
 
-from graph.engines.cuda.launches.indexing import check
-from graph.engines.cuda.lowering import WARP, WARPS, Lowering, ceil_div
-from graph.engines.tensor import INT64, Tensor
-
-CHUNK = 1024  # as in folds.cuh
-_HADAMARD_PIECE = 2048  # as in hadamard.cu
-Tensors = Sequence[Any]  # and None for an operand that was left out
+CHUNK = CONSTANTS["REDUCE_CHUNK"]
 
 
-def reduce(to: Lowering, outs: Tensors, ins: Tensors, params: Sequence[Any]) -> None:
-    (out,), (x,), (kind, divisor) = outs, ins, params
+def reduce(to: Lowering, out: Tensor, x: Tensor, kind: int, divisor: float) -> None:
     outer, n, inner = x.shape
     chunks = max(ceil_div(n, CHUNK), 1)
     target = out if chunks == 1 else to.scratch((outer, chunks, inner), x.dtype)
@@ -24,91 +20,132 @@ def reduce(to: Lowering, outs: Tensors, ins: Tensors, params: Sequence[Any]) -> 
         blocks = outer * chunks * ceil_div(inner, WARP)
     else:
         blocks = ceil_div(outer * chunks * inner, WARPS)
-    flags = kind, int(x.dtype == INT64), int(by_columns)
-    last_divisor = float(divisor if chunks == 1 and kind == 0 else 1)
+    flags = kind, x.dtype == INT64, by_columns
+    last_divisor = float(divisor if chunks == 1 and kind == ReduceKind.SUM else 1)
     reduction = target, x, *x.shape, *x.strides, chunks, *flags, last_divisor
     to.blocks("reduce.reduce", x.dtype, blocks, reduction)
     if chunks > 1:
-        reduce(to, outs, (target,), params)
+        reduce(to, out, target, kind, divisor)
 
 
 def sum_rows(to: Lowering, out: Tensor, x: Tensor) -> None:
     """out (n,) is the sum of the rows of x (rows, n)."""
-    reduce(to, (out,), (x.broadcast((1, *x.shape)),), (0, 1.0))
+    reduce(to, out, x.broadcast((1, *x.shape)), ReduceKind.SUM, 1)
 
 
-def softmax(to: Lowering, outs: Tensors, ins: Tensors, params: Sequence[int]) -> None:
-    (x,) = ins
-    to.rows("softmax.softmax", x.dtype, x.shape, *outs, x, x.shape[1], *params)
+def softmax(to: Lowering, y: Tensor, x: Tensor, kind: int) -> None:
+    to.rows("softmax.softmax", x.dtype, x.shape, y, x, x.shape[1], kind)
 
 
-def softmax_grad(to: Lowering, outs: Tensors, ins: Tensors, params: Sequence[int]) -> None:
-    (dx,) = outs
-    to.rows("softmax.softmax_grad", dx.dtype, dx.shape, dx, *ins, dx.shape[1], *params)
+def softmax_grad(to: Lowering, dx: Tensor, g: Tensor, saved: Tensor, kind: int) -> None:
+    to.rows("softmax.softmax_grad", dx.dtype, dx.shape, dx, g, saved, dx.shape[1], kind)
 
 
-def norm(to: Lowering, outs: Tensors, ins: Tensors, params: Sequence[Any]) -> None:
-    x, (eps, center) = ins[0], params
-    to.rows("norm.norm", x.dtype, x.shape, *outs, *ins, x.shape[1], float(eps), center)
+def norm(
+    to: Lowering,
+    y: Tensor,
+    stats: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    center: bool,
+) -> None:
+    to.rows("norm.norm", x.dtype, x.shape, y, stats, x, weight, bias, x.shape[1], eps, center)
 
 
-def norm_grad(to: Lowering, outs: Tensors, ins: Tensors, params: Sequence[int]) -> None:
-    (dx, dweight, dbias), (g, x, _, stats, _) = outs, ins
+def norm_grad(
+    to: Lowering,
+    dx: Tensor | None,
+    dweight: Tensor | None,
+    dbias: Tensor | None,
+    g: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    stats: Tensor,
+    addend: Tensor | None,
+    center: bool,
+) -> None:
     rows, n = x.shape
-    if dweight:
+    if dweight is not None:
         chunks = ceil_div(rows, CHUNK)
         partials = dweight if chunks == 1 else to.scratch((chunks, n), x.dtype)
         blocks = chunks * ceil_div(n, WARP)
         to.blocks("norm.norm_weight_grad", x.dtype, blocks, partials, g, x, stats, rows, n)
         if chunks != 1:
             sum_rows(to, dweight, partials)
-    if dbias:
+    if dbias is not None:
         sum_rows(to, dbias, g)
-    if dx:  # last, since it may overwrite g
-        to.rows("norm.norm_grad", x.dtype, x.shape, dx, *ins, n, *params)
+    if dx is not None:  # last, since it may overwrite g
+        to.rows("norm.norm_grad", x.dtype, x.shape, dx, g, x, weight, stats, addend, n, center)
 
 
-def cross_entropy(to: Lowering, outs: Tensors, ins: Tensors, params: Sequence[int]) -> None:
-    (loss, stats, count), (logits, targets), (ignored, reduction) = outs, ins, params
+def cross_entropy(
+    to: Lowering,
+    loss: Tensor,
+    stats: Tensor,
+    count: Tensor,
+    logits: Tensor,
+    targets: Tensor,
+    ignore_index: int,
+    reduction: int,
+) -> None:
     (rows, n), dtype = logits.shape, logits.dtype
-    check(to, targets, 0, n, ignored)
-    losses = to.scratch((rows,), dtype) if reduction else loss
-    to.rows("softmax.cross_entropy", dtype, (rows, n), losses, stats, *ins, n, ignored)
-    totals = loss, count, losses, targets, rows, *params
+    check_indices(to, targets, 0, n, ignore_index)
+    losses = loss if reduction == LossReduction.NONE else to.scratch((rows,), dtype)
+    each_row = losses, stats, logits, targets, n, ignore_index
+    to.rows("softmax.cross_entropy", dtype, (rows, n), *each_row)
+    totals = loss, count, losses, targets, rows, ignore_index, reduction
     to.rows("softmax.cross_entropy_total", dtype, (1, rows), *totals)
 
 
-def cross_entropy_grad(to: Lowering, outs: Tensors, ins: Tensors, params: Sequence[int]) -> None:
-    (dx,) = outs
-    to.rows("softmax.cross_entropy_grad", dx.dtype, dx.shape, dx, *ins, dx.shape[1], *params)
+def cross_entropy_grad(
+    to: Lowering,
+    dlogits: Tensor,
+    logits: Tensor,
+    targets: Tensor,
+    stats: Tensor,
+    count: Tensor,
+    g: Tensor,
+    ignore_index: int,
+    reduction: int,
+) -> None:
+    arguments = dlogits, logits, targets, stats, count, g, logits.shape[1], ignore_index, reduction
+    to.rows("softmax.cross_entropy_grad", logits.dtype, logits.shape, *arguments)
 
 
-def dropout(to: Lowering, outs: Tensors, ins: Tensors, params: Sequence[Any]) -> None:
-    (y,), (p, stream) = outs, params
-    to.threads("dropout.dropout", y.dtype, ceil_div(y.size, 4), y, *ins, y.size, float(p), stream)
+def random_bits(to: Lowering, out: Tensor, key: Tensor, stream: int) -> None:
+    threads = ceil_div(out.size, CONSTANTS["DROPOUT_PER_THREAD"])
+    to.threads("dropout.random_bits", INT64, threads, out, key, out.size, stream)
 
 
-def hadamard(to: Lowering, outs: Tensors, ins: Tensors, params: Sequence[float]) -> None:
-    (y,), (x,), n = outs, ins, ins[0].shape[1]
+def dropout(to: Lowering, y: Tensor, x: Tensor, key: Tensor, p: float, stream: int) -> None:
+    threads = ceil_div(y.size, CONSTANTS["DROPOUT_PER_THREAD"])
+    to.threads("dropout.dropout", y.dtype, threads, y, x, key, y.size, p, stream)
 
-    def scale(done: int) -> float:
-        return float(params[0]) if done == n else 1.0
 
-    done, pieces, pairs = min(n, _HADAMARD_PIECE), ceil_div(x.size, _HADAMARD_PIECE), x.size // 2
-    to.blocks("hadamard.hadamard", x.dtype, pieces, y, x, x.size, done, scale(done))
+def hadamard(to: Lowering, y: Tensor, x: Tensor, scale: float) -> None:
+    n, chunk, pairs = x.shape[1], CONSTANTS["HADAMARD_CHUNK"], x.size // 2
+
+    def factor(done: int) -> float:
+        return scale if done == n else 1.0
+
+    done, blocks = min(n, chunk), ceil_div(x.size, chunk)
+    to.blocks("hadamard.hadamard", x.dtype, blocks, y, x, x.size, done, factor(done))
     while done < n:
-        to.threads("hadamard.hadamard_stage", x.dtype, pairs, y, pairs, done, scale(2 * done))
+        to.threads("hadamard.hadamard_stage", x.dtype, pairs, y, pairs, done, factor(2 * done))
         done *= 2
 
 
-LOWERINGS = {
-    "reduce": reduce,
-    "softmax": softmax,
-    "softmax_grad": softmax_grad,
-    "norm": norm,
-    "norm_grad": norm_grad,
-    "cross_entropy": cross_entropy,
-    "cross_entropy_grad": cross_entropy_grad,
-    "dropout": dropout,
-    "hadamard": hadamard,
-}
+LOWERINGS = [
+    reduce,
+    softmax,
+    softmax_grad,
+    norm,
+    norm_grad,
+    cross_entropy,
+    cross_entropy_grad,
+    random_bits,
+    dropout,
+    hadamard,
+]

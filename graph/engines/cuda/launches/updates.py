@@ -1,20 +1,21 @@
-"""The kernels that go over many tensors at once."""
+"""The kernels that go over a list of tensors. The tuples here fill the structs of updates.cu."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from graph.engines.cuda.launches.rows import Tensors, sum_rows
-from graph.engines.cuda.lowering import Lowering, ceil_div
-from graph.engines.tensor import FLOAT32, FLOAT64, Tensor
+from graph.engines.cuda.launches.rows import sum_rows
+from graph.engines.cuda.lowering import CONSTANTS, Lowering, ceil_div
+from graph.engines.dtypes import FLOAT64, FLOAT_DTYPES
+from graph.engines.tensor import Tensor
 
-_GROUP, _PIECE, _MEMBER_BYTES = 48, 2048, 72  # as in updates.cu
+Tensors = Sequence[Tensor]
+_MAX_ENTRIES, _CHUNK = CONSTANTS["MULTI_TENSOR_MAX"], CONSTANTS["MULTI_TENSOR_CHUNK"]
 
 
-class _Member(NamedTuple):
-    flag: int
+class _Entry(NamedTuple):
+    flag: bool
     source: Tensor
     step: Tensor | None = None
     target: Tensor | None = None
@@ -23,47 +24,65 @@ class _Member(NamedTuple):
     largest_second_moment: Tensor | None = None
 
 
-def _groups(members: Sequence[_Member]) -> Iterator[tuple[int, tuple[Any, ...]]]:
-    """For each launch, its number of blocks and its Group."""
-    for start in range(0, len(members), _GROUP):
+def _tensor_lists(entries: Sequence[_Entry]) -> Iterator[tuple[int, tuple[Any, ...]]]:
+    """For each grid, its number of blocks and its TensorList."""
+    for start in range(0, len(entries), _MAX_ENTRIES):
         blocks, structs = 0, []
-        for member in members[start : start + _GROUP]:
-            structs.append((blocks, member.source.size, *member))
-            blocks += ceil_div(member.source.size, _PIECE)
-        yield blocks, (len(structs), *structs, bytes(_MEMBER_BYTES * (_GROUP - len(structs))))
+        for entry in entries[start : start + _MAX_ENTRIES]:
+            structs.append((blocks, entry.source.size, *entry))
+            blocks += ceil_div(entry.source.size, _CHUNK)
+        padding = bytes(CONSTANTS["MULTI_TENSOR_ENTRY_BYTES"] * (_MAX_ENTRIES - len(structs)))
+        yield blocks, (len(structs), *structs, padding)
 
 
-def accumulate(to: Lowering, outs: Tensors, ins: Tensors, params: Sequence[int]) -> None:
-    members = [_Member(adds, source, target=out) for adds, source, out in zip(params, ins, outs)]
-    for blocks, group in _groups(members):
-        to.blocks("updates.accumulate", outs[0].dtype, blocks, group)
+def accumulate(to: Lowering, targets: Tensors, sources: Tensors, adds: Sequence[bool]) -> None:
+    entries = [_Entry(add, x, target=target) for add, x, target in zip(adds, sources, targets)]
+    for blocks, tensor_list in _tensor_lists(entries):
+        to.blocks("updates.accumulate", targets[0].dtype, blocks, tensor_list)
 
 
-def sum_squares(to: Lowering, outs: Tensors, ins: Tensors, params: Sequence[int]) -> None:
-    partials = to.scratch((sum(ceil_div(t.size, _PIECE) for t in ins), 1), FLOAT64)
+def sum_squares(to: Lowering, total: Tensor, tensors: Tensors) -> None:
+    partials = to.scratch((sum(ceil_div(t.size, _CHUNK) for t in tensors), 1), FLOAT64)
     done = 0
-    for dtype in (FLOAT32, FLOAT64):
-        for blocks, group in _groups([_Member(0, t) for t in ins if t.dtype == dtype]):
-            to.blocks("updates.sum_squares", dtype, blocks, group, partials.narrow(0, done, blocks))
+    for dtype in FLOAT_DTYPES:
+        entries = [_Entry(False, t) for t in tensors if t.dtype == dtype]
+        for blocks, tensor_list in _tensor_lists(entries):
+            own = partials.narrow(0, done, blocks)
+            to.blocks("updates.sum_squares", dtype, blocks, tensor_list, own)
             done += blocks
-    sum_rows(to, outs[0], partials)
+    sum_rows(to, total, partials)
 
 
-def _update(kernel: str, to: Lowering, outs: Tensors, ins: Tensors, params: Sequence[int]) -> None:
-    (*grads, hyper, squares), (maximize, *decays) = ins, params
-    members = []
-    for at, (decay, grad) in enumerate(zip(decays, grads)):
-        each = len(outs) // len(grads)
-        *state, step = outs[at * each : (at + 1) * each]
-        members.append(_Member(decay, grad, step, *state))
-    for blocks, group in _groups(members):
-        to.blocks("updates.count_step", grads[0].dtype, 1, group)
-        to.blocks(kernel, grads[0].dtype, blocks, group, hyper, squares, maximize)
+def _update(
+    to: Lowering,
+    kernel: str,
+    state: Iterable[Sequence[Any]],
+    steps: Tensors,
+    grads: Tensors,
+    hyper: Tensor,
+    squares: Tensor | None,
+    maximize: bool,
+    decays: Sequence[bool],
+) -> None:
+    entries = [_Entry(*fields) for fields in zip(decays, grads, steps, *state)]
+    for blocks, tensor_list in _tensor_lists(entries):
+        to.blocks("updates.count_step", grads[0].dtype, 1, tensor_list)
+        to.blocks(kernel, grads[0].dtype, blocks, tensor_list, hyper, squares, maximize)
 
 
-LOWERINGS: dict[str, Callable[..., None]] = {
-    "accumulate": accumulate,
-    "sum_squares": sum_squares,
-    "adamw": partial(_update, "updates.adamw"),
-    "sgd": partial(_update, "updates.sgd"),
-}
+def adamw(
+    to: Lowering,
+    parameters: Tensors,
+    m: Tensors,
+    v: Tensors,
+    max_v: Sequence[Tensor | None],
+    **rest: Any,
+) -> None:
+    _update(to, "updates.adamw", (parameters, m, v, max_v), **rest)
+
+
+def sgd(to: Lowering, parameters: Tensors, buffers: Sequence[Tensor | None], **rest: Any) -> None:
+    _update(to, "updates.sgd", (parameters, buffers), **rest)
+
+
+LOWERINGS = [accumulate, sum_squares, adamw, sgd]

@@ -1,0 +1,72 @@
+"""The instruction sets against each other, on the launches that test the CUDA kernels."""
+
+import platform
+
+import numpy as np
+import pytest
+from support import launch
+from support.kernel_cases import FAMILIES, cases
+
+from graph.engines import _kernels
+from graph.engines.dtypes import is_float
+from graph.engines.kernels import KERNELS
+
+BEST = _kernels.ISAS[0]
+# These neither multiply and add in one step, nor sum in an order that depends on the vector width.
+SAME_EVERYWHERE = {"reduce", "hadamard", "dropout", "accumulate", "pool2d", "pool2d_grad"}
+SAME_EVERYWHERE |= {"gather", "gather_grad", "embedding", "embedding_grad"}
+SAME_WITH_FMA = SAME_EVERYWHERE | {"map", "matmul"}
+
+
+def has_fma(isa):
+    return isa != "generic" or platform.machine() not in ("x86_64", "AMD64")
+
+
+def results(family, dtype, isa):
+    """Each output, with its kernel and about how many input elements go into one of its own."""
+    for case in cases(family, dtype):
+        launch.native(case.kernel, case.outs, case.ins, case.params, isa=isa)
+        largest = max((x.size for x in case.ins if x is not None), default=0)
+        for out in case.outs:
+            if out is not None:
+                yield case.kernel, largest // max(out.size, 1), out.copy()
+
+
+def bits(x):
+    """Where two NaNs meet, the compiler's order of operands picks whose sign survives."""
+    return np.where(np.isnan(x), np.nan, x).tobytes()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.__name__)
+def test_an_isa_agrees_with_the_best(isa, family, dtype):
+    """One side takes the default that the fixture selects, and the other names its own."""
+    exact = SAME_WITH_FMA if has_fma(isa) else SAME_EVERYWHERE
+    pairs = zip(results(family, dtype, None), results(family, dtype, BEST), strict=True)
+    for (kernel, terms, got), (*_, want) in pairs:
+        if not is_float(want.dtype):
+            np.testing.assert_array_equal(got, want, kernel)
+        elif kernel in exact or isa == BEST:
+            assert bits(got) == bits(want), kernel
+        else:
+            scale = np.abs(want).max(where=np.isfinite(want), initial=1)
+            # A sum of n terms of about 1 makes n roundings of about sqrt(n) epsilons, which add up
+            # to about n epsilons however small the sum itself comes out.
+            limit = (32 * scale + terms) * np.finfo(dtype).eps
+            np.testing.assert_allclose(got, want, 0, limit, err_msg=kernel)
+
+
+@pytest.mark.parametrize("chosen", _kernels.ISAS)
+def test_a_launch_runs_on_the_isa_that_it_names_and_leaves_the_default(isa, chosen):
+    """-1 + (1 + e)(1 - e) is -e^2 by a fused multiply-add, and 0 without one."""
+    e, out = 2.0**-30, np.ones((1, 1))
+    a, b = np.array([[-1, 1 + e]]), np.array([[1], [1 - e]])
+    launch.native("matmul", [out], [a, b], [None], isa=chosen)
+    assert out.item() == (-e * e if has_fma(chosen) else 0)
+    assert _kernels.isa() == isa
+
+
+@pytest.mark.parametrize("number", [-1, len(_kernels.ISAS), 2**32])
+def test_an_isa_that_this_cpu_lacks_is_refused(number):
+    with pytest.raises(ValueError, match=f"this CPU has no ISA number {number}"):
+        _kernels.scratch(KERNELS["accumulate"].id, (), (), (), 1, number)
