@@ -15,7 +15,7 @@ C_FILES := $(shell find arena benchmarks csrc examples tests -type f \
 .PHONY: demo test test-c test-threads test-downloads verify lint format bench clean tools setup
 .NOTPARALLEL: # the targets share one environment, and each build uses every core
 
-demo: setup  ## train a small GPT; TEXT=file trains on your own text
+demo: setup-demo  ## train a small GPT; TEXT=file trains on your own text
 	$(PY) examples/train_gpt.py $${TEXT:+"$$TEXT"}
 
 test: setup-test test-c

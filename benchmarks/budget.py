@@ -7,7 +7,6 @@ profiler sees. PyTorch checkpoints the attention and the MLP of its first few bl
 
 import argparse
 import os
-import re
 import signal
 import sys
 from contextlib import ExitStack, closing
@@ -26,7 +25,7 @@ from steps.workloads import WORKLOADS
 from tables import print_table
 from train_step import describe_machine
 
-from graph import GraphError
+from graph import BudgetError
 
 CHART = Path(__file__).resolve().parents[1] / "docs/images/budget.svg"
 WORKLOAD = "gpt-mid"
@@ -68,8 +67,8 @@ def smallest_budget() -> int:
     contender = on_pinarena.build(workload, workload.weights(), True, memory_budget=1)
     try:
         contender.step(*workload.batches()[0])
-    except GraphError as error:
-        return int(re.findall(r"\((\d+) bytes\)", str(error))[0])
+    except BudgetError as error:
+        return error.least_bytes
     raise SystemExit("a budget of one byte was accepted")
 
 

@@ -43,6 +43,7 @@ __all__ = [
     "Sample",
     "StressEngine",
     "Tape",
+    "UlpCase",
     "assert_forward_batch_invariant",
     "assert_gradient_batch_invariant",
     "build_config_matrix",

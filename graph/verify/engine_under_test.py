@@ -34,7 +34,7 @@ class Candidate:
     """The engine under test, which reports call the candidate. Make one for each report.
 
     `engine` is a name or an Engine subclass. `arena` is an Arena, or the capacity of a new one with
-    poison on.
+    poison on. `isa` chooses the instruction set of a native engine.
     """
 
     def __init__(
@@ -45,6 +45,7 @@ class Candidate:
         arena: ArenaChoice = None,
         seed: int = 0,
         profile: str | Profile | None = None,
+        isa: str | None = None,
     ) -> None:
         # Bad arguments raise here. An engine that cannot start fails the report, in `available`.
         if not isinstance(seed, int) or not 0 <= seed < 2**63:
@@ -54,7 +55,7 @@ class Candidate:
         self.engine, self.dtype, self.seed = engine, dtype, seed
         self.name: str = getattr(engine, "name", str(engine))
         self.observer = Observer()
-        self._arena = arena
+        self._arena, self._isa = arena, isa
         self._watched: type[Engine] | None = None
         if profile is not None:
             self.profile = find_profile(profile)
@@ -74,7 +75,7 @@ class Candidate:
     def builder(self, seed: int | None = None) -> Builder:
         """Whatever this builder's graphs run is recorded in the provenance."""
         if self._watched is None:
-            self._watched = _watched(engine_class(self.engine), self.observer)
+            self._watched = _watched(engine_class(self.engine), self.observer, self._isa)
         return Builder(self.arena, self._watched, self.seed if seed is None else seed)
 
     def available(self) -> bool:
@@ -99,7 +100,9 @@ class Candidate:
         return Report(harness, self.profile, seen, results, schedule)
 
 
-def _watched(kind: type[Engine], observer: Observer) -> type[Engine]:
+def _watched(kind: type[Engine], observer: Observer, isa: str | None) -> type[Engine]:
+    """A subclass that tells the observer of every upload, launch and pass."""
+
     class Watched(kind):  # type: ignore[valid-type, misc]
         def launch(self, kernel: str, outs: Operands, ins: Operands, params: Sequence[Any]) -> None:
             super().launch(kernel, outs, ins, params)
@@ -108,6 +111,8 @@ def _watched(kind: type[Engine], observer: Observer) -> type[Engine]:
 
         def __init__(self, arena: Arena) -> None:
             super().__init__(arena)
+            if isa is not None:
+                self.isa = isa
             upload = self.memory.upload
 
             def watched_upload(array: Any, dtype: Any = None, label: str | None = None) -> Tensor:

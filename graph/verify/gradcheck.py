@@ -12,6 +12,7 @@ from arena import devices
 from graph.builder import Builder
 from graph.core.registry import Record
 from graph.core.value import Value
+from graph.engines.dtypes import FLOAT_DTYPES
 from graph.executor import Graph
 from graph.verify.diff import BITWISE, compare
 from graph.verify.engine_under_test import ArenaChoice, Candidate, EngineChoice
@@ -159,7 +160,7 @@ def _widened(candidate: Candidate, g: Graph, given: dict[str, Any]) -> _Function
     inputs = {}
     arrays, shapes = g.feeds.bind(g.engine, (), given)
     for name, array, (_, dtype) in zip(g.feeds.names, arrays, shapes.specs):
-        inputs[name] = devices.to_host(array).astype(np.float64 if dtype.kind == "f" else dtype)
+        inputs[name] = devices.to_host(array).astype(np.float64 if dtype in FLOAT_DTYPES else dtype)
     return _Function(candidate.builder(), in_float64(g, inputs), inputs, g.training)
 
 

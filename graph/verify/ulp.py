@@ -15,7 +15,7 @@ import numpy as np
 
 from graph.builder import Builder
 from graph.core.registry import REGISTRY, Record
-from graph.engines import ENGINES, _kernels, settings
+from graph.engines import ENGINES, _kernels
 from graph.engines.native import NativeEngine
 from graph.verify.diff import BITWISE, compare
 from graph.verify.engine_under_test import (
@@ -187,12 +187,12 @@ def _checks(candidate: Candidate, cases: list[UlpCase | Record]) -> Iterator[Che
             yield case.name, partial(_check_record, candidate, case)
 
 
-def _isas(engine: EngineChoice) -> tuple[str, ...]:
-    """Every ISA that this CPU runs. Only the current one if PINARENA_ISA forces it, or if the
-    engine does not use the CPU kernels."""
+def _isas(engine: EngineChoice) -> tuple[str | None, ...]:
+    """Every ISA that this CPU runs. The choice is left to the engine (None) if PINARENA_ISA forces
+    one, or if the engine does not use the CPU kernels."""
     kind = ENGINES.get(engine) if isinstance(engine, str) else engine
     native = isinstance(kind, type) and issubclass(kind, NativeEngine)
-    return _kernels.ISAS if native and not os.environ.get("PINARENA_ISA") else (_kernels.isa(),)
+    return _kernels.ISAS if native and not os.environ.get("PINARENA_ISA") else (None,)
 
 
 def ulp(
@@ -212,12 +212,8 @@ def ulp(
     cases = _select(ops)
     has_cases = any(isinstance(case, UlpCase) for case in cases)
     dtypes = chosen_dtypes(dtype, profile, tuple(WIDER) if has_cases else ("float32",))
-    reports, before = Reports(), _kernels.isa()
-    try:
-        for isa, name in itertools.product(_isas(engine), dtypes):
-            settings.select_isa(isa)
-            candidate = Candidate(engine, name, arena=arena, seed=seed, profile=profile)
-            reports.append(candidate.run("ulp", _checks(candidate, cases)))
-    finally:
-        settings.select_isa(before)
+    reports = Reports()
+    for isa, name in itertools.product(_isas(engine), dtypes):
+        candidate = Candidate(engine, name, arena=arena, seed=seed, profile=profile, isa=isa)
+        reports.append(candidate.run("ulp", _checks(candidate, cases)))
     return reports
