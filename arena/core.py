@@ -149,8 +149,7 @@ class Arena(Heap):
         With `retain`, no killed byte is issued again before the next reset. While any thread is
         inside `no_reset`, it raises and kills nothing.
         """
-        if refusal := self._reset(bool(retain)):
-            raise refusal()
+        self._reset(bool(retain))
         # A reset releases the bytes that the one before retained, so under a standing pin only
         # every other reset retains much. Looking after two resets in a row is sure to see it.
         if self.epoch % balance.OLD_AGE < 2:

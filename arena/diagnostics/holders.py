@@ -84,9 +84,6 @@ def _is_numbered(label: str | None) -> bool:
     return bool(name) and index.isdecimal()
 
 
-is_node = _is_numbered
-
-
 def kind_of(flags: int) -> str:
     return "adopted" if flags & lib.PA_ADOPTED else "exempt" if flags & lib.PA_EXEMPT else "step"
 

@@ -17,9 +17,6 @@ class BlockState(IntEnum):
     RETAINED = 3
 
 
-State = BlockState
-
-
 class Ending(IntEnum):
     CHANGED = 0
     FREED = 1

@@ -165,12 +165,8 @@ static PyObject *heap_unpin(Heap *self, PyObject *object) {
     return PyLong_FromLong(pa_unpin(self->core, block->block.handle));
 }
 
-/* Resets and returns None, or returns one of `passes`. It keeps the GIL, so that no pass can start
- * between the look and the reset. */
+/* It keeps the GIL, so that no thread can enter no_reset between the check and the reset. */
 static PyObject *heap_reset(Heap *self, PyObject *retain) {
-    Py_ssize_t position = 0;
-    PyObject *refusal;
-    if (PyDict_Next(self->passes, &position, NULL, &refusal)) return Py_NewRef(refusal);
     if (no_reset_check(self) < 0) return NULL;
     pa_reset(self->core, retain == Py_True);
     Py_RETURN_NONE;
@@ -198,7 +194,6 @@ static void heap_dealloc(Heap *self) {
     Py_XDECREF(self->label_ids);
     Py_XDECREF(self->sites);
     Py_XDECREF(self->standing);
-    Py_XDECREF(self->passes);
     Py_TYPE(self)->tp_free(self);
 }
 
@@ -213,8 +208,7 @@ static PyObject *heap_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSE
     if (!self) return NULL;
     if (!(self->labels = Py_BuildValue("[Os]", Py_None, "(too many labels)")) ||
         !(self->label_ids = PyDict_New()) || !(self->sites = PyDict_New()) ||
-        !(self->standing = PyDict_New()) || !(self->passes = PyDict_New()) ||
-        slab_configure(&config, slab) < 0) {
+        !(self->standing = PyDict_New()) || slab_configure(&config, slab) < 0) {
         Py_DECREF(self);
         return NULL;
     }
@@ -265,7 +259,6 @@ static PyMemberDef members[] = {
     {"_labels", T_OBJECT, offsetof(Heap, labels), READONLY, "Labels by number."},
     {"_sites", T_OBJECT, offsetof(Heap, sites), READONLY, "(file, line, label) by number."},
     {"_standing", T_OBJECT, offsetof(Heap, standing), READONLY, "Traced pins by block id."},
-    {"_passes", T_OBJECT, offsetof(Heap, passes), READONLY, "What forbids a reset now."},
     {0},
 };
 

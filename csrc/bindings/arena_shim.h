@@ -27,7 +27,6 @@ typedef struct Heap {
     PyObject *label_ids; /* dict: number by label_key, or by trace_key */
     PyObject *sites;     /* dict: trace_key by number */
     PyObject *standing;  /* dict: by block id, its traced pins as (label number, is a Pin) */
-    PyObject *passes;    /* dict: for each pass now running, a maker of the error for a reset */
 } Heap;
 
 /* Blocks and pins refer to the core and not to the Heap, so they can be part of no cycle. */

@@ -36,7 +36,8 @@ class Counter:
 class Replay(Protocol):
     """Launches over fixed memory, made ready to run many times."""
 
-    def run(self) -> None: ...
+    def run(self) -> None:
+        """A bad index is a BadIndexError that names the node, here or at `synchronize`."""
 
     def timed(self) -> Sequence[float]:
         """Runs, and returns the seconds of each launch."""

@@ -49,11 +49,7 @@ class CudaEngine(Engine):
     def scratch_bytes(self, launch: Launch) -> int:
         return self._launcher.lower(launch).scratch_bytes
 
-    def replay(
-        self,
-        launches: Sequence[Launch],
-        counters: Sequence[Counter] = (),
-    ) -> Replay:
+    def replay(self, launches: Sequence[Launch], counters: Sequence[Counter] = ()) -> Replay:
         return GraphReplay(self._launcher, launches, counters)
 
     def commit(self, launches: Sequence[Launch], counters: Sequence[Counter] = ()) -> None:

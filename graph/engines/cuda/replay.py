@@ -15,10 +15,7 @@ class GraphReplay:
     """Only a replay with counters, which ends a step, waits for the GPU to report faults."""
 
     def __init__(
-        self,
-        launcher: Launcher,
-        launches: Sequence[Launch],
-        counters: Sequence[Counter],
+        self, launcher: Launcher, launches: Sequence[Launch], counters: Sequence[Counter]
     ) -> None:
         self._stream, self._status = launcher.stream, launcher.status
         self._counters = counters
