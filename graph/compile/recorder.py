@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from graph.compile.ir import KEEP, Trace, fills
+from graph.compile.ir import KEEP, Trace, fills, is_kernel
 from graph.compile.tracer import Tracer, planned
 from graph.core.context import Context
 from graph.core.parameter import Parameter
@@ -134,7 +134,10 @@ class _RecordingWalker(Walker):
 
     def _run(self, slots: dict[int, Any], depth: int, index: int) -> None:
         expected = self._tracer.expected = self._custom_specs.get(index)
+        start = len(self._tracer.instructions)
         super()._run(slots, depth, index)
+        for it in self._tracer.instructions[start:] if depth else ():
+            it.repeat = is_kernel(it)  # a checkpoint runs it again
         if expected is None or depth:
             return
         producers, inputs = self.schedule.producers, self.schedule.inputs

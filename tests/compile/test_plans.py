@@ -1,5 +1,8 @@
 """Plans: their memory, their cache, the budget and the profile."""
 
+import ast
+from pathlib import Path
+
 import numpy as np
 import pytest
 from resnet import ResNet
@@ -16,9 +19,17 @@ from support.models import (
 from support.plans import assert_sound
 
 from arena import ArenaExhausted
-from graph import GraphError, Parameter, ops, optim
+from graph import BudgetError, GraphError, Parameter, ops, optim
 from graph.compile import placement
+from graph.compile.executable import Executable, Workspace
+from graph.compile.plan import make_plan
+from graph.compile.recorder import Recorder, Variant
 from graph.compile.step import MAX_PLANS
+from graph.compile.update import apply_update
+from graph.core.saver import SavedTensors
+from graph.engines.kernels import KERNELS
+from graph.engines.launch import Phase
+from graph.engines.tensor import Spec
 
 
 def trained(g, batch, **options):
@@ -179,3 +190,48 @@ def test_profile_times_every_launch_and_changes_nothing(options):
     assert (qkv.flops, qkv.phase) == (2 * 27 * 72 * 24, "forward")
     assert qkv.gflops > 0
     assert "adamw" in str(profile)
+
+
+def test_a_checkpoints_launches_count_as_recomputed():
+    plans = [trained(tiny_gpt(checkpoint=flag), tokens(0))[0].plan for flag in (False, True)]
+    assert plans[0].recomputed == 0 < plans[1].recomputed
+
+
+def test_a_budget_that_is_refused_gives_the_least_that_works():
+    with pytest.raises(BudgetError) as refused:
+        trained(tiny_gpt(), tokens(0), memory_budget=64)
+    least = refused.value.least_bytes
+    assert trained(tiny_gpt(), tokens(0), memory_budget=least)[0].plan.peak_bytes == least
+    with pytest.raises(BudgetError):
+        trained(tiny_gpt(), tokens(0), memory_budget=least - 1)
+
+
+@pytest.mark.parametrize("placed", [False, True], ids=["leased", "in a workspace"])
+def test_a_plan_has_an_entry_point_for_each_phase(placed):
+    b, w = builder(), Parameter(np.array([1.0, 2, 3]))
+    x = b.input("x", requires_grad=True)
+    g, opt = b.build(ops.square(x * w)), optim.SGD([w], lr=0.5)
+    variant = Variant((Spec((3,), w.dtype),), True, g.schedule.trainable())
+    recorder = Recorder(g.schedule, g.engine, SavedTensors(g.arena), g.rng, variant)
+    recorder.forward()
+    grads = recorder.backward(seeded=True)
+    apply_update(opt, recorder, {w: grads.pop(*g.schedule.parameters)})
+    recorder.commit()
+    plan = make_plan(recorder.finish(grads), g.engine, None)
+    workspace = Workspace(g.arena.adopt(plan.peak_bytes), plan.offsets) if placed else None
+    executable = Executable(plan.trace, g.engine, [[it] for it in Phase], workspace=workspace)
+    forward, backward, update = executable.entries
+
+    frame = [None] * len(executable.registers)
+    assert forward(frame, (np.array([1.0, -1, 2]),))[0].tolist() == [1, 4, 36]
+    assert backward(frame, (np.array([1.0, 10, 0]),))[0].tolist() == [2, -80, 0]
+    assert w.data.tolist() == [1, 2, 3]
+    assert update(frame, ()) == []
+    assert w.data.tolist() == [0, -18, 3]
+
+
+def test_no_pass_tests_a_kernels_name():
+    for path in Path(placement.__file__).parent.glob("*.py"):
+        tests = [it for it in ast.walk(ast.parse(path.read_text())) if isinstance(it, ast.Compare)]
+        compared = {getattr(it, "value", None) for test in tests for it in ast.walk(test)}
+        assert compared.isdisjoint(KERNELS), path.name
