@@ -26,7 +26,7 @@ from graph.core.node import Node
 from graph.core.parameter import Parameter
 from graph.core.saver import SavedTensors, Saver
 from graph.core.schedule import Schedule
-from graph.core.state import State, Watcher
+from graph.core.state import State, StateWatcher
 from graph.core.walker import Walker, check_seed
 from graph.distributed import DataParallelStep
 from graph.engines.base import Engine
@@ -76,7 +76,7 @@ class Graph:
         for parameter in parameters:
             parameter.state.on(engine)
         leaves: tuple[Any, ...] = (*parameters, *self.schedule.constants.values())
-        self._watcher = Watcher([rng, *(leaf.state for leaf in leaves)])
+        self._watcher = StateWatcher([rng, *(leaf.state for leaf in leaves)])
         self._assumed: tuple[Any, ...] = ()
         self._trainable = frozenset[int]()
         self._moves = 0

@@ -53,6 +53,6 @@ PyObject *raise_fault(const pk_fault *fault, Py_ssize_t position);
 /* Adds the tables of kernels, modes, dtypes, formulas and sizes to the module. */
 int add_tables(PyObject *module);
 
-extern PyTypeObject replay_type;
+extern PyTypeObject replay_type, guard_type;
 
 #endif

@@ -82,10 +82,11 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "graph.engines
 PyMODINIT_FUNC PyInit__kernels(void) {
     import_array();
     PyObject *module = binding_init() == 0 ? PyModule_Create(&definition) : NULL;
-    if (module && (add_tables(module) < 0 ||
-                   PyModule_AddIntConstant(module, "MAX_THREADS", PK_MAX_THREADS) < 0 ||
-                   PyModule_AddIntConstant(module, "FLUSH_BITS", pk_flush_bits) < 0 ||
-                   PyModule_AddType(module, &replay_type) < 0))
+    if (module &&
+        (add_tables(module) < 0 ||
+         PyModule_AddIntConstant(module, "MAX_THREADS", PK_MAX_THREADS) < 0 ||
+         PyModule_AddIntConstant(module, "FLUSH_BITS", pk_flush_bits) < 0 ||
+         PyModule_AddType(module, &replay_type) < 0 || PyModule_AddType(module, &guard_type) < 0))
         Py_CLEAR(module);
     return module;
 }

@@ -9,7 +9,7 @@ from typing import Any
 from graph.compile.calls import UnexpectedResults, bind, bind_launch
 from graph.compile.executable import Executable
 from graph.compile.ir import KEEP, PIN, UNPIN, Trace, buffers, is_kernel, touched
-from graph.compile.plan import optimize, with_scratch
+from graph.compile.plan import live_bytes, optimize, with_scratch
 from graph.compile.recorder import Recorder, Variant
 from graph.compile.simplify import remove_dead
 from graph.core.saver import SavedTensors
@@ -54,13 +54,9 @@ class LeasedPlan:
         saved.release()
 
         trace = _without_empty_saves(recorded)
-        if watches_launches(engine):
-            trace = with_scratch(trace, engine)
-        else:
-            # A saved block is reported under its maker's label, and a custom node may keep what it
-            # is shown, so neither may share its memory with another value.
-            spared = {b for it in trace.instructions if not is_kernel(it) for b in touched(it)}
-            trace = optimize(remove_dead(trace), engine, spared)
+        trace = (
+            with_scratch(trace, engine) if watches_launches(engine) else _optimized(trace, engine)
+        )
         executable = Executable(trace, engine, _ENTRIES, saved=saved)
         self.forward, self.backward = executable.entries
         self._registers = executable.registers
@@ -105,6 +101,16 @@ class LeasedPlan:
         unexpected.results.clear()
         results.clear()
         return walker.resume(progress, self._variant.trainable, self._variant.training)
+
+
+def _optimized(trace: Trace, engine: Engine) -> Trace:
+    """Fused, unless that would raise its peak: a fused launch writes all of its outputs at once."""
+    trace = remove_dead(trace)
+    # A saved block is reported under its maker's label, and a custom node may keep what it is
+    # shown, so neither may share its memory with another value.
+    spared = {b for it in trace.instructions if not is_kernel(it) for b in touched(it)}
+    fused, plain = optimize(trace, engine, spared), with_scratch(trace, engine)
+    return min(fused, plain, key=lambda it: live_bytes(it.lifetimes()).max())
 
 
 def _save_again(pin: Launch, items: list[Any]) -> None:

@@ -54,8 +54,7 @@ class Plan:
         code = [replace(it, origin=at) for at, it in enumerate(trace.instructions)]
         self.trace = optimize(replace(trace, instructions=code), engine)
         self._spans = self.trace.lifetimes()
-        rows = [(buffer.footprint, *span) for buffer, span in self._spans.items()]
-        self._columns = np.array(rows, np.int64).T
+        self._columns = _columns(self._spans)
         self.live_bytes = placement.profile(*self._columns)
         self.lower_bound = int(self.live_bytes.max())
         """The most bytes that are live at once: no placement could need fewer."""
@@ -101,6 +100,16 @@ class Plan:
             f"<Plan: {len(self.trace.instructions)} launches ({self.recomputed} recomputed), "
             f"peak {format_size(self.peak_bytes)}, lower bound {format_size(self.lower_bound)}>"
         )
+
+
+def _columns(spans: dict[Buffer, list[int]]) -> np.ndarray:
+    """The buffers' sizes, their first instructions, and their last."""
+    rows = [(buffer.footprint, *span) for buffer, span in spans.items()]
+    return np.array(rows, np.int64).reshape(-1, 3).T
+
+
+def live_bytes(spans: dict[Buffer, list[int]]) -> np.ndarray:
+    return placement.profile(*_columns(spans))
 
 
 def optimize(trace: Trace, engine: Engine, spared: Collection[Buffer] = ()) -> Trace:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
 from dataclasses import dataclass
 from functools import partial
 from numbers import Integral
@@ -15,15 +14,19 @@ from graph.compile.plan import Plan, make_plan
 from graph.compile.profile import Profile, measure
 from graph.compile.recorder import GradientTransform, Recorder, Variant
 from graph.compile.update import Updater, apply_update
-from graph.core.feeds import Feeds
+from graph.core.feeds import Feeds, Order
 from graph.core.guard import Guard
 from graph.core.saver import SavedTensors
 from graph.core.schedule import Schedule
-from graph.core.state import State, Watcher
+from graph.core.state import State, StateWatcher
+from graph.engines import runs
 from graph.engines.base import Counter, Engine
 from graph.engines.errors import GraphError
+from graph.engines.instructions import call_signature
 
 MAX_PLANS = 32
+_MAX_CALLS = 4096
+_UNKNOWN = None, None
 
 
 class Source(Protocol):
@@ -48,13 +51,14 @@ class Replicas(Protocol):
         """The stage that sums the gradients of them all."""
 
 
-@dataclass
+@dataclass(slots=True)
 class _Entry:
     plan: Plan
     counters: list[Counter]
     statistics: list[State]
     """The state that its forward updates, such as running statistics."""
     run: EntryPoint | None = None
+    last_used: int = 0
 
 
 def _count(given: Any, what: str) -> int:
@@ -102,11 +106,14 @@ class Step:
             ]
         elif backward:
             self._transforms = [AccumulateGrad(graph.engine)]
-        self._watcher, self._version, self._moves = Watcher(states), -1, 0
+        self._watcher = StateWatcher(states, graph.engine.settings)
+        self._version, self._moves = -1, 0
         self._several = len(schedule.outputs) > 1
         self._calls = Counter()
         self._trainable = self._accumulating = frozenset[int]()
-        self._entries: OrderedDict[tuple[Any, ...], _Entry] = OrderedDict()
+        self._entries: dict[tuple[Any, ...], _Entry] = {}
+        self._entry_of_call: dict[tuple[Any, ...], tuple[Order, _Entry]] = {}
+        self._clock = 0
         self._workspace: Block | None = None
         self._latest: _Entry | None = None
         self._provenance: dict[str, Any] = {}
@@ -141,20 +148,29 @@ class Step:
         return self._guard.run(self._profile, args, inputs, _count(repeat, "repeat"))
 
     def _step(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-        arrays, entry = self._prepare(args, kwargs)
-        if entry.run is None:
-            trace, workspace = entry.plan.trace, self._workspace_for(entry.plan)
-            executable = Executable(
-                trace, self._engine, workspace=workspace, counters=entry.counters
-            )
-            entry.run = executable.entries[0]
-        outputs = entry.run([], arrays)
+        # Nearly every call is like an earlier one, and then it is enough to look that one up.
+        turn = self._calls.cell.value % self._accumulate if self._accumulate > 1 else 0
+        call = call_signature(args, kwargs), self._graph.training, turn
+        order, entry = self._entry_of_call.get(call, _UNKNOWN)
+        if entry is not None and self._watcher.version == self._version and not self._saved.sets:
+            arrays = (*args, *kwargs.values()) if kwargs else args
+            arrays = arrays if order is None else order(arrays)
+        else:
+            arrays, entry = self._prepare(args, kwargs)
+            if known := self._graph.feeds.known.get(call[0]):
+                self._entry_of_call[call] = known[0], entry
+        if entry is not self._latest:
+            self._use(entry)
+        if runs.latest is not self._provenance:
+            self._engine.announce(self._provenance)
+        outputs = (entry.run or self._bind(entry))([], arrays)
         if self._saved.sets or self._saved.blocks:
             self._saved.release()
         return outputs
 
     def _profile(self, args: tuple[Any, ...], kwargs: dict[str, Any], repeat: int) -> Profile:
         arrays, entry = self._prepare(args, kwargs)
+        self._engine.announce(self._provenance)
         workspace = self._workspace_for(entry.plan)
         profile = measure(entry.plan.trace, self._engine, workspace, arrays, repeat)
         self._saved.release()
@@ -163,33 +179,42 @@ class Step:
     def _prepare(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], _Entry]:
-        engine, graph = self._engine, self._graph
-        if self._saved.sets:  # in a forked child, another thread's call may have stopped halfway
-            self._saved.release()
-        arrays, (specs, shapes) = graph.feeds.bind(engine, args, kwargs)
+        """The inputs in order, and the entry for them, which it plans if need be."""
+        self._saved.release()  # in a forked child, another thread's call may have stopped halfway
+        arrays, (specs, shapes) = self._graph.feeds.bind(self._engine, args, kwargs)
         if self._watcher.version != self._version:
             self._look_at_parameters()
-        trainable, turn = self._trainable, self._calls.cell.value % self._accumulate
+        trainable, turn = self._trainable, self.accumulated
         if turn and trainable != self._accumulating:
             raise GraphError("requires_grad changed while gradients were being accumulated")
+        if trainable != self._accumulating or len(self._entry_of_call) >= _MAX_CALLS:
+            self._entry_of_call.clear()
         self._accumulating = trainable
-        training, first, last = graph.training, turn == 0, turn == self._accumulate - 1
-        self._provenance = ran = engine.provenance()
-        key = shapes, training, trainable, first, last, ran.get("threads"), ran.get("isa")
-        if (entry := self._entries.get(key)) is None:
-            entry = self._entries[key] = self._plan(
-                Variant(specs, training, trainable, first, last)
-            )
-            if len(self._entries) > MAX_PLANS:
-                self._entries.popitem(last=False)
-        if entry is not self._latest:
-            self._entries.move_to_end(key)
-            self._latest = entry
-        engine.announce(ran)
-        return arrays, entry
+        last = turn == self._accumulate - 1
+        variant = Variant(specs, self._graph.training, trainable, turn == 0, last)
+        key = shapes, *variant[1:], self._provenance.get("threads"), self._provenance.get("isa")
+        if key not in self._entries:
+            entry = self._plan(variant)
+            if len(self._entries) == MAX_PLANS:
+                self._entry_of_call.clear()
+                del self._entries[min(self._entries, key=lambda it: self._entries[it].last_used)]
+            self._entries[key] = entry
+        self._use(self._entries[key])
+        return arrays, self._entries[key]
+
+    def _use(self, entry: _Entry) -> None:
+        self._latest = entry
+        entry.last_used = self._clock = self._clock + 1
+
+    def _bind(self, entry: _Entry) -> EntryPoint:
+        trace, workspace = entry.plan.trace, self._workspace_for(entry.plan)
+        executable = Executable(trace, self._engine, workspace=workspace, counters=entry.counters)
+        entry.run = executable.entries[0]
+        return entry.run
 
     def _look_at_parameters(self) -> None:
         """Brings the state to this engine, and finds the parameters whose gradients it uses."""
+        self._entry_of_call.clear()
         self._watcher.place(self._engine)
         version, moves = self._watcher.version, self._watcher.moves()
         if moves != self._moves:
@@ -198,6 +223,7 @@ class Step:
         self._trainable = frozenset(
             slot for slot, p in parameters.items() if p.requires_grad and p in self._chosen
         )
+        self._provenance = self._engine.provenance()
         self._version, self._moves = version, moves
 
     def _plan(self, variant: Variant) -> _Entry:

@@ -12,7 +12,7 @@ from graph.compile.plan import with_scratch
 from graph.compile.recorder import Gradients, Recorder
 from graph.compile.tracer import Tracer, planned
 from graph.core.parameter import Parameter
-from graph.core.state import State, Watcher
+from graph.core.state import State, StateWatcher
 from graph.engines import default_engine
 from graph.engines.base import Counter, Engine
 from graph.engines.launch import Launch
@@ -65,7 +65,7 @@ class UpdateReplays:
 
     def __init__(self) -> None:
         self._replays: dict[tuple[Any, ...], tuple[EntryPoint, list[None]]] = {}
-        self._watcher: Watcher | None = None
+        self._watcher: StateWatcher | None = None
         self._version, self._moves = -1, 0
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -92,7 +92,7 @@ class UpdateReplays:
     def _drop_moved(self, optimizer: Updater) -> None:
         if self._watcher is None:
             weights = [p.state for p in optimizer.params]
-            self._watcher = Watcher([*weights, *optimizer.moments(), *optimizer.hypers()])
+            self._watcher = StateWatcher([*weights, *optimizer.moments(), *optimizer.hypers()])
         version, moves = self._watcher.version, self._watcher.moves()
         if moves != self._moves:
             self._replays.clear()

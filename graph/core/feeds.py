@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,8 @@ from graph.engines.instructions import call_signature
 from graph.engines.tensor import FLOAT32, FLOAT64, Spec
 
 _MAX_SIGNATURES = 256
+Order = Callable[[tuple[Any, ...]], tuple[Any, ...]] | None
+"""Puts the arrays of a call in the order of the inputs. None if they already are."""
 
 
 class Shapes(NamedTuple):
@@ -41,17 +44,18 @@ class Feeds:
         self.declared = tuple(dict.fromkeys((*declared, *self.names)))
         dtypes = {parameter.dtype for parameter in schedule.parameters.values()}
         self._model_dtype = dtypes.pop() if len(dtypes) == 1 else None
-        self._known: dict[bytes | None, tuple[tuple[int, ...] | None, Shapes]] = {}
+        self.known: dict[bytes | None, tuple[Order, Shapes]] = {}
+        """By signature, the calls whose arrays are accepted whatever values they hold."""
 
     def bind(
         self, engine: Engine, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], Shapes]:
         """Each input's array, and the spec that it is to be cast to."""
         signature = call_signature(args, kwargs)
-        if (known := self._known.get(signature)) is not None:
+        if (known := self.known.get(signature)) is not None:
             order, shapes = known
             passed = (*args, *kwargs.values()) if kwargs else args
-            return passed if order is None else tuple([passed[i] for i in order]), shapes
+            return passed if order is None else order(passed), shapes
 
         positions = self._by_name(len(args), kwargs)
         passed = (*args, *kwargs.values())
@@ -70,11 +74,12 @@ class Feeds:
                     dtype = self._widest(given, arrays)
             specs.append(Spec(array.shape, dtype))
         shapes = Shapes(tuple(specs), "".join([f"{shape}{dtype.char}" for shape, dtype in specs]))
-        if signature is not None and not any(map(_needs_a_look, arrays, specs)):
-            if len(self._known) == _MAX_SIGNATURES:
-                self._known.clear()
-            order = tuple([positions[name] for name in self.names])
-            self._known[signature] = None if order == (*range(len(passed)),) else order, shapes
+        if signature is not None and not any(map(_values_need_checking, arrays, specs)):
+            if len(self.known) == _MAX_SIGNATURES:
+                self.known.clear()
+            picks = [positions[name] for name in self.names]
+            order = None if picks == [*range(len(passed))] else partial(_picked, picks)
+            self.known[signature] = order, shapes
         return tuple(arrays), shapes
 
     def _widest(self, given: dict[str, Any], arrays: list[Any]) -> np.dtype:
@@ -101,7 +106,11 @@ class Feeds:
         return given | {name: position for position, name in enumerate(kwargs, count)}
 
 
-def _needs_a_look(array: Any, spec: Spec) -> bool:
+def _picked(picks: list[int], passed: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple([passed[pick] for pick in picks])
+
+
+def _values_need_checking(array: Any, spec: Spec) -> bool:
     """Whether it depends on the values, and not only on the dtype, that the array is accepted."""
     if array.dtype.kind == "u" and array.itemsize == 8:
         return True

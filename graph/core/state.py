@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,14 +10,16 @@ import numpy as np
 from arena.devices import HOST
 from graph.engines.base import Engine
 from graph.engines.tensor import Shape, Tensor
+from graph.engines.watch import Watched, Watcher
 
 
-class State:
+class State(Watched):
     """An array that starts on the host, and moves to the device of whichever engine uses it."""
 
-    __slots__ = ("_watchers", "engine", "location", "moves", "tensor")
+    __slots__ = ("engine", "location", "moves", "tensor")
 
     def __init__(self, shape: Shape, dtype: np.dtype, engine: Engine | None = None) -> None:
+        super().__init__()
         self.engine = engine
         """The one that was given it last."""
         self.tensor = (
@@ -28,7 +29,6 @@ class State:
         )
         self.location = engine.location if engine else "cpu"
         self.moves = 0
-        self._watchers: set[weakref.ref[Watcher]] = set()
 
     @staticmethod
     def of(array: Any, dtype: np.dtype) -> State:
@@ -66,27 +66,18 @@ class State:
             self.engine = engine
         return self.tensor
 
-    def changed(self) -> None:
-        """Tells each watcher that what it assumed of this state may no longer hold."""
-        for reference in tuple(self._watchers):
-            if (watcher := reference()) is not None:
-                watcher.version += 1
 
+class StateWatcher(Watcher):
+    """Watches states, which may move, and whose parameters may be frozen or unfrozen."""
 
-class Watcher:
-    """Lets the owner of some plans learn, with one comparison, that none of the states that they
-    use has moved, and no parameter among them has been frozen or unfrozen."""
-
-    def __init__(self, states: Iterable[State]) -> None:
-        self.states = list(states)
-        self.version = 0
-        for state in self.states:
-            state._watchers.add(weakref.ref(self, state._watchers.discard))
+    def __init__(self, states: Iterable[State], others: Iterable[Watched] = ()) -> None:
+        self._states = list(states)
+        super().__init__([*self._states, *others])
 
     def place(self, engine: Engine) -> None:
-        for state in self.states:
+        for state in self._states:
             state.on(engine)
 
     def moves(self) -> int:
         """Addresses that were recorded at another count are out of date."""
-        return sum(state.moves for state in self.states)
+        return sum(state.moves for state in self._states)

@@ -1,5 +1,5 @@
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -46,6 +46,14 @@ def scratch(
 def isa() -> str: ...
 def select_isa(name: str, /) -> bool: ...
 def swap_flush_bits(bits: int, /) -> int: ...
+
+class Guard:
+    caller: int
+    without_resets: Callable[..., Any]
+    def __new__(
+        cls, arena: Any, without_resets: Callable[..., Any], saved_sets: dict[Any, Any], /
+    ) -> Self: ...
+    def run(self, function: Callable[..., Any], /, *args: Any) -> Any: ...
 
 class Replay:
     def __init__(

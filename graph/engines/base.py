@@ -21,6 +21,7 @@ from graph.engines.kernels import KERNELS
 from graph.engines.launch import Launch, Operands
 from graph.engines.memory import Memory
 from graph.engines.tensor import Spec, Tensor
+from graph.engines.watch import Watched
 
 
 class Counter:
@@ -55,6 +56,8 @@ class Engine(ABC):
     """The name of the kind of device that its arena must be on."""
     location = "cpu"
     """Engines in one location can use each other's lasting state where it lies."""
+    settings: Sequence[Watched] = ()
+    """Whatever changes when its `provenance` does, so that a compiled step plans again."""
 
     def __init__(self, arena: Arena) -> None:
         self.arena = arena
@@ -78,9 +81,7 @@ class Engine(ABC):
 
     def announce(self, provenance: dict[str, Any]) -> None:
         """Hears that a forward or a compiled call ran, and tells `graph.provenance`."""
-        runs.latest = provenance
-        for engines in runs.observers.get():
-            engines.append(self)
+        runs.record(self, provenance)
 
     def one_pass(self) -> AbstractContextManager[None]:
         """The scope of a pass: it surrounds the launches, and the `synchronize` that ends them."""

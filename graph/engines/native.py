@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from arena import Arena
 from graph.engines import _kernels, settings
 from graph.engines.base import Counter, Engine, Replay
 from graph.engines.errors import BadIndexError
 from graph.engines.instructions import COUNT, Assembler
 from graph.engines.kernels import KERNELS
 from graph.engines.launch import Launch, Operands
+from graph.engines.watch import Watched
 
 
 def cpu_provenance() -> dict[str, Any]:
@@ -19,8 +21,13 @@ def cpu_provenance() -> dict[str, Any]:
 
 class NativeEngine(Engine):
     name = "native"
-    _threads: int | None = None
-    _isa: int | None = None  # an index into ISAS
+
+    def __init__(self, arena: Arena) -> None:
+        super().__init__(arena)
+        self._threads: int | None = None
+        self._isa: int | None = None  # an index into ISAS
+        self._own_settings = Watched()
+        self.settings = settings.watched, self._own_settings
 
     @property
     def threads(self) -> int:
@@ -30,6 +37,7 @@ class NativeEngine(Engine):
     @threads.setter
     def threads(self, count: int | None) -> None:
         self._threads = None if count is None else settings.check_thread_count(count, "threads")
+        self._own_settings.changed()
 
     @property
     def isa(self) -> str:
@@ -39,6 +47,7 @@ class NativeEngine(Engine):
     @isa.setter
     def isa(self, name: str | None) -> None:
         self._isa = None if name is None else _kernels.ISAS.index(settings.check_isa(name))
+        self._own_settings.changed()
 
     def launch(self, kernel: str, outs: Operands, ins: Operands, params: Sequence[Any]) -> None:
         threads = self._threads or settings.threads

@@ -8,17 +8,28 @@ from contextvars import ContextVar
 from typing import Any
 
 latest: dict[str, Any] = {}
-"""The provenance of the last pass or compiled call, in any thread."""
+"""The provenance of the last pass or compiled call, in any thread. A step whose own dict this
+is need not announce itself again."""
 
-observers: ContextVar[tuple[list[Any], ...]] = ContextVar("observers", default=())
+_observers: ContextVar[tuple[list[Any], ...]] = ContextVar("_observers", default=())
+
+
+def record(engine: Any, provenance: dict[str, Any]) -> None:
+    global latest
+    observers = _observers.get()
+    latest = dict(provenance) if observers else provenance  # a copy, so that each call announces
+    for engines in observers:
+        engines.append(engine)
 
 
 @contextmanager
 def observing() -> Iterator[list[Any]]:
     """A list that collects the engine of each forward and compiled call made inside the `with`."""
+    global latest
+    latest = dict(latest)
     engines: list[Any] = []
-    token = observers.set((*observers.get(), engines))
+    token = _observers.set((*_observers.get(), engines))
     try:
         yield engines
     finally:
-        observers.reset(token)
+        _observers.reset(token)

@@ -9,12 +9,17 @@ from pathlib import Path
 
 from graph.engines import _kernels
 from graph.engines.errors import GraphError
+from graph.engines.watch import Watched
+
+watched = Watched()
+"""It changes with either of them."""
 
 
 def set_num_threads(n: int) -> None:
     """Sets the most threads that a kernel may use. No result depends on it."""
     global threads
     threads = check_thread_count(n, "set_num_threads")
+    watched.changed()
 
 
 def get_num_threads() -> int:
@@ -23,6 +28,7 @@ def get_num_threads() -> int:
 
 def select_isa(name: str) -> None:
     _kernels.select_isa(check_isa(name))
+    watched.changed()
 
 
 def check_isa(name: str) -> str:

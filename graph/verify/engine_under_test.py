@@ -125,7 +125,7 @@ def _watched(kind: type[Engine], observer: Observer, isa: str | None) -> type[En
 
         def announce(self, provenance: dict[str, Any]) -> None:
             super().announce(provenance)
-            observer.saw(provenance)
+            observer.saw(self.provenance())
 
     return Watched
 
