@@ -256,11 +256,7 @@ class Graph:
         if plan is None:
             found = self._walk_backward(seed, output, trainable)
         else:
-            frame = self._saved.frame
-            found = dict(zip(plan.input_slots, plan.backward(frame, (seed,))))
-            grads = [frame[register] for register in plan.gradient_registers]
-            self._saved.release()
-            self._accumulate_grad.add(plan.parameters, grads, plan.gradient_offsets)
+            found = plan.backward(seed, self._accumulate_grad)
         return {
             leaf.name: found[slot] if slot in found else np.zeros(*spec)
             for (slot, leaf), spec in zip(self.schedule.inputs.items(), specs)

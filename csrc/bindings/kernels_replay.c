@@ -62,8 +62,12 @@ static int bind_register(run_state *run, Py_ssize_t reg) {
 
 static int lease(run_state *run, const instruction *it) {
     if (PyErr_CheckSignals() < 0) return -1;
-    PyObject *block = PyObject_Vectorcall(run->replay->lease, it->args, 2, NULL);
-    if (!block || PyList_SetItem(run->frame, it->index, block) < 0) return -1;
+    PyObject *given = PyList_GetItem(run->frame, it->index);
+    if (!given) return -1;
+    if (given == Py_None) {
+        PyObject *block = PyObject_Vectorcall(run->replay->lease, it->args, 2, NULL);
+        if (!block || PyList_SetItem(run->frame, it->index, block) < 0) return -1;
+    }
     return bind_register(run, it->index);
 }
 

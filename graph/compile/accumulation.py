@@ -53,8 +53,38 @@ class AccumulateGrad:
     def add_tensors(self, parameters: tuple[Parameter, ...], grads: Sequence[Tensor]) -> None:
         self.add(parameters, [t.buffer for t in grads], tuple([t.offset for t in grads]))
 
+    def lend(self, parameters: Sequence[Parameter]) -> dict[Parameter, State]:
+        """Takes the memory of the last gradient from each of these that has none now. A pass can
+        write the next one straight there, since nobody sees it until `adopt`."""
+        here = self._engine.location
+        lent = {
+            p: p.spare_grad
+            for p in parameters
+            if p.grad_state is None and p.spare_grad is not None and p.spare_grad.location == here
+        }
+        for parameter in lent:
+            parameter.spare_grad = None
+        return lent
+
+    def adopt(
+        self,
+        lent: dict[Parameter, State],
+        parameters: tuple[Parameter, ...],
+        buffers: list[Any],
+        offsets: tuple[int, ...],
+    ) -> None:
+        """Like `add`, where some of the buffers are those of `lend`."""
+        # A custom node or another thread may have given one of them a gradient meanwhile.
+        ready = {p: state for p, state in lent.items() if p.grad_state is None}
+        if len(ready) < len(parameters):
+            rest = [row for row in zip(parameters, buffers, offsets) if row[0] not in ready]
+            self.add(*zip(*rest))
+        for parameter, state in ready.items():
+            parameter.grad_state = parameter.spare_grad = state
+            state.engine = self._engine
+
     def add(
-        self, parameters: tuple[Parameter, ...], buffers: list[Any], offsets: tuple[int, ...]
+        self, parameters: tuple[Parameter, ...], buffers: Sequence[Any], offsets: tuple[int, ...]
     ) -> None:
         """Each gradient lies, contiguous, at its offset in its buffer."""
         engine, here, machine = self._engine, self._engine.location, self._engine.provenance()

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from arena import Arena
+from graph.compile.accumulation import AccumulateGrad
 from graph.compile.calls import UnexpectedResults, bind, bind_launch
 from graph.compile.executable import Executable
-from graph.compile.ir import KEEP, PIN, UNPIN, Trace, buffers, is_kernel, touched
+from graph.compile.ir import KEEP, PIN, UNPIN, Buffer, Trace, buffers, fills, is_kernel, touched
 from graph.compile.plan import live_bytes, optimize, with_scratch
 from graph.compile.recorder import Recorder, Variant
 from graph.compile.simplify import remove_dead
@@ -28,8 +31,7 @@ _ENTRIES = (Phase.FORWARD, Phase.UPDATE), (Phase.BACKWARD,)
 class LeasedPlan:
     """One set of shapes in one mode. It pins and unpins exactly as the walker does.
 
-    `forward` also commits the pass's updates, such as running statistics. After `backward` the
-    frame holds the gradients of `parameters`, in `gradient_registers` and at `gradient_offsets`.
+    `forward` also commits the pass's updates, such as running statistics.
     """
 
     def __init__(
@@ -54,23 +56,42 @@ class LeasedPlan:
         saved.release()
 
         trace = _without_empty_saves(recorded)
-        trace = (
-            with_scratch(trace, engine) if watches_launches(engine) else _optimized(trace, engine)
-        )
+        # A subclass that overrides `launch` or `lease` sees every op's own launches and blocks.
+        watched = watches_launches(engine) or type(engine.arena).lease is not Arena.lease
+        trace = with_scratch(trace, engine) if watched else _optimized(trace, engine)
         executable = Executable(trace, engine, _ENTRIES, saved=saved)
-        self.forward, self.backward = executable.entries
+        self.forward, self._backward = executable.entries
         self._registers = executable.registers
         self.empty_frame = [None] * len(executable.registers)
-        self.input_slots = [slot for slot in grads if slot in schedule.inputs]
-        """The inputs whose gradients `backward` returns."""
-        self.parameters = tuple([schedule.parameters[s] for s in grads if s in schedule.parameters])
-        self.gradient_registers = [self._registers[t.buffer] for t in trace.parameter_gradients]
-        self.gradient_offsets = tuple([t.offset for t in trace.parameter_gradients])
+        self._input_slots = [slot for slot in grads if slot in schedule.inputs]
+        parameters = [schedule.parameters[slot] for slot in grads if slot in schedule.parameters]
+        gradients = dict(zip(parameters, trace.parameter_gradients))
+        self._parameters, self._offsets = (*gradients,), (*[t.offset for t in gradients.values()],)
+        self._gradient_registers = {p: self._registers[t.buffer] for p, t in gradients.items()}
+        # A gradient can be written where `.grad` will be if its buffer is that and nothing else.
+        owners, shown = Counter(buffers(trace.results)), _shown(trace)
+        self._written_in_place = [
+            p
+            for p, t in gradients.items()
+            if not watched and fills(t) and owners[t.buffer] == 1 and t.buffer not in shown
+        ]
 
         self._contexts = recorder.walker.contexts if custom_specs else []
         self._saves = [
             it for it in recorded.instructions if custom_specs and it.kernel in (PIN, KEEP)
         ]
+
+    def backward(self, seed: Any, accumulate: AccumulateGrad) -> dict[int, Any]:
+        """Adds into `.grad`, and returns the inputs' gradients by slot."""
+        frame, registers = self._saved.frame, self._gradient_registers
+        lent = accumulate.lend(self._written_in_place)
+        for parameter, state in lent.items():
+            frame[registers[parameter]] = state.tensor.buffer
+        found = self._backward(frame, (seed,))
+        grads = [frame[register] for register in registers.values()]
+        self._saved.release()
+        accumulate.adopt(lent, self._parameters, grads, self._offsets)
+        return dict(zip(self._input_slots, found))
 
     def hand_over(
         self, walker: Walker, unexpected: UnexpectedResults
@@ -103,13 +124,16 @@ class LeasedPlan:
         return walker.resume(progress, self._variant.trainable, self._variant.training)
 
 
+def _shown(trace: Trace) -> set[Buffer]:
+    """The buffers that may not share memory with another value: a saved block is reported under
+    its maker's label, and a custom node may keep what it is given."""
+    return {buffer for it in trace.instructions if not is_kernel(it) for buffer in touched(it)}
+
+
 def _optimized(trace: Trace, engine: Engine) -> Trace:
     """Fused, unless that would raise its peak: a fused launch writes all of its outputs at once."""
     trace = remove_dead(trace)
-    # A saved block is reported under its maker's label, and a custom node may keep what it is
-    # shown, so neither may share its memory with another value.
-    spared = {b for it in trace.instructions if not is_kernel(it) for b in touched(it)}
-    fused, plain = optimize(trace, engine, spared), with_scratch(trace, engine)
+    fused, plain = optimize(trace, engine, _shown(trace)), with_scratch(trace, engine)
     return min(fused, plain, key=lambda it: live_bytes(it.lifetimes()).max())
 
 

@@ -4,7 +4,7 @@ A run has a frame: a list whose entries, the registers, hold the buffers that ha
 It takes a tuple of arrays and returns a list of results. An instruction is a tuple:
 
     (LAUNCH, kernel id, outs, ins, params, scratch, scratch bytes)   runs a native kernel
-    (LEASE, register, nbytes, label)      fills the register from `arena.lease`
+    (LEASE, register, nbytes, label)      fills the register from `arena.lease`, if it is empty
     (BIND, register)                      reads the address of a buffer that Python put there
     (FREE, register)                      empties the register, which frees a leased block
     (PIN, saver key, label, registers)    adds `arena.hold` of each to that saver's set

@@ -368,3 +368,33 @@ def test_each_engine_has_its_own_threads_and_instruction_set():
     assert usual.provenance() == graph.provenance() != ran
     with pytest.raises(GraphError, match="'sve9' is not available"):
         special.engine.isa = "sve9"
+
+
+def test_a_warm_backward_never_writes_to_a_gradient_that_was_read_or_shared():
+    b, first, second = builder(), Parameter(np.ones(3)), Parameter(np.ones(3))
+    alone = Parameter(np.ones(3))
+    g, read = b.build(ops.sum((first + second) * b.input("x") * alone)), []
+    for turn in range(8):
+        first.grad = second.grad = alone.grad = None
+        g.forward(np.full(3, turn)), g.backward()
+        if turn > 3:
+            read.append(grads(g))
+            first.grad += 10
+    assert [[grad[0] for grad in own] for own in read] == [[n + 10, n, 2 * n] for n in range(4, 8)]
+
+
+def test_a_gradient_that_a_node_sets_during_a_warm_backward_is_added_to():
+    class Sets(Cube):
+        armed = False
+
+        def backward(self, grad, x):
+            if self.armed:
+                w.grad = np.full(2, 100.0)
+            return super().backward(grad, x)
+
+    b, w, node = builder(), Parameter(np.ones(2)), Sets()
+    g = b.build(ops.sum(b.add(node, w * 2)))
+    for node.armed in (False, False, False, True):
+        w.grad = None
+        g.forward(), g.backward()
+    assert w.grad.tolist() == [124, 124]
