@@ -37,18 +37,11 @@ int read_isa(PyObject *given, int *to);
  * TypeError. Without `with_data`, buffers need no address yet. */
 int bind_call_on(int isa, PyObject *const *parts, int threads, bool with_data, bound_call *to);
 
-static inline int bind_call(PyObject *const *parts, int threads, bool with_data, bound_call *to) {
-    return bind_call_on(PK_DEFAULT_ISA, parts, threads, with_data, to);
-}
-
 /* The same check alone, on anything that has a `dtype`. Returns the id of the kernel's T, or -1. */
 int check_call(PyObject *const *parts);
 
 void release_call(bound_call *bound);
 size_t scratch_bytes(const bound_call *bound);
-
-/* Raises IndexError(value, limit, position), where position counts a replay's launches. */
-PyObject *raise_fault(const pk_fault *fault, Py_ssize_t position);
 
 /* Adds the tables of kernels, modes, dtypes, formulas and sizes to the module. */
 int add_tables(PyObject *module);

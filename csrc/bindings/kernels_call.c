@@ -219,11 +219,3 @@ void release_call(bound_call *bound) {
 size_t scratch_bytes(const bound_call *bound) {
     return bound->kernel->scratch ? bound->kernel->scratch(&bound->call) : 0;
 }
-
-PyObject *raise_fault(const pk_fault *fault, Py_ssize_t position) {
-    PyObject *args =
-        Py_BuildValue("LLn", (long long)fault->value, (long long)fault->limit, position);
-    if (args) PyErr_SetObject(PyExc_IndexError, args);
-    Py_XDECREF(args);
-    return NULL;
-}

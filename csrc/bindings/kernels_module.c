@@ -16,6 +16,14 @@ static int bind_arguments(PyObject *const *args, Py_ssize_t count, Py_ssize_t re
     return bind_call_on(isa, args, (int)threads, with_data, to);
 }
 
+/* Raises IndexError(value, limit). */
+static PyObject *raise_fault(const pk_fault *fault) {
+    PyObject *args = Py_BuildValue("LL", (long long)fault->value, (long long)fault->limit);
+    if (args) PyErr_SetObject(PyExc_IndexError, args);
+    Py_XDECREF(args);
+    return NULL;
+}
+
 /* launch(id, outs, ins, params, threads, lease, isa=None) */
 static PyObject *launch(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
     bound_call bound;
@@ -29,7 +37,7 @@ static PyObject *launch(PyObject *Py_UNUSED(module), PyObject *const *args, Py_s
         PyThreadState *state = PyEval_SaveThread();
         pk_status status = bound.kernel->run(&bound.call);
         PyEval_RestoreThread(state);
-        result = status == PK_OK ? Py_NewRef(Py_None) : raise_fault(&fault, 0);
+        result = status == PK_OK ? Py_NewRef(Py_None) : raise_fault(&fault);
     }
     Py_XDECREF(scratch);
     release_call(&bound);

@@ -108,8 +108,7 @@ static inline int pk_repeats(const pk_cursor *cursor, int length) {
     PK_ENTRY_(size_t, name, scratch, name##_scratch_call)                                          \
     const pk_kernel PK_SYMBOL(name) = {name##_run_call, name##_scratch_call};
 
-/* The kernel's build for T = int64. It must be compiled once for each ISA, not once for each float
- * type. */
+/* The kernel's build for T = int64. Put it under `#if PK_ONCE_PER_ISA`. */
 #define PK_INT64_KERNEL(name, run)                                                                 \
     PK_ENTRY_(pk_status, name, run, name##_run_int64_call)                                         \
     const pk_kernel PK_PASTE(name, PK_ISA, int64) = {name##_run_int64_call, NULL};

@@ -76,10 +76,3 @@ def check_cast(array: Any, dtype: np.dtype, what: str) -> None:
 
 
 _EXACT = {("i", "i"), ("i", "u")}
-
-
-def aligned_zeros(shape: Shape, dtype: np.dtype) -> np.ndarray:
-    """Starts on a cache line, so that no vector load straddles two."""
-    nbytes = prod(shape) * dtype.itemsize
-    memory = np.zeros(nbytes + 64, np.uint8)
-    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % 64)

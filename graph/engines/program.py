@@ -21,7 +21,6 @@ ARITIES = dict(zip(_kernels.FORMULAS, _kernels.FORMULA_ARITIES))
 INTEGER_FORMULAS = frozenset(_kernels.INTEGER_FORMULAS)
 
 ProgramStep = tuple[str, tuple[int, ...]]  # a formula, and the registers that it reads
-Step = ProgramStep
 
 
 class Program(bytes):

@@ -39,10 +39,12 @@ def source_files() -> dict[str, Path]:
 
 
 @cache
-def headers() -> dict[str, str]:
-    """The text of everything that a module may include, by name."""
+def headers() -> dict[bytes, bytes]:
+    """The text of everything that a module may include, by name, as NVRTC takes it."""
     files = sorted(source_files().items())
-    return {name: path.read_text("utf-8") for name, path in files if path.suffix in (".h", ".cuh")}
+    return {
+        name.encode(): path.read_bytes() for name, path in files if path.suffix in (".h", ".cuh")
+    }
 
 
 def source(module: Module) -> str:

@@ -153,7 +153,7 @@ FORMULAS: dict[str, Callable[..., Any]] = {name: getattr(np, name) for name in _
     "logistic_loss_grad_w": lambda g, x, t: g * (t * _softplus(-x)),
 }
 
-INTEGER_FORMULAS = ChainMap({"power": _integer_power}, FORMULAS)
+INTEGER_FORMULAS = ChainMap[str, Callable[..., Any]]({"power": _integer_power}, FORMULAS)
 
 
 def numpy_formulas(**forms: Callable[..., Any]) -> None:
