@@ -195,7 +195,7 @@ class Graph:
             results, output = self._walk(arrays, specs, parallel)
             self._cache.walked(key, {i: self._walker.contexts[i].specs for i in self._custom})
         else:
-            plans.move_to_end(key)
+            plan.last_used = self._cache.walks
             saved.frame += plan.empty_frame
             try:
                 results, output = plan.forward(saved.frame, arrays), plan.output

@@ -4,27 +4,33 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
-MAX_PLANS = 64
+MAX_PLANS = 32
 _MAX_SIGHTINGS = 256
 # Recording costs as much as a few walks. While there is room, shapes that have come twice are
-# likely to come again. To push another plan out, they must come often enough to repay the cost.
-_TO_RECORD, _TO_EVICT = 2, 16
+# likely to come again. To replace a plan, they must come many times while that plan lies unused,
+# so that a loop over more shapes than there is room for does not record for ever.
+_TO_RECORD, _TO_REPLACE = 2, 16
 
 
-class _Sighting(NamedTuple):
-    extra_walks: int
-    """How many more than usual it needs before it is recorded."""
-    walks: int
+@dataclass(slots=True)
+class _Sighting:
+    since: int
+    """The count of all walks when its own count began."""
     results: Any
+    needed: int = _TO_RECORD
+    walks: int = 0
 
 
 class PlanCache:
-    """`plans` has the most recently used last. A key that has no plan is walked, and counted."""
+    """A key that has no plan is walked, and counted. Whoever runs a plan sets its `last_used` to
+    `walks`, which is the cache's clock."""
 
     def __init__(self) -> None:
-        self.plans: OrderedDict[Hashable, Any] = OrderedDict()
+        self.plans: dict[Hashable, Any] = {}
+        self.walks = 0
         self._sightings: OrderedDict[Hashable, _Sighting] = OrderedDict()
 
     def clear(self) -> None:
@@ -34,25 +40,38 @@ class PlanCache:
     def walked(self, key: Hashable, results: Any) -> None:
         """Counts a walk. `results` are the shapes that custom nodes gave: if they follow the data
         and not the inputs' shapes, the count starts again."""
-        extra, walks, earlier = self._sightings.pop(key, (0, 0, results))
-        self._sightings[key] = _Sighting(extra, walks + 1 if earlier == results else 1, results)
+        self.walks += 1
+        seen = self._sightings.pop(key, None)
+        if seen is None or seen.results != results:
+            seen = _Sighting(self.walks, results, seen.needed if seen else _TO_RECORD)
+        seen.walks += 1
+        self._sightings[key] = seen
         if len(self._sightings) > _MAX_SIGHTINGS:
             self._sightings.popitem(last=False)
 
     def due(self, key: Hashable) -> Any:
         """If this call should record a plan, the `results` of the walks before it. Else None."""
-        if (seen := self._sightings.get(key)) is None:
+        seen = self._sightings.get(key)
+        if seen is None or seen.walks + 1 < seen.needed:
             return None
-        needed = _TO_RECORD if len(self.plans) < MAX_PLANS else _TO_EVICT
-        return seen.results if seen.walks + 1 >= needed + seen.extra_walks else None
+        if len(self.plans) == MAX_PLANS:
+            if seen.walks + 1 < _TO_REPLACE:
+                return None
+            if self.plans[self._least_recent()].last_used >= seen.since:
+                seen.since, seen.walks = self.walks + 1, 0
+                return None
+        return seen.results
 
     def add(self, key: Hashable, plan: Any) -> None:
         self._sightings.pop(key, None)
+        if len(self.plans) == MAX_PLANS:
+            del self.plans[self._least_recent()]
         self.plans[key] = plan
-        if len(self.plans) > MAX_PLANS:
-            self.plans.popitem(last=False)
 
     def postpone(self, key: Hashable) -> None:
         """Drops a plan that did not hold, and asks for many like walks before the next."""
         self.plans.pop(key, None)
-        self._sightings[key] = _Sighting(_TO_EVICT, 0, None)
+        self._sightings[key] = _Sighting(self.walks, None, _TO_REPLACE)
+
+    def _least_recent(self) -> Hashable:
+        return min(self.plans, key=lambda key: self.plans[key].last_used)

@@ -6,7 +6,6 @@ Each takes the run's frame, its arrays and its results as its last three argumen
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from graph.compile.ir import Buffer
@@ -36,7 +35,7 @@ def bind(t: Any, registers: Registers, frame: Frame) -> Any:
 
 def bind_launch(it: Launch, registers: Registers, frame: Frame) -> Launch:
     outs = [bind(t, registers, frame) for t in it.outs]
-    return replace(it, outs=outs, ins=[bind(t, registers, frame) for t in it.ins], scratch=None)
+    return it.with_operands(outs, [bind(t, registers, frame) for t in it.ins])
 
 
 def run_as_pass(

@@ -7,7 +7,6 @@ replay leases before its first use and frees after its last.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -42,7 +41,7 @@ class Workspace(NamedTuple):
 
     def bind_launch(self, it: Launch) -> Launch:
         outs, ins = tuple(map(self.bind, it.outs)), tuple(map(self.bind, it.ins))
-        return replace(it, outs=outs, ins=ins, scratch=self.bind(it.scratch))
+        return it.with_operands(outs, ins, self.bind(it.scratch))
 
 
 class Executable:
@@ -107,8 +106,10 @@ class Executable:
 
     def _assemble(self, body: list[Launch], counters: Sequence[Counter]) -> EntryPoint:
         code, engine = Assembler(), self._engine
-        for buffer in dict.fromkeys(b for it in body for b in touched(it) if b in self._live):
-            code.add(op.BIND, self.registers[buffer])
+        leased = self._workspace is None
+        for buffer in dict.fromkeys([b for it in body for b in touched(it)] if leased else ()):
+            if buffer in self._live:
+                code.add(op.BIND, self.registers[buffer])
         groups = self._groups(body)
         # The counters rise with the last kernel, or once the last call has returned.
         work = [at for at, group in enumerate(groups) if not group or group[0].kernel != _STORE]
@@ -116,12 +117,14 @@ class Executable:
             groups.insert(work[-1] + 1 if work else 0, [])
             work.append(work[-1] + 1 if work else 0)
         for at, group in enumerate(groups):
-            self._lease(code, group)
+            if leased:
+                self._lease(code, group)
             if group and not is_kernel(group[0]):
                 self._add_special(code, group[0])
             else:
                 self._add_kernels(code, group, counters if [at] == work[-1:] else ())
-            self._free(code, group)
+            if leased:
+                self._free(code, group)
 
         threads, isa = (
             (engine.threads, engine.isa) if isinstance(engine, NativeEngine) else (1, None)

@@ -6,8 +6,8 @@ but its own writers reads it. So a pass may move or repeat any pure instruction.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from graph.engines.kernels import KERNELS
@@ -36,9 +36,9 @@ class Buffer:
         return -(-self.nbytes // ALIGNMENT) * ALIGNMENT
 
 
-def buffers(operands: Sequence[Any]) -> Iterator[Buffer]:
+def buffers(operands: Sequence[Any]) -> list[Buffer]:
     """The planned buffers under some operands, leaving out lasting state."""
-    return (t.buffer for t in operands if isinstance(t, Tensor) and type(t.buffer) is Buffer)
+    return [t.buffer for t in operands if isinstance(t, Tensor) and type(t.buffer) is Buffer]
 
 
 def fills(tensor: Tensor) -> bool:
@@ -88,14 +88,14 @@ def flops_of(it: Launch) -> float:
     return count(it.outs, it.ins, it.params) if count else 0.0
 
 
-def touched(it: Launch) -> Iterator[Buffer]:
+def touched(it: Launch) -> list[Buffer]:
     return buffers((*it.outs, *it.ins, it.scratch))
 
 
 def renamed(it: Launch, to: Mapping[Buffer, Buffer]) -> Launch:
     if not any(buffer in to for buffer in touched(it)):
         return it
-    return replace(it, outs=moved(it.outs, to), ins=moved(it.ins, to))
+    return it.with_operands(moved(it.outs, to), moved(it.ins, to), it.scratch)
 
 
 @dataclass(frozen=True)

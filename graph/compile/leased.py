@@ -44,6 +44,7 @@ class LeasedPlan:
         custom_specs: Mapping[int, Sequence[Spec]],
     ) -> None:
         self._saved, self._variant = saved, variant
+        self.last_used = 0
         recorder = Recorder(schedule, engine, saved, rng, variant, custom_specs)
         saved.recorder = recorder.tracer
         recorder.forward()
@@ -150,6 +151,6 @@ def _save_again(pin: Launch, items: list[Any]) -> None:
 def _without_empty_saves(trace: Trace) -> Trace:
     """Drops the pins of savers that keep only parameters and numbers, which are no blocks."""
     code = trace.instructions
-    pinning = {it.params[0] for it in code if it.kernel == PIN and any(buffers(it.ins))}
+    pinning = {it.params[0] for it in code if it.kernel == PIN and buffers(it.ins)}
     kept = [it for it in code if it.kernel not in (PIN, UNPIN) or it.params[0] in pinning]
     return replace(trace, instructions=kept)

@@ -43,13 +43,14 @@ def _greedy(
     """Each in turn takes the lowest gap between those already placed that live when it does."""
     sizes, firsts, lasts = sizes[order], firsts[order], lasts[order]
     offsets = np.zeros_like(sizes)
+    floors = np.zeros(len(sizes) + 1, np.int64)  # floors[j] is the highest end of j rivals
     for i in range(1, len(sizes)):
-        rivals = np.flatnonzero((firsts[:i] <= lasts[i]) & (lasts[:i] >= firsts[i]))
-        rivals = rivals[np.argsort(offsets[rivals])]
-        starts = offsets[rivals]
-        floors = np.maximum.accumulate(np.concatenate(([0], starts + sizes[rivals])))
-        gaps = np.flatnonzero(starts - floors[:-1] >= sizes[i])
-        offsets[i] = floors[gaps[0] if len(gaps) else -1]
+        (rivals,) = ((firsts[:i] <= lasts[i]) & (lasts[:i] >= firsts[i])).nonzero()
+        rivals = rivals[offsets[rivals].argsort()]
+        starts, count = offsets[rivals], len(rivals)
+        np.maximum.accumulate(starts + sizes[rivals], out=floors[1 : count + 1])
+        (gaps,) = (starts - floors[:count] >= sizes[i]).nonzero()
+        offsets[i] = floors[gaps[0] if len(gaps) else count]
     return offsets[np.argsort(order)]
 
 

@@ -51,7 +51,9 @@ class Plan:
     """The instructions of a step for one set of shapes, and where their buffers lie."""
 
     def __init__(self, trace: Trace, engine: Engine) -> None:
-        code = [replace(it, origin=at) for at, it in enumerate(trace.instructions)]
+        code = [it.with_operands(it.outs, it.ins) for it in trace.instructions]
+        for at, it in enumerate(code):
+            it.origin = at
         self.trace = optimize(replace(trace, instructions=code), engine)
         self._spans = self.trace.lifetimes()
         self._columns = _columns(self._spans)
@@ -128,9 +130,8 @@ def _with_scratch(it: Launch, engine: Engine) -> Launch:
     nbytes = engine.scratch_bytes(it)
     if nbytes == 0:
         return it
-    return replace(
-        it, scratch=Tensor(Buffer(nbytes, f"{it.label} scratch"), 0, (nbytes,), (1,), BOOL)
-    )
+    scratch = Tensor(Buffer(nbytes, f"{it.label} scratch"), 0, (nbytes,), (1,), BOOL)
+    return it.with_operands(it.outs, it.ins, scratch)
 
 
 def make_plan(trace: Trace, engine: Engine, budget: int | None) -> Plan:

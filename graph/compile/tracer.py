@@ -49,7 +49,8 @@ class Tracer(Engine):
 
     def launch(self, kernel: str, outs: Operands, ins: Operands, params: Sequence[Any]) -> None:
         KERNELS[kernel].check(outs, ins, params)
-        label = next((buffer.label for buffer in buffers((*outs, *ins))), kernel)
+        planned_ones = buffers(outs) or buffers(ins)
+        label = planned_ones[0].label if planned_ones else kernel
         launch = Launch(kernel, tuple(outs), tuple(ins), tuple(params), label, self.phase)
         launch.definition = running_definition.get()
         self.instructions.append(launch)

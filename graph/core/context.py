@@ -71,6 +71,7 @@ class Context:
         self.memo: dict[Any, Any] = {}
         """For whatever the op works out from `inputs`. It is emptied when they change."""
         self._casts: dict[int, np.dtype] = {}
+        self._types: list[Any] | None = None  # of the operands that `_casts` is for
         self._implementation = op
 
     def forward(self, operands: list[Any]) -> Any:
@@ -79,7 +80,9 @@ class Context:
         if changed:
             self.given = None
             self.memo.clear()
-            self._casts = self.op.casts(operands)
+            types = [t.dtype.char if isinstance(t, Tensor) else type(t) for t in operands]
+            if types != self._types:
+                self._casts, self._types = self.op.casts(operands), types
         for position, dtype in self._casts.items():
             operand = operands[position]
             if isinstance(operand, Tensor):
@@ -89,7 +92,7 @@ class Context:
         if changed:
             self.inputs = [t.spec if isinstance(t, Tensor) else t for t in operands]
             if (spec := self.op.infer(*operands)) is not None:
-                self.specs = [Spec(*it) for it in (spec if isinstance(spec, list) else [spec])]
+                self.specs = spec if isinstance(spec, list) else [spec]
                 for shape, _ in self.specs:
                     check_shape(shape, "the result")
                 self.spec = self.specs[0]
@@ -105,7 +108,7 @@ class Context:
         self.needs, self.first_run = other.needs, other.first_run
         self.specs, self.spec = other.specs, other.spec
         self.inputs, self.given = other.inputs, other.given
-        self.memo, self._casts = dict(other.memo), other._casts
+        self.memo, self._casts, self._types = dict(other.memo), other._casts, other._types
         self._implementation = other._implementation
 
     def nested(self, op: Rules, needs: tuple[bool, ...]) -> Context:

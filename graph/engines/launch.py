@@ -43,3 +43,21 @@ class Launch:
     """It computes a forward value a second time."""
     origin: int = 0
     """Its position in the trace before fusion."""
+
+    def with_operands(
+        self, outs: Sequence[Any], ins: Sequence[Any], scratch: Tensor | None = None
+    ) -> Launch:
+        """A copy. The compiler makes many, and this is much quicker than `dataclasses.replace`."""
+        return Launch(
+            self.kernel,
+            outs,
+            ins,
+            self.params,
+            self.label,
+            self.phase,
+            self.function,
+            scratch,
+            self.definition,
+            self.repeat,
+            self.origin,
+        )

@@ -26,7 +26,9 @@ from arena import ArenaExhausted
 from graph import Builder, GraphError, Node, Parameter, checkpoint, nn, ops, optim
 from graph.compile import cache
 from graph.core.custom import CustomOp
+from graph.core.registry import REGISTRY
 from graph.engines import _kernels
+from graph.verify.run_sample import trials, upstream
 
 
 def walking(g):
@@ -90,6 +92,22 @@ def test_random_graphs_give_the_walkers_bits_and_pins(seed, engine):
         assert got[1] == expected[1]
         assert_same_bits(got[2], expected[2])
     assert logs[0] == logs[1]
+
+
+@pytest.mark.parametrize("name", REGISTRY)
+def test_every_op_replays_with_the_walkers_bits_and_pins(name):
+    def run(g, inputs):
+        outputs = g.forward(**inputs)
+        was_replayed, held, found = replayed(g), pins(g), {}
+        if outputs[0].dtype.kind == "f":
+            g.arena.reset(retain=True)
+            found = g.backward(upstream(outputs[0].shape, 0))
+        return was_replayed, held, [array.tobytes() for array in (*outputs, *found.values())]
+
+    for trial in trials(REGISTRY[name], "float32", 0):
+        g, walked = trial.build(builder()), walking(trial.build(builder()))
+        run(g, trial.inputs), run(walked, trial.inputs)
+        assert run(g, trial.inputs) == (True, *run(walked, trial.inputs)[1:])
 
 
 class Countdown:
@@ -227,6 +245,16 @@ def test_shapes_that_never_recur_are_not_recorded_and_the_cache_is_bounded():
         g.forward(**rows(0, 1000))
     assert replayed(g)
     assert len(g._cache.plans) == cache.MAX_PLANS
+
+
+def test_a_loop_over_more_shapes_than_fit_stops_recording():
+    g, batches = tiny_mlp(), [rows(0, batch) for batch in range(1, cache.MAX_PLANS + 9)]
+    kept = []
+    for _ in range(40):
+        for batch in batches:
+            g.forward(**batch)
+        kept.append(list(g._cache.plans.values()))
+    assert kept[1] == kept[-1]
 
 
 class Positives(Node):
