@@ -1,6 +1,6 @@
 .PHONY: test-gpu bench-gpu
 
-GPU_TESTS := $(addprefix tests/cuda/,test_gate.py test_kernels.py test_engine.py)
+GPU_TESTS := $(addprefix tests/cuda/,test_gate.py test_kernels.py test_engine.py test_warm_calls.py)
 
 test-gpu: setup-test setup-cuda ## The CUDA engine on a real GPU; with none, it fails
 	rm -f reports/*.json
