@@ -24,6 +24,9 @@ typedef struct {
 } bound_call;
 
 int binding_init(void);
+
+/* Names the class of tensors, whose fields are then read faster than those of other objects. */
+int set_tensor_type(PyObject *type);
 int read_tensor(PyObject *tensor, pk_tensor *to);
 int read_pointer(PyObject *buffer, void **to);
 

@@ -2,7 +2,10 @@
 #include "kernels_binding.h"
 #include "signatures.h"
 
-static PyObject *s_buffer, *s_offset, *s_shape, *s_strides, *s_dtype, *s_ptr;
+/* A Tensor's fields are read through their slot descriptors, since looking each one up by name
+ * would be a third of a small launch's cost. */
+typedef enum { BUFFER, OFFSET, SHAPE, STRIDES, DTYPE, FIELD_COUNT } field;
+static PyObject *field_names[FIELD_COUNT], *field_slots[FIELD_COUNT], *tensor_type, *s_ptr;
 static PyArray_Descr *numpy_dtypes[PK_DTYPE_COUNT];
 
 PyArray_Descr *numpy_dtype(int dtype) {
@@ -16,24 +19,42 @@ int binding_init(void) {
         Py_XDECREF(name);
         if (!found) return -1;
     }
-    s_buffer = PyUnicode_InternFromString("buffer");
-    s_offset = PyUnicode_InternFromString("offset");
-    s_shape = PyUnicode_InternFromString("shape");
-    s_strides = PyUnicode_InternFromString("strides");
-    s_dtype = PyUnicode_InternFromString("dtype");
-    s_ptr = PyUnicode_InternFromString("ptr");
-    return s_buffer && s_offset && s_shape && s_strides && s_dtype && s_ptr ? 0 : -1;
+    static const char *const names[FIELD_COUNT] = {"buffer", "offset", "shape", "strides", "dtype"};
+    for (field it = 0; it < FIELD_COUNT; it++)
+        if (!(field_names[it] = PyUnicode_InternFromString(names[it]))) return -1;
+    return (s_ptr = PyUnicode_InternFromString("ptr")) ? 0 : -1;
 }
 
-static int read_ints(PyObject *tensor, PyObject *name, int64_t *to) {
-    PyObject *items = PyObject_GetAttr(tensor, name);
+int set_tensor_type(PyObject *type) {
+    Py_CLEAR(tensor_type);
+    for (field it = 0; it < FIELD_COUNT; it++) {
+        Py_XSETREF(field_slots[it], PyObject_GetAttr(type, field_names[it]));
+        if (!field_slots[it]) return -1;
+        if (!Py_IS_TYPE(field_slots[it], &PyMemberDescr_Type)) {
+            PyErr_Format(PyExc_TypeError, "%U must be one of the __slots__", field_names[it]);
+            return -1;
+        }
+    }
+    tensor_type = Py_NewRef(type);
+    return 0;
+}
+
+static PyObject *get_field(PyObject *tensor, field it) {
+    if ((PyObject *)Py_TYPE(tensor) != tensor_type)
+        return PyObject_GetAttr(tensor, field_names[it]);
+    return PyMemberDescr_Type.tp_descr_get(field_slots[it], tensor, tensor_type);
+}
+
+static int read_ints(PyObject *tensor, field it, int64_t *to) {
+    PyObject *items = get_field(tensor, it);
     if (!items) return -1;
     int count = -1;
     if (PyTuple_Check(items) && PyTuple_GET_SIZE(items) <= PK_MAX_RANK) {
         count = (int)PyTuple_GET_SIZE(items);
         for (int d = 0; d < count; d++) to[d] = PyLong_AsLongLong(PyTuple_GET_ITEM(items, d));
     } else {
-        PyErr_Format(PyExc_ValueError, "%U must be a tuple of up to %d ints", name, PK_MAX_RANK);
+        PyErr_Format(PyExc_ValueError, "%U must be a tuple of up to %d ints", field_names[it],
+                     PK_MAX_RANK);
     }
     Py_DECREF(items);
     return PyErr_Occurred() ? -1 : count;
@@ -50,7 +71,7 @@ static int find_dtype(PyObject *dtype) {
 }
 
 static int read_dtype(PyObject *tensor, pk_tensor *to) {
-    PyObject *dtype = PyObject_GetAttr(tensor, s_dtype);
+    PyObject *dtype = get_field(tensor, DTYPE);
     to->dtype = dtype ? find_dtype(dtype) : -1;
     Py_XDECREF(dtype);
     return to->dtype < 0 ? -1 : 0;
@@ -58,8 +79,8 @@ static int read_dtype(PyObject *tensor, pk_tensor *to) {
 
 static int read_layout(PyObject *tensor, pk_tensor *to) {
     if (read_dtype(tensor, to) < 0) return -1;
-    if ((to->rank = read_ints(tensor, s_shape, to->shape)) < 0) return -1;
-    return read_ints(tensor, s_strides, to->strides) < 0 ? -1 : 0;
+    if ((to->rank = read_ints(tensor, SHAPE, to->shape)) < 0) return -1;
+    return read_ints(tensor, STRIDES, to->strides) < 0 ? -1 : 0;
 }
 
 int read_pointer(PyObject *buffer, void **to) {
@@ -72,8 +93,8 @@ int read_pointer(PyObject *buffer, void **to) {
 
 int read_tensor(PyObject *tensor, pk_tensor *to) {
     if (read_layout(tensor, to) < 0) return -1;
-    PyObject *buffer = PyObject_GetAttr(tensor, s_buffer);
-    PyObject *offset = buffer ? PyObject_GetAttr(tensor, s_offset) : NULL;
+    PyObject *buffer = get_field(tensor, BUFFER);
+    PyObject *offset = buffer ? get_field(tensor, OFFSET) : NULL;
     if (offset && read_pointer(buffer, &to->data) == 0) {
         int64_t bytes = PyLong_AsLongLong(offset) * (int64_t)pk_itemsize(to->dtype);
         to->data = (char *)to->data + bytes;

@@ -60,6 +60,10 @@ static PyObject *check(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ss
     return dtype < 0 ? NULL : Py_NewRef((PyObject *)numpy_dtype(dtype));
 }
 
+static PyObject *register_tensor(PyObject *Py_UNUSED(module), PyObject *type) {
+    return set_tensor_type(type) < 0 ? NULL : Py_NewRef(Py_None);
+}
+
 static PyObject *isa(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused)) {
     return PyUnicode_FromString(pk_isa());
 }
@@ -78,6 +82,7 @@ static PyMethodDef methods[] = {
     {"launch", (PyCFunction)(void (*)(void))launch, METH_FASTCALL, NULL},
     {"scratch", (PyCFunction)(void (*)(void))scratch, METH_FASTCALL, NULL},
     {"check", (PyCFunction)(void (*)(void))check, METH_FASTCALL, NULL},
+    {"register_tensor", register_tensor, METH_O, NULL},
     {"isa", isa, METH_NOARGS, NULL},
     {"select_isa", select_isa, METH_O, NULL},
     {"swap_flush_bits", swap_flush_bits, METH_O, NULL},

@@ -1,6 +1,6 @@
 /* The kernel table: every kernel's name, arguments, meaning and traits. It gives each C kernel its
  * struct of named arguments (kernel_args.h), every launch on every engine is checked against it
- * (signatures.c), and Python reads it through the binding (graph/engines/kernels.py).
+ * (check.c), and Python reads it through the binding (graph/engines/kernels.py).
  *
  *   KERNEL(name, engines, dtypes, arguments, traits...)
  *

@@ -133,6 +133,9 @@ class Tensor:
         return Tensor(self.buffer, self.offset, shape, strides, self.dtype)
 
 
+_kernels.register_tensor(Tensor)
+
+
 @lru_cache(maxsize=1024)
 def _restride(old: Shape, old_strides: Shape, new: Shape) -> Shape | None:
     if 0 in old:
