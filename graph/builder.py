@@ -17,8 +17,8 @@ from graph.core.state import State
 from graph.core.value import Value, open_checkpoints
 from graph.engines import ENGINES
 from graph.engines.base import Engine
+from graph.engines.dtypes import INT64
 from graph.engines.errors import GraphError
-from graph.engines.tensor import INT64
 from graph.executor import Graph
 
 _Result = TypeVar("_Result")

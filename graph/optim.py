@@ -14,9 +14,10 @@ from graph.compile.update import UpdateReplays
 from graph.core.parameter import Parameter
 from graph.core.state import State
 from graph.engines.base import Engine
+from graph.engines.dtypes import FLOAT64, INT64
 from graph.engines.errors import GraphError
 from graph.engines.launch import Launch
-from graph.engines.tensor import FLOAT64, INT64, Tensor
+from graph.engines.tensor import Tensor
 from graph.engines.update_definitions import launch_now
 from graph.ops.arguments import check_nonnegative
 from graph.param_groups import Group, Params, given_groups

@@ -9,8 +9,8 @@ import numpy as np
 
 from graph.core.parameter import Parameter
 from graph.core.state import State
+from graph.engines.dtypes import FLOAT64
 from graph.engines.errors import GraphError
-from graph.engines.tensor import FLOAT64
 from graph.ops.arguments import check_nonnegative
 
 Params = Iterable[Parameter] | Iterable[Mapping[str, Any]]

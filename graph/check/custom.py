@@ -16,8 +16,9 @@ from graph.core.custom import CustomOp
 from graph.core.node import Node
 from graph.core.saver import Saver, block_behind
 from graph.engines.base import Engine
+from graph.engines.dtypes import FLOAT32
 from graph.engines.errors import GraphError
-from graph.engines.tensor import FLOAT32, Spec, Tensor
+from graph.engines.tensor import Spec, Tensor
 
 _POISON = np.array(POISON, np.uint32).view(FLOAT32)
 _QUOTED = 3

@@ -21,9 +21,10 @@ from graph.compile.picture import timeline_of
 from graph.compile.recompute import Cut
 from graph.compile.simplify import forward_copies, remove_dead, reuse_in_place
 from graph.engines.base import Engine
+from graph.engines.dtypes import BOOL
 from graph.engines.errors import GraphError
 from graph.engines.launch import Launch, Phase
-from graph.engines.tensor import BOOL, Tensor
+from graph.engines.tensor import Tensor
 
 # A step this small runs in cache, where reading a saved value is quicker than making it again.
 _SAVE_ALL_BELOW = 16 << 20

@@ -11,10 +11,10 @@ import numpy as np
 from graph.core.schedule import Schedule
 from graph.engines.arrays import check_cast, held_as
 from graph.engines.base import Engine
-from graph.engines.dtypes import is_float
+from graph.engines.dtypes import FLOAT32, FLOAT64, is_float
 from graph.engines.errors import GraphError
 from graph.engines.instructions import call_signature
-from graph.engines.tensor import FLOAT32, FLOAT64, Spec
+from graph.engines.tensor import Spec
 
 _MAX_SIGNATURES = 256
 Order = Callable[[tuple[Any, ...]], tuple[Any, ...]] | None

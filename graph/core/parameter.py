@@ -10,8 +10,9 @@ from graph.core.state import State
 from graph.core.value import Value
 from graph.engines.arrays import as_array, held_as
 from graph.engines.base import Counter
+from graph.engines.dtypes import FLOAT32
 from graph.engines.errors import GraphError
-from graph.engines.tensor import FLOAT32, Shape
+from graph.engines.tensor import Shape
 
 
 class Parameter(Value):

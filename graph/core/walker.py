@@ -15,11 +15,11 @@ from graph.core.saver import SavedTensors, Saver
 from graph.core.schedule import Schedule, Segment, node_label
 from graph.core.state import State
 from graph.engines.base import Engine
-from graph.engines.dtypes import is_float
+from graph.engines.dtypes import INT64, is_float
 from graph.engines.errors import GraphError, blame
 from graph.engines.launch import Launch
 from graph.engines.program import single
-from graph.engines.tensor import INT64, Spec, Tensor
+from graph.engines.tensor import Spec, Tensor
 
 
 def check_seed(output: Spec, given: bool) -> None:

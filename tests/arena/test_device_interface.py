@@ -17,8 +17,9 @@ from arena import Arena, devices
 from arena.devices import Device, Slab
 from graph import GraphError
 from graph.engines import ENGINES, NumpyEngine
+from graph.engines.dtypes import FLOAT32
 from graph.engines.memory import Memory, address
-from graph.engines.tensor import FLOAT32, Tensor
+from graph.engines.tensor import Tensor
 
 RANGE = 1 << 32  # the addresses of one buffer
 FILL = ctypes.CFUNCTYPE(None, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_uint32)
