@@ -6,6 +6,7 @@ reads a freed one, stops the run.
 
 import argparse
 import os
+import re
 import shutil
 import subprocess
 import sysconfig
@@ -16,6 +17,9 @@ from environments import HERE, PYPROJECT, ROOT, Environment, require, run, scrat
 SUITES = ("tests/graph", "tests/compile", "tests/ops")
 SUITES += ("tests/cuda/test_kernels.py", "tests/cuda/test_emulator.py")
 FAULTS = ("freed", "killed", "overrun")  # the modes of stray_kernel.py
+# AddressSanitizer names a fault by the start of the access. So a 64-byte load that begins in a
+# block and ends in poison is an "unknown-crash".
+POISONED_READ = re.compile(r"AddressSanitizer: (use-after-poison|unknown-crash) .*\nREAD of size")
 
 
 def runtime(name):
@@ -55,7 +59,7 @@ def check_that_faults_are_seen(environment):
             capture_output=True,
             text=True,
         )
-        caught = done.returncode != 0 and "AddressSanitizer: use-after-poison" in done.stderr
+        caught = done.returncode != 0 and POISONED_READ.search(done.stderr)
         require(caught, f"a kernel's {fault} read went unseen\n{done.stderr}")
         print(f"a kernel's {fault} read is caught", flush=True)
 
