@@ -133,7 +133,7 @@ class Optimizer(ABC):
         self, engine: Engine, storage: Engine, grads: Mapping[Parameter, Tensor]
     ) -> list[Launch]:
         """The launches that apply contiguous gradients, one for each group and dtype. `engine`
-        is the tracer, on which the norm is launched at once. `storage` holds the state."""
+        launches the norm at once. `storage` holds the state, and differs only under the tracer."""
         squares = None
         if self._clips and grads:
             squares = engine.memory.empty((), FLOAT64, "gradient norm")

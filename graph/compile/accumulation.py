@@ -7,17 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from graph.compile.executable import EntryPoint
+from graph.compile.commits import CommitCache
 from graph.compile.recorder import Gradients, Recorder
-from graph.compile.tracer import planned
-from graph.compile.update import assemble_update
 from graph.core.parameter import Parameter
 from graph.core.state import State
 from graph.engines.base import Engine
 from graph.engines.launch import Launch, Phase
 from graph.engines.tensor import Tensor
-
-_MAX_REPLAYS = 64
 
 
 def accumulation(
@@ -36,7 +32,7 @@ class AccumulateGrad:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._replays: dict[tuple[Any, ...], tuple[EntryPoint, list[None]]] = {}
+        self._cache = CommitCache()
 
     def __call__(self, recorder: Recorder, grads: Gradients) -> Gradients:
         """As a stage of a compiled step. It is a call, since users replace `.grad` at will."""
@@ -90,29 +86,22 @@ class AccumulateGrad:
         engine, here, machine = self._engine, self._engine.location, self._engine.provenance()
         adds = tuple([p.grad_state is not None for p in parameters])
         key = parameters, offsets, adds, machine.get("threads"), machine.get("isa")
-        run, spare_registers = self._replays.get(key) or self._record(key)
         states = [p.grad_state or p.spare_grad or self._new_grad(p) for p in parameters]
-        sums = [(s.tensor if s.location == here else s.on(engine)).buffer for s in states]
-        run([*sums, *buffers, *spare_registers], ())
+        sums = [s.tensor if s.location == here else s.on(engine) for s in states]
+        if replay := self._cache.get(key):
+            replay([*[total.buffer for total in sums], *buffers])
+        else:
+            n, rows = len(sums), zip(sums, buffers, offsets)
+            grads = [Tensor(at, offset, t.shape, t.strides, t.dtype) for t, at, offset in rows]
+            self._cache.commit(
+                key, engine, lambda _, t: accumulation(t[:n], t[n:], adds), sums + grads
+            )
         for parameter, state in zip(parameters, states):
             parameter.grad_state, state.engine = state, engine
 
     def _new_grad(self, parameter: Parameter) -> State:
         parameter.spare_grad = State(parameter.shape, parameter.dtype, self._engine)
         return parameter.spare_grad
-
-    def _record(self, key: tuple[Any, ...]) -> tuple[EntryPoint, list[None]]:
-        parameters, offsets, adds = key[:3]
-        sums = [planned(p.shape, p.dtype) for p in parameters]
-        grads = [planned(p.shape, p.dtype) for p in parameters]
-        for grad, offset in zip(grads, offsets):
-            grad.offset = offset
-        if len(self._replays) == _MAX_REPLAYS:
-            self._replays.clear()
-        self._replays[key] = assemble_update(
-            self._engine, lambda _: accumulation(sums, grads, adds), [*sums, *grads]
-        )
-        return self._replays[key]
 
 
 class MeanOverCalls:

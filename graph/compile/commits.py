@@ -1,0 +1,69 @@
+"""Replays of launches that change lasting state, such as an update or a sum into `.grad`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from graph.compile.executable import Executable
+from graph.compile.ir import Trace
+from graph.compile.plan import with_scratch
+from graph.compile.tracer import Tracer, planned
+from graph.engines.base import Counter, Engine
+from graph.engines.launch import Launch
+from graph.engines.tensor import Tensor
+from graph.engines.update_definitions import supported
+
+_MAX_KEYS = 64
+
+Launches = Callable[[Engine, Sequence[Tensor]], list[Launch]]
+"""Makes the launches, on the engine or its tracer, from the tensors that change between calls."""
+
+
+class Commit:
+    """Recorded launches. A call takes the buffers of that call's tensors."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        launches: Launches,
+        tensors: Sequence[Tensor],
+        counters: Sequence[Counter],
+    ) -> None:
+        tracer, given = Tracer(engine), [planned(*t.spec) for t in tensors]
+        for placeholder, tensor in zip(given, tensors):
+            placeholder.offset = tensor.offset
+        tracer.commit(launches(tracer, given))
+        trace = with_scratch(Trace(tracer.instructions, (), ()), engine)
+        executable = Executable(trace, engine, given=[t.buffer for t in given], counters=counters)
+        self._run = executable.entries[0]
+        self._spare_registers = [None] * (len(executable.registers) - len(given))
+
+    def __call__(self, buffers: list[Any]) -> None:
+        frame = buffers + self._spare_registers
+        try:
+            self._run(frame, ())
+        finally:
+            frame.clear()  # an exception's traceback must not keep the blocks
+
+
+class CommitCache(dict[Hashable, Commit | None]):
+    """A key's launches are recorded when it comes the second time, as a graph's shapes are. Until
+    then its value is None."""
+
+    def commit(
+        self,
+        key: Hashable,
+        engine: Engine,
+        launches: Launches,
+        tensors: Sequence[Tensor],
+        counters: Sequence[Counter] = (),
+    ) -> None:
+        """Runs launches that have no replay yet, over contiguous tensors."""
+        if key in self:
+            self[key] = replay = Commit(engine, launches, tensors, counters)
+            return replay([t.buffer for t in tensors])
+        if len(self) >= _MAX_KEYS:
+            self.clear()
+        self[key] = None
+        engine.commit(supported(engine, launches(engine, tensors)), counters)
