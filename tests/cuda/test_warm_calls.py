@@ -13,6 +13,7 @@ from support.models import (
     tiny_gpt,
     tiny_mlp,
     tokens,
+    uncompiled_step,
 )
 
 from graph import Parameter, ops, optim
@@ -87,3 +88,12 @@ def test_a_warm_call_takes_device_arrays_in_any_layout():
     for _ in range(WARM + 1):
         assert_same_bits(g.forward(given), 2 * x.T)
         assert_same_bits(g.backward(given)["x"], 2 * x.T)
+
+
+def test_a_warm_optimizer_follows_parameters_that_move_between_devices():
+    w = Parameter(np.zeros(3, "float32"))
+    graphs = [b.build(ops.sum(b.input("x") * w)) for b in (builder("native"), builder("cuda"))]
+    opt = optim.SGD([w], lr=1.0)
+    for turn in range(4 * WARM):
+        uncompiled_step(graphs[turn // WARM % 2], opt)(x=np.float32([1, 2, 3]))
+        assert w.state.read().tolist() == [-(turn + 1) * x for x in (1, 2, 3)]
