@@ -32,7 +32,7 @@ class AccumulateGrad:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._cache = CommitCache()
+        self._cache = CommitCache(max_keys=64)
 
     def __call__(self, recorder: Recorder, grads: Gradients) -> Gradients:
         """As a stage of a compiled step. It is a call, since users replace `.grad` at will."""

@@ -14,8 +14,6 @@ from graph.engines.launch import Launch
 from graph.engines.tensor import Tensor
 from graph.engines.update_definitions import supported
 
-_MAX_KEYS = 64
-
 Launches = Callable[[Engine, Sequence[Tensor]], list[Launch]]
 """Makes the launches, on the engine or its tracer, from the tensors that change between calls."""
 
@@ -51,6 +49,10 @@ class CommitCache(dict[Hashable, Commit | None]):
     """A key's launches are recorded when it comes the second time, as a graph's shapes are. Until
     then its value is None."""
 
+    def __init__(self, max_keys: int) -> None:
+        super().__init__()
+        self._max_keys = max_keys
+
     def commit(
         self,
         key: Hashable,
@@ -63,7 +65,7 @@ class CommitCache(dict[Hashable, Commit | None]):
         if key in self:
             self[key] = replay = Commit(engine, launches, tensors, counters)
             return replay([t.buffer for t in tensors])
-        if len(self) >= _MAX_KEYS:
+        if len(self) >= self._max_keys:
             self.clear()
         self[key] = None
         engine.commit(supported(engine, launches(engine, tensors)), counters)

@@ -44,7 +44,7 @@ class UpdateReplays:
     """The recorded updates of one optimizer, by which of its parameters have gradients."""
 
     def __init__(self) -> None:
-        self._cache = CommitCache()
+        self._cache = CommitCache(max_keys=16)
         self._watcher: StateWatcher | None = None
         self._version, self._moves = -1, 0
 
