@@ -16,10 +16,14 @@ from environments import HERE, PYPROJECT, ROOT, Environment, require, run, scrat
 
 SUITES = ("tests/graph", "tests/compile", "tests/ops")
 SUITES += ("tests/cuda/test_kernels.py", "tests/cuda/test_emulator.py")
-FAULTS = ("freed", "killed", "overrun")  # the modes of stray_kernel.py
-# AddressSanitizer names a fault by the start of the access. So a 64-byte load that begins in a
-# block and ends in poison is an "unknown-crash".
-POISONED_READ = re.compile(r"AddressSanitizer: (use-after-poison|unknown-crash) .*\nREAD of size")
+# The modes of stray_kernel.py, and the report that each must get. AddressSanitizer names a fault by
+# the start of the access, so a 64-byte load that begins in a block and ends in poison is an
+# "unknown-crash".
+FAULTS = {
+    "freed": "use-after-poison",
+    "killed": "use-after-poison",
+    "overrun": "use-after-poison|unknown-crash",
+}
 
 
 def runtime(name):
@@ -51,7 +55,7 @@ def sanitized_environment(scratch, build):
 def check_that_faults_are_seen(environment):
     command = (environment.python, HERE / "stray_kernel.py")
     environment.call(*command, "sound")
-    for fault in FAULTS:
+    for fault, kinds in FAULTS.items():
         done = subprocess.run(
             (*command, fault),
             env=environment.variables,
@@ -59,7 +63,8 @@ def check_that_faults_are_seen(environment):
             capture_output=True,
             text=True,
         )
-        caught = done.returncode != 0 and POISONED_READ.search(done.stderr)
+        report = rf"AddressSanitizer: ({kinds}) .*\nREAD of size"
+        caught = done.returncode != 0 and re.search(report, done.stderr)
         require(caught, f"a kernel's {fault} read went unseen\n{done.stderr}")
         print(f"a kernel's {fault} read is caught", flush=True)
 
