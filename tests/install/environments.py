@@ -58,14 +58,24 @@ def scratch_folder():
         yield Path(name).resolve()
 
 
-class Environment:
-    """A virtual environment with nothing in it, not even pip, and a folder to run in."""
+def conda_forge_python(prefix, version, *packages):
+    """Installs a Python and these packages in the folder `prefix`, and returns its program."""
+    micromamba = program("micromamba", "the mamba project, and fetches the Pythons of conda-forge")
+    options = ("--quiet", "--yes", "--override-channels", "--channel", "conda-forge")
+    run(micromamba, "create", *options, "--prefix", prefix, f"python={version}", *packages)
+    return prefix / "bin" / "python"
 
-    def __init__(self, scratch, name, python=sys.executable, **variables):
+
+class Environment:
+    """A virtual environment with nothing in it, not even pip, and a folder to run in. With
+    `inherit` it sees the packages of its `python`."""
+
+    def __init__(self, scratch, name, python=sys.executable, inherit=False, **variables):
         self.folder = scratch / name
         self.prefix = self.folder / "venv"
         self.python = self.prefix / "bin" / "python"
-        run(python, "-m", "venv", "--without-pip", self.prefix)
+        options = ["--system-site-packages"] if inherit else []
+        run(python, "-m", "venv", "--without-pip", *options, self.prefix)
         ours = str(Path(sys.prefix) / "bin")
         path = [entry for entry in os.environ["PATH"].split(os.pathsep) if entry != ours]
         self.variables = os.environ | {

@@ -12,6 +12,7 @@ from environments import (
     PYPROJECT,
     ROOT,
     Environment,
+    conda_forge_python,
     copy_project,
     program,
     project_files,
@@ -121,16 +122,24 @@ def embed(environment):
     environment.call("./steps")
 
 
+def use_on_oldest_cpu(scratch, wheel):
+    """NumPy has the reference BLAS here. Where OPENBLAS_CORETYPE is set for the real CPU, OpenBLAS
+    would run that CPU's instructions in the emulator, and `import numpy` would crash."""
+    print(f"the wheel on an emulated {OLDEST_CPU}", flush=True)
+    emulator = (program("qemu-x86_64", "qemu-user"), "-cpu", OLDEST_CPU)
+    version = "{}.{}".format(*sys.version_info)
+    python = conda_forge_python(scratch / "python", version, "numpy>=2", "libblas=*=*netlib")
+    environment = Environment(scratch, "emulated", python, inherit=True)
+    environment.install(wheel)
+    require(environment.use(*emulator) == "generic", "the emulated CPU has AVX2")
+
+
 def main():
-    x86_64 = platform.machine() == "x86_64"
-    emulator = (program("qemu-x86_64", "qemu-user"), "-cpu", OLDEST_CPU) if x86_64 else None
     with scratch_folder() as scratch:
         sdist, wheel = build(scratch)
-        environment = install_and_use(scratch, "wheel", wheel)
-        embed(environment)
-        if emulator:
-            print(f"the wheel on an emulated {OLDEST_CPU}", flush=True)
-            require(environment.use(*emulator) == "generic", "the emulated CPU has AVX2")
+        embed(install_and_use(scratch, "wheel", wheel))
+        if platform.machine() == "x86_64":
+            use_on_oldest_cpu(scratch, wheel)
         install_and_use(scratch, "sdist", sdist)
         install_and_use(scratch, "git", repository(scratch))
 

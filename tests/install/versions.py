@@ -12,10 +12,10 @@ from environments import (
     PYPROJECT,
     ROOT,
     Environment,
+    conda_forge_python,
     copy_project,
     program,
     require,
-    run,
     scratch_folder,
 )
 
@@ -42,15 +42,9 @@ def lower_bounds():
 
 def check(scratch, version, quick):
     print(f"Python {version}", flush=True)
-    micromamba = program("micromamba", "the mamba project, and fetches the Pythons of conda-forge")
-    prefix = scratch / "python"
-    channel = ("--override-channels", "--channel", "conda-forge")
-    run(micromamba, "create", "--quiet", "--yes", "--prefix", prefix, *channel, f"python={version}")
-
+    python = conda_forge_python(scratch / "python", version)
     compiler = {"CC": program("clang", "LLVM")} if version == PYTHONS[-1] else {}
-    environment = Environment(
-        scratch, "run", prefix / "bin" / "python", PINARENA_WERROR="ON", **compiler
-    )
+    environment = Environment(scratch, "run", python, PINARENA_WERROR="ON", **compiler)
     project = f"{copy_project(scratch / 'source')}[test]"
     if version == PYTHONS[0]:
         environment.install(*lower_bounds())
