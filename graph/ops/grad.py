@@ -1,0 +1,3 @@
+"""grad"""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""interpolation"""
+
+__all__: list[str] = []

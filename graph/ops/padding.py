@@ -1,0 +1,3 @@
+"""padding"""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""rearrange"""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""rounding"""
+
+__all__: list[str] = []

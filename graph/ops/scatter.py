@@ -1,0 +1,3 @@
+"""scatter"""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""update_slice"""
+
+__all__: list[str] = []
