@@ -20,6 +20,7 @@ class Rules(Protocol):
     """What a context calls of its op. `Op` documents each of them."""
 
     name: str
+    draws: bool
 
     def casts(self, operands: Sequence[Any]) -> dict[int, np.dtype]: ...
 
@@ -72,7 +73,7 @@ class Context:
         """For whatever the op works out from `inputs`. It is emptied when they change."""
         self._casts: dict[int, np.dtype] = {}
         self._types: list[Any] | None = None  # of the operands that `_casts` is for
-        self._implementation = op
+        self._implementation, self._draws = op, op.draws
 
     def forward(self, operands: list[Any]) -> Any:
         given = [(t.shape, t.dtype) if isinstance(t, Tensor) else t for t in operands]
@@ -115,7 +116,7 @@ class Context:
         """A context for one op of this node's definition. It shares the node's name, mode and
         random numbers, and saves nothing."""
         ctx = Context(op, self.engine, self.saver, self._pass, self._index, self.stream)
-        ctx.needs, ctx.save = needs, _save_nothing
+        ctx.needs, ctx.save, ctx._draws = needs, _save_nothing, self._draws
         return ctx
 
     @property
@@ -129,9 +130,9 @@ class Context:
 
     @property
     def key(self) -> Tensor | None:
-        """This step's (seed, counter) for a `random` op, kept until backward ends. None unless
-        training."""
-        return self._pass.key
+        """This step's (seed, counter) for a `random` op, kept until backward ends. None in
+        evaluation, unless the op `draws`."""
+        return self._pass.key if self._pass.training or self._draws else None
 
     def defer(self, kernel: str, outs: Any, ins: Any, params: Sequence[Any] = ()) -> None:
         """Queues a launch that changes lasting state, such as running statistics. It runs once, and

@@ -35,6 +35,8 @@ class Op:
     differentiable = True
     random = False
     """It uses `ctx.key` and `ctx.stream`."""
+    draws = False
+    """With `random`: it has a key in evaluation too."""
 
     @property
     def random_source(self) -> Op:

@@ -72,6 +72,8 @@ class Schedule:
             )
         self.streams = len(streams)
         """How many independent random streams its nodes draw from."""
+        self.draws = any(node.op.draws for node in self.nodes)
+        """Whether it needs random numbers in evaluation too."""
 
         used = set(self.outputs)
         for node in reversed(self.nodes):

@@ -161,7 +161,7 @@ class Walker:
     def _start(self, training: bool) -> None:
         self._pass.training, self._pass.key = training, None
         self._pass.deferred.clear()
-        if training and self.schedule.streams:
+        if self.schedule.draws or (training and self.schedule.streams):
             # Backward redraws the masks, from a copy that later steps cannot advance.
             own, rng = self.own, self._rng.on(self._storage)
             self._pass.key = own.copy(own.empty((2,), INT64), rng)
