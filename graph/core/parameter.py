@@ -1,4 +1,4 @@
-"""Parameters: the values that train, and their gradients."""
+"""Parameters, which train, with their gradients; and buffers, which last but do not train."""
 
 from __future__ import annotations
 
@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from graph.core.scope import Scope
 from graph.core.state import State
 from graph.core.value import Value
-from graph.engines.arrays import as_array, held_as
+from graph.engines.arrays import as_array, check_cast, held_as
 from graph.engines.base import Counter
-from graph.engines.dtypes import FLOAT32
+from graph.engines.dtypes import FLOAT32, is_float
 from graph.engines.errors import GraphError
 from graph.engines.tensor import Shape
 
@@ -24,9 +25,12 @@ class Parameter(Value):
     def __init__(self, data: Any, name: str | None = None, requires_grad: bool = True) -> None:
         if not isinstance(name, str | None):
             raise GraphError(f"a parameter's second argument is its name, so text, not {name!r}")
-        super().__init__(None, (), name or "parameter")
+        self.place = Scope()
+        self.short_name = "parameter"
+        """What it is called while it has neither a name of its own nor a path in a module."""
+        super().__init__(None, (), name or "")
         array = as_array(data, f"parameter {self.name!r}")
-        exact = array.dtype.kind == "f" and hasattr(data, "dtype")
+        exact = self._keeps_dtype(array.dtype, hasattr(data, "dtype"))
         self.state = State.of(array, held_as(array.dtype) if exact else FLOAT32)
         self.version = Counter()
         """Counts updates, so that a backward can tell that its forward saw other values."""
@@ -35,14 +39,27 @@ class Parameter(Value):
         self.spare_grad: State | None = None
         """The last gradient's memory, which the next one reuses unless the user was given it."""
 
+    @staticmethod
+    def _keeps_dtype(dtype: np.dtype, from_array: bool) -> bool:
+        return dtype.kind == "f" and from_array
+
     def __repr__(self) -> str:
-        return f"<Parameter {self.name} {self.shape} {self.dtype}>"
+        return f"<{type(self).__name__} {self.name} {self.shape} {self.dtype}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle is a new parameter with these values, and no gradient. It keeps its
         place in the order of creation."""
-        arguments = self.state.read(), self.name, self._requires_grad
-        return type(self), arguments, {"serial": self.serial}
+        arguments = self.state.read(), self.place.name, self._requires_grad
+        return type(self), arguments, {"serial": self.serial, "short_name": self.short_name}
+
+    @property
+    def name(self) -> str:
+        """The one that it was given, or else its path in its model, such as "layers.0.weight"."""
+        return self.place.path() or self.short_name
+
+    @name.setter
+    def name(self, name: str) -> None:
+        self.place.name = name
 
     @property
     def shape(self) -> Shape:
@@ -58,6 +75,8 @@ class Parameter(Value):
 
     @requires_grad.setter
     def requires_grad(self, flag: bool) -> None:
+        if flag and not is_float(self.dtype):
+            raise GraphError(f"{self.name!r} is {self.dtype}, and only floats have gradients")
         if bool(flag) != self._requires_grad:
             self._requires_grad = bool(flag)
             self.state.changed()
@@ -96,4 +115,24 @@ class Parameter(Value):
         array = engine.memory.as_array(given, what) if engine else as_array(given, what)
         if array.shape != self.shape:
             raise GraphError(f"{what} has shape {array.shape}, not {self.shape}")
+        check_cast(array, self.dtype, what)
         return array
+
+
+class Buffer(Parameter):
+    """A module's state that does not train, such as running statistics. It may hold integers or
+    bools. `parameters` leaves it out, and so does `state_dict` unless it is `persistent`."""
+
+    def __init__(self, data: Any, name: str | None = None, persistent: bool = True) -> None:
+        super().__init__(data, name, requires_grad=False)
+        self.persistent = bool(persistent)
+        self.optional = not persistent
+        """A state dict or a file may lack it."""
+
+    @staticmethod
+    def _keeps_dtype(dtype: np.dtype, from_array: bool) -> bool:
+        return dtype.kind != "f" or from_array
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        kind, (data, name, _), fields = super().__reduce__()
+        return kind, (data, name, self.persistent), fields | {"optional": self.optional}

@@ -1,0 +1,298 @@
+"""Module: a part of a model, which holds parameters, buffers and other modules."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import reprlib
+import textwrap
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from graph.core.parameter import Buffer, Parameter
+from graph.core.scope import Scope, joined, open_scope
+from graph.core.value import Value
+from graph.engines.arrays import check_shape, held_as
+from graph.engines.dtypes import FLOAT32, is_float
+from graph.engines.errors import GraphError
+from graph.nn.members import COLLECTIONS, Places, find_members, move_members
+from graph.nn.state_dict import UnmatchedKeys, load
+from graph.ops.arguments import check_bool, check_int
+
+_NOT_GIVEN: Any = object()
+_OWN_FIELDS = "_module_scope", "_module_places"
+
+
+def _in_scope(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes the values that a method creates follow its module's mode, and carry its path."""
+    # These two may fill a list of layers, which no assignment reveals.
+    adds_members = method.__name__ in ("__init__", "__call__")
+
+    @functools.wraps(method)
+    def scoped(self: Module, /, *args: Any, **kwargs: Any) -> Any:
+        token = open_scope.set(self._module_scope)
+        try:
+            result = method(self, *args, **kwargs)
+        finally:
+            open_scope.reset(token)
+        if adds_members:
+            self._find_members()
+        return result
+
+    return scoped
+
+
+class Module:
+    """Subclass it, assign parameters and modules as attributes, and write `forward`. Those inside
+    plain lists, tuples and dicts count too.
+
+    `name` stands in place of the module's path in the names of its parameters and nodes. `dtype`
+    is that of the parameters that it makes.
+    """
+
+    name: str | None = None
+    _dtype: np.dtype = FLOAT32
+    _shown: tuple[str, ...] = ()
+    """The attributes that `repr` gives."""
+    _module_scope: Scope
+    _module_places: Places
+
+    def __new__(cls, /, *args: Any, **kwargs: Any) -> Self:
+        # Set up here, so that a subclass need not call __init__.
+        self = super().__new__(cls)
+        vars(self).update(_module_scope=Scope(), _module_places={})
+        # A class in the style of release 0.1, which has `__call__` in place of `forward`, keeps the
+        # names that its parameters had there.
+        self._module_scope.flat = cls.__call__ is not Module.__call__
+        return self
+
+    def __init__(self, name: str | None = None, dtype: Any = _NOT_GIVEN) -> None:
+        if name is not None:
+            self.name, self._module_scope.name = name, str(name)
+        if dtype is _NOT_GIVEN:  # release 0.1 required it, so this class is a newer one
+            self._module_scope.flat = False
+            return
+        self._dtype = held_as(dtype, type(self).__name__)
+        if not is_float(self._dtype):
+            raise GraphError(f"{type(self).__name__}: parameters are floats, not {dtype}")
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for name, item in [*vars(cls).items()]:
+            if inspect.isfunction(item) and (name[0] != "_" or name in ("__init__", "__call__")):
+                setattr(cls, name, _in_scope(item))
+
+    @_in_scope
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.forward(*args, **kwargs)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Makes the module's values. It runs when the graph is written, and not at each step."""
+        raise GraphError(f"{type(self).__name__} defines no forward")
+
+    def __setattr__(self, field: str, item: Any) -> None:
+        old = vars(self).get(field)
+        if isinstance(old, Buffer) and not isinstance(item, Parameter | None):
+            if isinstance(item, Value):
+                raise GraphError(
+                    f"{old.name!r} is a buffer, and assigning a value would drop it: "
+                    "give its next value to b.build(..., updates={buffer: value})"
+                )
+            old.data = item
+            return
+        super().__setattr__(field, item)
+        if any(isinstance(it, (Module, Parameter, *COLLECTIONS)) for it in (old, item)):
+            self._find_members()
+
+    def __delattr__(self, field: str) -> None:
+        super().__delattr__(field)
+        self._find_members()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy is the root of a model of its own, so it leaves its holders behind."""
+        scope = self._module_scope
+        return self._fields() | {"_module_scope": (scope.name, scope.flat, scope.evaluating)}
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        fields, scope = dict(state), self._module_scope
+        if "_module_scope" in fields:
+            scope.name, scope.flat, scope.evaluating = fields.pop("_module_scope")
+        vars(self).update(fields)
+        self._find_members()
+
+    @reprlib.recursive_repr()
+    def __repr__(self) -> str:
+        lines = [self.extra_repr()] if self.extra_repr() else []
+        children = [f"({key}): {child!r}" for key, child in self._members_of(Module)]
+        body = "\n".join(lines + children)
+        if children or "\n" in body:
+            body = f"\n{textwrap.indent(body, '  ')}\n"
+        return f"{type(self).__name__}({body})"
+
+    def extra_repr(self) -> str:
+        """The options that `repr` gives."""
+        options = {field: getattr(self, field) for field in self._shown}
+        if "bias" in options and not isinstance(options["bias"], bool):
+            options["bias"] = options["bias"] is not None
+        return ", ".join(f"{field}={option!r}" for field, option in options.items())
+
+    def register_buffer(self, name: str, data: Any, persistent: bool = True) -> None:
+        setattr(self, name, None if data is None else Buffer(data, persistent=persistent))
+
+    def add_module(self, name: str, module: Module) -> None:
+        if not isinstance(module, Module):
+            kind = type(self).__name__
+            raise GraphError(f"{kind} holds instances of Module, and {name!r} would be {module!r}")
+        if not isinstance(name, str) or not name or "." in name or hasattr(type(self), name):
+            raise GraphError(f"a key is text with no dot that names no method, so not {name!r}")
+        setattr(self, name, module)
+
+    def named_children(self) -> list[tuple[str, Module]]:
+        return _once_each(self._members_of(Module))
+
+    def children(self) -> list[Module]:
+        return [child for _, child in self.named_children()]
+
+    def named_modules(self) -> list[tuple[str, Module]]:
+        """This module, as "", and all below it. One that is shared comes once."""
+        return _once_each(self._descendants())
+
+    def modules(self) -> list[Module]:
+        return [module for _, module in self.named_modules()]
+
+    def named_parameters(self, *, recurse: bool = True) -> list[tuple[str, Parameter]]:
+        """Frozen ones too. One that is tied comes once, under its first key."""
+        return _once_each(it for it in self._state(recurse) if not isinstance(it[1], Buffer))
+
+    def parameters(self, *, recurse: bool = True) -> list[Parameter]:
+        return [p for _, p in self.named_parameters(recurse=recurse)]
+
+    def named_buffers(self, *, recurse: bool = True) -> list[tuple[str, Buffer]]:
+        return _once_each(it for it in self._state(recurse) if isinstance(it[1], Buffer))
+
+    def buffers(self, *, recurse: bool = True) -> list[Buffer]:
+        return [buffer for _, buffer in self.named_buffers(recurse=recurse)]
+
+    def state_dict(self) -> dict[str, np.ndarray]:
+        """Copies of the parameters and the persistent buffers, under PyTorch's keys."""
+        return {key: p.state.read() for key, p in self._persistent().items()}
+
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> UnmatchedKeys:
+        """Copies the arrays in place, so graphs and steps that exist see them. Unless `strict`,
+        keys that only one side has are passed over and returned. An error changes nothing."""
+        what = f"{type(self).__name__}.load_state_dict"
+        return load(self._persistent(), state, strict, what)
+
+    @property
+    def training(self) -> bool:
+        """False while the module is held in evaluation. Otherwise it follows its graph's mode."""
+        return not self._module_scope.evaluating
+
+    @training.setter
+    def training(self, flag: bool) -> None:
+        self._module_scope.evaluating = not flag
+
+    def train(self, mode: bool = True) -> Self:
+        """Sets `training` here and below. Graphs and steps that exist follow at their next call."""
+        self.training = check_bool(mode, "train: mode")
+        for child in self.children():
+            # A child's own `train` is called, since it may keep a part frozen.
+            if not any(module is self for module in child.modules()):
+                child.train(mode)
+            else:
+                for module in child.modules():
+                    module.training = mode
+        return self
+
+    def eval(self) -> Self:
+        return self.train(False)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        for _, p in self.named_parameters():
+            p.requires_grad = requires_grad
+        return self
+
+    def zero_grad(self) -> None:
+        for _, p in self.named_parameters():
+            p.grad = None
+
+    def apply(self, fn: Callable[[Module], Any]) -> Self:
+        """Calls `fn` on each module below this one, children first, and then on this one."""
+        for _, module in _once_each(self._descendants(children_first=True)):
+            fn(module)
+        return self
+
+    def _fields(self) -> dict[str, Any]:
+        return {field: item for field, item in vars(self).items() if field not in _OWN_FIELDS}
+
+    def _find_members(self) -> list[tuple[str, Module | Parameter]]:
+        """The modules and parameters that it holds itself, which also learn their places here."""
+        found = [*find_members(self._fields(), (Module, Parameter))]
+        places = dict.fromkeys(
+            (key, it._module_scope if isinstance(it, Module) else it.place) for key, it in found
+        )
+        move_members(self._module_scope, self._module_places, places)
+        vars(self)["_module_places"] = places
+        return found
+
+    def _members_of(self, kind: type) -> list[tuple[str, Any]]:
+        return [(key, it) for key, it in self._find_members() if isinstance(it, kind)]
+
+    def _descendants(
+        self, path: str = "", above: tuple[int, ...] = (), children_first: bool = False
+    ) -> Iterator[tuple[str, Module]]:
+        """A shared module comes under each of its keys. A link back to a holder is not followed."""
+        above = (*above, id(self))
+        if not children_first:
+            yield path, self
+        for key, child in self._members_of(Module):
+            if id(child) not in above:
+                yield from child._descendants(joined(path, key), above, children_first)
+        if children_first:
+            yield path, self
+
+    def _state(self, recurse: bool = True) -> Iterator[tuple[str, Any]]:
+        """In PyTorch's order: a module's parameters, its buffers, and then its children's."""
+        for path, module in self._descendants() if recurse else [("", self)]:
+            own = sorted(module._members_of(Parameter), key=lambda it: isinstance(it[1], Buffer))
+            yield from ((joined(path, key), p) for key, p in own)
+
+    def _persistent(self) -> dict[str, Parameter]:
+        return {key: p for key, p in self._state() if not isinstance(p, Buffer) or p.persistent}
+
+    def _shape(self, *sizes: int) -> tuple[int, ...]:
+        what = f"the weight of {self.name or type(self).__name__}"
+        shape = tuple(check_int(size, f"each size of {what}") for size in sizes)
+        check_shape(shape, what)
+        return shape
+
+    def _parameter(self, field: str, data: np.ndarray, trainable: bool = True) -> Parameter:
+        return self._labelled(
+            field, Parameter(data.astype(self._dtype, copy=False), None, trainable)
+        )
+
+    def _labelled(self, field: str, p: Any) -> Any:
+        p.name, p.short_name = f"{self.name}.{field}" if self.name else "", field
+        return p
+
+    def _uniform(
+        self, field: str, shape: tuple[int, ...], fan_in: float, rng: np.random.Generator
+    ) -> Parameter:
+        """Uniform within 1 / sqrt(fan_in) of zero."""
+        data = rng.random(shape, self._dtype)
+        data -= 0.5
+        data *= 2 / (fan_in or 1) ** 0.5
+        return self._parameter(field, data)
+
+    def _named(self, value: Value) -> Value:
+        value.name = self.name or value.name
+        return value
+
+
+def _once_each(named: Iterable[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    first: dict[int, tuple[str, Any]] = {}
+    for key, item in named:
+        first.setdefault(id(item), (key, item))
+    return [*first.values()]
