@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextvars import ContextVar
+from typing import Any
 
 from graph.engines.watch import Watched
 
@@ -22,6 +23,10 @@ class Scope(Watched):
         self.holders: list[tuple[Scope, str]] = []
         """Each module that holds it, with its key there, in the order that they took it."""
         self._evaluating = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy has no watchers yet.
+        return Scope, (), (None, {slot: getattr(self, slot) for slot in Scope.__slots__})
 
     @property
     def evaluating(self) -> bool:
