@@ -49,14 +49,19 @@ def check_count(given: Any, what: str, least: int = 1) -> int:
     return count
 
 
-def as_pair(given: Any, what: str) -> tuple[Any, Any]:
-    """An argument for the height and the width, which may be given once for both."""
-    parts = given if isinstance(given, tuple | list) else (given,)
-    if len(parts) not in (1, 2):
-        raise GraphError(f"{what} must be one number or two, not {given!r}")
-    return parts[0], parts[-1]
+def per_axis(given: Any, axes: int, what: str) -> tuple[Any, ...]:
+    """An argument for each of the spatial axes, which may be given once for all."""
+    parts = tuple(given) if isinstance(given, tuple | list) else (given,)
+    if len(parts) not in (1, axes):
+        others = {1: "", 2: " or two"}.get(axes, f" or {axes}")
+        raise GraphError(f"{what} must be one number{others}, not {given!r}")
+    return parts * (axes // len(parts))
+
+
+def check_sizes(given: Any, axes: int, what: str, least: int = 1) -> tuple[int, ...]:
+    return tuple(check_count(part, what, least) for part in per_axis(given, axes, what))
 
 
 def check_pair(given: Any, what: str, least: int = 1) -> Pair:
-    height, width = as_pair(given, what)
-    return check_count(height, what, least), check_count(width, what, least)
+    height, width = check_sizes(given, 2, what, least)
+    return height, width

@@ -18,7 +18,7 @@ from graph.core.parameter import Parameter
 from graph.core.registry import Sample, register
 from graph.core.value import Value
 from graph.engines.errors import GraphError
-from graph.engines.program import Program
+from graph.engines.program import Program, single
 from graph.engines.tensor import Shape, Spec, Tensor
 from graph.ops.arguments import check_nonnegative
 from graph.ops.power import rsqrt
@@ -45,6 +45,12 @@ def _blend(dtype: np.dtype, old: float, new: float) -> Program:
     return Program(dtype, 2, (old, new), steps, (6,))
 
 
+def _cumulate(dtype: np.dtype, correction: float) -> Program:
+    """running + (statistic * correction - running) / batches"""
+    steps = ("multiply", (1, 3)), ("subtract", (4, 0)), ("divide", (5, 2)), ("add", (0, 6))
+    return Program(dtype, 3, (correction,), steps, (7,))
+
+
 def _by_channel(ctx: Context, x: Tensor) -> Tensor:
     return ctx.reshape(ctx.contiguous(x), (*x.shape[:2], prod(x.shape[2:])))
 
@@ -59,21 +65,33 @@ def _count(shape: Shape) -> int:
     return shape[0] * prod(shape[2:])
 
 
-class _MovingAverage(Op):
-    """Moves a running statistic towards the batch's, once, if the whole pass succeeds."""
+class _Track(Op):
+    """Moves the running statistics towards the batch's and counts the batch, once, if the whole
+    pass succeeds. With no momentum, every batch so far has the same weight."""
 
-    name = "moving_average"
+    name = "track_statistics"
     differentiable = False
 
-    def __init__(self, momentum: float, correction: float) -> None:
-        self.weights = 1 - momentum, momentum * correction
+    def __init__(self, momentum: float | None, count: int) -> None:
+        self.momentum = momentum
+        self.corrections = 1, count / (count - 1)  # the running variance is unbiased
 
-    def infer(self, running: Tensor, statistic: Tensor) -> Spec:
-        return statistic.spec
+    def infer(self, mean: Tensor, *others: Tensor | None) -> Spec:
+        return mean.spec
 
-    def forward(self, ctx: Context, running: Tensor, statistic: Tensor) -> Tensor:
-        ctx.defer("map", (running,), (running, statistic), (_blend(running.dtype, *self.weights),))
-        return statistic
+    def forward(self, ctx: Context, *operands: Any) -> Tensor:
+        """They are the batch's mean and variance, the running ones, and the count of batches."""
+        stats, running, batches = operands[:2], operands[2:4], operands[4]
+        if batches is not None:
+            ctx.defer("map", (batches,), (batches,), (single("add", batches.dtype, (None, 1)),))
+        for total, statistic, correction in zip(running, stats, self.corrections):
+            ins = [total, statistic]
+            if self.momentum is None:
+                ins, program = [*ins, batches], _cumulate(total.dtype, correction)
+            else:
+                program = _blend(total.dtype, 1 - self.momentum, self.momentum * correction)
+            ctx.defer("map", (total,), tuple(ins), (program,))
+        return stats[0]
 
 
 class BatchNorm(Composite):
@@ -83,9 +101,15 @@ class BatchNorm(Composite):
     kernels = ("batch_stats", "batch_norm_grad")
     mutable = (1, 2)
 
-    def __init__(self, training: bool | None, momentum: float, eps: float, updatable: bool) -> None:
+    def __init__(
+        self, training: bool | None, momentum: float | None, eps: float, updatable: bool
+    ) -> None:
         self.training, self.updatable = training, updatable
-        self.momentum = check_nonnegative(momentum, "batch_norm: momentum", most=1)
+        self.momentum = (
+            None
+            if momentum is None
+            else check_nonnegative(momentum, "batch_norm: momentum", most=1)
+        )
         self.eps = check_nonnegative(eps, "batch_norm: eps")
 
     def _trains(self, ctx: Context) -> bool:
@@ -103,7 +127,7 @@ class BatchNorm(Composite):
         return x.spec
 
     def _check_mode(self, ctx: Context, shape: Shape, has_running: bool) -> None:
-        if ctx.needs[1] or ctx.needs[2]:
+        if ctx.needs[1] or ctx.needs[2] or ctx.needs[5]:
             raise GraphError(_NOT_TRAINABLE)
         if self._trains(ctx) and _count(shape) == 1:
             raise GraphError(
@@ -116,12 +140,8 @@ class BatchNorm(Composite):
                 "Parameter(..., requires_grad=False), or both None"
             )
 
-    def _averages(self, count: int) -> list[_MovingAverage]:
-        """Those of the mean and of the variance, which is kept unbiased."""
-        return [_MovingAverage(self.momentum, factor) for factor in (1, count / (count - 1))]
-
     def define(self, ctx: Context, x: Operand, *vectors: Any) -> list[Value]:
-        running, (weight, bias) = vectors[:2], vectors[2:]
+        *running, weight, bias, batches = vectors
         self._check_mode(ctx, x.shape, running[0] is not None)
         count, axes, updates = _count(x.shape), (0, *range(2, x.ndim)), []
         if not self._trains(ctx):
@@ -131,7 +151,8 @@ class BatchNorm(Composite):
         else:
             mean, variance = x.mean(axes), var(x, axes)
             if running[0] is not None:
-                updates = list(map(apply, self._averages(count), running, (mean, variance)))
+                track = _Track(self.momentum, count)
+                updates = [apply(track, mean, variance, *running, batches, optional=(4,))]
         scale = rsqrt(variance + self.eps)
         scale = scale if weight is None else scale * weight
         column = (x.shape[1], *[1] * (x.ndim - 2))
@@ -139,7 +160,7 @@ class BatchNorm(Composite):
         return [y if bias is None else y + bias.reshape(column), *updates]
 
     def forward(self, ctx: Context, x: Tensor, *vectors: Any) -> Tensor:
-        running, (weight, bias) = vectors[:2], vectors[2:]
+        *running, weight, bias, batches = vectors
         self._check_mode(ctx, x.shape, running[0] is not None)
 
         def vector() -> Tensor:
@@ -148,7 +169,7 @@ class BatchNorm(Composite):
         mean, variance = vector(), vector()
         if self._trains(ctx):
             x = ctx.contiguous(x)
-            self._measure(ctx, x, (mean, variance), running)
+            self._measure(ctx, x, (mean, variance), (*running, batches))
         else:  # They are copied, since a training step may move them before this pass's backward.
             ctx.copy(mean, running[0])
             ctx.copy(variance, running[1])
@@ -168,13 +189,12 @@ class BatchNorm(Composite):
             return
         ctx.launch("batch_stats", stats, (_by_channel(ctx, x),), ())
         if running[0] is not None:
-            for average, total, statistic in zip(self._averages(count), running, stats):
-                average.forward(ctx, total, statistic)
+            _Track(self.momentum, count).forward(ctx, *stats, *running)
 
     def backward(self, ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         scale, *saved = ctx.saved
         dx = ctx.output() if ctx.needs[0] else None
-        dweight, dbias = [ctx.empty(*scale.spec) if needed else None for needed in ctx.needs[3:]]
+        dweight, dbias = [ctx.empty(*scale.spec) if needed else None for needed in ctx.needs[3:5]]
         if saved:
             x, mean, rstd = saved
             through_stats = _by_channel(ctx, dx) if dx is not None and self._trains(ctx) else None
@@ -182,7 +202,7 @@ class BatchNorm(Composite):
             ctx.launch("batch_norm_grad", (through_stats, dweight, dbias), ins, ())
         if dx is not None and not self._trains(ctx):
             ctx.map("multiply", dx, grad, _along_channels(ctx, scale))
-        return dx, None, None, dweight, dbias
+        return dx, None, None, dweight, dbias, None
 
 
 class SpatialBatchNorm(BatchNorm):
@@ -195,13 +215,40 @@ class SpatialBatchNorm(BatchNorm):
         return super().infer(x, *vectors)
 
 
+class SequenceBatchNorm(BatchNorm):
+    """The op of `nn.BatchNorm1d`."""
+
+    def infer(self, x: Tensor, *vectors: Tensor | None) -> Spec:
+        if x.ndim not in (2, 3):
+            raise GraphError(
+                f"x must be (batch, channels) or (batch, channels, length), not shape {x.shape}"
+            )
+        return super().infer(x, *vectors)
+
+
+def _check_counter(batches: Any, momentum: float | None, has_running: bool) -> None:
+    if batches is None:
+        if momentum is None and has_running:
+            raise GraphError("batch_norm: momentum must be a number, or give num_batches_tracked")
+    elif (
+        not (has_running and isinstance(batches, Parameter))
+        or batches.shape
+        or batches.requires_grad
+    ):
+        raise GraphError(
+            "batch_norm: num_batches_tracked goes with running statistics, and must be a "
+            "Parameter(0, requires_grad=False)"
+        )
+
+
 def apply_batch_norm(
     kind: type[BatchNorm],
     x: Any,
     vectors: tuple[Any, ...],
     training: bool | None,
-    momentum: float,
+    momentum: float | None,
     eps: float,
+    num_batches_tracked: Any = None,
 ) -> Value:
     running = [given for given in vectors[:2] if given is not None]
     training = None if training is None else bool(training)
@@ -211,9 +258,10 @@ def apply_batch_norm(
         raise GraphError(f"batch_norm: {_NOT_TRAINABLE}")
     if running and running[0] is running[1]:
         raise GraphError("batch_norm: running_mean and running_var are the same object")
+    _check_counter(num_batches_tracked, momentum, bool(running))
     updatable = all(isinstance(given, Parameter) for given in running)
     op = kind(training if running else True, momentum, eps, updatable)
-    return apply(op, x, *vectors, optional=(1, 2, 3, 4))
+    return apply(op, x, *vectors, num_batches_tracked, optional=(1, 2, 3, 4, 5))
 
 
 def _samples(rng: np.random.Generator) -> Iterator[Sample]:
@@ -243,14 +291,19 @@ def batch_norm(
     weight: Any = None,
     bias: Any = None,
     training: bool | None = None,
-    momentum: float = 0.1,
+    momentum: float | None = 0.1,
     eps: float = 1e-5,
+    *,
+    num_batches_tracked: Any = None,
 ) -> Value:
     """(x - mean) / sqrt(variance + eps) * weight + bias, by channel, for (batch, channels, ...).
 
     In training it uses the batch's statistics, and moves the running ones towards them by
     `momentum`, once, if the pass succeeds. In evaluation it uses the running ones. `training=None`
     follows the graph's mode or, with no running statistics, always trains.
+
+    Each training pass adds 1 to the parameter `num_batches_tracked`. With that, `momentum` may be
+    None, which makes the running statistics the plain means of all batches so far.
     """
     vectors = running_mean, running_var, weight, bias
-    return apply_batch_norm(BatchNorm, x, vectors, training, momentum, eps)
+    return apply_batch_norm(BatchNorm, x, vectors, training, momentum, eps, num_batches_tracked)

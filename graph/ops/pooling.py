@@ -1,8 +1,9 @@
-"""Max and average pooling over the last two axes of images."""
+"""Max and average pooling of sequences and images."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from math import inf, prod
 from typing import Any
 
@@ -17,17 +18,30 @@ from graph.core.value import Value
 from graph.engines.errors import GraphError
 from graph.engines.modes import PoolKind
 from graph.engines.tensor import Shape, Spec, Tensor
-from graph.ops.arguments import as_pair, check_count, check_pair
+from graph.ops.arguments import check_count, check_sizes, per_axis
 from graph.ops.gather import take_along_axis
 from graph.ops.selection import where
 from graph.ops.slicing import arange
-from graph.ops.window import Taps, WindowAxis, both_inside, check_images, result_size, unfold
+from graph.ops.window import (
+    Taps,
+    WindowAxis,
+    all_inside,
+    as_images,
+    check_channels_first,
+    in_two_axes,
+    result_size,
+    unfold,
+    window_taps,
+)
 
-__all__ = ["adaptive_avg_pool2d", "avg_pool2d", "max_pool2d"]
-
-
-def _planes(ctx: Context, x: Tensor) -> Tensor:
-    return ctx.reshape(ctx.contiguous(x), (prod(x.shape[:-2]), *x.shape[-2:]))
+__all__ = [
+    "adaptive_avg_pool1d",
+    "adaptive_avg_pool2d",
+    "avg_pool1d",
+    "avg_pool2d",
+    "max_pool1d",
+    "max_pool2d",
+]
 
 
 def _window_max(windows: Value, inside: Value) -> Value:
@@ -53,26 +67,30 @@ def _adaptive_taps(length: int, windows: int) -> Taps:
 class Pool(Composite):
     floats = (0,)
     kernels = ("pool2d", "pool2d_grad")
+    axes: int
+    """How many of the last axes it pools."""
     params: tuple[int, ...]
 
+    def _planes(self, ctx: Context, x: Tensor) -> Tensor:
+        return as_images(ctx, x, self.axes, (prod(x.shape[: -self.axes]),))
+
     def forward(self, ctx: Context, x: Tensor) -> Tensor:
-        x, y = _planes(ctx, x), ctx.output()
-        ctx.launch("pool2d", (_planes(ctx, y),), (x,), self.params)
+        x, y = self._planes(ctx, x), ctx.output()
+        ctx.launch("pool2d", (self._planes(ctx, y),), (x,), self.params)
         ctx.save(x if self.params[0] == PoolKind.MAX else None)  # backward finds each maximum again
         return y
 
     def backward(self, ctx: Context, grad: Tensor) -> tuple[Tensor]:
         dx = ctx.empty(*ctx.inputs[0])
-        ctx.launch(
-            "pool2d_grad", (_planes(ctx, dx),), (_planes(ctx, grad), *ctx.saved), self.params
-        )
+        ins = self._planes(ctx, grad), *ctx.saved
+        ctx.launch("pool2d_grad", (self._planes(ctx, dx),), ins, self.params)
         return (dx,)
 
 
 class SlidingPool(Pool):
     def __init__(
         self,
-        name: str,
+        axes: int,
         kind: int,
         size: Any,
         stride: Any,
@@ -81,61 +99,61 @@ class SlidingPool(Pool):
         dilation: Any = 1,
         divisor: int = 1,
     ) -> None:
-        self.name, self.ceil_mode = name, bool(ceil_mode)
-        self.kind, self.divisor = kind, divisor
-        size = check_pair(size, f"{name}: kernel_size")
-        stride = size if stride is None else check_pair(stride, f"{name}: stride")
-        padding = check_pair(padding, f"{name}: padding", least=0)
-        dilation = check_pair(dilation, f"{name}: dilation")
+        self.name = name = f"{'max' if kind == PoolKind.MAX else 'avg'}_pool{axes}d"
+        self.axes, self.kind, self.ceil_mode, self.divisor = axes, kind, bool(ceil_mode), divisor
+        size = check_sizes(size, axes, f"{name}: kernel_size")
+        stride = size if stride is None else check_sizes(stride, axes, f"{name}: stride")
+        padding = check_sizes(padding, axes, f"{name}: padding", least=0)
+        dilation = check_sizes(dilation, axes, f"{name}: dilation")
         if any(2 * pad > n for pad, n in zip(padding, size)):
             raise GraphError(f"{name}: padding {padding} is more than half of kernel_size {size}")
-        self.down, self.across = map(WindowAxis, size, stride, padding, padding, dilation)
-        self.params = kind, *size, *stride, *padding, *dilation, divisor
-
-    def infer(self, x: Tensor) -> Spec:
-        check_images(x.shape)
-        result = result_size(x.shape, self.down, self.across, self.ceil_mode)
-        return Spec((*x.shape[:-2], *result), x.dtype)
-
-    def define(self, ctx: Context, x: Operand) -> Value:
-        height, width = x.shape[-2:]
-        size = result_size(x.shape, self.down, self.across, self.ceil_mode)
-        down, across = self.down.taps(height, size[0]), self.across.taps(width, size[1])
-        counted = both_inside(down.inside, across.inside)
-        if self.kind == PoolKind.PADDED:
-            counted = both_inside(
-                down.at < height + self.down.after, across.at < width + self.across.after
-            )
-        if self.kind == PoolKind.MAX:
-            y = _window_max(unfold(x, down, across, -inf), counted)
-        else:
-            divisor = self.divisor if self.kind == PoolKind.DIVISOR else counted.sum(0)
-            y = unfold(x, down, across, 0).sum(1) / divisor
-        return y.reshape((*x.shape[:-2], *size))
-
-
-class AdaptivePool(Pool):
-    name = "adaptive_avg_pool2d"
-    params = (PoolKind.ADAPTIVE, *[1] * 9)
-
-    def __init__(self, output_size: Any) -> None:
-        what = f"{self.name}: output_size"
-        self.size = [
-            None if n is None else check_count(n, what) for n in as_pair(output_size, what)
-        ]
+        self.window = tuple(map(WindowAxis, size, stride, padding, padding, dilation))
+        size, stride, before, _, dilation = zip(*in_two_axes(self.window))
+        self.params = kind, *size, *stride, *before, *dilation, divisor
 
     def _result_shape(self, shape: Shape) -> Shape:
-        return (*shape[:-2], *[wanted or given for wanted, given in zip(self.size, shape[-2:])])
+        return (*shape[: -self.axes], *result_size(shape, self.window, self.ceil_mode))
 
     def infer(self, x: Tensor) -> Spec:
-        check_images(x.shape)
+        check_channels_first(x.shape, self.axes)
         return Spec(self._result_shape(x.shape), x.dtype)
 
     def define(self, ctx: Context, x: Operand) -> Value:
         shape = self._result_shape(x.shape)
-        down, across = map(_adaptive_taps, x.shape[-2:], shape[-2:])
-        count = both_inside(down.inside, across.inside).sum(0)
-        return (unfold(x, down, across, 0).sum(1) / count).reshape(shape)
+        taps = window_taps(self.window, x.shape, shape)
+        counted = all_inside([axis.inside for axis in taps])
+        if self.kind == PoolKind.PADDED:
+            ends = [n + axis.after for n, axis in zip(x.shape[-self.axes :], self.window)]
+            counted = all_inside([axis.at < end for axis, end in zip(taps, ends)])
+        if self.kind == PoolKind.MAX:
+            return _window_max(unfold(x, taps, -inf), counted).reshape(shape)
+        divisor = self.divisor if self.kind == PoolKind.DIVISOR else counted.sum(0)
+        return (unfold(x, taps, 0).sum(1) / divisor).reshape(shape)
+
+
+class AdaptivePool(Pool):
+    params = (PoolKind.ADAPTIVE, *[1] * 9)
+
+    def __init__(self, axes: int, output_size: Any) -> None:
+        self.name, self.axes = f"adaptive_avg_pool{axes}d", axes
+        what = f"{self.name}: output_size"
+        self.size = [
+            None if n is None else check_count(n, what) for n in per_axis(output_size, axes, what)
+        ]
+
+    def _result_shape(self, shape: Shape) -> Shape:
+        sizes = [wanted or given for wanted, given in zip(self.size, shape[-self.axes :])]
+        return (*shape[: -self.axes], *sizes)
+
+    def infer(self, x: Tensor) -> Spec:
+        check_channels_first(x.shape, self.axes)
+        return Spec(self._result_shape(x.shape), x.dtype)
+
+    def define(self, ctx: Context, x: Operand) -> Value:
+        shape = self._result_shape(x.shape)
+        taps = list(map(_adaptive_taps, x.shape[-self.axes :], shape[-self.axes :]))
+        count = all_inside([axis.inside for axis in taps]).sum(0)
+        return (unfold(x, taps, 0).sum(1) / count).reshape(shape)
 
 
 def _twin(function: str) -> Any:
@@ -183,8 +201,7 @@ def max_pool2d(
 ) -> Value:
     """The largest element of each window. `stride` defaults to `kernel_size`. Of equal elements,
     the first gets the gradient."""
-    op = SlidingPool("max_pool2d", PoolKind.MAX, kernel_size, stride, padding, ceil_mode, dilation)
-    return apply(op, x)
+    return apply(SlidingPool(2, PoolKind.MAX, kernel_size, stride, padding, ceil_mode, dilation), x)
 
 
 @register(_average_samples, _twin("avg_pool2d"), tolerance="accumulating")
@@ -204,11 +221,59 @@ def avg_pool2d(
             PoolKind.DIVISOR,
             check_count(divisor_override, "avg_pool2d: divisor_override"),
         )
-    op = SlidingPool("avg_pool2d", kind, kernel_size, stride, padding, ceil_mode, divisor=divisor)
-    return apply(op, x)
+    return apply(SlidingPool(2, kind, kernel_size, stride, padding, ceil_mode, divisor=divisor), x)
 
 
 @register(_adaptive_samples, _twin("adaptive_avg_pool2d"), tolerance="accumulating")
 def adaptive_avg_pool2d(x: Any, output_size: Any) -> Value:
     """Means over windows that are chosen to give `output_size`, in which None keeps x's size."""
-    return apply(AdaptivePool(output_size), x)
+    return apply(AdaptivePool(2, output_size), x)
+
+
+def _sequence_samples(rng: np.random.Generator, **options: Any) -> Iterator[Sample]:
+    yield Sample(_spaced(rng, 2, 3, 7), 2)
+    yield Sample(_spaced(rng, 2, 8), (3,), 2, 1, ceil_mode=True, **options)
+    yield Sample(_spaced(rng, 0, 2, 4), 2)
+
+
+@register(partial(_sequence_samples, dilation=2), _twin("max_pool1d"))
+def max_pool1d(
+    x: Any,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+) -> Value:
+    """`max_pool2d` for (batch, channels, length)."""
+    return apply(SlidingPool(1, PoolKind.MAX, kernel_size, stride, padding, ceil_mode, dilation), x)
+
+
+@register(
+    partial(_sequence_samples, count_include_pad=False),
+    _twin("avg_pool1d"),
+    tolerance="accumulating",
+)
+def avg_pool1d(
+    x: Any,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+) -> Value:
+    """`avg_pool2d` for (batch, channels, length)."""
+    kind = PoolKind.PADDED if count_include_pad else PoolKind.INSIDE
+    return apply(SlidingPool(1, kind, kernel_size, stride, padding, ceil_mode), x)
+
+
+def _adaptive_sequence_samples(rng: np.random.Generator) -> Iterator[Sample]:
+    yield Sample(rng.normal(size=(2, 3, 7)), 3)
+    yield Sample(rng.normal(size=(2, 3)), (5,))
+    yield Sample(rng.normal(size=(0, 2, 4)), 1)
+
+
+@register(_adaptive_sequence_samples, _twin("adaptive_avg_pool1d"), tolerance="accumulating")
+def adaptive_avg_pool1d(x: Any, output_size: Any) -> Value:
+    """`adaptive_avg_pool2d` for (batch, channels, length)."""
+    return apply(AdaptivePool(1, output_size), x)

@@ -1,27 +1,33 @@
-"""What convolution and pooling share: how a window slides over an image."""
+"""What convolution and pooling share: how a window slides over a sequence or an image."""
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import NamedTuple
 
+from graph.core.context import Context
 from graph.core.expansion import Operand
 from graph.core.value import Value
 from graph.engines.arrays import check_shape
 from graph.engines.errors import GraphError
-from graph.engines.tensor import Shape
-from graph.ops.arguments import Pair
+from graph.engines.tensor import Shape, Tensor
 from graph.ops.gather import take_along_axis
 from graph.ops.selection import where
 from graph.ops.slicing import arange
 
+AXIS_NAMES = {1: "length", 2: "height, width"}
 
-def check_images(shape: Shape) -> None:
-    if len(shape) not in (3, 4):
+
+def check_channels_first(shape: Shape, axes: int) -> None:
+    """x is a batch of sequences or of images, by its count of spatial `axes`, or just one."""
+    if len(shape) - axes not in (1, 2):
         raise GraphError(
-            f"x must be (batch, channels, height, width) or one such image, not shape {shape}"
+            f"x must be (batch, channels, {AXIS_NAMES[axes]}), or that without the batch, "
+            f"not shape {shape}"
         )
-    if 0 in shape[-3:]:
+    if 0 in shape[-axes - 1 :]:
         raise GraphError(f"x has shape {shape}, and only the batch may be empty")
 
 
@@ -61,38 +67,57 @@ class WindowAxis(NamedTuple):
         return Taps(at, (at >= 0) & (at < length))
 
 
-def result_size(
-    shape: Shape, down: WindowAxis, across: WindowAxis, ceil_mode: bool = False
-) -> Pair:
-    """The height and width of the result."""
-    height, width = shape[-2:]
-    padded = height + down.before + down.after, width + across.before + across.after
-    check_shape((*shape[:-2], *padded), "x with its padding")
-    result = down.positions(height, ceil_mode), across.positions(width, ceil_mode)
+Window = tuple[WindowAxis, ...]
+"""One axis for a sequence, and two for an image."""
+
+
+def in_two_axes(window: Window) -> Window:
+    """The kernels know only images, so they take a sequence as an image of one row."""
+    return (WindowAxis(1, 1, 0, 0, 1), *window)[-2:]
+
+
+def as_images(ctx: Context, x: Tensor, axes: int, leading: Shape) -> Tensor:
+    """Contiguous, as (*leading, height, width), where x ends in that many spatial `axes`."""
+    return ctx.reshape(ctx.contiguous(x), (*leading, *(1, *x.shape[-axes:])[-2:]))
+
+
+def result_size(shape: Shape, window: Window, ceil_mode: bool = False) -> Shape:
+    """The result's spatial sizes."""
+    lengths = shape[-len(window) :]
+    padded = [n + axis.before + axis.after for axis, n in zip(window, lengths)]
+    check_shape((*shape[: -len(window)], *padded), "x with its padding")
+    result = tuple([axis.positions(n, ceil_mode) for axis, n in zip(window, lengths)])
     if min(result) < 1:
+        extent = "x".join(str(axis.extent) for axis in window)
         raise GraphError(
-            f"the window covers {down.extent}x{across.extent} pixels, but x has shape {shape}, "
-            f"which is only {padded[0]}x{padded[1]} with its padding"
+            f"the window covers {extent} {'pixels' if len(window) == 2 else 'elements'}, but x has "
+            f"shape {shape}, which is only {'x'.join(map(str, padded))} with its padding"
         )
     return result
 
 
-def _outer(down: Value, across: Value) -> tuple[Value, Value]:
-    """Both as they broadcast to (taps down, taps across, windows down, windows across)."""
-    return down[:, None, :, None], across[None, :, None, :]
+def window_taps(window: Window, shape: Shape, result: Shape) -> list[Taps]:
+    """Those of each axis, from the shapes of x and of the result."""
+    return list(map(WindowAxis.taps, window, shape[-len(window) :], result[-len(window) :]))
 
 
-def both_inside(down: Value, across: Value) -> Value:
-    """From a mask for each axis, the mask of the image, as (taps, windows)."""
-    rows, columns = _outer(down, across)
-    return (rows & columns).reshape(down.shape[0] * across.shape[0], -1)
+def _joined(tables: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Value:
+    """From a table of (taps, windows) for each axis, that of the whole window."""
+    if len(tables) == 1:
+        return tables[0]
+    down, across = tables
+    both = combine(down[:, None, :, None], across[None, :, None, :])
+    return both.reshape(down.shape[0] * across.shape[0], -1)
 
 
-def unfold(x: Operand, down: Taps, across: Taps, padding: float) -> Value:
+def all_inside(masks: Sequence[Value]) -> Value:
+    return _joined(masks, operator.and_)
+
+
+def unfold(x: Operand, taps: Sequence[Taps], padding: float) -> Value:
     """The elements of every window of every plane (im2col), as (planes, taps, windows)."""
-    planes, (height, width) = prod(x.shape[:-2]), x.shape[-2:]
-    inside = both_inside(down.inside, across.inside)
-    rows, columns = _outer(down.at, across.at)
-    at = where(inside.reshape(1, -1), (rows * width + columns).reshape(1, -1), 0)
-    taken = take_along_axis(x.reshape(planes, height * width), at)
+    planes, plane = prod(x.shape[: -len(taps)]), prod(x.shape[-len(taps) :])
+    inside = all_inside([axis.inside for axis in taps])
+    at = _joined([axis.at for axis in taps], lambda rows, columns: rows * x.shape[-1] + columns)
+    taken = take_along_axis(x.reshape(planes, plane), where(inside, at, 0).reshape(1, -1))
     return where(inside, taken.reshape(planes, inside.shape[0], inside.shape[1]), padding)
