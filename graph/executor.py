@@ -76,9 +76,9 @@ class Graph:
         for parameter in parameters:
             parameter.state.on(engine)
         leaves: tuple[Any, ...] = (*parameters, *self.schedule.constants.values())
-        self._watcher = StateWatcher([rng, *(leaf.state for leaf in leaves)])
+        self._watcher = StateWatcher([rng, *(leaf.state for leaf in leaves)], self.schedule.scopes)
         self._assumed: tuple[Any, ...] = ()
-        self._trainable = frozenset[int]()
+        self._trainable, self._evaluating = frozenset[int](), self.schedule.evaluating()
         self._moves = 0
         self._versions = [parameter.version.cell for parameter in parameters]
         self._cache = PlanCache()
@@ -186,7 +186,8 @@ class Graph:
             self._look_at_leaves(assumed)
         trainable, versions = self._trainable, [cell.value for cell in self._versions]
         self._provenance = ran = engine.provenance()
-        key = shapes, self._training, trainable, ran.get("threads"), ran.get("isa")
+        mode = self._training, self._evaluating
+        key = shapes, mode, trainable, ran.get("threads"), ran.get("isa")
 
         plan = surprise = None
         if not (parallel or self._check):
@@ -216,7 +217,7 @@ class Graph:
         version, moves, customs = self._watcher.version, self._watcher.moves(), len(self._custom)
         if moves != self._moves or (customs and assumed[-customs:] != self._assumed[-customs:]):
             self._cache.clear()
-        self._trainable = self.schedule.trainable()
+        self._trainable, self._evaluating = self.schedule.trainable(), self.schedule.evaluating()
         self._moves, self._assumed = moves, (version, *assumed[1:])
 
     def _record(self, key: tuple[Any, ...], specs: tuple[Spec, ...]) -> LeasedPlan | None:

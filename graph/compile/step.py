@@ -106,7 +106,7 @@ class Step:
             ]
         elif backward:
             self._transforms = [AccumulateGrad(graph.engine)]
-        self._watcher = StateWatcher(states, graph.engine.settings)
+        self._watcher = StateWatcher(states, [*graph.engine.settings, *schedule.scopes])
         self._version, self._moves = -1, 0
         self._several = len(schedule.outputs) > 1
         self._calls = Counter()
@@ -192,7 +192,8 @@ class Step:
         self._accumulating = trainable
         last = turn == self._accumulate - 1
         variant = Variant(specs, self._graph.training, trainable, turn == 0, last)
-        key = shapes, *variant[1:], self._provenance.get("threads"), self._provenance.get("isa")
+        machine = self._provenance.get("threads"), self._provenance.get("isa")
+        key = shapes, *variant[1:], self._graph.schedule.evaluating(), *machine
         if key not in self._entries:
             entry = self._plan(variant)
             if len(self._entries) == MAX_PLANS:

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from graph.core.saver import Saver
+from graph.core.scope import Scope
 from graph.engines.arrays import check_shape
 from graph.engines.base import Engine
 from graph.engines.dtypes import BOOL, INT64
@@ -42,6 +43,7 @@ class Pass:
 
     def __init__(self) -> None:
         self.training = True
+        self.evaluating = frozenset[Scope]()
         self.key: Tensor | None = None
         self.deferred: dict[int, list[Launch]] = {}
 
@@ -57,6 +59,8 @@ class Context:
         """Pins tensors, and keeps anything else, for backward. Save only what `needs` asks for."""
         self.stream = stream
         """With `key`, sets this node's random numbers apart from every other's."""
+        self.scope: Scope | None = None
+        """That of the module that made the node."""
         self.needs: tuple[bool, ...] = ()
         """For each operand, whether backward owes it a gradient."""
         self.first_run = False
@@ -117,6 +121,7 @@ class Context:
         random numbers, and saves nothing."""
         ctx = Context(op, self.engine, self.saver, self._pass, self._index, self.stream)
         ctx.needs, ctx.save, ctx._draws = needs, _save_nothing, self._draws
+        ctx.scope = self.scope
         return ctx
 
     @property
@@ -125,14 +130,14 @@ class Context:
 
     @property
     def training(self) -> bool:
-        """The graph's mode when forward ran."""
-        return self._pass.training
+        """Whether both the graph and the node's module were training when forward ran."""
+        return self._pass.training and self.scope not in self._pass.evaluating
 
     @property
     def key(self) -> Tensor | None:
         """This step's (seed, counter) for a `random` op, kept until backward ends. None in
         evaluation, unless the op `draws`."""
-        return self._pass.key if self._pass.training or self._draws else None
+        return self._pass.key if self.training or self._draws else None
 
     def defer(self, kernel: str, outs: Any, ins: Any, params: Sequence[Any] = ()) -> None:
         """Queues a launch that changes lasting state, such as running statistics. It runs once, and

@@ -178,6 +178,7 @@ def backpropagate(
             )
         upstream = [grads.get(index, Literal(None)) for index in range(op.outputs)]
         node = Value(Vjp(op, wanted), (*upstream, *value.inputs), f"{value.name}_grad")
+        node.scope = value.scope  # so that both are in the same mode
         for position, grad in zip(wanted, outputs_of(node)):
             add(value.inputs[position], grad)
     return [sums.get(id(value)) for value in inputs]

@@ -9,6 +9,7 @@ from arena import Label
 from graph.core.leaves import Constant, Input
 from graph.core.op import Op, Output
 from graph.core.parameter import Parameter
+from graph.core.scope import Scope, joined
 from graph.core.value import Literal, Value
 from graph.engines.errors import GraphError
 
@@ -35,6 +36,7 @@ class ScheduledNode:
     segments: tuple[Segment, ...]
     """The checkpoints around it, outermost first."""
     stream: int
+    scope: Scope | None
     last_uses: list[int] = field(default_factory=list)
 
 
@@ -53,6 +55,8 @@ class Schedule:
         self.outputs = [slots[id(value)] for value in outputs]
         self.inputs = {slots[id(v)]: v for v in leaves if isinstance(v, Input)}
         self.parameters = {slots[id(v)]: v for v in leaves if isinstance(v, Parameter)}
+        self.parameter_names = {p: p.name for p in self.parameters.values()}
+        """As they are now. A model that is later put inside another gets longer ones."""
         self.constants = {slots[id(v)]: v for v in leaves if isinstance(v, Constant)}
         self.literals = {slots[id(v)]: v.number for v in leaves if isinstance(v, Literal)}
 
@@ -66,10 +70,14 @@ class Schedule:
             stream = len(streams)
             if value.op.random:  # a gradient draws the mask of the node that it differentiates
                 stream = streams.setdefault(value.op.random_source, stream)
-            label = node_label(value.name, index)
+            label = node_label(_name_in_model(value), index)
             self.nodes.append(
-                ScheduledNode(value.op, label, inputs, written[index], segments, stream)
+                ScheduledNode(
+                    value.op, label, inputs, written[index], segments, stream, value.scope
+                )
             )
+        self.scopes = {node.scope for node in self.nodes if node.scope}
+        """Those of the modules that made its nodes."""
         self.streams = len(streams)
         """How many independent random streams its nodes draw from."""
         self.draws = any(node.op.draws for node in self.nodes)
@@ -94,6 +102,10 @@ class Schedule:
         )
         return frozenset([slot for slot, leaf in leaves if leaf.requires_grad])
 
+    def evaluating(self) -> frozenset[Scope]:
+        """The scopes of the modules that are held in evaluation now."""
+        return frozenset([scope for scope in self.scopes if scope.evaluating])
+
     def needs(self, leaves: frozenset[int]) -> list[tuple[bool, ...]]:
         """For each node, which operands lie on a path from these leaves to the first output."""
         flows = [slot in leaves for slot in range(len(self.producers))]
@@ -115,6 +127,14 @@ class Schedule:
 def node_label(name: str, index: int) -> Label:
     """What errors call a node, and what the arena knows as the owner of its blocks and pins."""
     return Label(f"{name}#{index}", owner=f"{name}#{index}")
+
+
+def _name_in_model(node: Value) -> str:
+    """Its module's path goes before its op's name, but not before one that the user chose."""
+    assert node.op is not None
+    if node.scope is None or node.name != node.op.name:
+        return node.name
+    return joined(node.scope.path(), node.name)
 
 
 def reachable(outputs: Sequence[Value]) -> list[Value]:

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 from graph.core.op import Op
 from graph.core.registry import REGISTRY
+from graph.core.scope import open_scope
 from graph.engines.errors import GraphError
 from graph.engines.tensor import Tensor
 
@@ -45,6 +46,7 @@ class Value:
         self.op, self.inputs, self.name = op, inputs, name
         self.serial = next(_serials)  # the order of creation is the order of execution
         self.checkpoints = open_checkpoints.get()
+        self.scope = open_scope.get()
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}>"
@@ -67,7 +69,8 @@ class Value:
         # `parameter in parameters` compares leaves with ==, and means identity.
         if self.op and self.op.name in ("equal", "not_equal"):
             first, second = self.inputs
-            if type(first) is type(second) and first.op is second.op is None:
+            alike = isinstance(first, type(second)) or isinstance(second, type(first))
+            if alike and first.op is second.op is None:
                 return (first is second) == (self.op.name == "equal")
         raise GraphError(f"{self.name} has no truth value while a graph is built: use ops.where")
 

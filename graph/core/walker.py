@@ -67,6 +67,8 @@ class Walker:
             )
             for index, node in enumerate(schedule.nodes)
         ]
+        for ctx, node in zip(self.contexts, schedule.nodes):
+            ctx.scope = node.scope
         count = len(self.contexts)
         self.own = Context(Op(), engine, Saver(saved, "graph", count), self._pass, count)
         """For the walker's own work, outside any node."""
@@ -101,7 +103,7 @@ class Walker:
         """Like `forward`, for a pass that a replay began. It empties `progress.slots`."""
         self._find_needs(trainable)
         self._pass.training, self._pass.key = training, progress.key
-        self._pass.deferred = progress.deferred
+        self._pass.deferred, self._pass.evaluating = progress.deferred, self.schedule.evaluating()
         slots = self._lasting_leaves() | progress.slots
         progress.slots.clear()
         for slot in self.schedule.nodes[progress.node].last_uses:
@@ -160,6 +162,7 @@ class Walker:
 
     def _start(self, training: bool) -> None:
         self._pass.training, self._pass.key = training, None
+        self._pass.evaluating = self.schedule.evaluating()
         self._pass.deferred.clear()
         if self.schedule.draws or (training and self.schedule.streams):
             # Backward redraws the masks, from a copy that later steps cannot advance.
