@@ -1,46 +1,71 @@
-"""Gradients as values, which a graph can output, use and differentiate again."""
+"""The ops that join gradient rules into a gradient: they add gradients up, and carry zeros."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 from graph.core.context import Context
-from graph.core.definition import Composite, backpropagate
-from graph.core.expansion import Operand, cast
-from graph.core.leaves import apply
-from graph.core.registry import REGISTRY
-from graph.core.value import Literal, Size, Value
-from graph.engines.dtypes import is_float
+from graph.core.op import Op
 from graph.engines.errors import GraphError
 from graph.engines.tensor import Spec, Tensor
 
 
-class _GradientOf(Composite):
-    """Its first operand, with the shape and dtype of the value whose gradient that is."""
+class Zeros(Tensor):
+    """A gradient that is zero whatever the operands hold, such as that of `x @ w` for `x`, taken a
+    second time. That shows only once a rule is expanded, so the rules that follow look for this
+    type, and then do no arithmetic."""
 
-    name = "grad"
-    numbers, tensors = True, (1,)
+    __slots__ = ()
+
+
+def retyped(tensor: Tensor, kind: type[Tensor] = Tensor) -> Tensor:
+    return kind(tensor.buffer, tensor.offset, tensor.shape, tensor.strides, tensor.dtype)
+
+
+class GradientFor(Op):
+    """Its first operand as the gradient of its second: of that shape, and cast to that dtype. None
+    stands for zeros. `what` is its name in an error."""
+
+    name = "gradient"
+
+    def __init__(self, what: str) -> None:
+        self.what = what
 
     def has_gradient(self, position: int) -> bool:
         return position == 0
 
-    def infer(self, grad: Tensor | float, value: Tensor) -> Spec:
-        if not is_float(value.dtype):
-            raise GraphError(f"a value is {value.dtype}, and only floats have gradients")
-        if isinstance(grad, Tensor) and grad.shape not in ((), value.shape):
-            raise GraphError(f"the seed has shape {grad.shape}, but the output has {value.shape}")
-        return value.spec
+    def infer(self, grad: Tensor | None, x: Tensor) -> Spec:
+        if grad is not None and grad.shape != x.shape:
+            raise GraphError(f"{self.what} has shape {grad.shape}, and must have {x.shape}")
+        return x.spec
 
-    def define(self, ctx: Context, grad: Operand | float, value: Operand) -> Value:
-        return REGISTRY["broadcast_to"].function(cast(grad, value.dtype), value.shape)
+    def forward(self, ctx: Context, grad: Tensor | None, x: Tensor) -> Tensor:
+        if grad is None or (isinstance(grad, Zeros) and grad.dtype != x.dtype):
+            return retyped(ctx.full((), x.dtype, 0).broadcast(x.shape), Zeros)
+        return grad if isinstance(grad, Zeros) else retyped(ctx.cast(grad, x.dtype))
+
+    def backward(self, ctx: Context, grad: Tensor) -> tuple[Tensor]:
+        return (grad,)
+
+    def vjp(self, ctx: Context, grad: Any, *operands: Any) -> tuple[Any]:
+        return (grad,)
 
 
-def gradients(output: Value, inputs: Sequence[Value], seed: Any = 1.0) -> list[Value]:
-    """The gradient of `sum(output * seed)` for each input, which may be any float value. It is zero
-    for an input that the output does not depend on. Dropout keeps the masks of `output`."""
-    for value in (output, *inputs):
-        if not isinstance(value, Value) or isinstance(value, Literal | Size):
-            raise GraphError(f"grad: only the tensors of a graph have gradients, not {value!r}")
-    found = backpropagate([output], [apply(_GradientOf(), seed, output)], inputs)
-    return [apply(_GradientOf(), 0.0 if g is None else g, x) for g, x in zip(found, inputs)]
+class AddGradients(Op):
+    """The sum of two gradients of one value."""
+
+    name = "add_gradients"
+
+    def infer(self, a: Tensor, b: Tensor) -> Spec:
+        return a.spec
+
+    def forward(self, ctx: Context, a: Tensor, b: Tensor) -> Tensor:
+        if isinstance(a, Zeros) or isinstance(b, Zeros):
+            return b if isinstance(a, Zeros) else a
+        return ctx.map("add", ctx.output(), a, b)
+
+    def backward(self, ctx: Context, grad: Tensor) -> tuple[Tensor, Tensor]:
+        return grad, grad
+
+    def vjp(self, ctx: Context, grad: Any, *operands: Any) -> tuple[Any, Any]:
+        return grad, grad

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from arena import Block
+from graph.core.autodiff import GradientFor
 from graph.core.context import Context
+from graph.core.leaves import apply, outputs_of
 from graph.core.node import Node
 from graph.core.op import Op, float_type
 from graph.core.saver import Saver
+from graph.core.value import Value
 from graph.engines.arrays import check_shape, held_as
 from graph.engines.base import Engine
 from graph.engines.dtypes import is_float
-from graph.engines.errors import GraphError
+from graph.engines.errors import GraphError, blame
 from graph.engines.tensor import Spec, Tensor
 
 
@@ -53,6 +57,27 @@ class CustomOp(Op):
         results = ctx.engine.call(run, (*grads, *operands), lambda: [*wanted.values()], ctx.label)
         found = dict(zip(wanted, results))
         return [found.get(position) for position in range(len(operands))]
+
+    def gradients(
+        self, node: Value, upstream: list[Value | None], wanted: list[int]
+    ) -> list[Value | None]:
+        """The node's `vjp`, for the wanted inputs. A built-in op's rule waits for its shapes, but
+        this one runs as the graph is built, so that it may use arrays and other custom nodes."""
+        seeds = [
+            apply(GradientFor("a gradient"), None, output, optional=(0,)) if grad is None else grad
+            for grad, output in zip(upstream, outputs_of(node))
+        ]
+        try:
+            grads = self.node.vjp(seeds[0] if self.outputs == 1 else tuple(seeds), *node.inputs)
+            grads = _one_for_each(grads, len(node.inputs), "vjp")
+            return [self._gradient(node, position, grads[position]) for position in wanted]
+        except Exception as error:
+            blame(error, node.name)
+            raise
+
+    def _gradient(self, node: Value, position: int, grad: Any) -> Value | None:
+        what = f"the gradient that {node.name}'s vjp gave for input {position}"
+        return None if grad is None else apply(GradientFor(what), grad, node.inputs[position])
 
     def _specs(self, inputs: list[Any]) -> list[Spec]:
         answer: Any = self.node.infer(*inputs)
@@ -108,13 +133,7 @@ class CustomOp(Op):
         grad = arrays[0] if self.outputs == 1 else tuple(arrays[: self.outputs])
         grads = self.node.backward(grad, *operands)
         _check_not_freed(given)
-        if not isinstance(grads, tuple | list):
-            grads = (grads,)
-        if len(grads) != len(operands):
-            raise GraphError(
-                f"backward returned {len(grads)} gradients for {len(operands)} inputs: "
-                "return one, or None, for each"
-            )
+        grads = _one_for_each(grads, len(operands), "backward")
         results = []
         for position, (shape, dtype) in wanted.items():
             what = f"the gradient for input {position}"
@@ -127,6 +146,16 @@ class CustomOp(Op):
             results.append(engine.memory.upload(array, dtype, saver.label))
         saver.release()
         return results
+
+
+def _one_for_each(returned: Any, inputs: int, method: str) -> Sequence[Any]:
+    grads = returned if isinstance(returned, tuple | list) else (returned,)
+    if len(grads) != inputs:
+        raise GraphError(
+            f"{method} returned {len(grads)} gradients for {inputs} inputs: "
+            "return one, or None, for each"
+        )
+    return grads
 
 
 def _check_not_freed(operands: tuple[Any, ...]) -> None:

@@ -14,9 +14,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from graph.core.autodiff import AddGradients, GradientFor, Zeros
 from graph.core.context import Context
-from graph.core.expansion import Operand, cast, evaluate, full
-from graph.core.leaves import outputs_of
+from graph.core.custom import CustomOp
+from graph.core.expansion import Operand, cast, evaluate
+from graph.core.leaves import apply, outputs_of
 from graph.core.op import Gradients, Op, Output
 from graph.core.schedule import reachable
 from graph.core.value import Literal, Value
@@ -121,17 +123,17 @@ class Vjp(Composite):
 
     def define(self, ctx: Context, *operands: Any) -> list[Value]:
         count = self.op.outputs
-        grads = [g if _is_float_tensor(g) else None for g in operands[:count]]
+        grads = [g if _is_float_tensor(g) and not _is_zeros(g) else None for g in operands[:count]]
         given = operands[count:]
         rule: dict[int, Value | None] = {}
         if any(g is not None for g in grads):
             rule.update(enumerate(self._rule(ctx, grads[0] if count == 1 else grads, given)))
         results: list[Value] = []
         for position in self.wanted:
-            value, x = rule.get(position), given[position]
-            if value is None or not _is_float_tensor(x):
-                value = full(x.shape, x.dtype, 0)
-            results.append(value.astype(x.dtype))
+            x = given[position]
+            value = rule.get(position) if _is_float_tensor(x) else None
+            op = GradientFor(f"the gradient of {self.op.name} for operand {position}")
+            results.append(apply(op, value, x, optional=(0,)))
         return results
 
     def _rule(self, ctx: Context, grad: Any, given: Sequence[Any]) -> Sequence[Value | None]:
@@ -158,7 +160,8 @@ def backpropagate(
     by_output: dict[int, dict[int, Value]] = {}  # for the nodes that have several outputs
 
     def add(value: Value, grad: Value) -> None:
-        sums[id(value)] = sums[id(value)] + grad if id(value) in sums else grad
+        earlier = sums.get(id(value))
+        sums[id(value)] = grad if earlier is None else apply(AddGradients(), earlier, grad)
 
     for output, seed in zip(outputs, seeds):
         if seed is not None:
@@ -171,17 +174,24 @@ def backpropagate(
         if isinstance(op, Output):
             by_output.setdefault(id(value.inputs[0]), {})[op.index] = grads[0]
             continue
-        if type(op).vjp is Op.vjp:
-            raise GraphError(
-                f"{value.name}: its gradient cannot be built as a value, because its backward "
-                "works on arrays: write it as a function of ops"
-            )
-        upstream = [grads.get(index, Literal(None)) for index in range(op.outputs)]
-        node = Value(Vjp(op, wanted), (*upstream, *value.inputs), f"{value.name}_grad")
-        node.scope = value.scope  # so that both are in the same mode
-        for position, grad in zip(wanted, outputs_of(node)):
-            add(value.inputs[position], grad)
+        upstream = [grads.get(index) for index in range(op.outputs)]
+        for position, grad in zip(wanted, _operand_gradients(value, op, upstream, wanted)):
+            if grad is not None:
+                add(value.inputs[position], grad)
     return [sums.get(id(value)) for value in inputs]
+
+
+def _operand_gradients(
+    node: Value, op: Op, upstream: list[Value | None], wanted: list[int]
+) -> Sequence[Value | None]:
+    if isinstance(op, CustomOp):
+        return op.gradients(node, upstream, wanted)
+    if type(op).vjp is Op.vjp:
+        raise GraphError(f"{node.name}: the op has neither a definition nor a vjp")
+    seeds = [Literal(None) if grad is None else grad for grad in upstream]
+    gradient = Value(Vjp(op, wanted), (*seeds, *node.inputs), f"{node.name}_grad")
+    gradient.scope = node.scope  # so that both are in the same mode
+    return outputs_of(gradient)
 
 
 def _flowing_operands(value: Value, flows: set[int]) -> list[int]:
@@ -202,3 +212,7 @@ def _as_operands(items: Sequence[Any]) -> list[Any]:
 
 def _is_float_tensor(operand: Any) -> bool:
     return isinstance(operand, Operand) and is_float(operand.dtype)
+
+
+def _is_zeros(operand: Operand) -> bool:
+    return isinstance(operand.tensor, Zeros)

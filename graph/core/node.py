@@ -12,12 +12,19 @@ from graph.engines.arrays import check_shape
 from graph.engines.errors import GraphError
 
 
+class NoVjpError(GraphError):
+    """`ops.grad` met a node that gives its gradient only on arrays."""
+
+
 class Node:
     """A differentiable function of arrays, written in Python.
 
     Define `forward(self, *inputs)`, and `backward(self, grad, *inputs)` with one gradient, or None
     for zero, for each input. To be compiled, also define `infer(self, *specs) -> (shape, dtype)`.
     Inputs and `grad` are read-only, and the graph copies what a node returns.
+
+    For `ops.grad` to pass through it, also define `vjp(self, grad, *inputs)`: `backward` again, on
+    values and in ops. It is called while the graph is built, so nothing is saved yet.
 
     For a node that is added with `outputs=n`, forward returns a tuple of n arrays, `grad` is a
     tuple of n gradients, and infer returns n pairs.
@@ -47,6 +54,13 @@ class Node:
 
     def backward(self, *args: Any, **kwargs: Any) -> Any:
         raise GraphError(f"{type(self).__name__} defines no backward")
+
+    def vjp(self, *args: Any, **kwargs: Any) -> Any:
+        raise NoVjpError(
+            f"ops.grad cannot differentiate a backward that works on arrays: give "
+            f"{type(self).__name__} a method vjp(self, grad, *inputs) that returns the same "
+            "gradients as values, or write the node as a function of ops"
+        )
 
     def infer(self, *args: Any, **kwargs: Any) -> Any:
         raise GraphError(

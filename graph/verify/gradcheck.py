@@ -1,4 +1,4 @@
-"""gradcheck: backward against central differences, in float64."""
+"""gradcheck: backward and second derivatives against central differences, in float64."""
 
 from __future__ import annotations
 
@@ -9,86 +9,30 @@ from typing import Any
 import numpy as np
 
 from arena import devices
-from graph.builder import Builder
+from graph.core.node import NoVjpError
 from graph.core.registry import Record
-from graph.core.value import Value
 from graph.engines.dtypes import FLOAT_DTYPES
 from graph.executor import Graph
-from graph.verify.diff import BITWISE, compare
+from graph.verify.diff import BITWISE, Diff, compare, merge
 from graph.verify.engine_under_test import ArenaChoice, Candidate, EngineChoice
+from graph.verify.function import STEP, Function, rise
 from graph.verify.op_under_test import OpSelection, records
 from graph.verify.provenance import Profile
 from graph.verify.report import PASSED, Report, Result
 from graph.verify.rewrite import in_float64, with_stop_gradients_frozen
 from graph.verify.run_sample import (
     LAYOUTS,
-    Arrays,
-    as_tuple,
-    gradients,
     is_float,
-    parameter_names,
     trials,
     upstream,
 )
+from graph.verify.second_derivatives import SecondDerivatives
 from graph.verify.tolerances import FINITE_DIFFERENCES, Tolerance, limits, limits_of
 
-STEP = 1e-6
 MAX_ELEMENTS = 256
 """A larger tensor has this many elements checked one by one, and is then checked as a whole along
 `DIRECTIONS` random directions."""
 DIRECTIONS = 8
-
-
-class _Function:
-    """A graph and the point at which it is checked. Every pass draws the same dropout masks."""
-
-    def __init__(
-        self, builder: Builder, outputs: Sequence[Value], inputs: Arrays, training: bool
-    ) -> None:
-        self._graph = builder.build(*outputs)
-        self._graph.training = training
-        self._rng = self._graph.rng.read()
-        self.outputs, self.training = outputs, training
-        self.inputs = {name: inputs[name] for name in self._graph.feeds.names}
-        self.parameters = dict(zip(parameter_names(self._graph), self._graph.parameters()))
-
-    def __call__(self, g: Graph | None = None, /, **moved: np.ndarray) -> tuple[np.ndarray, ...]:
-        g = g or self._graph
-        if g.schedule.streams:
-            g.rng.write(self._rng)
-        return as_tuple(g.forward(**{**self.inputs, **moved}))
-
-    def evaluate(self, values: Sequence[Value]) -> tuple[np.ndarray, ...]:
-        return self(self._graph.select(*values))
-
-    def variables(self) -> Arrays:
-        floats = {name: x for name, x in self.inputs.items() if is_float(x)}
-        return floats | {name: p.state.read() for name, p in self.parameters.items()}
-
-    def expects_a_gradient(self) -> bool:
-        """False for a comparison, and for a node that turns floats into integers. True for anything
-        else, even with no float input, so that samples which check no gradient are reported."""
-        if not any(output.op and output.op.differentiable for output in self.outputs):
-            return False
-        return not self.variables() or any(map(is_float, self()))
-
-    def moved(self, name: str, point: np.ndarray) -> tuple[np.ndarray, ...]:
-        if name not in self.parameters:
-            return self(**{name: point})
-        parameter = self.parameters[name]
-        before, parameter.data = parameter.state.read(), point
-        outputs = self()
-        parameter.data = before
-        return outputs
-
-    def backward(self, weights: dict[int, np.ndarray]) -> Arrays:
-        """The gradient of the weighted sum of the outputs."""
-        total: Arrays = {}
-        for index, weight in weights.items():
-            g = self._graph.select(self.outputs[index], *self.outputs)
-            for name, grad in gradients(g, self(g)[0], weight).items():
-                total[name] = total.get(name, 0.0) + grad
-        return total
 
 
 class _CentralDifferences:
@@ -117,9 +61,7 @@ class _CentralDifferences:
     def _rise(self, nudge: np.ndarray) -> float:
         nudge = nudge.reshape(self._point.shape)
         high, low = self._move(self._point + nudge), self._move(self._point - nudge)
-        with np.errstate(invalid="ignore"):  # an output may stay at -inf
-            rises = {i: np.where(high[i] == low[i], 0, high[i] - low[i]) for i in self._weights}
-        return float(sum(np.vdot(weight, rises[i]) for i, weight in self._weights.items()))
+        return float(sum(np.vdot(w, rise(high[i], low[i])) for i, w in self._weights.items()))
 
     def check(self, result: Result, name: str, grad: np.ndarray, limit: Tolerance, at: str) -> None:
         # Elements that were not checked keep the analytic value, so a failure has its true index.
@@ -131,7 +73,11 @@ class _CentralDifferences:
 
 
 def _check(
-    result: Result, candidate: Candidate, variants: dict[str, _Function], limit: Tolerance
+    result: Result,
+    candidate: Candidate,
+    variants: dict[str, Function],
+    limit: Tolerance,
+    second_order: bool,
 ) -> None:
     """`variants` holds one function in several layouts, each under its label for messages."""
     place, function = next(iter(variants.items()))
@@ -147,21 +93,33 @@ def _check(
         return
 
     frozen = with_stop_gradients_frozen(function.outputs, function.evaluate)
-    smooth = _Function(candidate.builder(), frozen, function.inputs, function.training)
+    smooth = Function(candidate.builder(), frozen, function.inputs, function.training)
     rng = np.random.default_rng(candidate.seed)
     analytic = {at: variant.backward(weights) for at, variant in variants.items()}
     for name, point in function.variables().items():
         numeric = _CentralDifferences(partial(smooth.moved, name), point, weights, rng)
         for at, grads in analytic.items():
             numeric.check(result, name, grads[name], limit, at)
+    if not second_order:
+        return
+    try:
+        second = SecondDerivatives(candidate.builder(), function, weights, candidate.seed)
+    except NoVjpError:
+        result.details["note"] = "no second derivative: a custom node has no vjp"
+        return
+    for name, diff in second.against_backward(analytic[place], limit).items():
+        result.add(diff.at(f"{place}, ops.grad against backward"), name)
+    found = result.second_derivatives
+    for name, diff in second.against_differences(smooth, limit).items():
+        found[name] = merge([found.get(name, Diff()), diff.at(place)])
 
 
-def _widened(candidate: Candidate, g: Graph, given: dict[str, Any]) -> _Function:
+def _widened(candidate: Candidate, g: Graph, given: dict[str, Any]) -> Function:
     inputs = {}
     arrays, shapes = g.feeds.bind(g.engine, (), given)
     for name, array, (_, dtype) in zip(g.feeds.names, arrays, shapes.specs):
         inputs[name] = devices.to_host(array).astype(np.float64 if dtype in FLOAT_DTYPES else dtype)
-    return _Function(candidate.builder(), in_float64(g, inputs), inputs, g.training)
+    return Function(candidate.builder(), in_float64(g, inputs), inputs, g.training)
 
 
 def _check_record(candidate: Candidate, record: Record, result: Result) -> None:
@@ -171,7 +129,7 @@ def _check_record(candidate: Candidate, record: Record, result: Result) -> None:
         for layout in LAYOUTS:
             g = trial.build(candidate.builder(), layout, output=None)
             variants[trial.place(layout)] = _widened(candidate, g, trial.inputs)
-        _check(result, candidate, variants, limit)
+        _check(result, candidate, variants, limit, second_order=True)
         expected = expected or variants[trial.place()].expects_a_gradient()
     if expected:
         _require_a_gradient(result)
@@ -207,18 +165,20 @@ def _gradcheck_graph(g: Graph, inputs: dict[str, Any]) -> Report:
 
     def check(result: Result) -> None:
         limit = limits(FINITE_DIFFERENCES, "model").gradient
-        _check(result, candidate, {"graph": _widened(candidate, g, inputs)}, limit)
+        # A step in every variable at once would cross some of a model's many kinks.
+        variants = {"graph": _widened(candidate, g, inputs)}
+        _check(result, candidate, variants, limit, second_order=False)
         _require_a_gradient(result)
 
     return candidate.run("gradcheck", [("graph", check)])
 
 
 def gradcheck(target: Graph | OpSelection = None, /, **given: Any) -> Report:
-    """Backward against central differences, in float64.
+    """Backward and second derivatives against central differences, in float64.
 
     `gradcheck(g, **inputs)` checks every float input and trainable parameter of a graph, through
     all its outputs, on a float64 copy. `gradcheck(ops, engine=, profile=, arena=, seed=)` checks
-    the samples of records: by default, of the whole registry.
+    the samples of records, to the second order: by default, those of the whole registry.
     """
     if isinstance(target, Graph):
         return _gradcheck_graph(target, given)

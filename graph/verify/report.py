@@ -33,6 +33,7 @@ class Result:
     """What it raised."""
     details: dict[str, Any] = field(default_factory=dict)
     """Whatever else a harness has to say, in JSON's types."""
+    second_derivatives: dict[str, Diff] = field(default_factory=dict)
 
     def add(self, diff: Diff, gradient: str | None = None) -> None:
         """Merges a diff into the forward's, or into that of the named input's gradient."""
@@ -50,6 +51,8 @@ class Result:
     @property
     def diffs(self) -> dict[str, Diff]:
         gradients = {f"gradient of {name}": diff for name, diff in self.gradients.items()}
+        for name, diff in self.second_derivatives.items():
+            gradients[f"second derivative for {name}"] = diff
         return gradients if self.forward is None else {"forward": self.forward, **gradients}
 
     @property
@@ -72,6 +75,8 @@ class Result:
             words.append(f"forward={self.forward.max_abs:.2g}")
         if self.gradients:
             words.append(f"gradients={merge(self.gradients.values()).max_abs:.2g}")
+        if self.second_derivatives:
+            words.append(f"second={merge(self.second_derivatives.values()).max_abs:.2g}")
         if note := self.details.get("note"):
             words.append(f"({note})")
         line = " ".join(words) + "".join(f" | {problem}" for problem in self.problems)
@@ -177,10 +182,11 @@ class Report:
             Result(
                 it["op"],
                 it["forward"] and Diff(**_decode(it["forward"])),
-                {name: Diff(**_decode(diff)) for name, diff in it["gradients"].items()},
+                _diffs(it["gradients"]),
                 it["faults"],
                 it["error"],
                 _decode(it["details"]),
+                _diffs(it.get("second_derivatives", {})),  # earlier files have none
             )
             for it in data["results"]
         ]
@@ -221,6 +227,10 @@ def read_reports(path: str | os.PathLike[str]) -> Reports:
         return Reports(map(Report.from_dict, json.loads(Path(path).read_bytes())))
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{path} is not a list of reports: {describe(error)}") from error
+
+
+def _diffs(encoded: Mapping[str, Any]) -> dict[str, Diff]:
+    return {name: Diff(**_decode(diff)) for name, diff in encoded.items()}
 
 
 def _encode(item: Any) -> Any:

@@ -5,7 +5,6 @@ import pytest
 from support.models import assert_same_bits, builder
 
 from graph import GraphError, checkpoint, nn, ops, optim
-from graph.core.autodiff import gradients
 
 ONES = np.ones((4, 50), "float32")
 
@@ -92,7 +91,7 @@ def test_a_gradient_value_follows_the_module_that_it_differentiates():
     m, b = Drops(), builder()
     x = b.input("x")
     y = m(x)
-    g = b.build(y, *gradients(y, [x]))
+    g = b.build(y, ops.grad(y, x))
     for mode in (True, False):
         m.train(mode)
         y, dx = g.forward(ONES)

@@ -1,17 +1,16 @@
-"""Gradients built as values: against the fast backward, and differentiated again."""
+"""`ops.grad` against the fast backward, and differentiated again. gradcheck checks the second
+derivatives of every op."""
 
 from itertools import product
 
 import numpy as np
 import pytest
-from support.models import Cube, assert_clean, assert_same_bits, builder
+from support.models import assert_clean, assert_same_bits, builder
 from support.primitives import PrimitiveEngine
 
 from arena import Arena
-from graph import Builder, GraphError, Parameter, checkpoint, ops
-from graph.core.autodiff import gradients
+from graph import Builder, Parameter, checkpoint, ops
 from graph.core.registry import REGISTRY
-from graph.ops.view import Transpose
 from graph.verify.run_sample import as_tuple, is_float, trials, upstream
 from graph.verify.tolerances import limits_of
 
@@ -48,64 +47,16 @@ def first_derivatives(function, arrays):
         return []
     seed = upstream(y.shape, 0).astype(y.dtype)
     fast = g.backward(seed)
-    built = run(lambda *xs: gradients(function(*xs), xs, seed), arrays)
+    built = run(lambda *xs: ops.grad(function(*xs), xs, seed), arrays)
     return [(built[int(key[1:])], grad) for key, grad in fast.items()]
 
 
-def check_first_derivatives(name, dtype="float64"):
-    atol, rtol = limits_of(REGISTRY[name], dtype).gradient
-    for function, arrays in cases(name, dtype):
+@pytest.mark.parametrize("name", sorted(REGISTRY))
+def test_the_gradient_in_ops_matches_backward_in_float32(name):
+    atol, rtol = limits_of(REGISTRY[name], "float32").gradient
+    for function, arrays in cases(name, "float32"):
         for built, fast in first_derivatives(function, arrays):
             np.testing.assert_allclose(built, fast, rtol, atol, equal_nan=False, strict=True)
-
-
-def check_second_derivatives(function, arrays, step=1e-6):
-    """A Hessian times a direction, by backward and by nesting, against central differences."""
-    directions = [upstream(x.shape, 1, i) for i, x in enumerate(arrays)]
-
-    def slopes(*xs):
-        y = function(*xs).astype("float64")
-        return gradients(ops.sin(y), xs)  # with the sine, even a linear op has curvature
-
-    def along(*xs):
-        return sum((slope * v).sum() for slope, v in zip(slopes(*xs), directions))
-
-    ahead, behind = (
-        run(slopes, [x + h * v for x, v in zip(arrays, directions)]) for h in (step, -step)
-    )
-    nested = run(lambda *xs: gradients(along(*xs), xs), arrays)
-    g = graph_of(along, len(arrays))
-    g.forward(*arrays)
-    g.arena.reset(retain=True)
-    by_backward = g.backward()
-    assert_clean(g.arena)
-    for i, (a, b) in enumerate(zip(ahead, behind)):
-        for got in (nested[i], by_backward[f"x{i}"]):
-            np.testing.assert_allclose(got, (a - b) / (2 * step), 1e-5, 1e-7, equal_nan=False)
-
-
-@pytest.mark.parametrize("name", sorted(REGISTRY))
-def test_the_gradient_in_ops_matches_backward(name):
-    check_first_derivatives(name, "float64")
-    check_first_derivatives(name, "float32")
-
-
-@pytest.mark.parametrize("name", sorted(REGISTRY))
-def test_second_derivatives_match_finite_differences(name):
-    for function, arrays in cases(name, "float64"):
-        check_second_derivatives(function, arrays)
-
-
-def test_a_wrong_rule_is_found(monkeypatch):
-    rule = Transpose.vjp
-    monkeypatch.setattr(Transpose, "vjp", lambda *args: [rule(*args)[0] * 1.001])
-    with pytest.raises(AssertionError, match="Not equal to tolerance"):
-        check_first_derivatives("transpose")
-    # This one is right to first order, and wrong only when it is differentiated.
-    monkeypatch.setattr(Transpose, "vjp", lambda *args: [ops.stop_gradient(rule(*args)[0])])
-    check_first_derivatives("transpose")
-    with pytest.raises(AssertionError, match="Not equal to tolerance"):
-        check_second_derivatives(*next(cases("transpose", "float64")))
 
 
 KINKED = {"relu": 1, "leaky_relu": 1, "abs": 1, "maximum": 2, "minimum": 2, "clip": 3}
@@ -126,7 +77,7 @@ def test_gradients_nest_to_the_fourth_order():
     def derivatives(x):
         found = [ops.logsumexp(ops.stack([x, 0 * x]), 0)]  # softplus
         for _ in range(4):
-            found += gradients(found[-1], [x])
+            found += ops.grad(found[-1], [x])
         return found[1:]
 
     x = np.linspace(-2, 2, 5)
@@ -139,7 +90,7 @@ def test_gradients_nest_to_the_fourth_order():
 def test_mixed_dtypes_shared_operands_and_intermediates():
     def function(narrow, wide, unused):
         middle = narrow * narrow
-        return gradients(ops.softmax(middle @ wide)[0] * middle.sum(), [narrow, middle, unused])
+        return ops.grad(ops.softmax(middle @ wide)[0] * middle.sum(), [narrow, middle, unused])
 
     arrays = np.float32([1, 2]), np.zeros((2, 2)), np.ones(3)
     for got, expected in zip(run(function, arrays), ([1, 2], [0.5, 0.5]), strict=False):
@@ -155,7 +106,7 @@ def test_a_gradient_penalty_has_the_same_bits_however_it_runs(engine):
         x, w = b.input("x"), Parameter(rng.normal(size=(4, 4)))
         hidden = checkpoint(lambda x: ops.dropout(ops.gelu(ops.layer_norm(x @ w)), 0.25), x)
         y = ops.attention(hidden, hidden, hidden, 2, causal=True, dropout_p=0.25)
-        g = b.build(ops.square(gradients(y, [x])[0]).mean())
+        g = b.build(ops.square(ops.grad(y, x)).mean())
         step = g.compile(backward=True) if how == "compiled" else None
         for given in rng.normal(size=(3, 2, 3, 4)):
             if step is not None:
@@ -171,18 +122,3 @@ def test_a_gradient_penalty_has_the_same_bits_however_it_runs(engine):
     assert replayed.all()
     for how in ("compiled", "checked", "parallel"):
         assert_same_bits(gradient_of_the_penalty(how), replayed)
-
-
-def test_what_has_no_gradient_in_ops_is_named():
-    b = builder()
-    x, ids = b.input("x"), b.input("ids")
-    cubed = b.add(Cube(), x)
-    with pytest.raises(GraphError, match="Cube: its gradient cannot be built as a value"):
-        gradients(cubed, [x])
-    assert b.build(gradients(cubed * cubed, [cubed])).forward(x=np.array(2.0)) == 16
-    with pytest.raises(GraphError, match="only the tensors of a graph have gradients"):
-        gradients(x, [x.shape[0]])
-    with pytest.raises(GraphError, match="int64, and only floats have gradients"):
-        b.build(gradients(x * ids, [ids])).forward(np.ones(2), np.arange(2))
-    with pytest.raises(GraphError, match=r"the seed has shape \(3,\), but the output has \(2,\)"):
-        b.build(gradients(x, [x], np.ones(3))).forward(x=np.ones(2))

@@ -1,12 +1,16 @@
 """gradcheck: green on right gradients, and red on wrong ones and on none."""
 
+import sys
+
 import numpy as np
 import pytest
 from support.models import Cube, assert_clean, assert_same_bits, builder, rows, tiny_mlp, weights
 from support.subjects import WrongGradient, subject
 
 from graph import Builder, GraphError, Node, Parameter, checkpoint, nn, ops, verify
-from graph.verify import Sample, gradcheck
+from graph.core.registry import REGISTRY
+from graph.ops.view import Transpose
+from graph.verify import Report, Sample, gradcheck
 from graph.verify.gradcheck import MAX_ELEMENTS
 
 
@@ -95,6 +99,68 @@ def test_checking_no_gradient_is_red_unless_there_is_none_to_have():
         assert not gradcheck(record)
     assert not gradcheck(verify.subject(Cube, lambda rng: []))
     gradcheck(["less", "logical_and", "arange", "astype", "stop_gradient"]).require()
+
+
+@pytest.mark.parametrize("name", sorted(REGISTRY))
+def test_every_op_has_right_second_derivatives(name, monkeypatch):
+    # These thin out only the check of first derivatives, which the oracle's tests make in full.
+    for limit, value in {"MAX_ELEMENTS": 1, "DIRECTIONS": 1, "LAYOUTS": ["contiguous"]}.items():
+        monkeypatch.setattr(sys.modules["graph.verify.gradcheck"], limit, value)
+    result = gradcheck(name).require()[name]
+    assert result.gradients.keys() <= result.second_derivatives.keys()
+
+
+def test_a_rule_that_is_not_its_backward_is_red(monkeypatch):
+    rule = Transpose.vjp
+    monkeypatch.setattr(Transpose, "vjp", lambda *args: [rule(*args)[0] * 1.001])
+    assert "ops.grad against backward" in gradcheck("transpose").log()
+
+
+class CubeWithVjp(Cube):
+    def vjp(self, grad, x):
+        return 3 * x * x * grad
+
+
+class FlatInItsInput(Cube):
+    def vjp(self, grad, x):
+        return 3 * x * ops.stop_gradient(x) * grad
+
+
+class FlatInItsGradient(Cube):
+    def vjp(self, grad, x):
+        return 3 * x * x * ops.stop_gradient(grad)
+
+
+@pytest.mark.parametrize(
+    ("node", "red"),
+    [(CubeWithVjp, []), (FlatInItsInput, ["x0"]), (FlatInItsGradient, ["the seed of output 0"])],
+)
+def test_a_wrong_second_derivative_is_red_though_the_first_is_right(node, red):
+    report = gradcheck(subject(node))
+    (result,) = report.results
+    assert result.gradients["x0"].ok
+    assert [name for name, diff in result.second_derivatives.items() if not diff.ok] == red
+    assert report.ok == Report.from_dict(report.to_dict()).ok == (not red)
+    assert ("second derivative for" in report.log()) == bool(red)
+
+
+def test_a_node_with_no_vjp_passes_with_a_note_and_a_built_in_op_does_not(monkeypatch):
+    assert "no second derivative" in gradcheck(subject(Cube)).require().log()
+    monkeypatch.delattr(Transpose, "vjp")
+    assert "neither a definition nor a vjp" in gradcheck("transpose")["transpose"].error
+
+
+def test_a_subject_with_a_parameter_has_second_derivatives_for_it():
+    w = Parameter(np.array([0.5, 2.0]), "w")
+    record = verify.subject(lambda x: ops.sin(x * w), lambda rng: [Sample(rng.normal(size=2))])
+    (result,) = gradcheck(record).require().results
+    assert result.second_derivatives["w"].compared == 2
+
+
+def test_a_report_with_no_second_derivatives_is_read():
+    data = gradcheck("exp").to_dict()
+    del data["results"][0]["second_derivatives"]
+    assert Report.from_dict(data).ok
 
 
 def test_a_wrong_call_raises():

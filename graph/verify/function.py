@@ -1,0 +1,92 @@
+"""The function that gradcheck differentiates, and the step of its central differences."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+
+from graph.builder import Builder
+from graph.core.value import Value
+from graph.executor import Graph
+from graph.verify.run_sample import Arrays, as_tuple, gradients, is_float, parameter_names
+
+STEP = 1e-6
+
+
+def rise(high: np.ndarray, low: np.ndarray) -> np.ndarray:
+    with np.errstate(invalid="ignore"):  # an output may stay at -inf
+        return np.where(high == low, 0, high - low)
+
+
+class Function:
+    """A graph and the point at which it is checked. Every pass draws the same dropout masks."""
+
+    def __init__(
+        self, builder: Builder, outputs: Sequence[Value], inputs: Arrays, training: bool
+    ) -> None:
+        self._graph = builder.build(*outputs)
+        self._graph.training = training
+        self._rng = self._graph.rng.read()
+        self.outputs, self.training = outputs, training
+        self.inputs = {name: inputs[name] for name in self._graph.feeds.names}
+        self.parameters = dict(zip(parameter_names(self._graph), self._graph.parameters()))
+
+    def __call__(self, g: Graph | None = None) -> tuple[np.ndarray, ...]:
+        g = g or self._graph
+        if g.schedule.streams:
+            g.rng.write(self._rng)
+        return as_tuple(g.forward(**self.inputs))
+
+    def evaluate(self, values: Sequence[Value]) -> tuple[np.ndarray, ...]:
+        return self(self._graph.select(*values))
+
+    def variables(self) -> Arrays:
+        floats = {name: x for name, x in self.inputs.items() if is_float(x)}
+        return floats | {name: p.state.read() for name, p in self.parameters.items()}
+
+    def leaves(self) -> dict[str, Value]:
+        """The value of each of its `variables`."""
+        inputs = {leaf.name: leaf for leaf in self._graph.schedule.inputs.values()}
+        return {name: (inputs | self.parameters)[name] for name in self.variables()}
+
+    def expects_a_gradient(self) -> bool:
+        """False for a comparison, and for a node that turns floats into integers. True for anything
+        else, even with no float input, so that samples which check no gradient are reported."""
+        if not any(output.op and output.op.differentiable for output in self.outputs):
+            return False
+        return not self.variables() or any(map(is_float, self()))
+
+    @contextmanager
+    def at(self, points: Arrays) -> Iterator[None]:
+        """Moves some of its variables for a while."""
+        inputs = self.inputs
+        before = {name: p.state.read() for name, p in self.parameters.items() if name in points}
+        try:
+            self.inputs = {name: points.get(name, x) for name, x in inputs.items()}
+            for name in before:
+                self.parameters[name].data = points[name]
+            yield
+        finally:
+            self.inputs = inputs
+            for name, point in before.items():
+                self.parameters[name].data = point
+
+    def moved(self, name: str, point: np.ndarray) -> tuple[np.ndarray, ...]:
+        with self.at({name: point}):
+            return self()
+
+    def both_passes(self) -> tuple[tuple[np.ndarray, ...], Arrays]:
+        """The outputs, and the gradient of the first, which is a scalar."""
+        outputs = self()
+        return outputs, gradients(self._graph, outputs[0], np.ones(()))
+
+    def backward(self, weights: dict[int, np.ndarray]) -> Arrays:
+        """The gradient of the weighted sum of the outputs."""
+        total: Arrays = {}
+        for index, weight in weights.items():
+            g = self._graph.select(self.outputs[index], *self.outputs)
+            for name, grad in gradients(g, self(g)[0], weight).items():
+                total[name] = total.get(name, 0.0) + grad
+        return total
