@@ -1,26 +1,12 @@
 /* Kernels that make, check or follow indices. */
 #include "reductions.cuh"
+#include "view.cuh"
 
 KERNEL arange_kernel(const Status *status, Index *out, Index n, Index start, Index step) {
     if (status->fault) return;
     Index i = grid_thread();
     if (i < n) out[i] = start + (unsigned long long)i * step;
 }
-
-/* (outer, n, inner), with any strides */
-template <class T> struct View {
-    const T *data;
-    Index shape[3], strides[3];
-
-    DEVICE Index size() const { return shape[0] * shape[1] * shape[2]; }
-    DEVICE T at(Index outer, Index j, Index inner) const {
-        return data[outer * strides[0] + j * strides[1] + inner * strides[2]];
-    }
-    DEVICE T at(Index flat) const {
-        Index inner = pop_index(flat, shape[2]), j = pop_index(flat, shape[1]);
-        return at(flat, j, inner);
-    }
-};
 
 /* Indices must lie in [low, limit), or equal `ignored` if `has_ignored`. */
 struct Check {
@@ -104,18 +90,42 @@ KERNEL gather_integers_kernel(const Status *status, Index *out, BY_VALUE View<In
     gather(out, indices, x);
 }
 
+DEVICE void add_to(element &to, element term) {
+    pk_add_to(&to, pk_load(&term));
+}
+
+DEVICE void add_to(Index &to, Index term) {
+    to = (unsigned long long)to + term;
+}
+
 /* As in embedding_grad, with one thread for each owner of a column. */
-KERNEL gather_grad_kernel(const Status *status, element *dx, BY_VALUE View<Index> indices,
-                          BY_VALUE View<element> g, Index n, Index owners) {
-    if (status->fault) return;
+template <class T>
+DEVICE void scatter(const View<T> &out, const View<Index> &indices, const View<T> &x, Index owners,
+                    bool adds) {
     Index outer = grid_thread();
-    const Index inner = pop_index(outer, g.shape[2]), owner = pop_index(outer, owners);
-    if (outer >= g.shape[0]) return;
-    for (Index j = 0; j < g.shape[1]; j++) {
+    const Index inner = pop_index(outer, x.shape[2]), owner = pop_index(outer, owners);
+    if (outer >= x.shape[0]) return;
+    for (Index j = 0; j < x.shape[1]; j++) {
         Index index = indices.at(outer, j, inner);
-        if (index < 0) index += n;
+        if (index < 0) index += out.shape[1];
         if ((index & (owners - 1)) != owner) continue;
-        const element term = g.at(outer, j, inner);
-        pk_add_to(dx + (outer * n + index) * g.shape[2] + inner, pk_load(&term));
+        if (adds)
+            add_to(out.at(outer, index, inner), x.at(outer, j, inner));
+        else
+            out.at(outer, index, inner) = x.at(outer, j, inner);
     }
+}
+
+KERNEL scatter_kernel(const Status *status, BY_VALUE View<element> out,
+                      BY_VALUE View<Index> indices, BY_VALUE View<element> x, Index owners,
+                      Index adds) {
+    if (status->fault) return;
+    scatter(out, indices, x, owners, adds);
+}
+
+KERNEL scatter_integers_kernel(const Status *status, BY_VALUE View<Index> out,
+                               BY_VALUE View<Index> indices, BY_VALUE View<Index> x, Index owners,
+                               Index adds) {
+    if (status->fault) return;
+    scatter(out, indices, x, owners, adds);
 }

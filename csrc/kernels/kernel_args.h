@@ -108,10 +108,16 @@ static inline int pk_repeats(const pk_cursor *cursor, int length) {
     PK_ENTRY_(size_t, name, scratch, name##_scratch_call)                                          \
     const pk_kernel PK_SYMBOL(name) = {name##_run_call, name##_scratch_call};
 
-/* The kernel's build for T = int64. Put it under `#if PK_ONCE_PER_ISA`. */
+/* The kernel's build for T = int64. Put these under `#if PK_ONCE_PER_ISA`. */
 #define PK_INT64_KERNEL(name, run)                                                                 \
     PK_ENTRY_(pk_status, name, run, name##_run_int64_call)                                         \
     const pk_kernel PK_PASTE(name, PK_ISA, int64) = {name##_run_int64_call, NULL};
+
+#define PK_INT64_KERNEL_WITH_SCRATCH(name, run, scratch)                                           \
+    PK_ENTRY_(pk_status, name, run, name##_run_int64_call)                                         \
+    PK_ENTRY_(size_t, name, scratch, name##_scratch_int64_call)                                    \
+    const pk_kernel PK_PASTE(name, PK_ISA, int64) = {name##_run_int64_call,                        \
+                                                     name##_scratch_int64_call};
 
 #define PK_ENTRY_(result, name, function, entry)                                                   \
     static result entry(const pk_call *call) {                                                     \

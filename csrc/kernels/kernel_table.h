@@ -63,8 +63,31 @@ KERNEL(gather, EVERY_ENGINE, FLOATS_OR_INT64, OUT(out, T) IN(indices, INT64) IN(
 
 /* Scatter-add: dx[o, indices[o, j, i], i] += g[o, j, i], in the order of j. The inputs have any
  * strides. */
-KERNEL(gather_grad, EVERY_ENGINE, FLOATS, OUT(dx, T) IN(indices, INT64) IN(g, T),
+KERNEL(gather_grad, EVERY_ENGINE, FLOATS_OR_INT64, OUT(dx, T) IN(indices, INT64) IN(g, T),
        .primitive = true, .updates = true, .checks = "index")
+
+/* out[o, indices[o, j, i], i] = values[o, j, i], in the order of j, so that the last of equal
+ * indices wins. It touches no other element of out, and none if any index is bad. An index from -n
+ * to -1 counts from the end with `from_end`, and is bad without it. Any strides. */
+KERNEL(scatter, EVERY_ENGINE, FLOATS_OR_INT64,
+       OUT(out, T) IN(indices, INT64) IN(values, T) FLAG(from_end),
+       .primitive = true, .updates = true, .checks = "index")
+
+/* A prefix scan along the middle axis of x (outer, n, inner), or with `reverse` from its end. Each
+ * result is x times the result before it for PRODUCT, and x plus that result for SUM. A SUM may have
+ * weights (outer, n - 1, inner), where weight j multiplies the result that passes between elements
+ * j and j + 1. Floats are carried in float64, with no fused multiply-add, and int64 wraps. The
+ * inputs have any strides. */
+KERNEL(cumulate, EVERY_ENGINE, FLOATS_OR_INT64,
+       OUT(out, T) IN(x, T) IN(weights, T | OPTIONAL) MODE(kind, cumulate_kind) FLAG(reverse),
+       .primitive = true)
+
+/* indices (outer, k, inner), for k <= n, is the start of the permutation that sorts x
+ * (outer, n, inner) along its middle axis. Equal values keep their order, and -0 equals 0. NaNs
+ * come last in either direction, unless `nan_first`. x has any strides. */
+KERNEL(sort, EVERY_ENGINE, FLOATS_OR_INT64,
+       OUT(indices, INT64) IN(x, T) FLAG(descending) FLAG(nan_first),
+       .primitive = true)
 
 /* ---- Fused kernels along rows ---- */
 

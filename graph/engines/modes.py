@@ -15,6 +15,7 @@ MODES: dict[str, Any] = {
 }
 
 ReduceKind = MODES["reduce_kind"]
+CumulateKind = MODES["cumulate_kind"]
 SoftmaxKind = MODES["softmax_kind"]
 LossReduction = MODES["loss_reduction"]
 PoolKind = MODES["pool_kind"]

@@ -73,6 +73,7 @@ def test_the_first_bad_index_is_reported_and_nothing_is_written(gpu_in_both_orde
         ("embedding_grad", [table], [ids, g], ()),
         ("gather", [g[None]], [ids[None, :, None], table[None]], ()),
         ("gather_grad", [table[None]], [ids[None, :, None], g[None]], ()),
+        ("scatter", [table[None]], [ids[None, :, None], g[None]], (1,)),
     ]:
         with pytest.raises(BadIndexError) as caught:
             mirror.launch(kernel, outs, ins, params)

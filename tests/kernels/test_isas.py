@@ -14,7 +14,7 @@ from graph.engines.kernels import KERNELS
 BEST = _kernels.ISAS[0]
 # These neither multiply and add in one step, nor sum in an order that depends on the vector width.
 SAME_EVERYWHERE = {"reduce", "hadamard", "dropout", "accumulate", "pool2d", "pool2d_grad"}
-SAME_EVERYWHERE |= {"gather", "gather_grad", "embedding", "embedding_grad"}
+SAME_EVERYWHERE |= {"gather", "gather_grad", "scatter", "cumulate", "embedding", "embedding_grad"}
 SAME_WITH_FMA = SAME_EVERYWHERE | {"map", "matmul"}
 
 

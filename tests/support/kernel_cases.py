@@ -181,6 +181,40 @@ def indexings(m):
         yield Case("hadamard", [m.blank(*shape)], [m.normal(*shape)], (0.3,))
 
 
+def scatters(m):
+    sizes = [(2, 3, 0, 2), (1, 50, 300, 1), (3, 4, 9, 40), (2, 9, 1, 5)]
+    for (outer, n, picks, inner), from_end in product(sizes, (0, 1)):
+        each = m.integers(-n * from_end, n, inner, picks, outer).T
+        for indices in (each, np.broadcast_to(each[:1, :, :1], each.shape)):
+            for out in (m.normal(outer, n, inner), m.normal(outer, n + 1, 2 * inner)[:, 1:, ::2]):
+                yield Case("scatter", [out], [indices, m.normal(*each.shape)], (from_end,))
+            yield Case("gather", [m.blank(*each.shape)], [indices, m.normal(outer, n, inner)])
+            yield Case("gather_grad", [m.normal(outer, n, inner)], [indices, m.normal(*each.shape)])
+        ins = [each, m.integers(-(2**62), 2**62, *each.shape)]
+        yield Case("scatter", [m.integers(0, 9, outer, n, inner)], ins, (from_end,))
+        yield Case("gather_grad", [m.integers(0, 9, outer, n, inner)], ins)
+
+
+def cumulations(m):
+    for shape, reverse in product([(2, 0, 3), (3, 1, 1), (2, 37, 1), (2, 5, 70)], (0, 1)):
+        for x in (m.normal(*shape), m.normal(*shape[::-1]).T, m.integers(-99, 99, *shape)):
+            for kind, weights in [(0, None), (1, None), (0, x[:, :0:-1])]:
+                yield Case("cumulate", [np.ones(shape, x.dtype)], [x, weights], (kind, reverse))
+
+
+def sorts(m):
+    edges = [np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0, 1e-40, -1e-40]
+    sizes = [(2, 0, 2, 0), (2, 9, 3, 1), (2, 9, 3, 9), (2, 70, 2, 70), (1, 333, 1, 100)]
+    sizes += [(2, 333, 1, 1), (1, 700, 1, 5)]
+    for (outer, n, inner, k), flags in product(sizes, product((0, 1), (0, 1))):
+        x, integers = m.normal(outer, n, inner).round(1), m.integers(-9, 9, inner, n, outer).T
+        if n:
+            x[0, m.rng.permutation(n)[:8], 0] = edges
+            integers[0, -2:, 0] = -(2**63), 2**63 - 1
+        for values in (x, integers) if m.dtype.itemsize == 8 else (x,):
+            yield Case("sort", [np.full((outer, k, inner), -1)], [values], flags)
+
+
 def convolutions(m):
     for x, weight, y, params in [
         ((0, 2, 3, 3), (2, 2, 1, 1), (3, 3), (1, 1, 0, 0, 1, 1, 1)),
@@ -234,6 +268,9 @@ FAMILIES = [
     norms,
     attentions,
     indexings,
+    scatters,
+    cumulations,
+    sorts,
     convolutions,
     updates,
 ]

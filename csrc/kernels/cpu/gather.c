@@ -1,22 +1,29 @@
-/* Gather, and its gradient scatter-add, along the middle axis of (outer, n, inner). */
+/* Gather, scatter and scatter-add, along the middle axis of (outer, n, inner). Where an index is
+ * broadcast along `inner`, they move a whole row for it. */
 #include <string.h>
 
-#include "ranges.h"
+#include "lines.h"
 
-static inline int64_t offset_of(const pk_tensor *t, int64_t outer, int64_t at, int64_t inner) {
-    return outer * t->strides[0] + at * t->strides[1] + inner * t->strides[2];
-}
+/* The int64 kernels are compiled with the float64 ones, and share their code that only copies. */
+_Static_assert(!PK_ONCE_PER_ISA || sizeof(element) == sizeof(int64_t), "an int64 is an element");
 
 static inline int64_t index_at(const pk_tensor *indices, int64_t outer, int64_t at, int64_t inner) {
     return ((const int64_t *)indices->data)[offset_of(indices, outer, at, inner)];
 }
 
-static bool check_indices(const pk_tensor *indices, int64_t n, pk_fault *fault) {
-    for (int64_t outer = 0; outer < indices->shape[0]; outer++)
-        for (int64_t at = 0; at < indices->shape[1]; at++)
-            for (int64_t inner = 0; inner < indices->shape[2]; inner++) {
+static inline element *element_at(const pk_tensor *t, int64_t outer, int64_t at, int64_t inner) {
+    return (element *)t->data + offset_of(t, outer, at < 0 ? at + t->shape[1] : at, inner);
+}
+
+/* An index that is broadcast is read once. There must be at least one. */
+static bool check_indices(const pk_tensor *indices, int64_t low, int64_t n, pk_fault *fault) {
+    int64_t shape[3];
+    for (int d = 0; d < 3; d++) shape[d] = indices->strides[d] ? indices->shape[d] : 1;
+    for (int64_t outer = 0; outer < shape[0]; outer++)
+        for (int64_t at = 0; at < shape[1]; at++)
+            for (int64_t inner = 0; inner < shape[2]; inner++) {
                 int64_t index = index_at(indices, outer, at, inner);
-                if (index < -n || index >= n) {
+                if (index < low || index >= n) {
                     *fault = (pk_fault){index, n};
                     return false;
                 }
@@ -24,81 +31,128 @@ static bool check_indices(const pk_tensor *indices, int64_t n, pk_fault *fault) 
     return true;
 }
 
-/* A row is one (outer, j) pair of the indices. `size`, the bytes in an element, is a constant. */
-PK_INLINE void gather_rows(const pk_gather_args *args, int64_t begin, int64_t end, int64_t size) {
+static bool moves_rows(const pk_tensor *indices, const pk_tensor *to, const pk_tensor *from) {
+    return indices->shape[2] > 1 && indices->strides[2] == 0 && to->strides[2] == 1 &&
+           from->strides[2] == 1;
+}
+
+/* A row is one (outer, j) pair of the indices. */
+static void gather_rows(const void *context, int64_t begin, int64_t end, int worker) {
+    (void)worker;
+    const pk_gather_args *args = context;
     const pk_tensor indices = *args->indices, x = *args->x;
     const int64_t picks = indices.shape[1], width = indices.shape[2];
-    char *out = (char *)args->out->data + begin * width * size;
+    const bool whole = moves_rows(&indices, args->out, &x);
+    element *out = (element *)args->out->data + begin * width;
     int64_t outer = begin / picks, at = begin % picks;
-    for (int64_t row = begin; row < end; row++) {
-        for (int64_t inner = 0; inner < width; inner++, out += size) {
-            int64_t index = index_at(&indices, outer, at, inner);
-            if (index < 0) index += x.shape[1];
-            memcpy(out, (const char *)x.data + offset_of(&x, outer, index, inner) * size, size);
-        }
+    for (int64_t row = begin; row < end; row++, out += width) {
+        if (whole)
+            memcpy(out, element_at(&x, outer, index_at(&indices, outer, at, 0), 0),
+                   width * sizeof *out);
+        else
+            for (int64_t inner = 0; inner < width; inner++) {
+                const int64_t index = index_at(&indices, outer, at, inner);
+                memcpy(out + inner, element_at(&x, outer, index, inner), sizeof *out);
+            }
         if (++at == picks) at = 0, outer++;
     }
 }
 
-static pk_status check_and_gather(const pk_gather_args *args, range_task *rows) {
-    const int64_t *shape = args->indices->shape;
+static pk_status gather(const pk_gather_args *args) {
+    const int64_t *shape = args->indices->shape, n = args->x->shape[1];
     if (pk_size(args->indices) == 0) return PK_OK;
-    if (!check_indices(args->indices, args->x->shape[1], args->fault)) return PK_BAD_INDEX;
-    for_ranges(args->threads, shape[0] * shape[1], 16, 3.0 * shape[2], rows, args);
+    if (!check_indices(args->indices, -n, n, args->fault)) return PK_BAD_INDEX;
+    const double cycles = moves_rows(args->indices, args->out, args->x) ? 0.3 : 3;
+    for_ranges(args->threads, shape[0] * shape[1], 16, cycles * shape[2], gather_rows, args);
     return PK_OK;
 }
 
-static void gather_float_rows(const void *context, int64_t begin, int64_t end, int worker) {
-    (void)worker;
-    gather_rows(context, begin, end, sizeof(element));
+typedef enum { ASSIGN, ADD_FLOATS, ADD_INTEGERS } scatter_kind;
+
+PK_INLINE void put(scatter_kind kind, element *restrict to, const element *restrict from,
+                   int64_t count) {
+    if (kind == ASSIGN) memcpy(to, from, count * sizeof *to);
+    if (kind == ADD_FLOATS)
+        for (int64_t i = 0; i < count; i++) pk_add_to(to + i, pk_load(from + i));
+    if (kind == ADD_INTEGERS) /* unsigned, so that an overflow wraps */
+        for (int64_t i = 0; i < count; i++) ((uint64_t *)to)[i] += ((const uint64_t *)from)[i];
 }
 
-static pk_status gather(const pk_gather_args *args) {
-    return check_and_gather(args, gather_float_rows);
-}
+typedef struct {
+    const pk_tensor *out, *indices, *values;
+} scatter_job;
 
-PK_KERNEL(gather, gather)
-
-#if PK_ONCE_PER_ISA
-static void gather_integer_rows(const void *context, int64_t begin, int64_t end, int worker) {
-    (void)worker;
-    gather_rows(context, begin, end, sizeof(int64_t));
-}
-
-static pk_status gather_integers(const pk_gather_args *args) {
-    return check_and_gather(args, gather_integer_rows);
-}
-
-PK_INT64_KERNEL(gather, gather_integers)
-#endif
-
-/* A line is one (outer, inner) pair. Each belongs to one thread, so repeated indices add in order
- * and with no race. */
-static void add_lines(const void *context, int64_t begin, int64_t end, int worker) {
-    (void)worker;
-    const pk_gather_grad_args *args = context;
-    const pk_tensor indices = *args->indices, g = *args->g;
-    const int64_t n = args->dx->shape[1], width = indices.shape[2];
-    for (int64_t outer = begin / width; outer * width < end; outer++) {
-        element *dx = (element *)args->dx->data + outer * n * width;
-        int64_t first = imax(begin - outer * width, 0);
-        int64_t last = imin(end - outer * width, width);
+/* Each line belongs to one thread, so repeated indices write in order and with no race. */
+PK_INLINE void scatter_lines(scatter_kind kind, const scatter_job *job, int64_t begin,
+                             int64_t end) {
+    const pk_tensor out = *job->out, indices = *job->indices, values = *job->values;
+    const bool whole = moves_rows(&indices, &out, &values);
+    for (line_group lines; begin < end; begin += lines.count) {
+        lines = line_group_at(begin, end, indices.shape[2], INT64_MAX);
         for (int64_t at = 0; at < indices.shape[1]; at++)
-            for (int64_t inner = first; inner < last; inner++) {
-                int64_t index = index_at(&indices, outer, at, inner);
-                if (index < 0) index += n;
-                const element *term = (const element *)g.data + offset_of(&g, outer, at, inner);
-                pk_add_to(dx + index * width + inner, pk_load(term));
+            for (int64_t inner = lines.inner; inner < lines.inner + lines.count; inner++) {
+                const int64_t index = index_at(&indices, lines.outer, at, inner);
+                element *to = element_at(&out, lines.outer, index, inner);
+                const element *from = element_at(&values, lines.outer, at, inner);
+                if (whole) {
+                    put(kind, to, from, lines.count);
+                    break;
+                }
+                put(kind, to, from, 1);
             }
     }
 }
 
-static pk_status gather_grad(const pk_gather_grad_args *args) {
-    const int64_t *shape = args->indices->shape;
-    if (pk_size(args->indices) == 0) return PK_OK;
-    if (!check_indices(args->indices, args->dx->shape[1], args->fault)) return PK_BAD_INDEX;
-    for_ranges(args->threads, shape[0] * shape[2], 16, 4.0 * shape[1], add_lines, args);
+static pk_status check_and_scatter(scatter_job job, int64_t low, range_task *lines, int threads,
+                                   pk_fault *fault) {
+    const int64_t *shape = job.indices->shape;
+    if (pk_size(job.indices) == 0) return PK_OK;
+    if (!check_indices(job.indices, low, job.out->shape[1], fault)) return PK_BAD_INDEX;
+    const double cycles = moves_rows(job.indices, job.out, job.values) ? 0.3 : 4;
+    for_ranges(threads, shape[0] * shape[2], 16, cycles * shape[1], lines, &job);
     return PK_OK;
 }
 
-PK_KERNEL(gather_grad, gather_grad)
+static void assign_lines(const void *context, int64_t begin, int64_t end, int worker) {
+    (void)worker;
+    scatter_lines(ASSIGN, context, begin, end);
+}
+
+static pk_status scatter(const pk_scatter_args *args) {
+    const scatter_job job = {args->out, args->indices, args->values};
+    const int64_t low = args->from_end ? -args->out->shape[1] : 0;
+    return check_and_scatter(job, low, assign_lines, args->threads, args->fault);
+}
+
+static pk_status scatter_add(const pk_gather_grad_args *args, range_task *lines) {
+    const scatter_job job = {args->dx, args->indices, args->g};
+    return check_and_scatter(job, -args->dx->shape[1], lines, args->threads, args->fault);
+}
+
+static void add_float_lines(const void *context, int64_t begin, int64_t end, int worker) {
+    (void)worker;
+    scatter_lines(ADD_FLOATS, context, begin, end);
+}
+
+static pk_status add_floats(const pk_gather_grad_args *args) {
+    return scatter_add(args, add_float_lines);
+}
+
+PK_KERNEL(gather, gather)
+PK_KERNEL(scatter, scatter)
+PK_KERNEL(gather_grad, add_floats)
+
+#if PK_ONCE_PER_ISA
+static void add_integer_lines(const void *context, int64_t begin, int64_t end, int worker) {
+    (void)worker;
+    scatter_lines(ADD_INTEGERS, context, begin, end);
+}
+
+static pk_status add_integers(const pk_gather_grad_args *args) {
+    return scatter_add(args, add_integer_lines);
+}
+
+PK_INT64_KERNEL(gather, gather)
+PK_INT64_KERNEL(scatter, scatter)
+PK_INT64_KERNEL(gather_grad, add_integers)
+#endif

@@ -9,6 +9,7 @@ CUDA_CONSTANT(REDUCE_CHUNK, 1024)   /* terms that one launch reduces to one part
 CUDA_CONSTANT(MAP_PACK, 4)          /* elements of an elementwise program for each thread */
 CUDA_CONSTANT(ATTENTION_TILE, 64)   /* queries, keys or output columns in a block's tile */
 CUDA_CONSTANT(HADAMARD_CHUNK, 2048) /* elements that a block transforms in shared memory */
+CUDA_CONSTANT(SORT_TILE, 64)        /* elements that are sorted by counting, before any merge */
 
 /* Mixing the key costs more than drawing for one element, so a thread draws for several. */
 CUDA_CONSTANT(DROPOUT_PER_THREAD, 4)

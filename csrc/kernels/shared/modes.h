@@ -7,6 +7,7 @@
 // clang-format off
 #define PK_MODES(MODE, VALUE)                                                                      \
     MODE(reduce_kind, VALUE(REDUCE, SUM) VALUE(REDUCE, MAX) VALUE(REDUCE, MIN))                    \
+    MODE(cumulate_kind, VALUE(CUMULATE, SUM) VALUE(CUMULATE, PRODUCT))                             \
     MODE(softmax_kind, VALUE(SOFTMAX, PLAIN) VALUE(SOFTMAX, LOG) VALUE(SOFTMAX, LOGSUMEXP))        \
     MODE(loss_reduction, VALUE(LOSS, NONE) VALUE(LOSS, SUM) VALUE(LOSS, MEAN))                     \
     MODE(pool_kind, VALUE(POOL, MAX) VALUE(POOL, DIVISOR) VALUE(POOL, INSIDE)                      \

@@ -29,6 +29,12 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def view_of(t: Tensor) -> tuple[Any, ...]:
+    """A tensor of at most three axes, as a View of view.cuh."""
+    t = t.broadcast((1, 1, *t.shape)[-3:])
+    return t, t.shape, t.strides
+
+
 class Grid(NamedTuple):
     """`arguments` follow the status word: a Tensor or None is a pointer, an int is an Index, a
     float is a double, and a tuple is a struct of these and of bytes."""

@@ -11,13 +11,14 @@ from graph.engines.reference import (
     hadamard,
     images,
     indexing,
+    lines,
     map,
     matmul,
     rows,
     updates,
 )
 
-_MODULES = attention, dropout, hadamard, images, indexing, map, matmul, rows, updates
+_MODULES = attention, dropout, hadamard, images, indexing, lines, map, matmul, rows, updates
 
 KERNELS = by_position(function for module in _MODULES for function in module.KERNELS)
 """Functions `(outs, ins, params)`, which check the launch first."""

@@ -25,6 +25,13 @@ def gather_grad(dx: Array, indices: Array, g: Array) -> None:
     np.add.at(dx, (outer, indices, inner), g)
 
 
+def scatter(out: Array, indices: Array, values: Array, from_end: bool) -> None:
+    n = out.shape[1]
+    check_indices(indices, -n if from_end else 0, n)
+    for j in range(indices.shape[1]):  # NumPy does not promise which of two writes comes last
+        np.put_along_axis(out, indices[:, j : j + 1], values[:, j : j + 1], 1)
+
+
 def embedding(out: Array, ids: Array, table: Array) -> None:
     check_indices(ids, 0, len(table))
     out[...] = table[ids]
@@ -35,4 +42,4 @@ def embedding_grad(dtable: Array, ids: Array, g: Array) -> None:
     np.add.at(dtable, ids, g)
 
 
-KERNELS = [arange, gather, gather_grad, embedding, embedding_grad]
+KERNELS = [arange, gather, gather_grad, scatter, embedding, embedding_grad]

@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from graph.engines.cuda.lowering import WARP, Fault, Lowering, ceil_div
+from graph.engines.cuda.lowering import WARP, Fault, Lowering, ceil_div, view_of
 from graph.engines.dtypes import INT64
 from graph.engines.tensor import Tensor
 
 _CHUNK = 16384  # indices that one block checks
 
 
-def _view(t: Tensor) -> tuple[Any, ...]:
-    t = t.broadcast((1, 1, *t.shape)[-3:])
-    return t, t.shape, t.strides
-
-
 def check_indices(
     to: Lowering, indices: Tensor, low: int, limit: int, ignored: int | None = None
 ) -> None:
     """No later grid runs unless every index is in [low, limit), or is `ignored`."""
-    rule = _view(indices), low, limit, ignored or 0, int(ignored is not None)
+    for axis, stride in enumerate(indices.strides):
+        if stride == 0:  # an index that is broadcast is read once
+            indices = indices.narrow(axis, 0, min(indices.shape[axis], 1))
+    rule = view_of(indices), low, limit, ignored or 0, int(ignored is not None)
     count, suspects = indices.size, None
     if count > _CHUNK:
         count = ceil_div(count, _CHUNK)
@@ -59,16 +55,25 @@ def embedding_grad(to: Lowering, dtable: Tensor, ids: Tensor, g: Tensor) -> None
 def gather(to: Lowering, out: Tensor, indices: Tensor, x: Tensor) -> None:
     check_indices(to, indices, -x.shape[1], x.shape[1])
     name = "indexing.gather_integers" if x.dtype == INT64 else "indexing.gather"
-    to.threads(name, x.dtype, out.size, out, _view(indices), _view(x))
+    to.threads(name, x.dtype, out.size, out, view_of(indices), view_of(x))
+
+
+def _scatter(to: Lowering, out: Tensor, indices: Tensor, x: Tensor, low: int, adds: bool) -> None:
+    outer, n, inner = out.shape
+    check_indices(to, indices, low, n)
+    if x.size and n:
+        owners = _owners(to, min(n, x.shape[1]), outer * inner)
+        name = "indexing.scatter_integers" if x.dtype == INT64 else "indexing.scatter"
+        arguments = view_of(out), view_of(indices), view_of(x), owners, int(adds)
+        to.threads(name, x.dtype, outer * owners * inner, *arguments)
 
 
 def gather_grad(to: Lowering, dx: Tensor, indices: Tensor, g: Tensor) -> None:
-    outer, n, inner = dx.shape
-    check_indices(to, indices, -n, n)
-    if g.size and n:
-        owners = _owners(to, n, outer * inner)
-        arguments = dx, _view(indices), _view(g), n, owners
-        to.threads("indexing.gather_grad", g.dtype, outer * owners * inner, *arguments)
+    _scatter(to, dx, indices, g, -dx.shape[1], adds=True)
 
 
-LOWERINGS = [arange, embedding, embedding_grad, gather, gather_grad]
+def scatter(to: Lowering, out: Tensor, indices: Tensor, values: Tensor, from_end: bool) -> None:
+    _scatter(to, out, indices, values, -out.shape[1] if from_end else 0, adds=False)
+
+
+LOWERINGS = [arange, embedding, embedding_grad, gather, gather_grad, scatter]

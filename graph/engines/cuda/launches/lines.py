@@ -1,0 +1,38 @@
+"""Prefix scans and sorts along the middle axis of (outer, n, inner)."""
+
+from __future__ import annotations
+
+from graph.engines.cuda.lowering import CONSTANTS, Lowering, ceil_div, view_of
+from graph.engines.dtypes import INT64
+from graph.engines.tensor import Tensor
+
+_NO_VIEW = None, (0, 0, 0), (0, 0, 0)
+
+
+def cumulate(
+    to: Lowering, out: Tensor, x: Tensor, weights: Tensor | None, kind: int, reverse: bool
+) -> None:
+    name = "lines.cumulate_integers" if x.dtype == INT64 else "lines.cumulate"
+    views = view_of(x), _NO_VIEW if weights is None else view_of(weights)
+    to.threads(name, x.dtype, x.shape[0] * x.shape[2], out, *views, kind, int(reverse))
+
+
+def sort(to: Lowering, indices: Tensor, x: Tensor, descending: bool, nan_first: bool) -> None:
+    if not indices.size:
+        return
+    (outer, n, inner), k = x.shape, indices.shape[1]
+    rule = view_of(x), k, int(x.dtype == INT64), int(descending), int(nan_first)
+    widths = [CONSTANTS["SORT_TILE"]]
+    while widths[-1] < n:
+        widths.append(2 * widths[-1])
+    # The merges go back and forth between two buffers, and the last leaves one run in `indices`.
+    slots = [min(n, ceil_div(n, width) * min(width, k)) for width in widths[:-1]]
+    buffers = [to.scratch((outer, max(slots), inner), INT64) for _ in slots[:2]]
+    levels = [*(buffers[i % 2].narrow(1, 0, count) for i, count in enumerate(slots)), indices]
+    to.threads("lines.sort_tiles", x.dtype, x.size, view_of(levels[0]), rule)
+    for runs, merged, width in zip(levels, levels[1:], widths):
+        arguments = view_of(merged), view_of(runs), rule, width
+        to.threads("lines.merge_runs", x.dtype, runs.size, *arguments)
+
+
+LOWERINGS = [cumulate, sort]
