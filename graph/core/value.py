@@ -91,6 +91,7 @@ class Value:
     __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
     __mul__, __rmul__ = _operator("multiply"), _operator("multiply", True)
     __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", True)
+    __floordiv__, __rfloordiv__ = _operator("floor_divide"), _operator("floor_divide", True)
     __mod__, __rmod__ = _operator("remainder"), _operator("remainder", True)
     __pow__, __rpow__ = _operator("power"), _operator("power", True)
     __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", True)
@@ -102,7 +103,13 @@ class Value:
     __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
     __eq__, __ne__ = _equality("equal"), _equality("not_equal")
     sum, mean, max, min = _operator("sum"), _operator("mean"), _operator("max"), _operator("min")
-    astype = _operator("astype")
+    argmax, argmin, argsort = _operator("argmax"), _operator("argmin"), _operator("argsort")
+    cumsum, cumprod = _operator("cumsum"), _operator("cumprod")
+    any, all, var = _operator("any"), _operator("all"), _operator("var")
+    astype, clip, repeat = _operator("astype"), _operator("clip"), _operator("repeat")
+    round = __round__ = _operator("round")
+    flatten, squeeze, swapaxes = _operator("flatten"), _operator("squeeze"), _operator("swapaxes")
+    unsqueeze = _operator("expand_dims")
 
 
 class Literal(Value):

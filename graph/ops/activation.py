@@ -6,17 +6,35 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from graph.core.leaves import apply
-from graph.core.registry import register
+import numpy as np
+
+from graph.core.leaves import apply, as_value
+from graph.core.registry import REGISTRY, register
 from graph.core.value import Value
 from graph.engines.errors import GraphError
+from graph.engines.tensor import Shape
 from graph.ops.arguments import check_float
 from graph.ops.elementwise import Elementwise, unary
 from graph.ops.exponential import erf, exp
-from graph.ops.samples import NONZERO, unary_samples
+from graph.ops.samples import NONZERO, fractions, unary_samples
 from graph.ops.selection import clip, gate, keep_nan, where
 
-__all__ = ["gelu", "leaky_relu", "relu", "sigmoid", "silu", "softplus"]
+__all__ = [
+    "elu",
+    "gelu",
+    "hardsigmoid",
+    "hardswish",
+    "hardtanh",
+    "leaky_relu",
+    "logsigmoid",
+    "mish",
+    "relu",
+    "relu6",
+    "selu",
+    "sigmoid",
+    "silu",
+    "softplus",
+]
 
 _KEEPS_NAN = "NaN propagates through the gradient."
 
@@ -27,6 +45,15 @@ def _functional(name: str) -> Callable[..., Any]:
 
 def _leaky_relu_grad(g: Value, x: Value, slope: Value) -> Value:
     return keep_nan(where(x > 0, g, g * slope), x)
+
+
+def _elu_grad(g: Value, x: Value, alpha: Value) -> Value:
+    # The branch that is not taken must stay finite, or its zero gradient would become NaN.
+    return where(x > 0, g, g * (alpha * exp(clip(x, max=0))))
+
+
+def _hardtanh_grad(g: Value, x: Value, low: Value, high: Value) -> Value:
+    return gate(g, (x > low) & (x < high), x)
 
 
 def _silu_grad(g: Value, x: Value) -> Value:
@@ -100,3 +127,80 @@ def gelu(x: Any, approximate: str = "none") -> Value:
     if not isinstance(approximate, str) or approximate not in _GELUS:
         raise GraphError(f"gelu: approximate is 'none' or 'tanh', not {approximate!r}")
     return apply(_GELUS[approximate], x)
+
+
+_ELU = Elementwise("elu", x=("elu_grad(g, x, alpha)", _elu_grad), alpha=None)
+_HARDTANH = Elementwise(
+    "hardtanh",
+    "clip(x, low, high)",
+    x=("hardtanh_grad(g, x, low, high)", _hardtanh_grad),
+    low=None,
+    high=None,
+)
+
+
+def _across_kinks(rng: np.random.Generator, shape: Shape) -> np.ndarray:
+    """From -9 to 9, and never near a whole number."""
+    return np.asarray(fractions(0.1, 0.9)(rng, shape) + 6 * rng.integers(-1, 2, shape))
+
+
+@register(unary_samples(NONZERO, {"alpha": 0.25}), _functional("elu"))
+def elu(x: Any, alpha: float = 1.0) -> Value:
+    """`x` where it is positive, else `alpha * (exp(x) - 1)`."""
+    return apply(_ELU, x, check_float(alpha, "elu: alpha"))
+
+
+@register(unary_samples(), _functional("selu"))
+def selu(x: Any) -> Value:
+    """ELU, scaled so that a normal input keeps its mean and variance."""
+    return 1.0507009873554805 * elu(as_value(x, "selu"), 1.6732632423543772)
+
+
+@register(unary_samples(), _functional("mish"))
+def mish(x: Any) -> Value:
+    """`x * tanh(softplus(x))`."""
+    x = as_value(x, "mish")
+    return x * REGISTRY["tanh"].function(softplus(x))  # the file of tanh imports this one
+
+
+@register(unary_samples(), _functional("logsigmoid"))
+def logsigmoid(x: Any) -> Value:
+    """`log(sigmoid(x))`, without overflow."""
+    return softplus(as_value(x, "logsigmoid"), -1.0, math.inf)
+
+
+@register(
+    unary_samples(_across_kinks, {"min_val": -2.0, "max_val": 4.0}),
+    _functional("hardtanh"),
+    differs=_KEEPS_NAN,
+)
+def hardtanh(x: Any, min_val: float = -1.0, max_val: float = 1.0) -> Value:
+    """`clip`, but with no gradient at the bounds."""
+    low, high = check_float(min_val, "hardtanh: min_val"), check_float(max_val, "hardtanh: max_val")
+    if not low <= high:
+        raise GraphError(f"hardtanh: min_val {min_val} must be at most max_val {max_val}")
+    return apply(_HARDTANH, x, low, high)
+
+
+@register(unary_samples(_across_kinks), _functional("relu6"), differs=_KEEPS_NAN)
+def relu6(x: Any) -> Value:
+    """`hardtanh(x, 0, 6)`."""
+    return hardtanh(as_value(x, "relu6"), 0, 6)
+
+
+# The gradient of PyTorch's own hardsigmoid rounds 1/6 to float32, even in float64.
+@register(
+    unary_samples(_across_kinks),
+    lambda torch, x: torch.nn.functional.relu6(x + 3) / 6,
+    differs=_KEEPS_NAN,
+)
+def hardsigmoid(x: Any) -> Value:
+    """`relu6(x + 3) / 6`."""
+    return relu6(as_value(x, "hardsigmoid") + 3) / 6
+
+
+@register(unary_samples(_across_kinks), _functional("hardswish"), differs=_KEEPS_NAN)
+def hardswish(x: Any) -> Value:
+    """`x * hardsigmoid(x)`."""
+    x = as_value(x, "hardswish")
+    return x * hardsigmoid(x)

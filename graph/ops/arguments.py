@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from graph.engines.arrays import held_as
+from graph.engines.dtypes import BOOL, is_float
 from graph.engines.errors import GraphError
 
 Pair = tuple[int, int]
@@ -60,6 +62,32 @@ def per_axis(given: Any, axes: int, what: str) -> tuple[Any, ...]:
 
 def check_sizes(given: Any, axes: int, what: str, least: int = 1) -> tuple[int, ...]:
     return tuple(check_count(part, what, least) for part in per_axis(given, axes, what))
+
+
+def as_sizes(given: Any, what: str) -> tuple[Any, ...]:
+    """One size or several. They may be symbolic, so each is checked when its node runs."""
+    if isinstance(given, str):
+        raise GraphError(f"{what} must be whole numbers, not {given!r}")
+    return tuple(given) if np.iterable(given) else (given,)
+
+
+def check_dtype(given: Any, what: str) -> np.dtype:
+    """The dtype that an engine holds a result in. One that would have to round is refused."""
+    held = held_as(given, what)
+    if held != BOOL and np.dtype(given).itemsize < 4:
+        raise GraphError(f"{what}: engines cannot round to {np.dtype(given)}; use {held}")
+    return held
+
+
+def as_element(given: Any, dtype: np.dtype, what: str) -> float:
+    """A number as an element of `dtype`. A float becomes an integer by dropping its fraction."""
+    if is_float(dtype):
+        return check_float(given, what)
+    if dtype == BOOL:
+        return check_float(given, what) != 0
+    if not isinstance(given, int | float) or not -(2**63) <= given < 2**63:
+        raise GraphError(f"{what} must be a number that fits int64, not {given!r}")
+    return int(given)
 
 
 def check_pair(given: Any, what: str, least: int = 1) -> Pair:

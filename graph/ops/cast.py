@@ -13,10 +13,9 @@ from graph.core.leaves import apply
 from graph.core.op import Op
 from graph.core.registry import Sample, register
 from graph.core.value import Value
-from graph.engines.arrays import held_as
-from graph.engines.dtypes import BOOL, is_float
-from graph.engines.errors import GraphError
+from graph.engines.dtypes import is_float
 from graph.engines.tensor import Spec, Tensor
+from graph.ops.arguments import check_dtype
 from graph.ops.samples import booleans, fractions, integers
 
 __all__ = ["astype"]
@@ -60,7 +59,4 @@ def _samples(rng: np.random.Generator) -> Iterator[Sample]:
 )
 def astype(x: Any, dtype: Any) -> Value:
     """`x` in another dtype. A float becomes an integer by dropping its fraction."""
-    held = held_as(dtype, "astype")
-    if held != BOOL and np.dtype(dtype).itemsize < 4:
-        raise GraphError(f"astype: engines cannot round to {np.dtype(dtype)}; use {held}")
-    return apply(AsType(held), x)
+    return apply(AsType(check_dtype(dtype, "astype")), x)

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from graph.core.op import result_type
+from graph.core.op import float_type, result_type
 from graph.core.value import Value
 from graph.engines.dtypes import BOOL, FLOAT64, INT64, is_float
 from graph.engines.errors import GraphError
-from graph.engines.tensor import Tensor
+from graph.engines.tensor import Shape, Tensor
 from graph.ops.elementwise import Elementwise, binary, unary
 from graph.ops.samples import binary_samples, booleans, fractions, integers, on_tensors
 
@@ -19,6 +19,9 @@ __all__ = [
     "equal",
     "greater",
     "greater_equal",
+    "isfinite",
+    "isinf",
+    "isnan",
     "less",
     "less_equal",
     "logical_and",
@@ -55,6 +58,17 @@ class BoolOperator(Predicate):
         return BOOL
 
 
+class FloatTest(Predicate):
+    """A test of what kind of float each element is. Every integer is a finite one."""
+
+    def working_type(self, operands: Sequence[Any], result: np.dtype) -> np.dtype:
+        return float_type(*operands)
+
+
+def _floats_of_every_kind(rng: np.random.Generator, shape: Shape) -> np.ndarray:
+    return np.asarray(rng.choice([-1.5, 0.0, 1e30, np.inf, -np.inf, np.nan], shape))
+
+
 def _comparison(name: str, torch_name: str) -> Callable[[Any, Any], Value]:
     samples = binary_samples(fractions(0.1, 0.4), fractions(0.6, 0.9), exact=integers(-1, 1))
     return binary(Predicate(name, a=None, b=None), samples, twin=on_tensors(torch_name))
@@ -71,6 +85,12 @@ less = _comparison("less", "lt")
 less_equal = _comparison("less_equal", "le")
 greater = _comparison("greater", "gt")
 greater_equal = _comparison("greater_equal", "ge")
+
+isnan = unary(FloatTest("isnan", x=None), _floats_of_every_kind, "True for NaN.")
+isinf = unary(FloatTest("isinf", x=None), _floats_of_every_kind, "True for either infinity.")
+isfinite = unary(
+    FloatTest("isfinite", x=None), _floats_of_every_kind, "False for NaN and the infinities."
+)
 
 logical_and = _logic("logical_and")
 logical_or = _logic("logical_or")

@@ -16,10 +16,19 @@ from graph.core.registry import Sample, register
 from graph.core.value import Value
 from graph.engines.errors import GraphError
 from graph.engines.tensor import Spec, Tensor
-from graph.ops.arguments import check_int
-from graph.ops.common import axis_of, broadcast_shapes, sum_to, unbroadcast
+from graph.ops.arguments import as_sizes, check_int
+from graph.ops.common import axes_of, axis_of, broadcast_shapes, sum_to, unbroadcast
 
-__all__ = ["broadcast_to", "reshape", "stop_gradient", "swapaxes", "transpose"]
+__all__ = [
+    "broadcast_to",
+    "expand_dims",
+    "flatten",
+    "reshape",
+    "squeeze",
+    "stop_gradient",
+    "swapaxes",
+    "transpose",
+]
 
 
 class Sized(Op):
@@ -32,12 +41,6 @@ class Sized(Op):
 
     def sizes(self, operands: Sequence[Any]) -> list[int]:
         return [check_int(size, "a size") for size in operands[1:]]
-
-
-def _sizes(shape: Any, what: str) -> tuple[Any, ...]:
-    if isinstance(shape, str):
-        raise GraphError(f"{what} must be whole numbers, not {shape!r}")
-    return tuple(shape) if np.iterable(shape) else (shape,)
 
 
 class Reshape(Sized):
@@ -73,7 +76,104 @@ def _reshape_samples(rng: np.random.Generator) -> Iterator[Sample]:
 @register(_reshape_samples, lambda torch, x, shape: x.reshape(shape))
 def reshape(x: Any, shape: Any) -> Value:
     """Sizes may be symbolic, and one may be -1."""
-    return apply(Reshape(), x, *_sizes(shape, "reshape: shape"))
+    return apply(Reshape(), x, *as_sizes(shape, "reshape: shape"))
+
+
+class Flatten(Reshape):
+    name = "flatten"
+
+    def __init__(self, start_dim: int, end_dim: int) -> None:
+        self.start_dim, self.end_dim = start_dim, end_dim
+
+    def infer(self, *operands: Any) -> Spec:
+        shape = operands[0].shape
+        if not shape and {self.start_dim, self.end_dim} <= {0, -1}:
+            shape = (1,)
+        start, stop = axis_of(self.start_dim, shape), axis_of(self.end_dim, shape) + 1
+        if start >= stop:
+            raise GraphError(
+                f"start_dim {self.start_dim} comes after end_dim {self.end_dim}, in shape {shape}"
+            )
+        return Spec((*shape[:start], prod(shape[start:stop]), *shape[stop:]), operands[0].dtype)
+
+
+def _flatten_samples(rng: np.random.Generator) -> Iterator[Sample]:
+    yield Sample(rng.normal(size=(3, 5, 2)), 1)
+    yield Sample(rng.normal(size=(2, 3, 2)), end_dim=-2)
+    yield Sample(rng.normal(size=()))
+    yield Sample(rng.normal(size=(0, 3, 2)), 1)
+
+
+@register(_flatten_samples, lambda torch, x, *args, **options: x.flatten(*args, **options))
+def flatten(x: Any, start_dim: int = 0, end_dim: int = -1) -> Value:
+    """Joins the axes from `start_dim` to `end_dim`, both included, as PyTorch's does."""
+    ends = check_int(start_dim, "flatten: start_dim"), check_int(end_dim, "flatten: end_dim")
+    return apply(Flatten(*ends), x)
+
+
+class Squeeze(Reshape):
+    name = "squeeze"
+
+    def __init__(self, axis: Any) -> None:
+        self.axis = axis
+
+    def infer(self, *operands: Any) -> Spec:
+        shape = operands[0].shape
+        axes = axes_of(self.axis, shape)
+        if self.axis is not None and any(shape[axis] != 1 for axis in axes):
+            raise GraphError(f"axis {self.axis} of shape {shape} must have size 1")
+        kept = [n for axis, n in enumerate(shape) if n != 1 or axis not in axes]
+        return Spec(tuple(kept), operands[0].dtype)
+
+
+def _squeeze_samples(rng: np.random.Generator) -> Iterator[Sample]:
+    yield Sample(rng.normal(size=(3, 1, 5, 1)), -1)
+    yield Sample(rng.normal(size=(1, 3, 1)))
+    yield Sample(rng.normal(size=(0, 1, 1)), axis=(1, 2))
+
+
+@register(
+    _squeeze_samples,
+    lambda torch, x, axis=None: x.squeeze() if axis is None else x.squeeze(axis),
+    differs="An axis that is named must have size 1, as in NumPy.",
+)
+def squeeze(x: Any, axis: int | Sequence[int] | None = None) -> Value:
+    """Drops axes of size 1: these, or all of them."""
+    return apply(Squeeze(axis), x)
+
+
+class ExpandDims(Reshape):
+    name = "expand_dims"
+
+    def __init__(self, axes: Sequence[int]) -> None:
+        self.axes = axes
+
+    def infer(self, *operands: Any) -> Spec:
+        x = operands[0]
+        rank, sizes = x.ndim + len(self.axes), iter(x.shape)
+        added = {axis % rank for axis in self.axes if -rank <= axis < rank}
+        if len(added) < len(self.axes):
+            raise GraphError(
+                f"each axis of {self.axes} must be another of the {rank} axes that shape "
+                f"{x.shape} then has"
+            )
+        return Spec(tuple([1 if axis in added else next(sizes) for axis in range(rank)]), x.dtype)
+
+
+def _expand_dims_samples(rng: np.random.Generator) -> Iterator[Sample]:
+    yield Sample(rng.normal(size=(3, 5)), -1)
+    yield Sample(rng.normal(size=3), axis=(2, 0))
+    yield Sample(rng.normal(size=(0, 3)), 1)
+
+
+@register(
+    _expand_dims_samples,
+    lambda torch, x, axis: x.reshape(np.expand_dims(np.empty(x.shape), axis).shape),
+)
+def expand_dims(x: Any, axis: int | Sequence[int]) -> Value:
+    """Adds axes of size 1, at these places of the result."""
+    axes = [check_int(one, "expand_dims: an axis") for one in as_sizes(axis, "expand_dims: axis")]
+    return apply(ExpandDims(tuple(axes)), x)
 
 
 class Transpose(Op):
@@ -118,7 +218,7 @@ def _transpose_samples(rng: np.random.Generator) -> Iterator[Sample]:
 @register(_transpose_samples, lambda torch, x, axes=None: x.permute(axes or [*range(x.ndim)][::-1]))
 def transpose(x: Any, axes: Sequence[int] | None = None) -> Value:
     """Permutes the axes, as NumPy's does: with no `axes` it reverses them."""
-    return apply(Transpose(None if axes is None else _sizes(axes, "transpose: axes")), x)
+    return apply(Transpose(None if axes is None else as_sizes(axes, "transpose: axes")), x)
 
 
 class SwapAxes(Transpose):
@@ -172,7 +272,7 @@ def _broadcast_samples(rng: np.random.Generator) -> Iterator[Sample]:
     mixes_rows="The shape of the result is an argument.",
 )
 def broadcast_to(x: Any, shape: Any) -> Value:
-    return apply(BroadcastTo(), x, *_sizes(shape, "broadcast_to: shape"))
+    return apply(BroadcastTo(), x, *as_sizes(shape, "broadcast_to: shape"))
 
 
 class StopGradient(Op):

@@ -19,6 +19,11 @@ PK_INLINE real pk_sign(real x) {
     return pk_abs(x) > 0 ? pk_copysign(1, x) : x;
 }
 
+PK_INLINE real pk_floor(real x) {
+    real nearest = pk_rint(x);
+    return nearest > x ? nearest - 1 : nearest;
+}
+
 /* The gradient of a branch that was not taken: zero even for an infinite g, but NaN for NaN. */
 PK_INLINE real pk_blocked(real g) {
     return pk_unless_nan(g, 0);

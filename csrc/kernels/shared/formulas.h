@@ -24,6 +24,13 @@ FORMULA3(squared_error_grad, g, a, b, g * (2 * (a - b)))
 FORMULA1(reciprocal, x, 1 / x)
 FORMULA2(reciprocal_grad, g, y, -g * (y * y))
 
+/* Rounding. A zero result keeps the sign of x, except that the sign of either zero is +0. */
+FORMULA1(sign, x, pk_sign(x) + 0)
+FORMULA1(floor, x, pk_floor(x))
+FORMULA1(ceil, x, -pk_floor(-x))
+FORMULA1(trunc, x, pk_copysign(pk_floor(pk_abs(x)), x))
+FORMULA1(round, x, pk_rint(x))
+
 /* Selection. A tie shares the gradient. With its operands exchanged, maximum_grad is the partial
  * for b, and that of minimum for a. */
 FORMULA2(maximum, a, b, pk_maximum(a, b))
@@ -40,6 +47,7 @@ FORMULA1(relu, x, pk_clamp_min(x, 0))
 FORMULA2(relu_grad, g, y, y > 0 || g != g ? g : y)
 FORMULA2(leaky_relu, x, slope, x * (x > 0 ? 1 : slope))
 FORMULA3(leaky_relu_grad, g, x, slope, pk_unless_nan(x, g * (x > 0 ? 1 : slope)))
+FORMULA4(hardtanh_grad, g, x, low, high, pk_unless_nan(x, x > low && x < high ? g : pk_blocked(g)))
 
 /* Comparisons and logic give 1 or 0. */
 FORMULA2(equal, a, b, a == b ? PK_R(1) : 0)
@@ -52,6 +60,9 @@ FORMULA2(logical_and, a, b, a != 0 && b != 0 ? PK_R(1) : 0)
 FORMULA2(logical_or, a, b, a != 0 || b != 0 ? PK_R(1) : 0)
 FORMULA2(logical_xor, a, b, (a != 0 ? PK_R(1) : 0) != (b != 0 ? PK_R(1) : 0) ? PK_R(1) : 0)
 FORMULA1(logical_not, x, x == 0 ? PK_R(1) : 0)
+FORMULA1(isnan, x, x != x ? PK_R(1) : 0)
+FORMULA1(isinf, x, pk_abs(x) == PK_INF ? PK_R(1) : 0)
+FORMULA1(isfinite, x, pk_abs(x) < PK_INF ? PK_R(1) : 0)
 
 /* Roots, powers and the remainder. From here on the formulas count as costly when threads are
  * shared out. */
@@ -69,6 +80,7 @@ FORMULA2(hypot, a, b, pk_hypot(a, b))
 FORMULA3(hypot_grad, g, x, y, g * (x / (y == 0 ? 1 : y)))
 FORMULA2(remainder, a, b, pk_remainder(a, b))
 FORMULA3(remainder_grad_b, g, a, b, -g * pk_floor_quotient(a, b))
+FORMULA2(floor_divide, a, b, b == 0 ? a / b : pk_floor_quotient(a, b))
 
 /* Exponentials and logarithms */
 FORMULA1(exp, x, pk_exp(x))
@@ -123,6 +135,8 @@ FORMULA1(sigmoid, x, pk_sigmoid(x))
 FORMULA2(sigmoid_grad, g, y, g * (y * (1 - y)))
 FORMULA1(silu, x, x * pk_sigmoid(x))
 FORMULA2(silu_grad, g, x, g * pk_silu_slope(x))
+FORMULA2(elu, x, alpha, x > 0 ? x : alpha * pk_expm1(x))
+FORMULA3(elu_grad, g, x, alpha, x > 0 ? g : g * (alpha * pk_exp(x)))
 FORMULA3(softplus, x, beta, threshold, x * beta > threshold ? x : pk_softplus(x * beta) / beta)
 FORMULA4(softplus_grad, g, x, beta, threshold, x * beta > threshold ? g : g * pk_sigmoid(x * beta))
 FORMULA1(gelu, x, x * pk_normal_cdf(x))

@@ -85,7 +85,8 @@ def _integer_power(a: Array, b: Array) -> Array:
 _UFUNCS = """add subtract multiply divide negative abs square reciprocal maximum minimum where
     equal not_equal less less_equal greater greater_equal logical_and logical_or logical_xor
     logical_not sqrt cbrt power hypot remainder exp exp2 expm1 log log2 log10 log1p sin cos tan
-    arcsin arccos arctan arctan2 sinh cosh tanh arcsinh arccosh arctanh"""
+    arcsin arccos arctan arctan2 sinh cosh tanh arcsinh arccosh arctanh sign floor ceil trunc round
+    floor_divide isnan isinf isfinite"""
 
 FORMULAS: dict[str, Callable[..., Any]] = {name: getattr(np, name) for name in _UFUNCS.split()} | {
     "divide_grad_b": lambda g, b, y: -g * (y / b),
@@ -105,6 +106,7 @@ FORMULAS: dict[str, Callable[..., Any]] = {name: getattr(np, name) for name in _
     "relu_grad": lambda g, y: _gate(g, y > 0, y),
     "leaky_relu": lambda x, slope: np.where(x > 0, x, x * slope),
     "leaky_relu_grad": lambda g, x, slope: np.select([x > 0, x <= 0], [g, g * slope], np.nan),
+    "hardtanh_grad": lambda g, x, low, high: _gate(g, (low < x) & (x < high), x),
     "sqrt_grad": lambda g, y: g / (2 * y),
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "rsqrt_grad": lambda g, y: g * (-0.5 * y * y**2),
@@ -139,6 +141,8 @@ FORMULAS: dict[str, Callable[..., Any]] = {name: getattr(np, name) for name in _
     "sigmoid_grad": lambda g, y: g * (y * (1 - y)),
     "silu": lambda x: x * _sigmoid(x),
     "silu_grad": lambda g, x: g * (_sigmoid(x) * (1 + x * _sigmoid(-x))),
+    "elu": lambda x, alpha: np.where(x > 0, x, alpha * np.expm1(x)),
+    "elu_grad": lambda g, x, alpha: g * np.where(x > 0, 1, alpha * np.exp(x)),
     "softplus": lambda x, beta, limit: np.where(x * beta > limit, x, _softplus(x * beta) / beta),
     "softplus_grad": lambda g, x, beta, limit: (
         g * np.where(x * beta > limit, 1, _sigmoid(x * beta))
@@ -153,7 +157,10 @@ FORMULAS: dict[str, Callable[..., Any]] = {name: getattr(np, name) for name in _
     "logistic_loss_grad_w": lambda g, x, t: g * (t * _softplus(-x)),
 }
 
-INTEGER_FORMULAS = ChainMap[str, Callable[..., Any]]({"power": _integer_power}, FORMULAS)
+# Before version 2.1, NumPy's floor, ceil and trunc pass an integer through a float.
+INTEGER_FORMULAS = ChainMap[str, Callable[..., Any]](
+    {"power": _integer_power} | dict.fromkeys(("floor", "ceil", "trunc"), np.copy), FORMULAS
+)
 
 
 def numpy_formulas(**forms: Callable[..., Any]) -> None:
