@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,6 +13,7 @@ from graph.check.custom import CheckedOp
 from graph.core.custom import CustomOp
 from graph.core.leaves import Input, apply, outputs_of
 from graph.core.node import Node
+from graph.core.parameter import Parameter
 from graph.core.state import State
 from graph.core.value import Value, open_checkpoints
 from graph.engines import ENGINES
@@ -82,9 +83,11 @@ class Builder:
         self._nodes[id(node)] = node
         return values if outputs > 1 else values[0]
 
-    def build(self, *outputs: Any) -> Graph:
+    def build(self, *outputs: Any, updates: Mapping[Parameter, Any] | None = None) -> Graph:
+        """`updates` gives the next values of parameters that do not train. Each forward or compiled
+        call computes them from the values that it saw, and assigns them all if it succeeds."""
         rng = State.of(np.array([self._seed, 0]), INT64)
-        return Graph(outputs, self._engine, rng, self._inputs, self._check)
+        return Graph(outputs, self._engine, rng, self._inputs, self._check, updates)
 
 
 def checkpoint(fn: Callable[..., _Result], *values: Any) -> _Result:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -27,7 +27,8 @@ from graph.core.parameter import Parameter
 from graph.core.saver import SavedTensors, Saver
 from graph.core.schedule import Schedule
 from graph.core.state import State, StateWatcher
-from graph.core.walker import Walker, check_seed
+from graph.core.updates import as_updates
+from graph.core.walker import Walker, check_seed, first_spec
 from graph.distributed import DataParallelStep
 from graph.engines.base import Engine
 from graph.engines.errors import GraphError
@@ -37,7 +38,7 @@ from graph.report import GraphReport, report_saves
 
 # What backward must know of the forward before it: the plan if it was replayed, the first output's
 # spec, the inputs' specs, the slots that want gradients, and the parameters' versions.
-_Pending = tuple[LeasedPlan | None, Spec, tuple[Spec, ...], frozenset[int], list[int]]
+_Pending = tuple[LeasedPlan | None, Spec | None, tuple[Spec, ...], frozenset[int], list[int]]
 
 
 class Graph:
@@ -50,14 +51,16 @@ class Graph:
         rng: State,
         declared: Sequence[str],
         check: bool = False,
+        updates: Mapping[Parameter, Any] | None = None,
     ) -> None:
+        updates = as_updates(updates)
         if len(outputs) == 1 and isinstance(outputs[0], tuple | list):
             outputs = outputs[0]
-        if not outputs or any(output is None for output in outputs):
+        if not (outputs or updates) or any(output is None for output in outputs):
             raise GraphError("a graph needs at least one output, and none of them may be None")
         self.engine, self.rng = engine, rng
         self.outputs = tuple(as_value(output) for output in outputs)
-        self.schedule = Schedule(self.outputs)
+        self.schedule = Schedule(self.outputs, updates)
         self.feeds = Feeds(self.schedule, declared)
         self._saved = SavedTensors(engine.arena)
         self._guard = Guard(self._saved)
@@ -81,6 +84,7 @@ class Graph:
         self._trainable, self._evaluating = frozenset[int](), self.schedule.evaluating()
         self._moves = 0
         self._versions = [parameter.version.cell for parameter in parameters]
+        self._updated = [parameter.version for parameter in updates]
         self._cache = PlanCache()
         self._accumulate_grad = AccumulateGrad(engine)
         self._provenance: dict[str, Any] = {}
@@ -109,10 +113,10 @@ class Graph:
         """Each trainable parameter once, in the order that they were created."""
         return [p for p in self.schedule.parameters.values() if p.requires_grad]
 
-    def select(self, *values: Any) -> Graph:
+    def select(self, *values: Any, updates: Mapping[Parameter, Any] | None = None) -> Graph:
         """A graph of other outputs that needs only their inputs. It shares this one's arena,
-        parameters and random state, and starts in its mode."""
-        selected = Graph(values, self.engine, self.rng, self.feeds.declared, self._check)
+        parameters and random state, and starts in its mode. Its only updates are those given."""
+        selected = Graph(values, self.engine, self.rng, self.feeds.declared, self._check, updates)
         selected._training = self._training
         return selected
 
@@ -208,11 +212,15 @@ class Graph:
                     results, output = self._end_walk(*plan.hand_over(self._walker, surprise))
                 plan = None
         engine.announce(ran)
+        if self._updated:  # its own updates do not disturb its backward
+            parameters, updates = self.schedule.parameters.values(), self.schedule.updates
+            versions = [version + (p in updates) for p, version in zip(parameters, versions)]
         self._pending = plan, output, specs, trainable, versions
-        return tuple(results) if len(results) > 1 else results[0]
+        return results[0] if len(results) == 1 else tuple(results)
 
     def _look_at_leaves(self, assumed: tuple[Any, ...]) -> None:
         """Brings the state to this engine, and drops the plans that no longer hold."""
+        self.schedule.check_updates()
         self._watcher.place(self.engine)
         version, moves, customs = self._watcher.version, self._watcher.moves(), len(self._custom)
         if moves != self._moves or (customs and assumed[-customs:] != self._assumed[-customs:]):
@@ -230,7 +238,7 @@ class Graph:
 
     def _walk(
         self, arrays: Sequence[Any], specs: Sequence[Spec], parallel: bool
-    ) -> tuple[list[Any], Spec]:
+    ) -> tuple[list[Any], Spec | None]:
         upload, names = self.engine.memory.upload, self.feeds.names
         inputs = [
             upload(array, spec.dtype, name) for array, spec, name in zip(arrays, specs, names)
@@ -239,12 +247,14 @@ class Graph:
             walked = self._walker.forward(inputs, self._trainable, self._training, parallel)
             return self._end_walk(*walked)
 
-    def _end_walk(self, outputs: list[Tensor], updates: list[Launch]) -> tuple[list[Any], Spec]:
+    def _end_walk(
+        self, outputs: list[Tensor], updates: list[Launch]
+    ) -> tuple[list[Any], Spec | None]:
         self.engine.synchronize()
         results = [self.engine.memory.download(output) for output in outputs]
-        if updates:
-            self.engine.commit(updates)
-        return results, outputs[0].spec
+        if updates or self._updated:
+            self.engine.commit(updates, self._updated)
+        return results, first_spec(outputs)
 
     def _backward(self, grad: Any) -> dict[str, np.ndarray]:
         pending, self._pending = self._pending, None
@@ -253,6 +263,7 @@ class Graph:
         plan, output, specs, trainable, versions = pending
         if versions != [cell.value for cell in self._versions]:
             raise self._updated_since(versions)
+        output = check_seed(output, grad is not None)
         seed = self._seed(grad, output)
         if plan is None:
             found = self._walk_backward(seed, output, trainable)
@@ -287,7 +298,6 @@ class Graph:
         )
 
     def _seed(self, grad: Any, output: Spec) -> Any:
-        check_seed(output, grad is not None)
         if grad is None:
             return _ONE.reshape(output.shape)
         array = self.engine.memory.as_array(grad, "the gradient given to backward")

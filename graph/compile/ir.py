@@ -1,7 +1,8 @@
 """A trace: a flat list of instructions over buffers that have no memory yet.
 
-Lasting state is written only by the last instructions, and a buffer is complete before anything
-but its own writers reads it. So a pass may move or repeat any pure instruction.
+A buffer is complete before anything but its own writers reads it. So a pass may move or repeat any
+pure instruction, though not past a write to lasting state that it reads. The last instructions make
+nearly all such writes. Only a write in place, as to a key-value cache, comes earlier.
 """
 
 from __future__ import annotations
@@ -41,6 +42,11 @@ def buffers(operands: Sequence[Any]) -> list[Buffer]:
     return [t.buffer for t in operands if isinstance(t, Tensor) and type(t.buffer) is Buffer]
 
 
+def lasting(operands: Sequence[Any]) -> list[Any]:
+    """The buffers under the other operands."""
+    return [t.buffer for t in operands if isinstance(t, Tensor) and type(t.buffer) is not Buffer]
+
+
 def fills(tensor: Tensor) -> bool:
     """Whether it is the whole of a planned buffer, in order."""
     buffer = tensor.buffer
@@ -60,9 +66,13 @@ def is_kernel(it: Launch) -> bool:
     return it.kernel in KERNELS
 
 
+def writes_state(it: Launch) -> bool:
+    return bool(lasting(it.outs))
+
+
 def is_pure(it: Launch) -> bool:
     """Whether its only effect is to write planned buffers, from its inputs alone."""
-    if not is_kernel(it) or it.phase is Phase.UPDATE:
+    if not is_kernel(it) or it.phase is Phase.UPDATE or writes_state(it):
         return False
     return not KERNELS[it.kernel].updates
 

@@ -18,7 +18,7 @@ from graph.compile.simplify import remove_dead
 from graph.core.saver import SavedTensors
 from graph.core.schedule import Schedule
 from graph.core.state import State
-from graph.core.walker import Progress, Walker
+from graph.core.walker import Progress, Walker, first_spec
 from graph.engines.base import Engine
 from graph.engines.dtypes import is_float
 from graph.engines.launch import Launch, Phase
@@ -47,11 +47,11 @@ class LeasedPlan:
         self.last_used = 0
         recorder = Recorder(schedule, engine, saved, rng, variant, custom_specs)
         saved.recorder = recorder.tracer
-        recorder.forward()
+        recorder.forward(commits_early=True)
         recorder.commit()
-        self.output: Spec = recorder.outputs[0].spec
+        self.output = first_spec(recorder.outputs)
         grads = {}
-        if is_float(self.output.dtype):
+        if self.output and is_float(self.output.dtype):
             grads = recorder.backward(seeded=True)
         recorded = recorder.finish(grads)
         saved.release()
@@ -60,7 +60,8 @@ class LeasedPlan:
         # A subclass that overrides `launch` or `lease` sees every op's own launches and blocks.
         watched = watches_launches(engine) or type(engine.arena).lease is not Arena.lease
         trace = with_scratch(trace, engine) if watched else _optimized(trace, engine)
-        executable = Executable(trace, engine, _ENTRIES, saved=saved)
+        versions = [parameter.version for parameter in schedule.updates]
+        executable = Executable(trace, engine, _ENTRIES, saved=saved, counters=versions)
         self.forward, self._backward = executable.entries
         self._registers = executable.registers
         self.empty_frame = [None] * len(executable.registers)

@@ -8,6 +8,7 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from typing import Any
 
 from graph.compile.ir import (
     HOST,
@@ -19,6 +20,7 @@ from graph.compile.ir import (
     flops_of,
     is_elementwise,
     is_pure,
+    lasting,
     moved,
     renamed,
     touched,
@@ -42,13 +44,20 @@ class Cut:
         # A custom node may hold on to the memory that it was shown.
         self._fixed = {b for it in code if it.kernel == HOST for b in touched(it)}
         self._fixed.update(buffers(trace.results))
+        self._state_writes: dict[Any, list[int]] = {}
+        for position, it in enumerate(code):
+            for state in lasting(it.outs):
+                self._state_writes.setdefault(state, []).append(position)
 
-    def _writer(self, buffer: Buffer) -> Launch | None:
-        """The instruction that can make it again."""
+    def _writer(self, buffer: Buffer, when: int) -> Launch | None:
+        """The instruction that can make it again just before instruction `when`."""
         at = self._uses.only_writer(buffer)
         if at is None or at > self._at or buffer in self._fixed:
             return None
         it = self._trace.instructions[at]
+        for state in lasting(it.ins):
+            if any(at < write < when for write in self._state_writes.get(state, ())):
+                return None
         whole = all(self._uses.only_writer(out) == at for out in buffers(it.outs))
         return it if whole and is_pure(it) and (it.phase is Phase.FORWARD or it.repeat) else None
 
@@ -56,8 +65,10 @@ class Cut:
         """Values that wait across the cut, each with its writer and its next read."""
         busy = set(touched(self._trace.instructions[self._at]))
         for buffer, reads in self._uses.reads.items():
-            if reads[-1] > self._at and buffer not in busy and (writer := self._writer(buffer)):
-                yield buffer, writer, reads[bisect_right(reads, self._at)]
+            if reads[-1] > self._at and buffer not in busy:
+                when = reads[bisect_right(reads, self._at)]
+                if writer := self._writer(buffer, when):
+                    yield buffer, writer, when
 
     def _is_live(self, buffer: Buffer, when: int, dropped: Collection[Buffer]) -> bool:
         return self._uses.reads[buffer][-1] >= when and buffer not in dropped
@@ -78,7 +89,7 @@ class Cut:
             for buffer in buffers(it.ins):
                 if self._is_live(buffer, when, dropped):
                     continue
-                source = None if buffer in dropped else self._writer(buffer)
+                source = None if buffer in dropped else self._writer(buffer, when)
                 if source is None or len(chain) == _MAX_CHAIN:
                     return False
                 if not (is_elementwise(it) and is_elementwise(source)):
@@ -116,7 +127,7 @@ class Cut:
             for buffer in buffers(it.ins):
                 if self._is_live(buffer, when, ()):
                     continue
-                if (source := self._writer(buffer)) is None:
+                if (source := self._writer(buffer, when)) is None:
                     held += buffer.footprint * (self._uses.reads[buffer][-1] < self._at)
                 elif source not in seen:
                     seen.add(source)
@@ -133,7 +144,7 @@ class Cut:
 
         def missing(buffer: Buffer, when: int) -> Launch | None:
             absent = buffer not in again and not self._is_live(buffer, when, dropped)
-            return self._writer(buffer) if absent else None
+            return self._writer(buffer, when) if absent else None
 
         for when in range(self._at + 1, len(old)):
             pending = list(buffers(old[when].ins))

@@ -12,7 +12,7 @@ from graph.core.parameter import Parameter
 from graph.core.saver import SavedTensors
 from graph.core.schedule import Schedule
 from graph.core.state import State
-from graph.core.walker import Progress, Walker, check_seed
+from graph.core.walker import Progress, Walker, check_seed, first_spec
 from graph.engines.base import Engine
 from graph.engines.launch import Launch, Phase
 from graph.engines.tensor import Spec, Tensor
@@ -77,8 +77,9 @@ class Recorder:
         """For launches that belong to no node."""
         return self.walker.own
 
-    def forward(self) -> None:
-        variant = self.variant
+    def forward(self, commits_early: bool = False) -> None:
+        """With `commits_early`, `commit` will come before `backward`."""
+        variant, self.walker.commits_early = self.variant, commits_early
         outputs, self.updates = self.walker.forward(
             list(self._inputs), variant.trainable, variant.training
         )
@@ -92,8 +93,7 @@ class Recorder:
 
     def backward(self, seeded: bool) -> dict[int, Tensor]:
         """The gradients by slot. If `seeded` the caller gives the seed, and otherwise it is 1."""
-        self.tracer.phase, spec = Phase.BACKWARD, self.outputs[0].spec
-        check_seed(spec, seeded)
+        self.tracer.phase, spec = Phase.BACKWARD, check_seed(first_spec(self.outputs), seeded)
         seed = planned(*spec, "seed") if seeded else self.ctx.full(*spec, 1.0)
         self._seed = seed if seeded else None
         slots = sorted(self.variant.trainable)

@@ -7,13 +7,14 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from graph.core.journal import Journal
 from graph.core.saver import Saver
 from graph.core.scope import Scope
 from graph.engines.arrays import check_shape
 from graph.engines.base import Engine
 from graph.engines.dtypes import BOOL, INT64
 from graph.engines.launch import Launch
-from graph.engines.program import single
+from graph.engines.program import Program, single
 from graph.engines.tensor import Shape, Spec, Tensor
 
 
@@ -38,6 +39,11 @@ def _save_nothing(*items: Any) -> None:
     pass
 
 
+def copy_program(dtype: np.dtype) -> Program:
+    """For a `map` that copies a tensor of this dtype to one of the same kind."""
+    return single(None, INT64 if dtype == BOOL else dtype, (None,))
+
+
 class Pass:
     """What all nodes share during one forward and its backward."""
 
@@ -46,6 +52,10 @@ class Pass:
         self.evaluating = frozenset[Scope]()
         self.key: Tensor | None = None
         self.deferred: dict[int, list[Launch]] = {}
+        self.overwritten: set[Any] = set()
+        """The buffers of the parameters that will be assigned before backward runs."""
+        self.storage: Engine | None = None
+        """The engine that holds lasting state."""
 
 
 class Context:
@@ -65,6 +75,8 @@ class Context:
         """For each operand, whether backward owes it a gradient."""
         self.first_run = False
         """True in a checkpoint's first run, which is not the one that backward follows."""
+        self.rerun = False
+        """True when backward runs a checkpoint's nodes again."""
         self.specs: list[Spec] = []
         """What `infer` gave, for each output."""
         self.spec = Spec((), BOOL)
@@ -94,6 +106,8 @@ class Context:
                 operands[position] = self.cast(operand, dtype)
             else:
                 operands[position] = self.full((), dtype, operand)
+        if self._pass.overwritten and True in self.needs:
+            operands = [self.snapshot(operand) for operand in operands]
         if changed:
             self.inputs = [t.spec if isinstance(t, Tensor) else t for t in operands]
             if (spec := self.op.infer(*operands)) is not None:
@@ -144,6 +158,17 @@ class Context:
         only if the whole pass succeeds."""
         launch = Launch(kernel, outs, ins, params, self.label)
         self._pass.deferred.setdefault(self._index, []).append(launch)
+
+    def snapshot(self, operand: Any) -> Any:
+        """The operand, or a copy if it would change before backward reads it."""
+        if isinstance(operand, Tensor) and operand.buffer in self._pass.overwritten:
+            return self.copy(self.empty(*operand.spec), operand)
+        return operand
+
+    def journal(self, state: Tensor) -> Journal:
+        """This node's undo log for lasting state (outer, n, inner) that it writes in place."""
+        assert self._pass.storage is not None
+        return self.saver.journal(self._pass.storage, state)
 
     def empty(self, shape: Shape, dtype: np.dtype) -> Tensor:
         return self.engine.memory.empty(shape, dtype, self.label)

@@ -17,7 +17,7 @@ _guards: weakref.WeakSet[Guard] = weakref.WeakSet()
 
 
 class Guard(_kernels.Guard):
-    """`run(function, *args)` runs a pass. If it fails, nothing stays pinned."""
+    """`run(function, *args)` runs a pass. If it fails, nothing stays pinned or half written."""
 
     def __new__(cls, saved: SavedTensors) -> Self:
         return super().__new__(
@@ -36,6 +36,7 @@ class Guard(_kernels.Guard):
 
     def _release(self) -> None:
         self._saved.release()
+        self._saved.roll_back()
 
     def _refuse(self) -> NoReturn:
         raise GraphError(

@@ -16,7 +16,7 @@ _MAX_WORKERS = 32
 def run_when_ready(schedule: Schedule, slots: dict[int, Any], run: Callable[[int], None]) -> None:
     """Returns, or raises a node's error, only once no node is running."""
     nodes = schedule.nodes
-    uses = Counter([slot for node in nodes for slot in node.inputs] + schedule.outputs)
+    uses = Counter([slot for node in nodes for slot in node.inputs] + schedule.results)
     readers = defaultdict(list)
     missing = [0] * len(nodes)
     for index, node in enumerate(nodes):

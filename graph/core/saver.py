@@ -8,6 +8,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from arena import Arena, Block
+from graph.core.journal import Journal
+from graph.engines.base import Engine
 from graph.engines.tensor import Tensor
 
 
@@ -56,6 +58,13 @@ class SavedTensors:
         self.frame: list[Any] = []
         """The registers of the replay that is running, or that waits for its backward."""
         self.recorder: SaveRecorder | None = None
+        self.journals: dict[Any, Journal] = {}
+        """By node. They outlast a pass, since replays write to them."""
+
+    def roll_back(self) -> None:
+        """Undoes the writes in place of a pass that failed, the last one first."""
+        for key in sorted(self.journals, reverse=True):
+            self.journals[key].roll_back()
 
     def release(self) -> None:
         self.sets.clear()
@@ -110,6 +119,13 @@ class Saver:
         block = arena.lease(prod(shape) * dtype.itemsize, self.label)
         self._saved.blocks.setdefault(self._key, []).append(block)
         return arena.view(block, shape, dtype)
+
+    def journal(self, engine: Engine, state: Tensor) -> Journal:
+        journals = self._saved.journals
+        if self._key not in journals:
+            journals[self._key] = Journal(engine, state)
+        journals[self._key].state = state  # it may have been to another device and back
+        return journals[self._key]
 
     def disown(self, chosen: set[Block]) -> list[Block]:
         """Those of `chosen` that came from `empty`, which `release` will then not free."""

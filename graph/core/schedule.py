@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from arena import Label
@@ -10,7 +11,9 @@ from graph.core.leaves import Constant, Input
 from graph.core.op import Op, Output
 from graph.core.parameter import Parameter
 from graph.core.scope import Scope, joined
+from graph.core.updates import PartialUpdate, check_frozen
 from graph.core.value import Literal, Value
+from graph.engines.dtypes import BOOL
 from graph.engines.errors import GraphError
 
 MAX_NODES = 1_000_000
@@ -41,8 +44,11 @@ class ScheduledNode:
 
 
 class Schedule:
-    def __init__(self, outputs: Sequence[Value]) -> None:
-        values = reachable(outputs)
+    def __init__(
+        self, outputs: Sequence[Value], updates: Mapping[Parameter, Value] | None = None
+    ) -> None:
+        updates = updates or {}
+        values = reachable([*outputs, *updates, *updates.values()])
         applied = [v for v in values if v.op is not None and not isinstance(v.op, Output)]
         leaves = [value for value in values if value.op is None]
         slots = {id(value): slot for slot, value in enumerate(applied + leaves)}
@@ -53,6 +59,10 @@ class Schedule:
             if isinstance(value.op, Output):
                 slots[id(value)] = written[slots[id(value.inputs[0])]][value.op.index]
         self.outputs = [slots[id(value)] for value in outputs]
+        self.updates = {parameter: slots[id(value)] for parameter, value in updates.items()}
+        """The slot of each updated parameter's next value."""
+        self.results = [*self.outputs, *self.updates.values()]
+        """The slots that are read after the last node."""
         self.inputs = {slots[id(v)]: v for v in leaves if isinstance(v, Input)}
         self.parameters = {slots[id(v)]: v for v in leaves if isinstance(v, Parameter)}
         self.parameter_names = {p: p.name for p in self.parameters.values()}
@@ -83,7 +93,10 @@ class Schedule:
         self.draws = any(node.op.draws for node in self.nodes)
         """Whether it needs random numbers in evaluation too."""
 
-        used = set(self.outputs)
+        self.assigned = self._write_in_place() if updates else {}
+        """Those of `updates` that are copied to their parameters when a pass succeeds."""
+
+        used = set(self.results)
         for node in reversed(self.nodes):
             node.last_uses.extend({*node.inputs, *node.outputs} - used)
             used.update(node.inputs)
@@ -93,6 +106,30 @@ class Schedule:
         start = len(self.producers)
         self.producers += [index] * (node.op.outputs - 1)
         return (index, *range(start, len(self.producers)))
+
+    def _write_in_place(self) -> dict[Parameter, int]:
+        """Finds each update that is a chain of partial updates of its own parameter, where nothing
+        else reads a value before the last. No kernel scatters bools. Returns the other updates."""
+        reads = Counter([slot for node in self.nodes for slot in node.inputs] + self.results)
+        assigned = {}
+        for parameter, result in self.updates.items():
+            slot, chain = result, []
+            while (index := self.producers[slot]) is not None:
+                node = self.nodes[index]
+                if not isinstance(node.op, PartialUpdate) or reads[node.inputs[0]] > 1:
+                    break
+                chain.append((node, node.op.in_place()))
+                slot = node.inputs[0]
+            if self.parameters.get(slot) is parameter and parameter.dtype != BOOL:
+                for node, op in chain:
+                    node.op = op
+            else:
+                assigned[parameter] = result
+        return assigned
+
+    def check_updates(self) -> None:
+        """Call it again whenever a parameter may have been unfrozen."""
+        check_frozen(self.updates)
 
     def trainable(self) -> frozenset[int]:
         """The slots of the leaves that ask for a gradient now."""
@@ -113,7 +150,7 @@ class Schedule:
             flowing = node.op.differentiable and any(flows[slot] for slot in node.inputs)
             for slot in node.outputs:
                 flows[slot] = flowing
-        reached = {self.outputs[0]}
+        reached = set(self.outputs[:1])
         needs = []
         for index in reversed(range(len(self.nodes))):
             inputs = self.nodes[index].inputs

@@ -14,6 +14,7 @@ from graph.core.parallel import run_when_ready
 from graph.core.saver import SavedTensors, Saver
 from graph.core.schedule import Schedule, Segment, node_label
 from graph.core.state import State
+from graph.core.updates import assignments
 from graph.engines.base import Engine
 from graph.engines.dtypes import INT64, is_float
 from graph.engines.errors import GraphError, blame
@@ -22,8 +23,14 @@ from graph.engines.program import single
 from graph.engines.tensor import Spec, Tensor
 
 
-def check_seed(output: Spec, given: bool) -> None:
+def first_spec(outputs: Sequence[Tensor]) -> Spec | None:
+    return outputs[0].spec if outputs else None
+
+
+def check_seed(output: Spec | None, given: bool) -> Spec:
     """Checks that backward can start from the first output, with a given seed or else with 1."""
+    if output is None:
+        raise GraphError("this graph has only updates, and backward starts from an output")
     if not is_float(output.dtype):
         raise GraphError(f"the first output is {output.dtype}, and only floats have gradients")
     if not given and prod(output.shape) != 1:
@@ -31,6 +38,7 @@ def check_seed(output: Spec, given: bool) -> None:
             f"the first output has shape {output.shape}: reduce it to a scalar loss, "
             "or give backward a gradient of that shape"
         )
+    return output
 
 
 class Progress(NamedTuple):
@@ -61,6 +69,9 @@ class Walker:
     ) -> None:
         self.schedule, self._rng, self._storage = schedule, rng, storage or engine
         self._pass = Pass()
+        self._pass.storage = self._storage
+        self.commits_early = True
+        """Whether forward's launches are committed before backward runs, or only after it."""
         self.contexts = [
             Context(
                 node.op, engine, Saver(saved, node.label, index), self._pass, index, node.stream
@@ -120,8 +131,10 @@ class Walker:
             else:
                 self._run_range(slots, start, len(schedule.nodes), 0)
             outputs = [self._as_tensor(slots[slot]) for slot in schedule.outputs]
-            deferred = self._pass.deferred
-            return outputs, [launch for index in sorted(deferred) for launch in deferred[index]]
+            by_node = self._pass.deferred
+            deferred = [launch for index in sorted(by_node) for launch in by_node[index]]
+            results = {parameter: slots[slot] for parameter, slot in schedule.assigned.items()}
+            return outputs, assignments(self.own, results, deferred) + deferred
         finally:
             slots.clear()
             self._pass.deferred.clear()
@@ -158,6 +171,8 @@ class Walker:
             slots[slot] = parameter.state.on(storage)
         for slot, constant in schedule.constants.items():
             slots[slot] = constant.on(storage)
+        if self.commits_early:
+            self._pass.overwritten = {p.state.tensor.buffer for p in schedule.assigned}
         return slots
 
     def _start(self, training: bool) -> None:
@@ -188,7 +203,7 @@ class Walker:
     def _run(self, slots: dict[int, Any], depth: int, index: int) -> None:
         """Runs one node, inside `depth` checkpoints that are being recomputed."""
         node, ctx = self.schedule.nodes[index], self.contexts[index]
-        ctx.first_run = len(node.segments) > depth
+        ctx.first_run, ctx.rerun = len(node.segments) > depth, depth > 0
         ctx.needs = needs = (False,) * len(node.inputs) if ctx.first_run else self._needs[index]
         ctx.saver.enabled = True in needs
         try:
@@ -210,7 +225,7 @@ class Walker:
                 producer = self.schedule.producers[slot]
                 outside = producer is None or not segment.start <= producer < segment.stop
                 if outside and slot not in saver.inputs:
-                    saver.save_input(slot, slots[slot])
+                    saver.save_input(slot, self.own.snapshot(slots[slot]))
 
     def _backward_range(self, sums: GradientSums, start: int, stop: int, depth: int) -> None:
         index = stop - 1
