@@ -19,7 +19,12 @@ from graph.compile.ir import (
 )
 from graph.compile.picture import timeline_of
 from graph.compile.recompute import Cut
-from graph.compile.simplify import forward_copies, remove_dead, reuse_in_place
+from graph.compile.simplify import (
+    forward_copies,
+    remove_dead,
+    reuse_in_place,
+    share_common_subexpressions,
+)
 from graph.engines.base import Engine
 from graph.engines.dtypes import BOOL
 from graph.engines.errors import GraphError
@@ -136,7 +141,7 @@ def _with_scratch(it: Launch, engine: Engine) -> Launch:
 
 
 def make_plan(trace: Trace, engine: Engine, budget: int | None) -> Plan:
-    trace = remove_dead(trace)
+    trace = remove_dead(share_common_subexpressions(trace))
     plan = Plan(trace, engine)
     backward = [at for at, it in enumerate(trace.instructions) if it.phase is Phase.BACKWARD]
     if backward and plan.lower_bound >= _SAVE_ALL_BELOW:

@@ -1,9 +1,11 @@
-"""Passes that remove work and memory: dead code, needless copies, and outputs written in place."""
+"""Passes that remove work and memory: dead code, common subexpressions, needless copies, and
+outputs written in place."""
 
 from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import replace
+from typing import Any
 
 from graph.compile.ir import (
     Buffer,
@@ -17,6 +19,7 @@ from graph.compile.ir import (
     moved,
     renamed,
     touched,
+    writes_state,
 )
 from graph.engines.kernels import KERNELS
 from graph.engines.launch import Launch, Phase
@@ -29,10 +32,48 @@ def remove_dead(trace: Trace) -> Trace:
     kept = []
     for it in reversed(trace.instructions):
         effect = not is_kernel(it) or it.phase is Phase.UPDATE or KERNELS[it.kernel].checks
-        if effect or not needed.isdisjoint(buffers(it.outs)):
+        if effect or writes_state(it) or not needed.isdisjoint(buffers(it.outs)):
             needed.update(buffers(it.ins))
             kept.append(it)
     return replace(trace, instructions=kept[::-1])
+
+
+def share_common_subexpressions(trace: Trace) -> Trace:
+    """Where a definition or a gradient rule computes a value that the trace already has, reads that
+    one. Each node expands its rule alone, so nested gradients repeat much of their work."""
+    if not any(it.definition for it in trace.instructions):
+        return trace
+    uses = Uses(trace)
+    # Anything but a pure launch may write to a buffer that it is given.
+    private = {buffer for buffer, writes in uses.writes.items() if len(writes) == 1}
+    private -= {buffer for it in trace.instructions if not is_kernel(it) for buffer in touched(it)}
+    results = set(buffers(trace.results))
+    known: dict[tuple[Any, ...], Launch] = {}
+    merged: dict[Buffer, Buffer] = {}
+    code, repeating = [], False
+    for recorded in trace.instructions:
+        it = renamed(recorded, merged)
+        # Python may change a parameter. A checkpoint runs again so that its first values can go.
+        if not is_kernel(it) or writes_state(it) or (it.repeat and not repeating):
+            known.clear()
+        repeating, made = it.repeat, buffers(it.outs)
+        if is_pure(it) and private.issuperset(made):
+            earlier = known.setdefault(_expression(it), it)
+            if earlier is not it and it.definition and results.isdisjoint(made):
+                merged.update(zip(made, buffers(earlier.outs)))
+                continue
+        code.append(it)
+    return replace(trace, instructions=code)
+
+
+def _expression(it: Launch) -> tuple[Any, ...]:
+    """Equal for two launches that give the same bytes."""
+    return (
+        it.kernel,
+        tuple([p if isinstance(p, bytes) else repr(p) for p in it.params]),  # 0.0 is not -0.0
+        tuple([t and (id(t.buffer), t.offset, t.shape, t.strides, t.dtype) for t in it.ins]),
+        tuple([t and (t.buffer.nbytes, t.offset, t.shape, t.strides, t.dtype) for t in it.outs]),
+    )
 
 
 def forward_copies(trace: Trace) -> Trace:

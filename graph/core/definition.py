@@ -71,7 +71,8 @@ class Composite(Op):
         rule = self.vjp(ctx, grads[0] if self.outputs == 1 else grads, *operands)
         wanted = {i: value for i, value in enumerate(rule) if ctx.needs[i] and value is not None}
         results = dict(zip(wanted, self._evaluate(ctx, list(wanted.values()))))
-        return [results.get(position) for position in range(len(operands))]
+        found = [results.get(position) for position in range(len(operands))]
+        return [None if isinstance(it, Zeros) else it for it in found]
 
     def _evaluate(self, ctx: Context, values: Sequence[Value]) -> list[Any]:
         # A profile names the op that the user wrote, and not those inside its definition.

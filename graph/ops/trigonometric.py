@@ -1,7 +1,15 @@
 """Trigonometric and hyperbolic functions, and their inverses."""
 
+from collections.abc import Sequence
+
+from numpy.polynomial.polynomial import polyder, polymul
+
+from graph.core.context import Context
+from graph.core.expansion import Operand
+from graph.core.leaves import apply
+from graph.core.op import Op
 from graph.core.value import Value
-from graph.ops.activation import sigmoid
+from graph.engines.tensor import Spec, Tensor
 from graph.ops.elementwise import Elementwise, binary, unary
 from graph.ops.power import hypot, sqrt
 from graph.ops.samples import between
@@ -45,9 +53,41 @@ def _over_squares(x: Value, a: Value, b: Value) -> Value:
     return x / radius / radius
 
 
+class _TanhDerivative(Op):
+    """A derivative of tanh, of any order: sech(x)^2 times a polynomial in y = tanh(x).
+
+    The first factor comes from x, since 1 - y^2 would cancel where x is large. The next derivative
+    is again one op, so each order adds one product to a gradient and not a tree of them.
+    """
+
+    name = "tanh_derivative"
+
+    def __init__(self, coefficients: Sequence[float] = (1.0,)) -> None:
+        self.coefficients = coefficients
+
+    def infer(self, x: Tensor) -> Spec:
+        return x.spec
+
+    def forward(self, ctx: Context, x: Tensor) -> Tensor:
+        slope = ctx.map("tanh_grad", ctx.output(), 1.0, x)
+        *lower, total = self.coefficients
+        if not lower:
+            return slope
+        y = ctx.map("tanh", ctx.output(), x)
+        polynomial: Tensor | float = total
+        for coefficient in reversed(lower):
+            polynomial = ctx.map("multiply", ctx.output(), y, polynomial)
+            if coefficient:
+                polynomial = ctx.map("add", ctx.output(), polynomial, coefficient)
+        return ctx.map("multiply", ctx.output(), slope, polynomial)
+
+    def vjp(self, ctx: Context, grad: Operand, x: Operand) -> tuple[Value]:
+        following = polyder(polymul(self.coefficients, (1, 0, -1)))  # dy/dx is 1 - y^2
+        return (grad * apply(_TanhDerivative(following.tolist()), x),)
+
+
 def _tanh_grad(g: Value, x: Value) -> Value:
-    # 1 - y^2 would cancel for a large x, and cosh would overflow.
-    return g * (4 * sigmoid(2 * x) * sigmoid(-2 * x))
+    return g * apply(_TanhDerivative(), x)
 
 
 sin = unary(Elementwise("sin", x=("sin_grad(g, x)", _sin_grad)))

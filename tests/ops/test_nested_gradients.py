@@ -122,3 +122,16 @@ def test_a_gradient_penalty_has_the_same_bits_however_it_runs(engine):
     assert replayed.all()
     for how in ("compiled", "checked", "parallel"):
         assert_same_bits(gradient_of_the_penalty(how), replayed)
+
+
+def test_the_derivatives_of_tanh_keep_their_digits_far_from_zero():
+    def derivatives(x):
+        found = [ops.tanh(x)]
+        for _ in range(4):
+            found.append(ops.grad(found[-1], x))
+        return found[1:]
+
+    x = np.float32([-30, -9, -1.5, 0.25, 3, 12, 200])
+    y, s = np.tanh(np.float64(x)), np.cosh(np.float64(x)) ** -2
+    expected = s, -2 * y * s, s * (6 * y**2 - 2), s * y * (16 - 24 * y**2)
+    np.testing.assert_allclose(run(derivatives, [x]), expected, 1e-5, 1e-40)
