@@ -41,6 +41,7 @@ from graph.ops.selection import *
 from graph.ops.slicing import *
 from graph.ops.softmax import *
 from graph.ops.sorting import *
+from graph.ops.take import *
 from graph.ops.trigonometric import *
 from graph.ops.update_slice import *
 from graph.ops.view import *

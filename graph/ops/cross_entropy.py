@@ -8,96 +8,83 @@ from typing import Any
 import numpy as np
 
 from graph.core.context import Context
-from graph.core.definition import Composite
-from graph.core.expansion import Operand
 from graph.core.leaves import apply
+from graph.core.op import Gradients
 from graph.core.registry import Sample, register
 from graph.core.value import Value
 from graph.engines.dtypes import INT64
-from graph.engines.errors import GraphError
 from graph.engines.modes import LossReduction
-from graph.engines.tensor import Spec, Tensor
-from graph.ops.arguments import check_int
+from graph.engines.tensor import Tensor
 from graph.ops.common import as_rows, flattened
-from graph.ops.gather import CheckIndices, take_along_axis
-from graph.ops.selection import maximum, where
-from graph.ops.softmax import log_softmax
+from graph.ops.weighted_cross_entropy import WeightedCrossEntropy
 
-__all__ = ["cross_entropy", "selected_log_prob"]
-
-REDUCTIONS = ("none", "sum", "mean")
-_LOWEST = -(2**63)
+__all__ = ["cross_entropy", "nll_loss", "selected_log_prob"]
 
 
-class CrossEntropy(Composite):
-    name = "cross_entropy"
-    floats = (0,)
+class CrossEntropy(WeightedCrossEntropy):
+    """The plain case, in one fused kernel for each pass. It leaves the others to its base class."""
+
     kernels = ("cross_entropy", "cross_entropy_grad")
 
-    def __init__(self, ignore_index: int | None, reduction: str) -> None:
-        if not isinstance(reduction, str) or reduction not in REDUCTIONS:
-            raise GraphError(f"{self.name}: reduction is one of {REDUCTIONS}, not {reduction!r}")
-        what = f"{self.name}: ignore_index"
-        ignored = _LOWEST if ignore_index is None else check_int(ignore_index, what)
-        if not _LOWEST <= ignored < -_LOWEST:
-            raise GraphError(f"{what} {ignored} does not fit int64")
-        self.params = ignored, LossReduction[reduction.upper()]
-        self.ignored, self.reduction, self.reduces = ignored, reduction, reduction != "none"
+    @property
+    def params(self) -> tuple[int, int]:
+        return self.ignored, LossReduction[self.reduction.upper()]
 
-    def infer(self, logits: Tensor, targets: Tensor) -> Spec:
-        if targets.dtype != INT64:
-            raise GraphError(f"targets are class numbers, so integers, not {targets.dtype}")
-        if not logits.shape:
-            raise GraphError("the classes are the last axis of the logits, which have shape ()")
-        if targets.shape != logits.shape[:-1]:
-            raise GraphError(
-                f"logits of shape {logits.shape}, with the classes last, need targets of shape "
-                f"{logits.shape[:-1]}, not {targets.shape}"
-            )
-        return Spec(() if self.reduces else targets.shape, logits.dtype)
+    def _is_plain(self, ctx: Context) -> bool:
+        _, targets, weight = ctx.inputs
+        return targets.dtype == INT64 and weight is None and not self.smoothing
 
-    def define(self, ctx: Context, logits: Operand, targets: Operand) -> list[Value]:
-        classes = logits.shape[-1]
-        check = apply(CheckIndices("target", classes, self.ignored), targets)
-        kept = targets != self.ignored
-        # An ignored row may hold NaN, which must reach neither the loss nor the gradient.
-        log_probs = log_softmax(where(kept[..., None], logits, 0))
-        if classes:
-            log_probs = take_along_axis(log_probs, where(kept, targets, 0)[..., None])
-        losses = where(kept, -log_probs.sum(-1), 0)
-        if self.reduction == "mean":
-            return [losses.sum() / maximum(kept.sum(), 1), check]
-        return [losses.sum() if self.reduces else losses, check]
-
-    def forward(self, ctx: Context, logits: Tensor, targets: Tensor) -> Tensor:
-        logits, targets = as_rows(ctx, logits), flattened(ctx, targets)
+    def forward(self, ctx: Context, *operands: Any) -> Tensor:
+        if not self._is_plain(ctx):
+            return super().forward(ctx, *operands)
+        logits, targets = as_rows(ctx, operands[0]), flattened(ctx, operands[1])
         loss = ctx.empty(() if self.reduces else targets.shape, logits.dtype)
         stats, count = ctx.empty((logits.shape[0], 2), logits.dtype), ctx.empty((), INT64)
         ctx.launch("cross_entropy", (loss, stats, count), (logits, targets), self.params)
         ctx.save(logits, targets, stats, count)
         return ctx.reshape(loss, ctx.spec.shape)
 
-    def backward(self, ctx: Context, grad: Tensor) -> tuple[Tensor, None]:
+    def backward(self, ctx: Context, grad: Tensor) -> Gradients:
+        if not self._is_plain(ctx):
+            return super().backward(ctx, grad)
         saved = ctx.saved
         grad = grad if self.reduces else flattened(ctx, grad)
         dlogits = ctx.empty(saved[0].shape, grad.dtype)
         ctx.launch("cross_entropy_grad", (dlogits,), (*saved, grad), self.params)
-        return ctx.reshape(dlogits, ctx.inputs[0].shape), None
+        return ctx.reshape(dlogits, ctx.inputs[0].shape), None, None
 
 
 class SelectedLogProb(CrossEntropy):
-    name = "selected_log_prob"
+    takes_probabilities = False
 
-    def define(self, ctx: Context, logits: Operand, targets: Operand) -> list[Value]:
-        losses, check = super().define(ctx, logits, targets)
+    def define(self, ctx: Context, *operands: Any) -> list[Value]:
+        losses, check = super().define(ctx, *operands)
         return [-losses, check]
 
-    def forward(self, ctx: Context, logits: Tensor, targets: Tensor) -> Tensor:
-        loss = super().forward(ctx, logits, targets)
+    def forward(self, ctx: Context, *operands: Any) -> Tensor:
+        loss = super().forward(ctx, *operands)
         return ctx.map("negative", loss, loss)
 
-    def backward(self, ctx: Context, grad: Tensor) -> tuple[Tensor, None]:
+    def backward(self, ctx: Context, grad: Tensor) -> Gradients:
         return super().backward(ctx, ctx.map("negative", ctx.output(), grad))
+
+
+class NllLoss(WeightedCrossEntropy):
+    """The same definition without the softmax, and no fast path."""
+
+    kernels = ()
+    takes_probabilities = False
+
+    def log_probabilities(self, rows: Value) -> Value:
+        return rows
+
+    def by_definition(self, ctx: Context) -> bool:
+        return True
+
+
+# It is a tuple because a harness would ask for an array's gradient, which PyTorch refuses here.
+_WEIGHT = 0.5, 2.0, 1.25
+_DIFFERS = "The classes are the last axis. A mean with every target ignored is 0 and not NaN."
 
 
 def _selected_samples(rng: np.random.Generator) -> Iterator[Sample]:
@@ -114,28 +101,79 @@ def _loss_samples(rng: np.random.Generator) -> Iterator[Sample]:
         yield Sample(rng.normal(size=(0, 3)), np.zeros(0, "int64"), reduction=reduction)
 
 
-def _loss_twin(torch: Any, logits: Any, targets: Any, **options: Any) -> Any:
-    rows = logits.reshape(-1, logits.shape[-1])
-    loss = torch.nn.functional.cross_entropy(rows, targets.flatten(), **options)
-    return loss.reshape(targets.shape) if loss.ndim else loss
+def _weighted_samples(rng: np.random.Generator) -> Iterator[Sample]:
+    yield from _loss_samples(rng)
+    yield Sample(rng.normal(size=(4, 3)), np.array([2, -100, 0, 2]), weight=_WEIGHT)
+
+
+def _cross_entropy_samples(rng: np.random.Generator) -> Iterator[Sample]:
+    yield from _weighted_samples(rng)
+    logits, ids = rng.normal(size=(2, 2, 3)), np.array([[2, 1], [0, 2]])
+    probabilities = rng.dirichlet(np.ones(3), size=(2, 2))
+    yield Sample(logits, ids, 1, "none", label_smoothing=0.3)
+    yield Sample(logits, ids, 1, weight=_WEIGHT, label_smoothing=0.1)
+    yield Sample(logits, probabilities)
+    yield Sample(logits, probabilities, reduction="none", weight=_WEIGHT, label_smoothing=0.2)
+    yield Sample(logits, probabilities, reduction="sum", weight=rng.uniform(0.5, 2, 3))
+
+
+def _twin(function: str) -> Any:
+    def twin(
+        torch: Any,
+        logits: Any,
+        targets: Any,
+        ignore_index: int = -100,
+        reduction: str = "mean",
+        weight: Any = None,
+        **options: Any,
+    ) -> Any:
+        rows = logits.reshape(-1, logits.shape[-1])
+        targets = targets.reshape(rows.shape if targets.is_floating_point() else -1)
+        weight = None if weight is None else torch.as_tensor(weight, dtype=logits.dtype)
+        options |= {"ignore_index": ignore_index, "reduction": reduction}
+        loss = getattr(torch.nn.functional, function)(rows, targets, weight, **options)
+        return loss.reshape(logits.shape[:-1]) if loss.ndim else loss
+
+    return twin
 
 
 @register(
-    _loss_samples,
-    _loss_twin,
-    tolerance="accumulating",
-    differs="The classes are the last axis. A mean with every target ignored is 0 and not NaN.",
+    _cross_entropy_samples, _twin("cross_entropy"), tolerance="accumulating", differs=_DIFFERS
 )
 def cross_entropy(
-    logits: Any, targets: Any, ignore_index: int | None = -100, reduction: str = "mean"
+    logits: Any,
+    targets: Any,
+    ignore_index: int | None = -100,
+    reduction: str = "mean",
+    weight: Any = None,
+    label_smoothing: float = 0.0,
 ) -> Value:
     """-log_softmax(logits)[target] over the last axis. A row whose target is `ignore_index` has no
-    loss and no gradient, and does not count in the mean."""
-    return apply(CrossEntropy(ignore_index, reduction), logits, targets)
+    loss and no gradient, and does not count in the mean.
+
+    Float targets are probabilities, in the shape of the logits. `label_smoothing` moves that share
+    of each target evenly onto all classes. `weight` scales each class's term. The mean divides by
+    the sum of the targets' weights or, for probabilities, by the number of rows.
+    """
+    op = CrossEntropy("cross_entropy", ignore_index, reduction, label_smoothing)
+    return apply(op, logits, targets, weight, optional=(2,))
+
+
+@register(_weighted_samples, _twin("nll_loss"), tolerance="accumulating", differs=_DIFFERS)
+def nll_loss(
+    log_probs: Any,
+    targets: Any,
+    ignore_index: int | None = -100,
+    reduction: str = "mean",
+    weight: Any = None,
+) -> Value:
+    """`cross_entropy` of class numbers, from log-probabilities in place of logits."""
+    op = NllLoss("nll_loss", ignore_index, reduction)
+    return apply(op, log_probs, targets, weight, optional=(2,))
 
 
 def _selected_twin(torch: Any, logits: Any, ids: Any, **options: Any) -> Any:
-    return -_loss_twin(torch, logits, ids, reduction="none", **options)
+    return -_twin("cross_entropy")(torch, logits, ids, reduction="none", **options)
 
 
 def _selected_and_empty(rng: np.random.Generator) -> Iterator[Sample]:
@@ -147,4 +185,6 @@ def _selected_and_empty(rng: np.random.Generator) -> Iterator[Sample]:
 def selected_log_prob(logits: Any, ids: Any, ignore_index: int | None = None) -> Value:
     """log_softmax(logits)[id] over the last axis, without the whole log_softmax in memory. It has
     the same bits as minus the unreduced `cross_entropy`."""
-    return apply(SelectedLogProb(ignore_index, "none"), logits, ids)
+    return apply(
+        SelectedLogProb("selected_log_prob", ignore_index, "none"), logits, ids, None, optional=(2,)
+    )

@@ -2,25 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial
 from math import inf
 from typing import Any
 
 import numpy as np
 
-from graph.core.leaves import apply
+from graph.core.leaves import apply, as_value
+from graph.core.op import float_type
 from graph.core.registry import Sample, register
 from graph.core.value import Value
 from graph.engines.errors import GraphError
-from graph.engines.tensor import Spec, Tensor
+from graph.engines.tensor import Shape, Spec, Tensor
 from graph.ops.activation import sigmoid, softplus
+from graph.ops.arguments import check_bool, check_nonnegative
 from graph.ops.elementwise import Elementwise
-from graph.ops.samples import NONZERO, POSITIVE, between
+from graph.ops.exponential import exp, log
+from graph.ops.reduction import Mean
+from graph.ops.samples import NONZERO, POSITIVE, between, fractions
+from graph.ops.selection import clip, where
 
-__all__ = ["binary_cross_entropy_with_logits", "mse_loss"]
+__all__ = [
+    "binary_cross_entropy_with_logits",
+    "huber_loss",
+    "kl_div",
+    "l1_loss",
+    "mse_loss",
+    "smooth_l1_loss",
+]
 
 
 class Loss(Elementwise):
+    def result_type(self, operands: Sequence[Any]) -> np.dtype:
+        return float_type(*operands)
+
     def infer(self, *operands: Any) -> Spec:
         spec = super().infer(*operands)
         shapes = [x.shape if isinstance(x, Tensor) else () for x in operands[:2]]
@@ -67,6 +83,13 @@ _LOGISTIC = Loss(
     w=("logistic_loss_grad_w(g, x, t)", lambda g, x, t: g * (t * _log_loss(x))),
 )
 _WEIGHTED = _Weighted(_LOGISTIC.name, "multiply(a, b)", a="multiply(g, b)", b="multiply(g, a)")
+_NO_OUTER_PAIRS = (
+    "Shapes such as (n, 1) and (n,), which would pair every row with every target, raise."
+)
+
+
+def _difference(x: Any, targets: Any, name: str) -> Value:
+    return apply(Loss(name, "subtract(x, t)", x="g", t="negative(g)"), x, targets)
 
 
 def _reduced(losses: Value, reduction: str, name: str) -> Value:
@@ -82,19 +105,104 @@ def _mse_samples(rng: np.random.Generator) -> Iterator[Sample]:
     yield Sample(NONZERO(rng, (0, 3)), NONZERO(rng, (0, 3)), reduction="sum")
 
 
-def _mse_twin(torch: Any, x: Any, targets: Any, **options: Any) -> Any:
-    return torch.nn.functional.mse_loss(x, targets.expand_as(x), **options)
+def _twin(function: str) -> Any:
+    def twin(torch: Any, x: Any, targets: Any, **options: Any) -> Any:
+        return getattr(torch.nn.functional, function)(x, targets.expand_as(x), **options)
+
+    return twin
 
 
-@register(
-    _mse_samples,
-    _mse_twin,
-    tolerance="accumulating",
-    differs="Shapes such as (n, 1) and (n,), which would pair every row with every target, raise.",
-)
+@register(_mse_samples, _twin("mse_loss"), tolerance="accumulating", differs=_NO_OUTER_PAIRS)
 def mse_loss(x: Any, targets: Any, reduction: str = "mean") -> Value:
     """The squared error. `reduction` is "mean", "sum" or "none"."""
     return _reduced(apply(_SQUARED_ERROR, x, targets), reduction, "mse_loss")
+
+
+def _distance_samples(rng: np.random.Generator, **threshold: float) -> Iterator[Sample]:
+    """No difference is near 0 or a multiple of 0.5, where the losses have their kinks."""
+    x, targets = fractions(0.3, 0.4), fractions(0.0, 0.2)
+    yield Sample(x(rng, (3, 7)), targets(rng, (3, 7)))
+    yield Sample(x(rng, (2, 9)), targets(rng, (9,)), reduction="none", **threshold)
+    yield Sample(x(rng, (0, 3)), targets(rng, (0, 3)), reduction="sum")
+
+
+@register(_distance_samples, _twin("l1_loss"), tolerance="accumulating", differs=_NO_OUTER_PAIRS)
+def l1_loss(x: Any, targets: Any, reduction: str = "mean") -> Value:
+    """The absolute error."""
+    return _reduced(abs(_difference(x, targets, "l1_loss")), reduction, "l1_loss")
+
+
+def _huber(error: Value, delta: float) -> Value:
+    slope = clip(error, -delta, delta)
+    return slope * (error - slope / 2)
+
+
+@register(
+    partial(_distance_samples, delta=2.5),
+    _twin("huber_loss"),
+    tolerance="accumulating",
+    differs=_NO_OUTER_PAIRS,
+)
+def huber_loss(x: Any, targets: Any, reduction: str = "mean", delta: float = 1.0) -> Value:
+    """Half the squared error up to an error of `delta`, and from there a line of that slope."""
+    if not (delta := check_nonnegative(delta, "huber_loss: delta")):
+        raise GraphError("huber_loss: delta must be above 0")
+    return _reduced(_huber(_difference(x, targets, "huber_loss"), delta), reduction, "huber_loss")
+
+
+@register(
+    partial(_distance_samples, beta=1.5),
+    _twin("smooth_l1_loss"),
+    tolerance="accumulating",
+    differs=_NO_OUTER_PAIRS,
+)
+def smooth_l1_loss(x: Any, targets: Any, reduction: str = "mean", beta: float = 1.0) -> Value:
+    """`huber_loss` with a delta of `beta`, divided by `beta`. At 0 it is `l1_loss`."""
+    beta = check_nonnegative(beta, "smooth_l1_loss: beta")
+    error = _difference(x, targets, "smooth_l1_loss")
+    return _reduced(_huber(error, beta) / beta if beta else abs(error), reduction, "smooth_l1_loss")
+
+
+class _BatchMean(Mean):
+    """The sum of all elements, divided by the size of the first axis."""
+
+    def layout(self, shape: Shape) -> tuple[tuple[int, ...], Shape, int]:
+        axes, kept, _ = super().layout(shape)
+        return axes, kept, shape[0] if shape else 1
+
+
+def _divergence_samples(rng: np.random.Generator) -> Iterator[Sample]:
+    x, targets = between(-3, 0), between(0.1, 1)
+    yield Sample(x(rng, (3, 7)), targets(rng, (3, 7)), reduction="batchmean")
+    yield Sample(x(rng, (2, 5)), targets(rng, (5,)), reduction="none")
+    yield Sample(x(rng, (2, 3)), x(rng, (2, 3)), reduction="sum", log_target=True)
+    yield Sample(x(rng, (0, 3)), targets(rng, (0, 3)), reduction="sum")
+
+
+@register(
+    _divergence_samples,
+    _twin("kl_div"),
+    tolerance="accumulating",
+    differs=f"A probability of zero has no loss and no gradient, never NaN. {_NO_OUTER_PAIRS}",
+)
+def kl_div(x: Any, targets: Any, reduction: str = "mean", log_target: bool = False) -> Value:
+    """targets * (log(targets) - x), for log-probabilities `x`. With `log_target`, the targets are
+    logarithms too. The reduction "batchmean" divides the sum by the first axis alone, which gives
+    the mean divergence of a batch."""
+    if reduction not in ("none", "sum", "mean", "batchmean"):
+        raise GraphError(
+            f"kl_div: reduction is 'none', 'sum', 'mean' or 'batchmean', not {reduction!r}"
+        )
+    given = as_value(targets, "kl_div")
+    if check_bool(log_target, "kl_div: log_target"):
+        probabilities, logs, absent = exp(given), given, given == -inf
+    else:
+        absent = given == 0
+        probabilities, logs = given, log(where(absent, 1, given))
+    losses = probabilities * where(absent, 0, -_difference(x, logs, "kl_div"))
+    if reduction == "batchmean":
+        return apply(_BatchMean(None, False), losses)
+    return _reduced(losses, reduction, "kl_div")
 
 
 def _logistic_samples(rng: np.random.Generator) -> Iterator[Sample]:

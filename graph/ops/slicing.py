@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -136,16 +136,8 @@ class _Unslice(Op):
         return (apply(_FixedSlice(self.cuts), grad),)
 
 
-def _slice_samples(rng: np.random.Generator) -> Iterator[Sample]:
-    yield Sample(rng.normal(size=(3, 7, 5)), np.s_[1, 1:6:2, ..., None])
-    yield Sample(rng.normal(size=(3, 7)), np.s_[..., -3:])
-    yield Sample(rng.normal(size=(5, 3)), np.s_[4:2])
-    yield Sample(rng.normal(size=(0, 3)), np.s_[:, 1])
-
-
-@register(_slice_samples, lambda torch, x, index: x[index], name="slice")
-def getitem(x: Any, index: Any) -> Value:
-    """`x[index]`, for integers, slices, `...` and None. Any integer may be symbolic."""
+def sliced(x: Any, index: Sequence[Any]) -> Value:
+    """The view `x[*index]`, for integers, slices, `...` and None. Any integer may be symbolic."""
     sizes: list[Size] = []
 
     def template(part: Any) -> Any:
@@ -158,12 +150,9 @@ def getitem(x: Any, index: Any) -> Value:
             return part
         if isinstance(part, int | np.integer) and not isinstance(part, bool):
             return int(part)
-        raise GraphError(
-            f"slice: cannot index with {type(part).__name__}; "
-            "to index by an array use ops.embedding or ops.take_along_axis"
-        )
+        raise GraphError(f"slice: a slice takes whole numbers and sizes, not {type(part).__name__}")
 
-    parts = tuple(map(template, index if isinstance(index, tuple) else (index,)))
+    parts = tuple(map(template, index))
     if parts.count(...) > 1:
         raise GraphError("slice: an index may hold only one '...'")
     return apply(Slice(parts), x, *sizes)

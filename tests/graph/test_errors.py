@@ -111,7 +111,7 @@ def test_a_missing_or_misshapen_seed(seed, message):
         (lambda x: x[2], "slice.*index 2"),
         (lambda x: x[0, 0, 0], "slice.*too many"),
         (lambda x: x[::0], "step"),
-        (lambda x: x[[0, 1]], "cannot index with list"),
+        (lambda x: x[0.5], "cannot index with float"),
         (lambda x: x.transpose(0, 0), "permutation"),
         (lambda x: ops.broadcast_to(x, (2**62, 2, 3)), "broadcast_to.*limit"),
         (lambda x: ops.arange(2**62) + x[0, 0], "arange.*limit"),
