@@ -95,7 +95,7 @@ class WeightedCrossEntropy(Composite):
         self.smoothing = check_nonnegative(smoothing, f"{name}: label_smoothing", most=1)
 
     def casts(self, operands: Sequence[Any]) -> dict[int, np.dtype]:
-        if not is_float(getattr(operands[1], "dtype", INT64)):
+        if not (self.takes_probabilities and is_float(getattr(operands[1], "dtype", INT64))):
             return super().casts(operands)
         given = {i: x for i, x in enumerate(operands) if x is not None}
         dtype = float_type(*given.values())

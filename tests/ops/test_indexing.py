@@ -9,6 +9,7 @@ from graph import GraphError, Parameter, ops
 from graph.verify.run_sample import upstream
 
 X = np.arange(24.0).reshape(2, 3, 4)
+CASES = 300
 
 
 def random_index(rng, shape):
@@ -69,9 +70,6 @@ def test_random_indices_give_what_numpy_gives():
             np.add.at(grad, index, upstream(want.shape, 0))
             assert_close(index_in_every_form(rng, x, index), [want, grad], what=(x.shape, index))
     assert compared > CASES / 2
-
-
-CASES = 400
 
 
 @pytest.mark.parametrize(

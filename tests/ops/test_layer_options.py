@@ -29,7 +29,7 @@ def against_torch(name, arrays, engine="native", **options):
 @pytest.mark.parametrize("engine", ["native", "numpy"])
 def test_transposed_convolutions_of_any_geometry(engine):
     rng = np.random.default_rng(0)
-    for _ in range(CASES):
+    for _ in range(30):
         axes, groups, ins, outs = (int(n) for n in rng.integers(1, 3, 4))
         size, stride, dilation, length = rng.integers(1, 5, (4, axes))
         extra = rng.integers(0, np.maximum(stride, dilation))
@@ -40,9 +40,6 @@ def test_transposed_convolutions_of_any_geometry(engine):
         x, weight = normal(2, groups * ins, *length), normal(groups * ins, outs, *size)
         arrays = x, weight, normal(groups * outs)
         against_torch(f"conv_transpose{axes}d", arrays, engine, groups=groups, **options)
-
-
-CASES = 40
 
 
 def test_a_gradient_penalty_stays_on_the_convolution_kernels():

@@ -76,7 +76,9 @@ def test_the_options_add_no_tensor_of_the_logits_size(options):
     for given in ({}, options):
         b = builder()
         g = b.build(ops.cross_entropy(Parameter(logits) * 2, b.input("y"), **given))
-        peaks.append(g.compile(backward=True).plan(np.zeros(32, int)).peak)
+        step = g.compile(backward=True)
+        step(np.zeros(32, int))
+        peaks.append(step.plan.peak_bytes)
     assert peaks[1] <= peaks[0] + logits.nbytes / 4
 
 

@@ -71,6 +71,8 @@ def check_message(message, record, sample, changed):
             indices = value.flat if value.dtype.kind == "i" else ()
             words |= {str(value.shape), *(f"{index} is out of range" for index in indices)}
         else:
+            listed = re.findall(r"-?\d+", str(value)) if name == "index" else ()
+            words |= {f"index {index} is out of range" for index in listed}
             words.add(str(value) if isinstance(value, tuple) else f"{name}={value}")
     pattern = rf"(?<![\w.])({'|'.join(map(re.escape, words))})(?!\w)"
     assert re.search(pattern, cause), f"it does not name the cause: {message}"
