@@ -11,7 +11,7 @@ import numpy as np
 from graph.core.context import Context
 from graph.core.expansion import Operand
 from graph.core.gradients import SparseGradient, densify
-from graph.core.leaves import apply
+from graph.core.leaves import apply, as_value
 from graph.core.op import Op
 from graph.core.registry import Sample, register
 from graph.core.value import Value
@@ -19,18 +19,32 @@ from graph.engines.base import Engine
 from graph.engines.dtypes import BOOL, INT64, is_float
 from graph.engines.errors import BadIndexError, GraphError
 from graph.engines.tensor import Shape, Spec, Tensor
+from graph.ops.arguments import check_int
 from graph.ops.common import axis_of, broadcast_shapes, sum_to, unbroadcast
 
 __all__ = ["take_along_axis"]
 
 
-def _resized(shape: Shape, axis: int, n: int) -> Shape:
+def resized(shape: Shape, axis: int, n: int) -> Shape:
     return (*shape[:axis], n, *shape[axis + 1 :])
 
 
-def _three_axes(ctx: Context, x: Tensor, axis: int) -> Tensor:
+def three_axes(ctx: Context, x: Tensor, axis: int) -> Tensor:
     """As (outer, axis, inner)."""
     return ctx.reshape(x, (prod(x.shape[:axis]), x.shape[axis], prod(x.shape[axis + 1 :])))
+
+
+def along_axis(name: str, x: Any, axis: int | None) -> tuple[Value, int]:
+    """The operand and the axis of an op for which, as in NumPy, an axis of None flattens x."""
+    x = as_value(x, name)
+    return (x.reshape(-1), 0) if axis is None else (x, check_int(axis, f"{name}: axis"))
+
+
+def check_indices_fit(indices: Tensor, x: Tensor) -> None:
+    if indices.dtype != INT64:
+        raise GraphError(f"the indices must be integers, not {indices.dtype}")
+    if indices.ndim != x.ndim:
+        raise GraphError(f"indices {indices.shape} and x {x.shape} must have the same rank")
 
 
 class Scattered(SparseGradient):
@@ -42,7 +56,7 @@ class Scattered(SparseGradient):
 
     def add_to(self, ctx: Context, total: Tensor) -> None:
         out, indices, grad = (
-            _three_axes(ctx, t, self.axis) for t in (total, self.indices, self.grad)
+            three_axes(ctx, t, self.axis) for t in (total, self.indices, self.grad)
         )
         ctx.launch("gather_grad", (out,), (indices, grad), ())
 
@@ -54,13 +68,10 @@ class TakeAlongAxis(Op):
         self.axis = axis
 
     def infer(self, x: Tensor, indices: Tensor) -> Spec:
-        if indices.dtype != INT64:
-            raise GraphError(f"the indices must be integers, not {indices.dtype}")
-        if indices.ndim != x.ndim:
-            raise GraphError(f"indices {indices.shape} and x {x.shape} must have the same rank")
+        check_indices_fit(indices, x)
         axis = axis_of(self.axis, x.shape)
         try:
-            shape = broadcast_shapes(_resized(x.shape, axis, 1), indices.shape)
+            shape = broadcast_shapes(resized(x.shape, axis, 1), indices.shape)
         except GraphError:
             raise GraphError(
                 f"indices {indices.shape} and x {x.shape} do not broadcast outside axis {self.axis}"
@@ -71,11 +82,11 @@ class TakeAlongAxis(Op):
         shape, axis = ctx.spec.shape, axis_of(self.axis, x.shape)
         if x.dtype == BOOL:
             x = ctx.cast(x, INT64)
-        x = x.broadcast(_resized(shape, axis, x.shape[axis]))
+        x = x.broadcast(resized(shape, axis, x.shape[axis]))
         indices, out = indices.broadcast(shape), ctx.empty(shape, x.dtype)
         ctx.save(indices)
-        ins = _three_axes(ctx, indices, axis), _three_axes(ctx, x, axis)
-        ctx.launch("gather", (_three_axes(ctx, out, axis),), ins, ())
+        ins = three_axes(ctx, indices, axis), three_axes(ctx, x, axis)
+        ctx.launch("gather", (three_axes(ctx, out, axis),), ins, ())
         return ctx.cast(out, ctx.spec.dtype)
 
     def backward(self, ctx: Context, grad: Tensor) -> tuple[Tensor | SparseGradient | None]:
@@ -83,13 +94,13 @@ class TakeAlongAxis(Op):
         if not is_float(dtype):
             return (None,)
         axis = axis_of(self.axis, shape)
-        spread = _resized(grad.shape, axis, shape[axis])
+        spread = resized(grad.shape, axis, shape[axis])
         part = Scattered(Spec(spread, dtype), axis, indices, grad)
         return (part if spread == shape else unbroadcast(ctx, densify(ctx, [part]), shape),)
 
     def vjp(self, ctx: Context, grad: Operand, x: Operand, indices: Operand) -> tuple[Value]:
         axis = axis_of(self.axis, x.shape)
-        spread = _resized(grad.shape, axis, x.shape[axis])
+        spread = resized(grad.shape, axis, x.shape[axis])
         return (sum_to(apply(_ScatterAdd(spread, axis), grad, indices), spread, x.shape),)
 
 

@@ -1,4 +1,4 @@
-"""Sums, means, extremes and variances over any axes."""
+"""Sums, means, extremes, variances, `any` and `all`, over any axes."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from graph.ops.arguments import check_bool, check_nonnegative
 from graph.ops.common import axes_of, reduce
 from graph.ops.view import broadcast_to
 
-__all__ = ["max", "mean", "min", "sum", "var"]
+__all__ = ["all", "any", "max", "mean", "min", "sum", "var"]
 
 Axis = int | Sequence[int] | None
 
@@ -42,6 +42,10 @@ class Reduction(Op):
     def reduced_shape(self, shape: Shape) -> Shape:
         axes, kept, _ = self.layout(shape)
         return kept if self.keepdims else tuple([n for i, n in enumerate(shape) if i not in axes])
+
+    def check_has_values(self, shape: Shape) -> None:
+        if self.layout(shape)[2] == 0:
+            raise GraphError(f"shape {shape} has no values along axis {self.axis}")
 
     def infer(self, x: Tensor) -> Spec:
         return Spec(self.reduced_shape(x.shape), x.dtype)
@@ -90,8 +94,7 @@ class Max(Reduction):
     name, kind = "max", ReduceKind.MAX
 
     def infer(self, x: Tensor) -> Spec:
-        if self.layout(x.shape)[2] == 0:
-            raise GraphError(f"shape {x.shape} has no values along axis {self.axis}")
+        self.check_has_values(x.shape)
         return super().infer(x)
 
     def forward(self, ctx: Context, x: Tensor) -> Tensor:
@@ -148,6 +151,24 @@ class Var(Reduction, Composite):
         slope = ctx.map("divide", ctx.output(), grad, self.degrees_of_freedom(count) / 2)
         dx = ctx.map("subtract", ctx.empty(x.shape, x.dtype), x, center)
         return (ctx.map("multiply", dx, dx, ctx.reshape(slope, kept)),)
+
+
+class AnyTrue(Reduction, Composite):
+    name = "any"
+    differentiable = False
+
+    def infer(self, x: Tensor) -> Spec:
+        return Spec(self.reduced_shape(x.shape), BOOL)
+
+    def define(self, ctx: Context, x: Operand) -> Value:
+        return (x != 0).sum(self.axis, self.keepdims) != 0
+
+
+class AllTrue(AnyTrue):
+    name = "all"
+
+    def define(self, ctx: Context, x: Operand) -> Value:
+        return (x == 0).sum(self.axis, self.keepdims) == 0
 
 
 def reduction_samples(rng: np.random.Generator) -> Iterator[Sample]:
@@ -220,3 +241,23 @@ def _var_twin(torch: Any, x: Any, ddof: float = 0, **options: Any) -> Any:
 def var(x: Any, axis: Axis = None, keepdims: bool = False, *, ddof: float = 0) -> Value:
     """The squared deviations from the mean, summed and divided by their number less `ddof`."""
     return apply(Var(axis, keepdims, ddof), x)
+
+
+def _truth_samples(rng: np.random.Generator) -> Iterator[Sample]:
+    yield Sample(rng.random((19, 2)) < 0.5, axis=-1)
+    yield Sample(rng.integers(-1, 2, (2, 9, 1)), axis=(0, -1), keepdims=True)
+    yield Sample(rng.normal(size=(3, 5)))
+    yield Sample(np.zeros((3, 0), bool), axis=1)
+    yield Sample(np.array(False))
+
+
+@register(_truth_samples, reduction_twin("any"))
+def any(x: Any, axis: Axis = None, keepdims: bool = False) -> Value:
+    """Whether some value is not zero. It is false of no values."""
+    return apply(AnyTrue(axis, keepdims), x)
+
+
+@register(_truth_samples, reduction_twin("all"))
+def all(x: Any, axis: Axis = None, keepdims: bool = False) -> Value:
+    """Whether no value is zero. It is true of no values."""
+    return apply(AllTrue(axis, keepdims), x)

@@ -22,12 +22,12 @@ for name, arity in ("softsign", 1), ("softsign_grad", 2):
     if name not in _kernels.FORMULAS:
         program.FORMULA_IDS[name], program.ARITIES[name] = len(_kernels.FORMULAS), arity
         _kernels.FORMULAS += (name,)
-KERNELS.setdefault("cumsum", dataclasses.replace(KERNELS["hadamard"], cpu_only=True))
+KERNELS.setdefault("leaky_sum", dataclasses.replace(KERNELS["hadamard"], cpu_only=True))
 
-for path, name in ("graph/ops/activation.py", "softsign"), ("graph/ops/reduction.py", "cumsum"):
-    family = importlib.import_module(path.removesuffix(".py").replace("/", "."))
+for file, name in ("activation", "softsign"), ("reduction", "leaky_sum"):
+    family = importlib.import_module(f"graph.ops.{file}")
     if not hasattr(family, name):
-        exec(BLOCKS[path], vars(family))
+        exec(BLOCKS[f"graph/ops/{file}.py"], vars(family))
     assert verify.gradcheck([name], engine="numpy").ok, name
 """
 
@@ -44,10 +44,10 @@ def test_the_c_examples_compile_against_todays_headers(tmp_path):
         if BLOCKS[path] not in text:  # it is there already for a reader who followed the page
             text = text.replace(last_line, BLOCKS[path] + last_line)
         (tmp_path / path).write_text(text, "utf-8")
-    (folder / "cpu" / "cumsum.c").write_text(BLOCKS["csrc/kernels/cpu/cumsum.c"], "utf-8")
+    (folder / "cpu" / "leaky_sum.c").write_text(BLOCKS["csrc/kernels/cpu/leaky_sum.c"], "utf-8")
     command = [*shlex.split(os.environ.get("CC", "cc")), "-fsyntax-only", "-Wall", "-Werror"]
     command += ["-fopenmp-simd", "-I.", "-DPK_ISA=generic", "-DPK_REAL_BITS=32"]
-    command += ["cpu/cumsum.c", "cpu/map_steps.c", "signatures.c", "dispatch.c"]
+    command += ["cpu/leaky_sum.c", "cpu/map_steps.c", "signatures.c", "dispatch.c"]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
