@@ -107,7 +107,8 @@ class Context:
             else:
                 operands[position] = self.full((), dtype, operand)
         if self._pass.overwritten and True in self.needs:
-            operands = [self.snapshot(operand) for operand in operands]
+            own = getattr(self.op, "mutable", ())  # it may update these, and saves copies itself
+            operands = [t if i in own else self.snapshot(t) for i, t in enumerate(operands)]
         if changed:
             self.inputs = [t.spec if isinstance(t, Tensor) else t for t in operands]
             if (spec := self.op.infer(*operands)) is not None:

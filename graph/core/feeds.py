@@ -32,8 +32,8 @@ class Shapes(NamedTuple):
 class Feeds:
     """`declared` names the builder's inputs. Those that the outputs do not need may still be given.
 
-    An input with no dtype of its own takes, if it is a float, the dtype that all the parameters
-    share. Failing that an array keeps its own, and Python floats follow the arrays.
+    An input with no dtype of its own takes, if it is a float, the dtype that all the float
+    parameters share. Failing that an array keeps its own, and Python floats follow the arrays.
     """
 
     def __init__(self, schedule: Schedule, declared: Sequence[str]) -> None:
@@ -42,7 +42,9 @@ class Feeds:
         if len(set(self.names)) < len(self.names):
             raise GraphError(f"two inputs share a name, among {', '.join(self.names)}")
         self.declared = tuple(dict.fromkeys((*declared, *self.names)))
-        dtypes = {parameter.dtype for parameter in schedule.parameters.values()}
+        floats = [p for p in schedule.parameters.values() if is_float(p.dtype)]
+        # State such as a running total is often wider than the model.
+        dtypes = {p.dtype for p in [p for p in floats if p not in schedule.updates] or floats}
         self._model_dtype = dtypes.pop() if len(dtypes) == 1 else None
         self.known: dict[bytes | None, tuple[Order, Shapes]] = {}
         """By signature, the calls whose arrays are accepted whatever values they hold."""
