@@ -105,6 +105,7 @@ class Value:
     sum, mean, max, min = _operator("sum"), _operator("mean"), _operator("max"), _operator("min")
     argmax, argmin, argsort = _operator("argmax"), _operator("argmin"), _operator("argsort")
     cumsum, cumprod = _operator("cumsum"), _operator("cumprod")
+    scatter, scatter_add, topk = _operator("scatter"), _operator("scatter_add"), _operator("topk")
     any, all, var = _operator("any"), _operator("all"), _operator("var")
     astype, clip, repeat = _operator("astype"), _operator("clip"), _operator("repeat")
     round = __round__ = _operator("round")

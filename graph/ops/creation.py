@@ -1,4 +1,4 @@
-"""Values that are made from a shape."""
+"""Values that are made from a shape or from indices: fills, triangles and one-hot rows."""
 
 from __future__ import annotations
 
@@ -8,19 +8,32 @@ from typing import Any
 import numpy as np
 
 from graph.core.context import Context
+from graph.core.definition import Composite
 from graph.core.expansion import Operand
-from graph.core.leaves import apply
+from graph.core.leaves import apply, as_value
 from graph.core.op import Op, result_type
 from graph.core.registry import Sample, register
 from graph.core.value import Value
-from graph.engines.dtypes import FLOAT32, is_float
+from graph.engines.dtypes import BOOL, FLOAT32, INT64, is_float
 from graph.engines.errors import GraphError
 from graph.engines.tensor import Shape, Spec, Tensor
 from graph.ops.arguments import as_element, as_sizes, check_dtype, check_int
 from graph.ops.common import broadcast_shapes, sum_to, unbroadcast
 from graph.ops.samples import booleans, integers
+from graph.ops.selection import where
+from graph.ops.slicing import arange
 
-__all__ = ["full", "full_like", "ones", "ones_like", "zeros", "zeros_like"]
+__all__ = [
+    "full",
+    "full_like",
+    "one_hot",
+    "ones",
+    "ones_like",
+    "tril",
+    "triu",
+    "zeros",
+    "zeros_like",
+]
 
 _NO_ARRAY = "It takes no array."
 
@@ -155,3 +168,88 @@ def zeros_like(x: Any, dtype: Any = None) -> Value:
 @register(_like_samples, _torch_like("ones_like"))
 def ones_like(x: Any, dtype: Any = None) -> Value:
     return apply(FullLike("ones_like", dtype), 1, x)
+
+
+class Triangle(Composite):
+    """The mask of `tril` or `triu`. The operands are the matrices and the diagonal's offset."""
+
+    numbers, tensors = True, (0,)
+    differentiable = False
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def infer(self, x: Tensor, k: Any) -> Spec:
+        check_int(k, "k")
+        if x.ndim < 2:
+            raise GraphError(f"it takes matrices in the last two axes, not shape {x.shape}")
+        return Spec(x.shape[-2:], BOOL)
+
+    def define(self, ctx: Context, x: Operand, k: int) -> Value:
+        rows, columns = x.shape[-2:]
+        k = min(max(k, -rows), columns)  # so that the sums below cannot overflow
+        diagonal = arange(k, k + rows)[:, None]
+        return arange(columns) <= diagonal if self.name == "tril" else arange(columns) >= diagonal
+
+
+def _triangle_samples(rng: np.random.Generator) -> Iterator[Sample]:
+    yield Sample(rng.normal(size=(2, 3, 5)))
+    yield Sample(rng.normal(size=(5, 3)), -2)
+    yield Sample(booleans(rng, (3, 5)), 1)
+    yield Sample(rng.normal(size=(0, 3)), 1)
+
+
+@register(_triangle_samples, lambda torch, x, k=0: x.tril(k))
+def tril(x: Any, k: Any = 0) -> Value:
+    """Zeroes what lies above diagonal `k` of the last two axes. `k` may be symbolic."""
+    x = as_value(x, "tril")
+    return where(apply(Triangle("tril"), x, k), x, False)
+
+
+@register(_triangle_samples, lambda torch, x, k=0: x.triu(k))
+def triu(x: Any, k: Any = 0) -> Value:
+    """Zeroes what lies below diagonal `k` of the last two axes. `k` may be symbolic."""
+    x = as_value(x, "triu")
+    return where(apply(Triangle("triu"), x, k), x, False)
+
+
+class OneHot(Op):
+    name = "one_hot"
+    numbers, tensors = True, (0,)
+    differentiable = False
+
+    def __init__(self, dtype: np.dtype) -> None:
+        self.dtype = dtype
+
+    def infer(self, indices: Tensor, classes: Any) -> Spec:
+        if indices.dtype != INT64:
+            raise GraphError(f"the indices must be integers, not {indices.dtype}")
+        if check_int(classes, "num_classes") < 0:
+            raise GraphError(
+                f"num_classes must be given, and cannot be {classes}: a shape cannot depend on data"
+            )
+        return Spec((*indices.shape, int(classes)), self.dtype)
+
+    def forward(self, ctx: Context, indices: Tensor, classes: int) -> Tensor:
+        dtype = INT64 if self.dtype == BOOL else self.dtype
+        out, column = ctx.full((indices.size, int(classes), 1), dtype, 0), (indices.size, 1, 1)
+        ins = ctx.reshape(indices, column), ctx.full((), dtype, 1).broadcast(column)
+        ctx.launch("scatter", (out,), ins, (False,))
+        return ctx.cast(ctx.reshape(out, ctx.spec.shape), self.dtype)
+
+
+def _one_hot_samples(rng: np.random.Generator) -> Iterator[Sample]:
+    yield Sample(rng.integers(0, 7, (3, 5)), 7)
+    yield Sample(rng.integers(0, 3, 19), 3, "float64")
+    yield Sample(rng.integers(0, 5, ()), 5, dtype="bool")
+    yield Sample(np.zeros((0, 3), int), 2)
+
+
+def _torch_one_hot(torch: Any, indices: Any, num_classes: int, dtype: str = "int64") -> Any:
+    return torch.nn.functional.one_hot(indices, num_classes).to(getattr(torch, dtype))
+
+
+@register(_one_hot_samples, _torch_one_hot)
+def one_hot(indices: Any, num_classes: Any, dtype: Any = INT64) -> Value:
+    """Adds a last axis, with 1 at each index and 0 elsewhere. `num_classes` may be symbolic."""
+    return apply(OneHot(check_dtype(dtype, "one_hot")), indices, num_classes)

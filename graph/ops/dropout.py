@@ -21,8 +21,7 @@ from graph.ops.arguments import check_nonnegative
 
 __all__ = ["dropout"]
 
-
-_DRAWS = 2**24
+DRAWS = 2**24
 
 
 class RandomBits(Op):
@@ -58,7 +57,7 @@ class Dropout(Composite):
     def define(self, ctx: Context, x: Operand) -> Value:
         if not self.random or ctx.key is None:
             return x
-        kept = apply(RandomBits(x.shape)) >= int(self.p * _DRAWS + 0.5)
+        kept = apply(RandomBits(x.shape)) >= int(self.p * DRAWS + 0.5)
         return x * (kept.astype(x.dtype) * (1 / (1 - self.p) if self.p < 1 else 0.0))
 
     def forward(self, ctx: Context, x: Tensor) -> Tensor:
