@@ -13,6 +13,7 @@ from graph.engines.denormals import flush_denormals
 from graph.engines.errors import GraphError
 from graph.engines.settings import get_num_threads, set_num_threads
 from graph.executor import Graph
+from graph.loops import scan
 from graph.weights import load, save
 
 __all__ = [
@@ -34,5 +35,6 @@ __all__ = [
     "optim",
     "provenance",
     "save",
+    "scan",
     "set_num_threads",
 ]

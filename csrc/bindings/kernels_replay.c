@@ -7,35 +7,18 @@ static PyObject *s_label, *s_replayed;
 
 typedef struct {
     const replay *replay;
-    PyObject *frame;     /* list: the buffer in each register */
-    PyObject *arrays;    /* tuple: what LOAD reads */
-    PyObject *results;   /* list: what STORE writes */
-    char **bases;        /* the address of each register's buffer */
-    pk_tensor *operands; /* room for the operands of any one launch */
-    double *seconds;     /* NULL unless the run is timed */
-    pk_fault fault;
+    PyObject *frame;   /* list: the buffer in each register */
+    PyObject *arrays;  /* tuple: what LOAD reads */
+    PyObject *results; /* list: what STORE writes */
+    double *seconds;   /* NULL unless the run is timed */
+    replay_memory memory;
+    replay_failure failure;
 } run_state;
 
 static double now(void) {
     struct timespec t;
     clock_gettime(CLOCK_MONOTONIC, &t);
     return (double)t.tv_sec + (double)t.tv_nsec * 1e-9;
-}
-
-static pk_status run_launch(run_state *run, const replay_launch *launch) {
-    pk_call call = launch->bound.call;
-    call.fault = &run->fault;
-    call.scratch = address_of(launch->scratch, run->bases);
-    if (launch->relocates) {
-        pk_tensor *operands = run->operands;
-        memcpy(operands, call.out, call.n_out * sizeof *operands);
-        memcpy(operands + call.n_out, call.in, call.n_in * sizeof *operands);
-        for (int i = 0; i < call.n_out + call.n_in; i++)
-            operands[i].data = address_of(launch->operands[i], run->bases);
-        call.out = operands;
-        call.in = operands + call.n_out;
-    }
-    return launch->bound.kernel->run(&call);
 }
 
 /* Runs consecutive launches without the GIL. `*at` ends on the last one that started. */
@@ -45,10 +28,9 @@ static pk_status run_launches(run_state *run, Py_ssize_t *at) {
     PyThreadState *thread = PyEval_SaveThread();
     for (;; ++*at) {
         double start = run->seconds ? now() : 0;
-        status = run_launch(run, self->code[*at].launch);
+        status = run_native(&run->memory, &self->code[*at]);
         if (run->seconds) run->seconds[*at] = now() - start;
-        if (status != PK_OK || *at + 1 == self->length || self->code[*at + 1].op != OP_LAUNCH)
-            break;
+        if (status != PK_OK || *at + 1 == self->length || !is_native(&self->code[*at + 1])) break;
     }
     PyEval_RestoreThread(thread);
     return status;
@@ -57,7 +39,7 @@ static pk_status run_launches(run_state *run, Py_ssize_t *at) {
 /* These go through the list's own checks, because a call out of the replay may have emptied it. */
 static int bind_register(run_state *run, Py_ssize_t reg) {
     PyObject *buffer = PyList_GetItem(run->frame, reg);
-    return buffer ? read_pointer(buffer, (void **)&run->bases[reg]) : -1;
+    return buffer ? read_pointer(buffer, (void **)&run->memory.bases[reg]) : -1;
 }
 
 static int lease(run_state *run, const instruction *it) {
@@ -116,7 +98,7 @@ static int transfer(run_state *run, const instruction *it) {
     PyObject *array = it->op == OP_LOAD ? PyTuple_GetItem(run->arrays, it->index)
                                         : PyList_GetItem(run->results, it->index);
     if (!array) return -1;
-    void *data = address_of(it->transfer->start, run->bases);
+    void *data = address_of(it->transfer->start, run->memory.bases);
     return (it->op == OP_LOAD ? load_array : store_array)(it->transfer, data, array);
 }
 
@@ -138,12 +120,13 @@ static int run_instruction(run_state *run, const instruction *it) {
     case OP_STORE: return transfer(run, it);
     case OP_CALL: return call_out(run, it->args[0]);
     case OP_COUNT: ++*it->counter; return 0;
+    case OP_LOOP: return run_pinning_loop(&run->memory, it->loop);
     default: Py_UNREACHABLE();
     }
 }
 
 /* Raises what `explain(position, cause)` returns. The cause is the pending exception or, if there
- * is none, the (value, limit) of a bad index. */
+ * is none, the (value, limit) of a bad index. A loop's body explains its own first. */
 static void raise_explained(run_state *run, Py_ssize_t at) {
     PyObject *type, *cause, *traceback;
     PyErr_Fetch(&type, &cause, &traceback);
@@ -151,7 +134,12 @@ static void raise_explained(run_state *run, Py_ssize_t at) {
         PyErr_NormalizeException(&type, &cause, &traceback);
         if (traceback) PyException_SetTraceback(cause, traceback);
     } else {
-        cause = Py_BuildValue("LL", (long long)run->fault.value, (long long)run->fault.limit);
+        const replay_failure *failure = &run->failure;
+        cause =
+            Py_BuildValue("LL", (long long)failure->fault.value, (long long)failure->fault.limit);
+        if (cause && failure->body)
+            Py_SETREF(cause,
+                      PyObject_CallFunction(failure->body->explain, "nO", failure->at, cause));
     }
     PyObject *error = cause ? PyObject_CallFunction(run->replay->explain, "nO", at, cause) : NULL;
     if (error) PyErr_Restore(Py_NewRef(Py_TYPE(error)), error, Py_XNewRef(traceback));
@@ -178,22 +166,18 @@ static PyObject *run_all(replay *self, PyObject *const *args, Py_ssize_t count, 
     if (count != 2 || !PyList_Check(args[0]) || !PyTuple_Check(args[1]))
         return PyErr_Format(PyExc_TypeError, "expected a list of buffers and a tuple of arrays");
     run_state run = {.replay = self, .frame = args[0], .arrays = args[1], .seconds = seconds};
-    if (self->n_registers) {
-        size_t operands_size = self->most_operands * sizeof(pk_tensor);
-        run.operands = PyMem_Malloc(operands_size + self->n_registers * sizeof(char *));
-        if (!run.operands) return PyErr_NoMemory();
-        run.bases = (char **)(run.operands + self->most_operands);
-    }
+    char *room = room_for(self) ? PyMem_Malloc(room_for(self)) : NULL;
+    if (room_for(self) && !room) return PyErr_NoMemory();
+    run.memory = memory_in(room, self, &run.failure);
     run.results = new_results(self);
     for (Py_ssize_t at = 0; run.results && at < self->length; at++) {
         const instruction *it = &self->code[at];
-        if (it->op == OP_LAUNCH ? run_launches(&run, &at) != PK_OK
-                                : run_instruction(&run, it) < 0) {
+        if (is_native(it) ? run_launches(&run, &at) != PK_OK : run_instruction(&run, it) < 0) {
             Py_CLEAR(run.results);
             raise_explained(&run, at);
         }
     }
-    PyMem_Free(run.operands);
+    PyMem_Free(room);
     return run.results;
 }
 

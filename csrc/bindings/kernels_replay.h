@@ -6,7 +6,7 @@
 #include "kernels_binding.h"
 
 #define REPLAY_OPCODES(X)                                                                          \
-    X(LAUNCH) X(LEASE) X(BIND) X(FREE) X(PIN) X(UNPIN) X(LOAD) X(STORE) X(CALL) X(COUNT)
+    X(LAUNCH) X(LEASE) X(BIND) X(FREE) X(PIN) X(UNPIN) X(LOAD) X(STORE) X(CALL) X(COUNT) X(LOOP)
 
 #define X(name) OP_##name,
 typedef enum { REPLAY_OPCODES(X) N_OPCODES } opcode;
@@ -36,6 +36,21 @@ typedef struct {
     bool contiguous;
 } replay_transfer;
 
+typedef struct replay replay;
+
+/* Runs `body` `count` times. In iteration t, its register i is `t * stride` bytes past port i. */
+typedef struct {
+    const replay *body;
+    Py_ssize_t count;
+    PyObject *frames;  /* NULL, or returns the list of the iterations' pinned blocks */
+    PyObject *push[2]; /* the size and label of each new block; NULL to use up those in the list */
+    Py_ssize_t frame_register;
+    struct {
+        location start;
+        Py_ssize_t stride;
+    } ports[];
+} replay_loop;
+
 /* Its objects are borrowed from the replay's `source`. */
 typedef struct {
     opcode op;
@@ -44,17 +59,31 @@ typedef struct {
     union {
         replay_launch *launch;
         replay_transfer *transfer;
+        replay_loop *loop;
         int64_t *counter;
     };
 } instruction;
 
-typedef struct {
+struct replay {
     PyObject_HEAD
     PyObject *source;
     PyObject *explain, *lease, *hold, *saved_sets, *saved_set_type;
     instruction *code;
     Py_ssize_t length, n_registers, n_stores, most_operands;
-} replay;
+    size_t loop_room; /* the most bytes that the runs of its loops' bodies need at once */
+};
+
+/* The bytes that a run needs for its addresses and operands, and for those of its loops. */
+static inline size_t room_for(const replay *self) {
+    if (!self->n_registers) return self->loop_room;
+    return self->most_operands * sizeof(pk_tensor) + self->n_registers * sizeof(char *) +
+           self->loop_room;
+}
+
+/* Whether it runs without the GIL. */
+static inline bool is_native(const instruction *it) {
+    return it->op == OP_LAUNCH || (it->op == OP_LOOP && !it->loop->frames);
+}
 
 PyObject *replay_new(PyTypeObject *type, PyObject *args, PyObject *kwargs);
 void replay_dealloc(replay *self);
@@ -62,6 +91,26 @@ void replay_dealloc(replay *self);
 static inline void *address_of(location where, char *const *bases) {
     return where.reg == NO_REGISTER ? (void *)where.offset : bases[where.reg] + where.offset;
 }
+
+/* The first instruction that failed, and why. */
+typedef struct {
+    pk_fault fault;
+    const replay *body; /* NULL unless it is in a loop's body, */
+    Py_ssize_t at;      /* at this position */
+} replay_failure;
+
+/* Where the operands of one run of a replay, or of a loop's body, lie. */
+typedef struct {
+    pk_tensor *operands; /* room for the operands of any one launch */
+    char **bases;        /* the address of each register's buffer */
+    char *loop_room;
+    replay_failure *failure;
+} replay_memory;
+
+/* kernels_replay_launch.c: kernels, and loops of them. */
+replay_memory memory_in(char *room, const replay *self, replay_failure *failure);
+pk_status run_native(const replay_memory *memory, const instruction *it);
+int run_pinning_loop(const replay_memory *memory, const replay_loop *loop);
 
 /* kernels_replay_arrays.c: NumPy arrays in and out. */
 PyObject *new_array_for(const replay_transfer *transfer);

@@ -111,6 +111,45 @@ static int bind_pin(const binder *b, PyObject *item, instruction *to) {
     return 0;
 }
 
+static int bind_loop(const binder *b, PyObject *item, instruction *to) {
+    PyObject *op, *ports, *frames, *nbytes, *label;
+    const replay *body;
+    Py_ssize_t count;
+    if (!PyArg_ParseTuple(item, "OO!nO!OOO", &op, &replay_type, &body, &count, &PyTuple_Type,
+                          &ports, &frames, &nbytes, &label))
+        return -1;
+    bool fits = PyTuple_GET_SIZE(ports) == body->n_registers;
+    for (Py_ssize_t at = 0; at < body->length; at++) fits &= is_native(&body->code[at]);
+    if (!fits) {
+        PyErr_SetString(PyExc_ValueError, "a loop's body has only launches, and a register a port");
+        return -1;
+    }
+    replay_loop *loop = to->loop =
+        PyMem_Malloc(sizeof *loop + body->n_registers * sizeof *loop->ports);
+    if (!loop) {
+        PyErr_NoMemory();
+        return -1;
+    }
+    *loop = (replay_loop){body,
+                          count,
+                          frames == Py_None ? NULL : frames,
+                          {nbytes == Py_None ? NULL : nbytes, label},
+                          NO_REGISTER};
+    if (room_for(body) > b->self->loop_room) b->self->loop_room = room_for(body);
+    for (Py_ssize_t i = 0; i < body->n_registers; i++) {
+        PyObject *tensor;
+        Py_ssize_t itemsize;
+        if (!PyArg_Parse(PyTuple_GET_ITEM(ports, i), "(Onn)", &tensor, &itemsize,
+                         &loop->ports[i].stride) ||
+            locate(b, tensor, itemsize, &loop->ports[i].start) < 0)
+            return -1;
+        if (tensor == Py_None) loop->frame_register = i;
+    }
+    if ((loop->frame_register == NO_REGISTER) == !loop->frames) return 0;
+    PyErr_SetString(PyExc_ValueError, "a loop has frames if and only if a port has no tensor");
+    return -1;
+}
+
 static int bind_instruction(const binder *b, PyObject *item, instruction *to) {
     PyObject *op;
     switch (to->op) {
@@ -121,6 +160,7 @@ static int bind_instruction(const binder *b, PyObject *item, instruction *to) {
         if (to->index < b->self->n_stores) return 0;
         PyErr_SetString(PyExc_ValueError, "a store is past the last result");
         return -1;
+    case OP_LOOP: return bind_loop(b, item, to);
     case OP_PIN: return bind_pin(b, item, to);
     case OP_LEASE:
     case OP_BIND:
@@ -182,6 +222,8 @@ void replay_dealloc(replay *self) {
             PyMem_Free(it->launch);
         } else if (it->op == OP_LOAD || it->op == OP_STORE) {
             PyMem_Free(it->transfer);
+        } else if (it->op == OP_LOOP) {
+            PyMem_Free(it->loop);
         }
     }
     PyMem_Free(self->code);

@@ -13,7 +13,19 @@ from typing import Any, NamedTuple
 
 from arena import Block
 from graph.compile import calls
-from graph.compile.ir import HOST, KEEP, PIN, UNPIN, Buffer, Trace, buffers, is_kernel, touched
+from graph.compile.ir import (
+    HOST,
+    KEEP,
+    LOOP,
+    PIN,
+    UNPIN,
+    Buffer,
+    Trace,
+    buffers,
+    is_kernel,
+    touched,
+)
+from graph.compile.loop import add_loop, interpret
 from graph.core.saver import SavedSet, SavedTensors
 from graph.engines import instructions as op
 from graph.engines.base import Counter, Engine
@@ -196,6 +208,10 @@ class Executable:
             for buffer in buffers(it.outs):
                 self._live.add(buffer)
                 code.add(op.BIND, registers[buffer])
+        elif it.kernel == LOOP and it.params[0].body.replay and self._runs_in_c(it):
+            add_loop(code, it)
+        elif it.kernel == LOOP:
+            code.add(op.CALL, partial(interpret, engine, registers, it), culprit=it)
         elif it.kernel == PIN:
             blocks = tuple([registers[buffer] for buffer in buffers(it.ins)])
             code.add(op.PIN, it.params[0].key, it.label, blocks, culprit=it)

@@ -22,6 +22,8 @@ HOST = "python"
 """Calls `function`. Its one param says whether that may keep its inputs."""
 PIN, UNPIN = "pin", "unpin"
 """A saver, the first param, saves the inputs or lets go of them."""
+LOOP = "loop"
+"""Repeats other instructions. Its one param is a `Loop`."""
 KEEP = "keep"
 """Does nothing, but the inputs must be in memory at this point."""
 
@@ -94,6 +96,8 @@ def bytes_moved(it: Launch) -> int:
 
 
 def flops_of(it: Launch) -> float:
+    if it.kernel == LOOP:
+        return it.params[0].count * sum(map(flops_of, it.params[0].body.launches))
     count = is_kernel(it) and KERNELS[it.kernel].flops
     return count(it.outs, it.ins, it.params) if count else 0.0
 

@@ -46,7 +46,7 @@ class LeasedPlan:
         self._saved, self._variant = saved, variant
         self.last_used = 0
         recorder = Recorder(schedule, engine, saved, rng, variant, custom_specs)
-        saved.recorder = recorder.tracer
+        saved.recorder, recorder.tracer.leases = recorder.tracer, True
         recorder.forward(commits_early=True)
         recorder.commit()
         self.output = first_spec(recorder.outputs)

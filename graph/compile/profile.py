@@ -14,7 +14,8 @@ import numpy as np
 from arena import format_size
 from graph.compile.calls import HostCall
 from graph.compile.executable import Workspace
-from graph.compile.ir import HOST, Buffer, Trace, bytes_moved, flops_of, is_kernel
+from graph.compile.ir import LOOP, Buffer, Trace, bytes_moved, flops_of, is_kernel
+from graph.compile.loop import run_loop
 from graph.engines.base import Engine
 from graph.engines.errors import blame
 from graph.engines.kernels import KERNELS
@@ -79,6 +80,8 @@ class Profile:
 
 
 def _detail(it: Launch) -> str:
+    if it.kernel == LOOP:
+        return f"{it.params[0].count} times {len(it.params[0].body.launches)} launches"
     text = KERNELS[it.kernel].describe_size(it.outs, it.ins, it.params) if is_kernel(it) else ""
     words = [text, *[str(p) for p in it.params if isinstance(p, Program)]]
     if it.definition:
@@ -89,7 +92,9 @@ def _detail(it: Launch) -> str:
 def _time_call(engine: Engine, it: Launch) -> list[float]:
     start = time.perf_counter()
     try:
-        if it.phase is not Phase.UPDATE:  # that would add into `.grad`, or wait for other ranks
+        if it.kernel == LOOP:
+            run_loop(engine, it)
+        elif it.phase is not Phase.UPDATE:  # that would add into `.grad`, or wait for other ranks
             HostCall(engine, {}, it)([])
     except Exception as error:
         blame(error, it.label)
@@ -103,11 +108,11 @@ def measure(
     """Runs a step `repeat` times and then puts back all the state that it changed."""
     code = trace.instructions
     parts: list[Callable[[], Sequence[float]]] = []
-    for on_host, run in groupby(map(workspace.bind_launch, code), lambda it: it.kernel == HOST):
-        if on_host:
-            parts += [partial(_time_call, engine, it) for it in run]
-        else:
+    for kernels, run in groupby(map(workspace.bind_launch, code), is_kernel):
+        if kernels:
             parts.append(engine.replay(list(run)).timed)
+        else:
+            parts += [partial(_time_call, engine, it) for it in run]
 
     def timed() -> list[float]:
         for tensor, array in zip(trace.inputs, arrays):

@@ -35,17 +35,19 @@ class Tracer(Engine):
 
     def __init__(self, target: Engine) -> None:
         self.arena, self.memory = target.arena, _PlannedMemory(target.arena)
-        self._target = target
+        self.target: Engine = target.target if isinstance(target, Tracer) else target
+        self.leases = False
+        """Whether each buffer will be an arena block of its own, and not part of a workspace."""
         self.instructions: list[Launch] = []
         self.phase = Phase.FORWARD
         self.expected: Sequence[Spec] | None = None
         """What the next call is known to return, so that it need not be asked."""
 
     def provenance(self) -> dict[str, Any]:
-        return self._target.provenance()
+        return self.target.provenance()
 
     def supports(self, kernel: str, dtype: np.dtype) -> bool:
-        return self._target.supports(kernel, dtype)
+        return self.target.supports(kernel, dtype)
 
     def launch(self, kernel: str, outs: Operands, ins: Operands, params: Sequence[Any]) -> None:
         KERNELS[kernel].check(outs, ins, params)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -44,12 +44,26 @@ def copy_program(dtype: np.dtype) -> Program:
     return single(None, INT64 if dtype == BOOL else dtype, (None,))
 
 
+class Mode(NamedTuple):
+    """The fields of a `Pass` that a node hands on to the nodes inside it."""
+
+    training: bool
+    evaluating: frozenset[Scope]
+    lean: bool
+    """Also true in a checkpoint."""
+    checks: bool
+
+
 class Pass:
     """What all nodes share during one forward and its backward."""
 
     def __init__(self) -> None:
         self.training = True
         self.evaluating = frozenset[Scope]()
+        self.lean = False
+        """Memory matters more than time, because a budget is tight."""
+        self.checks = False
+        """The builder has `check=True`."""
         self.key: Tensor | None = None
         self.deferred: dict[int, list[Launch]] = {}
         self.overwritten: set[Any] = set()
@@ -73,6 +87,8 @@ class Context:
         """That of the module that made the node."""
         self.needs: tuple[bool, ...] = ()
         """For each operand, whether backward owes it a gradient."""
+        self.reached: tuple[bool, ...] = ()
+        """For each output, whether a gradient may come to it. Read it only if something `needs`."""
         self.first_run = False
         """True in a checkpoint's first run, which is not the one that backward follows."""
         self.rerun = False
@@ -147,6 +163,11 @@ class Context:
     def training(self) -> bool:
         """Whether both the graph and the node's module were training when forward ran."""
         return self._pass.training and self.scope not in self._pass.evaluating
+
+    @property
+    def mode(self) -> Mode:
+        shared = self._pass
+        return Mode(shared.training, shared.evaluating, shared.lean or self.rerun, shared.checks)
 
     @property
     def key(self) -> Tensor | None:

@@ -109,7 +109,7 @@ class Vjp(Composite):
     def __init__(self, op: Op, wanted: Sequence[int]) -> None:
         self.op, self.wanted = op, wanted
         self.name, self.outputs, self.random = f"{op.name}_grad", len(wanted), op.random
-        self.draws = op.draws
+        self.draws, self.scopes = op.draws, op.scopes
         self.mutable = tuple(op.outputs + i for i in getattr(op, "mutable", ()))
 
     @property

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from graph.core.leaves import Placeholder
 from graph.core.schedule import Schedule
 from graph.engines.arrays import check_cast, held_as
 from graph.engines.base import Engine
@@ -38,6 +39,11 @@ class Feeds:
 
     def __init__(self, schedule: Schedule, declared: Sequence[str]) -> None:
         self._inputs = list(schedule.inputs.values())
+        if any(isinstance(leaf, Placeholder) for leaf in self._inputs):
+            raise GraphError(
+                "a value that a scan's body made is used outside it: return it from the body, "
+                "in the carry or as a y"
+            )
         self.names = tuple(leaf.name for leaf in self._inputs)
         if len(set(self.names)) < len(self.names):
             raise GraphError(f"two inputs share a name, among {', '.join(self.names)}")

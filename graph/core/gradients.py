@@ -75,6 +75,13 @@ class GradientSums:
             return dense
         return densify(ctx, self._parts.pop(slot), dense)
 
+    def add_into(self, ctx: Context, slot: int, total: Tensor) -> None:
+        """Like `take`, but adds the gradient to a contiguous tensor, in place."""
+        if (dense := self._dense.pop(slot, None)) is not None:
+            ctx.map("add", total, total, dense)
+        for part in self._parts.pop(slot, ()):
+            part.add_to(ctx, total)
+
     def clear(self) -> None:
         self._dense.clear()
         self._parts.clear()

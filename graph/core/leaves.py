@@ -25,6 +25,10 @@ class Input(Value):
             raise GraphError(f"input {name!r} is {self.dtype}, and only floats have gradients")
 
 
+class Placeholder(Input):
+    """Stands for the carry, one slice of `xs` or an outer value, inside a scan's body."""
+
+
 class Constant(Value):
     """A copy of an array that was used as an operand."""
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from graph.core.context import Context
 from graph.core.gradients import SparseGradient
+from graph.core.scope import Scope
 from graph.engines.dtypes import BOOL, FLOAT32, INT64, is_float, promote
 from graph.engines.tensor import Spec, Tensor
 
@@ -37,6 +38,8 @@ class Op:
     """It uses `ctx.key` and `ctx.stream`."""
     draws = False
     """With `random`: it has a key in evaluation too."""
+    scopes: frozenset[Scope] = frozenset()
+    """For an op with nodes inside it, the scopes of the modules that made them."""
 
     @property
     def random_source(self) -> Op:

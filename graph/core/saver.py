@@ -30,9 +30,16 @@ class SavedSet:
     pins: list[Any] | None = None
     replayed: tuple[Any, ...] = ()
     """The replay's own saves: a pin and then its block, for each."""
+    frames: list[tuple[Any, Block]] | None = None
+    """For each iteration of a loop, a pin and the block that holds its saves."""
+    inner: list[SavedTensors] | None = None
+    """For each iteration, what the custom nodes in it saved."""
 
     def items(self) -> list[Any]:
-        return [*self.saved, *(self.inputs or {}).values(), *self.replayed[1::2]]
+        items = [*self.saved, *(self.inputs or {}).values(), *self.replayed[1::2]]
+        items += [block for _, block in self.frames or ()]
+        sets = [kept for saved in self.inner or () for kept in saved.sets.values()]
+        return items + [item for kept in sets for item in kept.items()]
 
 
 class SaveRecorder(Protocol):
@@ -73,6 +80,12 @@ class SavedTensors:
         while self.blocks:
             self.free(self.blocks.popitem()[1])
 
+    def take_from(self, other: SavedTensors) -> None:
+        self.sets.update(other.sets)
+        self.blocks.update(other.blocks)
+        other.sets.clear()
+        other.blocks.clear()
+
     def free(self, blocks: list[Block]) -> None:
         for block in blocks:
             if block.alive:
@@ -112,6 +125,18 @@ class Saver:
     @property
     def inputs(self) -> dict[int, Any]:
         return self._saved.sets.get(self._key, _EMPTY).inputs or {}
+
+    def iterations(self) -> SavedSet:
+        """Its set, with lists of `frames` and `inner` for a loop to add to and take from."""
+        sets, key = self._saved.sets, self._key
+        if key not in sets:
+            sets.setdefault(key, SavedSet()).label = self.label
+        if sets[key].frames is None:
+            sets[key].inner, sets[key].frames = [], []
+        return sets[key]
+
+    def frames(self) -> list[tuple[Any, Block]]:
+        return self.iterations().frames  # type: ignore[return-value]
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> Any:
         """An unpinned step block that lives until `release`."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from arena import Label
@@ -88,6 +88,7 @@ class Schedule:
             )
         self.scopes = {node.scope for node in self.nodes if node.scope}
         """Those of the modules that made its nodes."""
+        self.scopes.update(*[node.op.scopes for node in self.nodes])
         self.streams = len(streams)
         """How many independent random streams its nodes draw from."""
         self.draws = any(node.op.draws for node in self.nodes)
@@ -143,22 +144,22 @@ class Schedule:
         """The scopes of the modules that are held in evaluation now."""
         return frozenset([scope for scope in self.scopes if scope.evaluating])
 
-    def needs(self, leaves: frozenset[int]) -> list[tuple[bool, ...]]:
-        """For each node, which operands lie on a path from these leaves to the first output."""
-        flows = [slot in leaves for slot in range(len(self.producers))]
+    def flows(self, leaves: Collection[int]) -> set[int]:
+        """The slots from which a gradient could flow to one of these leaves."""
+        flows = set(leaves)
         for node in self.nodes:
-            flowing = node.op.differentiable and any(flows[slot] for slot in node.inputs)
-            for slot in node.outputs:
-                flows[slot] = flowing
-        reached = set(self.outputs[:1])
-        needs = []
-        for index in reversed(range(len(self.nodes))):
-            inputs = self.nodes[index].inputs
-            active = flows[index] and not reached.isdisjoint(self.nodes[index].outputs)
-            needs.append(tuple([active and flows[slot] for slot in inputs]))
-            if active:
-                reached.update(inputs)
-        return needs[::-1]
+            if node.op.differentiable and not flows.isdisjoint(node.inputs):
+                flows.update(node.outputs)
+        return flows
+
+    def paths(self, leaves: Collection[int], roots: Collection[int]) -> set[int]:
+        """The slots that lie on a gradient's way from one of the roots to one of the leaves."""
+        flows = self.flows(leaves)
+        reached = flows.intersection(roots)
+        for node in reversed(self.nodes):
+            if not reached.isdisjoint(node.outputs):
+                reached.update(flows.intersection(node.inputs))
+        return reached
 
 
 def node_label(name: str, index: int) -> Label:

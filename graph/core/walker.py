@@ -59,6 +59,8 @@ class Walker:
     is a tracer. `rng` holds (seed, counter).
     """
 
+    _checks = False
+
     def __init__(
         self,
         schedule: Schedule,
@@ -69,7 +71,7 @@ class Walker:
     ) -> None:
         self.schedule, self._rng, self._storage = schedule, rng, storage or engine
         self._pass = Pass()
-        self._pass.storage = self._storage
+        self._pass.storage, self._pass.checks = self._storage, self._checks
         self.commits_early = True
         """Whether forward's launches are committed before backward runs, or only after it."""
         self.contexts = [
@@ -88,6 +90,7 @@ class Walker:
             segment: Saver(saved, node_label("checkpoint", segment.start), key)
             for key, segment in enumerate(segments, count + 1)
         }
+        self._roots = schedule.outputs[:1]
         self._trainable: frozenset[int] | None = None
         self._needs: list[tuple[bool, ...]] = []
         self._active: set[Segment] = set()
@@ -154,8 +157,12 @@ class Walker:
 
     def _find_needs(self, trainable: frozenset[int]) -> None:
         self._trainable = None
-        self._needs = self.schedule.needs(trainable)
-        nodes = self.schedule.nodes
+        nodes, paths = self.schedule.nodes, self.schedule.paths(trainable, self._roots)
+        self._needs = []
+        for node, ctx in zip(nodes, self.contexts):
+            ctx.reached = tuple([slot in paths for slot in node.outputs])
+            active = True in ctx.reached
+            self._needs.append(tuple([active and slot in paths for slot in node.inputs]))
         self._active = {
             segment
             for node, needs in zip(nodes, self._needs)

@@ -12,8 +12,15 @@ It takes a tuple of arrays and returns a list of results. An instruction is a tu
     (LOAD or STORE, position, tensor, shape, strides, dtype, contiguous)   copies an array in or out
     (CALL, function)                      calls `function(frame, arrays, results)`
     (COUNT, counter)                      adds one
+    (LOOP, body, count, ports, frames, nbytes, label)   runs a replay of launches `count` times
 
-Consecutive launches run without the GIL, and only LEASE and CALL can meet a Ctrl-C.
+A loop has a port for each register of its body: (tensor, item size, bytes from one iteration's
+address to the next). If `frames` is not None, one port has no tensor, and `frames()` gives a list
+of (pin, block). With `nbytes`, each iteration leases and pins that port's block and appends it.
+Without, each takes the last block and then drops it.
+
+Consecutive launches run without the GIL, and so do loops with no frames. Only LEASE, CALL and a
+loop that leases can meet a Ctrl-C.
 """
 
 from __future__ import annotations
@@ -34,7 +41,7 @@ call_signature = _kernels.Replay.signature
 _OPCODES = _kernels.Replay.opcodes().split()
 LAUNCH, LEASE, BIND, FREE = map(_OPCODES.index, ("LAUNCH", "LEASE", "BIND", "FREE"))
 PIN, UNPIN, LOAD, STORE = map(_OPCODES.index, ("PIN", "UNPIN", "LOAD", "STORE"))
-CALL, COUNT = map(_OPCODES.index, ("CALL", "COUNT"))
+CALL, COUNT, LOOP = map(_OPCODES.index, ("CALL", "COUNT", "LOOP"))
 
 
 class Assembler:

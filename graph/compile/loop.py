@@ -1,0 +1,181 @@
+"""The LOOP instruction: a body of launches that runs many times, each time at other addresses.
+
+The C replay runs a body that has only native kernels. Any other runs here, launch by launch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from graph.compile.calls import Frame, HostCall, Registers, bind_launch
+from graph.compile.ir import HOST, LOOP, is_kernel
+from graph.compile.tracer import Tracer
+from graph.core.context import Context
+from graph.core.saver import SavedTensors, Saver
+from graph.engines import instructions as op
+from graph.engines.base import Engine
+from graph.engines.errors import blame
+from graph.engines.instructions import Assembler
+from graph.engines.launch import Launch, Phase
+from graph.engines.native import NativeEngine, watches_launches
+from graph.engines.tensor import Shape, Tensor, row_major
+
+
+class Port:
+    """A buffer of a body, whose memory the loop supplies. To the passes it is lasting state."""
+
+    __slots__ = ("nbytes",)
+
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes = nbytes
+
+
+class Body:
+    """Launches whose tensors all lie over ports. `saved` is where their custom nodes save. With
+    `keeps`, each iteration's saves wait there for the backward loop."""
+
+    def __init__(
+        self,
+        launches: Sequence[Launch],
+        engine: Engine,
+        saved: SavedTensors | None = None,
+        keeps: bool = False,
+    ) -> None:
+        self.launches = launches
+        self.written = _ports([t for it in launches for t in (*it.outs, it.scratch)])
+        self.ports = [*dict.fromkeys(self.written + _ports([t for it in launches for t in it.ins]))]
+        self.saved, self.keeps, self.replay = saved, keeps, None
+        if isinstance(engine, NativeEngine) and all(map(_is_native, launches)):
+            code = Assembler()
+            for it in launches:
+                add_loop(code, it) if it.kernel == LOOP else code.launch(it)
+            registers = {port: i for i, port in enumerate(self.ports)}
+            self.replay = code.finish(engine.threads, engine.isa, registers, arena=engine.arena)
+
+
+class Loop(NamedTuple):
+    """Its instruction has a tensor for each of the body's ports among its `ins`, and those that the
+    body writes among its `outs` too. None stands for the frame that each iteration pins."""
+
+    body: Body
+    count: int  # type: ignore[assignment]
+    strides: tuple[int, ...]
+    """For each port, the bytes from one iteration's address to the next."""
+    saver: Saver
+    """It keeps each iteration's frame, and what the iteration's custom nodes saved."""
+    backward: bool
+    """Its iterations use up those saves, the last first. Otherwise they make them."""
+
+
+def launch_loop(
+    ctx: Context,
+    body: Body,
+    count: int,
+    moving: Mapping[Port, Tensor],
+    fixed: Mapping[Port, Tensor | None],
+    backward: bool = False,
+) -> None:
+    """Iteration t finds `moving[port][t]` or `fixed[port]` at each port."""
+    if not count or not body.launches:
+        return
+    ins = tuple([moving[port] if port in moving else fixed[port] for port in body.ports])
+    strides = {port: t.strides[0] * t.dtype.itemsize for port, t in moving.items()}
+    loop = Loop(body, count, (*[strides.get(port, 0) for port in body.ports],), ctx.saver, backward)
+    it = Launch(LOOP, ins[: len(body.written)], ins, (loop,), ctx.label, Phase.FORWARD)
+    if isinstance(ctx.engine, Tracer):
+        it.phase = ctx.engine.phase
+        ctx.engine.instructions.append(it)
+    else:
+        run_loop(ctx.engine, it)
+
+
+def port_like(t: Any, strides: Shape | None = None) -> Tensor:
+    """A tensor over a new port, of this shape and dtype. By default it is contiguous."""
+    tensor = Tensor(None, 0, t.shape, row_major(t.shape) if strides is None else strides, t.dtype)
+    tensor.buffer = Port(tensor.nbytes)
+    return tensor
+
+
+def add_loop(code: Assembler, it: Launch, blamed: bool = True) -> None:
+    body, count, strides, saver, backward = it.params[0]
+    sizes = [1 if t is None else t.dtype.itemsize for t in it.ins]
+    frame = _frame_port(it)
+    nbytes = frame.nbytes if frame and not backward else None
+    ports, frames = (*zip(it.ins, sizes, strides),), frame and saver.frames
+    culprit = it if blamed else None
+    code.add(op.LOOP, body.replay, count, ports, frames, nbytes, it.label, culprit=culprit)
+
+
+def run_loop(engine: Engine, it: Launch) -> None:
+    """Runs a loop whose tensors have memory. The caller names the node in an error."""
+    if it.params[0].body.replay and not watches_launches(engine):
+        code = Assembler()
+        add_loop(code, it, blamed=False)
+        code.finish(1, None).run([], ())
+    else:
+        interpret(engine, {}, it, [])
+
+
+def interpret(engine: Engine, registers: Registers, it: Launch, frame: Frame, *_: Any) -> None:
+    """What the C replay does, for a body or an engine that needs Python."""
+    it = bind_launch(it, registers, frame)
+    body, count, strides, saver, backward = it.params[0]
+    arena, frame_port = engine.arena, _frame_port(it)
+    for t in range(count):
+        starts = {
+            port: (x.buffer, x.offset * x.dtype.itemsize + t * stride)
+            for port, x, stride in zip(body.ports, it.ins, strides)
+            if x is not None
+        }
+        if frame_port and not backward:
+            block = arena.lease(frame_port.nbytes, it.label)
+            saver.frames().append((arena.hold(block, it.label), block))
+        if frame_port:
+            starts[frame_port] = saver.frames()[-1][1], 0
+        try:
+            if body.saved and backward:
+                body.saved.take_from(saver.iterations().inner.pop())
+            for launch in body.launches:
+                _run_at(engine, launch, starts)
+            if body.saved and body.keeps:
+                saver.iterations().inner.append(SavedTensors(arena))
+                saver.iterations().inner[-1].take_from(body.saved)
+        finally:
+            if body.saved:
+                body.saved.release()
+        if frame_port and backward:
+            saver.frames().pop()
+
+
+def _run_at(engine: Engine, it: Launch, starts: Mapping[Port, tuple[Any, int]]) -> None:
+    def bound(t: Any) -> Any:
+        if not isinstance(t, Tensor):
+            return t
+        buffer, start = starts[t.buffer]
+        return Tensor(buffer, start // t.dtype.itemsize + t.offset, t.shape, t.strides, t.dtype)
+
+    it = it.with_operands([*map(bound, it.outs)], [*map(bound, it.ins)])
+    try:
+        if it.kernel == LOOP:
+            run_loop(engine, it)
+        elif it.kernel == HOST:
+            HostCall(engine, {}, it)([])
+        else:
+            engine.launch(it.kernel, it.outs, it.ins, it.params)
+    except Exception as error:
+        if it.label:
+            blame(error, f"the backward of {it.label}" if it.phase is Phase.BACKWARD else it.label)
+        raise
+
+
+def _ports(operands: Sequence[Any]) -> list[Port]:
+    return [*dict.fromkeys([t.buffer for t in operands if isinstance(t, Tensor)])]
+
+
+def _frame_port(it: Launch) -> Port | None:
+    return next((port for port, t in zip(it.params[0].body.ports, it.ins) if t is None), None)
+
+
+def _is_native(it: Launch) -> bool:
+    return is_kernel(it) or (it.kernel == LOOP and it.params[0].body.replay is not None)
