@@ -55,7 +55,7 @@ def outer_values(loop, x, w, v):
 
     def body(h, xs):
         row = ops.embedding(xs[1], scaled) + w[0] + xs[0] / x.shape[0]
-        return checkpoint(lambda h: ops.layer_norm(h * row, v) + [0.1, 0.2, 0.3], h), v
+        return checkpoint(lambda h: ops.add(ops.layer_norm(h * row, v), [0.1, 0.2, 0.3]), h), v
 
     h, ys = loop(body, x[0], (x, ids))
     return ops.sin(h).sum() + (ys**2).sum()
