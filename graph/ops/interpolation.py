@@ -76,15 +76,24 @@ class Interpolate(Sized, Composite):
             raise GraphError(f"x has shape {x.shape}, and an axis to resize may not be empty")
         return Spec(self._result_shape(x.shape, sizes), x.dtype)
 
+    def _spacing(self, result: Shape, axis: int, old: int) -> float:
+        """The distance in x between neighbours in the result. As in PyTorch, a given factor sets
+        it, and not the size that the factor rounds to, but for a few such sizes."""
+        new = result[axis]
+        if self.mode == "nearest":
+            by_size = len(result) == 4 and new in (old, 2 * old)
+        else:
+            by_size = new == old
+        return old / new if by_size or not self.factors else 1 / self._factors(result)[axis - 2]
+
     def _steps(self, x: Spec, result: Shape) -> Iterator[_Step]:
         """The last axis goes first, so that the others move long rows."""
         before = x.shape
         for axis in range(len(result) - 1, 1, -1):
             old, new = before[axis], result[axis]
-            if old == new:
+            spacing = self._spacing(result, axis, old)
+            if new == old and spacing == 1:
                 continue
-            # As in PyTorch, a given factor sets the spacing, and not the size that it rounds to.
-            spacing = 1 / self._factors(result)[axis - 2] if self.factors else old / new
             after = (*before[:axis], new, *before[axis + 1 :])
             if self.mode == "nearest":
                 yield _Step(axis, before, after, [_nearest(old, new, spacing)], [])
@@ -150,7 +159,7 @@ def _weighted_sum(dtype: np.dtype) -> Program:
 
 def _nearest(old: int, new: int, spacing: float) -> Value:
     """PyTorch rounds the product to float32 whatever the dtype, which decides some indices."""
-    position = arange(new).astype(FLOAT32) * (0.5 if new == 2 * old else spacing)
+    position = arange(new).astype(FLOAT32) * spacing
     return minimum(position.astype(INT64), old - 1)
 
 

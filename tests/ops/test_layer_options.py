@@ -63,8 +63,8 @@ def test_nearest_takes_the_elements_that_pytorch_takes(functional):
     torch = pytest.importorskip("torch")
     cases = [(old, {"size": new}) for old, new in [(14, 46), (26, 22), (2, 82), (7, 3), (5, 5)]]
     cases += [(old, {"scale_factor": f}) for old, f in product((3, 10), (0.7, 1.1, 2.2, 10 / 3))]
-    for old, options in cases:
-        x = np.arange(old * old, dtype="float32").reshape(1, 1, old, old)
+    for (old, options), axes in product(cases, (1, 2)):
+        x = np.arange(old**axes, dtype="float32").reshape(1, 1, *[old] * axes)
         want = functional.interpolate(torch.tensor(x), **options).numpy()
         assert_close(ours(partial(ops.interpolate, **options), x)[:1], [want], 0, (old, options))
 
