@@ -141,8 +141,8 @@ class WeightedCrossEntropy(Composite):
             spread = targets.astype(dtype).reshape(rows, classes)
             spread = spread * (1 - self.smoothing) + uniform if self.smoothing else spread
             spread = spread if factors is None else spread * factors
-            kept, target = full((rows, 1), BOOL, 1), full((rows, 1), INT64, 0)
-            return _Terms(kept, target, None, spread, full((), dtype, max(rows, 1)))
+            every_row, first_class = full((rows, 1), BOOL, 1), full((rows, 1), INT64, 0)
+            return _Terms(every_row, first_class, None, spread, full((), dtype, max(rows, 1)))
         column = targets.reshape(rows, 1)
         kept = column != self.ignored
         target = where(kept, column, 0)
@@ -155,7 +155,7 @@ class WeightedCrossEntropy(Composite):
             return _Terms(kept, target, picked, None, divisor)
         return _Terms(kept, target, picked * (1 - self.smoothing), spread, divisor)
 
-    def _loss(self, terms: _Terms, at_target: Any, spread_sum: Any, logits: Spec) -> Value:
+    def _loss(self, logits: Spec, terms: _Terms, at_target: Any, spread_sum: Any) -> Value:
         """From the two parts of each row's loss, as (rows, 1)."""
         losses = spread_sum
         if terms.picked is not None:
@@ -182,10 +182,8 @@ class WeightedCrossEntropy(Composite):
         spread_sum = None
         if terms.spread is not None:
             spread_sum = -(terms.spread * log_probs).sum(1, keepdims=True)
-        return [
-            self._loss(terms, -at_target.sum(1, keepdims=True), spread_sum, logits.spec),
-            *checks,
-        ]
+        loss = self._loss(logits.spec, terms, -at_target.sum(1, keepdims=True), spread_sum)
+        return [loss, *checks]
 
     def by_definition(self, ctx: Context) -> bool:
         """The fast path gives the class weights no gradient, and needs a class to look at."""
@@ -207,7 +205,7 @@ class WeightedCrossEntropy(Composite):
         spread_sum = terms.spread and self._spread_sum(ctx, rows, stats, terms.spread)
         ctx.save(rows, stats, weight if soft and ctx.needs[1] else None, *terms)
         parts = _operands((ctx.reshape(at_target, (count, 1)), spread_sum))
-        return evaluate(ctx, [self._loss(terms.map(_operands), *parts, logits.spec)])[0]
+        return evaluate(ctx, [self._loss(logits.spec, terms.map(_operands), *parts)])[0]
 
     def _spread_sum(self, ctx: Context, rows: Tensor, stats: Tensor, spread: Tensor) -> Tensor:
         count, classes = rows.shape
