@@ -17,7 +17,7 @@ import numpy as np
 
 from graph.compile.recorder import Gradients, GradientTransform, Recorder
 from graph.compile.step import Source, Step
-from graph.compile.update import Updater
+from graph.compile.update import Updater, Updaters
 from graph.core.state import State
 from graph.engines.base import Engine
 from graph.engines.errors import GraphError
@@ -31,7 +31,7 @@ class DataParallelStep(Step):
     def __init__(
         self,
         graph: Source,
-        optimizer: Updater | None,
+        optimizer: Updater | Sequence[Updater] | None,
         accumulate: int,
         memory_budget: int | str | None,
         comm: Any,
@@ -42,7 +42,8 @@ class DataParallelStep(Step):
             if optimizer is None:
                 raise GraphError("comm needs an optimizer: it averages gradients for an update")
             super().__init__(graph, optimizer, False, accumulate, memory_budget, ranks)
-            states = [graph.rng, *(p.state for p in parameters), *optimizer.moments()]
+            moments = Updaters(optimizer).moments()
+            states = [graph.rng, *(p.state for p in parameters), *moments]
             layout = [self._accumulate, *(state.tensor.spec for state in states)]
             ranks.barrier(zlib.crc32(repr(layout).encode()))
             ranks.broadcast(states)

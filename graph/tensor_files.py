@@ -15,12 +15,13 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from graph.engines.arrays import check_cast
 from graph.engines.dtypes import is_float
 from graph.engines.errors import GraphError
 from graph.engines.tensor import Shape
 
 _FLOATS = {"F16": "<f2", "BF16": "<u2", "F32": "<f4", "F64": "<f8"}
-_INTEGERS = {"I64": "<i8"}
+_INTEGERS = {"I64": "<i8", "I32": "<i4", "I16": "<i2", "I8": "i1", "U8": "u1", "BOOL": "?"}
 
 
 class TensorFile:
@@ -59,6 +60,7 @@ class TensorFile:
             array = array.astype(np.uint32)
             array <<= 16
             array = array.view(np.float32)
+        check_cast(array, dtype, repr(name))
         return np.require(array, dtype, ["ALIGNED"])
 
 

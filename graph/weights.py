@@ -5,37 +5,44 @@ from __future__ import annotations
 import json
 import os
 import warnings
+from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from graph.compile.update import Updaters
 from graph.core.parameter import Parameter
 from graph.core.state import State
+from graph.engines.dtypes import BOOL, INT64
 from graph.engines.errors import GraphError
 from graph.engines.launch import Launch
 from graph.engines.program import single
 from graph.engines.tensor import Tensor
 from graph.executor import Graph
 from graph.optim import Optimizer
-from graph.param_groups import learning_rate
+from graph.optim.header import optimizers_header, options_to_load
+from graph.parameter_names import keys_to_load, keys_to_save
 from graph.tensor_files import TensorFile, write_tensors
 
 FORMAT = 1
 _OWN = "pinarena/"
 _HEADER, _RNG, _OPTIMIZER = "pinarena", f"{_OWN}rng", f"{_OWN}optimizer/"
 
+Optimizers = Optimizer | Sequence[Optimizer] | None
+
 
 def save(
-    path: str | os.PathLike[str], g: Graph, opt: Optimizer | None = None, metadata: Any = None
+    path: str | os.PathLike[str], g: Graph, opt: Optimizers = None, metadata: Any = None
 ) -> None:
-    """Writes parameters, running statistics, the dropout counter and the optimizer's state.
-    `metadata` is anything that JSON can hold. An earlier file is replaced whole, or not at all."""
+    """Writes parameters, running statistics, the dropout counter and the state of `opt`, which
+    may be a list. `metadata` is anything that JSON can hold. An earlier file is replaced whole, or
+    not at all."""
     header: dict[str, Any] = {"format": FORMAT, "metadata": {} if metadata is None else metadata}
-    if opt is not None:
-        rates = [group["lr"] for group in opt.param_groups]
-        header["optimizer"] = {"kernel": opt.kernel, "lr": rates if len(rates) > 1 else rates[0]}
-        if waiting := sum(step.accumulated for step in opt.steps):
+    if opts := _as_list(opt):
+        header |= optimizers_header(opts)
+        if waiting := sum(step.accumulated for step in {s for it in opts for s in it.steps}):
             warnings.warn(
                 f"the gradients of {waiting} accumulated calls are not saved: "
                 "save just after an update to resume exactly",
@@ -47,39 +54,47 @@ def save(
         raise GraphError(f"metadata must be something that JSON can hold: {error}") from None
     arrays = {
         key: state.array if isinstance(state.array, np.ndarray) else state.read()
-        for key, state in _states(g, opt).items()
+        for key, state in _states(_named(g, opts), g, opts).items()
     }
     write_tensors(Path(path), arrays, {_HEADER: text})
 
 
 def load(
-    path: str | os.PathLike[str], g: Graph, opt: Optimizer | None = None, strict: bool = True
+    path: str | os.PathLike[str], g: Graph, opt: Optimizers = None, strict: bool = True
 ) -> Any:
     """Reads a file from `save`, or any safetensors file by name, and returns its metadata.
 
     Unless `strict`, names that only the file or only the graph has are passed over. A wrong shape
     is always an error, and an error changes nothing.
     """
-    try:
-        file = TensorFile(Path(path))
-        header = _header(file.metadata)
-        states = _match(file.names, header, g, opt, strict)
-        rates = _rates(header, opt, strict)
-        staged = {key: _staged(file, key, state) for key, state in states.items()}
-    except GraphError as error:
-        raise GraphError(f"{path}: {error}") from None
+    opts = _as_list(opt)
+    with ExitStack() as undo:
+        try:
+            file = TensorFile(Path(path))
+            header = _header(file.metadata)
+            # The options come first, since they may decide what state there is.
+            for it, options in zip(opts, options_to_load(header, opts, strict)):
+                undo.enter_context(it.setting(options))
+            states = _match(file, g, opts, strict)
+            staged = {key: _staged(file, key, state) for key, state in states.items()}
+        except GraphError as error:
+            raise GraphError(f"{path}: {error}") from None
 
-    engine, copies = g.engine, []
-    for key, state in states.items():
-        program = single(None, state.tensor.dtype, (None,))
-        copies.append(Launch("map", (state.on(engine),), (staged[key].on(engine),), (program,)))
-    engine.commit(copies, [p.version for p in _named(g, opt).values()])
-    if opt is not None:
-        for group, rate in zip(opt.param_groups, rates):
-            group["lr"] = rate
-        for step in opt.steps:
+        engine, copies = g.engine, []
+        for key, state in states.items():
+            dtype = state.tensor.dtype
+            program = single(None, INT64 if dtype == BOOL else dtype, (None,))
+            outs, ins = (state.on(engine),), (staged[key].on(engine),)
+            copies.append(Launch("map", outs, ins, (program,)))
+        engine.commit(copies, [p.version for p in _named(g, opts).values()])
+    for it in opts:
+        for step in it.steps:
             step.drop_accumulated()
     return header["metadata"]
+
+
+def _as_list(opt: Optimizers) -> list[Optimizer]:
+    return [] if opt is None else Updaters(opt).members
 
 
 def _plain(item: Any) -> Any:
@@ -88,26 +103,19 @@ def _plain(item: Any) -> Any:
     raise TypeError(f"it has a {type(item).__name__}")
 
 
-def _named(g: Graph, opt: Optimizer | None) -> dict[str, Parameter]:
-    """Parameters that share a name are told apart by their order: "w", "w#1", "w#2"."""
-    named: dict[str, Parameter] = {}
-    repeats: dict[str, int] = {}
-    for p in dict.fromkeys([*g.schedule.parameters.values(), *(opt.params if opt else ())]):
-        if p.name.startswith(_OWN) or p.name == "__metadata__":
-            raise GraphError(f"the name {p.name!r} is reserved: rename that parameter")
-        key = p.name
-        while key in named:
-            repeats[p.name] = repeats.get(p.name, 0) + 1
-            key = f"{p.name}#{repeats[p.name]}"
-        named[key] = p
+def _named(g: Graph, opts: list[Optimizer]) -> dict[str, Parameter]:
+    parameters = [*g.schedule.parameters.values(), *(p for it in opts for p in it.params)]
+    named = keys_to_save(parameters, g.schedule.parameter_names)
+    if reserved := [key for key in named if key.startswith(_OWN) or key == "__metadata__"]:
+        raise GraphError(f"the name {reserved[0]!r} is reserved: rename that parameter")
     return named
 
 
-def _states(g: Graph, opt: Optimizer | None) -> dict[str, State]:
-    states = {_RNG: g.rng}
-    for key, p in _named(g, opt).items():
+def _states(named: dict[str, Parameter], g: Graph, opts: list[Optimizer]) -> dict[str, State]:
+    states, fields = {_RNG: g.rng}, {p: own for it in opts for p, own in it.state.items()}
+    for key, p in named.items():
         states[key] = p.state
-        for field, state in (opt.state.get(p, {}) if opt else {}).items():
+        for field, state in fields.get(p, {}).items():
             states[f"{_OPTIMIZER}{key}/{field}"] = state
     return states
 
@@ -118,7 +126,7 @@ def _header(fields: dict[str, str]) -> dict[str, Any]:
     try:
         header = json.loads(fields[_HEADER])
         newer = header["format"] > FORMAT
-        sound = newer or ("metadata" in header and isinstance(header.get("optimizer", {}), dict))
+        sound = newer or "metadata" in header
     except (ValueError, TypeError, KeyError):
         sound = False
     if not sound:
@@ -131,39 +139,18 @@ def _header(fields: dict[str, str]) -> dict[str, Any]:
     return header
 
 
-def _match(
-    keys: set[str], header: dict[str, Any], g: Graph, opt: Optimizer | None, strict: bool
-) -> dict[str, State]:
-    states = _states(g, opt)
-    if opt is None:
-        keys = {key for key in keys if not key.startswith(_OPTIMIZER)}
-    elif "optimizer" not in header:
-        if strict:
-            raise GraphError("it holds no optimizer state: load it without one")
-    elif (kernel := header["optimizer"].get("kernel")) != opt.kernel:
-        raise GraphError(f"it holds the state of {kernel}, not of {opt.kernel}")
-    missing, extra = states.keys() - keys - {_RNG}, keys - states.keys()
+def _match(file: TensorFile, g: Graph, opts: list[Optimizer], strict: bool) -> dict[str, State]:
+    named, optional = keys_to_load(_named(g, opts), file, _HEADER in file.metadata)
+    states = _states(named, g, opts)
+    keys = {key for key in file.names if opts or not key.startswith(_OPTIMIZER)}
+    missing, extra = states.keys() - keys - {_RNG} - optional, keys - states.keys() - optional
     if strict and (missing or extra):
-        sides = ("the file lacks", missing), ("the graph lacks", extra)
+        of_state = all(key.startswith(_OPTIMIZER) for key in extra)
+        ours = "the optimizer lacks" if of_state else "the graph lacks"
+        sides = ("the file lacks", missing), (ours, extra)
         found = "; ".join(f"{side} {_listed(names)}" for side, names in sides if names)
         raise GraphError(f"{found}. Use strict=False to load the rest")
     return {key: state for key, state in states.items() if key in keys}
-
-
-def _rates(header: dict[str, Any], opt: Optimizer | None, strict: bool) -> list[float]:
-    """The learning rate of each group, or none."""
-    if opt is None or "optimizer" not in header:
-        return []
-    saved = header["optimizer"].get("lr")
-    rates = [learning_rate(rate) for rate in (saved if isinstance(saved, list) else [saved])]
-    if len(rates) == len(opt.param_groups):
-        return rates
-    if strict:
-        raise GraphError(
-            f"its optimizer has {len(rates)} groups of parameters, not {len(opt.param_groups)}. "
-            "Use strict=False to load all but the learning rates"
-        )
-    return []
 
 
 def _listed(names: set[str]) -> str:

@@ -22,6 +22,7 @@ from graph.compile.ir import (
     fills,
     is_elementwise,
     is_pure,
+    writes_state,
 )
 from graph.engines import program as limits
 from graph.engines.kernels import KERNELS, Kernel
@@ -42,7 +43,7 @@ def fuse(trace: Trace) -> Trace:
     readers = Counter({buffer: len(reads) for buffer, reads in uses.reads.items()})
     code: list[Launch] = []
     written_at: dict[Buffer, int] = {}
-    start = 0  # nothing moves across a call, since Python may change what a map reads
+    start = 0  # nothing moves across a call or a write to state, which may change what a map reads
     for it in trace.instructions:
         # Only the writer of the latest input has all the others ready.
         at = max((written_at.get(buffer, -1) for buffer in buffers(it.ins)), default=-1)
@@ -54,9 +55,53 @@ def fuse(trace: Trace) -> Trace:
         else:
             at = len(code)
             code.append(it)
-            start = len(code) if it.kernel == HOST else start
+            start = len(code) if it.kernel == HOST or writes_state(it) else start
         written_at.update(dict.fromkeys(buffers(it.outs), at))
     return replace(trace, instructions=code)
+
+
+def fuse_runs(trace: Trace) -> Trace:
+    """Joins maps of one shape that follow each other, whether or not one feeds the next. No launch
+    moves, so the result may be made to write over what it reads."""
+    uses, pending, code = Uses(trace), trace.instructions, []
+    start = 0
+    while start < len(pending):
+        stop, joined = _end_of_run(pending, start, uses), None
+        while stop > start + 1 and not (joined := _join_run(pending[start:stop], stop, uses)):
+            stop -= 1
+        code.append(joined or pending[start])
+        start = max(stop, start + 1)
+    return replace(trace, instructions=code)
+
+
+def _end_of_run(code: list[Launch], start: int, uses: Uses) -> int:
+    first, stop = code[start], min(len(code), start + limits.MAX_STEPS + limits.MAX_OUTPUTS)
+    held: dict[Buffer, bool] = {}
+    for at, it in enumerate(code[start:stop], start):
+        if not (is_elementwise(it) and _movable(it, uses)):
+            return at
+        program, shape = it.params[0], it.outs[0].shape
+        if (program.dtype, shape) != (first.params[0].dtype, first.outs[0].shape):
+            return at
+        fed = [t for t in it.ins if t.buffer in held]
+        if not all(held[t.buffer] and fills(t) and t.shape == shape for t in fed):
+            return at
+        held |= {t.buffer: program.stores_exactly(i, t.dtype) for i, t in enumerate(it.outs)}
+    return stop
+
+
+def _join_run(run: list[Launch], stop: int, uses: Uses) -> Launch | None:
+    joined = _ProgramBuilder()
+    made: dict[Buffer, tuple[Tensor, _Register]] = {}
+    for it in run:
+        inputs = [made[t.buffer][1] if t.buffer in made else joined.input(t) for t in it.ins]
+        made |= {t.buffer: (t, r) for t, r in zip(it.outs, joined.append(it.params[0], inputs))}
+    stores = [made[buffer] for buffer in made if uses.reads.get(buffer, [0])[-1] >= stop]
+    program = joined.build(run[0].params[0].dtype, [register for _, register in stores])
+    if program is None:
+        return None
+    outs = tuple(t for t, _ in stores)
+    return replace(run[0], outs=outs, ins=tuple(joined.tensors()), params=(program,))
 
 
 def _join(first: Launch, second: Launch, uses: Uses, readers: Counter[Buffer]) -> Launch | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from numbers import Integral
@@ -13,7 +14,7 @@ from graph.compile.executable import EntryPoint, Executable, Workspace
 from graph.compile.plan import Plan, make_plan
 from graph.compile.profile import Profile, measure
 from graph.compile.recorder import GradientTransform, Recorder, Variant
-from graph.compile.update import Updater, apply_update
+from graph.compile.update import Updater, Updaters, apply_update
 from graph.core.feeds import Feeds, Order
 from graph.core.guard import Guard
 from graph.core.saver import SavedTensors
@@ -73,16 +74,17 @@ class Step:
     def __init__(
         self,
         graph: Source,
-        optimizer: Updater | None,
+        optimizers: Updater | Sequence[Updater] | None,
         backward: bool,
         accumulate: int,
         memory_budget: int | str | None,
         replicas: Replicas | None = None,
     ) -> None:
-        if optimizer is not None and not hasattr(optimizer, "steps"):
-            raise GraphError(f"compile takes an optimizer from graph.optim, not {optimizer!r}")
-        if optimizer and set(optimizer.params).isdisjoint(graph.schedule.parameters.values()):
-            raise GraphError("the optimizer holds none of this graph's parameters")
+        self._optimizer = optimizer = None if optimizers is None else Updaters(optimizers)
+        for it in optimizer.members if optimizer else ():
+            if set(it.params).isdisjoint(graph.schedule.parameters.values()):
+                name = type(it).__name__
+                raise GraphError(f"the optimizer {name} holds none of this graph's parameters")
         accumulate = _count(accumulate, "accumulate")
         if accumulate > 1 and optimizer is None:
             raise GraphError("accumulate needs an optimizer; backward=True already adds into .grad")
@@ -94,11 +96,8 @@ class Step:
         self._rank = replicas.rank if replicas else 0
         self._transforms: list[GradientTransform] = []
         self._chosen = set(schedule.parameters.values() if backward else ())
-        leaves: tuple[Any, ...] = (*schedule.parameters.values(), *schedule.constants.values())
-        states = [graph.rng, *(leaf.state for leaf in leaves)]
         if optimizer:
             self._chosen = set(optimizer.params)
-            states += [*optimizer.hypers(), *optimizer.moments()]
             self._transforms = [
                 MeanOverCalls(accumulate, accumulate * (replicas.size if replicas else 1)),
                 *([replicas.all_reduce(optimizer)] if replicas else []),
@@ -106,9 +105,9 @@ class Step:
             ]
         elif backward:
             self._transforms = [AccumulateGrad(graph.engine)]
-        self._watcher = StateWatcher(states, [*graph.engine.settings, *schedule.scopes])
-        self._version, self._moves = -1, 0
-        self._several = len(schedule.outputs) > 1
+        self._watch()
+        self._moves = 0
+        self._several = len(schedule.outputs) != 1
         self._calls = Counter()
         self._trainable = self._accumulating = frozenset[int]()
         self._entries: dict[tuple[Any, ...], _Entry] = {}
@@ -117,8 +116,8 @@ class Step:
         self._workspace: Block | None = None
         self._latest: _Entry | None = None
         self._provenance: dict[str, Any] = {}
-        if optimizer:
-            optimizer.steps.add(self)
+        for it in optimizer.members if optimizer else ():
+            it.steps.add(self)
 
     def __call__(self, /, *args: Any, **inputs: Any) -> Any:
         outputs = self._guard.run(self._step, args, inputs)
@@ -213,9 +212,24 @@ class Step:
         entry.run = executable.entries[0]
         return entry.run
 
+    def _watch(self) -> None:
+        schedule, optimizer = self._graph.schedule, self._optimizer
+        leaves: tuple[Any, ...] = (*schedule.parameters.values(), *schedule.constants.values())
+        states = [self._graph.rng, *(leaf.state for leaf in leaves)]
+        others = [*self._engine.settings, *schedule.scopes]
+        if optimizer:
+            states += optimizer.moments()
+            others += optimizer.watched()
+        self._watcher, self._version = StateWatcher(states, others), -1
+        self._revision = optimizer.revision() if optimizer else 0
+
     def _look_at_parameters(self) -> None:
         """Brings the state to this engine, and finds the parameters whose gradients it uses."""
+        self._graph.schedule.check_updates()  # an updated parameter may have been unfrozen
         self._entry_of_call.clear()
+        if self._optimizer and self._optimizer.revision() != self._revision:
+            self._entries.clear()
+            self._watch()
         self._watcher.place(self._engine)
         version, moves = self._watcher.version, self._watcher.moves()
         if moves != self._moves:
@@ -235,7 +249,10 @@ class Step:
         recorder.forward()
         recorder.copy_outputs()
         written = {out.buffer for it in recorder.updates for out in it.outs}
-        statistics = [p.state for p in parameters.values() if p.state.tensor.buffer in written]
+        updates = graph.schedule.updates
+        statistics = [
+            p.state for p in parameters.values() if p in updates or p.state.tensor.buffer in written
+        ]
         if self._transforms:
             grads = {parameters[s]: grad for s, grad in recorder.backward(seeded=False).items()}
             for transform in self._transforms:
@@ -243,7 +260,8 @@ class Step:
         recorder.commit()
         self._saved.release()
         plan = make_plan(recorder.finish(), self._engine, self._budget)
-        return _Entry(plan, [self._calls, *(p.version for p in recorder.updated)], statistics)
+        versions = [p.version for p in (*updates, *recorder.updated)]
+        return _Entry(plan, [self._calls, *versions], statistics)
 
     def _workspace_for(self, plan: Plan) -> Workspace:
         if self._workspace is None or self._workspace.nbytes < plan.peak_bytes:

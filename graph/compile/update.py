@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
-from weakref import WeakSet
 
 from graph.compile.commits import CommitCache
 from graph.compile.recorder import Gradients, Recorder
@@ -12,25 +12,59 @@ from graph.core.parameter import Parameter
 from graph.core.state import State, StateWatcher
 from graph.engines import default_engine
 from graph.engines.base import Engine
+from graph.engines.errors import GraphError
 from graph.engines.launch import Launch
 from graph.engines.tensor import Tensor
+from graph.engines.watch import Watched
 
 
 class Updater(Protocol):
-    """What the compiler needs of an optimizer."""
+    """What the compiler needs of an optimizer. `Optimizer` documents each method."""
 
     params: list[Parameter]
-    steps: WeakSet[Any]
 
     def fingerprint(self) -> int: ...
 
-    def hypers(self) -> list[State]: ...
-
     def moments(self) -> list[State]: ...
+
+    def watched(self) -> list[Watched]: ...
+
+    def revision(self) -> int: ...
 
     def updates(
         self, engine: Engine, storage: Engine, grads: Mapping[Parameter, Tensor]
     ) -> list[Launch]: ...
+
+
+class Updaters:
+    """One optimizer or a list of them, as one. Each clips only its own gradients."""
+
+    def __init__(self, given: Any) -> None:
+        self.members: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
+        if not self.members or not all(hasattr(it, "steps") for it in self.members):
+            raise GraphError(
+                f"expected an optimizer from graph.optim, or a list of them, not {given!r}"
+            )
+        self.params = [p for it in self.members for p in it.params]
+        if shared := [p for p, count in Counter(self.params).items() if count > 1]:
+            raise GraphError(f"parameter {shared[0].name!r} is in two of the optimizers")
+
+    def fingerprint(self) -> int:
+        return hash(tuple([it.fingerprint() for it in self.members]))
+
+    def moments(self) -> list[State]:
+        return [state for it in self.members for state in it.moments()]
+
+    def watched(self) -> list[Watched]:
+        return [thing for it in self.members for thing in it.watched()]
+
+    def revision(self) -> int:
+        return sum(it.revision() for it in self.members)
+
+    def updates(
+        self, engine: Engine, storage: Engine, grads: Mapping[Parameter, Tensor]
+    ) -> list[Launch]:
+        return [launch for it in self.members for launch in it.updates(engine, storage, grads)]
 
 
 def apply_update(optimizer: Updater, recorder: Recorder, grads: Gradients) -> Gradients:
@@ -46,7 +80,7 @@ class UpdateReplays:
     def __init__(self) -> None:
         self._cache = CommitCache(max_keys=16)
         self._watcher: StateWatcher | None = None
-        self._version, self._moves = -1, 0
+        self._version, self._moves, self._revision = -1, 0, -1
 
     def __reduce__(self) -> tuple[Any, ...]:
         return UpdateReplays, ()  # a copy of the optimizer has memory of its own
@@ -55,8 +89,8 @@ class UpdateReplays:
         params = [p for p in optimizer.params if p.grad_state is not None]
         if not params:
             return
-        if self._watcher is not None and self._watcher.version != self._version:
-            self._drop_moved(self._watcher)
+        if self._watcher is None or self._watcher.version != self._version:
+            self._drop_outdated(optimizer)
         states: list[Any] = [p.grad_state for p in params]
         engine = states[0].engine or params[0].state.engine or default_engine()
         here, machine = engine.location, engine.provenance()
@@ -68,19 +102,17 @@ class UpdateReplays:
         def launches(runner: Engine, grads: Sequence[Tensor]) -> list[Launch]:
             updates = optimizer.updates(runner, engine, dict(zip(params, grads)))
             if runner is not engine:  # it records the addresses of the state, which is now here
-                self._watch(optimizer)
+                self._drop_outdated(optimizer)
             return updates
 
         self._cache.commit(key, engine, launches, grads, [p.version for p in params])
 
-    def _watch(self, optimizer: Updater) -> None:
-        if self._watcher is None:
-            weights = [p.state for p in optimizer.params]
-            self._watcher = StateWatcher([*weights, *optimizer.moments(), *optimizer.hypers()])
-        self._drop_moved(self._watcher)
-
-    def _drop_moved(self, watcher: StateWatcher) -> None:
-        version, moves = watcher.version, watcher.moves()
+    def _drop_outdated(self, optimizer: Updater) -> None:
+        if (revision := optimizer.revision()) != self._revision or self._watcher is None:
+            self._cache.clear()
+            states = [*(p.state for p in optimizer.params), *optimizer.moments()]
+            self._watcher = StateWatcher(states, optimizer.watched())
+        version, moves = self._watcher.version, self._watcher.moves()
         if moves != self._moves:
             self._cache.clear()
-        self._version, self._moves = version, moves
+        self._version, self._moves, self._revision = version, moves, revision

@@ -19,6 +19,10 @@ MAX_STEPS, MAX_OUTPUTS, MAX_ARITY = _kernels.MAX_STEPS, _kernels.MAX_OUTPUTS, _k
 FORMULA_IDS = {name: number for number, name in enumerate(_kernels.FORMULAS)}
 ARITIES = dict(zip(_kernels.FORMULAS, _kernels.FORMULA_ARITIES))
 INTEGER_FORMULAS = frozenset(_kernels.INTEGER_FORMULAS)
+_TRUTH_VALUED = frozenset(
+    {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
+    | {"logical_and", "logical_or", "logical_xor", "logical_not"}
+)
 
 ProgramStep = tuple[str, tuple[int, ...]]  # a formula, and the registers that it reads
 
@@ -56,6 +60,12 @@ class Program(bytes):
         self.dtype, self.inputs, self.constants = dtype, inputs, constants
         self.steps, self.outputs = steps, outputs
         return self
+
+    def stores_exactly(self, output: int, dtype: np.dtype) -> bool:
+        """Whether an output, stored as this dtype and loaded again, is what its register holds."""
+        step = self.outputs[output] - self.inputs - len(self.constants)
+        is_truth = step >= 0 and self.steps[step][0] in _TRUTH_VALUED
+        return dtype == self.dtype or is_truth
 
     def __repr__(self) -> str:
         return "+".join(formula for formula, _ in self.steps) or ("copy" if self.inputs else "fill")

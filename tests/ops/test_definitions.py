@@ -7,7 +7,7 @@ import pytest
 from support.models import builder
 from support.primitives import PrimitiveEngine, definitions_in
 
-from graph import GraphError, Parameter, ops
+from graph import GraphError, Parameter, ops, optim
 from graph.core.definition import ByDefinition, Composite
 from graph.core.leaves import apply
 from graph.core.registry import REGISTRY
@@ -18,6 +18,8 @@ from graph.verify.run_sample import as_tuple, gradients, is_float, trials, upstr
 from graph.verify.tolerances import limits_of
 
 NAN, INF = np.nan, np.inf
+# The kernels that belong to no op. An optimizer's is defined by its `update`.
+NO_OPS = {*DEFINITIONS, optim.SGD.kernel, optim.AdamW.kernel}
 
 
 def fast_paths(record):
@@ -70,10 +72,10 @@ def test_a_fast_path_matches_its_definition(name):
 
 
 def test_every_fused_kernel_has_a_definition():
-    assert {kernel for kernel, users in USERS.items() if not users} == set(DEFINITIONS)
+    assert {kernel for kernel, users in USERS.items() if not users} == NO_OPS
 
 
-@pytest.mark.parametrize("kernel", sorted(USERS.keys() - DEFINITIONS.keys()))
+@pytest.mark.parametrize("kernel", sorted(USERS.keys() - NO_OPS))
 def test_a_slightly_wrong_kernel_is_found(kernel):
     class Right(PrimitiveEngine):
         factor = 1

@@ -16,6 +16,7 @@ from support.models import (
     tokens,
     weights,
 )
+from support.optimizers import Factored, Lion, everything
 
 from graph import GraphError, Parameter, ops, optim
 
@@ -42,6 +43,25 @@ def follows_one_process_on_the_whole_batch():
         assert_alike(g)
         for ours, expected in zip(weights(g), weights(alone)):
             np.testing.assert_allclose(ours, expected, 1e-10, 1e-13)
+
+
+def several_optimizers_of_a_users_own():
+    def make(g):
+        return [Factored(g.parameters()[::2], max_grad_norm=0.5), Lion(g.parameters()[1::2], 0.01)]
+
+    g, alone = tiny_mlp(), tiny_mlp()
+    opts, twins = make(g), make(alone)
+    for state in opts[0].moments() * rank:
+        state.write(1)  # the broadcast must undo this
+    step, whole = g.compile(opts, comm=comm), alone.compile(twins, accumulate=2)
+    for i in range(3):
+        step(**rows(2 * i + rank))
+        whole(**rows(2 * i))
+        whole(**rows(2 * i + 1))
+    opts[1].param_groups[0]["beta"] = 0.5 * rank
+    with pytest.raises(GraphError, match="disagree"):
+        step(**rows(0))
+    assert_same_bits(everything(opts), everything(twins))
 
 
 def draws_its_own_dropout_masks():
@@ -96,6 +116,7 @@ def ranks_that_differ_are_told_so():
 
 if __name__ == "__main__":
     follows_one_process_on_the_whole_batch()
+    several_optimizers_of_a_users_own()
     draws_its_own_dropout_masks()
     running_statistics_follow_rank_zero()
     an_error_on_one_rank_is_an_error_on_all()

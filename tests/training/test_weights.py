@@ -20,6 +20,7 @@ from support.models import (
     uncompiled_step,
     weights,
 )
+from support.optimizers import Factored, Lion, everything
 
 import graph
 from graph import GraphError, Parameter, ops, optim
@@ -31,6 +32,7 @@ OPTIMIZERS = {
         [{"params": g.parameters()[:5], "amsgrad": True}, {"params": g.parameters()[5:]}],
         betas=(0.5, 0.5),
     ),
+    "own": lambda g: Factored(g.parameters(), max_grad_norm=1.0),
 }
 
 
@@ -54,6 +56,63 @@ def test_a_resumed_run_has_the_bits_of_one_that_never_stopped(tmp_path, kind, co
     step(**tokens(9))
     assert graph.load(tmp_path / "run", g, opt) == {"step": 3, "note": "é"}
     assert_same_bits([*(step(**tokens(i)) for i in range(3, 6)), *weights(g)], expected)
+
+
+def test_several_optimizers_resume_with_the_options_that_were_changed(tmp_path):
+    def start():
+        g = tiny_mlp()
+        opts = [Lion(g.parameters()[::2], 0.1), optim.AdamW(g.parameters()[1::2])]
+        return g, opts, g.compile(opts)
+
+    def go_on():
+        return [*(step(**rows(i)) for i in range(1, 4)), *everything(opts)]
+
+    g, opts, step = start()
+    opts[1].param_groups[0].update(amsgrad=True, betas=(0.5, 0.6), note=object())
+    step(**rows(0))
+    graph.save(tmp_path / "run", g, opts)
+    expected = go_on()
+    for fresh in False, True:
+        g, opts, step = start() if fresh else (g, opts, step)
+        opts[0].param_groups[0]["beta"] = 0.1
+        step(**rows(9))
+        graph.load(tmp_path / "run", g, opts)
+        assert_same_bits(go_on(), expected)
+    for others, message in (opts[::-1], "not of adamw and Lion"), (opts[0], "not of Lion"):
+        with pytest.raises(GraphError, match=f"the state of Lion and adamw, {message}"):
+            graph.load(tmp_path / "run", g, others)
+    with pytest.raises(GraphError, match="in two"):
+        graph.save(tmp_path / "run", g, [*opts, Lion(g.parameters())])
+
+
+def test_a_load_keeps_the_constructors_options_but_lr(tmp_path):
+    g = tiny_mlp()
+    graph.save(tmp_path / "run", g, optim.AdamW(g.parameters(), lr=0.5, weight_decay=0.5))
+    graph.load(tmp_path / "run", g, opt := optim.AdamW(g.parameters(), weight_decay=0.25))
+    assert (opt.lr, opt.param_groups[0]["weight_decay"]) == (0.5, 0.25)
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"exp_avg": None}, "file lacks 'pinarena/optimizer/first.bias/exp_avg'"),
+        ({"other": np.ones(1)}, "optimizer lacks 'pinarena/optimizer/first.bias/other'"),
+        ({"exp_avg": np.ones(2)}, r"exp_avg' has shape \(2,\), not \(7,\)"),
+        ({"step": np.ones(())}, "step' is stored as F64"),
+    ],
+)
+def test_state_that_does_not_fit_changes_no_option_and_no_state(tmp_path, arrays, message):
+    g, path = tiny_mlp(), tmp_path / "run"
+    saved, opt = optim.Adam(g.parameters(), 0.5), optim.Adam(g.parameters(), amsgrad=True)
+    saved.param_groups[0]["amsgrad"] = False
+    graph.save(path, g, saved)
+    g.compile(opt)(**rows(0))
+    before, options = everything(opt), dict(opt.param_groups[0])
+    edit(arrays={f"pinarena/optimizer/first.bias/{key}": it for key, it in arrays.items()})(path)
+    with pytest.raises(GraphError, match=message):
+        graph.load(path, g, opt)
+    assert_same_bits(everything(opt), before)
+    assert dict(opt.param_groups[0]) == options
 
 
 def version_1_model():
@@ -119,6 +178,9 @@ def test_a_load_makes_no_second_copy_and_lets_go_of_the_file(tmp_path):
     assert str(tmp_path) not in Path("/proc/self/maps").read_text()
 
 
+DAMAGED = json.dumps({"format": 1, "metadata": 0, "optimizer": {"kernel": "adamw"}})
+
+
 def edit(**changes):
     def apply(path):
         with safetensors.safe_open(path, "np") as file:
@@ -138,6 +200,7 @@ def edit(**changes):
         (lambda path: path.write_text("not a model, only text"), "not safetensors"),
         (edit(metadata={"pinarena": '{"format": 2}'}), "format 2.*upgrade"),
         (edit(metadata={"pinarena": "{"}), "header is damaged"),
+        (edit(metadata={"pinarena": DAMAGED}), "header is damaged"),
         (edit(metadata={}), "no optimizer state"),
         (edit(arrays={"second.bias": None}), "file lacks 'second.bias'"),
         (edit(arrays={"third": np.ones(1)}), "graph lacks 'third'"),

@@ -1,0 +1,63 @@
+"""The options of our own optimizers, and their checks, which run again when one is set."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from graph.engines.errors import GraphError
+from graph.ops.arguments import check_count, check_float, check_nonnegative
+from graph.optim.groups import Check, Options
+
+_NOT_OPTIONS = {"self", "__class__", "params", "max_grad_norm", "no_decay"}
+_WITHOUT_EFFECT = {"foreach", "fused", "capturable"}
+
+
+def options_in(arguments: dict[str, Any]) -> dict[str, Any]:
+    """The defaults of the groups, from the `locals()` of a constructor."""
+    return {key: it for key, it in arguments.items() if key not in _NOT_OPTIONS | _WITHOUT_EFFECT}
+
+
+def check_numbers(*names: str) -> Check:
+    return partial(_check_numbers, names)
+
+
+def _check_numbers(names: tuple[str, ...], options: Options) -> None:
+    if options.get("differentiable"):
+        raise GraphError("differentiable=True is not offered: an update has no gradient")
+    for name in names:
+        check_nonnegative(options[name], name)
+
+
+def check_sgd(options: Options) -> None:
+    _check_numbers(("momentum", "dampening", "weight_decay"), options)
+    if options["nesterov"] and (options["momentum"] == 0 or options["dampening"] != 0):
+        raise GraphError("nesterov needs a momentum above 0, and no dampening")
+
+
+def check_adam(options: Options) -> None:
+    _check_numbers(("eps", "weight_decay"), options)
+    if np.shape(betas := options["betas"]) != (2,):
+        raise GraphError(f"betas must be a pair of numbers, not {betas!r}")
+    if 1 in (check_nonnegative(betas[0], "beta1", 1), check_nonnegative(betas[1], "beta2", 1)):
+        raise GraphError(f"beta1 and beta2 must be below 1, not {betas!r}")
+
+
+def check_muon(options: Options) -> None:
+    _check_numbers(("momentum", "eps", "weight_decay"), options)
+    for p in options["params"]:
+        if len(p.shape) != 2:
+            raise GraphError(
+                f"Muon takes only matrices, and {p.name!r} has shape {p.shape}: give the other "
+                "parameters to a second optimizer, as in g.compile([muon, adamw])"
+            )
+    if np.shape(coefficients := options["ns_coefficients"]) != (3,):
+        raise GraphError(f"ns_coefficients must be three numbers, not {coefficients!r}")
+    for coefficient in coefficients:
+        check_float(coefficient, "each of ns_coefficients")
+    if check_count(options["ns_steps"], "ns_steps", 0) >= 100:
+        raise GraphError(f"ns_steps must be below 100, not {options['ns_steps']}")
+    if (name := options["adjust_lr_fn"]) not in (None, "original", "match_rms_adamw"):
+        raise GraphError(f'adjust_lr_fn must be "original" or "match_rms_adamw", not {name!r}')

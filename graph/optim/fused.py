@@ -1,0 +1,138 @@
+"""SGD and AdamW, which update a whole group in one launch of a fused kernel."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from graph import ops
+from graph.core.parameter import Parameter
+from graph.core.value import Value
+from graph.engines.base import Engine
+from graph.engines.launch import Launch
+from graph.engines.tensor import Tensor
+from graph.optim.arguments import check_sgd, options_in
+from graph.optim.base import Gradients, NoDecay, Optimizer, Values
+from graph.optim.groups import Options, Params
+from graph.optim.standard import Adam, decayed, zeros
+
+
+class Fused(Optimizer):
+    """`update` is the definition of its kernel, and runs on an engine that lacks that. It also runs
+    for a subclass that overrides `update` or `init_state`."""
+
+    _fields: tuple[str, ...]
+    """The state that the kernel takes, in order."""
+
+    @staticmethod
+    @abstractmethod
+    def _own_numbers(options: Options) -> tuple[float, float, float]:
+        """The last three of the kernel's `hyper`."""
+
+    def _is_overridden(self) -> bool:
+        owner = next(kind for kind in type(self).__mro__ if "kernel" in vars(kind))
+        return any(
+            getattr(getattr(self, name), "__func__", None) is not getattr(owner, name)
+            for name in ("init_state", "update")
+        )
+
+    def _launches(
+        self, engine: Engine, storage: Engine, grads: Gradients, squares: Tensor | None
+    ) -> list[Launch]:
+        if self._is_overridden():
+            return super()._launches(engine, storage, grads, squares)
+        if not all(engine.supports(self.kernel, p.dtype) for p in grads):
+            defined = super()._launches(engine, storage, grads, squares)
+            return [replace(it, definition=self.kernel) for it in defined]
+        launches, states = [], self.state
+        numbers = partial(_hyper, self._own_numbers, self._max_norm or 0.0)
+        for group in self.param_groups:
+            params = [p for p in group["params"] if p in grads]
+            group.assume("maximize", bool)
+            for dtype in dict.fromkeys([p.dtype for p in params]):
+                alike = [p for p in params if p.dtype == dtype]
+                outs = [
+                    state.on(storage) if state else None
+                    for p in alike
+                    for state in (p.state, *map(states[p].get, self._fields))
+                ]
+                ins = [*[grads[p] for p in alike], group.vector(numbers, storage), squares]
+                flags = bool(group["maximize"]), *[p not in self._no_decay for p in alike]
+                label = type(self).__name__
+                launches.append(Launch(self.kernel, outs, ins, tuple(map(int, flags)), label))
+        return launches
+
+
+def _hyper(own_numbers: Any, max_norm: float, options: Options) -> tuple[float, ...]:
+    return options["lr"], options["weight_decay"], max_norm, *own_numbers(options)
+
+
+class SGD(Fused):
+    kernel = "sgd"
+    _fields = "momentum_buffer", "step"
+    _check_options = check_sgd
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-3,
+        momentum: float = 0.0,
+        dampening: float = 0.0,
+        weight_decay: float = 0.0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        max_grad_norm: float | None = None,
+        no_decay: NoDecay = (),
+    ) -> None:
+        super().__init__(params, max_grad_norm, no_decay, defaults=options_in(locals()))
+
+    @staticmethod
+    def _own_numbers(options: Options) -> tuple[float, float, float]:
+        return options["momentum"], options["dampening"], bool(options["nesterov"])
+
+    def init_state(self, p: Parameter) -> dict[str, np.ndarray]:
+        return zeros(p, momentum_buffer=self.group_of(p)["momentum"])
+
+    def update(self, p: Any, grad: Any, state: Values, hyper: Options) -> tuple[Value, Values]:
+        grad, momentum = decayed(p, grad, hyper), hyper["momentum"]
+        if "momentum_buffer" in state:
+            blended = momentum * state["momentum_buffer"] + (1 - hyper["dampening"]) * grad
+            velocity = state["momentum_buffer"] = ops.where(hyper["step"] == 1, grad, blended)
+            grad = grad + momentum * velocity if hyper["nesterov"] else velocity
+        return p - hyper["lr"] * grad, state
+
+
+class AdamW(Fused, Adam):
+    kernel = "adamw"
+    _fields = "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "step"
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        max_grad_norm: float | None = None,
+        no_decay: NoDecay = (),
+    ) -> None:
+        Optimizer.__init__(self, params, max_grad_norm, no_decay, defaults=options_in(locals()))
+
+    @staticmethod
+    def _own_numbers(options: Options) -> tuple[float, float, float]:
+        return *options["betas"], options["eps"]

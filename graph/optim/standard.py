@@ -1,0 +1,181 @@
+"""Adam, RMSprop, Adagrad and Muon, written as a user would write them, with PyTorch's arguments.
+
+`foreach`, `fused` and `capturable` change nothing.
+"""
+
+from __future__ import annotations
+
+from math import sqrt
+from typing import Any
+
+import numpy as np
+
+from graph import ops
+from graph.core.parameter import Parameter
+from graph.core.value import Value
+from graph.optim.arguments import check_adam, check_muon, check_numbers, options_in
+from graph.optim.base import NoDecay, Optimizer, Values
+from graph.optim.groups import Options, Params
+
+
+def zeros(p: Parameter, **wanted: Any) -> dict[str, np.ndarray]:
+    return {name: np.zeros(p.shape, p.dtype) for name, kept in wanted.items() if kept}
+
+
+def decayed(p: Value, grad: Value, hyper: Options) -> Value:
+    return (-grad if hyper["maximize"] else grad) + hyper["weight_decay"] * p
+
+
+def lerp(start: Value, end: Value, weight: Value) -> Value:
+    return start + weight * (end - start)
+
+
+class Adam(Optimizer):
+    _check_options = check_adam
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        decoupled_weight_decay: bool = False,
+        max_grad_norm: float | None = None,
+        no_decay: NoDecay = (),
+    ) -> None:
+        super().__init__(params, max_grad_norm, no_decay, defaults=options_in(locals()))
+
+    def init_state(self, p: Parameter) -> dict[str, np.ndarray]:
+        return zeros(p, exp_avg=True, exp_avg_sq=True, max_exp_avg_sq=self.group_of(p)["amsgrad"])
+
+    def update(self, p: Any, grad: Any, state: Values, hyper: Options) -> tuple[Value, Values]:
+        lr, (beta1, beta2), step = hyper["lr"], hyper["betas"], hyper["step"]
+        if hyper.get("decoupled_weight_decay", True):  # AdamW has no such option
+            p, grad = p * (1 - lr * hyper["weight_decay"]), -grad if hyper["maximize"] else grad
+        else:
+            grad = decayed(p, grad, hyper)
+        m = state["exp_avg"] = lerp(state["exp_avg"], grad, 1 - beta1)
+        v = state["exp_avg_sq"] = beta2 * state["exp_avg_sq"] + (1 - beta2) * grad * grad
+        if "max_exp_avg_sq" in state:
+            v = state["max_exp_avg_sq"] = ops.maximum(state["max_exp_avg_sq"], v)
+        denominator = ops.sqrt(v) * ops.rsqrt(1 - beta2**step) + hyper["eps"]
+        return p - lr / (1 - beta1**step) * (m / denominator), state
+
+
+class RMSprop(Optimizer):
+    _check_options = check_numbers("alpha", "eps", "weight_decay", "momentum")
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-2,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        momentum: float = 0,
+        centered: bool = False,
+        capturable: bool = False,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        differentiable: bool = False,
+        *,
+        max_grad_norm: float | None = None,
+        no_decay: NoDecay = (),
+    ) -> None:
+        super().__init__(params, max_grad_norm, no_decay, defaults=options_in(locals()))
+
+    def init_state(self, p: Parameter) -> dict[str, np.ndarray]:
+        own = self.group_of(p)
+        return zeros(p, square_avg=True, momentum_buffer=own["momentum"], grad_avg=own["centered"])
+
+    def update(self, p: Any, grad: Any, state: Values, hyper: Options) -> tuple[Value, Values]:
+        grad, alpha = decayed(p, grad, hyper), hyper["alpha"]
+        v = state["square_avg"] = alpha * state["square_avg"] + (1 - alpha) * grad * grad
+        if "grad_avg" in state:
+            mean = state["grad_avg"] = lerp(state["grad_avg"], grad, 1 - alpha)
+            v = v - mean * mean
+        move = grad / (ops.sqrt(v) + hyper["eps"])
+        if "momentum_buffer" in state:
+            move = state["momentum_buffer"] = hyper["momentum"] * state["momentum_buffer"] + move
+        return p - hyper["lr"] * move, state
+
+
+class Adagrad(Optimizer):
+    _check_options = check_numbers("lr_decay", "weight_decay", "initial_accumulator_value", "eps")
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-2,
+        lr_decay: float = 0,
+        weight_decay: float = 0,
+        initial_accumulator_value: float = 0,
+        eps: float = 1e-10,
+        foreach: bool | None = None,
+        *,
+        maximize: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        max_grad_norm: float | None = None,
+        no_decay: NoDecay = (),
+    ) -> None:
+        super().__init__(params, max_grad_norm, no_decay, defaults=options_in(locals()))
+
+    def init_state(self, p: Parameter) -> dict[str, np.ndarray]:
+        return {"sum": np.full(p.shape, self.group_of(p)["initial_accumulator_value"], p.dtype)}
+
+    def update(self, p: Any, grad: Any, state: Values, hyper: Options) -> tuple[Value, Values]:
+        grad = decayed(p, grad, hyper)
+        lr = hyper["lr"] / (1 + (hyper["step"] - 1) * hyper["lr_decay"])
+        total = state["sum"] = state["sum"] + grad * grad
+        return p - lr * (grad / (ops.sqrt(total) + hyper["eps"])), state
+
+
+class Muon(Optimizer):
+    """For matrices. It orthogonalises in the parameter's dtype, where PyTorch uses bfloat16."""
+
+    _check_options = check_muon
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-3,
+        weight_decay: float = 0.1,
+        momentum: float = 0.95,
+        nesterov: bool = True,
+        ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
+        eps: float = 1e-7,
+        ns_steps: int = 5,
+        adjust_lr_fn: str | None = None,
+        *,
+        max_grad_norm: float | None = None,
+        no_decay: NoDecay = (),
+    ) -> None:
+        super().__init__(params, max_grad_norm, no_decay, defaults=options_in(locals()))
+
+    def init_state(self, p: Parameter) -> dict[str, np.ndarray]:
+        return zeros(p, momentum_buffer=True)
+
+    def update(self, p: Any, grad: Any, state: Values, hyper: Options) -> tuple[Value, Values]:
+        lr, momentum, (rows, columns) = hyper["lr"], hyper["momentum"], p.shape
+        x = state["momentum_buffer"] = lerp(state["momentum_buffer"], grad, 1 - momentum)
+        x = lerp(grad, x, momentum) if hyper["nesterov"] else x
+        x = x / ops.maximum(ops.sqrt(ops.sum(x * x)), hyper["eps"])
+        a, b, c = hyper["ns_coefficients"]
+        for _ in range(hyper["ns_steps"]):  # Newton-Schulz, on the smaller Gram matrix
+            gram = x.T @ x if rows > columns else x @ x.T
+            polynomial = b * gram + c * (gram @ gram)
+            x = a * x + (x @ polynomial if rows > columns else polynomial @ x)
+        if hyper["adjust_lr_fn"] == "match_rms_adamw":
+            ratio = 0.2 * sqrt(max(rows, columns))
+        else:
+            ratio = sqrt(max(1, rows / max(columns, 1)))
+        return p * (1 - lr * hyper["weight_decay"]) - lr * ratio * x, state
