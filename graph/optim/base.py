@@ -34,6 +34,11 @@ Values = dict[str, Value]
 Gradients = Mapping[Parameter, Tensor]
 
 
+class _Steps(weakref.WeakSet[Any]):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Steps, ()  # no step updates through a copy of the optimizer
+
+
 class Optimizer(ABC):
     """A subclass gives `init_state` and `update`.
 
@@ -74,7 +79,7 @@ class Optimizer(ABC):
         self._no_decay = self._exempt(no_decay)
         self.param_groups = tuple(Group(group, type(self)._check_options) for group in groups)
         """Each group's options by name. They may change at any step."""
-        self.steps: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.steps = _Steps()
         """The compiled steps that update through it."""
         self._groups = {p: group for group in self.param_groups for p in group["params"]}
         self._option_names = set(defaults)

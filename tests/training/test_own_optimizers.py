@@ -93,7 +93,7 @@ def test_accumulation_and_clipping_come_before_the_update():
 
 @COMPILED
 def test_groups_no_decay_and_parameters_without_a_gradient(compiled):
-    a, exempt, frozen, unused = params = [Parameter(np.ones(()), name) for name in "abcd"]
+    a, exempt, frozen, _ = params = [Parameter(np.ones(()), name) for name in "abcd"]
 
     def update(p, grad, state, hyper):
         return p + hyper["step"] * hyper["lr"] + hyper["weight_decay"], state
@@ -217,7 +217,7 @@ def test_parameters_share_the_room_for_temporaries(compiled):
         step = g.compile(opt) if compiled else uncompiled_step(g, opt)
         for _ in range(3):
             step()
-        peak = step.plan.peak_bytes if compiled else g.arena.stats().peak_bytes
+        peak = step.plan.peak_bytes if compiled else g.arena.stats().live_high_water
         return peak - 2 * count * 4096
 
     assert beyond_gradients(6) <= beyond_gradients(2)

@@ -22,6 +22,9 @@ typedef struct {
     int first_step; /* the register of step 0 */
     /* Whether the rows, being narrower than a chunk, are copied end to end to make one long row. */
     bool flattened;
+    /* Whether an input is one number. That is loaded once, as a constant is. */
+    bool uniform[PK_MAX_INPUTS];
+    uint8_t slot[MAX_REGISTERS];            /* the buffer of a register that has one */
     const pk_operand *alias[MAX_REGISTERS]; /* the operand that a register aliases, if any */
     pk_register registers[MAX_REGISTERS];
 } interpreter;
@@ -64,7 +67,7 @@ static bool clobbers(const interpreter *m, const pk_operand *out, int step) {
 static int choose_aliases(interpreter *m) {
     const pk_program *p = m->program;
     for (int i = 0; i < p->n_inputs; i++)
-        m->alias[i] = can_alias(m, &m->ins[i]) ? &m->ins[i] : NULL;
+        m->alias[i] = !m->uniform[i] && can_alias(m, &m->ins[i]) ? &m->ins[i] : NULL;
     for (int s = 0; s < p->n_steps; s++) m->alias[m->first_step + s] = NULL;
     for (int o = 0; o < p->n_outputs; o++) {
         int r = p->outputs[o];
@@ -76,8 +79,33 @@ static int choose_aliases(interpreter *m) {
             m->alias[r] = out;
     }
     int buffers = 0;
-    for (int i = 0; i < p->n_inputs; i++) buffers += !m->alias[i];
-    for (int s = 0; s < p->n_steps; s++) buffers += !m->alias[m->first_step + s];
+    for (int i = 0; i < p->n_inputs; i++)
+        if (!m->alias[i] && !m->uniform[i]) m->slot[i] = (uint8_t)buffers++;
+    for (int r = m->first_step; r < m->first_step + p->n_steps; r++)
+        if (!m->alias[r]) m->slot[r] = (uint8_t)buffers++;
+    return buffers;
+}
+
+/* Lets a step take over the buffer of an earlier one whose result is dead, so that a long program
+ * still has large tiles. Returns how many buffers that leaves. */
+static int share_buffers(interpreter *m) {
+    const pk_program *p = m->program;
+    int last_read[MAX_REGISTERS] = {0}, buffers = 0, spare_count = 0;
+    uint8_t spare[PK_MAX_STEPS];
+    for (int s = 0; s < p->n_steps; s++)
+        for (int k = 0; k < m->instructions[p->steps[s].formula].arity; k++)
+            last_read[p->steps[s].args[k]] = s;
+    for (int o = 0; o < p->n_outputs; o++) last_read[p->outputs[o]] = p->n_steps;
+    for (int i = 0; i < p->n_inputs; i++) buffers += !m->alias[i] && !m->uniform[i];
+    for (int s = 0, r = m->first_step; s < p->n_steps; s++, r++) {
+        for (int k = 0; k < m->instructions[p->steps[s].formula].arity; k++) {
+            int arg = p->steps[s].args[k];
+            if (arg < m->first_step || m->alias[arg] || last_read[arg] != s) continue;
+            spare[spare_count++] = m->slot[arg];
+            last_read[arg] = -1; /* the step may read it twice */
+        }
+        if (!m->alias[r]) m->slot[r] = spare_count ? spare[--spare_count] : (uint8_t)buffers++;
+    }
     return buffers;
 }
 
@@ -113,21 +141,18 @@ static void run_tile(interpreter *m, int64_t row, int64_t col, int64_t rows, int
     const pk_program *p = m->program;
     int64_t size = chunks_in(rows * cols);
     for (int i = 0; i < p->n_inputs; i++) {
-        if (m->alias[i]) {
+        if (m->alias[i])
             point_at_alias(m, i, row, col);
-        } else {
-            load_input(m, i, buffer, pk_operand_at(&m->ins[i], row, col), rows, cols);
-            buffer += size;
-        }
+        else if (!m->uniform[i])
+            load_input(m, i, buffer + m->slot[i] * size, pk_operand_at(&m->ins[i], row, col), rows,
+                       cols);
     }
     for (int s = 0, r = m->first_step; s < p->n_steps; s++, r++) {
-        if (m->alias[r]) {
+        if (m->alias[r])
             point_at_alias(m, r, row, col);
-        } else {
-            m->registers[r] =
-                (pk_register){(char *)buffer, cols * (int64_t)sizeof(real), PK_CHUNK_BYTES};
-            buffer += size;
-        }
+        else
+            m->registers[r] = (pk_register){(char *)(buffer + m->slot[r] * size),
+                                            cols * (int64_t)sizeof(real), PK_CHUNK_BYTES};
         m->instructions[p->steps[s].formula].run(&m->registers[r], m->registers, p->steps[s].args,
                                                  m->flattened ? 1 : rows,
                                                  m->flattened ? size : chunks_in(cols));
@@ -155,6 +180,7 @@ static void run_columns(interpreter *m, int64_t rows, int64_t first, int64_t end
     /* One step with no buffer has nothing to keep in cache, and takes the block as one tile. */
     bool tiled = buffers > 0 || p->n_steps > 1;
     if (tiled && chunks_in(rows * width) * (buffers + 1) > BUFFER_ELEMENTS / PK_CHUNK) {
+        if (p->n_steps > 2) buffers = share_buffers(m);
         int tile = BUFFER_ELEMENTS / PK_CHUNK / (buffers + 1) * PK_CHUNK;
         bool square = rows > 1 && (any_transposed(m->ins, p->n_inputs) ||
                                    any_transposed(m->outs, p->n_outputs));
@@ -198,6 +224,13 @@ void PK_SYMBOL(map_block)(const pk_program *program, int64_t rows, int64_t cols,
         m.registers[program->n_inputs + c] = (pk_register){(char *)&constants[c], 0, 0};
     }
     if (try_direct_copy(&m, rows, cols)) return;
+    chunk uniforms[PK_MAX_INPUTS];
+    for (int i = 0; i < program->n_inputs; i++) {
+        m.uniform[i] = ins[i].col_stride == 0 && (ins[i].row_stride == 0 || rows == 1);
+        if (!m.uniform[i]) continue;
+        pk_copy_block(&(pk_operand){&uniforms[i], program->dtype, 0, 1}, &ins[i], 1, PK_CHUNK);
+        m.registers[i] = (pk_register){(char *)&uniforms[i], 0, 0};
+    }
     int64_t whole = cols - cols % PK_CHUNK;
     if (whole > 0) run_columns(&m, rows, 0, whole);
     if (whole < cols) run_columns(&m, rows, whole, cols);

@@ -7,9 +7,9 @@
 
 enum {
     PK_MAX_RANK = 8, /* of any tensor */
-    PK_MAX_INPUTS = 8,
+    PK_MAX_INPUTS = 16,
     PK_MAX_CONSTANTS = 8,
-    PK_MAX_STEPS = 16,
+    PK_MAX_STEPS = 32,
     PK_MAX_OUTPUTS = 4,
     PK_MAX_ARITY = 4
 };
