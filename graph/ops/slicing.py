@@ -1,7 +1,8 @@
-"""Basic slicing, and integer ranges."""
+"""Basic slicing, and ranges."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -12,13 +13,13 @@ from graph.core.context import Context
 from graph.core.expansion import Operand
 from graph.core.gradients import Window
 from graph.core.leaves import apply
-from graph.core.op import Op
+from graph.core.op import Op, result_type
 from graph.core.registry import Sample, register
 from graph.core.value import Size, Value
-from graph.engines.dtypes import INT64
+from graph.engines.dtypes import FLOAT64, INT64, is_float
 from graph.engines.errors import GraphError
 from graph.engines.tensor import Shape, Spec, Tensor
-from graph.ops.arguments import check_int
+from graph.ops.arguments import check_dtype
 from graph.ops.view import Sized
 
 __all__ = ["arange"]
@@ -159,27 +160,49 @@ def sliced(x: Any, index: Sequence[Any]) -> Value:
 
 
 class Arange(Op):
+    """Whole numbers are counted exactly. Any other range is worked out in float64."""
+
     name = "arange"
     numbers = True
     differentiable = False
 
+    def __init__(self, dtype: np.dtype | None) -> None:
+        self.dtype = dtype
+
     def infer(self, *operands: Any) -> Spec:
-        start, stop, step = (check_int(operand, "each argument") for operand in operands)
-        if step == 0 or max(map(abs, (start, stop, step))) >= 2**63:
-            raise GraphError(f"cannot count from {start} to {stop} in int64 steps of {step}")
-        return Spec((max(0, -((start - stop) // step)),), INT64)
+        start, stop, step = operands
+        if not all(isinstance(x, int | float) for x in operands):
+            shape = next(x.shape for x in operands if isinstance(x, Tensor))
+            raise GraphError(f"it takes numbers and sizes, not an array of shape {shape}")
+        dtype = result_type(0, *operands) if self.dtype is None else self.dtype
+        fault = f"cannot count from {start} to {stop} in {dtype} steps of {step}"
+        if step == 0 or not all(map(math.isfinite, (*operands, (stop - start) / step))):
+            raise GraphError(fault)
+        whole = not start % 1 and not step % 1 and max(map(abs, operands)) < 2**63
+        if not is_float(dtype) and (dtype != INT64 or not whole):
+            raise GraphError(fault)
+        exact = result_type(0, *operands) == INT64
+        count = -((start - stop) // step) if exact else math.ceil((stop - start) / step)
+        return Spec((max(0, count),), dtype)
 
     def forward(self, ctx: Context, *operands: Any) -> Tensor:
-        out = ctx.output()
-        ctx.launch("arange", (out,), (), (operands[0], operands[2]))
-        return out
+        (start, _, step), (shape, dtype) = operands, ctx.spec
+        counted = ctx.empty(shape, INT64)
+        if dtype == INT64:
+            ctx.launch("arange", (counted,), (), (int(start), int(step)))
+            return counted
+        ctx.launch("arange", (counted,), (), (0, 1))
+        offsets = ctx.map("multiply", ctx.empty(shape, FLOAT64), counted, step)
+        return ctx.map("add", ctx.output(), offsets, start, dtype=FLOAT64)
 
 
+# A float range would have one dtype in every run, which a harness for the other would refuse.
 @register(
     lambda rng: [Sample(7), Sample(9, -2, -3), Sample(0)],
     lambda torch, *ends: torch.arange(*ends),
     mixes_rows="It takes no array.",
 )
-def arange(start: Any, stop: Any = None, step: Any = 1) -> Value:
-    """An int64 range. Any argument may be symbolic."""
-    return apply(Arange(), *((0, start) if stop is None else (start, stop)), step)
+def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Value:
+    """A range: by default int64, or float32 if any argument is a float. Any may be symbolic."""
+    op = Arange(None if dtype is None else check_dtype(dtype, "arange"))
+    return apply(op, *((0, start) if stop is None else (start, stop)), step)
