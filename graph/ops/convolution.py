@@ -189,7 +189,7 @@ def _image_samples(rng: np.random.Generator) -> Iterator[Sample]:
 def _sequence_samples(rng: np.random.Generator) -> Iterator[Sample]:
     normal = _normal(rng)
     yield Sample(normal(2, 4, 9), normal(6, 2, 3), normal(6), 2, 3, (2,), 2)
-    yield Sample(normal(2, 5), normal(3, 2, 4), padding="same")
+    yield Sample(normal(2, 5), normal(3, 2, 3), padding="same")
     yield Sample(normal(0, 2, 3), normal(3, 2, 2), normal(3))
 
 

@@ -42,6 +42,11 @@ def test_transposed_convolutions_of_any_geometry(engine):
         against_torch(f"conv_transpose{axes}d", arrays, engine, groups=groups, **options)
 
 
+@pytest.mark.filterwarnings("ignore:Using padding='same' with even kernel")
+def test_same_padding_puts_the_odd_element_at_the_end():
+    against_torch("conv1d", [normal(2, 2, 5), normal(3, 2, 4)], padding="same")
+
+
 def test_a_gradient_penalty_stays_on_the_convolution_kernels():
     b, weight = builder(), Parameter(normal(3, 2, 3))
     x = b.input("x")
