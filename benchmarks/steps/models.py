@@ -1,31 +1,54 @@
 """The models, written once. Each framework gives them its own layers, as `f`."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain, pairwise
 from math import prod
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
 Shapes = dict[str, tuple[int, ...]]
 Weights = Mapping[str, Any]
+Batch = tuple[np.ndarray, np.ndarray]
 
 
-class Model(Protocol):
-    @property
-    def classes(self) -> int: ...
-
+class Model(ABC):
+    @abstractmethod
     def shapes(self) -> Shapes: ...
 
-    def inputs(self, rng: np.random.Generator) -> np.ndarray: ...
+    @abstractmethod
+    def batches(self, rng: np.random.Generator) -> list[Batch]: ...
 
-    def target_shape(self) -> tuple[int, ...]: ...
+    @abstractmethod
+    def loss(self, f: Any, w: Weights, x: Any, y: Any) -> Any: ...
 
-    def logits(self, f: Any, w: Weights, x: Any) -> Any: ...
-
+    @abstractmethod
     def flops(self) -> float:
         """Those of a training step's matrix products, with none counted that it could skip."""
+
+
+class Classifier(Model):
+    classes: int
+
+    @abstractmethod
+    def inputs(self, rng: np.random.Generator) -> np.ndarray: ...
+
+    @abstractmethod
+    def target_shape(self) -> tuple[int, ...]: ...
+
+    @abstractmethod
+    def logits(self, f: Any, w: Weights, x: Any) -> Any: ...
+
+    def batches(self, rng: np.random.Generator) -> list[Batch]:
+        """Few inputs, each with many random targets. No model can fit them, so that gradients keep
+        an ordinary size however many steps a framework is given."""
+        inputs = [self.inputs(rng) for _ in range(4)]
+        return [(x, rng.integers(self.classes, size=self.target_shape())) for x in inputs * 8]
+
+    def loss(self, f: Any, w: Weights, x: Any, y: Any) -> Any:
+        return f.cross_entropy(self.logits(f, w, x), y)
 
 
 def _linear_shapes(name: str, inputs: int, outputs: int) -> Shapes:
@@ -45,12 +68,12 @@ def _norm(f: Any, w: Weights, name: str, x: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class Mlp:
+class Mlp(Classifier):
     batch: int
     widths: tuple[int, ...]
 
     @property
-    def classes(self) -> int:
+    def classes(self) -> int:  # type: ignore[override]
         return self.widths[-1]
 
     def shapes(self) -> Shapes:
@@ -76,7 +99,7 @@ class Mlp:
 
 
 @dataclass(frozen=True)
-class Gpt:
+class Gpt(Classifier):
     """Pre-norm, with learned positions, a 4x tanh-GELU MLP and an untied head."""
 
     batch: int
@@ -143,7 +166,7 @@ class Conv(NamedTuple):
 
 
 @dataclass(frozen=True)
-class ResNet:
+class ResNet(Classifier):
     """Stages of `depth` basic blocks, for square colour images. Each stage but the first halves
     them. Batch norm keeps no running statistics."""
 
@@ -193,3 +216,40 @@ class ResNet:
             side //= block[0].stride
             total += 3 * sum(conv.ins * conv.outs * (conv.size * side) ** 2 for conv in block)
         return 2 * self.batch * (total + 3 * self.widths[-1] * self.classes)
+
+
+@dataclass(frozen=True)
+class Pinn(Model):
+    """The network and the loss of examples/burgers_pinn.py. A batch has rows of (x, t) inside the
+    domain, and rows of (x, t, u) on its boundary."""
+
+    interior: int
+    boundary: int
+    widths: tuple[int, ...]
+
+    def shapes(self) -> Shapes:
+        return Mlp(self.interior, self.widths).shapes()
+
+    def batches(self, rng: np.random.Generator) -> list[Batch]:
+        def draw() -> Batch:
+            interior = rng.uniform((-1, 0), 1, (self.interior, 2))
+            x, t = rng.uniform((-1, 0), 1, (self.boundary // 2, 2)).T
+            boundary = np.hstack([(x, 0 * t, -np.sin(np.pi * x)), (np.sign(x), t, 0 * t)]).T
+            return interior.astype("float32"), boundary.astype("float32", order="C")
+
+        return [draw() for _ in range(32)]
+
+    def loss(self, f: Any, w: Weights, x: Any, y: Any) -> Any:
+        def solution(points: Any) -> Any:
+            for i in range(len(self.widths) - 1):
+                points = _linear(f, w, str(i), f.tanh(points) if i else points)
+            return points[:, 0]
+
+        u, u_x, u_t, u_xx = f.derivatives(solution, x)
+        residual = u_t + u * u_x - 0.01 / np.pi * u_xx
+        return (residual**2).mean() + ((solution(y[:, :2]) - y[:, 2]) ** 2).mean()
+
+    def flops(self) -> float:
+        # Each of u and its three derivatives takes one pass through the layers after the first.
+        _, *rest = map(prod, pairwise(self.widths))
+        return 6 * (4 * self.interior + self.boundary) * sum(rest)

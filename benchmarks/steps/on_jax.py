@@ -1,6 +1,6 @@
 """The workloads in JAX: the whole step under one `jit`, with its buffers donated."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -38,6 +38,21 @@ def _batch_norm(x: Any, gain: Any, bias: Any) -> Any:
     return jax.nn.standardize(x, (0, 1, 2), epsilon=1e-5) * gain + bias
 
 
+def _cross_entropy(logits: Any, y: Any) -> Any:
+    return -jnp.take_along_axis(jax.nn.log_softmax(logits), y[..., None], -1).mean()
+
+
+def _derivatives(solution: Callable[[Any], Any], points: Any) -> tuple[Any, ...]:
+    """In forward mode, which is faster here than reverse mode, `vmap` of `grad`, or `jet`."""
+    along_x, along_t = (jnp.broadcast_to(it, points.shape) for it in jnp.eye(2))
+
+    def with_slope(points: Any) -> Any:
+        return jax.jvp(solution, (points,), (along_x,))
+
+    (u, u_x), (_, u_xx) = jax.jvp(with_slope, (points,), (along_x,))
+    return u, u_x, jax.jvp(solution, (points,), (along_t,))[1], u_xx
+
+
 LAYERS = SimpleNamespace(
     linear=_linear,
     relu=jax.nn.relu,
@@ -48,6 +63,9 @@ LAYERS = SimpleNamespace(
     conv2d=_conv2d,
     batch_norm=_batch_norm,
     channel_means=lambda x: x.mean((1, 2)),
+    cross_entropy=_cross_entropy,
+    tanh=jnp.tanh,
+    derivatives=_derivatives,
 )
 
 
@@ -78,17 +96,14 @@ def _adamw(state: Any, grads: Any) -> Any:
 
 def build(workload: Workload, weights: Mapping[str, np.ndarray], compiled: bool) -> Contender:
     w = {name: _put_weight(name, array) for name, array in weights.items()}
-    logits = partial(workload.model.logits, LAYERS)
+    forward = partial(workload.forward, LAYERS)
     if not workload.trains:
-        forward = jax.jit(partial(logits, w))
-        return Contender(lambda x, y: forward(x).block_until_ready(), _put, np.asarray)
-
-    def loss_of(w: Any, x: Any, y: Any) -> Any:
-        return -jnp.take_along_axis(jax.nn.log_softmax(logits(w, x)), y[..., None], -1).mean()
+        logits = jax.jit(partial(forward, w, y=None))
+        return Contender(lambda x, y: logits(x).block_until_ready(), _put, np.asarray)
 
     @partial(jax.jit, donate_argnums=0)
     def train(state: Any, x: Any, y: Any) -> Any:
-        loss, grads = jax.value_and_grad(loss_of)(state[0], x, y)
+        loss, grads = jax.value_and_grad(forward)(state[0], x, y)
         return _adamw(state, grads), loss
 
     m, v = ({name: jnp.array(np.zeros(x.shape, x.dtype)) for name, x in w.items()} for _ in "mv")

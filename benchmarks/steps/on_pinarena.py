@@ -1,6 +1,6 @@
 """The workloads in pinarena: compiled, or through `forward`, `backward` and `step`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,6 +15,13 @@ def _causal_attention(qkv: Value, heads: int, width: int) -> Value:
     return ops.attention(q, k, v, heads, causal=True)
 
 
+def _derivatives(solution: Callable[[Value], Value], points: Value) -> tuple[Value, ...]:
+    u = solution(points)
+    slopes = ops.grad(u, points)
+    u_x, u_t = slopes[:, 0], slopes[:, 1]
+    return u, u_x, u_t, ops.grad(u_x, points)[:, 0]
+
+
 LAYERS = SimpleNamespace(
     linear=ops.linear,
     relu=ops.relu,
@@ -25,6 +32,9 @@ LAYERS = SimpleNamespace(
     conv2d=ops.conv2d,
     batch_norm=lambda x, gain, bias: ops.batch_norm(x, None, None, gain, bias),
     channel_means=lambda x: x.mean(axis=(2, 3)),
+    cross_entropy=ops.cross_entropy,
+    tanh=ops.tanh,
+    derivatives=_derivatives,
 )
 
 
@@ -33,8 +43,8 @@ def make_graph(
 ) -> Graph:
     b = Builder(engine=engine)
     parameters = {name: Parameter(array, name) for name, array in weights.items()}
-    logits = workload.model.logits(LAYERS, parameters, b.input("x"))
-    return b.build(ops.cross_entropy(logits, b.input("y")) if workload.trains else logits)
+    x, y = b.input("x"), b.input("y") if workload.trains else None
+    return b.build(workload.forward(LAYERS, parameters, x, y))
 
 
 def make_optimizer(g: Graph) -> optim.AdamW:

@@ -25,6 +25,27 @@ def _causal_attention(qkv: Any, heads: int, width: int) -> Any:
     return out.transpose(1, 2).flatten(2)
 
 
+def _derivatives(solution: Callable[[Any], Any], points: Any) -> tuple[Any, ...]:
+    """By autograd, or through the slower `torch.func` for the compiler, which has no double
+    backward."""
+    if not torch.compiler.is_compiling():
+        points = points.detach().requires_grad_()
+        u = solution(points)
+        u_x, u_t = torch.autograd.grad(u.sum(), points, create_graph=True)[0].unbind(1)
+        return u, u_x, u_t, torch.autograd.grad(u_x.sum(), points, create_graph=True)[0][:, 0]
+
+    def total(points: Any) -> Any:
+        u = solution(points)
+        return u.sum(), u
+
+    def total_slope(points: Any) -> Any:
+        slopes, u = torch.func.grad(total, has_aux=True)(points)
+        return slopes[:, 0].sum(), (u, *slopes.unbind(1))
+
+    curvatures, lower_orders = torch.func.grad(total_slope, has_aux=True)(points)
+    return *lower_orders, curvatures[:, 0]
+
+
 LAYERS = SimpleNamespace(
     linear=functional.linear,
     relu=torch.relu,
@@ -35,6 +56,9 @@ LAYERS = SimpleNamespace(
     conv2d=functional.conv2d,
     batch_norm=lambda x, gain, bias: functional.batch_norm(x, None, None, gain, bias, True),
     channel_means=lambda x: functional.adaptive_avg_pool2d(x, 1).flatten(1),
+    cross_entropy=lambda logits, y: functional.cross_entropy(logits.flatten(0, -2), y.flatten()),
+    tanh=torch.tanh,
+    derivatives=_derivatives,
 )
 
 
@@ -53,13 +77,7 @@ def _profiled_peak(run: Callable[[], object]) -> int:
 
 
 def forward_of(workload: Workload, w: Mapping[str, Any]) -> Callable[[Any, Any], Any]:
-    def forward(x: Any, y: Any) -> Any:
-        logits = workload.model.logits(LAYERS, w, x)
-        if not workload.trains:
-            return logits
-        return functional.cross_entropy(logits.flatten(0, -2), y.flatten())
-
-    return forward
+    return lambda x, y: workload.forward(LAYERS, w, x, y)
 
 
 def read(result: Any) -> np.ndarray:

@@ -90,7 +90,8 @@ def race(
         }
         for worker in workers.values():
             worker.wait()
-        return run(workload, workers, rounds, turn_seconds)
+        able = {name: worker for name, worker in workers.items() if worker.ask(Trial.can_run)}
+        return run(workload, able, rounds, turn_seconds)
 
 
 def run(

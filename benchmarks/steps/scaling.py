@@ -2,10 +2,12 @@
 
 import time
 from itertools import product
+from typing import cast
 
 import numpy as np
 
 from graph import Builder, Value, nn, ops
+from steps.models import Gpt
 from steps.on_pinarena import make_graph, make_optimizer
 from steps.workers import resident_bytes
 from steps.workloads import WORKLOADS
@@ -33,7 +35,7 @@ def memory_over_shapes(marks: tuple[int, ...]) -> list[int]:
     *shapes, largest = product(range(1, marks[-1] // 32 + 2), range(1, 33))
     sizes = []
     for count, shape in enumerate([largest, *rng.permutation(shapes)][: marks[-1]], 1):
-        step(*rng.integers(workload.model.classes, size=(2, *shape)))
+        step(*rng.integers(cast(Gpt, workload.model).classes, size=(2, *shape)))
         if count in marks:
             sizes.append(resident_bytes())
     return sizes

@@ -4,6 +4,7 @@ that spin after a step would otherwise take cores from the next contender."""
 import importlib
 import multiprocessing
 import os
+import pkgutil
 import re
 import signal
 import sys
@@ -67,6 +68,13 @@ class Trial:
         self.weights, self.batches = self.workload.weights(), self.workload.batches()
         self.most_steps = self.workload.most_steps()
         self.baseline = resident_bytes()
+
+    def can_run(self) -> bool:
+        """False in an older commit that lacks what the workload needs."""
+        try:
+            return not self.commit or bool(pkgutil.resolve_name(f"graph:{self.workload.needs}"))
+        except AttributeError:
+            return False
 
     def start(self) -> tuple[float, np.ndarray]:
         """The seconds from having the weights to the end of the first step, and the results of the

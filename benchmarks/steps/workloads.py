@@ -4,14 +4,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import cycle
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from steps.models import Gpt, Mlp, Model, ResNet
+from steps.models import Batch, Classifier, Gpt, Mlp, Model, Pinn, ResNet, Weights
 
 LR, BETAS, EPS, WEIGHT_DECAY = 1e-3, (0.9, 0.999), 1e-8, 1e-2
-Batch = tuple[np.ndarray, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -25,6 +24,8 @@ class Workload:
     """Otherwise it is a rollout: forward only, with each result read before the next call."""
     tolerance: float = 1e-3
     """How far, relatively, two frameworks' losses may differ over the first steps."""
+    needs: str = "ops"
+    """A name in `graph`. An older commit that lacks it sits the workload out."""
 
     def weights(self) -> dict[str, np.ndarray]:
         rng, weights = np.random.default_rng(0), {}
@@ -38,11 +39,13 @@ class Workload:
         return 4 * sum(map(prod, self.model.shapes().values()))
 
     def batches(self) -> list[Batch]:
-        """Few inputs, each with many random targets. No model can fit them, so that gradients keep
-        an ordinary size however many steps a framework is given."""
-        rng, model = np.random.default_rng(1), self.model
-        inputs = [model.inputs(rng) for _ in range(4)]
-        return [(x, rng.integers(model.classes, size=model.target_shape())) for x in inputs * 8]
+        return self.model.batches(np.random.default_rng(1))
+
+    def forward(self, f: Any, w: Weights, x: Any, y: Any) -> Any:
+        """The loss, or a rollout's logits."""
+        if self.trains:
+            return self.model.loss(f, w, x, y)
+        return cast(Classifier, self.model).logits(f, w, x)
 
     def stream(self, put: Callable[[np.ndarray], Any]) -> Iterator[tuple[Any, Any]]:
         """The batches of the timed steps, as a framework's own arrays."""
@@ -75,7 +78,7 @@ class ChangingShapes(Workload):
     """How many shapes it draws from. With None, no shape ever comes twice."""
 
     def shapes(self) -> list[tuple[int, ...]]:
-        (rows,) = self.model.target_shape()
+        rows = cast(Mlp, self.model).batch
         shapes = _shapes_up_to(rows, 4)
         order = np.random.default_rng(2).permutation(len(shapes))
         return [shapes[i] for i in order[: self.distinct]]
@@ -104,6 +107,7 @@ WORKLOADS = {
     # Training it amplifies rounding: each framework's float32 losses stray 3e-3 to 5e-3 from the
     # float64 ones, on which pinarena and PyTorch agree to 2e-14.
     "resnet-20": Workload(ResNet(64, 32, (16, 32, 64), 3, 10), 1, tolerance=1e-2),
+    "pinn": Workload(Pinn(1024, 256, (2, 32, 32, 32, 32, 1)), 2, needs="ops.grad"),
     "rollout": Workload(Mlp(1, (64, 64, 64, 10)), 5, 1.5, trains=False),
     "new-shapes": ChangingShapes(Mlp(128, (64, 64, 64, 10))),
     "300-shapes": ChangingShapes(Mlp(128, (64, 64, 64, 10)), distinct=300),
