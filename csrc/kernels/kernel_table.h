@@ -74,10 +74,10 @@ KERNEL(scatter, EVERY_ENGINE, FLOATS_OR_INT64,
        .primitive = true, .updates = true, .checks = "index")
 
 /* A prefix scan along the middle axis of x (outer, n, inner), or with `reverse` from its end. Each
- * result is x times the result before it for PRODUCT, and x plus that result for SUM. A SUM may have
- * weights (outer, n - 1, inner), where weight j multiplies the result that passes between elements
- * j and j + 1. Floats are carried in float64, with no fused multiply-add, and int64 wraps. The
- * inputs have any strides. */
+ * result is x times the result before it for PRODUCT, and x plus that result for SUM. A SUM may
+ * have weights (outer, n - 1, inner), where weight j multiplies the result that passes between
+ * elements j and j + 1. Floats are carried in float64, with no fused multiply-add, and int64 wraps.
+ * The inputs have any strides. */
 KERNEL(cumulate, EVERY_ENGINE, FLOATS_OR_INT64,
        OUT(out, T) IN(x, T) IN(weights, T | OPTIONAL) MODE(kind, cumulate_kind) FLAG(reverse),
        .primitive = true)
@@ -137,20 +137,25 @@ KERNEL(dropout, EVERY_ENGINE, FLOATS,
        OUT(y, T) IN(x, T | IN_PLACE) IN(key, INT64) FLOAT(p) INT(stream),
        .cheap_to_repeat = true)
 
-/* q (batch, queries, heads * dim), k (batch, keys, heads * dim), v (batch, keys, heads * vdim).
- * These, out, g and the gradients need unit stride only in their last axis. mask is
- * (batch, heads, queries, keys) with any strides. stats is (batch, heads, queries, 2), and what it
- * holds is up to the engine. key, p and stream are dropout's, over a tensor of the mask's shape. */
+#define ATTENTION_OPTIONS                                                                          \
+    IN(mask, BOOLEAN | OPTIONAL) IN(bias, T | OPTIONAL) IN(key, INT64 | OPTIONAL)                  \
+    INT(heads) INT(kv_heads) FLAG(causal) FLOAT(scale) FLOAT(p) INT(stream)
+
+/* q (batch, queries, heads * dim), k (batch, keys, kv_heads * dim), v (batch, keys,
+ * kv_heads * vdim). Each run of heads / kv_heads heads shares one head of k and v. mask and bias
+ * are (batch, heads, queries, keys). A score is scale * q . k + bias, and a key is hidden where
+ * mask is false or bias is -inf. stats is (batch, heads, queries, 2), and what it holds is up to
+ * the engine. mask has any strides, and the floats but stats need unit stride only in their last
+ * axis. key, p and stream are dropout's, over a tensor of the mask's shape. */
 KERNEL(attention, EVERY_ENGINE, FLOATS,
-       OUT(out, T) OUT(stats, T)
-       IN(q, T) IN(k, T) IN(v, T) IN(mask, BOOLEAN | OPTIONAL) IN(key, INT64 | OPTIONAL)
-       INT(heads) FLAG(causal) FLOAT(p) INT(stream))
+       OUT(out, T) OUT(stats, T) IN(q, T) IN(k, T) IN(v, T) ATTENTION_OPTIONS)
 
 KERNEL(attention_grad, EVERY_ENGINE, FLOATS,
-       OUT(dq, T) OUT(dk, T) OUT(dv, T) IN(g, T) IN(q, T) IN(k, T) IN(v, T) IN(stats, T)
-       IN(mask, BOOLEAN | OPTIONAL) IN(key, INT64 | OPTIONAL)
-       INT(heads) FLAG(causal) FLOAT(p) INT(stream),
+       OUT(dq, T) OUT(dk, T) OUT(dv, T) OUT(dbias, T | OPTIONAL)
+       IN(g, T) IN(q, T) IN(k, T) IN(v, T) IN(stats, T) ATTENTION_OPTIONS,
        .strided_rows = true)
+
+#undef ATTENTION_OPTIONS
 
 /* out[i] = table[ids[i]], for ids (n,) and table (rows, width). */
 KERNEL(embedding, EVERY_ENGINE, FLOATS, OUT(out, T) IN(ids, INT64) IN(table, T), .checks = "id")

@@ -117,11 +117,13 @@ static void run_attention(int64_t queries, int64_t keys, int64_t dim, int64_t vd
         pk_tensor stats = OUT(2, heads, queries, 2), key = causal ? none : indices(2, 9);
         pk_tensor mask = causal ? none : MAKE(PK_BOOL, 1, 2, heads, queries, keys);
         for (int64_t i = 0; mask.data && i < pk_size(&mask); i += 3) ((char *)mask.data)[i] = 0;
-        pk_param params[] = {{heads}, {causal}, {.f = 0.25}, {0}};
-        run("attention", TENSORS(out, stats), TENSORS(q, k, v, mask, key), params, 4);
+        pk_tensor bias = causal ? IN(2, heads, queries, keys) : none;
+        pk_tensor dbias = causal ? OUT(2, heads, queries, keys) : none;
+        pk_param params[] = {{heads}, {heads}, {causal}, {.f = 0.5}, {.f = 0.25}, {0}};
+        run("attention", TENSORS(out, stats), TENSORS(q, k, v, mask, bias, key), params, 6);
         pk_tensor dq = OUT(2, queries, heads * dim), dk = OUT(2, keys, heads * dim);
-        run("attention_grad", TENSORS(dq, dk, OUT(2, keys, heads * vdim)),
-            TENSORS(out, q, k, v, stats, mask, key), params, 4);
+        run("attention_grad", TENSORS(dq, dk, OUT(2, keys, heads * vdim), dbias),
+            TENSORS(out, q, k, v, stats, mask, bias, key), params, 6);
         free_all();
     }
 }

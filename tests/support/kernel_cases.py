@@ -142,21 +142,27 @@ def norms(m):
 
 def attentions(m):
     sizes = [(2, 2, 3, 5, 4, 3), (1, 2, 70, 131, 19, 8), (1, 1, 66, 20, 70, 67), (1, 1, 2, 0, 2, 2)]
-    for (batch, heads, queries, keys, dim, vdim), plain in product(sizes, (True, False)):
+    for size, masking in product([*sizes, (1, 2, 1, 300, 3, 67)], (None, "mask", "bias")):
+        batch, heads, queries, keys, dim, vdim = size
+        scores, kv_heads = (batch, heads, queries, keys), 1 if masking == "bias" else heads
         q = m.normal(batch, queries, heads * dim + 2)[..., 2:]
-        k, v = m.normal(batch, keys, heads * dim), m.normal(batch, keys, heads * vdim)
-        mask = key = None
-        if not plain:
-            mask, key = m.normal(batch, 1, queries, keys) > -0.5, np.array([5, 9])
-            mask[..., 1, :] = mask[..., 1:2] = False
+        k, v = m.normal(batch, keys, kv_heads * dim), m.normal(batch, keys, kv_heads * vdim)
+        mask = bias = dbias = key = None
+        if masking:
+            seen, key = m.normal(batch, 1, queries, keys) > -0.5, np.array([5, 9])
+            seen[..., 1:2, :] = seen[..., :2] = seen[..., keys - 1 :] = False
             k[:, 1:2] = v[:, 1:2] = np.nan
-            mask = np.broadcast_to(mask, (batch, heads, queries, keys))
-        params = heads, int(not plain), 0.0 if plain else 0.25, 3
-        out, stats = m.blank(batch, queries, heads * vdim), m.blank(batch, heads, queries, 2)
+        if masking == "mask":
+            mask = np.broadcast_to(seen, scores)
+        if masking == "bias":
+            bias = np.where(seen, m.normal(*scores), -np.inf)
+            dbias = m.blank(*scores[:3], keys + 1)[..., 1:]
+        params = heads, kv_heads, int(masking == "mask"), dim**-0.5, 0.25 if masking else 0.0, 3
+        out, stats = m.blank(batch, queries, heads * vdim), m.blank(*scores[:3], 2)
         grads = [m.blank(*x.shape[:2], x.shape[2] + 1)[..., 1:] for x in (q, k, v)]
-        ins = [m.normal(*out.shape), q, k, v, stats, mask, key]
-        grad = Case("attention_grad", grads, ins, params)
-        yield Case("attention", [out, stats], [q, k, v, mask, key], params, [stats], grad)
+        ins = [m.normal(*out.shape), q, k, v, stats, mask, bias, key]
+        grad = Case("attention_grad", [*grads, dbias], ins, params)
+        yield Case("attention", [out, stats], [q, k, v, mask, bias, key], params, [stats], grad)
 
 
 def indexings(m):

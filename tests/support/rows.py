@@ -63,13 +63,18 @@ def cross_entropy(run, logits, targets, g, reduction):
     return loss, dlogits
 
 
-def attention(run, q, k, v, g, heads, causal=False, mask=None, p=0.0):
-    """Gives out, dq, dk and dv."""
+def attention(run, q, k, v, g, heads, causal=False, mask=None, p=0.0, group=1, scale=None):
+    """Gives out, dq, dk and dv, and after them the gradient of a float mask."""
     out, *grads = (poisoned(x.shape, x.dtype) for x in (g, q, k, v))
-    stats = poisoned((len(q), heads, q.shape[1], 2), q.dtype)
-    if mask is not None:
-        mask = np.broadcast_to(mask, (len(q), heads, q.shape[1], k.shape[1]))
-    key, params = np.array([7, 3]) if p else None, (heads, int(causal), p, 5)
-    run("attention", [out, stats], [q, k, v, mask, key], params)
-    run("attention_grad", grads, [g, q, k, v, stats, mask, key], params)
-    return out, *grads
+    scores = len(q), heads, q.shape[1], k.shape[1]
+    stats, bias, dbias = poisoned((*scores[:3], 2), q.dtype), None, None
+    if mask is not None and mask.dtype == bool:
+        mask = np.broadcast_to(mask, scores)
+    elif mask is not None:
+        mask, bias = None, np.broadcast_to(mask.astype(q.dtype), scores)
+        dbias = poisoned(scores, q.dtype)
+    scale = max(q.shape[2] // heads, 1) ** -0.5 if scale is None else scale
+    key, params = np.array([7, 3]) if p else None, (heads, heads // group, int(causal), scale, p, 5)
+    run("attention", [out, stats], [q, k, v, mask, bias, key], params)
+    run("attention_grad", [*grads, dbias], [g, q, k, v, stats, mask, bias, key], params)
+    return (out, *grads) if dbias is None else (out, *grads, dbias)

@@ -1,6 +1,6 @@
 /* Attention's forward pass. It saves in `stats` each query's largest score, and 1 / the sum of its
  * exponentials (0 if it sees no key). */
-#include "attention.h"
+#include "attention_mask.h"
 
 /* With fewer queries than this, it is faster to take them one by one, with keys in the lanes. */
 enum { MIN_TILE_QUERIES = ATTN_NR / 5 + 1 };
@@ -65,6 +65,7 @@ static void attend_tile(const attention_job *job, const thread_scratch *w, query
     pack_rows(w->packed, from_row(head_of(p, p->q, t.head), t.query), t.queries, p->scale);
     transpose_panel(w->transposed, w->packed);
     attention_gemm_nn(weights, &k, t.keys, w->transposed, false);
+    if (p->bias->data) add_bias(p, t, weights, visible);
 
     const panel_row max = max_visible(weights, visible, t.keys);
     for (int64_t i = 0; i < t.keys; i += KEYS_AT_ONCE) {
@@ -87,17 +88,21 @@ static void attend_tile(const attention_job *job, const thread_scratch *w, query
     store_transposed(out, w->out, &inv_sum, t.queries, p->vdim);
 }
 
-/* The same arithmetic for a single query, as when sampling a token. The lanes hold keys while the
- * scores are computed, and then columns of v. */
-static void attend_one(const attention_job *job, const thread_scratch *w, query_tile t) {
-    const problem *p = &job->problem;
-    real *q = w->query, *weights = (real *)w->weights, *sums = (real *)w->out;
+/* Starts to load rows that the hardware would not foresee: those of a head lie far apart. */
+static inline void prefetch_rows(strided_rows m, int64_t begin, int64_t end, int64_t width) {
+    for (int64_t i = begin; i < end; i++)
+        for (int64_t d = 0; d < width; d += LINE_REALS) __builtin_prefetch(from_row(m, i).data + d);
+}
+
+/* The scores of a single query, with keys in the lanes. */
+static void score_one(const problem *p, const thread_scratch *w, query_tile t) {
+    real *q = w->query;
     const element *query = from_row(head_of(p, p->q, t.head), t.query).data;
-    const strided_rows k = from_row(head_of(p, p->k, t.head), t.key);
-    const strided_rows v = from_row(head_of(p, p->v, t.head), t.key);
+    const strided_rows k = from_row(kv_head_of(p, p->k, t.head), t.key);
     for (int64_t d = 0; d < p->dim; d++) q[d] = pk_load(query + d) * p->scale;
     for (int64_t i = 0; i < t.keys; i += ATTN_NR) {
         pack_rows(w->packed, from_row(k, i), imin(ATTN_NR, t.keys - i), 1);
+        prefetch_rows(k, i + ATTN_NR, imin(i + 2 * ATTN_NR, t.keys), p->dim);
         transpose_panel(w->transposed, w->packed);
         panel_row scores = {.lane = {0}};
         for (int64_t d = 0; d < p->dim; d++) {
@@ -108,34 +113,89 @@ static void attend_one(const attention_job *job, const thread_scratch *w, query_
         }
         w->weights[i / ATTN_NR] = scores;
     }
+}
 
-    static const uint8_t everything = 1;
-    const int64_t per_key = p->mask->data ? p->mask->strides[3] : 0;
-    const uint8_t *visible = &everything;
-    if (p->mask->data) visible = mask_row(p, t.head, t.query) + t.key * per_key;
-    for (int64_t i = 0; per_key && i < t.keys; i++)
-        if (!visible[i * per_key]) weights[i] = -INFINITY;
+enum { HIDDEN = -1 }; /* the weight of a key that a single query does not see */
+enum { SUM_VECTORS = 8, KEYS_AHEAD = 8 };
+
+/* `vectors` vectors of a single query's output, of `lanes` columns each, summed in registers. */
+VEC_INLINE void sum_values(element *out, strided_rows v, const real *weights, int64_t keys,
+                           real inv_sum, int vectors, int lanes) {
+    vec sums[SUM_VECTORS] = {0};
+    for (int64_t i = 0; i < keys; i++) {
+        if (i + KEYS_AHEAD < keys)
+            prefetch_rows(v, i + KEYS_AHEAD, i + KEYS_AHEAD + 1, vectors * LANES);
+        if (weights[i] == HIDDEN) continue;
+        UNROLLED for (int j = 0; j < vectors; j++) {
+            const vec value = vec_load_elements(from_row(v, i).data + j * LANES, lanes);
+            sums[j] = vec_fma(value, vec_splat(weights[i]), sums[j]);
+        }
+    }
+    UNROLLED for (int j = 0; j < vectors; j++) {
+        vec_store_elements(out + j * LANES, sums[j] * inv_sum + 0, lanes);
+    }
+}
+
+/* The arithmetic of attend_tile for a single query, as when sampling a token. It reads k and v
+ * where they lie. */
+static void attend_one(const attention_job *job, const thread_scratch *w, query_tile t) {
+    const problem *p = &job->problem;
+    const uint8_t *mask = p->mask->data ? mask_of(p, t) : NULL;
+    const element *bias = p->bias->data ? bias_of(p, p->bias, t).data : NULL;
+    real *weights = (real *)w->weights;
+    bool *visible = (bool *)w->visible;
+    score_one(p, w, t);
+    for (int64_t i = 0; i < t.keys; i++) {
+        visible[i] = (!mask || mask[i * p->mask->strides[3]]) && !(bias && hides(bias, true, i, 1));
+        if (bias) weights[i] += pk_load(bias + i);
+        if (!visible[i]) weights[i] = -INFINITY;
+    }
     real max = row_max(weights, t.keys), sum = 0;
     row_exps(weights, weights, max, 1, t.keys);
-
-    memset(sums, 0, ceil_div(p->vdim, ATTN_NR) * sizeof(panel_row));
     for (int64_t i = 0; i < t.keys; i++) {
-        if (!visible[i * per_key]) continue;
-        real weight = weights[i];
-        sum += weight;
+        if (!visible[i]) {
+            weights[i] = HIDDEN;
+            continue;
+        }
+        sum += weights[i];
         uint64_t index = dropout_index(p, t) + i;
-        if (p->has_dropout) weight *= pk_dropout_factor(p->dropout, index, index >> 32);
-        const element *value = from_row(v, i).data;
-        EACH_VEC(p->vdim, {
-            vec so_far = vec_load(sums + at);
-            vec_store(sums + at,
-                      vec_fma(vec_load_elements(value + at, lanes), vec_splat(weight), so_far));
-        });
+        if (p->has_dropout) weights[i] *= pk_dropout_factor(p->dropout, index, index >> 32);
     }
     real inv_sum = sum == 0 ? 0 : 1 / sum, *stats = stats_of(p, t);
     stats[0] = max, stats[1] = inv_sum;
+
     element *out = from_row(head_of(p, job->out, t.head), t.query).data;
-    for (int64_t d = 0; d < p->vdim; d++) pk_store(out + d, sums[d] * inv_sum + 0);
+    strided_rows v = from_row(kv_head_of(p, p->v, t.head), t.key);
+    int64_t left = p->vdim;
+    UNROLLED for (int vectors = SUM_VECTORS; vectors > 0; vectors >>= 1) {
+        const int columns = vectors * LANES;
+        for (; left >= columns; left -= columns, out += columns, v.data += columns)
+            sum_values(out, v, weights, t.keys, inv_sum, vectors, LANES);
+    }
+    if (left) sum_values(out, v, weights, t.keys, inv_sum, 1, (int)left);
+}
+
+/* The keys, of one head of k and v, that a thread has packed. */
+typedef struct {
+    int64_t kv_head, begin, end;
+} packed_keys;
+
+static void pack_keys(const problem *p, const thread_scratch *w, int64_t head, int64_t begin,
+                      int64_t end) {
+    if (begin >= end) return;
+    pack_range(w->k, kv_head_of(p, p->k, head), p->keys, 1, begin, end);
+    pack_range(w->v, kv_head_of(p, p->v, head), p->keys, 1, begin, end);
+}
+
+/* Keys are packed when a tile first needs them, so the empty part of a cache never is. */
+static void pack_for_tile(const problem *p, const thread_scratch *w, query_tile t,
+                          packed_keys *done) {
+    if (t.keys == 0) return;
+    const int64_t kv_head = t.head / group_size(p), end = t.key + round_up_rows(t.keys);
+    if (done->kv_head != kv_head) *done = (packed_keys){kv_head, t.key, t.key};
+    pack_keys(p, w, t.head, t.key, done->begin);
+    pack_keys(p, w, t.head, done->end, end);
+    done->begin = imin(done->begin, t.key), done->end = imax(done->end, end);
 }
 
 /* Tiles are numbered by head, and then by query. */
@@ -144,18 +204,18 @@ static void attend_tiles(const void *context, int64_t begin, int64_t end, int wo
     const problem *p = &job->problem;
     scratch_allocator s = scratch_of_thread(p->scratch, thread_scratch_bytes(p), worker);
     const thread_scratch w = alloc_thread_scratch(p, &s);
+    packed_keys packed = {.kv_head = -1};
     int64_t per_head = ceil_div(p->queries, ATTN_NR);
     for (int64_t item = begin; item < end; item++) {
         int64_t head = item / per_head, query = item % per_head * ATTN_NR;
-        if (w.k.height && (item == begin || query == 0)) {
-            pack_rows(w.k, head_of(p, p->k, head), p->keys, 1);
-            pack_rows(w.v, head_of(p, p->v, head), p->keys, 1);
-        }
         int queries = (int)imin(ATTN_NR, p->queries - query);
-        if (queries >= MIN_TILE_QUERIES)
-            attend_tile(job, &w, make_tile(p, head, query, queries));
-        else
+        if (queries < MIN_TILE_QUERIES) {
             for (int r = 0; r < queries; r++) attend_one(job, &w, make_tile(p, head, query + r, 1));
+            continue;
+        }
+        const query_tile t = make_tile(p, head, query, queries);
+        pack_for_tile(p, &w, t, &packed);
+        attend_tile(job, &w, t);
     }
 }
 

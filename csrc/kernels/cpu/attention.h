@@ -9,8 +9,8 @@
 #include "shared/dropout.h"
 
 typedef struct {
-    const pk_tensor *q, *k, *v, *mask, *stats;
-    int64_t batch, heads, queries, keys, dim, vdim;
+    const pk_tensor *q, *k, *v, *mask, *bias, *stats;
+    int64_t batch, heads, kv_heads, queries, keys, dim, vdim;
     real scale;
     bool causal, has_dropout;
     pk_dropout dropout;
@@ -25,16 +25,18 @@ typedef struct {
                          .k = (args)->k,                                                           \
                          .v = (args)->v,                                                           \
                          .mask = (args)->mask,                                                     \
+                         .bias = (args)->bias,                                                     \
                          .stats = (args)->stats,                                                   \
                          .heads = (args)->heads,                                                   \
+                         .kv_heads = (args)->kv_heads,                                             \
+                         .scale = (args)->scale,                                                   \
                          .causal = (args)->causal,                                                 \
                          .max_threads = (args)->threads,                                           \
                          .scratch = (args)->scratch})
 
 static inline problem with_sizes(problem p) {
     p.batch = p.q->shape[0], p.queries = p.q->shape[1], p.keys = p.k->shape[1];
-    p.dim = p.q->shape[2] / p.heads, p.vdim = p.v->shape[2] / p.heads;
-    p.scale = p.dim ? 1 / sqrt((double)p.dim) : 1;
+    p.dim = p.q->shape[2] / p.heads, p.vdim = p.v->shape[2] / p.kv_heads;
     return p;
 }
 
@@ -44,10 +46,26 @@ static inline void prepare_dropout(problem *p, const pk_tensor *key, int64_t str
     if (words) p->dropout = pk_dropout_prepare(words[0], words[1], stream, rate);
 }
 
-/* One head's (time, dim) part of t. Heads are numbered across the batch. */
-static inline strided_rows head_of(const problem *p, const pk_tensor *t, int64_t head) {
-    int64_t offset = head / p->heads * t->strides[0] + head % p->heads * (t->shape[2] / p->heads);
+/* One head's (time, dim) part of t, which has `heads` of them. They are numbered across the batch.
+ */
+static inline strided_rows split_head(const pk_tensor *t, int64_t heads, int64_t head) {
+    int64_t offset = head / heads * t->strides[0] + head % heads * (t->shape[2] / heads);
     return (strided_rows){(element *)t->data + offset, t->strides[1]};
+}
+
+/* How many heads share one head of k and v. */
+static inline int64_t group_size(const problem *p) {
+    return p->heads / p->kv_heads;
+}
+
+/* A head's part of q, of out or of their gradients. */
+static inline strided_rows head_of(const problem *p, const pk_tensor *t, int64_t head) {
+    return split_head(t, p->heads, head);
+}
+
+/* The part of k, of v or of their gradients that a head shares with its group. */
+static inline strided_rows kv_head_of(const problem *p, const pk_tensor *t, int64_t head) {
+    return split_head(t, p->kv_heads, head / group_size(p));
 }
 
 static inline panel_row *alloc_rows(scratch_allocator *s, int64_t count) {
@@ -80,55 +98,6 @@ typedef struct {
 /* The two saved statistics of each of a tile's queries. */
 static inline real *stats_of(const problem *p, query_tile t) {
     return (real *)p->stats->data + 2 * (t.head * p->queries + t.query);
-}
-
-static inline const uint8_t *mask_row(const problem *p, int64_t head, int64_t query) {
-    const int64_t *strides = p->mask->strides;
-    return (const uint8_t *)p->mask->data + head / p->heads * strides[0] +
-           head % p->heads * strides[1] + query * strides[2];
-}
-
-static inline bool any_sees(const problem *p, const uint8_t *mask, int queries, int64_t key) {
-    const int64_t *strides = p->mask->strides;
-    uint8_t any = 0;
-    for (int r = 0; r < (strides[2] ? queries : 1); r++)
-        any |= mask[r * strides[2] + key * strides[3]];
-    return any;
-}
-
-static inline query_tile make_tile(const problem *p, int64_t head, int64_t query, int queries) {
-    int64_t first = 0, end = p->causal ? query + queries + p->keys - p->queries : p->keys;
-    if (p->mask->data) {
-        const uint8_t *mask = mask_row(p, head, query);
-        while (first < end && !any_sees(p, mask, queries, first)) first++;
-        while (first < end && !any_sees(p, mask, queries, end - 1)) end--;
-    }
-    return (query_tile){head, query, first, imax(end - first, 0), queries};
-}
-
-/* Sets lane r of visible[i] to all ones if the tile's query r sees its key i, else to zero. */
-static inline void mark_visible(const problem *p, query_tile t, panel_row *visible) {
-    panel_row present;
-    EACH_VECTOR(h) present.mask[h] = vec_first(t.queries - h * LANES);
-    /* Every query of the tile sees the keys below `unmasked`. Each later key is hidden from one
-     * more query. */
-    int64_t unmasked = p->causal ? t.query + p->keys - p->queries + 1 - t.key : t.keys;
-    for (int64_t i = 0; i < t.keys; i++) {
-        EACH_VECTOR(h) {
-            visible[i].mask[h] = present.mask[h];
-            if (i >= unmasked)
-                visible[i].mask[h] &= ~vec_first((int)(i - unmasked) + 1 - h * LANES);
-        }
-    }
-    for (int64_t i = t.keys; i % ATTN_MIN_MR; i++) visible[i] = (panel_row){.flag = {0}};
-    if (!p->mask->data) return;
-    const int64_t per_query = p->mask->strides[2], per_key = p->mask->strides[3];
-    const uint8_t *mask = mask_row(p, t.head, t.query) + t.key * per_key;
-    for (int64_t i = 0; i < t.keys; i++, mask += per_key) {
-        if (per_query == 0 && !*mask) visible[i] = (panel_row){.flag = {0}};
-        for (int r = 0; per_query && r < t.queries; r++)
-            visible[i].flag[r] &= -(lane_int)(mask[r * per_query] != 0);
-    }
 }
 
 enum { KEYS_AT_ONCE = EXP_VECTORS / ATTN_NR_VECTORS };

@@ -49,10 +49,12 @@ static inline packed_matrix packed_from_row(packed_matrix p, int64_t first) {
     return (packed_matrix){p.rows + first, p.height, p.width};
 }
 
-/* Packs scale * the first `rows` of `from`, and fills the rest of `to` with zeros. */
-VEC_INLINE void pack_rows(packed_matrix to, strided_rows from, int64_t rows, real scale) {
+/* Packs scale * rows `begin` to `end` of `from` into the same rows of `to`. `from` has `rows` rows,
+ * and zeros stand for those past them. */
+VEC_INLINE void pack_range(packed_matrix to, strided_rows from, int64_t rows, real scale,
+                           int64_t begin, int64_t end) {
     int64_t whole = to.width / ATTN_NR, rest = to.width % ATTN_NR;
-    for (int64_t i = 0; i < rows; i++) {
+    for (int64_t i = begin; i < imin(rows, end); i++) {
         const element *x = from.data + i * from.stride;
         panel_row *s = to.rows + i;
         for (int64_t panel = 0; panel < whole; panel++, x += ATTN_NR, s += to.height)
@@ -63,8 +65,14 @@ VEC_INLINE void pack_rows(packed_matrix to, strided_rows from, int64_t rows, rea
             s->vector[h] = lanes > 0 ? vec_load_elements(x + h * LANES, lanes) * scale : (vec){0};
         }
     }
-    for (int64_t top = 0; rows < to.height && top < packed_size(to); top += to.height)
-        memset(to.rows + top + rows, 0, (to.height - rows) * sizeof(panel_row));
+    begin = imax(begin, rows);
+    for (int64_t top = 0; begin < end && top < packed_size(to); top += to.height)
+        memset(to.rows + top + begin, 0, (end - begin) * sizeof(panel_row));
+}
+
+/* Fills all of `to`. */
+VEC_INLINE void pack_rows(packed_matrix to, strided_rows from, int64_t rows, real scale) {
+    pack_range(to, from, rows, scale, 0, to.height);
 }
 
 /* Adding 0 turns -0 into +0, as the term of a masked key would. The sign of a zero result then does

@@ -1,6 +1,6 @@
-/* Attention's backward pass. One thread takes a whole head, so that dk and dv are sums over its
- * queries in order. */
-#include "attention.h"
+/* Attention's backward pass. One thread takes all the heads that share a head of k and v, so that
+ * dk and dv are sums over those heads and their queries in order. */
+#include "attention_mask.h"
 
 typedef struct {
     problem problem;
@@ -19,7 +19,7 @@ VEC_INLINE thread_scratch alloc_thread_scratch(const problem *p, scratch_allocat
     w.g = alloc_packed(s, ATTN_NR, p->vdim);
     w.transposed = alloc_transposed(s, imax(p->dim, p->vdim));
     w.weights = alloc_rows(s, padded_keys(p));
-    w.dweights = alloc_rows(s, padded_keys(p));
+    w.dweights = alloc_transposed(s, padded_keys(p));
     w.visible = alloc_rows(s, padded_keys(p));
     w.k = alloc_packed(s, padded_keys(p), p->dim);
     w.v = alloc_packed(s, padded_keys(p), p->vdim);
@@ -88,6 +88,20 @@ static void softmax_backward(const problem *p, const thread_scratch *w, query_ti
     }
 }
 
+/* The gradient of the bias is that of the scores, and zero outside the tile's keys. */
+static void store_dbias(const problem *p, const pk_tensor *dbias, query_tile t,
+                        const panel_row *dscores) {
+    const strided_rows to = bias_of(p, dbias, t);
+    for (int r = 0; r < t.queries; r++) {
+        element *row = from_row(to, r).data;
+        memset(row - t.key, 0, t.key * sizeof *row);
+        memset(row + t.keys, 0, (p->keys - t.key - t.keys) * sizeof *row);
+    }
+    panel_row ones;
+    EACH_VECTOR(h) ones.vector[h] = vec_splat(1);
+    store_transposed(to, dscores, &ones, t.queries, t.keys);
+}
+
 static void backward_tile(const attention_grad_job *job, const thread_scratch *w, query_tile t) {
     const problem *p = &job->problem;
     const packed_matrix k = packed_from_row(w->k, t.key), v = packed_from_row(w->v, t.key);
@@ -96,10 +110,12 @@ static void backward_tile(const attention_grad_job *job, const thread_scratch *w
     pack_rows(w->g, from_row(head_of(p, job->args->g, t.head), t.query), t.queries, 1);
     transpose_panel(w->transposed, w->q);
     attention_gemm_nn(w->weights, &k, t.keys, w->transposed, false);
+    if (p->bias->data) add_bias(p, t, w->weights, w->visible);
     transpose_panel(w->transposed, w->g);
     attention_gemm_nn(w->dweights, &v, t.keys, w->transposed, false);
     if (p->has_dropout) apply_dropout(p, t, w->dweights);
     softmax_backward(p, w, t);
+    if (job->args->dbias->data) store_dbias(p, job->args->dbias, t, w->dweights);
     if (p->has_dropout) apply_dropout(p, t, w->weights);
 
     panel_row scale;
@@ -111,27 +127,30 @@ static void backward_tile(const attention_grad_job *job, const thread_scratch *w
     add_queries(w->dv, w->g, w->weights, w->visible, t);
 }
 
-static void backward_heads(const void *context, int64_t begin, int64_t end, int worker) {
+static void backward_groups(const void *context, int64_t begin, int64_t end, int worker) {
     const attention_grad_job *job = context;
     const problem *p = &job->problem;
     scratch_allocator s = scratch_of_thread(p->scratch, thread_scratch_bytes(p), worker);
     const thread_scratch w = alloc_thread_scratch(p, &s);
-    for (int64_t head = begin; head < end; head++) {
-        pack_rows(w.k, head_of(p, p->k, head), p->keys, 1);
-        pack_rows(w.v, head_of(p, p->v, head), p->keys, 1);
+    const int64_t group = group_size(p);
+    for (int64_t first = begin * group; first < end * group; first += group) {
+        pack_rows(w.k, kv_head_of(p, p->k, first), p->keys, 1);
+        pack_rows(w.v, kv_head_of(p, p->v, first), p->keys, 1);
         memset(w.dk.rows, 0, packed_size(w.dk) * sizeof(panel_row));
         memset(w.dv.rows, 0, packed_size(w.dv) * sizeof(panel_row));
-        for (int64_t query = 0; query < p->queries; query += ATTN_NR) {
-            int queries = (int)imin(ATTN_NR, p->queries - query);
-            backward_tile(job, &w, make_tile(p, head, query, queries));
+        for (int64_t head = first; head < first + group; head++) {
+            for (int64_t query = 0; query < p->queries; query += ATTN_NR) {
+                int queries = (int)imin(ATTN_NR, p->queries - query);
+                backward_tile(job, &w, make_tile(p, head, query, queries));
+            }
         }
-        unpack_rows(head_of(p, job->args->dk, head), w.dk, p->keys);
-        unpack_rows(head_of(p, job->args->dv, head), w.dv, p->keys);
+        unpack_rows(kv_head_of(p, job->args->dk, first), w.dk, p->keys);
+        unpack_rows(kv_head_of(p, job->args->dv, first), w.dv, p->keys);
     }
 }
 
-static double head_cycles(const problem *p) {
-    return ceil_div(p->queries, ATTN_NR) * tile_cycles(p, 5);
+static double group_cycles(const problem *p) {
+    return group_size(p) * ceil_div(p->queries, ATTN_NR) * tile_cycles(p, 5);
 }
 
 static pk_status attention_grad(const pk_attention_grad_args *args) {
@@ -139,15 +158,15 @@ static pk_status attention_grad(const pk_attention_grad_args *args) {
     problem *p = &job.problem;
     if (p->queries + p->keys == 0) return PK_OK;
     prepare_dropout(p, args->key, args->stream, args->p);
-    const int64_t heads = p->batch * p->heads;
-    const double cycles = head_cycles(p);
-    for_ranges(threads_for(p, heads, cycles), heads, 1, cycles, backward_heads, &job);
+    const int64_t groups = p->batch * p->kv_heads;
+    const double cycles = group_cycles(p);
+    for_ranges(threads_for(p, groups, cycles), groups, 1, cycles, backward_groups, &job);
     return PK_OK;
 }
 
 static size_t attention_grad_scratch(const pk_attention_grad_args *args) {
     problem p = PROBLEM_OF(args);
-    int threads = threads_for(&p, p.batch * p.heads, head_cycles(&p));
+    int threads = threads_for(&p, p.batch * p.kv_heads, group_cycles(&p));
     return threads * thread_scratch_bytes(&p);
 }
 

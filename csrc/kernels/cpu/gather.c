@@ -36,26 +36,35 @@ static bool moves_rows(const pk_tensor *indices, const pk_tensor *to, const pk_t
            from->strides[2] == 1;
 }
 
-/* A row is one (outer, j) pair of the indices. */
+/* A row is one (outer, j) pair of the indices. A constant width of 1 removes the inner loop. */
+PK_INLINE void gather_rows_of(int64_t width, const pk_gather_args *args, int64_t begin,
+                              int64_t end) {
+    const pk_tensor indices = *args->indices, x = *args->x;
+    const int64_t picks = indices.shape[1];
+    const bool whole = width > 1 && moves_rows(&indices, args->out, &x);
+    element *out = (element *)args->out->data + begin * width;
+    for (int64_t outer = begin / picks; outer * picks < end; outer++) {
+        const int64_t last = imin(end - outer * picks, picks);
+        for (int64_t at = imax(begin - outer * picks, 0); at < last; at++, out += width)
+            for (int64_t inner = 0; inner < width; inner++) {
+                const element *from =
+                    element_at(&x, outer, index_at(&indices, outer, at, inner), inner);
+                if (whole) {
+                    memcpy(out, from, width * sizeof *out);
+                    break;
+                }
+                memcpy(out + inner, from, sizeof *out);
+            }
+    }
+}
+
 static void gather_rows(const void *context, int64_t begin, int64_t end, int worker) {
     (void)worker;
     const pk_gather_args *args = context;
-    const pk_tensor indices = *args->indices, x = *args->x;
-    const int64_t picks = indices.shape[1], width = indices.shape[2];
-    const bool whole = moves_rows(&indices, args->out, &x);
-    element *out = (element *)args->out->data + begin * width;
-    int64_t outer = begin / picks, at = begin % picks;
-    for (int64_t row = begin; row < end; row++, out += width) {
-        if (whole)
-            memcpy(out, element_at(&x, outer, index_at(&indices, outer, at, 0), 0),
-                   width * sizeof *out);
-        else
-            for (int64_t inner = 0; inner < width; inner++) {
-                const int64_t index = index_at(&indices, outer, at, inner);
-                memcpy(out + inner, element_at(&x, outer, index, inner), sizeof *out);
-            }
-        if (++at == picks) at = 0, outer++;
-    }
+    if (args->indices->shape[2] == 1)
+        gather_rows_of(1, args, begin, end);
+    else
+        gather_rows_of(args->indices->shape[2], args, begin, end);
 }
 
 static pk_status gather(const pk_gather_args *args) {
@@ -89,6 +98,14 @@ PK_INLINE void scatter_lines(scatter_kind kind, const scatter_job *job, int64_t 
     const bool whole = moves_rows(&indices, &out, &values);
     for (line_group lines; begin < end; begin += lines.count) {
         lines = line_group_at(begin, end, indices.shape[2], INT64_MAX);
+        if (lines.count == 1) {
+            for (int64_t at = 0; at < indices.shape[1]; at++) {
+                const int64_t index = index_at(&indices, lines.outer, at, lines.inner);
+                put(kind, element_at(&out, lines.outer, index, lines.inner),
+                    element_at(&values, lines.outer, at, lines.inner), 1);
+            }
+            continue;
+        }
         for (int64_t at = 0; at < indices.shape[1]; at++)
             for (int64_t inner = lines.inner; inner < lines.inner + lines.count; inner++) {
                 const int64_t index = index_at(&indices, lines.outer, at, inner);

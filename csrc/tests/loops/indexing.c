@@ -1,4 +1,4 @@
-/* The kernels that pick by index, and their gradients, which add. */
+/* The kernels that pick or assign by index, and the gradients of picks, which add. */
 #include "testing.h"
 
 void check_embedding(int dtype, bool large) {
@@ -49,4 +49,20 @@ void check_gather(int dtype, bool large) {
     expect(picked_integers, picked);
     launch("gather_grad", TENSORS(dx), TENSORS(ids, g), NO_PARAMS);
     expect(dx, sums);
+}
+
+void check_scatter(int dtype, bool large) {
+    int64_t low = large ? 19 : 1, high = large ? 27 : 7, n = between(1, 9), from_end = coin();
+    int64_t outer = between(low, high), m = between(low, high), inner = between(low, high);
+    pk_tensor ids = indices(TENSOR(PK_I64, outer, m, inner), from_end ? -n : 0, n - 1);
+    if (!large && coin()) ids.strides[2] = 0;
+    pk_tensor out = TENSOR(dtype, outer, n, inner);
+    pk_tensor x = maybe_transposed(TENSOR(dtype, outer, m, inner));
+    double *picks = values(ids), *xs = values(x), *wanted = values(out);
+    FOR (i, outer * m * inner) {
+        int64_t row = i / (m * inner) * n + ((int64_t)picks[i] + n) % n;
+        wanted[row * inner + i % inner] = xs[i];
+    }
+    launch("scatter", TENSORS(out), TENSORS(ids, x), PARAMS({from_end}));
+    expect(out, wanted);
 }

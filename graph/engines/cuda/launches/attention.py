@@ -1,9 +1,8 @@
-"""Attention and its gradients. The tuples here fill the structs of attention.cu."""
+"""Attention and its gradients. The tuples here fill the structs of attention.cuh."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import sqrt
 from typing import Any
 
 from graph.engines.cuda.lowering import CONSTANTS, Lowering, ceil_div
@@ -12,8 +11,12 @@ from graph.engines.tensor import Tensor
 _TILE = CONSTANTS["ATTENTION_TILE"]
 
 
-def _sequence(t: Tensor, heads: int) -> tuple[Any, ...]:
-    return t, *t.strides[:2], t.shape[1], t.shape[2] // heads
+def _sequence(t: Tensor, heads: int, group: int = 1) -> tuple[Any, ...]:
+    return t, *t.strides[:2], t.shape[1], t.shape[2] // heads, group
+
+
+def _pairs(t: Tensor | None) -> tuple[Any, ...]:
+    return t, (0,) * 4 if t is None else t.strides
 
 
 def _problem(
@@ -22,17 +25,17 @@ def _problem(
     v: Tensor,
     stats: Tensor,
     mask: Tensor | None,
+    bias: Tensor | None,
     key: Tensor | None,
     heads: int,
+    kv_heads: int,
     causal: bool,
+    scale: float,
     p: float,
     stream: int,
 ) -> tuple[Any, ...]:
-    full = q.shape[0], heads, q.shape[1], k.shape[1]
-    mask_strides = (0,) * 4 if mask is None else mask.broadcast(full).strides
-    scale = 1 / sqrt(max(q.shape[2] // heads, 1))
-    sequences = [_sequence(t, heads) for t in (q, k, v)]
-    return *sequences, stats, mask, mask_strides, key, heads, causal, stream, p, scale
+    sequences = _sequence(q, heads), *(_sequence(t, kv_heads, heads // kv_heads) for t in (k, v))
+    return *sequences, stats, _pairs(mask), _pairs(bias), key, heads, causal, stream, p, scale
 
 
 def _add(to: Lowering, kernel: str, results: Sequence[Tensor], heads: int, *arguments: Any) -> None:
@@ -45,7 +48,8 @@ def _add(to: Lowering, kernel: str, results: Sequence[Tensor], heads: int, *argu
 
 
 def attention(to: Lowering, out: Tensor, heads: int, **rest: Any) -> None:
-    _add(to, "attention", [out], heads, _problem(heads=heads, **rest), _sequence(out, heads))
+    kernel = "attention_one_query" if out.shape[1] == 1 else "attention"
+    _add(to, kernel, [out], heads, _problem(heads=heads, **rest), _sequence(out, heads))
 
 
 def attention_grad(
@@ -53,16 +57,19 @@ def attention_grad(
     dq: Tensor,
     dk: Tensor,
     dv: Tensor,
+    dbias: Tensor | None,
     g: Tensor,
     stats: Tensor,
     heads: int,
+    kv_heads: int,
     **rest: Any,
 ) -> None:
-    shared = _problem(stats=stats, heads=heads, **rest), _sequence(g, heads)
+    shared = _problem(stats=stats, heads=heads, kv_heads=kv_heads, **rest), _sequence(g, heads)
     means = to.scratch(stats.shape[:3], stats.dtype)
-    _add(to, "attention_query_grad", [dq], heads, *shared, _sequence(dq, heads), means)
-    results = _sequence(dk, heads), _sequence(dv, heads)
-    _add(to, "attention_key_grad", [dk, dv], heads, *shared, *results, means)
+    results = [_sequence(dq, heads), _pairs(dbias)]
+    _add(to, "attention_query_grad", [dq], heads, *shared, *results, means)
+    results = [_sequence(t, kv_heads, heads // kv_heads) for t in (dk, dv)]
+    _add(to, "attention_key_grad", [dk, dv], kv_heads, *shared, *results, means)
 
 
 LOWERINGS = [attention, attention_grad]
