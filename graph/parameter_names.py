@@ -36,7 +36,7 @@ def keys_to_load(
     free = file.names - named.keys()
     others = {p: sorted(free.intersection(p.place.state_dict_keys())) for p in named.values()}
     claims = Counter(key for keys in others.values() for key in keys)
-    matched, optional = {}, set()
+    matched, optional = {}, set[str]()
     for own, p in named.items():
         stored = [own] * (own in file.names) + [key for key in others[p] if claims[key] == 1]
         key, *copies = stored or [own]

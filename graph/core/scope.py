@@ -12,7 +12,7 @@ from graph.engines.watch import Watched
 class Scope(Watched):
     """The place of one module or parameter. It refers to no module, so a graph keeps none alive."""
 
-    __slots__ = ("_evaluating", "flat", "holders", "name")
+    __slots__ = ("_evaluating", "branches_on_mode", "flat", "holders", "mode_reads", "name")
 
     def __init__(self, name: str | None = None) -> None:
         super().__init__()
@@ -22,6 +22,9 @@ class Scope(Watched):
         """As the root of a model it gives no paths, so each parameter keeps its short name."""
         self.holders: list[tuple[Scope, str]] = []
         """Each module that holds it, with its key there, in the order that they took it."""
+        self.mode_reads = 0
+        self.branches_on_mode = False
+        """Its module's forward has read `training`, and a graph keeps the branch that it took."""
         self._evaluating = False
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -38,6 +41,10 @@ class Scope(Watched):
         if flag != self._evaluating:
             self._evaluating = flag
             self.changed()
+
+    @property
+    def in_a_graph(self) -> bool:
+        return bool(self._watchers)
 
     def path(self) -> str:
         """Such as "layers.0.weight", through the first holder at each level. A root has none."""

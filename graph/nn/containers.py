@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import operator
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
 from graph.engines.errors import GraphError
+from graph.nn.members import check_key, checked, move_members
 from graph.nn.module import Module
 
 
@@ -24,7 +26,7 @@ class _Ordered(_Container):
 
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
-            return self._holding(dict([*self._items().items()][index]))
+            return self._derived(dict([*self._items().items()][index]))
         return vars(self)[self._key(index)]
 
     def __setitem__(self, index: int, module: Module) -> None:
@@ -39,7 +41,7 @@ class _Ordered(_Container):
         return self.extend(modules)
 
     def __add__(self, modules: Iterable[Module]) -> Any:
-        return self._holding({str(i): module for i, module in enumerate([*self, *modules])})
+        return self._derived({str(i): module for i, module in enumerate([*self, *modules])})
 
     def append(self, module: Module) -> Self:
         return self.extend([module])
@@ -61,6 +63,12 @@ class _Ordered(_Container):
         del self[index]
         return module
 
+    def _derived(self, items: dict[str, Module]) -> Module:
+        """A slice or a sum. It is often temporary, and must not linger in its members' names."""
+        derived = self._holding(items)
+        weakref.finalize(derived, move_members, derived._module_scope, derived._module_places, {})
+        return derived
+
     def _holding(self, items: dict[str, Module]) -> Module:
         raise NotImplementedError
 
@@ -74,11 +82,7 @@ class _Ordered(_Container):
         kind = type(self).__name__
         if not isinstance(modules, Iterable):
             raise GraphError(f"{kind} takes a list of modules, not a {type(modules).__name__}")
-        listed = [*modules]
-        for module in listed:
-            if not isinstance(module, Module):
-                raise GraphError(f"{kind} holds instances of Module, not {module!r}")
-        return listed
+        return [checked(self, module, Module) for module in modules]
 
     def _renumber(self, modules: list[Module]) -> None:
         for key in self._items():
@@ -153,5 +157,8 @@ class ModuleDict(_Container):
 
     def update(self, modules: Any) -> None:
         """Takes a mapping, or pairs of a key and a module."""
-        for key, module in dict(modules).items():
-            self.add_module(key, module)
+        added = {key: checked(self, module, Module) for key, module in dict(modules).items()}
+        for key in added:
+            check_key(self, key)
+        vars(self).update(added)
+        self._find_members()

@@ -31,10 +31,25 @@ def find_members(
                 yield from find_members(part, kinds, joined(key, str(index)), (*inside, id(item)))
 
 
-def move_members(holder: Scope, before: Places, now: Places) -> None:
-    """Tells each member that the holder has taken it or given it up."""
-    for key, scope in before.keys() - now.keys():
+def move_members(holder: Scope, places: Places, now: Places) -> None:
+    """Tells each member that the holder has taken it or given it up, and updates `places`."""
+    for key, scope in places.keys() - now.keys():
         scope.holders.remove((holder, key))
     for key, scope in now:
-        if (key, scope) not in before:
+        if (key, scope) not in places:
             scope.holders.append((holder, key))
+    places.clear()
+    places.update(now)
+
+
+def check_key(holder: object, key: Any) -> None:
+    if not isinstance(key, str) or not key or "." in key:
+        raise GraphError(f"a key is text with no dot, not {key!r}")
+    if getattr(type(holder), key, None) is not None:
+        raise GraphError(f"{type(holder).__name__} has its own {key!r}: choose another key")
+
+
+def checked(holder: object, member: Any, kind: type) -> Any:
+    if not isinstance(member, kind):
+        raise GraphError(f"{type(holder).__name__} takes a {kind.__name__} here, not {member!r}")
+    return member

@@ -2,46 +2,26 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
 import reprlib
 import textwrap
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
 
 import numpy as np
 
 from graph.core.parameter import Buffer, Parameter
-from graph.core.scope import Scope, joined, open_scope
+from graph.core.scope import Scope, joined
 from graph.core.value import Value
 from graph.engines.arrays import check_shape, held_as
 from graph.engines.dtypes import FLOAT32, is_float
 from graph.engines.errors import GraphError
-from graph.nn.members import COLLECTIONS, Places, find_members, move_members
+from graph.nn.members import COLLECTIONS, Places, check_key, checked, find_members, move_members
+from graph.nn.scoping import in_scope, scope_methods
 from graph.nn.state_dict import UnmatchedKeys, load
 from graph.ops.arguments import check_bool, check_int
 
 _NOT_GIVEN: Any = object()
-_OWN_FIELDS = "_module_scope", "_module_places"
-
-
-def _in_scope(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Makes the values that a method creates follow its module's mode, and carry its path."""
-    # These two may fill a list of layers, which no assignment reveals.
-    adds_members = method.__name__ in ("__init__", "__call__")
-
-    @functools.wraps(method)
-    def scoped(self: Module, /, *args: Any, **kwargs: Any) -> Any:
-        token = open_scope.set(self._module_scope)
-        try:
-            result = method(self, *args, **kwargs)
-        finally:
-            open_scope.reset(token)
-        if adds_members:
-            self._find_members()
-        return result
-
-    return scoped
 
 
 class Module:
@@ -52,17 +32,23 @@ class Module:
     is that of the parameters that it makes.
     """
 
+    # Its own records stay out of `vars`, which holds only what a subclass put there.
+    __slots__ = ("__dict__", "__weakref__", "_module_places", "_module_scope")
+
     name: str | None = None
     _dtype: np.dtype = FLOAT32
     _shown: tuple[str, ...] = ()
     """The attributes that `repr` gives."""
+    _unset_buffers: Mapping[str, bool] = {}
+    """Those that were registered as None, with whether each is persistent."""
     _module_scope: Scope
     _module_places: Places
 
     def __new__(cls, /, *args: Any, **kwargs: Any) -> Self:
         # Set up here, so that a subclass need not call __init__.
         self = super().__new__(cls)
-        vars(self).update(_module_scope=Scope(), _module_places={})
+        object.__setattr__(self, "_module_scope", Scope())
+        object.__setattr__(self, "_module_places", {})
         # A class in the style of release 0.1, which has `__call__` in place of `forward`, keeps the
         # names that its parameters had there.
         self._module_scope.flat = cls.__call__ is not Module.__call__
@@ -80,11 +66,9 @@ class Module:
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        for name, item in [*vars(cls).items()]:
-            if inspect.isfunction(item) and (name[0] != "_" or name in ("__init__", "__call__")):
-                setattr(cls, name, _in_scope(item))
+        scope_methods(cls)
 
-    @_in_scope
+    @in_scope
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.forward(*args, **kwargs)
 
@@ -102,6 +86,8 @@ class Module:
                 )
             old.data = item
             return
+        if field in self._unset_buffers and not isinstance(item, Value | None):
+            item = Buffer(item, persistent=self._unset_buffers[field])
         super().__setattr__(field, item)
         if any(isinstance(it, (Module, Parameter, *COLLECTIONS)) for it in (old, item)):
             self._find_members()
@@ -113,7 +99,7 @@ class Module:
     def __getstate__(self) -> dict[str, Any]:
         """A copy is the root of a model of its own, so it leaves its holders behind."""
         scope = self._module_scope
-        return self._fields() | {"_module_scope": (scope.name, scope.flat, scope.evaluating)}
+        return vars(self) | {"_module_scope": (scope.name, scope.flat, scope.evaluating)}
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         fields, scope = dict(state), self._module_scope
@@ -139,15 +125,19 @@ class Module:
         return ", ".join(f"{field}={option!r}" for field, option in options.items())
 
     def register_buffer(self, name: str, data: Any, persistent: bool = True) -> None:
+        """Makes `data` a Buffer. An array that is later assigned to that attribute is copied in."""
+        check_key(self, name)
+        if data is None:
+            self._unset_buffers = {**self._unset_buffers, name: persistent}
         setattr(self, name, None if data is None else Buffer(data, persistent=persistent))
 
+    def register_parameter(self, name: str, param: Parameter | None) -> None:
+        check_key(self, name)
+        setattr(self, name, None if param is None else checked(self, param, Parameter))
+
     def add_module(self, name: str, module: Module) -> None:
-        if not isinstance(module, Module):
-            kind = type(self).__name__
-            raise GraphError(f"{kind} holds instances of Module, and {name!r} would be {module!r}")
-        if not isinstance(name, str) or not name or "." in name or hasattr(type(self), name):
-            raise GraphError(f"a key is text with no dot that names no method, so not {name!r}")
-        setattr(self, name, module)
+        check_key(self, name)
+        setattr(self, name, checked(self, module, Module))
 
     def named_children(self) -> list[tuple[str, Module]]:
         return _once_each(self._members_of(Module))
@@ -188,20 +178,28 @@ class Module:
     @property
     def training(self) -> bool:
         """False while the module is held in evaluation. Otherwise it follows its graph's mode."""
+        self._module_scope.mode_reads += 1
         return not self._module_scope.evaluating
 
     @training.setter
     def training(self, flag: bool) -> None:
-        self._module_scope.evaluating = not flag
+        scope = self._module_scope
+        if scope.branches_on_mode and scope.in_a_graph and scope.evaluating == bool(flag):
+            warnings.warn(
+                f"{type(self).__name__}.forward reads self.training, and the graphs that exist "
+                "keep the branch that it took: build a new one to take the other",
+                stacklevel=2,
+            )
+        scope.evaluating = not flag
 
     def train(self, mode: bool = True) -> Self:
         """Sets `training` here and below. Graphs and steps that exist follow at their next call."""
-        self.training = check_bool(mode, "train: mode")
+        # This way serves a frozen dataclass too.
+        object.__setattr__(self, "training", check_bool(mode, "train: mode"))
         for child in self.children():
-            # A child's own `train` is called, since it may keep a part frozen.
             if not any(module is self for module in child.modules()):
-                child.train(mode)
-            else:
+                child.train(mode)  # its class may override this, to keep a part frozen
+            else:  # it links back here, so its `train` would never end
                 for module in child.modules():
                     module.training = mode
         return self
@@ -224,17 +222,13 @@ class Module:
             fn(module)
         return self
 
-    def _fields(self) -> dict[str, Any]:
-        return {field: item for field, item in vars(self).items() if field not in _OWN_FIELDS}
-
     def _find_members(self) -> list[tuple[str, Module | Parameter]]:
         """The modules and parameters that it holds itself, which also learn their places here."""
-        found = [*find_members(self._fields(), (Module, Parameter))]
+        found = [*find_members(vars(self), (Module, Parameter))]
         places = dict.fromkeys(
             (key, it._module_scope if isinstance(it, Module) else it.place) for key, it in found
         )
         move_members(self._module_scope, self._module_places, places)
-        vars(self)["_module_places"] = places
         return found
 
     def _members_of(self, kind: type) -> list[tuple[str, Any]]:

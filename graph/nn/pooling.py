@@ -11,7 +11,7 @@ from graph.nn.module import Module
 
 
 @dataclass(eq=False)
-class MaxPool2d(Module):
+class MaxPool1d(Module):
     kernel_size: Any
     stride: Any = None
     padding: Any = 0
@@ -20,7 +20,35 @@ class MaxPool2d(Module):
     ceil_mode: bool = False
 
     def forward(self, x: Any) -> Value:
-        return ops.max_pool2d(x, **self._fields())
+        window = self.kernel_size, self.stride, self.padding, self.dilation
+        return ops.max_pool1d(x, *window, self.ceil_mode)
+
+
+@dataclass(eq=False)
+class MaxPool2d(Module):
+    kernel_size: Any
+    stride: Any = None
+    padding: Any = 0
+    dilation: Any = 1
+    _: KW_ONLY
+    ceil_mode: bool = False
+
+    def forward(self, x: Any) -> Value:
+        window = self.kernel_size, self.stride, self.padding, self.dilation
+        return ops.max_pool2d(x, *window, self.ceil_mode)
+
+
+@dataclass(eq=False)
+class AvgPool1d(Module):
+    kernel_size: Any
+    stride: Any = None
+    padding: Any = 0
+    ceil_mode: bool = False
+    count_include_pad: bool = True
+
+    def forward(self, x: Any) -> Value:
+        window = self.kernel_size, self.stride, self.padding
+        return ops.avg_pool1d(x, *window, self.ceil_mode, self.count_include_pad)
 
 
 @dataclass(eq=False)
@@ -33,7 +61,16 @@ class AvgPool2d(Module):
     divisor_override: int | None = None
 
     def forward(self, x: Any) -> Value:
-        return ops.avg_pool2d(x, **self._fields())
+        window = self.kernel_size, self.stride, self.padding, self.ceil_mode
+        return ops.avg_pool2d(x, *window, self.count_include_pad, self.divisor_override)
+
+
+@dataclass(eq=False)
+class AdaptiveAvgPool1d(Module):
+    output_size: Any
+
+    def forward(self, x: Any) -> Value:
+        return ops.adaptive_avg_pool1d(x, self.output_size)
 
 
 @dataclass(eq=False)

@@ -45,7 +45,7 @@ def test_training_and_then_evaluation_follow_pytorch(engine, options):
         layers[f"conv{i}"] = torch.nn.Conv2d(4, 4, 3, padding=1, bias=False)
         layers[f"norm{i}"], layers[f"relu{i}"] = torch.nn.BatchNorm2d(4, **options), torch.nn.ReLU()
     twin = torch.nn.ModuleDict(layers).double()
-    theirs = {name: t for name, t in twin.state_dict().items() if "num_batches" not in name}
+    theirs = twin.state_dict()
     ours = {p.name: p for p in g.schedule.parameters.values()}
     assert list(ours) == list(theirs)
     for i in range(3):

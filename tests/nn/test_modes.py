@@ -121,3 +121,17 @@ def test_errors_and_reports_name_a_node_by_its_module():
         g.forward(ONES)
     g.forward(ONES[:, :3])
     assert "1.0.linear#1" in str(g.report()) and "own#2" in str(g.report())
+
+
+def test_a_python_branch_on_the_mode_is_reported_when_it_goes_stale():
+    class Branches(nn.Module):
+        def forward(self, x):
+            return 2 * x if self.training else -x
+
+    m, b = Branches(), builder()
+    x = b.input("x")
+    m.eval()(x)
+    g = b.build(m.train()(x))  # no graph had been built, so that was no cause for a warning
+    with pytest.warns(UserWarning, match="Branches.forward reads self.training"):
+        m.eval()
+    assert (g.forward(ONES) == 2).all() and (b.build(m(x)).forward(ONES) == -1).all()
