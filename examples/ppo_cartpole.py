@@ -9,20 +9,19 @@ from __future__ import annotations
 import argparse
 import sys
 import time
-from collections.abc import Callable
 
 import gymnasium
 import numpy as np
 
-from graph import Builder, Step, Value, nn, ops, optim
+from graph import Builder, Step, nn, ops, optim
 
 HORIZON, MINIBATCH, EPOCHS = 2048, 128, 10
 DISCOUNT, TRACE_DECAY, CLIP = 0.99, 0.95, 0.2
 
 
-def mlp(outputs: int, rng: np.random.Generator) -> Callable[[Value], Value]:
+def mlp(outputs: int, rng: np.random.Generator) -> nn.Module:
     first, second, last = (nn.Linear(*n, rng=rng) for n in [(4, 64), (64, 64), (64, outputs)])
-    return lambda x: last(ops.tanh(second(ops.tanh(first(x)))))
+    return nn.Sequential(first, nn.Tanh(), second, nn.Tanh(), last)
 
 
 def build(rng: np.random.Generator) -> tuple[Step, Step]:

@@ -4,38 +4,36 @@ give them, so their published weights load by name."""
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 from graph import Value, nn, ops
 
 
-class ConvNorm:
-    """A convolution that keeps the image's size at stride 1, then batch norm."""
-
-    def __init__(self, conv: str, norm: str, ins: int, outs: int, size: int, stride: int) -> None:
-        self.conv = nn.Conv2d(ins, outs, size, stride, size // 2, bias=False, name=conv)
-        self.norm = nn.BatchNorm2d(outs, name=norm)
-
-    def __call__(self, x: Value) -> Value:
-        return self.norm(self.conv(x))
+def conv(ins: int, outs: int, size: int, stride: int = 1) -> nn.Conv2d:
+    """It keeps the image's size at stride 1."""
+    return nn.Conv2d(ins, outs, size, stride, size // 2, bias=False)
 
 
-class Block:
-    def __init__(self, name: str, ins: int, outs: int, stride: int) -> None:
-        self.first = ConvNorm(f"{name}.conv1", f"{name}.bn1", ins, outs, 3, stride)
-        self.second = ConvNorm(f"{name}.conv2", f"{name}.bn2", outs, outs, 3, 1)
-        self.shortcut = None
+class Block(nn.Module):
+    def __init__(self, ins: int, outs: int, stride: int = 1) -> None:
+        super().__init__()
+        self.conv1, self.bn1 = conv(ins, outs, 3, stride), nn.BatchNorm2d(outs)
+        self.conv2, self.bn2 = conv(outs, outs, 3), nn.BatchNorm2d(outs)
+        self.downsample = nn.Sequential()
         if stride != 1 or ins != outs:
-            names = f"{name}.downsample.0", f"{name}.downsample.1"
-            self.shortcut = ConvNorm(*names, ins, outs, 1, stride)
+            self.downsample.extend([conv(ins, outs, 1, stride), nn.BatchNorm2d(outs)])
 
-    def __call__(self, x: Value) -> Value:
-        y = self.second(ops.relu(self.first(x)))
-        return ops.relu(y + (x if self.shortcut is None else self.shortcut(x)))
+    def forward(self, x: Value) -> Value:
+        y = ops.relu(self.bn1(self.conv1(x)))
+        return ops.relu(self.bn2(self.conv2(y)) + self.downsample(x))
 
 
-class ResNet:
-    """Each stage has `depth` blocks, and each but the first halves the image. For `large` images
-    the stem first shrinks them to a quarter."""
+class ResNet(nn.Sequential):
+    """(batch, channels, height, width) -> logits (batch, classes)
+
+    Each stage has `depth` blocks, and each but the first halves the image. For `large` images the
+    stem first shrinks them to a quarter.
+    """
 
     def __init__(
         self,
@@ -45,24 +43,16 @@ class ResNet:
         channels: int = 3,
         large: bool = False,
     ) -> None:
-        self.stem = ConvNorm("conv1", "bn1", channels, widths[0], *((7, 2) if large else (3, 1)))
-        self.pool = nn.MaxPool2d(3, stride=2, padding=1) if large else None
-        self.blocks, ins = [], widths[0]
-        for stage, width in enumerate(widths, 1):
-            for index in range(depth):
-                stride = 2 if stage > 1 and index == 0 else 1
-                self.blocks.append(Block(f"layer{stage}.{index}", ins, width, stride))
-                ins = width
-        self.head = nn.Linear(ins, classes, name="fc")
-
-    def __call__(self, images: Value) -> Value:
-        """(batch, channels, height, width) -> logits (batch, classes)"""
-        x = ops.relu(self.stem(images))
-        if self.pool:
-            x = self.pool(x)
-        for block in self.blocks:
-            x = block(x)
-        return self.head(x.mean(axis=(2, 3)))
+        super().__init__()
+        self.conv1 = conv(channels, widths[0], 7, 2) if large else conv(channels, widths[0], 3)
+        self.bn1, self.relu = nn.BatchNorm2d(widths[0]), nn.ReLU()
+        self.maxpool = nn.MaxPool2d(3, stride=2, padding=1) if large else nn.Identity()
+        for stage, (ins, outs) in enumerate(pairwise([widths[0], *widths]), 1):
+            blocks = [Block(ins, outs, stride=1 if stage == 1 else 2)]
+            blocks += [Block(outs, outs) for _ in range(depth - 1)]
+            self.add_module(f"layer{stage}", nn.Sequential(*blocks))
+        self.avgpool, self.flatten = nn.AdaptiveAvgPool2d(1), nn.Flatten()
+        self.fc = nn.Linear(widths[-1], classes)
 
 
 def resnet18() -> ResNet:

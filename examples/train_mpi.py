@@ -26,9 +26,9 @@ def main() -> None:
     graph.set_num_threads(max(1, graph.get_num_threads() // neighbours))
 
     config = Config(vocabulary=256, dropout=0.1)
-    b = Builder()
-    g = b.build(ops.cross_entropy(GPT(config)(b.input("x")), b.input("y")))
-    step = g.compile(optim.AdamW(g.parameters(), lr=3e-3), comm=comm)
+    model, b = GPT(config), Builder()
+    g = b.build(ops.cross_entropy(model(b.input("x")), b.input("y")))
+    step = g.compile(optim.AdamW(model.parameters(), lr=3e-3), comm=comm)
 
     text = np.frombuffer("\n".join(topics.values()).encode(), np.uint8)
     rng = np.random.default_rng(comm.Get_rank())  # each rank draws its own rows
@@ -42,7 +42,7 @@ def main() -> None:
             if comm.Get_rank() == 0:
                 print(f"step {i}: loss {mean:.3f}, {rate:,.0f} tokens/s", flush=True)
 
-    digests = comm.allgather(zlib.crc32(b"".join(p.data.tobytes() for p in g.parameters())))
+    digests = comm.allgather(zlib.crc32(b"".join(p.data.tobytes() for p in model.parameters())))
     if comm.Get_rank() == 0:
         print(f"{len(digests)} ranks hold the same weights: {len(set(digests)) == 1}")
 

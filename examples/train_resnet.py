@@ -29,9 +29,10 @@ def main() -> None:
 
     nn.manual_seed(args.seed)
     b = Builder()
-    logits = ResNet(widths=(16, 32), depth=1, classes=10, channels=1)(b.input("x"))
+    model = ResNet(widths=(16, 32), depth=1, classes=10, channels=1)
+    logits = model(b.input("x"))
     g = b.build(ops.cross_entropy(logits, b.input("y")))
-    opt = optim.AdamW(g.parameters())
+    opt = optim.AdamW(model.parameters())
     step = g.compile(opt)
 
     classifier = g.select(logits)

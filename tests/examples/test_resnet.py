@@ -44,7 +44,7 @@ def test_published_weights_give_pytorchs_logits():
 
     b = Builder()
     g = b.build(resnet18()(b.input("images")))
-    graph.load(path, g, strict=False)  # the file also counts each batch norm's batches
+    graph.load(path, g)
     g.training = False
     logits = g.compile()(images)
     np.testing.assert_allclose(logits, logits_in_pytorch(path, images), 0, 1e-4)

@@ -18,7 +18,7 @@ def torch_gpt_loss(w, x, y, heads=3):
         return F.layer_norm(h, h.shape[-1:], w[f"{name}.weight"], w[f"{name}.bias"])
 
     h = w["tokens.weight"][x] + w["places.weight"][: x.shape[1]]
-    for block in ("block0", "block1"):
+    for block in ("blocks.0", "blocks.1"):
         qkv = linear(f"{block}.qkv", norm(f"{block}.norm1", h))
         q, k, v = qkv.unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)
         attended = F.scaled_dot_product_attention(q, k, v, is_causal=True)
