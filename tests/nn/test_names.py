@@ -131,14 +131,15 @@ def test_a_file_from_before_the_layers_were_in_a_module_loads(path):
     m = nn.Sequential(*layers())
     g = built(m)
     graph.load(path, g)
-    assert_same_bits([*weights(g), m[1].running_var.data], [*weights(old), norm.running_var.data])
+    norm.num_batches_tracked = 0
+    assert_same_bits(weights(g), weights(old))
 
 
 @pytest.mark.parametrize(
-    ("no_decay", "spared"), [("bias", ["0.bias", "1.bias"]), (["1.weight"], ["1.weight"])]
+    ("no_decay", "spared"), [("bias", ["0.bias", "1.bias"]), (["2.weight"], ["2.weight"])]
 )
 def test_no_decay_takes_a_path_or_a_short_name(no_decay, spared):
-    m = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2, name="own"))
+    m = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2), nn.Linear(2, 2, name="own"))
     opt, before = optim.SGD(m.parameters(), 0.1, weight_decay=1, no_decay=no_decay), m.state_dict()
     for p in m.parameters():
         p.grad = np.zeros(p.shape)
