@@ -13,7 +13,7 @@ from graph.engines.tensor import Shape, Tensor, row_major
 from graph.ops.common import reduce
 
 Sizes = Mapping[str, int]
-_SEARCHED = 7  # terms; the search for the best order tries 3**n splits
+_SEARCHED = 6  # terms; the search for the best order tries 3**n splits
 
 
 class Term(NamedTuple):
@@ -75,11 +75,12 @@ def contraction_order(terms: Sequence[str], output: str, sizes: Sizes) -> list[S
         numbers[both] = len(terms) + len(steps) - 1
         return both
 
-    def growth(pair: tuple[tuple[int, ...], ...]) -> tuple[bool, int]:
-        """An outer product is the last resort."""
+    def growth(pair: tuple[tuple[int, ...], ...]) -> tuple[bool, int, int]:
+        """What frees the most elements comes first, and an outer product last."""
         left, right = pair
         unrelated = not among(labels(left), labels(right))
-        return unrelated, size(tuple(sorted(left + right))) - size(left) - size(right)
+        added = size(tuple(sorted(left + right))) - size(left) - size(right)
+        return unrelated, added, size(left, right)
 
     @cache
     def best(groups: tuple[tuple[int, ...], ...]) -> tuple[int, tuple, tuple]:

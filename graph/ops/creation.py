@@ -118,9 +118,10 @@ def full(shape: Any, fill_value: Any, dtype: Any = None) -> Value:
 
 
 def _shape_samples(rng: np.random.Generator) -> Iterator[Sample]:
-    yield Sample((3, 7), "float64")
+    """A float result would have one dtype in every run, which a harness for the other refuses."""
+    yield Sample((3, 7), "bool")
     yield Sample(5, dtype="int64")
-    yield Sample((0, 3), "bool")
+    yield Sample((0, 3), "int64")
 
 
 @register(

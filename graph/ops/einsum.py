@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import string
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -90,6 +91,22 @@ def _sizes(terms: Sequence[str], shapes: Sequence[Shape]) -> dict[str, int]:
     return sizes
 
 
+@lru_cache(maxsize=256)
+def _plan(subscripts: tuple[str, ...], result: str, shapes: tuple[Shape, ...]) -> _Plan:
+    given = [_labels(term, shape, i) for i, (term, shape) in enumerate(zip(subscripts, shapes))]
+    sizes = _sizes(given, shapes)
+    output = result.replace("...", among(reversed(string.digits), "".join(given)))
+    axes = [
+        "".join(label if n == sizes[label] else "_" for label, n in zip(labels, shape))
+        for labels, shape in zip(given, shapes)
+    ]
+    terms = [
+        among(own.replace("_", ""), "".join([output, *axes[:i], *axes[i + 1 :]]))
+        for i, own in enumerate(axes)
+    ]
+    return _Plan(axes, output, sizes, terms, contraction_order(terms, output, sizes))
+
+
 def _as_term(x: Tensor, axes: str) -> Term:
     """A view with one axis for each label, which is the diagonal where a label repeats."""
     labels = among(axes, axes.replace("_", ""))
@@ -102,33 +119,20 @@ class Einsum(Op):
     name = "einsum"
 
     def __init__(self, terms: Sequence[str], output: str) -> None:
-        self.terms, self.output = terms, output
+        self.terms, self.output = tuple(terms), output
         self.floats = tuple(range(len(terms)))
 
-    def plan(self, shapes: Sequence[Shape]) -> _Plan:
-        given = [_labels(term, shape, i) for i, (term, shape) in enumerate(zip(self.terms, shapes))]
-        sizes = _sizes(given, shapes)
-        output = self.output.replace("...", among(reversed(string.digits), "".join(given)))
-        axes = [
-            "".join(label if n == sizes[label] else "_" for label, n in zip(labels, shape))
-            for labels, shape in zip(given, shapes)
-        ]
-        terms = [
-            among(own.replace("_", ""), "".join([output, *axes[:i], *axes[i + 1 :]]))
-            for i, own in enumerate(axes)
-        ]
-        return _Plan(axes, output, sizes, terms, contraction_order(terms, output, sizes))
+    def plan(self, operands: Sequence[Any]) -> _Plan:
+        return _plan(self.terms, self.output, tuple([x.shape for x in operands]))
 
     def infer(self, *operands: Tensor) -> Spec:
-        plan = self.plan([x.shape for x in operands])
+        plan = self.plan(operands)
         for step in plan.steps[:-1]:
             check_shape(tuple([plan.sizes[label] for label in step.labels]), "a partial product")
         return Spec(tuple([plan.sizes[label] for label in plan.output]), operands[0].dtype)
 
     def forward(self, ctx: Context, *operands: Tensor) -> Tensor:
-        if "plan" not in ctx.memo:
-            ctx.memo["plan"] = self.plan([x.shape for x in operands])
-        plan: _Plan = ctx.memo["plan"]
+        plan = self.plan(operands)
         terms = {
             i: summed(ctx, _as_term(x, axes), labels)
             for i, (x, axes, labels) in enumerate(zip(operands, plan.axes, plan.terms))
@@ -141,7 +145,7 @@ class Einsum(Op):
         return terms.popitem()[1].arranged(plan.output)
 
     def backward(self, ctx: Context, grad: Tensor) -> list[Tensor | None]:
-        plan: _Plan = ctx.memo["plan"]
+        plan = self.plan(ctx.inputs)
         needs, count = _needs(ctx, plan), len(plan.terms)
         labels = [*plan.terms, *(step.labels for step in plan.steps)]
         grads = {len(labels) - 1: Term(grad, plan.output)}
@@ -156,7 +160,7 @@ class Einsum(Op):
         ]
 
     def vjp(self, ctx: Context, grad: Operand, *operands: Operand) -> list[Value | None]:
-        plan = self.plan([x.shape for x in operands])
+        plan = self.plan(operands)
         grads: list[Value | None] = [None] * len(operands)
         for i, (x, axes, labels) in enumerate(zip(operands, plan.axes, plan.terms)):
             if not ctx.needs[i]:
