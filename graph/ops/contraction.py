@@ -13,6 +13,7 @@ from graph.engines.tensor import Shape, Tensor, row_major
 from graph.ops.common import reduce
 
 Sizes = Mapping[str, int]
+_Group = tuple[int, ...]  # the given terms that one term is the product of, in order
 _SEARCHED = 6  # terms; the search for the best order tries 3**n splits
 
 
@@ -58,24 +59,24 @@ def among(labels: Iterable[str], kept: str) -> str:
 def contraction_order(terms: Sequence[str], output: str, sizes: Sizes) -> list[Step]:
     """The steps with the fewest multiplications. With many terms, the first steps are greedy."""
     steps: list[Step] = []
-    numbers = {(i,): i for i in range(len(terms))}  # by the given terms that a term has taken in
+    numbers: dict[_Group, int] = {(i,): i for i in range(len(terms))}  # of the terms that are left
 
     @cache
-    def labels(group: tuple[int, ...]) -> str:
+    def labels(group: _Group) -> str:
         others = "".join(term for i, term in enumerate(terms) if i not in group)
         inside = "".join(terms[i] for i in group)
         return among(inside, output + others) if len(group) < len(terms) else among(output, inside)
 
-    def size(*groups: tuple[int, ...]) -> int:
+    def size(*groups: _Group) -> int:
         return prod(sizes[label] for label in set("".join(map(labels, groups))))
 
-    def join(left: tuple[int, ...], right: tuple[int, ...]) -> tuple[int, ...]:
+    def join(left: _Group, right: _Group) -> _Group:
         both = tuple(sorted(left + right))
         steps.append(Step(numbers.pop(left), numbers.pop(right), labels(both)))
         numbers[both] = len(terms) + len(steps) - 1
         return both
 
-    def growth(pair: tuple[tuple[int, ...], ...]) -> tuple[bool, int, int]:
+    def growth(pair: tuple[_Group, ...]) -> tuple[bool, int, int]:
         """What frees the most elements comes first, and an outer product last."""
         left, right = pair
         unrelated = not among(labels(left), labels(right))
@@ -83,7 +84,7 @@ def contraction_order(terms: Sequence[str], output: str, sizes: Sizes) -> list[S
         return unrelated, added, size(left, right)
 
     @cache
-    def best(groups: tuple[tuple[int, ...], ...]) -> tuple[int, tuple, tuple]:
+    def best(groups: tuple[_Group, ...]) -> tuple[int, tuple, tuple]:
         """The least cost of joining these groups, and the two sides of the last step."""
         splits = []
         for count in range(1, len(groups)):
@@ -93,7 +94,7 @@ def contraction_order(terms: Sequence[str], output: str, sizes: Sizes) -> list[S
                 splits.append((best(left)[0] + best(right)[0] + last, left, right))
         return min(splits, default=(0, (), ()))
 
-    def join_all(groups: tuple[tuple[int, ...], ...]) -> tuple[int, ...]:
+    def join_all(groups: tuple[_Group, ...]) -> _Group:
         _, left, right = best(groups)
         return join(join_all(left), join_all(right)) if left else groups[0]
 

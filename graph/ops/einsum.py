@@ -201,7 +201,7 @@ def _places(shape: Shape, axis: int) -> Value:
 
 
 def _samples(rng: np.random.Generator) -> Iterator[Sample]:
-    for subscripts, *shapes in [
+    calls: list[tuple[Any, ...]] = [
         ("bqhd,bkhd->bhqk", (2, 3, 2, 3), (2, 2, 2, 3)),
         ("bcl,oc->bol", (2, 3, 5), (2, 3)),
         ("...ij,...j", (2, 1, 2, 3), (3, 3)),
@@ -210,7 +210,8 @@ def _samples(rng: np.random.Generator) -> Iterator[Sample]:
         ("ij,jk,kl", (3, 2), (2, 3), (3, 1)),
         ("ii", (3, 3)),
         ("ij,jk->ki", (3, 0), (0, 2)),
-    ]:
+    ]
+    for subscripts, *shapes in calls:
         yield Sample(subscripts, *[rng.normal(size=shape) for shape in shapes])
 
 

@@ -132,6 +132,7 @@ def _exact_log_sum(x: Array, y: Array) -> tuple[Array, ...]:
 ULP_CASES = (
     _unary("negative", 0, lambda x: -1),
     _unary("abs", 0, np.sign),
+    *[_unary(name, 0, lambda x: 0) for name in ("sign", "floor", "ceil", "trunc", "round")],
     _binary("maximum", 0, _larger),
     _binary("minimum", 0, lambda a, b: _larger(b, a)),
     _binary("add", 2, lambda a, b: (1, 1)),
@@ -156,6 +157,12 @@ ULP_CASES = (
     _binary("hypot", 8, _hypot_derivatives),
     *map(_integer_power, (2, 3, 7, -2)),
     _unary("expm1", 16, np.exp),
+    _unary(
+        "elu",
+        16,
+        lambda x: np.exp(np.minimum(x, 0)),
+        value=lambda x: np.where(x > 0, x, np.expm1(x)),
+    ),
     _unary("log1p", 16, lambda x: 1 / (1 + x), (*_POSITIVE, *_UNIT)),
     _unary("sin", 16, np.cos),
     _unary("cos", 16, lambda x: -np.sin(x)),
