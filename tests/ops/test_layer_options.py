@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from support.against_torch import assert_close, ours, theirs
 from support.models import builder
+from support.primitives import PrimitiveEngine
 
 from graph import GraphError, Parameter, ops
 
@@ -118,13 +119,14 @@ def test_the_padding_row_gets_no_gradient_at_any_order(functional):
     assert_close([table.grad], theirs(their_slope, *arrays)[:1])
 
 
+@pytest.mark.parametrize("engine", ["native", PrimitiveEngine])
 @pytest.mark.parametrize(("momentum", "shape"), [(None, (5, 3)), (0.3, (2, 3, 4))])
-def test_batch_norm_counts_its_batches(momentum, shape):
+def test_batch_norm_counts_its_batches(momentum, shape, engine):
     torch = pytest.importorskip("torch")
     layer = torch.nn.BatchNorm1d(3, momentum=momentum, affine=False).double()
     mean, variance, count = (Parameter(x.numpy(), requires_grad=False) for x in layer.buffers())
     norm = partial(ops.batch_norm, momentum=momentum, num_batches_tracked=count)
-    b = builder()
+    b = builder(engine)
     g = b.build(norm(ops.exp(norm(b.input("x"), mean, variance)), mean, variance))
     for step, run in enumerate((g.forward, g.forward, g.compile())):
         x = normal(*shape) + step
