@@ -37,6 +37,7 @@ from graph.nn.pooling import (
     MaxPool1d,
     MaxPool2d,
 )
+from graph.nn.recurrent import GRU, LSTM
 from graph.nn.shapes import Flatten, Identity, Unflatten, Upsample
 
 Layer = Module
@@ -44,6 +45,8 @@ Layer = Module
 __all__ = [
     "ELU",
     "GELU",
+    "GRU",
+    "LSTM",
     "SELU",
     "AdaptiveAvgPool1d",
     "AdaptiveAvgPool2d",

@@ -1,0 +1,197 @@
+"""LSTM and GRU: stacks of scans."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from graph import ops
+from graph.core.leaves import apply
+from graph.core.parameter import Parameter
+from graph.core.value import Value
+from graph.engines.errors import GraphError
+from graph.loops import scan
+from graph.nn.initialisation import Rng, generator
+from graph.nn.module import Module
+from graph.nn.sequences import InitialState, LengthMask, TimeFirst
+from graph.ops.arguments import check_bool, check_count, check_nonnegative
+
+State = tuple[Value, ...]
+
+
+class _Recurrent(Module):
+    """Inside, time is the first axis."""
+
+    _gates: int
+    _shown = (
+        "input_size",
+        "hidden_size",
+        "num_layers",
+        "bias",
+        "batch_first",
+        "dropout",
+        "bidirectional",
+    )
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        proj_size: int = 0,
+        *,
+        name: str | None = None,
+        dtype: Any = "float32",
+        rng: Rng = None,
+    ) -> None:
+        super().__init__(name, dtype)
+        kind = type(self).__name__
+        self.input_size = check_count(input_size, f"{kind}: input_size")
+        self.hidden_size = check_count(hidden_size, f"{kind}: hidden_size")
+        self.num_layers = check_count(num_layers, f"{kind}: num_layers")
+        self.bias = check_bool(bias, f"{kind}: bias")
+        self.batch_first = check_bool(batch_first, f"{kind}: batch_first")
+        self.dropout = check_nonnegative(dropout, f"{kind}: dropout", most=1)
+        self.bidirectional = check_bool(bidirectional, f"{kind}: bidirectional")
+        self.proj_size = check_count(proj_size, f"{kind}: proj_size", least=0)
+        if self.proj_size >= self.hidden_size:
+            raise GraphError(f"{kind}: proj_size must be below hidden_size, not {proj_size}")
+        if self.dropout and self.num_layers == 1:
+            raise GraphError(f"{kind}: dropout acts between layers, and there is only one")
+        rows, width, rng = self._gates * hidden_size, proj_size or hidden_size, generator(rng)
+        for layer in range(num_layers):
+            inputs = width * (1 + self.bidirectional) if layer else input_size
+            shapes = {"weight_ih": (rows, inputs), "weight_hh": (rows, width)}
+            shapes |= {"bias_ih": (rows,), "bias_hh": (rows,)} if bias else {}
+            shapes |= {"weight_hr": (width, hidden_size)} if proj_size else {}
+            for suffix in self._suffixes(layer):
+                for field, shape in shapes.items():
+                    weight = self._uniform(field + suffix, self._shape(*shape), hidden_size, rng)
+                    setattr(self, field + suffix, weight)
+
+    def _suffixes(self, layer: int) -> list[str]:
+        return [f"_l{layer}", f"_l{layer}_reverse"][: 1 + self.bidirectional]
+
+    def _field(self, name: str) -> Parameter | None:
+        return getattr(self, name, None)
+
+    def _project(self, x: Value, suffix: str) -> Value:
+        """The part of the gates that does not depend on the state, for all times at once."""
+        raise NotImplementedError
+
+    def _cell(self, state: State, projected: Value, suffix: str) -> State:
+        """The next state, whose first part is also the output."""
+        raise NotImplementedError
+
+    def _run(
+        self, x: Any, initial: dict[str, tuple[Any, int]], lengths: Any
+    ) -> tuple[Value, State]:
+        """`initial` has each part of the state, or None, and its width."""
+        x = apply(TimeFirst(self.input_size, self.batch_first), x)
+        count = self.num_layers * (1 + self.bidirectional)
+        starts = [
+            apply(InitialState(name, count, width), given, x, optional=(0,))
+            for name, (given, width) in initial.items()
+        ]
+        mask = None
+        if lengths is not None:
+            mask = apply(LengthMask(), lengths, x)
+            x = ops.where(mask, x, 0)  # padding may hold anything, even NaN
+        finals: list[State] = []
+        for layer in range(self.num_layers):
+            if layer and self.dropout:
+                x = ops.dropout(x, self.dropout)
+            outputs = []
+            for suffix in self._suffixes(layer):
+                start = tuple([part[len(finals)] for part in starts])
+                final, y = self._sweep(x, start, mask, suffix)
+                finals.append(final)
+                outputs.append(y)
+            x = ops.concatenate(outputs, -1) if self.bidirectional else outputs[0]
+        output = ops.swapaxes(x, 0, -2) if self.batch_first else x
+        return output, tuple([ops.stack(parts) for parts in zip(*finals)])
+
+    def _sweep(
+        self, x: Value, start: State, mask: Value | None, suffix: str
+    ) -> tuple[State, Value]:
+        def body(state: State, now: tuple[Value, Value | None]) -> tuple[State, Value]:
+            projected, inside = now
+            new = self._cell(state, projected, suffix)
+            if inside is None:
+                return new, new[0]
+            kept = tuple([ops.where(inside, *pair) for pair in zip(new, state)])
+            return kept, ops.where(inside, new[0], 0)
+
+        xs = self._project(x, suffix), mask
+        return scan(body, start, xs, reverse=suffix.endswith("reverse"))
+
+
+class LSTM(_Recurrent):
+    _gates = 4
+    _shown = (*_Recurrent._shown, "proj_size")
+
+    def forward(
+        self, x: Any, hx: Sequence[Any] | None = None, lengths: Any = None
+    ) -> tuple[Value, State]:
+        """Returns `output, (h_n, c_n)`. With `lengths`, each sequence ends at its own: its outputs
+        are zero from there on, and its last state is the one at its end."""
+        if hx is not None and not (isinstance(hx, tuple | list) and len(hx) == 2):
+            raise GraphError(f"LSTM: the state is a pair (h_0, c_0), not {hx!r}")
+        h, c = hx or (None, None)
+        width = self.proj_size or self.hidden_size
+        return self._run(x, {"h_0": (h, width), "c_0": (c, self.hidden_size)}, lengths)
+
+    def _project(self, x: Value, suffix: str) -> Value:
+        biases = [self._field(field + suffix) for field in ("bias_ih", "bias_hh")]
+        return ops.linear(
+            x, self._field("weight_ih" + suffix), ops.add(*biases) if self.bias else None
+        )
+
+    def _cell(self, state: State, projected: Value, suffix: str) -> State:
+        h, c = state
+        i, f, g, o = ops.split(ops.linear(h, self._field("weight_hh" + suffix)) + projected, 4, -1)
+        c = ops.sigmoid(f) * c + ops.sigmoid(i) * ops.tanh(g)
+        h = ops.sigmoid(o) * ops.tanh(c)
+        return ops.linear(h, self._field("weight_hr" + suffix)) if self.proj_size else h, c
+
+
+class GRU(_Recurrent):
+    _gates = 3
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        *,
+        name: str | None = None,
+        dtype: Any = "float32",
+        rng: Rng = None,
+    ) -> None:
+        options = num_layers, bias, batch_first, dropout, bidirectional
+        super().__init__(input_size, hidden_size, *options, name=name, dtype=dtype, rng=rng)
+
+    def forward(self, x: Any, hx: Any = None, lengths: Any = None) -> tuple[Value, Value]:
+        """Returns `output, h_n`. `lengths` is as for `LSTM`."""
+        if isinstance(hx, tuple):
+            raise GraphError("GRU: the state is one value, h_0, and not a tuple")
+        output, (h,) = self._run(x, {"h_0": (hx, self.hidden_size)}, lengths)
+        return output, h
+
+    def _project(self, x: Value, suffix: str) -> Value:
+        return ops.linear(x, self._field("weight_ih" + suffix), self._field("bias_ih" + suffix))
+
+    def _cell(self, state: State, projected: Value, suffix: str) -> State:
+        (h,) = state
+        own = ops.linear(h, self._field("weight_hh" + suffix), self._field("bias_hh" + suffix))
+        (xr, xz, xn), (hr, hz, hn) = ops.split(projected, 3, -1), ops.split(own, 3, -1)
+        new = ops.tanh(xn + ops.sigmoid(xr + hr) * hn)
+        return (new + ops.sigmoid(xz + hz) * (h - new),)
