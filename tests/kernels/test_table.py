@@ -149,7 +149,7 @@ def test_an_unknown_dtype_is_an_error(use):
 @pytest.mark.parametrize(
     ("inputs", "steps", "outputs", "message"),
     [
-        (9, (), (0,), "at most 8 inputs, not 9"),
+        (17, (), (0,), "at most 16 inputs, not 17"),
         (1, (("no_such", (0,)),), (1,), "no formula no_such"),
         (1, (("add", (0,)),), (1,), "add takes 2 operands, not 1"),
         (1, (("add", (0, 1)),), (1,), "only 1 come before"),
