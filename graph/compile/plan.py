@@ -71,7 +71,7 @@ class Plan:
     def _place(self) -> tuple[dict[Buffer, int], int]:
         if self._placed is None:
             starts = placement.place(*self._columns)
-            peak = int((starts + self._columns[0]).max())
+            peak = int((starts + self._columns[0]).max(initial=0))
             self._placed = dict(zip(self._spans, starts.tolist())), peak
         return self._placed
 
