@@ -83,7 +83,9 @@ def main() -> None:
 
     rows = []
     for name, step, times, first in zip(OPTIMIZERS, steps, seconds.T, first_calls):
-        updates = [row for row in step.profile(*batches[0], repeat=30).rows if row.phase == "update"]
+        updates = [
+            row for row in step.profile(*batches[0], repeat=30).rows if row.phase == "update"
+        ]
         rows.append(
             [
                 name,

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import chain, pairwise
+from itertools import chain, pairwise, product
 from math import prod
 from typing import Any, NamedTuple
 
@@ -216,6 +216,39 @@ class ResNet(Classifier):
             side //= block[0].stride
             total += 3 * sum(conv.ins * conv.outs * (conv.size * side) ** 2 for conv in block)
         return 2 * self.batch * (total + 3 * self.widths[-1] * self.classes)
+
+
+@dataclass(frozen=True)
+class Lstm(Classifier):
+    """Stacked LSTM layers over (time, batch, width), with a head that labels every step."""
+
+    batch: int
+    time: int
+    width: int
+    layers: int
+    classes: int
+
+    def shapes(self) -> Shapes:
+        shapes: Shapes = {}
+        for i, source in product(range(self.layers), ("ih", "hh")):
+            shapes |= _linear_shapes(f"{i}.{source}", self.width, 4 * self.width)
+        return shapes | _linear_shapes("head", self.width, self.classes)
+
+    def inputs(self, rng: np.random.Generator) -> np.ndarray:
+        return rng.standard_normal((self.time, self.batch, self.width), np.float32)
+
+    def target_shape(self) -> tuple[int, ...]:
+        return self.time, self.batch
+
+    def logits(self, f: Any, w: Weights, x: Any) -> Any:
+        order = "ih.weight", "hh.weight", "ih.bias", "hh.bias"
+        layers = [[w[f"{i}.{name}"] for name in order] for i in range(self.layers)]
+        return _linear(f, w, "head", f.lstm(x, layers))
+
+    def flops(self) -> float:
+        products = 6 * self.layers - 1  # the input needs no gradient
+        per_row = products * 4 * self.width**2 + 3 * self.width * self.classes
+        return 2 * self.batch * self.time * per_row
 
 
 @dataclass(frozen=True)

@@ -42,8 +42,24 @@ def _cross_entropy(logits: Any, y: Any) -> Any:
     return -jnp.take_along_axis(jax.nn.log_softmax(logits), y[..., None], -1).mean()
 
 
+def _lstm_cell(weight: Any, state: Any, from_input: Any) -> Any:
+    i, f, g, o = jnp.split(from_input + state[0] @ weight, 4, axis=1)
+    cell = jax.nn.sigmoid(f) * state[1] + jax.nn.sigmoid(i) * jnp.tanh(g)
+    hidden = jax.nn.sigmoid(o) * jnp.tanh(cell)
+    return (hidden, cell), hidden
+
+
+def _lstm(x: Any, layers: list[list[Any]]) -> Any:
+    """Each layer multiplies all of its inputs at once, before its loop. Unrolling is slower."""
+    for weight_ih, weight_hh, bias_ih, bias_hh in layers:
+        state = jnp.zeros_like(x[0])
+        from_inputs = _linear(x, weight_ih, bias_ih + bias_hh)
+        _, x = jax.lax.scan(partial(_lstm_cell, weight_hh), (state, state), from_inputs)
+    return x
+
+
 def _derivatives(solution: Callable[[Any], Any], points: Any) -> tuple[Any, ...]:
-    """In forward mode, which is faster here than reverse mode, `vmap` of `grad`, or `jet`."""
+    """In forward mode, which is as fast here as reverse mode, and faster than `vmap` or `jet`."""
     along_x, along_t = (jnp.broadcast_to(it, points.shape) for it in jnp.eye(2))
 
     def with_slope(points: Any) -> Any:
@@ -64,6 +80,7 @@ LAYERS = SimpleNamespace(
     batch_norm=_batch_norm,
     channel_means=lambda x: x.mean((1, 2)),
     cross_entropy=_cross_entropy,
+    lstm=_lstm,
     tanh=jnp.tanh,
     derivatives=_derivatives,
 )

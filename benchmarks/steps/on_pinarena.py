@@ -1,18 +1,27 @@
 """The workloads in pinarena: compiled, or through `forward`, `backward` and `step`."""
 
 from collections.abc import Callable, Mapping
+from itertools import chain
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from graph import Builder, Graph, Parameter, Value, ops, optim
+from graph import Builder, Graph, Parameter, Value, nn, ops, optim
 from steps.workloads import BETAS, EPS, LR, WEIGHT_DECAY, Contender, Workload
 
 
 def _causal_attention(qkv: Value, heads: int, width: int) -> Value:
     q, k, v = (qkv[..., i * width : (i + 1) * width] for i in range(3))
     return ops.attention(q, k, v, heads, causal=True)
+
+
+def _lstm(x: Value, layers: list[list[Parameter]]) -> Value:
+    width = layers[0][0].shape[1]
+    module = nn.LSTM(width, width, len(layers))
+    for (name, _), weight in zip(module.named_parameters(), chain(*layers), strict=True):
+        setattr(module, name, weight)
+    return module(x)[0]
 
 
 def _derivatives(solution: Callable[[Value], Value], points: Value) -> tuple[Value, ...]:
@@ -33,6 +42,7 @@ LAYERS = SimpleNamespace(
     batch_norm=lambda x, gain, bias: ops.batch_norm(x, None, None, gain, bias),
     channel_means=lambda x: x.mean(axis=(2, 3)),
     cross_entropy=ops.cross_entropy,
+    lstm=_lstm,
     tanh=ops.tanh,
     derivatives=_derivatives,
 )

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, chain
 from types import SimpleNamespace
 from typing import Any
 
@@ -23,6 +23,13 @@ def _causal_attention(qkv: Any, heads: int, width: int) -> Any:
     q, k, v = (x.unflatten(2, (heads, -1)).transpose(1, 2) for x in qkv.split(width, dim=2))
     out = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
     return out.transpose(1, 2).flatten(2)
+
+
+def _lstm(x: Any, layers: list[list[Any]]) -> Any:
+    """The call that `torch.nn.LSTM` makes, which runs oneDNN's fused layers."""
+    state = x.new_zeros(len(layers), *x.shape[1:])
+    options = {"dropout": 0.0, "train": True, "bidirectional": False, "batch_first": False}
+    return torch.lstm(x, (state, state), [*chain(*layers)], True, len(layers), **options)[0]
 
 
 def _derivatives(solution: Callable[[Any], Any], points: Any) -> tuple[Any, ...]:
@@ -57,6 +64,7 @@ LAYERS = SimpleNamespace(
     batch_norm=lambda x, gain, bias: functional.batch_norm(x, None, None, gain, bias, True),
     channel_means=lambda x: functional.adaptive_avg_pool2d(x, 1).flatten(1),
     cross_entropy=lambda logits, y: functional.cross_entropy(logits.flatten(0, -2), y.flatten()),
+    lstm=_lstm,
     tanh=torch.tanh,
     derivatives=_derivatives,
 )

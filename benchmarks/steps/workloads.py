@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from steps.models import Batch, Classifier, Gpt, Mlp, Model, Pinn, ResNet, Weights
+from steps.models import Batch, Classifier, Gpt, Lstm, Mlp, Model, Pinn, ResNet, Weights
 
 LR, BETAS, EPS, WEIGHT_DECAY = 1e-3, (0.9, 0.999), 1e-8, 1e-2
 
@@ -107,6 +107,8 @@ WORKLOADS = {
     # Training it amplifies rounding: each framework's float32 losses stray 3e-3 to 5e-3 from the
     # float64 ones, on which pinarena and PyTorch agree to 2e-14.
     "resnet-20": Workload(ResNet(64, 32, (16, 32, 64), 3, 10), 1, tolerance=1e-2),
+    # Its loss falls slowly, so only a tighter tolerance tells a step from none.
+    "lstm": Workload(Lstm(32, 50, 64, 2, 10), 2, tolerance=1e-4, needs="nn.LSTM"),
     "pinn": Workload(Pinn(1024, 256, (2, 32, 32, 32, 32, 1)), 2, needs="ops.grad"),
     "rollout": Workload(Mlp(1, (64, 64, 64, 10)), 5, 1.5, trains=False),
     "new-shapes": ChangingShapes(Mlp(128, (64, 64, 64, 10))),
