@@ -42,7 +42,9 @@ def save(
     header: dict[str, Any] = {"format": FORMAT, "metadata": {} if metadata is None else metadata}
     if opts := _as_list(opt):
         header |= optimizers_header(opts)
-        if waiting := sum(step.accumulated for step in {s for it in opts for s in it.steps}):
+        if waiting := sum(
+            step.accumulated for step in {s for it in opts for s in it.compiled_steps}
+        ):
             warnings.warn(
                 f"the gradients of {waiting} accumulated calls are not saved: "
                 "save just after an update to resume exactly",
@@ -88,7 +90,7 @@ def load(
             copies.append(Launch("map", outs, ins, (program,)))
         engine.commit(copies, [p.version for p in _named(g, opts).values()])
     for it in opts:
-        for step in it.steps:
+        for step in it.compiled_steps:
             step.drop_accumulated()
     return header["metadata"]
 

@@ -117,7 +117,7 @@ class Step:
         self._latest: _Entry | None = None
         self._provenance: dict[str, Any] = {}
         for it in optimizer.members if optimizer else ():
-            it.steps.add(self)
+            it.compiled_steps.add(self)
 
     def __call__(self, /, *args: Any, **inputs: Any) -> Any:
         outputs = self._guard.run(self._step, args, inputs)

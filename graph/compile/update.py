@@ -41,7 +41,7 @@ class Updaters:
 
     def __init__(self, given: Any) -> None:
         self.members: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
-        if not self.members or not all(hasattr(it, "steps") for it in self.members):
+        if not self.members or not all(hasattr(it, "compiled_steps") for it in self.members):
             raise GraphError(
                 f"expected an optimizer from graph.optim, or a list of them, not {given!r}"
             )

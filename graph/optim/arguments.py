@@ -45,6 +45,12 @@ def check_adam(options: Options) -> None:
         raise GraphError(f"beta1 and beta2 must be below 1, not {betas!r}")
 
 
+def check_adamw(options: Options) -> None:
+    check_adam(options)
+    if not options.get("decoupled_weight_decay", True):
+        raise GraphError("AdamW always decouples its weight decay: use Adam")
+
+
 def check_muon(options: Options) -> None:
     _check_numbers(("momentum", "eps", "weight_decay"), options)
     for p in options["params"]:

@@ -79,7 +79,7 @@ class Optimizer(ABC):
         self._no_decay = self._exempt(no_decay)
         self.param_groups = tuple(Group(group, type(self)._check_options) for group in groups)
         """Each group's options by name. They may change at any step."""
-        self.steps = _Steps()
+        self.compiled_steps = _Steps()
         """The compiled steps that update through it."""
         self._groups = {p: group for group in self.param_groups for p in group["params"]}
         self._option_names = set(defaults)

@@ -15,7 +15,7 @@ from graph.core.value import Value
 from graph.engines.base import Engine
 from graph.engines.launch import Launch
 from graph.engines.tensor import Tensor
-from graph.optim.arguments import check_sgd, options_in
+from graph.optim.arguments import check_adamw, check_sgd, options_in
 from graph.optim.base import Gradients, NoDecay, Optimizer, Values
 from graph.optim.groups import Options, Params
 from graph.optim.standard import Adam, decayed, zeros
@@ -113,6 +113,7 @@ class SGD(Fused):
 class AdamW(Fused, Adam):
     kernel = "adamw"
     _fields = "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "step"
+    _check_options = check_adamw
 
     def __init__(
         self,

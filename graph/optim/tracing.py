@@ -100,6 +100,7 @@ class _Tracing:
         )
         self._results: dict[Value, Any] = {}
         self._scalars: set[Value] = set()  # the values that come of options and numbers alone
+        self._widened: dict[Tensor, Tensor] = {}
 
     def run(self, p: Parameter, state: dict[str, Tensor]) -> InPlace:
         ctx, rule, weights, count = (
@@ -116,6 +117,7 @@ class _Tracing:
             clipped = grad * ops.minimum(rule.max_norm / (norm + 1e-6), 1.0)
             grad = self._leaf(Operand(*self._evaluate([clipped])), "grad")
         step = ctx.map("add", ctx.empty(*count.spec), count, 1)
+        self._widened[step] = ctx.cast(step, FLOAT64)  # here, it joins the launch that counts
         hyper = _Hyper(rule.group, self._leaf(Operand(step), 'hyper["step"]', True), self._option)
         olds = {key: self._leaf(Operand(t), f'state["{key}"]') for key, t in state.items()}
         returned = rule.update(self._leaf(Operand(weights), p.name), grad, olds, hyper)
@@ -191,7 +193,7 @@ class _Tracing:
     def _float64(self, x: Tensor | float) -> Tensor:
         if not isinstance(x, Tensor):
             return self._ctx.full((), FLOAT64, x)
-        x = self._ctx.cast(x, FLOAT64)
+        x = self._widened.get(x) or self._ctx.cast(x, FLOAT64)
         return Tensor(x.buffer, x.offset, x.shape, x.strides, x.dtype)
 
     def _fitted(self, new: Tensor | float, old: Tensor, name: str) -> Tensor:

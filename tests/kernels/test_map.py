@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support import launch
 
-from graph.engines.program import Program, single
+from graph.engines.program import MAX_INPUTS, MAX_STEPS, Program, single
 from graph.engines.tensor import BOOL, DTYPES, FLOAT32, FLOAT64, INT64
 
 # Each of these rounds once, so the two engines must agree exactly.
@@ -18,9 +18,12 @@ pytestmark = pytest.mark.usefixtures("isa")
 
 def random_program(rng):
     dtype = DTYPES[rng.integers(3)]
-    inputs, constants = rng.integers(1, 9), tuple(rng.integers(-3, 4, rng.integers(9)).tolist())
+    inputs, constants = (
+        rng.integers(1, MAX_INPUTS + 1),
+        tuple(rng.integers(-3, 4, rng.integers(9)).tolist()),
+    )
     registers, steps = inputs + len(constants), []
-    for name in rng.choice(list(EXACT), rng.choice([0, 1, 1, 2, 3, 16])):
+    for name in rng.choice(list(EXACT), rng.choice([0, 1, 1, 2, 3, 16, MAX_STEPS])):
         steps.append((str(name), tuple(rng.integers(registers, size=EXACT[name]).tolist())))
         registers += 1
     outputs = (registers - 1, *rng.integers(registers, size=rng.integers(4)))

@@ -201,6 +201,8 @@ def test_a_bad_change_is_refused(key, value, message):
         (lambda p: [{"params": p}, {"params": p}], "only once"),
         (lambda p: [{"params": p, "eps": -1}], "eps must be"),
         (lambda p: [{"params": p, "max_grad_norm": 1}], "not of a group"),
+        (lambda p: [{"params": p, "step": 1}], "counts the updates"),
+        (lambda p: [{"params": p, "decoupled_weight_decay": False}], "use Adam"),
         (lambda p: [{"params": p, "differentiable": True}], "differentiable"),
     ],
 )

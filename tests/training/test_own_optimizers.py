@@ -340,6 +340,12 @@ def test_several_optimizers_in_one_step_act_as_each_alone():
     assert_same_bits(trained(True), trained(False))
 
 
+def test_updates_of_the_graph_see_the_weights_before_the_optimizer():
+    w, target = Parameter(np.ones(3)), Parameter(np.zeros(3), requires_grad=False)
+    builder().build(ops.sum(w), updates={target: w}).compile(Lion([w], lr=1))()
+    assert (w.data.tolist(), target.data.tolist()) == ([0] * 3, [1] * 3)
+
+
 def test_bad_lists_of_optimizers():
     g = tiny_mlp()
     whole, part = Lion(g.parameters()), optim.SGD(g.parameters()[1:])
