@@ -81,6 +81,20 @@ def test_every_shape_and_layout_sums_in_order(dtype):
             assert np.array_equal(got, expected), (m, n, k, left, right, threads)
 
 
+@pytest.mark.parametrize("layout", ["rows", "columns"])
+def test_few_rows_stream_a_large_matrix(dtype, layout):
+    rng = np.random.default_rng(7)
+    program = Program(dtype, 3, (), (("add", (0, 1)), ("add", (3, 2))), (4,))
+    for m, n, k in (1, 1043, 131), (1, 35, 4099), (3, 560, 256):
+        a, b, bias, residual = (short_floats(rng, s, dtype) for s in ((m, k), (k, n), n, (m, n)))
+        expected = chain(a, b) + bias + residual
+        for threads in 1, 2:
+            got = np.full((m, n), np.nan, dtype)
+            ins = [a, LAYOUTS[layout](b), bias, residual]
+            launch.native("matmul", [got], ins, [program], threads)
+            assert_array_equal(got, expected)
+
+
 def test_a_transposed_left_side_is_packed_at_every_height(dtype):
     rng = np.random.default_rng(0)
     a, b = short_floats(rng, (200, 115), dtype).T, short_floats(rng, (200, 130), dtype)

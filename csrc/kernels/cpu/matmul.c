@@ -134,7 +134,7 @@ static void describe_block(const matmul_job *job, const task_bounds *at, gemm_bl
     p->b.data += batch_offset(plan->swapped ? args->a : args->b, job->out, at->batch);
     p->c = as_matrix(operand_at(job, job->out, at));
     p->a_panel_stride = 0, p->b_panel_stride = NR, p->n_addends = 0;
-    p->accumulate = job->k_start > 0;
+    p->accumulate = job->k_start > 0, p->from_memory = plan->prefetch;
     p->upcoming[0] = p->upcoming[1] = (prefetch_region){0};
     p->rows_to_prefetch = 0;
 }
@@ -160,7 +160,12 @@ static void run_task(void *context, int64_t task, int worker) {
         const pk_tensor *addend = program_input(job->args, job->epilogue.addends[p.n_addends]);
         p.addends[p.n_addends] = as_matrix(operand_at(job, addend, &at));
     }
-    (plan->b_access == B_SKINNY ? PK_SYMBOL(gemm_skinny) : PK_SYMBOL(gemm_macrokernel))(&p);
+    if (plan->b_access == B_SKINNY)
+        PK_SYMBOL(gemm_skinny)(&p);
+    else if (plan->b_access == B_STREAMED)
+        PK_SYMBOL(gemv)(&p);
+    else
+        PK_SYMBOL(gemm_macrokernel)(&p);
     if (last_pass && job->epilogue.has_rest) run_epilogue(job, &at);
 }
 

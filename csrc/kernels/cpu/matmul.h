@@ -2,7 +2,8 @@
  * blocks of mc x nc results and kc terms, which fit the caches. matmul_pack.c packs a block of `a`
  * into panels of MR rows, and a block of b into panels of NR columns. matmul_microkernel.c
  * multiplies one panel by another, with the MR x NR micro-tile of sums in registers.
- * matmul_skinny.c handles products with too few rows for packing to pay. */
+ * matmul_skinny.c handles products with too few rows for packing to pay, and matmul_gemv.c one row
+ * times a large matrix that is not transposed. */
 #ifndef PK_MATMUL_H
 #define PK_MATMUL_H
 
@@ -68,7 +69,8 @@ typedef struct {
     prefetch_region upcoming[2]; /* the parts of `a` and b that the next tasks read */
     int lines_per_interval;      /* cache lines to prefetch every PREFETCH_INTERVAL terms */
     int n_addends;
-    bool accumulate; /* c holds the sums of earlier terms, which this block continues */
+    bool from_memory; /* b is too large for the nearest caches */
+    bool accumulate;  /* c holds the sums of earlier terms, which this block continues */
 } gemm_block;
 
 static inline matrix submatrix(matrix m, int64_t i, int64_t j) {
@@ -101,6 +103,8 @@ void PK_SYMBOL(pack_b)(real *to, matrix b, int64_t depth, int64_t cols);
 void PK_SYMBOL(gemm_macrokernel)(const gemm_block *p);
 /* Multiplies a block of up to SKINNY_ROWS rows. b has unit row stride. */
 void PK_SYMBOL(gemm_skinny)(const gemm_block *p);
+/* Multiplies a block of one row. b has unit column stride. */
+void PK_SYMBOL(gemv)(const gemm_block *p);
 
 /* Hides from the compiler where a pointer came from. It would otherwise precompute the address of
  * each row and spill those to the stack, which is slower than one addition for each row. */

@@ -11,7 +11,8 @@
 typedef enum {
     B_PACKED,
     B_IN_PLACE, /* b is small, or few rows of `a` use it */
-    B_SKINNY    /* b is transposed, and few rows of `a` use it */
+    B_SKINNY,   /* b is transposed, and few rows of `a` use it */
+    B_STREAMED  /* b is large, and one row of `a` uses it */
 } b_access_mode;
 
 /* A pass is one parallel loop that adds kc terms to every sum. The rows of each matrix are divided
@@ -91,7 +92,7 @@ static inline bool is_compact(int64_t k, int64_t stride) {
 static inline void choose_packing(matmul_plan *p) {
     bool small_b = is_compact(p->k, p->b.row_stride);
     if (p->k == 0 || (p->b.col_stride == 1 && (small_b || p->m <= 2 * MR)))
-        p->b_access = B_IN_PLACE;
+        p->b_access = p->m == 1 && !small_b && p->n >= LINE_REALS ? B_STREAMED : B_IN_PLACE;
     else
         p->b_access = p->b.row_stride == 1 && p->m <= SKINNY_ROWS ? B_SKINNY : B_PACKED;
     /* Where `a` is contiguous along k, it is read in place. Otherwise a panel takes a few bytes

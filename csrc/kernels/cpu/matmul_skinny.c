@@ -2,7 +2,10 @@
  * element of b is used too few times for packing to pay, so it is transposed in registers. */
 #include "matmul.h"
 
-enum { MAX_GROUPS = 2 };
+enum {
+    MAX_GROUPS = 2,
+    MIN_STREAMED_DEPTH = 128 /* shorter columns are read almost in order anyway */
+};
 
 VEC_INLINE void add_term(vec *sums, int rows, matrix a, int64_t k, vec column) {
     UNROLLED for (int i = 0; i < rows; i++) {
@@ -10,11 +13,30 @@ VEC_INLINE void add_term(vec *sums, int rows, matrix a, int64_t k, vec column) {
     }
 }
 
-/* Computes `groups` groups of `width` columns, which start at `col` and are `spacing` apart. Each
- * group holds one vector of sums for each row. */
+/* Adds the addends to the sums of `width` columns, which are `step` apart, and stores them. */
+VEC_INLINE void store_sums(const gemm_block *p, int row, int64_t col, int64_t step, int width,
+                           vec sums) {
+    if (step == 1) {
+        NOT_UNROLLED for (int n = 0; n < p->n_addends; n++) {
+            sums += vec_load_n(submatrix(p->addends[n], row, col).data, width);
+        }
+        vec_store_n(submatrix(p->c, row, col).data, sums, width);
+        return;
+    }
+    NOT_UNROLLED for (int lane = 0; lane < width; lane++, col += step) {
+        real sum = sums[lane];
+        for (int n = 0; n < p->n_addends; n++) sum += *submatrix(p->addends[n], row, col).data;
+        *submatrix(p->c, row, col).data = sum;
+    }
+}
+
+/* Computes `groups` groups of `width` columns. The groups start at `col` and are `spacing` apart,
+ * and the columns of one are `step` apart. Each holds one vector of sums for each row. */
 VEC_INLINE void skinny_microkernel(const gemm_block *p, int rows, int64_t col, int groups,
-                                   int spacing, int width) {
-    const matrix a = p->a, w = transposed(submatrix(p->b, 0, col));
+                                   int spacing, int64_t step, int width) {
+    const matrix a = p->a;
+    const matrix w = {submatrix(p->b, 0, col).data, step * p->b.col_stride, p->b.row_stride};
+    const int64_t group_stride = spacing * p->b.col_stride;
     vec sums[MAX_GROUPS][SKINNY_ROWS];
     UNROLLED for (int g = 0; g < groups; g++) {
         UNROLLED for (int i = 0; i < rows; i++) sums[g][i] = vec_splat(0);
@@ -24,8 +46,7 @@ VEC_INLINE void skinny_microkernel(const gemm_block *p, int rows, int64_t col, i
     for (; width == LANES && k + QUAD <= p->depth; k += QUAD) {
         UNROLLED for (int g = 0; g < groups; g++) {
             vec columns[QUAD];
-            vec_load_columns(columns, opaque(w.data + g * spacing * w.row_stride + k),
-                             w.row_stride);
+            vec_load_columns(columns, opaque(w.data + g * group_stride + k), w.row_stride);
             UNROLLED for (int q = 0; q < QUAD; q++) add_term(sums[g], rows, a, k + q, columns[q]);
         }
     }
@@ -33,19 +54,15 @@ VEC_INLINE void skinny_microkernel(const gemm_block *p, int rows, int64_t col, i
         const int steps = (int)imin(LANES, p->depth - k);
         UNROLLED for (int g = 0; g < groups; g++) {
             vec columns[LANES];
-            load_edge_columns(columns, submatrix(w, g * spacing, k), width, steps);
+            const matrix edge = {w.data + g * group_stride + k, w.row_stride, w.col_stride};
+            load_edge_columns(columns, edge, width, steps);
             NOT_UNROLLED for (int q = 0; q < steps; q++)
                 add_term(sums[g], rows, a, k + q, columns[q]);
         }
     }
 
     UNROLLED for (int g = 0; g < groups; g++, col += spacing) {
-        UNROLLED for (int i = 0; i < rows; i++) {
-            NOT_UNROLLED for (int n = 0; n < p->n_addends; n++) {
-                sums[g][i] += vec_load_n(submatrix(p->addends[n], i, col).data, width);
-            }
-            vec_store_n(submatrix(p->c, i, col).data, sums[g][i], width);
-        }
+        UNROLLED for (int i = 0; i < rows; i++) store_sums(p, i, col, step, width, sums[g][i]);
     }
 }
 
@@ -54,11 +71,18 @@ VEC_INLINE void skinny_microkernel(const gemm_block *p, int rows, int64_t col, i
 VEC_INLINE void multiply_rows(const gemm_block *p, int rows) {
     const int64_t stride = p->b.col_stride * (int64_t)sizeof(real), cols = p->cols;
     int64_t col = 0;
+    /* Where b comes from memory, each lane takes a range of columns, which is one long stream for
+     * the hardware prefetcher. An odd length spreads the streams over the cache's sets. */
+    if (p->from_memory && p->depth >= MIN_STREAMED_DEPTH && cols >= LANES) {
+        const int64_t each = (cols / LANES - 1) | 1;
+        for (; col < each; col++) skinny_microkernel(p, rows, col, 1, 0, each, LANES);
+        col = each * LANES;
+    }
     /* In the last step the two groups may overlap, and compute some sums twice. */
     for (; stride % 4096 && col + LANES < cols; col += 2 * LANES)
-        skinny_microkernel(p, rows, col, 2, (int)imin(LANES, cols - col - LANES), LANES);
+        skinny_microkernel(p, rows, col, 2, (int)imin(LANES, cols - col - LANES), 1, LANES);
     for (; col < cols; col += LANES)
-        skinny_microkernel(p, rows, col, 1, 0, (int)imin(LANES, cols - col));
+        skinny_microkernel(p, rows, col, 1, 0, 1, (int)imin(LANES, cols - col));
 }
 
 void PK_SYMBOL(gemm_skinny)(const gemm_block *p) {

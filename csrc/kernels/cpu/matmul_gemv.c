@@ -1,0 +1,45 @@
+/* One row times a large matrix, as in sampling from a language model. Memory sets its speed, and a
+ * core fetches most when the hardware prefetcher follows several streams that advance evenly. So it
+ * takes a cache line from each of a few rows of b in turn, and keeps its sums in c. */
+#include "matmul.h"
+
+enum { STREAMS = 8, LINE_VECTORS = LINE_REALS / LANES };
+
+/* Adds `terms` terms, from k on, to every sum. */
+VEC_INLINE void add_rows(const gemm_block *p, int64_t k, int terms) {
+    const int64_t cols = p->cols, b_step = p->b.row_stride;
+    const real *b = p->b.data + k * b_step;
+    real *c = p->c.data;
+    vec a[STREAMS];
+    UNROLLED for (int t = 0; t < terms; t++) a[t] = vec_splat(*submatrix(p->a, 0, k + t).data);
+
+    int64_t col = 0;
+    for (; col + LINE_REALS <= cols; col += LINE_REALS) {
+        vec sums[LINE_VECTORS];
+        UNROLLED for (int j = 0; j < LINE_VECTORS; j++) sums[j] = vec_load(c + col + j * LANES);
+        UNROLLED for (int t = 0; t < terms; t++) {
+            UNROLLED for (int j = 0; j < LINE_VECTORS; j++) {
+                sums[j] = vec_fma(a[t], vec_load(b + t * b_step + col + j * LANES), sums[j]);
+            }
+        }
+        UNROLLED for (int j = 0; j < LINE_VECTORS; j++) vec_store(c + col + j * LANES, sums[j]);
+    }
+    for (; col < cols; col += LANES) {
+        const int lanes = (int)imin(LANES, cols - col);
+        vec sum = vec_load_n(c + col, lanes);
+        UNROLLED for (int t = 0; t < terms; t++) {
+            sum = vec_fma(a[t], vec_load_n(b + t * b_step + col, lanes), sum);
+        }
+        vec_store_n(c + col, sum, lanes);
+    }
+}
+
+void PK_SYMBOL(gemv)(const gemm_block *p) {
+    real *c = p->c.data;
+    memset(c, 0, p->cols * sizeof(real));
+    int64_t k = 0;
+    for (; k + STREAMS <= p->depth; k += STREAMS) add_rows(p, k, STREAMS);
+    for (; k < p->depth; k++) add_rows(p, k, 1);
+    for (int n = 0; n < p->n_addends; n++)
+        for (int64_t col = 0; col < p->cols; col++) c[col] += p->addends[n].data[col];
+}
