@@ -90,9 +90,14 @@ def is_copy(it: Launch) -> bool:
 
 
 def bytes_moved(it: Launch) -> int:
-    """The bytes that it reads and writes, counting a broadcast operand once."""
+    """The bytes that it reads and writes, counting a broadcast operand once, and of a tensor that
+    it indexes only the elements that it picks."""
     tensors = [t for t in (*it.outs, *it.ins) if isinstance(t, Tensor)]
-    return sum(min(t.nbytes, t.buffer.nbytes) for t in tensors)
+    sizes = [min(t.nbytes, t.buffer.nbytes) for t in tensors]
+    if is_kernel(it) and (kernel := KERNELS[it.kernel]).checks in ("index", "id"):
+        picked = it.ins[-1] if kernel.updates else it.outs[0]
+        sizes = [min(size, picked.size * t.dtype.itemsize) for size, t in zip(sizes, tensors)]
+    return sum(sizes)
 
 
 def flops_of(it: Launch) -> float:

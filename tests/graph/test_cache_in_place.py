@@ -211,10 +211,12 @@ def test_a_map_that_reads_the_cache_is_not_fused_above_the_write():
     assert b.build(early + new, updates={cache: new}).compile()(np.ones(4))[2] == np.e + 1
 
 
-def test_a_profile_leaves_the_cache_as_it_was():
+def test_a_profile_counts_only_the_new_rows_and_leaves_the_cache_as_it_was():
     decoder = Decoder(builder())
     before = weights(decoder.g)
-    decoder.g.compile().profile(rows(0), 0, repeat=2)
+    profile = decoder.g.compile().profile(rows(0), 0, repeat=2)
+    moved = [row.nbytes for row in profile.rows if row.kernel in ("gather", "scatter")]
+    assert max(moved) == 2 * rows(0).nbytes + 8
     assert_same_bits(weights(decoder.g), before)
 
 
