@@ -85,10 +85,10 @@ def main() -> None:
         sys.exit(f"the text is too short: it has {len(ids)} tokens, and needs {args.context + 1}")
     if not prompt:
         sys.exit("the prompt is empty")
-    if max(args.context, len(prompt) + args.tokens) > (limit := model.config["n_positions"]):
+    if max(args.context, len(prompt) + args.tokens) > (limit := model.context):
         sys.exit(f"this model takes at most {limit} tokens: shorten the context or the sample")
     train(model, ids, args)
-    drawn = Sampler(model).sample(prompt, args.tokens, np.random.default_rng(0))
+    drawn = Sampler(model).sample(prompt, args.tokens)
     print(tokenizer.decode(prompt + [token for token, _ in drawn]))
 
 

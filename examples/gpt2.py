@@ -6,12 +6,13 @@ import json
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
 import graph
-from graph import Builder, Parameter, Value, ops
+from graph import Builder, GraphError, Parameter, Value, nn, ops
 
 FILES = ("config.json", "model.safetensors", "tokenizer.json")
 USUAL = {
@@ -38,96 +39,164 @@ def find_model(name: str) -> Path:
     return paths[0].parent
 
 
-class GPT2:
+class Cache:
+    """Each block's keys and values for the tokens so far, side by side in rows of a fixed number.
+    A pass writes its own rows in place, and a mask hides those that are not in use yet."""
+
+    def __init__(self, model: GPT2, ids: Value) -> None:
+        shape = 1, model.context, 2 * model.config["n_embd"]
+        self.length = nn.Buffer(0)
+        self.rows = {block.attn: nn.Buffer(np.zeros(shape, model.dtype)) for block in model.h}
+        self.places = self.length + ops.arange(ids.shape[1])
+        self.visible = ops.arange(model.context) <= self.places[:, None]
+        self.updates = {self.length: self.length + ids.shape[1]}
+
+    def append(self, layer: Attention, fresh: Value) -> Value:
+        """All of the layer's rows, with the fresh ones among them."""
+        rows = self.rows[layer]
+        self.updates[rows] = ops.update_slice(rows, fresh, self.length, axis=1)
+        return self.updates[rows]
+
+
+class Affine(nn.Module):
+    """A linear layer whose weight is (inputs, outputs), as GPT-2's files have it."""
+
+    def __init__(self, inputs: int, outputs: int, dtype: str) -> None:
+        super().__init__()
+        self.weight = Parameter(np.zeros((inputs, outputs), dtype))
+        self.bias = Parameter(np.zeros(outputs, dtype))
+
+    def forward(self, x: Value) -> Value:
+        return x @ self.weight + self.bias
+
+
+class Attention(nn.Module):
+    def __init__(self, config: dict[str, Any], dtype: str) -> None:
+        super().__init__()
+        self.width, self.heads, self.p = config["n_embd"], config["n_head"], config["attn_pdrop"]
+        self.c_attn = Affine(self.width, 3 * self.width, dtype)
+        self.c_proj = Affine(self.width, self.width, dtype)
+
+    def forward(self, x: Value, cache: Cache | None) -> Value:
+        qkv, width, mask = self.c_attn(x), self.width, None
+        q, k, v = qkv[..., :width], qkv[..., width : 2 * width], qkv[..., 2 * width :]
+        if cache:
+            seen, mask = cache.append(self, qkv[..., width:]), cache.visible
+            k, v = seen[..., :width], seen[..., width:]
+        return self.c_proj(ops.attention(q, k, v, self.heads, cache is None, mask, self.p))
+
+
+class Block(nn.Module):
+    def __init__(self, config: dict[str, Any], dtype: str) -> None:
+        super().__init__()
+        width, eps = config["n_embd"], config["layer_norm_epsilon"]
+        inner = config.get("n_inner") or 4 * width
+        self.ln_1 = nn.LayerNorm(width, eps, dtype=dtype)
+        self.attn = Attention(config, dtype)
+        self.ln_2 = nn.LayerNorm(width, eps, dtype=dtype)
+        self.mlp = nn.ModuleDict(
+            {"c_fc": Affine(width, inner, dtype), "c_proj": Affine(inner, width, dtype)}
+        )
+        self.drop = nn.Dropout(config["resid_pdrop"])
+
+    def forward(self, x: Value, cache: Cache | None) -> Value:
+        x = x + self.drop(self.attn(self.ln_1(x), cache))
+        return x + self.drop(self.mlp["c_proj"](ops.gelu(self.mlp["c_fc"](self.ln_2(x)), "tanh")))
+
+
+class GPT2(nn.Module):
+    """Its keys are those of `transformers.GPT2Model`. The head is the token table again."""
+
     def __init__(self, folder: Path, dtype: str = "float32") -> None:
+        super().__init__()
         self.config = config = json.loads((folder / "config.json").read_text("utf-8"))
         for key, usual in USUAL.items():
             if config.get(key, usual) != usual:
                 sys.exit(f"{folder} is not a plain GPT-2: its {key} is {config[key]}, not {usual}")
-        self.layers, self.width, self.dtype = config["n_layer"], config["n_embd"], dtype
+        self.context, self.dtype, width = config["n_positions"], dtype, config["n_embd"]
+        self.wte = nn.Embedding(config["vocab_size"], width, dtype=dtype)
+        self.wpe = nn.Embedding(self.context, width, dtype=dtype)
+        self.drop = nn.Dropout(config["embd_pdrop"])
+        self.h = nn.ModuleList([Block(config, dtype) for _ in range(config["n_layer"])])
+        self.ln_f = nn.LayerNorm(width, config["layer_norm_epsilon"], dtype=dtype)
+        self._load(folder / "model.safetensors")
+
+    def _load(self, path: Path) -> None:
+        """The parameters take the file's names, so that `transformers` can read what is saved."""
         try:
-            with safe_open(path := folder / "model.safetensors", "np") as file:
-                shapes = {key: file.get_slice(key).get_shape() for key in list(file.keys())}
+            with safe_open(path, "np") as file:
+                names = {name.removeprefix("transformer."): name for name in list(file.keys())}
         except SafetensorError as error:
             sys.exit(f"{path} is truncated or damaged: {error}")
-        # The head is the token table again, and "attn.bias" is only a stored causal mask.
-        unused = ("lm_head.weight", ".attn.bias", ".attn.masked_bias")
-        self.weights = {
-            key.removeprefix("transformer."): Parameter(np.zeros(shape, dtype), key)
-            for key, shape in shapes.items()
-            if not key.endswith(unused) and not key.startswith("pinarena/")
-        }
-        everything = Builder().build(*self.weights.values())
-        graph.load(path, everything, strict=False)
+        for key, parameter in self.named_parameters():
+            if key not in names:
+                sys.exit(f"{path} lacks the weight {key}")
+            parameter.name = names[key]
+        graph.load(path, Builder().build(*self.parameters()), strict=False)
 
     def freeze(self, layers: int) -> None:
         """Stops training the lowest blocks."""
-        for key, parameter in self.weights.items():
-            if key.startswith("h.") and int(key.split(".")[1]) < layers:
-                parameter.requires_grad = False
+        self.h[:layers].requires_grad_(False)
 
-    def hidden(
-        self, ids: Value, places: Value, past: Value | None = None, mask: Value | None = None
-    ) -> tuple[Value, list[Value]]:
-        """The last hidden state, and each block's new keys and values (batch, time, 2 * width).
-        `past` is the KV cache of earlier tokens, and `mask` says which keys may be seen."""
-        config, width, fresh = self.config, self.width, []
-        x = ops.embedding(ids, self.weights["wte.weight"])
-        x = ops.dropout(x + ops.embedding(places, self.weights["wpe.weight"]), config["embd_pdrop"])
-        for i in range(self.layers):
-            qkv = self._affine(f"h.{i}.attn.c_attn", self._norm(f"h.{i}.ln_1", x))
-            q, k, v = qkv[..., :width], qkv[..., width : 2 * width], qkv[..., 2 * width :]
-            fresh.append(qkv[..., width:])
-            if past is not None:
-                seen = ops.concatenate([past[i], fresh[i]], axis=1)
-                k, v = seen[..., :width], seen[..., width:]
-            mixed = ops.attention(q, k, v, config["n_head"], True, mask, config["attn_pdrop"])
-            x = x + ops.dropout(self._affine(f"h.{i}.attn.c_proj", mixed), config["resid_pdrop"])
-            wide = ops.gelu(self._affine(f"h.{i}.mlp.c_fc", self._norm(f"h.{i}.ln_2", x)), "tanh")
-            x = x + ops.dropout(self._affine(f"h.{i}.mlp.c_proj", wide), config["resid_pdrop"])
-        return self._norm("ln_f", x), fresh
+    def hidden(self, ids: Value, cache: Cache | None = None) -> Value:
+        places = cache.places if cache else ops.arange(ids.shape[1])
+        x = self.drop(self.wte(ids) + self.wpe(places))
+        for block in self.h:
+            x = block(x, cache)
+        return self.ln_f(x)
 
     def head(self, hidden: Value) -> Value:
-        return ops.linear(hidden, self.weights["wte.weight"])
+        return ops.linear(hidden, self.wte.weight)
 
-    def __call__(self, ids: Value) -> Value:
+    def forward(self, ids: Value) -> Value:
         """ids (batch, time) -> logits (batch, time, vocabulary)"""
-        return self.head(self.hidden(ids, ops.arange(ids.shape[1]))[0])
+        return self.head(self.hidden(ids))
 
-    def _affine(self, name: str, x: Value) -> Value:
-        return x @ self.weights[f"{name}.weight"] + self.weights[f"{name}.bias"]  # (in, out)
 
-    def _norm(self, name: str, x: Value) -> Value:
-        weight, bias = self.weights[f"{name}.weight"], self.weights[f"{name}.bias"]
-        return ops.layer_norm(x, weight, bias, self.config["layer_norm_epsilon"])
+def choose(logits: Value, temperature: float, top_k: int | None) -> Value:
+    """A token for each row of logits. A temperature of 0 takes the likeliest."""
+    if temperature == 0:
+        return ops.argmax(logits, -1)
+    if top_k is None:
+        return ops.categorical(logits / temperature)
+    best, tokens = ops.topk(logits, top_k)
+    return ops.take_along_axis(tokens, ops.categorical(best / temperature)[:, None])[:, 0]
 
 
 class Sampler:
-    """The cache has a fixed length and a mask hides its unused slots, so that all tokens after the
-    prompt share one plan. A masked key does not change any bit of the result."""
+    """The prompt takes one pass. The cache's length is a value and not a shape, so all later tokens
+    share one plan. A masked key does not change any bit of the result."""
 
-    def __init__(self, model: GPT2) -> None:
-        b = Builder()
-        ids, start, past = b.input("ids"), b.input("start"), b.input("past")
-        slots, new = past.shape[2], ids.shape[1]
-        keys = ops.arange(slots + new)
-        hidden, fresh = model.hidden(
-            ids, start + ops.arange(new), past, (keys < start) | (keys >= slots)
-        )
-        g = b.build(ops.log_softmax(model.head(hidden[:, -1])), ops.stack(fresh))
+    def __init__(
+        self, model: GPT2, temperature: float = 0.8, top_k: int | None = None, seed: int = 0
+    ) -> None:
+        if not temperature >= 0:
+            raise GraphError(f"the temperature must be at least 0, not {temperature}")
+        if top_k is not None and not 1 <= top_k <= (words := model.config["vocab_size"]):
+            raise GraphError(f"top_k must be from 1 to {words}, not {top_k}")
+        b = Builder(seed=seed)
+        ids = b.input("ids")
+        self.context, self.cache = model.context, Cache(model, ids)
+        logits = model.head(model.hidden(ids, self.cache)[:, -1])
+        token = choose(logits, temperature, top_k)
+        log_prob = ops.take_along_axis(ops.log_softmax(logits), token[:, None])
+        g = b.build(token[:, None], log_prob, updates=self.cache.updates)
         g.training = False
-        self.model, self.step = model, g.compile()
+        self.step = g.compile()
 
-    def sample(
-        self, prompt: list[int], count: int, rng: np.random.Generator, temperature: float = 0.8
-    ) -> Iterator[tuple[int, np.float32]]:
+    def sample(self, prompt: list[int], count: int) -> Iterator[tuple[int, np.floating]]:
         """Each new token, with the model's log-probability of it."""
-        model = self.model
-        past = np.zeros((model.layers, 1, len(prompt) + count, 2 * model.width), model.dtype)
-        ids, start = prompt, 0
+        if not prompt:
+            raise GraphError("the prompt is empty")
+        if len(prompt) + count > self.context:
+            raise GraphError(
+                f"the context is full at {self.context} tokens, so it cannot hold a prompt of "
+                f"{len(prompt)} and {count} more: shorten the prompt or the sample"
+            )
+        return self._continue(np.array([prompt]), count)
+
+    def _continue(self, ids: np.ndarray, count: int) -> Iterator[tuple[int, np.floating]]:
+        self.cache.length.data = 0
         for _ in range(count):
-            (log_probs,), fresh = self.step(ids=[ids], start=start, past=past)
-            past[:, :, start : start + len(ids)] = fresh
-            token = int(np.argmax(log_probs / temperature + rng.gumbel(size=log_probs.shape)))
-            yield token, log_probs[token]
-            ids, start = [token], start + len(ids)
+            ids, log_prob = self.step(ids)
+            yield ids.item(), log_prob[0, 0]

@@ -10,11 +10,12 @@ from gpt2 import GPT2, Sampler, find_model
 from support.models import assert_same_bits
 from support.processes import ROOT, output_of, python
 
-from graph import Builder, ops
+from graph import Builder, GraphError, ops
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 tokenizers = pytest.importorskip("tokenizers")
+sample_gpt2 = pytest.importorskip("sample_gpt2")
 
 SCRIPT = ROOT / "examples" / "finetune_gpt2.py"
 TEXT = "It was the best of threads, it was the worst of threads; and so we pinned them. " * 9
@@ -72,25 +73,88 @@ def test_logits_loss_and_gradients_match_transformers(folder):
         loss, logits = g.compile(backward=True)(ids)
         assert error(logits, their_logits) <= forward
         assert error(loss, their_loss) <= forward
-        assert twins.keys() == model.weights.keys()
+        ours = dict(model.named_parameters())
+        assert [*ours] == [*twins]
         for name, twin in twins.items():
-            assert error(model.weights[name].grad, twin.grad) <= backward, name
+            assert error(ours[name].grad, twin.grad) <= backward, name
+
+
+def sampled(sampler, prompt, count):
+    return [token for token, _ in sampler.sample(prompt, count)]
+
+
+def scores(model, tokens):
+    """The log-probabilities that follow each token, from one pass with no cache."""
+    b = Builder()
+    g = b.build(ops.log_softmax(model(b.input("x"))))
+    g.training = False
+    return g.forward([tokens])[0]
 
 
 def test_sampling_has_the_bits_of_scoring_and_plans_twice(folder):
     model, prompt = GPT2(folder), encoded(folder)[:5]
     sampler, tokens, log_probs, plans = Sampler(model), [], [], set()
-    for token, log_prob in sampler.sample(prompt, 20, np.random.default_rng(0)):
+    for token, log_prob in sampler.sample(prompt, 20):
         tokens.append(token)
         log_probs.append(log_prob)
         plans.add(sampler.step.plan)
     assert len(plans) == 2  # the prompt's, and one for every token after it
+    assert_same_bits(np.array(log_probs), scores(model, prompt + tokens)[np.arange(4, 24), tokens])
 
-    b = Builder()
-    g = b.build(ops.log_softmax(model(b.input("x"))))
-    g.training = False
-    scored = g.forward([prompt + tokens])[0, np.arange(4, 24), tokens]
-    assert_same_bits(np.array(log_probs), scored)
+
+def test_greedy_tokens_are_those_of_transformers(folder):
+    theirs = transformers.GPT2LMHeadModel.from_pretrained(folder).eval()
+    theirs.generation_config.eos_token_id = None
+    sampler = Sampler(GPT2(folder), temperature=0)
+    # The second starts on a cache that the first has filled further.
+    for prompt, count in (encoded(folder)[:9], 30), (encoded(folder)[3:4], 12):
+        expected = theirs.generate(
+            torch.tensor([prompt]), max_new_tokens=count, do_sample=False, pad_token_id=255
+        )
+        assert prompt + sampled(sampler, prompt, count) == expected[0].tolist()
+
+
+@pytest.mark.parametrize("top_k", [None, 3])
+def test_draws_follow_the_temperature_and_top_k(tiny, top_k):
+    model, prompt, draws = GPT2(tiny), encoded(tiny)[:3], 1000
+    weights = np.exp(scores(model, prompt)[-1].astype(float) / 0.4)
+    weights[np.argsort(-weights)[top_k or len(weights) :]] = 0
+    chances = weights / weights.sum()
+    sampler = Sampler(model, 0.4, top_k)
+    counts = np.bincount([sampled(sampler, prompt, 1)[0] for _ in range(draws)], minlength=256)
+    assert not counts[chances == 0].any()
+    assert (abs(counts - draws * chances) <= 4 * np.sqrt(draws * chances * (1 - chances)) + 1).all()
+
+
+def test_the_seed_fixes_the_sample(tiny):
+    model = GPT2(tiny)
+    first, again, other = (sampled(Sampler(model, seed=seed), [1], 12) for seed in (1, 1, 2))
+    assert first == again != other
+
+
+def test_what_the_sampler_refuses(tiny):
+    model = GPT2(tiny)
+    sampler = Sampler(model, temperature=0)
+    whole = sampled(sampler, [1] * 60, 4)
+    for call, cause in [
+        (lambda: sampler.sample([1] * 60, 5), "the context is full at 64 tokens"),
+        (lambda: sampler.sample([], 5), "the prompt is empty"),
+        (lambda: sampled(sampler, [256], 1), "id 256 is out of range"),
+        (lambda: Sampler(model, temperature=-1), "temperature must be at least 0"),
+        (lambda: Sampler(model, top_k=257), "top_k must be from 1 to 256"),
+    ]:
+        with pytest.raises(GraphError, match=cause):
+            call()
+    assert sampled(sampler, [1] * 60, 4) == whole
+
+
+def test_the_sampling_script(tiny, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["", "It was", "--model", str(tiny), "--tokens", "9"])
+    sample_gpt2.main()
+    tokenizer = tokenizers.Tokenizer.from_file(str(tiny / "tokenizer.json"))
+    prompt = tokenizer.encode("It was").ids
+    expected = tokenizer.decode(prompt + sampled(Sampler(GPT2(tiny), 0.8, 40), prompt, 9))
+    assert capsys.readouterr().out == f"{expected}\n"
 
 
 def test_the_script_resumes_exactly_and_leaves_frozen_blocks(tiny, tmp_path):
@@ -116,14 +180,20 @@ def test_the_script_resumes_exactly_and_leaves_frozen_blocks(tiny, tmp_path):
 
     shutil.copy(tiny / "config.json", tmp_path)
     (tmp_path / "whole").rename(tmp_path / "model.safetensors")
-    ours, theirs = GPT2(tmp_path), transformers.GPT2LMHeadModel.from_pretrained(tmp_path)
+    ours = GPT2(tmp_path).state_dict()
+    theirs = transformers.GPT2LMHeadModel.from_pretrained(tmp_path)
     for name, twin in theirs.transformer.named_parameters():
         expected = first[f"transformer.{name}"]
-        assert_same_bits([ours.weights[name].data, twin.detach().numpy()], [expected] * 2)
+        assert_same_bits([ours[name], twin.detach().numpy()], [expected] * 2)
 
 
 def test_a_model_that_would_be_misread_is_refused(tiny, tmp_path):
     shutil.copytree(tiny, tmp_path, dirs_exist_ok=True)
+    arrays = safetensors.numpy.load_file(tiny / "model.safetensors")
+    del arrays["transformer.ln_f.bias"]
+    safetensors.numpy.save_file(arrays, tmp_path / "model.safetensors")
+    with pytest.raises(SystemExit, match=r"lacks the weight ln_f\.bias"):
+        GPT2(tmp_path)
     os.truncate(tmp_path / "model.safetensors", 9000)
     with pytest.raises(SystemExit, match="truncated"):
         GPT2(tmp_path)
