@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from graph.core.parameter import Parameter
 from graph.core.scope import Scope, joined
 from graph.engines.errors import GraphError
 
@@ -14,7 +15,32 @@ Places = dict[tuple[str, Scope], None]
 """An ordered set of a module's members, each as its key and its scope."""
 
 
-def find_members(
+def find_members(module: object, module_class: type) -> list[tuple[str, Any]]:
+    """Its modules and parameters, by key. One in a plain collection is left out if the module has
+    it in a more direct way, so that a list which only gathers members gives them no more keys."""
+    kinds = module_class, Parameter
+    found = [*_search(vars(module), kinds)]
+    if all(key in vars(module) for key, _ in found):
+        return found
+    held = {id(module)}
+
+    def hold(item: Any) -> None:
+        if id(item) not in held:
+            held.add(id(item))
+            for _, part in _search(vars(item), kinds) if isinstance(item, module_class) else ():
+                hold(part)
+
+    # Attributes come first, then the modules in collections, and last the parameters there.
+    ranked = sorted(found, key=lambda it: (it[0] not in vars(module), isinstance(it[1], Parameter)))
+    kept = set()
+    for key, item in ranked:
+        if key in vars(module) or id(item) not in held:
+            kept.add(key)
+        hold(item)
+    return [(key, item) for key, item in found if key in kept]
+
+
+def _search(
     item: Any, kinds: tuple[type, ...], key: str = "", inside: tuple[int, ...] = ()
 ) -> Iterator[tuple[str, Any]]:
     """The items of these kinds in lists, tuples and dicts of any nesting, with keys such as
@@ -28,7 +54,7 @@ def find_members(
         parts: Iterable[Any] = item.items() if isinstance(item, Mapping) else enumerate(item)
         for index, part in parts:
             if isinstance(part, kinds + COLLECTIONS):
-                yield from find_members(part, kinds, joined(key, str(index)), (*inside, id(item)))
+                yield from _search(part, kinds, joined(key, str(index)), (*inside, id(item)))
 
 
 def move_members(holder: Scope, places: Places, now: Places) -> None:

@@ -154,26 +154,26 @@ class Module:
 
     def named_parameters(self, *, recurse: bool = True) -> list[tuple[str, Parameter]]:
         """Frozen ones too. One that is tied comes once, under its first key."""
-        return _once_each(it for it in self._state(recurse) if not isinstance(it[1], Buffer))
+        return _once_each(it for it in self._all_state(recurse) if not isinstance(it[1], Buffer))
 
     def parameters(self, *, recurse: bool = True) -> list[Parameter]:
         return [p for _, p in self.named_parameters(recurse=recurse)]
 
     def named_buffers(self, *, recurse: bool = True) -> list[tuple[str, Buffer]]:
-        return _once_each(it for it in self._state(recurse) if isinstance(it[1], Buffer))
+        return _once_each(it for it in self._all_state(recurse) if isinstance(it[1], Buffer))
 
     def buffers(self, *, recurse: bool = True) -> list[Buffer]:
         return [buffer for _, buffer in self.named_buffers(recurse=recurse)]
 
     def state_dict(self) -> dict[str, np.ndarray]:
         """Copies of the parameters and the persistent buffers, under PyTorch's keys."""
-        return {key: p.state.read() for key, p in self._persistent().items()}
+        return {key: p.state.read() for key, p in self._persistent_state().items()}
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> UnmatchedKeys:
         """Copies the arrays in place, so graphs and steps that exist see them. Unless `strict`,
         keys that only one side has are passed over and returned. An error changes nothing."""
         what = f"{type(self).__name__}.load_state_dict"
-        return load(self._persistent(), state, strict, what)
+        return load(self._persistent_state(), state, strict, what)
 
     @property
     def training(self) -> bool:
@@ -224,7 +224,7 @@ class Module:
 
     def _find_members(self) -> list[tuple[str, Module | Parameter]]:
         """The modules and parameters that it holds itself, which also learn their places here."""
-        found = [*find_members(vars(self), (Module, Parameter))]
+        found = find_members(self, Module)
         places = dict.fromkeys(
             (key, it._module_scope if isinstance(it, Module) else it.place) for key, it in found
         )
@@ -247,14 +247,14 @@ class Module:
         if children_first:
             yield path, self
 
-    def _state(self, recurse: bool = True) -> Iterator[tuple[str, Any]]:
+    def _all_state(self, recurse: bool = True) -> Iterator[tuple[str, Any]]:
         """In PyTorch's order: a module's parameters, its buffers, and then its children's."""
         for path, module in self._descendants() if recurse else [("", self)]:
             own = sorted(module._members_of(Parameter), key=lambda it: isinstance(it[1], Buffer))
             yield from ((joined(path, key), p) for key, p in own)
 
-    def _persistent(self) -> dict[str, Parameter]:
-        return {key: p for key, p in self._state() if not isinstance(p, Buffer) or p.persistent}
+    def _persistent_state(self) -> dict[str, Parameter]:
+        return {key: p for key, p in self._all_state() if not isinstance(p, Buffer) or p.persistent}
 
     def _shape(self, *sizes: int) -> tuple[int, ...]:
         what = f"the weight of {self.name or type(self).__name__}"
@@ -263,9 +263,8 @@ class Module:
         return shape
 
     def _parameter(self, field: str, data: np.ndarray, trainable: bool = True) -> Parameter:
-        return self._labelled(
-            field, Parameter(data.astype(self._dtype, copy=False), None, trainable)
-        )
+        array = data.astype(self._dtype, copy=False)
+        return self._labelled(field, Parameter(array, None, trainable))
 
     def _labelled(self, field: str, p: Any) -> Any:
         p.name, p.short_name = f"{self.name}.{field}" if self.name else "", field

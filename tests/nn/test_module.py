@@ -55,6 +55,17 @@ def test_members_are_found_in_plain_collections_and_without_init():
         m.extra = {nn.ReLU()}
 
 
+def test_a_list_that_only_gathers_members_adds_no_keys():
+    m = Net()
+    m.more = [nn.PReLU()]
+    before = [*m.state_dict()]
+    m.order, m.trained = [m.norm, m.layers[0]], m.parameters()
+    assert [*m.state_dict()] == before and "more.0.weight" in before
+    a, b = m.pair = nn.PReLU(), nn.PReLU()
+    a.other, b.other = b, a
+    assert a.weight in m.parameters() and b.weight in m.parameters()
+
+
 def test_a_dataclass_can_be_a_module():
     @dataclass(frozen=True)
     class Scaled(nn.Module):
