@@ -132,7 +132,7 @@ class Graph:
 
     def compile(
         self,
-        optimizer: Updater | None = None,
+        optimizer: Updater | Sequence[Updater] | None = None,
         *,
         backward: bool = False,
         accumulate: int = 1,
@@ -143,6 +143,7 @@ class Graph:
 
         It runs forward only; with `backward`, it also adds into `.grad`; with an optimizer it is a
         whole training step, which updates with the mean gradient on every `accumulate`-th call.
+        A list of optimizers may share out the parameters.
         With `memory_budget` it recomputes values until `step.plan.peak_bytes` fits. With `comm`, an
         mpi4py communicator, every rank compiles and calls it, and updates use their mean gradient.
         """

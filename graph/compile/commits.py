@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any
 
 from graph.compile.executable import Executable
 from graph.compile.ir import Trace
-from graph.compile.plan import with_scratch
 from graph.compile.tracer import Tracer, planned
 from graph.engines.base import Counter, Engine
+from graph.engines.dtypes import BOOL
 from graph.engines.launch import Launch
 from graph.engines.tensor import Tensor
 from graph.engines.update_definitions import supported
@@ -32,7 +33,9 @@ class Commit:
         for placeholder, tensor in zip(given, tensors):
             placeholder.offset = tensor.offset
         tracer.commit(launches(tracer, given))
-        trace = with_scratch(Trace(tracer.instructions, (), ()), engine)
+        # An update leases all its memory before it starts, so its launches share their scratch.
+        scratch = partial(planned, dtype=BOOL, label="scratch")
+        trace = Trace(engine.sharing_scratch(tracer.instructions, scratch), (), ())
         executable = Executable(trace, engine, given=[t.buffer for t in given], counters=counters)
         self._run = executable.entries[0]
         self._spare_registers = [None] * (len(executable.registers) - len(given))

@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -20,7 +21,7 @@ from graph.engines.errors import blame
 from graph.engines.kernels import KERNELS
 from graph.engines.launch import Launch, Operands
 from graph.engines.memory import Memory
-from graph.engines.tensor import Spec, Tensor
+from graph.engines.tensor import Shape, Spec, Tensor
 from graph.engines.watch import Watched
 
 
@@ -120,12 +121,16 @@ class Engine(ABC):
     def commit(self, launches: Sequence[Launch], counters: Sequence[Counter] = ()) -> None:
         """Runs launches that change lasting state: all of them or, if anything fails, none."""
         self.synchronize()
-        ready = []
-        for launch in launches:
-            nbytes = self.scratch_bytes(launch)
-            scratch = self.memory.empty((nbytes,), BOOL, "scratch") if nbytes else None
-            ready.append(replace(launch, scratch=scratch) if nbytes else launch)
-        self.replay(ready, counters).run()
+        empty = partial(self.memory.empty, dtype=BOOL, label="scratch")
+        self.replay(self.sharing_scratch(launches, empty), counters).run()
+
+    def sharing_scratch(
+        self, launches: Sequence[Launch], empty: Callable[[Shape], Tensor]
+    ) -> list[Launch]:
+        """Launches that run in turn, with one scratch from `empty` for them all."""
+        needs = [self.scratch_bytes(launch) for launch in launches]
+        scratch = empty((max(needs),)) if any(needs) else None
+        return [replace(it, scratch=scratch) if n else it for it, n in zip(launches, needs)]
 
 
 class _Loop:

@@ -209,7 +209,7 @@ def test_elementwise_work_is_one_launch_with_no_temporary(make):
     assert step.plan.peak_bytes < fused.plan.peak_bytes + 2048
 
 
-@pytest.mark.parametrize("compiled", [True])
+@COMPILED
 def test_parameters_share_the_room_for_temporaries(compiled):
     def beyond_gradients(count):
         params = [Parameter(np.eye(32, dtype="f")) for _ in range(count)]
