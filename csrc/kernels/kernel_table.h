@@ -131,6 +131,24 @@ KERNEL(hadamard, EVERY_ENGINE, FLOATS, OUT(y, T) IN(x, T | IN_PLACE) FLOAT(scale
 
 /* ---- Fused kernels of sequence models ---- */
 
+/* An LSTM if there is a c, and else a GRU, with PyTorch's order of gates. inputs (time, batch,
+ * gates * n) are the gates' terms that do not depend on the state, weight is (gates * n, n), and h
+ * and c are (batch, n). Only a GRU has a bias. hs (time + 1, batch, n) gets h and then the h after
+ * each time; with `reverse`, time runs backward and h comes last. Where mask (time, batch) is false
+ * the state stays as it was. For backward, `gates` gets the activations and `extra` (time, batch,
+ * n) gets an LSTM's previous c, or the state's term of a GRU's last gate. */
+KERNEL(recurrence, CPU_ONLY, FLOATS,
+       OUT(gates, T | OPTIONAL) OUT(extra, T | OPTIONAL) OUT(hs, T) OUT(last_c, T | OPTIONAL)
+       IN(inputs, T | IN_PLACE) IN(weight, T) IN(bias, T | OPTIONAL) IN(h, T) IN(c, T | OPTIONAL)
+       IN(mask, BOOLEAN | OPTIONAL) FLAG(reverse))
+
+/* gs (time, batch, n) is the gradient of the h after each time, and gh and gc are those of the last
+ * state. dproducts is the gradient of a GRU's h @ weight.T; an LSTM's is dinputs. */
+KERNEL(recurrence_grad, CPU_ONLY, FLOATS,
+       OUT(dinputs, T) OUT(dproducts, T | OPTIONAL) OUT(dh, T) OUT(dc, T | OPTIONAL)
+       IN(gates, T | IN_PLACE) IN(extra, T) IN(hs, T) IN(weight, T) IN(gs, T) IN(gh, T)
+       IN(gc, T | OPTIONAL) IN(mask, BOOLEAN | OPTIONAL) FLAG(reverse))
+
 /* y = x / (1 - p) where kept, else x * 0. An element is kept if its number from random_bits is at
  * least p * 2^24, rounded to the nearest integer. */
 KERNEL(dropout, EVERY_ENGINE, FLOATS,

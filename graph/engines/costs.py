@@ -27,6 +27,8 @@ FLOPS: dict[str, Callable[..., float]] = {
     "matmul": lambda outs, a, **_: 2 * outs[0].size * a.shape[-1],
     "attention": lambda q, k, causal, **_: _attention(2, q, k, causal),
     "attention_grad": lambda q, k, causal, **_: _attention(5, q, k, causal),
+    "recurrence": lambda inputs, weight, **_: 2 * inputs.size * weight.shape[1],
+    "recurrence_grad": lambda gates, weight, **_: 2 * gates.size * weight.shape[1],
     "conv2d": lambda y, weight, **_: _convolution(y, weight),
     "conv2d_dx": lambda g, weight, **_: _convolution(g, weight),
     "conv2d_dw": lambda g, dweight, **_: _convolution(g, dweight),

@@ -1,4 +1,4 @@
-"""LSTM and GRU: stacks of scans."""
+"""LSTM and GRU: layers and directions of recurrences."""
 
 from __future__ import annotations
 
@@ -7,16 +7,13 @@ from typing import Any
 
 from graph import ops
 from graph.core.leaves import apply
-from graph.core.parameter import Parameter
 from graph.core.value import Value
 from graph.engines.errors import GraphError
-from graph.loops import scan
+from graph.loops.recurrence import State, gru, lstm, lstm_cell, sweep
 from graph.nn.initialisation import Rng, generator
 from graph.nn.module import Module
 from graph.nn.sequences import InitialState, LengthMask, TimeFirst
 from graph.ops.arguments import check_bool, check_count, check_nonnegative
-
-State = tuple[Value, ...]
 
 
 class _Recurrent(Module):
@@ -76,15 +73,11 @@ class _Recurrent(Module):
     def _suffixes(self, layer: int) -> list[str]:
         return [f"_l{layer}", f"_l{layer}_reverse"][: 1 + self.bidirectional]
 
-    def _field(self, name: str) -> Parameter | None:
-        return getattr(self, name, None)
+    def _fields_of(self, suffix: str, *names: str) -> list[Any]:
+        return [getattr(self, name + suffix, None) for name in names]
 
-    def _project(self, x: Value, suffix: str) -> Value:
-        """The part of the gates that does not depend on the state, for all times at once."""
-        raise NotImplementedError
-
-    def _cell(self, state: State, projected: Value, suffix: str) -> State:
-        """The next state, whose first part is also the output."""
+    def _sweep(self, x: Value, start: State, mask: Any, suffix: str, reverse: bool) -> State:
+        """One direction of one layer: the h after each time, and then the last state."""
         raise NotImplementedError
 
     def _run(
@@ -101,33 +94,21 @@ class _Recurrent(Module):
         if lengths is not None:
             mask = apply(LengthMask(), lengths, x)
             x = ops.where(mask, x, 0)  # padding may hold anything, even NaN
-        finals: list[State] = []
+        finals: list[list[Value]] = []
         for layer in range(self.num_layers):
             if layer and self.dropout:
                 x = ops.dropout(x, self.dropout)
             outputs = []
-            for suffix in self._suffixes(layer):
+            for direction, suffix in enumerate(self._suffixes(layer)):
                 start = tuple([part[len(finals)] for part in starts])
-                final, y = self._sweep(x, start, mask, suffix)
+                hs, *final = self._sweep(x, start, mask, suffix, direction == 1)
                 finals.append(final)
-                outputs.append(y)
+                outputs.append(hs)
             x = ops.concatenate(outputs, -1) if self.bidirectional else outputs[0]
+        if mask is not None:
+            x = ops.where(mask, x, 0)
         output = ops.swapaxes(x, 0, -2) if self.batch_first else x
         return output, tuple([ops.stack(parts) for parts in zip(*finals)])
-
-    def _sweep(
-        self, x: Value, start: State, mask: Value | None, suffix: str
-    ) -> tuple[State, Value]:
-        def body(state: State, now: tuple[Value, Value | None]) -> tuple[State, Value]:
-            projected, inside = now
-            new = self._cell(state, projected, suffix)
-            if inside is None:
-                return new, new[0]
-            kept = tuple([ops.where(inside, *pair) for pair in zip(new, state)])
-            return kept, ops.where(inside, new[0], 0)
-
-        xs = self._project(x, suffix), mask
-        return scan(body, start, xs, reverse=suffix.endswith("reverse"))
 
 
 class LSTM(_Recurrent):
@@ -145,18 +126,19 @@ class LSTM(_Recurrent):
         width = self.proj_size or self.hidden_size
         return self._run(x, {"h_0": (h, width), "c_0": (c, self.hidden_size)}, lengths)
 
-    def _project(self, x: Value, suffix: str) -> Value:
-        biases = [self._field(field + suffix) for field in ("bias_ih", "bias_hh")]
-        return ops.linear(
-            x, self._field("weight_ih" + suffix), ops.add(*biases) if self.bias else None
+    def _sweep(self, x: Value, start: State, mask: Any, suffix: str, reverse: bool) -> State:
+        own, recurrent, projection, *biases = self._fields_of(
+            suffix, "weight_ih", "weight_hh", "weight_hr", "bias_ih", "bias_hh"
         )
+        inputs = ops.linear(x, own, ops.add(*biases) if self.bias else None)
+        if projection is None:
+            return lstm(inputs, recurrent, start[0], start[1], mask, reverse)
 
-    def _cell(self, state: State, projected: Value, suffix: str) -> State:
-        h, c = state
-        i, f, g, o = ops.split(ops.linear(h, self._field("weight_hh" + suffix)) + projected, 4, -1)
-        c = ops.sigmoid(f) * c + ops.sigmoid(i) * ops.tanh(g)
-        h = ops.sigmoid(o) * ops.tanh(c)
-        return ops.linear(h, self._field("weight_hr" + suffix)) if self.proj_size else h, c
+        def cell(state: State, inputs: Value) -> State:
+            h, c = lstm_cell(state, inputs, recurrent)
+            return ops.linear(h, projection), c
+
+        return sweep(cell, inputs, start, mask, reverse)
 
 
 class GRU(_Recurrent):
@@ -186,12 +168,7 @@ class GRU(_Recurrent):
         output, (h,) = self._run(x, {"h_0": (hx, self.hidden_size)}, lengths)
         return output, h
 
-    def _project(self, x: Value, suffix: str) -> Value:
-        return ops.linear(x, self._field("weight_ih" + suffix), self._field("bias_ih" + suffix))
-
-    def _cell(self, state: State, projected: Value, suffix: str) -> State:
-        (h,) = state
-        own = ops.linear(h, self._field("weight_hh" + suffix), self._field("bias_hh" + suffix))
-        (xr, xz, xn), (hr, hz, hn) = ops.split(projected, 3, -1), ops.split(own, 3, -1)
-        new = ops.tanh(xn + ops.sigmoid(xr + hr) * hn)
-        return (new + ops.sigmoid(xz + hz) * (h - new),)
+    def _sweep(self, x: Value, start: State, mask: Any, suffix: str, reverse: bool) -> State:
+        inputs = ops.linear(x, *self._fields_of(suffix, "weight_ih", "bias_ih"))
+        weight, bias = self._fields_of(suffix, "weight_hh", "bias_hh")
+        return gru(inputs, weight, bias, start[0], mask, reverse)

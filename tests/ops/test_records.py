@@ -51,7 +51,8 @@ def test_every_public_op_has_a_record():
     public = {name: op for name, op in vars(ops).items() if callable(op)}
     del public["grad"]  # it transforms other ops, and gradcheck runs it on every record
     operators = {"slice", "and", "or", "xor", "not"}  # written as x[...], &, |, ^ and ~
-    assert public == {name: it.function for name, it in REGISTRY.items() if name not in operators}
+    unnamed = operators | {"lstm", "gru"}  # these two are behind layers of nn
+    assert public == {name: it.function for name, it in REGISTRY.items() if name not in unnamed}
 
 
 def test_no_record_lacks_anything():

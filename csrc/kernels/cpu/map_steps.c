@@ -3,17 +3,6 @@
 #include "shared/formula_parts.h"
 #include "shared/integer_parts.h"
 
-/* The lanes of a chunk are independent, even in place. Without these pragmas clang would unroll
- * their loop first and then fail to vectorise it. It would also warn of each formula that stays
- * scalar because it calls libm. */
-#ifdef __clang__
-#pragma clang diagnostic ignored "-Wpass-failed"
-#define EACH_LANE                                                                                  \
-    _Pragma("clang loop vectorize(assume_safety) vectorize_width(PK_CHUNK) unroll(disable)")
-#else
-#define EACH_LANE PK_BY_TYPE(_Pragma("omp simd simdlen(16)"), _Pragma("omp simd simdlen(8)"))
-#endif
-
 #define LOAD(name, k) const ELEMENT name = ((const ELEMENT *)at[k])[lane];
 
 #define STEP_LOOP(name, arity, loads, expression)                                                  \

@@ -8,6 +8,17 @@
 /* Steps work on whole chunks, so every element goes through the same instructions. */
 enum { PK_CHUNK_BYTES = 64, PK_CHUNK = PK_CHUNK_BYTES / sizeof(real) };
 
+/* The lanes of a chunk are independent, even in place. Without these pragmas clang would unroll
+ * their loop first and then fail to vectorise it. It would also warn of each formula that stays
+ * scalar because it calls libm. */
+#ifdef __clang__
+#pragma clang diagnostic ignored "-Wpass-failed"
+#define EACH_LANE                                                                                  \
+    _Pragma("clang loop vectorize(assume_safety) vectorize_width(PK_CHUNK) unroll(disable)")
+#else
+#define EACH_LANE PK_BY_TYPE(_Pragma("omp simd simdlen(16)"), _Pragma("omp simd simdlen(8)"))
+#endif
+
 /* Where one register holds the current tile. The steps are in bytes, and a step of zero repeats a
  * row or a chunk. */
 typedef struct {
