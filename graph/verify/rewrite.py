@@ -11,10 +11,10 @@ import numpy as np
 from graph.core.context import Context
 from graph.core.leaves import Input, as_value
 from graph.core.op import Op
-from graph.core.parameter import Parameter
+from graph.core.parameter import Buffer, Parameter
 from graph.core.schedule import reachable
 from graph.core.value import Value
-from graph.engines.dtypes import FLOAT32, FLOAT64
+from graph.engines.dtypes import FLOAT32, FLOAT64, is_float
 from graph.engines.tensor import Spec, Tensor
 from graph.executor import Graph
 from graph.ops.cast import AsType
@@ -38,6 +38,8 @@ def in_float64(g: Graph, inputs: dict[str, np.ndarray]) -> list[Value]:
 
     def widen(_: Value, value: Value) -> Value:
         if isinstance(value, Parameter):
+            if not is_float(value.dtype):
+                return Buffer(value.state.read(), value.name)
             return Parameter(value.state.read().astype(FLOAT64), value.name, value.requires_grad)
         if isinstance(value, Input):
             dtype = inputs[value.name].dtype

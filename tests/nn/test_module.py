@@ -10,6 +10,7 @@ import pytest
 from support.models import assert_same_bits, builder
 
 from graph import GraphError, Parameter, nn, ops, optim
+from graph.verify import gradcheck
 
 X = np.random.default_rng(0).standard_normal((5, 2), "float32")
 
@@ -250,3 +251,10 @@ def test_a_module_dict_is_like_a_dict():
     assert m.keys() == [*m] == ["name"] and len(m) == 1
     with pytest.raises(GraphError, match="ModuleDict defines no forward"):
         m(X)
+
+
+def test_gradcheck_takes_a_model_with_buffers_of_any_dtype():
+    m, b = Net(), builder()
+    m.register_buffer("order", [1, 0])
+    gradcheck(b.build(m(b.input("x"))[:, m.order]), x=X).require()
+    assert m.norm.num_batches_tracked.data == 0
