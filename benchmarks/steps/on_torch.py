@@ -13,6 +13,7 @@ import torch._dynamo  # optimizers import it on first use, which would count as 
 from torch.nn import functional
 
 from graph import get_num_threads
+from steps.models import Lstm
 from steps.workloads import BETAS, EPS, LR, WEIGHT_DECAY, Contender, Workload
 
 torch.set_num_threads(get_num_threads())
@@ -25,8 +26,10 @@ def _causal_attention(qkv: Any, heads: int, width: int) -> Any:
     return out.transpose(1, 2).flatten(2)
 
 
+@torch.compiler.disable
 def _lstm(x: Any, layers: list[list[Any]]) -> Any:
-    """The call that `torch.nn.LSTM` makes, which runs oneDNN's fused layers."""
+    """The call that `torch.nn.LSTM` makes, which runs oneDNN's fused layers. `torch.compile` leaves
+    that module to eager mode too, and fails if it is made to trace it."""
     state = x.new_zeros(len(layers), *x.shape[1:])
     options = {"dropout": 0.0, "train": True, "bidirectional": False, "batch_first": False}
     return torch.lstm(x, (state, state), [*chain(*layers)], True, len(layers), **options)[0]
@@ -95,7 +98,8 @@ def read(result: Any) -> np.ndarray:
 def build(workload: Workload, weights: Mapping[str, np.ndarray], compiled: bool) -> Contender:
     w = {name: put(x).clone().requires_grad_(workload.trains) for name, x in weights.items()}
     forward = forward_of(workload, w)
-    run = torch.compile(forward, fullgraph=True, dynamic=False) if compiled else forward
+    whole = not isinstance(workload.model, Lstm)
+    run = torch.compile(forward, fullgraph=whole, dynamic=False) if compiled else forward
     if not workload.trains:
         _modes.enter_context(torch.inference_mode())
         return Contender(run, put, read)
