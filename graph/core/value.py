@@ -83,6 +83,9 @@ class Value:
             "numbers from forward, or from a parameter's .data"
         )
 
+    def __pos__(self) -> Value:
+        return self
+
     # int(), float(), range() and math give the same error.
     __index__ = __array__
     __hash__ = object.__hash__

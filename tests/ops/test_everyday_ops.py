@@ -35,7 +35,7 @@ def assert_same(got, want):
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_steps_match_numpy_to_the_sign_of_zero(dtype):
     x = np.array(EDGES, dtype)
-    for name in "sign floor ceil trunc round isnan isinf isfinite".split():
+    for name in ["sign", "floor", "ceil", "trunc", "round", "isnan", "isinf", "isfinite"]:
         got, want = run(getattr(ops, name), x), getattr(np, name)(x)
         assert_same(got, want)
         assert_same(np.signbit(got[:-1]), np.signbit(want[:-1]))
@@ -68,7 +68,7 @@ def test_a_straight_through_estimator_has_the_gradient_of_the_identity():
 
 
 @pytest.mark.parametrize(
-    "name", "elu selu mish logsigmoid hardtanh relu6 hardsigmoid hardswish".split()
+    "name", ["elu", "selu", "mish", "logsigmoid", "hardtanh", "relu6", "hardsigmoid", "hardswish"]
 )
 def test_activations_match_pytorch_at_kinks_and_far_out(name):
     torch = pytest.importorskip("torch")
@@ -145,7 +145,7 @@ SYMBOLIC = {
     "arange": lambda m, x: m.arange(0, x.shape[0], 0.5, dtype="float64"),
     "pad to a length": lambda m, x: m.pad(x, ((0, 6 - x.shape[0]), (0, 0))),
     "flip of a view": lambda m, x: m.flip(m.pad(m.flip(x.T, 0) * 2, 1), 1),
-    "methods": lambda m, x: x[None].squeeze(0).swapaxes(0, 1).clip(2, 9).flatten().cumsum() // 2,
+    "methods": lambda m, x: (+x)[None].squeeze(0).swapaxes(0, 1).clip(2, 9).flatten().cumsum() // 2,
     "reductions": lambda m, x: (x > 3).any(0) + (x > 1).all(0) * 2 + x.argmax(1).sum(),
 }
 

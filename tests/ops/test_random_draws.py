@@ -151,6 +151,15 @@ def test_engines_draw_the_same_numbers(engine):
         np.testing.assert_allclose(z, want[2], 1e-5, 1e-6)  # log and sin round differently
 
 
+def test_each_iteration_of_a_scan_draws_afresh():
+    def body(carry, logits):
+        return carry, (ops.uniform(), ops.categorical(logits))
+
+    u, classes = drawn(graph.scan(body, ops.zeros(()), ops.zeros((2000, 8)))[1])
+    assert_uniform(u)
+    assert_counts(np.bincount(classes), 2000 / 8)
+
+
 def test_a_saved_file_resumes_the_draws(tmp_path):
     first, resumed = three_draws(), three_draws()
     calls(first)
