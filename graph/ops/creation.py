@@ -14,7 +14,7 @@ from graph.core.leaves import apply, as_value
 from graph.core.op import Op, result_type
 from graph.core.registry import Sample, register
 from graph.core.value import Value
-from graph.engines.dtypes import BOOL, FLOAT32, INT64, is_float
+from graph.engines.dtypes import BOOL, INT64, is_float
 from graph.engines.errors import GraphError
 from graph.engines.tensor import Shape, Spec, Tensor
 from graph.ops.arguments import as_element, as_sizes, check_dtype, check_int
@@ -129,7 +129,8 @@ def _shape_samples(rng: np.random.Generator) -> Iterator[Sample]:
     lambda torch, shape, dtype: torch.zeros(shape, dtype=_torch_dtype(torch, dtype)),
     mixes_rows=_NO_ARRAY,
 )
-def zeros(shape: Any, dtype: Any = FLOAT32) -> Value:
+def zeros(shape: Any, dtype: Any = None) -> Value:
+    """By default float32."""
     return apply(Full("zeros", dtype), 0.0, *as_sizes(shape, "zeros: shape"))
 
 
@@ -138,7 +139,8 @@ def zeros(shape: Any, dtype: Any = FLOAT32) -> Value:
     lambda torch, shape, dtype: torch.ones(shape, dtype=_torch_dtype(torch, dtype)),
     mixes_rows=_NO_ARRAY,
 )
-def ones(shape: Any, dtype: Any = FLOAT32) -> Value:
+def ones(shape: Any, dtype: Any = None) -> Value:
+    """By default float32."""
     return apply(Full("ones", dtype), 1.0, *as_sizes(shape, "ones: shape"))
 
 
@@ -251,6 +253,6 @@ def _torch_one_hot(torch: Any, indices: Any, num_classes: int, dtype: str = "int
 
 
 @register(_one_hot_samples, _torch_one_hot)
-def one_hot(indices: Any, num_classes: Any, dtype: Any = INT64) -> Value:
+def one_hot(indices: Any, num_classes: Any, dtype: Any = "int64") -> Value:
     """Adds a last axis, with 1 at each index and 0 elsewhere. `num_classes` may be symbolic."""
     return apply(OneHot(check_dtype(dtype, "one_hot")), indices, num_classes)
