@@ -66,15 +66,16 @@ def exact(x: np.ndarray, t: np.ndarray) -> np.ndarray:
 
 def plot(x: np.ndarray, t: np.ndarray, u: np.ndarray, reference: np.ndarray, path: Path) -> None:
     figure = Figure((9, 5.5), layout="constrained")
-    axes = figure.subplot_mosaic([["u"] * 3 + ["error"] * 3, [25, 25, 50, 50, 75, 75]])
-    for name, field, colors in (("u", u, "RdBu_r"), ("error", abs(u - reference), "magma")):
-        figure.colorbar(axes[name].pcolormesh(t, x, field, cmap=colors, rasterized=True))
-        axes[name].set(title=f"the network's {name}", xlabel="t", ylabel="x")
-    for row in (25, 50, 75):
-        axes[row].plot(x[row], reference[row], "k", label="exact")
-        axes[row].plot(x[row], u[row], "r--", label="network")
-        axes[row].set(title=f"t = {t[row, 0]:g}", xlabel="x", ylabel="u")
-    axes[25].legend()
+    above, below = figure.subfigures(2)
+    fields = ("u", u, "RdBu_r"), ("error", abs(u - reference), "magma")
+    for axes, (name, field, colors) in zip(above.subplots(1, 2), fields):
+        above.colorbar(axes.pcolormesh(t, x, field, cmap=colors, rasterized=True))
+        axes.set(title=f"the network's {name}", xlabel="t", ylabel="x")
+    for axes, row in zip(below.subplots(1, 3), (25, 50, 75)):
+        axes.plot(x[row], reference[row], "k", label="exact")
+        axes.plot(x[row], u[row], "r--", label="network")
+        axes.set(title=f"t = {t[row, 0]:g}", xlabel="x", ylabel="u")
+    axes.legend()
     figure.savefig(path)
 
 
