@@ -77,8 +77,9 @@ class Recorder:
         """For launches that belong to no node."""
         return self.walker.own
 
-    def forward(self, commits_early: bool = False) -> None:
+    def forward(self, commits_early: bool = False, lean: bool = False) -> None:
         """With `commits_early`, `commit` will come before `backward`."""
+        self.walker.set_lean(lean)
         variant, self.walker.commits_early = self.variant, commits_early
         outputs, self.updates = self.walker.forward(
             list(self._inputs), variant.trainable, variant.training
@@ -131,6 +132,9 @@ class _RecordingWalker(Walker):
     ) -> None:
         super().__init__(schedule, tracer, saved, rng, storage)
         self._tracer, self._custom_specs = tracer, custom_specs
+
+    def set_lean(self, lean: bool) -> None:
+        self._pass.lean = lean
 
     def _run(self, slots: dict[int, Any], depth: int, index: int) -> None:
         expected = self._tracer.expected = self._custom_specs.get(index)

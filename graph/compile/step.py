@@ -11,7 +11,7 @@ from typing import Any, Protocol
 from arena import Block, parse_size
 from graph.compile.accumulation import AccumulateGrad, MeanOverCalls
 from graph.compile.executable import EntryPoint, Executable, Workspace
-from graph.compile.plan import Plan, make_plan
+from graph.compile.plan import BudgetError, Plan, make_plan
 from graph.compile.profile import Profile, measure
 from graph.compile.recorder import GradientTransform, Recorder, Variant
 from graph.compile.update import Updater, Updaters, apply_update
@@ -25,7 +25,8 @@ from graph.engines.base import Counter, Engine
 from graph.engines.errors import GraphError
 from graph.engines.instructions import call_signature
 
-MAX_PLANS = 32
+# A step keeps this many plans, and more while all together have few instructions.
+MAX_PLANS, MAX_INSTRUCTIONS = 32, 8192
 _MAX_CALLS = 4096
 _UNKNOWN = None, None
 
@@ -195,12 +196,16 @@ class Step:
         key = shapes, *variant[1:], self._graph.schedule.evaluating(), *machine
         if key not in self._entries:
             entry = self._plan(variant)
-            if len(self._entries) == MAX_PLANS:
+            while len(self._entries) >= MAX_PLANS and self._instructions() >= MAX_INSTRUCTIONS:
                 self._entry_of_call.clear()
                 del self._entries[min(self._entries, key=lambda it: self._entries[it].last_used)]
             self._entries[key] = entry
         self._use(self._entries[key])
         return arrays, self._entries[key]
+
+    def _instructions(self) -> int:
+        """Each plan counts for one more, since it may have none."""
+        return sum([len(it.plan.trace.instructions) + 1 for it in self._entries.values()])
 
     def _use(self, entry: _Entry) -> None:
         self._latest = entry
@@ -242,11 +247,24 @@ class Step:
         self._version, self._moves = version, moves
 
     def _plan(self, variant: Variant) -> _Entry:
+        """If nothing else fits the budget, it has scans recompute their saves."""
+        try:
+            return self._record(variant, lean=False)
+        except BudgetError as error:
+            if not self._graph.schedule.has_loops:
+                raise
+            plain = error
+        try:
+            return self._record(variant, lean=True)
+        except BudgetError as error:
+            raise min(plain, error, key=lambda it: it.least_bytes) from None
+
+    def _record(self, variant: Variant, lean: bool) -> _Entry:
         graph, parameters = self._graph, self._graph.schedule.parameters
         recorder = Recorder(
             graph.schedule, self._engine, self._saved, graph.rng, variant, rank=self._rank
         )
-        recorder.forward()
+        recorder.forward(lean=lean)
         recorder.copy_outputs()
         written = {out.buffer for it in recorder.updates for out in it.outs}
         updates = graph.schedule.updates

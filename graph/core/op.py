@@ -38,6 +38,8 @@ class Op:
     """It uses `ctx.key` and `ctx.stream`."""
     draws = False
     """With `random`: it has a key in evaluation too."""
+    loops = False
+    """It saves less in a lean pass."""
     scopes: frozenset[Scope] = frozenset()
     """For an op with nodes inside it, the scopes of the modules that made them."""
 

@@ -91,6 +91,7 @@ class Schedule:
         self.scopes.update(*[node.op.scopes for node in self.nodes])
         self.streams = len(streams)
         """How many independent random streams its nodes draw from."""
+        self.has_loops = any(node.op.loops for node in self.nodes)
         self.draws = any(node.op.draws for node in self.nodes)
         """Whether it needs random numbers in evaluation too."""
 

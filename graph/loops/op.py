@@ -30,7 +30,7 @@ class Scan(Op):
     """Its operands and outputs are those of `graph`, with time as the first axis of xs and ys."""
 
     name = "scan"
-    numbers = True
+    numbers = loops = True
 
     def __init__(self, graph: BodyGraph, reverse: bool) -> None:
         self.graph, self.reverse = graph, reverse

@@ -96,7 +96,8 @@ def test_a_replay_allocates_nothing_in_the_arena():
     assert before.high_water == step.plan.peak_bytes
 
 
-def test_many_shapes_share_one_workspace_and_a_bounded_cache():
+def test_many_shapes_share_one_workspace_and_a_bounded_cache(monkeypatch):
+    monkeypatch.setattr("graph.compile.step.MAX_INSTRUCTIONS", 100)
     g = tiny_mlp()
     step = g.compile(optim.SGD(g.parameters()))
     peaks = []

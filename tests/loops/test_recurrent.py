@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from graph import Builder, GraphError, nn, ops, optim
+from graph import Builder, GraphError, nn, ops
 
 OPTIONS = [
     {},
