@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from steps.report import duration, verdict
 from tables import print_table
-from transformers import GPT2LMHeadModel, StaticCache
+from transformers import DynamicCache, GPT2LMHeadModel, StaticCache
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 from gpt2 import GPT2, Sampler, find_model
@@ -53,11 +53,12 @@ def loop(model: GPT2LMHeadModel, step: Callable, static: StaticCache | None = No
     @torch.inference_mode()
     def run(prompt: list[int], count: int) -> list[int]:
         ids, cache, tokens = torch.tensor([prompt]), static, []
-        if static is not None:
-            static.reset()
+        if cache is None:
+            cache = DynamicCache(config=model.config)
+        else:
+            cache.reset()
         for _ in range(count):
-            output = (step if tokens else model)(ids, past_key_values=cache, logits_to_keep=1)
-            ids, cache = output.logits.argmax(-1), output.past_key_values
+            ids = (step if tokens else model)(ids, cache, logits_to_keep=1).logits.argmax(-1)
             tokens.append(ids.item())
         return tokens
 
