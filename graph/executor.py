@@ -19,7 +19,7 @@ from graph.compile.recorder import Variant
 from graph.compile.step import Step
 from graph.compile.update import Updater
 from graph.core.custom import CustomOp
-from graph.core.feeds import Feeds
+from graph.core.feeds import Feeds, as_seed
 from graph.core.guard import Guard
 from graph.core.leaves import as_value
 from graph.core.node import Node
@@ -265,7 +265,7 @@ class Graph:
         if versions != [cell.value for cell in self._versions]:
             raise self._updated_since(versions)
         output = check_seed(output, grad is not None)
-        seed = self._seed(grad, output)
+        seed = as_seed(self.engine, grad, output)
         if plan is None:
             found = self._walk_backward(seed, output, trainable)
         else:
@@ -298,17 +298,5 @@ class Graph:
             f"parameter {name!r} was updated between forward and backward: run forward again"
         )
 
-    def _seed(self, grad: Any, output: Spec) -> Any:
-        if grad is None:
-            return _ONE.reshape(output.shape)
-        array = self.engine.memory.as_array(grad, "the gradient given to backward")
-        if array.shape != output.shape and not array.size == 1 == np.prod(output.shape):
-            raise GraphError(
-                f"the gradient given to backward has shape {array.shape}, "
-                f"but the first output has {output.shape}"
-            )
-        return array.reshape(output.shape)
 
-
-_ONE = np.ones((), np.float32)
 _requires_grad, _needs_inputs = attrgetter("requires_grad"), attrgetter("needs_inputs")

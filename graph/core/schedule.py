@@ -95,8 +95,12 @@ class Schedule:
         self.draws = any(node.op.draws for node in self.nodes)
         """Whether it needs random numbers in evaluation too."""
 
-        self.assigned = self._write_in_place() if updates else {}
-        """Those of `updates` that are copied to their parameters when a pass succeeds."""
+        self.assigned = dict(self.updates)
+        """Those that are copied whole to their parameters."""
+        self.changed_at_commit = set(updates)
+        """The updated parameters that keep their old values until the pass succeeds."""
+        if updates:
+            self._write_in_place()
 
         used = set(self.results)
         for node in reversed(self.nodes):
@@ -109,25 +113,26 @@ class Schedule:
         self.producers += [index] * (node.op.outputs - 1)
         return (index, *range(start, len(self.producers)))
 
-    def _write_in_place(self) -> dict[Parameter, int]:
-        """Finds each update that is a chain of partial updates of its own parameter, where nothing
-        else reads a value before the last. No kernel scatters bools. Returns the other updates."""
+    def _write_in_place(self) -> None:
+        """Has each update that replaces only a part of its parameter write only that part."""
         reads = Counter([slot for node in self.nodes for slot in node.inputs] + self.results)
-        assigned = {}
         for parameter, result in self.updates.items():
             slot, chain = result, []
-            while (index := self.producers[slot]) is not None:
-                node = self.nodes[index]
-                if not isinstance(node.op, PartialUpdate) or reads[node.inputs[0]] > 1:
-                    break
-                chain.append((node, node.op.in_place()))
-                slot = node.inputs[0]
-            if self.parameters.get(slot) is parameter and parameter.dtype != BOOL:
+            while (index := self.producers[slot]) is not None and isinstance(
+                op := self.nodes[index].op, PartialUpdate
+            ):
+                chain.append((self.nodes[index], op))
+                slot = self.nodes[index].inputs[0]
+            if self.parameters.get(slot) is not parameter or parameter.dtype == BOOL:
+                continue  # no kernel scatters bools
+            if len(chain) == 1 and reads[result] == 1:  # the pass does not read the new value
+                chain[0][0].op = chain[0][1].deferred()
+                del self.assigned[parameter]
+            elif all(reads[node.inputs[0]] == 1 for node, _ in chain):  # nor any but the new one
                 for node, op in chain:
-                    node.op = op
-            else:
-                assigned[parameter] = result
-        return assigned
+                    node.op = op.in_place()
+                del self.assigned[parameter]
+                self.changed_at_commit.remove(parameter)
 
     def check_updates(self) -> None:
         """Call it again whenever a parameter may have been unfrozen."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from typing import Any
 
 from graph.core.context import Context, copy_program
@@ -22,6 +22,10 @@ class PartialUpdate(Op):
     def in_place(self) -> Op:
         """The op that writes that part into the operand, which is lasting state, and returns the
         operand. It keeps what it overwrites in `ctx.journal`."""
+        raise NotImplementedError
+
+    def deferred(self) -> Op:
+        """The op that has the pass's commit write that part. Nothing reads its result."""
         raise NotImplementedError
 
 
@@ -46,21 +50,29 @@ def check_frozen(updated: Iterable[Parameter]) -> None:
             )
 
 
-def assignments(
-    ctx: Context, results: Mapping[Parameter, Any], deferred: Sequence[Launch]
-) -> list[Launch]:
+def check_one_writer(
+    updated: Collection[Parameter], assigned: Container[Parameter], deferred: Sequence[Launch]
+) -> None:
+    """Refuses a parameter that a node updates too, as batch norm does its running statistics."""
+    writers: dict[Any, list[str]] = {}
+    for it in deferred if updated else ():
+        writers.setdefault(it.outs[0].buffer, []).append(it.label)
+    for parameter in updated:
+        nodes = writers.get(parameter.state.tensor.buffer, [])
+        if len(nodes) + (parameter in assigned) > 1:
+            raise GraphError(
+                f"parameter {parameter.name!r} would be updated twice, by {' and by '.join(nodes)}"
+                f"{' and by updates' * (parameter in assigned)}: leave it out of updates"
+            )
+
+
+def assignments(ctx: Context, results: Mapping[Parameter, Any]) -> list[Launch]:
     """The launches that give each parameter its result, a tensor or a number. They run before the
-    pass's `deferred` launches, so only an assignment can change what another one reads."""
+    pass's deferred launches, so only an assignment can change what another one reads."""
     assigned = {parameter.state.tensor.buffer for parameter in results}
-    writers = {out.buffer: it.label for it in deferred for out in it.outs}
     launches = []
     for parameter, result in results.items():
         target, label = parameter.state.tensor, f"the update of {parameter.name!r}"
-        if target.buffer in writers:
-            raise GraphError(
-                f"{label}: {writers[target.buffer]} updates it too in this pass, "
-                "so leave it out of updates"
-            )
         _check_fits(label, target, result)
         if not isinstance(result, Tensor):
             result = ctx.full((), target.dtype, result)

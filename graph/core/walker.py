@@ -14,7 +14,7 @@ from graph.core.parallel import run_when_ready
 from graph.core.saver import SavedTensors, Saver
 from graph.core.schedule import Schedule, Segment, node_label
 from graph.core.state import State
-from graph.core.updates import assignments
+from graph.core.updates import assignments, check_one_writer
 from graph.engines.base import Engine
 from graph.engines.dtypes import INT64, is_float
 from graph.engines.errors import GraphError, blame
@@ -136,8 +136,9 @@ class Walker:
             outputs = [self._as_tensor(slots[slot]) for slot in schedule.outputs]
             by_node = self._pass.deferred
             deferred = [launch for index in sorted(by_node) for launch in by_node[index]]
+            check_one_writer(schedule.updates, schedule.assigned, deferred)
             results = {parameter: slots[slot] for parameter, slot in schedule.assigned.items()}
-            return outputs, assignments(self.own, results, deferred) + deferred
+            return outputs, assignments(self.own, results) + deferred
         finally:
             slots.clear()
             self._pass.deferred.clear()
@@ -179,7 +180,7 @@ class Walker:
         for slot, constant in schedule.constants.items():
             slots[slot] = constant.on(storage)
         if self.commits_early:
-            self._pass.overwritten = {p.state.tensor.buffer for p in schedule.assigned}
+            self._pass.overwritten = {p.state.tensor.buffer for p in schedule.changed_at_commit}
         return slots
 
     def _start(self, training: bool) -> None:

@@ -51,6 +51,9 @@ class UpdateSlice(PartialUpdate):
     def in_place(self) -> Op:
         return _InPlace(self.axis)
 
+    def deferred(self) -> Op:
+        return _Deferred(self.axis)
+
     def has_gradient(self, position: int) -> bool:
         return position < 2
 
@@ -143,6 +146,15 @@ class _InPlace(UpdateSlice):
         return x
 
 
+class _Deferred(UpdateSlice):
+    def forward(self, ctx: Context, x: Tensor, update: Tensor, start: Any) -> Tensor:
+        indices, state = self._indices(ctx, start), self._three_axes(ctx, x)
+        # It is a copy, since `update` may view state that the commit changes first.
+        values = self._three_axes(ctx, ctx.copy(ctx.empty(update.shape, x.dtype), update))
+        ctx.defer("scatter", (state,), (_spread(indices, state), values), (False,))
+        return x
+
+
 def _samples(rng: np.random.Generator) -> Iterator[Sample]:
     yield Sample(rng.normal(size=(3, 9, 5)), rng.normal(size=(3, 2, 5)), np.array(4), 1)
     yield Sample(rng.normal(size=(4, 7)), rng.normal(size=(4, 3)), np.array(4), axis=-1)
@@ -165,6 +177,6 @@ def update_slice(x: Any, update: Any, start: Any, axis: int = 0) -> Value:
     """`x` with `update` in place of its slice from `start` along an axis. `start` is an integer or
     a value that holds one, and the slice must lie within `x`.
 
-    If `x` is a parameter that nothing else reads, and the result is its entry in `updates`, only
-    the slice is written and `x` is never copied."""
+    If the result is the entry of `x` in `updates`, only the slice is written, and `x` is not copied
+    unless the pass reads both its old value and its new one."""
     return apply(UpdateSlice(axis), x, update, start)

@@ -17,6 +17,8 @@ def test_updates_are_assigned_together_or_not_at_all(way):
     new = ops.update_slice(cache, b.input("x"), length, 1)
     total = new.sum() * ops.embedding(b.input("id"), [[1.0]])
     updates = {cache: new, length: length + 1, first: second, second: first}
+    log = nn.Buffer(np.zeros(3, int))
+    updates[log] = ops.update_slice(log, length[None] + 1, length)
     forward = forward_of(b.build(total, updates=updates), way)
 
     def refused(cause, *inputs):
@@ -30,4 +32,4 @@ def test_updates_are_assigned_together_or_not_at_all(way):
         refused("id 1 is out of range", x, 1)
         assert forward(x, 0) == 3 * calls
     refused("update_slice#0: index 3 is out of range", x, 0)
-    assert [p.state.read().tolist() for p in updates] == [[[1] * 3, [2] * 3], 3, 2, 1]
+    assert [p.state.read().tolist() for p in updates] == [[[1] * 3, [2] * 3], 3, 2, 1, [1, 2, 3]]

@@ -193,14 +193,34 @@ def test_other_readers_see_the_old_cache(way):
     for outputs, updates in [
         ((cache,), {cache: new}),
         ((cache + 0,), {cache: new}),
+        ((cache, new), {cache: new}),
         ((other,), {cache: new, other: cache}),
     ]:
         forward = forward_of(b.build(*outputs, updates=updates), way)
         for value in 5.0, 6.0, 7.0:
             old = cache.data.copy()
-            seen = forward(np.array([value]))
+            seen = np.reshape(forward(np.array([value])), (-1, 3))[0]
             assert_same_bits(other.data if other in updates else seen, old)
             assert cache.data.tolist() == [0, value, 2]
+
+
+@every_way
+def test_a_queue_that_the_pass_reads_is_written_at_its_end(way):
+    queue, place, b = nn.Buffer(rows(0, SLOTS)[0]), nn.Buffer(0), builder_for(way)
+    w, latest, x = Parameter(np.zeros(WIDTH)), nn.Buffer(np.zeros((2, WIDTH))), b.input("x")
+    loss = (queue @ w).sum() * ops.embedding(b.input("id"), np.ones((1, 1)))
+    updates = {queue: ops.update_slice(queue, latest, place), latest: x, place: (place + 2) % 4}
+    step = step_of(g := b.build(loss, updates=updates), optim.SGD([w], 1), way)
+    for seed in range(4):
+        before, expected, trained = weights(g), queue.data.copy(), w.data - queue.data.sum(0)
+        with pytest.raises(GraphError, match="id 1"):
+            step(rows(seed)[:, 0], 1)
+        assert_same_bits(weights(g), before)
+        expected[seed % 2 * 2 :][:2] = latest.data
+        step(rows(seed)[:, 0], 0)
+        assert_same_bits(queue.data, expected)
+        np.testing.assert_allclose(w.data, trained, 1e-12)
+    assert way != "compiled" or step.plan.peak_bytes < queue.data.nbytes / 2
 
 
 def test_a_map_that_reads_the_cache_is_not_fused_above_the_write():

@@ -8,7 +8,7 @@ from support.replays import replayed
 from support.ways import WAYS, builder_for, forward_of, step_of
 
 import graph
-from graph import GraphError, Parameter, checkpoint, nn, ops, optim
+from graph import GraphError, Parameter, checkpoint, nn, ops, optim, scan
 from graph.compile.plan import BudgetError
 
 every_way = pytest.mark.parametrize("way", WAYS)
@@ -62,6 +62,17 @@ def test_a_target_network_averaged_weights_and_a_counter(way):
         assert_same_bits(weights(learner.g), weights(walked.g))
 
 
+@pytest.mark.parametrize("way", ["replayed", "compiled"])
+def test_a_users_optimizer_writes_after_the_updates_have_read(way):
+    class Descent(optim.Optimizer):
+        def update(self, p, grad, state, hyper):
+            return p - hyper["lr"] * grad, {}
+
+    learner = Learner(builder())
+    opt = Descent([learner.w], defaults={"lr": 0.01})
+    learner.follow(step_of(learner.g, opt, way), BATCHES)
+
+
 def test_each_call_updates_while_gradients_accumulate():
     learner = Learner(builder())
     learner.follow(learner.g.compile(learner.opt, accumulate=2), BATCHES, accumulate=2)
@@ -81,7 +92,7 @@ def test_parameters_swap_and_read_their_own_views(way):
 
 
 @every_way
-@pytest.mark.parametrize("through", ["op", "node", "checkpoint"])
+@pytest.mark.parametrize("through", ["op", "node", "checkpoint", "scan"])
 def test_backward_sees_what_forward_saw(way, through):
     class Product(Cube):
         def forward(self, x, scale):
@@ -99,6 +110,7 @@ def test_backward_sees_what_forward_saw(way, through):
         "op": lambda: w * scale[::-1],
         "node": lambda: b.add(Product(), w, scale[::-1]),
         "checkpoint": lambda: checkpoint(lambda: w * (scale[::-1] + 0)),
+        "scan": lambda: scan(lambda c, x: (c * scale[::-1], x), w, np.zeros(1))[0],
     }[through]()
     g = b.build(product.sum(), updates={scale: scale * 2})
     step = step_of(g, optim.SGD([w], lr=1), way)
@@ -253,7 +265,7 @@ def test_running_statistics_are_read_as_forward_saw_them_and_updated_once(way):
         assert (norm.running_mean.data != before).all()
 
     g = b.build(y, updates={norm.running_mean: seen})
-    with pytest.raises(GraphError, match="updates it too"):
+    with pytest.raises(GraphError, match=r"twice, by batch_norm\S* and by updates"):
         forward_of(g, way)(x)
     g.training = False
     forward_of(g, way)(x)
