@@ -24,6 +24,7 @@ from graph.ops.view import swapaxes
 
 __all__ = ["linear", "matmul"]
 
+_LANES = 8  # of float32, with AVX2
 _ADD_BIAS = {dtype: (single("add", dtype, (None, None)),) for dtype in FLOAT_DTYPES}
 
 
@@ -35,6 +36,9 @@ def _folded(ctx: Context, x: Tensor) -> Tensor:
 
 def _product(ctx: Context, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     left, right = a.shape, b.shape
+    # A few columns leave most lanes of a vector idle, as in a narrow first layer's gradient.
+    if bias is None and 1 < right[-1] < _LANES <= left[-2] <= left[-1] and _is_transposed(a):
+        return _product(ctx, b.swapped(), a.swapped()).swapped()
     batch = broadcast_shapes(left[:-2], right[:-2]) if len(left) + len(right) > 4 else ()
     out = ctx.empty((*batch, left[-2], right[-1]), a.dtype)
     if bias is None:
@@ -180,6 +184,7 @@ def _linear_samples(rng: np.random.Generator) -> Iterator[Sample]:
         x, weight = rng.normal(size=(*leading, inputs)), rng.normal(size=(outputs, inputs))
         yield Sample(x, weight, rng.normal(size=outputs))
     yield Sample(rng.normal(size=(2, 3, 5)), rng.normal(size=(4, 5)))
+    yield Sample(rng.normal(size=(9, 2)), rng.normal(size=(8, 2)))  # dweight is made transposed
     yield Sample(rng.normal(size=(3, 0)), rng.normal(size=(2, 0)), rng.normal(size=2))
 
 
