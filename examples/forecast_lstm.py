@@ -74,7 +74,7 @@ def main() -> None:
     forecasts = {
         "last value": last_points(test)[:, -1],
         "linear model": last_points(test) @ coefficients,
-        "LSTM": g.select(forecast).forward(**test),
+        "LSTM": g.select(forecast).forward(test["history"], test["lengths"]),
     }
     print(f"Root mean square error {HORIZON} steps ahead, on data that no model has seen:")
     for name, values in forecasts.items():

@@ -18,7 +18,7 @@ from graph.engines.arrays import check_shape
 from graph.engines.base import Engine
 from graph.engines.dtypes import is_float, promote
 from graph.engines.errors import GraphError
-from graph.engines.tensor import Spec, Tensor
+from graph.engines.tensor import Shape, Spec, Tensor
 from graph.loops import sweeps
 from graph.loops.body import BodyGraph, Gradients
 from graph.loops.iteration import Given, Iteration
@@ -36,11 +36,11 @@ class Scan(Op):
         self.graph, self.reverse = graph, reverse
         self.outputs, self.scopes = len(graph.results), frozenset(graph.schedule.scopes)
         self._plans = weakref.WeakKeyDictionary[Engine, dict[Any, Iteration]]()
-        self._adjoints: dict[Gradients, tuple[Scan, Scan]] = {}
+        self._adjoints: dict[Gradients, tuple[Scan | None, Scan]] = {}
 
     def infer(self, *operands: Any) -> None:
-        shapes = [getattr(operands[i], "shape", ()) for i in self.graph.xs]
-        if () in shapes:
+        shapes: list[Shape] = [getattr(operands[i], "shape", ()) for i in self.graph.xs]
+        if not all(shapes):
             raise GraphError("each of xs needs an axis to scan along, and one has shape ()")
         if len(lengths := {shape[0] for shape in shapes}) > 1:
             raise GraphError(f"xs must all have one length, not {sorted(lengths)}")
@@ -49,7 +49,7 @@ class Scan(Op):
         graph = self.graph
         given, plain = self._settled(ctx, operands)
         count = operands[graph.xs[0]].shape[0]
-        ctx.specs = [Spec(*given[i][:2]) for i in graph.carry]
+        ctx.specs = [Spec(given[i].shape, given[i].dtype) for i in graph.carry]
         ctx.specs += [
             Spec((count, *plain.results[i].shape), plain.results[i].dtype) for i in graph.ys
         ]
@@ -95,19 +95,23 @@ class Scan(Op):
         stacking, adjoint = self._adjoints[wanted]
         carries = outputs_of(apply(stacking, *operands))[len(graph.carry) :] if stacking else ()
         sums = [
-            full(*given[i][:2], 0) if i in graph.outer or upstream[i] is None else upstream[i]
+            full(given[i].shape, given[i].dtype, 0)
+            if i in graph.outer or upstream[i] is None
+            else upstream[i]
             for i in (*wanted.carry, *wanted.outer)
         ]
         y_grads, rest = [upstream[i] for i in wanted.ys], operands[len(graph.carry) :]
         grads = dict(zip(order, outputs_of(apply(adjoint, *sums, *carries, *y_grads, *rest))))
         return [grads.get(i) if needed else None for i, needed in enumerate(ctx.needs)]
 
-    def _stacking(self) -> Any:
+    def _stacking(self) -> Scan | None:
         """The same loop, whose ys are the carry that each iteration starts from."""
         graph = self.graph
         carry, xs, outer = _placeholders(graph)
         results = graph([*carry, *xs, *outer])[: len(carry)] + carry
-        return carry and Scan(BodyGraph(carry, xs, outer, results, graph.streams), self.reverse)
+        if not carry:
+            return None
+        return Scan(BodyGraph(carry, xs, outer, results, graph.streams), self.reverse)
 
     def _adjoint(self, wanted: Gradients) -> Scan:
         """The loop in the other direction. It carries the gradients of the carry and of the outer

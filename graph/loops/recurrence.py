@@ -115,14 +115,11 @@ class Recurrence(Composite):
 
     def backward(self, ctx: Context, grad: Any) -> list[Tensor | None]:
         gates, extra, hs, weight, mask = ctx.saved
-        gs, gh, gc = (
-            *[
-                ctx.full(*spec, 0) if g is None else ctx.contiguous(g)
-                for g, spec in zip(grad, ctx.specs)
-            ],
-            None,
-        )[:3]
-        assert gs and gh
+        gs, gh, *rest = (
+            ctx.full(*spec, 0) if g is None else ctx.contiguous(g)
+            for g, spec in zip(grad, ctx.specs)
+        )
+        gc = rest[0] if rest else None
         dinputs, dproducts = ctx.empty(*gates.spec), None if gc else ctx.empty(*gates.spec)
         dh, dc = ctx.empty(*gh.spec), gc and ctx.empty(*gc.spec)
         ins = gates, extra, hs, weight, ctx.reshape(gs, extra.shape), gh, gc, mask

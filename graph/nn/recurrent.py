@@ -20,7 +20,7 @@ class _Recurrent(Module):
     """Inside, time is the first axis."""
 
     _gates: int
-    _shown = (
+    _shown: tuple[str, ...] = (
         "input_size",
         "hidden_size",
         "num_layers",
@@ -62,7 +62,10 @@ class _Recurrent(Module):
         rows, width, rng = self._gates * hidden_size, proj_size or hidden_size, generator(rng)
         for layer in range(num_layers):
             inputs = width * (1 + self.bidirectional) if layer else input_size
-            shapes = {"weight_ih": (rows, inputs), "weight_hh": (rows, width)}
+            shapes: dict[str, tuple[int, ...]] = {
+                "weight_ih": (rows, inputs),
+                "weight_hh": (rows, width),
+            }
             shapes |= {"bias_ih": (rows,), "bias_hh": (rows,)} if bias else {}
             shapes |= {"weight_hr": (width, hidden_size)} if proj_size else {}
             for suffix in self._suffixes(layer):

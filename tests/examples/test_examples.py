@@ -26,6 +26,12 @@ def test_the_hazard():
     assert re.findall(r"variance (\S+)", output_of(example("wolf_hazard"))) == ["2.5", "nan"]
 
 
+def test_the_lstm_forecasts_better_than_a_linear_model():
+    printed = output_of(example("forecast_lstm"), "--steps", 100)
+    errors = dict(re.findall(r"(linear model|LSTM) (\S+)", printed))
+    assert float(errors["LSTM"]) < 0.6 * float(errors["linear model"])
+
+
 def test_ppo_solves_cartpole():
     pytest.importorskip("gymnasium")
     assert "solved after" in output_of(example("ppo_cartpole"))
