@@ -85,23 +85,24 @@ def members(cls):
     return sorted(n for n in own - shown - {*INTERNAL.get(cls, "").split()} if n[0] != "_")
 
 
-def listing():
+def listing(members_of=members):
     for module in MODULES:
         for name, item in sorted(exports(module).items()):
             yield written(f"{module.__name__}.{name}", item)
-            for member in members(item) if inspect.isclass(item) else ():
+            for member in members_of(item) if inspect.isclass(item) else ():
                 yield written(f"{module.__name__}.{name}.{member}", getattr(item, member, None))
 
 
-def with_earlier_forms(lines, released):
-    """A signature that has only gained keyword options still serves the calls of its old line."""
-    for line in lines:
-        yield from (old for old in earlier_forms(line) if old in released)
-        yield line
+def lines_served(released):
+    """Today's lines, and the released ones that still hold: a member may have moved to a base
+    class, and a signature may have gained options at its end."""
+    inherited = listing(lambda cls: [name for name in dir(cls) if name[0] != "_"])
+    forms = {form for line in (*listing(), *inherited) for form in (line, *earlier_forms(line))}
+    return {*listing()} | forms & released
 
 
 def earlier_forms(line):
-    while "*" in line and (option := re.search(r"(, \*)?, \w+=[^,*]*\)$", line)):
+    while option := re.search(r"((, )?\*)?(, |(?<=\())\w+=(\([^()]*\)|[^,*()]*)\)$", line):
         line = line[: option.start()] + ")"
         yield line
 
@@ -120,7 +121,7 @@ def omissions(module, page):
 
 def test_names_and_signatures_are_those_of_the_listing():
     released = set(LISTING.read_text("utf-8").splitlines())
-    now = set(with_earlier_forms(listing(), released))
+    now = lines_served(released)
     changes = [f"removed: {line}" for line in sorted(released - now)]
     changes += [f"added: {line}" for line in sorted(now - released)]
     assert not changes, "\n".join([*changes, __doc__])
@@ -131,9 +132,11 @@ def test_the_reference_has_every_name(module):
     assert list(omissions(module, REFERENCE.read_text("utf-8"))) == []
 
 
-def test_only_keyword_options_may_be_added_to_a_signature():
+def test_only_options_at_the_end_may_be_added_to_a_signature():
     assert list(earlier_forms("f(a, *, b=1, c=2)")) == ["f(a, *, b=1)", "f(a)"]
-    assert list(earlier_forms("f(a, *, b)")) == list(earlier_forms("f(a, b=1)")) == []
+    assert list(earlier_forms("f(a, *, b)")) == list(earlier_forms("f(a=1, *b)")) == []
+    assert list(earlier_forms("f(a=1, b=(2, 3))")) == ["f(a=1)", "f()"]
+    assert list(earlier_forms("f(*, a=1)")) == ["f()"]
 
 
 def test_a_stale_signature_and_a_lost_member_are_found():
@@ -143,5 +146,6 @@ def test_a_stale_signature_and_a_lost_member_are_found():
 
 
 if __name__ == "__main__":
-    lines = list(with_earlier_forms(listing(), LISTING.read_text("utf-8").splitlines()))
+    lines = LISTING.read_text("utf-8").splitlines()
+    lines += [line for line in listing() if line not in lines]
     LISTING.write_text("".join(f"{line}\n" for line in lines), "utf-8")
