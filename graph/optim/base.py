@@ -137,9 +137,10 @@ class Optimizer(ABC):
             group["lr"] = lr
 
     def _shared_lr(self) -> float:
-        if any("lr" not in group for group in self.param_groups):
-            raise GraphError(f'{type(self).__name__} has no option "lr"')
-        rates = [group["lr"] for group in self.param_groups]
+        try:
+            rates = [group["lr"] for group in self.param_groups]
+        except KeyError:
+            raise GraphError(f'{type(self).__name__} has no option "lr"') from None
         if len(set(rates)) > 1:
             raise GraphError(
                 f"the groups have different learning rates, {rates}: "

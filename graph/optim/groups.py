@@ -23,6 +23,7 @@ Options = Mapping[str, Any]
 Check = Callable[[Options], None]
 _SHARED = {"max_grad_norm", "no_decay"}
 _ABSENT = object()
+_NUMPY = np.ndarray, np.generic
 
 
 def given_groups(params: Params) -> list[dict[str, Any]]:
@@ -80,6 +81,8 @@ def _any_number(number: float) -> type:
 
 def _alike(old: Any, new: Any, seen: Callable[[Any], Any]) -> bool:
     """Whether two options look the same to a reader who takes `seen` of each number."""
+    if type(old) is type(new) is float:
+        return seen(old) == seen(new)
     try:
         return map_numbers(seen, old) in {map_numbers(seen, new)}
     except TypeError:  # an array or a dict, which may have been changed in place
@@ -102,7 +105,7 @@ def _checked(key: str, option: Any) -> Any:
         raise GraphError(f"{key} is an option of the optimizer, not of a group")
     if key == "step":
         raise GraphError('no option may be called "step", since hyper["step"] counts the updates')
-    if isinstance(option, np.ndarray | np.generic) and option.ndim == 0:
+    if isinstance(option, _NUMPY) and option.ndim == 0:
         option = option.item()
     elif isinstance(option, list) and all(map(is_number, option)) and option:
         option = tuple(option)  # a change to an item of a list would go unnoticed
@@ -174,12 +177,13 @@ class Group(Mapping[str, Any]):
         keys, self._digest = set(changed), b""
         for key in keys:
             pair = old.get(key, _ABSENT), options.get(key, _ABSENT)
-            if not all(_alike(*pair, seen) for seen in recorded.assumed.get(key, ())):
+            assumed = recorded.assumed.get(key)
+            if assumed and not all(_alike(*pair, seen) for seen in assumed):
                 del recorded.assumed[key]
                 recorded.numbers = {at: it for at, it in recorded.numbers.items() if at[0] != key}
                 recorded.revision += 1
                 recorded.changed()
-            if self.shapes_state and not _alike(*pair, bool):
+            if self.shapes_state and key != "lr" and not _alike(*pair, bool):
                 self.state_is_stale = True
                 recorded.changed()
         for (source, _), (state, read) in recorded.numbers.items():

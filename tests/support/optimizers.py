@@ -1,8 +1,12 @@
 """Optimizers as users write them."""
 
 import numpy as np
+import pytest
+from support.models import builder
 
 from graph import ops, optim
+
+COMPILED = pytest.mark.parametrize("compiled", [False, True], ids=["step", "compiled"])
 
 
 class Lion(optim.Optimizer):
@@ -41,6 +45,24 @@ def made(update, init_state=lambda p: {}, params=(), **options):
     """An optimizer from two functions."""
     methods = {"update": staticmethod(update), "init_state": staticmethod(init_state)}
     return type("Mine", (optim.Optimizer,), methods)(params, **options)
+
+
+def linear(opts, compiled, engine="native", **options):
+    """A step whose arguments are the gradients of the parameters."""
+    opts = opts if isinstance(opts, list) else [opts]
+    b, params = builder(engine), [p for opt in opts for p in opt.params]
+    g = b.build(sum(ops.sum(p * b.input(f"x{i}")) for i, p in enumerate(params)))
+    if compiled:
+        return g.compile(opts, **options)
+
+    def step(*grads):
+        g.forward(*grads)
+        g.backward()
+        for opt in opts:
+            opt.step()
+            opt.zero_grad()
+
+    return step
 
 
 def everything(opts):
