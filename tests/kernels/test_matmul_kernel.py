@@ -81,6 +81,17 @@ def test_every_shape_and_layout_sums_in_order(dtype):
             assert np.array_equal(got, expected), (m, n, k, left, right, threads)
 
 
+@pytest.mark.parametrize("threads", [2, 3])
+def test_small_results_of_long_sums_pass_from_thread_to_thread(dtype, threads):
+    rng = np.random.default_rng(8)
+    program = Program(dtype, 2, (), (("add", (0, 1)), ("square", (2,))), (3,))
+    for m, n, k in (32, 32, 1024), (29, 31, 771), (61, 50, 900):
+        a, b, addend = (short_floats(rng, shape, dtype) for shape in ((k, m), (k, n), (m, n)))
+        out = np.full((m, n), np.nan, dtype)
+        launch.native("matmul", [out], [a.T, b, addend], [program], threads)
+        assert_array_equal(out, np.square(chain(a.T, b) + addend))
+
+
 @pytest.mark.parametrize("layout", ["rows", "columns"])
 def test_few_rows_stream_a_large_matrix(dtype, layout):
     rng = np.random.default_rng(7)

@@ -124,15 +124,6 @@ static void run_share(void *context, int64_t share, int worker) {
     }
 }
 
-/* Roughly, for one element: the traffic of each operand, and the arithmetic of each step. */
-static double cycles_per_element(const pk_map_args *args) {
-    const pk_program *program = args->program;
-    int eighths = args->outs.count + args->ins.count;
-    for (int s = 0; s < program->n_steps; s++)
-        eighths += program->steps[s].formula < PK_FIRST_COSTLY_FORMULA ? 1 : 8;
-    return eighths * (sizeof(real) / 32.0);
-}
-
 /* 1 for an operand of `size` contiguous elements, 0 for a single element, and otherwise -1. */
 static int64_t flat_stride(const pk_tensor *t, int64_t size) {
     int64_t dense = 1;
@@ -157,13 +148,15 @@ static bool try_flat(const pk_map_args *args, int64_t size) {
 static pk_status map(const pk_map_args *args) {
     int64_t size = pk_size(pk_at(args->outs, 0));
     if (size == 0) return PK_OK;
-    int shares = args->threads == 1
-                     ? 1
-                     : pk_threads_for(args->threads, (double)size * cycles_per_element(args));
+    const int operands = args->outs.count + args->ins.count;
+    int shares =
+        args->threads == 1
+            ? 1
+            : pk_threads_for(args->threads, size * pk_cycles_per_element(args->program, operands));
     if (shares == 1 && try_flat(args, size)) return PK_OK;
     layout l; /* no initialiser: clearing its axes would cost more than a small call */
     l.args = args;
-    l.operands = args->outs.count + args->ins.count;
+    l.operands = operands;
     collect_axes(&l);
     merge_axes(&l);
     choose_rows(&l);

@@ -3,6 +3,7 @@
 #define PK_MAP_H
 
 #include "real.h"
+#include "shared/formula_ids.h"
 
 /* Strides count elements, and are zero along an axis that is broadcast. */
 typedef struct {
@@ -16,6 +17,14 @@ typedef struct {
  * beyond a multiple of 64 bytes go through a copy. */
 void PK_SYMBOL(map_block)(const pk_program *program, int64_t rows, int64_t cols,
                           const pk_operand *outs, const pk_operand *ins);
+
+/* A rough count: the traffic of each operand, and the arithmetic of each step. */
+static inline double pk_cycles_per_element(const pk_program *program, int operands) {
+    int eighths = operands;
+    for (int s = 0; s < program->n_steps; s++)
+        eighths += program->steps[s].formula < PK_FIRST_COSTLY_FORMULA ? 1 : 8;
+    return eighths * (sizeof(real) / 32.0);
+}
 
 /* Copies between any two dtypes and layouts that do not overlap. It has one build an ISA. */
 #define pk_copy_block PK_PASTE(copy_block, PK_ISA, 64)

@@ -169,6 +169,21 @@ static void run_task(void *context, int64_t task, int worker) {
     if (last_pass && job->epilogue.has_rest) run_epilogue(job, &at);
 }
 
+typedef struct {
+    const matmul_job *job;
+    int64_t pass;
+} pipeline_pass;
+
+/* Stage s adds the s-th range of k to the block that stage s - 1 had in the pass before. */
+static void run_stage(void *context, int64_t stage, int worker) {
+    const pipeline_pass *now = context;
+    const int64_t block = now->pass - stage;
+    if (block < 0 || block >= now->job->plan.m_blocks * now->job->plan.n_blocks) return;
+    matmul_job job = *now->job;
+    job.k_start = stage * job.plan.kc, job.depth = imin(job.plan.kc, job.plan.k - job.k_start);
+    run_task(&job, block, worker);
+}
+
 static pk_status matmul(const pk_matmul_args *args) {
     matmul_job job;
     const matmul_plan *plan = &job.plan;
@@ -182,6 +197,11 @@ static pk_status matmul(const pk_matmul_args *args) {
     split_epilogue(&job.epilogue, args->program, addable);
 
     int64_t tasks = plan->batches * plan->bands * plan->n_blocks * plan->m_blocks;
+    if (plan->pipelined) {
+        for (int64_t pass = 0; pass < tasks + plan->threads - 1; pass++)
+            pk_parallel(plan->threads, plan->threads, run_stage, &(pipeline_pass){&job, pass});
+        return PK_OK;
+    }
     do {
         job.depth = imin(plan->kc, plan->k - job.k_start);
         for (int worker = 0; plan->b_access == B_PACKED && worker < plan->threads; worker++)

@@ -5,6 +5,7 @@
 
 #include <stdlib.h>
 
+#include "map.h"
 #include "matmul.h"
 #include "pool.h"
 
@@ -24,6 +25,7 @@ typedef struct {
     matrix a, b;
     bool swapped; /* computes the transposed product, b.T @ a.T */
     bool pack_a, prefetch;
+    bool pipelined; /* each thread has its own range of k: see try_pipeline */
     b_access_mode b_access;
     int threads;
     int64_t kc, k_step; /* a task calls the macro-kernel for k_step of its kc terms at a time */
@@ -43,6 +45,7 @@ enum {
     PACKED_B_ELEMENTS = (256 << 10) / sizeof(real), /* half of a small L2 cache */
     L1_ELEMENTS = (32 << 10) / sizeof(real),
     MAX_KC = VEC_BYTES == 64 ? 512 : 1024, /* leaves a packed block of b two panels wide */
+    PIPELINE_K_STEP = 128, /* terms of a block of `a` and a panel of b that stay in L1 together */
     TASK_CYCLES = 16000
 };
 
@@ -126,10 +129,16 @@ static inline int count_bands(const matmul_plan *p, int threads) {
 }
 
 /* Chooses the thread count, the bands, nc and mc. */
-static inline void partition(matmul_plan *p, int max_threads) {
+static inline void partition(matmul_plan *p, const pk_matmul_args *args) {
     /* A core does two vector FMAs a cycle. Fetching b costs as much as SKINNY_ROWS more rows. */
     double row_cycles = (double)p->n * (p->kc + 4) / (2 * LANES);
-    p->threads = pk_threads_for(max_threads, row_cycles * (p->m + SKINNY_ROWS) * p->batches);
+    double cycles = row_cycles * (p->m + SKINNY_ROWS);
+    /* Where k is short, the epilogue is most of the work. Its first output is counted above. */
+    if (args->program && args->threads > 1) {
+        const int operands = args->outs.count - 1 + args->extras.count;
+        cycles += (double)p->m * p->n * pk_cycles_per_element(args->program, operands);
+    }
+    p->threads = pk_threads_for(args->threads, cycles * p->batches);
     int threads_per_matrix = (int)count_blocks(p->threads, p->batches);
     p->bands = threads_per_matrix > 1 ? count_bands(p, threads_per_matrix) : 1;
     p->band_rows = even_block_size(p->m, p->bands, p->pack_a ? LINE_REALS : 2);
@@ -151,12 +160,34 @@ static inline void partition(matmul_plan *p, int max_threads) {
     p->m_blocks = count_blocks(p->band_rows - (MR - 1), p->mc);
 }
 
+/* The gradient of a narrow layer's weight is a small result with a long k, and the kernels that
+ * wrote its operands gave each thread a range of k. Fetching the other ranges would cost more than
+ * the arithmetic. So each thread keeps its range, and blocks of sums move on to the next thread
+ * after each pass. Returns whether the product is of this kind. */
+static inline bool try_pipeline(matmul_plan *p, int threads) {
+    if (threads == 1 || p->k < 2 * PIPELINE_K_STEP * threads || p->batches > 1) return false;
+    const int64_t width =
+        imax(imax(p->m, p->n), imax(llabs(p->a.col_stride), llabs(p->b.row_stride)));
+    if (p->a.row_stride != 1 || p->b.col_stride != 1 || width > 4 * LINE_REALS) return false;
+    p->mc = LINE_REALS, p->nc = NR;
+    p->m_blocks = count_blocks(p->m, p->mc), p->n_blocks = count_blocks(p->n, p->nc);
+    /* With fewer blocks, the threads would wait too long for the pipeline to fill and drain. */
+    if (p->m_blocks * p->n_blocks < 2 * threads) return false;
+    p->threads = threads, p->kc = count_blocks(p->k, threads), p->k_step = PIPELINE_K_STEP;
+    p->b_access = B_IN_PLACE, p->pack_a = p->prefetch = false;
+    p->bands = 1, p->band_rows = p->m;
+    return true;
+}
+
 /* Returns false if the product is empty. */
 static inline bool make_plan(matmul_plan *p, const pk_matmul_args *args) {
     read_shapes(p, args);
     if (!p->batches || !p->m || !p->n) return false;
-    choose_packing(p);
-    partition(p, args->threads);
+    p->pipelined = try_pipeline(p, args->threads);
+    if (!p->pipelined) {
+        choose_packing(p);
+        partition(p, args);
+    }
     p->packed_b_size =
         p->b_access == B_PACKED ? round_up(round_up(p->nc, NR) * p->kc, LINE_REALS) : 0;
     p->thread_scratch_size = p->packed_b_size;
