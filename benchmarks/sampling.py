@@ -52,7 +52,8 @@ def loop(model: GPT2LMHeadModel, step: Callable, static: StaticCache | None = No
 
     @torch.inference_mode()
     def run(prompt: list[int], count: int) -> list[int]:
-        ids, cache, tokens = torch.tensor([prompt]), static, []
+        ids, cache = torch.tensor([prompt]), static
+        tokens: list[int] = []
         if cache is None:
             cache = DynamicCache(config=model.config)
         else:

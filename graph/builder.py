@@ -13,7 +13,6 @@ from graph.check.custom import CheckedOp
 from graph.core.custom import CustomOp
 from graph.core.leaves import Input, apply, outputs_of
 from graph.core.node import Node
-from graph.core.parameter import Parameter
 from graph.core.state import State
 from graph.core.value import Value, open_checkpoints
 from graph.engines import ENGINES
@@ -83,7 +82,7 @@ class Builder:
         self._nodes[id(node)] = node
         return values if outputs > 1 else values[0]
 
-    def build(self, *outputs: Any, updates: Mapping[Parameter, Any] | None = None) -> Graph:
+    def build(self, *outputs: Any, updates: Mapping[Any, Any] | None = None) -> Graph:
         """`updates` gives the next values of parameters that do not train. Each forward or compiled
         call computes them from the values that it saw, and assigns them all if it succeeds."""
         rng = State.of(np.array([self._seed, 0]), INT64)

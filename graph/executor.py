@@ -51,7 +51,7 @@ class Graph:
         rng: State,
         declared: Sequence[str],
         check: bool = False,
-        updates: Mapping[Parameter, Any] | None = None,
+        updates: Mapping[Any, Any] | None = None,
     ) -> None:
         updates = as_updates(updates)
         if len(outputs) == 1 and isinstance(outputs[0], tuple | list):
@@ -113,7 +113,7 @@ class Graph:
         """Each trainable parameter once, in the order that they were created."""
         return [p for p in self.schedule.parameters.values() if p.requires_grad]
 
-    def select(self, *values: Any, updates: Mapping[Parameter, Any] | None = None) -> Graph:
+    def select(self, *values: Any, updates: Mapping[Any, Any] | None = None) -> Graph:
         """A graph of other outputs that needs only their inputs. It shares this one's arena,
         parameters and random state, and starts in its mode. Its only updates are those given."""
         selected = Graph(values, self.engine, self.rng, self.feeds.declared, self._check, updates)
