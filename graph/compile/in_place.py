@@ -6,14 +6,21 @@ waits in a temporary, and is copied at the end.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
-import numpy as np
-
-from graph.compile import placement
 from graph.compile.fusion import fuse_runs
-from graph.compile.ir import Buffer, Trace, Uses, buffers, fills, is_elementwise, is_pure
+from graph.compile.ir import (
+    Buffer,
+    Places,
+    Trace,
+    Uses,
+    buffers,
+    fills,
+    is_elementwise,
+    is_pure,
+    relocated,
+)
+from graph.compile.plan import pack
 from graph.compile.simplify import remove_dead
 from graph.core.context import Context
 from graph.engines.base import Engine
@@ -21,8 +28,6 @@ from graph.engines.dtypes import BOOL
 from graph.engines.kernels import KERNELS
 from graph.engines.launch import Launch, Phase
 from graph.engines.tensor import Tensor
-
-_Places = Mapping[Any, tuple[Any, int]]  # by buffer: the one that holds it, and at which byte
 
 
 class InPlace:
@@ -63,11 +68,7 @@ class InPlace:
 
         spans = Trace(self._code, (), ()).lifetimes()
         spans = {buffer: span for buffer, span in spans.items() if buffer not in buffers(inputs)}
-        rows = [(buffer.footprint, *span) for buffer, span in spans.items()]
-        sizes, firsts, lasts = np.array(rows, np.int64).reshape(-1, 3).T
-        starts = placement.place(sizes, firsts, lasts)
-        self._offsets = dict(zip(spans, starts.tolist()))
-        self.nbytes = int((starts + sizes).max(initial=0))
+        self._offsets, self.nbytes = pack(spans)
         """The room that its temporaries need."""
 
     def bind(self, inputs: Sequence[Tensor], room: Tensor) -> list[Launch]:
@@ -128,13 +129,7 @@ def _may_overwrite(trace: Trace, at: int, new: Tensor, target: Tensor) -> bool:
     return fills(out) and all(_same_elements(t, target) for t in reads(writer))
 
 
-def _placed(it: Launch, places: _Places) -> Launch:
-    def moved(t: Tensor | None) -> Tensor | None:
-        if t is None or t.buffer not in places:
-            return t
-        buffer, start = places[t.buffer]
-        return Tensor(buffer, start // t.dtype.itemsize + t.offset, t.shape, t.strides, t.dtype)
-
-    copy = it.with_operands(tuple(map(moved, it.outs)), tuple(map(moved, it.ins)))
+def _placed(it: Launch, places: Places) -> Launch:
+    copy = relocated(it, places)
     copy.phase = Phase.UPDATE
     return copy

@@ -117,6 +117,20 @@ def renamed(it: Launch, to: Mapping[Buffer, Buffer]) -> Launch:
     return it.with_operands(moved(it.outs, to), moved(it.ins, to), it.scratch)
 
 
+Places = Mapping[Any, tuple[Any, int]]
+"""By buffer: another that holds it, and at which byte."""
+
+
+def relocated(it: Launch, places: Places) -> Launch:
+    def inside(t: Any) -> Any:
+        if not isinstance(t, Tensor) or t.buffer not in places:
+            return t
+        buffer, start = places[t.buffer]
+        return Tensor(buffer, start // t.dtype.itemsize + t.offset, t.shape, t.strides, t.dtype)
+
+    return it.with_operands((*map(inside, it.outs),), (*map(inside, it.ins),), inside(it.scratch))
+
+
 @dataclass(frozen=True)
 class Trace:
     instructions: list[Launch]

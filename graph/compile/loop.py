@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from graph.compile.calls import Frame, HostCall, Registers, bind_launch
-from graph.compile.ir import HOST, LOOP, is_kernel
+from graph.compile.ir import HOST, LOOP, is_kernel, relocated
 from graph.compile.tracer import Tracer
 from graph.core.context import Context
 from graph.core.saver import SavedTensors, Saver
@@ -137,7 +137,7 @@ def interpret(engine: Engine, registers: Registers, it: Launch, frame: Frame, *_
             if body.saved and backward:
                 body.saved.take_from(saver.iterations().inner.pop())
             for launch in body.launches:
-                _run_at(engine, launch, starts)
+                _run(engine, relocated(launch, starts))
             if body.saved and body.keeps:
                 saver.iterations().inner.append(SavedTensors(arena))
                 saver.iterations().inner[-1].take_from(body.saved)
@@ -148,14 +148,7 @@ def interpret(engine: Engine, registers: Registers, it: Launch, frame: Frame, *_
             saver.frames().pop()
 
 
-def _run_at(engine: Engine, it: Launch, starts: Mapping[Port, tuple[Any, int]]) -> None:
-    def bound(t: Any) -> Any:
-        if not isinstance(t, Tensor):
-            return t
-        buffer, start = starts[t.buffer]
-        return Tensor(buffer, start // t.dtype.itemsize + t.offset, t.shape, t.strides, t.dtype)
-
-    it = it.with_operands([*map(bound, it.outs)], [*map(bound, it.ins)])
+def _run(engine: Engine, it: Launch) -> None:
     try:
         if it.kernel == LOOP:
             run_loop(engine, it)

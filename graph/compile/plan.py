@@ -62,17 +62,14 @@ class Plan:
             it.origin = at
         self.trace = optimize(replace(trace, instructions=code), engine)
         self._spans = self.trace.lifetimes()
-        self._columns = _columns(self._spans)
-        self.live_bytes = placement.profile(*self._columns)
+        self.live_bytes = live_bytes(self._spans)
         self.lower_bound = int(self.live_bytes.max())
         """The most bytes that are live at once: no placement could need fewer."""
         self._placed: tuple[dict[Buffer, int], int] | None = None
 
     def _place(self) -> tuple[dict[Buffer, int], int]:
         if self._placed is None:
-            starts = placement.place(*self._columns)
-            peak = int((starts + self._columns[0]).max(initial=0))
-            self._placed = dict(zip(self._spans, starts.tolist())), peak
+            self._placed = pack(self._spans)
         return self._placed
 
     @property
@@ -114,6 +111,13 @@ def _columns(spans: dict[Buffer, list[int]]) -> np.ndarray:
     """The buffers' sizes, their first instructions, and their last."""
     rows = [(buffer.footprint, *span) for buffer, span in spans.items()]
     return np.array(rows, np.int64).reshape(-1, 3).T
+
+
+def pack(spans: dict[Buffer, list[int]]) -> tuple[dict[Buffer, int], int]:
+    """An offset for each buffer, and the bytes that they need together."""
+    columns = _columns(spans)
+    starts = placement.place(*columns)
+    return dict(zip(spans, starts.tolist())), int((starts + columns[0]).max(initial=0))
 
 
 def live_bytes(spans: dict[Buffer, list[int]]) -> np.ndarray:

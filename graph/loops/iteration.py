@@ -11,10 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graph.check.walker import CheckedWalker
-from graph.compile import placement
-from graph.compile.ir import HOST, KEEP, LOOP, Buffer, Trace
+from graph.compile.ir import HOST, KEEP, LOOP, Buffer, Trace, relocated
 from graph.compile.loop import Body, Port, port_like
-from graph.compile.plan import optimize
+from graph.compile.plan import optimize, pack
 from graph.compile.simplify import remove_dead, share_common_subexpressions
 from graph.compile.tracer import Tracer
 from graph.core.context import Mode
@@ -124,22 +123,9 @@ class Iteration:
             if first < cut < last:
                 places[buffer] = self.frame, self.frame.nbytes
                 self.frame.nbytes += buffer.footprint
-        passing = [buffer for buffer in spans if buffer not in places]
-        rows = np.array([(it.footprint, *spans[it]) for it in passing], np.int64).reshape(-1, 3)
-        for buffer, start in zip(passing, placement.place(*rows.T).tolist()):
-            places[buffer] = self.work, start
-            self.work.nbytes = max(self.work.nbytes, start + buffer.footprint)
-
-        def placed(t: Any) -> Any:
-            if not isinstance(t, Tensor) or type(t.buffer) is not Buffer:
-                return t
-            port, start = places[t.buffer]
-            return Tensor(port, start // t.dtype.itemsize + t.offset, t.shape, t.strides, t.dtype)
-
-        code = [
-            it.with_operands((*map(placed, it.outs),), (*map(placed, it.ins),), placed(it.scratch))
-            for it in trace.instructions
-        ]
+        offsets, self.work.nbytes = pack({it: spans[it] for it in spans if it not in places})
+        places |= {buffer: (self.work, start) for buffer, start in offsets.items()}
+        code = [relocated(it, places) for it in trace.instructions]
         return code[:cut], code[cut + 1 :]
 
 
