@@ -63,6 +63,20 @@ def test_a_sum_has_the_same_bits_along_any_axis_and_with_zeros_after_it(gpu):
     assert len(set(sums)) == 1
 
 
+def test_a_single_query_has_the_bits_that_it_has_among_others(gpu):
+    mirror, m = Mirror(ExactEngine()), Maker("float32")
+    q, k, v, bias = m.normal(1, 2, 6), m.normal(1, 300, 3), m.normal(1, 300, 5), m.normal(300)
+    bias[:7] = bias[100:110] = bias[290:] = -np.inf
+    results = []
+    for queries in (1, 2):
+        outs = m.blank(1, queries, 10), m.blank(1, 2, queries, 2)
+        ins = q[:, :queries], k, v, None, np.broadcast_to(bias, (1, 2, queries, 300)), None
+        mirror.launch("attention", outs, ins, (2, 1, 0, 0.7, 0.0, 0))
+        out, stats = map(mirror.read, outs)
+        results.append((out[:, 0].tobytes(), stats[:, :, 0].tobytes()))
+    assert results[0] == results[1]
+
+
 @pytest.mark.parametrize("n", [3, 700, 40000])
 def test_the_first_bad_index_is_reported_and_nothing_is_written(gpu_in_both_orders, n):
     mirror, ids = Mirror(ExactEngine()), np.zeros(n, "int64")

@@ -100,3 +100,40 @@ def test_a_fully_masked_row_is_zero_and_leaves_the_others(run):
     for got, want in zip(masked[:2], plain):
         assert not got[:, 2].any()
         np.testing.assert_array_equal(got[:, sees], want[:, sees])
+
+
+@FLOATS
+@pytest.mark.parametrize("sizes", [(2, 37, 45, 4, 7, 21), (1, 1, 70, 6, 16, 125)])
+@pytest.mark.parametrize("group", [1, 2])
+def test_a_bias_and_shared_heads_follow_the_reference_on_any_threads(dtype, sizes, group):
+    q, k, v, g = operands(dtype, *sizes)
+    k, v = (x[..., : x.shape[2] // group] for x in (k, v))
+    bias = normal(9, (sizes[3], *sizes[1:3]), dtype)
+    bias[bias < -1] = bias[..., :5] = -np.inf
+    args = q, k, v, g, sizes[3], True, bias, 0.3, group, 0.2
+    result = attention(native(), *args)
+    assert_close(result, attention(launch.numpy, *args))
+    assert_same_bits(attention(native(3), *args), result)
+
+
+@FLOATS
+@pytest.mark.parametrize("floats", [False, True])
+@pytest.mark.parametrize("chunk", [1, 9])
+def test_a_cache_of_fixed_capacity_changes_no_bit_whatever_its_rest_holds(dtype, floats, chunk):
+    q, k, v, g = operands(dtype, 1, 72, 72, 2, 8, 8)
+    k, v, bias = k[..., :8], v[..., :8], normal(9, (72, 72), dtype)
+    out, dq, *_ = attention(native(), q, k, v, g, 2, True, bias if floats else None, group=2)
+    for start in range(0, 72, 9):
+        now, end = np.s_[:, start : start + chunk], start + chunk
+        rest = (0, 0), (70, 150 - end), (0, 0)
+        cache = [np.pad(x[:, :end], rest, constant_values=np.nan) for x in (k, v)]
+        mask = np.pad(np.tri(chunk, end, start, bool), rest[:2])
+        if floats:
+            mask = np.where(mask, np.pad(bias[start:end, :end], rest[:2]), -np.inf)
+        part = attention(native(), q[now], *cache, g[now], 2, False, mask, group=2)
+        assert_same_bits(part[:2], [out[now], dq[now]])
+
+
+def test_a_later_tile_may_see_earlier_keys():
+    args = *operands("float32", 1, 70, 70, 1, 4, 4), 1, False, np.eye(70, dtype=bool)[::-1]
+    assert_close(attention(native(), *args), attention(launch.numpy, *args))

@@ -6,10 +6,10 @@ enum { GROUP = 64 }; /* the most lines that advance together */
 
 /* Defines the range task `name` for elements of type T, whose running results are of type Carry. */
 #define CUMULATE_LINES(name, T, Carry)                                                             \
-    PK_INLINE void name##_group(const pk_cumulate_args *args, line_group lines, int64_t count) {   \
+    PK_INLINE void name##_group(const pk_cumulate_args *args, line_group lines, int64_t count,     \
+                                Carry *restrict carry) {                                           \
         const pk_tensor x = *args->x, weights = *args->weights, out = *args->out;                  \
         const bool product = args->kind == PK_CUMULATE_PRODUCT, reverse = args->reverse;           \
-        Carry carry[GROUP] = {0};                                                                  \
         for (int64_t step = 0; step < x.shape[1]; step++) {                                        \
             const int64_t j = reverse ? x.shape[1] - 1 - step : step;                              \
             if (step && weights.data) {                                                            \
@@ -30,12 +30,13 @@ enum { GROUP = 64 }; /* the most lines that advance together */
     static void name(const void *context, int64_t begin, int64_t end, int worker) {                \
         (void)worker;                                                                              \
         const pk_cumulate_args *args = context;                                                    \
+        Carry one = 0, many[GROUP] = {0};                                                          \
         for (line_group lines; begin < end; begin += lines.count) {                                \
             lines = line_group_at(begin, end, args->x->shape[2], GROUP);                           \
             if (lines.count == 1) /* a constant count keeps the carry in a register */             \
-                name##_group(args, lines, 1);                                                      \
+                name##_group(args, lines, 1, &one);                                                \
             else                                                                                   \
-                name##_group(args, lines, lines.count);                                            \
+                name##_group(args, lines, lines.count, many);                                      \
         }                                                                                          \
     }
 
