@@ -16,8 +16,9 @@ TILED_KERNEL attention_kernel(const Status *status, BY_VALUE Attention a, BY_VAL
     real row_max[N] = {-PK_INF, -PK_INF, -PK_INF, -PK_INF};
     for (Index start = keys.begin; start < keys.end; start += SIZE) {
         const Square dots = h.dots(a.q, a.k, start);
+        const Visible visible = h.visible_keys(start);
         dots.each([&](int query, int key, int i, int j) {
-            if (h.sees(h.first + query, start + key))
+            if (visible(i, j))
                 row_max[i] = Max<real>::combine(
                     row_max[i], h.score(dots.at[i][j], h.first + query, start + key));
         });
@@ -29,7 +30,7 @@ TILED_KERNEL attention_kernel(const Status *status, BY_VALUE Attention a, BY_VAL
     real total = 0;
     for (Index start = keys.begin; start < keys.end; start += SIZE) {
         Square terms = h.dots(a.q, a.k, start);
-        auto visible = [&](int query, int key) { return h.sees(h.first + query, start + key); };
+        const Visible visible = h.visible_keys(start);
         weights.set(visible, [&](int query, int key, int i, int j) {
             const real score = h.score(terms.at[i][j], h.first + query, start + key);
             return terms.at[i][j] = pk_exp(score - row_max[i]);
@@ -111,12 +112,11 @@ TILED_KERNEL attention_query_grad_kernel(const Status *status, BY_VALUE Attentio
     /* The weights become weight(probability, dweight, query, key), for the keys from `start`. */
     auto weigh = [&](Index start, auto weight) {
         const Square dots = h.dots(a.q, a.k, start), dweights = h.dots(g, a.v, start);
-        weights.set([&](int query, int key) { return h.sees(h.first + query, start + key); },
-                    [&](int query, int key, int i, int j) {
-                        return weight(h.probability(dots.at[i][j], h.first + query, start + key),
-                                      h.dropped(dweights.at[i][j], h.first + query, start + key),
-                                      query, start + key);
-                    });
+        weights.set(h.visible_keys(start), [&](int query, int key, int i, int j) {
+            return weight(h.probability(dots.at[i][j], h.first + query, start + key),
+                          h.dropped(dweights.at[i][j], h.first + query, start + key), query,
+                          start + key);
+        });
     };
 
     real mean = 0;
@@ -160,7 +160,8 @@ TILED_KERNEL attention_key_grad_kernel(const Status *status, BY_VALUE Attention 
     for (Index member = 0; member < a.k.group; member++) {
         if (member) h.next_in_group();
         for (Index start = imax(earliest, 0); start < a.q.length; start += SIZE) {
-            auto visible = [&](int key, int query) { return h.sees(start + query, h.first + key); };
+            const Visible visible(
+                [&](int key, int query) { return h.sees(start + query, h.first + key); });
             Square p = h.dots(a.k, a.q, start);
             weights.set(visible, [&](int key, int query, int i, int j) {
                 p.at[i][j] = h.probability(p.at[i][j], start + query, h.first + key);

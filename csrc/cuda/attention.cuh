@@ -36,6 +36,19 @@ struct Range {
     Index begin, end;
 };
 
+/* Which of a thread's pairs in a tile are seen: those for which sees(row, column). The loop stays
+ * rolled, since sixteen copies of the test at each use take long to compile. */
+struct Visible {
+    unsigned bits = 0;
+
+    template <class Sees> DEVICE explicit Visible(Sees sees) {
+        _Pragma("unroll 1") for (int pair = 0; pair < N * N; pair++) bits |=
+            (unsigned)sees(Square::row(pair / N), Square::column(pair % N)) << pair;
+    }
+
+    DEVICE bool operator()(int i, int j) const { return bits >> (i * N + j) & 1; }
+};
+
 /* A block has one head of `own`, SIZE of its times from `first`, and SIZE of the result's columns
  * from `first_column`. */
 struct Head {
@@ -91,6 +104,11 @@ struct Head {
         return {block_reduce<Min<Index>>(seen.begin), block_reduce<Max<Index>>(seen.end)};
     }
 
+    /* Of the block's queries against SIZE keys from `start`. */
+    DEVICE Visible visible_keys(Index start) const {
+        return Visible([&](int query, int key) { return sees(first + query, start + key); });
+    }
+
     DEVICE real score(real dot, Index query, Index key) const {
         const real scaled = dot * (real)a.scale;
         return a.bias.data ? scaled + at(a.bias, query, key) : scaled;
@@ -127,11 +145,11 @@ struct Head {
 struct Weights {
     real at[SIZE][SIZE + 1];
 
-    /* weight(row, column, i, j) is asked only of pairs for which visible(row, column). */
-    template <class Visible, class Weight> DEVICE void set(Visible visible, Weight weight) {
+    /* weight(row, column, i, j) is asked only of pairs that are visible. */
+    template <class Weight> DEVICE void set(Visible visible, Weight weight) {
         __syncthreads();
         Square::each([&](int row, int column, int i, int j) {
-            at[row][column] = visible(row, column) ? weight(row, column, i, j) + PK_R(0) : -PK_R(0);
+            at[row][column] = visible(i, j) ? weight(row, column, i, j) + PK_R(0) : -PK_R(0);
         });
         __syncthreads();
     }

@@ -9,7 +9,7 @@ from graph.engines.modes import CumulateKind
 
 def cumulate(out: Array, x: Array, weights: Array | None, kind: int, reverse: bool) -> None:
     step = -1 if reverse else 1
-    totals = x[:, ::step].astype(np.float64 if is_float(x.dtype) else np.int64)
+    totals: Array = x[:, ::step].astype(np.float64 if is_float(x.dtype) else np.int64)
     if weights is None:
         totals = (np.cumprod if kind == CumulateKind.PRODUCT else np.cumsum)(totals, 1)
     else:
