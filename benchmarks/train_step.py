@@ -114,7 +114,7 @@ def run_on_cpu(args: argparse.Namespace) -> None:
             print(f"running {name}", file=sys.stderr)
             if results := race(name, frameworks, args.rounds, args.turn, commit):
                 races[name] = results
-            if results.keys() & OLDER.values():
+            if commit and results.keys() & OLDER.values():
                 starts[name] = first_steps(name, [*chain(*pairs)], args.starts, commit)
     if races:
         print_races(races, fma_peak(graph.get_num_threads()))

@@ -103,14 +103,14 @@ def _check(
     if not second_order:
         return
     try:
-        second = SecondDerivatives(candidate.builder(), function, weights, candidate.seed)
+        nested = SecondDerivatives(candidate.builder(), function, weights, candidate.seed)
     except NoVjpError:
         result.details["note"] = "no second derivative: a custom node has no vjp"
         return
-    for name, diff in second.against_backward(analytic[place], limit).items():
+    for name, diff in nested.against_backward(analytic[place], limit).items():
         result.add(diff.at(f"{place}, ops.grad against backward"), name)
     found = result.second_derivatives
-    for name, diff in second.against_differences(smooth, limit).items():
+    for name, diff in nested.against_differences(smooth, limit).items():
         found[name] = merge([found.get(name, Diff()), diff.at(place)])
 
 

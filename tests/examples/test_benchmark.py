@@ -2,6 +2,7 @@
 
 from importlib import import_module
 from itertools import islice
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -32,6 +33,13 @@ def test_the_loops_over_shapes(part):
     assert len(set(shapes)) == len(shapes) == workloads["new-shapes"].most_steps() > 5000
     drawn = islice(workloads["300-shapes"].stream(np.asarray), 5000)
     assert len({x.shape for x, _ in drawn}) == 300
+
+
+def test_an_older_commit_sits_out_a_workload_that_it_cannot_run(part, monkeypatch):
+    trial = SimpleNamespace(commit=ROOT, workload=part("workloads").WORKLOADS["pinn"])
+    assert part("workers").Trial.can_run(trial)
+    monkeypatch.delattr("graph.ops.grad")
+    assert not part("workers").Trial.can_run(trial)
 
 
 def in_a_worker(folder, code):
