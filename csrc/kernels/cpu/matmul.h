@@ -69,7 +69,7 @@ typedef struct {
     prefetch_region upcoming[2]; /* the parts of `a` and b that the next tasks read */
     int lines_per_interval;      /* cache lines to prefetch every PREFETCH_INTERVAL terms */
     int n_addends;
-    bool from_memory; /* b is too large for the nearest caches */
+    bool from_memory; /* the operands are too large for the nearest caches */
     bool accumulate;  /* c holds the sums of earlier terms, which this block continues */
 } gemm_block;
 

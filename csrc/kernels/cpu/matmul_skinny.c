@@ -4,6 +4,7 @@
 
 enum {
     MAX_GROUPS = 2,
+    MAX_STREAMS = 16,
     MIN_STREAMED_DEPTH = 128 /* shorter columns are read almost in order anyway */
 };
 
@@ -73,10 +74,16 @@ VEC_INLINE void multiply_rows(const gemm_block *p, int rows) {
     int64_t col = 0;
     /* Where b comes from memory, each lane takes a range of columns, which is one long stream for
      * the hardware prefetcher. An odd length spreads the streams over the cache's sets. */
-    if (p->from_memory && p->depth >= MIN_STREAMED_DEPTH && cols >= LANES) {
-        const int64_t each = (cols / LANES - 1) | 1;
-        for (; col < each; col++) skinny_microkernel(p, rows, col, 1, 0, each, LANES);
-        col = each * LANES;
+    const int lanes = stride % 4096 && 2 * LANES <= MAX_STREAMS ? 2 * LANES : LANES;
+    if (p->from_memory && p->depth >= MIN_STREAMED_DEPTH && cols >= lanes) {
+        const int64_t each = (cols / lanes - 1) | 1;
+        for (; col < each; col++) {
+            if (lanes > LANES)
+                skinny_microkernel(p, rows, col, 2, (int)each * LANES, each, LANES);
+            else
+                skinny_microkernel(p, rows, col, 1, 0, each, LANES);
+        }
+        col = each * lanes;
     }
     /* In the last step the two groups may overlap, and compute some sums twice. */
     for (; stride % 4096 && col + LANES < cols; col += 2 * LANES)
