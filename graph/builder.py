@@ -26,7 +26,7 @@ _Result = TypeVar("_Result")
 
 class Builder:
     """`engine` is "native", "numpy", "cuda" or an Engine subclass. With no `arena` it makes one of
-    its own. `seed` fixes every dropout mask. `check` turns on the arena's poison and trace, and
+    its own. `seed` fixes every mask and draw. `check` turns on the arena's poison and trace, and
     stops at the first NaN, at a step block that a node keeps without saving, and at a save that was
     changed."""
 

@@ -36,7 +36,7 @@ Optimizers = Optimizer | Sequence[Optimizer] | None
 def save(
     path: str | os.PathLike[str], g: Graph, opt: Optimizers = None, metadata: Any = None
 ) -> None:
-    """Writes parameters, running statistics, the dropout counter and the state of `opt`, which
+    """Writes parameters, running statistics, the random counter and the state of `opt`, which
     may be a list. `metadata` is anything that JSON can hold. An earlier file is replaced whole, or
     not at all."""
     header: dict[str, Any] = {"format": FORMAT, "metadata": {} if metadata is None else metadata}

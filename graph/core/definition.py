@@ -1,9 +1,10 @@
 """Ops that are defined by other ops, and gradients that are such ops themselves.
 
 The primitives are the ops that launch only the primitive kernels: elementwise programs, reductions,
-matmul, gather and scatter-add, arange, random bits, and views. Each has a gradient rule, `Op.vjp`.
-Every other op is a `Composite`, whose definition leads down to primitives. The definition is the
-source of the op's gradient rule, runs where an engine lacks the op's kernel, and tests that kernel.
+matmul, gather and scatter, running sums, sorts, arange, random bits, and views. Each has a gradient
+rule, `Op.vjp`. Every other op is a `Composite`, whose definition leads down to primitives. The
+definition is the source of the op's gradient rule, runs where an engine lacks the op's kernel, and
+tests that kernel.
 
 Ranks are unknown while a graph is built, so definitions and rules are expanded when their node
 runs, on operands whose shapes and dtypes are known.

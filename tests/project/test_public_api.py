@@ -35,9 +35,9 @@ MADE_FOR_USERS = {
 # Members that one part of the library offers to another.
 INTERNAL = {
     arena.Recording: "events timeline",
-    graph.Saver: "disown empty enabled inputs key save_input unpin",
+    graph.Saver: "disown empty enabled frames inputs iterations journal key save_input unpin",
     plan.Plan: "fits offsets",
-    graph.optim.Optimizer: "fingerprint hypers kernel moments updates",
+    graph.optim.Optimizer: "fingerprint kernel moments revision setting updates watched",
     graph.optim.SGD: "kernel",
     graph.optim.AdamW: "kernel",
     verify.Diff: "at",
@@ -96,7 +96,7 @@ def listing(members_of=members):
 def lines_served(released):
     """Today's lines, and the released ones that still hold: a member may have moved to a base
     class, and a signature may have gained options at its end."""
-    inherited = listing(lambda cls: [name for name in dir(cls) if name[0] != "_"])
+    inherited = listing(lambda cls: [name for name in dir(cls) if name[0] != "_" and name not in dir(Exception)])
     forms = {form for line in (*listing(), *inherited) for form in (line, *earlier_forms(line))}
     return {*listing()} | forms & released
 
