@@ -1,10 +1,13 @@
-.PHONY: bench-budget bench-finetune bench-ranks
+.PHONY: bench-budget bench-finetune bench-sampling bench-ranks
 
 bench-budget: setup-bench ## Memory against time, beside torch.utils.checkpoint
 	$(PY) benchmarks/budget.py
 
 bench-finetune: setup-peers setup-examples ## A distilgpt2 step beside transformers; it downloads
 	$(PY) benchmarks/finetune.py
+
+bench-sampling: setup-peers setup-examples ## distilgpt2's tokens a second beside transformers; it downloads
+	$(PY) benchmarks/sampling.py
 
 bench-ranks: setup-mpi ## Two MPI ranks beside one process
 	$(PY) benchmarks/ranks.py

@@ -1,5 +1,6 @@
 """The GPT-2 example: on a tiny random model made here, and on the published one."""
 
+import importlib
 import os
 import shutil
 
@@ -155,6 +156,15 @@ def test_the_sampling_script(tiny, monkeypatch, capsys):
     prompt = tokenizer.encode("It was").ids
     expected = tokenizer.decode(prompt + sampled(Sampler(GPT2(tiny), 0.8, 40), prompt, 9))
     assert capsys.readouterr().out == f"{expected}\n"
+
+
+def test_the_sampling_benchmark(tiny, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    monkeypatch.setattr("sys.argv", ["", "--model", str(tiny), "--tokens", "4", "--rounds", "1"])
+    monkeypatch.setattr(torch, "set_num_threads", lambda count: None)  # later tests keep theirs
+    importlib.import_module("sampling").main()
+    printed = capsys.readouterr().out
+    assert all(f"| {row} |" in printed for row in ("pinarena", "transformers, a loop", "speed"))
 
 
 def test_the_script_resumes_exactly_and_leaves_frozen_blocks(tiny, tmp_path):
