@@ -93,10 +93,17 @@ def listing(members_of=members):
                 yield written(f"{module.__name__}.{name}.{member}", getattr(item, member, None))
 
 
+def is_method(cls, name):
+    return inspect.isfunction(getattr(cls, name, None))
+
+
 def lines_served(released):
     """Today's lines, and the released ones that still hold: a member may have moved to a base
     class, and a signature may have gained options at its end."""
-    inherited = listing(lambda cls: [name for name in dir(cls) if name[0] != "_" and name not in dir(Exception)])
+    names = {line.partition("(")[0].rpartition(".")[2] for line in released}
+    inherited = listing(
+        lambda cls: [name for name in dir(cls) if name in names and is_method(cls, name)]
+    )
     forms = {form for line in (*listing(), *inherited) for form in (line, *earlier_forms(line))}
     return {*listing()} | forms & released
 
