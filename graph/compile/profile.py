@@ -105,7 +105,7 @@ def _time_call(engine: Engine, it: Launch) -> list[float]:
 def measure(
     trace: Trace, engine: Engine, workspace: Workspace, arrays: Sequence[Any], repeat: int
 ) -> Profile:
-    """Runs a step `repeat` times and then puts back all the state that it changed."""
+    """Runs a step `repeat` times from the same state, which it puts back after each."""
     code = trace.instructions
     parts: list[Callable[[], Sequence[float]]] = []
     for kernels, run in groupby(map(workspace.bind_launch, code), is_kernel):
@@ -114,19 +114,20 @@ def measure(
         else:
             parts += [partial(_time_call, engine, it) for it in run]
 
+    lasting = [t for it in code for t in it.outs if t is not None and type(t.buffer) is not Buffer]
+    before = [engine.memory.download(t) for t in lasting]
+
     def timed() -> list[float]:
         for tensor, array in zip(trace.inputs, arrays):
             engine.memory.write(workspace.bind(tensor), array)
-        with engine.one_pass():
-            return [seconds for part in parts for seconds in part()]
+        try:
+            with engine.one_pass():
+                return [seconds for part in parts for seconds in part()]
+        finally:
+            for tensor, array in zip(lasting, before):
+                engine.memory.write(tensor, array)
 
-    lasting = [t for it in code for t in it.outs if t is not None and type(t.buffer) is not Buffer]
-    before = [engine.memory.download(t) for t in lasting]
-    try:
-        times = np.median([timed() for _ in range(repeat)], axis=0).tolist()
-    finally:
-        for tensor, array in zip(lasting, before):
-            engine.memory.write(tensor, array)
+    times = np.median([timed() for _ in range(repeat)], axis=0).tolist()
     return Profile(
         [
             Row(

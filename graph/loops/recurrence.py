@@ -21,6 +21,7 @@ from graph.engines.errors import GraphError
 from graph.engines.tensor import Spec, Tensor
 from graph.loops.body import copies
 from graph.loops.tracing import scan
+from graph.ops.arguments import check_bool
 from graph.ops.common import reduce
 
 State = tuple[Value, ...]
@@ -65,7 +66,7 @@ class Recurrence(Composite):
 
     def __init__(self, has_c: bool, reverse: bool) -> None:
         self.name, self.outputs, self.gates = ("lstm", 3, 4) if has_c else ("gru", 2, 3)
-        self.reverse = reverse
+        self.reverse = check_bool(reverse, f"{self.name}: reverse")
         self._traced: tuple[list[Any], tuple[Value, ...]] | None = None
 
     def has_gradient(self, position: int) -> bool:

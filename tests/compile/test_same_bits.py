@@ -79,7 +79,9 @@ def test_any_thread_count():
         graph.set_num_threads(default)
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize(
+    "seed", [*range(20), *[pytest.param(it, marks=pytest.mark.slow) for it in range(20, 60)]]
+)
 def test_random_graphs_compiled_against_uncompiled(seed):
     check_compiled(seed)
 

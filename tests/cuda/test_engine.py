@@ -65,7 +65,7 @@ def test_parallel_nodes_give_the_same_bits():
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize(("name", "node"), [("x", "tokens"), ("y", "cross_entropy")])
+@pytest.mark.parametrize(("name", "node"), [("x", "tokens.embedding"), ("y", "cross_entropy")])
 def test_a_bad_index_names_its_node_and_changes_nothing(compiled, name, node):
     g, twin = tiny_gpt("cuda", dropout=0.1), tiny_gpt("cuda", dropout=0.1)
     (opt, step), (_, twin_step) = trainer(g, compiled), trainer(twin, compiled)

@@ -35,6 +35,7 @@ def run(on_gpu):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_every_op_agrees_with_the_cpu(run, schedule):
     options = {"reference": "native", "schedules": [schedule], "keep_as": f"parity-{schedule}"}
@@ -65,6 +66,7 @@ def test_the_ulp_table(run, dtype):
     run(verify.ulp, dtype=dtype, keep_as=f"ulp-{dtype}").require()
 
 
+@pytest.mark.slow
 def test_invariance(run):
     run(verify.invariance, keep_as="invariance").require()
 

@@ -45,6 +45,7 @@ def launched():
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", [80, 90])
 @pytest.mark.parametrize("module", compiler.modules(), ids=lambda it: f"{it.name}{it.bits}")
 def test_a_module_compiles_and_its_launches_match_its_signatures(module, arch):

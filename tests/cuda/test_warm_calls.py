@@ -67,7 +67,7 @@ def test_a_warm_custom_node_has_them_too(monkeypatch, on_gpu, request):
         compare(WARM)
 
 
-@pytest.mark.parametrize(("name", "node"), [("x", "tokens"), ("y", "cross_entropy")])
+@pytest.mark.parametrize(("name", "node"), [("x", "tokens.embedding"), ("y", "cross_entropy")])
 def test_a_bad_index_in_a_warm_call_names_its_node_and_changes_nothing(monkeypatch, name, node):
     (g, _), compare = warm_pair(
         lambda: tiny_gpt("cuda", layers=1, dropout=0.1), tokens, monkeypatch

@@ -229,7 +229,7 @@ def test_a_bad_index_in_a_replay_names_its_node_and_changes_nothing():
     for _ in range(3):
         g.forward(**batch)
     before = g.rng.read()
-    with pytest.raises(IndexError, match=r"tokens#\d+: id 99 is out of range"):
+    with pytest.raises(IndexError, match=r"tokens.embedding#\d+: id 99 is out of range"):
         g.forward(**batch | {"x": np.full_like(batch["x"], 99)})
     assert_clean(g.arena)
     assert (g.rng.read() == before).all()

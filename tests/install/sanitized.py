@@ -14,7 +14,7 @@ from pathlib import Path
 
 from environments import HERE, PYPROJECT, ROOT, Environment, require, run, scratch_folder
 
-SUITES = ("tests/graph", "tests/compile", "tests/ops")
+SUITES = ("tests/graph", "tests/compile", "tests/loops", "tests/ops")
 SUITES += ("tests/cuda/test_kernels.py", "tests/cuda/test_emulator.py")
 # The modes of stray_kernel.py, and the report that each must get. AddressSanitizer names a fault by
 # the start of the access, so a 64-byte load that begins in a block and ends in poison is an

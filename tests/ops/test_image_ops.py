@@ -56,7 +56,7 @@ def frozen(size=4):
         (lambda x: ops.batch_norm(x, frozen(), Parameter(VECTOR)), "get no gradient"),
         (lambda x: ops.batch_norm(x, VECTOR * 0, VECTOR), "each must be a Parameter"),
         (lambda x: ops.batch_norm(x[:1, :, :1, :1], None, None), "more than one value a channel"),
-        (lambda x: nn.BatchNorm2d(4, momentum=None)(x), "momentum must be a number"),
+        (lambda x: nn.BatchNorm2d(4, momentum="0.1")(x), "momentum must be a number"),
         (lambda x: nn.BatchNorm2d(4, momentum=1.5)(x), "momentum must be .* at most 1"),
         (lambda x: nn.BatchNorm2d(4, eps=-1)(x), "eps must be a number, at least 0"),
         (lambda x: nn.BatchNorm2d(4)(x[0]), r"x must be \(batch, channels, height, width\)"),

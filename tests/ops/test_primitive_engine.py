@@ -34,6 +34,7 @@ def test_it_refuses_a_fused_kernel():
         b.build(ops.softmax(b.input("x"))).forward(np.ones(3))
 
 
+@pytest.mark.slow
 def test_every_op_passes_parity():
     reports = verify.parity(engine=PrimitiveEngine)
     assert reports.ok, reports

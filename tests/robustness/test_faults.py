@@ -127,6 +127,7 @@ def check_interrupted(run, reference, before, batch):
     reference.follow(run)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("compiled", "node", "stride"), [(False, Cube, 23), (True, Cube, 1), (True, None, 1)]
 )

@@ -14,6 +14,7 @@ def chain(length):
     return b.build(ops.sum(x)), w
 
 
+@pytest.mark.slow
 def test_a_chain_of_100_000_nodes():
     g, w = chain(100_000)
     assert g.forward() == 200_000

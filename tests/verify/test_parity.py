@@ -16,6 +16,7 @@ ENGINES = pytest.mark.parametrize("engine", ["native", "stress"])
 SOME = ["exp", "matmul", "layer_norm", "attention", "dropout", "split", "less"]
 
 
+@pytest.mark.slow
 @ENGINES
 def test_every_op_survives_a_reset_and_leaves_no_pin(engine):
     arena = Arena()
