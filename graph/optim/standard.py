@@ -19,7 +19,9 @@ from graph.optim.groups import Options, Params
 
 
 def zeros(p: Parameter, **wanted: Any) -> dict[str, np.ndarray]:
-    return {name: np.zeros(p.shape, p.dtype) for name, kept in wanted.items() if kept}
+    """Views of one zero, since the state is a copy of them."""
+    zero = np.broadcast_to(p.dtype.type(), p.shape)
+    return {name: zero for name, kept in wanted.items() if kept}
 
 
 def decayed(p: Value, grad: Value, hyper: Options) -> Value:
