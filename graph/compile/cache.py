@@ -1,14 +1,16 @@
-"""Decides which of a graph's shapes are worth recording, and keeps a bounded number of plans."""
+"""Decides which shapes are worth recording, and which plans a graph or a step keeps."""
 
 from __future__ import annotations
 
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
 MAX_PLANS = 32
-_MAX_SIGHTINGS = 256
+MAX_INSTRUCTIONS = 8192
+"""A compiled step keeps further plans only while all together have fewer instructions."""
+_MAX_SIGHTINGS, _MAX_DROPPED = 256, 1024
 # Recording costs as much as a few walks. While there is room, shapes that have come twice are
 # likely to come again. To replace a plan, they must come many times while that plan lies unused,
 # so that a loop over more shapes than there is room for does not record for ever.
@@ -75,3 +77,24 @@ class PlanCache:
 
     def _least_recent(self) -> Hashable:
         return min(self.plans, key=lambda key: self.plans[key].last_used)
+
+
+class RecentPlans(dict[Hashable, Any]):
+    """A compiled step's entries, each with a `plan` and a `last_used`. It makes room for one more
+    when a plan that it dropped is needed again, so shapes that never recur cost no memory."""
+
+    def __init__(self) -> None:
+        self._dropped = deque[Hashable](maxlen=_MAX_DROPPED)
+
+    def add(self, key: Hashable, entry: Any) -> bool:
+        """Returns whether it dropped the least recently used."""
+        full = len(self) >= MAX_PLANS and not (key in self._dropped and self._is_small())
+        if full:
+            self._dropped.append(oldest := min(self, key=lambda it: self[it].last_used))
+            del self[oldest]
+        self[key] = entry
+        return full
+
+    def _is_small(self) -> bool:
+        # Each plan counts for one more, since it may have no instruction.
+        return sum([len(it.plan.trace.instructions) + 1 for it in self.values()]) < MAX_INSTRUCTIONS

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 from arena import Block, parse_size
 from graph.compile.accumulation import AccumulateGrad, MeanOverCalls
+from graph.compile.cache import RecentPlans
 from graph.compile.executable import EntryPoint, Executable, Workspace
 from graph.compile.plan import BudgetError, Plan, make_plan
 from graph.compile.profile import Profile, measure
@@ -25,8 +26,6 @@ from graph.engines.base import Counter, Engine
 from graph.engines.errors import GraphError
 from graph.engines.instructions import call_signature
 
-# A step keeps this many plans, and more while all together have few instructions.
-MAX_PLANS, MAX_INSTRUCTIONS = 32, 8192
 _MAX_CALLS = 4096
 _UNKNOWN = None, None
 
@@ -111,7 +110,7 @@ class Step:
         self._several = len(schedule.outputs) != 1
         self._calls = Counter()
         self._trainable = self._accumulating = frozenset[int]()
-        self._entries: dict[tuple[Any, ...], _Entry] = {}
+        self._entries = RecentPlans()
         self._entry_of_call: dict[tuple[Any, ...], tuple[Order, _Entry]] = {}
         self._clock = 0
         self._workspace: Block | None = None
@@ -194,18 +193,10 @@ class Step:
         variant = Variant(specs, self._graph.training, trainable, turn == 0, last)
         machine = self._provenance.get("threads"), self._provenance.get("isa")
         key = shapes, *variant[1:], self._graph.schedule.evaluating(), *machine
-        if key not in self._entries:
-            entry = self._plan(variant)
-            while len(self._entries) >= MAX_PLANS and self._instructions() >= MAX_INSTRUCTIONS:
-                self._entry_of_call.clear()
-                del self._entries[min(self._entries, key=lambda it: self._entries[it].last_used)]
-            self._entries[key] = entry
+        if key not in self._entries and self._entries.add(key, self._plan(variant)):
+            self._entry_of_call.clear()
         self._use(self._entries[key])
         return arrays, self._entries[key]
-
-    def _instructions(self) -> int:
-        """Each plan counts for one more, since it may have none."""
-        return sum([len(it.plan.trace.instructions) + 1 for it in self._entries.values()])
 
     def _use(self, entry: _Entry) -> None:
         self._latest = entry

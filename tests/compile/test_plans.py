@@ -20,11 +20,11 @@ from support.plans import assert_sound
 
 from arena import ArenaExhausted
 from graph import BudgetError, GraphError, Parameter, ops, optim
-from graph.compile import placement
+from graph.compile import cache, placement
+from graph.compile.cache import MAX_PLANS
 from graph.compile.executable import Executable, Workspace
 from graph.compile.plan import make_plan
 from graph.compile.recorder import Recorder, Variant
-from graph.compile.step import MAX_PLANS
 from graph.compile.update import apply_update
 from graph.core.saver import SavedTensors
 from graph.engines.kernels import KERNELS
@@ -96,18 +96,27 @@ def test_a_replay_allocates_nothing_in_the_arena():
     assert before.high_water == step.plan.peak_bytes
 
 
-def test_many_shapes_share_one_workspace_and_a_bounded_cache(monkeypatch):
-    monkeypatch.setattr("graph.compile.step.MAX_INSTRUCTIONS", 100)
+def test_many_shapes_share_one_workspace_and_a_bounded_cache():
     g = tiny_mlp()
     step = g.compile(optim.SGD(g.parameters()))
     peaks = []
-    for batch in [*range(1, 2 * MAX_PLANS), 3]:
+    for batch in [*range(1, 2 * MAX_PLANS), 0]:
         step(**rows(0, batch))
         peaks.append(step.plan.peak_bytes)
     assert len(step._entries) == MAX_PLANS
     assert g.arena.stats().high_water == g.arena.stats().live_bytes == max(peaks) > peaks[-1]
     del step
     assert g.arena.stats().live_bytes == 0
+
+
+@pytest.mark.parametrize(("limit", "kept"), [(cache.MAX_INSTRUCTIONS, 40), (10, MAX_PLANS)])
+def test_a_step_keeps_more_small_plans_if_their_shapes_recur(monkeypatch, limit, kept):
+    monkeypatch.setattr(cache, "MAX_INSTRUCTIONS", limit)
+    b = graph.Builder()
+    step = b.build(b.input("x").sum()).compile()
+    for size in [*range(40)] * 2:
+        step(np.ones(size))
+    assert len(step._entries) == kept
 
 
 def test_a_step_that_does_not_fit_its_arena_can_go_on_with_a_smaller_batch():

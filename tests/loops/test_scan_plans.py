@@ -37,7 +37,6 @@ def test_the_body_is_planned_once_for_every_length(monkeypatch):
         sizes.add(len(step.plan.trace.instructions))
     assert len(plans) == 2  # with gradients and without
     assert len(sizes) == 1
-    assert len(step._entries) == 50
 
 
 def test_no_python_runs_for_an_iteration():
