@@ -112,7 +112,7 @@ def test_many_shapes_share_one_workspace_and_a_bounded_cache():
 @pytest.mark.parametrize(("limit", "kept"), [(cache.MAX_INSTRUCTIONS, 40), (10, MAX_PLANS)])
 def test_a_step_keeps_more_small_plans_if_their_shapes_recur(monkeypatch, limit, kept):
     monkeypatch.setattr(cache, "MAX_INSTRUCTIONS", limit)
-    b = graph.Builder()
+    b = Builder()
     step = b.build(b.input("x").sum()).compile()
     for size in [*range(40)] * 2:
         step(np.ones(size))
