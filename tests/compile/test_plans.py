@@ -19,7 +19,7 @@ from support.models import (
 from support.plans import assert_sound
 
 from arena import ArenaExhausted
-from graph import BudgetError, GraphError, Parameter, ops, optim
+from graph import BudgetError, Builder, GraphError, Parameter, ops, optim
 from graph.compile import cache, placement
 from graph.compile.cache import MAX_PLANS
 from graph.compile.executable import Executable, Workspace
