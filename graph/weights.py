@@ -13,12 +13,11 @@ from typing import Any
 import numpy as np
 
 from graph.compile.update import Updaters
+from graph.core.context import copy_program
 from graph.core.parameter import Parameter
 from graph.core.state import State
-from graph.engines.dtypes import BOOL, INT64
 from graph.engines.errors import GraphError
 from graph.engines.launch import Launch
-from graph.engines.program import single
 from graph.engines.tensor import Tensor
 from graph.executor import Graph
 from graph.optim import Optimizer
@@ -84,10 +83,8 @@ def load(
 
         engine, copies = g.engine, []
         for key, state in states.items():
-            dtype = state.tensor.dtype
-            program = single(None, INT64 if dtype == BOOL else dtype, (None,))
             outs, ins = (state.on(engine),), (staged[key].on(engine),)
-            copies.append(Launch("map", outs, ins, (program,)))
+            copies.append(Launch("map", outs, ins, (copy_program(state.tensor.dtype),)))
         engine.commit(copies, [p.version for p in _named(g, opts).values()])
     for it in opts:
         for step in it.compiled_steps:

@@ -158,7 +158,7 @@ def _run(engine: Engine, it: Launch) -> None:
             engine.launch(it.kernel, it.outs, it.ins, it.params)
     except Exception as error:
         if it.label:
-            blame(error, f"the backward of {it.label}" if it.phase is Phase.BACKWARD else it.label)
+            blame(error, it.culprit)
         raise
 
 

@@ -18,10 +18,6 @@ class Zeros(Tensor):
     __slots__ = ()
 
 
-def retyped(tensor: Tensor, kind: type[Tensor] = Tensor) -> Tensor:
-    return kind(tensor.buffer, tensor.offset, tensor.shape, tensor.strides, tensor.dtype)
-
-
 class GradientFor(Op):
     """Its first operand as the gradient of its second: of that shape, and cast to that dtype. None
     stands for zeros. `what` is its name in an error."""
@@ -41,8 +37,8 @@ class GradientFor(Op):
 
     def forward(self, ctx: Context, grad: Tensor | None, x: Tensor) -> Tensor:
         if grad is None or (isinstance(grad, Zeros) and grad.dtype != x.dtype):
-            return retyped(ctx.full((), x.dtype, 0).broadcast(x.shape), Zeros)
-        return grad if isinstance(grad, Zeros) else retyped(ctx.cast(grad, x.dtype))
+            return ctx.full((), x.dtype, 0).broadcast(x.shape).retyped(Zeros)
+        return grad if isinstance(grad, Zeros) else ctx.cast(grad, x.dtype).retyped(Tensor)
 
     def backward(self, ctx: Context, grad: Tensor) -> tuple[Tensor]:
         return (grad,)

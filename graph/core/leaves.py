@@ -40,7 +40,7 @@ class Constant(Value):
 
     def on(self, engine: Engine) -> Tensor:
         t = self.state.on(engine)
-        return Weak(t.buffer, t.offset, t.shape, t.strides, t.dtype) if self._weak else t
+        return t.retyped(Weak) if self._weak else t
 
 
 def unboxed(given: Any) -> Any:

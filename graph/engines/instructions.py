@@ -32,7 +32,7 @@ from typing import Any
 from graph.engines import _kernels
 from graph.engines.errors import BadIndexError, blame
 from graph.engines.kernels import KERNELS
-from graph.engines.launch import Launch, Phase
+from graph.engines.launch import Launch
 from graph.engines.tensor import Tensor
 
 Instruction = tuple[Any, ...]
@@ -92,5 +92,5 @@ def _explain(culprits: Sequence[Launch | None], position: int, cause: Any) -> Ba
     if (it := culprits[position]) is None:
         return cause
     error = BadIndexError(KERNELS[it.kernel].checks, *cause) if isinstance(cause, tuple) else cause
-    blame(error, f"the backward of {it.label}" if it.phase is Phase.BACKWARD else it.label)
+    blame(error, it.culprit)
     return error

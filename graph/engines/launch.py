@@ -44,6 +44,11 @@ class Launch:
     origin: int = 0
     """Its position in the trace before fusion."""
 
+    @property
+    def culprit(self) -> str:
+        """What an error in it is blamed on."""
+        return f"the backward of {self.label}" if self.phase is Phase.BACKWARD else self.label
+
     def with_operands(
         self, outs: Sequence[Any], ins: Sequence[Any], scratch: Tensor | None = None
     ) -> Launch:

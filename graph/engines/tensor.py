@@ -97,6 +97,10 @@ class Tensor:
             return True
         return all(n == 1 or a == b for n, a, b in zip(self.shape, self.strides, dense))
 
+    def retyped(self, kind: type[Tensor]) -> Tensor:
+        """The same view, as an instance of this class or of a subclass that marks it."""
+        return kind(self.buffer, self.offset, self.shape, self.strides, self.dtype)
+
     def permute(self, axes: Sequence[int]) -> Tensor:
         shape = tuple([self.shape[axis] for axis in axes])
         strides = tuple([self.strides[axis] for axis in axes])
@@ -122,6 +126,9 @@ class Tensor:
         shape = (*self.shape[:axis], length, *self.shape[axis + 1 :])
         strides = (*self.strides[:axis], stride * step, *self.strides[axis + 1 :])
         return Tensor(self.buffer, offset, shape, strides, self.dtype)
+
+    def flipped(self, axis: int) -> Tensor:
+        return self.narrow(axis, self.shape[axis] - 1, self.shape[axis], -1)
 
     def view(self, shape: Shape) -> Tensor | None:
         """The same elements under another shape of equal size; None if that takes a copy."""

@@ -81,8 +81,7 @@ class Iteration:
             if i in graph.carry:  # the next carry will overwrite this one
                 operands[i] = own.copy(own.empty(*t.spec), t)
             else:
-                kind = Weak if given[i].weak else Tensor
-                operands[i] = kind(t.buffer, 0, t.shape, t.strides, t.dtype)
+                operands[i] = t.retyped(Weak) if given[i].weak else t
         results = walker.iterate(operands, self.wanted, mode)
         for i in graph.carry:
             if results[i].shape != given[i].shape:

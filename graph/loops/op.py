@@ -107,10 +107,10 @@ class Scan(Op):
     def _stacking(self) -> Scan | None:
         """The same loop, whose ys are the carry that each iteration starts from."""
         graph = self.graph
+        if not graph.carry:
+            return None
         carry, xs, outer = _placeholders(graph)
         results = graph([*carry, *xs, *outer])[: len(carry)] + carry
-        if not carry:
-            return None
         return Scan(BodyGraph(carry, xs, outer, results, graph.streams), self.reverse)
 
     def _adjoint(self, wanted: Gradients) -> Scan:
@@ -167,10 +167,8 @@ class Scan(Op):
 
     def _plan(self, ctx: Context, given: Sequence[Any], wanted: Gradients) -> Iteration:
         engine = ctx.engine.target if isinstance(ctx.engine, Tracer) else ctx.engine
-        mode, ran = (
-            ctx.mode._replace(evaluating=ctx.mode.evaluating & self.scopes),
-            engine.provenance(),
-        )
+        mode, ran = ctx.mode, engine.provenance()
+        mode = mode._replace(evaluating=mode.evaluating & self.scopes)
         # 1 and 1.0 are equal as keys, and differ as operands.
         key = (*given, *map(type, given), wanted, mode, ran.get("threads"), ran.get("isa"))
         plans = self._plans.setdefault(engine, {})
@@ -182,7 +180,7 @@ class Scan(Op):
 
     def _in_order(self, t: Tensor) -> Tensor:
         """With its first axis in the order of the iterations."""
-        return sweeps.flipped(t) if self.reverse else t
+        return t.flipped(0) if self.reverse else t
 
 
 def _placeholders(graph: BodyGraph) -> list[list[Value]]:

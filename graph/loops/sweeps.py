@@ -71,7 +71,7 @@ def backward(ctx: Context, count: int, grads: Tensors, y_grads: Tensors) -> None
         (moving if i in graph.xs else fixed)[plan.grads[i].buffer] = t
 
     def sweep(ctx: Context, length: int, moving: Memory, fixed: Memory) -> None:
-        last_first = {port: flipped(t) for port, t in moving.items()}
+        last_first = {port: t.flipped(0) for port, t in moving.items()}
         launch_loop(ctx, plan.backward, length, last_first, {**fixed, plan.frame: None}, True)
 
     def segment(ctx: Context, length: int, marks: Tensors, moving: Memory, fixed: Memory) -> None:
@@ -87,10 +87,6 @@ def backward(ctx: Context, count: int, grads: Tensors, y_grads: Tensors) -> None
         _by_segment(ctx, segment, count, marks, moving, fixed, last_first=True)
     else:
         sweep(ctx, count, moving if frames is None else {**moving, plan.frame: frames}, fixed)
-
-
-def flipped(t: Tensor) -> Tensor:
-    return t.narrow(0, t.shape[0] - 1, t.shape[0], -1)
 
 
 def _forward_memory(
@@ -138,6 +134,6 @@ def _by_segment(
             ctx,
             Body(tracer.instructions, tracer.target),
             segments,
-            {inner[key].buffer: flipped(t) if last_first else t for key, t in stepped.items()},
+            {inner[key].buffer: t.flipped(0) if last_first else t for key, t in stepped.items()},
             {inner_fixed[port].buffer: t for port, t in fixed.items()},
         )

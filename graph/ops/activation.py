@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ from graph.engines.tensor import Shape
 from graph.ops.arguments import check_float
 from graph.ops.elementwise import Elementwise, unary
 from graph.ops.exponential import erf, exp
-from graph.ops.samples import NONZERO, fractions, unary_samples
+from graph.ops.samples import NONZERO, fractions, functional, unary_samples
 from graph.ops.selection import clip, gate, keep_nan, where
 
 __all__ = [
@@ -37,10 +36,6 @@ __all__ = [
 ]
 
 _KEEPS_NAN = "NaN propagates through the gradient."
-
-
-def _functional(name: str) -> Callable[..., Any]:
-    return lambda torch, x, **options: getattr(torch.nn.functional, name)(x, **options)
 
 
 def _leaky_relu_grad(g: Value, x: Value, slope: Value) -> Value:
@@ -88,7 +83,7 @@ sigmoid = unary(
 silu = unary(
     Elementwise("silu", x=("silu_grad(g, x)", _silu_grad)),
     doc="`x * sigmoid(x)`.",
-    twin=_functional("silu"),
+    twin=functional("silu"),
 )
 
 _LEAKY_RELU = Elementwise(
@@ -104,14 +99,14 @@ _GELUS = {
 
 
 @register(
-    unary_samples(NONZERO, {"negative_slope": 0.25}), _functional("leaky_relu"), differs=_KEEPS_NAN
+    unary_samples(NONZERO, {"negative_slope": 0.25}), functional("leaky_relu"), differs=_KEEPS_NAN
 )
 def leaky_relu(x: Any, negative_slope: float = 0.01) -> Value:
     """`x` where it is positive, else `x * negative_slope`."""
     return apply(_LEAKY_RELU, x, check_float(negative_slope, "leaky_relu: negative_slope"))
 
 
-@register(unary_samples(NONZERO, {"beta": 2.5}, {"threshold": 0.0}), _functional("softplus"))
+@register(unary_samples(NONZERO, {"beta": 2.5}, {"threshold": 0.0}), functional("softplus"))
 def softplus(x: Any, beta: float = 1.0, threshold: float = 20.0) -> Value:
     """`log(1 + exp(beta * x)) / beta`, and plain `x` where `beta * x` is above the threshold."""
     beta, threshold = (
@@ -121,7 +116,7 @@ def softplus(x: Any, beta: float = 1.0, threshold: float = 20.0) -> Value:
     return apply(_SOFTPLUS, x, beta, threshold)
 
 
-@register(unary_samples(NONZERO, {"approximate": "tanh"}), _functional("gelu"))
+@register(unary_samples(NONZERO, {"approximate": "tanh"}), functional("gelu"))
 def gelu(x: Any, approximate: str = "none") -> Value:
     """`x` times the normal distribution function of `x`, or with "tanh" its faster form."""
     if not isinstance(approximate, str) or approximate not in _GELUS:
@@ -144,26 +139,26 @@ def _across_kinks(rng: np.random.Generator, shape: Shape) -> np.ndarray:
     return np.asarray(fractions(0.1, 0.9)(rng, shape) + 6 * rng.integers(-1, 2, shape))
 
 
-@register(unary_samples(NONZERO, {"alpha": 0.25}), _functional("elu"))
+@register(unary_samples(NONZERO, {"alpha": 0.25}), functional("elu"))
 def elu(x: Any, alpha: float = 1.0) -> Value:
     """`x` where it is positive, else `alpha * (exp(x) - 1)`."""
     return apply(_ELU, x, check_float(alpha, "elu: alpha"))
 
 
-@register(unary_samples(), _functional("selu"))
+@register(unary_samples(), functional("selu"))
 def selu(x: Any) -> Value:
     """ELU, scaled so that a normal input keeps its mean and variance."""
     return 1.0507009873554805 * elu(as_value(x, "selu"), 1.6732632423543772)
 
 
-@register(unary_samples(), _functional("mish"))
+@register(unary_samples(), functional("mish"))
 def mish(x: Any) -> Value:
     """`x * tanh(softplus(x))`."""
     x = as_value(x, "mish")
     return x * REGISTRY["tanh"].function(softplus(x))  # the file of tanh imports this one
 
 
-@register(unary_samples(), _functional("logsigmoid"))
+@register(unary_samples(), functional("logsigmoid"))
 def logsigmoid(x: Any) -> Value:
     """`log(sigmoid(x))`, without overflow."""
     return softplus(as_value(x, "logsigmoid"), -1.0, math.inf)
@@ -171,7 +166,7 @@ def logsigmoid(x: Any) -> Value:
 
 @register(
     unary_samples(_across_kinks, {"min_val": -2.0, "max_val": 4.0}),
-    _functional("hardtanh"),
+    functional("hardtanh"),
     differs=_KEEPS_NAN,
 )
 def hardtanh(x: Any, min_val: float = -1.0, max_val: float = 1.0) -> Value:
@@ -182,7 +177,7 @@ def hardtanh(x: Any, min_val: float = -1.0, max_val: float = 1.0) -> Value:
     return apply(_HARDTANH, x, low, high)
 
 
-@register(unary_samples(_across_kinks), _functional("relu6"), differs=_KEEPS_NAN)
+@register(unary_samples(_across_kinks), functional("relu6"), differs=_KEEPS_NAN)
 def relu6(x: Any) -> Value:
     """`hardtanh(x, 0, 6)`."""
     return hardtanh(as_value(x, "relu6"), 0, 6)
@@ -199,7 +194,7 @@ def hardsigmoid(x: Any) -> Value:
     return relu6(as_value(x, "hardsigmoid") + 3) / 6
 
 
-@register(unary_samples(_across_kinks), _functional("hardswish"), differs=_KEEPS_NAN)
+@register(unary_samples(_across_kinks), functional("hardswish"), differs=_KEEPS_NAN)
 def hardswish(x: Any) -> Value:
     """`x * hardsigmoid(x)`."""
     x = as_value(x, "hardswish")

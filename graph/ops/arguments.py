@@ -13,7 +13,6 @@ from graph.engines.arrays import held_as
 from graph.engines.dtypes import BOOL, is_float
 from graph.engines.errors import GraphError
 
-Pair = tuple[int, int]
 _LIMIT = 2**31  # so that no product of an argument and a size overflows in a kernel
 
 
@@ -88,8 +87,3 @@ def as_element(given: Any, dtype: np.dtype, what: str) -> float:
     if not isinstance(given, int | float) or not -(2**63) <= given < 2**63:
         raise GraphError(f"{what} must be a number that fits int64, not {given!r}")
     return int(given)
-
-
-def check_pair(given: Any, what: str, least: int = 1) -> Pair:
-    height, width = check_sizes(given, 2, what, least)
-    return height, width

@@ -20,6 +20,7 @@ from graph.engines.tensor import Shape, Spec, Tensor
 from graph.ops.arguments import check_count, check_sizes
 from graph.ops.common import reduce
 from graph.ops.correlation import INPUT, KERNELS, OUTPUT, WEIGHT, Correlation
+from graph.ops.samples import functional
 from graph.ops.window import AXIS_NAMES, Window, WindowAxis, check_channels_first, result_size
 
 __all__ = ["conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d"]
@@ -207,11 +208,7 @@ def _transposed_sequence_samples(rng: np.random.Generator) -> Iterator[Sample]:
     yield Sample(normal(0, 2, 3), normal(2, 3, 2))
 
 
-def _twin(function: str) -> Any:
-    return lambda torch, *args, **options: getattr(torch.nn.functional, function)(*args, **options)
-
-
-@register(_image_samples, _twin("conv2d"), tolerance="accumulating")
+@register(_image_samples, functional("conv2d"), tolerance="accumulating")
 def conv2d(
     x: Any,
     weight: Any,
@@ -227,7 +224,7 @@ def conv2d(
     return apply(Conv(2, stride, padding, dilation, groups), x, weight, bias, optional=(2,))
 
 
-@register(_sequence_samples, _twin("conv1d"), tolerance="accumulating")
+@register(_sequence_samples, functional("conv1d"), tolerance="accumulating")
 def conv1d(
     x: Any,
     weight: Any,
@@ -241,7 +238,7 @@ def conv1d(
     return apply(Conv(1, stride, padding, dilation, groups), x, weight, bias, optional=(2,))
 
 
-@register(_transposed_image_samples, _twin("conv_transpose2d"), tolerance="accumulating")
+@register(_transposed_image_samples, functional("conv_transpose2d"), tolerance="accumulating")
 def conv_transpose2d(
     x: Any,
     weight: Any,
@@ -258,7 +255,7 @@ def conv_transpose2d(
     return apply(op, x, weight, bias, optional=(2,))
 
 
-@register(_transposed_sequence_samples, _twin("conv_transpose1d"), tolerance="accumulating")
+@register(_transposed_sequence_samples, functional("conv_transpose1d"), tolerance="accumulating")
 def conv_transpose1d(
     x: Any,
     weight: Any,

@@ -7,7 +7,7 @@ from typing import Any, overload
 
 import numpy as np
 
-from graph.core.autodiff import GradientFor, retyped
+from graph.core.autodiff import GradientFor
 from graph.core.context import Context
 from graph.core.definition import backpropagate
 from graph.core.expansion import Operand
@@ -45,7 +45,7 @@ class _Seed(Op):
 
     def forward(self, ctx: Context, seed: Tensor | float, u: Tensor) -> Tensor:
         seed = ctx.cast(seed, u.dtype) if isinstance(seed, Tensor) else ctx.full((), u.dtype, seed)
-        return retyped(seed.broadcast(u.shape))
+        return seed.broadcast(u.shape).retyped(Tensor)
 
     def backward(self, ctx: Context, grad: Tensor) -> tuple[Tensor | None, None]:
         return unbroadcast(ctx, grad, ctx.inputs[0].shape) if ctx.needs[0] else None, None
@@ -65,7 +65,7 @@ class _Result(GradientFor):
         return super().infer(*operands[:2])
 
     def forward(self, ctx: Context, *operands: Any) -> Tensor:
-        return retyped(super().forward(ctx, *operands[:2]))
+        return super().forward(ctx, *operands[:2]).retyped(Tensor)
 
 
 def _check_tensor(value: Any, what: str) -> None:

@@ -20,6 +20,7 @@ from graph.engines.errors import GraphError
 from graph.engines.program import Program
 from graph.engines.tensor import Shape, Spec, Tensor
 from graph.ops.arguments import check_bool, check_count, check_float, per_axis
+from graph.ops.samples import functional
 from graph.ops.selection import maximum, minimum
 from graph.ops.slicing import arange
 from graph.ops.take import SliceGradients, around, take, take_slices
@@ -173,10 +174,6 @@ def _samples(rng: np.random.Generator) -> Iterator[Sample]:
     yield Sample(rng.normal(size=(0, 2, 3, 3)), 4, mode="bilinear")
 
 
-def _twin(torch: Any, *args: Any, **options: Any) -> Any:
-    return torch.nn.functional.interpolate(*args, **options)
-
-
 def _listed(given: Any, what: str) -> list[Any]:
     parts = list(given) if isinstance(given, tuple | list) else [given]
     if not parts:
@@ -184,7 +181,7 @@ def _listed(given: Any, what: str) -> list[Any]:
     return parts
 
 
-@register(_samples, _twin, tolerance="accumulating")
+@register(_samples, functional("interpolate"), tolerance="accumulating")
 def interpolate(
     x: Any,
     size: Any = None,

@@ -20,6 +20,7 @@ from graph.engines.modes import PoolKind
 from graph.engines.tensor import Shape, Spec, Tensor
 from graph.ops.arguments import check_count, check_sizes, per_axis
 from graph.ops.gather import take_along_axis
+from graph.ops.samples import functional
 from graph.ops.selection import where
 from graph.ops.slicing import arange
 from graph.ops.window import (
@@ -71,6 +72,13 @@ class Pool(Composite):
     """How many of the last axes it pools."""
     params: tuple[int, ...]
 
+    def _result_shape(self, shape: Shape) -> Shape:
+        raise NotImplementedError
+
+    def infer(self, x: Tensor) -> Spec:
+        check_channels_first(x.shape, self.axes)
+        return Spec(self._result_shape(x.shape), x.dtype)
+
     def _planes(self, ctx: Context, x: Tensor) -> Tensor:
         return as_images(ctx, x, self.axes, (prod(x.shape[: -self.axes]),))
 
@@ -114,10 +122,6 @@ class SlidingPool(Pool):
     def _result_shape(self, shape: Shape) -> Shape:
         return (*shape[: -self.axes], *result_size(shape, self.window, self.ceil_mode))
 
-    def infer(self, x: Tensor) -> Spec:
-        check_channels_first(x.shape, self.axes)
-        return Spec(self._result_shape(x.shape), x.dtype)
-
     def define(self, ctx: Context, x: Operand) -> Value:
         shape = self._result_shape(x.shape)
         taps = window_taps(self.window, x.shape, shape)
@@ -145,19 +149,11 @@ class AdaptivePool(Pool):
         sizes = [wanted or given for wanted, given in zip(self.size, shape[-self.axes :])]
         return (*shape[: -self.axes], *sizes)
 
-    def infer(self, x: Tensor) -> Spec:
-        check_channels_first(x.shape, self.axes)
-        return Spec(self._result_shape(x.shape), x.dtype)
-
     def define(self, ctx: Context, x: Operand) -> Value:
         shape = self._result_shape(x.shape)
         taps = list(map(_adaptive_taps, x.shape[-self.axes :], shape[-self.axes :]))
         count = all_inside([axis.inside for axis in taps]).sum(0)
         return (unfold(x, taps, 0).sum(1) / count).reshape(shape)
-
-
-def _twin(function: str) -> Any:
-    return lambda torch, *args, **options: getattr(torch.nn.functional, function)(*args, **options)
 
 
 def _spaced(rng: np.random.Generator, *shape: int) -> np.ndarray:
@@ -190,7 +186,7 @@ def _adaptive_samples(rng: np.random.Generator) -> Iterator[Sample]:
     yield Sample(rng.normal(size=(0, 2, 4, 4)), 2)
 
 
-@register(_max_samples, _twin("max_pool2d"))
+@register(_max_samples, functional("max_pool2d"))
 def max_pool2d(
     x: Any,
     kernel_size: Any,
@@ -204,7 +200,7 @@ def max_pool2d(
     return apply(SlidingPool(2, PoolKind.MAX, kernel_size, stride, padding, ceil_mode, dilation), x)
 
 
-@register(_average_samples, _twin("avg_pool2d"), tolerance="accumulating")
+@register(_average_samples, functional("avg_pool2d"), tolerance="accumulating")
 def avg_pool2d(
     x: Any,
     kernel_size: Any,
@@ -224,7 +220,7 @@ def avg_pool2d(
     return apply(SlidingPool(2, kind, kernel_size, stride, padding, ceil_mode, divisor=divisor), x)
 
 
-@register(_adaptive_samples, _twin("adaptive_avg_pool2d"), tolerance="accumulating")
+@register(_adaptive_samples, functional("adaptive_avg_pool2d"), tolerance="accumulating")
 def adaptive_avg_pool2d(x: Any, output_size: Any) -> Value:
     """Means over windows that are chosen to give `output_size`, in which None keeps x's size."""
     return apply(AdaptivePool(2, output_size), x)
@@ -236,7 +232,7 @@ def _sequence_samples(rng: np.random.Generator, **options: Any) -> Iterator[Samp
     yield Sample(_spaced(rng, 0, 2, 4), 2)
 
 
-@register(partial(_sequence_samples, dilation=2), _twin("max_pool1d"))
+@register(partial(_sequence_samples, dilation=2), functional("max_pool1d"))
 def max_pool1d(
     x: Any,
     kernel_size: Any,
@@ -251,7 +247,7 @@ def max_pool1d(
 
 @register(
     partial(_sequence_samples, count_include_pad=False),
-    _twin("avg_pool1d"),
+    functional("avg_pool1d"),
     tolerance="accumulating",
 )
 def avg_pool1d(
@@ -273,7 +269,7 @@ def _adaptive_sequence_samples(rng: np.random.Generator) -> Iterator[Sample]:
     yield Sample(rng.normal(size=(0, 2, 4)), 1)
 
 
-@register(_adaptive_sequence_samples, _twin("adaptive_avg_pool1d"), tolerance="accumulating")
+@register(_adaptive_sequence_samples, functional("adaptive_avg_pool1d"), tolerance="accumulating")
 def adaptive_avg_pool1d(x: Any, output_size: Any) -> Value:
     """`adaptive_avg_pool2d` for (batch, channels, length)."""
     return apply(AdaptivePool(1, output_size), x)

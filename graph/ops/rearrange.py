@@ -39,7 +39,7 @@ class Flip(Op):
 
     def forward(self, ctx: Context, x: Tensor) -> Tensor:
         for axis in axes_of(self.axis, x.shape) if x.size else ():
-            x = x.narrow(axis, x.shape[axis] - 1, x.shape[axis], -1)
+            x = x.flipped(axis)
         return x
 
     def backward(self, ctx: Context, grad: Tensor) -> tuple[Tensor]:

@@ -62,6 +62,11 @@ def binary_samples(a: Draw = NONZERO, b: Draw = NONZERO, exact: Draw | None = No
     return samples
 
 
+def functional(name: str) -> Callable[..., Any]:
+    """The twin that calls `torch.nn.functional.<name>` with the same arguments."""
+    return lambda torch, *args, **options: getattr(torch.nn.functional, name)(*args, **options)
+
+
 def on_tensors(name: str) -> Callable[..., Any]:
     """The twin that calls `torch.<name>`, with each Python number made a tensor first."""
 

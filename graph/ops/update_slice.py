@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from math import prod
 from typing import Any
 
 import numpy as np
@@ -21,7 +20,7 @@ from graph.engines.program import single
 from graph.engines.tensor import Spec, Tensor
 from graph.ops.arguments import check_int
 from graph.ops.common import axis_of
-from graph.ops.gather import take_along_axis
+from graph.ops.gather import take_along_axis, three_axes
 from graph.ops.slicing import arange
 
 __all__ = ["update_slice"]
@@ -109,8 +108,7 @@ class UpdateSlice(PartialUpdate):
         )
 
     def _three_axes(self, ctx: Context, t: Tensor) -> Tensor:
-        axis = self.axis % t.ndim
-        return ctx.reshape(t, (prod(t.shape[:axis]), t.shape[axis], prod(t.shape[axis + 1 :])))
+        return three_axes(ctx, t, self.axis % t.ndim)
 
     def _indices(self, ctx: Context, start: Any) -> Tensor:
         """Those of the slice, which it saves. It refuses a start that is out of range."""

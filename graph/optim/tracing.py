@@ -49,7 +49,7 @@ def trace_update(rule: Rule, p: Parameter, state: Mapping[str, State], engine: E
 
 
 def _weak(t: Tensor) -> Tensor:
-    return Weak(t.buffer, t.offset, t.shape, t.strides, t.dtype) if t.dtype == FLOAT64 else t
+    return t.retyped(Weak) if t.dtype == FLOAT64 else t
 
 
 class _Number(Operand):
@@ -194,7 +194,7 @@ class _Tracing:
         if not isinstance(x, Tensor):
             return self._ctx.full((), FLOAT64, x)
         x = self._widened.get(x) or self._ctx.cast(x, FLOAT64)
-        return Tensor(x.buffer, x.offset, x.shape, x.strides, x.dtype)
+        return x.retyped(Tensor)
 
     def _fitted(self, new: Tensor | float, old: Tensor, name: str) -> Tensor:
         shape, dtype = new.spec if isinstance(new, Tensor) else ((), np.dtype(type(new)))
