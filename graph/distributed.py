@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from graph.compile.group import StepGroup
 from graph.compile.recorder import Gradients, GradientTransform, Recorder
 from graph.compile.step import Source, Step
 from graph.compile.update import Updater, Updaters
@@ -41,7 +42,14 @@ class DataParallelStep(Step):
         with ranks.sharing_errors():
             if optimizer is None:
                 raise GraphError("comm needs an optimizer: it averages gradients for an update")
-            super().__init__(graph, optimizer, False, accumulate, memory_budget, ranks)
+            group = StepGroup(
+                graph.engine,
+                optimizer,
+                accumulate=accumulate,
+                memory_budget=memory_budget,
+                replicas=ranks,
+            )
+            super().__init__(graph, group)
             moments = Updaters(optimizer).moments()
             states = [graph.rng, *(p.state for p in parameters), *moments]
             layout = [self._accumulate, *(state.tensor.spec for state in states)]

@@ -14,6 +14,7 @@ from graph.check.walker import CheckedWalker
 from graph.compile.accumulation import AccumulateGrad
 from graph.compile.cache import PlanCache
 from graph.compile.calls import UnexpectedResults
+from graph.compile.group import StepGroup
 from graph.compile.leased import LeasedPlan
 from graph.compile.recorder import Variant
 from graph.compile.step import Step
@@ -149,7 +150,14 @@ class Graph:
         """
         if comm is not None:
             return DataParallelStep(self, optimizer, accumulate, memory_budget, comm)
-        return Step(self, optimizer, backward, accumulate, memory_budget)
+        group = StepGroup(
+            self.engine,
+            optimizer,
+            backward=backward,
+            accumulate=accumulate,
+            memory_budget=memory_budget,
+        )
+        return Step(self, group)
 
     def report(self) -> GraphReport:
         """The bytes that each node has saved, counting shared blocks once. Ask after forward."""

@@ -105,24 +105,25 @@ class AccumulateGrad:
 
 
 class MeanOverCalls:
-    """A stage that keeps the gradients of `calls - 1` calls, and then passes on their sum with the
-    last call's, divided by `divisor`."""
+    """A stage that keeps the gradients of each call but the last, and then passes on their sum
+    with that call's, divided by `divisor`. A parameter that no call reached gets no gradient."""
 
-    def __init__(self, calls: int, divisor: int) -> None:
-        self._calls, self._divisor = calls, divisor
+    def __init__(self, parameters: Sequence[Parameter], divisor: int) -> None:
+        self._parameters, self._divisor = parameters, divisor
         self._sums: dict[Parameter, State] = {}
 
     def __call__(self, recorder: Recorder, grads: Gradients) -> Gradients:
-        ctx, variant = recorder.ctx, recorder.variant
-        if not variant.last:
+        ctx, waiting = recorder.ctx, recorder.variant.waiting
+        if not recorder.variant.last:
             sums = [self._sum(p, recorder.engine) for p in grads]
-            adds = [not variant.first] * len(sums)
+            adds = [p in waiting for p in grads]
             recorder.updates += accumulation(sums, list(grads.values()), adds)
             return {}
+        earlier = {p: self._sum(p, recorder.engine) for p in self._parameters if p in waiting}
         means = {}
-        for p, grad in grads.items():
-            if self._calls > 1:
-                grad = ctx.map("add", ctx.empty(*grad.spec), self._sum(p, recorder.engine), grad)
+        for p, grad in (grads | {p: t for p, t in earlier.items() if p not in grads}).items():
+            if p in grads and p in earlier:
+                grad = ctx.map("add", ctx.empty(*grad.spec), earlier[p], grad)
             if self._divisor > 1:
                 grad = ctx.map("divide", ctx.empty(*grad.spec), grad, self._divisor)
             means[p] = grad

@@ -26,8 +26,8 @@ class Variant(NamedTuple):
     specs: tuple[Spec, ...]
     training: bool
     trainable: frozenset[int]
-    first: bool = True
-    """No gradients have been accumulated yet."""
+    waiting: frozenset[Parameter] = frozenset()
+    """The parameters for which earlier calls have accumulated a gradient."""
     last: bool = True
     """This call updates."""
 

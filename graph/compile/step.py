@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
-from numbers import Integral
 from typing import Any, Protocol
 
-from arena import Block, parse_size
-from graph.compile.accumulation import AccumulateGrad, MeanOverCalls
 from graph.compile.cache import RecentPlans
 from graph.compile.executable import EntryPoint, Executable, Workspace
+from graph.compile.group import StepGroup, whole_number
 from graph.compile.plan import BudgetError, Plan, make_plan
 from graph.compile.profile import Profile, measure
-from graph.compile.recorder import GradientTransform, Recorder, Variant
-from graph.compile.update import Updater, Updaters, apply_update
+from graph.compile.recorder import Recorder, Variant
 from graph.core.feeds import Feeds, Order
-from graph.core.guard import Guard
-from graph.core.saver import SavedTensors
+from graph.core.journal import Journal
+from graph.core.parameter import Parameter
 from graph.core.schedule import Schedule
 from graph.core.state import State, StateWatcher
 from graph.engines import runs
@@ -42,82 +37,46 @@ class Source(Protocol):
     def training(self) -> bool: ...
 
 
-class Replicas(Protocol):
-    """The processes that train one model together, this one among them."""
-
-    rank: int
-    size: int
-
-    def all_reduce(self, optimizer: Updater) -> GradientTransform:
-        """The stage that sums the gradients of them all."""
-
-
 @dataclass(slots=True)
 class _Entry:
     plan: Plan
     counters: list[Counter]
     statistics: list[State]
     """The state that its forward updates, such as running statistics."""
+    waiting: frozenset[Parameter] | None
+    """The parameters that have a sum of gradients after it, unless it updates."""
     run: EntryPoint | None = None
     last_used: int = 0
-
-
-def _count(given: Any, what: str) -> int:
-    if not isinstance(given, Integral) or int(given) < 1:
-        raise GraphError(f"{what} must be a whole number from 1, not {given!r}")
-    return int(given)
 
 
 class Step:
     """Call it as `Graph.forward` is called. It plans on first meeting each set of shapes."""
 
-    def __init__(
-        self,
-        graph: Source,
-        optimizers: Updater | Sequence[Updater] | None,
-        backward: bool,
-        accumulate: int,
-        memory_budget: int | str | None,
-        replicas: Replicas | None = None,
-    ) -> None:
-        self._optimizer = optimizer = None if optimizers is None else Updaters(optimizers)
+    def __init__(self, graph: Source, group: StepGroup) -> None:
+        parameters, optimizer = graph.schedule.parameters.values(), group.optimizer
         for it in optimizer.members if optimizer else ():
-            if set(it.params).isdisjoint(graph.schedule.parameters.values()):
+            if set(it.params).isdisjoint(parameters):
                 name = type(it).__name__
                 raise GraphError(f"the optimizer {name} holds none of this graph's parameters")
-        accumulate = _count(accumulate, "accumulate")
-        if accumulate > 1 and optimizer is None:
-            raise GraphError("accumulate needs an optimizer; backward=True already adds into .grad")
-        self._graph, self._engine, self._accumulate = graph, graph.engine, accumulate
-        self._budget = None if memory_budget is None else parse_size(memory_budget)
-        self._saved = SavedTensors(graph.engine.arena)
-        self._guard = Guard(self._saved)
-        schedule = graph.schedule
-        self._rank = replicas.rank if replicas else 0
-        self._transforms: list[GradientTransform] = []
-        self._chosen = set(schedule.parameters.values() if backward else ())
-        if optimizer:
-            self._chosen = set(optimizer.params)
-            self._transforms = [
-                MeanOverCalls(accumulate, accumulate * (replicas.size if replicas else 1)),
-                *([replicas.all_reduce(optimizer)] if replicas else []),
-                partial(apply_update, optimizer),
-            ]
-        elif backward:
-            self._transforms = [AccumulateGrad(graph.engine)]
+        if graph.engine is not group.engine:
+            raise GraphError("the graphs of one step must be on one engine")
+        self._graph, self._group, self._engine = graph, group, graph.engine
+        self._saved, self._guard = group.saved, group.guard
+        self._accumulate, self._calls = group.accumulate, group.calls
+        self._chosen = set(
+            optimizer.params if optimizer else parameters if group.transforms else ()
+        )
         self._watch()
         self._moves = 0
-        self._several = len(schedule.outputs) != 1
-        self._calls = Counter()
-        self._trainable = self._accumulating = frozenset[int]()
+        self._several = len(graph.schedule.outputs) != 1
+        self._trainable = frozenset[int]()
+        self._journals: dict[Any, Journal] = {}
         self._entries = RecentPlans()
         self._entry_of_call: dict[tuple[Any, ...], tuple[Order, _Entry]] = {}
         self._clock = 0
-        self._workspace: Block | None = None
         self._latest: _Entry | None = None
         self._provenance: dict[str, Any] = {}
-        for it in optimizer.members if optimizer else ():
-            it.compiled_steps.add(self)
+        group.steps.add(self)
 
     def __call__(self, /, *args: Any, **inputs: Any) -> Any:
         outputs = self._guard.run(self._step, args, inputs)
@@ -137,19 +96,21 @@ class Step:
     @property
     def accumulated(self) -> int:
         """How many calls' gradients are waiting for the next update."""
-        return self._calls.cell.value % self._accumulate
+        return self._group.accumulated
 
     def drop_accumulated(self) -> None:
-        self._calls.cell.value = 0
+        self._group.drop_accumulated()
 
     def profile(self, /, *args: Any, repeat: int = 10, **inputs: Any) -> Profile:
         """Times each kernel on these inputs. Parameters and all other state stay as they were."""
-        return self._guard.run(self._profile, args, inputs, _count(repeat, "repeat"))
+        return self._guard.run(self._profile, args, inputs, whole_number(repeat, "repeat"))
 
     def _step(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        self._saved.journals = self._journals  # they go by node, and so by graph
         # Nearly every call is like an earlier one, and then it is enough to look that one up.
         turn = self._calls.cell.value % self._accumulate if self._accumulate > 1 else 0
-        call = call_signature(args, kwargs), self._graph.training, turn
+        waiting = self._group.waiting[turn] if turn else None
+        call = call_signature(args, kwargs), self._graph.training, turn, waiting
         order, entry = self._entry_of_call.get(call, _UNKNOWN)
         if entry is not None and self._watcher.version == self._version and not self._saved.sets:
             arrays = (*args, *kwargs.values()) if kwargs else args
@@ -162,12 +123,15 @@ class Step:
             self._use(entry)
         if runs.latest is not self._provenance:
             self._engine.announce(self._provenance)
+        if entry.waiting is not None:
+            self._group.waiting[turn + 1] = entry.waiting
         outputs = (entry.run or self._bind(entry))([], arrays)
         if self._saved.sets or self._saved.blocks:
             self._saved.release()
         return outputs
 
     def _profile(self, args: tuple[Any, ...], kwargs: dict[str, Any], repeat: int) -> Profile:
+        self._saved.journals = self._journals
         arrays, entry = self._prepare(args, kwargs)
         self._engine.announce(self._provenance)
         workspace = self._workspace_for(entry.plan)
@@ -183,14 +147,11 @@ class Step:
         arrays, (specs, shapes) = self._graph.feeds.bind(self._engine, args, kwargs)
         if self._watcher.version != self._version:
             self._look_at_parameters()
-        trainable, turn = self._trainable, self.accumulated
-        if turn and trainable != self._accumulating:
-            raise GraphError("requires_grad changed while gradients were being accumulated")
-        if trainable != self._accumulating or len(self._entry_of_call) >= _MAX_CALLS:
+        if len(self._entry_of_call) >= _MAX_CALLS:
             self._entry_of_call.clear()
-        self._accumulating = trainable
-        last = turn == self._accumulate - 1
-        variant = Variant(specs, self._graph.training, trainable, turn == 0, last)
+        turn = self.accumulated
+        waiting, last = self._group.waiting[turn], turn == self._accumulate - 1
+        variant = Variant(specs, self._graph.training, self._trainable, waiting, last)
         machine = self._provenance.get("threads"), self._provenance.get("isa")
         key = shapes, *variant[1:], self._graph.schedule.evaluating(), *machine
         if key not in self._entries and self._entries.add(key, self._plan(variant)):
@@ -208,13 +169,17 @@ class Step:
         entry.run = executable.entries[0]
         return entry.run
 
+    def _unbind(self) -> None:
+        for entry in self._entries.values():
+            entry.run = None
+
     def _watch(self) -> None:
-        schedule, optimizer = self._graph.schedule, self._optimizer
+        schedule, optimizer = self._graph.schedule, self._group.optimizer
         leaves: tuple[Any, ...] = (*schedule.parameters.values(), *schedule.constants.values())
         states = [self._graph.rng, *(leaf.state for leaf in leaves)]
         others = [*self._engine.settings, *schedule.scopes]
         if optimizer:
-            states += optimizer.moments()
+            states += [*(p.state for p in optimizer.params), *optimizer.moments()]
             others += optimizer.watched()
         self._watcher, self._version = StateWatcher(states, others), -1
         self._revision = optimizer.revision() if optimizer else 0
@@ -223,7 +188,8 @@ class Step:
         """Brings the state to this engine, and finds the parameters whose gradients it uses."""
         self._graph.schedule.check_updates()  # an updated parameter may have been unfrozen
         self._entry_of_call.clear()
-        if self._optimizer and self._optimizer.revision() != self._revision:
+        self._group.check_trainable()
+        if (optimizer := self._group.optimizer) and optimizer.revision() != self._revision:
             self._entries.clear()
             self._watch()
         self._watcher.place(self._engine)
@@ -251,9 +217,9 @@ class Step:
             raise min(plain, error, key=lambda it: it.least_bytes) from None
 
     def _record(self, variant: Variant, lean: bool) -> _Entry:
-        graph, parameters = self._graph, self._graph.schedule.parameters
+        graph, group, parameters = self._graph, self._group, self._graph.schedule.parameters
         recorder = Recorder(
-            graph.schedule, self._engine, self._saved, graph.rng, variant, rank=self._rank
+            graph.schedule, self._engine, self._saved, graph.rng, variant, rank=group.rank
         )
         recorder.forward(lean=lean)
         recorder.copy_outputs()
@@ -262,20 +228,17 @@ class Step:
         statistics = [
             p.state for p in parameters.values() if p in updates or p.state.tensor.buffer in written
         ]
-        if self._transforms:
+        waiting = None
+        if group.transforms:
             grads = {parameters[s]: grad for s, grad in recorder.backward(seeded=False).items()}
-            for transform in self._transforms:
+            waiting = None if variant.last else variant.waiting.union(grads)
+            for transform in group.transforms:
                 grads = transform(recorder, grads)
         recorder.commit()
         self._saved.release()
-        plan = make_plan(recorder.finish(), self._engine, self._budget)
+        plan = make_plan(recorder.finish(), self._engine, group.budget)
         versions = [p.version for p in (*updates, *recorder.updated)]
-        return _Entry(plan, [self._calls, *versions], statistics)
+        return _Entry(plan, [self._calls, *versions], statistics, waiting)
 
     def _workspace_for(self, plan: Plan) -> Workspace:
-        if self._workspace is None or self._workspace.nbytes < plan.peak_bytes:
-            for entry in self._entries.values():
-                entry.run = None
-            self._workspace = None  # first, so that the larger one can take its place
-            self._workspace = self._engine.arena.adopt(plan.peak_bytes, "compiled workspace")
-        return Workspace(self._workspace, plan.offsets)
+        return Workspace(self._group.workspace(plan.peak_bytes), plan.offsets)
