@@ -39,7 +39,10 @@ static pk_status run_launches(run_state *run, Py_ssize_t *at) {
 /* These go through the list's own checks, because a call out of the replay may have emptied it. */
 static int bind_register(run_state *run, Py_ssize_t reg) {
     PyObject *buffer = PyList_GetItem(run->frame, reg);
-    return buffer ? read_pointer(buffer, (void **)&run->memory.bases[reg]) : -1;
+    if (!buffer) return -1;
+    if (!PyLong_CheckExact(buffer)) return read_pointer(buffer, (void **)&run->memory.bases[reg]);
+    run->memory.bases[reg] = PyLong_AsVoidPtr(buffer);
+    return PyErr_Occurred() ? -1 : 0;
 }
 
 static int lease(run_state *run, const instruction *it) {

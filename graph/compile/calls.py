@@ -5,16 +5,18 @@ Each takes the run's frame, its arrays and its results as its last three argumen
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from graph.compile.ir import Buffer
+import numpy as np
+
 from graph.engines.base import Counter, Engine, Replay
 from graph.engines.errors import GraphError
 from graph.engines.launch import Launch, Phase
-from graph.engines.tensor import Tensor
+from graph.engines.tensor import Owned, Tensor
 
-Registers = Mapping[Buffer, int]
+Registers = Mapping[Any, int]
 Frame = list[Any]
 
 
@@ -28,9 +30,12 @@ class UnexpectedResults(Exception):
 
 def bind(t: Any, registers: Registers, frame: Frame) -> Any:
     """An operand as it is in this run."""
-    if not isinstance(t, Tensor) or type(t.buffer) is not Buffer:
+    if not isinstance(t, Tensor) or t.buffer not in registers:
         return t
-    return Tensor(frame[registers[t.buffer]], t.offset, t.shape, t.strides, t.dtype)
+    held = frame[registers[t.buffer]]
+    if type(held) is int:  # the address of the caller's own memory
+        held = Owned(np.ctypeslib.as_array((ctypes.c_byte * t.buffer.nbytes).from_address(held)))
+    return Tensor(held, t.offset, t.shape, t.strides, t.dtype)
 
 
 def bind_launch(it: Launch, registers: Registers, frame: Frame) -> Launch:
@@ -94,8 +99,8 @@ class HostCall:
         engine, memory, it, registers = self._engine, self._engine.memory, self._it, self._registers
         assert it.function is not None
         ins = [bind(t, registers, frame) for t in it.ins] if registers else it.ins
-        if it.params[0] and not registers:  # it keeps its inputs, and the workspace is reused
-            ins = [self._copy(t) if isinstance(t, Tensor) else t for t in ins]
+        if it.params[0]:  # it keeps its inputs
+            ins = [self._copy(t) if self._on_loan(of, frame) else t for t, of in zip(ins, it.ins)]
         results = engine.call(it.function, ins, list, it.label)
         for out, result in zip(it.outs, results):
             if result.spec != out.spec:
@@ -107,6 +112,13 @@ class HostCall:
                 frame[registers[out.buffer]] = result.buffer
             else:
                 frame[registers[out.buffer]] = self._copy(result).buffer
+
+    def _on_loan(self, t: Any, frame: Frame) -> bool:
+        """Whether it lies in a workspace, which is reused, or in the caller's own memory."""
+        if not isinstance(t, Tensor):
+            return False
+        registers = self._registers
+        return not registers or (t.buffer in registers and type(frame[registers[t.buffer]]) is int)
 
     def _copy(self, t: Tensor) -> Tensor:
         return self._engine.memory.upload(self._engine.memory.view(t), label=self._it.label)

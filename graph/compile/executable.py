@@ -62,7 +62,9 @@ class Executable:
     if the trace has one, and stores the inputs' gradients. The update raises `counters`.
 
     With no `workspace` its buffers are leased. The caller then puts `given` buffers in the first
-    registers of the frame, and finds the parameters' gradients there at the end.
+    registers of the frame, and finds the parameters' gradients there at the end. The `carried`
+    buffers come next, and pass from one executable to another: one that writes them leaves them in
+    the frame, and one that only reads them finds them there and frees them.
     """
 
     def __init__(
@@ -72,20 +74,24 @@ class Executable:
         entries: Sequence[Sequence[Phase]] = WHOLE_STEP,
         *,
         workspace: Workspace | None = None,
-        given: Iterable[Buffer] = (),
+        given: Iterable[Any] = (),
+        carried: Sequence[Buffer] = (),
         saved: SavedTensors | None = None,
         counters: Sequence[Counter] = (),
     ) -> None:
         self._engine, self._workspace, self._saved = engine, workspace, saved
         self._native = isinstance(engine, NativeEngine)
         self._in_c = self._native and not watches_launches(engine)
-        self.registers: dict[Buffer, int] = {buffer: i for i, buffer in enumerate(given)}
-        self._live = set(self.registers)
+        given = list(given)
+        self.registers: dict[Any, int] = {it: i for i, it in enumerate([*given, *carried])}
+        written = {b for it in trace.instructions for b in buffers(it.outs)} if carried else set()
+        left = [buffer for buffer in carried if buffer in written]
+        self._live = set(self.registers).difference(left)
         bodies = [self._with_transfers(trace, phases) for phases in entries]
         self._last_use: dict[Buffer, Launch | None] = {}
         if workspace is None:
             self._last_use = {b: it for body in bodies for it in body for b in touched(it)}
-            self._last_use |= dict.fromkeys([*self._live, *buffers(trace.parameter_gradients)])
+            self._last_use |= dict.fromkeys([*given, *left, *buffers(trace.parameter_gradients)])
             for buffer in self._last_use:
                 self.registers.setdefault(buffer, len(self.registers))
         self.entries = [
@@ -119,7 +125,8 @@ class Executable:
     def _assemble(self, body: list[Launch], counters: Sequence[Counter]) -> EntryPoint:
         code, engine = Assembler(), self._engine
         leased = self._workspace is None
-        for buffer in dict.fromkeys([b for it in body for b in touched(it)] if leased else ()):
+        operands = [t for it in body for t in (*it.outs, *it.ins, it.scratch)] if leased else []
+        for buffer in dict.fromkeys([t.buffer for t in operands if isinstance(t, Tensor)]):
             if buffer in self._live:
                 code.add(op.BIND, self.registers[buffer])
         groups = self._groups(body)

@@ -56,7 +56,7 @@ class LeasedPlan:
         recorded = recorder.finish(grads)
         saved.release()
 
-        trace = _without_empty_saves(recorded)
+        trace = without_empty_saves(recorded)
         # A subclass that overrides `launch` or `lease` sees every op's own launches and blocks.
         watched = watches_launches(engine) or type(engine.arena).lease is not Arena.lease
         trace = with_scratch(trace, engine) if watched else _optimized(trace, engine)
@@ -71,7 +71,7 @@ class LeasedPlan:
         self._parameters, self._offsets = (*gradients,), (*[t.offset for t in gradients.values()],)
         self._gradient_registers = {p: self._registers[t.buffer] for p, t in gradients.items()}
         # A gradient can be written where `.grad` will be if its buffer is that and nothing else.
-        owners, shown = Counter(buffers(trace.results)), _shown(trace)
+        owners, shown = Counter(buffers(trace.results)), shown_buffers(trace)
         self._written_in_place = [
             p
             for p, t in gradients.items()
@@ -126,7 +126,7 @@ class LeasedPlan:
         return walker.resume(progress, self._variant.trainable, self._variant.training)
 
 
-def _shown(trace: Trace) -> set[Buffer]:
+def shown_buffers(trace: Trace) -> set[Buffer]:
     """The buffers that may not share memory with another value: a saved block is reported under
     its maker's label, and a custom node may keep what it is given."""
     return {buffer for it in trace.instructions if not is_kernel(it) for buffer in touched(it)}
@@ -135,7 +135,7 @@ def _shown(trace: Trace) -> set[Buffer]:
 def _optimized(trace: Trace, engine: Engine) -> Trace:
     """Fused, unless that would raise its peak: a fused launch writes all of its outputs at once."""
     trace = remove_dead(trace)
-    fused, plain = optimize(trace, engine, _shown(trace)), with_scratch(trace, engine)
+    fused, plain = optimize(trace, engine, shown_buffers(trace)), with_scratch(trace, engine)
     return min(fused, plain, key=lambda it: live_bytes(it.lifetimes()).max())
 
 
@@ -149,9 +149,7 @@ def _save_again(pin: Launch, items: list[Any]) -> None:
     saver.enabled = enabled
 
 
-def _without_empty_saves(trace: Trace) -> Trace:
-    """Drops the pins of savers that keep only parameters and numbers, which are no blocks."""
-    code = trace.instructions
-    pinning = {it.params[0] for it in code if it.kernel == PIN and buffers(it.ins)}
-    kept = [it for it in code if it.kernel not in (PIN, UNPIN) or it.params[0] in pinning]
+def without_empty_saves(trace: Trace) -> Trace:
+    """Drops the pins and unpins of only parameters and numbers, which are no blocks."""
+    kept = [it for it in trace.instructions if it.kernel not in (PIN, UNPIN) or buffers(it.ins)]
     return replace(trace, instructions=kept)

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from arena import Arena, Block
+from arena.devices import device_of
 from graph.core.journal import Journal
 from graph.engines.base import Engine
 from graph.engines.tensor import Tensor
@@ -40,6 +41,20 @@ class SavedSet:
         items += [block for _, block in self.frames or ()]
         sets = [kept for saved in self.inner or () for kept in saved.sets.values()]
         return items + [item for kept in sets for item in kept.items()]
+
+    def copy(self, arena: Arena) -> SavedSet:
+        """A backward may use it up and leave this one whole. The two share their pins, but not the
+        frames of a loop, which its backward writes over."""
+        copied = SavedSet()
+        vars(copied).update(vars(self))
+        if self.frames is not None:
+            copied.frames = []
+            for _, block in self.frames:
+                twin = arena.lease(block.nbytes, self.label)
+                device_of(arena).copy(twin.ptr, block.ptr, block.nbytes)
+                copied.frames.append((arena.hold(twin, self.label), twin))
+            copied.inner = [saved.copy() for saved in self.inner or ()]
+        return copied
 
 
 class SaveRecorder(Protocol):
@@ -85,6 +100,13 @@ class SavedTensors:
         self.blocks.update(other.blocks)
         other.sets.clear()
         other.blocks.clear()
+
+    def copy(self) -> SavedTensors:
+        """The same saves, for a backward that is not the last. It frees none of their blocks."""
+        copied = SavedTensors(self.arena)
+        copied.sets = {key: kept.copy(self.arena) for key, kept in self.sets.items()}
+        copied.frame = list(self.frame)
+        return copied
 
     def free(self, blocks: list[Block]) -> None:
         for block in blocks:

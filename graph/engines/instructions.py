@@ -5,7 +5,7 @@ It takes a tuple of arrays and returns a list of results. An instruction is a tu
 
     (LAUNCH, kernel id, outs, ins, params, scratch, scratch bytes)   runs a native kernel
     (LEASE, register, nbytes, label)      fills the register from `arena.lease`, if it is empty
-    (BIND, register)                      reads the address of a buffer that Python put there
+    (BIND, register)                      reads the buffer, or the address, that Python put there
     (FREE, register)                      empties the register, which frees a leased block
     (PIN, saver key, label, registers)    adds `arena.hold` of each to that saver's set
     (UNPIN, saver key)                    drops the set
