@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from operator import attrgetter
 from typing import Any
 
@@ -30,7 +31,7 @@ from graph.core.schedule import Schedule
 from graph.core.state import State, StateWatcher
 from graph.core.updates import as_updates
 from graph.core.walker import Walker, check_seed, first_spec
-from graph.distributed import DataParallelStep
+from graph.distributed import Ranks
 from graph.engines.base import Engine
 from graph.engines.errors import GraphError
 from graph.engines.launch import Launch
@@ -139,6 +140,7 @@ class Graph:
         accumulate: int = 1,
         memory_budget: int | str | None = None,
         comm: Any = None,
+        on_nonfinite: str | None = None,
     ) -> Step:
         """A callable with the same bits as the uncompiled calls, replayed from C.
 
@@ -146,18 +148,30 @@ class Graph:
         whole training step, which updates with the mean gradient on every `accumulate`-th call.
         A list of optimizers may share out the parameters.
         With `memory_budget` it recomputes values until `step.plan.peak_bytes` fits. With `comm`, an
-        mpi4py communicator, every rank compiles and calls it, and updates use their mean gradient.
+        mpi4py communicator or a torch.distributed process group, every rank compiles and calls it,
+        and updates use their mean gradient.
+        `on_nonfinite` is "raise", "skip" or "ignore". The first two leave all state as it was after
+        the update before. By default a step that clips skips with a warning, and others ignore.
         """
-        if comm is not None:
-            return DataParallelStep(self, optimizer, accumulate, memory_budget, comm)
-        group = StepGroup(
-            self.engine,
-            optimizer,
-            backward=backward,
-            accumulate=accumulate,
-            memory_budget=memory_budget,
-        )
-        return Step(self, group)
+        ranks = None if comm is None else Ranks(comm)
+        with ranks.sharing_errors() if ranks else nullcontext():
+            group = StepGroup(
+                self.engine,
+                optimizer,
+                backward=backward,
+                accumulate=accumulate,
+                memory_budget=memory_budget,
+                on_nonfinite=on_nonfinite,
+                replicas=ranks,
+            )
+            step = Step(self, group)
+            if ranks and group.optimizer:
+                model = dict.fromkeys([*self.schedule.parameters.values(), *group.optimizer.params])
+                others = [self.rng, *group.optimizer.moments()]
+                ranks.start([p.state for p in model], others, (group.accumulate, on_nonfinite))
+                for parameter in model:
+                    parameter.version.cell.value += 1
+        return step
 
     def report(self) -> GraphReport:
         """The bytes that each node has saved, counting shared blocks once. Ask after forward."""

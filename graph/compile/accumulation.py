@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from graph.compile.commits import CommitCache
 from graph.compile.recorder import Gradients, Recorder
+from graph.core.context import copy_program
 from graph.core.parameter import Parameter
 from graph.core.state import State
 from graph.engines.base import Engine
@@ -106,15 +107,16 @@ class AccumulateGrad:
 
 class MeanOverCalls:
     """A stage that keeps the gradients of each call but the last, and then passes on their sum
-    with that call's, divided by `divisor`. A parameter that no call reached gets no gradient."""
+    with that call's, divided by the count of calls and ranks. A parameter that no call reached
+    gets no gradient."""
 
-    def __init__(self, parameters: Sequence[Parameter], divisor: int) -> None:
-        self._parameters, self._divisor = parameters, divisor
+    def __init__(self, parameters: Sequence[Parameter], ranks: int) -> None:
+        self._parameters, self._ranks = parameters, ranks
         self._sums: dict[Parameter, State] = {}
 
     def __call__(self, recorder: Recorder, grads: Gradients) -> Gradients:
-        ctx, waiting = recorder.ctx, recorder.variant.waiting
-        if not recorder.variant.last:
+        ctx, waiting = recorder.ctx, recorder.variant.window.summed
+        if not (divisor := recorder.variant.calls * self._ranks):
             sums = [self._sum(p, recorder.engine) for p in grads]
             adds = [p in waiting for p in grads]
             recorder.updates += accumulation(sums, list(grads.values()), adds)
@@ -124,8 +126,8 @@ class MeanOverCalls:
         for p, grad in (grads | {p: t for p, t in earlier.items() if p not in grads}).items():
             if p in grads and p in earlier:
                 grad = ctx.map("add", ctx.empty(*grad.spec), earlier[p], grad)
-            if self._divisor > 1:
-                grad = ctx.map("divide", ctx.empty(*grad.spec), grad, self._divisor)
+            if divisor > 1:
+                grad = ctx.map("divide", ctx.empty(*grad.spec), grad, divisor)
             means[p] = grad
         return means
 
@@ -133,3 +135,23 @@ class MeanOverCalls:
         if parameter not in self._sums:
             self._sums[parameter] = State(parameter.shape, parameter.dtype, engine)
         return self._sums[parameter].tensor
+
+
+class Snapshots:
+    """Copies of the state that the calls before an update have changed, in case it is skipped."""
+
+    def __init__(self) -> None:
+        self._copies: dict[State, State] = {}
+
+    def take(self, recorder: Recorder, states: Iterable[State]) -> None:
+        """The launches go first in the trace, since a node may write its state in place."""
+        for state in states:
+            if state not in self._copies:
+                self._copies[state] = State(*state.tensor.spec, recorder.engine)
+            copy, program = self._copies[state].tensor, copy_program(state.tensor.dtype)
+            launch = Launch("map", (copy,), (state.tensor,), (program,), "snapshot", Phase.FORWARD)
+            recorder.tracer.instructions.insert(0, launch)
+
+    def restore(self, states: Iterable[State]) -> None:
+        for state in states:
+            state.write(self._copies[state].read())

@@ -20,16 +20,26 @@ from graph.engines.tensor import Spec, Tensor
 Gradients = dict[Parameter, Tensor]
 
 
+class Window(NamedTuple):
+    """What the calls since the last update have left."""
+
+    summed: frozenset[Parameter] = frozenset()
+    """The parameters that have a sum of gradients."""
+    written: frozenset[State] = frozenset()
+    """The state that their forward passes changed."""
+
+
 class Variant(NamedTuple):
     """All that a trace depends on, apart from the graph."""
 
     specs: tuple[Spec, ...]
     training: bool
     trainable: frozenset[int]
-    waiting: frozenset[Parameter] = frozenset()
-    """The parameters for which earlier calls have accumulated a gradient."""
-    last: bool = True
-    """This call updates."""
+    window: Window = Window()
+    calls: int = 1
+    """How many calls' gradients this one updates with, or 0 if it only accumulates."""
+    elsewhere: frozenset[Parameter] = frozenset()
+    """Parameters that it updates even with no gradient of its own, since other ranks have one."""
 
 
 class GradientTransform(Protocol):
@@ -57,7 +67,7 @@ class Recorder:
         rank: int = 0,
     ) -> None:
         self.engine, self.variant, self.tracer = engine, variant, Tracer(engine)
-        self._schedule = schedule
+        self._schedule, self._rng = schedule, rng
         self.walker = _RecordingWalker(
             schedule, self.tracer, saved, rng, engine, custom_specs or {}
         )
@@ -67,6 +77,8 @@ class Recorder:
         """Launches that change lasting state, which wait for `commit`."""
         self.updated: list[Parameter] = []
         """The parameters that an optimizer changes in this trace."""
+        self.written = frozenset[State]()
+        """The state that its forward changes, such as running statistics."""
         names = [leaf.name for leaf in schedule.inputs.values()]
         self._inputs = tuple([planned(*spec, name) for spec, name in zip(variant.specs, names)])
         self.outputs: tuple[Tensor, ...] = ()
@@ -85,6 +97,14 @@ class Recorder:
             list(self._inputs), variant.trainable, variant.training
         )
         self.outputs = tuple(outputs)
+        schedule, deferred = self._schedule, {t.buffer for it in self.updates for t in it.outs}
+        states = self._rng, *(p.state for p in schedule.parameters.values())
+        self.written = frozenset(
+            [
+                *(p.state for p in schedule.updates),
+                *(s for s in states if s.tensor.buffer in deferred),
+            ]
+        )
 
     def copy_outputs(self) -> None:
         """Gives each output a buffer of its own, since an update may change what it views."""

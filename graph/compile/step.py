@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from graph.compile.cache import RecentPlans
-from graph.compile.executable import EntryPoint, Executable, Workspace
+from graph.compile.executable import EntryPoint
 from graph.compile.group import StepGroup, whole_number
-from graph.compile.plan import BudgetError, Plan, make_plan
+from graph.compile.nonfinite import is_nonfinite
+from graph.compile.plan import BudgetError, Plan
 from graph.compile.profile import Profile, measure
-from graph.compile.recorder import Recorder, Variant
+from graph.compile.recorder import Recorder, Variant, Window
 from graph.core.feeds import Feeds, Order
 from graph.core.journal import Journal
 from graph.core.parameter import Parameter
@@ -18,7 +19,7 @@ from graph.core.schedule import Schedule
 from graph.core.state import State, StateWatcher
 from graph.engines import runs
 from graph.engines.base import Counter, Engine
-from graph.engines.errors import GraphError
+from graph.engines.errors import BadIndexError, GraphError
 from graph.engines.instructions import call_signature
 
 _MAX_CALLS = 4096
@@ -41,10 +42,8 @@ class Source(Protocol):
 class _Entry:
     plan: Plan
     counters: list[Counter]
-    statistics: list[State]
-    """The state that its forward updates, such as running statistics."""
-    waiting: frozenset[Parameter] | None
-    """The parameters that have a sum of gradients after it, unless it updates."""
+    window: Window | None
+    """What it leaves for the next call, if it only accumulates."""
     run: EntryPoint | None = None
     last_used: int = 0
 
@@ -61,7 +60,8 @@ class Step:
         if graph.engine is not group.engine:
             raise GraphError("the graphs of one step must be on one engine")
         self._graph, self._group, self._engine = graph, group, graph.engine
-        self._saved, self._guard = group.saved, group.guard
+        self._saved, self._run = group.saved, group.run
+        self._updates = optimizer is not None
         self._accumulate, self._calls = group.accumulate, group.calls
         self._chosen = set(
             optimizer.params if optimizer else parameters if group.transforms else ()
@@ -79,7 +79,7 @@ class Step:
         group.steps.add(self)
 
     def __call__(self, /, *args: Any, **inputs: Any) -> Any:
-        outputs = self._guard.run(self._step, args, inputs)
+        outputs = self._run(self._step, args, inputs)
         return tuple(outputs) if self._several else outputs[0]
 
     @property
@@ -101,46 +101,81 @@ class Step:
     def drop_accumulated(self) -> None:
         self._group.drop_accumulated()
 
+    def flush(self) -> None:
+        """Updates with the mean gradient of the calls that are waiting, if there are any."""
+        self._group.flush()
+
+    @property
+    def skipped(self) -> int:
+        """How many updates were not made, because their gradients were not finite."""
+        return self._group.skipped
+
+    @property
+    def grad_norm(self) -> float | None:
+        """The norm of the latest update's gradients before clipping, even if it was skipped. It is
+        None until then, and for a step that neither clips nor has `on_nonfinite`."""
+        return self._group.grad_norm
+
     def profile(self, /, *args: Any, repeat: int = 10, **inputs: Any) -> Profile:
         """Times each kernel on these inputs. Parameters and all other state stay as they were."""
-        return self._guard.run(self._profile, args, inputs, whole_number(repeat, "repeat"))
+        return self._group.guard.run(self._profile, args, inputs, whole_number(repeat, "repeat"))
 
-    def _step(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-        self._saved.journals = self._journals  # they go by node, and so by graph
+    def _step(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], elsewhere: Any = None
+    ) -> list[Any]:
+        group, saved, turn = self._group, self._saved, None
+        saved.journals = self._journals  # they go by node, and so by graph
+        group.updated = False
+        if self._accumulate > 1:
+            count = self._calls.cell.value % self._accumulate
+            turn = group.windows[count & 1] if count else None, count + 1 == self._accumulate
         # Nearly every call is like an earlier one, and then it is enough to look that one up.
-        turn = self._calls.cell.value % self._accumulate if self._accumulate > 1 else 0
-        waiting = self._group.waiting[turn] if turn else None
-        call = call_signature(args, kwargs), self._graph.training, turn, waiting
+        call = call_signature(args, kwargs), self._graph.training, turn, elsewhere
         order, entry = self._entry_of_call.get(call, _UNKNOWN)
-        if entry is not None and self._watcher.version == self._version and not self._saved.sets:
+        if entry is not None and self._watcher.version == self._version and not saved.sets:
             arrays = (*args, *kwargs.values()) if kwargs else args
             arrays = arrays if order is None else order(arrays)
         else:
-            arrays, entry = self._prepare(args, kwargs)
+            arrays, entry = self._prepare(args, kwargs, elsewhere)
             if known := self._graph.feeds.known.get(call[0]):
                 self._entry_of_call[call] = known[0], entry
         if entry is not self._latest:
             self._use(entry)
         if runs.latest is not self._provenance:
             self._engine.announce(self._provenance)
-        if entry.waiting is not None:
-            self._group.waiting[turn + 1] = entry.waiting
-        outputs = (entry.run or self._bind(entry))([], arrays)
-        if self._saved.sets or self._saved.blocks:
-            self._saved.release()
+        if entry.window is not None:
+            group.windows[~count & 1] = entry.window
+        try:
+            outputs = (entry.run or self._bind(entry))([], arrays)
+        except BadIndexError as error:
+            if not is_nonfinite(error):
+                raise
+            group.skip()
+            bind = group.workspace(entry.plan).bind
+            return [self._engine.memory.download(bind(t)) for t in entry.plan.trace.outputs]
+        group.updated = self._updates and entry.window is None
+        if saved.sets or saved.blocks:
+            saved.release()
         return outputs
 
     def _profile(self, args: tuple[Any, ...], kwargs: dict[str, Any], repeat: int) -> Profile:
         self._saved.journals = self._journals
-        arrays, entry = self._prepare(args, kwargs)
+        arrays, entry = self._prepare(args, kwargs, None)
         self._engine.announce(self._provenance)
-        workspace = self._workspace_for(entry.plan)
-        profile = measure(entry.plan.trace, self._engine, workspace, arrays, repeat)
+        workspace = self._group.workspace(entry.plan)
+        try:
+            profile = measure(entry.plan.trace, self._engine, workspace, arrays, repeat)
+        except BadIndexError as error:
+            if not is_nonfinite(error):
+                raise
+            raise GraphError(
+                "there is no update to time, because the gradients of these inputs are not finite"
+            ) from None
         self._saved.release()
         return profile
 
     def _prepare(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], elsewhere: frozenset[Parameter] | None
     ) -> tuple[tuple[Any, ...], _Entry]:
         """The inputs in order, and the entry for them, which it plans if need be."""
         self._saved.release()  # in a forked child, another thread's call may have stopped halfway
@@ -149,9 +184,15 @@ class Step:
             self._look_at_parameters()
         if len(self._entry_of_call) >= _MAX_CALLS:
             self._entry_of_call.clear()
-        turn = self.accumulated
-        waiting, last = self._group.waiting[turn], turn == self._accumulate - 1
-        variant = Variant(specs, self._graph.training, self._trainable, waiting, last)
+        calls = self._accumulate if self.accumulated + 1 == self._accumulate else 0
+        variant = Variant(
+            specs,
+            self._graph.training,
+            self._trainable,
+            self._group.window,
+            calls,
+            elsewhere or frozenset(),
+        )
         machine = self._provenance.get("threads"), self._provenance.get("isa")
         key = shapes, *variant[1:], self._graph.schedule.evaluating(), *machine
         if key not in self._entries and self._entries.add(key, self._plan(variant)):
@@ -164,9 +205,7 @@ class Step:
         entry.last_used = self._clock = self._clock + 1
 
     def _bind(self, entry: _Entry) -> EntryPoint:
-        trace, workspace = entry.plan.trace, self._workspace_for(entry.plan)
-        executable = Executable(trace, self._engine, workspace=workspace, counters=entry.counters)
-        entry.run = executable.entries[0]
+        entry.run = self._group.bind(entry.plan, entry.counters)
         return entry.run
 
     def _unbind(self) -> None:
@@ -223,22 +262,12 @@ class Step:
         )
         recorder.forward(lean=lean)
         recorder.copy_outputs()
-        written = {out.buffer for it in recorder.updates for out in it.outs}
-        updates = graph.schedule.updates
-        statistics = [
-            p.state for p in parameters.values() if p in updates or p.state.tensor.buffer in written
-        ]
-        waiting = None
+        grads, window = {}, None
         if group.transforms:
             grads = {parameters[s]: grad for s, grad in recorder.backward(seeded=False).items()}
-            waiting = None if variant.last else variant.waiting.union(grads)
-            for transform in group.transforms:
-                grads = transform(recorder, grads)
-        recorder.commit()
-        self._saved.release()
-        plan = make_plan(recorder.finish(), self._engine, group.budget)
-        versions = [p.version for p in (*updates, *recorder.updated)]
-        return _Entry(plan, [self._calls, *versions], statistics, waiting)
-
-    def _workspace_for(self, plan: Plan) -> Workspace:
-        return Workspace(self._group.workspace(plan.peak_bytes), plan.offsets)
+        if not variant.calls:
+            summed, written = variant.window
+            window = Window(summed.union(grads), written | recorder.written)
+        plan = group.plan(recorder, grads)
+        versions = [p.version for p in (*graph.schedule.updates, *recorder.updated)]
+        return _Entry(plan, [self._calls, *versions], window)

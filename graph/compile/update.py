@@ -6,15 +6,20 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
+import numpy as np
+
 from graph.compile.commits import CommitCache
+from graph.compile.nonfinite import is_nonfinite, norm_launches, warn_of_skip
 from graph.compile.recorder import Gradients, Recorder
 from graph.core.parameter import Parameter
 from graph.core.state import State, StateWatcher
 from graph.engines import default_engine
 from graph.engines.base import Engine
-from graph.engines.errors import GraphError
+from graph.engines.dtypes import FLOAT64
+from graph.engines.errors import BadIndexError, GraphError
 from graph.engines.launch import Launch
 from graph.engines.tensor import Tensor
+from graph.engines.update_definitions import launch_now
 from graph.engines.watch import Watched
 
 
@@ -31,9 +36,37 @@ class Updater(Protocol):
 
     def revision(self) -> int: ...
 
+    def clips(self) -> bool: ...
+
     def updates(
-        self, engine: Engine, storage: Engine, grads: Mapping[Parameter, Tensor]
+        self,
+        engine: Engine,
+        storage: Engine,
+        grads: Mapping[Parameter, Tensor],
+        squares: Tensor | None,
     ) -> list[Launch]: ...
+
+
+def _launches(
+    optimizers: Sequence[Updater],
+    engine: Engine,
+    storage: Engine,
+    grads: Mapping[Parameter, Tensor],
+    norm: Tensor | None,
+    stops: bool,
+) -> tuple[list[Launch], list[Launch]]:
+    """The launches that write and check the `norm` of all gradients, and those that update."""
+    sums, updates = [], []
+    for it in optimizers:
+        if not (own := {p: grads[p] for p in it.params if p in grads}):
+            continue
+        if norm is not None:
+            sums.append(engine.memory.empty((), FLOAT64, "gradient norm"))
+            launch_now(
+                engine, Launch("sum_squares", sums[-1:], [*own.values()], (), "gradient norm")
+            )
+        updates += it.updates(engine, storage, own, sums[-1] if it.clips() else None)
+    return norm_launches(engine, sums, norm, stops) if norm is not None and sums else [], updates
 
 
 class Updaters:
@@ -61,17 +94,34 @@ class Updaters:
     def revision(self) -> int:
         return sum(it.revision() for it in self.members)
 
-    def updates(
-        self, engine: Engine, storage: Engine, grads: Mapping[Parameter, Tensor]
-    ) -> list[Launch]:
-        return [launch for it in self.members for launch in it.updates(engine, storage, grads)]
 
-
-def apply_update(optimizer: Updater, recorder: Recorder, grads: Gradients) -> Gradients:
+class ApplyUpdate:
     """The stage of a compiled step that clips and updates."""
-    recorder.updates += optimizer.updates(recorder.tracer, recorder.engine, grads)
-    recorder.updated = list(grads)
-    return {}
+
+    def __init__(self, optimizers: Updaters, on_nonfinite: str | None) -> None:
+        self._members, self._on_nonfinite = optimizers.members, on_nonfinite
+        self._norm = State.of(np.array(-1.0), FLOAT64)
+
+    @property
+    def stops(self) -> bool:
+        """Whether gradients that are not finite stop the update."""
+        return self._measures and self._on_nonfinite != "ignore"
+
+    @property
+    def grad_norm(self) -> float | None:
+        norm = float(self._norm.read())
+        return None if norm < 0 else norm
+
+    @property
+    def _measures(self) -> bool:
+        return self._on_nonfinite is not None or any(it.clips() for it in self._members)
+
+    def __call__(self, recorder: Recorder, grads: Gradients) -> Gradients:
+        engine, norm = recorder.engine, self._norm.on(recorder.engine) if self._measures else None
+        check, updates = _launches(self._members, recorder.tracer, engine, grads, norm, self.stops)
+        recorder.updates = [*check, *recorder.updates, *updates]
+        recorder.updated = list(grads)
+        return {}
 
 
 class UpdateReplays:
@@ -86,6 +136,14 @@ class UpdateReplays:
         return UpdateReplays, ()  # a copy of the optimizer has memory of its own
 
     def step(self, optimizer: Updater) -> None:
+        try:
+            return self._step(optimizer)
+        except BadIndexError as error:
+            if not is_nonfinite(error):
+                raise
+        warn_of_skip()
+
+    def _step(self, optimizer: Updater) -> None:
         params = [p for p in optimizer.params if p.grad_state is not None]
         if not params:
             return
@@ -100,10 +158,12 @@ class UpdateReplays:
             return replay([grad.buffer for grad in grads])
 
         def launches(runner: Engine, grads: Sequence[Tensor]) -> list[Launch]:
-            updates = optimizer.updates(runner, engine, dict(zip(params, grads)))
+            norm = runner.memory.empty((), FLOAT64, "gradient norm") if optimizer.clips() else None
+            by_parameter = dict(zip(params, grads))
+            check, updates = _launches([optimizer], runner, engine, by_parameter, norm, stops=True)
             if runner is not engine:  # it records the addresses of the state, which is now here
                 self._drop_outdated(optimizer)
-            return updates
+            return check + updates
 
         self._cache.commit(key, engine, launches, grads, [p.version for p in params])
 

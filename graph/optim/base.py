@@ -18,11 +18,10 @@ from graph.core.state import State
 from graph.core.value import Value
 from graph.engines.arrays import as_array, held_as
 from graph.engines.base import Engine
-from graph.engines.dtypes import FLOAT64, INT64
+from graph.engines.dtypes import INT64
 from graph.engines.errors import GraphError, blame
 from graph.engines.launch import Launch
 from graph.engines.tensor import Tensor
-from graph.engines.update_definitions import launch_now
 from graph.engines.watch import Watched
 from graph.ops.arguments import check_nonnegative
 from graph.optim.groups import Check, Group, Options, Params, check_nothing, given_groups
@@ -228,16 +227,16 @@ class Optimizer(ABC):
         """Updates every parameter that has a gradient: all of them, or none."""
         self._replays.step(self)
 
-    def updates(self, engine: Engine, storage: Engine, grads: Gradients) -> list[Launch]:
-        """The launches that apply contiguous gradients. `engine` launches at once whatever must
-        come before any write. `storage` holds the state, and differs only under the tracer."""
-        grads = {p: grads[p] for p in self.params if p in grads}
-        squares = None
-        if self._max_norm is not None and grads:
-            squares = engine.memory.empty((), FLOAT64, "gradient norm")
-            tensors = list(grads.values())
-            launch_now(engine, Launch("sum_squares", (squares,), tensors, (), "gradient norm"))
-        return self._launches(engine, storage, grads, squares) if grads else []
+    def clips(self) -> bool:
+        return self._max_norm is not None
+
+    def updates(
+        self, engine: Engine, storage: Engine, grads: Gradients, squares: Tensor | None
+    ) -> list[Launch]:
+        """The launches that apply contiguous gradients of its parameters. `engine` launches at once
+        whatever must come before any write. `storage` holds the state, and differs only under the
+        tracer. If it clips, `squares` is the sum of the squares of the gradients."""
+        return self._launches(engine, storage, grads, squares)
 
     def _launches(
         self, engine: Engine, storage: Engine, grads: Gradients, squares: Tensor | None

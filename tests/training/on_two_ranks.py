@@ -1,5 +1,7 @@
 """Run by test_mpi.py under `mpiexec -n 2`. Each function is one check, made on both ranks."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 from mpi4py import MPI
@@ -16,9 +18,12 @@ from support.models import (
     tokens,
     weights,
 )
+from support.nonfinite import poisoned, stateful
 from support.optimizers import Factored, Lion, everything
 
-from graph import GraphError, Parameter, ops, optim
+from graph import GraphError, Parameter, Step, ops, optim
+from graph.compile.group import StepGroup
+from graph.distributed import Ranks
 
 comm = MPI.COMM_WORLD
 rank = comm.Get_rank()
@@ -114,6 +119,57 @@ def ranks_that_differ_are_told_so():
     assert_alike(g)
 
 
+def ranks_that_freeze_different_layers_of_one_size_are_told_so():
+    params = [Parameter(np.ones(3), requires_grad=i == rank) for i in range(2)]
+    g = builder().build(ops.sum(params[0] * params[1]))
+    with pytest.raises(GraphError, match="disagree"):
+        g.compile(optim.SGD(params), comm=comm)()
+
+
+def all_skip_or_raise_together():
+    for choice in ("skip", "raise"):
+        g, step, state = stateful("native", accumulate=2, on_nonfinite=choice, comm=comm)
+        before = state()
+        for end in (lambda step=step: step(**rows(rank)), step.flush):
+            step(**(poisoned if rank else rows)(0))
+            raises = pytest.raises(GraphError, match="gradients are not finite")
+            with raises if choice == "raise" else nullcontext():
+                end()
+            assert_same_bits(state(), before)
+        step(**rows(rank))
+        with pytest.raises(GraphError, match="disagree"):
+            step.flush() if rank else step(**rows(0))
+        step.flush()
+        assert step.skipped == 2 and (weights(g)[0] != before[0]).any()
+        assert_same_bits(*comm.allgather([*state(), np.array(step.grad_norm)]))
+
+
+def a_parameter_that_any_rank_reaches_is_updated():
+    def make(ranks=None, **options):
+        b, params = builder(), [Parameter(np.full(3, i + 1.0)) for i in range(4)]
+        graphs = [b.build(ops.sum(params[0] * head * head)) for head in params[1:3]]
+        opt = optim.AdamW(params, 0.1, weight_decay=0.5, max_grad_norm=1.0)
+        group = StepGroup(graphs[0].engine, opt, replicas=ranks, **options)
+        return opt, group, [Step(g, group) for g in graphs]
+
+    (opt, group, steps), (twin, alone, whole) = make(Ranks(comm), accumulate=2), make(accumulate=4)
+    for window in [
+        [(0, 1), (0, 1)],
+        [(0, 0), (0, 1)],
+        [(1, 1), (1, 1)],
+        [(1, 0)],
+        [(0, 1), (0, 1)],
+    ]:
+        for choices in window:
+            steps[choices[rank]]()
+            for choice in choices:
+                whole[choice]()
+        group.flush()
+        alone.flush()
+        for ours, expected in zip(everything(opt), everything(twin)):
+            np.testing.assert_allclose(ours, expected, 1e-12)
+
+
 if __name__ == "__main__":
     follows_one_process_on_the_whole_batch()
     several_optimizers_of_a_users_own()
@@ -121,4 +177,7 @@ if __name__ == "__main__":
     running_statistics_follow_rank_zero()
     an_error_on_one_rank_is_an_error_on_all()
     ranks_that_differ_are_told_so()
+    ranks_that_freeze_different_layers_of_one_size_are_told_so()
+    all_skip_or_raise_together()
+    a_parameter_that_any_rank_reaches_is_updated()
     print("checked")

@@ -1,0 +1,63 @@
+"""Stops an update whose gradients are not finite.
+
+Every engine already ends a pass at a bad index, before anything lasting is written. So the check is
+a gather whose index is out of range if the norm is not finite. It stays inside the replay, and an
+update that goes ahead never waits for the norm.
+"""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from collections.abc import Sequence
+
+from graph.engines.base import Engine
+from graph.engines.dtypes import FLOAT64, INT64
+from graph.engines.errors import BadIndexError, GraphError
+from graph.engines.launch import Launch
+from graph.engines.program import Program, single
+from graph.engines.tensor import Tensor
+
+_CHOICES = "raise", "skip", "ignore"
+_LABEL = "the check of the gradient norm"
+_ADD = single("add", FLOAT64, (None, None))
+# It gives sqrt(x), and 1 where x - x is NaN.
+_NORM_AND_INDEX = Program(
+    FLOAT64, 1, (), (("sqrt", (0,)), ("subtract", (0, 0)), ("not_equal", (2, 2))), (1, 3)
+)
+
+
+def check_choice(on_nonfinite: object) -> None:
+    if not (on_nonfinite is None or (isinstance(on_nonfinite, str) and on_nonfinite in _CHOICES)):
+        raise GraphError(f'on_nonfinite must be "raise", "skip" or "ignore", not {on_nonfinite!r}')
+
+
+def norm_launches(
+    engine: Engine, squares: Sequence[Tensor], norm: Tensor, stops: bool
+) -> list[Launch]:
+    """They write the root of the sum of `squares` to `norm`. If `stops`, they fail unless it is
+    finite, and so must come before any launch that changes state."""
+    empty, launches = engine.memory.empty, []
+    total, *others = squares
+    for other in others:
+        earlier, total = total, empty((), FLOAT64, _LABEL)
+        launches.append(Launch("map", (total,), (earlier, other), (_ADD,), _LABEL))
+    index = empty((), INT64, _LABEL)
+    launches.append(Launch("map", (norm, index), (total,), (_NORM_AND_INDEX,), _LABEL))
+    if stops:
+        out, *ins = [t.view((1, 1, 1)) for t in (empty((), FLOAT64, _LABEL), index, norm)]
+        launches.append(Launch("gather", (out,), tuple(ins), (), _LABEL))
+    return launches
+
+
+def is_nonfinite(error: BadIndexError) -> bool:
+    """Whether the launches of `norm_launches` raised it."""
+    return str(error).startswith(f"{_LABEL}: ")
+
+
+def warn_of_skip(advice: str = "") -> None:
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in ("graph", "arena"):
+        frame, level = frame.f_back, level + 1
+    message = "an update was skipped, because its gradients are not finite"
+    warnings.warn(message + advice, RuntimeWarning, stacklevel=level)
