@@ -17,7 +17,7 @@ import numpy as np
 
 from graph.communicators import communicator_of
 from graph.compile.recorder import Gradients, GradientTransform, Recorder
-from graph.compile.update import Updater
+from graph.compile.update import Updaters
 from graph.core.parameter import Parameter
 from graph.core.state import State
 from graph.engines.base import Engine
@@ -78,7 +78,8 @@ class Ranks:
         self._barrier(_digest(item))
 
     def together(self, function: Callable[..., Any], *args: Any) -> Any:
-        self._statistics, elsewhere = (), None
+        self._statistics = tuple[int, ...]()
+        elsewhere = None
         with self.sharing_errors():
             try:
                 result = function(*args)
@@ -90,11 +91,11 @@ class Ranks:
         self._broadcast([self._model[i] for i in self._statistics])
         return result
 
-    def all_reduce(self, optimizer: Updater, options: object) -> GradientTransform:
+    def all_reduce(self, optimizer: Updaters, options: object) -> GradientTransform:
         return partial(self._record_all_reduce, optimizer, options)
 
     def _record_all_reduce(
-        self, optimizer: Updater, options: object, recorder: Recorder, grads: Gradients
+        self, optimizer: Updaters, options: object, recorder: Recorder, grads: Gradients
     ) -> Gradients:
         """Gathers the gradients into one flat region for each dtype, and sums those."""
         ctx, variant, regions, views = recorder.ctx, recorder.variant, [], {}
@@ -120,7 +121,7 @@ class Ranks:
         return views
 
     def _sum(
-        self, optimizer: Updater, call: int, changes: _Changes, engine: Engine, *regions: Tensor
+        self, optimizer: Updaters, call: int, changes: _Changes, engine: Engine, *regions: Tensor
     ) -> list[Tensor]:
         """Passes the barrier, and then sums each flat region over the ranks, in place."""
         trainable = tuple([p.requires_grad for p in optimizer.params])

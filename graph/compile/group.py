@@ -11,10 +11,10 @@ from typing import Any, Protocol
 from arena import Block, parse_size
 from graph.compile.accumulation import AccumulateGrad, MeanOverCalls, Snapshots
 from graph.compile.executable import EntryPoint, Executable, Workspace
-from graph.compile.nonfinite import check_choice, is_nonfinite, warn_of_skip
+from graph.compile.nonfinite import NormCheck, is_nonfinite
 from graph.compile.plan import Plan, make_plan
 from graph.compile.recorder import Gradients, GradientTransform, Recorder, Variant, Window
-from graph.compile.update import ApplyUpdate, Updater, Updaters
+from graph.compile.update import Updater, Updaters, apply_update
 from graph.core.guard import Guard
 from graph.core.parameter import Parameter
 from graph.core.saver import SavedTensors
@@ -31,7 +31,7 @@ class Replicas(Protocol):
     rank: int
     size: int
 
-    def all_reduce(self, optimizer: Updater, options: object) -> GradientTransform:
+    def all_reduce(self, optimizer: Updaters, options: object) -> GradientTransform:
         """The stage that sums the gradients of them all. Their `options` must be equal."""
 
     def together(self, function: Callable[..., Any], *args: Any) -> Any:
@@ -65,24 +65,22 @@ class StepGroup:
     ) -> None:
         self.optimizer = optimizer = None if optimizers is None else Updaters(optimizers)
         self.accumulate = accumulate = whole_number(accumulate, "accumulate")
-        check_choice(on_nonfinite)
+        self._check = NormCheck(on_nonfinite, lambda: bool(optimizer and optimizer.clips()))
         if optimizer is None:
             _check_needs_no_optimizer(accumulate, on_nonfinite, replicas)
         self.engine, self.rank = engine, replicas.rank if replicas else 0
         self._budget = None if memory_budget is None else parse_size(memory_budget)
-        self._on_nonfinite = on_nonfinite
         self.saved = SavedTensors(engine.arena)
         self.guard = Guard(self.saved)
         self.run = partial(replicas.together, self.guard.run) if replicas else self.guard.run
         """Runs a function that may update."""
         self.transforms: list[GradientTransform] = []
-        self._update = ApplyUpdate(optimizer, on_nonfinite) if optimizer else None
-        if optimizer and self._update:
+        if optimizer:
             options = accumulate, on_nonfinite
             self.transforms = [
                 MeanOverCalls(optimizer.params, replicas.size if replicas else 1),
                 *([replicas.all_reduce(optimizer, options)] if replicas else []),
-                self._update,
+                partial(apply_update, optimizer.members, check=self._check),
             ]
         elif backward:
             self.transforms = [AccumulateGrad(engine)]
@@ -113,7 +111,7 @@ class StepGroup:
 
     @property
     def grad_norm(self) -> float | None:
-        return self._update.grad_norm if self._update else None
+        return self._check.norm
 
     def drop_accumulated(self) -> None:
         self.calls.cell.value = 0
@@ -132,7 +130,7 @@ class StepGroup:
     def plan(self, recorder: Recorder, grads: Gradients) -> Plan:
         """Records what follows the backward pass, and plans the whole."""
         variant = recorder.variant
-        if not variant.calls and self._update and self._update.stops:
+        if not variant.calls and self._check.stops:
             self._snapshots.take(recorder, recorder.written - variant.window.written)
         for transform in self.transforms:
             grads = transform(recorder, grads)
@@ -162,13 +160,7 @@ class StepGroup:
         self._snapshots.restore(self.window.written)
         self.drop_accumulated()
         self.skipped += 1
-        if self._on_nonfinite == "raise":
-            raise GraphError(
-                f"the gradients are not finite (their norm is {self.grad_norm}), so nothing was "
-                'updated. Check the inputs and the learning rate, or use on_nonfinite="skip"'
-            ) from None
-        if self._on_nonfinite is None:
-            warn_of_skip(': step.skipped counts these, and on_nonfinite="skip" stops this warning')
+        self._check.report()
 
     def _flush(self, elsewhere: frozenset[Parameter] = frozenset()) -> None:
         """It is the last call of a graph that has no nodes."""

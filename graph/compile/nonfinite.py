@@ -9,8 +9,11 @@ from __future__ import annotations
 
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+import numpy as np
+
+from graph.core.state import State
 from graph.engines.base import Engine
 from graph.engines.dtypes import FLOAT64, INT64
 from graph.engines.errors import BadIndexError, GraphError
@@ -27,9 +30,41 @@ _NORM_AND_INDEX = Program(
 )
 
 
-def check_choice(on_nonfinite: object) -> None:
-    if not (on_nonfinite is None or (isinstance(on_nonfinite, str) and on_nonfinite in _CHOICES)):
-        raise GraphError(f'on_nonfinite must be "raise", "skip" or "ignore", not {on_nonfinite!r}')
+class NormCheck:
+    """A compiled step's `on_nonfinite`. `clips` says whether its optimizer clips."""
+
+    def __init__(self, on_nonfinite: object, clips: Callable[[], bool]) -> None:
+        if on_nonfinite is not None and on_nonfinite not in _CHOICES:
+            raise GraphError(
+                f'on_nonfinite must be "raise", "skip" or "ignore", not {on_nonfinite!r}'
+            )
+        self._choice, self._clips = on_nonfinite, clips
+        self._norm = State.of(np.array(-1.0), FLOAT64)
+
+    @property
+    def stops(self) -> bool:
+        """Whether gradients that are not finite stop the update."""
+        return self._clips() if self._choice is None else self._choice != "ignore"
+
+    @property
+    def norm(self) -> float | None:
+        """The latest that was measured."""
+        norm = float(self._norm.read())
+        return None if norm < 0 else norm
+
+    def norm_on(self, engine: Engine) -> Tensor | None:
+        """Where an update is to write its norm, if the step measures it."""
+        return self._norm.on(engine) if self._choice is not None or self._clips() else None
+
+    def report(self) -> None:
+        """Tells the user of an update that was stopped, unless they chose to skip."""
+        if self._choice == "raise":
+            raise GraphError(
+                f"the gradients are not finite (their norm is {self.norm}), so nothing was "
+                'updated. Check the inputs and the learning rate, or use on_nonfinite="skip"'
+            ) from None
+        if self._choice is None:
+            warn_of_skip(': step.skipped counts these, and on_nonfinite="skip" stops this warning')
 
 
 def norm_launches(

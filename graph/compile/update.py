@@ -6,10 +6,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
-import numpy as np
-
 from graph.compile.commits import CommitCache
-from graph.compile.nonfinite import is_nonfinite, norm_launches, warn_of_skip
+from graph.compile.nonfinite import NormCheck, is_nonfinite, norm_launches, warn_of_skip
 from graph.compile.recorder import Gradients, Recorder
 from graph.core.parameter import Parameter
 from graph.core.state import State, StateWatcher
@@ -60,7 +58,7 @@ def _launches(
     for it in optimizers:
         if not (own := {p: grads[p] for p in it.params if p in grads}):
             continue
-        if norm is not None:
+        if norm is not None or it.clips():
             sums.append(engine.memory.empty((), FLOAT64, "gradient norm"))
             launch_now(
                 engine, Launch("sum_squares", sums[-1:], [*own.values()], (), "gradient norm")
@@ -85,6 +83,9 @@ class Updaters:
     def fingerprint(self) -> int:
         return hash(tuple([it.fingerprint() for it in self.members]))
 
+    def clips(self) -> bool:
+        return any(it.clips() for it in self.members)
+
     def moments(self) -> list[State]:
         return [state for it in self.members for state in it.moments()]
 
@@ -95,33 +96,19 @@ class Updaters:
         return sum(it.revision() for it in self.members)
 
 
-class ApplyUpdate:
+def apply_update(
+    optimizers: Updater | Sequence[Updater],
+    recorder: Recorder,
+    grads: Gradients,
+    check: NormCheck | None = None,
+) -> Gradients:
     """The stage of a compiled step that clips and updates."""
-
-    def __init__(self, optimizers: Updaters, on_nonfinite: str | None) -> None:
-        self._members, self._on_nonfinite = optimizers.members, on_nonfinite
-        self._norm = State.of(np.array(-1.0), FLOAT64)
-
-    @property
-    def stops(self) -> bool:
-        """Whether gradients that are not finite stop the update."""
-        return self._measures and self._on_nonfinite != "ignore"
-
-    @property
-    def grad_norm(self) -> float | None:
-        norm = float(self._norm.read())
-        return None if norm < 0 else norm
-
-    @property
-    def _measures(self) -> bool:
-        return self._on_nonfinite is not None or any(it.clips() for it in self._members)
-
-    def __call__(self, recorder: Recorder, grads: Gradients) -> Gradients:
-        engine, norm = recorder.engine, self._norm.on(recorder.engine) if self._measures else None
-        check, updates = _launches(self._members, recorder.tracer, engine, grads, norm, self.stops)
-        recorder.updates = [*check, *recorder.updates, *updates]
-        recorder.updated = list(grads)
-        return {}
+    members, engine = Updaters(optimizers).members, recorder.engine
+    norm, stops = (check.norm_on(engine), check.stops) if check else (None, False)
+    first, updates = _launches(members, recorder.tracer, engine, grads, norm, stops)
+    recorder.updates = [*first, *recorder.updates, *updates]
+    recorder.updated = list(grads)
+    return {}
 
 
 class UpdateReplays:
