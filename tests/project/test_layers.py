@@ -8,6 +8,7 @@ from support.processes import ROOT, output_of
 
 LAYERS = [
     "graph.verify",
+    "graph.torch",
     "graph",
     "graph.compile",
     "graph.ops",

@@ -1,0 +1,10 @@
+"""Trains PyTorch models as they are. Importing this package imports PyTorch."""
+
+from graph.torch.support import check_pytorch
+
+check_pytorch()
+
+from graph.torch.errors import FallbackWarning  # noqa: E402
+from graph.torch.step import compile_step  # noqa: E402
+
+__all__ = ["FallbackWarning", "compile_step"]

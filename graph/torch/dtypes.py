@@ -1,0 +1,45 @@
+"""Which tensors a graph can stand in for, and in which of its dtypes."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+
+from graph.engines.dtypes import BOOL, FLOAT32, FLOAT64, INT64
+
+NARROW_INTEGERS = (torch.int8, torch.uint8, torch.int16, torch.uint16, torch.int32, torch.uint32)
+HELD_AS: dict[torch.dtype, np.dtype] = {
+    torch.float32: FLOAT32,
+    torch.float64: FLOAT64,
+    torch.int64: INT64,
+    torch.bool: BOOL,
+    **dict.fromkeys(NARROW_INTEGERS, INT64),
+}
+_PLAIN = (torch.Tensor, torch.nn.Parameter, FakeTensor)
+
+
+def objection(t: torch.Tensor) -> str | None:
+    """Why no graph can hold this tensor, and the way out. It follows the tensor's name."""
+    if torch.nn.parameter.is_lazy(t):
+        return "is not initialised yet: call the model once before it is compiled"
+    if t.device.type != "cpu":
+        return f"is on {t.device}, and only CPU tensors are supported: move it with .cpu()"
+    if t.is_nested:
+        return "is a nested tensor, which is not supported: pad it, and pass a mask"
+    if t.layout != torch.strided:
+        return f"is sparse ({t.layout}), which is not supported: make it dense with .to_dense()"
+    if t.is_complex():
+        return "is complex, which is not supported: keep its real and imaginary parts apart"
+    if t.dtype not in HELD_AS:
+        way_out = ".float()" if t.is_floating_point() else ".long()"
+        return f"is {t.dtype}, which is not supported: convert it, or its model, with {way_out}"
+    if type(t) not in _PLAIN and type(t).__torch_dispatch__ != torch.Tensor.__torch_dispatch__:
+        return f"is a {type(t).__name__}, which has ops of its own: pass a plain tensor"
+    return None
+
+
+def autocast_objection() -> str | None:
+    if not torch.is_autocast_enabled("cpu"):
+        return None
+    return "autocast is on, and is not supported: leave out torch.autocast, and train in float32"

@@ -1,0 +1,50 @@
+"""Computes once, when a plan is made, whatever follows from the shapes alone, such as a mask."""
+
+from __future__ import annotations
+
+import torch
+
+from graph.torch.program import Builtin, Call, Program, invoke, map_vars, results_of
+from graph.torch.table import aten
+
+MAX_ELEMENTS = 2**18
+"""A larger result is made anew in each step, since every plan would keep a copy of it."""
+_UNINITIALISED = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty}
+_SHAPE_ONLY = {
+    *(aten.zeros_like, aten.ones_like, aten.full_like),
+    *(aten.new_zeros, aten.new_ones, aten.new_full),
+}
+
+
+def fold_constants(program: Program, max_elements: float = MAX_ELEMENTS) -> Program:
+    """The results of the calls that it drops become constants. The program must be specialised."""
+    kept = []
+    for call in program.calls:
+        if _can_fold(call, max_elements):
+            _fold(call)
+        else:
+            kept.append(call)
+    return Program(program.inputs, kept, program.outputs).pruned()
+
+
+def _can_fold(call: Call, max_elements: float) -> bool:
+    op = call.op
+    if isinstance(op, Builtin) or op.namespace != "aten" or call.written:
+        return False
+    if torch.Tag.nondeterministic_seeded in op.tags or op.overloadpacket in _UNINITIALISED:
+        return False
+    read = call.operands[op.overloadpacket in _SHAPE_ONLY :]
+    small = op.is_view or all(it.size <= max_elements for it in call.results)
+    tracked = any(it.requires_grad for it in call.results)
+    return small and not tracked and all(it.constant is not None for it in read)
+
+
+def _fold(call: Call) -> None:
+    args = map_vars(
+        lambda it: (
+            torch.zeros((), dtype=it.dtype).expand(it.shape) if it.constant is None else it.constant
+        ),
+        call.args,
+    )
+    for var, t in zip(call.results, results_of(invoke(call.op, call.op, args), args, ())):
+        var.constant, var.call = t.to(var.dtype), None

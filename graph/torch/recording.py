@@ -1,0 +1,291 @@
+"""Records the ATen calls that Python code makes, and runs them on fake tensors.
+
+PyTorch splits an op such as `linear` or `lstm` into smaller ones at its autograd dispatch keys. The
+recorder switches those keys off, so that each op reaches it whole, and then runs the op with them
+on. The fake tensors therefore have the `requires_grad` of real ones, and raise the same errors.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch._C import DispatchKey, DispatchKeySet
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses import fake_tensor
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from graph.torch import schemas
+from graph.torch.aliasing import Alias, Aliases
+from graph.torch.dtypes import autocast_objection, objection
+from graph.torch.errors import Refused, ValueDependent
+from graph.torch.program import (
+    SOURCE,
+    Call,
+    Place,
+    Var,
+    View,
+    invoke,
+    map_leaves,
+    results_of,
+    tensors_in,
+)
+from graph.torch.symbols import Symbols, expression, is_expression
+from graph.torch.table import HIDDEN_WRITES, STAND_INS, aten, lookup
+
+Handler = Callable[..., Any]
+FUNCTION_HANDLERS: dict[Any, Handler] = {}
+"""For PyTorch's Python functions and methods. Each takes the recorder and then their arguments."""
+OP_HANDLERS: dict[Any, Handler] = {}
+"""The same for ATen ops that are not recorded as they are. They run outside the recorder."""
+WHILE_RECORDING: list[Callable[[Recorder], Any]] = []
+"""Each gives a context manager, which is open while the recorder is."""
+
+_AUTOGRAD = (
+    DispatchKeySet(DispatchKey.AutogradFunctionality)
+    | DispatchKeySet(DispatchKey.AutogradOther)
+    | DispatchKeySet(DispatchKey.AutogradNestedTensor)
+    | DispatchKeySet(DispatchKey.ADInplaceOrView)
+)
+_READS_VALUES = (
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.DynamicOutputShapeException,
+    GuardOnDataDependentSymNode,
+)
+
+
+class Recorder(Aliases):
+    """`locate` says where the program is now, and `describe` what the user calls a real tensor."""
+
+    def __init__(
+        self,
+        locate: Callable[[], Place] = Place,
+        describe: Callable[[torch.Tensor], str] = lambda _: "a tensor",
+    ) -> None:
+        super().__init__()
+        self.symbols, self.locate, self._describe = Symbols(), locate, describe
+        self.fake_mode = fake_tensor.FakeTensorMode(
+            shape_env=self.symbols.env, static_shapes=True, allow_fallback_kernels=False
+        )
+        self.captured: dict[Var, torch.Tensor] = {}
+        """The real tensors that it has met, such as parameters."""
+        self.numbers: dict[Any, Var] = {}
+        """By expression, the Python floats that follow from the function's arguments."""
+        self.inputs: dict[Var, Alias] = {}
+        self.refusal: Refused | None = None
+        """It is kept, since the user's code may catch and drop the error."""
+        self._aliases: dict[int, tuple[torch.Tensor, Alias]] = {}
+        self._fakes: dict[int, torch.Tensor] = {}
+        self._keys: tuple[DispatchKeySet, ...] = ()
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(False))
+            self._keys = (
+                torch._C._dispatch_tls_local_include_set(),
+                torch._C._dispatch_tls_local_exclude_set(),
+            )
+            for context in WHILE_RECORDING:
+                stack.enter_context(context(self))
+            stack.enter_context(torch._C._ExcludeDispatchKeyGuard(_AUTOGRAD))
+            stack.enter_context(_Ops(self))
+            stack.enter_context(_Functions(self))
+            yield
+        if self.refusal is not None:
+            raise self.refusal
+
+    def refuse(self, message: str, kind: type[Refused] = Refused) -> Refused:
+        place = self.locate()
+        self.refusal = self.refusal or kind(f"at {place}: {message}" if place.line else message)
+        return self.refusal
+
+    def refuse_reading(self, what: Any) -> Refused:
+        return self.refuse(
+            f"{what} makes Python code, or a shape, depend on what a tensor holds, and a compiled "
+            "step runs the same calls every time. Use torch.where or a mask, or return the tensor "
+            'and look at it outside the step, or use torch.compile(model, backend="pinarena"), '
+            "which leaves such lines to Python",
+            ValueDependent,
+        )
+
+    def input(
+        self,
+        shape: Any,
+        dtype: torch.dtype,
+        requires_grad: bool,
+        strides: Any = None,
+        is_leaf: bool = True,
+    ) -> Any:
+        """A fake tensor that is an input of the program. Autograd lets nobody write to a leaf."""
+        with self.unrecorded(), torch.enable_grad():
+            if strides is None:
+                t = torch.empty(shape, dtype=dtype, requires_grad=requires_grad)
+            else:
+                t = torch.empty_strided(shape, strides, dtype=dtype, requires_grad=requires_grad)
+            t = t if is_leaf else t.clone()
+            var = self.new_var(t)
+        self.inputs[var] = self.bind(t, Alias(var))
+        return t
+
+    def fake(self, t: torch.Tensor) -> torch.Tensor:
+        """The tensor that stands for a real one, which is captured. A fake one stays as it is."""
+        if id(t) in self._aliases:
+            return t
+        if isinstance(t, fake_tensor.FakeTensor):
+            raise self.refuse(
+                "this tensor has no values, since it was kept from an earlier trace: return what "
+                "you want to keep from the function, or store it in an attribute of a module"
+            )
+        with torch._C.DisableTorchFunction():
+            if id(t) not in self._fakes:
+                if problem := objection(t):
+                    raise self.refuse(f"{self._describe(t)} {problem}")
+                self._fakes[id(t)] = fake = self.input(t.shape, t.dtype, False, t.stride())
+                self.captured[self.alias(fake).var] = t
+            fake = self._fakes[id(t)]
+            if fake.is_leaf:  # the function may freeze a parameter for a while
+                fake.requires_grad_(t.requires_grad)
+        return fake
+
+    def alias(self, t: torch.Tensor) -> Alias:
+        return self._aliases[id(self.fake(t))][1]
+
+    def root_of(self, t: torch.Tensor) -> torch.Tensor:
+        """The tensor whose memory this one views."""
+        root = self.alias(t).root
+        return next((it for it, alias in self._aliases.values() if alias is root), t)
+
+    def bind(self, t: torch.Tensor, alias: Alias) -> Alias:
+        self._aliases[id(t)] = t, alias
+        return alias
+
+    def var(self, t: torch.Tensor) -> Var:
+        """What the tensor holds now."""
+        t = self.fake(t)
+        alias = self.alias(t)
+        var = self.read(alias)
+        if t.requires_grad and not var.requires_grad:  # requires_grad_() has made it a leaf
+            if var in self.inputs:
+                var.requires_grad = True
+            else:
+                alias.var = self.emit(aten.detach.default, {"self": var}, var, True)
+                alias.detached = True
+        elif var.requires_grad and not t.requires_grad:
+            return self.emit(aten.detach.default, {"self": var}, var, False)
+        return alias.var
+
+    def new_var(self, t: torch.Tensor) -> Var:
+        tracked = t.requires_grad and torch.is_grad_enabled()
+        return Var(tuple(map(expression, t.shape)), t.dtype, tracked)
+
+    def argument(self, item: Any) -> Any:
+        """An argument of a PyTorch op as a `Call` holds it."""
+        if isinstance(item, torch.Tensor):
+            return self.var(item)
+        is_float, item = isinstance(item, torch.SymFloat), expression(item)
+        if is_float and is_expression(item) and item.free_symbols & self.symbols.floats:
+            return self.numbers.setdefault(item, Var((), torch.float64, is_number=True))
+        return item
+
+    @contextmanager
+    def unrecorded(self) -> Iterator[None]:
+        """Inside it, ops on fake tensors run under autograd, and are not recorded."""
+        with (
+            torch._C._ForceDispatchKeyGuard(*self._keys) if self._keys else ExitStack(),
+            torch._C.DisableTorchFunction(),
+            torch.utils._python_dispatch._disable_current_modes(),
+            enable_python_dispatcher(),
+            self.fake_mode,
+        ):
+            yield
+
+    def record(self, op: Any, args: dict[str, Any]) -> Any:
+        """Runs and records one call, whose arguments are by name."""
+        self.place = self.locate()
+        if problem := autocast_objection():
+            raise self.refuse(problem)
+        fakes = map_leaves(lambda it: self.fake(it) if isinstance(it, torch.Tensor) else it, args)
+        operands = tensors_in(fakes)
+        recorded = map_leaves(self.argument, fakes)
+        try:
+            with self.unrecorded():
+                returned = invoke(lookup(STAND_INS, op) or op, op, fakes)
+        except _READS_VALUES:
+            raise self.refuse_reading(op) from None
+        except fake_tensor.UnsupportedOperatorException:
+            raise self.refuse(
+                f"PyTorch cannot tell the shape of the result of {op} without running it: give "
+                "the op a shape function with torch.library.register_fake"
+            ) from None
+        written = schemas.written_arguments(op)
+        if hidden := lookup(HIDDEN_WRITES, op):
+            written += hidden(fakes)
+        results = results_of(returned, fakes, written)
+        for t in results:
+            if problem := objection(t):
+                raise self.refuse(f"the result of {op} {problem}")
+        changed = len(tensors_in([fakes[name] for name in written]))
+        if written or not all(any(t is it for it in operands) for t in results):
+            if written and (functional := schemas.functional_form(op)):
+                op, written = functional, ()
+                recorded = {n: recorded[n] for n in schemas.argument_types(op) if n in recorded}
+            call = Call(op, recorded, [*map(self.new_var, results)], self.place, written)
+            self.calls.append(call)
+            self._bind_results(call, fakes, results, len(results) - changed)
+        given = dict(zip(map(id, operands), tensors_in(args)))
+        return given.get(id(returned), returned)
+
+    def _bind_results(
+        self, call: Call, args: dict[str, Any], results: list[torch.Tensor], returned: int
+    ) -> None:
+        operands = tensors_in(args)
+        for position, (t, var) in enumerate(zip(results, call.results)):
+            source = next((it for it in operands if torch._C._is_alias_of(it, t)), None)
+            if position >= returned:
+                self.write(self.alias(t), var, torch.is_grad_enabled())
+            elif source is None:
+                self.bind(t, Alias(var))
+            elif id(t) not in self._aliases:
+                alias = self.alias(source)
+                held = map_leaves(lambda it, old=alias.var: SOURCE if it is old else it, call.args)
+                detached = call.op is aten.detach.default or not torch.is_grad_enabled()
+                self.bind(t, alias.viewed(var, View(call.op, held, position), detached))
+
+
+class _Ops(TorchDispatchMode):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunction():
+            if op.namespace in ("prim", "profiler"):  # these ask for metadata, or only keep time
+                return op(*args, **(kwargs or {}))
+            handler = lookup(OP_HANDLERS, op) or Recorder.record
+            if torch.Tag.inplace_view in op.tags:
+                handler = lookup(OP_HANDLERS, op) or OP_HANDLERS[torch.Tag.inplace_view]
+            return handler(self._recorder, op, schemas.by_name(op, args, kwargs or {}))
+
+
+class _Functions(TorchFunctionMode):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (handler := FUNCTION_HANDLERS.get(func)) is None:
+            return func(*args, **(kwargs or {}))
+        return handler(self._recorder, *args, **(kwargs or {}))
+
+
+def handles(table: dict[Any, Handler], *keys: Any) -> Callable[[Handler], Handler]:
+    def register(handler: Handler) -> Handler:
+        table.update(dict.fromkeys(keys, handler))
+        return handler
+
+    return register

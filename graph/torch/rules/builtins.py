@@ -1,0 +1,51 @@
+"""The ops that the recorder itself emits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from graph import ops
+from graph.core.context import Context
+from graph.core.expansion import Operand
+from graph.core.leaves import apply
+from graph.core.op import Op
+from graph.core.value import Value
+from graph.engines.tensor import Spec, Tensor
+from graph.torch.program import CHECK, OVERWRITE
+from graph.torch.table import aten, rule
+
+
+class _Overwrite(Op):
+    name = "overwrite"
+
+    def has_gradient(self, position: int) -> bool:
+        return position == 0
+
+    def infer(self, x: Tensor, value: Tensor) -> Spec:
+        return value.spec
+
+    def forward(self, ctx: Context, x: Tensor, value: Tensor) -> Tensor:
+        return value
+
+    def backward(self, ctx: Context, grad: Tensor) -> tuple[Tensor]:
+        return (grad,)
+
+    def vjp(self, ctx: Context, grad: Any, *operands: Any) -> tuple[Any]:
+        return (grad,)
+
+
+@rule(OVERWRITE)
+def overwrite(x: Operand, value: Operand) -> Value:
+    return apply(_Overwrite(), x, ops.stop_gradient(value))
+
+
+@rule(aten.detach)
+def detach(x: Operand) -> Value:
+    return ops.stop_gradient(x)
+
+
+@rule(CHECK)
+def check(x: Operand, error: Callable[[], Exception], lowering: Any) -> list[Value]:
+    lowering.checks.add(x, error)
+    return []

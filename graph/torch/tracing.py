@@ -1,0 +1,218 @@
+"""Runs a PyTorch function once on fake tensors, and keeps what it did as a program."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+
+from graph.torch import reading, storage  # noqa: F401  (they register their handlers)
+from graph.torch.dtypes import autocast_objection, objection
+from graph.torch.errors import Refused
+from graph.torch.modules import Modules, Slot
+from graph.torch.nesting import Nesting, flatten
+from graph.torch.program import Program, Var, leaves_of
+from graph.torch.recording import Recorder
+from graph.torch.symbols import SYMBOLIC, expression, is_expression
+
+# Tracing changes classes and flags of PyTorch's that every thread shares.
+_one_at_a_time = threading.Lock()
+_state = threading.local()
+
+
+def trace(
+    fn: Callable[..., Any],
+    nesting: Nesting,
+    leaves: Sequence[Any],
+    static: Collection[int] = (),
+    modules: Modules | None = None,
+) -> Trace:
+    """`nesting` and `leaves` are the flattened `(args, kwargs)` of a call. A leaf is a tensor, a
+    float, or an integer that is to be symbolic. `static` has the positions of the tensors whose
+    sizes are not.
+
+    Code that cannot work with symbolic numbers, such as NumPy's, is traced again with plain ones.
+    That trace then holds only for these.
+    """
+    if getattr(_state, "tracing", False):
+        raise Refused("a compiled step was called inside a function that is being traced")
+    if problem := autocast_objection():
+        raise Refused(problem)
+    for position, leaf in enumerate(leaves):
+        if isinstance(leaf, torch.Tensor) and (problem := objection(leaf)):
+            raise Refused(f"tensor {position} of the arguments {problem}")
+    with _one_at_a_time, _tracing():
+        try:
+            return Trace(fn, nesting, leaves, static, modules or Modules())
+        except Refused:
+            raise
+        except Exception:
+            pass  # if the function itself is at fault it raises again, with sizes that are plain
+        return Trace(fn, nesting, leaves, range(len(leaves)), modules or Modules())
+
+
+@contextmanager
+def _tracing() -> Iterator[None]:
+    """Libraries ask `torch.compiler.is_compiling()`, and then leave out their looks at values."""
+    _state.tracing = True
+    try:
+        with torch.compiler._compile_session_context():
+            yield
+    finally:
+        _state.tracing = False
+
+
+class Trace:
+    """The inputs of `program` are, in order: the tensors among the leaves, the `captured` tensors,
+    those that `carried` gives, and the `floats`. Its outputs are the tensors that the function
+    returns, then those that it assigns to modules, and then the last value of each input in
+    `written`.
+
+    Most methods take the `numbers` of a call: its sizes, floats and symbolic integers.
+    """
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        nesting: Nesting,
+        leaves: Sequence[Any],
+        static: Collection[int],
+        modules: Modules,
+    ) -> None:
+        self.nesting, self._kinds = nesting, _kinds(leaves)
+        self.grad_enabled = torch.is_grad_enabled()
+        recorder = Recorder(modules.locate, modules.describe)
+        fakes = [_stand_in(recorder, it, at not in static) for at, it in enumerate(leaves)]
+        arguments = [*recorder.inputs]
+        args, kwargs = nesting.build(iter(fakes))
+        assigned: list[tuple[Slot, Any]] = []
+        try:
+            with modules.watching(), recorder.recording():
+                torch.set_grad_enabled(self.grad_enabled)
+                returned = fn(*args, **kwargs)
+                recorder.place = modules.locate()
+                assigned = [it for it in modules.changed() if _is_traced(it[0].get())]
+                found, self._returned = flatten(returned, _is_result)
+                self.returned = sum(isinstance(it, torch.Tensor) for it in found)
+                """How many of the outputs the function returns."""
+                kept, self._assigned = flatten([slot.get() for slot, _ in assigned], _is_result)
+                results = [_result(recorder, it) for it in (*found, *kept)]
+                last = {var: recorder.read(alias) for var, alias in recorder.inputs.items()}
+        except BaseException:
+            assigned = modules.changed()
+            if recorder.refusal is not None:
+                raise recorder.refusal from None
+            raise
+        finally:
+            for slot, before in assigned:
+                slot.set(before)
+
+        self.modules, self.paths = modules.used, modules.paths
+        self.slots = [slot for slot, _ in assigned]
+        """The attributes of modules to which each call assigns tensors."""
+        held, self._held = flatten([before for _, before in assigned], _is_tensor)
+        self._results = [None if isinstance(it, Var) else it for it in results]
+        outputs = [it for it in results if isinstance(it, Var)]
+        changed = {var: value for var, value in last.items() if value is not var}
+        program = Program([], recorder.calls, [*outputs, *changed.values()]).pruned()
+        used = {*program.outputs, *changed, *[it for c in program.calls for it in c.operands]}
+
+        read = {id(t): (var, t) for var, t in recorder.captured.items() if var in used}
+        carried = {at: read.pop(id(t)) for at, t in enumerate(held) if id(t) in read}
+        self._carried = {at: (t.shape, t.dtype) for at, (_, t) in carried.items()}
+        self.captured = [t for _, t in read.values()]
+        """The tensors that it reads and that are no arguments, such as parameters and buffers."""
+        floats = {it: var for it, var in recorder.numbers.items() if var in used}
+        inputs = [*arguments, *[var for var, _ in (*read.values(), *carried.values())]]
+        self.written = [inputs.index(var) for var in changed]
+        """The positions of the inputs that it writes in place."""
+        self.program = Program([*inputs, *floats.values()], program.calls, program.outputs)
+
+        symbols, items = recorder.symbols, [*_leaves(self.program)]
+        self._expressions = [*dict.fromkeys(filter(is_expression, items))]
+        self._evaluate = symbols.function(self._expressions)
+        self.floats = symbols.function([*floats])
+        """Gives the values of the last inputs of the program, from the call's numbers."""
+        self._computed = symbols.function([it for it in self._results if it is not None])
+        self.guard = symbols.guard()
+        """Tells whether the trace holds for the call's numbers."""
+        self.guards_floats = symbols.guards_floats
+
+    def accepts(self, nesting: Nesting, leaves: Sequence[Any]) -> bool:
+        """Whether it holds for these arguments, if its modules and captured tensors are as they
+        were. The caller sees to those."""
+        fits = _kinds(leaves) == self._kinds and nesting == self.nesting
+        return fits and self.guard(numbers_of(leaves)) and self.carried() is not None
+
+    def carried(self) -> list[torch.Tensor] | None:
+        """The tensors that it reads from its `slots`. None if those hold something else."""
+        held, nesting = flatten([slot.get() for slot in self.slots], _is_tensor)
+        if nesting != self._held:
+            return None
+        fits = all((held[at].shape, held[at].dtype) == spec for at, spec in self._carried.items())
+        return [held[at] for at in self._carried] if fits else None
+
+    def specialise(self, numbers: Sequence[float]) -> Program:
+        """A copy of the program whose sizes are integers."""
+        values = dict(zip(self._expressions, self._evaluate(numbers)))
+        return self.program.copy(lambda it: values[it] if is_expression(it) else it)
+
+    def finish(self, tensors: Sequence[torch.Tensor], numbers: Sequence[float]) -> Any:
+        """Takes the outputs, assigns to modules what the function does, and returns its result."""
+        given, computed = iter(tensors), iter(self._computed(numbers))
+        leaves = iter([next(given if it is None else computed) for it in self._results])
+        returned = self._returned.build(leaves)
+        for slot, item in zip(self.slots, self._assigned.build(leaves)):
+            slot.set(item)
+        return returned
+
+
+def numbers_of(leaves: Sequence[Any]) -> list[float]:
+    return [n for it in leaves for n in (it.shape if _is_tensor(it) else (_as_number(it),))]
+
+
+def _as_number(leaf: Any) -> float:
+    return leaf if isinstance(leaf, int) else float(leaf)
+
+
+def _kinds(leaves: Sequence[Any]) -> list[Any]:
+    return [
+        (it.ndim, it.dtype, it.requires_grad) if _is_tensor(it) else isinstance(it, int)
+        for it in leaves
+    ]
+
+
+def _stand_in(recorder: Recorder, leaf: Any, varies: bool) -> Any:
+    if not _is_tensor(leaf):
+        return recorder.symbols.add(_as_number(leaf), varies)
+    shape = [recorder.symbols.add(n, varies) for n in leaf.shape]
+    return recorder.input(shape, leaf.dtype, leaf.requires_grad, is_leaf=leaf.is_leaf)
+
+
+def _is_tensor(item: Any) -> bool:
+    return isinstance(item, torch.Tensor)
+
+
+def _is_result(item: Any) -> bool:
+    return isinstance(item, (torch.Tensor, *SYMBOLIC))
+
+
+def _is_traced(item: Any) -> bool:
+    return any(isinstance(it, (FakeTensor, *SYMBOLIC)) for it in flatten(item, _is_result)[0])
+
+
+def _result(recorder: Recorder, item: Any) -> Any:
+    return recorder.var(item) if _is_tensor(item) else expression(item)
+
+
+def _leaves(program: Program) -> Iterator[Any]:
+    """Every size and every argument in it."""
+    for call in program.calls:
+        for it in (*leaves_of(call.args), *call.results):
+            yield from _leaves(it) if isinstance(it, Program) else getattr(it, "shape", (it,))
+    for var in (*program.inputs, *program.outputs):
+        yield from var.shape
