@@ -9,6 +9,10 @@ class FallbackWarning(UserWarning):
     """An op of the model runs in PyTorch, and not on our kernels."""
 
 
+class TracingWarning(UserWarning):
+    """The function does something in Python that a compiled step does not repeat."""
+
+
 class Unsupported(GraphError):
     """A rule cannot honour a call. The lowering goes on to its decomposition, or falls back."""
 

@@ -6,6 +6,7 @@ import contextlib
 import os
 import sys
 import threading
+import traceback
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -22,6 +23,13 @@ _NOT_THE_USERS = (
     contextlib.__file__,
 )
 _attribute = object.__getattribute__
+
+
+def users_line(error: BaseException) -> Place:
+    """The innermost line of the error's traceback that is neither PyTorch's nor ours."""
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [it for it in frames if not it.filename.startswith(_NOT_THE_USERS)]
+    return Place(f"{own[-1].filename}:{own[-1].lineno}, in {own[-1].name}" if own else "")
 
 
 class Slot(NamedTuple):

@@ -7,6 +7,7 @@ on. The fake tensors therefore have the `requires_grad` of real ones, and raise 
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -75,6 +76,8 @@ class Recorder(Aliases):
         """The real tensors that it has met, such as parameters."""
         self.numbers: dict[Any, Var] = {}
         """By expression, the Python floats that follow from the function's arguments."""
+        self.items: dict[Any, tuple[Var, Place]] = {}
+        """By symbol, the tensors whose `item()` the function has taken, and where."""
         self.inputs: dict[Var, Alias] = {}
         self.refusal: Refused | None = None
         """It is kept, since the user's code may catch and drop the error."""
@@ -99,18 +102,21 @@ class Recorder(Aliases):
         if self.refusal is not None:
             raise self.refusal
 
-    def refuse(self, message: str, kind: type[Refused] = Refused) -> Refused:
-        place = self.locate()
+    def refuse(
+        self, message: str, kind: type[Refused] = Refused, place: Place | None = None
+    ) -> Refused:
+        place = place or self.locate()
         self.refusal = self.refusal or kind(f"at {place}: {message}" if place.line else message)
         return self.refusal
 
-    def refuse_reading(self, what: Any) -> Refused:
+    def refuse_reading(self, what: Any, place: Place | None = None) -> Refused:
         return self.refuse(
             f"{what} makes Python code, or a shape, depend on what a tensor holds, and a compiled "
             "step runs the same calls every time. Use torch.where or a mask, or return the tensor "
             'and look at it outside the step, or use torch.compile(model, backend="pinarena"), '
             "which leaves such lines to Python",
             ValueDependent,
+            place,
         )
 
     def input(
@@ -160,6 +166,13 @@ class Recorder(Aliases):
         root = self.alias(t).root
         return next((it for it, alias in self._aliases.values() if alias is root), t)
 
+    def release(self) -> list[tuple[weakref.ref[torch.Tensor], Var]]:
+        """Lets go of the fake tensors, and gives a weak reference to each."""
+        fakes = [(weakref.ref(t), alias.var) for t, alias in self._aliases.values()]
+        self._aliases.clear()
+        self._fakes.clear()
+        return fakes
+
     def bind(self, t: torch.Tensor, alias: Alias) -> Alias:
         self._aliases[id(t)] = t, alias
         return alias
@@ -188,6 +201,8 @@ class Recorder(Aliases):
         if isinstance(item, torch.Tensor):
             return self.var(item)
         is_float, item = isinstance(item, torch.SymFloat), expression(item)
+        if is_expression(item) and not item.free_symbols.isdisjoint(self.items):
+            raise self.refuse_reading("a number from .item()")
         if is_float and is_expression(item) and item.free_symbols & self.symbols.floats:
             return self.numbers.setdefault(item, Var((), torch.float64, is_number=True))
         return item

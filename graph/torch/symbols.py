@@ -61,6 +61,14 @@ class Symbols:
         self._symbols.append(symbol)
         return number
 
+    def add_unknown(self, is_float: bool) -> Any:
+        """A number that only a run will tell. It follows the call's numbers."""
+        env = self.env
+        with env.ignore_fresh_unbacked_symbols():
+            number = env.create_unbacked_symfloat() if is_float else env.create_unbacked_symint()
+        self._symbols.append(number.node.expr)
+        return number
+
     def function(self, expressions: Sequence[Any]) -> Callable[[Numbers], list[Any]]:
         """A function from a call's numbers to the values of these expressions."""
         return eval(f"lambda n: [{', '.join(self._sources(expressions))}]", {**SYMPY_INTERP})

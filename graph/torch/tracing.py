@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import gc
 import threading
+import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from graph.torch import reading, storage  # noqa: F401  (they register their handlers)
 from graph.torch.dtypes import autocast_objection, objection
-from graph.torch.errors import Refused
-from graph.torch.modules import Modules, Slot
+from graph.torch.errors import Refused, TracingWarning
+from graph.torch.modules import Modules, Slot, users_line
 from graph.torch.nesting import Nesting, flatten
 from graph.torch.program import Program, Var, leaves_of
 from graph.torch.recording import Recorder
@@ -69,8 +72,8 @@ def _tracing() -> Iterator[None]:
 class Trace:
     """The inputs of `program` are, in order: the tensors among the leaves, the `captured` tensors,
     those that `carried` gives, and the `floats`. Its outputs are the tensors that the function
-    returns, then those that it assigns to modules, and then the last value of each input in
-    `written`.
+    returns, those that it assigns to modules, those whose `item()` it returns, and the last value
+    of each input in `written`.
 
     Most methods take the `numbers` of a call: its sizes, floats and symbolic integers.
     """
@@ -86,30 +89,20 @@ class Trace:
         self.nesting, self._kinds = nesting, _kinds(leaves)
         self.grad_enabled = torch.is_grad_enabled()
         recorder = Recorder(modules.locate, modules.describe)
-        fakes = [_stand_in(recorder, it, at not in static) for at, it in enumerate(leaves)]
-        arguments = [*recorder.inputs]
-        args, kwargs = nesting.build(iter(fakes))
         assigned: list[tuple[Slot, Any]] = []
         try:
-            with modules.watching(), recorder.recording():
-                torch.set_grad_enabled(self.grad_enabled)
-                returned = fn(*args, **kwargs)
-                recorder.place = modules.locate()
-                assigned = [it for it in modules.changed() if _is_traced(it[0].get())]
-                found, self._returned = flatten(returned, _is_result)
-                self.returned = sum(isinstance(it, torch.Tensor) for it in found)
-                """How many of the outputs the function returns."""
-                kept, self._assigned = flatten([slot.get() for slot, _ in assigned], _is_result)
-                results = [_result(recorder, it) for it in (*found, *kept)]
-                last = {var: recorder.read(alias) for var, alias in recorder.inputs.items()}
-        except BaseException:
+            arguments, results, last = self._run(fn, leaves, static, recorder, modules, assigned)
+        except BaseException as error:
             assigned = modules.changed()
+            if isinstance(error, GuardOnDataDependentSymNode):
+                recorder.refuse_reading("a number from .item()", users_line(error))
             if recorder.refusal is not None:
                 raise recorder.refusal from None
             raise
         finally:
             for slot, before in assigned:
                 slot.set(before)
+        _warn_of_kept_tensors(recorder)
 
         self.modules, self.paths = modules.used, modules.paths
         self.slots = [slot for slot, _ in assigned]
@@ -117,6 +110,8 @@ class Trace:
         held, self._held = flatten([before for _, before in assigned], _is_tensor)
         self._results = [None if isinstance(it, Var) else it for it in results]
         outputs = [it for it in results if isinstance(it, Var)]
+        self._items = slice(len(outputs), len(outputs) + len(recorder.items))
+        outputs += [var for var, _ in recorder.items.values()]
         changed = {var: value for var, value in last.items() if value is not var}
         program = Program([], recorder.calls, [*outputs, *changed.values()]).pruned()
         used = {*program.outputs, *changed, *[it for c in program.calls for it in c.operands]}
@@ -142,6 +137,33 @@ class Trace:
         """Tells whether the trace holds for the call's numbers."""
         self.guards_floats = symbols.guards_floats
 
+    def _run(
+        self,
+        fn: Callable[..., Any],
+        leaves: Sequence[Any],
+        static: Collection[int],
+        recorder: Recorder,
+        modules: Modules,
+        assigned: list[tuple[Slot, Any]],
+    ) -> tuple[list[Var], list[Any], dict[Var, Var]]:
+        """The arguments, the results, and each input's last value. It fills `assigned`."""
+        fakes = [_stand_in(recorder, it, at not in static) for at, it in enumerate(leaves)]
+        arguments, (args, kwargs) = [*recorder.inputs], self.nesting.build(iter(fakes))
+        with modules.watching(), recorder.recording():
+            torch.set_grad_enabled(self.grad_enabled)
+            found, self._returned = flatten(fn(*args, **kwargs), _is_result)
+            recorder.place = modules.locate()
+            self.returned = sum(map(_is_tensor, found))
+            """How many of the outputs the function returns."""
+            assigned += [it for it in modules.changed() if _is_traced(it[0].get())]
+            kept, self._assigned = flatten([slot.get() for slot, _ in assigned], _is_result)
+            results = [_result(recorder, it) for it in (*found, *kept)]
+            returned = {s for it in results if is_expression(it) for s in it.free_symbols}
+            for symbol in recorder.items.keys() - returned:
+                raise recorder.refuse_reading("this .item()", recorder.items[symbol][1])
+            last = {var: recorder.read(alias) for var, alias in recorder.inputs.items()}
+        return arguments, results, last
+
     def accepts(self, nesting: Nesting, leaves: Sequence[Any]) -> bool:
         """Whether it holds for these arguments, if its modules and captured tensors are as they
         were. The caller sees to those."""
@@ -163,12 +185,30 @@ class Trace:
 
     def finish(self, tensors: Sequence[torch.Tensor], numbers: Sequence[float]) -> Any:
         """Takes the outputs, assigns to modules what the function does, and returns its result."""
-        given, computed = iter(tensors), iter(self._computed(numbers))
+        items = [t.item() for t in tensors[self._items]]
+        given, computed = iter(tensors), iter(self._computed([*numbers, *items]))
         leaves = iter([next(given if it is None else computed) for it in self._results])
         returned = self._returned.build(leaves)
         for slot, item in zip(self.slots, self._assigned.build(leaves)):
             slot.set(item)
         return returned
+
+
+def _warn_of_kept_tensors(recorder: Recorder) -> None:
+    fakes = recorder.release()
+    if any(fake() is not None for fake, _ in fakes):
+        gc.collect()
+    # Autograd keeps alive whatever went into a tensor, so the last one is the user's.
+    kept = [var for fake, var in fakes if fake() is not None and var.call is not None]
+    if kept and kept[-1].call is not None:
+        warnings.warn(
+            f"the result of {kept[-1].call} is still held after tracing, as by a list or a dict "
+            "outside the function. Python runs only while tracing, so that tensor has no values, "
+            "and later steps store no other there. To keep it, return it, or assign it to an "
+            "attribute of a module",
+            TracingWarning,
+            stacklevel=2,
+        )
 
 
 def numbers_of(leaves: Sequence[Any]) -> list[float]:
