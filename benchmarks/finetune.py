@@ -18,7 +18,7 @@ from pathlib import Path
 
 import numpy as np
 from steps.report import duration, mib, verdict
-from steps.workers import resident_bytes
+from steps.workers import forget_peak, resident_bytes
 from tables import print_table
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
@@ -68,7 +68,7 @@ SIDES = {"pinarena": pinarena, "transformers": transformers}
 def measure(args: argparse.Namespace) -> dict:
     step, weights = SIDES[args.side](find_model(args.model))
     ids = np.random.default_rng(0).integers(0, 50257, (args.batch, args.context + 1))
-    Path("/proc/self/clear_refs").write_text("5")  # forget the peak of loading
+    forget_peak()  # that of loading
     before, seconds = resident_bytes(), []
     for _ in range(args.steps + 1):
         start = time.perf_counter()

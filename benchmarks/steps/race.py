@@ -4,7 +4,7 @@ A core's speed can drift by half within seconds. So two contenders are compared 
 their ratio is the median of the rounds' ratios.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -57,6 +57,12 @@ def rotated(names: Sequence[str], by: int) -> list[str]:
     return [*names[by:], *names[:by]]
 
 
+def take_turns(results: Results, rounds: int, turn: Callable[[str], float]) -> None:
+    for index in range(rounds):
+        for name in rotated(list(results), index):
+            results[name].rounds.append(turn(name))
+
+
 def check_agreement(workload: str, results: Results) -> None:
     """A time counts only if every framework did the same work."""
     (first, expected), *others = ((name, result.outputs) for name, result in results.items())
@@ -103,9 +109,7 @@ def run(
             it.outputs = np.append(it.outputs, workers[name].ask(Trial.results, CHECKED_STEPS))
     check_agreement(workload, results)
     steps = {name: w.ask(Trial.steps_for, turn_seconds, rounds) for name, w in workers.items()}
-    for index in range(rounds):
-        for name in rotated(list(workers), index):
-            results[name].rounds.append(workers[name].ask(Trial.turn, steps[name]))
+    take_turns(results, rounds, lambda name: workers[name].ask(Trial.turn, steps[name]))
     for name, worker in workers.items():
         results[name].memory = worker.ask(Trial.memory)
     return results

@@ -56,6 +56,11 @@ def resident_bytes(field: str = "VmRSS") -> int:
     return 1024 * int(kib)
 
 
+def forget_peak() -> None:
+    """Has "VmHWM" start again from the process's present size."""
+    Path("/proc/self/clear_refs").write_text("5")
+
+
 class Trial:
     """One workload in one framework. It lives in the worker's process."""
 
@@ -133,8 +138,8 @@ class Trial:
         return growth | self.contender.memory(*map(self.contender.put, self.batches[0]))
 
 
-def _serve(pipe: Connection, workload: str, framework: str, commit: Path | None) -> None:
-    trial = Trial(workload, framework, commit)
+def _serve(pipe: Connection, make_trial: Callable[..., Any], *arguments: Any) -> None:
+    trial = make_trial(*arguments)
     pipe.send("ready")
     with suppress(EOFError, BrokenPipeError):  # the runner has finished
         while True:
@@ -143,13 +148,22 @@ def _serve(pipe: Connection, workload: str, framework: str, commit: Path | None)
 
 
 class Worker:
-    """A trial's process. `commit` is the folder of a built commit to import pinarena from."""
+    """The process of `make_trial(workload, framework, folder)`. For a Trial, the folder is that of
+    a built commit to import pinarena from."""
 
-    def __init__(self, workload: str, framework: str, commit: Path | None = None) -> None:
+    def __init__(
+        self,
+        workload: str,
+        framework: str,
+        folder: Path | None = None,
+        make_trial: Callable[..., Any] = Trial,
+        start_method: str = "spawn",
+    ) -> None:
         self._name = f"{framework} on {workload}"
-        context = multiprocessing.get_context("spawn")
+        context: Any = multiprocessing.get_context(start_method)
         self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, workload, framework, commit))
+        arguments = theirs, make_trial, workload, framework, folder
+        self._process = context.Process(target=_serve, args=arguments)
         self._process.start()
         theirs.close()
 
@@ -163,7 +177,7 @@ class Worker:
         return answer
 
     def ask(self, method: Callable[..., Any], *args: Any) -> Any:
-        """Calls a method of the process's Trial."""
+        """Calls a method of the process's trial."""
         self._signal(signal.SIGCONT)
         self._pipe.send((method, args))
         return self.wait()
