@@ -80,6 +80,8 @@ class WeightedCrossEntropy(Composite):
     kernels: tuple[str, ...] = ("cross_entropy",)
     floats = (0, 2)
     takes_probabilities = True
+    empty_mean_is_nan = False
+    """Whether a mean of no rows is 0 / 0. Its gradient is 0 either way."""
 
     def __init__(
         self, name: str, ignore_index: int | None, reduction: str, smoothing: float = 0.0
@@ -142,7 +144,8 @@ class WeightedCrossEntropy(Composite):
             spread = spread * (1 - self.smoothing) + uniform if self.smoothing else spread
             spread = spread if factors is None else spread * factors
             every_row, first_class = full((rows, 1), BOOL, 1), full((rows, 1), INT64, 0)
-            return _Terms(every_row, first_class, None, spread, full((), dtype, max(rows, 1)))
+            count = rows if self.empty_mean_is_nan else max(rows, 1)
+            return _Terms(every_row, first_class, None, spread, full((), dtype, count))
         column = targets.reshape(rows, 1)
         kept = column != self.ignored
         target = where(kept, column, 0)
@@ -150,7 +153,8 @@ class WeightedCrossEntropy(Composite):
             picked, spread = kept.astype(dtype), full((classes,), dtype, uniform)
         else:
             picked, spread = where(kept, take(factors, target), 0), factors * uniform
-        divisor = where(kept.sum() == 0, 1, picked.sum())
+        divisor = picked.sum()
+        divisor = divisor if self.empty_mean_is_nan else where(kept.sum() == 0, 1, divisor)
         if not self.smoothing:
             return _Terms(kept, target, picked, None, divisor)
         return _Terms(kept, target, picked * (1 - self.smoothing), spread, divisor)

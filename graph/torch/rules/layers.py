@@ -1,0 +1,25 @@
+"""Linear layers and embeddings."""
+
+from __future__ import annotations
+
+from graph import ops
+from graph.core.expansion import Operand
+from graph.core.value import Value
+from graph.torch.errors import Unsupported
+from graph.torch.program import Var
+from graph.torch.table import aten, rule
+
+
+@rule(aten.linear)
+def linear(x: Operand, weight: Operand, bias: Operand | None, result: Var) -> Value:
+    if not result.dtype.is_floating_point:
+        raise Unsupported("its rule takes floats")
+    if weight.ndim == 2 and (bias is None or bias.shape == weight.shape[:1]):
+        return ops.linear(x, weight, bias)
+    y = ops.linear(x, weight) if weight.ndim == 2 else x @ weight
+    return y if bias is None else y + bias
+
+
+@rule(aten.embedding)
+def embedding(table: Operand, indices: Operand, padding_idx: int) -> Value:
+    return ops.embedding(indices, table, padding_idx if 0 <= padding_idx < table.shape[0] else None)
