@@ -1,0 +1,88 @@
+"""Activation functions, and softmax."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from math import inf
+
+from graph import ops
+from graph.core.expansion import Operand
+from graph.core.value import Value
+from graph.torch.operands import cast
+from graph.torch.program import Var
+from graph.torch.rules.promotion import Scalar, promoted, unary
+from graph.torch.table import aten, rule
+
+for _name in ("relu", "relu6", "sigmoid", "silu", "selu", "mish", "hardsigmoid", "hardswish"):
+    rule(getattr(aten, _name))(unary(getattr(ops, _name)))
+rule(aten.log_sigmoid)(unary(ops.logsigmoid))
+
+
+@rule(aten.gelu)
+def gelu(x: Operand, approximate: str) -> Value:
+    return ops.gelu(x, approximate)
+
+
+@rule(aten.leaky_relu)
+def leaky_relu(x: Operand, negative_slope: float) -> Value:
+    return ops.leaky_relu(x, negative_slope)
+
+
+@rule(aten.softplus)
+def softplus(x: Operand, beta: float, threshold: float) -> Value:
+    return ops.softplus(x, beta, threshold)
+
+
+@rule(aten.elu)
+def elu(x: Operand, alpha: float, scale: float, input_scale: float) -> Value:
+    y = ops.elu(x if input_scale == 1 else ops.leaky_relu(x, input_scale), alpha)
+    if input_scale < 0:
+        y = ops.where(x > 0, x, alpha * ops.expm1(ops.where(x > 0, 0, x) * input_scale))
+    return y if scale == 1 else y * scale
+
+
+@rule(aten.celu)
+def celu(x: Operand, alpha: float) -> Value:
+    return elu(x, alpha, 1, 1 / alpha)
+
+
+@rule(aten.hardtanh)
+def hardtanh(x: Operand, min_val: float, max_val: float, result: Var) -> Value:
+    if result.dtype.is_floating_point:
+        return ops.hardtanh(x, min_val, max_val)
+    return ops.clip(*promoted(result.dtype, x, min_val, max_val))
+
+
+@rule(aten.threshold, scalars=("threshold", "value"))
+def threshold(x: Operand, threshold: Scalar, value: Scalar, result: Var) -> Value:
+    x, threshold, value = promoted(result.dtype, x, threshold, value)
+    return ops.where(x <= threshold, value, x)
+
+
+def _softmax(function: Callable[[Value, int], Value]) -> Callable[..., Value]:
+    def along(x: Operand, dim: int, result: Var) -> Value:
+        x = cast(x, result.dtype)
+        return function(x, dim) if x.ndim else function(x.reshape(1), 0).reshape(())
+
+    return along
+
+
+def _safe_softmax(x: Value, dim: int) -> Value:
+    """A row that is all -inf gives zeros."""
+    hidden = (x == -inf).all(dim, keepdims=True)
+    return ops.where(hidden, 0, ops.softmax(ops.where(hidden, 0, x), dim))
+
+
+rule(aten.softmax.int, aten.special_softmax)(_softmax(ops.softmax))
+rule(aten.log_softmax.int, aten.special_log_softmax)(_softmax(ops.log_softmax))
+rule(aten._safe_softmax)(_softmax(_safe_softmax))
+
+
+@rule(aten._softmax)
+def softmax(x: Operand, dim: int, half_to_float: bool, result: Var) -> Value:
+    return _softmax(ops.softmax)(x, dim, result)
+
+
+@rule(aten._log_softmax)
+def log_softmax(x: Operand, dim: int, half_to_float: bool, result: Var) -> Value:
+    return _softmax(ops.log_softmax)(x, dim, result)

@@ -1,0 +1,68 @@
+"""PyTorch's type promotion, in which a tensor with no axes counts for less than one with some."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from graph.core.expansion import Operand
+from graph.core.op import result_type
+from graph.core.value import Value
+from graph.torch.dtypes import HELD_AS
+from graph.torch.operands import cast
+from graph.torch.program import Var
+
+Scalar = Operand | float
+"""A tensor, a Python number, or a Python float that is an input."""
+
+
+def promoted(dtype: torch.dtype, *operands: Any) -> list[Any]:
+    """The operands, such that an elementwise op on them computes in `dtype`. Its kernel converts
+    what it loads, so nothing is cast where our own promotion agrees. None stays None."""
+    tensors = [it.tensor if isinstance(it, Operand) else it for it in operands]
+    if result_type(*tensors) == HELD_AS[dtype] and any(isinstance(it, Operand) for it in operands):
+        return [*operands]
+    if not any(isinstance(it, Operand) for it in operands):
+        return [it if it is None else cast(it, dtype) for it in operands]
+    return [cast(it, dtype) if isinstance(it, Operand) else _number(it, dtype) for it in operands]
+
+
+def common_dtype(a: Var | float, b: Var | float) -> torch.dtype:
+    """The dtype in which two arguments of a call are compared."""
+    return torch.result_type(_example(a), _example(b))
+
+
+def is_number(x: Any, number: float) -> bool:
+    return isinstance(x, int | float) and x == number
+
+
+def scaled(x: Any, factor: Scalar, dtype: torch.dtype) -> Any:
+    """`x * factor`, with no launch for a factor of one."""
+    if is_number(factor, 1):
+        return x
+    if not isinstance(x, Value) and not isinstance(factor, Value):
+        return x * factor
+    x, factor = promoted(dtype, x, factor)
+    return x * factor
+
+
+def unary(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The rule that runs a function of one operand in the result's dtype."""
+    return lambda x, result: function(cast(x, result.dtype))
+
+
+def binary(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda x, other, result: function(*promoted(result.dtype, x, other))
+
+
+def _number(number: float | None, dtype: torch.dtype) -> float | None:
+    kind = float if dtype.is_floating_point else bool if dtype == torch.bool else int
+    return None if number is None else kind(number)
+
+
+def _example(x: Var | float) -> Any:
+    if not isinstance(x, Var):
+        return x
+    return 0.0 if x.is_number else torch.empty((0,) * min(x.ndim, 1), dtype=x.dtype)
