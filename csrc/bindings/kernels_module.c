@@ -1,6 +1,7 @@
 /* graph.engines._kernels: single launches, their check, and the default ISA. */
 #define PK_MODULE_INIT
 #include "kernels_binding.h"
+#include "kernels_dlpack.h"
 #include "pool.h"
 
 /* The launch and its thread count come first. An ISA may follow the `required` arguments. */
@@ -86,6 +87,8 @@ static PyMethodDef methods[] = {
     {"isa", isa, METH_NOARGS, NULL},
     {"select_isa", select_isa, METH_O, NULL},
     {"swap_flush_bits", swap_flush_bits, METH_O, NULL},
+    {"dlpack_view", dlpack_view, METH_O, NULL},
+    {"dlpack_arguments", (PyCFunction)(void (*)(void))dlpack_arguments, METH_FASTCALL, NULL},
     {NULL, NULL, 0, NULL},
 };
 
@@ -99,7 +102,8 @@ PyMODINIT_FUNC PyInit__kernels(void) {
         (add_tables(module) < 0 ||
          PyModule_AddIntConstant(module, "MAX_THREADS", PK_MAX_THREADS) < 0 ||
          PyModule_AddIntConstant(module, "FLUSH_BITS", pk_flush_bits) < 0 ||
-         PyModule_AddType(module, &replay_type) < 0 || PyModule_AddType(module, &guard_type) < 0))
+         PyModule_AddType(module, &replay_type) < 0 || PyModule_AddType(module, &guard_type) < 0 ||
+         PyModule_AddType(module, &snapshot_type) < 0))
         Py_CLEAR(module);
     return module;
 }

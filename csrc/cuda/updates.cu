@@ -6,7 +6,8 @@ struct TensorEntry {
     Index first_block, size;
     Index flag; /* accumulate: whether it adds; an optimizer: whether it decays */
     const real *source;
-    Index *step;
+    Index step_dtype;
+    void *step;
     real *target, *first_moment, *second_moment, *largest_second_moment;
 };
 
@@ -58,17 +59,18 @@ KERNEL sum_squares_kernel(const Status *status, BY_VALUE TensorList list, double
 /* Counting is a launch of its own, since every block of an update reads the count. */
 KERNEL count_step_kernel(const Status *status, BY_VALUE TensorList list) {
     if (status->fault) return;
-    if (threadIdx.x < list.count) *list.entries[threadIdx.x].step += 1;
+    if (threadIdx.x < list.count)
+        pk_raise_count(list.entries[threadIdx.x].step, list.entries[threadIdx.x].step_dtype);
 }
 
 KERNEL adamw_kernel(const Status *status, BY_VALUE TensorList list, const double *hyper,
-                    const double *squares, Index maximize) {
+                    const double *squares, Index maximize, Index coupled) {
     if (status->fault) return;
     const TensorEntry &entry = entry_of_block(list);
     __shared__ pk_adamw_factors factors; /* two float64 powers: once for the block */
     if (threadIdx.x == 0)
         factors = pk_adamw_prepare(hyper, pk_grad_scale(hyper, squares, maximize), entry.flag,
-                                   *entry.step);
+                                   coupled, pk_read_count(entry.step, entry.step_dtype));
     __syncthreads();
     each_in_chunk(entry, [&](Index i) {
         pk_amsgrad_update(factors, entry.source[i], entry.target + i, entry.first_moment + i,
@@ -82,7 +84,8 @@ KERNEL sgd_kernel(const Status *status, BY_VALUE TensorList list, const double *
     if (status->fault) return;
     const TensorEntry &entry = entry_of_block(list);
     const pk_sgd_factors factors =
-        pk_sgd_prepare(hyper, pk_grad_scale(hyper, squares, maximize), entry.flag, *entry.step);
+        pk_sgd_prepare(hyper, pk_grad_scale(hyper, squares, maximize), entry.flag,
+                       pk_read_count(entry.step, entry.step_dtype));
     each_in_chunk(entry, [&](Index i) {
         pk_sgd_update(factors, entry.source[i], entry.target + i,
                       entry.first_moment ? entry.first_moment + i : nullptr);

@@ -233,13 +233,14 @@ KERNEL(accumulate, EVERY_ENGINE, FLOATS, EACH_OUT(targets, T) EACH_IN(sources, T
 KERNEL(sum_squares, EVERY_ENGINE, ONLY_FLOAT64, OUT(total, T) EACH_IN(tensors, ANY_FLOAT))
 
 /* One update of all parameters, as PyTorch's. max_v, the largest v so far, makes it AMSGrad. steps
- * () count the updates. hyper is (lr, weight_decay, max_grad_norm, beta1, beta2, eps). With
- * squares, the total from sum_squares, gradients count as scaled by
- * min(1, max_grad_norm / (sqrt(squares) + 1e-6)). */
+ * () count the updates, and may be floats, as PyTorch's are. hyper is (lr, weight_decay,
+ * max_grad_norm, beta1, beta2, eps). With squares, the total from sum_squares, gradients count as
+ * scaled by min(1, max_grad_norm / (sqrt(squares) + 1e-6)). If coupled, the decay joins the
+ * gradient, as in Adam. */
 KERNEL(adamw, EVERY_ENGINE, FLOATS,
        EACH_OUT(parameters, T) EACH_OUT(m, T) EACH_OUT(v, T) EACH_OUT(max_v, T | OPTIONAL)
-       EACH_OUT(steps, INT64) EACH_IN(grads, T) IN(hyper, FLOAT64) IN(squares, FLOAT64 | OPTIONAL)
-       FLAG(maximize) EACH_FLAG(decays),
+       EACH_OUT(steps, INT64 | ANY_FLOAT) EACH_IN(grads, T) IN(hyper, FLOAT64)
+       IN(squares, FLOAT64 | OPTIONAL) FLAG(maximize) FLAG(coupled) EACH_FLAG(decays),
        .updates = true)
 
 /* Likewise, where hyper is (lr, weight_decay, max_grad_norm, momentum, dampening, nesterov). */

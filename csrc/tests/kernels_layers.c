@@ -105,7 +105,7 @@ static void run_updates(int64_t a, int64_t b) {
     run("sgd", TENSORS(IN(a), none, steps_a, IN(b), OUT(b), steps_b), TENSORS(ga, gb, hyper, none),
         PARAMS({0}, {1}, {0}));
     run("adamw", TENSORS(IN(a), IN(a), IN(a), none, steps_a, IN(b), IN(b), IN(b), none, steps_b),
-        TENSORS(ga, gb, hyper, squares), PARAMS({0}, {1}, {0}));
+        TENSORS(ga, gb, hyper, squares), PARAMS({0}, {1}, {1}, {0}));
     free_all();
 }
 

@@ -36,6 +36,19 @@ class State(Watched):
         state.write(array)
         return state
 
+    @staticmethod
+    def over(array: np.ndarray) -> State:
+        """One that shares the memory of a contiguous array on the host."""
+        state = State((), array.dtype)
+        state.tensor = Tensor.of(array)
+        return state
+
+    def move_to(self, array: np.ndarray) -> None:
+        """From now on it is this contiguous array on the host, with the values that are there."""
+        self.moves += 1
+        self.changed()
+        self.tensor, self.location, self.engine = Tensor.of(array), "cpu", None
+
     def __reduce__(self) -> tuple[Any, ...]:
         # Copied field by field, the new tensor would keep the address of the old memory.
         return State.of, (self.read(), self.tensor.dtype)

@@ -1,7 +1,7 @@
 """Optimizers with PyTorch's arguments and arithmetic, and the base class of users' own."""
 
 from graph.optim.base import Optimizer
-from graph.optim.fused import SGD, AdamW
-from graph.optim.standard import Adagrad, Adam, Muon, RMSprop
+from graph.optim.fused import SGD, Adam, AdamW
+from graph.optim.standard import Adagrad, Muon, RMSprop
 
 __all__ = ["SGD", "Adagrad", "Adam", "AdamW", "Muon", "Optimizer", "RMSprop"]

@@ -1,4 +1,4 @@
-"""SGD and AdamW, which update a whole group in one launch of a fused kernel."""
+"""SGD, Adam and AdamW, which update a whole group in one launch of a fused kernel."""
 
 from __future__ import annotations
 
@@ -15,10 +15,10 @@ from graph.core.value import Value
 from graph.engines.base import Engine
 from graph.engines.launch import Launch
 from graph.engines.tensor import Tensor
-from graph.optim.arguments import check_adamw, check_sgd, options_in
+from graph.optim.arguments import check_adam, check_adamw, check_sgd, options_in
 from graph.optim.base import Gradients, NoDecay, Optimizer, Values
-from graph.optim.groups import Options, Params
-from graph.optim.standard import Adam, decayed, zeros
+from graph.optim.groups import Group, Options, Params
+from graph.optim.standard import decayed, lerp, zeros
 
 
 class Fused(Optimizer):
@@ -32,6 +32,11 @@ class Fused(Optimizer):
     @abstractmethod
     def _own_numbers(options: Options) -> tuple[float, float, float]:
         """The last three of the kernel's `hyper`."""
+
+    def _flags(self, group: Group) -> tuple[bool, ...]:
+        """The kernel's flags that hold for a whole group."""
+        group.assume("maximize", bool)
+        return (bool(group["maximize"]),)
 
     def _is_overridden(self) -> bool:
         owner = next(kind for kind in type(self).__mro__ if "kernel" in vars(kind))
@@ -52,7 +57,7 @@ class Fused(Optimizer):
         numbers = partial(_hyper, self._own_numbers, self._max_norm or 0.0)
         for group in self.param_groups:
             params = [p for p in group["params"] if p in grads]
-            group.assume("maximize", bool)
+            shared = self._flags(group)
             for dtype in dict.fromkeys([p.dtype for p in params]):
                 alike = [p for p in params if p.dtype == dtype]
                 outs = [
@@ -61,7 +66,7 @@ class Fused(Optimizer):
                     for state in (p.state, *map(states[p].get, self._fields))
                 ]
                 ins = [*[grads[p] for p in alike], group.vector(numbers, storage), squares]
-                flags = bool(group["maximize"]), *[p not in self._no_decay for p in alike]
+                flags = *shared, *[p not in self._no_decay for p in alike]
                 label = type(self).__name__
                 launches.append(Launch(self.kernel, outs, ins, tuple(map(int, flags)), label))
         return launches
@@ -110,9 +115,57 @@ class SGD(Fused):
         return p - hyper["lr"] * grad, state
 
 
-class AdamW(Fused, Adam):
+class Adam(Fused):
     kernel = "adamw"
     _fields = "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "step"
+    _check_options = check_adam
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        decoupled_weight_decay: bool = False,
+        max_grad_norm: float | None = None,
+        no_decay: NoDecay = (),
+    ) -> None:
+        super().__init__(params, max_grad_norm, no_decay, defaults=options_in(locals()))
+
+    @staticmethod
+    def _own_numbers(options: Options) -> tuple[float, float, float]:
+        return *options["betas"], options["eps"]
+
+    def _flags(self, group: Group) -> tuple[bool, ...]:
+        group.assume("decoupled_weight_decay", bool)
+        return *super()._flags(group), not group.get("decoupled_weight_decay", True)
+
+    def init_state(self, p: Parameter) -> dict[str, np.ndarray]:
+        return zeros(p, exp_avg=True, exp_avg_sq=True, max_exp_avg_sq=self.group_of(p)["amsgrad"])
+
+    def update(self, p: Any, grad: Any, state: Values, hyper: Options) -> tuple[Value, Values]:
+        lr, (beta1, beta2), step = hyper["lr"], hyper["betas"], hyper["step"]
+        if hyper.get("decoupled_weight_decay", True):  # AdamW has no such option
+            p, grad = p * (1 - lr * hyper["weight_decay"]), -grad if hyper["maximize"] else grad
+        else:
+            grad = decayed(p, grad, hyper)
+        m = state["exp_avg"] = lerp(state["exp_avg"], grad, 1 - beta1)
+        v = state["exp_avg_sq"] = beta2 * state["exp_avg_sq"] + (1 - beta2) * grad * grad
+        if "max_exp_avg_sq" in state:
+            v = state["max_exp_avg_sq"] = ops.maximum(state["max_exp_avg_sq"], v)
+        denominator = ops.sqrt(v) * ops.rsqrt(1 - beta2**step) + hyper["eps"]
+        return p - lr / (1 - beta1**step) * (m / denominator), state
+
+
+class AdamW(Adam):
     _check_options = check_adamw
 
     def __init__(
@@ -133,7 +186,3 @@ class AdamW(Fused, Adam):
         no_decay: NoDecay = (),
     ) -> None:
         Optimizer.__init__(self, params, max_grad_norm, no_decay, defaults=options_in(locals()))
-
-    @staticmethod
-    def _own_numbers(options: Options) -> tuple[float, float, float]:
-        return *options["betas"], options["eps"]

@@ -168,8 +168,12 @@ class Group(Mapping[str, Any]):
             raise GraphError("params is fixed once the optimizer is made")
         if changes.keys() != {"lr"}:  # a schedule sets it at every step, and it is checked above
             self._check(self._options | changes)
-        self.replace(self._options | changes, changes)
+        self.assign(changes)
         self.altered.update(changes)
+
+    def assign(self, changes: Options) -> None:
+        """Sets options without checking them."""
+        self.replace(self._options | changes, changes)
 
     def replace(self, options: Options, changed: Iterable[str]) -> None:
         """Takes on options that have been checked, and tells the recorded updates."""

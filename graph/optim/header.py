@@ -7,6 +7,7 @@ from typing import Any
 
 from graph.engines.errors import GraphError
 from graph.optim.base import Optimizer
+from graph.optim.fused import Adam, AdamW
 from graph.optim.groups import Group, Options, is_number
 
 _DAMAGED = "its pinarena header is damaged"
@@ -41,6 +42,8 @@ def options_to_load(
 
 
 def _kind(opt: Optimizer) -> str:
+    if isinstance(opt, Adam) and not isinstance(opt, AdamW):
+        return type(opt).__name__  # it shares its kernel with AdamW, but not its meaning
     return opt.kernel or type(opt).__name__
 
 

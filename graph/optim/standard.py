@@ -1,4 +1,4 @@
-"""Adam, RMSprop, Adagrad and Muon, written as a user would write them, with PyTorch's arguments.
+"""RMSprop, Adagrad and Muon, written as a user would write them, with PyTorch's arguments.
 
 `foreach`, `fused` and `capturable` change nothing.
 """
@@ -13,7 +13,7 @@ import numpy as np
 from graph import ops
 from graph.core.parameter import Parameter
 from graph.core.value import Value
-from graph.optim.arguments import check_adam, check_muon, check_numbers, options_in
+from graph.optim.arguments import check_muon, check_numbers, options_in
 from graph.optim.base import NoDecay, Optimizer, Values
 from graph.optim.groups import Options, Params
 
@@ -30,46 +30,6 @@ def decayed(p: Value, grad: Value, hyper: Options) -> Value:
 
 def lerp(start: Value, end: Value, weight: Value) -> Value:
     return start + weight * (end - start)
-
-
-class Adam(Optimizer):
-    _check_options = check_adam
-
-    def __init__(
-        self,
-        params: Params,
-        lr: float = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 0,
-        amsgrad: bool = False,
-        *,
-        foreach: bool | None = None,
-        maximize: bool = False,
-        capturable: bool = False,
-        differentiable: bool = False,
-        fused: bool | None = None,
-        decoupled_weight_decay: bool = False,
-        max_grad_norm: float | None = None,
-        no_decay: NoDecay = (),
-    ) -> None:
-        super().__init__(params, max_grad_norm, no_decay, defaults=options_in(locals()))
-
-    def init_state(self, p: Parameter) -> dict[str, np.ndarray]:
-        return zeros(p, exp_avg=True, exp_avg_sq=True, max_exp_avg_sq=self.group_of(p)["amsgrad"])
-
-    def update(self, p: Any, grad: Any, state: Values, hyper: Options) -> tuple[Value, Values]:
-        lr, (beta1, beta2), step = hyper["lr"], hyper["betas"], hyper["step"]
-        if hyper.get("decoupled_weight_decay", True):  # AdamW has no such option
-            p, grad = p * (1 - lr * hyper["weight_decay"]), -grad if hyper["maximize"] else grad
-        else:
-            grad = decayed(p, grad, hyper)
-        m = state["exp_avg"] = lerp(state["exp_avg"], grad, 1 - beta1)
-        v = state["exp_avg_sq"] = beta2 * state["exp_avg_sq"] + (1 - beta2) * grad * grad
-        if "max_exp_avg_sq" in state:
-            v = state["max_exp_avg_sq"] = ops.maximum(state["max_exp_avg_sq"], v)
-        denominator = ops.sqrt(v) * ops.rsqrt(1 - beta2**step) + hyper["eps"]
-        return p - lr / (1 - beta1**step) * (m / denominator), state
 
 
 class RMSprop(Optimizer):

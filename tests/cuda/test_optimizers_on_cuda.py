@@ -12,7 +12,7 @@ pytestmark = pytest.mark.usefixtures("gpu")
 pytest.importorskip("cupy")
 
 
-@pytest.mark.parametrize("kind", [Factored, optim.Adam, optim.Muon])
+@pytest.mark.parametrize("kind", [Factored, optim.RMSprop, optim.Adam, optim.Muon])
 def test_they_follow_the_native_engine_and_resume(kind, tmp_path):
     def trained(engine, compiled):
         w = Parameter(np.linspace(-1, 2, 15, dtype="f").reshape(3, 5))

@@ -38,16 +38,19 @@ def test_sum_squares_of_mixed_types_does_not_overflow_or_depend_on_threads():
 def train(run, kernel, dtype, hyper, maximize, clip):
     """The parameters after four steps."""
     parameters, state = tensors(0, dtype), []
+    flags = (maximize,) if kernel == "sgd" else (maximize, int(kernel == "adam"))
     for p in parameters:
-        if kernel == "adamw":
-            state += [p, np.zeros_like(p), np.zeros_like(p), None, np.array(0)]
+        if kernel != "sgd":
+            count = np.array(0, dtype if clip else "int64")
+            state += [p, np.zeros_like(p), np.zeros_like(p), None, count]
         else:
             state += [p, np.full_like(p, np.nan) if hyper[3] else None, np.array(0)]
     for step in range(1, 5):
         grads, squares = tensors(step, dtype), np.array(0.0) if clip else None
         if clip:
             run("sum_squares", [squares], grads, ())
-        run(kernel, state, [*grads, np.array(hyper, float), squares], (maximize, *DECAYS))
+        ins = [*grads, np.array(hyper, float), squares]
+        run("sgd" if kernel == "sgd" else "adamw", state, ins, (*flags, *DECAYS))
         assert state[-1] == step
     return parameters
 
@@ -57,6 +60,7 @@ CASES = pytest.mark.parametrize(
     [
         ("adamw", (0.01, 0.1, 0, 0.9, 0.999, 1e-8), 0, False),
         ("adamw", (0.01, 0.1, 2, 0, 0.9, 1e-3), 1, True),
+        ("adam", (0.01, 0.1, 2, 0.9, 0.9, 1e-3), 1, True),
         ("sgd", (0.1, 0, 1e6, 0, 0, 0), 0, True),
         ("sgd", (0.1, 0.1, 0, 0.9, 0.3, 0), 1, False),
         ("sgd", (0.1, 0.1, 50, 0.9, 0, 1), 0, True),
@@ -79,8 +83,9 @@ def test_optimizers_follow_pytorch(kernel, hyper, maximize, clip):
     lr, decay, max_norm, a, b, c = hyper
     parameters = [torch.from_numpy(p) for p in tensors(0, "float64")]
     groups = [{"params": [p], "weight_decay": decay * d} for p, d in zip(parameters, DECAYS)]
-    if kernel == "adamw":
-        optimizer = torch.optim.AdamW(groups, lr, (float(a), b), c, maximize=bool(maximize))
+    if kernel != "sgd":
+        kind = torch.optim.Adam if kernel == "adam" else torch.optim.AdamW
+        optimizer = kind(groups, lr, (float(a), b), c, maximize=bool(maximize))
     else:
         optimizer = torch.optim.SGD(groups, lr, a, b, nesterov=bool(c), maximize=bool(maximize))
     for step in range(1, 5):

@@ -1,7 +1,7 @@
 """Launches of the kernels, at sizes that cross the edges of warps, tiles, spans and chunks."""
 
 from dataclasses import dataclass, field
-from itertools import product
+from itertools import cycle, product
 
 import numpy as np
 
@@ -257,11 +257,12 @@ def updates(m):
                 m.normal(n),
                 m.normal(n) ** 2,
                 m.normal(n) ** 2 if squares else None,
-                m.integers(0, 3),
+                m.integers(0, 3).astype(count),
             )
-            for n in sizes
+            for n, count in zip(sizes, cycle(["int64", "float32", "float64"]))
         ]
-        yield Case("adamw", [t for state in states for t in state], ins, params)
+        coupled = (params[0], int(squares is not None), *flags)
+        yield Case("adamw", [t for state in states for t in state], ins, coupled)
         states = [(m.normal(n), m.normal(n) if squares else None, m.integers(0, 2)) for n in sizes]
         yield Case("sgd", [t for state in states for t in state], ins, params)
 

@@ -4,12 +4,13 @@
 
 /* The number, from 1, of the update that parameter i is about to get. */
 static int64_t next_step(pk_tensors steps, int i) {
-    return *(const int64_t *)pk_at(steps, i)->data + 1;
+    return pk_read_count(pk_at(steps, i)->data, pk_at(steps, i)->dtype) + 1;
 }
 
 /* After the update, because several threads may read one parameter's count during it. */
 static void count_steps(pk_tensors steps) {
-    for (int i = 0; i < steps.count; i++) ++*(int64_t *)pk_at(steps, i)->data;
+    for (int i = 0; i < steps.count; i++)
+        pk_raise_count(pk_at(steps, i)->data, pk_at(steps, i)->dtype);
 }
 
 static void adamw_elements(pk_adamw_factors f, int64_t first, int64_t last, const real *restrict g,
@@ -37,7 +38,7 @@ static void adamw_range(const void *context, int64_t begin, int64_t end, int wor
         const int64_t step = next_step(args->steps, i);
         const bool decays = pk_flag_at(args->decays, i);
         if (prepared_for[decays] != step)
-            factors[decays] = pk_adamw_prepare(hyper, grad_scale, decays, step);
+            factors[decays] = pk_adamw_prepare(hyper, grad_scale, decays, args->coupled, step);
         prepared_for[decays] = step;
         adamw_elements(factors[decays], first, last, grad->data, pk_at(args->parameters, i)->data,
                        pk_at(args->m, i)->data, pk_at(args->v, i)->data,

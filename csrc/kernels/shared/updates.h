@@ -1,7 +1,8 @@
-/* What AdamW and SGD do to one element, for the C and the CUDA kernels. */
+/* What Adam, AdamW and SGD do to one element, for the C and the CUDA kernels. */
 #ifndef PK_UPDATES_H
 #define PK_UPDATES_H
 
+#include "dtypes.h"
 #include "scalar.h"
 
 /* Indices into `hyper`. */
@@ -16,17 +17,33 @@ PK_INLINE real pk_grad_scale(const double *hyper, const double *squares, int max
     return (real)(maximize ? -scale : scale);
 }
 
+/* A count of updates is an int64, a float32 or a float64. */
+PK_INLINE long long pk_read_count(const void *count, int dtype) {
+    if (dtype == PK_I64) return *(const long long *)count;
+    return (long long)(dtype == PK_F32 ? *(const float *)count : *(const double *)count);
+}
+
+PK_INLINE void pk_raise_count(void *count, int dtype) {
+    if (dtype == PK_I64)
+        *(long long *)count += 1;
+    else if (dtype == PK_F32)
+        *(float *)count += 1;
+    else
+        *(double *)count += 1;
+}
+
 typedef struct {
-    real grad_scale, decay_factor, one_minus_beta1, beta2, one_minus_beta2, bias_correction2, eps,
-        step_size;
+    real grad_scale, coupled_decay, decay_factor, one_minus_beta1, beta2, one_minus_beta2,
+        bias_correction2, eps, step_size;
 } pk_adamw_factors;
 
 /* `step` counts from 1. */
 PK_INLINE pk_adamw_factors pk_adamw_prepare(const double *hyper, real grad_scale, int decays,
-                                            long long step) {
+                                            int coupled, long long step) {
     pk_adamw_factors f;
     f.grad_scale = grad_scale;
-    f.decay_factor = (real)(decays ? 1 - hyper[PK_LR] * hyper[PK_WEIGHT_DECAY] : 1);
+    f.coupled_decay = (real)(decays && coupled ? hyper[PK_WEIGHT_DECAY] : 0);
+    f.decay_factor = (real)(decays && !coupled ? 1 - hyper[PK_LR] * hyper[PK_WEIGHT_DECAY] : 1);
     f.one_minus_beta1 = (real)(1 - hyper[PK_BETA1]);
     f.beta2 = (real)hyper[PK_BETA2];
     f.one_minus_beta2 = (real)(1 - hyper[PK_BETA2]);
@@ -40,6 +57,7 @@ PK_INLINE pk_adamw_factors pk_adamw_prepare(const double *hyper, real grad_scale
 PK_INLINE void pk_amsgrad_update(pk_adamw_factors f, real g, real *p, real *m, real *v,
                                  real *max_v) {
     g *= f.grad_scale;
+    g = f.coupled_decay != 0 ? pk_fma(f.coupled_decay, *p, g) : g;
     real mean = pk_fma(g - *m, f.one_minus_beta1, *m);
     real square = pk_fma(f.one_minus_beta2 * g, g, f.beta2 * *v);
     *m = mean;

@@ -46,7 +46,7 @@ void check_adamw(int dtype, bool large) {
     pk_tensor grads[] = {draw_vector(dtype, large), draw_vector(dtype, large)}, state[10];
     pk_tensor squares = tensor(PK_F64, 0, NULL);
     if (!large) squares = maybe_absent(squares);
-    int64_t maximize = coin();
+    int64_t maximize = coin(), coupled = coin();
     int amsgrad = coin(), each = 5;
     double scale = clipping(squares, grads) * (maximize ? -1 : 1), *wanted[10];
     FOR (t, 2) {
@@ -62,17 +62,17 @@ void check_adamw(int dtype, bool large) {
         FOR (i, pk_size(&grads[t])) v[i] = fabs(v[i]);
         fill(state[each * t + 2], v);
         FOR (i, pk_size(&grads[t])) {
-            double g = gs[i] * scale;
+            double g = gs[i] * scale + (coupled ? t * DECAY * p[i] : 0);
             m[i] = beta1 * m[i] + (1 - beta1) * g;
             v[i] = beta2 * v[i] + (1 - beta2) * g * g;
             max_v[i] = fmax(max_v[i], v[i]);
-            p[i] -=
-                LR * (t * DECAY * p[i] + m[i] / correction1 / (sqrt(max_v[i] / correction2) + eps));
+            p[i] -= LR * ((coupled ? 0 : t * DECAY * p[i]) +
+                          m[i] / correction1 / (sqrt(max_v[i] / correction2) + eps));
         }
     }
     pk_tensor hyper = hyperparameters(beta1, beta2, eps);
     launch("adamw", 2 * each, state, TENSORS(grads[0], grads[1], hyper, squares),
-           PARAMS({maximize}, {0}, {1}));
+           PARAMS({maximize}, {coupled}, {0}, {1}));
     FOR (j, 2 * each) expect(state[j], wanted[j]);
 }
 

@@ -32,6 +32,7 @@ def adamw(
     hyper: Array,
     squares: Array | None,
     maximize: bool,
+    coupled: bool,
     decays: Sequence[bool],
 ) -> None:
     lr, weight_decay, max_norm, beta1, beta2, eps = hyper.tolist()
@@ -40,7 +41,9 @@ def adamw(
         parameters, m, v, max_v, steps, grads, decays
     ):
         step += 1
-        if decay:
+        if decay and weight_decay and coupled:
+            g = g + weight_decay * p
+        elif decay:
             p *= 1 - lr * weight_decay
         first += (g - first) * (1 - beta1)
         second[...] = beta2 * second + (1 - beta2) * g * g

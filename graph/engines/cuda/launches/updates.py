@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from graph.engines.cuda.launches.rows import sum_rows
 from graph.engines.cuda.lowering import CONSTANTS, Lowering, ceil_div
-from graph.engines.dtypes import FLOAT64, FLOAT_DTYPES
+from graph.engines.dtypes import DTYPE_TABLE, FLOAT64, FLOAT_DTYPES
 from graph.engines.tensor import Tensor
 
 Tensors = Sequence[Tensor]
@@ -17,6 +17,7 @@ _MAX_ENTRIES, _CHUNK = CONSTANTS["MULTI_TENSOR_MAX"], CONSTANTS["MULTI_TENSOR_CH
 class _Entry(NamedTuple):
     flag: bool
     source: Tensor
+    step_dtype: int = 0
     step: Tensor | None = None
     target: Tensor | None = None
     first_moment: Tensor | None = None
@@ -61,13 +62,14 @@ def _update(
     grads: Tensors,
     hyper: Tensor,
     squares: Tensor | None,
-    maximize: bool,
     decays: Sequence[bool],
+    **flags: bool,
 ) -> None:
-    entries = [_Entry(*fields) for fields in zip(decays, grads, steps, *state)]
+    dtypes = [DTYPE_TABLE[step.dtype].id for step in steps]
+    entries = [_Entry(*fields) for fields in zip(decays, grads, dtypes, steps, *state)]
     for blocks, tensor_list in _tensor_lists(entries):
         to.blocks("updates.count_step", grads[0].dtype, 1, tensor_list)
-        to.blocks(kernel, grads[0].dtype, blocks, tensor_list, hyper, squares, maximize)
+        to.blocks(kernel, grads[0].dtype, blocks, tensor_list, hyper, squares, *flags.values())
 
 
 def adamw(
