@@ -6,6 +6,7 @@ from typing import Any
 
 from graph.core.context import Context
 from graph.core.op import Op
+from graph.core.value import Value
 from graph.engines.errors import GraphError
 from graph.engines.tensor import Spec, Tensor
 
@@ -16,6 +17,17 @@ class Zeros(Tensor):
     type, and then do no arithmetic."""
 
     __slots__ = ()
+
+
+class BuildsGradients(Op):
+    """An op whose gradient rule runs as the graph is built, and not when its node meets its shapes.
+    So the rule may use arrays, and its values are nodes of their own, which run only once."""
+
+    def gradients(
+        self, node: Value, upstream: list[Value | None], wanted: list[int]
+    ) -> list[Value | None]:
+        """The gradients of the wanted operands, from that of each output, or None."""
+        raise NotImplementedError
 
 
 class GradientFor(Op):

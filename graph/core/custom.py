@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from arena import Block
-from graph.core.autodiff import GradientFor
+from graph.core.autodiff import BuildsGradients, GradientFor
 from graph.core.context import Context
 from graph.core.leaves import apply, outputs_of
 from graph.core.node import Node
-from graph.core.op import Op, float_type
+from graph.core.op import float_type
 from graph.core.saver import Saver
 from graph.core.value import Value
 from graph.engines.arrays import check_shape, held_as
@@ -23,7 +23,7 @@ from graph.engines.errors import GraphError, blame
 from graph.engines.tensor import Spec, Tensor
 
 
-class CustomOp(Op):
+class CustomOp(BuildsGradients):
     numbers = True
 
     def __init__(self, node: Node, outputs: int = 1) -> None:
@@ -61,8 +61,6 @@ class CustomOp(Op):
     def gradients(
         self, node: Value, upstream: list[Value | None], wanted: list[int]
     ) -> list[Value | None]:
-        """The node's `vjp`, for the wanted inputs. A built-in op's rule waits for its shapes, but
-        this one runs as the graph is built, so that it may use arrays and other custom nodes."""
         seeds = [
             apply(GradientFor("a gradient"), None, output, optional=(0,)) if grad is None else grad
             for grad, output in zip(upstream, outputs_of(node))

@@ -15,9 +15,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from graph.core.autodiff import AddGradients, GradientFor, Zeros
+from graph.core.autodiff import AddGradients, BuildsGradients, GradientFor, Zeros
 from graph.core.context import Context
-from graph.core.custom import CustomOp
 from graph.core.expansion import Operand, cast, evaluate
 from graph.core.leaves import apply, outputs_of
 from graph.core.op import Gradients, Op, Output
@@ -186,7 +185,7 @@ def backpropagate(
 def _operand_gradients(
     node: Value, op: Op, upstream: list[Value | None], wanted: list[int]
 ) -> Sequence[Value | None]:
-    if isinstance(op, CustomOp):
+    if isinstance(op, BuildsGradients):
         return op.gradients(node, upstream, wanted)
     if type(op).vjp is Op.vjp:
         raise GraphError(f"{node.name}: the op has neither a definition nor a vjp")

@@ -1,14 +1,37 @@
-"""Runs a call in PyTorch, as a custom node."""
+"""Runs a call for which we have no rule in PyTorch, as a node of the graph."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
 
 from graph.core.expansion import Operand
-from graph.torch.errors import Refused
-from graph.torch.program import Call
+from graph.core.leaves import apply, outputs_of
+from graph.torch.host import InPyTorch
+from graph.torch.operands import known
+from graph.torch.program import Call, invoke, map_leaves, map_vars, results_of
+
+_TENSOR = object()
 
 
 def run_in_pytorch(call: Call, operands: Sequence[Operand]) -> list[Operand]:
     """`operands` are the values of `call.operands`."""
-    raise Refused(f"{call} has no rule")
+    op = call.op
+    # An op of the user's need not say that it draws random numbers.
+    random = torch.Tag.nondeterministic_seeded in op.tags or op.namespace != "aten"
+    function = partial(_run, op, map_vars(lambda _: _TENSOR, call.args), call.written)
+    node = InPyTorch(op.overloadpacket.__name__, function, call.operands, call.results, random)
+    return [*map(known, outputs_of(apply(node, *operands)))]
+
+
+def _run(
+    op: Any, template: dict[str, Any], written: tuple[str, ...], *tensors: torch.Tensor
+) -> list[torch.Tensor]:
+    given = iter(tensors)
+    args = map_leaves(lambda it: next(given) if it is _TENSOR else it, template)
+    for name in written:
+        args[name] = map_leaves(lambda it: it if it is None else it.clone(), args[name])
+    return results_of(invoke(op, op, args), args, written)
