@@ -12,17 +12,21 @@ C_SOURCES := $(shell find csrc)
 C_FILES := $(shell find arena benchmarks csrc examples tests -type f \
 	\( -name '*.[ch]' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' \))
 
-.PHONY: demo test test-slow test-c test-threads test-downloads verify lint format bench clean tools setup
+.PHONY: demo test test-slow test-torch test-c test-threads test-downloads verify lint format bench clean tools setup
 .NOTPARALLEL: # the targets share one environment, and each build uses every core
 
 demo: setup-demo  ## train a small GPT; TEXT=file trains on your own text
 	$(PY) examples/train_gpt.py $${TEXT:+"$$TEXT"}
 
 test: setup-test test-c
-	$(PY) -m pytest -n auto --maxprocesses 8 -m 'not (slow or download or sanitized)'
+	$(PY) -m pytest -n auto --maxprocesses 8 -m 'not (slow or download or sanitized)' \
+		--ignore tests/torch_models
 
 test-slow: setup-test
-	$(PY) -m pytest -n auto --maxprocesses 8 -m slow
+	$(PY) -m pytest -n auto --maxprocesses 8 -m slow --ignore tests/torch_models
+
+test-torch: setup-test setup-peers setup-mpi
+	$(PY) -m pytest -n auto --maxprocesses 8 tests/torch_models
 
 # $(call c_build,folder,CMake options), then $(call c_tests,folder)
 c_build = cmake -S csrc -B build/$(1) -G Ninja -DPINARENA_TESTS=ON $(2) \

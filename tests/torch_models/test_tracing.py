@@ -107,7 +107,7 @@ def test_sizes_zero_and_one_broadcast_as_in_eager():
     for rows in ((3, 3), (1, 3), (1, 1), (0, 1), (4, 4)):
         x, y = (torch.randn(n, 2) for n in rows)
         close(step(x, y), fn(x, y))
-    with pytest.raises(RuntimeError, match="size|shape|broadcast"):
+    with pytest.raises(RuntimeError, match=r"size|shape|broadcast"):
         step(torch.ones(3, 2), torch.ones(4, 2))
 
 
