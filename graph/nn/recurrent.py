@@ -9,7 +9,8 @@ from graph import ops
 from graph.core.leaves import apply
 from graph.core.value import Value
 from graph.engines.errors import GraphError
-from graph.loops.recurrence import State, gru, lstm, lstm_cell, sweep
+from graph.loops.layers import Layer, Weights, gru_layer, lstm_layer, stacked
+from graph.loops.recurrence import State
 from graph.nn.initialisation import Rng, generator
 from graph.nn.module import Module
 from graph.nn.sequences import InitialState, LengthMask, TimeFirst
@@ -76,15 +77,11 @@ class _Recurrent(Module):
     def _suffixes(self, layer: int) -> list[str]:
         return [f"_l{layer}", f"_l{layer}_reverse"][: 1 + self.bidirectional]
 
-    def _fields_of(self, suffix: str, *names: str) -> list[Any]:
-        return [getattr(self, name + suffix, None) for name in names]
-
-    def _sweep(self, x: Value, start: State, mask: Any, suffix: str, reverse: bool) -> State:
-        """One direction of one layer: the h after each time, and then the last state."""
-        raise NotImplementedError
+    def _weights(self, suffix: str) -> Weights:
+        return Weights(*[getattr(self, name + suffix, None) for name in Weights._fields])
 
     def _run(
-        self, x: Any, initial: dict[str, tuple[Any, int]], lengths: Any
+        self, layer: Layer, x: Any, initial: dict[str, tuple[Any, int]], lengths: Any
     ) -> tuple[Value, State]:
         """`initial` has each part of the state, or None, and its width."""
         x = apply(TimeFirst(self.input_size, self.batch_first), x)
@@ -97,21 +94,11 @@ class _Recurrent(Module):
         if lengths is not None:
             mask = apply(LengthMask(), lengths, x)
             x = ops.where(mask, x, 0)  # padding may hold anything, even NaN
-        finals: list[list[Value]] = []
-        for layer in range(self.num_layers):
-            if layer and self.dropout:
-                x = ops.dropout(x, self.dropout)
-            outputs = []
-            for direction, suffix in enumerate(self._suffixes(layer)):
-                start = tuple([part[len(finals)] for part in starts])
-                hs, *final = self._sweep(x, start, mask, suffix, direction == 1)
-                finals.append(final)
-                outputs.append(hs)
-            x = ops.concatenate(outputs, -1) if self.bidirectional else outputs[0]
+        weights = [[*map(self._weights, self._suffixes(i))] for i in range(self.num_layers)]
+        x, last = stacked(layer, x, starts, weights, self.dropout, mask)
         if mask is not None:
             x = ops.where(mask, x, 0)
-        output = ops.swapaxes(x, 0, -2) if self.batch_first else x
-        return output, tuple([ops.stack(parts) for parts in zip(*finals)])
+        return ops.swapaxes(x, 0, -2) if self.batch_first else x, last
 
 
 class LSTM(_Recurrent):
@@ -127,21 +114,7 @@ class LSTM(_Recurrent):
             raise GraphError(f"LSTM: the state is a pair (h_0, c_0), not {hx!r}")
         h, c = hx or (None, None)
         width = self.proj_size or self.hidden_size
-        return self._run(x, {"h_0": (h, width), "c_0": (c, self.hidden_size)}, lengths)
-
-    def _sweep(self, x: Value, start: State, mask: Any, suffix: str, reverse: bool) -> State:
-        own, recurrent, projection, *biases = self._fields_of(
-            suffix, "weight_ih", "weight_hh", "weight_hr", "bias_ih", "bias_hh"
-        )
-        inputs = ops.linear(x, own, ops.add(*biases) if self.bias else None)
-        if projection is None:
-            return lstm(inputs, recurrent, start[0], start[1], mask, reverse)
-
-        def cell(state: State, inputs: Value) -> State:
-            h, c = lstm_cell(state, inputs, recurrent)
-            return ops.linear(h, projection), c
-
-        return sweep(cell, inputs, start, mask, reverse)
+        return self._run(lstm_layer, x, {"h_0": (h, width), "c_0": (c, self.hidden_size)}, lengths)
 
 
 class GRU(_Recurrent):
@@ -168,10 +141,5 @@ class GRU(_Recurrent):
         """Returns `output, h_n`. `lengths` is as for `LSTM`."""
         if isinstance(hx, tuple):
             raise GraphError("GRU: the state is one value, h_0, and not a tuple")
-        output, (h,) = self._run(x, {"h_0": (hx, self.hidden_size)}, lengths)
+        output, (h,) = self._run(gru_layer, x, {"h_0": (hx, self.hidden_size)}, lengths)
         return output, h
-
-    def _sweep(self, x: Value, start: State, mask: Any, suffix: str, reverse: bool) -> State:
-        inputs = ops.linear(x, *self._fields_of(suffix, "weight_ih", "bias_ih"))
-        weight, bias = self._fields_of(suffix, "weight_hh", "bias_hh")
-        return gru(inputs, weight, bias, start[0], mask, reverse)

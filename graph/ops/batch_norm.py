@@ -95,6 +95,8 @@ class _Track(Op):
 
 
 class BatchNorm(Composite):
+    """A subclass with three outputs also gives the mean and the variance that it used."""
+
     name = "batch_norm"
     # The running statistics are updated in place, so they must not be cast to a copy.
     floats = (0, 3, 4)
@@ -115,7 +117,7 @@ class BatchNorm(Composite):
     def _trains(self, ctx: Context) -> bool:
         return ctx.training if self.training is None else self.training
 
-    def infer(self, x: Tensor, *vectors: Tensor | None) -> Spec:
+    def infer(self, x: Tensor, *vectors: Tensor | None) -> Any:
         if x.ndim < 2:
             raise GraphError(f"x must be (batch, channels, ...), not shape {x.shape}")
         for what, given in zip(_OPERANDS, vectors):
@@ -157,9 +159,10 @@ class BatchNorm(Composite):
         scale = scale if weight is None else scale * weight
         column = (x.shape[1], *[1] * (x.ndim - 2))
         y = (x - mean.reshape(column)) * scale.reshape(column)
-        return [y if bias is None else y + bias.reshape(column), *updates]
+        y = y if bias is None else y + bias.reshape(column)
+        return [*(y, mean, variance)[: self.outputs], *updates]
 
-    def forward(self, ctx: Context, x: Tensor, *vectors: Any) -> Tensor:
+    def forward(self, ctx: Context, x: Tensor, *vectors: Any) -> Any:
         *running, weight, bias, batches = vectors
         self._check_mode(ctx, x.shape, running[0] is not None)
 
@@ -180,7 +183,7 @@ class BatchNorm(Composite):
         ctx.launch("map", (y,), (x, *terms), (_normalise(x.dtype, bias is not None),))
         frozen = not (self._trains(ctx) or ctx.needs[3] or ctx.needs[4])
         ctx.save(scale, *(() if frozen else (x, mean, rstd)))
-        return y
+        return y if self.outputs == 1 else (y, mean, variance)
 
     def _measure(self, ctx: Context, x: Tensor, stats: tuple[Tensor, Tensor], running: Any) -> None:
         if (count := _count(x.shape)) == 0:

@@ -92,7 +92,7 @@ def _difference(x: Any, targets: Any, name: str) -> Value:
     return apply(Loss(name, "subtract(x, t)", x="g", t="negative(g)"), x, targets)
 
 
-def _reduced(losses: Value, reduction: str, name: str) -> Value:
+def reduced(losses: Value, reduction: str, name: str) -> Value:
     if reduction not in ("none", "sum", "mean"):
         raise GraphError(f"{name}: reduction is 'none', 'sum' or 'mean', not {reduction!r}")
     return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.mean()
@@ -115,7 +115,7 @@ def _twin(function: str) -> Any:
 @register(_mse_samples, _twin("mse_loss"), tolerance="accumulating", differs=_NO_OUTER_PAIRS)
 def mse_loss(x: Any, targets: Any, reduction: str = "mean") -> Value:
     """The squared error. `reduction` is "mean", "sum" or "none"."""
-    return _reduced(apply(_SQUARED_ERROR, x, targets), reduction, "mse_loss")
+    return reduced(apply(_SQUARED_ERROR, x, targets), reduction, "mse_loss")
 
 
 def _distance_samples(rng: np.random.Generator, **threshold: float) -> Iterator[Sample]:
@@ -129,7 +129,7 @@ def _distance_samples(rng: np.random.Generator, **threshold: float) -> Iterator[
 @register(_distance_samples, _twin("l1_loss"), tolerance="accumulating", differs=_NO_OUTER_PAIRS)
 def l1_loss(x: Any, targets: Any, reduction: str = "mean") -> Value:
     """The absolute error."""
-    return _reduced(abs(_difference(x, targets, "l1_loss")), reduction, "l1_loss")
+    return reduced(abs(_difference(x, targets, "l1_loss")), reduction, "l1_loss")
 
 
 def _huber(error: Value, delta: float) -> Value:
@@ -147,7 +147,7 @@ def huber_loss(x: Any, targets: Any, reduction: str = "mean", delta: float = 1.0
     """Half the squared error up to an error of `delta`, and from there a line of that slope."""
     if not (delta := check_nonnegative(delta, "huber_loss: delta")):
         raise GraphError("huber_loss: delta must be above 0")
-    return _reduced(_huber(_difference(x, targets, "huber_loss"), delta), reduction, "huber_loss")
+    return reduced(_huber(_difference(x, targets, "huber_loss"), delta), reduction, "huber_loss")
 
 
 @register(
@@ -160,7 +160,7 @@ def smooth_l1_loss(x: Any, targets: Any, reduction: str = "mean", beta: float = 
     """`huber_loss` with a delta of `beta`, divided by `beta`. At 0 it is `l1_loss`."""
     beta = check_nonnegative(beta, "smooth_l1_loss: beta")
     error = _difference(x, targets, "smooth_l1_loss")
-    return _reduced(_huber(error, beta) / beta if beta else abs(error), reduction, "smooth_l1_loss")
+    return reduced(_huber(error, beta) / beta if beta else abs(error), reduction, "smooth_l1_loss")
 
 
 class _BatchMean(Mean):
@@ -202,7 +202,7 @@ def kl_div(x: Any, targets: Any, reduction: str = "mean", log_target: bool = Fal
     losses = probabilities * where(absent, 0, -_difference(x, logs, "kl_div"))
     if reduction == "batchmean":
         return apply(_BatchMean(None, False), losses)
-    return _reduced(losses, reduction, "kl_div")
+    return reduced(losses, reduction, "kl_div")
 
 
 def _logistic_samples(rng: np.random.Generator) -> Iterator[Sample]:
@@ -232,4 +232,4 @@ def binary_cross_entropy_with_logits(
     losses = apply(_LOGISTIC, logits, targets, 1 if pos_weight is None else pos_weight)
     if weight is not None:
         losses = apply(_WEIGHTED, losses, weight)
-    return _reduced(losses, reduction, _LOGISTIC.name)
+    return reduced(losses, reduction, _LOGISTIC.name)

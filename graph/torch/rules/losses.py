@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
+from functools import partial
+from typing import Any
+
 from graph import ops
+from graph.core.context import Context
+from graph.core.definition import Composite
 from graph.core.expansion import Operand
 from graph.core.leaves import apply
 from graph.core.value import Value
 from graph.engines.dtypes import is_float
+from graph.engines.tensor import Spec, Tensor
 from graph.ops.common import broadcast_shapes
 from graph.ops.cross_entropy import CrossEntropy, NllLoss
+from graph.ops.elementwise_loss import reduced
+from graph.torch.operands import known
 from graph.torch.table import aten, rule
 
 _REDUCTIONS = ("none", "mean", "sum")  # ATen numbers them in this order
@@ -62,3 +70,57 @@ def _paired(x: Operand, target: Operand) -> tuple[Value, Value]:
 @rule(aten.mse_loss)
 def mse_loss(x: Operand, target: Operand, reduction: int) -> Value:
     return ops.mse_loss(*_paired(x, target), _REDUCTIONS[reduction])
+
+
+@rule(aten.l1_loss)
+def l1_loss(x: Operand, target: Operand, reduction: int) -> Value:
+    return ops.l1_loss(*_paired(x, target), _REDUCTIONS[reduction])
+
+
+@rule(aten.huber_loss)
+def huber_loss(x: Operand, target: Operand, reduction: int, delta: float) -> Value:
+    return ops.huber_loss(*_paired(x, target), _REDUCTIONS[reduction], delta)
+
+
+@rule(aten.smooth_l1_loss)
+def smooth_l1_loss(x: Operand, target: Operand, reduction: int, beta: float) -> Value:
+    return ops.smooth_l1_loss(*_paired(x, target), _REDUCTIONS[reduction], beta)
+
+
+@rule(aten.binary_cross_entropy_with_logits)
+def binary_cross_entropy_with_logits(
+    x: Operand, target: Operand, weight: Operand | None, pos_weight: Operand | None, reduction: int
+) -> Value:
+    return ops.binary_cross_entropy_with_logits(
+        x, target, weight, _REDUCTIONS[reduction], pos_weight
+    )
+
+
+class _BinaryCrossEntropy(Composite):
+    """PyTorch bounds the logarithms and the gradient, so both are finite at 0 and 1."""
+
+    name = "binary_cross_entropy"
+    floats = (0, 1)
+
+    def infer(self, x: Tensor, target: Tensor) -> Spec:
+        return x.spec
+
+    def define(self, ctx: Context, x: Operand, target: Operand) -> Value:
+        logs = ops.maximum(ops.log1p(-x), -100), ops.maximum(ops.log(x), -100)
+        return (target - 1) * logs[0] - target * logs[1]
+
+    def vjp(self, ctx: Context, grad: Operand, x: Operand, target: Operand) -> tuple[Value, Value]:
+        dx = grad * (x - target) / ops.maximum((1 - x) * x, 1e-12)
+        return dx, -grad * ops.log(x / (1 - x))
+
+
+@rule(aten.binary_cross_entropy)
+def binary_cross_entropy(
+    x: Operand, target: Operand, weight: Operand | None, reduction: int, lowering: Any
+) -> Value:
+    for name, it in (("input", x), ("target", target)):
+        error = partial(RuntimeError, f"all elements of {name} should be between 0 and 1")
+        lowering.checks.add(known((it >= 0) & (it <= 1)), error)
+    losses = apply(_BinaryCrossEntropy(), x, target.reshape(x.shape))
+    losses = losses if weight is None else losses * weight
+    return reduced(losses, _REDUCTIONS[reduction], _BinaryCrossEntropy.name)

@@ -1,4 +1,4 @@
-"""Linear layers and embeddings."""
+"""Linear and bilinear layers."""
 
 from __future__ import annotations
 
@@ -20,6 +20,9 @@ def linear(x: Operand, weight: Operand, bias: Operand | None, result: Var) -> Va
     return y if bias is None else y + bias
 
 
-@rule(aten.embedding)
-def embedding(table: Operand, indices: Operand, padding_idx: int) -> Value:
-    return ops.embedding(indices, table, padding_idx if 0 <= padding_idx < table.shape[0] else None)
+@rule(aten.bilinear)
+def bilinear(x: Operand, input2: Operand, weight: Operand, bias: Operand | None) -> Value:
+    outputs, left, right = weight.shape
+    halfway = ops.linear(input2, weight.reshape(outputs * left, right))
+    y = (halfway.reshape(*x.shape[:-1], outputs, left) * x[..., None, :]).sum(-1)
+    return y if bias is None else y + bias
