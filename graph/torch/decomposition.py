@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,8 +19,13 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 def definition_of(op: Any) -> Callable[..., Any] | None:
     """Eager PyTorch runs a composite op by its definition, so that one has eager's gradients."""
     if torch._C._dispatch_has_kernel(op.name()) and op.has_kernel_for_dispatch_key(_COMPOSITE):
-        return op.decompose
+        return partial(_composite, op)
     return decomposition_table.get(op)
+
+
+def _composite(op: Any, *args: Any, **kwargs: Any) -> Any:
+    with torch._C.DisableTorchFunction():  # a function mode would be handed the op itself again
+        return op.decompose(*args, **kwargs)
 
 
 def decompose(call: Call, definition: Callable[..., Any]) -> tuple[Program, list[Var]]:
