@@ -44,7 +44,7 @@ def functional_form(op: Any) -> Any:
     arguments, written = op._schema.arguments, written_arguments(op)
     outs = tuple(it.name for it in arguments if it.is_out)
     name = op.overloadpacket.__name__
-    if written == outs:
+    if outs and written == outs:
         names = [name]
     elif written == (arguments[0].name,) and name.startswith("__i"):
         names = [f"__{name[3:]}"]
