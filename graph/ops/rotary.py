@@ -104,6 +104,53 @@ class Rotary(Composite):
         return x.narrow(last, 0, dim // 2, step), x.narrow(last, start, dim // 2, step)
 
 
+@cache
+def _two_tables(dtype: np.dtype, transposed: bool) -> Program:
+    """(a, b, c, s, d, t) -> (a c - b s, b d + a t), or the transpose of that map."""
+    pairs = ((0, 2), (1, 5), (1, 4), (0, 3)) if transposed else ((0, 2), (1, 3), (1, 4), (0, 5))
+    first, second = ("add", "subtract") if transposed else ("subtract", "add")
+    products = [("multiply", pair) for pair in pairs]
+    return Program(dtype, 6, (), (*products, (first, (6, 7)), (second, (8, 9))), (10, 11))
+
+
+class RotateHalves(Composite):
+    """The rotation on given tables, which get no gradient. Its operands are x, the cosines and the
+    sines for the first half of the result's last axis, and those for the second half."""
+
+    name = "rotate_halves"
+
+    def has_gradient(self, position: int) -> bool:
+        return position == 0
+
+    def infer(self, *operands: Tensor) -> Spec:
+        return operands[0].spec
+
+    def define(self, ctx: Context, *operands: Operand) -> Value:
+        x, c, s, d, t = operands
+        a, b = x[..., : x.shape[-1] // 2], x[..., x.shape[-1] // 2 :]
+        return concatenate([a * c - b * s, b * d + a * t], -1)
+
+    def forward(self, ctx: Context, *operands: Tensor) -> Tensor:
+        ctx.save(*operands[1:])
+        return self._rotate(ctx, operands[0], operands[1:], transposed=False)
+
+    def backward(self, ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return self._rotate(ctx, grad, ctx.saved, transposed=True), None, None, None, None
+
+    def _rotate(
+        self, ctx: Context, x: Tensor, tables: tuple[Tensor, ...], transposed: bool
+    ) -> Tensor:
+        """The result lies in memory as x does, so that joining its heads takes no copy."""
+        last, half = x.ndim - 1, x.shape[-1] // 2
+        order = [*sorted(range(last), key=lambda axis: -x.strides[axis]), last]
+        x = x.permute(order)
+        out = ctx.empty(*x.spec)
+        outs, ins = ([it.narrow(last, at, half) for at in (0, half)] for it in (out, x))
+        ins += [it.broadcast((*ctx.spec.shape[:-1], half)).permute(order) for it in tables]
+        ctx.launch("map", tuple(outs), ins, (_two_tables(x.dtype, transposed),))
+        return out.permute([order.index(axis) for axis in range(x.ndim)])
+
+
 def _arange(ctx: Context, n: int) -> Tensor:
     out = ctx.empty((n,), INT64)
     ctx.launch("arange", (out,), (), (0, 1))
