@@ -79,6 +79,14 @@ static PyObject *swap_flush_bits(PyObject *Py_UNUSED(module), PyObject *given) {
     return PyErr_Occurred() ? NULL : PyLong_FromUnsignedLong(pk_swap_flush_bits((uint32_t)bits));
 }
 
+/* use_openmp(the address of a pk_openmp, or 0) */
+static PyObject *use_openmp(PyObject *Py_UNUSED(module), PyObject *address) {
+    const pk_openmp *library = PyLong_AsVoidPtr(address);
+    if (PyErr_Occurred()) return NULL;
+    pk_use_openmp(library);
+    Py_RETURN_NONE;
+}
+
 static PyMethodDef methods[] = {
     {"launch", (PyCFunction)(void (*)(void))launch, METH_FASTCALL, NULL},
     {"scratch", (PyCFunction)(void (*)(void))scratch, METH_FASTCALL, NULL},
@@ -89,6 +97,7 @@ static PyMethodDef methods[] = {
     {"swap_flush_bits", swap_flush_bits, METH_O, NULL},
     {"dlpack_view", dlpack_view, METH_O, NULL},
     {"dlpack_arguments", (PyCFunction)(void (*)(void))dlpack_arguments, METH_FASTCALL, NULL},
+    {"use_openmp", use_openmp, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };
 

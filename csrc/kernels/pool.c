@@ -1,7 +1,10 @@
 /* A work-stealing pool. A job's tasks are grouped in chunks, and each thread gets one contiguous
  * range of them. A thread takes chunks from the front of its own range, and then steals from the
  * back of the others. The caller waits for the chunks to finish and not for the threads, so a
- * worker that is asleep, descheduled or missing delays nobody. */
+ * worker that is asleep, descheduled or missing delays nobody.
+ *
+ * Beside a library that uses OpenMP, jobs can run on that library's threads instead. They spin for
+ * milliseconds after each of its ops, and would take the cores from workers of our own. */
 #define _GNU_SOURCE
 #include "pool.h"
 
@@ -58,7 +61,10 @@ static struct {
         atomic_bool busy; /* the caller that sets it owns the fields below */
     int workers;
     int64_t retry_at;
+    worker_slot team_slots[PK_MAX_THREADS]; /* for OpenMP's threads; no worker looks at these */
 } pool;
+
+static const pk_openmp *_Atomic openmp;
 
 /* The floating-point control state: rounding and flush-to-zero. */
 #if defined(__x86_64__)
@@ -147,8 +153,8 @@ static void wake(worker_slot *slot) {
 
 /* Runs chunks of one slot's range until none is left. Returns the job's thread count, or 0 if there
  * was nothing to run. */
-static int run_chunks_of(int owner, int worker) {
-    worker_slot *slot = &pool.slots[owner];
+static int run_chunks_of(worker_slot *slots, int owner, int worker) {
+    worker_slot *slot = &slots[owner];
     chunk_range unclaimed = {.bits = atomic_load(&slot->unclaimed)};
     int64_t done = 0;
     while (unclaimed.front < unclaimed.back && worker < unclaimed.threads) {
@@ -162,19 +168,19 @@ static int run_chunks_of(int owner, int worker) {
         unclaimed = rest;
     }
     if (!done) return 0;
-    if (atomic_fetch_sub(&pool.unfinished, done) == done) wake(&pool.slots[0]);
+    if (atomic_fetch_sub(&pool.unfinished, done) == done) wake(&slots[0]);
     return unclaimed.threads;
 }
 
-static void steal_from_others(int worker, int threads) {
-    for (int i = 1; i < threads; i++) run_chunks_of((worker + i) % threads, worker);
+static void steal_from_others(worker_slot *slots, int worker, int threads) {
+    for (int i = 1; i < threads; i++) run_chunks_of(slots, (worker + i) % threads, worker);
 }
 
 static void *worker_main(void *slot) {
     int worker = (int)((worker_slot *)slot - pool.slots);
     for (;;) {
         wait_for(has_tasks, slot);
-        steal_from_others(worker, run_chunks_of(worker, worker));
+        steal_from_others(pool.slots, worker, run_chunks_of(pool.slots, worker, worker));
     }
     return NULL;
 }
@@ -215,8 +221,11 @@ static int grow(int threads) {
     return pool.workers + 1 < threads ? pool.workers + 1 : threads;
 }
 
-/* A forked child has no workers, and no part in a job that another thread was running. */
+/* A forked child has no workers, and no part in a job that another thread was running. OpenMP would
+ * hang there. */
 static void reset(void) {
+    atomic_store(&openmp, NULL);
+    for (int t = 0; t < PK_MAX_THREADS; t++) atomic_store(&pool.team_slots[t].unclaimed, 0);
     for (int t = 0; t <= pool.workers; t++) init_slot(&pool.slots[t]);
     pool.workers = 0;
     atomic_store(&pool.busy, false);
@@ -228,7 +237,7 @@ __attribute__((constructor)) static void set_up(void) {
     if (pthread_atfork(NULL, NULL, reset)) atomic_store(&pool.busy, true);
 }
 
-static void run_job(int threads, job work) {
+static void share_out(worker_slot *slots, int threads, job work) {
     int64_t chunks = work.count;
     if (chunks > MAX_CHUNKS) {
         work.chunk_size = work.count / MAX_CHUNKS + 1;
@@ -237,16 +246,45 @@ static void run_job(int threads, job work) {
     atomic_store_explicit(&pool.unfinished, chunks, memory_order_relaxed);
     for (int t = threads - 1; t >= 0; t--) {
         chunk_range share = {{chunks * t / threads, chunks * (t + 1) / threads, threads}};
-        pool.slots[t].work = work;
-        atomic_store_explicit(&pool.slots[t].unclaimed, share.bits, memory_order_release);
+        slots[t].work = work;
+        atomic_store_explicit(&slots[t].unclaimed, share.bits, memory_order_release);
     }
+}
+
+static void run_on_workers(int threads, job work) {
+    share_out(pool.slots, threads, work);
     /* A full barrier, between the stores above and the loads of `asleep` in wake. Should a worker
      * miss its wakeup anyway, the other threads steal its range. */
     atomic_fetch_add(&pool.slots[0].unclaimed, 0);
     for (int t = 1; t < threads; t++) wake(&pool.slots[t]);
-    run_chunks_of(0, 0);
-    steal_from_others(0, threads);
+    run_chunks_of(pool.slots, 0, 0);
+    steal_from_others(pool.slots, 0, threads);
     while (!job_is_done(NULL)) wait_for(job_is_done, &pool.slots[0]);
+}
+
+typedef struct {
+    int (*thread_number)(void);
+    int threads;
+} team;
+
+static void team_member_main(void *context) {
+    const team *members = context;
+    int worker = members->thread_number();
+    if (worker >= members->threads) return;
+    uint64_t own_mode = float_mode();
+    run_chunks_of(pool.team_slots, worker, worker);
+    steal_from_others(pool.team_slots, worker, members->threads);
+    if (float_mode() != own_mode) set_float_mode(own_mode);
+}
+
+/* It asks for the whole team, because libgomp ends the threads that a smaller one leaves out. */
+static void run_on_team(const pk_openmp *library, int threads, job work) {
+    share_out(pool.team_slots, threads, work);
+    library->parallel(team_member_main, &(team){library->thread_number, threads}, 0, 0);
+}
+
+void pk_use_openmp(const pk_openmp *library) {
+    atomic_store(&openmp, library);
 }
 
 void pk_parallel(int threads, int64_t count, pk_task *run, void *context) {
@@ -256,6 +294,11 @@ void pk_parallel(int threads, int64_t count, pk_task *run, void *context) {
         for (int64_t task = 0; task < count; task++) run(context, task, 0);
         return;
     }
-    run_job(grow(threads), (job){run, context, count, 1, float_mode()});
+    job work = {run, context, count, 1, float_mode()};
+    const pk_openmp *library = atomic_load(&openmp);
+    if (library && library->max_threads() >= threads)
+        run_on_team(library, threads, work);
+    else
+        run_on_workers(grow(threads), work);
     atomic_store_explicit(&pool.busy, false, memory_order_release);
 }

@@ -15,6 +15,17 @@ typedef void pk_task(void *context, int64_t task, int worker);
  * kernel are in its cache for the next. A busy pool runs the tasks inline. */
 void pk_parallel(int threads, int64_t count, pk_task *run, void *context);
 
+/* GOMP_parallel, omp_get_thread_num and omp_get_max_threads of an OpenMP that is already loaded. */
+typedef struct {
+    void (*parallel)(void (*run)(void *), void *context, unsigned threads, unsigned flags);
+    int (*thread_number)(void);
+    int (*max_threads)(void);
+} pk_openmp;
+
+/* From now on, jobs run on that library's threads whenever it has enough of them. `library` must
+ * last. NULL, or a fork, goes back to the pool's own. */
+void pk_use_openmp(const pk_openmp *library);
+
 /* The control bits that flush subnormals to zero; none on a CPU that we do not know. */
 extern const uint32_t pk_flush_bits;
 
