@@ -65,8 +65,8 @@ class Layout(NamedTuple):
 class Backward(NamedTuple):
     """The backward pass from one set of cotangents."""
 
-    reached: dict[int, Layout]
-    """By position, the gradient of each input that the cotangents reach."""
+    reached: list[int]
+    """The positions of the inputs that get a gradient, which is contiguous."""
     run: EntryPoint
     empty_registers: list[None]
 
@@ -202,7 +202,7 @@ class FunctionPlan:
         run, empty_registers = self._assemble(trace, ports)
         if len(self._backwards) == _MAX_BACKWARDS:
             del self._backwards[next(iter(self._backwards))]
-        backward = Backward(reached, run, empty_registers[len(self._carried) :])
+        backward = Backward([*reached], run, empty_registers[len(self._carried) :])
         self._backwards[cotangents] = backward
         return backward
 

@@ -230,7 +230,23 @@ def _stand_in(recorder: Recorder, leaf: Any, varies: bool) -> Any:
     if not _is_tensor(leaf):
         return recorder.symbols.add(_as_number(leaf), varies)
     shape = [recorder.symbols.add(n, varies) for n in leaf.shape]
-    return recorder.input(shape, leaf.dtype, leaf.requires_grad, is_leaf=leaf.is_leaf)
+    strides, span = [0] * leaf.ndim, 1
+    for axis, gap in memory_order(leaf):
+        strides[axis] = span = span * 2 if gap else span
+        span *= shape[axis]
+    layout = None if leaf.is_contiguous() else strides
+    return recorder.input(shape, leaf.dtype, leaf.requires_grad, layout, leaf.is_leaf)
+
+
+def memory_order(t: torch.Tensor) -> list[tuple[int, bool]]:
+    """Its axes from the innermost in memory, each with whether elements are skipped before it. That
+    decides which ops give a view and which a copy. Expanded axes are left out."""
+    order, span = [], 1
+    for axis in sorted(reversed(range(t.ndim)), key=t.stride):
+        if t.stride(axis) or t.shape[axis] < 2:
+            order.append((axis, t.shape[axis] > 1 and t.stride(axis) != span))
+            span = t.stride(axis) * t.shape[axis] if t.shape[axis] > 1 else span
+    return [] if t.is_contiguous() else order
 
 
 def _is_tensor(item: Any) -> bool:

@@ -103,7 +103,7 @@ class Function:
         present = [c for c in cotangents if c is not None]
         strides = tuple(None if c is None else layout_of(c).strides for c in cotangents)
         plan = self.plan.backward_from(strides)
-        grads = {"xw"[i]: np.empty(it.shape, it.dtype) for i, it in plan.reached.items()}
+        grads = {"xw"[i]: np.empty(inputs[i].shape) for i in plan.reached}
         kept = [inputs[i] for i in self.plan.saved_inputs]
         self.plan.backward(plan, saves, addresses(*kept, *present, *grads.values()), retain)
         return grads

@@ -1,0 +1,191 @@
+"""Reads Dynamo's graphs, and runs their nodes as the plain PyTorch calls that they stand for."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch import fx
+from torch._ops import HigherOrderOperator
+
+from graph.torch.dtypes import autocast_objection, objection
+from graph.torch.errors import Refused
+from graph.torch.modules import Modules
+from graph.torch.program import Place, tensors_in
+
+_FRAME = re.compile(r'File "(.*)", line (\d+), in (.*)')
+_ROOT = re.compile(r"^[LG]\['\w+'\]")
+_KEY = re.compile(r"\w+")
+_NOT_KEYS = ("getattr", "_modules")
+_PYTORCH = os.path.dirname(torch.__file__) + os.sep
+
+
+def example_of(node: fx.Node) -> Any:
+    """Dynamo's fake tensors or symbolic number for the node. None if it has no such result."""
+    return node.meta.get("example_value")
+
+
+def place_of(node: fx.Node) -> Place:
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    own = [it for it in frames if not it[0].startswith(_PYTORCH)] or frames
+    line = "{}:{}, in {}".format(*own[-1]) if own else ""
+    # Dynamo names a module by the expression that reaches it, such as "L['self'].layers.0".
+    sources = [source for source, _ in (node.meta.get("nn_module_stack") or {}).values()]
+    keys = _KEY.findall(_ROOT.sub("", sources[-1].replace("getattr(", ""))) if sources else []
+    return Place(line, ".".join([key for key in keys if key not in _NOT_KEYS]))
+
+
+def place_from(node: fx.Node) -> Place:
+    """That of the first node from this one that has a line. A change of mode has none."""
+    while not place_of(node).line and node.op != "output":
+        node = node.next
+    return place_of(node)
+
+
+def describe(node: fx.Node) -> str:
+    name, place = getattr(node.target, "__name__", node.target), place_of(node)
+    return f"{name}, at {place}," if place.line else str(name)
+
+
+def check_tensors(module: fx.GraphModule) -> None:
+    """Refuses a graph with a tensor that none of ours can hold."""
+    if problem := autocast_objection():
+        raise Refused(problem)
+    graphs = [it.graph for it in module.modules() if isinstance(it, fx.GraphModule)]
+    for node in [node for graph in graphs for node in graph.nodes]:
+        if node.target is torch.amp._enter_autocast and node.args[0] == "cpu" and node.args[2]:
+            with torch.autocast("cpu"):
+                raise Refused(f"at {place_from(node)}: {autocast_objection()}")
+        for t in tensors_in(example_of(node)):
+            if problem := objection(t):
+                raise Refused(f"{_tensor_name(node)} {problem}")
+
+
+def _tensor_name(node: fx.Node) -> str:
+    if node.op != "placeholder":
+        return f"the result of {describe(node)}"
+    source = getattr(node.meta.get("grapharg"), "source", None)
+    reader = f" of {describe(next(iter(node.users)))}" if node.users else ""
+    return f"the input {source.name if source else node.name}{reader}"
+
+
+class Evaluator(fx.Interpreter):
+    """Runs some nodes of a graph. `subgraph` gives the stand-in for a higher-order op's body."""
+
+    def __init__(self, module: fx.GraphModule, subgraph: Callable[[fx.GraphModule], Any]) -> None:
+        super().__init__(module, garbage_collect_values=False)
+        self._subgraph = subgraph
+
+    def evaluate(self, nodes: Iterable[fx.Node], values: dict[fx.Node, Any]) -> None:
+        """Adds the nodes' results to `values`."""
+        for node in nodes:
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), partial(self.read, values))
+            values[node] = self.call(node, args, kwargs)
+
+    def call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+        return getattr(self, node.op)(node.target, args, kwargs)
+
+    def read(self, values: dict[fx.Node, Any], node: fx.Node) -> Any:
+        if node.op != "get_attr":
+            return values[node]
+        held = self.fetch_attr(node.target)
+        return self._subgraph(held) if isinstance(held, fx.GraphModule) else held
+
+
+class TracedEvaluator(Evaluator):
+    """Runs under the tracer, and tells it where in the user's program each node is."""
+
+    def __init__(self, module: fx.GraphModule, modules: Modules) -> None:
+        super().__init__(module, lambda body: TracedEvaluator(body, modules).run_whole)
+        self._modules = modules
+        self.running: fx.Node | None = None
+        """After an error, the node that raised it."""
+
+    def call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+        self.running, self._modules.place = node, place_of(node)
+        if not isinstance(node.target, HigherOrderOperator):
+            result = super().call(node, args, kwargs)
+        elif plain := _PLAIN_FORMS.get(node.target.name()):
+            result = plain(*args, **kwargs)
+        else:
+            raise Refused("there is no rule for this higher-order op")
+        self.running = None
+        return result
+
+    def run_whole(self, *args: Any) -> Any:
+        values = dict(zip(placeholders(self.graph), args, strict=True))
+        self.evaluate(calls(self.graph), values)
+        return fx.node.map_arg(returned(self.graph), partial(self.read, values))
+
+
+def placeholders(graph: fx.Graph) -> list[fx.Node]:
+    return [node for node in graph.nodes if node.op == "placeholder"]
+
+
+def calls(graph: fx.Graph) -> list[fx.Node]:
+    """Autocast that is switched on has been refused, so what is left of it does nothing."""
+    idle = torch.amp._enter_autocast, torch.amp._exit_autocast
+    return [it for it in graph.nodes if it.op.startswith("call_") and it.target not in idle]
+
+
+def returned(graph: fx.Graph) -> Any:
+    return graph.output_node().args[0]
+
+
+def _apply_function(
+    forward: Callable[..., Any],
+    backward: Callable[..., Any],
+    *args: Any,
+    non_differentiable_idx: Sequence[int],
+    saved_for_backward_idx: Sequence[int],
+    dirty_idx: Sequence[int] = (),
+) -> Any:
+    """Dynamo has split a user's `autograd.Function` into two graphs. This joins them again."""
+
+    class Joined(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, *inputs: Any) -> Any:
+            result, saved = forward(*inputs)
+            outputs = result if isinstance(result, tuple | list) else (result,)
+            ctx.others = {i: it for i, it in enumerate(saved) if i not in saved_for_backward_idx}
+            ctx.save_for_backward(*[it for i, it in enumerate(saved) if i not in ctx.others])
+            if dirty_idx:
+                ctx.mark_dirty(*[outputs[i] for i in dirty_idx])
+            ctx.mark_non_differentiable(*[outputs[i] for i in non_differentiable_idx])
+            return result if outputs is not result else tuple(result)
+
+        @staticmethod
+        def backward(ctx: Any, *grads: Any) -> Any:
+            saved = list(ctx.saved_tensors)
+            for position, item in ctx.others.items():
+                saved.insert(position, item)
+            return tuple(backward(*grads, *saved))
+
+    return Joined.apply(*args)
+
+
+def _checkpoint(body: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """PyTorch's own options choose how to repeat the body, and never what it gives."""
+    own = ("use_reentrant", "preserve_rng_state", "context_fn", "determinism_check", "debug")
+    kwargs = {name: it for name, it in options.items() if name not in (*own, "early_stop")}
+    return torch.utils.checkpoint.checkpoint(body, *args, use_reentrant=False, **kwargs)
+
+
+def _register_hook(t: torch.Tensor, hook: Callable[..., Any], *captured: Any) -> torch.Tensor:
+    t.register_hook(lambda grad: hook(grad, *captured))
+    return t
+
+
+_PLAIN_FORMS: dict[str, Callable[..., Any]] = {
+    "autograd_function_apply": _apply_function,
+    "tag_activation_checkpoint": _checkpoint,
+    "register_hook": _register_hook,
+    "wrap": lambda body, *args, **kwargs: body(*args, **kwargs),
+    "invoke_subgraph": lambda body, identifier, *args: body(*args),
+    "hints_wrapper": lambda body, args, kwargs, hints: body(*args, **kwargs),
+}

@@ -1,0 +1,181 @@
+"""Traces a run of Dynamo's nodes, and finds the plan for each call of it."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+from torch._C._dynamo.guards import TensorGuards
+
+from graph.engines.watch import Watcher
+from graph.torch.backend_function import Compiled
+from graph.torch.backend_fx import TracedEvaluator, example_of
+from graph.torch.backend_options import Options, Untraceable
+from graph.torch.backend_results import Results, describe_results
+from graph.torch.dtypes import objection
+from graph.torch.errors import Refused, ValueDependent
+from graph.torch.modules import Modules
+from graph.torch.nesting import flatten
+from graph.torch.symbols import SYMBOLIC
+from graph.torch.tracing import Trace, memory_order, numbers_of, trace
+
+_MAX_PLANS, _MAX_TRACES = 32, 16
+_ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.truediv)
+
+
+class Stretch(NamedTuple):
+    """Nodes that run in turn, the earlier ones that they read, and those that are read later."""
+
+    module: fx.GraphModule
+    nodes: list[fx.Node]
+    inputs: list[fx.Node]
+    outputs: list[fx.Node]
+
+
+class _Traced(NamedTuple):
+    trace: Trace
+    results: Results
+    assumed: Any
+
+
+class _Latest(NamedTuple):
+    """What the last call was like, and what ran it."""
+
+    check: Callable[..., bool]
+    numbers: Any
+    version: int
+    compiled: Compiled
+
+
+class Region:
+    """`run` takes the values of the stretch's inputs, and returns those of its outputs. If it
+    cannot be traced, `divide` gives the function that runs in its place."""
+
+    def __init__(
+        self,
+        stretch: Stretch,
+        options: Options,
+        divide: Callable[[Untraceable], Callable[..., Any]],
+    ) -> None:
+        self._stretch, self._options, self._divide = stretch, options, divide
+        examples = [example_of(node) for node in stretch.inputs]
+        self._tensors = [at for at, it in enumerate(examples) if isinstance(it, torch.Tensor)]
+        self._numbers = [at for at in range(len(examples)) if at not in self._tensors]
+        self._as_floats = [
+            at for at in self._numbers if _acts_as_float(stretch.inputs[at], stretch)
+        ]
+        self._settings = Watcher(options.engine.settings)
+        self._traces: list[_Traced] = []
+        self._plans: dict[Any, list[Compiled]] = {}
+        self._latest: _Latest | None = None
+        self._divided: Callable[..., Any] | None = None
+
+    def run(self, *args: Any) -> Sequence[Any]:
+        tensors, numbers = args, []
+        if self._numbers:
+            tensors, numbers = [args[i] for i in self._tensors], [args[i] for i in self._numbers]
+        # Plans take bare addresses, so they do not rest on Dynamo's guards, some of which it skips.
+        check, known, version, compiled = self._latest or _NO_CALL
+        if not (check(*tensors) and numbers == known and version == self._settings.version):
+            if self._divided is not None:
+                return self._divided(*args)
+            try:
+                compiled = self._find(args, tensors)
+            except Untraceable as failure:
+                self._divided, self._latest = self._divide(failure), None
+            if self._divided is not None:
+                return self._divided(*args)
+            guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+            self._latest = _Latest(guards.check, numbers, self._settings.version, compiled)
+        if compiled.written and compiled.writes_shared_memory(tensors):
+            reason = "it writes in place to an input that shares memory with another input"
+            return self._divide(Untraceable(None, reason))(*args)
+        return compiled.run(tensors)
+
+    def _find(self, args: Sequence[Any], tensors: Sequence[torch.Tensor]) -> Compiled:
+        leaves = list(args)
+        for at in self._as_floats:
+            leaves[at] = float(leaves[at])
+        if not all(isinstance(leaves[at], int | float) for at in self._numbers):
+            raise Untraceable(None, "it takes an object that is neither a tensor nor a number")
+        key = (
+            *[
+                (t.shape, t.stride(), t.dtype, t.requires_grad, t.is_cpu, t.is_neg())
+                for t in tensors
+            ],
+            *[isinstance(leaves[at], float) or repr(leaves[at]) for at in self._numbers],
+            *_modes(),
+            self._settings.version,
+        )
+        numbers, plans = numbers_of(leaves), self._plans.pop(key, [])
+        try:
+            for compiled in plans:
+                if compiled.holds_for(numbers):
+                    return compiled.with_numbers(numbers)
+            traced, results, _ = self._trace_for(leaves)
+            compiled = Compiled(traced, results, tensors, numbers, self._options)
+            plans = [compiled, *plans[: _MAX_TRACES - 1]]
+            return compiled
+        finally:
+            self._plans[key] = plans  # the least recently used comes first
+            for old in [*self._plans][:-_MAX_PLANS]:
+                self._plans.pop(old, None)
+
+    def _trace_for(self, leaves: list[Any]) -> _Traced:
+        tensors = [leaves[at] for at in self._tensors]
+        for at, t in zip(self._tensors, tensors):
+            if problem := objection(t):
+                raise Refused(f"the input {self._stretch.inputs[at].name} {problem}")
+        nesting = flatten((leaves, {}), lambda it: isinstance(it, torch.Tensor | int | float))[1]
+        assumed = [*map(memory_order, tensors)], _modes()
+        for it in self._traces:
+            if it.assumed == assumed and it.trace.accepts(nesting, leaves):
+                return it
+        module, nodes, inputs, outputs = self._stretch
+        modules, described = Modules(), []
+        evaluator = TracedEvaluator(module, modules)
+
+        def function(*fakes: Any) -> Any:
+            given = [fakes[at] for at in self._tensors]
+            values, histories = dict(zip(inputs, fakes)), [t.grad_fn for t in given]
+            evaluator.evaluate(nodes, values)
+            described.append(describe_results([values[it] for it in outputs], given, histories))
+            return described[-1].take_returned()
+
+        static = [at for at in self._tensors if not _varies(example_of(inputs[at]))]
+        try:
+            found = _Traced(
+                trace(function, nesting, leaves, static, modules), described[-1], assumed
+            )
+        except ValueDependent:
+            raise Untraceable(evaluator.running, "a shape depends on what a tensor holds") from None
+        except Exception as error:  # Dynamo has run these nodes, so PyTorch can
+            raise Untraceable(evaluator.running, str(error)) from error
+        self._traces = [found, *self._traces[: _MAX_TRACES - 1]]
+        return found
+
+
+_NO_CALL: Any = (lambda *_: False), None, None, None
+
+
+def _modes() -> tuple[Any, ...]:
+    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.get_default_dtype()
+
+
+def _varies(example: torch.Tensor) -> bool:
+    return any(isinstance(size, SYMBOLIC) for size in example.shape)
+
+
+def _acts_as_float(number: fx.Node, stretch: Stretch) -> bool:
+    """Whether only arithmetic with tensors of floats reads it, so it may as well be a float."""
+
+    def with_floats(node: fx.Node) -> bool:
+        operands = [example_of(it) for it in node.all_input_nodes]
+        floats = any(isinstance(it, torch.Tensor) and it.is_floating_point() for it in operands)
+        return floats and node.target in _ARITHMETIC
+
+    readers = [node for node in stretch.nodes if node in number.users]
+    return bool(readers) and number not in stretch.outputs and all(map(with_floats, readers))
