@@ -1,39 +1,317 @@
-"""compile_step."""
+"""`compile_step`: a PyTorch function, its backward and its optimizer, as one replay."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Hashable
+from functools import partial
+from threading import Lock
 from typing import Any
 
-import numpy as np
 import torch
 
-from graph.builder import Builder
-from graph.torch.dtypes import HELD_AS
-from graph.torch.lowering import Lowering
-from graph.torch.nesting import flatten
-from graph.torch.tracing import numbers_of, trace
+from arena import Arena, parse_size
+from graph.compile.group import StepGroup, whole_number
+from graph.compile.nonfinite import NormCheck
+from graph.compile.plan import Plan
+from graph.compile.profile import Profile
+from graph.engines import _kernels
+from graph.engines.errors import GraphError
+from graph.engines.native import NativeEngine
+from graph.ops.arguments import check_nonnegative
+from graph.torch.dtypes import autocast_objection, objection
+from graph.torch.errors import Refused
+from graph.torch.guards import Guarded
+from graph.torch.nesting import flatten, is_argument
+from graph.torch.optimizers import Binding, as_optimizers, layout_of, parameters_of
+from graph.torch.optimizers_foreign import Call, Closure, HandOver, kept_call, loss_in
+from graph.torch.specialisations import Specialisations, arrays_of
+from graph.torch.specialised import Arrays, Specialised
+from graph.torch.training import check_history, check_loss, check_overlaps
+
+_describe = partial(_kernels.dlpack_arguments, torch.Tensor, "requires_grad")
+_any_autocast = torch._C._is_any_autocast_enabled
+_UNKNOWN = None, []
 
 
-def compile_step(fn: Callable[..., Any], *, fallback: str = "warn") -> Callable[..., Any]:
-    def step(*args: Any, **kwargs: Any) -> Any:
-        leaves, nesting = flatten((args, kwargs))
-        traced, numbers = trace(fn, nesting, leaves), numbers_of(leaves)
-        program, floats = traced.specialise(numbers), traced.floats(numbers)
-        builder, lowering = Builder(), Lowering(fallback)
-        inputs = [builder.input(f"{i}", HELD_AS[it.dtype]) for i, it in enumerate(program.inputs)]
-        graph = builder.build(*lowering.lower(program, inputs, floats))
+def compile_step(
+    fn: Callable[..., Any],
+    optimizer: Any = None,
+    *,
+    max_grad_norm: float | None = None,
+    accumulate: int = 1,
+    memory_budget: int | str | None = None,
+    comm: Any = None,
+    on_nonfinite: str | None = None,
+    fallback: str = "warn",
+) -> CompiledStep:
+    """A callable that does `zero_grad`, `fn`, `backward`, clipping and the optimizer's `step`.
+
+    `fn` is a module, or any function that uses modules. Its first tensor is the loss. With no
+    optimizer the step is forward only. Parameters, buffers and the optimizer's state stay PyTorch's
+    own tensors, and are updated in place.
+
+    Tensors and floats among the arguments are inputs. Other Python state is read when `fn` is
+    traced: call `retrace` after changing it. An op that has no kernel here runs in PyTorch, with a
+    warning, unless `fallback` is "error". The other options are those of `Graph.compile`.
+    """
+    if not callable(fn) or isinstance(fn, type):
+        raise GraphError(f"compile_step takes a module or a function, not {fn!r}")
+    if fallback not in ("warn", "error"):
+        raise GraphError(f'fallback must be "warn" or "error", not {fallback!r}')
+    optimizers = as_optimizers(optimizer)
+    if max_grad_norm is not None:
+        max_grad_norm = check_nonnegative(max_grad_norm, "max_grad_norm")
+    NormCheck(on_nonfinite, bool)
+    options = {
+        "accumulate": whole_number(accumulate, "accumulate"),
+        "memory_budget": None if memory_budget is None else parse_size(memory_budget),
+        "on_nonfinite": on_nonfinite,
+    }
+    for_updates = {
+        "max_grad_norm": max_grad_norm,
+        "accumulate": None if accumulate == 1 else accumulate,
+        "comm": comm,
+        "on_nonfinite": on_nonfinite,
+    }
+    for name, given in {} if optimizers else for_updates.items():
+        if given is not None:
+            raise GraphError(f"{name} needs an optimizer: without one the step is forward only")
+    return CompiledStep(fn, optimizers, max_grad_norm, fallback, comm, options)
+
+
+class CompiledStep:
+    """Made by `compile_step`. Call it as its function is called."""
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        optimizers: list[Any],
+        max_grad_norm: float | None,
+        fallback: str,
+        comm: Any,
+        options: dict[str, Any],
+    ) -> None:
+        if comm is not None:
+            raise GraphError("comm is not supported")
+        self._optimizers, self._max_grad_norm, self._options = optimizers, max_grad_norm, options
+        self._engine = NativeEngine(Arena())
+        self._known = Specialisations(fn, bool(optimizers), fallback, self._engine)
+        self._memory, self._recent = self._known.memory, self._known.recent
+        self._binding: Binding | None = None
+        self._group = StepGroup(self._engine, memory_budget=options["memory_budget"])
+        self._guarded: Guarded | None = None
+        """The trace for which the parameters and the optimizer were last looked at."""
+        self._latest: Specialised | None = None
+        self._kept: deque[Call] | None = None
+        """The latest calls, if the optimizer takes a closure that makes them again."""
+        self._calls = 0
+        self._lock = Lock()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._lock.locked():
+            raise _already_running()
+        with self._lock:
+            result = self._evaluate(args, kwargs)
+            if self._kept is not None:
+                self._kept.append(kept_call(args, kwargs, result))
+            if self._group.updated:
+                self._finish(self._group.accumulate)
+            return result
+
+    def __reduce__(self) -> Any:
+        raise GraphError(
+            "a compiled step cannot be copied or pickled: save the model and the optimizer, and "
+            "call compile_step again"
+        )
+
+    @property
+    def traces(self) -> int:
+        """How many times the function has been traced."""
+        return self._known.count
+
+    @property
+    def plan(self) -> Plan:
+        """The plan of the latest call."""
+        if self._latest is None:
+            raise GraphError("there is no plan yet: a step plans when it is first called")
+        return self._latest.step.plan
+
+    @property
+    def accumulated(self) -> int:
+        """How many calls' gradients are waiting for the next update."""
+        return self._group.accumulated
+
+    @property
+    def skipped(self) -> int:
+        """How many updates were not made, because their gradients were not finite."""
+        return self._group.skipped
+
+    @property
+    def grad_norm(self) -> float | None:
+        """The norm of the latest update's gradients before clipping. It is None until then, and for
+        a step that neither clips nor has `on_nonfinite`."""
+        return self._group.grad_norm
+
+    def provenance(self) -> dict[str, Any]:
+        """The `engine`, `device`, `isa` and `threads` of its last call, or else of its next."""
+        return dict((self._latest.step if self._latest else self._engine).provenance())
+
+    def retrace(self) -> None:
+        """Has the next call trace the function again, and so read Python's state anew."""
+        with self._alone():
+            self._known.clear()
+
+    def flush(self) -> None:
+        """Updates with the mean gradient of the calls that are waiting, if there are any."""
+        with self._alone():
+            if (calls := self._group.accumulated) and self._flush():
+                self._finish(calls)
+
+    def drop_accumulated(self) -> None:
+        with self._alone():
+            self._group.drop_accumulated()
+
+    def profile(self, /, *args: Any, repeat: int = 10, **kwargs: Any) -> Profile:
+        """Times each kernel on these inputs. Parameters and all other state stay as they were."""
+        with self._alone():
+            graph, inputs, _ = self._prepare(None, args, kwargs)
+            if self._binding is not None:
+                self._binding.refresh()  # for its options, since `prepare` would clear `.grad`
+            self._latest = graph
+            return graph.step.profile(*inputs, repeat=repeat)
+
+    def _alone(self) -> Any:
+        if self._lock.locked():
+            raise _already_running()
+        return self._lock
+
+    def _flush(self) -> bool:
+        assert self._binding is not None
+        self._follow_memory()
+        if self._binding.changed():
+            self._binding.refresh(provisionally=True)
+        self._binding.prepare()
+        self._group.flush()
+        return self._group.updated
+
+    def _finish(self, calls: int) -> None:
+        """Follows an update from so many calls."""
+        ours: Any = self._binding.ours  # type: ignore[union-attr]
+        if self._kept is None:
+            return ours.finish()
+        kept = [*self._kept][-calls:]
+
+        def evaluate() -> list[torch.Tensor]:
+            losses = [loss_in(self._evaluate(it.args, it.kwargs)) for it in kept]
+            if self._flush() if self._group.accumulated else self._group.updated:
+                ours.set_grads()
+            return losses
+
+        self._kept.clear()
+        ours.finish(Closure(ours.params, [it.loss for it in kept], evaluate))
+
+    def _evaluate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A whole call, but for what PyTorch's optimizer is to be told or to do afterwards."""
+        key, inputs = _describe(args, kwargs) or _UNKNOWN
+        graph, binding, leaves = self._recent.get(key), self._binding, None
+        self._calls += 1
+        # Nearly every call is like the one before it, and then it is enough to see that it is.
+        if (
+            graph is None
+            or (guarded := graph.guarded) is not self._guarded
+            or guarded.mode()
+            or guarded.structure()
+            or self._memory.moved()
+            or (binding is not None and binding.changed())
+            or _any_autocast()
+            or not (graph.is_plain or (inputs := graph.inputs(inputs)) is not None)
+        ):
+            graph, inputs, leaves = self._prepare(key, args, kwargs)
+            binding = self._binding
+        self._latest, graph.last_used = graph, self._calls
+        if binding is not None:
+            binding.prepare()
+        if graph.draws:
+            self._known.key.random_()
+        return graph.run_and_write(inputs, leaves) if graph.writes else graph.run(inputs)
+
+    def _prepare(
+        self, key: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Specialised, Arrays, list[Any]]:
+        """The graph for a call, its inputs, and the leaves of the arguments."""
+        if problem := autocast_objection():
+            raise Refused(problem)
+        optimized = set(map(id, parameters_of(self._optimizers)))
+
+        def is_input(item: Any) -> bool:
+            return is_argument(item) and not (id(item) in optimized and item.requires_grad)
+
+        leaves, nesting = flatten((args, kwargs), is_input)
         tensors = [it for it in leaves if isinstance(it, torch.Tensor)]
-        tensors += [*traced.captured, *(traced.carried() or ())]
-        arrays = [*[t.numpy(force=True) for t in tensors], *map(np.array, floats)]
-        try:
-            results = graph.forward(**{it.name: array for it, array in zip(inputs, arrays)})
-        except Exception as error:
-            raise lowering.checks.explain(error) from None
-        results = results if isinstance(results, tuple) else (results,)
-        outputs = [torch.from_numpy(it).to(var.dtype) for it, var in zip(results, program.outputs)]
-        for position, value in zip(traced.written[::-1], outputs[::-1]):
-            tensors[position].detach().copy_(value)
-        return traced.finish(outputs, numbers)
+        for at, t in enumerate(tensors):
+            if problem := objection(t):
+                raise Refused(f"tensor {at} of the arguments {problem}")
+        if optimized:
+            check_history(tensors, optimized)
+        self._follow_memory()
+        guarded = self._known.trace_for(nesting, leaves, self._calls)
+        if guarded is not self._guarded or (self._binding and self._binding.changed()):
+            self._switch_to(guarded, optimized)
+        graph = self._known.graph_for(guarded, leaves, self._calls)
+        if graph.group is not self._group:
+            graph.join(self._group)
+        inputs = graph.inputs(arrays_of(leaves))
+        assert inputs is not None, "the trace and the graph were chosen for these arguments"
+        if key is not None and not graph.writes_arguments:
+            self._recent[key] = graph
+        return graph, inputs, leaves
 
-    return step
+    def _follow_memory(self) -> None:
+        if self._memory.moved():
+            self._guarded = None
+            if moved := self._memory.follow():
+                self._known.note_rebuild(f"{moved[0].name!r} was given other memory", self._calls)
+
+    def _switch_to(self, guarded: Guarded, optimized: set[int]) -> None:
+        """Brings the parameters and the optimizer up to date."""
+        self._guarded = None
+        if guarded.checked_at != self._memory.version or (
+            self._binding and self._binding.changed()
+        ):
+            check_overlaps(guarded, optimized)
+            if self._optimizers:
+                check_loss(guarded, optimized)
+                self._bind_optimizer()
+            used = [p for it in self._known.traces for p in it.parameters]
+            self._memory.keep_only(used + (self._binding.parameters if self._binding else []))
+            guarded.checked_at = self._memory.version
+        self._memory.copy_requires_grad()
+        if self._binding is not None:
+            self._binding.ours.trainable_changed()
+        self._guarded = guarded
+
+    def _bind_optimizer(self) -> None:
+        layout = layout_of(self._optimizers, self._memory)
+        if self._binding is not None and self._binding.fits(layout):
+            return self._binding.refresh()
+        if self._group.accumulated:
+            raise GraphError(
+                "the optimizer's parameters, or its hooks, changed while gradients were being "
+                "accumulated: call step.flush() before such a change"
+            )
+        binding = Binding(self._optimizers, layout, self._max_grad_norm)
+        group = StepGroup(self._engine, binding.ours, **self._options)
+        group.skipped = self._group.skipped
+        self._binding, self._group, self._latest = binding, group, None
+        takes_closure = isinstance(binding.ours, HandOver) and binding.ours.needs_closure
+        self._kept = deque(maxlen=group.accumulate) if takes_closure else None
+        self._recent.clear()
+        for graph in self._known.graphs.values():
+            graph.leave()
+
+
+def _already_running() -> GraphError:
+    return GraphError(
+        "this step is already running: it has one caller at a time, so give each thread its own"
+    )

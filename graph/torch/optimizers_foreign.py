@@ -1,0 +1,123 @@
+"""Hands the gradients to optimizers that must run their own `step`."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from graph import optim
+from graph.compile.tracer import Tracer
+from graph.core.state import State
+from graph.engines.base import Engine
+from graph.engines.launch import Launch, Phase
+from graph.engines.tensor import Tensor
+from graph.optim.base import Gradients
+from graph.torch.memory import Borrowed
+from graph.torch.nesting import flatten
+
+
+class HandOver(optim.Optimizer):
+    """Its update only clips the gradients and copies them out. Each copy is a new tensor, as after
+    `zero_grad`, since an optimizer may keep it."""
+
+    def __init__(
+        self, optimizers: list[Any], parameters: list[Borrowed], max_grad_norm: float | None
+    ) -> None:
+        super().__init__(parameters, max_grad_norm)
+        self._optimizers = optimizers
+        self._grads: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._closures = [_needs_closure(it) for it in optimizers]
+        self.needs_closure = any(self._closures)
+
+    def update(self, p: Any, grad: Any, state: Any, hyper: Any) -> Any:
+        return p, state
+
+    def trainable_changed(self) -> None:
+        pass
+
+    def set_grads(self) -> None:
+        """Gives the parameters the gradients of the update that was just made."""
+        for t, grad in self._grads:
+            t.grad = grad
+        self._grads = []
+
+    def finish(self, closure: Closure | None = None) -> None:
+        """Has PyTorch's optimizers make the update whose gradients were just handed over."""
+        self.set_grads()
+        for it, needs_closure in zip(self._optimizers, self._closures):
+            it.step(*([closure] if needs_closure else []))
+
+    def _state_for(self, p: Any) -> dict[str, State]:
+        return {}
+
+    def _launches(
+        self, engine: Engine, storage: Engine, grads: Gradients, squares: Tensor | None
+    ) -> list[Launch]:
+        assert isinstance(engine, Tracer)
+        engine.phase = Phase.UPDATE
+        engine.call(partial(self._copy, [*grads]), [squares, *grads.values()], list, "gradients")
+        return []
+
+    def _copy(
+        self, parameters: list[Borrowed], engine: Engine, squares: Tensor | None, *grads: Tensor
+    ) -> list[Tensor]:
+        view, scale, self._grads = engine.memory.view, 1.0, []
+        with torch.inference_mode(False), np.errstate(all="ignore"):
+            if squares is not None:
+                scale = float(np.minimum(self._max_norm / (np.sqrt(view(squares)) + 1e-6), 1))
+            for p, grad in zip(parameters, grads):
+                copy = torch.empty_like(p.tensor)
+                np.multiply(view(grad), scale, out=p.view_of(copy))
+                self._grads.append((p.tensor, copy))
+        return []
+
+
+class Call(NamedTuple):
+    """One call of a step, kept for a closure."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    loss: torch.Tensor
+
+
+def kept_call(args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Call:
+    """It has copies of the inputs, since the caller may refill them before the update comes."""
+    leaves, nesting = flatten((args, kwargs))
+    copies = [it.clone() if torch.is_tensor(it) and not it.requires_grad else it for it in leaves]
+    return Call(*nesting.build(iter(copies)), loss_in(result))
+
+
+def loss_in(result: Any) -> torch.Tensor:
+    return flatten(result, torch.is_tensor)[0][0].clone()
+
+
+class Closure:
+    """Gives the loss and the gradients of an update's calls, which `evaluate` makes again. If it is
+    first asked before the optimizer has moved a parameter, it has them already."""
+
+    def __init__(
+        self,
+        parameters: Sequence[Borrowed],
+        losses: list[torch.Tensor],
+        evaluate: Callable[[], list[torch.Tensor]],
+    ) -> None:
+        self._losses, self._evaluate = losses, evaluate
+        tensors = [p.tensor for p in parameters if p.requires_grad]
+        self._start = [(t, t.detach().clone()) for t in tensors]
+
+    def __call__(self) -> torch.Tensor:
+        start, self._start = self._start, []
+        ready = start and all(torch.equal(t, was) for t, was in start)
+        ready = ready and any(t.grad is not None for t, _ in start)
+        return torch.stack(self._losses if ready else self._evaluate()).mean(0)
+
+
+def _needs_closure(optimizer: Any) -> bool:
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    required = closure is not None and closure.default is closure.empty
+    return required or isinstance(optimizer, torch.optim.LBFGS)

@@ -1,0 +1,187 @@
+"""Our optimizers, working in place on the state tensors of PyTorch's."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch.optim.optimizer import _get_scalar_dtype
+
+from graph import optim
+from graph.core.state import State
+from graph.engines.base import Engine
+from graph.engines.dtypes import INT64
+from graph.engines.errors import GraphError
+from graph.engines.launch import Launch
+from graph.engines.tensor import Tensor
+from graph.optim.base import Gradients
+from graph.torch import snapshot
+from graph.torch.memory import Borrowed, array_of, dense_order
+from graph.torch.snapshot import Fact
+
+Tensors = dict[str, torch.Tensor]
+
+
+class Mirror(optim.Optimizer):
+    """PyTorch makes a parameter's state at its first update. A plan needs that memory earlier, so
+    new tensors wait here until an update has really written them."""
+
+    params: list[Any]
+
+    def __init__(
+        self, theirs: Any, groups: list[list[Borrowed]], max_grad_norm: float | None
+    ) -> None:
+        super().__init__([{"params": it} for it in groups], max_grad_norm=max_grad_norm)
+        self._theirs = theirs
+        self._planned: set[Borrowed] = set()
+        self._waiting: dict[Borrowed, tuple[int, Tensors]] = {}
+        self._written: list[torch.Tensor] | None = None
+
+    def borrow_state(self) -> list[Fact]:
+        """Looks at PyTorch's state again. It returns the facts that it then relies on."""
+        self._publish()
+        for group in self.param_groups:
+            group.state_is_stale = True
+            group.recorded.changed()
+        self.revision()  # it may lay a tensor out anew, which must come before the snapshot
+        state, self._written = self._theirs.state, None
+        facts = [snapshot.attribute(self._theirs, "state"), snapshot.contents(state)]
+        for own in state.values():
+            if isinstance(own, dict):
+                facts.append(snapshot.contents(own))
+                facts += [snapshot.memory(t) for t in own.values() if isinstance(t, torch.Tensor)]
+        return facts
+
+    def finish(self) -> None:
+        """Tells PyTorch of an update that was made."""
+        if self._waiting:
+            self._publish()
+        if self._written is None:
+            self._theirs._opt_called = True  # or a scheduler would warn that it was called first
+            trained = [p.tensor for p in self._planned if p.requires_grad]
+            state = [t for it in trained for t in self._theirs.state.get(it, {}).values()]
+            self._written = trained + [t for t in state if isinstance(t, torch.Tensor)]
+        torch._C._increment_version(self._written)
+
+    def trainable_changed(self) -> None:
+        self._written = None
+
+    def _publish(self) -> None:
+        for p, (version, tensors) in [*self._waiting.items()]:
+            if p.version.cell.value != version:
+                own = self._theirs.state[p.tensor]
+                own.update({name: t for name, t in tensors.items() if own.get(name) is None})
+                self._written = None
+                del self._waiting[p]
+
+    def _launches(
+        self, engine: Engine, storage: Engine, grads: Gradients, squares: Tensor | None
+    ) -> list[Launch]:
+        for p in self.params:
+            if p in grads and p not in self._planned:
+                self.state[p] = self._borrowed_state(p)
+                self._planned.add(p)
+                self._written = None
+        return super()._launches(engine, storage, grads, squares)
+
+    def _state_for(self, p: Any) -> dict[str, State]:
+        return self._borrowed_state(p) if p in self._planned else {}
+
+    def _borrowed_state(self, p: Borrowed) -> dict[str, State]:
+        own, waiting = self._theirs.state.get(p.tensor, {}), self._waiting.get(p, (0, {}))[1]
+        kept, new, states = self._states.get(p, {}), {}, {}
+        for name in self._names(p):
+            if (t := own.get(name)) is None:
+                t = new[name] = waiting[name] if name in waiting else self._initial(p, name)
+            array = _count(p, t) if name == "step" else _moment(p, name, t)
+            same = name in kept and _is_over(kept[name], array)
+            states[name] = kept[name] if same else State.over(array)
+        self._waiting.pop(p, None)
+        if new:
+            self._waiting[p] = p.version.cell.value, new
+        return states
+
+    def _names(self, p: Borrowed) -> list[str]:
+        """Those of PyTorch's state, in its order."""
+        return ["step", *self.init_state(p)]
+
+    def _initial(self, p: Borrowed, name: str) -> torch.Tensor:
+        with torch.inference_mode(False):
+            if name == "step":
+                dtype = _get_scalar_dtype(self._theirs_group(p).get("fused"))
+                return torch.zeros((), dtype=dtype, device="cpu")
+            first = self._theirs.defaults["initial_accumulator_value"] if name == "sum" else 0
+            return torch.full_like(p.tensor, first)
+
+    def _theirs_group(self, p: Borrowed) -> dict[str, Any]:
+        pairs = zip(self.param_groups, self._theirs.param_groups)
+        return next(theirs for ours, theirs in pairs if ours is self._groups[p])
+
+
+def _is_over(state: State, array: np.ndarray) -> bool:
+    there = state.tensor.buffer.ptr == array.ctypes.data or not array.size
+    return there and state.tensor.spec == (array.shape, array.dtype)
+
+
+def _count(p: Borrowed, t: Any) -> np.ndarray:
+    numeric = isinstance(t, torch.Tensor) and t.dtype != torch.bool
+    if not numeric or t.numel() != 1 or dense_order(t) is None:
+        raise GraphError(
+            f'the optimizer\'s "step" of {p.name!r} is {t!r}: make it a float32 tensor on the CPU'
+        )
+    return array_of(t).reshape(())
+
+
+def _moment(p: Borrowed, name: str, t: Any) -> np.ndarray:
+    like = p.tensor
+    if not isinstance(t, torch.Tensor) or _kind_of(t) != _kind_of(like):
+        raise GraphError(
+            f"the optimizer's {name!r} of {p.name!r} is "
+            f"{_kind_of(t) if isinstance(t, torch.Tensor) else repr(t)}, but the parameter is "
+            f"{_kind_of(like)}: make a new optimizer, or load its own state_dict() to convert it"
+        )
+    if not p.view_of(t).flags.c_contiguous:  # it was saved from a model with another layout
+        with torch.inference_mode(False):
+            t.data = torch.empty_like(like).copy_(t.detach())
+    return p.view_of(t)
+
+
+def _kind_of(t: torch.Tensor) -> str:
+    sparse = "" if t.layout == torch.strided else "sparse "
+    return f"{sparse}{t.dtype} of shape {tuple(t.shape)} on {t.device}"
+
+
+class SGD(Mirror, optim.SGD):
+    """PyTorch keeps no count, and knows the first update by a buffer that is missing."""
+
+    def _names(self, p: Borrowed) -> list[str]:
+        return [*self.init_state(p)]
+
+    def _borrowed_state(self, p: Borrowed) -> dict[str, State]:
+        states = super()._borrowed_state(p)
+        count = self._states.get(p, {}).get("step") or State((), INT64)
+        count.write(int(p not in self._waiting))
+        return states | {"step": count}
+
+
+class Adam(Mirror, optim.Adam):
+    pass
+
+
+class AdamW(Adam):
+    """In PyTorch it is Adam with an option set."""
+
+
+class RMSprop(Mirror, optim.RMSprop):
+    pass
+
+
+class Adagrad(Mirror, optim.Adagrad):
+    def _names(self, p: Borrowed) -> list[str]:
+        return ["step", "sum"]  # `init_state` would fill an array for each parameter
+
+
+MIRRORS: dict[type, type[Mirror]] = {
+    getattr(torch.optim, kind.__name__): kind for kind in (SGD, AdamW, Adam, RMSprop, Adagrad)
+}

@@ -1,0 +1,69 @@
+"""Checks that a trace can train the tensors that it uses, as PyTorch would have trained them."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable
+
+import torch
+
+from graph.torch.errors import Refused
+from graph.torch.guards import Guarded
+from graph.torch.memory import overlapping
+
+
+def check_loss(guarded: Guarded, optimized: Container[int]) -> None:
+    """`optimized` has the ids of the optimizer's parameters."""
+    trace = guarded.trace
+    if not trace.returned:
+        raise Refused("the function returns no tensor, and its first tensor must be the loss")
+    loss = trace.program.outputs[0]
+    if not loss.dtype.is_floating_point or any(n != 1 for n in loss.shape):
+        raise Refused(
+            f"the function's first tensor is the loss, but it is {loss.dtype} with "
+            f"{loss.ndim} axes, not one float: return the loss first, or give the model its labels"
+        )
+    if not loss.requires_grad:
+        raise Refused(
+            "the loss does not require grad: it is detached, or all that it uses is frozen. For a "
+            "step that is forward only, leave out the optimizer"
+        )
+    if not any(id(t) in optimized for t in trace.captured):
+        raise Refused("the function uses none of the optimizer's parameters")
+    for t, p in zip(trace.captured, guarded.borrowed):
+        if p is None and t.requires_grad and id(t) in optimized:
+            raise Refused(
+                f"{guarded.name(t)} trains, but its elements do not fill its memory (its strides "
+                f"are {t.stride()}): give it memory of its own with p.data = p.data.contiguous()"
+            )
+    check_history(trace.captured, optimized)
+
+
+def check_history(tensors: Iterable[torch.Tensor], optimized: Container[int]) -> None:
+    """Gradients stop at the step's edge, so nothing before it may be waiting for them."""
+    pending = [t.grad_fn for t in tensors if t.grad_fn is not None]
+    seen = set(pending)
+    while pending:
+        node = pending.pop()
+        if id(getattr(node, "variable", None)) in optimized:
+            raise Refused(
+                "the function uses a tensor that was computed outside it from the optimizer's "
+                "parameters, which would get no gradient through it: compute it inside the "
+                "function, or detach() it"
+            )
+        earlier = {it for it, _ in node.next_functions if it is not None} - seen
+        seen |= earlier
+        pending += earlier
+
+
+def check_overlaps(guarded: Guarded, optimized: Container[int]) -> None:
+    """A graph takes two tensors for two values, and so cannot show one a write to the other."""
+    trace, fed = guarded.trace, iter(guarded.fed)
+    arrays = [next(fed) if p is None else p.state.array for p in guarded.borrowed]
+    written = {at - guarded.arguments for at in trace.written}
+    trained = {at for at, t in enumerate(trace.captured) if t.requires_grad and id(t) in optimized}
+    if pair := overlapping(arrays, written, trained):
+        first, second = [guarded.name(trace.captured[at]) for at in pair]
+        raise Refused(
+            f"{first} and {second} share memory, and the step writes to it: to tie them, use the "
+            "same tensor in both places, or else clone() one"
+        )
