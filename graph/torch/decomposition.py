@@ -42,8 +42,7 @@ def decompose(call: Call, definition: Callable[..., Any]) -> tuple[Program, list
                 recorder.alias(fakes[var]).var.constant = var.constant
             inputs = [*recorder.inputs]
             args = map_vars(fakes.__getitem__, call.args)
-            with torch._C.DisableTorchFunction():  # or a composite op would only call itself
-                returned = invoke(definition, call.op, args)
+            returned = invoke(definition, call.op, args)
             if returned is NotImplemented:
                 raise Unsupported("its decomposition does not take these arguments")
             outputs = [*map(recorder.var, results_of(returned, args, call.written))]

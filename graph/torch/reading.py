@@ -75,6 +75,10 @@ def _truth(recorder: Recorder, op: Any, args: dict[str, Any]) -> bool:
     if var.call and var.call.op is aten._is_all_true.default and _asked_by("torch.distributions"):
         _check(recorder, var.call.args["self"], ValueError, _INVALID_ARGUMENT)
         return True
+    if var.call and var.call.op is aten.any.default and _asked_by("torch.nn.functional"):
+        none = recorder.emit(aten.logical_not.default, {"self": var}, var, False)
+        _check(recorder, none, ValueError, "gaussian_nll_loss found a negative var")
+        return False
     if _asked_by("torch.nn.modules.transformer"):
         return False  # it asks whether a mask is causal. If not, it applies the mask as it is.
     if _is_never_drawn(var):

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from functools import partial
 from math import prod
 from typing import Any
 
 import numpy as np
+import torch
+from torch._prims_common import suggest_memory_format
 
 from graph import ops
 from graph.core.expansion import Operand
 from graph.core.value import Value
 from graph.torch.program import Var
-from graph.torch.table import aten, rule
+from graph.torch.symbols import expression, is_expression
+from graph.torch.table import aten, rule, stand_in
 
 
 def per_axis(sizes: int | list[int], axes: int) -> list[int]:
@@ -116,6 +120,20 @@ def convolution(
         options = stride, padding, output_padding, groups, dilation
         return conv_transpose(x, weight, bias, *options, result)
     return conv(x, weight, bias, stride, padding, dilation, groups, result)
+
+
+def _for_any_batch(op: Any, x: torch.Tensor, weight: torch.Tensor, *args: Any) -> torch.Tensor:
+    """PyTorch's shape rule picks a kernel by the size of the batch, and the trace would hold only
+    for sizes with that kernel. So it is shown two rows."""
+    if x.ndim != weight.ndim or not is_expression(expression(x.shape[0])):
+        return op(x, weight, *args)
+    y = op(x[:2], weight, *args)
+    layout = suggest_memory_format(y)
+    return torch.empty((x.shape[0], *y.shape[1:]), dtype=y.dtype, memory_format=layout).copy_(y[0])
+
+
+for _op in (aten.conv1d, aten.conv2d, aten.conv3d, aten.convolution, aten._convolution):
+    stand_in(_op)(partial(_for_any_batch, _op))
 
 
 @rule(aten.conv_tbc)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
+import torch
+
 from graph import ops
 from graph.core.context import Context
 from graph.core.definition import Composite
@@ -17,7 +19,8 @@ from graph.ops.common import broadcast_shapes
 from graph.ops.cross_entropy import CrossEntropy, NllLoss
 from graph.ops.elementwise_loss import reduced
 from graph.torch.operands import known
-from graph.torch.table import aten, rule
+from graph.torch.stand_ins import results_from
+from graph.torch.table import aten, rule, stand_in
 
 _REDUCTIONS = ("none", "mean", "sum")  # ATen numbers them in this order
 
@@ -124,3 +127,11 @@ def binary_cross_entropy(
     losses = apply(_BinaryCrossEntropy(), x, target.reshape(x.shape))
     losses = losses if weight is None else losses * weight
     return reduced(losses, _REDUCTIONS[reduction], _BinaryCrossEntropy.name)
+
+
+@stand_in(aten.ctc_loss)
+def _ctc_loss_shape(log_probs: torch.Tensor, *args: Any) -> torch.Tensor:
+    """It runs in PyTorch, whose shape rule would read the lengths."""
+    *_, reduction, _ = args
+    shape = log_probs.shape[1:-1] if _REDUCTIONS[reduction] == "none" else ()
+    return results_from(log_probs, shape)[0]

@@ -8,6 +8,7 @@ from math import prod
 from typing import Any
 
 import numpy as np
+import torch
 
 from graph import ops
 from graph.core.expansion import Operand
@@ -16,7 +17,7 @@ from graph.engines.dtypes import is_float
 from graph.torch.errors import Unsupported
 from graph.torch.program import Var
 from graph.torch.rules.convolution import per_axis, tap_positions
-from graph.torch.table import aten, rule
+from graph.torch.table import aten, rule, stand_in
 
 
 def _pooled(pool: Callable[..., Value], x: Operand, result: Var, *options: Any) -> Value:
@@ -117,6 +118,20 @@ def _indices_of_maxima(x: Operand, tables: Sequence[np.ndarray]) -> Value:
         )
     return indices
 
+
+@stand_in(aten.max_pool1d_with_indices)
+def _as_one_row(x: torch.Tensor, *args: Any) -> tuple[torch.Tensor, ...]:
+    """PyTorch's own shape rule for a sequence fixes its length."""
+    *window, ceil_mode = args
+    if x.ndim not in (2, 3) or any(len(it) > 1 for it in window):
+        return aten.max_pool1d_with_indices(x, *args)  # for its error
+    size, stride, padding, dilation = window
+    in_two_axes = [1, *size], [1, *(stride or size)], [0, *padding], [1, *dilation]
+    results = aten.max_pool2d_with_indices(x.unsqueeze(-2), *in_two_axes, ceil_mode)
+    return tuple(it.squeeze(-2).clone() for it in results)
+
+
+stand_in(aten.max_pool1d)(lambda *args: _as_one_row(*args)[0])
 
 for _axes in (1, 2, 3):
     for _names, _function in [

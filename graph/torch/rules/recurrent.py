@@ -11,6 +11,7 @@ from graph import ops
 from graph.core.expansion import Operand
 from graph.core.value import Value
 from graph.loops.layers import Layer, Weights, elman_layer, gru_layer, lstm_layer, stacked
+from graph.torch.errors import ValueDependent
 from graph.torch.program import tensors_in
 from graph.torch.recording import OP_HANDLERS, Recorder, handles
 from graph.torch.stand_ins import check_shape, results_from
@@ -80,12 +81,10 @@ def _network_shapes(
             for name, t, shape in zip(Weights._fields, weights, shapes):
                 check_shape(name, t, *shape)
         features = directions * width
-    shapes = [t.shape for t in state]
-    if not batch_first:
-        return (*results_from([x, state, params], (time, batch, features), *shapes),)
+    last_shapes = [t.shape for t in state]
+    output, *last = results_from([x, state, params], (time, batch, features), *last_shapes)
     # Eager's output has time outermost in memory, which decides what `view` accepts.
-    output, *last = results_from([x, state, params], (time, batch, features), *shapes)
-    return output.transpose_(0, 1), *last
+    return output.transpose_(0, 1) if batch_first else output, *last
 
 
 def _cell(
@@ -116,4 +115,9 @@ rule(aten.gru_cell)(partial(_cell, gru_layer))
 @handles(OP_HANDLERS, aten._pack_padded_sequence, aten._pad_packed_sequence)
 @handles(OP_HANDLERS, aten.lstm.data, aten.gru.data, aten.rnn_tanh.data, aten.rnn_relu.data)
 def _refuse_packed(recorder: Recorder, op: Any, args: dict[str, Any]) -> None:
-    raise recorder.refuse_reading(f"a packed sequence ({op})")
+    raise recorder.refuse(
+        f"{op} works on a packed sequence, whose shape depends on what its lengths hold. Pass the "
+        "padded batch and pick each row's output at its length, or use torch.compile(model, "
+        'backend="pinarena"), which leaves such lines to PyTorch',
+        ValueDependent,
+    )
