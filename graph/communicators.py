@@ -24,8 +24,11 @@ class Communicator(Protocol):
     def broadcast(self, array: np.ndarray) -> None:
         """From rank 0."""
 
+    def broadcast_item(self, item: Any) -> Any:
+        """Rank 0's item, which may be anything that can be pickled."""
+
     def all_gather(self, item: Any) -> list[Any]:
-        """Each rank's item, which may be anything that can be pickled."""
+        """Each rank's item."""
 
 
 def communicator_of(comm: Any) -> Communicator:
@@ -55,6 +58,9 @@ class _Mpi:
     def broadcast(self, array: np.ndarray) -> None:
         self._comm.Bcast(array)
 
+    def broadcast_item(self, item: Any) -> Any:
+        return self._comm.bcast(item)
+
     def all_gather(self, item: Any) -> list[Any]:
         return self._comm.allgather(item)
 
@@ -75,6 +81,11 @@ class _ProcessGroup:
 
     def broadcast(self, array: np.ndarray) -> None:
         self._dist.broadcast(self._tensor(array), group=self._group, group_src=0)
+
+    def broadcast_item(self, item: Any) -> Any:
+        items = [item]
+        self._dist.broadcast_object_list(items, group=self._group, group_src=0)
+        return items[0]
 
     def all_gather(self, item: Any) -> list[Any]:
         items = [None] * self.size

@@ -3,6 +3,7 @@
 Each call of a step passes one barrier with the other ranks before it changes anything: on its way
 to the update, or else as it fails. At the barrier the ranks vote on errors, so an error on one rank
 is an error on all, and none is left waiting. Tracing and planning involve no other rank.
+If forward passes wrote state, such as running statistics, a second barrier follows the update.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -26,13 +27,34 @@ from graph.engines.launch import Phase
 from graph.engines.tensor import Tensor
 
 
-class _Changes(NamedTuple):
-    """What an update changes on one rank, by numbers that are the same on all."""
+class Shared(Protocol):
+    """An array that each rank has a copy of."""
 
-    parameters: tuple[int, ...] = ()
-    """Positions in the optimizer, of those that have gradients."""
-    statistics: tuple[int, ...] = ()
-    """Positions in what `start` was given, of those that forward passes wrote."""
+    def layout(self) -> object:
+        """Its shape and dtype."""
+
+    def read(self) -> np.ndarray: ...
+
+    def write(self, array: np.ndarray) -> None: ...
+
+
+class SharedState:
+    def __init__(self, state: State) -> None:
+        self.state, self.read, self.write = state, state.read, state.write
+
+    def layout(self) -> object:
+        return self.state.tensor.spec
+
+
+class _Call(NamedTuple):
+    """What the other ranks are told of a plan."""
+
+    options: int
+    count: int
+    """Of the calls that it updates with."""
+    reached: tuple[int, ...]
+    """The positions in the optimizer of the parameters that have gradients."""
+    written: list[int]
 
 
 class _Incomplete(Exception):
@@ -49,47 +71,50 @@ class Ranks:
     def __init__(self, comm: Any) -> None:
         self._comm = communicator_of(comm)
         self.rank, self.size = self._comm.rank, self._comm.size
-        self._owes_barrier = False
-        self._model: list[State] = []
-        self._statistics: tuple[int, ...] = ()
+        self.written: set[int] = set()
+        """The positions in the model of what forward passes have written since the last update."""
+        self._model: Sequence[Shared] = ()
+        self._layouts: list[object] = []
+        self._positions: dict[State, int] = {}
+        self._inside = self._owes_barrier = self._follows = False
 
     @contextmanager
-    def sharing_errors(self) -> Iterator[None]:
-        """Surrounds code that passes a barrier. If it fails first, that carries the error."""
-        self._owes_barrier = True
+    def one_call(self) -> Iterator[None]:
+        """Surrounds all the work of a call. If that fails early, the barrier carries the error."""
+        if self._inside:
+            yield
+            return
+        self._inside, self._owes_barrier, self._follows = True, True, False
         try:
             yield
+            if self._follows:
+                self._follow_rank_zero()
         except BaseException as error:
             if self._owes_barrier:
                 self._barrier(error=error)
             raise
+        finally:
+            self._inside = False
 
-    def start(self, model: Sequence[State], others: Sequence[State], layout: object = None) -> None:
-        """Gives every rank the values of rank 0, if they agree on `layout` and on the states'
-        specs. Those of the `model` that forward passes write will follow rank 0 from now on."""
-        states = [*model, *others]
-        self.agree([layout, len(model), *(state.tensor.spec for state in states)])
-        self._model = list(model)
-        for state in states:  # in turn, so that there is never a second copy of them all
-            self._broadcast([state])
-
-    def agree(self, item: object) -> None:
-        """A barrier that raises unless the item prints alike on all ranks."""
-        self._barrier(_digest(item))
+    def start(self, model: Sequence[Shared], others: Sequence[Shared], options: object) -> None:
+        """Gives every rank the values of rank 0, if they agree on the layouts and the options.
+        Whatever forward passes write of the `model` follows rank 0 after each update."""
+        layouts = [it.layout() for it in (*model, *others)]
+        self._barrier(_digest((options, len(model), layouts)))
+        self._model, self._layouts, self.written = model, layouts, set()
+        self._positions = {it.state: i for i, it in enumerate(model) if isinstance(it, SharedState)}
+        for it, layout in zip((*model, *others), layouts):
+            # In turn, so that there is never a second copy of them all.
+            self._broadcast([it] if layout else [])
+        self._owes_barrier = True
 
     def together(self, function: Callable[..., Any], *args: Any) -> Any:
-        self._statistics = tuple[int, ...]()
-        elsewhere = None
-        with self.sharing_errors():
+        with self.one_call():
             try:
-                result = function(*args)
+                return function(*args)
             except _Incomplete as incomplete:
                 (elsewhere,) = incomplete.args
-            if elsewhere is not None:
-                result = function(*args, elsewhere)
-        # Running statistics followed each rank's own data. All go on from those of rank 0.
-        self._broadcast([self._model[i] for i in self._statistics])
-        return result
+            return function(*args, elsewhere)
 
     def all_reduce(self, optimizer: Updaters, options: object) -> GradientTransform:
         return partial(self._record_all_reduce, optimizer, options)
@@ -111,30 +136,27 @@ class Ranks:
                 views[p] = ctx.copy(part, grads.get(p, 0.0))
                 start += size
             regions.append(region)
-        written = variant.window.written | recorder.written if variant.calls else ()
-        statistics = [i for i, state in enumerate(self._model) if state in written]
-        changes = _Changes(tuple(reached.values()), tuple(statistics))
-        call = _digest((options, variant.calls, variant.training))
+        written = [self._positions[it] for it in recorder.written if it in self._positions]
+        call = _Call(
+            _digest((options, variant.training)), variant.calls, (*reached.values(),), written
+        )
         recorder.tracer.phase = Phase.UPDATE
-        function = partial(self._sum, optimizer, call, changes)
-        recorder.tracer.call(function, regions, list, "all-reduce")
+        recorder.tracer.call(partial(self._sum, optimizer, call), regions, list, "all-reduce")
         return views
 
     def _sum(
-        self, optimizer: Updaters, call: int, changes: _Changes, engine: Engine, *regions: Tensor
+        self, optimizer: Updaters, call: _Call, engine: Engine, *regions: Tensor
     ) -> list[Tensor]:
         """Passes the barrier, and then sums each flat region over the ranks, in place."""
-        trainable = tuple([p.requires_grad for p in optimizer.params])
-        settings = hash((call, optimizer.fingerprint(), trainable)) >> 2
+        agreed = _digest((call.options, call.count, self._settings(optimizer)))
+        self.written.update(call.written)
+        follows = bool(call.count and self.written)
         engine.synchronize()
         # Ranks that lack some gradients run again, with zeros for them, and the others wait.
-        found = self._barrier(settings, changes)
-        while len({it.parameters for it in found}) > 1:
+        while len(found := self._barrier(agreed, call.reached, follows)) > 1:
             self._owes_barrier = True
-            if (reached := _union(it.parameters for it in found)) != changes.parameters:
+            if (reached := _union(found)) != call.reached:
                 raise _Incomplete(frozenset[Parameter](optimizer.params[i] for i in reached))
-            found = self._barrier(settings, changes)
-        self._statistics = _union(it.statistics for it in found)
         for region in regions:
             on_host = engine.memory.device.host_visible
             array = engine.memory.view(region) if on_host else engine.memory.download(region)
@@ -143,14 +165,31 @@ class Ranks:
                 engine.memory.write(region, array)
         return []
 
+    def _settings(self, optimizer: Updaters) -> object:
+        """What must print alike on all ranks at each call."""
+        return optimizer.fingerprint(), bytes([p.requires_grad for p in optimizer.params])
+
+    def _follow_rank_zero(self) -> None:
+        """Running statistics followed each rank's own data. All go on from those of rank 0."""
+        model, layouts = self._model, self._layouts
+        # A buffer that a rank has given another shape is a cache of that rank's own.
+        resized = tuple([i for i, it in enumerate(model) if it.layout() != layouts[i]])
+        found = self._barrier(item=(tuple(sorted(self.written)), resized))
+        written, resized = [_union(column) for column in zip(*found)]
+        self.written = set()
+        self._broadcast([model[i] for i in written if i not in resized])
+
     def _barrier(
-        self, agreed: int = 0, changes: _Changes | None = None, error: BaseException | None = None
+        self,
+        agreed: int = 0,
+        item: tuple[Any, ...] = (),
+        follows: bool = False,
+        error: BaseException | None = None,
     ) -> list[Any]:
         """Raises unless every rank got here without an error, and with the same `agreed`. Returns
-        the `changes` of them all, or only one if they are equal."""
-        self._owes_barrier = False
-        own = hash(changes or ()) >> 2
-        votes = np.array([error is not None, agreed, -agreed, own, -own], np.int64)
+        their items, or only one if they are equal. If any rank `follows`, all owe one more."""
+        self._owes_barrier, own = False, hash(item) >> 2
+        votes = np.array([error is not None, agreed, -agreed, own, -own, follows], np.int64)
         self._comm.all_reduce(votes, "MAX")
         if votes[0]:
             reports = self._comm.all_gather(error and f"{type(error).__name__}: {error}")
@@ -162,13 +201,14 @@ class Ranks:
             return []
         if votes[1] != -votes[2]:
             raise GraphError(
-                "the ranks disagree: each needs the same parameters, trainable alike, the same "
-                "optimizer, options, lr, mode, accumulate and on_nonfinite, and the same calls "
-                "and flushes"
+                "the ranks disagree: each needs the same parameters and buffers, trainable alike, "
+                "the same optimizer, options, lr, mode, accumulate and on_nonfinite, and the same "
+                "calls and flushes"
             )
-        return [changes] if votes[3] == -votes[4] else self._comm.all_gather(changes)
+        self._owes_barrier = self._follows = bool(votes[5])
+        return [item] if votes[3] == -votes[4] else self._comm.all_gather(item)
 
-    def _broadcast(self, states: Sequence[State]) -> None:
+    def _broadcast(self, states: Sequence[Shared]) -> None:
         """Gives every rank the values of rank 0, in one message."""
         arrays = [state.read() for state in states]
         parts = [array.reshape(-1).view(np.uint8) for array in arrays]

@@ -31,7 +31,7 @@ from graph.core.schedule import Schedule
 from graph.core.state import State, StateWatcher
 from graph.core.updates import as_updates
 from graph.core.walker import Walker, check_seed, first_spec
-from graph.distributed import Ranks
+from graph.distributed import Ranks, SharedState
 from graph.engines.base import Engine
 from graph.engines.errors import GraphError
 from graph.engines.launch import Launch
@@ -154,7 +154,7 @@ class Graph:
         the update before. By default a step that clips skips with a warning, and others ignore.
         """
         ranks = None if comm is None else Ranks(comm)
-        with ranks.sharing_errors() if ranks else nullcontext():
+        with ranks.one_call() if ranks else nullcontext():
             group = StepGroup(
                 self.engine,
                 optimizer,
@@ -168,7 +168,8 @@ class Graph:
             if ranks and group.optimizer:
                 model = dict.fromkeys([*self.schedule.parameters.values(), *group.optimizer.params])
                 others = [self.rng, *group.optimizer.moments()]
-                ranks.start([p.state for p in model], others, (group.accumulate, on_nonfinite))
+                shared = [SharedState(p.state) for p in model], [*map(SharedState, others)]
+                ranks.start(*shared, (group.accumulate, on_nonfinite))
                 for parameter in model:
                     parameter.version.cell.value += 1
         return step

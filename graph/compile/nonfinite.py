@@ -7,8 +7,6 @@ update that goes ahead never waits for the norm.
 
 from __future__ import annotations
 
-import sys
-import warnings
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -16,7 +14,7 @@ import numpy as np
 from graph.core.state import State
 from graph.engines.base import Engine
 from graph.engines.dtypes import FLOAT64, INT64
-from graph.engines.errors import BadIndexError, GraphError
+from graph.engines.errors import BadIndexError, GraphError, warn_user
 from graph.engines.launch import Launch
 from graph.engines.program import Program, single
 from graph.engines.tensor import Tensor
@@ -91,8 +89,6 @@ def is_nonfinite(error: BadIndexError) -> bool:
 
 
 def warn_of_skip(advice: str = "") -> None:
-    frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in ("graph", "arena"):
-        frame, level = frame.f_back, level + 1
-    message = "an update was skipped, because its gradients are not finite"
-    warnings.warn(message + advice, RuntimeWarning, stacklevel=level)
+    warn_user(
+        f"an update was skipped, because its gradients are not finite{advice}", RuntimeWarning
+    )

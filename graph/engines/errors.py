@@ -1,5 +1,8 @@
 """The errors of the graph package."""
 
+import sys
+import warnings
+
 
 class GraphError(ValueError):
     """A graph was built or called wrongly. The message names the node or input, and the cause."""
@@ -22,3 +25,11 @@ def blame(error: BaseException, where: str) -> None:
         error.args = (f"{where}: {error.args[0]}", *error.args[1:])
     elif isinstance(error, Exception):
         error.add_note(f"in {where}")
+
+
+def warn_user(message: str, kind: type[Warning]) -> None:
+    """Warns at the innermost line that is not this library's."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("graph.", "arena.")):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, kind, stacklevel=level)

@@ -46,7 +46,7 @@ class HandOver(optim.Optimizer):
             t.grad = grad
         self._grads = []
 
-    def finish(self, closure: Closure | None = None) -> None:
+    def finish(self, closure: Callable[[], torch.Tensor] | None = None) -> None:
         """Has PyTorch's optimizers make the update whose gradients were just handed over."""
         self.set_grads()
         for it, needs_closure in zip(self._optimizers, self._closures):

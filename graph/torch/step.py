@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Hashable
 from functools import partial
+from operator import call
 from threading import Lock
 from typing import Any
 
@@ -25,6 +26,7 @@ from graph.torch.guards import Guarded
 from graph.torch.nesting import flatten, is_argument
 from graph.torch.optimizers import Binding, as_optimizers, layout_of, parameters_of
 from graph.torch.optimizers_foreign import Call, Closure, HandOver, kept_call, loss_in
+from graph.torch.process_group import TorchRanks
 from graph.torch.specialisations import Specialisations, arrays_of
 from graph.torch.specialised import Arrays, Specialised
 from graph.torch.training import check_history, check_loss, check_overlaps
@@ -92,8 +94,9 @@ class CompiledStep:
         comm: Any,
         options: dict[str, Any],
     ) -> None:
-        if comm is not None:
-            raise GraphError("comm is not supported")
+        self._ranks = None if comm is None else TorchRanks(comm, optimizers)
+        self._run = self._ranks.run if self._ranks else call
+        """Runs a function that other ranks, if there are any, run too."""
         self._optimizers, self._max_grad_norm, self._options = optimizers, max_grad_norm, options
         self._engine = NativeEngine(Arena())
         self._known = Specialisations(fn, bool(optimizers), fallback, self._engine)
@@ -112,7 +115,7 @@ class CompiledStep:
         if self._lock.locked():
             raise _already_running()
         with self._lock:
-            result = self._evaluate(args, kwargs)
+            result = self._run(self._evaluate, args, kwargs)
             if self._kept is not None:
                 self._kept.append(kept_call(args, kwargs, result))
             if self._group.updated:
@@ -165,7 +168,7 @@ class CompiledStep:
     def flush(self) -> None:
         """Updates with the mean gradient of the calls that are waiting, if there are any."""
         with self._alone():
-            if (calls := self._group.accumulated) and self._flush():
+            if (calls := self._group.accumulated) and self._run(self._flush):
                 self._finish(calls)
 
     def drop_accumulated(self) -> None:
@@ -203,13 +206,14 @@ class CompiledStep:
         kept = [*self._kept][-calls:]
 
         def evaluate() -> list[torch.Tensor]:
-            losses = [loss_in(self._evaluate(it.args, it.kwargs)) for it in kept]
-            if self._flush() if self._group.accumulated else self._group.updated:
+            losses = [loss_in(self._run(self._evaluate, it.args, it.kwargs)) for it in kept]
+            if self._run(self._flush) if self._group.accumulated else self._group.updated:
                 ours.set_grads()
             return losses
 
         self._kept.clear()
-        ours.finish(Closure(ours.params, [it.loss for it in kept], evaluate))
+        closure, ranks = Closure(ours.params, [it.loss for it in kept], evaluate), self._ranks
+        ours.finish((lambda: ranks.mean(closure())) if ranks else closure)
 
     def _evaluate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A whole call, but for what PyTorch's optimizer is to be told or to do afterwards."""
@@ -229,6 +233,8 @@ class CompiledStep:
         ):
             graph, inputs, leaves = self._prepare(key, args, kwargs)
             binding = self._binding
+        if self._ranks is not None and self._ranks.begin(graph.guarded):
+            return self._evaluate(args, kwargs)
         self._latest, graph.last_used = graph, self._calls
         if binding is not None:
             binding.prepare()
@@ -301,7 +307,7 @@ class CompiledStep:
                 "accumulated: call step.flush() before such a change"
             )
         binding = Binding(self._optimizers, layout, self._max_grad_norm)
-        group = StepGroup(self._engine, binding.ours, **self._options)
+        group = StepGroup(self._engine, binding.ours, replicas=self._ranks, **self._options)
         group.skipped = self._group.skipped
         self._binding, self._group, self._latest = binding, group, None
         takes_closure = isinstance(binding.ours, HandOver) and binding.ours.needs_closure

@@ -1,0 +1,185 @@
+"""Data parallelism for `compile_step`: keeps PyTorch's tensors alike on all ranks."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch import nn
+
+from graph.compile.update import Updaters
+from graph.distributed import Ranks
+from graph.engines.errors import warn_user
+from graph.torch.guards import Guarded
+from graph.torch.modules import Slot
+from graph.torch.optimizers import parameters_of
+from graph.torch.recording import OP_HANDLERS, WHILE_RECORDING, Recorder
+from graph.torch.tracing import Trace
+
+
+class _Shared:
+    """The bytes of whichever tensor is in a slot now."""
+
+    def __init__(self, slot: Slot) -> None:
+        self.slot = slot
+
+    def layout(self) -> object:
+        t = self.slot.get()
+        return (tuple(t.shape), t.dtype) if _is_plain(t) else None
+
+    def read(self) -> np.ndarray:
+        t = self.slot.get().detach().resolve_conj().resolve_neg()
+        return t.contiguous().view(-1).view(torch.uint8).numpy().copy()
+
+    def write(self, array: np.ndarray) -> None:
+        if not np.array_equal(array, self.read()):  # an expanded constant cannot be written
+            t = self.slot.get().detach()
+            t.copy_(torch.from_numpy(array.copy()).view(t.dtype).view(t.shape))
+
+
+def _is_plain(t: Any) -> bool:
+    dense = isinstance(t, torch.Tensor) and t.layout == torch.strided and t.is_cpu
+    return dense and not nn.parameter.is_lazy(t) and t.numel() > 0
+
+
+class TorchRanks(Ranks):
+    """What the ranks share is the optimizers' parameters and state, and the parameters and buffers
+    of the modules that the first call uses."""
+
+    def __init__(self, comm: Any, optimizers: list[Any]) -> None:
+        super().__init__(comm)
+        self._optimizers = optimizers
+        self._parameters: list[torch.Tensor] = []
+        self._modules: dict[nn.Module, str] = {}
+        self._slots: list[Slot] = []
+        self._writes = weakref.WeakKeyDictionary[Trace, list[int]]()
+
+    def run(self, function: Callable[..., Any], *args: Any) -> Any:
+        with self.one_call():
+            return function(*args)
+
+    def begin(self, guarded: Guarded) -> bool:
+        """Comes before each run of a trace. It returns True if it has just given every rank the
+        state of rank 0, as it does at first and when an optimizer has gained parameters."""
+        trace, parameters = guarded.trace, [*dict.fromkeys(parameters_of(self._optimizers))]
+        if starts := [*map(id, parameters)] != [*map(id, self._parameters)]:
+            self._start(trace, parameters)
+        if trace not in self._writes:
+            self._warn_of_new_modules(trace)
+            self._writes[trace] = self._positions_written(trace, guarded.arguments)
+        self.written.update(self._writes[trace])
+        return starts
+
+    def mean(self, t: torch.Tensor) -> torch.Tensor:
+        array = t.detach().numpy().flatten()
+        self._comm.all_reduce(array, "SUM")
+        return torch.from_numpy(array / self.size).view(t.shape)
+
+    def _start(self, trace: Trace, parameters: list[torch.Tensor]) -> None:
+        modules = {it: trace.paths[id(it)] for it in trace.modules}
+        modules = self._modules | {it: modules[it] for it in modules if it not in self._modules}
+        positions = {id(t): at for at, t in enumerate(parameters)}
+        slots, names = [Slot({"": t}, "") for t in parameters], []
+        for module, path in modules.items():
+            # Paths alone do not tell two models of one class apart.
+            own = [positions.get(id(t)) for t in module._parameters.values()]
+            for slot in _slots_of(module):
+                if id(slot.get()) not in positions:
+                    slots.append(slot)
+                    names.append((path, slot.name, own))
+        self.start([*map(_Shared, slots)], (), names)
+        for optimizer in self._optimizers:
+            self._broadcast_state(optimizer)
+        self._parameters, self._modules, self._slots = parameters, modules, slots
+        self._writes.clear()
+
+    def _broadcast_state(self, optimizer: Any) -> None:
+        """Rank 0 may have state where the others have none yet."""
+        parameters, state = parameters_of([optimizer]), optimizer.state
+        present = self._comm.broadcast_item([bool(state.get(t)) for t in parameters])
+        for t, has_state in zip(parameters, present):
+            own = self._comm.broadcast_item(state.get(t)) if has_state else None
+            if self.rank and has_state:
+                state[t] = own
+            elif self.rank:
+                state.pop(t, None)
+
+    def _positions_written(self, trace: Trace, arguments: int) -> list[int]:
+        tensors = {id(t) for at, t in enumerate(trace.captured, arguments) if at in trace.written}
+        assigned = {(id(slot.holder), slot.name) for slot in trace.slots}
+        return [
+            at
+            for at, slot in enumerate(self._slots)
+            if id(slot.get()) in tensors or (id(slot.holder), slot.name) in assigned
+        ]
+
+    def _warn_of_new_modules(self, trace: Trace) -> None:
+        shared = {id(slot.get()) for slot in self._slots}
+        found = [slot.get() for it in trace.modules for slot in _slots_of(it)]
+        if new := [trace.paths[id(t)] for t in found if id(t) not in shared]:
+            warn_user(
+                f"the first call did not use {new[0]!r}, so each rank keeps its own values of it: "
+                "make its module a part of the model that the first call uses",
+                RuntimeWarning,
+            )
+
+    def _settings(self, optimizer: Updaters) -> object:
+        """Ours knows nothing of the options of an optimizer that runs its own `step`."""
+        groups = [
+            (type(it).__name__, group) for it in self._optimizers for group in it.param_groups
+        ]
+        return optimizer.fingerprint(), [
+            (kind, [t.requires_grad for t in group["params"]], _numbers_in(group))
+            for kind, group in groups
+        ]
+
+
+def _slots_of(module: nn.Module) -> list[Slot]:
+    holders: Sequence[Any] = module._parameters, module._buffers
+    return [Slot(it, name) for it in holders for name, t in it.items() if _is_plain(t)]
+
+
+def _numbers_in(group: dict[str, Any]) -> list[Any]:
+    options = [it if type(it) is tuple else (it,) for it in map(group.get, sorted(group, key=str))]
+    items = [it for option in options for it in option]
+    items = [it.item() if torch.is_tensor(it) and it.numel() == 1 else it for it in items]
+    return [float(it) for it in items if isinstance(it, int | float)]
+
+
+@contextmanager
+def _refusing_wrappers(recorder: Recorder) -> Iterator[None]:
+    """The wrapper averages gradients in hooks of PyTorch's backward, which a step never runs."""
+    wrapper = nn.parallel.DistributedDataParallel
+    forward, thread = wrapper.forward, threading.get_ident()
+
+    def refuse(*args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() != thread:
+            return forward(*args, **kwargs)
+        raise recorder.refuse(
+            "a model that is wrapped in DistributedDataParallel cannot be compiled: give "
+            "compile_step the bare module, model.module, and comm=torch.distributed.group.WORLD"
+        )
+
+    wrapper.forward = refuse  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        wrapper.forward = forward  # type: ignore[method-assign]
+
+
+def _refuse_collective(recorder: Recorder, op: Any, args: dict[str, Any]) -> NoReturn:
+    raise recorder.refuse(
+        f"{op} talks to other ranks, which a compiled step does only for comm=: return the tensor, "
+        "and call torch.distributed outside the step"
+    )
+
+
+WHILE_RECORDING.append(_refusing_wrappers)
+for _name in torch._C._dispatch_get_all_op_names():
+    if _name.startswith("c10d::"):
+        OP_HANDLERS[getattr(torch.ops.c10d, _name.removeprefix("c10d::"))] = _refuse_collective
