@@ -3,19 +3,44 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from math import inf
 
 from graph import ops
 from graph.core.expansion import Operand
+from graph.core.leaves import apply
 from graph.core.value import Value
+from graph.ops.elementwise import Elementwise
 from graph.torch.operands import cast
 from graph.torch.program import Var
+from graph.torch.rules.derivatives import WithDerivatives
 from graph.torch.rules.promotion import Scalar, promoted, unary
 from graph.torch.table import aten, rule
 
-for _name in ("relu", "relu6", "sigmoid", "silu", "selu", "mish", "hardsigmoid", "hardswish"):
+# As in derivatives.py, no NaN gets through a branch that is not taken.
+_RELU = Elementwise("relu", x="where(y, g, 0)")
+_LEAKY_RELU = WithDerivatives(
+    "leaky_relu", ops.leaky_relu, lambda g, x, slope: ops.where(x > 0, g, g * slope)
+)
+_HARDTANH = WithDerivatives(
+    "hardtanh", ops.clip, lambda g, x, low, high: ops.where((x <= low) | (x >= high), 0, g)
+)
+_HARDSIGMOID = WithDerivatives(
+    "hardsigmoid", ops.hardsigmoid, lambda g, x: ops.where(abs(x) < 3, g / 6, 0)
+)
+_HARDSWISH = WithDerivatives(
+    "hardswish",
+    ops.hardswish,
+    lambda g, x: ops.where(x <= -3, 0, ops.where(x < 3, g * (x / 3 + 0.5), g)),
+)
+
+for _name in ("sigmoid", "silu", "selu", "mish"):
     rule(getattr(aten, _name))(unary(getattr(ops, _name)))
 rule(aten.log_sigmoid)(unary(ops.logsigmoid))
+rule(aten.relu)(unary(partial(apply, _RELU)))
+rule(aten.relu6)(unary(lambda x: _HARDTANH(x, 0, 6)))
+rule(aten.hardsigmoid)(unary(_HARDSIGMOID))
+rule(aten.hardswish)(unary(_HARDSWISH))
 
 
 @rule(aten.gelu)
@@ -25,7 +50,7 @@ def gelu(x: Operand, approximate: str) -> Value:
 
 @rule(aten.leaky_relu)
 def leaky_relu(x: Operand, negative_slope: float) -> Value:
-    return ops.leaky_relu(x, negative_slope)
+    return _LEAKY_RELU(x, negative_slope)
 
 
 @rule(aten.softplus)
@@ -35,8 +60,9 @@ def softplus(x: Operand, beta: float, threshold: float) -> Value:
 
 @rule(aten.elu)
 def elu(x: Operand, alpha: float, scale: float, input_scale: float) -> Value:
-    y = ops.elu(x if input_scale == 1 else ops.leaky_relu(x, input_scale), alpha)
-    if input_scale < 0:
+    if input_scale == 1:
+        y = ops.elu(x, alpha)
+    else:
         y = ops.where(x > 0, x, alpha * ops.expm1(ops.where(x > 0, 0, x) * input_scale))
     return y if scale == 1 else y * scale
 
@@ -48,9 +74,7 @@ def celu(x: Operand, alpha: float) -> Value:
 
 @rule(aten.hardtanh)
 def hardtanh(x: Operand, min_val: float, max_val: float, result: Var) -> Value:
-    if result.dtype.is_floating_point:
-        return ops.hardtanh(x, min_val, max_val)
-    return ops.clip(*promoted(result.dtype, x, min_val, max_val))
+    return _HARDTANH(*promoted(result.dtype, x, min_val, max_val))
 
 
 @rule(aten.threshold, scalars=("threshold", "value"))

@@ -20,24 +20,17 @@ _rule = partial(rule, scalars=("self", "other", "alpha", "value", "weight", "exp
 
 @_rule(aten.add, prims.add)
 def add(x: Scalar, other: Scalar, result: Var, alpha: Scalar = 1) -> Any:
-    x, other = promoted(result.dtype, x, scaled_operand(other, alpha, result))
-    return x + other
+    return ops.add(*promoted(result.dtype, x, scaled(other, alpha, result.dtype)))
 
 
 @_rule(aten.sub, aten.subtract, prims.sub)
 def subtract(x: Scalar, other: Scalar, result: Var, alpha: Scalar = 1) -> Any:
-    x, other = promoted(result.dtype, x, scaled_operand(other, alpha, result))
-    return x - other
+    return ops.subtract(*promoted(result.dtype, x, scaled(other, alpha, result.dtype)))
 
 
 @_rule(aten.rsub)
 def subtract_from(x: Scalar, other: Scalar, result: Var, alpha: Scalar = 1) -> Any:
     return subtract(other, x, result, alpha)
-
-
-def scaled_operand(x: Scalar, factor: Scalar, result: Var) -> Scalar:
-    product = scaled(x, factor, result.dtype)
-    return known(product) if isinstance(product, Value) else product
 
 
 @_rule(aten.mul, aten.multiply, prims.mul)
@@ -112,12 +105,12 @@ def prims_power(x: Scalar, other: Scalar, result: Var) -> Any:
 
 @_rule(aten.addcmul)
 def addcmul(x: Operand, tensor1: Operand, tensor2: Operand, value: Scalar, result: Var) -> Any:
-    return add(x, known(multiply(scaled_operand(tensor1, value, result), tensor2, result)), result)
+    return add(x, multiply(scaled(tensor1, value, result.dtype), tensor2, result), result)
 
 
 @_rule(aten.addcdiv)
 def addcdiv(x: Operand, tensor1: Operand, tensor2: Operand, value: Scalar, result: Var) -> Any:
-    top, bottom = promoted(result.dtype, scaled_operand(tensor1, value, result), tensor2)
+    top, bottom = promoted(result.dtype, scaled(tensor1, value, result.dtype), tensor2)
     return add(x, known(top / bottom), result)
 
 

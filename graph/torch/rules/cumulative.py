@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+
+import numpy as np
 
 from graph import ops
 from graph.core.expansion import Operand
 from graph.core.value import Value
-from graph.torch.operands import cast
+from graph.torch.operands import cast, known
 from graph.torch.program import Var
+from graph.torch.rules.ordering import picked, with_an_axis
+from graph.torch.rules.special import logaddexp
 from graph.torch.table import aten, rule
 
 
@@ -22,3 +26,47 @@ def _running(function: Callable[[Value, int], Value]) -> Callable[..., Value]:
 
 rule(aten.cumsum)(_running(ops.cumsum))
 rule(aten.cumprod)(_running(ops.cumprod))
+
+
+def _strides(n: int) -> Iterator[int]:
+    """To join each element with the one 1, 2, 4... places before it makes a running total."""
+    return (2**power for power in range(max(n - 1, 0).bit_length()))
+
+
+def _part(x: Value, axis: int, start: int | None, stop: int | None) -> Value:
+    return x[(slice(None),) * axis + (slice(start, stop),)]
+
+
+@rule(aten.logcumsumexp)
+def logcumsumexp(x: Operand, dim: int, result: Var) -> Value:
+    y = with_an_axis(x)
+    axis, total = dim % y.ndim, y
+    for stride in _strides(y.shape[axis]):
+        joined = logaddexp(_part(total, axis, None, -stride), _part(total, axis, stride, None))
+        total = known(ops.concatenate([_part(total, axis, None, stride), joined], axis))
+    return total.reshape(result.shape)
+
+
+def _running_extreme(beats: Callable[[Value, Value], Value]) -> Callable[..., list[Value]]:
+    """The last of equal values wins, and NaN beats every number."""
+
+    def run(x: Operand, dim: int, result: Var) -> list[Value]:
+        x = with_an_axis(x)
+        axis, n = dim % x.ndim, x.shape[dim]
+        best = ops.stop_gradient(x)
+        at = ops.broadcast_to(np.arange(n).reshape(-1, *[1] * (x.ndim - axis - 1)), x.shape)
+        for stride in _strides(n):
+            before = np.maximum(np.arange(n) - stride, 0)
+            earlier = ops.take(best, before, axis)
+            stays = beats(best, earlier) | ops.isnan(best)
+            best, at = (
+                ops.where(stays, best, earlier),
+                ops.where(stays, at, ops.take(at, before, axis)),
+            )
+        return picked(x, at, dim, result)
+
+    return run
+
+
+rule(aten.cummax)(_running_extreme(ops.greater_equal))
+rule(aten.cummin)(_running_extreme(ops.less_equal))

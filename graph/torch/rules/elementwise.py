@@ -10,11 +10,12 @@ from graph.core.value import Value
 from graph.engines.dtypes import is_float
 from graph.torch.operands import cast
 from graph.torch.program import Var
+from graph.torch.rules.derivatives import WithDerivatives
 from graph.torch.rules.promotion import unary
 from graph.torch.table import aten, prims, rule
 
 _SAME_NAME = (
-    *("abs", "reciprocal", "square", "sqrt", "rsqrt", "cbrt", "floor", "ceil", "trunc"),
+    *("reciprocal", "square", "sqrt", "rsqrt", "cbrt", "floor", "ceil", "trunc"),
     *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "erf"),
     *("sin", "cos", "tan", "sinh", "cosh", "tanh"),
 )
@@ -27,7 +28,11 @@ for _theirs, _ours in {**{it: it for it in _SAME_NAME}, **_INVERSES, "neg": "neg
 
 @rule(aten.sign, aten.sgn, prims.sign)
 def sign(x: Operand) -> Value:
+    """That of NaN is zero."""
     return ops.where(ops.isnan(x), 0, ops.sign(x)) if is_float(x.dtype) else ops.sign(x)
+
+
+rule(aten.abs, prims.abs)(unary(WithDerivatives("abs", ops.abs, lambda g, x: g * sign(x))))
 
 
 @rule(aten.round, prims.round)

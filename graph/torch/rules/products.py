@@ -25,14 +25,14 @@ def _product(a: Operand, b: Operand, result: Var) -> Value:
     return (a.unsqueeze(-1) * (b if a.ndim == 1 else b.unsqueeze(-3))).sum(-2)
 
 
-def _added(x: Operand, product: Value, beta: Scalar, alpha: Scalar, result: Var) -> Value:
+def _added(x: Operand, product: Value, beta: Scalar, alpha: Scalar, result: Var) -> Any:
     """`beta * x + alpha * product`. With a beta of zero, not even a NaN in x has any effect."""
     product = scaled(known(product), alpha, result.dtype)
     if is_number(beta, 0):
         return product
     if isinstance(beta, Operand):
         x = known(ops.where(beta == 0, 0, x))
-    return ops.add(*promoted(result.dtype, known(product), known(scaled(x, beta, result.dtype))))
+    return ops.add(*promoted(result.dtype, product, scaled(x, beta, result.dtype)))
 
 
 @rule(aten.matmul, aten.linalg_matmul, aten.vdot)

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
+from graph import ops
 from graph.core.expansion import Operand
 from graph.core.op import result_type
-from graph.core.value import Value
 from graph.torch.dtypes import HELD_AS
-from graph.torch.operands import cast
+from graph.torch.operands import cast, known
 from graph.torch.program import Var
 
 Scalar = Operand | float
@@ -20,13 +20,14 @@ Scalar = Operand | float
 
 def promoted(dtype: torch.dtype, *operands: Any) -> list[Any]:
     """The operands, such that an elementwise op on them computes in `dtype`. Its kernel converts
-    what it loads, so nothing is cast where our own promotion agrees. None stays None."""
-    tensors = [it.tensor if isinstance(it, Operand) else it for it in operands]
-    if result_type(*tensors) == HELD_AS[dtype] and any(isinstance(it, Operand) for it in operands):
-        return [*operands]
+    what it loads, so nothing is cast where our own promotion agrees."""
     if not any(isinstance(it, Operand) for it in operands):
-        return [it if it is None else cast(it, dtype) for it in operands]
-    return [cast(it, dtype) if isinstance(it, Operand) else _number(it, dtype) for it in operands]
+        return [cast(it, dtype) for it in operands]
+    tensors = [it.tensor if isinstance(it, Operand) else it for it in operands]
+    if result_type(*tensors) == HELD_AS[dtype]:
+        return [*operands]
+    number = float if dtype.is_floating_point else bool if dtype == torch.bool else int
+    return [cast(it, dtype) if isinstance(it, Operand) else number(it) for it in operands]
 
 
 def common_dtype(a: Var | float, b: Var | float) -> torch.dtype:
@@ -38,13 +39,12 @@ def is_number(x: Any, number: float) -> bool:
     return isinstance(x, int | float) and x == number
 
 
-def scaled(x: Any, factor: Scalar, dtype: torch.dtype) -> Any:
+def scaled(x: Scalar, factor: Scalar, dtype: torch.dtype) -> Scalar:
     """`x * factor`, with no launch for a factor of one."""
     if is_number(factor, 1):
         return x
-    if not isinstance(x, Value) and not isinstance(factor, Value):
-        return x * factor
-    x, factor = promoted(dtype, x, factor)
+    if isinstance(x, Operand) or isinstance(factor, Operand):
+        return known(ops.multiply(*promoted(dtype, x, factor)))
     return x * factor
 
 
@@ -55,11 +55,6 @@ def unary(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def binary(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda x, other, result: function(*promoted(result.dtype, x, other))
-
-
-def _number(number: float | None, dtype: torch.dtype) -> float | None:
-    kind = float if dtype.is_floating_point else bool if dtype == torch.bool else int
-    return None if number is None else kind(number)
 
 
 def _example(x: Var | float) -> Any:

@@ -64,8 +64,8 @@ def _product(x: Operand, axes: tuple[int, ...], keepdims: bool) -> Value:
 rule(aten.sum, prims.sum)(_reduction(ops.sum))
 rule(aten.mean)(_reduction(ops.mean))
 rule(aten.prod, prims.prod)(_reduction(_product))
-rule(aten.amax, aten.max.default, prims.amax)(_reduction(ops.max))
-rule(aten.amin, aten.min.default, prims.amin)(_reduction(ops.min))
+rule(aten.amax, prims.amax)(_reduction(ops.max))
+rule(aten.amin, prims.amin)(_reduction(ops.min))
 rule(aten.logsumexp, aten.special_logsumexp)(_reduction(ops.logsumexp))
 
 
