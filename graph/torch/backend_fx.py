@@ -128,8 +128,8 @@ def placeholders(graph: fx.Graph) -> list[fx.Node]:
 
 
 def calls(graph: fx.Graph) -> list[fx.Node]:
-    """Autocast that is switched on has been refused, so what is left of it does nothing."""
-    idle = torch.amp._enter_autocast, torch.amp._exit_autocast
+    """Without those that do nothing. Autocast that is switched on has been refused."""
+    idle = torch.amp._enter_autocast, torch.amp._exit_autocast, torch._C._log_api_usage_once
     return [it for it in graph.nodes if it.op.startswith("call_") and it.target not in idle]
 
 
