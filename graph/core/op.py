@@ -34,6 +34,8 @@ class Op:
     """With more than one, `infer` gives a list of specs and `forward` a tuple of tensors, and
     `backward` gets a tuple of gradients, with None for an output that no gradient reached."""
     differentiable = True
+    wants_gradient = False
+    """In a pass that has a backward, a gradient flows to its result, as to a trainable leaf."""
     random = False
     """It uses `ctx.key` and `ctx.stream`."""
     draws = False

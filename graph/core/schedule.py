@@ -154,7 +154,8 @@ class Schedule:
         """The slots from which a gradient could flow to one of these leaves."""
         flows = set(leaves)
         for node in self.nodes:
-            if node.op.differentiable and not flows.isdisjoint(node.inputs):
+            passes = node.op.differentiable and not flows.isdisjoint(node.inputs)
+            if passes or (node.op.wants_gradient and leaves):
                 flows.update(node.outputs)
         return flows
 

@@ -47,6 +47,8 @@ class Aliases:
     def __init__(self) -> None:
         self.calls: list[Call] = []
         self.place = Place()
+        self.writes: list[tuple[Alias, Var]] = []
+        """For each write, the root that it changed and what that held before."""
 
     def emit(self, op: Any, args: dict[str, Any], like: Var, requires_grad: bool) -> Var:
         result = Var(like.shape, like.dtype, requires_grad)
@@ -68,6 +70,7 @@ class Aliases:
         while chain[-1].source is not None:
             chain.append(chain[-1].source)
         self.read(alias)
+        self.writes.append((chain[-1], chain[-1].var))
         alias.memory.writes += 1
         for it in chain:
             it.var = value if tracked else self._unseen_by_autograd(it.var, value)

@@ -67,8 +67,10 @@ class Checks:
             self._values.append(value)
             self._errors.append(error)
 
-    def forget_since(self, count: int) -> None:
+    def forget_since(self, count: int) -> list[Value]:
+        forgotten = self._values[count:]
         del self._values[count:], self._errors[count:]
+        return forgotten
 
     def attach(self, outputs: Sequence[Value]) -> list[Value]:
         """The outputs, such that a graph of them runs the checks."""

@@ -128,6 +128,21 @@ class InPyTorch(BuildsGradients):
         return upload(engine, found, variables, saver.label)
 
 
+def with_numbers(function: Callable[..., Any], items: Sequence[Any]) -> Callable[..., Any]:
+    """`function` takes the items, which are variables and plain numbers. The result takes a tensor
+    for each variable, and passes on as a float one that stands for a float."""
+    items = [_bare(it) if isinstance(it, Var) else it for it in items]
+
+    def call(*tensors: torch.Tensor) -> Any:
+        given = iter(tensors)
+        return function(*[value(it, given) if isinstance(it, Var) else it for it in items])
+
+    def value(var: Var, given: Iterator[torch.Tensor]) -> Any:
+        return next(given).item() if var.is_number else next(given)
+
+    return call
+
+
 def specs_of(variables: Sequence[Var]) -> list[Spec]:
     return [Spec(it.shape, HELD_AS[it.dtype]) for it in variables]
 
@@ -199,4 +214,4 @@ def _roots(outputs: list[Any], seeds: list[torch.Tensor]) -> tuple[list[Any], li
 
 def _bare(var: Var) -> Var:
     """Without the program that it belongs to, which a graph should not keep alive."""
-    return Var(var.shape, var.dtype, var.requires_grad)
+    return Var(var.shape, var.dtype, var.requires_grad, is_number=var.is_number)

@@ -107,13 +107,17 @@ class Lowering:
             raise Unsupported(f"it needs {call.op}: {reason}")
         if isinstance(call.op, Builtin):
             raise Refused(f"{call} cannot be compiled: {reason}")
+        self.fall_back(call, reason)
+        call = self._with_floats(call, ())
+        return _conformed(call, run_in_pytorch(call, [values[it] for it in call.operands]), read)
+
+    def fall_back(self, call: Call, reason: str) -> None:
+        """Notes that the call will run in PyTorch, or refuses that."""
         if self.fallback == "error":
             raise Refused(
                 f'{call} is not supported: {reason}. Pass fallback="warn" to run it in PyTorch'
             )
         self.fallbacks.append((call, reason))
-        call = self._with_floats(call, ())
-        return _conformed(call, run_in_pytorch(call, [values[it] for it in call.operands]), read)
 
     def _by_rule(self, call: Call, values: _Values) -> Any:
         rule: Rule | None = lookup(RULES, call.op)

@@ -61,7 +61,6 @@ class Modules:
         """By id, those of the modules, and of their parameters and buffers."""
         self.place: Place | None = None
         """Set by a caller that knows better than the stack does where the program is."""
-        self.checkpoints: tuple[object, ...] = ()
         self._made: dict[int, nn.Module] = {}
         self._before: list[tuple[dict[str, Any], dict[str, Any]]] = []
 
@@ -110,7 +109,7 @@ class Modules:
     def locate(self) -> Place:
         """The innermost line that is neither PyTorch's nor ours, in the innermost module."""
         if self.place is not None:
-            return self.place._replace(checkpoints=self.checkpoints)
+            return self.place
         line, path = "", None
         frame: Any = sys._getframe(1)
         while frame is not None and not (line and path is not None):
@@ -120,7 +119,7 @@ class Modules:
             if path is None and code.co_varnames[:1] == ("self",):
                 path = self.paths.get(id(frame.f_locals.get("self")))
             frame = frame.f_back
-        return Place(line, path or "", self.checkpoints)
+        return Place(line, path or "")
 
     def describe(self, t: torch.Tensor) -> str:
         name = self.paths.get(id(t))

@@ -69,6 +69,9 @@ class Symbols:
         self._symbols.append(number.node.expr)
         return number
 
+    def drop_unknown(self, symbol: sympy.Symbol) -> None:
+        self._symbols.remove(symbol)
+
     def function(self, expressions: Sequence[Any]) -> Callable[[Numbers], list[Any]]:
         """A function from a call's numbers to the values of these expressions."""
         return eval(f"lambda n: [{', '.join(self._sources(expressions))}]", {**SYMPY_INTERP})
@@ -79,6 +82,11 @@ class Symbols:
         # In order, since a guard may divide by what an earlier one found not to be zero.
         tests += self._sources(dict.fromkeys(guard.expr for guard in self.env.guards))
         return eval(f"lambda n: ({') and ('.join(tests) or True})", {**SYMPY_INTERP})
+
+    @property
+    def vary(self) -> bool:
+        """Whether any of the call's numbers is symbolic."""
+        return bool(self.env.backed_var_to_val)
 
     @property
     def guards_floats(self) -> bool:

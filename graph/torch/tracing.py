@@ -13,9 +13,10 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from graph.torch import reading, storage  # noqa: F401  (they register their handlers)
+from graph.torch import functions, gradients, reading, storage  # noqa: F401  (for their handlers)
 from graph.torch.dtypes import autocast_objection, objection
 from graph.torch.errors import Refused, TracingWarning
+from graph.torch.hooks import retained_outputs
 from graph.torch.modules import Modules, Slot, users_line
 from graph.torch.nesting import Nesting, flatten
 from graph.torch.program import Program, Var, leaves_of
@@ -126,6 +127,7 @@ class Trace:
         self.written = [inputs.index(var) for var in changed]
         """The positions of the inputs that it writes in place."""
         self.program = Program([*inputs, *floats.values()], program.calls, program.outputs)
+        self._retained = retained_outputs(self.program)
 
         symbols, items = recorder.symbols, [*_leaves(self.program)]
         self._expressions = [*dict.fromkeys(filter(is_expression, items))]
@@ -185,6 +187,8 @@ class Trace:
 
     def finish(self, tensors: Sequence[torch.Tensor], numbers: Sequence[float]) -> Any:
         """Takes the outputs, assigns to modules what the function does, and returns its result."""
+        for position, retained in self._retained:
+            retained.give_to(tensors[position])
         items = [t.item() for t in tensors[self._items]]
         given, computed = iter(tensors), iter(self._computed([*numbers, *items]))
         leaves = iter([next(given if it is None else computed) for it in self._results])

@@ -79,3 +79,9 @@ def assert_like_eager(fn, *args, kwargs=None, rtol=1e-4, atol=1e-5, **options):
                 **close,
             )
     return lowering
+
+
+def leaf(*shape):
+    """A random tensor that needs a gradient. The same shape gives the same values."""
+    seed = torch.Generator().manual_seed(sum(shape))
+    return torch.randn(shape, generator=seed, requires_grad=True)

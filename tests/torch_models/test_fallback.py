@@ -4,12 +4,7 @@ import pytest
 import torch
 
 from graph import GraphError
-from tests.support.lowered import assert_like_eager, run_lowered
-
-
-def leaf(*shape):
-    seed = torch.Generator().manual_seed(sum(shape))
-    return torch.randn(shape, generator=seed, requires_grad=True)
+from tests.support.lowered import assert_like_eager, leaf, run_lowered
 
 
 @torch.library.custom_op("fallback_test::cube", mutates_args=())
