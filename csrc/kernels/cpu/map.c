@@ -6,7 +6,7 @@
 #include "map_steps.h"
 #include "pool.h"
 
-enum { MAX_OPERANDS = PK_MAX_OUTPUTS + PK_MAX_INPUTS };
+enum { MAX_OPERANDS = PK_MAX_OUTPUTS + PK_MAX_INPUTS, SMALL_BLOCK = 512 };
 
 typedef struct {
     int64_t length, strides[MAX_OPERANDS]; /* the outputs' strides, then the inputs' */
@@ -75,7 +75,8 @@ static void merge_axes(layout *l) {
 }
 
 /* If an operand is contiguous along an outer axis, that axis becomes the rows, so that a block can
- * transpose the operand in cache. */
+ * transpose the operand in cache. Otherwise a block that is too small to repay setting it up takes
+ * the next axis out for its rows, if that is longer. */
 static void choose_rows(layout *l) {
     for (int d = 2; d < l->rank; d++)
         for (int i = 1; i < l->operands; i++)
@@ -83,6 +84,8 @@ static void choose_rows(layout *l) {
                 swap_axes(l, 1, d);
                 return;
             }
+    const bool small = l->axes[0].length * l->axes[1].length < SMALL_BLOCK;
+    if (l->rank > 2 && small && l->axes[2].length > l->axes[1].length) swap_axes(l, 1, 2);
 }
 
 /* Rows [row, end), counted through all blocks, and `cols` columns from `col`. */

@@ -63,6 +63,12 @@ static void copy_rows(const pk_operand *to, const pk_operand *from, int64_t rows
     }
     char *out = to->data;
     const char *in = from->data;
+    /* Rows of half a chunk are common, and their copy would mostly be the choice of its size. */
+    if (cols * item == 32) {
+        for (int64_t row = 0; row < rows; row++)
+            memcpy(out + row * out_step, in + row * in_step, 32);
+        return;
+    }
     for (int64_t row = 0; row < rows; row++)
         copy_bytes(out + row * out_step, in + row * in_step, (size_t)(cols * item));
 }
