@@ -317,3 +317,32 @@ def test_repeated_and_empty_work_is_dropped_but_no_random_draw(rewritten):
         0
     ]
     assert not torch.equal(a, b)
+
+
+def encoder_layer(x, w, seen, is_causal=False):
+    q = functional.linear(x, w).view(2, 6, 2, 2).transpose(1, 2)
+    heads = x.view(2, 6, 2, 2).permute(0, 2, 1, 3)
+    mask = None if is_causal else seen
+    mixed = functional.scaled_dot_product_attention(q, heads, heads, mask, is_causal=is_causal)
+    x = functional.layer_norm(x + mixed.transpose(1, 2).reshape(2, 6, 4), [4], w[0])
+    return x + functional.gelu(functional.linear(x, w, w[1])) * w[2]
+
+
+@pytest.mark.parametrize(
+    ("fn", "rows"),
+    [
+        (lambda *args: encoder_layer(*args)[:, 0], [1, 1]),
+        (lambda *args: encoder_layer(*args)[:, -3:-1], [2, 2]),
+        (lambda *args: encoder_layer(*args, is_causal=True)[:, -1], [6, 1]),
+        (lambda *args: encoder_layer(*args)[:, 1:], [6, 6]),
+        (lambda *args: encoder_layer(*args)[:, :3:2], [6, 6]),
+        (lambda *args: encoder_layer(*args)[..., 1], [6, 6]),
+        (lambda *args: ((y := encoder_layer(*args))[:, 0], y[:, 1]), [6, 6]),
+        (lambda *args: ((y := encoder_layer(*args))[:, 0], y), [6, 6]),
+        (lambda *args: encoder_layer(*args).reshape(2, 4, 6)[:, 0], [6, 6]),
+    ],
+)
+def test_only_the_rows_that_are_read_are_computed(rewritten, fn, rows):
+    seen = torch.ones(6, 6, dtype=torch.bool).triu(-2)
+    calls = rewritten(fn, *floats((2, 6, 4), (4, 4)), seen)
+    assert [it.results[0].shape[1] for it in calls["linear"]] == rows

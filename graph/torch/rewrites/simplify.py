@@ -64,9 +64,9 @@ def _unchanged_operand(call: Call, apart: set[Var]) -> Var | None:
         candidates = call.operands[:1]
     elif op is aten.cat:  # such as that of a cache that was empty
         candidates = args["tensors"]
-    elif (axes := _permutation(result)) == [*range(result.ndim)]:
+    elif (axes := permutation(result)) == [*range(result.ndim)]:
         candidates = [args["self"]]
-    elif axes and (earlier := _permutation(args["self"])) and args["self"] not in apart:
+    elif axes and (earlier := permutation(args["self"])) and args["self"] not in apart:
         undone = [earlier[axis] for axis in axes] == [*range(result.ndim)]
         candidates = args["self"].call.operands if undone else []
     elif (op is aten.mul and number_of(args["other"]) == 1) or (
@@ -80,7 +80,7 @@ def _unchanged_operand(call: Call, apart: set[Var]) -> Var | None:
     return None
 
 
-def _permutation(x: Any) -> list[int] | None:
+def permutation(x: Any) -> list[int] | None:
     """If a transposition gives x: for each of its axes, that of the operand."""
     op, axes = op_of(x), [*range(x.ndim)]
     if op is aten.permute:
