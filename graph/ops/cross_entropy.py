@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from graph.core.context import Context
-from graph.core.expansion import Operand, evaluate
 from graph.core.leaves import apply
 from graph.core.op import Gradients
 from graph.core.registry import Sample, register
@@ -18,7 +17,6 @@ from graph.engines.dtypes import INT64
 from graph.engines.modes import LossReduction
 from graph.engines.tensor import Tensor
 from graph.ops.common import as_rows, flattened
-from graph.ops.selection import where
 from graph.ops.weighted_cross_entropy import WeightedCrossEntropy
 
 __all__ = ["cross_entropy", "nll_loss", "selected_log_prob"]
@@ -46,7 +44,7 @@ class CrossEntropy(WeightedCrossEntropy):
         ctx.launch("cross_entropy", (loss, stats, count), (logits, targets), self.params)
         ctx.save(logits, targets, stats, count)
         if self.empty_mean_is_nan and self.reduction == "mean":
-            return evaluate(ctx, [where(Operand(count) == 0, nan, Operand(loss))])[0]
+            return ctx.map("where", ctx.output(), count, loss, nan)
         return ctx.reshape(loss, ctx.spec.shape)
 
     def backward(self, ctx: Context, grad: Tensor) -> Gradients:
