@@ -122,7 +122,7 @@ class Tensor:
     def narrow(self, axis: int, start: int, length: int, step: int = 1) -> Tensor:
         """`length` elements along an axis (not negative), from `start` and `step` apart."""
         stride = self.strides[axis]
-        offset = self.offset + (start * stride if length else 0)
+        offset = self.offset + (start * stride if length and 0 not in self.shape else 0)
         shape = (*self.shape[:axis], length, *self.shape[axis + 1 :])
         strides = (*self.strides[:axis], stride * step, *self.strides[axis + 1 :])
         return Tensor(self.buffer, offset, shape, strides, self.dtype)

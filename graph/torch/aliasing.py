@@ -1,7 +1,8 @@
 """Turns writes in place, and through views, into calls that give new values.
 
-A write to a view goes up through its sources to the root. The other views of that root are then out
-of date, and each is taken again from the new root when it is next read.
+A write to a view gives its root a new value. The views of that root are then out of date, and each
+is taken again from the new root when it is next read. As in autograd, the history of a write goes
+only as far as the view's base, which is the root unless something between them is detached.
 """
 
 from __future__ import annotations
@@ -34,7 +35,18 @@ class Alias:
 
     @property
     def root(self) -> Alias:
-        return self if self.source is None else self.source.root
+        return self.lineage()[-1]
+
+    @property
+    def base(self) -> Alias:
+        return next(it for it in self.lineage() if it.detached or it.source is None)
+
+    def lineage(self) -> list[Alias]:
+        """Itself, its source, and so on to the root."""
+        chain = [self]
+        while chain[-1].source is not None:
+            chain.append(chain[-1].source)
+        return chain
 
     def viewed(self, var: Var, view: View, detached: bool) -> Alias:
         siblings = (*var.call.results,) if var.call else (var,)
@@ -56,41 +68,45 @@ class Aliases:
         return result
 
     def read(self, alias: Alias) -> Var:
-        if alias.writes_seen != alias.memory.writes:
-            assert alias.source is not None
-            source = self.read(alias.source)
-            var = self._view_again(alias, source, source.requires_grad and not alias.detached)
-            alias.var = self._unseen_by_autograd(alias.var, var) if alias.detached else var
-            alias.writes_seen = alias.memory.writes
+        for it in alias.lineage()[::-1] if alias.writes_seen != alias.memory.writes else ():
+            if it.writes_seen != it.memory.writes:
+                var = self._view_again(it)
+                it.var = self.unseen_by_autograd(it.var, var) if it.detached else var
+                it.writes_seen = it.memory.writes
         return alias.var
 
     def write(self, alias: Alias, value: Var, tracked: bool) -> None:
         """`tracked` says whether autograd records the write."""
-        chain = [alias]
-        while chain[-1].source is not None:
-            chain.append(chain[-1].source)
-        self.read(alias)
-        self.writes.append((chain[-1], chain[-1].var))
-        alias.memory.writes += 1
-        for it in chain:
-            it.var = value if tracked else self._unseen_by_autograd(it.var, value)
-            it.writes_seen = it.memory.writes
-            if it.source is not None:
-                tracked, old = tracked and not it.detached, it.source.var
-                args = {"x": old, "value": value, "view": it.view}
-                grad = tracked and (old.requires_grad or value.requires_grad)
-                value = self.emit(WRITE_VIEW, args, old, grad)
-                # Elements of a view may overlap, so only the root says what each holds now.
-                it.writes_seen -= not it.detached
+        base, root = alias.base, alias.root
+        self.read(base)
+        self.writes.append((root, root.var))
+        if tracked:
+            base.var = self._with(base, alias, value, tracked)
+        if not tracked or base is not root:
+            root.var = self.unseen_by_autograd(root.var, self._with(root, alias, value, False))
+        root.writes_seen = root.memory.writes = root.memory.writes + 1
 
-    def _view_again(self, alias: Alias, source: Var, requires_grad: bool) -> Var:
-        view = alias.view
-        assert view is not None
-        results = [replace(it, requires_grad=requires_grad) for it in alias.siblings]
-        self.calls.append(Call(view.op, view.args_for(source), results, self.place))
-        return results[view.position]
-
-    def _unseen_by_autograd(self, old: Var, value: Var) -> Var:
+    def unseen_by_autograd(self, old: Var, value: Var) -> Var:
+        """`value`, with the history of `old`."""
         if not (old.requires_grad or value.requires_grad):
             return value
         return self.emit(OVERWRITE, {"x": old, "value": value}, old, old.requires_grad)
+
+    def _with(self, whole: Alias, part: Alias, value: Var, tracked: bool) -> Var:
+        """`whole`, with `value` in its `part`. It takes all the views between them at once, since
+        one that repeats elements could not say which of their values is the new one."""
+        if part is whole:
+            return value
+        chain = part.lineage()
+        views = [it.view for it in reversed(chain[: chain.index(whole)])]
+        args = {"x": whole.var, "values": [value], "views": [views]}
+        grad = tracked and (whole.var.requires_grad or value.requires_grad)
+        return self.emit(WRITE_VIEW, args, whole.var, grad)
+
+    def _view_again(self, alias: Alias) -> Var:
+        source, view = alias.source, alias.view
+        assert source is not None and view is not None
+        results = [replace(it, requires_grad=False) for it in alias.siblings]
+        results[view.position].requires_grad = source.var.requires_grad and not alias.detached
+        self.calls.append(Call(view.op, view.args_for(source.var), results, self.place))
+        return results[view.position]

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from functools import reduce
+
 import torch
 
-from graph.torch.program import Builtin, Call, Program, invoke, map_vars, results_of
+from graph.torch.footprints import footprint_of
+from graph.torch.program import WRITE_VIEW, Builtin, Call, Program, invoke, map_vars, results_of
 from graph.torch.table import aten
 
 MAX_ELEMENTS = 2**18
@@ -20,7 +23,9 @@ def fold_constants(program: Program, max_elements: float = MAX_ELEMENTS) -> Prog
     """The results of the calls that it drops become constants. The program must be specialised."""
     kept = []
     for call in program.calls:
-        if _can_fold(call, max_elements):
+        if call.op is WRITE_VIEW and _can_fold_write(call, max_elements):
+            _fold_write(call)
+        elif _can_fold(call, max_elements):
             _fold(call)
         else:
             kept.append(call)
@@ -48,3 +53,19 @@ def _fold(call: Call) -> None:
     )
     for var, t in zip(call.results, results_of(invoke(call.op, call.op, args), args, ())):
         var.constant, var.call = t.to(var.dtype), None
+
+
+def _can_fold_write(call: Call, max_elements: float) -> bool:
+    (result,), x = call.results, call.args["x"]
+    known = all(it.constant is not None for it in (x, *call.args["values"]))
+    if not known or result.requires_grad or result.size > max_elements:
+        return False
+    return all((it := footprint_of(x, views)) and not it.repeats for views in call.args["views"])
+
+
+def _fold_write(call: Call) -> None:
+    (result,), x = call.results, call.args["x"]
+    t = x.constant.clone(memory_format=torch.contiguous_format)
+    for value, views in zip(call.args["values"], call.args["views"]):
+        reduce(lambda source, view: view(source), views, t).copy_(value.constant)
+    result.constant, result.call = t, None

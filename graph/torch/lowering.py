@@ -27,6 +27,7 @@ from graph.torch.program import Builtin, Call, Place, Program, Var, map_vars
 from graph.torch.rewrites import rewrite
 from graph.torch.schemas import argument_types, defaults
 from graph.torch.table import RULES, Rule, lookup
+from graph.torch.writes import merge_writes
 
 # These say where and how a result lies, which is the graph's to choose. The recorder has refused
 # any other device or layout.
@@ -68,7 +69,9 @@ class Lowering:
             number_operand(leaf) if var.is_number else leaf_operand(leaf, spec_of(var))
             for var, leaf in zip(program.inputs, leaves, strict=True)
         ]
-        return self.checks.attach(self.run(rewrite(fold_constants(program)), operands))
+        return self.checks.attach(
+            self.run(rewrite(merge_writes(fold_constants(program))), operands)
+        )
 
     def run(self, program: Program, operands: Sequence[Operand]) -> list[Operand]:
         """The outputs of a program, or of a part of one, for these inputs."""
@@ -134,7 +137,8 @@ class Lowering:
             "lowering": self,
         }
         self.call = call
-        results = rule.function(*first, **{n: args[n] for n in rule.parameters[1:] if n in args})
+        named = {n: args[n.rstrip("_")] for n in rule.parameters[1:] if n.rstrip("_") in args}
+        results = rule.function(*first, **named)
         return [*results] if isinstance(results, list | tuple) else [results]
 
     def _by_decomposition(self, call: Call, values: _Values) -> Any:
@@ -181,7 +185,7 @@ def spec_of(var: Var) -> Spec:
 
 def _check_nothing_is_dropped(call: Call, rule: Rule) -> None:
     usual = {} if isinstance(call.op, Builtin) else defaults(call.op)
-    honoured = {*rule.parameters[1:], *_PLACEMENT}
+    honoured = {*[name.rstrip("_") for name in rule.parameters[1:]], *_PLACEMENT}
     if honoured & {"result", "results"}:
         honoured.add("dtype")
     for name, given in [*call.args.items()][1:]:

@@ -61,7 +61,8 @@ class Builtin:
 OVERWRITE = Builtin("overwrite")
 """(x, value): `value`, whose gradient goes to `x`. It is a write that autograd does not see."""
 WRITE_VIEW = Builtin("write_view")
-"""(x, value, view): `x` with `value` in the elements that a `View` of it shows."""
+"""(x, values, views): `x` with each value in the elements that a list of `View`s shows, each taken
+of the one before. Those of several values have no element in common."""
 CHECK = Builtin("check", effect=True)
 """(x, error): raises `error()` unless all of `x` is true."""
 

@@ -37,6 +37,7 @@ from graph.torch.program import (
 )
 from graph.torch.symbols import Symbols, expression, is_expression
 from graph.torch.table import HIDDEN_WRITES, STAND_INS, aten, lookup
+from graph.torch.write_checks import overlap_objection
 
 Handler = Callable[..., Any]
 FUNCTION_HANDLERS: dict[Any, Handler] = {}
@@ -52,6 +53,7 @@ _AUTOGRAD = (
     | DispatchKeySet(DispatchKey.AutogradNestedTensor)
     | DispatchKeySet(DispatchKey.ADInplaceOrView)
 )
+_DETACHING = (aten.detach.default, aten.view.dtype)
 _READS_VALUES = (
     fake_tensor.DataDependentOutputException,
     fake_tensor.DynamicOutputShapeException,
@@ -185,6 +187,9 @@ class Recorder(Aliases):
         if t.requires_grad and not var.requires_grad:  # requires_grad_() has made it a leaf
             if var in self.inputs:
                 var.requires_grad = True
+            elif leaf := next((it for it, held in self.inputs.items() if held is alias), None):
+                leaf.requires_grad = True  # it was written while it was frozen
+                alias.var = self.unseen_by_autograd(leaf, var)
             else:
                 alias.var = self.emit(aten.detach.default, {"self": var}, var, True)
                 alias.detached = True
@@ -227,6 +232,8 @@ class Recorder(Aliases):
         fakes = map_leaves(lambda it: self.fake(it) if isinstance(it, torch.Tensor) else it, args)
         operands = tensors_in(fakes)
         recorded = map_leaves(self.argument, fakes)
+        written = schemas.written_arguments(op)
+        targets = {t: t.shape for t in tensors_in([fakes[name] for name in written])}
         try:
             with self.unrecorded():
                 returned = invoke(lookup(STAND_INS, op) or op, op, fakes)
@@ -237,7 +244,8 @@ class Recorder(Aliases):
                 f"PyTorch cannot tell the shape of the result of {op} without running it: give "
                 "the op a shape function with torch.library.register_fake"
             ) from None
-        written = schemas.written_arguments(op)
+        for t, shape in targets.items():
+            self._check_write(op, t, shape, [it for it in operands if it is not t])
         if hidden := lookup(HIDDEN_WRITES, op):
             written += hidden(fakes)
         results = results_of(returned, fakes, written)
@@ -255,21 +263,33 @@ class Recorder(Aliases):
         given = dict(zip(map(id, operands), tensors_in(args)))
         return given.get(id(returned), returned)
 
+    def _check_write(self, op: Any, t: torch.Tensor, shape: Any, read: list[torch.Tensor]) -> None:
+        if problem := overlap_objection(op, t, read):
+            raise self.refuse(problem)
+        alias = self.alias(t)
+        if t.shape != shape and (0 not in shape or alias.source or alias in self.inputs.values()):
+            raise self.refuse(f"{op} would resize its out= tensor: give that the result's shape")
+
     def _bind_results(
         self, call: Call, args: dict[str, Any], results: list[torch.Tensor], returned: int
     ) -> None:
         operands = tensors_in(args)
         for position, (t, var) in enumerate(zip(results, call.results)):
-            source = next((it for it in operands if torch._C._is_alias_of(it, t)), None)
+            # An op such as broadcast_tensors views each operand, and those may share memory.
+            candidates = [*operands[position:][:1], *operands]
+            source = next((it for it in candidates if torch._C._is_alias_of(it, t)), None)
             if position >= returned:
-                self.write(self.alias(t), var, torch.is_grad_enabled())
+                self.write(self.alias(t), var, var.requires_grad)
             elif source is None:
                 self.bind(t, Alias(var))
             elif id(t) not in self._aliases:
-                alias = self.alias(source)
-                held = map_leaves(lambda it, old=alias.var: SOURCE if it is old else it, call.args)
-                detached = call.op is aten.detach.default or not torch.is_grad_enabled()
-                self.bind(t, alias.viewed(var, View(call.op, held, position), detached))
+                held = map_leaves(
+                    lambda it, s=source: SOURCE if it is s else self.argument(it), args
+                )
+                detached = call.op in _DETACHING or not torch.is_grad_enabled()
+                self.bind(
+                    t, self.alias(source).viewed(var, View(call.op, held, position), detached)
+                )
 
 
 class _Ops(TorchDispatchMode):

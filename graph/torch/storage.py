@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from graph.torch import schemas
 from graph.torch.aliasing import Alias
@@ -12,15 +15,20 @@ from graph.torch.dtypes import objection
 from graph.torch.program import Var, invoke
 from graph.torch.recording import FUNCTION_HANDLERS, OP_HANDLERS, Recorder, handles
 from graph.torch.symbols import SYMBOLIC
-from graph.torch.table import aten
+from graph.torch.table import aten, lookup, prims
+
+_AS_STRIDED = aten.as_strided.default
 
 
 @handles(OP_HANDLERS, aten.lift_fresh, aten.lift_fresh_copy)
-def _constant(recorder: Recorder, op: Any, args: dict[str, Any]) -> torch.Tensor:
+def _lift(recorder: Recorder, op: Any, args: dict[str, Any]) -> torch.Tensor:
     """`torch.tensor`, and its like, have made a real tensor from Python's numbers."""
     real = args["self"]
-    if isinstance(real, torch._subclasses.FakeTensor):
-        return real
+    return real if isinstance(real, torch._subclasses.FakeTensor) else constant(recorder, real)
+
+
+def constant(recorder: Recorder, real: torch.Tensor) -> torch.Tensor:
+    """A fake tensor that stands for what a real one holds now."""
     if problem := objection(real):
         raise recorder.refuse(f"the new tensor {problem}")
     with recorder.unrecorded():
@@ -44,42 +52,103 @@ FUNCTION_HANDLERS.update({make: _tensor_from(make) for make in (torch.tensor, to
 @handles(OP_HANDLERS, torch.Tag.inplace_view)
 def _change_layout(recorder: Recorder, op: Any, args: dict[str, Any]) -> torch.Tensor:
     """After `x.unsqueeze_(0)`, `x` is a view of what it was before."""
-    t, functional = args["self"], schemas.functional_form(op)
-    is_input = recorder.alias(t) in recorder.inputs.values()
-    if functional is None or is_input or op.overloadpacket in (aten.resize_, aten.set_):
+    t, functional = recorder.fake(args["self"]), schemas.functional_form(op)
+    if op is aten.detach_.default and not t.requires_grad and not t._is_view():
+        return args["self"]
+    if op is aten.set_.source_Tensor and not (t.requires_grad and torch.is_grad_enabled()):
+        _set_data(recorder, t, args["source"])
+        return args["self"]
+    resizes = op.overloadpacket in (aten.resize_, aten.resize_as_, aten.set_)
+    untracked = t.requires_grad and not torch.is_grad_enabled() and op is not aten.detach_.default
+    if functional is None or resizes or untracked or _is_input(recorder, t):
         raise recorder.refuse(
-            f"{op} changes the shape or the memory of a tensor in place, which a compiled step "
-            "cannot do to this one: use the op that returns a new tensor"
+            f"{op} changes the shape, the memory or the history of a tensor in place, which a "
+            "compiled step cannot do to this one: use the op that returns a new tensor"
         )
-    view = (OP_HANDLERS.get(functional.overloadpacket) or Recorder.record)(
-        recorder, functional, args
-    )
-    with recorder.unrecorded():
+    alias = recorder.alias(dispatch(recorder, functional, **args))
+    alias.detached = op is aten.detach_.default
+    with _rebinding(recorder, t, alias):
         invoke(op, op, args)
-    recorder.bind(t, recorder.alias(view))
     return t
-
-
-@handles(OP_HANDLERS, aten.as_strided)
-def _as_strided(recorder: Recorder, op: Any, args: dict[str, Any]) -> torch.Tensor:
-    """Strides speak of memory, which a graph lays out as it likes. They keep their meaning only
-    over a whole tensor that is contiguous, so the call is recorded on that."""
-    t = recorder.fake(args["self"])
-    root = recorder.root_of(t)
-    if not root.is_contiguous() or root.requires_grad != t.requires_grad:
-        raise recorder.refuse(
-            f"{op} reads the memory of a tensor that is detached or not contiguous: call "
-            ".clone(memory_format=torch.contiguous_format) on it first"
-        )
-    offset = t.storage_offset() if args["storage_offset"] is None else args["storage_offset"]
-    return recorder.record(op, args | {"self": root, "storage_offset": offset})
 
 
 @handles(FUNCTION_HANDLERS, torch.Tensor.data.__set__)
 def _set_data(recorder: Recorder, t: torch.Tensor, value: torch.Tensor) -> None:
-    if t.shape != value.shape or t.dtype != value.dtype:
+    """`t` keeps its history, and moves to the memory of `value`. Its old views stay as they are."""
+    with torch._C.DisableTorchFunction():
+        t, value = recorder.fake(t), recorder.fake(value)
+        lasting = t.requires_grad or _is_input(recorder, t)
+        if lasting and (t.shape != value.shape or t.dtype != value.dtype):
+            raise recorder.refuse(
+                "this gives .data another shape or dtype, which a compiled step cannot do: "
+                "do it before the step is called"
+            )
+        with _disable_current_modes():
+            alias = recorder.alias(dispatch(recorder, aten.detach.default, self=value))
+        alias.var = recorder.unseen_by_autograd(recorder.var(t), alias.var)
+        with _rebinding(recorder, t, alias):
+            t.data = value
+
+
+def _is_input(recorder: Recorder, t: torch.Tensor) -> bool:
+    return recorder.alias(t) in recorder.inputs.values()
+
+
+@contextmanager
+def _rebinding(recorder: Recorder, t: torch.Tensor, alias: Alias) -> Iterator[None]:
+    """The block changes a fake tensor, which then has `alias`. Another stands for what it was."""
+    old = recorder.alias(t)
+    with recorder.unrecorded():
+        with torch.enable_grad():
+            recorder.bind(aten.alias.default(t), old)
+        yield
+    recorder.bind(t, alias)
+    recorder.inputs.update({var: alias for var, it in recorder.inputs.items() if it is old})
+
+
+def dispatch(recorder: Recorder, op: Any, /, *given: Any, **named: Any) -> Any:
+    """Records a call from inside a handler, which runs outside the recorder."""
+    handler = lookup(OP_HANDLERS, op) or Recorder.record
+    return handler(recorder, op, schemas.by_name(op, given, named))
+
+
+def _memory_of(recorder: Recorder, op: Any, t: torch.Tensor) -> torch.Tensor:
+    """Strides speak of memory, which a graph lays out as it likes. They keep their meaning only
+    over a whole tensor that is contiguous, so this gives such a view of the memory of `t`."""
+    root, alias = recorder.root_of(t), recorder.alias(t)
+    if root.requires_grad and not t.requires_grad:
+        root = dispatch(recorder, aten.detach.default, root)
+    if not root.is_contiguous():
+        order = sorted(range(root.ndim), key=lambda axis: -root.stride(axis))
+        root = dispatch(recorder, aten.permute.default, root, order)
+    own_history = t.requires_grad and torch.is_grad_enabled() and alias.base is not alias.root
+    if own_history or not root.is_contiguous():
         raise recorder.refuse(
-            "this gives .data another shape or dtype, which a compiled step cannot do: "
-            "do it before the step is called"
+            f"{op} reads the memory of a tensor that has gaps, or that was detached: call "
+            ".clone(memory_format=torch.contiguous_format) on it first"
         )
-    t.detach().copy_(value.detach())
+    return root
+
+
+@handles(OP_HANDLERS, aten.as_strided, aten.as_strided_copy.default, prims.as_strided)
+def _as_strided(recorder: Recorder, op: Any, args: dict[str, Any]) -> torch.Tensor:
+    t, size, stride, offset = args.values()
+    t = recorder.fake(t)
+    given = _memory_of(recorder, op, t), size, stride, _offset(t, offset)
+    view = recorder.record(_AS_STRIDED, schemas.by_name(_AS_STRIDED, given, {}))
+    return view if op.is_view else dispatch(recorder, aten.clone.default, view)
+
+
+@handles(OP_HANDLERS, aten.as_strided_scatter.default)
+def _as_strided_scatter(recorder: Recorder, op: Any, args: dict[str, Any]) -> torch.Tensor:
+    t = recorder.fake(args["self"])
+    over = {
+        "self": _memory_of(recorder, op, t),
+        "storage_offset": _offset(t, args["storage_offset"]),
+    }
+    memory = recorder.record(op, args | over)
+    return dispatch(recorder, _AS_STRIDED, memory, [*t.shape], [*t.stride()], t.storage_offset())
+
+
+def _offset(t: torch.Tensor, given: Any) -> Any:
+    return t.storage_offset() if given is None else given

@@ -5,9 +5,10 @@ A rule is a function from a call's arguments to the values of its results:
     @rule(aten.softmax.int, aten._softmax)
     def softmax(x: Operand, dim: int, result: Var) -> Value: ...
 
-The op's first argument comes first, and the others by their names in the schema. Each tensor is an
-`Operand`, with a known shape and dtype. An argument that the rule does not name must have its
-default, or the rule is not used, so none is ever dropped. A rule may also ask for:
+The op's first argument comes first, and the others by their names in the schema, with `from_` for
+`from`. Each tensor is an `Operand`, with a known shape and dtype. An argument that the rule does
+not name must have its default, or the rule is not used, so none is ever dropped. A rule may also
+ask for:
 
     result      the `Var` that PyTorch expects, which honours `dtype`
     results     all of them; the rule may return None for one that nothing reads

@@ -19,8 +19,17 @@ def filled(value: Any, result: Var) -> Value:
     return expanded(cast(value, result.dtype), result.shape)
 
 
+def replacing(operands: list[Operand], value: Value, result: Var) -> Value:
+    """`value`, with a gradient of zero for the operands. An optimizer tells that from none."""
+    if result.requires_grad:
+        value = ops.stop_gradient(value)
+        for x in operands:
+            value = ops.where(False, x, value)
+    return value
+
+
 @rule(
-    *(aten.zeros.default, aten.zeros_like, aten.new_zeros, aten.zero, aten._efficientzerotensor),
+    *(aten.zeros.default, aten.zeros_like, aten.new_zeros, aten._efficientzerotensor),
     *(aten.empty.memory_format, aten.empty_like, aten.new_empty, aten.new_empty_strided),
     *(aten.empty_strided, aten.empty_permuted, prims.empty_strided, prims.empty_permuted),
 )
@@ -47,9 +56,10 @@ def full(_: Any, fill_value: Any, result: Var, size: Any = None) -> Value:
     return filled(fill_value, result)
 
 
-@rule(aten.fill, prims.fill, scalars=("value",))
-def fill(_: Operand, value: Any, result: Var) -> Value:
-    return filled(value, result)
+@rule(aten.fill, aten.zero, prims.fill, scalars=("value",))
+def fill(x: Operand, result: Var, value: Any = 0) -> Value:
+    new = filled(value, result)
+    return ops.where(False, x, new) if result.requires_grad else new
 
 
 @rule(aten.scalar_tensor, scalars=("s",))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from math import prod
+
 from graph import ops
 from graph.core.expansion import Operand
 from graph.core.value import Value
@@ -10,7 +12,7 @@ from graph.torch.program import Var
 from graph.torch.rules.views import axis_in, narrowed
 from graph.torch.table import aten, prims, rule
 
-_PAD_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+_PAD_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge"}
 
 
 @rule(aten.cat.default, aten.concat.default, aten.concatenate.default, prims.cat)
@@ -60,14 +62,33 @@ def triu(x: Operand, diagonal: int) -> Value:
 
 @rule(aten.pad, aten.constant_pad_nd)
 def pad_(x: Operand, pad: list[int], mode: str = "constant", value: float | None = None) -> Value:
-    """`pad` has a pair for each axis, from the last. A negative width cuts elements off."""
+    """`pad` has a pair for each axis, from the last. A negative width cuts elements off: before
+    they come round in a circular pad, and otherwise after."""
     pairs = {axis_in(-1 - i, x.ndim): pair for i, pair in enumerate(zip(pad[::2], pad[1::2]))}
     widths = {axis: (max(before, 0), max(after, 0)) for axis, (before, after) in pairs.items()}
-    if max(pad, default=0) > 0 and mode == "constant":
-        x = known(ops.pad(x, widths, constant_values=value or 0))
-    elif max(pad, default=0) > 0:
-        x = known(ops.pad(x, widths, _PAD_MODES[mode]))
+    if max(pad, default=0) <= 0:
+        return _cut(x, pairs)
+    if mode == "circular":
+        return ops.pad(_cut(x, pairs), widths, "wrap")
+    return _cut(known(ops.pad(x, widths, _PAD_MODES[mode], value or 0)), pairs)
+
+
+def _cut(x: Operand, pairs: dict[int, tuple[int, int]]) -> Operand:
     for axis, (before, after) in pairs.items():
         start = max(-before, 0)
         x = known(narrowed(x, axis, start, x.shape[axis] - start + min(after, 0)))
     return x
+
+
+@rule(aten.pixel_shuffle)
+def pixel_shuffle(x: Operand, upscale_factor: int, result: Var) -> Value:
+    (height, width), n = x.shape[-2:], upscale_factor
+    blocks = x.reshape(prod(result.shape[:-2]), n, n, height, width)
+    return blocks.transpose(0, 3, 1, 4, 2).reshape(result.shape)
+
+
+@rule(aten.pixel_unshuffle)
+def pixel_unshuffle(x: Operand, downscale_factor: int, result: Var) -> Value:
+    (height, width), n = result.shape[-2:], downscale_factor
+    blocks = x.reshape(prod(x.shape[:-2]), height, n, width, n)
+    return blocks.transpose(0, 2, 4, 1, 3).reshape(result.shape)

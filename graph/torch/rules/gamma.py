@@ -1,0 +1,68 @@
+"""Gamma draws, which the Beta, Dirichlet, chi-squared and Student's t distributions are made of."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from graph import ops
+from graph.core.expansion import Operand
+from graph.core.value import Value
+from graph.engines.dtypes import FLOAT64
+from graph.torch.operands import cast, known
+from graph.torch.program import Var
+from graph.torch.rules.builtins import overwrite
+from graph.torch.rules.random import exponentials
+from graph.torch.table import aten, rule
+
+_TRIES = 8  # over 95% of proposals are accepted, so all of these fail less than once in 10**10
+_POINTS = 48  # of the quadrature for the gradient
+_REACH = 25.0  # it ends where the density has fallen by exp of this
+
+
+def _log_gammas(alpha: Operand) -> Value:
+    """The logarithms of draws, by Marsaglia and Tsang's method for a shape of alpha + 1. A power
+    of a uniform number then brings that down to alpha."""
+    d, shape = alpha + 2 / 3, (_TRIES, *alpha.shape)
+    z = ops.normal(size=shape, dtype=FLOAT64)
+    v = (1 + z * ops.rsqrt(9 * d)) ** 3
+    log_v = ops.log(v)
+    accepted = -exponentials(shape, FLOAT64) < z * z / 2 + d * (1 - v + log_v)
+    first = ops.take_along_axis(ops.where(accepted, log_v, 0), accepted.argmax(0)[None], 0)[0]
+    return ops.log(d) + first - exponentials(alpha.shape, FLOAT64) / alpha
+
+
+def _digamma(x: Value) -> Value:
+    """Of positive numbers: six steps of the recurrence, and then the asymptotic series."""
+    y = 1 / (x + 6)
+    series = -ops.log(y) - y / 2 - y * y * (1 / 12 - y * y * (1 / 120 - y * y / 252))
+    return series - (1 / (x[..., None] + np.arange(6.0))).sum(-1)
+
+
+def _slope(alpha: Value, log_x: Value) -> Value:
+    """How a draw x moves with alpha at a fixed quantile. It is the integral, over the nearer tail,
+    of (log t - digamma(alpha)) * density(t) / density(x), taken in s = log(t / x)."""
+    x = ops.exp(log_x)
+    below = _REACH / alpha + ops.sqrt(2 * _REACH / alpha)
+    above = ops.log1p(_REACH / x + ops.sqrt(2 * _REACH / x))
+    steep = _REACH / abs(x - alpha)
+    end = ops.where(x < alpha, -ops.minimum(below, steep), ops.minimum(above, steep))
+    points, weights = np.polynomial.legendre.leggauss(_POINTS)
+    s = end[..., None] * ((points + 1) / 2)
+    density = ops.exp(alpha[..., None] * s - x[..., None] * ops.expm1(s))
+    terms = ((log_x - _digamma(alpha))[..., None] + s) * density * (weights / 2)
+    return x * end * terms.sum(-1)
+
+
+@rule(aten._standard_gamma)
+def standard_gamma(alpha: Operand, result: Var) -> Value:
+    fixed = cast(ops.stop_gradient(alpha), FLOAT64)
+    log_x = known(ops.maximum(_log_gammas(fixed), np.log(np.finfo(FLOAT64).tiny)))
+    x = known(ops.maximum(ops.exp(log_x), float(np.finfo(alpha.dtype).tiny)))
+    return overwrite(known(alpha * _slope(fixed, log_x)), x) if result.requires_grad else x
+
+
+@rule(aten._sample_dirichlet)
+def sample_dirichlet(alpha: Operand) -> Value:
+    limits = np.finfo(alpha.dtype)
+    shares = ops.softmax(_log_gammas(cast(ops.stop_gradient(alpha), FLOAT64)))
+    return ops.clip(shares, float(limits.tiny), 1 - float(limits.epsneg))
