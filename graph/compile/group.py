@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from numbers import Integral
 from typing import Any, Protocol
@@ -23,6 +23,7 @@ from graph.core.state import State
 from graph.engines.base import Counter, Engine
 from graph.engines.dtypes import INT64
 from graph.engines.errors import BadIndexError, GraphError
+from graph.engines.tensor import Tensor
 
 
 class Replicas(Protocol):
@@ -127,8 +128,9 @@ class StepGroup:
             raise GraphError("requires_grad changed while gradients were being accumulated")
         self._trainable = trainable
 
-    def plan(self, recorder: Recorder, grads: Gradients) -> Plan:
-        """Records what follows the backward pass, and plans the whole."""
+    def plan(self, recorder: Recorder, grads: Gradients, returned: Mapping[int, Tensor]) -> Plan:
+        """Records what follows the backward pass, and plans the whole. `returned` has, by slot, the
+        gradients of inputs that go to the caller."""
         variant = recorder.variant
         if not variant.calls and self._check.stops:
             self._snapshots.take(recorder, recorder.written - variant.window.written)
@@ -136,7 +138,7 @@ class StepGroup:
             grads = transform(recorder, grads)
         recorder.commit()
         self.saved.release()
-        return make_plan(recorder.finish(), self.engine, self._budget)
+        return make_plan(recorder.finish(returned), self.engine, self._budget)
 
     def bind(self, plan: Plan, counters: Sequence[Counter]) -> EntryPoint:
         workspace = self.workspace(plan)
@@ -167,7 +169,7 @@ class StepGroup:
         self.check_trainable()
         variant = Variant((), True, frozenset(), self.window, self.accumulated, elsewhere)
         recorder = Recorder(Schedule(()), self.engine, self.saved, State((2,), INT64), variant)
-        plan, done = self.plan(recorder, {}), Counter()
+        plan, done = self.plan(recorder, {}, {}), Counter()
         try:
             self.bind(plan, [done, *(p.version for p in recorder.updated)])([], ())
         except BadIndexError as error:

@@ -49,9 +49,12 @@ class _Entry:
 
 
 class Step:
-    """Call it as `Graph.forward` is called. It plans on first meeting each set of shapes."""
+    """Call it as `Graph.forward` is called. It plans on first meeting each set of shapes.
 
-    def __init__(self, graph: Source, group: StepGroup) -> None:
+    With `input_gradients`, a call returns after its outputs the gradients of `reached_inputs`.
+    """
+
+    def __init__(self, graph: Source, group: StepGroup, input_gradients: bool = False) -> None:
         parameters, optimizer = graph.schedule.parameters.values(), group.optimizer
         for it in optimizer.members if optimizer else ():
             if set(it.params).isdisjoint(parameters):
@@ -68,7 +71,11 @@ class Step:
         )
         self._watch()
         self._moves = 0
-        self._several = len(graph.schedule.outputs) != 1
+        inputs = graph.schedule.inputs if input_gradients else {}
+        self._inputs = {slot: leaf for slot, leaf in inputs.items() if leaf.requires_grad}
+        self.reached_inputs: list[str] = []
+        """The names of the inputs that require a gradient and get one."""
+        self._several = len(graph.schedule.outputs) != 1 or bool(self._inputs)
         self._trainable = frozenset[int]()
         self._journals: dict[Any, Journal] = {}
         self._entries = RecentPlans()
@@ -152,7 +159,8 @@ class Step:
                 raise
             group.skip()
             bind = group.workspace(entry.plan).bind
-            return [self._engine.memory.download(bind(t)) for t in entry.plan.trace.outputs]
+            results = *entry.plan.trace.outputs, *entry.plan.trace.input_gradients
+            return [self._engine.memory.download(bind(t)) for t in results]
         group.updated = self._updates and entry.window is None
         if saved.sets or saved.blocks:
             saved.release()
@@ -238,7 +246,7 @@ class Step:
         parameters = self._graph.schedule.parameters
         self._trainable = frozenset(
             slot for slot, p in parameters.items() if p.requires_grad and p in self._chosen
-        )
+        ).union(self._inputs)
         self._provenance = self._engine.provenance()
         self._version, self._moves = version, moves
 
@@ -262,12 +270,13 @@ class Step:
         )
         recorder.forward(lean=lean)
         recorder.copy_outputs()
-        grads, window = {}, None
-        if group.transforms:
-            grads = {parameters[s]: grad for s, grad in recorder.backward(seeded=False).items()}
+        found, window = recorder.backward(seeded=False) if group.transforms else {}, None
+        returned = {slot: found.pop(slot) for slot in self._inputs if slot in found}
+        self.reached_inputs = [self._inputs[slot].name for slot in returned]
+        grads = {parameters[slot]: grad for slot, grad in found.items()}
         if not variant.calls:
             summed, written = variant.window
             window = Window(summed.union(grads), written | recorder.written)
-        plan = group.plan(recorder, grads)
+        plan = group.plan(recorder, grads, returned)
         versions = [p.version for p in (*graph.schedule.updates, *recorder.updated)]
         return _Entry(plan, [self._calls, *versions], window)
