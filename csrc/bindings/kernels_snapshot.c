@@ -8,15 +8,27 @@ typedef enum { ENTRY, ATTRIBUTE, CONTENTS, RESULT, MEMORY } fact_kind;
 /* Its objects are borrowed from the snapshot's `kept`. */
 typedef struct {
     fact_kind kind;
+    bool in_dict;
     PyObject *object, *key;
     PyObject *seen; /* the value, or NULL if absent; a tuple of the contents; a layout as bytes */
     dlpack_reader read;
+    uint64_t version; /* of its dict when it was last found to hold, or 0 */
 } fact;
 
 typedef struct {
     PyObject_VAR_HEAD PyObject *kept;
     fact facts[];
 } snapshot;
+
+/* A number that changes with any change to the fact's dict, or 0 if there is none. Python has no
+ * such number from 3.12 on, and there every fact is looked at each time. */
+static uint64_t version_of(const fact *it) {
+#if PY_VERSION_HEX < 0x030C0000
+    if (it->in_dict) return ((PyDictObject *)it->object)->ma_version_tag;
+#endif
+    (void)it;
+    return 0;
+}
 
 /* The keys and values of a dict in turn, or the items of a list. */
 static PyObject *contents_of(PyObject *object) {
@@ -126,6 +138,7 @@ static PyObject *snapshot_new(PyTypeObject *type, PyObject *args, PyObject *Py_U
                               &rest))
             goto failed;
         it->kind = (fact_kind)kind;
+        it->in_dict = (kind == ENTRY || kind == CONTENTS) && PyDict_Check(it->object);
         if (!(it->seen = observe(it)) && PyErr_Occurred()) goto failed;
         PyTuple_SET_ITEM(self->kept, i, it->seen ? it->seen : Py_NewRef(Py_None));
     }
@@ -138,8 +151,12 @@ failed:
 /* broken(): the first fact that no longer holds, as it was given, or None. */
 static PyObject *snapshot_broken(snapshot *self, PyObject *Py_UNUSED(unused)) {
     for (Py_ssize_t i = 0; i < Py_SIZE(self); i++) {
-        const int status = holds(&self->facts[i]);
+        fact *it = &self->facts[i];
+        const uint64_t version = version_of(it);
+        if (version && version == it->version) continue;
+        const int status = holds(it);
         if (status < 0) return NULL;
+        if (status) it->version = version;
         if (!status)
             return Py_NewRef(PyTuple_GET_ITEM(PyTuple_GET_ITEM(self->kept, Py_SIZE(self)), i));
     }

@@ -63,10 +63,10 @@ class State(Watched):
         return self.engine.memory.download(self.tensor) if self.engine else self.array.copy()
 
     def write(self, array: Any) -> None:
-        if self.engine:
+        if self.engine and self.location != "cpu":
             self.engine.memory.write(self.tensor, array)
         else:
-            np.copyto(self.array, array, casting="unsafe")
+            np.copyto(self.tensor.buffer.array, array, casting="unsafe")
 
     def on(self, engine: Engine) -> Tensor:
         if engine is not self.engine:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from itertools import repeat
 from numbers import Real
 from typing import Any
 
@@ -83,6 +84,8 @@ def _alike(old: Any, new: Any, seen: Callable[[Any], Any]) -> bool:
     """Whether two options look the same to a reader who takes `seen` of each number."""
     if type(old) is type(new) is float:
         return seen(old) == seen(new)
+    if type(old) is type(new) is tuple and len(old) == len(new):
+        return all(map(_alike, old, new, repeat(seen)))
     try:
         return map_numbers(seen, old) in {map_numbers(seen, new)}
     except TypeError:  # an array or a dict, which may have been changed in place
@@ -175,13 +178,15 @@ class Group(Mapping[str, Any]):
         """Sets options without checking them."""
         self.replace(self._options | changes, changes)
 
-    def replace(self, options: Options, changed: Iterable[str]) -> None:
+    def replace(self, options: Options, changed: Collection[str]) -> None:
         """Takes on options that have been checked, and tells the recorded updates."""
         old, self._options, recorded = self._options, dict(options), self.recorded
-        keys, self._digest = set(changed), b""
-        for key in keys:
-            pair = old.get(key, _ABSENT), options.get(key, _ABSENT)
+        self._digest = b""
+        for key in changed:
             assumed = recorded.assumed.get(key)
+            if key == "lr" and not assumed:
+                continue  # a schedule sets it at every step
+            pair = old.get(key, _ABSENT), options.get(key, _ABSENT)
             if assumed and not all(_alike(*pair, seen) for seen in assumed):
                 del recorded.assumed[key]
                 recorded.numbers = {at: it for at, it in recorded.numbers.items() if at[0] != key}
@@ -191,7 +196,7 @@ class Group(Mapping[str, Any]):
                 self.state_is_stale = True
                 recorded.changed()
         for (source, _), (state, read) in recorded.numbers.items():
-            if source is None or source in keys:
+            if source is None or source in changed:
                 state.write(np.array(read(options), FLOAT64))
 
     def assume(self, key: str, seen: Callable[[Any], Any] = _any_number) -> None:

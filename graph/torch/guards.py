@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from graph.torch import snapshot
+from graph.torch.arguments import mode_facts
 from graph.torch.errors import Refused
 from graph.torch.memory import Borrowed, Memory, array_of
 from graph.torch.nesting import Nesting
@@ -23,12 +24,13 @@ _TENSOR_HOOKS = "_backward_hooks", "_post_accumulate_grad_hooks"
 class Guarded:
     """A trace, the parameters that stand for the tensors that it captured, and its guards.
 
-    Its `mode`, such as `train()`, may change and come back. If its `structure` changes it is of no
-    more use. Each of the two gives the first fact that does not hold now.
+    `broken` gives the first fact that does not hold now. A mode, such as `train()`, may come back.
+    After any other change the trace is of no more use.
     """
 
     def __init__(self, trace: Trace, arguments: int, memory: Memory, trains: bool) -> None:
-        self.trace, self.arguments = trace, arguments
+        self.trace, self.trains = trace, trains
+        self.arguments = arguments
         """How many of the program's inputs are tensors of the arguments."""
         self.checked_at = -1
         """The version of the memory with which it was last found fit to run."""
@@ -37,22 +39,22 @@ class Guarded:
         self.parameters: list[Borrowed] = [p for p in self.borrowed if p is not None]
         for p in self.parameters:
             p.name = trace.paths.get(id(p.tensor), "")
-        fed = [t for t, p in zip(trace.captured, self.borrowed) if p is None]
+        self.fed_tensors = fed = [t for t, p in zip(trace.captured, self.borrowed) if p is None]
         if negated := [t for t in fed if t.is_neg()]:
             raise Refused(f"{self.name(negated[0])} is a negated view: use its resolve_neg()")
         self.fed = [*map(array_of, fed)]
         self.fixed: list[int] = []
         """The positions of the floats whose values its graphs contain."""
-        self.mode = snapshot.snapshot(self._mode(trains))
-        facts = [snapshot.memory(t, f"the memory of {self.name(t)}") for t in fed]
-        self.structure = snapshot.snapshot([*self._structure(), *facts])
+        lasting = [snapshot.memory(t, f"the memory of {self.name(t)}") for t in fed]
+        lasting, modes = [*self._structure(), *lasting], [*self._modes()]
+        self.broken, self._mode_ids = snapshot.snapshot(lasting + modes), set(map(id, modes))
 
     def name(self, t: torch.Tensor) -> str:
         path = self.trace.paths.get(id(t))
         return repr(path) if path else f"a tensor of shape {tuple(t.shape)}"
 
     def lasting_change(self) -> str | None:
-        if fact := self.structure():
+        if (fact := self.broken()) and id(fact) not in self._mode_ids:
             return f"{fact.what} changed"
         if outdated := [p for p in self.parameters if p.outdated]:
             return f"the shape, layout or dtype of {self.name(outdated[0].tensor)} changed"
@@ -60,7 +62,7 @@ class Guarded:
 
     def mismatch(self, nesting: Nesting, leaves: Sequence[Any]) -> str | None:
         """Why it does not hold for this call."""
-        if fact := self.mode():
+        if fact := self.broken():
             return f"{fact.what} changed"
         if self.trace.accepts(nesting, leaves):
             return None
@@ -73,10 +75,8 @@ class Guarded:
             return "an attribute that the function assigns changed its shape or type"
         return "the function depends on a size, a dtype or a float of its arguments, which changed"
 
-    def _mode(self, trains: bool) -> Iterator[Fact]:
-        yield snapshot.result(torch.get_default_dtype, "the default dtype")
-        if not trains:
-            yield snapshot.result(torch.is_grad_enabled, "the grad mode")
+    def _modes(self) -> Iterator[Fact]:
+        yield from mode_facts(self.trains)
         for module in self.trace.modules:
             yield snapshot.entry(vars(module), "training", f"the mode of {self._path(module)}")
         for t in self.trace.captured:

@@ -53,6 +53,8 @@ def layout_of(optimizers: Sequence[Any], memory: Memory) -> Layout:
 def _mirror_of(optimizer: Any) -> type[Mirror] | None:
     if any(_hooks_of(optimizer)) or any(it.get("differentiable") for it in optimizer.param_groups):
         return None
+    if any(t._post_accumulate_grad_hooks for t in parameters_of([optimizer])):
+        return None
     for kind, mirror in MIRRORS.items():
         if isinstance(optimizer, kind) and all(
             _unwrapped(getattr(optimizer, name)) is _unwrapped(getattr(kind, name))

@@ -42,9 +42,16 @@ class HandOver(optim.Optimizer):
 
     def set_grads(self) -> None:
         """Gives the parameters the gradients of the update that was just made."""
-        for t, grad in self._grads:
+        grads, self._grads = self._grads, []
+        for t, grad in grads:
             t.grad = grad
-        self._grads = []
+        if _any_hooked(tensors := [t for t, _ in grads]):
+            with torch.no_grad():
+                for t in tensors[::-1]:  # backward reaches the last layers first
+                    for hook in [*(t._post_accumulate_grad_hooks or {}).values()]:
+                        hook(t)
+            if self._max_norm is not None:
+                torch.nn.utils.clip_grad_norm_(tensors, self._max_norm)
 
     def finish(self, closure: Callable[[], torch.Tensor] | None = None) -> None:
         """Has PyTorch's optimizers make the update whose gradients were just handed over."""
@@ -68,13 +75,18 @@ class HandOver(optim.Optimizer):
     ) -> list[Tensor]:
         view, scale, self._grads = engine.memory.view, 1.0, []
         with torch.inference_mode(False), np.errstate(all="ignore"):
-            if squares is not None:
+            # Hooks see the gradients before they are clipped, and may change them.
+            if squares is not None and not _any_hooked([p.tensor for p in parameters]):
                 scale = float(np.minimum(self._max_norm / (np.sqrt(view(squares)) + 1e-6), 1))
             for p, grad in zip(parameters, grads):
                 copy = torch.empty_like(p.tensor)
                 np.multiply(view(grad), scale, out=p.view_of(copy))
                 self._grads.append((p.tensor, copy))
         return []
+
+
+def _any_hooked(tensors: list[torch.Tensor]) -> bool:
+    return any(t._post_accumulate_grad_hooks for t in tensors)
 
 
 class Call(NamedTuple):

@@ -21,6 +21,7 @@ from graph.torch.memory import Borrowed, array_of, dense_order
 from graph.torch.snapshot import Fact
 
 Tensors = dict[str, torch.Tensor]
+_increment_version = torch._C._increment_version
 
 
 class Mirror(optim.Optimizer):
@@ -62,7 +63,7 @@ class Mirror(optim.Optimizer):
             trained = [p.tensor for p in self._planned if p.requires_grad]
             state = [t for it in trained for t in self._theirs.state.get(it, {}).values()]
             self._written = trained + [t for t in state if isinstance(t, torch.Tensor)]
-        torch._C._increment_version(self._written)
+        _increment_version(self._written)
 
     def trainable_changed(self) -> None:
         self._written = None

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import sys
-import warnings
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
-import numpy as np
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
 from graph.compile.cache import RecentPlans
 from graph.core.state import State
 from graph.engines.base import Engine
+from graph.engines.errors import warn_user
 from graph.torch.errors import FallbackWarning, TracingWarning
 from graph.torch.guards import Guarded
 from graph.torch.memory import Memory, array_of
@@ -108,7 +106,7 @@ class Specialisations:
         if len(calls) == _TOO_OFTEN and call - calls[0] < _WITHIN_CALLS:
             self._rebuilt_at = None
             message = f"this step keeps being compiled again, which is slow, because {cause}"
-            _warn(message, TracingWarning)
+            warn_user(message, TracingWarning)
 
     def _drop(self, guarded: Guarded) -> None:
         self.traces.remove(guarded)
@@ -119,19 +117,7 @@ class Specialisations:
     def _report(self, graph: Specialised) -> None:
         reasons = {str(call): reason for call, reason in graph.fallbacks}
         if new := [it for it in reasons if it not in self._reported]:
-            _warn("\n".join(f"{it} runs in PyTorch: {reasons[it]}" for it in new), FallbackWarning)
+            warn_user(
+                "\n".join(f"{it} runs in PyTorch: {reasons[it]}" for it in new), FallbackWarning
+            )
             self._reported.update(new)
-
-
-def arrays_of(leaves: Sequence[Any]) -> list[np.ndarray]:
-    return [
-        array_of(it.resolve_neg()) if isinstance(it, torch.Tensor) else np.array(float(it))
-        for it in leaves
-    ]
-
-
-def _warn(message: str, kind: type[Warning]) -> None:
-    frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("graph."):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, kind, stacklevel=level)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Hashable
-from functools import partial
 from operator import call
 from threading import Lock
 from typing import Any
@@ -16,23 +15,18 @@ from graph.compile.group import StepGroup, whole_number
 from graph.compile.nonfinite import NormCheck
 from graph.compile.plan import Plan
 from graph.compile.profile import Profile
-from graph.engines import _kernels
 from graph.engines.errors import GraphError
 from graph.engines.native import NativeEngine
 from graph.ops.arguments import check_nonnegative
-from graph.torch.dtypes import autocast_objection, objection
-from graph.torch.errors import Refused
+from graph.torch.arguments import arrays_of, check_modes, describe, leaves_of_call
 from graph.torch.guards import Guarded
-from graph.torch.nesting import flatten, is_argument
 from graph.torch.optimizers import Binding, as_optimizers, layout_of, parameters_of
 from graph.torch.optimizers_foreign import Call, Closure, HandOver, kept_call, loss_in
 from graph.torch.process_group import TorchRanks
-from graph.torch.specialisations import Specialisations, arrays_of
+from graph.torch.specialisations import Specialisations
 from graph.torch.specialised import Arrays, Specialised
-from graph.torch.training import check_history, check_loss, check_overlaps
+from graph.torch.training import check_grad_hooks, check_history, check_loss, check_overlaps
 
-_describe = partial(_kernels.dlpack_arguments, torch.Tensor, "requires_grad")
-_any_autocast = torch._C._is_any_autocast_enabled
 _UNKNOWN = None, []
 
 
@@ -115,11 +109,16 @@ class CompiledStep:
         if self._lock.locked():
             raise _already_running()
         with self._lock:
-            result = self._run(self._evaluate, args, kwargs)
+            ranks = self._ranks
+            result = (
+                ranks.run(self._evaluate, args, kwargs) if ranks else self._evaluate(args, kwargs)
+            )
             if self._kept is not None:
                 self._kept.append(kept_call(args, kwargs, result))
-            if self._group.updated:
-                self._finish(self._group.accumulate)
+                if self._group.updated:
+                    self._finish(self._group.accumulate)
+            elif self._group.updated:
+                self._binding.ours.finish()  # type: ignore[union-attr]
             return result
 
     def __reduce__(self) -> Any:
@@ -217,18 +216,16 @@ class CompiledStep:
 
     def _evaluate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A whole call, but for what PyTorch's optimizer is to be told or to do afterwards."""
-        key, inputs = _describe(args, kwargs) or _UNKNOWN
+        key, inputs = describe(args, kwargs) or _UNKNOWN
         graph, binding, leaves = self._recent.get(key), self._binding, None
         self._calls += 1
         # Nearly every call is like the one before it, and then it is enough to see that it is.
         if (
             graph is None
-            or (guarded := graph.guarded) is not self._guarded
-            or guarded.mode()
-            or guarded.structure()
+            or graph.guarded is not self._guarded
+            or graph.guarded.broken()
             or self._memory.moved()
             or (binding is not None and binding.changed())
-            or _any_autocast()
             or not (graph.is_plain or (inputs := graph.inputs(inputs)) is not None)
         ):
             graph, inputs, leaves = self._prepare(key, args, kwargs)
@@ -240,26 +237,17 @@ class CompiledStep:
             binding.prepare()
         if graph.draws:
             self._known.key.random_()
-        return graph.run_and_write(inputs, leaves) if graph.writes else graph.run(inputs)
+        return graph.run(inputs, leaves)
 
     def _prepare(
         self, key: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Specialised, Arrays, list[Any]]:
         """The graph for a call, its inputs, and the leaves of the arguments."""
-        if problem := autocast_objection():
-            raise Refused(problem)
+        check_modes(bool(self._optimizers))
         optimized = set(map(id, parameters_of(self._optimizers)))
-
-        def is_input(item: Any) -> bool:
-            return is_argument(item) and not (id(item) in optimized and item.requires_grad)
-
-        leaves, nesting = flatten((args, kwargs), is_input)
-        tensors = [it for it in leaves if isinstance(it, torch.Tensor)]
-        for at, t in enumerate(tensors):
-            if problem := objection(t):
-                raise Refused(f"tensor {at} of the arguments {problem}")
+        leaves, nesting = leaves_of_call(args, kwargs, optimized)
         if optimized:
-            check_history(tensors, optimized)
+            check_history(filter(torch.is_tensor, leaves), optimized)
         self._follow_memory()
         guarded = self._known.trace_for(nesting, leaves, self._calls)
         if guarded is not self._guarded or (self._binding and self._binding.changed()):
@@ -269,7 +257,7 @@ class CompiledStep:
             graph.join(self._group)
         inputs = graph.inputs(arrays_of(leaves))
         assert inputs is not None, "the trace and the graph were chosen for these arguments"
-        if key is not None and not graph.writes_arguments:
+        if key is not None and not graph.needs_leaves:
             self._recent[key] = graph
         return graph, inputs, leaves
 
@@ -288,6 +276,7 @@ class CompiledStep:
             check_overlaps(guarded, optimized)
             if self._optimizers:
                 check_loss(guarded, optimized)
+                check_grad_hooks(guarded, optimized, self._options["accumulate"])
                 self._bind_optimizer()
             used = [p for it in self._known.traces for p in it.parameters]
             self._memory.keep_only(used + (self._binding.parameters if self._binding else []))

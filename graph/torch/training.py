@@ -38,6 +38,22 @@ def check_loss(guarded: Guarded, optimized: Container[int]) -> None:
     check_history(trace.captured, optimized)
 
 
+def check_grad_hooks(guarded: Guarded, optimized: Container[int], accumulate: int) -> None:
+    """A hook of `register_post_accumulate_grad_hook` expects `.grad` after each backward."""
+    for t in guarded.trace.captured:
+        if t.requires_grad and t._post_accumulate_grad_hooks:
+            if id(t) not in optimized:
+                problem = "it is not the optimizer's: add it to the optimizer"
+            elif accumulate > 1:
+                problem = "the step sums gradients elsewhere: use accumulate=1"
+            else:
+                continue
+            raise Refused(
+                f"{guarded.name(t)} has a hook that waits for its .grad, but {problem}, or "
+                "remove the hook"
+            )
+
+
 def check_history(tensors: Iterable[torch.Tensor], optimized: Container[int]) -> None:
     """Gradients stop at the step's edge, so nothing before it may be waiting for them."""
     pending = [t.grad_fn for t in tensors if t.grad_fn is not None]

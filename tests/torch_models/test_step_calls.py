@@ -15,6 +15,7 @@ from graph import GraphError
 from graph.torch import compile_step
 
 SGD = partial(optim.SGD, lr=0.1)
+OUTSIDE = torch.ones(3, requires_grad=True)
 Pair = namedtuple("Pair", "x y")
 
 
@@ -205,4 +206,47 @@ def test_a_function_that_cannot_train_is_refused(fn, message):
         copy.deepcopy(step)
 
 
-OUTSIDE = torch.ones(3, requires_grad=True)
+def test_an_argument_that_requires_grad_gets_its_gradient():
+    def loss(model, x, y, unused):
+        return regression(model, x, y)
+
+    twins, (x, y) = Twins(SGD, loss=loss), batch()
+    model, optimizer = twins.reference
+    ours, theirs, unused = [x.clone().requires_grad_() for _ in range(3)]
+    for scale in (lambda t: t), (lambda t: t * 2):
+        twins.step(scale(ours), y, unused)
+        optimizer.zero_grad()
+        regression(model, scale(theirs), y).backward()
+        optimizer.step()
+        torch.testing.assert_close(ours.grad, theirs.grad)
+    assert unused.grad is None
+
+
+def test_a_large_output_gives_its_place_in_the_workspace_to_backward():
+    def loss(model, x, targets, with_logits):
+        logits = model(x)
+        value = nn.functional.cross_entropy(logits, targets)
+        return (value, logits) if with_logits else value
+
+    twins, peaks = Twins(SGD, partial(nn.Linear, 3, 4096), loss), []
+    for seed, with_logits in enumerate([False, True, True]):
+        twins.call(batch(seed, 64)[0], torch.arange(64), with_logits)
+        peaks.append(twins.step.plan.peak_bytes)
+    assert peaks[1] - peaks[0] < 64 * 4096
+
+
+@pytest.mark.parametrize(
+    ("mode", "message"),
+    [
+        (partial(torch.autocast, "cpu"), "autocast"),
+        (torch.autograd.forward_ad.dual_level, "tangents"),
+        (torch.autograd.graph.save_on_cpu, "saved-tensor hooks"),
+    ],
+)
+def test_a_mode_that_it_cannot_honour_is_refused_at_any_call(mode, message):
+    twins = Twins(SGD)
+    twins.run(3)
+    with mode(), pytest.raises(GraphError, match=message):
+        twins.step(*batch())
+    twins.run(1)
+    assert twins.step.traces == 1

@@ -149,14 +149,6 @@ def test_floats_are_inputs_even_where_the_function_tests_them():
     assert step.traces == 2
 
 
-def test_autocast_is_refused_at_any_call():
-    twins = Twins(MOMENTUM)
-    twins.run(2)
-    with torch.autocast("cpu"), pytest.raises(GraphError, match="autocast"):
-        twins.step(*batch())
-    twins.run(1)
-
-
 def test_tensors_that_cannot_be_borrowed_are_fed():
     def make():
         model = small_network()

@@ -11,6 +11,7 @@ from support.twins import Twins, batch, regression
 from torch import nn, optim
 
 from graph import GraphError
+from graph.torch import compile_step
 
 OPTIMIZERS = {
     "SGD": partial(optim.SGD, lr=0.1, weight_decay=0.1, maximize=True),
@@ -203,3 +204,19 @@ def test_lbfgs_gets_a_closure(accumulate):
         torch.testing.assert_close(losses[0], regression(model, *batches[0]))
         optimizer.step(closure)
         torch.testing.assert_close(twins.model.state_dict(), model.state_dict())
+
+
+def test_a_hook_on_the_accumulated_gradient_runs_before_clipping():
+    def tenfold(p):
+        p.grad *= 10
+
+    twins = Twins(partial(optim.SGD, lr=0.1), max_grad_norm=0.5)
+    twins.run(2)
+    handles = [model[0].bias.register_post_accumulate_grad_hook(tenfold) for model, _ in twins]
+    twins.run(2)
+    step = compile_step(partial(regression, twins.model), twins.optimizer, accumulate=2)
+    with pytest.raises(GraphError, match=r"'0.bias' has a hook.*accumulate=1"):
+        step(*batch())
+    for it in handles:
+        it.remove()
+    twins.run(2)

@@ -1,0 +1,62 @@
+"""What a step's graph does besides computing its outputs. Each op rides on the first output."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from graph import ops
+from graph.core.context import Context, copy_program
+from graph.core.leaves import apply
+from graph.core.op import Op
+from graph.core.parameter import Parameter
+from graph.core.value import Value
+from graph.engines.base import Engine
+from graph.engines.tensor import Spec, Tensor
+
+
+class _Effect(Op):
+    """Its first operand, once `act` has been given the others."""
+
+    def __init__(self, name: str, act: Callable[..., None]) -> None:
+        self.name, self._act = name, act
+
+    def has_gradient(self, position: int) -> bool:
+        return position == 0
+
+    def infer(self, x: Tensor, *others: Tensor) -> Spec:
+        return x.spec
+
+    def forward(self, ctx: Context, x: Tensor, *others: Tensor) -> Tensor:
+        self._act(ctx, *others)
+        return x
+
+    def backward(self, ctx: Context, grad: Tensor) -> tuple[Tensor]:
+        return (grad,)
+
+
+def assigning(x: Value, parameter: Parameter, value: Value) -> Value:
+    """The parameter, which may train, gets the value once the pass has succeeded, and before an
+    optimizer updates it."""
+    return apply(_Effect("assign", _assign), x, parameter, ops.stop_gradient(value))
+
+
+def _assign(ctx: Context, parameter: Tensor, value: Tensor) -> None:
+    value = ctx.copy(ctx.empty(*value.spec), value)  # it may view state that changes first
+    ctx.defer("map", (parameter,), (value,), (copy_program(value.dtype),))
+
+
+def copying_out(x: Value, value: Value, to: dict[int, Any], key: int) -> Value:
+    """`to[key]` gets a copy of the value before backward starts. An output would keep its place in
+    the workspace to the very end, where this lets backward use that memory again."""
+
+    def copy(engine: Engine, t: Tensor) -> list[Tensor]:
+        to[key] = engine.memory.download(t)
+        return []
+
+    return apply(_Effect("output", partial(_call, copy)), x, ops.stop_gradient(value))
+
+
+def _call(function: Callable[..., Any], ctx: Context, value: Tensor) -> None:
+    ctx.engine.call(function, [value], list, ctx.label)
