@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+from math import pi
 from typing import Any
 
 from graph import ops
 from graph.core.expansion import Operand
 from graph.core.value import Value
 from graph.engines.dtypes import is_float
-from graph.torch.operands import cast
+from graph.torch.operands import cast, known
 from graph.torch.program import Var
 from graph.torch.rules.derivatives import WithDerivatives
-from graph.torch.rules.promotion import unary
+from graph.torch.rules.logic import signbit
+from graph.torch.rules.promotion import Scalar, unary
 from graph.torch.table import aten, prims, rule
 
 _SAME_NAME = (
@@ -32,7 +34,19 @@ def sign(x: Operand) -> Value:
     return ops.where(ops.isnan(x), 0, ops.sign(x)) if is_float(x.dtype) else ops.sign(x)
 
 
-rule(aten.abs, prims.abs)(unary(WithDerivatives("abs", ops.abs, lambda g, x: g * sign(x))))
+absolute = WithDerivatives("abs", ops.abs, lambda g, x: g * sign(x))
+rule(aten.abs, prims.abs)(unary(absolute))
+
+
+@rule(aten.copysign, scalars=("other",))
+def copysign(x: Operand, other: Scalar, result: Var) -> Value:
+    return absolute(cast(x, result.dtype)) * ops.where(signbit(known(other)), -1, 1)
+
+
+@rule(aten.angle)
+def angle(x: Operand, result: Var) -> Value:
+    x = cast(ops.stop_gradient(x), result.dtype)
+    return ops.where(ops.isnan(x), x, cast(x < 0, result.dtype) * pi)
 
 
 @rule(aten.round, prims.round)

@@ -1,9 +1,9 @@
-"""Sums, moments, norms, extremes and truth, over some axes."""
+"""Sums, moments, extremes and truth, over some axes."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from math import inf, prod
+from math import prod
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from graph.torch.table import aten, prims, rule
 Dims = int | Sequence[int] | None
 
 # The square root of a sum of squares. At zero its slope is finite, so that the whole has none.
-_ROOT = Elementwise(
+ROOT = Elementwise(
     "sqrt", x=("hypot_grad(g, 0.5, y)", lambda g, half, y: g * (half / ops.where(y == 0, 1, y)))
 )
 
@@ -98,7 +98,7 @@ def _moments(root: bool, with_mean: bool) -> Callable[..., Any]:
         if ddof < 0:
             count = prod(x.shape[axis] for axis in axes)
             spread = spread * (count / (count - ddof))
-        spread = apply(_ROOT, spread) if root else spread
+        spread = apply(ROOT, spread) if root else spread
         return (spread, x.mean(axes, keepdim)) if with_mean else spread
 
     return moments
@@ -113,33 +113,6 @@ rule(aten.std_mean)(_moments(root=True, with_mean=True))
 @rule(prims.var)
 def prims_var(x: Operand, dims: Dims, correction: float | None) -> Value:
     return _moments(root=False, with_mean=False)(x, dims, correction=correction)
-
-
-@rule(aten.linalg_vector_norm)
-def vector_norm(x: Operand, ord: float, dim: Dims, keepdim: bool, result: Var) -> Value:
-    """An element that is zero gets no gradient, at any order."""
-    x, axes = cast(x, result.dtype), axes_of(x, dim)
-    if ord == 2:
-        return apply(_ROOT, ops.square(x).sum(axes, keepdim))
-    if ord == 0:
-        return cast(x != 0, result.dtype).sum(axes, keepdim)
-    if ord in (1, inf, -inf):
-        function = ops.sum if ord == 1 or not x.size else ops.max if ord > 0 else ops.min
-        return function(abs(x), axes, keepdim)
-    return _power(_power(abs(x), ord).sum(axes, keepdim), 1 / ord)
-
-
-def _power(x: Value, exponent: float) -> Value:
-    """`x ** exponent`, with no gradient where x is zero."""
-    zero = x == 0
-    return ops.where(zero, 0 if exponent > 0 else inf, ops.where(zero, 1, x) ** exponent)
-
-
-@rule(aten.norm)
-def norm(
-    x: Operand, p: float | None, result: Var, dim: Dims = None, keepdim: bool = False
-) -> Value:
-    return vector_norm(x, 2 if p is None else p, dim, keepdim, result)
 
 
 @rule(aten.count_nonzero)
