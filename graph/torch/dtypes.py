@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
@@ -17,6 +19,12 @@ HELD_AS: dict[torch.dtype, np.dtype] = {
     **dict.fromkeys(NARROW_INTEGERS, INT64),
 }
 _PLAIN = (torch.Tensor, torch.nn.Parameter, FakeTensor)
+
+
+def wrapped(x: Any, dtype: torch.dtype) -> Any:
+    """int64 values, or a Python integer, as a narrower integer would hold them."""
+    low, high = torch.iinfo(dtype).min, torch.iinfo(dtype).max
+    return (x - low) % (high - low + 1) + low
 
 
 def objection(t: torch.Tensor) -> str | None:

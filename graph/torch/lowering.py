@@ -7,8 +7,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from graph import ops
 from graph.core.expansion import Operand
 from graph.core.scope import Scope, open_scope
@@ -18,7 +16,7 @@ from graph.engines.tensor import Spec
 from graph.torch import rules  # noqa: F401  (they register themselves)
 from graph.torch.checks import Checks
 from graph.torch.decomposition import decompose, definition_of
-from graph.torch.dtypes import HELD_AS, NARROW_INTEGERS
+from graph.torch.dtypes import HELD_AS, NARROW_INTEGERS, wrapped
 from graph.torch.errors import Refused, Unsupported
 from graph.torch.fallback import run_in_pytorch
 from graph.torch.folding import fold_constants
@@ -212,14 +210,8 @@ def _conformed(call: Call, results: Sequence[Any], read: list[bool]) -> list[Ope
             raise Unsupported(f"its rule gives the shape {x.shape}, not {var.shape}")
         only_views = getattr(call.op, "is_view", False) and call.operands[0].dtype == var.dtype
         if var.dtype in NARROW_INTEGERS and not only_views:
-            x = _wrapped(x, var.dtype)
+            x = known(wrapped(x, var.dtype))
         if tracks and not var.requires_grad and var.dtype.is_floating_point:
             x = known(ops.stop_gradient(x))
         conformed.append(x)
     return conformed
-
-
-def _wrapped(x: Operand, dtype: torch.dtype) -> Operand:
-    """int64 values as a narrower integer would hold them."""
-    low, high = torch.iinfo(dtype).min, torch.iinfo(dtype).max
-    return known((x - low) % (high - low + 1) + low)

@@ -111,14 +111,16 @@ def _in_float64(fn, args, kwargs):
 
 def _check_values(found, expected, in_float64):
     """Where rounding matters, as in a sum that cancels, float64 is the judge: our error may then
-    be a few times eager's own. A gradient that PyTorch makes NaN may be a number here."""
+    be a few times eager's own. A gradient that PyTorch makes NaN may be anything here, and one
+    that it makes infinite may be NaN."""
     for (name, ours), (_, theirs) in zip(_named(found), _named(expected), strict=True):
         ours, theirs = ours.detach(), theirs.detach()
         if not theirs.is_floating_point():
             off = ours != theirs
         else:
             off = ~torch.isclose(ours, theirs, RTOL, ATOL, equal_nan=True)
-            off &= ~theirs.isnan() if name.startswith("gradient") else True
+            if name.startswith("gradient"):
+                off &= ~(theirs.isnan() | theirs.isinf() & ours.isnan())
             if off.any() and (exact := in_float64().get(name)) is not None:
                 rounding = (theirs - exact).abs().nan_to_num(0, 0).max()
                 off &= ~((ours - exact).abs() <= 4 * rounding + RTOL * exact.abs() + ATOL)

@@ -77,6 +77,11 @@ def hardtanh(x: Operand, min_val: float, max_val: float, result: Var) -> Value:
     return _HARDTANH(*promoted(result.dtype, x, min_val, max_val))
 
 
+@rule(aten.softshrink)
+def softshrink(x: Operand, lambd: float) -> Value:
+    return ops.where(abs(x) <= lambd, 0, x - ops.sign(x) * lambd)
+
+
 @rule(aten.threshold, scalars=("threshold", "value"))
 def threshold(x: Operand, threshold: Scalar, value: Scalar, result: Var) -> Value:
     x, threshold, value = promoted(result.dtype, x, threshold, value)

@@ -93,8 +93,10 @@ def _check_divisor(divisor: Any, result: Var, lowering: Any) -> None:
 
 
 @_rule(aten.pow)
-def power(x: Scalar, exponent: Scalar, result: Var) -> Any:
+def power(x: Any, exponent: Scalar, result: Var) -> Any:
     x, exponent = promoted(result.dtype, x, exponent)
+    if isinstance(x, Operand) and (isinstance(exponent, Operand) or exponent == 0):
+        x = ops.where(exponent == 0, ops.stop_gradient(x), x)  # not even NaN flows back from x ** 0
     return x if is_number(exponent, 1) else ops.power(x, exponent)
 
 

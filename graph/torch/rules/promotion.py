@@ -10,7 +10,7 @@ import torch
 from graph import ops
 from graph.core.expansion import Operand
 from graph.core.op import result_type
-from graph.torch.dtypes import HELD_AS
+from graph.torch.dtypes import HELD_AS, NARROW_INTEGERS, wrapped
 from graph.torch.operands import cast, known
 from graph.torch.program import Var
 
@@ -21,6 +21,8 @@ Scalar = Operand | float
 def promoted(dtype: torch.dtype, *operands: Any) -> list[Any]:
     """The operands, such that an elementwise op on them computes in `dtype`. Its kernel converts
     what it loads, so nothing is cast where our own promotion agrees."""
+    if dtype in NARROW_INTEGERS:
+        operands = tuple(_narrowed(it, dtype) for it in operands)
     if not any(isinstance(it, Operand) for it in operands):
         return [cast(it, dtype) for it in operands]
     tensors = [it.tensor if isinstance(it, Operand) else it for it in operands]
@@ -55,6 +57,13 @@ def unary(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def binary(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda x, other, result: function(*promoted(result.dtype, x, other))
+
+
+def _narrowed(x: Scalar, dtype: torch.dtype) -> Scalar:
+    """Only a number, or a tensor with no axes, can be wider than the dtype that it is given."""
+    if not isinstance(x, Operand):
+        return wrapped(int(x), dtype)
+    return x if x.ndim else known(wrapped(cast(x, dtype), dtype))
 
 
 def _example(x: Var | float) -> Any:

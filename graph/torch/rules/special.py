@@ -1,4 +1,4 @@
-"""Special functions that probability distributions use. Those with a series compute in float64."""
+"""Special functions, as distributions use them. Those with a series compute in float64."""
 
 from __future__ import annotations
 
@@ -86,6 +86,13 @@ def _erfinv(x: Value) -> Value:
         excess = ops.where(size < 0.5, ops.erf(y) - size, (1 - size) - _erfc(y))
         y = y - excess / (_ERF_SLOPE * ops.exp(-y * y) + y * excess)
     return ops.sign(x) * ops.where(size == 1, inf, y)
+
+
+@rule(aten.sinc)
+def sinc(x: Operand, result: Var) -> Value:
+    """The branch that is not taken must stay finite, or its zero gradient would become NaN."""
+    angle = pi * ops.where(x == 0, 1, cast(x, result.dtype))
+    return ops.where(x == 0, 1, ops.sin(angle) / angle)
 
 
 def _logaddexp(a: Any, b: Any) -> Value:
