@@ -185,3 +185,8 @@ def test_one_trace_serves_other_batches_and_lengths():
         return F.cross_entropy(layers(x), x.argmax(1), reduction="none")
 
     assert_one_trace_serves(loss, (3, 4, 5), (20, 4, 2))
+
+
+def test_the_loss_of_one_row_of_labels_has_no_axis():
+    loss = partial(F.multilabel_margin_loss, reduction="none")
+    assert_like_eager(loss, normal(3), torch.tensor([2, -1, 0]), fallback="warn")

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.nn.functional import scaled_dot_product_attention as attend
 
+import graph.torch
 from graph import GraphError
 from tests.support.lowered import assert_like_eager, run_lowered
 from tests.support.torch_layers import assert_module_like_eager, assert_one_trace_serves, normal
@@ -56,6 +57,31 @@ def test_attention_drops_weights_and_scales_the_rest():
     weights, *_ = run_lowered(partial(attend, dropout_p=0.2), (zeros, zeros, v))
     torch.testing.assert_close(weights.unique(), torch.tensor([0, 1 / 50 / 0.8]))
     assert 0.17 < (weights == 0).float().mean() < 0.23
+
+
+def _copies(model, loss, x):
+    """The nodes that copy as much as the input holds, in one training step."""
+    step = graph.torch.compile_step(loss, torch.optim.SGD(model.parameters()), fallback="error")
+    step(x)
+    return [
+        it.label
+        for it in step.plan.trace.instructions
+        if it.kernel == "map" and str(it.params[0]) == "copy" and it.outs[0].size >= x.numel()
+    ]
+
+
+def test_heads_are_split_and_merged_without_a_copy():
+    layers, x = nn.ModuleList([nn.Linear(8, 8) for _ in range(4)]), torch.randn(3, 5, 8)
+
+    def loss(x):
+        q, k, v = (layer(x).view(3, 5, 2, 4).transpose(1, 2) for layer in layers[:3])
+        return layers[3](attend(q, k, v).transpose(1, 2).reshape(3, 5, 8)).square().sum()
+
+    assert _copies(layers, loss, x) == []
+    # With time first, the result and the three gradients are reordered. The operands never are.
+    module = nn.MultiheadAttention(8, 2)
+    copies = _copies(module, lambda x: module(x, x, x, need_weights=False)[0].square().sum(), x)
+    assert 0 < len(copies) <= 5, copies
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -17,8 +15,9 @@ from graph.core.value import Value
 from graph.engines.tensor import Spec, Tensor
 from graph.ops.batch_norm import BatchNorm
 from graph.torch.errors import Unsupported
+from graph.torch.interception import intercepts
 from graph.torch.program import Var
-from graph.torch.recording import WHILE_RECORDING, Recorder
+from graph.torch.recording import Recorder
 from graph.torch.table import aten, hidden_writes, rule
 
 _RUNNING = ("running_mean", "running_var")
@@ -99,31 +98,18 @@ def frozen_batch_norm(
     return [y, *[None] * (len(results) - 1)]
 
 
-@contextmanager
-def _counting_in_tensors(recorder: Recorder) -> Iterator[None]:
+@intercepts(_BatchNorm, "forward")
+def _cumulative(recorder: Recorder, usual: Any, module: Any, input: torch.Tensor) -> torch.Tensor:
     """With `momentum=None`, PyTorch's module reads its count of batches as a Python float. This
     takes the same plain mean of all batches, and leaves the count in its tensor."""
-    usual = _BatchNorm.forward
-
-    def forward(module: Any, input: torch.Tensor) -> torch.Tensor:
-        tracks = module.training and module.track_running_stats
-        if module.momentum is not None or not tracks or module.num_batches_tracked is None:
-            return usual(module, input)
-        module._check_input_dim(input)
-        running = module.running_mean, module.running_var
-        mean, var = (it.clone() for it in running)
-        affine = module.weight, module.bias
-        y = torch.nn.functional.batch_norm(input, mean, var, *affine, True, 1.0, module.eps)
-        count = module.num_batches_tracked.add_(1)
-        for total, statistic in zip(running, (mean, var)):
-            total.add_((statistic - total) / count)
-        return y
-
-    _BatchNorm.forward = forward  # type: ignore[method-assign, assignment]
-    try:
-        yield
-    finally:
-        _BatchNorm.forward = usual  # type: ignore[method-assign]
-
-
-WHILE_RECORDING.append(_counting_in_tensors)
+    tracks = module.training and module.track_running_stats
+    if module.momentum is not None or not tracks or module.num_batches_tracked is None:
+        return usual(module, input)
+    module._check_input_dim(input)
+    running, affine = (module.running_mean, module.running_var), (module.weight, module.bias)
+    mean, var = (it.clone() for it in running)
+    y = torch.nn.functional.batch_norm(input, mean, var, *affine, True, 1.0, module.eps)
+    count = module.num_batches_tracked.add_(1)
+    for total, statistic in zip(running, (mean, var)):
+        total.add_((statistic - total) / count)
+    return y

@@ -135,3 +135,10 @@ def _ctc_loss_shape(log_probs: torch.Tensor, *args: Any) -> torch.Tensor:
     *_, reduction, _ = args
     shape = log_probs.shape[1:-1] if _REDUCTIONS[reduction] == "none" else ()
     return results_from(log_probs, shape)[0]
+
+
+@stand_in(aten.multilabel_margin_loss)
+def _multilabel_shape(x: torch.Tensor, target: torch.Tensor, reduction: int) -> torch.Tensor:
+    """PyTorch's shape rule gives one row's loss an axis, and its kernel does not."""
+    loss = aten.multilabel_margin_loss(x, target, reduction)
+    return loss if x.ndim > 1 else loss.sum()
