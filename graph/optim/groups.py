@@ -176,7 +176,7 @@ class Group(Mapping[str, Any]):
 
     def assign(self, changes: Options) -> None:
         """Sets options without checking them."""
-        self.replace(self._options | changes, changes)
+        self.replace({**self._options, **changes}, changes)
 
     def replace(self, options: Options, changed: Collection[str]) -> None:
         """Takes on options that have been checked, and tells the recorded updates."""

@@ -92,7 +92,8 @@ class Guarded:
             if (id(holder), name) in assigned:
                 return
             yield snapshot.entry(holder, name, what)
-            if id(item := holder.get(name)) in changing:
+            item: Any = holder.get(name)
+            if id(item) in changing:
                 yield from [fact for key in item for fact in member(item, key, what)]
             elif isinstance(item, dict | list):
                 yield snapshot.contents(item, what)

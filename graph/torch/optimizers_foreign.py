@@ -67,7 +67,8 @@ class HandOver(optim.Optimizer):
     ) -> list[Launch]:
         assert isinstance(engine, Tracer)
         engine.phase = Phase.UPDATE
-        engine.call(partial(self._copy, [*grads]), [squares, *grads.values()], list, "gradients")
+        copy = partial(self._copy, [p for p in grads if isinstance(p, Borrowed)])
+        engine.call(copy, [squares, *grads.values()], list, "gradients")
         return []
 
     def _copy(
@@ -101,7 +102,8 @@ def kept_call(args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Cal
     """It has copies of the inputs, since the caller may refill them before the update comes."""
     leaves, nesting = flatten((args, kwargs))
     copies = [it.clone() if torch.is_tensor(it) and not it.requires_grad else it for it in leaves]
-    return Call(*nesting.build(iter(copies)), loss_in(result))
+    args, kwargs = nesting.build(iter(copies))
+    return Call(args, kwargs, loss_in(result))
 
 
 def loss_in(result: Any) -> torch.Tensor:

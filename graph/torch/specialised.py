@@ -26,6 +26,7 @@ from graph.torch.lowering import Lowering
 from graph.torch.memory import array_of, overlapping
 from graph.torch.program import Program
 from graph.torch.tracing import numbers_of
+from graph.torch.undo import Undo
 
 Arrays = list[np.ndarray]
 _LARGE_BYTES = 1 << 20
@@ -143,10 +144,10 @@ class Specialised:
             inputs += map(np.array, floats)
         return inputs
 
-    def run(self, inputs: Arrays, leaves: Sequence[Any] | None) -> Any:
+    def run(self, inputs: Arrays, leaves: Sequence[Any] | None, undo: Undo) -> Any:
         """The function's result. The `leaves` may be None, unless it `needs_leaves`."""
         if not self._is_simple:
-            return self._run_in_full(inputs, leaves)
+            return self._run_in_full(inputs, leaves, undo)
         try:
             results = self._replay(*inputs)
         except BadIndexError as error:
@@ -164,13 +165,15 @@ class Specialised:
             self._pack = tuple
         return returned
 
-    def _run_in_full(self, inputs: Arrays, leaves: Sequence[Any] | None) -> Any:
+    def _run_in_full(self, inputs: Arrays, leaves: Sequence[Any] | None, undo: Undo) -> Any:
         assert self.group is not None
         trace, arguments = self._trace, [leaves and leaves[at] for at in self._tensors_at]
         tensors = [*arguments, *self.guarded.fed_tensors, *(trace.carried() or ())]
         if self._copied_back:
             self._check_writes(tensors, inputs)
-        skipped, before = self.group.skipped, [slot.get() for slot in trace.slots]
+        if self.guarded.trains:
+            own = [tensors[at] for at in self._copied_back if at >= len(arguments)]
+            undo.note(self.group, trace.slots, own)
         try:
             results = self._replay(*inputs)
             results = [
@@ -180,18 +183,14 @@ class Specialised:
             raise self._checks.explain(error) from None
         finally:
             self._large.clear()
-        was_skipped = self.group.skipped > skipped  # then the model stays as it was
         for at, position in self._copied_back.items():
-            if at < len(arguments) or not was_skipped:
-                np.copyto(inputs[at], results[position], casting="unsafe")
-                _increment_version([tensors[at]])
+            np.copyto(inputs[at], results[position], casting="unsafe")
+            _increment_version([tensors[at]])
         _increment_version(self._written)
         outputs = [*map(_from_numpy, results[: self._count])]
         for at, dtype in self._narrow.items():
             outputs[at] = outputs[at].to(dtype)
         returned = trace.finish(outputs, self._numbers)
-        for slot, item in zip(trace.slots, before if was_skipped else ()):
-            slot.set(item)
         if reached := [tensors[self._wanted[name]] for name in self.step.reached_inputs]:
             torch.autograd.backward(reached, [*map(_from_numpy, results[-len(reached) :])])
         return returned

@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from operator import call
 from threading import Lock
 from typing import Any
 
 import torch
 
-from arena import Arena, parse_size
-from graph.compile.group import StepGroup, whole_number
-from graph.compile.nonfinite import NormCheck
+from arena import Arena
+from graph.compile.group import StepGroup
 from graph.compile.plan import Plan
 from graph.compile.profile import Profile
 from graph.engines.errors import GraphError
 from graph.engines.native import NativeEngine
-from graph.ops.arguments import check_nonnegative
 from graph.torch.arguments import arrays_of, check_modes, describe, leaves_of_call
 from graph.torch.guards import Guarded
 from graph.torch.optimizers import Binding, as_optimizers, layout_of, parameters_of
@@ -25,9 +24,11 @@ from graph.torch.optimizers_foreign import Call, Closure, HandOver, kept_call, l
 from graph.torch.process_group import TorchRanks
 from graph.torch.specialisations import Specialisations
 from graph.torch.specialised import Arrays, Specialised
+from graph.torch.step_options import StepOptions
 from graph.torch.training import check_grad_hooks, check_history, check_loss, check_overlaps
+from graph.torch.undo import Undo
 
-_UNKNOWN = None, []
+_UNKNOWN: tuple[Any, Any] = None, None
 
 
 def compile_step(
@@ -53,73 +54,52 @@ def compile_step(
     """
     if not callable(fn) or isinstance(fn, type):
         raise GraphError(f"compile_step takes a module or a function, not {fn!r}")
-    if fallback not in ("warn", "error"):
-        raise GraphError(f'fallback must be "warn" or "error", not {fallback!r}')
     optimizers = as_optimizers(optimizer)
-    if max_grad_norm is not None:
-        max_grad_norm = check_nonnegative(max_grad_norm, "max_grad_norm")
-    NormCheck(on_nonfinite, bool)
-    options = {
-        "accumulate": whole_number(accumulate, "accumulate"),
-        "memory_budget": None if memory_budget is None else parse_size(memory_budget),
-        "on_nonfinite": on_nonfinite,
-    }
-    for_updates = {
-        "max_grad_norm": max_grad_norm,
-        "accumulate": None if accumulate == 1 else accumulate,
-        "comm": comm,
-        "on_nonfinite": on_nonfinite,
-    }
-    for name, given in {} if optimizers else for_updates.items():
-        if given is not None:
-            raise GraphError(f"{name} needs an optimizer: without one the step is forward only")
-    return CompiledStep(fn, optimizers, max_grad_norm, fallback, comm, options)
+    options = StepOptions(max_grad_norm, accumulate, memory_budget, comm, on_nonfinite, fallback)
+    options.check(trains=bool(optimizers))
+    return CompiledStep(fn, optimizers, options)
 
 
 class CompiledStep:
     """Made by `compile_step`. Call it as its function is called."""
 
-    def __init__(
-        self,
-        fn: Callable[..., Any],
-        optimizers: list[Any],
-        max_grad_norm: float | None,
-        fallback: str,
-        comm: Any,
-        options: dict[str, Any],
-    ) -> None:
-        self._ranks = None if comm is None else TorchRanks(comm, optimizers)
+    def __init__(self, fn: Callable[..., Any], optimizers: list[Any], options: StepOptions) -> None:
+        self._ranks = None if options.comm is None else TorchRanks(options.comm, optimizers)
         self._run = self._ranks.run if self._ranks else call
         """Runs a function that other ranks, if there are any, run too."""
-        self._optimizers, self._max_grad_norm, self._options = optimizers, max_grad_norm, options
+        self._optimizers, self._options = optimizers, options
         self._engine = NativeEngine(Arena())
-        self._known = Specialisations(fn, bool(optimizers), fallback, self._engine)
+        self._known = Specialisations(fn, bool(optimizers), options.fallback, self._engine)
         self._memory, self._recent = self._known.memory, self._known.recent
         self._binding: Binding | None = None
-        self._group = StepGroup(self._engine, memory_budget=options["memory_budget"])
+        self._group = StepGroup(self._engine, memory_budget=options.memory_budget)
         self._guarded: Guarded | None = None
         """The trace for which the parameters and the optimizer were last looked at."""
         self._latest: Specialised | None = None
         self._kept: deque[Call] | None = None
         """The latest calls, if the optimizer takes a closure that makes them again."""
         self._calls = 0
-        self._lock = Lock()
+        self._lock, self._undo = Lock(), Undo()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._lock.locked():
             raise _already_running()
         with self._lock:
-            ranks = self._ranks
-            result = (
-                ranks.run(self._evaluate, args, kwargs) if ranks else self._evaluate(args, kwargs)
-            )
-            if self._kept is not None:
-                self._kept.append(kept_call(args, kwargs, result))
-                if self._group.updated:
-                    self._finish(self._group.accumulate)
-            elif self._group.updated:
-                self._binding.ours.finish()  # type: ignore[union-attr]
-            return result
+            try:
+                if self._ranks is None:
+                    result = self._evaluate(args, kwargs)
+                else:
+                    result = self._run(self._evaluate, args, kwargs)
+                if self._kept is not None:
+                    self._kept.append(kept_call(args, kwargs, result))
+                    if self._group.updated:
+                        self._finish(self._group.accumulate)
+                elif self._group.updated:
+                    self._binding.ours.finish()  # type: ignore[union-attr]
+                return result
+            finally:
+                if self._undo.is_open:
+                    self._undo.settle(self._group)
 
     def __reduce__(self) -> Any:
         raise GraphError(
@@ -183,10 +163,17 @@ class CompiledStep:
             self._latest = graph
             return graph.step.profile(*inputs, repeat=repeat)
 
-    def _alone(self) -> Any:
+    @contextmanager
+    def _alone(self) -> Iterator[None]:
+        """Surrounds a method as `__call__` surrounds itself, which cannot spare the time."""
         if self._lock.locked():
             raise _already_running()
-        return self._lock
+        with self._lock:
+            try:
+                yield
+            finally:
+                if self._undo.is_open:
+                    self._undo.settle(self._group)
 
     def _flush(self) -> bool:
         assert self._binding is not None
@@ -237,7 +224,7 @@ class CompiledStep:
             binding.prepare()
         if graph.draws:
             self._known.key.random_()
-        return graph.run(inputs, leaves)
+        return graph.run(inputs, leaves, self._undo)
 
     def _prepare(
         self, key: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -276,7 +263,7 @@ class CompiledStep:
             check_overlaps(guarded, optimized)
             if self._optimizers:
                 check_loss(guarded, optimized)
-                check_grad_hooks(guarded, optimized, self._options["accumulate"])
+                check_grad_hooks(guarded, optimized, self._options.accumulate)
                 self._bind_optimizer()
             used = [p for it in self._known.traces for p in it.parameters]
             self._memory.keep_only(used + (self._binding.parameters if self._binding else []))
@@ -295,8 +282,16 @@ class CompiledStep:
                 "the optimizer's parameters, or its hooks, changed while gradients were being "
                 "accumulated: call step.flush() before such a change"
             )
-        binding = Binding(self._optimizers, layout, self._max_grad_norm)
-        group = StepGroup(self._engine, binding.ours, replicas=self._ranks, **self._options)
+        options = self._options
+        binding = Binding(self._optimizers, layout, options.max_grad_norm)
+        group = StepGroup(
+            self._engine,
+            binding.ours,
+            accumulate=options.accumulate,
+            memory_budget=options.memory_budget,
+            on_nonfinite=options.on_nonfinite,
+            replicas=self._ranks,
+        )
         group.skipped = self._group.skipped
         self._binding, self._group, self._latest = binding, group, None
         takes_closure = isinstance(binding.ours, HandOver) and binding.ours.needs_closure

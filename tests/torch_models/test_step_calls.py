@@ -122,6 +122,13 @@ def test_an_update_that_is_skipped_changes_nothing():
     grads = [p.grad for p in twins.reference[0].parameters()]
     assert twins.step.grad_norm == pytest.approx(nn.utils.get_total_norm(grads).item(), rel=1e-4)
 
+    twins = Twins(SGD, make, loss, on_nonfinite="raise", accumulate=3)
+    twins.step(x / 0, y)
+    twins.step(x, y)
+    with pytest.raises(GraphError, match="not finite"):
+        twins.step.flush()
+    twins.compare()
+
 
 def test_plans_and_profiles_name_modules_and_keep_to_a_budget():
     model = small_network()
