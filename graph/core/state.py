@@ -66,7 +66,7 @@ class State(Watched):
         if self.engine and self.location != "cpu":
             self.engine.memory.write(self.tensor, array)
         else:
-            np.copyto(self.tensor.buffer.array, array, casting="unsafe")
+            self.tensor.buffer.array[...] = array
 
     def on(self, engine: Engine) -> Tensor:
         if engine is not self.engine:

@@ -180,7 +180,7 @@ class Group(Mapping[str, Any]):
 
     def replace(self, options: Options, changed: Collection[str]) -> None:
         """Takes on options that have been checked, and tells the recorded updates."""
-        old, self._options, recorded = self._options, dict(options), self.recorded
+        old, self._options, recorded = self._options, {**options}, self.recorded
         self._digest = b""
         for key in changed:
             assumed = recorded.assumed.get(key)
@@ -197,7 +197,7 @@ class Group(Mapping[str, Any]):
                 recorded.changed()
         for (source, _), (state, read) in recorded.numbers.items():
             if source is None or source in changed:
-                state.write(np.array(read(options), FLOAT64))
+                state.write(read(options))
 
     def assume(self, key: str, seen: Callable[[Any], Any] = _any_number) -> None:
         """Notes that a recorded update holds only while the option stays as it is. Its numbers may

@@ -41,15 +41,18 @@ def leaves_of_call(
 
 
 def arrays_of(leaves: Sequence[Any]) -> list[np.ndarray]:
-    return [
-        array_of(it.resolve_neg()) if isinstance(it, torch.Tensor) else np.array(float(it))
-        for it in leaves
-    ]
+    return [_values(it) if isinstance(it, torch.Tensor) else np.array(float(it)) for it in leaves]
+
+
+def _values(t: torch.Tensor) -> np.ndarray:
+    return array_of(t.clone() if t.is_neg() or t._is_zerotensor() else t)
 
 
 def check_modes(trains: bool) -> None:
     if problem := autocast_objection():
         raise Refused(problem)
+    if torch._C._functorch.peek_interpreter_stack() is not None:
+        raise Refused("a compiled step cannot run under torch.func, as in vmap: call it outside")
     if forward_ad._current_level >= 0:
         raise Refused(
             "forward-mode AD is on, and a compiled step would drop the tangents: call the step "

@@ -28,7 +28,10 @@ def check_loss(guarded: Guarded, optimized: Container[int]) -> None:
             "step that is forward only, leave out the optimizer"
         )
     if not any(id(t) in optimized for t in trace.captured):
-        raise Refused("the function uses none of the optimizer's parameters")
+        raise Refused(
+            "the function uses none of the optimizer's parameters: if the model's were replaced, "
+            "as by load_state_dict(assign=True), make the optimizer and the step again"
+        )
     for t, p in zip(trace.captured, guarded.borrowed):
         if p is None and t.requires_grad and id(t) in optimized:
             raise Refused(

@@ -257,3 +257,10 @@ def test_a_mode_that_it_cannot_honour_is_refused_at_any_call(mode, message):
         twins.step(*batch())
     twins.run(1)
     assert twins.step.traces == 1
+
+
+def test_it_is_refused_under_vmap():
+    step = compile_step(torch.exp)
+    step(torch.ones(2))
+    with pytest.raises(GraphError, match="vmap"):
+        torch.vmap(step)(torch.ones(3, 2))
