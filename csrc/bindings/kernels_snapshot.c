@@ -12,7 +12,8 @@ typedef struct {
     PyObject *object, *key;
     PyObject *seen; /* the value, or NULL if absent; a tuple of the contents; a layout as bytes */
     dlpack_reader read;
-    uint64_t version; /* of its dict when it was last found to hold, or 0 */
+    const PyGetSetDef *getter; /* of an attribute that a type defines in C, or NULL */
+    uint64_t version;          /* of its dict when it was last found to hold, or 0 */
 } fact;
 
 typedef struct {
@@ -78,7 +79,18 @@ static size_t write_layout(const fact *it, int64_t *to) {
     return (size_t)(next - to) * sizeof *to;
 }
 
+static const PyGetSetDef *getter_of(PyObject *object, PyObject *name) {
+    PyObject *found = PyObject_GetAttr((PyObject *)Py_TYPE(object), name);
+    const bool in_c = found && Py_IS_TYPE(found, &PyGetSetDescr_Type) &&
+                      PyObject_TypeCheck(object, PyDescr_TYPE(found));
+    const PyGetSetDef *getter = in_c ? ((PyGetSetDescrObject *)found)->d_getset : NULL;
+    Py_XDECREF(found);
+    PyErr_Clear();
+    return getter && getter->get ? getter : NULL;
+}
+
 static PyObject *ask(const fact *it) {
+    if (it->getter) return it->getter->get(it->object, it->getter->closure);
     return it->kind == RESULT ? PyObject_CallNoArgs(it->object)
                               : PyObject_GetAttr(it->object, it->key);
 }
@@ -109,6 +121,7 @@ static int holds(const fact *it) {
 
 /* What the fact is about, as it is now: a new reference, or NULL if it is absent or on an error. */
 static PyObject *observe(fact *it) {
+    if (it->kind == ATTRIBUTE) it->getter = getter_of(it->object, it->key);
     if (it->kind == ATTRIBUTE || it->kind == RESULT) return ask(it);
     if (it->kind == ENTRY && PyDict_Check(it->object))
         return Py_XNewRef(PyDict_GetItemWithError(it->object, it->key));
