@@ -16,7 +16,7 @@ from graph.engines import openmp
 from graph.engines.errors import GraphError
 from graph.engines.native import NativeEngine
 from graph.torch.backend_fx import check_tensors
-from graph.torch.backend_options import Options
+from graph.torch.backend_options import Options, reported
 from graph.torch.backend_regions import compile_module
 
 _OPTIONS = ("arena", "fallback")
@@ -38,6 +38,9 @@ def compile_graph(
         return compile_module(module, checked)
     except GraphError as error:
         return partial(_raise, type(error), str(error))
+
+
+compile_graph.reset = reported.clear  # type: ignore[attr-defined]  # torch.compiler.reset calls it
 
 
 @cache

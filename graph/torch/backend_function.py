@@ -20,13 +20,15 @@ from graph.engines.errors import BadIndexError, GraphError
 from graph.engines.tensor import row_major
 from graph.torch.backend_options import Options, Untraceable
 from graph.torch.backend_results import Results
-from graph.torch.dtypes import HELD_AS, NARROW_INTEGERS
+from graph.torch.dtypes import HELD_AS, NARROW_INTEGERS, objection
 from graph.torch.errors import Refused
 from graph.torch.lowering import Lowering
 from graph.torch.symbols import Numbers
 from graph.torch.tracing import Trace
 
 _IN_PYTORCH = {ours: theirs for theirs, ours in HELD_AS.items() if theirs not in NARROW_INTEGERS}
+with torch.inference_mode(False):
+    _PLAIN_KEYS = torch._C._dispatch_keys(_empty_strided_cpu((), (), torch.float32))
 _address = torch._C.TensorBase.data_ptr
 
 
@@ -62,7 +64,7 @@ class Compiled:
         strides = [*results.strides, *[row_major(it.shape) for it in outputs[trace.returned :]]]
         layouts = [Layout(it.shape, s, HELD_AS[it.dtype]) for it, s in zip(outputs, strides)]
         tracked = [at < self._count and results.tracked[at] for at in self.written]
-        self._writes = [*zip(self.written, range(trace.returned, len(outputs)), tracked)]
+        self._tracked_writes = tracked
         flows = [it.requires_grad for it in outputs[: trace.returned]] + tracked
         roots = (
             [] if torch.is_inference_mode_enabled() else [at for at, it in enumerate(flows) if it]
@@ -81,7 +83,7 @@ class Compiled:
         self._gradients = [((*t.shape,), row_major(t.shape), t.dtype) for t in given]
         self._returned, self._sources = trace.returned, results.sources
         plain = [(self._count + at, ()) for at in range(len(outputs))]
-        self._is_plain = self._sources == plain and not (self._narrow or self._writes)
+        self._is_plain = self._sources == plain and not (self._narrow or self.written)
         self._grad_enabled = trace.grad_enabled, results.grad_enabled
 
     def holds_for(self, numbers: Numbers) -> bool:
@@ -139,10 +141,10 @@ class Compiled:
         outputs = [*(_apply(self, *held) if self._differentiable else self.forward(held)[0])]
         for at, dtype in self._narrow:
             outputs[at] = outputs[at].to(dtype)
-        for at, output, tracked in self._writes:
-            torch._C._set_grad_enabled(tracked)
-            given[at].copy_(outputs[output])
-        torch._C._set_grad_enabled(True)
+        for at, value, tracked in zip(
+            self.written, outputs[self._returned :], self._tracked_writes
+        ):
+            (given[at] if tracked else given[at].detach()).copy_(value)
         items = [*given[: self._count], *outputs[: self._returned], *self._numbers]
         return [source.take(items) for source in self._sources]
 
@@ -150,6 +152,8 @@ class Compiled:
         """The outputs, the saves, and the addresses that it was given."""
         plan, outputs = self.plan, (*starmap(_empty_strided_cpu, self._outputs),)
         addresses = [*map(_address, tensors), *map(_address, outputs)]
+        if 0 in addresses and any(t.numel() and not _address(t) for t in tensors):
+            raise GraphError("an input has no memory, as after its storage was resized to nothing")
         seed = int(torch.randint(2**63 - 1, (), device="cpu")) if plan.draws else 0
         try:
             return outputs, plan.forward(addresses, seed), addresses
@@ -166,7 +170,7 @@ class Compiled:
             pairs = zip(saved, self._saved_layouts)
             saved = [t if _layout_of(t) == was else _laid_out(t, was) for t, was in pairs]
             addresses = [*map(_address, saved)]
-        cotangents = [None if it is None else it.to_dense().resolve_neg() for it in cotangents]
+        cotangents = [None if it is None else _readable(it) for it in cotangents]
         strides = tuple([None if it is None else it.stride() for it in cotangents])
         plan = self.plan.backward_from(strides)
         grads = [*starmap(_empty_strided_cpu, map(self._gradients.__getitem__, plan.reached))]
@@ -225,8 +229,24 @@ set_code_exec_strategy(
 
 
 def _held(t: torch.Tensor) -> torch.Tensor:
-    """The tensor as our kernels can read it."""
-    return t.long() if t.dtype in NARROW_INTEGERS else t.resolve_neg()
+    """The input in a dtype of ours."""
+    return t.long() if t.dtype in NARROW_INTEGERS else _readable(t)
+
+
+def _readable(t: torch.Tensor) -> torch.Tensor:
+    """A tensor whose memory holds its values. Autograd also passes on gradients that are sparse,
+    that only stand for zeros, or whose sign is a flag."""
+    if type(t) is torch.Tensor and torch._C._dispatch_keys(t) == _PLAIN_KEYS:
+        return t
+    if torch._C._functorch.is_legacy_batchedtensor(t) or torch._C._functorch.is_batchedtensor(t):
+        raise GraphError(
+            'batched gradients cannot go back through backend="pinarena": leave out '
+            "is_grads_batched=True or vectorize=True"
+        )
+    t = t.to_dense()
+    if problem := objection(t):
+        raise GraphError(f"a gradient {problem}")
+    return t.clone() if t._is_zerotensor() else t.resolve_neg()
 
 
 def _layout_of(t: torch.Tensor) -> Layout:

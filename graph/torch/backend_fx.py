@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 from torch import fx
+from torch._functorch.predispatch import lazy_load_decompositions
 from torch._ops import HigherOrderOperator
 
 from graph.torch.dtypes import autocast_objection, objection
@@ -19,10 +20,17 @@ from graph.torch.modules import Modules
 from graph.torch.program import Place, tensors_in
 
 _FRAME = re.compile(r'File "(.*)", line (\d+), in (.*)')
-_ROOT = re.compile(r"^[LG]\['\w+'\]")
 _KEY = re.compile(r"\w+")
-_NOT_KEYS = ("getattr", "_modules")
 _PYTORCH = os.path.dirname(torch.__file__) + os.sep
+# These change nothing for a graph that has passed `check_tensors`, and that Dynamo has run once.
+_IDLE = (
+    torch.amp._enter_autocast,
+    torch.amp._exit_autocast,
+    torch._C._log_api_usage_once,
+    torch._C._autograd._saved_tensors_hooks_disable,
+    torch._C._autograd._saved_tensors_hooks_enable,
+    lazy_load_decompositions,
+)
 
 
 def example_of(node: fx.Node) -> Any:
@@ -34,13 +42,20 @@ def place_of(node: fx.Node) -> Place:
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
     own = [it for it in frames if not it[0].startswith(_PYTORCH)] or frames
     line = "{}:{}, in {}".format(*own[-1]) if own else ""
-    # Dynamo names a module by the expression that reaches it, such as "L['self'].layers.0".
     sources = [source for source, _ in (node.meta.get("nn_module_stack") or {}).values()]
-    keys = _KEY.findall(_ROOT.sub("", sources[-1].replace("getattr(", ""))) if sources else []
-    return Place(line, ".".join([key for key in keys if key not in _NOT_KEYS]))
+    return Place(line, _path(sources[-1]) if sources else "")
 
 
-def place_from(node: fx.Node) -> Place:
+def _path(source: str) -> str:
+    """Dynamo names a module by the expression that reaches it from a variable or from a closure's
+    cell, such as "L['self'].layers.0"."""
+    keys = [it for it in _KEY.findall(source) if it not in ("getattr", "_modules")][2:]
+    while "cell_contents" in keys:
+        del keys[: keys.index("cell_contents") + 1]
+    return ".".join(keys)
+
+
+def _place_from(node: fx.Node) -> Place:
     """That of the first node from this one that has a line. A change of mode has none."""
     while not place_of(node).line and node.op != "output":
         node = node.next
@@ -60,7 +75,7 @@ def check_tensors(module: fx.GraphModule) -> None:
     for node in [node for graph in graphs for node in graph.nodes]:
         if node.target is torch.amp._enter_autocast and node.args[0] == "cpu" and node.args[2]:
             with torch.autocast("cpu"):
-                raise Refused(f"at {place_from(node)}: {autocast_objection()}")
+                raise Refused(f"at {_place_from(node)}: {autocast_objection()}")
         for t in tensors_in(example_of(node)):
             if problem := objection(t):
                 raise Refused(f"{_tensor_name(node)} {problem}")
@@ -128,9 +143,7 @@ def placeholders(graph: fx.Graph) -> list[fx.Node]:
 
 
 def calls(graph: fx.Graph) -> list[fx.Node]:
-    """Without those that do nothing. Autocast that is switched on has been refused."""
-    idle = torch.amp._enter_autocast, torch.amp._exit_autocast, torch._C._log_api_usage_once
-    return [it for it in graph.nodes if it.op.startswith("call_") and it.target not in idle]
+    return [it for it in graph.nodes if it.op.startswith("call_") and it.target not in _IDLE]
 
 
 def returned(graph: fx.Graph) -> Any:

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import warnings
-from dataclasses import dataclass, field
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from torch import fx
 
+from arena import Arena
 from graph.engines.native import NativeEngine
 from graph.torch.errors import FallbackWarning, Refused
+
+reported = WeakKeyDictionary[Arena, set[str]]()
+"""The ops that have had their warning. Dynamo may make several graphs of one line."""
 
 
 class Untraceable(Exception):
@@ -19,22 +24,20 @@ class Untraceable(Exception):
         self.node, self.reason = node, reason
 
 
-@dataclass
-class Options:
+class Options(NamedTuple):
     engine: NativeEngine
     fallback: str
-    _reported: set[str] = field(default_factory=set)
 
     def report_fallbacks(self, reasons: dict[str, str]) -> None:
-        """Takes, by the op and its line, why it is to run in PyTorch. Each is reported once."""
-        new = {what: why for what, why in reasons.items() if what not in self._reported}
-        if new and self.fallback == "error":
-            what, why = next(iter(new.items()))
+        """Takes, by the op and its line, why it is to run in PyTorch."""
+        if reasons and self.fallback == "error":
+            what, why = next(iter(reasons.items()))
             raise Refused(
                 f'{what} is not supported: {why}. Pass options={{"fallback": "warn"}} to run it '
                 "in PyTorch"
             )
-        if new:
-            lines = [f"{what} runs in PyTorch: {why}" for what, why in new.items()]
+        known = reported.setdefault(self.engine.arena, set())
+        if new := [what for what in reasons if what not in known]:
+            lines = [f"{what} runs in PyTorch: {reasons[what]}" for what in new]
             warnings.warn("\n".join(lines), FallbackWarning, stacklevel=2)
-            self._reported.update(new)
+            known.update(new)

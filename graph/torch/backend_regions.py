@@ -7,13 +7,14 @@ changes of global state, and any node at which tracing fails.
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from itertools import groupby
 from typing import Any
 
 import torch
 from torch import fx
+from torch._higher_order_ops.register_hook import register_hook_op
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
@@ -22,7 +23,6 @@ from graph.torch.backend_fx import (
     calls,
     describe,
     example_of,
-    place_from,
     placeholders,
     returned,
 )
@@ -33,15 +33,6 @@ from graph.torch.symbols import SYMBOLIC
 
 Values = dict[fx.Node, Any]
 _NUMBERS = (*SYMBOLIC, int, float)
-# Tensors between these calls are wrapped by a transform of torch.func.
-_NESTING = {
-    "_grad_increment_nesting": 1,
-    "_grad_decrement_nesting": -1,
-    "_jvp_increment_nesting": 1,
-    "_jvp_decrement_nesting": -1,
-    "_vmap_increment_nesting": 1,
-    "_vmap_decrement_nesting": -1,
-}
 
 
 def compile_module(module: fx.GraphModule, options: Options) -> Callable[..., Any]:
@@ -52,13 +43,17 @@ def compile_module(module: fx.GraphModule, options: Options) -> Callable[..., An
     early = _numbers_known_early(inputs, nodes)
     nodes = [*early, *[node for node in nodes if node not in early]]
     stretch = Stretch(module, nodes, inputs, outputs)
-    run = _compile(stretch, options, early.keys() | _python_only(nodes, options))
+    run = _compile(stretch, options, early.keys() | _python_only(nodes))
     if isinstance(result, tuple) and [*result] == outputs:
         return run
     return lambda *args: fx.node.map_arg(result, dict(zip(outputs, run(*args))).__getitem__)
 
 
 def _compile(stretch: Stretch, options: Options, in_python: set[fx.Node]) -> Callable[..., Any]:
+    # A hook must see the whole gradient of its tensor, and a region sees only its own part.
+    in_python |= {
+        it for it in stretch.nodes if it.target is register_hook_op and it.args[0] in stretch.inputs
+    }
     if in_python or any(node.op == "get_attr" for node in stretch.outputs):
         return _Parts(stretch, options, in_python)
     return Region(stretch, options, partial(_around, stretch, options)).run
@@ -66,7 +61,7 @@ def _compile(stretch: Stretch, options: Options, in_python: set[fx.Node]) -> Cal
 
 def _around(stretch: Stretch, options: Options, failure: Untraceable) -> Callable[..., Any]:
     """Leaves to PyTorch the node that could not be traced, or all of them if none is to blame."""
-    nodes = stretch.nodes if failure.node is None else [failure.node]
+    nodes = next((it for it in _groups(stretch.nodes) if failure.node in it), stretch.nodes)
     computing = [node for node in nodes if _computes(node)]
     if computing:
         more = f" with the {len(computing) - 1} ops after it," * (len(computing) > 1)
@@ -156,18 +151,27 @@ def _with_items_next(nodes: Sequence[fx.Node]) -> list[fx.Node]:
     return sorted(nodes, key=lambda node: order[_whole(node)])
 
 
-def _python_only(nodes: Sequence[fx.Node], options: Options) -> set[fx.Node]:
+def _python_only(nodes: Sequence[fx.Node]) -> set[fx.Node]:
     """The nodes that would do nothing, or harm, if they ran only once and on fake tensors."""
-    found, depth = set(), 0
+    return {
+        node
+        for group in _groups(nodes)
+        if any(it.target == "item" or _is_control_flow(it) for it in group)
+        or all(map(_is_effect, group))
+        for node in group
+    }
+
+
+def _groups(nodes: Sequence[fx.Node]) -> Iterator[list[fx.Node]]:
+    """The runs that cannot be divided: each transform of torch.func, and each node outside one."""
+    group, depth = [], 0
     for node in nodes:
-        change = _NESTING.get(getattr(node.target, "__name__", ""), 0)
-        if depth or change or node.target == "item" or _is_control_flow(node) or _is_effect(node):
-            found.add(node)
-        if change and not depth:
-            reason = "there is no rule for transforms such as grad and vmap"
-            options.report_fallbacks({f"torch.func, at {place_from(node)},": reason})
-        depth += change
-    return found
+        name = getattr(node.target, "__name__", "")
+        depth += name.endswith("_increment_nesting") - name.endswith("_decrement_nesting")
+        group.append(node)
+        if not depth:
+            yield group
+            group = []
 
 
 def _is_effect(node: fx.Node) -> bool:
@@ -176,6 +180,8 @@ def _is_effect(node: fx.Node) -> bool:
         return False
     if isinstance(node.target, OpOverload | OpOverloadPacket):
         return not str(node.target).startswith("aten.")
+    if "version" in getattr(node.target, "__name__", ""):  # it sets a tensor's version counter
+        return True
     return all(example_of(it) is None for it in node.all_input_nodes)
 
 

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx
+from torch._C import _functorch
 from torch._C._dynamo.guards import TensorGuards
+from torch.autograd import forward_ad
 
 from graph.engines.watch import Watcher
 from graph.torch.backend_function import Compiled
@@ -47,7 +49,7 @@ class _Latest(NamedTuple):
     check: Callable[..., bool]
     numbers: Any
     version: int
-    compiled: Compiled
+    compiled: Any
 
 
 class Region:
@@ -70,30 +72,37 @@ class Region:
         self._settings = Watcher(options.engine.settings)
         self._traces: list[_Traced] = []
         self._plans: dict[Any, list[Compiled]] = {}
-        self._latest: _Latest | None = None
+        self._latest = _Latest(lambda *_: False, None, 0, None)
         self._divided: Callable[..., Any] | None = None
 
     def run(self, *args: Any) -> Sequence[Any]:
-        tensors, numbers = args, []
+        if forward_ad._current_level >= 0:  # a plan would drop the tangents of its inputs
+            return self._in_pytorch("it runs under forward-mode differentiation", args)
+        if self._divided is not None:
+            return self._divided(*args)
+        tensors: Sequence[Any] = args
+        numbers = []
         if self._numbers:
             tensors, numbers = [args[i] for i in self._tensors], [args[i] for i in self._numbers]
         # Plans take bare addresses, so they do not rest on Dynamo's guards, some of which it skips.
-        check, known, version, compiled = self._latest or _NO_CALL
+        check, known, version, compiled = self._latest
         if not (check(*tensors) and numbers == known and version == self._settings.version):
-            if self._divided is not None:
-                return self._divided(*args)
+            version = self._settings.version
             try:
                 compiled = self._find(args, tensors)
             except Untraceable as failure:
-                self._divided, self._latest = self._divide(failure), None
+                self._divided = self._divide(failure)
             if self._divided is not None:
                 return self._divided(*args)
             guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-            self._latest = _Latest(guards.check, numbers, self._settings.version, compiled)
+            self._latest = _Latest(guards.check, numbers, version, compiled)
         if compiled.written and compiled.writes_shared_memory(tensors):
-            reason = "it writes in place to an input that shares memory with another input"
-            return self._divide(Untraceable(None, reason))(*args)
+            return self._in_pytorch("it writes to an input that shares memory with another", args)
         return compiled.run(tensors)
+
+    def _in_pytorch(self, reason: str, args: Sequence[Any]) -> Sequence[Any]:
+        """For this call only."""
+        return self._divide(Untraceable(None, reason))(*args)
 
     def _find(self, args: Sequence[Any], tensors: Sequence[torch.Tensor]) -> Compiled:
         leaves = list(args)
@@ -103,7 +112,13 @@ class Region:
             raise Untraceable(None, "it takes an object that is neither a tensor nor a number")
         key = (
             *[
-                (t.shape, t.stride(), t.dtype, t.requires_grad, t.is_cpu, t.is_neg())
+                (
+                    t.shape,
+                    t.stride(),
+                    t.dtype,
+                    t.requires_grad,
+                    torch._C._dispatch_keys(t).raw_repr(),
+                )
                 for t in tensors
             ],
             *[isinstance(leaves[at], float) or repr(leaves[at]) for at in self._numbers],
@@ -140,8 +155,13 @@ class Region:
 
         def function(*fakes: Any) -> Any:
             given = [fakes[at] for at in self._tensors]
-            values, histories = dict(zip(inputs, fakes)), [t.grad_fn for t in given]
-            evaluator.evaluate(nodes, values)
+            with torch._C.DisableTorchFunction():
+                values, histories = dict(zip(inputs, fakes)), [t.grad_fn for t in given]
+            depth = _functorch.get_dynamic_layer_stack_depth()
+            try:
+                evaluator.evaluate(nodes, values)
+            finally:  # a transform of torch.func that fails is never left by its own node
+                _functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)
             described.append(describe_results([values[it] for it in outputs], given, histories))
             return described[-1].take_returned()
 
@@ -156,9 +176,6 @@ class Region:
             raise Untraceable(evaluator.running, str(error)) from error
         self._traces = [found, *self._traces[: _MAX_TRACES - 1]]
         return found
-
-
-_NO_CALL: Any = (lambda *_: False), None, None, None
 
 
 def _modes() -> tuple[Any, ...]:

@@ -154,11 +154,15 @@ def test_cotangents_of_any_kind(model, ours):
     x, dense = normal(5, 4), normal(5, 3, grad=False)
     found, expected = ours(x)[0], model(x)[0]
     negated = torch.complex(dense, dense).conj().imag
-    for given in dense[:1].expand(5, 3), dense.T.contiguous().T, dense.to_sparse(), negated:
+    strided = dense[:1].expand(5, 3), dense.T.contiguous().T
+    zeros = torch._efficientzerotensor(5, 3, dtype=dense.dtype)
+    for given in *strided, dense.to_sparse(), negated, zeros:
         assert_close(
             torch.autograd.grad(found, x, given, retain_graph=True),
             torch.autograd.grad(expected, x, given.to_dense().clone(), retain_graph=True),
         )
+    with pytest.raises(GraphError, match="batched gradients"):
+        torch.autograd.grad(found, x, dense.expand(2, 5, 3), is_grads_batched=True)
 
 
 def test_a_training_loop_that_is_itself_compiled(model, arena):

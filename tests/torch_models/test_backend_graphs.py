@@ -1,5 +1,7 @@
 """The backend takes whatever graph Dynamo gives it, and gives what eager PyTorch gives."""
 
+from importlib.metadata import entry_points
+
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -12,6 +14,7 @@ from support.backend import (  # noqa: E402
     normal,
 )
 from torch import nn  # noqa: E402
+from torch.autograd import forward_ad  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 from arena import Arena  # noqa: E402
@@ -190,12 +193,43 @@ def test_shapes_that_depend_on_values_fall_back_with_one_warning():
         compiled(f, fullgraph=True)(normal(9))
 
 
+def test_an_op_with_no_rule_warns_once_and_keeps_the_saves_of_each_call():
+    def f(x):
+        return torch.linalg.inv(x * 2).sin()
+
+    ours, inputs = compiled(f, fallback="warn"), [normal(n, n) for n in (2, 3, 3)]
+    with pytest.warns(FallbackWarning, match=r"linalg_inv.*test_backend_graphs.py:\d+") as caught:
+        results = [*map(ours, inputs)]
+    assert len([it for it in caught if it.category is FallbackWarning]) == 1
+    for y, x in [*zip(results, inputs)] * 2:
+        found = torch.autograd.grad(y.sum(), x, retain_graph=True)
+        torch.testing.assert_close(found, torch.autograd.grad(f(x).sum(), x))
+
+
+def test_a_hook_sees_the_gradient_from_both_sides_of_a_read():
+    def f(x):
+        y = x * 2
+        before = y.sin()
+        z = y * y.sum().item()
+        y.register_hook(lambda grad: grad.clamp(-0.1, 0.1))
+        return before + z
+
+    assert_like_eager(f, (normal(3),), fullgraph=True)
+
+
+def test_a_tangent_is_not_dropped():
+    ours, x = compiled(lambda x: x.sin(), fallback="warn"), normal(3, grad=False)
+    ours(x)
+    with forward_ad.dual_level(), pytest.warns(FallbackWarning, match="forward-mode"):
+        found = forward_ad.unpack_dual(ours(forward_ad.make_dual(x, torch.ones_like(x))))
+    torch.testing.assert_close(found.tangent, x.cos())
+
+
 def test_transforms_of_torch_func():
     def f(x):
         return torch.func.grad(lambda y: y.sin().sum())(x * 2) + torch.vmap(torch.sum)(x.T)
 
-    with pytest.warns(FallbackWarning, match="torch.func"):
-        assert_like_eager(f, (normal(3, 3),), fallback="warn")
+    assert assert_like_eager(f, (normal(3, 3),), fullgraph=True) == 1
 
 
 def test_recurrent_modules_run_here_and_other_backends_are_left_as_they_were():
@@ -256,7 +290,5 @@ def test_bad_options_are_refused(settings, message):
 
 
 def test_the_entry_point_names_the_backend():
-    from importlib.metadata import entry_points
-
     (found,) = entry_points(group="torch_dynamo_backends", name="pinarena")
     assert found.load() is torch._dynamo.lookup_backend("pinarena")
