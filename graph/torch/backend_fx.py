@@ -38,6 +38,13 @@ def example_of(node: fx.Node) -> Any:
     return node.meta.get("example_value")
 
 
+def is_wrapped_number(node: fx.Node) -> bool:
+    """Dynamo passes a float as a tensor, whose item the graph or one of its bodies then takes."""
+    wrapped = getattr(node.meta.get("grapharg"), "pass_arg_as_tensor", False)
+    readers = [user.target for user in node.users]
+    return wrapped and all(it == "item" or isinstance(it, HigherOrderOperator) for it in readers)
+
+
 def place_of(node: fx.Node) -> Place:
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
     own = [it for it in frames if not it[0].startswith(_PYTORCH)] or frames
@@ -123,7 +130,9 @@ class TracedEvaluator(Evaluator):
 
     def call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
         self.running, self._modules.place = node, place_of(node)
-        if not isinstance(node.target, HigherOrderOperator):
+        if node.target == "item" and not isinstance(args[0], torch.Tensor):
+            result = args[0]  # a wrapped number, which the region has unwrapped
+        elif not isinstance(node.target, HigherOrderOperator):
             result = super().call(node, args, kwargs)
         elif plain := _PLAIN_FORMS.get(node.target.name()):
             result = plain(*args, **kwargs)
@@ -179,6 +188,7 @@ def _apply_function(
                 saved.insert(position, item)
             return tuple(backward(*grads, *saved))
 
+    Joined.__name__ = "an autograd.Function"  # Dynamo does not keep its name
     return Joined.apply(*args)
 
 

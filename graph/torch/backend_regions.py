@@ -9,7 +9,6 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
-from itertools import groupby
 from typing import Any
 
 import torch
@@ -23,6 +22,7 @@ from graph.torch.backend_fx import (
     calls,
     describe,
     example_of,
+    is_wrapped_number,
     placeholders,
     returned,
 )
@@ -75,11 +75,9 @@ class _Parts:
     def __init__(self, stretch: Stretch, options: Options, in_python: Collection[fx.Node]) -> None:
         self._inputs, self._outputs = stretch.inputs, stretch.outputs
         self._evaluator = _PythonEvaluator(stretch.module, options)
-        nodes = _with_items_next(stretch.nodes)
-        runs = [(key, [*run]) for key, run in groupby(nodes, lambda it: _whole(it) in in_python)]
         self._parts: list[tuple[Callable[[Values], None], list[fx.Node]]] = []
         needed = set(stretch.outputs)
-        for is_python, run in reversed(runs):
+        for is_python, run in reversed(_runs(stretch.nodes, in_python)):
             made = set(run)
             read = [it for node in run for it in node.all_input_nodes if it.op != "get_attr"]
             inputs = [it for it in dict.fromkeys(read) if it not in made]
@@ -145,10 +143,24 @@ def _whole(node: fx.Node) -> fx.Node:
     return _whole(source) if is_item and len(node.all_input_nodes) == 1 else node
 
 
-def _with_items_next(nodes: Sequence[fx.Node]) -> list[fx.Node]:
-    """Each tuple is taken apart at once, so that only tensors and numbers pass between parts."""
-    order = {node: at for at, node in enumerate(nodes)}
-    return sorted(nodes, key=lambda node: order[_whole(node)])
+def _runs(
+    nodes: Sequence[fx.Node], in_python: Collection[fx.Node]
+) -> list[tuple[bool, list[fx.Node]]]:
+    """The runs of nodes, each with whether it is Python's. A tuple is taken apart at once, so that
+    only tensors and numbers pass between runs. A run ends at a tensor that has a hook, since the
+    gradient from a reader in the same region would go around that."""
+    hooked = {_whole(it.args[0]) for it in nodes if it.target is register_hook_op}
+    items: dict[fx.Node, list[fx.Node]] = {}
+    for node in nodes:
+        items.setdefault(_whole(node), []).append(node)
+    runs: list[tuple[bool, list[fx.Node]]] = []
+    ends = True
+    for node, group in items.items():
+        if ends or runs[-1][0] != (node in in_python):
+            runs.append((node in in_python, []))
+        runs[-1][1].extend(group)
+        ends = node in hooked
+    return runs
 
 
 def _python_only(nodes: Sequence[fx.Node]) -> set[fx.Node]:
@@ -198,14 +210,8 @@ def _numbers_known_early(inputs: list[fx.Node], nodes: list[fx.Node]) -> dict[fx
     early: dict[fx.Node, None] = {}
     for node in nodes:
         sources = node.all_input_nodes
-        # Dynamo passes a float as a tensor, and the graph takes it out again.
-        unwraps = node.target == "item" and _is_wrapped_number(sources[0])
+        unwraps = node.target == "item" and is_wrapped_number(sources[0])
         if unwraps or (isinstance(example_of(node), _NUMBERS) and known.issuperset(sources)):
             known.add(node)
             early[node] = None
     return early
-
-
-def _is_wrapped_number(node: fx.Node) -> bool:
-    wrapped = getattr(node.meta.get("grapharg"), "pass_arg_as_tensor", False)
-    return wrapped and all(user.target == "item" for user in node.users)

@@ -14,7 +14,7 @@ from torch.autograd import forward_ad
 
 from graph.engines.watch import Watcher
 from graph.torch.backend_function import Compiled
-from graph.torch.backend_fx import TracedEvaluator, example_of
+from graph.torch.backend_fx import TracedEvaluator, example_of, is_wrapped_number
 from graph.torch.backend_options import Options, Untraceable
 from graph.torch.backend_results import Results, describe_results
 from graph.torch.dtypes import objection
@@ -63,7 +63,7 @@ class Region:
         divide: Callable[[Untraceable], Callable[..., Any]],
     ) -> None:
         self._stretch, self._options, self._divide = stretch, options, divide
-        examples = [example_of(node) for node in stretch.inputs]
+        examples = [None if is_wrapped_number(it) else example_of(it) for it in stretch.inputs]
         self._tensors = [at for at, it in enumerate(examples) if isinstance(it, torch.Tensor)]
         self._numbers = [at for at in range(len(examples)) if at not in self._tensors]
         self._as_floats = [
@@ -83,7 +83,8 @@ class Region:
         tensors: Sequence[Any] = args
         numbers = []
         if self._numbers:
-            tensors, numbers = [args[i] for i in self._tensors], [args[i] for i in self._numbers]
+            tensors = [args[at] for at in self._tensors]
+            numbers = [_unwrapped(args[at]) for at in self._numbers]
         # Plans take bare addresses, so they do not rest on Dynamo's guards, some of which it skips.
         check, known, version, compiled = self._latest
         if not (check(*tensors) and numbers == known and version == self._settings.version):
@@ -105,7 +106,7 @@ class Region:
         return self._divide(Untraceable(None, reason))(*args)
 
     def _find(self, args: Sequence[Any], tensors: Sequence[torch.Tensor]) -> Compiled:
-        leaves = list(args)
+        leaves = [_unwrapped(it) if at in self._numbers else it for at, it in enumerate(args)]
         for at in self._as_floats:
             leaves[at] = float(leaves[at])
         if not all(isinstance(leaves[at], int | float) for at in self._numbers):
@@ -176,6 +177,10 @@ class Region:
             raise Untraceable(evaluator.running, str(error)) from error
         self._traces = [found, *self._traces[: _MAX_TRACES - 1]]
         return found
+
+
+def _unwrapped(number: Any) -> Any:
+    return number.item() if isinstance(number, torch.Tensor) else number
 
 
 def _modes() -> tuple[Any, ...]:

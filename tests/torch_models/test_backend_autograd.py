@@ -6,17 +6,15 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
+from support.backend import compiled, normal
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
-torch = pytest.importorskip("torch")
-
-from support.backend import compiled, normal  # noqa: E402
-from torch import nn  # noqa: E402
-from torch.testing import assert_close  # noqa: E402
-from torch.utils.checkpoint import checkpoint  # noqa: E402
-
-import graph  # noqa: E402
-from arena import Arena, ArenaExhausted  # noqa: E402
-from graph import GraphError  # noqa: E402
+import graph
+from arena import Arena, ArenaExhausted
+from graph import GraphError
 
 
 class TwoHeads(nn.Module):
@@ -192,7 +190,7 @@ def test_random_ops_follow_pytorchs_seed(arena):
 def test_failures_leave_nothing_pinned():
     arena = Arena("4KiB")
     ours, table = compiled(lambda w, ids: w.tanh()[ids].exp().sum(), arena), normal(3, 40)
-    with pytest.raises(IndexError, match="7"):
+    with pytest.raises(IndexError, match="out of range"):
         ours(table, torch.tensor([0, 7]))
     arena.assert_unpinned()
     waiting = []

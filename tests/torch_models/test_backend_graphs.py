@@ -3,23 +3,21 @@
 from importlib.metadata import entry_points
 
 import pytest
-
-torch = pytest.importorskip("torch")
-
-from support.backend import (  # noqa: E402
+import torch
+from support.backend import (
     assert_like_eager,
     compiled,
     counting_plans,
     counting_traces,
     normal,
 )
-from torch import nn  # noqa: E402
-from torch.autograd import forward_ad  # noqa: E402
-from torch.utils.checkpoint import checkpoint  # noqa: E402
+from torch import nn
+from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
 
-from arena import Arena  # noqa: E402
-from graph import GraphError  # noqa: E402
-from graph.torch import FallbackWarning  # noqa: E402
+from arena import Arena
+from graph import GraphError
+from graph.torch import FallbackWarning
 
 pytestmark = pytest.mark.filterwarnings("error::graph.torch.FallbackWarning")
 
@@ -92,10 +90,10 @@ def test_inputs_of_any_layout_and_dtype():
 
 def test_writes_to_inputs():
     def f(x, w, total, count):
-        total[1:] += (x * w)[1:]
-        count.add_(1)
         with torch.no_grad():
             w.clamp_(-0.5, 0.5)
+        total[1:] += (x * w)[1:]
+        count.add_(1)
         return (total * w).sin(), count
 
     assert_like_eager(f, (normal(3), normal(3), normal(3, grad=False), torch.tensor(3).int()))
@@ -156,13 +154,16 @@ class Round(torch.autograd.Function):
 
 
 def test_custom_gradients_hooks_and_checkpoints():
-    def f(x, w):
-        rounded, largest = Round.apply(x, 3)
+    def f(x, w, scale):
+        rounded, largest = Round.apply(x, scale)
         y = checkpoint(lambda h: (h @ w).tanh(), rounded, use_reentrant=False)
         y.register_hook(lambda grad: grad * x)
         return y.sin(), largest
 
-    assert assert_like_eager(f, (normal(3), normal(3, 3)), fullgraph=True) == 1
+    calls = [(normal(3), normal(3, 3), scale) for scale in (0.3, 0.2, 0.1)]
+    with counting_plans() as plans:
+        assert assert_like_eager(f, *calls, fullgraph=True) == 3
+    assert len(plans) == 2
 
 
 def test_only_the_branch_that_is_taken_runs():
