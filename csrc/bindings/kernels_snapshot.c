@@ -83,10 +83,10 @@ static const PyGetSetDef *getter_of(PyObject *object, PyObject *name) {
     PyObject *found = PyObject_GetAttr((PyObject *)Py_TYPE(object), name);
     const bool in_c = found && Py_IS_TYPE(found, &PyGetSetDescr_Type) &&
                       PyObject_TypeCheck(object, PyDescr_TYPE(found));
-    const PyGetSetDef *getter = in_c ? ((PyGetSetDescrObject *)found)->d_getset : NULL;
+    const PyGetSetDef *def = in_c ? ((PyGetSetDescrObject *)found)->d_getset : NULL;
     Py_XDECREF(found);
     PyErr_Clear();
-    return getter && getter->get ? getter : NULL;
+    return def && def->get ? def : NULL;
 }
 
 static PyObject *ask(const fact *it) {

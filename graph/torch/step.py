@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from operator import call
 from threading import Lock
@@ -157,7 +157,7 @@ class CompiledStep:
     def profile(self, /, *args: Any, repeat: int = 10, **kwargs: Any) -> Profile:
         """Times each kernel on these inputs. Parameters and all other state stay as they were."""
         with self._alone():
-            graph, inputs, _ = self._prepare(None, args, kwargs)
+            graph, inputs, _ = self._prepare(args, kwargs)
             if self._binding is not None:
                 self._binding.refresh()  # for its options, since `prepare` would clear `.grad`
             self._latest = graph
@@ -215,7 +215,7 @@ class CompiledStep:
             or (binding is not None and binding.changed())
             or not (graph.is_plain or (inputs := graph.inputs(inputs)) is not None)
         ):
-            graph, inputs, leaves = self._prepare(key, args, kwargs)
+            graph, inputs, leaves = self._prepare(args, kwargs)
             binding = self._binding
         if self._ranks is not None and self._ranks.begin(graph.guarded):
             return self._evaluate(args, kwargs)
@@ -227,7 +227,7 @@ class CompiledStep:
         return graph.run(inputs, leaves, self._undo)
 
     def _prepare(
-        self, key: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Specialised, Arrays, list[Any]]:
         """The graph for a call, its inputs, and the leaves of the arguments."""
         check_modes(bool(self._optimizers))
@@ -244,7 +244,8 @@ class CompiledStep:
             graph.join(self._group)
         inputs = graph.inputs(arrays_of(leaves))
         assert inputs is not None, "the trace and the graph were chosen for these arguments"
-        if key is not None and not graph.needs_leaves:
+        key, arrays = describe(args, kwargs) or _UNKNOWN
+        if key is not None and len(arrays) == len(leaves) and not graph.needs_leaves:
             self._recent[key] = graph
         return graph, inputs, leaves
 
