@@ -59,11 +59,14 @@ def test_an_inner_step_of_meta_learning():
 
 TRANSFORMS = {
     "jacobian": lambda f, x: functional.jacobian(f, x, create_graph=True),
+    "vectorized": lambda f, x: functional.jacobian(f, x, create_graph=True, vectorize=True),
     "hessian": lambda f, x: functional.hessian(f, x[0], create_graph=True),
     "functional.jvp": lambda f, x: functional.jvp(f, x, x.cos(), create_graph=True),
     "vmap": lambda f, x: func.vmap(f)(x),
     "grad": lambda f, x: func.vmap(func.grad(f))(x),
+    "jacrev": lambda f, x: func.jacrev(f)(x),
     "jvp": lambda f, x: func.jvp(f, (x,), (x.cos(),)),
+    "func.hessian": lambda f, x: func.hessian(f)(x[0]),
 }
 
 
