@@ -79,7 +79,8 @@ class Closure:
             seen[id(item)] = item
             pending += _parts(item, names)
             for holder in _holders(item, names):
-                held = holder.get()
+                if isinstance(held := holder.get(), _CLOSED) and not _is_traced(held):
+                    continue
                 leaves, spec = pytree.tree_flatten(held, lambda it: not isinstance(it, tuple))
                 if any(map(_is_traced, leaves)):
                     self._found.append((holder, spec, leaves))

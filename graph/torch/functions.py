@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -12,7 +14,6 @@ from torch.nn.modules._functions import BackwardHookFunction
 from torch.utils.checkpoint import CheckpointFunction
 
 from graph.torch.control import reentrant_checkpoint
-from graph.torch.errors import Refused
 from graph.torch.hooks import NOTE, hook_module
 from graph.torch.interception import intercepts
 from graph.torch.program import Builtin, Program, Var
@@ -53,6 +54,8 @@ class _Context(FunctionCtx):
 def _apply(recorder: Recorder, original: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if torch._C._are_functorch_transforms_active():
         return original(function, *args, **kwargs)
+    if kwargs:
+        args, kwargs = _by_position(function, args, kwargs)
     if function in _PYTORCHS_OWN:
         return _PYTORCHS_OWN[function](recorder, *args, **kwargs)
     region = Region(recorder)
@@ -63,7 +66,9 @@ def _apply(recorder: Recorder, original: Any, function: Any, /, *args: Any, **kw
     except Exception as error:
         if recorder.refusal is None and not _reads_values(error) and recorder.symbols.vary:
             raise  # it may yet be traced with plain sizes
-        reason = str(recorder.refusal or repr(error)).partition(". ")[0]
+        # A refusal goes on to a way out, which is not needed here.
+        reason = re.split(r", and |, which ", str(recorder.refusal))[0]
+        reason = reason if recorder.refusal else repr(error)
     region.undo()
     return record_untraced(recorder, function, args, kwargs, reason)
 
@@ -72,6 +77,16 @@ def _apply(recorder: Recorder, original: Any, function: Any, /, *args: Any, **kw
 def _once_differentiable(recorder: Recorder, *_: Any) -> None:
     """`once_differentiable` asks for this node when its backward runs under `create_graph`."""
     raise RuntimeError("this backward has no derivative")
+
+
+def _by_position(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """Backward returns a gradient for each argument up to the last one that was given."""
+    context = () if _is_setup_context_defined(function.setup_context) else (None,)
+    signature = inspect.signature(function.forward)
+    bound = signature.bind(*context, *args, **kwargs)
+    named = [at + 1 for at, name in enumerate(signature.parameters) if name in kwargs]
+    bound.apply_defaults()
+    return bound.args[len(context) : max([len(context) + len(args), *named])], bound.kwargs
 
 
 def _reads_values(error: Exception) -> bool:
@@ -177,7 +192,7 @@ class _Application:
         """By position, each gradient that is needed, in the shape and dtype of its input."""
         grads, count = returned if isinstance(returned, tuple) else (returned,), len(self._args)
         if len(grads) < count or any(it is not None for it in grads[count:]):
-            raise Refused(f"its backward returns {len(grads)} gradients for {count} arguments")
+            raise RuntimeError(f"its backward returns {len(grads)} gradients for {count} arguments")
         return {
             at: grads[at].sum_to_size(self._args[at].shape).to(self._args[at].dtype)
             for at in self._inputs

@@ -268,7 +268,8 @@ def _compute_first(recorder: Recorder, call: Call) -> None:
 
 
 def _draws(call: Call) -> bool:
-    return torch.Tag.nondeterministic_seeded in getattr(call.op, "tags", ())
+    switched_off = any(call.args.get(name) == 0 for name in ("train", "p", "dropout", "dropout_p"))
+    return torch.Tag.nondeterministic_seeded in getattr(call.op, "tags", ()) and not switched_off
 
 
 def _is_read_elsewhere(draw: Call, calls: list[Call], held: list[Var]) -> bool:

@@ -51,6 +51,8 @@ def record_untraced(
         with ThreadPoolExecutor(1) as pool:  # a new thread has none of the recorder's modes
             results = pool.submit(call.learn, recipes).result()
     except Exception as error:
+        if repr(error) == reason:
+            raise  # so it is the function's own, and tracing was not the cause
         raise recorder.refuse(
             f"{function.__name__} cannot be traced ({reason}), and a call on made-up values to "
             f"learn its shapes failed with {error!r}. Write it as a torch.library.custom_op, with "

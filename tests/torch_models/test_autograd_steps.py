@@ -58,8 +58,7 @@ def test_a_function_follows_eager_through_the_backend():
     def make():
         model = Model()
         model.ignored.requires_grad_(False)
-        model.first.weight.register_hook(lambda g: None)
-        return model, lambda model, **batch: model(**batch).square().mean(), batches
+        return model, lambda model, x, scale: model(x).square().mean(), batches
 
     assert_follows_eager(make, through_the_backend, ((4, 8), (3, 5)))
 
@@ -82,14 +81,14 @@ def test_hooks_run_at_every_step_and_may_come_and_go():
         torch.manual_seed(0)
         model, seen = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 1)), []
 
-        def loss(x):
+        def loss(x, scale=0.5):
             h = model[:2](x)
-            h.register_hook(lambda g: seen.append(g.norm().item()) or g * h.detach())
+            h.register_hook(lambda g: seen.append(g.norm().item()) or g * h.detach() * scale)
             return model[2](h).square().mean()
 
         step = entrance(loss, torch.optim.SGD(model.parameters(), lr=0.1))
         for rows in 3, 3, 5:
-            step(x=torch.randn(rows, 4))
+            step(x=torch.randn(rows, 4), scale=torch.rand(()).item())
         handles = [
             model[0].weight.register_hook(lambda g: seen.append(g) or g.sign()),
             model[2].register_full_backward_hook(lambda m, into, out: seen.append(into + out)),
@@ -143,7 +142,6 @@ def test_a_checkpoint_has_the_same_bits_in_less_memory(reentrant):
     plain, peak = train(lambda fn, *args: fn(*args))
     again, lower = train(lambda *args: checkpoint(*args, use_reentrant=reentrant))
     torch.testing.assert_close(again, plain, rtol=0, atol=0)
-    print(peak, lower)
     assert lower < 0.6 * peak
 
 

@@ -104,7 +104,7 @@ def test_the_users_backward_runs_on_our_kernels(static):
         unused = Several.apply(x, "label", w, x.detach())[0]
         return (
             *(straight_through(x * 3).relu_(), Reversed.apply(x, 0.5), exp(x), cube(x), h),
-            *(first, signs, index, last, unused, Recomputed.apply(x, w), Taped.apply(x)),
+            *(first, signs, index, last, unused, Recomputed.apply(x, w=w), Taped.apply(x)),
             straight_through(x.detach()),
         )
 
@@ -166,6 +166,11 @@ def test_a_function_writes_its_buffers_once_a_step_in_forward_and_in_backward():
         lambda x: tracked(x, peak), (torch.zeros(1, requires_grad=True),), fallback="warn"
     )
     assert forwards == result == 1 and found == peak * peak > 0
+
+
+def test_an_error_of_the_functions_own_stays_as_it_is():
+    with pytest.raises(ZeroDivisionError):
+        run_lowered(function(lambda ctx, x: x * (1 // 0)), (leaf(2),), fallback="warn")
 
 
 def test_what_can_be_neither_traced_nor_run_is_refused():
