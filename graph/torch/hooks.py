@@ -6,6 +6,7 @@ it, and when the function has returned, has all the readers of that tensor read 
 
 from __future__ import annotations
 
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -81,10 +82,15 @@ def _register_hook(recorder: Recorder, t: torch.Tensor, hook: Any) -> RemovableH
         return t.register_hook(hook)  # it raises
     if recorder.fake(t) is not t:
         _register_outside(recorder)
+    if getattr(hook, "__globals__", None) is vars(torch.autograd.graph):
+        raise recorder.refuse(
+            "register_multi_grad_hook works only inside PyTorch's own backward: use "
+            "Tensor.register_hook on each of the tensors"
+        )
     noted = Hook(partial(_in_turn, {0: hook}))
-    noted.handles = handles = OrderedDict()
-    handle = RemovableHandle(handles)
-    handles[handle.id] = hook
+    noted.handles = OrderedDict()
+    handle = RemovableHandle(noted.handles)
+    noted.handles[handle.id] = hook
     _note(recorder, t, noted)
     return handle
 
@@ -180,7 +186,8 @@ class _GradFn:
 
 @handles(FUNCTION_HANDLERS, torch.Tensor.grad_fn.__get__)  # type: ignore[attr-defined]
 def _grad_fn(recorder: Recorder, t: torch.Tensor) -> Any:
-    if t.grad_fn is None or torch._C._functorch.is_functorch_wrapped_tensor(t):
+    is_ours = sys._getframe(2).f_globals.get("__name__", "").startswith("graph.torch.")
+    if is_ours or t.grad_fn is None or torch._C._functorch.is_functorch_wrapped_tensor(t):
         return t.grad_fn
     call = recorder.var(t).call
     if call is not None and call.op is HOOK:

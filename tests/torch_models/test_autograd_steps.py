@@ -1,5 +1,7 @@
 """Models that use autograd's extensions train as in eager PyTorch, through both entrances."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +9,7 @@ from torch import nn
 from torch.autograd import grad
 from torch.utils.checkpoint import checkpoint
 
+from graph import GraphError
 from graph.torch import FallbackWarning, compile_step
 from tests.support.follow_eager import (
     assert_follows_eager,
@@ -103,6 +106,20 @@ def test_hooks_run_at_every_step_and_may_come_and_go():
     torch.testing.assert_close(train(through_compile_step), train(plain_step))
 
 
+def test_an_error_in_a_hook_is_the_users_own_and_changes_nothing():
+    model = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3))
+    optimizer, x = torch.optim.AdamW(model.parameters()), torch.randn(5, 4)
+    divisor = 1
+    model[0].weight.register_hook(lambda g: g * (1 // divisor))
+    step = compile_step(lambda x: model(x).sin().sum(), optimizer)
+    step(x)
+    before, divisor = copy.deepcopy((model.state_dict(), optimizer.state_dict()["state"])), 0
+    with pytest.raises(ZeroDivisionError):
+        step(x)
+    after = model.state_dict(), optimizer.state_dict()["state"]
+    torch.testing.assert_close(after, before, rtol=0, atol=0)
+
+
 def test_a_retained_gradient_is_on_the_tensor_that_the_step_gives():
     model = nn.Linear(4, 3)
 
@@ -172,3 +189,32 @@ def test_a_random_op_in_pytorch_draws_anew_each_step_but_not_when_it_runs_again(
             draws.append(noise)
     assert not torch.equal(draws[1], draws[2])
     torch.testing.assert_close(weight.detach(), 1 - sum(draws))
+
+
+def test_calls_of_an_op_in_pytorch_may_wait_for_their_backward_together():
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x: jitter(x.exp()), backend="pinarena")
+    xs = [torch.randn(4, requires_grad=True) for _ in range(3)]
+    with pytest.warns(FallbackWarning, match="jitter"):
+        results = [compiled(x * 1) for x in xs]
+    for x, (y, noise) in zip(xs, results):
+        for _ in range(2):
+            y.sum().backward(retain_graph=True)
+        torch.testing.assert_close(x.grad, 2 * x.exp() * noise)
+
+
+def test_a_backward_that_keeps_a_tensor_on_its_module_is_refused():
+    class Spy(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, g):
+            model.norm = g.norm()
+            return g
+
+    model = nn.Linear(2, 1)
+    step = compile_step(lambda x: Spy.apply(model(x)), torch.optim.SGD(model.parameters()))
+    with pytest.raises(GraphError, match=r"backward of Spy keeps a tensor.*register_hook"):
+        step(torch.ones(2))

@@ -113,6 +113,7 @@ _optimizer = torch.optim.SGD([_weight], lr=0.1)
         (lambda x: _weight.register_hook(print), "outside the function"),
         (lambda x: x.sin().grad_fn.register_hook(print), "register_full_backward_hook"),
         (lambda x: checkpoint(torch.sin, x, use_reentrant=False, context_fn=tuple), "context_fn"),
+        (lambda x: torch.autograd.graph.register_multi_grad_hook([x], print, mode="any"), "each"),
         (dual, "torch.func.jvp"),
         (packed, "memory_budget"),
         (looped, "while_loop"),

@@ -47,7 +47,7 @@ class _NoDerivative(_Outputs):
         super().__init__(name, outputs, inputs)
         self._reason = reason
 
-    def backward(self, *_: Any) -> Any:
+    def backward(self, *args: Any, **kwargs: Any) -> Any:
         raise GraphError(self._reason)
 
     gradients = backward
