@@ -1,12 +1,16 @@
 """The rules for arithmetic, reductions and products give what eager PyTorch gives."""
 
 import warnings
+from functools import partial
 from math import inf, nan
 
 import pytest
 import torch
 import torch.nn.functional as F
 
+from graph import ops
+from graph.torch import compile_step
+from graph.torch.table import RULES, Rule, aten
 from tests.support.lowered import assert_like_eager, run_lowered
 from tests.support.op_verdicts import Verdict, judge, map_tensors
 
@@ -47,7 +51,7 @@ UNARY = {
     for module, names in [
         (torch, "abs sign sqrt rsqrt reciprocal square log log1p exp expm1 frac round logit sinc"),
         (torch, "nan_to_num lgamma erfc erfinv angle acos atanh tanh sigmoid"),
-        (F, "relu relu6 hardtanh leaky_relu hardsigmoid hardswish softplus mish"),
+        (F, "relu leaky_relu hardsigmoid softplus mish"),
         (F, "logsigmoid hardshrink softshrink softsign silu"),
         (torch.special, "entr ndtr"),
     ]
@@ -55,17 +59,21 @@ UNARY = {
 } | {
     "clamp": lambda x: (x.clamp(-1, 1), x.clamp(min=0), x.clamp_max(0), x.clamp(2, 1)),
     "powers": lambda x: (x**0, x**1, x**2, x**-1, x**-2, x**1.5, 2**x, 0**x),
-    # Eager has no one answer at a pole of digamma, or for the slope of ELU at NaN.
+    # Eager has no one answer at a pole of digamma, or for these slopes at NaN.
     "digamma": lambda x: (x + 0.25).digamma(),
     "elu": lambda x: [f(x.nan_to_num(0, inf, -inf)) for f in (F.elu, F.celu, F.selu)],
+    "hard": lambda x: [f(x.nan_to_num(0, inf, -inf)) for f in (F.relu6, F.hardtanh, F.hardswish)],
     "root": lambda x: x**0.5,
     "threshold": lambda x: F.threshold(x, 0.5, 7),
     "logit with eps": lambda x: torch.logit(x, 0.1),
 }
 BINARY = {
     name: getattr(torch, name)
-    for name in "maximum minimum fmax fmin clamp_min clamp_max pow div remainder fmod atan2 hypot "
-    "copysign logaddexp logaddexp2 xlogy".split()
+    for names in [
+        "maximum minimum fmax fmin clamp_min clamp_max pow div remainder fmod atan2 hypot",
+        "copysign logaddexp logaddexp2 xlogy",
+    ]
+    for name in names.split()
 } | {
     "rounded": lambda a, b: [torch.div(a, b, rounding_mode=it) for it in ("floor", "trunc")],
     "clamp": lambda a, b: torch.clamp(a, b, torch.ones_like(a)),
@@ -183,3 +191,50 @@ def test_gradients_of_gradients():
         return slope.square().sum()
 
     assert_like_eager(fn, normal(7))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_a_float_argument_needs_no_new_plan(dtype):
+    def fn(x, n, c):
+        return [
+            *(x + c, c - x, x * c, c / x, x / c, x % c, x.abs() ** c, c**x, n * c, x > c, n < c),
+            *(x.add(x, alpha=c), x.addcmul(x, x, value=c), x.lerp(-x, c), x.clamp(1 - c, 1 + c)),
+            x.fmod(c),
+            *(x.masked_fill(x > 0, c), torch.where(x > 0, x, c), x.addmm(x, x, beta=c, alpha=c)),
+        ]
+
+    x, n = normal(3, 3, dtype=dtype).detach(), torch.arange(3)
+    step, plans = compile_step(fn, fallback="error"), []
+    for c in (0.1, 0.7, 2.0):
+        for ours, theirs in zip(step(x, n, c), fn(x, n, c), strict=True):
+            torch.testing.assert_close(ours, theirs, rtol=1e3 * torch.finfo(dtype).eps, atol=0)
+        plans.append(step.plan)
+    assert step.traces == 1
+    assert all(plan is plans[0] for plan in plans)
+
+
+def test_what_changes_nothing_launches_nothing():
+    def kernels(fn):
+        step = compile_step(fn, fallback="error")
+        return [(row.kernel, row.detail) for row in step.profile(x, repeat=1).rows]
+
+    def roundabout(x):
+        same = (x.float().clone().contiguous() * 1 / 1).type_as(x) ** 1
+        return torch.add(same[None].sum(0), x, alpha=1).exp()
+
+    x = normal(3, 4).detach()
+    assert kernels(roundabout) == kernels(lambda x: (x + x).exp())
+
+
+def test_the_judge_finds_a_wrong_value_gradient_or_distribution(monkeypatch):
+    def verdict(op, wrong, fn):
+        monkeypatch.setitem(RULES, op, Rule(wrong, ("x",), ()))
+        return judge(fn, (normal(9),), {})[0]
+
+    assert verdict(aten.sin, lambda x: ops.sin(x) * 1.001, torch.sin) == Verdict.WRONG
+    assert verdict(aten.cos, lambda x: ops.stop_gradient(ops.cos(x)), torch.cos) == Verdict.WRONG
+    assert verdict(aten.tan, lambda x: x.missing, torch.tan) == Verdict.CRASHES
+    for low, expected in ((0, Verdict.RANDOM), (0.5, Verdict.WRONG)):
+        draw = partial(ops.uniform, low, size=9)
+        assert verdict(aten.rand_like, lambda x, draw=draw: draw(), torch.rand_like) == expected
+    assert judge(lambda x: torch.ones_like(x).exp(), (normal(9),), {})[0] == Verdict.NOT_OURS

@@ -49,6 +49,14 @@ FORMULA2(leaky_relu, x, slope, x * (x > 0 ? 1 : slope))
 FORMULA3(leaky_relu_grad, g, x, slope, pk_unless_nan(x, g * (x > 0 ? 1 : slope)))
 FORMULA4(hardtanh_grad, g, x, low, high, pk_unless_nan(x, x > low && x < high ? g : pk_blocked(g)))
 
+/* The same partials as PyTorch has them. A closed gate gives zero even for a g of NaN, and an x of
+ * NaN does not make the partial NaN. */
+FORMULA2(abs_gate, g, x, g * (x > 0 ? 1 : x < 0 ? -1 : PK_R(0)))
+FORMULA3(maximum_gate, g, a, b, a < b ? 0 : g * (a == b ? PK_R(0.5) : 1))
+FORMULA4(clip_gate, g, x, low, high, x >= low && x <= high ? g : 0)
+FORMULA3(leaky_relu_gate, g, x, slope, g * (x > 0 ? 1 : slope))
+FORMULA4(hardtanh_gate, g, x, low, high, x > low && x < high ? g : 0)
+
 /* Comparisons and logic give 1 or 0. */
 FORMULA2(equal, a, b, a == b ? PK_R(1) : 0)
 FORMULA2(not_equal, a, b, a != b ? PK_R(1) : 0)

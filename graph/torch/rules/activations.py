@@ -13,25 +13,23 @@ from graph.core.value import Value
 from graph.ops.elementwise import Elementwise
 from graph.torch.operands import cast
 from graph.torch.program import Var
-from graph.torch.rules.derivatives import WithDerivatives
+from graph.torch.rules.derivatives import WithDerivatives, gate
 from graph.torch.rules.promotion import Scalar, promoted, unary
+from graph.torch.rules.selection import within
 from graph.torch.table import aten, rule
 
 # As in derivatives.py, no NaN gets through a branch that is not taken.
 _RELU = Elementwise("relu", x="where(y, g, 0)")
-_LEAKY_RELU = WithDerivatives(
-    "leaky_relu", ops.leaky_relu, lambda g, x, slope: ops.where(x > 0, g, g * slope)
-)
-_HARDTANH = WithDerivatives(
-    "hardtanh", ops.clip, lambda g, x, low, high: ops.where((x <= low) | (x >= high), 0, g)
-)
+_between = gate("hardtanh_gate", "x", "low", "high")
+_LEAKY_RELU = WithDerivatives("leaky_relu", ops.leaky_relu, gate("leaky_relu_gate", "x", "slope"))
+_HARDTANH = WithDerivatives("hardtanh", ops.clip, _between)
 _HARDSIGMOID = WithDerivatives(
-    "hardsigmoid", ops.hardsigmoid, lambda g, x: ops.where(abs(x) < 3, g / 6, 0)
+    "hardsigmoid", ops.hardsigmoid, lambda g, x: _between(g / 6, x, -3, 3)
 )
 _HARDSWISH = WithDerivatives(
     "hardswish",
     ops.hardswish,
-    lambda g, x: ops.where(x <= -3, 0, ops.where(x < 3, g * (x / 3 + 0.5), g)),
+    lambda g, x: _between(g * x / 3 + g / 2, x, -3, 3) + within(g, x, 3, inf),
 )
 
 for _name in ("sigmoid", "silu", "selu", "mish"):

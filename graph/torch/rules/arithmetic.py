@@ -70,7 +70,7 @@ def remainder(x: Scalar, other: Scalar, result: Var, lowering: Any) -> Value:
 def fmod(x: Scalar, other: Scalar, result: Var, lowering: Any) -> Value:
     x, other = promoted(result.dtype, x, other)
     _check_divisor(other, result, lowering)
-    return _fmod(x, other)
+    return _fmod(cast(x, result.dtype), cast(other, result.dtype))
 
 
 def _fmod(x: Any, other: Any) -> Value:
@@ -96,6 +96,7 @@ def _check_divisor(divisor: Any, result: Var, lowering: Any) -> None:
 def power(x: Any, exponent: Scalar, result: Var) -> Any:
     x, exponent = promoted(result.dtype, x, exponent)
     if isinstance(x, Operand) and (isinstance(exponent, Operand) or exponent == 0):
+        x = cast(x, result.dtype)
         x = ops.where(exponent == 0, ops.stop_gradient(x), x)  # not even NaN flows back from x ** 0
     return x if is_number(exponent, 1) else ops.power(x, exponent)
 

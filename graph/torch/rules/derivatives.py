@@ -17,8 +17,20 @@ from graph.core.op import result_type
 from graph.core.value import Value
 from graph.engines.tensor import Spec, Tensor
 from graph.ops.common import broadcast_shapes, sum_to
+from graph.ops.elementwise import Elementwise
 
 Function = Callable[..., Any]
+
+
+def gate(formula: str, *operands: str) -> Function:
+    """A formula of a gradient and these operands. It is linear, so it is its own derivative."""
+
+    def function(*values: Any) -> Value:
+        return apply(op, *values)
+
+    derivative = f"{formula}(g, {', '.join(operands)})", function
+    op = Elementwise(formula, grad=derivative, **dict.fromkeys(operands))
+    return function
 
 
 class WithDerivatives(Composite):

@@ -11,7 +11,7 @@ from graph.core.value import Value
 from graph.engines.dtypes import is_float
 from graph.torch.operands import cast, known
 from graph.torch.program import Var
-from graph.torch.rules.derivatives import WithDerivatives
+from graph.torch.rules.derivatives import WithDerivatives, gate
 from graph.torch.rules.logic import signbit
 from graph.torch.rules.promotion import Scalar, unary
 from graph.torch.table import aten, prims, rule
@@ -34,7 +34,7 @@ def sign(x: Operand) -> Value:
     return ops.where(ops.isnan(x), 0, ops.sign(x)) if is_float(x.dtype) else ops.sign(x)
 
 
-absolute = WithDerivatives("abs", ops.abs, lambda g, x: g * sign(x))
+absolute = WithDerivatives("abs", ops.abs, gate("abs_gate", "x"))
 rule(aten.abs, prims.abs)(unary(absolute))
 
 

@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 from functools import partial
+from math import inf
 from typing import Any
 
 from graph import ops
 from graph.core.expansion import Operand
 from graph.core.value import Value
 from graph.torch.program import Var
-from graph.torch.rules.derivatives import WithDerivatives
+from graph.torch.rules.derivatives import WithDerivatives, gate
 from graph.torch.rules.promotion import Scalar, binary, promoted
 from graph.torch.table import aten, prims, rule
 
 _rule = partial(rule, scalars=("self", "other", "min", "max", "value"))
-
-
-def _unless_less(g: Value, a: Any, b: Any) -> Value:
-    """A tie shares the gradient."""
-    return ops.where(a < b, 0, ops.where(a == b, g * 0.5, g))
+_unless_less, within = gate("maximum_gate", "a", "b"), gate("clip_gate", "x", "low", "high")
 
 
 def _unless_greater(g: Value, a: Any, b: Any) -> Value:
@@ -30,20 +27,20 @@ _MINIMUM = WithDerivatives("minimum", ops.minimum, _unless_greater, _unless_less
 _CLAMP = WithDerivatives(
     "clip",
     ops.clip,
-    lambda g, x, low, high: ops.where((x >= low) & (x <= high), g, 0),
+    within,
     lambda g, x, low, high: ops.where(ops.logical_and(x < low, low < high), g, 0),
     lambda g, x, low, high: ops.where(ops.logical_or(x > high, high < low), g, 0),
 )
 _CLAMP_MIN = WithDerivatives(
     "clip",
     ops.maximum,
-    lambda g, x, low: ops.where(x >= low, g, 0),
+    lambda g, x, low: within(g, x, low, inf),
     lambda g, x, low: ops.where(x < low, g, 0),
 )
 _CLAMP_MAX = WithDerivatives(
     "clip",
     ops.minimum,
-    lambda g, x, high: ops.where(x <= high, g, 0),
+    lambda g, x, high: within(g, x, -inf, high),
     lambda g, x, high: ops.where(x > high, g, 0),
 )
 
