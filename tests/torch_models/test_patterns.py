@@ -346,3 +346,14 @@ def test_only_the_rows_that_are_read_are_computed(rewritten, fn, rows):
     seen = torch.ones(6, 6, dtype=torch.bool).triu(-2)
     calls = rewritten(fn, *floats((2, 6, 4), (4, 4)), seen)
     assert [it.results[0].shape[1] for it in calls["linear"]] == rows
+
+
+@pytest.mark.parametrize(("diagonal", "queries"), [(0, 5), (0, 3), (9, 5), (-1, 5)])
+def test_padding_is_taken_apart_from_a_constant_mask(rewritten, diagonal, queries):
+    def fn(q, k, v, bias, seen, blind):
+        mask = torch.ones(queries, 5, dtype=torch.bool).tril(diagonal) & seen[:, :, 1:2]
+        return functional.scaled_dot_product_attention(q[:, :, :queries], k, v, mask)
+
+    args = rewritten(fn, *attention_operands())[FUSED][0].args
+    assert args["is_causal"] == (diagonal == 0)
+    assert args["attn_mask"].shape == (2, 1, 5 if diagonal < 0 else 1, 5)

@@ -6,6 +6,7 @@ written out gives NaN.
 
 from __future__ import annotations
 
+from itertools import permutations
 from math import inf, isfinite
 from typing import Any
 
@@ -18,6 +19,7 @@ from graph.torch.rewrites.scores import Matmul, Regrouped, Scores
 from graph.torch.table import aten
 
 _FUSED = aten.scaled_dot_product_attention
+_AND = aten.__and__, aten.bitwise_and, aten.logical_and
 _FAR_BELOW = -1e8
 """A key whose score is set to this or less gets no weight beside a key that keeps its score."""
 
@@ -167,19 +169,29 @@ def grouped_queries(found: Match, emit: Emitter) -> Var | None:
     return _fused_again(found, emit, key=k, value=v, enable_gqa=True)
 
 
-def _is_constant(item: Any) -> bool:
-    return isinstance(item, Var) and item.constant is not None and not item.requires_grad
-
-
-@replaces(_fused(attn_mask=Named("mask", _is_constant)), _FUSED)
+@replaces(_fused(attn_mask=Named("mask", lambda it: it is not None)), _FUSED)
 def constant_mask(found: Match, emit: Emitter) -> Var | None:
-    """A mask that hides nothing, or that hides what the flag for causal attention does."""
-    mask, queries, keys = found["mask"].constant, found.root.shape[-2], found["key"].shape[-2]
-    seen = mask if mask.dtype == torch.bool else mask == 0
-    if mask.dtype != torch.bool and not (seen | (mask <= _FAR_BELOW)).all():
-        return None
-    if seen.all():
-        return _fused_again(found, emit, attn_mask=None)
-    if (seen == torch.ones(queries, keys, dtype=torch.bool).tril()).all():
-        return _fused_again(found, emit, attn_mask=None, is_causal=True)
+    """Drops a mask that hides nothing, or that hides what the flag for causal attention does. It
+    may be one side of an `&`, whose other side then stays, and is often far smaller."""
+    mask = found["mask"]
+    sides = [(mask, None)]
+    if op_of(mask) in _AND and [it.dtype for it in mask.call.operands] == [torch.bool] * 2:
+        sides = [*permutations(mask.call.operands)]
+    for side, rest in sides:
+        if (seen := _seen(side)) is None or (rest and rest.ndim < 2):
+            continue
+        if seen.all():
+            return _fused_again(found, emit, attn_mask=rest)
+        causal = torch.ones(found.root.shape[-2], found["key"].shape[-2], dtype=torch.bool).tril()
+        if (seen == causal).all():
+            return _fused_again(found, emit, attn_mask=rest, is_causal=True)
     return None
+
+
+def _seen(mask: Var) -> torch.Tensor | None:
+    """For a constant that does nothing but hide keys."""
+    if (values := mask.constant) is None or mask.requires_grad:
+        return None
+    if mask.dtype == torch.bool:
+        return values
+    return values == 0 if ((values == 0) | (values <= _FAR_BELOW)).all() else None
