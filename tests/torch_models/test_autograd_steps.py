@@ -61,7 +61,7 @@ def test_a_function_follows_eager_through_the_backend():
     def make():
         model = Model()
         model.ignored.requires_grad_(False)
-        return model, lambda model, x, scale: model(x).square().mean(), batches
+        return model, lambda model, **batch: model(**batch).square().mean(), batches
 
     assert_follows_eager(make, through_the_backend, ((4, 8), (3, 5)))
 
