@@ -236,11 +236,6 @@ class Optimizer(ABC):
         """The launches that apply contiguous gradients of its parameters. `engine` launches at once
         whatever must come before any write. `storage` holds the state, and differs only under the
         tracer. If it clips, `squares` is the sum of the squares of the gradients."""
-        return self._launches(engine, storage, grads, squares)
-
-    def _launches(
-        self, engine: Engine, storage: Engine, grads: Gradients, squares: Tensor | None
-    ) -> list[Launch]:
         calls = [
             (self._traced_update(p, storage), [grad] if squares is None else [grad, squares])
             for p, grad in grads.items()

@@ -45,13 +45,13 @@ class Fused(Optimizer):
             for name in ("init_state", "update")
         )
 
-    def _launches(
+    def updates(
         self, engine: Engine, storage: Engine, grads: Gradients, squares: Tensor | None
     ) -> list[Launch]:
         if self._is_overridden():
-            return super()._launches(engine, storage, grads, squares)
+            return super().updates(engine, storage, grads, squares)
         if not all(engine.supports(self.kernel, p.dtype) for p in grads):
-            defined = super()._launches(engine, storage, grads, squares)
+            defined = super().updates(engine, storage, grads, squares)
             return [replace(it, definition=self.kernel) for it in defined]
         launches, states = [], self.state
         numbers = partial(_hyper, self._own_numbers, self._max_norm or 0.0)

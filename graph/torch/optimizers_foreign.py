@@ -62,7 +62,7 @@ class HandOver(optim.Optimizer):
     def _state_for(self, p: Any) -> dict[str, State]:
         return {}
 
-    def _launches(
+    def updates(
         self, engine: Engine, storage: Engine, grads: Gradients, squares: Tensor | None
     ) -> list[Launch]:
         assert isinstance(engine, Tracer)

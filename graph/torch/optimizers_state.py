@@ -76,7 +76,7 @@ class Mirror(optim.Optimizer):
                 self._written = None
                 del self._waiting[p]
 
-    def _launches(
+    def updates(
         self, engine: Engine, storage: Engine, grads: Gradients, squares: Tensor | None
     ) -> list[Launch]:
         for p in self.params:
@@ -84,7 +84,7 @@ class Mirror(optim.Optimizer):
                 self.state[p] = self._borrowed_state(p)
                 self._planned.add(p)
                 self._written = None
-        return super()._launches(engine, storage, grads, squares)
+        return super().updates(engine, storage, grads, squares)
 
     def _state_for(self, p: Any) -> dict[str, State]:
         return self._borrowed_state(p) if p in self._planned else {}
