@@ -5,9 +5,10 @@ from enum import IntEnum
 
 import torch
 
+from graph.torch import compile_step
 from graph.torch.errors import Refused
 from graph.torch.nesting import flatten
-from tests.support.lowered import run_eager, run_lowered
+from tests.support.lowered import cotangents, run_eager, run_lowered
 
 RTOL, ATOL = 1e-4, 1e-5
 OUR_DRAWS, EAGER_DRAWS = 24, 200
@@ -37,8 +38,9 @@ class MismatchError(Exception):
     pass
 
 
-def judge(fn, args, kwargs, *, uninitialised=False, static=True):
-    """The verdict, and a reason if it is worse than RANDOM."""
+def judge(fn, args, kwargs, *, uninitialised=False, static=True, compiled=False):
+    """The verdict, and a reason if it is worse than RANDOM. With `compiled`, the values that are
+    judged come from `compile_step`, and so through fusion and the memory plan."""
     state = torch.get_rng_state()
     try:
         expected = run_eager(fn, args, kwargs)
@@ -48,6 +50,8 @@ def judge(fn, args, kwargs, *, uninitialised=False, static=True):
     ours = _repeated(fn, OUR_DRAWS) if random else fn
     try:
         *found, lowering = run_lowered(ours, args, kwargs, fallback="warn", static=static)
+        if compiled and not random:
+            found = _run_compiled(fn, args, kwargs, expected[0])
     except Refused as error:
         return Verdict.REFUSED, str(error)
     except Exception as error:
@@ -75,6 +79,30 @@ def map_tensors(function, item):
 
 def _tensors(item):
     return flatten(item, torch.is_tensor)[0]
+
+
+class _KeepsGradients(torch.optim.SGD):
+    def step(self, closure=None):
+        pass
+
+
+def _run_compiled(fn, args, kwargs, expected):
+    """As `run_eager`. The tensors that require gradients are the step's parameters."""
+    leaves, nesting = flatten((args, kwargs), torch.is_tensor)
+    leaves = [t.detach().clone().requires_grad_(t.requires_grad) for t in leaves]
+    seeds = cotangents([t for t in _tensors(expected) if t.requires_grad])
+
+    def with_loss(*inputs):
+        given = iter(inputs)
+        args, kwargs = nesting.build(t if t.requires_grad else next(given) for t in leaves)
+        result = fn(*args, **kwargs)
+        tracked = [t for t, it in zip(_tensors(result), _tensors(expected)) if it.requires_grad]
+        return sum((t * seed).sum() for t, seed in zip(tracked, seeds)), result
+
+    parameters = [t for t in leaves if t.requires_grad]
+    step = compile_step(with_loss, _KeepsGradients(parameters) if seeds and parameters else None)
+    _, result = step(*[t for t in leaves if not t.requires_grad])
+    return result, [t.grad for t in leaves], leaves
 
 
 def _repeated(fn, count):

@@ -41,6 +41,7 @@ def parse(argv):
     add("--inplace", action="store_true", help="run the variants that work in place")
     add("--strided", action="store_true", help="make each tensor a transposed view with gaps")
     add("--symbolic", action="store_true", help="trace with symbolic sizes")
+    add("--compiled", action="store_true", help="take the values from compile_step")
     add("--reference", action="store_true", help="add the samples with NaN, inf and other edges")
     add("--jobs", type=int, default=min(os.cpu_count(), 4))
     return parser.parse_args(argv)
@@ -48,22 +49,22 @@ def parse(argv):
 
 def samples_of(op, options):
     """Numbered, each as (args, kwargs) with tensors of its own."""
-    tracked = op.supports_autograd and options.dtype in op.supported_backward_dtypes("cpu")
-    make = op.reference_inputs if options.reference else op.sample_inputs
     torch.manual_seed(options.seed)
     random.seed(options.seed)
+    tracked = op.supports_autograd and options.dtype in op.supported_backward_dtypes("cpu")
     tracked = tracked and options.dtype.is_floating_point
-    samples = [*enumerate(make("cpu", options.dtype, requires_grad=tracked, set_seed=False))]
-    if options.inplace:
-        samples = [(at, it) for at, it in samples if not it.broadcasts_input]
+    made = [*op.sample_inputs("cpu", options.dtype, requires_grad=tracked, set_seed=False)]
     if options.reference:
-        samples = [it for it in samples if _size(it[1].input) <= LARGEST_REFERENCE_INPUT]
+        # Some of these fail to be made with gradients, so only the first argument gets one.
+        for it in op.reference_inputs("cpu", options.dtype, set_seed=False):
+            if torch.is_tensor(it.input) and it.input.numel() <= LARGEST_REFERENCE_INPUT:
+                it.input = it.input.detach().requires_grad_(
+                    tracked and it.input.is_floating_point()
+                )
+                made.append(it)
+    samples = [it for it in enumerate(made) if not (options.inplace and it[1].broadcasts_input)]
     for at, it in sorted(random.sample(samples, min(options.samples, len(samples)))):
         yield at, map_tensors(_own_copy, ((it.input, *it.args), it.kwargs))
-
-
-def _size(item):
-    return item.numel() if torch.is_tensor(item) else 0
 
 
 def _own_copy(t):
@@ -115,6 +116,7 @@ def judge_op(name, options):
                 kwargs,
                 uninitialised=op.has_nondeterministic_output and "empty" in name,
                 static=not options.symbolic,
+                compiled=options.compiled,
             )
             shown = map_tensors(lambda t: f"{str(t.dtype)[6:]}{[*t.shape]}", sample)
             verdicts.append((verdict, reason and f"sample {at}, {shown}: {reason}"))
