@@ -252,6 +252,7 @@ class Recorder(Aliases):
         for t in results:
             if problem := objection(t):
                 raise self.refuse(f"the result of {op} {problem}")
+            self.symbols.keep_simple(t.shape)
         changed = len(tensors_in([fakes[name] for name in written]))
         if written or not all(any(t is it for it in operands) for t in results):
             if written and (functional := schemas.functional_form(op)):

@@ -12,6 +12,7 @@ from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, Shap
 from torch.utils._sympy.printers import PythonPrinter
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+MAX_ROUNDINGS = 3
 Numbers = Sequence[float]
 
 
@@ -72,6 +73,16 @@ class Symbols:
     def drop_unknown(self, symbol: sympy.Symbol) -> None:
         self._symbols.remove(symbol)
 
+    def keep_simple(self, sizes: Sequence[Any]) -> None:
+        """Fixes the symbols that make a size too involved. With the padded windows of an image, say,
+        sympy takes minutes over what a trace for each size does in a second."""
+        for size in sizes:
+            if isinstance(size, torch.SymInt) and _roundings(size.node.expr) > MAX_ROUNDINGS:
+                parts = filter(_is_rounding, sympy.preorder_traversal(size.node.expr))
+                inner = {symbol for part in parts for symbol in part.free_symbols}
+                for symbol in filter(inner.__contains__, self._symbols):
+                    self.env.evaluate_expr(symbol)
+
     def function(self, expressions: Sequence[Any]) -> Callable[[Numbers], list[Any]]:
         """A function from a call's numbers to the values of these expressions."""
         return eval(f"lambda n: [{', '.join(self._sources(expressions))}]", {**SYMPY_INTERP})
@@ -96,6 +107,15 @@ class Symbols:
     def _sources(self, expressions: Any) -> list[str]:
         printer = _Printer({symbol: f"n[{i}]" for i, symbol in enumerate(self._symbols)})
         return [printer.doprint(it) for it in expressions]
+
+
+def _is_rounding(expr: Any) -> bool:
+    """Whether it is a quotient, a remainder, a maximum or the like."""
+    return not (expr.is_Atom or expr.is_Add or expr.is_Mul or expr.is_Pow)
+
+
+def _roundings(expr: Any) -> int:
+    return sum(map(_is_rounding, sympy.preorder_traversal(expr)))
 
 
 class _AtLeastTwo:
