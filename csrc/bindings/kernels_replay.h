@@ -34,6 +34,7 @@ typedef struct {
     location start;
     PyArray_Descr *dtype;
     bool contiguous;
+    int threads;
 } replay_transfer;
 
 typedef struct replay replay;

@@ -1,5 +1,6 @@
 /* Copies NumPy arrays into and out of a replay's tensors, and tells calls apart by their arrays. */
 #include "kernels_replay.h"
+#include "pool.h"
 
 static PyObject *view_of(const replay_transfer *t, void *data) {
     Py_INCREF(t->dtype);
@@ -34,10 +35,30 @@ int load_array(const replay_transfer *transfer, void *data, PyObject *given) {
     return status;
 }
 
+typedef struct {
+    char *to;
+    const char *from;
+    size_t nbytes, share;
+} copy_job;
+
+static void copy_share(void *context, int64_t task, int Py_UNUSED(worker)) {
+    const copy_job *job = context;
+    const size_t start = (size_t)task * job->share;
+    memcpy(job->to + start, job->from + start, Py_MIN(job->share, job->nbytes - start));
+}
+
+/* Each thread takes the part of a large result, such as logits, that it wrote and still holds in
+ * its cache, and that part's page faults. */
+static void copy_in_parallel(char *to, const char *from, size_t nbytes, int max_threads) {
+    const int threads = pk_threads_for(max_threads, nbytes / 8.0);
+    pk_parallel(threads, threads, copy_share,
+                &(copy_job){to, from, nbytes, (nbytes + threads - 1) / threads});
+}
+
 int store_array(const replay_transfer *transfer, void *data, PyObject *given) {
     PyArrayObject *array = (PyArrayObject *)given;
     if (transfer->contiguous) {
-        memcpy(PyArray_DATA(array), data, PyArray_NBYTES(array));
+        copy_in_parallel(PyArray_DATA(array), data, PyArray_NBYTES(array), transfer->threads);
         return 0;
     }
     PyObject *view = view_of(transfer, data);

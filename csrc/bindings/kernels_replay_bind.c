@@ -91,6 +91,7 @@ static int bind_transfer(const binder *b, PyObject *item, instruction *to) {
     }
     transfer->dtype = dtype;
     transfer->contiguous = contiguous;
+    transfer->threads = b->threads;
     int rank = transfer->rank = PyArray_IntpFromSequence(shape, transfer->shape, PK_MAX_RANK);
     if (rank < 0 || rank > PK_MAX_RANK ||
         PyArray_IntpFromSequence(strides, transfer->strides, PK_MAX_RANK) != rank) {
