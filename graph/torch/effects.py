@@ -6,6 +6,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from graph import ops
 from graph.core.context import Context, copy_program
 from graph.core.leaves import apply
@@ -52,7 +54,8 @@ def copying_out(x: Value, value: Value, to: dict[int, Any], key: int) -> Value:
     the workspace to the very end, where this lets backward use that memory again."""
 
     def copy(engine: Engine, t: Tensor) -> list[Tensor]:
-        to[key] = engine.memory.download(t)
+        to[key] = np.empty(*t.spec)
+        engine.launch("map", (Tensor.of(to[key]),), (t,), (copy_program(t.dtype),))
         return []
 
     return apply(_Effect("output", partial(_call, copy)), x, ops.stop_gradient(value))

@@ -29,7 +29,7 @@ from graph.torch.tracing import numbers_of
 from graph.torch.undo import Undo
 
 Arrays = list[np.ndarray]
-_LARGE_BYTES = 1 << 20
+_LARGE_BYTES = 4 << 20  # a smaller output is not worth a call out of the replay
 _from_numpy, _increment_version = torch.from_numpy, torch._C._increment_version
 
 

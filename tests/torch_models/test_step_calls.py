@@ -235,11 +235,11 @@ def test_a_large_output_gives_its_place_in_the_workspace_to_backward():
         value = nn.functional.cross_entropy(logits, targets)
         return (value, logits) if with_logits else value
 
-    twins, peaks = Twins(SGD, partial(nn.Linear, 3, 4096), loss), []
+    twins, peaks = Twins(SGD, partial(nn.Linear, 3, 2**14), loss), []
     for seed, with_logits in enumerate([False, True, True]):
         twins.call(batch(seed, 64)[0], torch.arange(64), with_logits)
         peaks.append(twins.step.plan.peak_bytes)
-    assert peaks[1] - peaks[0] < 64 * 4096
+    assert peaks[1] - peaks[0] < 64 * 2**14
 
 
 @pytest.mark.parametrize(
