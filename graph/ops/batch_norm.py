@@ -95,8 +95,6 @@ class _Track(Op):
 
 
 class BatchNorm(Composite):
-    """A subclass with three outputs also gives the mean and the variance that it used."""
-
     name = "batch_norm"
     # The running statistics are updated in place, so they must not be cast to a copy.
     floats = (0, 3, 4)
@@ -183,7 +181,7 @@ class BatchNorm(Composite):
         ctx.launch("map", (y,), (x, *terms), (_normalise(x.dtype, bias is not None),))
         frozen = not (self._trains(ctx) or ctx.needs[3] or ctx.needs[4])
         ctx.save(scale, *(() if frozen else (x, mean, rstd)))
-        return y if self.outputs == 1 else (y, mean, variance)
+        return y if self.outputs == 1 else (y, mean, variance)  # a subclass may ask for all three
 
     def _measure(self, ctx: Context, x: Tensor, stats: tuple[Tensor, Tensor], running: Any) -> None:
         if (count := _count(x.shape)) == 0:

@@ -109,3 +109,12 @@ def test_one_trace_serves_other_batches_and_sizes():
     assert_one_trace_serves(images, (4, 3, 8, 6), (40, 3, 8, 6), (2, 3, 70, 90))
     sequences = nn.Sequential(nn.Conv1d(3, 4, 3, padding="same"), nn.MaxPool1d(2))
     assert_one_trace_serves(sequences, (4, 3, 8), (40, 3, 13))
+
+
+def test_integers_are_never_rounded_through_floats():
+    def layers(x, weight):
+        convolved = F.conv1d(x, weight), F.conv_transpose1d(x, weight)
+        return convolved, F.max_pool2d(x, 2), F.l1_loss(x, x // 2, reduction="none")
+
+    x, weight = torch.randint(2**40, (1, 2, 5)), torch.randint(9, (2, 2, 2))
+    assert_like_eager(layers, x, weight, fallback="warn", rtol=0, atol=0)

@@ -127,6 +127,7 @@ def test_the_classes_are_the_second_axis(reduction):
             loss(x, ids, weight, ignore_index=1, label_smoothing=0.2),
             loss(x, x.flip(0).softmax(1), weight, label_smoothing=0.1),
             loss(x[0, :, 0, 0], ids[0, 0, 0]),
+            loss(x[..., 0, 0], ids[:, 0, 0].byte()),
             F.nll_loss(x[..., 0], ids[..., 0], weight, reduction=reduction),
         )
 

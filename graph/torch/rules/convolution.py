@@ -14,6 +14,7 @@ from graph import ops
 from graph.core.expansion import Operand
 from graph.core.value import Value
 from graph.torch.program import Var
+from graph.torch.rules.linear import require_floats
 from graph.torch.symbols import expression, is_expression
 from graph.torch.table import aten, rule, stand_in
 
@@ -40,6 +41,7 @@ def conv(
     groups: int,
     result: Var,
 ) -> Value:
+    require_floats(x)
     axes = weight.ndim - 2
     stride, dilation = per_axis(stride, axes), per_axis(dilation, axes)
     pads: Any = per_axis(0 if isinstance(padding, str) else padding, axes)
@@ -71,6 +73,7 @@ def conv_transpose(
     dilation: list[int],
     result: Var,
 ) -> Value:
+    require_floats(x)
     axes = weight.ndim - 2
     stride, padding, extra, dilation = (
         per_axis(it, axes) for it in (stride, padding, output_padding, dilation)
@@ -138,6 +141,7 @@ for _op in (aten.conv1d, aten.conv2d, aten.conv3d, aten.convolution, aten._convo
 
 @rule(aten.conv_tbc)
 def conv_tbc(x: Operand, weight: Operand, bias: Operand, pad: int) -> Value:
+    require_floats(x)
     y = ops.conv1d(ops.transpose(x, (1, 2, 0)), ops.transpose(weight), bias, padding=pad)
     return ops.transpose(y, (2, 0, 1))
 

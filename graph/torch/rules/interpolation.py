@@ -12,10 +12,9 @@ from graph import ops
 from graph.core.expansion import Operand
 from graph.core.leaves import apply
 from graph.core.value import Value
-from graph.engines.dtypes import is_float
 from graph.ops.interpolation import Interpolate
-from graph.torch.errors import Unsupported
 from graph.torch.program import Var
+from graph.torch.rules.linear import require_floats
 from graph.torch.table import aten, rule
 
 
@@ -31,8 +30,7 @@ def _resize(
     scales_h: float | None = None,
     scales_w: float | None = None,
 ) -> Value:
-    if not is_float(x.dtype):
-        raise Unsupported("its rule takes floats")
+    require_floats(x)
     named = [scales] if x.ndim == 3 else [scales_d, scales_h, scales_w][5 - x.ndim :]
     given = [it if it and it > 0 else None for it in scale_factors or named]
     return method(x, result.shape[2:], given, align_corners)

@@ -5,15 +5,20 @@ from __future__ import annotations
 from graph import ops
 from graph.core.expansion import Operand
 from graph.core.value import Value
+from graph.engines.dtypes import is_float
 from graph.torch.errors import Unsupported
-from graph.torch.program import Var
 from graph.torch.table import aten, rule
 
 
-@rule(aten.linear)
-def linear(x: Operand, weight: Operand, bias: Operand | None, result: Var) -> Value:
-    if not result.dtype.is_floating_point:
+def require_floats(x: Operand) -> None:
+    """Our layers compute in floats, which would round the integers that some of PyTorch's take."""
+    if not is_float(x.dtype):
         raise Unsupported("its rule takes floats")
+
+
+@rule(aten.linear)
+def linear(x: Operand, weight: Operand, bias: Operand | None) -> Value:
+    require_floats(x)
     if weight.ndim == 2 and (bias is None or bias.shape == weight.shape[:1]):
         return ops.linear(x, weight, bias)
     y = ops.linear(x, weight) if weight.ndim == 2 else x @ weight
@@ -22,6 +27,7 @@ def linear(x: Operand, weight: Operand, bias: Operand | None, result: Var) -> Va
 
 @rule(aten.bilinear)
 def bilinear(x: Operand, input2: Operand, weight: Operand, bias: Operand | None) -> Value:
+    require_floats(x)
     outputs, left, right = weight.shape
     halfway = ops.linear(input2, weight.reshape(outputs * left, right))
     y = (halfway.reshape(*x.shape[:-1], outputs, left) * x[..., None, :]).sum(-1)

@@ -19,6 +19,7 @@ from graph.ops.common import broadcast_shapes
 from graph.ops.cross_entropy import CrossEntropy, NllLoss
 from graph.ops.elementwise_loss import reduced
 from graph.torch.operands import known
+from graph.torch.rules.linear import require_floats
 from graph.torch.stand_ins import results_from
 from graph.torch.table import aten, rule, stand_in
 
@@ -64,8 +65,18 @@ def nll_loss(
     return apply(op, _classes_last(x), _targets(x, target), weight, optional=(2,))
 
 
+def _with_wide_targets(op: Any, x: torch.Tensor, target: torch.Tensor, *args: Any) -> torch.Tensor:
+    """PyTorch's kernel for rows takes targets of uint8, and its shape rule does not."""
+    return op(x, target.long() if target.dtype == torch.uint8 and x.ndim <= 2 else target, *args)
+
+
+for _op in (aten.cross_entropy_loss, aten.nll_loss, aten.nll_loss_nd):
+    stand_in(_op.default)(partial(_with_wide_targets, _op.default))
+
+
 def _paired(x: Operand, target: Operand) -> tuple[Value, Value]:
     """Our losses refuse to pair every row with every target, and PyTorch's do it."""
+    require_floats(x)
     shape = broadcast_shapes(x.shape, target.shape)
     return x if shape in (x.shape, target.shape) else ops.broadcast_to(x, shape), target
 

@@ -13,18 +13,16 @@ import torch
 from graph import ops
 from graph.core.expansion import Operand
 from graph.core.value import Value
-from graph.engines.dtypes import is_float
-from graph.torch.errors import Unsupported
 from graph.torch.program import Var
 from graph.torch.rules.convolution import per_axis, tap_positions
+from graph.torch.rules.linear import require_floats
 from graph.torch.table import aten, rule, stand_in
 
 
 def _pooled(pool: Callable[..., Value], x: Operand, result: Var, *options: Any) -> Value:
     """`pool` takes images. Each option is its values by axis, and the value that leaves an axis as
     it is."""
-    if not is_float(x.dtype):
-        raise Unsupported("its rule takes floats")
+    require_floats(x)
     axes = len(options[0][0])
     image, new_image = ((1, *it.shape[-axes:])[-2:] for it in (x, result))
     planes = x.reshape(prod(x.shape[: -min(axes, 2)]), 1, *image)
@@ -51,9 +49,14 @@ def _avg_pool(
     result: Var,
     divisor_override: int | None = None,
 ) -> Value:
-    options = ceil_mode, count_include_pad, None if divisor_override is None else 1
+    pool = partial(
+        ops.avg_pool2d,
+        ceil_mode=ceil_mode,
+        count_include_pad=count_include_pad,
+        divisor_override=None if divisor_override is None else 1,
+    )
     window = _window(axes, kernel_size, stride, padding)
-    y = _pooled(lambda *args: ops.avg_pool2d(*args, *options), x, result, *window)
+    y = _pooled(pool, x, result, *window)
     return y if divisor_override is None else y / divisor_override
 
 
@@ -134,10 +137,11 @@ def _as_one_row(x: torch.Tensor, *args: Any) -> tuple[torch.Tensor, ...]:
 stand_in(aten.max_pool1d)(lambda *args: _as_one_row(*args)[0])
 
 for _axes in (1, 2, 3):
-    for _names, _function in [
-        (["avg_pool{}d"], _avg_pool),
-        (["max_pool{}d", "max_pool{}d_with_indices"], _max_pool),
-        (["adaptive_avg_pool{}d", "_adaptive_avg_pool{}d"][:_axes], _adaptive_avg_pool),
-        (["adaptive_max_pool{}d"], _adaptive_max_pool),
-    ]:
-        rule(*[getattr(aten, it.format(_axes)) for it in _names])(partial(_function, _axes))
+    _pool = f"pool{_axes}d"
+    rule(getattr(aten, f"avg_{_pool}"))(partial(_avg_pool, _axes))
+    rule(getattr(aten, f"max_{_pool}"))(partial(_max_pool, _axes))
+    rule(getattr(aten, f"max_{_pool}_with_indices"))(partial(_max_pool, _axes))
+    rule(getattr(aten, f"adaptive_avg_{_pool}"))(partial(_adaptive_avg_pool, _axes))
+    rule(getattr(aten, f"adaptive_max_{_pool}"))(partial(_adaptive_max_pool, _axes))
+rule(aten._adaptive_avg_pool2d)(partial(_adaptive_avg_pool, 2))
+rule(aten._adaptive_avg_pool3d)(partial(_adaptive_avg_pool, 3))
