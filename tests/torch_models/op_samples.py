@@ -4,7 +4,9 @@
     python -m tests.torch_models.op_samples --all            # every sample
     python -m tests.torch_models.op_samples sum 'nn.functional.conv*' --inplace --strided
 
-It takes minutes, so its name keeps pytest from collecting it unasked.
+It takes minutes, so its name keeps pytest from collecting it unasked. With --dtype or --reference,
+some samples differ where PyTorch promises nothing: ties in topk and kthvalue, and NaN or infinity
+as an integer.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""Special functions, as distributions use them. Those with a series compute in float64."""
+"""Special functions, as distributions use them. Most compute in float64."""
 
 from __future__ import annotations
 
@@ -88,10 +88,9 @@ def _erfinv(x: Value) -> Value:
     return ops.sign(x) * ops.where(size == 1, inf, y)
 
 
-@rule(aten.sinc)
-def sinc(x: Operand, result: Var) -> Value:
+def _sinc(x: Value) -> Value:
     """The branch that is not taken must stay finite, or its zero gradient would become NaN."""
-    angle = pi * ops.where(x == 0, 1, cast(x, result.dtype))
+    angle = pi * ops.where(x == 0, 1, x)
     return ops.where(x == 0, 1, ops.sin(angle) / angle)
 
 
@@ -141,6 +140,7 @@ rule(aten.lgamma, prims.lgamma)(unary(lgamma))
 rule(aten.digamma, prims.digamma)(unary(digamma))
 rule(aten.erfc, prims.erfc)(unary(erfc))
 rule(aten.erfinv, prims.erf_inv)(unary(erfinv))
+rule(aten.sinc)(unary(_in_float64(_sinc)))
 rule(aten.logaddexp)(binary(logaddexp))
 rule(aten.xlogy)(_times_logarithm("xlogy", ops.log, 0))
 rule(aten.special_xlog1py)(_times_logarithm("xlog1py", ops.log1p, -1))
