@@ -37,7 +37,7 @@ from graph.torch.program import (
 )
 from graph.torch.symbols import Symbols, expression, is_expression
 from graph.torch.table import HIDDEN_WRITES, STAND_INS, aten, lookup
-from graph.torch.write_checks import overlap_objection
+from graph.torch.write_checks import WriteChecks, objection_to_write
 
 Handler = Callable[..., Any]
 FUNCTION_HANDLERS: dict[Any, Handler] = {}
@@ -81,6 +81,7 @@ class Recorder(Aliases):
         self.items: dict[Any, tuple[Var, Place]] = {}
         """By symbol, the tensors whose `item()` the function has taken, and where."""
         self.inputs: dict[Var, Alias] = {}
+        self.write_checks = WriteChecks()
         self.refusal: Refused | None = None
         """It is kept, since the user's code may catch and drop the error."""
         self._aliases: dict[int, tuple[torch.Tensor, Alias]] = {}
@@ -233,7 +234,8 @@ class Recorder(Aliases):
         operands = tensors_in(fakes)
         recorded = map_leaves(self.argument, fakes)
         written = schemas.written_arguments(op)
-        targets = {t: t.shape for t in tensors_in([fakes[name] for name in written])}
+        targets = tensors_in([fakes[name] for name in written])
+        shapes = [self.write_checks.note(t, self.place) for t in targets]
         try:
             with self.unrecorded():
                 returned = invoke(lookup(STAND_INS, op) or op, op, fakes)
@@ -244,8 +246,10 @@ class Recorder(Aliases):
                 f"PyTorch cannot tell the shape of the result of {op} without running it: give "
                 "the op a shape function with torch.library.register_fake"
             ) from None
-        for t, shape in targets.items():
-            self._check_write(op, t, shape, [it for it in operands if it is not t])
+        for t, shape in zip(targets, shapes):
+            is_own = not (self.alias(t).source or self.alias(t) in self.inputs.values())
+            if problem := objection_to_write(op, t, shape, operands, is_own):
+                raise self.refuse(problem)
         if hidden := lookup(HIDDEN_WRITES, op):
             written += hidden(fakes)
         results = results_of(returned, fakes, written)
@@ -263,13 +267,6 @@ class Recorder(Aliases):
             self._bind_results(call, fakes, results, len(results) - changed)
         given = dict(zip(map(id, operands), tensors_in(args)))
         return given.get(id(returned), returned)
-
-    def _check_write(self, op: Any, t: torch.Tensor, shape: Any, read: list[torch.Tensor]) -> None:
-        if problem := overlap_objection(op, t, read):
-            raise self.refuse(problem)
-        alias = self.alias(t)
-        if t.shape != shape and (0 not in shape or alias.source or alias in self.inputs.values()):
-            raise self.refuse(f"{op} would resize its out= tensor: give that the result's shape")
 
     def _bind_results(
         self, call: Call, args: dict[str, Any], results: list[torch.Tensor], returned: int

@@ -164,6 +164,8 @@ class Trace:
             for symbol in recorder.items.keys() - returned:
                 raise recorder.refuse_reading("this .item()", recorder.items[symbol][1])
             last = {var: recorder.read(alias) for var, alias in recorder.inputs.items()}
+        loss = next(filter(_is_tensor, found), None)
+        self.stale_save = None if loss is None else recorder.write_checks.stale_save(loss)
         return arguments, results, last
 
     def accepts(self, nesting: Nesting, leaves: Sequence[Any]) -> bool:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Container, Iterable
 
 import torch
 
-from graph.torch.errors import Refused
+from graph.torch.errors import Refused, TracingWarning
 from graph.torch.guards import Guarded
 from graph.torch.memory import overlapping
 
@@ -39,6 +40,16 @@ def check_loss(guarded: Guarded, optimized: Container[int]) -> None:
                 f"are {t.stride()}): give it memory of its own with p.data = p.data.contiguous()"
             )
     check_history(trace.captured, optimized)
+    if (stale := trace.stale_save) and stale.is_error:
+        raise Refused(f"{stale.message}, which PyTorch forbids: use an op that is not in place")
+    if stale:
+        warnings.warn(
+            f"{stale.message}. Eager PyTorch would compute the gradient from the new values, and a "
+            "compiled step uses those that forward saw. To have them agree, change it after the "
+            "step, or let forward use a clone()",
+            TracingWarning,
+            stacklevel=2,
+        )
 
 
 def check_grad_hooks(guarded: Guarded, optimized: Container[int], accumulate: int) -> None:
