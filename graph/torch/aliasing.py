@@ -7,10 +7,13 @@ only as far as the view's base, which is the root unless something between them 
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from graph.torch.program import OVERWRITE, WRITE_VIEW, Call, Place, Var, View
+from graph.torch.table import aten
+
+_DETACH = aten.detach.default
 
 
 @dataclass(eq=False, slots=True)
@@ -32,6 +35,8 @@ class Alias:
     """It shares its source's values, but not its history in autograd."""
     memory: _Memory = field(default_factory=_Memory)
     writes_seen: int = 0
+    in_place: bool = False
+    """Its source is the same tensor object, as that was before an op such as `unsqueeze_`."""
 
     @property
     def root(self) -> Alias:
@@ -47,6 +52,13 @@ class Alias:
         while chain[-1].source is not None:
             chain.append(chain[-1].source)
         return chain
+
+    def views_from(self, whole: Alias) -> list[View]:
+        """The views that lead here from one of its lineage. Detaching moves no element and is left
+        out, which matters since PyTorch detaches whatever a function such as `zeros` makes."""
+        chain = self.lineage()
+        views = [it.view for it in reversed(chain[: chain.index(whole)])]
+        return [it for it in views if it is not None and it.op is not _DETACH]
 
     def viewed(self, var: Var, view: View, detached: bool) -> Alias:
         siblings = (*var.call.results,) if var.call else (var,)
@@ -80,25 +92,26 @@ class Aliases:
         base, root = alias.base, alias.root
         self.read(base)
         self.writes.append((root, root.var))
+        root.writes_seen = root.memory.writes = root.memory.writes + 1
         if tracked:
             base.var = self._with(base, alias, value, tracked)
-        if not tracked or base is not root:
+        if not tracked or base.views_from(root):
             root.var = self.unseen_by_autograd(root.var, self._with(root, alias, value, False))
-        root.writes_seen = root.memory.writes = root.memory.writes + 1
+        elif base is not root:
+            root.var = self.unseen_by_autograd(root.var, base.var)
+            base.writes_seen = root.writes_seen
 
     def unseen_by_autograd(self, old: Var, value: Var) -> Var:
         """`value`, with the history of `old`."""
-        if not (old.requires_grad or value.requires_grad):
-            return value
-        return self.emit(OVERWRITE, {"x": old, "value": value}, old, old.requires_grad)
+        if old.requires_grad:
+            return self.emit(OVERWRITE, {"x": old, "value": value}, old, True)
+        return self.emit(_DETACH, {"self": value}, value, False) if value.requires_grad else value
 
     def _with(self, whole: Alias, part: Alias, value: Var, tracked: bool) -> Var:
         """`whole`, with `value` in its `part`. It takes all the views between them at once, since
         one that repeats elements could not say which of their values is the new one."""
-        if part is whole:
+        if not (views := part.views_from(whole)):
             return value
-        chain = part.lineage()
-        views = [it.view for it in reversed(chain[: chain.index(whole)])]
         args = {"x": whole.var, "values": [value], "views": [views]}
         grad = tracked and (whole.var.requires_grad or value.requires_grad)
         return self.emit(WRITE_VIEW, args, whole.var, grad)
@@ -106,7 +119,8 @@ class Aliases:
     def _view_again(self, alias: Alias) -> Var:
         source, view = alias.source, alias.view
         assert source is not None and view is not None
-        results = [replace(it, requires_grad=False) for it in alias.siblings]
+        likes = [source.var] if view.op is _DETACH else alias.siblings  # `out=` may resize a root
+        results = [Var(it.shape, it.dtype) for it in likes]
         results[view.position].requires_grad = source.var.requires_grad and not alias.detached
         self.calls.append(Call(view.op, view.args_for(source.var), results, self.place))
         return results[view.position]

@@ -22,6 +22,7 @@ from graph.torch.fallback import run_in_pytorch
 from graph.torch.folding import fold_constants
 from graph.torch.operands import cast, constant_operand, known, leaf_operand, number_operand
 from graph.torch.program import Builtin, Call, Place, Program, Var, map_vars
+from graph.torch.ranks import merge_axes
 from graph.torch.rewrites import rewrite
 from graph.torch.schemas import argument_types, defaults
 from graph.torch.table import RULES, Rule, lookup
@@ -68,7 +69,7 @@ class Lowering:
             for var, leaf in zip(program.inputs, leaves, strict=True)
         ]
         return self.checks.attach(
-            self.run(rewrite(merge_writes(fold_constants(program))), operands)
+            self.run(rewrite(merge_axes(merge_writes(fold_constants(program)))), operands)
         )
 
     def run(self, program: Program, operands: Sequence[Operand]) -> list[Operand]:

@@ -72,7 +72,7 @@ def _item(recorder: Recorder, t: torch.Tensor) -> Any:
 @handles(OP_HANDLERS, aten.is_nonzero)
 def _truth(recorder: Recorder, op: Any, args: dict[str, Any]) -> bool:
     var = recorder.var(args["self"])
-    if var.call and var.call.op is aten._is_all_true.default and _asked_by("torch.distributions"):
+    if var.call and var.call.op in _ALL and _asked_by("torch.distributions"):
         _check(recorder, var.call.args["self"], ValueError, _INVALID_ARGUMENT)
         return True
     if var.call and var.call.op is aten.any.default and _asked_by("torch.nn.functional"):
@@ -86,6 +86,7 @@ def _truth(recorder: Recorder, op: Any, args: dict[str, Any]) -> bool:
     return bool(value_of(recorder, args["self"], "this test"))
 
 
+_ALL = (aten._is_all_true.default, aten.all.default)
 _INVALID_ARGUMENT = (
     "a distribution found invalid values, such as NaN, in a parameter, or a sample outside its "
     "support"

@@ -166,8 +166,10 @@ class Recorder(Aliases):
 
     def root_of(self, t: torch.Tensor) -> torch.Tensor:
         """The tensor whose memory this one views."""
-        root = self.alias(t).root
-        return next((it for it, alias in self._aliases.values() if alias is root), t)
+        return self.tensor_of(self.alias(t).root)
+
+    def tensor_of(self, alias: Alias) -> torch.Tensor:
+        return next(t for t, it in self._aliases.values() if it is alias)
 
     def release(self) -> list[tuple[weakref.ref[torch.Tensor], Var]]:
         """Lets go of the fake tensors, and gives a weak reference to each."""
@@ -247,7 +249,8 @@ class Recorder(Aliases):
                 "the op a shape function with torch.library.register_fake"
             ) from None
         for t, shape in zip(targets, shapes):
-            is_own = not (self.alias(t).source or self.alias(t) in self.inputs.values())
+            root = self.alias(t).root
+            is_own = not (self.alias(t).views_from(root) or root in self.inputs.values())
             if problem := objection_to_write(op, t, shape, operands, is_own):
                 raise self.refuse(problem)
         if hidden := lookup(HIDDEN_WRITES, op):

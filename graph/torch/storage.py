@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -12,7 +10,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from graph.torch import schemas
 from graph.torch.aliasing import Alias
 from graph.torch.dtypes import objection
-from graph.torch.program import Var, invoke
+from graph.torch.program import Var
 from graph.torch.recording import FUNCTION_HANDLERS, OP_HANDLERS, Recorder, handles
 from graph.torch.symbols import SYMBOLIC
 from graph.torch.table import aten, lookup, prims
@@ -65,11 +63,26 @@ def _change_layout(recorder: Recorder, op: Any, args: dict[str, Any]) -> torch.T
             f"{op} changes the shape, the memory or the history of a tensor in place, which a "
             "compiled step cannot do to this one: use the op that returns a new tensor"
         )
-    alias = recorder.alias(dispatch(recorder, functional, **args))
-    alias.detached = op is aten.detach_.default
-    with _rebinding(recorder, t, alias):
-        invoke(op, op, args)
+    if op is aten.detach_.default and _is_view(recorder.alias(t)):
+        raise RuntimeError("Can't detach views in-place. Use detach() instead of detach_().")
+    if op is not aten.detach_.default:
+        recorder.write_checks.note(t, recorder.locate())
+        with recorder.unrecorded():
+            t.zero_()  # autograd counts the op as a write, and refuses it where it would one
+    view = dispatch(recorder, functional, **args)
+    old, new = recorder.alias(t), recorder.alias(view)
+    new.detached, new.in_place = op is aten.detach_.default, True
+    # The op itself would break autograd's records of the other views of a fake tensor.
+    torch._C._swap_tensor_impl(t, view)
+    recorder.bind(t, new)
+    recorder.bind(view, old)
     return t
+
+
+def _is_view(alias: Alias) -> bool:
+    """Whether it is one for eager PyTorch."""
+    chain = alias.lineage()
+    return not all(it.in_place for it in chain[: chain.index(alias.base)])
 
 
 @handles(FUNCTION_HANDLERS, torch.Tensor.data.__set__)
@@ -86,24 +99,16 @@ def _set_data(recorder: Recorder, t: torch.Tensor, value: torch.Tensor) -> None:
         with _disable_current_modes():
             alias = recorder.alias(dispatch(recorder, aten.detach.default, self=value))
         alias.var = recorder.unseen_by_autograd(recorder.var(t), alias.var)
-        with _rebinding(recorder, t, alias):
+        old = recorder.alias(t)
+        with recorder.unrecorded(), torch.enable_grad():
+            recorder.bind(aten.alias.default(t), old)
             t.data = value
+    recorder.bind(t, alias)
+    recorder.inputs.update({var: alias for var, it in recorder.inputs.items() if it is old})
 
 
 def _is_input(recorder: Recorder, t: torch.Tensor) -> bool:
     return recorder.alias(t) in recorder.inputs.values()
-
-
-@contextmanager
-def _rebinding(recorder: Recorder, t: torch.Tensor, alias: Alias) -> Iterator[None]:
-    """The block changes a fake tensor, which then has `alias`. Another stands for what it was."""
-    old = recorder.alias(t)
-    with recorder.unrecorded():
-        with torch.enable_grad():
-            recorder.bind(aten.alias.default(t), old)
-        yield
-    recorder.bind(t, alias)
-    recorder.inputs.update({var: alias for var, it in recorder.inputs.items() if it is old})
 
 
 def dispatch(recorder: Recorder, op: Any, /, *given: Any, **named: Any) -> Any:
@@ -115,13 +120,17 @@ def dispatch(recorder: Recorder, op: Any, /, *given: Any, **named: Any) -> Any:
 def _memory_of(recorder: Recorder, op: Any, t: torch.Tensor) -> torch.Tensor:
     """Strides speak of memory, which a graph lays out as it likes. They keep their meaning only
     over a whole tensor that is contiguous, so this gives such a view of the memory of `t`."""
-    root, alias = recorder.root_of(t), recorder.alias(t)
+    alias = recorder.alias(t)
+    with recorder.unrecorded():
+        _ = t.grad_fn  # any use of a view brings that up to date
+    is_whole = not alias.base.views_from(alias.root)
+    root = recorder.tensor_of(alias.base if is_whole else alias.root)
     if root.requires_grad and not t.requires_grad:
         root = dispatch(recorder, aten.detach.default, root)
     if not root.is_contiguous():
         order = sorted(range(root.ndim), key=lambda axis: -root.stride(axis))
         root = dispatch(recorder, aten.permute.default, root, order)
-    own_history = t.requires_grad and torch.is_grad_enabled() and alias.base is not alias.root
+    own_history = t.requires_grad and torch.is_grad_enabled() and not is_whole
     if own_history or not root.is_contiguous():
         raise recorder.refuse(
             f"{op} reads the memory of a tensor that has gaps, or that was detached: call "

@@ -30,7 +30,7 @@ class StaleSave(NamedTuple):
 
     message: str
     is_error: bool
-    """Eager's backward raises. It does not see a write through `.data`, and reads the new values."""
+    """Eager's backward raises. After a write through `.data` it reads the new values instead."""
 
 
 class WriteChecks:
@@ -87,13 +87,12 @@ def _without_ones(footprint: Footprint) -> tuple[int, list[tuple[int, int]]]:
 
 
 def _nodes_behind(t: torch.Tensor) -> Iterator[Any]:
-    """A write through a view has a node inside another."""
     pending: list[Any] = [t.grad_fn]
     seen = {None}
     while pending:
         if (node := pending.pop()) not in seen:
             seen.add(node)
-            pending += [getattr(node, "_wrapped_node", None), *[n for n, _ in node.next_functions]]
+            pending += [it for it, _ in node.next_functions]
             yield node
 
 

@@ -12,7 +12,7 @@ from graph.torch.footprints import Footprint, footprint_of
 from graph.torch.program import SOURCE, WRITE_VIEW, Builtin, Call, Program, Var, View
 from graph.torch.table import aten
 
-_READS = {aten.select.int, aten.slice.Tensor, aten.narrow.default}
+_READS = {aten.select.int, aten.slice.Tensor, aten.narrow.default, aten.detach.default}
 
 
 def merge_writes(program: Program) -> Program:
@@ -63,17 +63,20 @@ def _read_earlier(
 
 
 def _joined(program: Program, footprints: dict[Var, Footprint]) -> Program:
-    """A write takes over those before it, if nothing else reads their result."""
+    """A write takes over those before it, if nothing else reads their result. It replaces one to
+    the same place, of which `out[t] += h` makes two."""
     readers = Counter([*program.outputs, *[var for it in program.calls for var in it.operands]])
-    runs: dict[Var, list[Footprint]] = {}
+    runs: dict[Var, dict[Footprint, Call]] = {}
+    starts: dict[Var, Var] = {}
     for call in program.calls:
-        if call.op is not WRITE_VIEW or (footprint := footprints.get(call.results[0])) is None:
-            continue
-        x, run = call.args["x"], runs.get(call.args["x"], [])
-        alone = run and readers[x] == 1 and x.call.place.checkpoints == call.place.checkpoints
-        if alone and all(map(footprint.avoids, run)):
-            lists = {name: x.call.args[name] + call.args[name] for name in ("values", "views")}
-            call.args = x.call.args | lists
-            x.call.args = {}
-        runs[call.results[0]] = [*run, footprint][-len(call.args["values"]) :]
+        if call.op is WRITE_VIEW and (result := call.results[0]) in footprints:
+            x, part = call.args["x"], footprints[result]
+            joins = x in runs and readers[x] == 1
+            joins = joins and x.call.place.checkpoints == call.place.checkpoints
+            joins = joins and all(part == it or part.avoids(it) for it in runs[x])
+            runs[result], starts[result] = (runs.pop(x), starts[x]) if joins else ({}, x)
+            runs[result][part] = call
+    for result, run in runs.items():
+        lists = {name: [it.args[name][0] for it in run.values()] for name in ("values", "views")}
+        run[footprints[result]].args = {"x": starts[result], **lists}
     return program.pruned()

@@ -32,6 +32,7 @@ def draws(x):
         "exponential_": x.clone().exponential_(2),
         "cauchy_": x.clone().cauchy_(1, 2),
         "geometric_": x.clone().geometric_(0.3),
+        "geometric": distributions.Geometric(x * 0.3).sample(),
         "bernoulli": (x * 0.3).bernoulli(),
         "bernoulli_": x.bool().bernoulli_(0.8),
         "without replacement": pairs[:, 0] * 4 + pairs[:, 1],
@@ -115,3 +116,13 @@ def test_a_generator_is_left_to_pytorch():
 def test_a_bad_parameter_raises(fn):
     with pytest.raises(RuntimeError, match="needs"):
         run_lowered(fn, [torch.tensor([0.5, -1.0])])
+
+
+def test_a_draw_with_no_rule_runs_in_pytorch():
+    def fn(x):
+        counts = distributions.Binomial(5, x / 2).sample() + distributions.Poisson(x).sample()
+        return counts + distributions.Beta(x, x).rsample()
+
+    *_, lowering = run_lowered(fn, [torch.ones(3, requires_grad=True)], fallback="warn")
+    names = {call.op.overloadpacket.__name__ for call, _ in lowering.fallbacks}
+    assert names == {"binomial", "poisson", "_dirichlet_grad"}

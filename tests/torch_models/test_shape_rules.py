@@ -50,7 +50,12 @@ def scatters(x, i, mask):
         yield x.scatter_reduce(2, at, source.round(), reduce)
         yield x.scatter_reduce(2, at, source, reduce, include_self=False)
     yield from (x.index_add(2, i, x * x, alpha=2), x.index_copy(1, i[:2], source))
-    yield from (x.index_fill(2, -i, x.sum()), x.put(i, x[0, 0], True), x.masked_scatter(mask, -x))
+    yield from (
+        x.index_fill(2, i, x.sum()),
+        x.index_fill(1, -i, 2),
+        x.put(i, x[0, 0], True),
+        x.masked_scatter(mask, -x),
+    )
 
 
 def puts(x, i, mask):
@@ -65,6 +70,12 @@ def puts(x, i, mask):
     yield from (*ys, x.index_put((i % 2, i), x[0, 0], True), x[0].index_put((mask,), x.sum(), True))
 
 
+def many_axes(x, i, mask):
+    cube = x.repeat(22, 1, 1).flatten()[:512].view(*[2] * 9)
+    yield from (cube.permute(*range(8, -1, -1)).reshape(8, 64), cube.transpose(0, 4).flatten(2))
+    yield x[:, :, :, None, None, None, None, None, None].expand(2, 3, 4, 1, 2, 1, 1, 1, 2)[0]
+
+
 def large_fills(x, i, mask):
     n = 2**18 + 2
     made = torch.arange(n), torch.arange(3, n, 0.5), torch.linspace(-1, 1, n), torch.eye(600, 500)
@@ -77,7 +88,7 @@ def arguments():
 
 
 @pytest.mark.parametrize(
-    "family", [views, rearrangements, lookups, known_masks, scatters, puts, large_fills]
+    "family", [views, rearrangements, lookups, known_masks, scatters, puts, many_axes, large_fills]
 )
 def test_a_family_is_like_eager(family):
     assert_like_eager(lambda *args: [*family(*args)], *arguments())

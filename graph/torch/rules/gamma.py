@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
+import torch
 
 from graph import ops
 from graph.core.expansion import Operand
@@ -12,7 +15,7 @@ from graph.torch.operands import cast, known
 from graph.torch.program import Var
 from graph.torch.rules.builtins import overwrite
 from graph.torch.rules.random import exponentials
-from graph.torch.table import aten, rule
+from graph.torch.table import aten, rule, stand_in
 
 _TRIES = 8  # over 95% of proposals are accepted, so all of these fail less than once in 10**10
 _POINTS = 48  # of the quadrature for the gradient
@@ -66,3 +69,10 @@ def sample_dirichlet(alpha: Operand) -> Value:
     limits = np.finfo(alpha.dtype)
     shares = ops.softmax(_log_gammas(cast(ops.stop_gradient(alpha), FLOAT64)))
     return ops.clip(shares, float(limits.tiny), 1 - float(limits.epsneg))
+
+
+@stand_in(aten._sample_dirichlet.default, aten._dirichlet_grad.default, aten.binomial.default)
+def _one_for_each(*args: Any) -> torch.Tensor:
+    """PyTorch has no shape rules for these."""
+    tensors = [it for it in args if isinstance(it, torch.Tensor)]
+    return tensors[0].new_empty(torch.broadcast_shapes(*[it.shape for it in tensors]))
