@@ -64,11 +64,9 @@ class Compiled:
         strides = [*results.strides, *[row_major(it.shape) for it in outputs[trace.returned :]]]
         layouts = [Layout(it.shape, s, HELD_AS[it.dtype]) for it, s in zip(outputs, strides)]
         tracked = [at < self._count and results.tracked[at] for at in self.written]
-        self._tracked_writes = tracked
+        self._tracked = tracked
         flows = [it.requires_grad for it in outputs[: trace.returned]] + tracked
-        roots = (
-            [] if torch.is_inference_mode_enabled() else [at for at, it in enumerate(flows) if it]
-        )
+        roots = [at for at, it in enumerate(flows) if it and not torch.is_inference_mode_enabled()]
         self.constant_outputs = [at for at in range(len(outputs)) if at not in roots]
         wanted = [at for at, t in enumerate(given) if roots and t.requires_grad]
         inputs = [(leaf, _layout_of(t)) for leaf, t in zip(leaves, given)]
@@ -141,9 +139,7 @@ class Compiled:
         outputs = [*(_apply(self, *held) if self._differentiable else self.forward(held)[0])]
         for at, dtype in self._narrow:
             outputs[at] = outputs[at].to(dtype)
-        for at, value, tracked in zip(
-            self.written, outputs[self._returned :], self._tracked_writes
-        ):
+        for at, value, tracked in zip(self.written, outputs[self._returned :], self._tracked):
             (given[at] if tracked else given[at].detach()).copy_(value)
         items = [*given[: self._count], *outputs[: self._returned], *self._numbers]
         return [source.take(items) for source in self._sources]

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._higher_order_ops.register_hook import register_hook_op
-from torch._ops import OpOverload, OpOverloadPacket
+from torch._ops import OpOverloadPacket
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from graph.torch.backend_fx import (
@@ -133,7 +133,9 @@ def _is_control_flow(node: fx.Node) -> bool:
 
 def _computes(node: fx.Node) -> bool:
     """Whether it makes or changes a tensor."""
-    return bool(tensors_in(example_of(node))) or node.target is operator.setitem
+    if (example := example_of(node)) is not None:
+        return bool(tensors_in(example))
+    return bool(tensors_in([*map(example_of, node.all_input_nodes)])) and not _is_effect(node)
 
 
 def _whole(node: fx.Node) -> fx.Node:
@@ -190,8 +192,9 @@ def _is_effect(node: fx.Node) -> bool:
     """Whether it gives neither a tensor nor a number, and is not one that the tracer follows."""
     if example_of(node) is not None or node.target is torch._C._set_grad_enabled:
         return False
-    if isinstance(node.target, OpOverload | OpOverloadPacket):
-        return not str(node.target).startswith("aten.")
+    if isinstance(op := getattr(node.target, "overloadpacket", node.target), OpOverloadPacket):
+        writes = any(schema.is_mutable for schema in op._schemas.values())
+        return not (writes or str(op).startswith("aten."))
     if "version" in getattr(node.target, "__name__", ""):  # it sets a tensor's version counter
         return True
     return all(example_of(it) is None for it in node.all_input_nodes)

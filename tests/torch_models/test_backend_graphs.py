@@ -207,6 +207,31 @@ def test_an_op_with_no_rule_warns_once_and_keeps_the_saves_of_each_call():
         torch.testing.assert_close(found, torch.autograd.grad(f(x).sum(), x))
 
 
+def test_custom_ops_with_no_result_take_effect_at_each_call():
+    def double(x):
+        x.mul_(2)
+
+    seen = []
+    with torch.library._scoped_library("backend_test", "FRAGMENT") as library:
+        library.define("note(Tensor x) -> ()")
+        library.define("double_(Tensor(a!) x) -> ()")
+        library.impl("note", lambda x: seen.append(x.tolist()), "CPU")
+        library.impl("double_", double, "CPU")
+        for name in "note", "double_":
+            library.impl(name, lambda x: None, "Meta")
+
+        def f(x):
+            y = x + 1
+            torch.ops.backend_test.double_(y)
+            torch.ops.backend_test.note(y)
+            return y + 1
+
+        ours = compiled(f, fallback="warn")
+        with pytest.warns(FallbackWarning, match="double_"):
+            assert [ours(torch.tensor([n])).item() for n in (1.0, 2.0)] == [5, 7]
+    assert seen == [[4], [6]]
+
+
 def test_a_hook_sees_the_gradient_from_both_sides_of_a_read():
     def f(x):
         y = x * 2
