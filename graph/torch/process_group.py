@@ -16,6 +16,7 @@ from graph.compile.update import Updaters
 from graph.distributed import Ranks
 from graph.engines.errors import warn_user
 from graph.torch.guards import Guarded
+from graph.torch.memory import dense_order
 from graph.torch.modules import Slot
 from graph.torch.optimizers import parameters_of
 from graph.torch.recording import OP_HANDLERS, WHILE_RECORDING, Recorder
@@ -92,7 +93,8 @@ class TorchRanks(Ranks):
                 if id(slot.get()) not in positions:
                     slots.append(slot)
                     names.append((path, slot.name, own))
-        self.start([*map(_Shared, slots)], (), names)
+        # Gradients are summed as they lie in memory.
+        self.start([*map(_Shared, slots)], (), (names, [*map(dense_order, parameters)]))
         for optimizer in self._optimizers:
             self._broadcast_state(optimizer)
         self._parameters, self._modules, self._slots = parameters, modules, slots

@@ -152,6 +152,10 @@ def ranks_that_differ_are_told_so():
     model = Model(seed=0)
     with pytest.raises(GraphError, match="disagree"):
         compile_step(model, torch.optim.Adamax(model.parameters(), 1 + rank), comm=comm)(*batch(0))
+    if rank:
+        model.trunk[0].weight.data = model.trunk[0].weight.T.contiguous().T
+    with pytest.raises(GraphError, match="disagree"):
+        compile_step(model, torch.optim.SGD(model.parameters()), comm=comm)(*batch(0))
 
 
 def other_ways_to_communicate_are_refused():
