@@ -14,6 +14,7 @@ from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from pydoc_data.topics import topics
+from statistics import median
 from typing import Any
 
 import torch
@@ -116,7 +117,7 @@ def main() -> None:
         seconds = finetune(model, batches, args.lr, make_step)
         print(
             f"{name}: {sum(seconds):.1f} s, of which {seconds[0]:.1f} s in the first step; "
-            f"{1e3 * sorted(seconds)[len(seconds) // 2]:.0f} ms a step; "
+            f"{1e3 * median(seconds):.0f} ms a step; "
             f"held-out accuracy {accuracy(model, tests):.0%}"
         )
 

@@ -50,8 +50,8 @@ class _Call(NamedTuple):
     """What the other ranks are told of a plan."""
 
     options: int
-    count: int
-    """Of the calls that it updates with."""
+    calls: int
+    """How many calls' gradients it updates with."""
     reached: tuple[int, ...]
     """The positions in the optimizer of the parameters that have gradients."""
     written: list[int]
@@ -148,9 +148,9 @@ class Ranks:
         self, optimizer: Updaters, call: _Call, engine: Engine, *regions: Tensor
     ) -> list[Tensor]:
         """Passes the barrier, and then sums each flat region over the ranks, in place."""
-        agreed = _digest((call.options, call.count, self._settings(optimizer)))
+        agreed = _digest((call.options, call.calls, self._settings(optimizer)))
         self.written.update(call.written)
-        follows = bool(call.count and self.written)
+        follows = bool(call.calls and self.written)
         engine.synchronize()
         # Ranks that lack some gradients run again, with zeros for them, and the others wait.
         while len(found := self._barrier(agreed, call.reached, follows)) > 1:
