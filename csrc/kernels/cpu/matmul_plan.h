@@ -46,7 +46,8 @@ enum {
     L1_ELEMENTS = (32 << 10) / sizeof(real),
     MAX_KC = VEC_BYTES == 64 ? 512 : 1024, /* leaves a packed block of b two panels wide */
     PIPELINE_K_STEP = 128, /* terms of a block of `a` and a panel of b that stay in L1 together */
-    TASK_CYCLES = 16000
+    TASK_CYCLES = 16000,
+    MIN_SHARED_CYCLES = 32000
 };
 
 /* At least one. Most products are a single block, and skip the division. */
@@ -138,7 +139,11 @@ static inline void partition(matmul_plan *p, const pk_matmul_args *args) {
         const int operands = args->outs.count - 1 + args->extras.count;
         cycles += (double)p->m * p->n * pk_cycles_per_element(args->program, operands);
     }
-    p->threads = pk_threads_for(args->threads, cycles * p->batches);
+    cycles *= p->batches;
+    /* Bands of rows each need all of b. For a small product, moving b and the results between cores
+     * that share no cache takes longer than the arithmetic. */
+    const bool alone = p->m > 2 * MR && cycles < MIN_SHARED_CYCLES;
+    p->threads = alone ? 1 : pk_threads_for(args->threads, cycles);
     int threads_per_matrix = (int)count_blocks(p->threads, p->batches);
     p->bands = threads_per_matrix > 1 ? count_bands(p, threads_per_matrix) : 1;
     p->band_rows = even_block_size(p->m, p->bands, p->pack_a ? LINE_REALS : 2);

@@ -47,7 +47,7 @@ void check_formulas(int dtype, bool large) {
 
 /* A batch of products with one right side, and a bias added by a program. */
 void check_fused_matmul(int dtype, bool large) {
-    int64_t low = large ? 33 : 1, high = large ? 60 : 19, batch = between(1, 3);
+    int64_t low = large ? 57 : 1, high = large ? 84 : 19, batch = between(1, 3);
     int64_t m = between(low, high), n = between(low, high), k = between(low, high);
     pk_tensor a = maybe_transposed(TENSOR(dtype, batch, m, k));
     pk_tensor b = maybe_transposed(TENSOR(dtype, k, n)), bias = TENSOR(dtype, n);
