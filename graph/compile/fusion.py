@@ -155,12 +155,13 @@ def _join_programs(
     head_inputs = [joined.input(None)] if kernel.takes_epilogue else []
     head_inputs += map(joined.input, first.ins[kernel.own_inputs :])
     made = {out.buffer: (out, r) for out, r in zip(first.outs, joined.append(head, head_inputs))}
+    exact = {t.buffer for at, t in enumerate(first.outs) if head.stores_exactly(at, t.dtype)}
     tail_inputs = []
     for t in second.ins:
         if t.buffer in made:
             out, register = made[t.buffer]
-            # The register holds the stored value only if the store did not convert it.
-            if not fills(t) or t.size != out.size or out.dtype != head.dtype:
+            # The register holds the stored value only if the store did not change it.
+            if not fills(t) or t.size != out.size or t.buffer not in exact:
                 return None
             tail_inputs.append(register)
         elif (view := _in_shape(t, tail_shape, shape)) is not None:

@@ -65,6 +65,15 @@ def test_chains_fuse_and_slices_are_views():
     assert [it.kernel for it in step.plan.trace.instructions] == ["matmul"]
 
 
+def test_a_comparison_fuses_with_its_reader_but_a_cast_does_not():
+    b, data = builder(), np.array([-1.5, 0.5, 2.5], "float32")
+    x = b.input("x")
+    selected = b.build(ops.where(x > 0, x, 7.0)).compile()
+    assert selected(data).tolist() == [7, 0.5, 2.5]
+    assert len(selected.plan.trace.instructions) == 1
+    assert b.build(x.astype("int64") * x).compile()(data).tolist() == [1.5, 0, 5]
+
+
 @pytest.mark.parametrize(
     ("block", "joins"),
     [
