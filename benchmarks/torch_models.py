@@ -21,9 +21,10 @@ from pathlib import Path
 from steps.race import TURN_SECONDS, Result, Results, take_turns
 from steps.workers import Worker
 from train_step import describe_machine
+from unchanged import CONTENDERS
 from unchanged.models import CASES
 from unchanged.report import check_agreement, print_races
-from unchanged.trial import CONTENDERS, Trial
+from unchanged.trial import Trial
 
 
 def race(case: str, contenders: list[str], rounds: int, inductor_cache: Path) -> Results:
@@ -43,6 +44,10 @@ def race(case: str, contenders: list[str], rounds: int, inductor_cache: Path) ->
         for name, worker in workers.items():
             results[name].memory = worker.ask(Trial.memory)
         return results
+
+
+def has_kernels(inductor_cache: Path) -> bool:
+    return any(inductor_cache.rglob("*.so"))
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -67,17 +72,18 @@ def main() -> None:
     os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)  # the fork server starts without it
     multiprocessing.set_forkserver_preload([Trial.__module__])
     print(describe_machine(["torch", "transformers"]), flush=True)
-    races, warm = {}, []
+    races, not_cold = {}, {}
     with tempfile.TemporaryDirectory() as empty:
         for case in (case for case in CASES if case in args.only):
             print(f"running {case}", file=sys.stderr)
             small, cache = CASES[case].small, (args.inductor_cache or Path(empty)).resolve() / case
-            if any(path.is_file() for path in cache.rglob("*")):
-                warm.append(case)
+            was_warm = has_kernels(cache)
             chosen = args.contenders or [name for name in CONTENDERS if small or name != "backend"]
             contenders = [name for name in CONTENDERS if name in chosen]
             races[case] = race(case, contenders, args.rounds or (12 if small else 6), cache)
-    print_races(races, warm)
+            if was_warm or not has_kernels(cache):  # torch.compile leaves nn.LSTM to eager mode
+                not_cold[case] = "its cache was warm" if was_warm else "it compiled nothing"
+    print_races(races, not_cold)
 
 
 if __name__ == "__main__":

@@ -1,14 +1,14 @@
 """The check that the contenders did the same work, and the results as Markdown tables."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from statistics import geometric_mean
 
 from steps.race import Result, Results, speed_up
 from steps.report import Races, Row, duration, mib, verdict
 from tables import print_table
 
+from unchanged import CONTENDERS, OURS, PEERS
 from unchanged.models import CASES
-from unchanged.trial import CONTENDERS, OURS, PEERS
 
 BACKEND_TARGET, FIRST_STEP_TARGET = 1.5, 0.33
 TOLERANCE, TOLERANCE_WITH_DROPOUT = 0.01, 0.2
@@ -53,8 +53,8 @@ def _speed_ups(races: Races) -> Iterator[Row]:
         yield f"geometric mean of {len(small)} small ones", "", "", *cells
 
 
-def print_races(races: Races, warm: Collection[str]) -> None:
-    """`warm` names the cases for which Inductor found its cache filled."""
+def print_races(races: Races, not_cold: Mapping[str, str]) -> None:
+    """`not_cold` says, by case, why Inductor's first step was no compilation from nothing."""
     ran = [name for name in CONTENDERS if any(name in results for results in races.values())]
     header = ["model", *(CONTENDERS[name] for name in ran)]
 
@@ -64,8 +64,10 @@ def print_races(races: Races, warm: Collection[str]) -> None:
 
     def first_steps(case: str) -> Row:
         results = races[case]
-        if case in warm or "inductor" not in results:
-            return "not cold", "", "not cold", ""
+        if "inductor" not in results:
+            return [""] * 4
+        if case in not_cold:
+            return [not_cold[case], ""] * 2
         theirs = results["inductor"].first_step
         shares = (results[n].first_step / theirs if n in results else None for n in OURS)
         return [cell for share in shares for cell in _cells(share, FIRST_STEP_TARGET, False)]

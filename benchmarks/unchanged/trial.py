@@ -17,15 +17,8 @@ import transformers
 from steps.workers import forget_peak, resident_bytes
 
 import graph.torch
+from unchanged import PEERS
 from unchanged.models import CASES, Batch, Task
-
-CONTENDERS = {
-    "eager": "PyTorch eager",
-    "inductor": "Inductor",
-    "step": "compile_step",
-    "backend": "the backend",
-}
-PEERS, OURS = ("eager", "inductor"), ("step", "backend")
 
 
 def _loss_of(output: Any) -> Any:
@@ -80,6 +73,7 @@ class Trial:
         task, batch = self.task, self.batches[0]
         optimizer = torch.optim.AdamW(task.model.parameters(), self.case.lr, fused=True)
         began = time.perf_counter()
+        self.step: Callable[..., Any]
         if self.contender == "step":
             self.step = graph.torch.compile_step(task.forward, optimizer, fallback="error")
         else:
