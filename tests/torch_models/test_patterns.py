@@ -357,3 +357,23 @@ def test_padding_is_taken_apart_from_a_constant_mask(rewritten, diagonal, querie
     args = rewritten(fn, *attention_operands())[FUSED][0].args
     assert args["is_causal"] == (diagonal == 0)
     assert args["attn_mask"].shape == (2, 1, 5 if diagonal < 0 else 1, 5)
+
+
+def test_a_gradient_taken_inside_the_function_follows_the_calls_as_written(rewritten):
+    def fn(x):
+        gate, twin, turned = x.sigmoid(), x.clone(), x.T
+        total = (x * gate).sum() + (x * twin).sum() + (turned.T * x.exp())[0].sum()
+        return torch.autograd.grad(total, (gate, twin, turned), create_graph=True)
+
+    assert "silu" not in rewritten(fn, *floats((4, 3)))
+
+
+def test_fused_forms_have_second_derivatives(rewritten):
+    def fn(x, cos, sin):
+        q = x * cos + rotate_half(x) * sin
+        out = tanh_gelu((q @ x.mT).softmax(-1) @ x)
+        return torch.autograd.grad(out[:, 0].sum(), x, create_graph=True)
+
+    x, cos, sin = floats((2, 5, 6), (5, 6), (5, 6))
+    calls = rewritten(fn, x, cos.detach(), sin.detach())
+    assert {"rotate_halves", FUSED, "gelu"} <= calls.keys()

@@ -131,8 +131,8 @@ class Product(Pattern):
             for order in permutations(factors) if len(factors) == len(self.factors) else ():
                 if all(a[1] == b[1] for a, b in zip(self.factors, order)):
                     pairs = [(a[0], b[0]) for a, b in zip(self.factors, order)]
-                    pairs = [(self.number, number * weight), *pairs]
-                    yield from _match_all(pairs, found.extended(calls))
+                    numbers = self.number, number * weight
+                    yield from _match_all([numbers, *pairs], found.extended(calls))
 
 
 class Sum(Pattern):
@@ -144,9 +144,8 @@ class Sum(Pattern):
     def match(self, item: Any, found: Match) -> Iterator[Match]:
         for number, terms, calls in _sums(item, len(self.terms), _DEPTH):
             for order in permutations(terms) if len(terms) == len(self.terms) else ():
-                pairs = [(self.number, number)]
-                pairs += [(it, var, weight) for it, (var, weight) in zip(self.terms, order)]
-                yield from _match_all(pairs, found.extended(calls))
+                pairs = [(it, var, weight) for it, (var, weight) in zip(self.terms, order)]
+                yield from _match_all([(self.number, number), *pairs], found.extended(calls))
 
 
 def op_of(item: Any) -> Any:
@@ -155,10 +154,10 @@ def op_of(item: Any) -> Any:
     return getattr(call.op, "overloadpacket", None) if call and not call.written else None
 
 
-def number_of(item: Any) -> float | None:
-    """The value of a Python number, or of a constant with no axes."""
+def number_of(item: Any) -> Any:
+    """The value of a Python number, or of a constant with no axes. None for anything else."""
     if isinstance(item, Var) and item.constant is not None and not item.ndim:
-        item = item.constant.item()
+        item = None if item.requires_grad else item.constant.item()
     return item if isinstance(item, int | float) else None
 
 
@@ -197,7 +196,7 @@ def _products(item: Any, most: int, depth: int) -> Iterator[_Parts]:
             yield number, [], []
         return
     op = op_of(item) if depth else None
-    call, args = (item.call, item.call.args) if op else (None, {})
+    call, args = item.call, item.call.args if op else {}
     power = number_of(args["exponent"]) if op is aten.pow else _POWERS.get(op)
     if op is aten.mul or (op is aten.div and args.get("rounding_mode") is None):
         sign = 1 if op is aten.mul else -1

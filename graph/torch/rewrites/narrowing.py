@@ -22,10 +22,10 @@ from graph.torch.table import aten
 class _Rows(NamedTuple):
     axis: int
     start: int
-    count: int
+    length: int
 
     def of(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        return (*shape[: self.axis], self.count, *shape[self.axis + 1 :])
+        return (*shape[: self.axis], self.length, *shape[self.axis + 1 :])
 
 
 _Needs = dict[str, _Rows]
@@ -62,7 +62,7 @@ def _sliced(call: Call) -> _Needs:
     else:
         kept = everything[args["start"] : args["end"]]
         rows = _Rows(axis, kept.start, len(kept) if args["step"] == 1 else 0)
-    return {"self": rows} if x.size and 0 < 2 * rows.count <= len(everything) else {}
+    return {"self": rows} if x.size and 0 < 2 * rows.length <= len(everything) else {}
 
 
 def _row_by_row(call: Call, rows: _Rows) -> _Needs:
@@ -106,7 +106,7 @@ def _rebuilt(program: Program, needs: dict[Call, _Needs], given: dict[Var, _Rows
         if x in parts:
             return parts[x]
         op, result = aten.slice.Tensor, Var(rows.of(x.shape), x.dtype, x.requires_grad)
-        args = by_name(op, (x, rows.axis, rows.start, rows.start + rows.count), {})
+        args = by_name(op, (x, rows.axis, rows.start, rows.start + rows.length), {})
         calls.append(Call(op, args, [result], reader.place))
         return result
 

@@ -59,7 +59,7 @@ def _expression(call: Call) -> Any:
 
 def _unchanged_operand(call: Call, apart: set[Var]) -> Var | None:
     result, args, op = call.results[0], call.args, op_of(call.results[0])
-    candidates = []
+    candidates: list[Any] = []
     if op in _LAYOUT_OPS or op is aten.dropout:
         candidates = call.operands[:1]
     elif op is aten.cat:  # such as that of a cache that was empty
