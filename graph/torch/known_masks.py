@@ -43,7 +43,8 @@ def _masked_select(recorder: Recorder, op: Any, args: dict[str, Any]) -> torch.T
 
 @handles(OP_HANDLERS, aten.nonzero.default, aten.nonzero_numpy, aten.argwhere, aten.where.default)
 def _nonzero(recorder: Recorder, op: Any, args: dict[str, Any]) -> Any:
-    found = op(value_of(recorder, *args.values(), op))
+    (mask,) = args.values()
+    found = op(value_of(recorder, mask, op))
     if isinstance(found, torch.Tensor):
         return constant(recorder, found)
     return [constant(recorder, it) for it in found]

@@ -97,19 +97,19 @@ def _nodes_behind(t: torch.Tensor) -> Iterator[Any]:
 
 
 @cache
-def _names_of_saves(kind: type) -> list[str]:
+def _names_of_saves(kind: Any) -> list[str]:
     return [name.removeprefix("_raw") for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
 def _saves_of(node: Any) -> list[Any]:
-    found = [getattr(node, f"_raw{name}") for name in _names_of_saves(type(node))]
+    found = [getattr(node, f"_raw{name}") for name in _names_of_saves(node.__class__)]
     saves = [it for each in found for it in (each if isinstance(each, tuple) else (each,))]
     return [it for it in saves if it.unpack_hook is None and it.data is not None]
 
 
 def _is_out_of_date(node: Any) -> bool:
     try:
-        for name in _names_of_saves(type(node)):
+        for name in _names_of_saves(node.__class__):
             getattr(node, name)
     except RuntimeError:
         return True

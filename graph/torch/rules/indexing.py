@@ -65,7 +65,7 @@ class Lookup(NamedTuple):
     """The permutation that brings the indexed axes together."""
     sizes: Shape
     """Of the permuted tensor, as (outer, indexed, inner)."""
-    index: Operand
+    flat: Operand
     shape: Shape
     """Of the elements that it picks."""
 
@@ -107,7 +107,7 @@ def _flat_index(indices: list[Operand], lengths: list[int]) -> Operand:
 def index_(x: Operand, indices: list[Operand | None], lowering: Lowering) -> Value:
     found = look_up(x, indices, lowering)
     table = reshaped(permute(x, found.order), found.sizes)
-    return reshaped(ops.take(table, found.index, 1), found.shape)
+    return reshaped(ops.take(table, found.flat, 1), found.shape)
 
 
 @rule(aten.index_select.default)

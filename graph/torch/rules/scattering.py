@@ -195,8 +195,8 @@ def index_put(
         return _put_under_mask(x, *given[0], values, accumulate, lowering)
     found = look_up(x, indices, lowering)
     permuted, (outer, _, inner) = known(permute(x, found.order)), found.sizes
-    picks = outer, found.index.size, inner
-    at = expanded(found.index.reshape(picks[1], 1), picks)
+    picks = outer, found.flat.size, inner
+    at = expanded(found.flat.reshape(picks[1], 1), picks)
     spread = reshaped(expanded(_with_rank(values, len(found.shape)), found.shape), picks)
     written = _scattered(reshaped(permuted, found.sizes), 1, at, spread, accumulate)
     back = sorted(range(x.ndim), key=found.order.__getitem__)
