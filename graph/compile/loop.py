@@ -80,7 +80,8 @@ def launch_loop(
     if not count or not body.launches:
         return
     ins = tuple([moving[port] if port in moving else fixed[port] for port in body.ports])
-    strides = {port: t.strides[0] * t.dtype.itemsize for port, t in moving.items()}
+    # An empty tensor has no memory to move through.
+    strides = {port: t.strides[0] * t.dtype.itemsize for port, t in moving.items() if t.size}
     loop = Loop(body, count, (*[strides.get(port, 0) for port in body.ports],), ctx.saver, backward)
     it = Launch(LOOP, ins[: len(body.written)], ins, (loop,), ctx.label, Phase.FORWARD)
     if isinstance(ctx.engine, Tracer):
