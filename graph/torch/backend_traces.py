@@ -19,10 +19,11 @@ from graph.torch.backend_options import Options, Untraceable
 from graph.torch.backend_results import Results, describe_results
 from graph.torch.dtypes import objection
 from graph.torch.errors import Refused, ValueDependent
+from graph.torch.leaves import memory_order, numbers_of
 from graph.torch.modules import Modules
 from graph.torch.nesting import flatten
 from graph.torch.symbols import SYMBOLIC
-from graph.torch.tracing import Trace, memory_order, numbers_of, trace
+from graph.torch.tracing import Trace, trace
 
 _MAX_PLANS, _MAX_TRACES = 32, 16
 _ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.truediv)

@@ -16,10 +16,11 @@ from graph.engines.base import Engine
 from graph.engines.errors import warn_user
 from graph.torch.errors import FallbackWarning, TracingWarning
 from graph.torch.guards import Guarded
+from graph.torch.leaves import numbers_of
 from graph.torch.memory import Memory, array_of
 from graph.torch.nesting import Nesting
 from graph.torch.specialised import Specialised
-from graph.torch.tracing import numbers_of, trace
+from graph.torch.tracing import trace
 
 MAX_TRACES, MAX_GRAPHS = 16, 256
 _TOO_OFTEN, _WITHIN_CALLS = 8, 32

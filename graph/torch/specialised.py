@@ -22,10 +22,10 @@ from graph.torch.dtypes import HELD_AS, NARROW_INTEGERS
 from graph.torch.effects import assigning, copying_out
 from graph.torch.errors import Refused
 from graph.torch.guards import Guarded
+from graph.torch.leaves import numbers_of
 from graph.torch.lowering import Lowering
 from graph.torch.memory import array_of, overlapping
 from graph.torch.program import Program
-from graph.torch.tracing import numbers_of
 from graph.torch.undo import Undo
 
 Arrays = list[np.ndarray]

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import gc
 import threading
-import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -15,8 +13,10 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from graph.torch import functions, gradients, known_masks, reading, storage  # noqa: F401  (for their handlers)
 from graph.torch.dtypes import autocast_objection, objection
-from graph.torch.errors import Refused, TracingWarning
+from graph.torch.errors import Refused
 from graph.torch.hooks import retained_outputs
+from graph.torch.kept import warn_of_kept_tensors
+from graph.torch.leaves import kinds_of, memory_orders, numbers_of, symbolic_len, traced_leaf
 from graph.torch.modules import Modules, Slot, users_line
 from graph.torch.nesting import Nesting, flatten
 from graph.torch.program import Program, Var, leaves_of
@@ -64,7 +64,7 @@ def _tracing() -> Iterator[None]:
     """Libraries ask `torch.compiler.is_compiling()`, and then leave out their looks at values."""
     _state.tracing = True
     try:
-        with torch.compiler._compile_session_context():
+        with torch.compiler._compile_session_context(), symbolic_len():
             yield
     finally:
         _state.tracing = False
@@ -87,7 +87,7 @@ class Trace:
         static: Collection[int],
         modules: Modules,
     ) -> None:
-        self.nesting, self._kinds = nesting, _kinds(leaves)
+        self.nesting, self._kinds = nesting, kinds_of(leaves)
         self.grad_enabled = torch.is_grad_enabled()
         recorder = Recorder(modules.locate, modules.describe)
         assigned: list[tuple[Slot, Any]] = []
@@ -103,7 +103,9 @@ class Trace:
         finally:
             for slot, before in assigned:
                 slot.set(before)
-        _warn_of_kept_tensors(recorder)
+        warn_of_kept_tensors(recorder)
+        # Whether an op gives a view or a copy matters only if something is written in place.
+        self._orders = memory_orders(leaves) if recorder.writes else None
 
         self.modules, self.paths = modules.used, modules.paths
         self.slots = [slot for slot, _ in assigned]
@@ -149,7 +151,7 @@ class Trace:
         assigned: list[tuple[Slot, Any]],
     ) -> tuple[list[Var], list[Any], dict[Var, Var]]:
         """The arguments, the results, and each input's last value. It fills `assigned`."""
-        fakes = [_stand_in(recorder, it, at not in static) for at, it in enumerate(leaves)]
+        fakes = [traced_leaf(recorder, it, at not in static) for at, it in enumerate(leaves)]
         arguments, (args, kwargs) = [*recorder.inputs], self.nesting.build(iter(fakes))
         with modules.watching(), recorder.recording():
             torch.set_grad_enabled(self.grad_enabled)
@@ -171,7 +173,8 @@ class Trace:
     def accepts(self, nesting: Nesting, leaves: Sequence[Any]) -> bool:
         """Whether it holds for these arguments, if its modules and captured tensors are as they
         were. The caller sees to those."""
-        fits = _kinds(leaves) == self._kinds and nesting == self.nesting
+        fits = kinds_of(leaves) == self._kinds and nesting == self.nesting
+        fits = fits and (self._orders is None or self._orders == memory_orders(leaves))
         return fits and self.guard(numbers_of(leaves)) and self.carried() is not None
 
     def carried(self) -> list[torch.Tensor] | None:
@@ -198,61 +201,6 @@ class Trace:
         for slot, item in zip(self.slots, self._assigned.build(leaves)):
             slot.set(item)
         return returned
-
-
-def _warn_of_kept_tensors(recorder: Recorder) -> None:
-    fakes = recorder.release()
-    if any(fake() is not None for fake, _ in fakes):
-        gc.collect()
-    # Autograd keeps alive whatever went into a tensor, so the last one is the user's.
-    kept = [var for fake, var in fakes if fake() is not None and var.call is not None]
-    if kept and kept[-1].call is not None:
-        warnings.warn(
-            f"the result of {kept[-1].call} is still held after tracing, as by a list or a dict "
-            "outside the function. Python runs only while tracing, so that tensor has no values, "
-            "and later steps store no other there. To keep it, return it, or assign it to an "
-            "attribute of a module",
-            TracingWarning,
-            stacklevel=2,
-        )
-
-
-def numbers_of(leaves: Sequence[Any]) -> list[float]:
-    return [n for it in leaves for n in (it.shape if _is_tensor(it) else (_as_number(it),))]
-
-
-def _as_number(leaf: Any) -> float:
-    return leaf if isinstance(leaf, int) else float(leaf)
-
-
-def _kinds(leaves: Sequence[Any]) -> list[Any]:
-    return [
-        (it.ndim, it.dtype, it.requires_grad) if _is_tensor(it) else isinstance(it, int)
-        for it in leaves
-    ]
-
-
-def _stand_in(recorder: Recorder, leaf: Any, varies: bool) -> Any:
-    if not _is_tensor(leaf):
-        return recorder.symbols.add(_as_number(leaf), varies)
-    shape = [recorder.symbols.add(n, varies) for n in leaf.shape]
-    strides, span = [0] * leaf.ndim, 1
-    for axis, gap in memory_order(leaf):
-        strides[axis] = span = span * 2 if gap else span
-        span *= shape[axis]
-    layout = None if leaf.is_contiguous() else strides
-    return recorder.input(shape, leaf.dtype, leaf.requires_grad, layout, leaf.is_leaf)
-
-
-def memory_order(t: torch.Tensor) -> list[tuple[int, bool]]:
-    """Its axes from the innermost in memory, each with whether elements are skipped before it. That
-    decides which ops give a view and which a copy. Expanded axes are left out."""
-    order, span = [], 1
-    for axis in sorted(reversed(range(t.ndim)), key=t.stride):
-        if t.stride(axis) or t.shape[axis] < 2:
-            order.append((axis, t.shape[axis] > 1 and t.stride(axis) != span))
-            span = t.stride(axis) * t.shape[axis] if t.shape[axis] > 1 else span
-    return [] if t.is_contiguous() else order
 
 
 def _is_tensor(item: Any) -> bool:

@@ -5,9 +5,10 @@ import torch
 
 from graph import Builder, ops
 from graph.torch.dtypes import HELD_AS
+from graph.torch.leaves import numbers_of
 from graph.torch.lowering import Lowering
 from graph.torch.nesting import flatten
-from graph.torch.tracing import numbers_of, trace
+from graph.torch.tracing import trace
 
 
 def cotangents(outputs):

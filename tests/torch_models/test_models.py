@@ -11,6 +11,8 @@ from support.torch_zoo import ZOO
 
 from graph.torch import tracing
 
+pytestmark = pytest.mark.filterwarnings("error::graph.torch.TracingWarning")
+
 
 @pytest.mark.parametrize("name", ZOO)
 def test_compile_step_follows_eager(name):

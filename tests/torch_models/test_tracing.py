@@ -83,6 +83,7 @@ def test_sizes_and_items_are_returned_as_numbers():
     [
         (lambda x: x.sum(0) / x.shape[0] ** 0.5, 1),
         (lambda x: x * torch.tensor(x.shape[0]), 1),
+        (lambda x: x.sum(0) / len(x) if len(x) > 1 else x, 1),
         (lambda x: x[: x.shape[0] // 2], 1),
         (lambda x: x * 2 if x.shape[0] > 4 else x, 2),
         (lambda x: sum(x[i] * i for i in range(len(x))), 3),
@@ -109,6 +110,12 @@ def test_sizes_zero_and_one_broadcast_as_in_eager():
         close(step(x, y), fn(x, y))
     with pytest.raises(RuntimeError, match=r"size|shape|broadcast"):
         step(torch.ones(3, 2), torch.ones(4, 2))
+
+
+def test_a_write_reaches_an_argument_only_if_its_layout_made_a_view():
+    step = compile_step(lambda x: x.contiguous().mul_(2).sum())
+    for x, after in ((torch.ones(3, 3), 2.0), (torch.ones(3, 3).T, 1.0), (torch.ones(3, 3), 2.0)):
+        assert step(x) == 18 and (x == after).all()
 
 
 def test_floats_are_inputs_and_python_may_branch_on_them():
@@ -259,6 +266,7 @@ def test_the_functions_own_error_comes_through_and_pytorch_is_as_it_was():
         compile_step(fn)(torch.ones(2, 3))
     assert (model.state, model.seen) == (None, {}) and model.average is average
     assert "__getattribute__" not in vars(nn.Module) and not torch.compiler.is_compiling()
+    assert type(len) is type(abs)
     assert model(torch.ones(2, 3)).grad_fn is not None
 
 
