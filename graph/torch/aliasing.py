@@ -14,6 +14,8 @@ from graph.torch.program import OVERWRITE, WRITE_VIEW, Call, Place, Var, View
 from graph.torch.table import aten
 
 _DETACH = aten.detach.default
+PICK = aten.index.Tensor
+"""As the op of a `View`, it selects at an index that only a run will tell."""
 
 
 @dataclass(eq=False, slots=True)
@@ -90,7 +92,7 @@ class Aliases:
     def write(self, alias: Alias, value: Var, tracked: bool) -> None:
         """`tracked` says whether autograd records the write."""
         base, root = alias.base, alias.root
-        self.read(base)
+        self.read(alias)
         self.writes.append((root, root.var))
         root.writes_seen = root.memory.writes = root.memory.writes + 1
         if tracked:
@@ -112,9 +114,15 @@ class Aliases:
         one that repeats elements could not say which of their values is the new one."""
         if not (views := part.views_from(whole)):
             return value
-        args = {"x": whole.var, "values": [value], "views": [views]}
         grad = tracked and (whole.var.requires_grad or value.requires_grad)
-        return self.emit(WRITE_VIEW, args, whole.var, grad)
+        if not any(view.op is PICK for view in views):
+            args = {"x": whole.var, "values": [value], "views": [views]}
+            return self.emit(WRITE_VIEW, args, whole.var, grad)
+        picked: Any = next(it for it in part.lineage() if it.view and it.view.op is PICK)
+        source, values = picked.source, self._with(picked, part, value, tracked)
+        args = picked.view.args_for(source.var) | {"values": values, "accumulate": False}
+        changed = self.emit(aten.index_put.default, args, source.var, grad)
+        return self._with(whole, source, changed, tracked)
 
     def _view_again(self, alias: Alias) -> Var:
         source, view = alias.source, alias.view

@@ -22,12 +22,12 @@ from graph.torch.table import aten
 
 
 def value_of(recorder: Recorder, t: torch.Tensor, asked_by: Any) -> torch.Tensor:
-    if (value := _known_value(recorder, t)) is None:
+    if (value := known_value(recorder, t)) is None:
         raise recorder.refuse_reading(asked_by)
     return value
 
 
-def _known_value(recorder: Recorder, t: torch.Tensor) -> torch.Tensor | None:
+def known_value(recorder: Recorder, t: torch.Tensor) -> torch.Tensor | None:
     """A real tensor. The trace then holds only for the sizes that went into it."""
     recorder.place = recorder.locate()
     calls = [it for it in recorder.calls if not it.has_effect]
@@ -62,7 +62,7 @@ def _read(recorder: Recorder, op: Any, args: dict[str, Any]) -> Any:
 @handles(FUNCTION_HANDLERS, torch.Tensor.item)
 def _item(recorder: Recorder, t: torch.Tensor) -> Any:
     """The function may compute with the number in Python, and return it."""
-    if t.numel() != 1 or t.dtype == torch.bool or _known_value(recorder, t) is not None:
+    if t.numel() != 1 or t.dtype == torch.bool or known_value(recorder, t) is not None:
         return t.item()
     number = recorder.symbols.add_unknown(t.is_floating_point())
     recorder.items[number.node.expr] = recorder.var(t), recorder.locate()

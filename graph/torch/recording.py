@@ -10,6 +10,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -284,13 +285,12 @@ class Recorder(Aliases):
             elif source is None:
                 self.bind(t, Alias(var))
             elif id(t) not in self._aliases:
-                held = map_leaves(
-                    lambda it, s=source: SOURCE if it is s else self.argument(it), args
-                )
+                view = View(call.op, map_leaves(partial(self._held, source), args), position)
                 detached = call.op in _DETACHING or not torch.is_grad_enabled()
-                self.bind(
-                    t, self.alias(source).viewed(var, View(call.op, held, position), detached)
-                )
+                self.bind(t, self.alias(source).viewed(var, view, detached))
+
+    def _held(self, source: torch.Tensor, item: Any) -> Any:
+        return SOURCE if item is source else self.argument(item)
 
 
 class _Ops(TorchDispatchMode):

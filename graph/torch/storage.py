@@ -8,14 +8,14 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from graph.torch import schemas
-from graph.torch.aliasing import Alias
+from graph.torch.aliasing import PICK, Alias
 from graph.torch.dtypes import objection
-from graph.torch.program import Var
+from graph.torch.program import Var, tensors_in
 from graph.torch.recording import FUNCTION_HANDLERS, OP_HANDLERS, Recorder, handles
 from graph.torch.symbols import SYMBOLIC
 from graph.torch.table import aten, lookup, prims
 
-_AS_STRIDED = aten.as_strided.default
+_AS_STRIDED, _SCATTER = aten.as_strided.default, aten.as_strided_scatter.default
 
 
 @handles(OP_HANDLERS, aten.lift_fresh, aten.lift_fresh_copy)
@@ -37,11 +37,21 @@ def constant(recorder: Recorder, real: torch.Tensor) -> torch.Tensor:
 
 def _tensor_from(make: Any) -> Any:
     def handler(recorder: Recorder, data: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if isinstance(data, list | tuple) and tensors_in(data) and not args:
+            t = _stacked(data).to(kwargs.get("device"), kwargs.get("dtype"))
+            return t.requires_grad_(kwargs.get("requires_grad", False))
         if args or not isinstance(data, SYMBOLIC):
             return make(data, *args, **kwargs)
         return torch.full((), data, **kwargs)  # torch.tensor would fix the number
 
     return handler
+
+
+def _stacked(data: Any) -> torch.Tensor:
+    """From nested lists of numbers and of tensors with one element, which PyTorch would read."""
+    if isinstance(data, list | tuple):
+        return torch.stack([*map(_stacked, data)])
+    return data.detach().reshape(()) if isinstance(data, torch.Tensor) else torch.full((), data)
 
 
 FUNCTION_HANDLERS.update({make: _tensor_from(make) for make in (torch.tensor, torch.as_tensor)})
@@ -131,10 +141,11 @@ def _memory_of(recorder: Recorder, op: Any, t: torch.Tensor) -> torch.Tensor:
         order = sorted(range(root.ndim), key=lambda axis: -root.stride(axis))
         root = dispatch(recorder, aten.permute.default, root, order)
     own_history = t.requires_grad and torch.is_grad_enabled() and not is_whole
-    if own_history or not root.is_contiguous():
+    is_picked = any(view.op is PICK for view in alias.views_from(alias.root))
+    if own_history or is_picked or not root.is_contiguous():
         raise recorder.refuse(
-            f"{op} reads the memory of a tensor that has gaps, or that was detached: call "
-            ".clone(memory_format=torch.contiguous_format) on it first"
+            f"{op} reads the memory of a tensor that has gaps, was detached, or was picked by a "
+            "tensor: call .clone(memory_format=torch.contiguous_format) on it first"
         )
     return root
 
@@ -143,20 +154,31 @@ def _memory_of(recorder: Recorder, op: Any, t: torch.Tensor) -> torch.Tensor:
 def _as_strided(recorder: Recorder, op: Any, args: dict[str, Any]) -> torch.Tensor:
     t, size, stride, offset = args.values()
     t = recorder.fake(t)
-    given = _memory_of(recorder, op, t), size, stride, _offset(t, offset)
-    view = recorder.record(_AS_STRIDED, schemas.by_name(_AS_STRIDED, given, {}))
+    memory = _memory_of(recorder, op, t)
+    named = schemas.by_name(_AS_STRIDED, (memory, size, stride, _offset(t, offset)), {})
+    view = recorder.record(_AS_STRIDED, named)
+    if _is_tracked_part(t, memory):  # what it shows beyond `t` gets no gradient
+        others = dispatch(recorder, aten.detach.default, memory)
+        given = others, t, [*t.shape], [*t.stride()], t.storage_offset()
+        mixed = recorder.record(_SCATTER, schemas.by_name(_SCATTER, given, {}))
+        recorder.alias(view).var = recorder.var(
+            recorder.record(_AS_STRIDED, named | {"self": mixed})
+        )
     return view if op.is_view else dispatch(recorder, aten.clone.default, view)
 
 
-@handles(OP_HANDLERS, aten.as_strided_scatter.default)
+@handles(OP_HANDLERS, _SCATTER)
 def _as_strided_scatter(recorder: Recorder, op: Any, args: dict[str, Any]) -> torch.Tensor:
     t = recorder.fake(args["self"])
-    over = {
-        "self": _memory_of(recorder, op, t),
-        "storage_offset": _offset(t, args["storage_offset"]),
-    }
-    memory = recorder.record(op, args | over)
+    memory, offset = _memory_of(recorder, op, t), _offset(t, args["storage_offset"])
+    if _is_tracked_part(t, memory):
+        raise recorder.refuse(f"{op} has no gradient for a part of a tensor: clone() that first")
+    memory = recorder.record(op, args | {"self": memory, "storage_offset": offset})
     return dispatch(recorder, _AS_STRIDED, memory, [*t.shape], [*t.stride()], t.storage_offset())
+
+
+def _is_tracked_part(t: torch.Tensor, memory: torch.Tensor) -> bool:
+    return t.requires_grad and torch.is_grad_enabled() and t.numel() != memory.numel()
 
 
 def _offset(t: torch.Tensor, given: Any) -> Any:

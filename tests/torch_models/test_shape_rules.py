@@ -14,7 +14,7 @@ def views(x, i, mask):
     yield from (x[-1, :, 1::2], x.narrow(2, -3, 2), x.mT, x.movedim(0, 2).flatten(1), x[:, 5:])
     yield from (*x.split([1, 3], -1), *x.chunk(2, 1), *x.unbind(1), *x.tensor_split(3, 2))
     yield from (x.mT.diagonal(1, 2, 1), x.mT.unfold(1, 3, 1), x.unfold(2, 2, 2))
-    yield from (x[1].as_strided((3, 3), (1, 2)), torch.as_strided_copy(x[1], (2,), (3,)))
+    yield from (x[..., 1].as_strided((3, 3), (1, 2)), torch.as_strided_copy(x[1], (2,), (3,)))
 
 
 def rearrangements(x, i, mask):
@@ -35,6 +35,17 @@ def lookups(x, i, mask):
     edges = x.detach().sort().values
     yield from (torch.searchsorted(edges, x.detach(), right=right) for right in (False, True))
     yield from (torch.bucketize(i, edges[0, 0]), torch.searchsorted(i.sort().values, 1.5))
+
+
+def picks(x, i, mask):
+    first, last, y = i[1], -i[2], x * 1
+    yield from (x[first], x[..., last], x[None, last, i, first], x[first, :, x[0, 0].argmax()])
+    row = y[:, last]
+    y[first, 1:] += 1
+    y[last][first, i[:2]] = x[0, 0, :2].exp()
+    y.detach()[..., first] = 7
+    yield from (y, row, torch.tensor([[x[0, 0, 0], 2], [first, i[:1]]]))
+    yield torch.as_tensor([first, 3], dtype=torch.float64)
 
 
 def known_masks(x, i, mask):
@@ -88,7 +99,8 @@ def arguments():
 
 
 @pytest.mark.parametrize(
-    "family", [views, rearrangements, lookups, known_masks, scatters, puts, many_axes, large_fills]
+    "family",
+    [views, rearrangements, lookups, picks, known_masks, scatters, puts, many_axes, large_fills],
 )
 def test_a_family_is_like_eager(family):
     assert_like_eager(lambda *args: [*family(*args)], *arguments())
@@ -111,6 +123,7 @@ def test_views_launch_nothing():
     ("fn", "bad"),
     [
         (lambda x, i: x[i], -4),
+        (lambda x, i: x[i[0]], 3),
         (lambda x, i: x[[0], i], 4),
         (lambda x, i: x.index_select(0, i), -1),
         (lambda x, i: x.index_select(1, i), 4),

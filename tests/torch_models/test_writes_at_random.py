@@ -11,6 +11,7 @@ from tests.support.lowered import assert_like_eager, run_eager, run_lowered
 VIEWS = [
     "{t}[{i}]",
     "{t}[..., {i}]",
+    "{t}[(x[0, 0] > 0).long() * {i}]",
     "{t}[{i}:]",
     "{t}[..., ::2]",
     "{t}[None]",
