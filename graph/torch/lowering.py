@@ -20,9 +20,9 @@ from graph.torch.dtypes import HELD_AS, NARROW_INTEGERS, wrapped
 from graph.torch.errors import Refused, Unsupported
 from graph.torch.fallback import run_in_pytorch
 from graph.torch.folding import fold_constants
+from graph.torch.many_axes import merge_axes
 from graph.torch.operands import cast, constant_operand, known, leaf_operand, number_operand
 from graph.torch.program import Builtin, Call, Place, Program, Var, map_vars
-from graph.torch.ranks import merge_axes
 from graph.torch.rewrites import rewrite
 from graph.torch.schemas import argument_types, defaults
 from graph.torch.table import RULES, Rule, lookup
