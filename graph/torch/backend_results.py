@@ -16,8 +16,9 @@ from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch.overrides import handle_torch_function
 
 from graph.torch.aliasing import Alias
+from graph.torch.handlers import FUNCTION_HANDLERS, handles
 from graph.torch.program import Var, View, map_leaves
-from graph.torch.recording import FUNCTION_HANDLERS, Recorder, handles
+from graph.torch.recording import Recorder
 from graph.torch.symbols import Numbers, Symbols, expression, is_expression
 
 

@@ -12,16 +12,11 @@ from torch._C._functorch import is_functorch_wrapped_tensor
 from torch.autograd import forward_ad
 from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 
+from graph.torch.handlers import FUNCTION_HANDLERS, OP_HANDLERS, WHILE_RECORDING, handles
 from graph.torch.hooks import GRAD, registered_hooks
 from graph.torch.interception import intercepts
 from graph.torch.program import OVERWRITE, Builtin, Var
-from graph.torch.recording import (
-    FUNCTION_HANDLERS,
-    OP_HANDLERS,
-    WHILE_RECORDING,
-    Recorder,
-    handles,
-)
+from graph.torch.recording import Recorder
 from graph.torch.regions import pass_through, record_builtin
 from graph.torch.table import aten
 

@@ -19,8 +19,9 @@ from torch.utils.hooks import RemovableHandle
 
 from graph.engines.errors import GraphError
 from graph.torch.closures import Closure
+from graph.torch.handlers import FUNCTION_HANDLERS, WHILE_RECORDING, handles
 from graph.torch.program import Builtin, Call, Program, Var, map_vars
-from graph.torch.recording import FUNCTION_HANDLERS, WHILE_RECORDING, Recorder, handles
+from graph.torch.recording import Recorder
 from graph.torch.regions import pass_through, position_of, record_builtin, repeated
 
 HOOK = Builtin("hook")

@@ -10,7 +10,8 @@ from typing import Any
 
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
-from graph.torch.recording import WHILE_RECORDING, Handler, Recorder
+from graph.torch.handlers import WHILE_RECORDING, Handler
+from graph.torch.recording import Recorder
 
 _replacements: dict[tuple[Any, str], Any] = {}
 _originals: dict[tuple[Any, str], Any] = {}

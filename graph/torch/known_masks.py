@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
+from graph.torch.handlers import OP_HANDLERS, handles
 from graph.torch.program import invoke
 from graph.torch.reading import value_of
-from graph.torch.recording import OP_HANDLERS, Recorder, handles
+from graph.torch.recording import Recorder
 from graph.torch.storage import constant, dispatch
 from graph.torch.table import aten
 

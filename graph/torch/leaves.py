@@ -38,7 +38,7 @@ def memory_order(t: torch.Tensor) -> list[tuple[int, bool]]:
     """Its axes from the innermost in memory, each with whether elements are skipped before it. That
     decides which ops give a view and which a copy. Expanded axes are left out."""
     order, span = [], 1
-    for axis in sorted(reversed(range(t.ndim)), key=t.stride):
+    for axis in sorted(range(t.ndim), key=lambda axis: (t.stride(axis), -axis)):
         if t.stride(axis) or t.shape[axis] < 2:
             order.append((axis, t.shape[axis] > 1 and t.stride(axis) != span))
             span = t.stride(axis) * t.shape[axis] if t.shape[axis] > 1 else span
@@ -62,7 +62,11 @@ def traced_leaf(recorder: Recorder, leaf: Any, varies: bool) -> Any:
 def symbolic_len() -> Iterator[None]:
     """Python's own `len` makes an integer of a size, which would fix the batch size."""
     plain = builtins.len
-    builtins.len = lambda it: it.shape[0] if type(it) is FakeTensor and it.ndim else plain(it)
+
+    def length(item: Any, /) -> Any:
+        return item.shape[0] if type(item) is FakeTensor and item.ndim else plain(item)
+
+    builtins.len = length
     try:
         yield
     finally:

@@ -127,7 +127,7 @@ def _as_size(sizes: list[Any], _: Any) -> torch.Size:
 
 
 def _attributes(item: Any) -> dict[str, Any]:
-    state = object.__getstate__(item)  # type: ignore[attr-defined]
+    state: Any = object.__getstate__(item)  # type: ignore[attr-defined]
     return {**(state[0] or {}), **state[1]} if isinstance(state, tuple) else state or {}
 
 

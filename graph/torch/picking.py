@@ -11,9 +11,10 @@ from typing import Any
 import torch
 
 from graph.torch.aliasing import PICK
+from graph.torch.handlers import FUNCTION_HANDLERS, handles
 from graph.torch.program import SOURCE, View
 from graph.torch.reading import known_value
-from graph.torch.recording import FUNCTION_HANDLERS, Recorder, handles
+from graph.torch.recording import Recorder
 
 _MASKS = (torch.bool, torch.uint8)
 

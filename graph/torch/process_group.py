@@ -16,10 +16,11 @@ from graph.compile.update import Updaters
 from graph.distributed import Ranks
 from graph.engines.errors import warn_user
 from graph.torch.guards import Guarded
+from graph.torch.handlers import OP_HANDLERS, WHILE_RECORDING
 from graph.torch.memory import dense_order
 from graph.torch.modules import Slot
 from graph.torch.optimizers import parameters_of
-from graph.torch.recording import OP_HANDLERS, WHILE_RECORDING, Recorder
+from graph.torch.recording import Recorder
 from graph.torch.tracing import Trace
 
 

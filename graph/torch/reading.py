@@ -15,8 +15,9 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from graph.torch.folding import fold_constants
+from graph.torch.handlers import FUNCTION_HANDLERS, OP_HANDLERS, handles
 from graph.torch.program import CHECK, Call, Program, Var, invoke, map_leaves
-from graph.torch.recording import FUNCTION_HANDLERS, OP_HANDLERS, Recorder, handles
+from graph.torch.recording import Recorder
 from graph.torch.symbols import is_expression
 from graph.torch.table import aten
 

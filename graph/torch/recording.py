@@ -18,13 +18,12 @@ from torch._C import DispatchKey, DispatchKeySet
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses import fake_tensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from graph.torch import schemas
 from graph.torch.aliasing import Alias, Aliases
 from graph.torch.dtypes import autocast_objection, objection
 from graph.torch.errors import Refused, ValueDependent
+from graph.torch.handlers import WHILE_RECORDING, FunctionMode, OpMode
 from graph.torch.program import (
     SOURCE,
     Call,
@@ -39,14 +38,6 @@ from graph.torch.program import (
 from graph.torch.symbols import Symbols, expression, is_expression
 from graph.torch.table import HIDDEN_WRITES, STAND_INS, aten, lookup
 from graph.torch.write_checks import WriteChecks, objection_to_write
-
-Handler = Callable[..., Any]
-FUNCTION_HANDLERS: dict[Any, Handler] = {}
-"""For PyTorch's Python functions and methods. Each takes the recorder and then their arguments."""
-OP_HANDLERS: dict[Any, Handler] = {}
-"""The same for ATen ops that are not recorded as they are. They run outside the recorder."""
-WHILE_RECORDING: list[Callable[[Recorder], Any]] = []
-"""Each gives a context manager, which is open while the recorder is."""
 
 _AUTOGRAD = (
     DispatchKeySet(DispatchKey.AutogradFunctionality)
@@ -85,6 +76,8 @@ class Recorder(Aliases):
         self.write_checks = WriteChecks()
         self.refusal: Refused | None = None
         """It is kept, since the user's code may catch and drop the error."""
+        self.python_arguments: tuple[Any, ...] = ()
+        """Those of the function of PyTorch's that Python is calling."""
         self._aliases: dict[int, tuple[torch.Tensor, Alias]] = {}
         self._fakes: dict[int, torch.Tensor] = {}
         self._keys: tuple[DispatchKeySet, ...] = ()
@@ -100,8 +93,8 @@ class Recorder(Aliases):
             for context in WHILE_RECORDING:
                 stack.enter_context(context(self))
             stack.enter_context(torch._C._ExcludeDispatchKeyGuard(_AUTOGRAD))
-            stack.enter_context(_Ops(self))
-            stack.enter_context(_Functions(self))
+            stack.enter_context(OpMode(self))
+            stack.enter_context(FunctionMode(self))
             yield
         if self.refusal is not None:
             raise self.refusal
@@ -291,37 +284,3 @@ class Recorder(Aliases):
 
     def _held(self, source: torch.Tensor, item: Any) -> Any:
         return SOURCE if item is source else self.argument(item)
-
-
-class _Ops(TorchDispatchMode):
-    def __init__(self, recorder: Recorder) -> None:
-        super().__init__()
-        self._recorder = recorder
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunction():
-            if op.namespace in ("prim", "profiler"):  # these ask for metadata, or only keep time
-                return op(*args, **(kwargs or {}))
-            handler = lookup(OP_HANDLERS, op) or Recorder.record
-            if torch.Tag.inplace_view in op.tags:
-                handler = lookup(OP_HANDLERS, op) or OP_HANDLERS[torch.Tag.inplace_view]
-            return handler(self._recorder, op, schemas.by_name(op, args, kwargs or {}))
-
-
-class _Functions(TorchFunctionMode):
-    def __init__(self, recorder: Recorder) -> None:
-        super().__init__()
-        self._recorder = recorder
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (handler := FUNCTION_HANDLERS.get(func)) is None:
-            return func(*args, **(kwargs or {}))
-        return handler(self._recorder, *args, **(kwargs or {}))
-
-
-def handles(table: dict[Any, Handler], *keys: Any) -> Callable[[Handler], Handler]:
-    def register(handler: Handler) -> Handler:
-        table.update(dict.fromkeys(keys, handler))
-        return handler
-
-    return register

@@ -10,8 +10,9 @@ from torch.utils._python_dispatch import _disable_current_modes
 from graph.torch import schemas
 from graph.torch.aliasing import PICK, Alias
 from graph.torch.dtypes import objection
-from graph.torch.program import Var, tensors_in
-from graph.torch.recording import FUNCTION_HANDLERS, OP_HANDLERS, Recorder, handles
+from graph.torch.handlers import FUNCTION_HANDLERS, OP_HANDLERS, handles
+from graph.torch.program import Var, invoke, tensors_in
+from graph.torch.recording import Recorder
 from graph.torch.symbols import SYMBOLIC
 from graph.torch.table import aten, lookup, prims
 
@@ -82,8 +83,14 @@ def _change_layout(recorder: Recorder, op: Any, args: dict[str, Any]) -> torch.T
     view = dispatch(recorder, functional, **args)
     old, new = recorder.alias(t), recorder.alias(view)
     new.detached, new.in_place = op is aten.detach_.default, True
-    # The op itself would break autograd's records of the other views of a fake tensor.
-    torch._C._swap_tensor_impl(t, view)
+    if any(it is t for it in recorder.python_arguments):
+        # The op itself would break autograd's records of the other views of a fake tensor.
+        torch._C._swap_tensor_impl(t, view)
+    else:  # a caller in C++, such as vmap or a composite op, would not see a swap
+        with recorder.unrecorded():
+            with torch.enable_grad():
+                view = aten.alias.default(t)
+            invoke(op, op, args)
     recorder.bind(t, new)
     recorder.bind(view, old)
     return t

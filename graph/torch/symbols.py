@@ -74,7 +74,7 @@ class Symbols:
         self._symbols.remove(symbol)
 
     def keep_simple(self, sizes: Sequence[Any]) -> None:
-        """Fixes the symbols that make a size too involved. With the padded windows of an image, say,
+        """Fixes the symbols that make a size too involved. With an image's padded windows, say,
         sympy takes minutes over what a trace for each size does in a second."""
         for size in sizes:
             if isinstance(size, torch.SymInt) and _roundings(size.node.expr) > MAX_ROUNDINGS:

@@ -20,8 +20,9 @@ from graph.engines.errors import GraphError
 from graph.torch import schemas
 from graph.torch.closures import Closure
 from graph.torch.dtypes import objection
+from graph.torch.handlers import WHILE_RECORDING
 from graph.torch.program import Builtin, tensors_in
-from graph.torch.recording import WHILE_RECORDING, Recorder
+from graph.torch.recording import Recorder
 from graph.torch.regions import record_builtin
 
 UNTRACED = Builtin("autograd.Function")

@@ -66,7 +66,7 @@ def objection_to_write(
     if op.overloadpacket in _FILLS or not written.size:
         return None
     if written.repeats:
-        return f"{op} writes to a tensor whose elements share memory: clone() the tensor first"
+        return f"{op} writes to a tensor whose elements share memory, as if expanded: clone() it"
     in_step = torch.Tag.pointwise in op.tags or op.overloadpacket is aten.copy_
     sharing = [it for it in operands if it is not t and torch._C._is_alias_of(it, t)]
     for read in map(_footprint, sharing) if in_step or op.overloadpacket in _AT_INDICES else ():

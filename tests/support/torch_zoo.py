@@ -81,7 +81,7 @@ class Tagger(nn.Module):
         if isinstance(self.body, nn.LSTM):
             return self.head(self.body(x)[0])
         causal = torch.ones(ids.shape[1], ids.shape[1], dtype=torch.bool).triu(1)
-        return self.head(self.body(x, mask=causal, src_key_padding_mask=mask == 0))
+        return self.head(self.body(x, causal, src_key_padding_mask=mask == 0, is_causal=True))
 
 
 def tagger(body):

@@ -217,7 +217,9 @@ def test_a_distribution_still_checks_its_arguments():
     optimizer = torch.optim.AdamW(model.parameters())
 
     def fn(x, action):
-        return torch.distributions.Categorical(logits=model(x)).log_prob(action).sum()
+        # Dynamo, which another test may have run, turns the checks off by default.
+        policy = torch.distributions.Categorical(logits=model(x), validate_args=True)
+        return policy.log_prob(action).sum()
 
     step, action = compile_step(fn, optimizer, fallback="error"), torch.tensor([0, 2])
     step(torch.ones(2, 3), action)

@@ -27,12 +27,12 @@ def _product(a: Operand, b: Operand, result: Var) -> Value:
 
 def _added(x: Operand, product: Value, beta: Scalar, alpha: Scalar, result: Var) -> Any:
     """`beta * x + alpha * product`. With a beta of zero, not even a NaN in x has any effect."""
-    product = scaled(known(product), alpha, result.dtype)
+    term = scaled(known(product), alpha, result.dtype)
     if is_number(beta, 0):
-        return product
+        return term
     if isinstance(beta, Operand):
         x = known(ops.where(beta == 0, 0, x))
-    return ops.add(*promoted(result.dtype, product, scaled(x, beta, result.dtype)))
+    return ops.add(*promoted(result.dtype, term, scaled(x, beta, result.dtype)))
 
 
 @rule(aten.matmul, aten.linalg_matmul, aten.vdot)

@@ -12,8 +12,9 @@ from graph.core.expansion import Operand
 from graph.core.value import Value
 from graph.loops.layers import Layer, Weights, elman_layer, gru_layer, lstm_layer, stacked
 from graph.torch.errors import ValueDependent
+from graph.torch.handlers import OP_HANDLERS, handles
 from graph.torch.program import tensors_in
-from graph.torch.recording import OP_HANDLERS, Recorder, handles
+from graph.torch.recording import Recorder
 from graph.torch.stand_ins import check_shape, results_from
 from graph.torch.table import aten, rule, stand_in
 

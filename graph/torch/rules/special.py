@@ -40,8 +40,8 @@ def _angle(x: Value) -> Value:
 def _lgamma(x: Value) -> Value:
     """Stirling's series, after Gamma(z + 1) = z Gamma(z) and the reflection of a negative x."""
     z = ops.where(x > 0, x, 1 - x)
-    small, product = ops.minimum(z, _SHIFT), 1.0
-    for k in range(_SHIFT):
+    product = small = ops.minimum(z, _SHIFT)
+    for k in range(1, _SHIFT):
         product = product * (small + k)
     w = ops.where(z < _SHIFT, z + _SHIFT, z)
     terms = [b / (2 * k * (2 * k - 1)) for k, b in enumerate(_BERNOULLI, 1)]
