@@ -27,6 +27,7 @@ test-slow: setup-test
 
 test-torch: setup-test setup-peers setup-mpi
 	$(PY) -m pytest -n auto --maxprocesses 8 tests/torch_models
+	$(PY) -m pytest tests/torch_models/op_samples.py
 
 # $(call c_build,folder,CMake options), then $(call c_tests,folder)
 c_build = cmake -S csrc -B build/$(1) -G Ninja -DPINARENA_TESTS=ON $(2) \

@@ -1,4 +1,4 @@
-.PHONY: bench-budget bench-finetune bench-sampling bench-ranks
+.PHONY: bench-budget bench-finetune bench-sampling bench-ranks bench-torch
 
 bench-budget: setup-bench ## Memory against time, beside torch.utils.checkpoint
 	$(PY) benchmarks/budget.py
@@ -8,6 +8,9 @@ bench-finetune: setup-peers setup-examples ## A distilgpt2 step beside transform
 
 bench-sampling: setup-peers setup-examples ## distilgpt2's tokens a second beside transformers; it downloads
 	$(PY) benchmarks/sampling.py
+
+bench-torch: setup-bench ## Unchanged PyTorch models beside eager mode and Inductor; it downloads
+	$(PY) benchmarks/torch_models.py
 
 bench-ranks: setup-mpi ## Two MPI ranks beside one process
 	$(PY) benchmarks/ranks.py

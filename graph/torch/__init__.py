@@ -6,6 +6,6 @@ check_pytorch()
 
 from graph.torch.backend import default_arena  # noqa: E402
 from graph.torch.errors import FallbackWarning, TracingWarning  # noqa: E402
-from graph.torch.step import compile_step  # noqa: E402
+from graph.torch.step import CompiledStep, compile_step  # noqa: E402
 
-__all__ = ["FallbackWarning", "TracingWarning", "compile_step", "default_arena"]
+__all__ = ["CompiledStep", "FallbackWarning", "TracingWarning", "compile_step", "default_arena"]

@@ -8,18 +8,22 @@ from support.processes import ROOT, python
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def blocks(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.S | re.M)
+def scripts():
+    """A page's blocks run as one script, but for those that download a model."""
+    for page in PAGES:
+        blocks = re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.S | re.M)
+        if offline := [it for it in blocks if "from_pretrained(" not in it]:
+            yield pytest.param("\n".join(offline), id=page.name)
+        for block in [it for it in blocks if it not in offline]:
+            yield pytest.param(block, id=f"{page.name} with a model", marks=pytest.mark.download)
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name
-)
-def test_python_blocks_run(page, tmp_path):
-    script = tmp_path / f"{page.stem}_page.py"
-    script.write_text("\n".join(blocks(page)), "utf-8")
+@pytest.mark.parametrize("source", [*scripts()])
+def test_python_blocks_run(source, tmp_path):
+    script = tmp_path / "page.py"
+    script.write_text(source, "utf-8")
     done = python(script, cwd=tmp_path)
-    if absent := re.search(r"No module named '(torch|cupy|mpi4py)'", done.stderr):
+    if absent := re.search(r"No module named '(torch|transformers|cupy|mpi4py)'", done.stderr):
         pytest.skip(f"{absent[1]} is not installed")
     assert done.returncode == 0, done.stderr
 

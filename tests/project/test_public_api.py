@@ -7,6 +7,8 @@ What is released must keep working. After an addition, refresh the listing and r
 
 import inspect
 import re
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -22,6 +24,8 @@ LISTING = Path(__file__).with_name("public_api.txt")
 REFERENCE = Path(__file__).parents[2] / "docs" / "api.md"
 
 MODULES = [arena, graph, graph.ops, graph.nn, graph.optim, verify]
+if HAS_PYTORCH := find_spec("torch") is not None:
+    MODULES.append(import_module("graph.torch"))
 # Their names are not exported, but calls return them.
 RETURNED = {graph: [plan.Plan, plan.Allocation, profile.Profile, profile.Row, GraphReport]}
 # Only the library makes these, so their constructors are free to change.
@@ -31,15 +35,16 @@ MADE_FOR_USERS = {
     *(graph.nn.Layer, graph.optim.Optimizer),
     *(verify.Batch, verify.Diff, verify.ForwardInvarianceReport, verify.Provenance),
     *(verify.Report, verify.Reports, verify.Result),
+    *([graph.torch.CompiledStep] if HAS_PYTORCH else []),
 }
 # Members that one part of the library offers to another.
 INTERNAL = {
     arena.Recording: "events timeline",
     graph.Saver: "disown empty enabled frames inputs iterations journal key save_input unpin",
     plan.Plan: "fits offsets",
-    graph.optim.Optimizer: "fingerprint kernel moments revision setting updates watched",
+    graph.optim.Optimizer: "clips fingerprint kernel moments revision setting updates watched",
     graph.optim.SGD: "kernel",
-    graph.optim.AdamW: "kernel",
+    graph.optim.Adam: "kernel",
     verify.Diff: "at",
     verify.Profile: "problems",
     verify.Result: "add line raised",
@@ -128,6 +133,7 @@ def omissions(module, page):
 
 def test_names_and_signatures_are_those_of_the_listing():
     released = set(LISTING.read_text("utf-8").splitlines())
+    released = {line for line in released if HAS_PYTORCH or not line.startswith("graph.torch.")}
     now = lines_served(released)
     changes = [f"removed: {line}" for line in sorted(released - now)]
     changes += [f"added: {line}" for line in sorted(now - released)]

@@ -4,11 +4,11 @@ import contextlib
 from enum import IntEnum
 
 import torch
+from support.lowered import cotangents, run_eager, run_lowered
 
 from graph.torch import compile_step
 from graph.torch.errors import Refused
 from graph.torch.nesting import flatten
-from tests.support.lowered import cotangents, run_eager, run_lowered
 
 RTOL, ATOL = 1e-4, 1e-5
 OUR_DRAWS, EAGER_DRAWS = 24, 200

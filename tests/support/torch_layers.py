@@ -1,11 +1,11 @@
 """Helpers for the tests of the rules of layers."""
 
 import torch
+from support.lowered import assert_like_eager
 from torch.func import functional_call
 
 from graph.torch.nesting import flatten
 from graph.torch.tracing import trace
-from tests.support.lowered import assert_like_eager
 
 
 def normal(*shape, dtype=torch.float32):

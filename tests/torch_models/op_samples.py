@@ -1,12 +1,13 @@
 """PyTorch's own operator samples, through our tracer and our table, against eager PyTorch.
 
     python -m pytest tests/torch_models/op_samples.py -s     # a seeded few samples of every op
-    python -m tests.torch_models.op_samples --all            # every sample
-    python -m tests.torch_models.op_samples sum 'nn.functional.conv*' --inplace --strided
+    export PYTHONPATH=tests
+    python tests/torch_models/op_samples.py --all            # every sample
+    python tests/torch_models/op_samples.py sum 'nn.functional.conv*' --inplace --strided
 
-It takes minutes, so its name keeps pytest from collecting it unasked. With --dtype or --reference,
-some samples differ where PyTorch promises nothing: ties in topk and kthvalue, and NaN or infinity
-as an integer.
+It forks workers of its own, so its name keeps pytest from collecting it unasked. With --dtype or
+--reference, some samples differ where PyTorch promises nothing: ties in topk and kthvalue, and NaN
+or infinity as an integer.
 """
 
 import argparse
@@ -22,10 +23,10 @@ from functools import partial
 from unittest import mock
 
 import torch
+from support.op_verdicts import Verdict, judge, map_tensors
 from torch.testing._internal import common_methods_invocations as invocations
 
 import graph
-from tests.support.op_verdicts import Verdict, judge, map_tensors
 
 FEWEST_RIGHT = 250
 LARGEST_REFERENCE_INPUT = 5000

@@ -5,18 +5,18 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from support.follow_eager import (
+    assert_follows_eager,
+    plain_step,
+    through_compile_step,
+    through_the_backend,
+)
 from torch import nn
 from torch.autograd import grad
 from torch.utils.checkpoint import checkpoint
 
 from graph import GraphError
 from graph.torch import FallbackWarning, compile_step
-from tests.support.follow_eager import (
-    assert_follows_eager,
-    plain_step,
-    through_compile_step,
-    through_the_backend,
-)
 
 
 class Quantise(torch.autograd.Function):

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
+from support.lowered import assert_like_eager, leaf, run_lowered
 
 from graph import GraphError
-from tests.support.lowered import assert_like_eager, leaf, run_lowered
 
 
 @torch.library.custom_op("fallback_test::cube", mutates_args=())

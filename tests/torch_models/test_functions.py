@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 import torch
+from support.lowered import assert_like_eager, leaf, run_lowered
 from torch.autograd import Function, grad
 from torch.autograd.function import once_differentiable
 
 from graph import GraphError
-from tests.support.lowered import assert_like_eager, leaf, run_lowered
 
 
 def function(forward, backward=None, **members):

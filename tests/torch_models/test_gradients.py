@@ -2,12 +2,12 @@
 
 import pytest
 import torch
+from support.lowered import assert_like_eager, leaf, run_lowered
 from torch import func, nn
 from torch.autograd import forward_ad, functional, grad
 from torch.utils.checkpoint import checkpoint
 
 from graph import GraphError
-from tests.support.lowered import assert_like_eager, leaf, run_lowered
 
 
 def net(x, w):

@@ -4,11 +4,11 @@ from functools import partial
 
 import pytest
 import torch
+from support.lowered import assert_like_eager, leaf, run_lowered
 from torch import nn
 from torch.autograd import grad
 
 from graph import GraphError
-from tests.support.lowered import assert_like_eager, leaf, run_lowered
 
 
 def assert_same_calls(calls):

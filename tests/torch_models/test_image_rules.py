@@ -5,11 +5,10 @@ from math import nan
 
 import pytest
 import torch
+from support.lowered import assert_like_eager
+from support.torch_layers import assert_one_trace_serves, normal
 from torch import nn
 from torch.nn import functional as F
-
-from tests.support.lowered import assert_like_eager
-from tests.support.torch_layers import assert_one_trace_serves, normal
 
 each_rank = pytest.mark.parametrize("axes", [1, 2, 3])
 _SIZES = 7, 5, 6

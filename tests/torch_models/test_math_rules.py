@@ -7,12 +7,12 @@ from math import inf, nan
 import pytest
 import torch
 import torch.nn.functional as F
+from support.lowered import assert_like_eager, run_lowered
+from support.op_verdicts import Verdict, judge, map_tensors
 
 from graph import ops
 from graph.torch import compile_step
 from graph.torch.table import RULES, Rule, aten
-from tests.support.lowered import assert_like_eager, run_lowered
-from tests.support.op_verdicts import Verdict, judge, map_tensors
 
 
 def normal(*shape, dtype=torch.float32):

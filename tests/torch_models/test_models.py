@@ -7,7 +7,7 @@ from support.follow_eager import (
     through_compile_step,
     through_the_backend,
 )
-from support.torch_zoo import ZOO
+from support.torch_zoo import OTHERS, ZOO
 
 from graph.torch import tracing
 
@@ -18,6 +18,11 @@ pytestmark = pytest.mark.filterwarnings("error::graph.torch.TracingWarning")
 def test_compile_step_follows_eager(name):
     step = assert_follows_eager(ZOO[name], through_compile_step)
     assert step.traces == 2  # only the batch of one row needs a second
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_other_architectures_follow_eager(name):
+    assert_follows_eager(OTHERS[name], through_compile_step, SHAPES[1:3])
 
 
 @pytest.mark.parametrize("name", ZOO)

@@ -3,11 +3,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from support.lowered import cotangents, run_lowered
 from torch import distributions
 
 from graph.torch import compile_step
 from graph.torch.errors import FallbackWarning
-from tests.support.lowered import cotangents, run_lowered
 
 N = 4000
 # Two samples of N from one distribution are further apart than this less than once in 10^6.

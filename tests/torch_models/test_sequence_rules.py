@@ -5,13 +5,13 @@ from math import inf
 
 import pytest
 import torch
+from support.lowered import assert_like_eager, run_lowered
+from support.torch_layers import assert_module_like_eager, assert_one_trace_serves, normal
 from torch import nn
 from torch.nn.functional import scaled_dot_product_attention as attend
 
 import graph.torch
 from graph import GraphError
-from tests.support.lowered import assert_like_eager, run_lowered
-from tests.support.torch_layers import assert_module_like_eager, assert_one_trace_serves, normal
 
 
 @pytest.fixture(autouse=True)

@@ -3,10 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from support.lowered import assert_like_eager, run_lowered
 
 from graph.torch import compile_step
 from graph.torch.errors import ValueDependent
-from tests.support.lowered import assert_like_eager, run_lowered
 
 
 def views(x, i, mask):

@@ -4,11 +4,11 @@ import copy
 
 import pytest
 import torch
+from support.lowered import assert_like_eager, run_lowered
 from torch import nn
 
 from graph.torch import compile_step
 from graph.torch.errors import Refused, TracingWarning
-from tests.support.lowered import assert_like_eager, run_lowered
 
 
 def matrix(*shape):

@@ -4,9 +4,9 @@ import random
 
 import pytest
 import torch
+from support.lowered import assert_like_eager, run_eager, run_lowered
 
 from graph import GraphError
-from tests.support.lowered import assert_like_eager, run_eager, run_lowered
 
 VIEWS = [
     "{t}[{i}]",
