@@ -1,14 +1,30 @@
 /* Softmax, log-softmax and log-sum-exp along rows, and their gradients. */
 #include "rows.h"
 
-static void softmax_row(real *y, const real *x, int64_t n) {
-    real inverse = 1 / row_exps(y, x, row_max(x, n), 1, n);
-    EACH_VEC(n, vec_store_n(y + at, vec_load_n(y + at, lanes) * inverse, lanes));
+enum { GROUP_ROWS = 16, GROUP_ELEMENTS = 1024 };
+
+/* A short row is one long chain of dependent steps. So rows go through each step in groups that fit
+ * in L1, and the CPU overlaps their chains. */
+static int rows_in_group(int64_t n, int64_t left) {
+    int64_t rows = n * GROUP_ROWS <= GROUP_ELEMENTS ? GROUP_ROWS : 1;
+    return (int)(rows < left ? rows : left);
 }
 
-static void log_softmax_row(real *y, const real *x, int64_t n) {
-    real max = row_max(x, n), log_sum = pk_log(row_exps(NULL, x, max, 1, n));
-    EACH_VEC(n, vec_store_n(y + at, vec_load_n(x + at, lanes) - max - log_sum, lanes));
+static void softmax_group(real *y, const real *x, int rows, int64_t n) {
+    real max[GROUP_ROWS], inverse[GROUP_ROWS];
+    for (int r = 0; r < rows; r++) max[r] = row_max(x + r * n, n);
+    for (int r = 0; r < rows; r++) inverse[r] = 1 / row_exps(y + r * n, x + r * n, max[r], 1, n);
+    for (int r = 0; r < rows; r++, y += n)
+        EACH_VEC(n, vec_store_n(y + at, vec_load_n(y + at, lanes) * inverse[r], lanes));
+}
+
+static void log_softmax_group(real *y, const real *x, int rows, int64_t n) {
+    real max[GROUP_ROWS], log_sum[GROUP_ROWS];
+    for (int r = 0; r < rows; r++) max[r] = row_max(x + r * n, n);
+    for (int r = 0; r < rows; r++) log_sum[r] = row_exps(NULL, x + r * n, max[r], 1, n);
+    for (int r = 0; r < rows; r++) log_sum[r] = pk_log(log_sum[r]);
+    for (int r = 0; r < rows; r++, x += n, y += n)
+        EACH_VEC(n, vec_store_n(y + at, vec_load_n(x + at, lanes) - max[r] - log_sum[r], lanes));
 }
 
 static real logsumexp_row(const real *x, int64_t n) {
@@ -25,9 +41,10 @@ static void forward_rows(const void *context, int64_t begin, int64_t end, int wo
     const real *x = args->x->data;
     real *y = args->y->data;
     int64_t n = args->x->shape[1], kind = args->kind;
-    for (int64_t row = begin; row < end; row++) {
-        if (kind == PK_SOFTMAX_PLAIN) softmax_row(y + row * n, x + row * n, n);
-        if (kind == PK_SOFTMAX_LOG) log_softmax_row(y + row * n, x + row * n, n);
+    for (int64_t row = begin, rows; row < end; row += rows) {
+        rows = kind == PK_SOFTMAX_LOGSUMEXP ? 1 : rows_in_group(n, end - row);
+        if (kind == PK_SOFTMAX_PLAIN) softmax_group(y + row * n, x + row * n, (int)rows, n);
+        if (kind == PK_SOFTMAX_LOG) log_softmax_group(y + row * n, x + row * n, (int)rows, n);
         if (kind == PK_SOFTMAX_LOGSUMEXP) y[row] = logsumexp_row(x + row * n, n);
     }
 }
