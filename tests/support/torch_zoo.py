@@ -156,12 +156,8 @@ ZOO = {
 }
 
 
-def decoder(name, attention=None, **options):
+def language_model(name, attention=None, **options):
     return hugging_face(name, padded_text, attention, **HEADS, **TOKENS, **options)
-
-
-def classifier(name, **options):
-    return hugging_face(f"{name}ForSequenceClassification", classified_text, **TOKENS, **options)
 
 
 def recogniser(name, **options):
@@ -173,12 +169,12 @@ bart |= {f"{side}coder_{n}": 2 for side in ("en", "de") for n in ("layers", "att
 stages = {"depths": [1, 1], "image_size": 16, "patch_size": 2}
 
 OTHERS = {
-    "deberta": classifier("DebertaV2", relative_attention=True, pooler_hidden_size=16, **HEADS),
-    "albert": classifier("Albert", embedding_size=8, **HEADS),
+    "deberta": language_model("DebertaV2ForMaskedLM", relative_attention=True),
+    "albert": language_model("AlbertForMaskedLM", embedding_size=8),
     "bloom": hugging_face("BloomForCausalLM", padded_text, hidden_size=16, n_head=2, **TOKENS),
-    "gpt-neox": decoder("GPTNeoXForCausalLM", "eager"),
-    "gemma 2": decoder("Gemma2ForCausalLM", "eager", num_key_value_heads=1, head_dim=8),
-    "mistral": decoder("MistralForCausalLM", num_key_value_heads=1, sliding_window=4),
+    "gpt-neox": language_model("GPTNeoXForCausalLM", "eager"),
+    "gemma 2": language_model("Gemma2ForCausalLM", "eager", num_key_value_heads=1, head_dim=8),
+    "mistral": language_model("MistralForCausalLM", num_key_value_heads=1, sliding_window=4),
     "bart": hugging_face("BartForConditionalGeneration", translations, **bart, **TOKENS),
     "convnext": recogniser("ConvNext", hidden_sizes=[8, 16], num_stages=2, **stages),
     "swin": recogniser("Swin", embed_dim=8, num_heads=[1, 2], window_size=2, **stages),
