@@ -78,7 +78,11 @@ class Guarded:
     def _modes(self) -> Iterator[Fact]:
         yield from mode_facts(self.trains)
         for module in self.trace.modules:
-            yield snapshot.entry(vars(module), "training", f"the mode of {self._path(module)}")
+            what = f"the mode of {self._path(module)}"
+            if isinstance(module, torch.jit.ScriptModule):  # it keeps its attributes in C++
+                yield snapshot.attribute(module, "training", what)
+            else:
+                yield snapshot.entry(vars(module), "training", what)
         for t in self.trace.captured:
             if t.is_floating_point():
                 yield snapshot.attribute(t, "requires_grad", f"requires_grad of {self.name(t)}")

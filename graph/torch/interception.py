@@ -6,6 +6,7 @@ import inspect
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import ClassMethodDescriptorType
 from typing import Any
 
 from torch.utils._python_dispatch import _get_current_dispatch_mode
@@ -23,7 +24,7 @@ def intercepts(owner: Any, name: str) -> Callable[[Handler], Handler]:
     """The handler takes the recorder, PyTorch's own function, and then its arguments. Other
     threads, and the code inside a recorded op, still reach PyTorch's own."""
     found = inspect.getattr_static(owner, name)
-    takes_class = inspect.ismethoddescriptor(found) and not inspect.isfunction(found)
+    takes_class = isinstance(found, ClassMethodDescriptorType)
 
     def original(*args: Any, **kwargs: Any) -> Any:
         if takes_class:

@@ -63,9 +63,8 @@ class Recorder(Aliases):
     ) -> None:
         super().__init__()
         self.symbols, self.locate, self._describe = Symbols(), locate, describe
-        self.fake_mode = fake_tensor.FakeTensorMode(
-            shape_env=self.symbols.env, static_shapes=True, allow_fallback_kernels=False
-        )
+        # It finds the shapes of an ATen op that has no rule for them by running the op on zeros.
+        self.fake_mode = fake_tensor.FakeTensorMode(shape_env=self.symbols.env, static_shapes=True)
         self.captured: dict[Var, torch.Tensor] = {}
         """The real tensors that it has met, such as parameters."""
         self.numbers: dict[Any, Var] = {}
@@ -187,6 +186,12 @@ class Recorder(Aliases):
             elif leaf := next((it for it, held in self.inputs.items() if held is alias), None):
                 leaf.requires_grad = True  # it was written while it was frozen
                 alias.var = self.unseen_by_autograd(leaf, var)
+            elif type(t.grad_fn).__name__ == "CppFunction":
+                raise self.refuse(
+                    f"this uses a result of {t.grad_fn.name()}, whose backward is C++ that a trace "
+                    "cannot see: register it as an op with torch.library, or wrap it in a "
+                    "torch.autograd.Function"
+                )
             else:
                 alias.var = self.emit(aten.detach.default, {"self": var}, var, True)
                 alias.detached = True
@@ -238,6 +243,8 @@ class Recorder(Aliases):
         except _READS_VALUES:
             raise self.refuse_reading(op) from None
         except fake_tensor.UnsupportedOperatorException:
+            if op.namespace == "aten" and self.symbols.vary:
+                raise  # it may yet be traced with plain sizes
             raise self.refuse(
                 f"PyTorch cannot tell the shape of the result of {op} without running it: give "
                 "the op a shape function with torch.library.register_fake"

@@ -11,7 +11,15 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from graph.torch import functions, gradients, known_masks, picking, reading, storage  # noqa: F401  (for their handlers)
+from graph.torch import (  # noqa: F401  (for their handlers)
+    functions,
+    gradients,
+    known_masks,
+    picking,
+    reading,
+    storage,
+    torchscript,
+)
 from graph.torch.dtypes import autocast_objection, objection
 from graph.torch.errors import Refused
 from graph.torch.hooks import retained_outputs

@@ -83,3 +83,10 @@ def test_a_random_op_leaves_pytorchs_generator_alone_and_each_node_draws_its_own
 def test_a_shape_function_that_is_wrong_is_an_error():
     with pytest.raises(GraphError, match=r"wrong#\d+: it gave the shape \(2,\), but \(3,\)"):
         run_lowered(wrong, (torch.ones(3),), fallback="warn")
+
+
+def test_an_op_of_pytorchs_with_no_shape_function_runs_in_pytorch():
+    def quantise(x):
+        return torch.fake_quantize_per_tensor_affine(x, 0.1, 0, -8, 7)
+
+    assert assert_like_eager(quantise, leaf(4, 3), fallback="warn", static=False).fallbacks
