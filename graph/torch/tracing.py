@@ -23,12 +23,12 @@ from graph.torch import (  # noqa: F401  (for their handlers)
 from graph.torch.dtypes import autocast_objection, objection
 from graph.torch.errors import Refused
 from graph.torch.hooks import retained_outputs
-from graph.torch.kept import warn_of_kept_tensors
 from graph.torch.leaves import kinds_of, memory_orders, numbers_of, symbolic_len, traced_leaf
 from graph.torch.modules import Modules, Slot, users_line
 from graph.torch.nesting import Nesting, flatten
 from graph.torch.program import Program, Var, leaves_of
 from graph.torch.recording import Recorder
+from graph.torch.side_effects import generator_states, warn_of_side_effects
 from graph.torch.symbols import SYMBOLIC, expression, is_expression
 
 # Tracing changes classes and flags of PyTorch's that every thread shares.
@@ -99,6 +99,7 @@ class Trace:
         self.grad_enabled = torch.is_grad_enabled()
         recorder = Recorder(modules.locate, modules.describe)
         assigned: list[tuple[Slot, Any]] = []
+        generators = generator_states()
         try:
             arguments, results, last = self._run(fn, leaves, static, recorder, modules, assigned)
         except BaseException as error:
@@ -111,7 +112,7 @@ class Trace:
         finally:
             for slot, before in assigned:
                 slot.set(before)
-        warn_of_kept_tensors(recorder)
+        warn_of_side_effects(recorder, modules, generators)
         # Whether an op gives a view or a copy matters only if something is written in place.
         self._orders = memory_orders(leaves) if recorder.writes else None
 

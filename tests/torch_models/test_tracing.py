@@ -1,6 +1,7 @@
 """What Python code may do while it is traced, and what it is told when it may not."""
 
 import copy
+import random
 import re
 from collections import namedtuple
 from dataclasses import dataclass
@@ -162,6 +163,23 @@ def test_tensors_that_forward_assigns_to_a_module_are_assigned_at_every_step():
             (twin.state_dict(), twin.state, twin.seen),
         )
     assert step.traces <= 3
+
+
+def test_draws_and_counters_in_python_are_warned_of():
+    model = nn.Linear(2, 2)
+    model.calls = 0
+
+    def counting(x):
+        model.calls += 1
+        return model(x) * model.calls
+
+    for fn, cause in (
+        (lambda x: x * random.random(), "^random was drawn"),
+        (lambda x: x * np.random.beta(1, 1), "^numpy.random was drawn"),
+        (counting, "the number 'calls'"),
+    ):
+        with pytest.warns(TracingWarning, match=cause):
+            compile_step(fn)(torch.ones(2))
 
 
 def test_a_tensor_that_python_keeps_is_warned_of():
