@@ -1,47 +1,13 @@
 """Written-out forms become our fused ops and stay eager's, and forms that differ do not."""
 
 from collections import Counter
-from math import inf, pi, sqrt
+from math import pi, sqrt
 
 import pytest
 import torch
-from support.lowered import assert_like_eager, run_lowered
+from support.lowered import run_lowered
+from support.patterns import FUSED, cases, floats, rewritten
 from torch.nn import functional
-
-from graph.torch import lowering
-from graph.torch.rewrites import rewrite
-
-FUSED = "scaled_dot_product_attention"
-
-
-@pytest.fixture
-def rewritten(monkeypatch):
-    """Checks a function against eager, and gives the calls that were lowered, by name."""
-    programs = []
-
-    def spy(program):
-        programs.append(rewrite(program))
-        return programs[-1]
-
-    def check(fn, *args, compare=assert_like_eager):
-        programs.clear()
-        compare(fn, *args)
-        calls = {}
-        for call in programs[0].calls:
-            calls.setdefault(str(call.op).removeprefix("aten.").split(".")[0], []).append(call)
-        return calls
-
-    monkeypatch.setattr(lowering, "rewrite", spy)
-    return check
-
-
-def cases(table):
-    return pytest.mark.parametrize("fn", table.values(), ids=table)
-
-
-def floats(*shapes):
-    generator = torch.Generator().manual_seed(0)
-    return [torch.randn(shape, generator=generator).requires_grad_() for shape in shapes]
 
 
 def without_gradient(fn, x):
@@ -92,7 +58,7 @@ LAYERS = {
 @pytest.mark.parametrize(
     ("name", "fn"), [(name, fn) for name, forms in LAYERS.items() for fn in forms]
 )
-def test_a_written_out_layer_is_one_call(rewritten, name, fn):
+def test_a_written_out_layer_is_one_call(name, fn):
     calls = rewritten(fn, *floats((2, 6, 6), 6, 6))
     counts = Counter({op: len(it) for op, it in calls.items() if op not in ("view", "reshape")})
     assert counts in ({name: 1}, {name: 1, "mul": name == "gelu"})
@@ -121,144 +87,13 @@ NOT_LAYERS = {
 
 
 @cases(NOT_LAYERS)
-def test_a_near_miss_stays_as_it_is_written(rewritten, fn):
+def test_a_near_miss_stays_as_it_is_written(fn):
     assert not rewritten(fn, *floats((2, 6, 6), 6, 6)).keys() & LAYERS.keys()
 
 
-def test_a_weight_for_each_row_stays_outside_the_norm(rewritten):
+def test_a_weight_for_each_row_stays_outside_the_norm():
     calls = rewritten(layer_norm, *floats((2, 6, 6), (6, 1), (2, 1, 6)))
     assert calls.keys() == {"layer_norm", "mul", "add"}
-
-
-def padding():
-    """True where a key may be seen. The first row of the batch has one query that sees none."""
-    seen = torch.rand(2, 1, 5, 5, generator=torch.Generator().manual_seed(1)) < 0.6
-    seen |= torch.eye(5, dtype=torch.bool)
-    blind = seen.clone()
-    blind[0, 0, 2] = False
-    return seen, blind
-
-
-def attend(change, dim=-1):
-    """`change` takes the scores, a float bias and the two masks of `padding`."""
-    return lambda q, k, v, *more: change(q @ k.transpose(-1, -2), *more).softmax(dim) @ v
-
-
-def in_one_batch(q, k, v, bias, seen, blind):
-    q, k, v = (it.reshape(8, 5, -1) for it in (q, k, v))
-    scores = torch.bmm(q * 0.5, k.mT).view(2, 4, 5, 5).masked_fill(~seen, -inf)
-    return torch.bmm(functional.softmax(scores.view(8, 5, 5), -1, dtype=torch.float32), v)
-
-
-def by_baddbmm(q, k, v, bias, seen, blind):
-    return torch.baddbmm(bias, q[0], k[0].mT, beta=2, alpha=0.3).softmax(2).bmm(v[0])
-
-
-def by_einsum(q, k, v, bias, seen, blind):
-    q, k, v = (it.transpose(1, 2) for it in (q, k, v))
-    scores = torch.einsum("b q h d, b k h d -> b h q k", q, k) / 3 + bias
-    return torch.einsum("...hqk,...khd->...qhd", scores.softmax(-1), v)
-
-
-ATTENTION = {
-    "plain": attend(lambda s, bias, seen, blind: s),
-    "a bias with a gradient": attend(lambda s, bias, seen, blind: bias + s / 2),
-    "a scale after the bias": attend(lambda s, bias, seen, blind: (s - bias) * 0.3),
-    "a learned temperature": attend(lambda s, bias, seen, blind: s / bias[:, :1, :1].exp()),
-    "-inf": attend(lambda s, bias, seen, blind: (s * 0.5).masked_fill(seen == 0, -inf)),
-    "in place": attend(lambda s, bias, seen, blind: s.mul_(0.5).masked_fill_(~seen, -inf)),
-    "where, and a bias": attend(lambda s, bias, seen, blind: torch.where(seen, s, -inf) + bias),
-    "two masks": attend(
-        lambda s, _, seen, blind: s.where(seen, -inf).where(seen.transpose(2, 3), -inf)
-    ),
-    "a blind query": attend(lambda s, bias, seen, blind: s.masked_fill(~blind, -1e9) / 2),
-    "a blind query, added": attend(lambda s, bias, seen, blind: s - 3e38 * ~blind),
-    "one batch axis": in_one_batch,
-    "baddbmm": by_baddbmm,
-    "einsum": by_einsum,
-    "no batch": lambda q, k, v, *_: (q[0, 0] @ k[0, 0].T).softmax(1) @ v[0, 0],
-    "one key head": lambda q, k, v, *_: (q @ k[:, :1].mT).softmax(3) @ v[:, :1],
-}
-
-
-def attention_operands():
-    return *floats((2, 4, 5, 6), (2, 4, 5, 6), (2, 4, 5, 3), (4, 5, 5)), *padding()
-
-
-@cases(ATTENTION)
-def test_written_out_attention_is_fused(rewritten, fn):
-    calls = rewritten(fn, *attention_operands())
-    assert FUSED in calls
-    assert not calls.keys() & {"softmax", "matmul", "bmm", "einsum"}
-
-
-def with_its_weights(q, k, v, *_):
-    weights = (q @ k.transpose(2, 3)).softmax(-1)
-    return weights @ v, weights
-
-
-NOT_ATTENTION = {
-    "over the queries": attend(lambda s, bias, seen, blind: s, dim=-2),
-    "a mild fill": attend(lambda s, bias, seen, blind: s.masked_fill(~seen, -3.0)),
-    "a fill made mild": attend(lambda s, _, seen, blind: s.masked_fill(~seen, -1e9) * 1e-9),
-    "a fill turned over": attend(lambda s, _, seen, blind: -s.masked_fill(~seen, -1e9)),
-    "a bias below the fill": attend(lambda s, _, a, b: s.masked_fill(~a, -1e9) - 1e12 * a),
-    "capped scores": attend(lambda s, bias, seen, blind: s.tanh()),
-    "a factor for each key": attend(lambda s, bias, seen, blind: s * bias),
-    "a bias of the scores": attend(lambda s, bias, seen, blind: s + s.abs()),
-    "detached scores": attend(lambda s, bias, seen, blind: s.detach() + bias),
-    "transposed weights": lambda q, k, v, *_: torch.einsum(
-        "bhqk,bhqd->bhkd", (q @ k.transpose(2, 3)).softmax(-1), v
-    ),
-    "weights that are returned": with_its_weights,
-}
-
-
-@cases(NOT_ATTENTION)
-def test_what_is_nearly_attention_stays_as_it_is_written(rewritten, fn):
-    assert FUSED not in rewritten(fn, *attention_operands())
-
-
-def test_dropout_of_the_weights_is_the_fused_ops(rewritten):
-    def weights(q, k, v):
-        return functional.dropout((q @ k.mT).softmax(-1), 0.25) @ v
-
-    zeros, results = torch.zeros(1, 64, 4), []
-    calls = rewritten(
-        weights,
-        (zeros, zeros, torch.eye(64)[None]),
-        compare=lambda *args: results.append(run_lowered(*args)[0]),
-    )
-    assert calls[FUSED][0].args["dropout_p"] == 0.25
-    assert results[0].unique().tolist() == pytest.approx([0, 1 / 64 / 0.75])
-    assert (results[0] == 0).float().mean() == pytest.approx(0.25, abs=0.03)
-
-
-@pytest.mark.parametrize(("diagonal", "is_causal"), [(0, True), (1, False)])
-@pytest.mark.parametrize("fill", [-inf, -1e9])
-def test_a_constant_causal_mask_becomes_the_flag(rewritten, diagonal, is_causal, fill):
-    fn = attend(lambda s, *_: s.masked_fill(torch.ones(5, 5).tril(diagonal) == 0, fill))
-    calls = rewritten(fn, *attention_operands())
-    args = calls[FUSED][0].args
-    assert (args["is_causal"], args["attn_mask"] is None) == (is_causal, is_causal)
-    assert "where" not in calls
-
-
-@pytest.mark.parametrize(
-    ("repeat", "grouped"),
-    [
-        (lambda x: x[:, :, None].expand(2, 2, 2, 5, 6).reshape(2, 4, 5, 6), True),
-        (lambda x: x.repeat_interleave(2, dim=1), True),
-        (lambda x: x[:, None].expand(2, 2, 2, 5, 6).reshape(2, 4, 5, 6), False),
-        (lambda x: x.repeat(1, 2, 1, 1), False),
-    ],
-)
-def test_keys_that_are_repeated_head_by_head_are_read_once(rewritten, repeat, grouped):
-    def fn(q, k, v):
-        return (q @ repeat(k).transpose(2, 3)).softmax(-1) @ repeat(v)
-
-    (call,) = rewritten(fn, *floats((2, 4, 5, 6), (2, 2, 5, 6), (2, 2, 5, 6)))[FUSED]
-    assert call.args["key"].shape[1] == (2 if grouped else 4)
 
 
 def rotate_half(x):
@@ -281,7 +116,7 @@ def by_halves(x, cos, sin):
         (lambda x, c, s: x * c + torch.cat((-x[..., 1::2], x[..., ::2]), -1) * s, False, False),
     ],
 )
-def test_rotary_embedding_on_any_tables(rewritten, fn, learned, fused):
+def test_rotary_embedding_on_any_tables(fn, learned, fused):
     x, *tables = floats((2, 5, 4, 6), (5, 6), (2, 1, 5, 6))
     tables = [it.requires_grad_(learned) for it in tables]
     calls = rewritten(lambda x, *tables: fn(x.transpose(1, 2), *tables), x, *tables)
@@ -301,12 +136,12 @@ def test_rotary_embedding_on_any_tables(rewritten, fn, learned, fused):
         (lambda x, y: x.log_softmax(2).gather(2, y[:, :2, None]), False),
     ],
 )
-def test_log_probabilities_of_chosen_classes(rewritten, fn, fused):
+def test_log_probabilities_of_chosen_classes(fn, fused):
     targets = torch.tensor([[0, 3, 2, 1], [2, 2, 0, 3]])
     assert ("cross_entropy_loss" in rewritten(fn, *floats((2, 4, 4)), targets)) == fused
 
 
-def test_repeated_and_empty_work_is_dropped_but_no_random_draw(rewritten):
+def test_repeated_and_empty_work_is_dropped_but_no_random_draw():
     def fn(x):
         cached = torch.cat([x.new_zeros(0), x.contiguous().clone()])
         return cached.exp() + x.exp() * 1.0 + functional.dropout(x, 0.0), x * 0.0, x * -0.0
@@ -342,24 +177,13 @@ def encoder_layer(x, w, seen, is_causal=False):
         (lambda *args: encoder_layer(*args).reshape(2, 4, 6)[:, 0], [6, 6]),
     ],
 )
-def test_only_the_rows_that_are_read_are_computed(rewritten, fn, rows):
+def test_only_the_rows_that_are_read_are_computed(fn, rows):
     seen = torch.ones(6, 6, dtype=torch.bool).triu(-2)
     calls = rewritten(fn, *floats((2, 6, 4), (4, 4)), seen)
     assert [it.results[0].shape[1] for it in calls["linear"]] == rows
 
 
-@pytest.mark.parametrize(("diagonal", "queries"), [(0, 5), (0, 3), (9, 5), (-1, 5)])
-def test_padding_is_taken_apart_from_a_constant_mask(rewritten, diagonal, queries):
-    def fn(q, k, v, bias, seen, blind):
-        mask = torch.ones(queries, 5, dtype=torch.bool).tril(diagonal) & seen[:, :, 1:2]
-        return functional.scaled_dot_product_attention(q[:, :, :queries], k, v, mask)
-
-    args = rewritten(fn, *attention_operands())[FUSED][0].args
-    assert args["is_causal"] == (diagonal == 0)
-    assert args["attn_mask"].shape == (2, 1, 5 if diagonal < 0 else 1, 5)
-
-
-def test_a_gradient_taken_inside_the_function_follows_the_calls_as_written(rewritten):
+def test_a_gradient_taken_inside_the_function_follows_the_calls_as_written():
     def fn(x):
         gate, twin, turned = x.sigmoid(), x.clone(), x.T
         total = (x * gate).sum() + (x * twin).sum() + (turned.T * x.exp())[0].sum()
@@ -368,7 +192,7 @@ def test_a_gradient_taken_inside_the_function_follows_the_calls_as_written(rewri
     assert "silu" not in rewritten(fn, *floats((4, 3)))
 
 
-def test_fused_forms_have_second_derivatives(rewritten):
+def test_fused_forms_have_second_derivatives():
     def fn(x, cos, sin):
         q = x * cos + rotate_half(x) * sin
         out = tanh_gelu((q @ x.mT).softmax(-1) @ x)
