@@ -55,14 +55,13 @@ class Mirror(optim.Optimizer):
         return facts
 
     def finish(self) -> None:
-        """Tells PyTorch of an update that was made."""
+        """Tells PyTorch of an update that was made. The parameters get new versions, so that a
+        backward that has saved one raises. The moments keep theirs, as under `fused=True`."""
         if self._waiting:
             self._publish()
         if self._written is None:
             self._theirs._opt_called = True  # or a scheduler would warn that it was called first
-            trained = [p.tensor for p in self._planned if p.requires_grad]
-            state = [t for it in trained for t in self._theirs.state.get(it, {}).values()]
-            self._written = trained + [t for t in state if isinstance(t, torch.Tensor)]
+            self._written = [p.tensor for p in self._planned if p.requires_grad]
         _increment_version(self._written)
 
     def trainable_changed(self) -> None:
@@ -73,7 +72,6 @@ class Mirror(optim.Optimizer):
             if p.version.cell.value != version:
                 own = self._theirs.state[p.tensor]
                 own.update({name: t for name, t in tensors.items() if own.get(name) is None})
-                self._written = None
                 del self._waiting[p]
 
     def updates(

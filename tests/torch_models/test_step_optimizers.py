@@ -119,16 +119,13 @@ def test_state_appears_only_after_an_update_and_only_where_there_was_a_gradient(
     assert len(twins.optimizer.state) == 1
 
 
-def test_a_stale_gradient_is_cleared_and_what_was_written_has_a_new_version():
+def test_a_stale_gradient_is_cleared_and_a_parameter_has_a_new_version():
     twins = Twins(optim.Adam)
     twins.run(2)
     regression(twins.model, *batch()).backward()
     waiting = regression(twins.model, *batch())
-    moment = next(iter(twins.optimizer.state.values()))["exp_avg"]
-    version = moment._version
     twins.run(1)
     assert all(p.grad is None for p in twins.model.parameters())
-    assert moment._version > version
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         waiting.backward()
 

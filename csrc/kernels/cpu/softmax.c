@@ -49,23 +49,34 @@ static void forward_rows(const void *context, int64_t begin, int64_t end, int wo
     }
 }
 
-static void softmax_grad_row(real *dx, const real *g, const real *y, int64_t n) {
+static real row_dot(const real *g, const real *y, int64_t n) {
     row_sum sum = {0};
     EACH_VEC(n, row_add(&sum, vec_load_n(g + at, lanes) * vec_load_n(y + at, lanes), lanes));
-    real mean = row_total(sum);
-    EACH_VEC(n, {
-        vec_store_n(dx + at, (vec_load_n(g + at, lanes) - mean) * vec_load_n(y + at, lanes), lanes);
-    });
+    return row_total(sum);
 }
 
-static void log_softmax_grad_row(real *dx, const real *g, const real *y, int64_t n) {
-    row_sum sum = {0};
-    EACH_VEC(n, row_add(&sum, vec_load_n(g + at, lanes), lanes));
-    real total = row_total(sum);
-    EACH_VEC(n, {
-        vec share = vec_exp(vec_load_n(y + at, lanes)) * total;
-        vec_store_n(dx + at, vec_load_n(g + at, lanes) - share, lanes);
-    });
+static void softmax_grad_group(real *dx, const real *g, const real *y, int rows, int64_t n) {
+    real mean[GROUP_ROWS];
+    for (int r = 0; r < rows; r++) mean[r] = row_dot(g + r * n, y + r * n, n);
+    for (int r = 0; r < rows; r++, dx += n, g += n, y += n)
+        EACH_VEC(n, {
+            vec centred = vec_load_n(g + at, lanes) - mean[r];
+            vec_store_n(dx + at, centred * vec_load_n(y + at, lanes), lanes);
+        });
+}
+
+static void log_softmax_grad_group(real *dx, const real *g, const real *y, int rows, int64_t n) {
+    real total[GROUP_ROWS];
+    for (int r = 0; r < rows; r++) {
+        row_sum sum = {0};
+        EACH_VEC(n, row_add(&sum, vec_load_n(g + r * n + at, lanes), lanes));
+        total[r] = row_total(sum);
+    }
+    for (int r = 0; r < rows; r++, dx += n, g += n, y += n)
+        EACH_VEC(n, {
+            vec share = vec_exp(vec_load_n(y + at, lanes)) * total[r];
+            vec_store_n(dx + at, vec_load_n(g + at, lanes) - share, lanes);
+        });
 }
 
 static void logsumexp_grad_row(real *dx, real g, const real *x, int64_t n) {
@@ -82,11 +93,12 @@ static void backward_rows(const void *context, int64_t begin, int64_t end, int w
     const pk_softmax_grad_args *args = context;
     const real *g = args->g->data;
     int64_t n = args->dx->shape[1], kind = args->kind;
-    for (int64_t row = begin; row < end; row++) {
+    for (int64_t row = begin, rows; row < end; row += rows) {
+        rows = kind == PK_SOFTMAX_LOGSUMEXP ? 1 : rows_in_group(n, end - row);
         real *dx = (real *)args->dx->data + row * n;
         const real *saved = (const real *)args->saved->data + row * n;
-        if (kind == PK_SOFTMAX_PLAIN) softmax_grad_row(dx, g + row * n, saved, n);
-        if (kind == PK_SOFTMAX_LOG) log_softmax_grad_row(dx, g + row * n, saved, n);
+        if (kind == PK_SOFTMAX_PLAIN) softmax_grad_group(dx, g + row * n, saved, (int)rows, n);
+        if (kind == PK_SOFTMAX_LOG) log_softmax_grad_group(dx, g + row * n, saved, (int)rows, n);
         if (kind == PK_SOFTMAX_LOGSUMEXP) logsumexp_grad_row(dx, g[row], saved, n);
     }
 }

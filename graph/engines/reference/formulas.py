@@ -112,6 +112,7 @@ FORMULAS: dict[str, Callable[..., Any]] = {name: getattr(np, name) for name in _
     "clip_gate": lambda g, x, low, high: np.where((low <= x) & (x <= high), g, 0),
     "leaky_relu_gate": lambda g, x, slope: np.where(x > 0, g, g * slope),
     "hardtanh_gate": lambda g, x, low, high: np.where((low < x) & (x < high), g, 0),
+    "tanh_grad_from_y": lambda g, y: g * ((1 - y) * (1 + y)),
     "sqrt_grad": lambda g, y: g / (2 * y),
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "rsqrt_grad": lambda g, y: g * (-0.5 * y * y**2),

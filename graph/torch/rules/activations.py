@@ -16,10 +16,12 @@ from graph.torch.program import Var
 from graph.torch.rules.derivatives import WithDerivatives, gate
 from graph.torch.rules.promotion import Scalar, promoted, unary
 from graph.torch.rules.selection import within
-from graph.torch.table import aten, rule
+from graph.torch.table import aten, prims, rule
 
 # As in derivatives.py, no NaN gets through a branch that is not taken.
 _RELU = Elementwise("relu", x="where(y, g, 0)")
+# PyTorch takes this gradient from the result, which is cheaper and less exact than our own.
+_TANH = Elementwise("tanh", x=("tanh_grad_from_y(g, y)", lambda g, y: g * (1 - y * y)))
 _between = gate("hardtanh_gate", "x", "low", "high")
 _LEAKY_RELU = WithDerivatives("leaky_relu", ops.leaky_relu, gate("leaky_relu_gate", "x", "slope"))
 _HARDTANH = WithDerivatives("hardtanh", ops.clip, _between)
@@ -36,6 +38,7 @@ for _name in ("sigmoid", "silu", "selu", "mish"):
     rule(getattr(aten, _name))(unary(getattr(ops, _name)))
 rule(aten.log_sigmoid)(unary(ops.logsigmoid))
 rule(aten.relu)(unary(partial(apply, _RELU)))
+rule(aten.tanh, prims.tanh)(unary(partial(apply, _TANH)))
 rule(aten.relu6)(unary(lambda x: _HARDTANH(x, 0, 6)))
 rule(aten.hardsigmoid)(unary(_HARDSIGMOID))
 rule(aten.hardswish)(unary(_HARDSWISH))

@@ -11,8 +11,9 @@ from graph.core.expansion import Operand
 from graph.core.value import Value
 from graph.torch.operands import cast, known
 from graph.torch.program import Var
-from graph.torch.rules.ordering import picked, with_an_axis
+from graph.torch.rules.ordering import picked
 from graph.torch.rules.special import logaddexp
+from graph.torch.rules.views import with_an_axis
 from graph.torch.table import aten, rule
 
 

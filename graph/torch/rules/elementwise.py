@@ -19,7 +19,7 @@ from graph.torch.table import aten, prims, rule
 _SAME_NAME = (
     *("reciprocal", "square", "sqrt", "rsqrt", "cbrt", "floor", "ceil", "trunc"),
     *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "erf"),
-    *("sin", "cos", "tan", "sinh", "cosh", "tanh"),
+    *("sin", "cos", "tan", "sinh", "cosh"),
 )
 _INVERSES = {f"a{it}": f"arc{it}" for it in ("sin", "cos", "tan", "sinh", "cosh", "tanh")}
 

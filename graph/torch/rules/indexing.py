@@ -17,7 +17,7 @@ from graph.ops.view import BroadcastTo
 from graph.torch.errors import Unsupported
 from graph.torch.operands import cast, constant_of, constant_operand, known
 from graph.torch.program import Var
-from graph.torch.rules.views import axis_in, expanded, permute, reshaped
+from graph.torch.rules.views import axis_in, expanded, permute, reshaped, with_an_axis
 from graph.torch.table import aten, rule
 
 if TYPE_CHECKING:
@@ -39,11 +39,6 @@ def check_index(
     values = index.inputs[0] if isinstance(index.op, BroadcastTo) else index
     fault = f"has an index out of range: it must be at least {low} and below {length}"
     require(lowering, (values >= low) & (values < length), kind, fault)
-
-
-def with_an_axis(x: Operand) -> Operand:
-    """An op along an axis takes a tensor that has none as one of shape (1,)."""
-    return known(reshaped(x, x.shape or (1,)))
 
 
 def corner(x: Operand, shape: Shape) -> Operand:

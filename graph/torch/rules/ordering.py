@@ -15,6 +15,7 @@ from graph.core.value import Value
 from graph.engines.tensor import Spec, Tensor
 from graph.torch.operands import known
 from graph.torch.program import Var
+from graph.torch.rules.views import with_an_axis
 from graph.torch.table import aten, rule
 
 
@@ -40,11 +41,6 @@ class _SharedByTies(Composite):
 
 def _shared_by_ties(x: Operand, chosen: Value) -> Value:
     return apply(_SharedByTies(), x, ops.stop_gradient(chosen))
-
-
-def with_an_axis(x: Operand) -> Operand:
-    """PyTorch lets dim be 0 or -1 for a tensor with no axes."""
-    return x if x.ndim else known(x.reshape(1))
 
 
 def picked(x: Operand, indices: Value, dim: int, result: Var) -> list[Value]:

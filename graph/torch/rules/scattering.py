@@ -24,9 +24,8 @@ from graph.torch.rules.indexing import (
     look_up,
     masks_among,
     require,
-    with_an_axis,
 )
-from graph.torch.rules.views import along, axis_in, expanded, permute, reshaped
+from graph.torch.rules.views import along, axis_in, expanded, permute, reshaped, with_an_axis
 from graph.torch.table import aten, rule
 
 if TYPE_CHECKING:

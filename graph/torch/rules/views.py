@@ -8,6 +8,7 @@ from typing import Any
 from graph import ops
 from graph.core.expansion import Operand
 from graph.core.value import Value
+from graph.torch.operands import known
 from graph.torch.program import Var
 from graph.torch.table import aten, prims, rule
 
@@ -15,6 +16,11 @@ from graph.torch.table import aten, prims, rule
 def axis_in(dim: int, ndim: int) -> int:
     """An axis counted from the front. PyTorch lets a tensor with no axes have axis 0 or -1."""
     return dim % max(ndim, 1)
+
+
+def with_an_axis(x: Operand) -> Operand:
+    """An op along an axis takes a tensor that has none as one of shape (1,)."""
+    return x if x.ndim else known(x.reshape(1))
 
 
 def reshaped(x: Any, shape: Any) -> Value:
