@@ -6,7 +6,7 @@ and return only the loss. Inductor compiles the model and its loss together, for
 an empty cache. It prints Markdown tables, and fails if the contenders do not reach the same loss.
 It needs Linux, `transformers` and `stable-baselines3`. To time one model, and quickly again:
 
-    python benchmarks/torch_models.py --only bert --inductor-cache /tmp/inductor
+    python benchmarks/torch_models.py --only bert --inductor-cache build/inductor
 """
 
 import argparse
