@@ -34,16 +34,17 @@ c_build = cmake -S csrc -B build/$(1) -G Ninja -DPINARENA_TESTS=ON $(2) \
 	-DPINARENA_WERROR=$(PINARENA_WERROR) && cmake --build build/$(1)
 c_tests = ctest --test-dir build/$(1) --output-on-failure --no-tests=error
 # Sanitized builds are slow to compile, so they leave out the kernels that this CPU cannot run.
-SANITIZE := -DCMAKE_C_FLAGS=-O1 \
-	-DPINARENA_AVX512=$(shell grep -qs avx512f /proc/cpuinfo && echo ON || echo OFF) -DPINARENA_SANITIZE
-ASAN := $(SANITIZE)=address,undefined
+# ThreadSanitizer leaves out AVX-512 on any CPU, since all instruction sets share out work alike.
+ASAN := -DCMAKE_C_FLAGS=-O1 -DPINARENA_SANITIZE=address,undefined \
+	-DPINARENA_AVX512=$(shell grep -qs avx512f /proc/cpuinfo && echo ON || echo OFF)
+TSAN := -DCMAKE_C_FLAGS=-O1 -DPINARENA_SANITIZE=thread -DPINARENA_AVX512=OFF
 
 test-c: tools
 	$(call c_build,asan,$(ASAN))
 	$(call c_tests,asan)
 
 test-threads: tools
-	$(call c_build,tsan,$(SANITIZE)=thread)
+	$(call c_build,tsan,$(TSAN))
 	$(call c_tests,tsan)
 	@# No sanitizer bears a fork among threads or a cap on memory, so the pool also runs without.
 	$(CC) -O2 -pthread -Icsrc/kernels csrc/tests/kernels_pool.c csrc/kernels/pool.c -lm -o build/pool

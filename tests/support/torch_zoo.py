@@ -141,7 +141,6 @@ ZOO = {
     "ppo with continuous actions": ppo(gymnasium.spaces.Box(-1, 1, (2,))),
     "bert": hugging_face("BertForSequenceClassification", classified_text, **HEADS, **TOKENS),
     "gpt2": gpt2(),
-    "gpt2 with attention written out": gpt2("eager"),
     "llama": llama,
     "lora": lora,
     "t5": hugging_face(
@@ -169,6 +168,7 @@ bart |= {f"{side}coder_{n}": 2 for side in ("en", "de") for n in ("layers", "att
 stages = {"depths": [1, 1], "image_size": 16, "patch_size": 2}
 
 OTHERS = {
+    "gpt2 with attention written out": gpt2("eager"),
     "deberta": language_model("DebertaV2ForMaskedLM", relative_attention=True),
     "albert": language_model("AlbertForMaskedLM", embedding_size=8),
     "bloom": hugging_face("BloomForCausalLM", padded_text, hidden_size=16, n_head=2, **TOKENS),

@@ -5,8 +5,6 @@ import re
 import pytest
 from support.processes import ROOT, python
 
-pytest.importorskip("torch")
-
 
 def results(example, pattern, *args):
     """By PyTorch and by pinarena, the number that the pattern finds after their time."""
