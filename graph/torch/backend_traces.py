@@ -19,7 +19,7 @@ from graph.torch.backend_options import Options, Untraceable
 from graph.torch.backend_results import Results, describe_results
 from graph.torch.dtypes import objection
 from graph.torch.errors import Refused, ValueDependent
-from graph.torch.leaves import memory_order, numbers_of
+from graph.torch.leaves import memory_orders, numbers_of
 from graph.torch.modules import Modules
 from graph.torch.nesting import flatten
 from graph.torch.symbols import SYMBOLIC
@@ -147,7 +147,7 @@ class Region:
             if problem := objection(t):
                 raise Refused(f"the input {self._stretch.inputs[at].name} {problem}")
         nesting = flatten((leaves, {}), lambda it: isinstance(it, torch.Tensor | int | float))[1]
-        assumed = [*map(memory_order, tensors)], _modes()
+        assumed = memory_orders(tensors), _modes()
         for it in self._traces:
             if it.assumed == assumed and it.trace.accepts(nesting, leaves):
                 return it

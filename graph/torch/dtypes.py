@@ -11,6 +11,8 @@ from torch._subclasses.fake_tensor import FakeTensor
 from graph.engines.dtypes import BOOL, FLOAT32, FLOAT64, INT64
 
 NARROW_INTEGERS = (torch.int8, torch.uint8, torch.int16, torch.uint16, torch.int32, torch.uint32)
+MASKS = (torch.bool, torch.uint8)
+"""As an index, a tensor of these dtypes is a mask."""
 HELD_AS: dict[torch.dtype, np.dtype] = {
     torch.float32: FLOAT32,
     torch.float64: FLOAT64,

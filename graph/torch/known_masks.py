@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from graph.torch.dtypes import MASKS
 from graph.torch.handlers import OP_HANDLERS, handles
 from graph.torch.program import invoke
 from graph.torch.reading import value_of
@@ -21,7 +22,7 @@ from graph.torch.table import aten
 def _index(recorder: Recorder, op: Any, args: dict[str, Any]) -> torch.Tensor:
     x, indices = args["self"], list[torch.Tensor | None]()
     for it in args["indices"]:
-        if it is None or it.dtype not in (torch.bool, torch.uint8):
+        if it is None or it.dtype not in MASKS:
             indices.append(it)
             continue
         mask = value_of(recorder, it, op)

@@ -11,12 +11,11 @@ from typing import Any
 import torch
 
 from graph.torch.aliasing import PICK
+from graph.torch.dtypes import MASKS
 from graph.torch.handlers import FUNCTION_HANDLERS, handles
 from graph.torch.program import SOURCE, View
 from graph.torch.reading import known_value
 from graph.torch.recording import Recorder
-
-_MASKS = (torch.bool, torch.uint8)
 
 
 @handles(FUNCTION_HANDLERS, torch.Tensor.__getitem__)
@@ -46,12 +45,12 @@ def _picked(recorder: Recorder, t: torch.Tensor, index: Any) -> tuple[torch.Tens
 def _is_unknown_integer(recorder: Recorder, part: Any) -> bool:
     if not isinstance(part, torch.Tensor) or part.ndim or part.is_floating_point():
         return False
-    return part.dtype not in _MASKS and known_value(recorder, part) is None
+    return part.dtype not in MASKS and known_value(recorder, part) is None
 
 
 def _axes_indexed_by(part: Any) -> int:
     if isinstance(part, torch.Tensor):
-        return part.ndim if part.dtype in _MASKS else 1
+        return part.ndim if part.dtype in MASKS else 1
     return int(not (part is None or part is ... or isinstance(part, bool)))
 
 

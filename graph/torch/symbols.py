@@ -99,11 +99,6 @@ class Symbols:
         """Whether any of the call's numbers is symbolic."""
         return bool(self.env.backed_var_to_val)
 
-    @property
-    def guards_floats(self) -> bool:
-        """Whether the guard looks at any symbolic float."""
-        return any(not self.floats.isdisjoint(it.expr.free_symbols) for it in self.env.guards)
-
     def _sources(self, expressions: Any) -> list[str]:
         printer = _Printer({symbol: f"n[{i}]" for i, symbol in enumerate(self._symbols)})
         return [printer.doprint(it) for it in expressions]

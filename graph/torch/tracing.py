@@ -148,7 +148,6 @@ class Trace:
         self._computed = symbols.function([it for it in self._results if it is not None])
         self.guard = symbols.guard()
         """Tells whether the trace holds for the call's numbers."""
-        self.guards_floats = symbols.guards_floats
 
     def _run(
         self,

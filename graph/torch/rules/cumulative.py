@@ -13,7 +13,7 @@ from graph.torch.operands import cast, known
 from graph.torch.program import Var
 from graph.torch.rules.ordering import picked
 from graph.torch.rules.special import logaddexp
-from graph.torch.rules.views import with_an_axis
+from graph.torch.rules.views import along, with_an_axis
 from graph.torch.table import aten, rule
 
 
@@ -34,17 +34,14 @@ def _strides(n: int) -> Iterator[int]:
     return (2**power for power in range(max(n - 1, 0).bit_length()))
 
 
-def _part(x: Value, axis: int, start: int | None, stop: int | None) -> Value:
-    return x[(slice(None),) * axis + (slice(start, stop),)]
-
-
 @rule(aten.logcumsumexp)
 def logcumsumexp(x: Operand, dim: int, result: Var) -> Value:
     y = with_an_axis(x)
     axis, total = dim % y.ndim, y
     for stride in _strides(y.shape[axis]):
-        joined = logaddexp(_part(total, axis, None, -stride), _part(total, axis, stride, None))
-        total = known(ops.concatenate([_part(total, axis, None, stride), joined], axis))
+        earlier, later = along(total, axis, slice(-stride)), along(total, axis, slice(stride, None))
+        joined = logaddexp(earlier, later)
+        total = known(ops.concatenate([along(total, axis, slice(stride)), joined], axis))
     return total.reshape(result.shape)
 
 

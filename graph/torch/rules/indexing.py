@@ -14,6 +14,7 @@ from graph.core.value import Value
 from graph.engines.tensor import Shape
 from graph.ops.common import broadcast_shapes
 from graph.ops.view import BroadcastTo
+from graph.torch.dtypes import MASKS
 from graph.torch.errors import Unsupported
 from graph.torch.operands import cast, constant_of, constant_operand, known
 from graph.torch.program import Var
@@ -50,7 +51,7 @@ def masks_among(lowering: Lowering) -> list[bool]:
     """For each of the call's `indices`, whether it is a mask. An operand cannot tell of uint8."""
     assert lowering.call is not None
     given = lowering.call.args["indices"]
-    return [it is not None and it.dtype in (torch.bool, torch.uint8) for it in given]
+    return [it is not None and it.dtype in MASKS for it in given]
 
 
 class Lookup(NamedTuple):
