@@ -15,8 +15,8 @@ C_FILES := $(shell find arena benchmarks csrc examples tests -type f \
 .PHONY: demo test test-slow test-torch test-c test-threads test-downloads verify lint format bench clean tools setup
 .NOTPARALLEL: # the targets share one environment, and each build uses every core
 
-demo: setup-demo  ## train a small GPT; TEXT=file trains on your own text
-	$(PY) examples/train_gpt.py $${TEXT:+"$$TEXT"}
+demo: setup-demo  ## train a small GPT; TEXT=file trains on your own text, in ENCODING=name
+	$(PY) examples/train_gpt.py $${TEXT:+"$$TEXT"} $${ENCODING:+--encoding "$$ENCODING"}
 
 test: setup-test test-c
 	$(PY) -m pytest -n auto --maxprocesses 8 -m 'not (slow or download or sanitized)' \

@@ -4,6 +4,7 @@ import math
 import operator
 import os
 import warnings
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NoReturn, Self
@@ -48,7 +49,10 @@ class Arena(Heap):
             raise ValueError("Arena: the capacity must be positive, or None for no cap")
         opened = devices.open_device(device)
         slab = opened.allocate_slab(nbytes)
-        self = super().__new__(cls, slab.nbytes, slab)
+        try:
+            self = super().__new__(cls, slab.nbytes, slab)
+        except MemoryError:
+            raise state.cannot_reserve(slab.nbytes) from None
         self._device = opened
         return self
 
@@ -63,13 +67,14 @@ class Arena(Heap):
     ) -> None:
         if on_warning is not None and not callable(on_warning):
             raise TypeError(f"Arena: on_warning must be callable, not {on_warning!r}")
-        self.device = self._device.name
+        self.device, self._capacity = self._device.name, capacity
         self.poison = poison
         self.trace = trace
         self.on_warning = on_warning
         self._core = state.core_of(self)
         self.recordings: tuple[Recording, ...] = ()
         self._warned: set[object] = set()
+        self._trim_hooks: set[weakref.WeakMethod[Callable[[], object]]] = set()
         self._identity = object()  # lets a report know its arena without keeping it alive
 
     def __repr__(self) -> str:
@@ -79,6 +84,11 @@ class Arena(Heap):
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("an Arena cannot be pickled or copied; make one in each process")
+
+    def options(self) -> dict[str, Any]:
+        """The arguments that make an empty one like it, in any process."""
+        modes = {"poison": self.poison, "trace": self.trace}
+        return {"capacity": self._capacity, "device": self.device, **modes}
 
     # ---- Arrays ----
 
@@ -178,7 +188,15 @@ class Arena(Heap):
 
     def trim(self) -> int:
         """Hands unused pages back to the system, and returns their size in bytes."""
+        for hook in tuple(self._trim_hooks):
+            if (method := hook()) is not None:
+                method()
         return lib.pa_trim(self._core)
+
+    def on_trim(self, method: Callable[[], object]) -> None:
+        """Has each `trim` first call this bound method, so that its object can drop the blocks that
+        it only caches. The call comes in the thread that trims. The object is not kept alive."""
+        self._trim_hooks.add(weakref.WeakMethod(method, self._trim_hooks.discard))
 
     def close(self) -> None:
         """Refuses new blocks. Arrays in the arena stay valid."""

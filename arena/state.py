@@ -1,5 +1,6 @@
 """Reads the C core's state: its totals, its blocks, and why it refused a request."""
 
+import resource
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -72,20 +73,37 @@ def exhausted(heap: Heap, request: int, holders: list[tuple[str, int]]) -> Arena
     stats = raw_stats(heap)
     error = ArenaExhausted()
     error.request = request
-    error.capacity = stats.capacity
-    error.free_bytes = stats.capacity - stats.live_bytes - stats.retained_bytes
+    error.capacity, mapped = stats.capacity, lib.pa_mapped_bytes(core_of(heap))
+    error.free_bytes = mapped - stats.live_bytes - stats.retained_bytes
     error.retained_bytes = stats.retained_bytes
     error.largest_hole = lib.pa_largest_hole(core_of(heap))
     error.holders = tuple(holders[:_QUOTED_HOLDERS])
-    error.args = (_explain(error, stats.live_bytes),)
+    error.args = (_explain(error, stats.live_bytes, grows=mapped < stats.capacity),)
     return error
 
 
-def _explain(error: ArenaExhausted, live_bytes: int) -> str:
+def cannot_reserve(capacity: int) -> MemoryError:
+    """The error for an arena that the system refused. A capacity of 0 is no cap."""
+    what = f"a capacity of {format_size(capacity)}" if capacity else "address space"
+    return MemoryError(f"Arena: cannot reserve {what}: {_system_refusal()}")
+
+
+def _system_refusal() -> str:
+    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+    if limit == resource.RLIM_INFINITY:
+        return "the system refused to map that much memory"
+    return (
+        f"the process may map only {format_size(limit)} in all (ulimit -v), "
+        "and too little of that is left"
+    )
+
+
+def _explain(error: ArenaExhausted, live_bytes: int, grows: bool) -> str:
+    cap = "no cap" if grows else f"capacity {format_size(error.capacity)}"
     exact = f" ({error.request} bytes)" if 1024 <= error.request < 2**64 else ""
     lines = [
-        f"cannot allocate {format_size(error.request)}{exact} in an arena with capacity "
-        f"{format_size(error.capacity)}: {format_size(live_bytes)} live, "
+        f"cannot allocate {format_size(error.request)}{exact} in an arena with {cap}: "
+        f"{format_size(live_bytes)} live, "
         f"{format_size(error.free_bytes)} free, {format_size(error.retained_bytes)} retained, "
         f"largest hole {format_size(error.largest_hole)}."
     ]
@@ -97,5 +115,8 @@ def _explain(error: ArenaExhausted, live_bytes: int) -> str:
         lines.append("Enough bytes are free, but not in one piece.")
     if error.retained_bytes:
         lines.append("The next reset releases the retained bytes.")
-    lines.append("Use a smaller batch, hold fewer arrays, or raise the capacity.")
+    if grows:
+        lines.append(f"The arena cannot grow: {_system_refusal()}.")
+    bound = "limit" if grows else "capacity"
+    lines.append(f"Use a smaller batch, hold fewer arrays, or raise the {bound}.")
     return "\n".join(lines)

@@ -19,7 +19,7 @@ from tables import print_table
 
 import graph
 from arena import Arena, format_size
-from graph import Builder, Graph, Value, nn, ops, optim
+from graph import BudgetError, Builder, Graph, Value, nn, ops, optim
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 from gpt import GPT, Config
@@ -67,6 +67,23 @@ def planning(arena: Arena, nodes: int) -> Run:
     return lambda: g.compile(optim.AdamW(g.parameters()))(ROWS)
 
 
+def least_budget(arena: Arena, layers: int) -> Run:
+    b = Builder(arena)
+    x: Value = b.input("x")
+    for _ in range(layers):
+        x = ops.tanh(nn.Linear(64, 64)(x))
+    g = b.build(x.mean())
+
+    def run() -> int:
+        try:
+            g.compile(optim.AdamW(g.parameters()), memory_budget=1)(np.ones((1024, 64), np.float32))
+        except BudgetError as error:
+            return error.least_bytes
+        raise SystemExit("a budget of one byte was accepted")
+
+    return run
+
+
 def deep_step(compiled: bool) -> Case:
     return lambda arena, nodes: training(deep_graph(arena, nodes), (ROWS,), compiled)
 
@@ -105,6 +122,7 @@ def reporting(arena: Arena, count: int) -> Run:
 CASES: dict[str, tuple[Case, int, str]] = {
     "build a graph": (building, 400, "nodes"),
     "plan a step": (planning, 400, "nodes"),
+    "find the least budget": (least_budget, 25, "layers"),
     "deep step, uncompiled": (deep_step(False), 400, "nodes"),
     "deep step, compiled": (deep_step(True), 400, "nodes"),
     "GPT step, uncompiled": (gpt_step(False), 8, "rows"),

@@ -11,7 +11,7 @@ from pydoc_data.topics import topics
 
 import numpy as np
 from gpt2 import GPT2, Sampler, find_model
-from text_files import read_text
+from text_files import parse_with_encoding, read_text
 from tokenizers import Tokenizer
 from tqdm import trange
 
@@ -40,7 +40,7 @@ def arguments() -> argparse.Namespace:
     add("--budget", type=parse_size, default="320MiB", help="for activations and gradients")
     add("--prompt", default="The", help="how the sample begins")
     add("--tokens", type=int, default=60, help="the sample's length")
-    args = parser.parse_args()
+    args = parse_with_encoding(parser, "text_file")
     for name, value in vars(args).items():
         if isinstance(value, int) and value < (least := 0 if name == "freeze" else 1):
             parser.error(f"--{name.replace('_', '-')} must be at least {least}")
@@ -77,7 +77,8 @@ def train(model: GPT2, ids: np.ndarray, args: argparse.Namespace) -> None:
 
 def main() -> None:
     args = arguments()
-    text = read_text(args.text_file) if args.text_file else "\n".join(topics.values())
+    english = "\n".join(topics.values())
+    text = read_text(args.text_file, args.encoding) if args.text_file else english
     folder = find_model(args.model)
     tokenizer, model = Tokenizer.from_file(str(folder / "tokenizer.json")), GPT2(folder)
     ids, prompt = np.array(tokenizer.encode(text).ids), tokenizer.encode(args.prompt).ids

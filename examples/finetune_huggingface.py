@@ -19,7 +19,7 @@ from typing import Any
 
 import torch
 import transformers
-from text_files import read_text
+from text_files import parse_with_encoding, read_text
 
 from graph.torch import compile_step
 
@@ -82,7 +82,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--batch", type=int, default=8)
     add("--length", type=int, default=48, help="the most tokens of a paragraph that it reads")
     add("--lr", type=float, default=2e-4)
-    args = parser.parse_args()
+    args = parse_with_encoding(parser, "text_files")
     if min(args.steps, args.batch, args.length) < 1:
         parser.error("--steps, --batch and --length start from 1")
     return args
@@ -92,7 +92,8 @@ def main() -> None:
     args = parse_arguments()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    texts = [read_text(path) for path in args.text_files] or [topics[name] for name in TOPICS]
+    texts = [read_text(path, args.encoding) for path in args.text_files]
+    texts = texts or [topics[name] for name in TOPICS]
     training, held_out = labelled_paragraphs(texts)
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token

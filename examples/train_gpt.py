@@ -11,7 +11,7 @@ from pydoc_data.topics import topics
 
 import numpy as np
 from gpt import GPT, Config
-from text_files import read_text
+from text_files import parse_with_encoding, read_text
 from tqdm import trange
 
 import graph
@@ -65,13 +65,12 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=1500)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--uncompiled", action="store_true", help="use forward/backward throughout")
-    args = parser.parse_args()
+    args = parse_with_encoding(parser, "text_file")
     if args.steps < 1 or args.seed < 0:
         parser.error("--steps must be at least 1, and --seed at least 0")
 
-    text = (
-        read_text(args.text_file) if args.text_file else "\n".join(dict.fromkeys(topics.values()))
-    )
+    english = "\n".join(dict.fromkeys(topics.values()))
+    text = read_text(args.text_file, args.encoding) if args.text_file else english
     if len(text) < (least := 10 * (CONTEXT + 1)):
         sys.exit(f"{args.text_file} is too short: it has {len(text)} characters, and needs {least}")
     codes = np.frombuffer(text.encode("utf-32-le"), "<u4")

@@ -14,13 +14,14 @@ from graph.engines.errors import GraphError
 from graph.engines.settings import get_num_threads, set_num_threads
 from graph.executor import Graph
 from graph.loops import scan
-from graph.weights import load, save
+from graph.weights import Loaded, load, save
 
 __all__ = [
     "BudgetError",
     "Builder",
     "Graph",
     "GraphError",
+    "Loaded",
     "Node",
     "Parameter",
     "Saver",

@@ -11,8 +11,10 @@ import numpy as np
 from arena import Arena
 from graph.check.custom import CheckedOp
 from graph.core.custom import CustomOp
+from graph.core.fixed import fixed
 from graph.core.leaves import Input, apply, outputs_of
 from graph.core.node import Node
+from graph.core.op import Op
 from graph.core.state import State
 from graph.core.value import Value, open_checkpoints
 from graph.engines import ENGINES
@@ -22,13 +24,17 @@ from graph.engines.errors import GraphError
 from graph.executor import Graph
 
 _Result = TypeVar("_Result")
+_SEED_STRIDE = (
+    0x2545F4914F6CDD1D  # odd, and far from any difference between seeds that people choose
+)
 
 
+@fixed("arena engine seed check", "make another Builder")
 class Builder:
     """`engine` is "native", "numpy", "cuda" or an Engine subclass. With no `arena` it makes one of
     its own. `seed` fixes every mask and draw. `check` turns on the arena's poison and trace, and
-    stops at the first NaN, at a step block that a node keeps without saving, and at a save that was
-    changed."""
+    stops at the first NaN, at an infinite loss or gradient, at a step block that a node keeps
+    without saving, and at a save that was changed."""
 
     def __init__(
         self,
@@ -49,12 +55,20 @@ class Builder:
             raise GraphError(
                 f"the {kind.name} engine needs an Arena(device={kind.device!r}), not {arena!r}"
             )
-        self.arena, self._engine, self._seed = arena, kind(arena), seed
-        self._check = bool(check)
+        self.arena, self.engine, self.seed, self.check = arena, engine, int(seed), bool(check)
+        self._engine = kind(arena)
         if check:
             arena.poison = arena.trace = True
         self._inputs: list[str] = []
         self._nodes: dict[int, Node] = {}
+        self._seeds: dict[tuple[Op, ...], int] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"arena": None, "_nodes": [*self._nodes.values()]}
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        nodes = {id(node): node for node in fields["_nodes"]}
+        vars(self).update(fields, arena=fields["_engine"].arena, _nodes=nodes)
 
     def input(self, name: str, dtype: Any = None, requires_grad: bool = False) -> Value:
         if not isinstance(name, str) or name in ("", "parallel"):
@@ -77,7 +91,7 @@ class Builder:
                 f"{node.name}: this instance was already added; a node has one set of saves, "
                 "so make another instance"
             )
-        op = (CheckedOp if self._check else CustomOp)(node, int(outputs))
+        op = (CheckedOp if self.check else CustomOp)(node, int(outputs))
         values = outputs_of(apply(op, *inputs))
         self._nodes[id(node)] = node
         return values if outputs > 1 else values[0]
@@ -85,8 +99,13 @@ class Builder:
     def build(self, *outputs: Any, updates: Mapping[Any, Any] | None = None) -> Graph:
         """`updates` gives the next values of parameters that do not train. Each forward or compiled
         call computes them from the values that it saw, and assigns them all if it succeeds."""
-        rng = State.of(np.array([self._seed, 0]), INT64)
-        return Graph(outputs, self._engine, rng, self._inputs, self._check, updates)
+        rng = State.of(np.array([self.seed, 0]), INT64)
+        g = Graph(outputs, self._engine, rng, self._inputs, self.check, updates)
+        # Each graph numbers its random nodes from zero, so one with other nodes needs another seed.
+        if sources := g.schedule.random_sources:
+            fresh = (self.seed + len(self._seeds) * _SEED_STRIDE) % 2**63
+            rng.write([self._seeds.setdefault(sources, fresh), 0])
+        return g
 
 
 def checkpoint(fn: Callable[..., _Result], *values: Any) -> _Result:

@@ -8,23 +8,31 @@ If forward passes wrote state, such as running statistics, a second barrier foll
 
 from __future__ import annotations
 
-import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from graph.barrier import NO_SETTINGS, Digests, Settings, barrier, digest
+from graph.checksums import bytes_of, checksum
 from graph.communicators import communicator_of
+from graph.compile.group import StepGroup
 from graph.compile.recorder import Gradients, GradientTransform, Recorder
 from graph.compile.update import Updaters
 from graph.core.parameter import Parameter
 from graph.core.state import State
 from graph.engines.base import Engine
-from graph.engines.errors import GraphError
 from graph.engines.launch import Phase
 from graph.engines.tensor import Tensor
+from graph.keys import Naming, look_alikes
+
+_CALL = "what they are doing"
+_serials, _value = itertools.count(), attrgetter("value")
+_requires_grad = attrgetter("_requires_grad")
 
 
 class Shared(Protocol):
@@ -49,9 +57,8 @@ class SharedState:
 class _Call(NamedTuple):
     """What the other ranks are told of a plan."""
 
-    options: int
-    calls: int
-    """How many calls' gradients it updates with."""
+    settings: Settings
+    updates: bool
     reached: tuple[int, ...]
     """The positions in the optimizer of the parameters that have gradients."""
     written: list[int]
@@ -61,18 +68,18 @@ class _Incomplete(Exception):
     """Other ranks have gradients for more parameters. Its argument is a set of them all."""
 
 
-def _digest(item: Any) -> int:
-    return zlib.crc32(repr(item).encode())
-
-
 class Ranks:
     """The `Replicas` of one step. Every rank calls `start`, and then makes the same calls."""
 
     def __init__(self, comm: Any) -> None:
-        self._comm = communicator_of(comm)
+        self.comm, self._comm = comm, communicator_of(comm)
         self.rank, self.size = self._comm.rank, self._comm.size
         self.written: set[int] = set()
         """The positions in the model of what forward passes have written since the last update."""
+        self.edited = False
+        """Whether anything but this step may have changed the optimizer's parameters or state."""
+        self._serial, self._version = -1, 0
+        self._cells: list[Any] = []
         self._model: Sequence[Shared] = ()
         self._layouts: list[object] = []
         self._positions: dict[State, int] = {}
@@ -85,22 +92,33 @@ class Ranks:
             yield
             return
         self._inside, self._owes_barrier, self._follows = True, True, False
+        self.edited |= self._versions() != self._version
         try:
             yield
             if self._follows:
                 self._follow_rank_zero()
         except BaseException as error:
             if self._owes_barrier:
-                self._barrier(error=error)
+                self._barrier(NO_SETTINGS, {}, error=error)
             raise
         finally:
             self._inside = False
+            self.note_versions()
 
-    def start(self, model: Sequence[Shared], others: Sequence[Shared], options: object) -> None:
-        """Gives every rank the values of rank 0, if they agree on the layouts and the options.
+    def start(
+        self,
+        model: Sequence[Shared],
+        others: Sequence[Shared],
+        options: Mapping[str, object],
+        digests: Digests,
+    ) -> None:
+        """Gives every rank the values of rank 0, if they agree on the layouts and all the rest.
         Whatever forward passes write of the `model` follows rank 0 after each update."""
         layouts = [it.layout() for it in (*model, *others)]
-        self._barrier(_digest((options, len(model), layouts)))
+        shapes = "the shapes of their parameters, buffers and optimizer state"
+        digests = {shapes: digest((len(model), layouts)), **digests}
+        self._barrier(Settings({_CALL: "starting a step", **options}), digests)
+        self._serial = self._comm.broadcast_item(next(_serials))
         self._model, self._layouts, self.written = model, layouts, set()
         self._positions = {it.state: i for i, it in enumerate(model) if isinstance(it, SharedState)}
         for it, layout in zip((*model, *others), layouts):
@@ -116,18 +134,28 @@ class Ranks:
                 (elsewhere,) = incomplete.args
             return function(*args, elsewhere)
 
-    def all_reduce(self, optimizer: Updaters, options: object) -> GradientTransform:
-        return partial(self._record_all_reduce, optimizer, options)
+    def note_versions(self) -> None:
+        """Whatever has changed the parameters so far did so on all ranks alike."""
+        self._version = self._versions()
+
+    def all_reduce(
+        self,
+        optimizer: Updaters,
+        summed: Sequence[Parameter],
+        options: Mapping[str, object],
+        waiting: Callable[[], int],
+    ) -> GradientTransform:
+        self._optimizer, self._summed, self._waiting = optimizer, summed, waiting
+        self._cells = [p.version.cell for p in optimizer.params]
+        return partial(self._record_all_reduce, options)
 
     def _record_all_reduce(
-        self, optimizer: Updaters, options: object, recorder: Recorder, grads: Gradients
+        self, options: Mapping[str, object], recorder: Recorder, grads: Gradients
     ) -> Gradients:
         """Gathers the gradients into one flat region for each dtype, and sums those."""
         ctx, variant, regions, views = recorder.ctx, recorder.variant, [], {}
         # The optimizer's order is the same on every rank, whatever graph it runs.
-        reached = {
-            p: i for i, p in enumerate(optimizer.params) if p in grads or p in variant.elsewhere
-        }
+        reached = {p: i for i, p in enumerate(self._summed) if p in grads or p in variant.elsewhere}
         for dtype in dict.fromkeys(p.dtype for p in reached):
             sizes = {p: p.state.tensor.size for p in reached if p.dtype == dtype}
             region, start = ctx.empty((sum(sizes.values()),), dtype), 0
@@ -137,26 +165,34 @@ class Ranks:
                 start += size
             regions.append(region)
         written = [self._positions[it] for it in recorder.written if it in self._positions]
-        call = _Call(
-            _digest((options, variant.training)), variant.calls, (*reached.values(),), written
-        )
+        settings = {
+            _CALL: "calling a step" if recorder.outputs else "flushing a step",
+            **options,
+            "g.training": variant.training,
+            "the modules that are in evaluation": sorted(
+                scope.path() or scope.kind for scope in recorder.schedule.evaluating()
+            ),
+        }
+        call = _Call(Settings(settings), bool(variant.calls), (*reached.values(),), written)
         recorder.tracer.phase = Phase.UPDATE
-        recorder.tracer.call(partial(self._sum, optimizer, call), regions, list, "all-reduce")
+        recorder.tracer.call(partial(self._sum, call), regions, list, "all-reduce")
         return views
 
-    def _sum(
-        self, optimizer: Updaters, call: _Call, engine: Engine, *regions: Tensor
-    ) -> list[Tensor]:
+    def _sum(self, call: _Call, engine: Engine, *regions: Tensor) -> list[Tensor]:
         """Passes the barrier, and then sums each flat region over the ranks, in place."""
-        agreed = _digest((call.options, call.calls, self._settings(optimizer)))
+        digests = self._digests()
+        digests["which step to run"] = self._serial
+        digests["how many calls are waiting"] = self._waiting()
         self.written.update(call.written)
-        follows = bool(call.calls and self.written)
+        flags = call.updates and bool(self.written), self.edited
         engine.synchronize()
         # Ranks that lack some gradients run again, with zeros for them, and the others wait.
-        while len(found := self._barrier(agreed, call.reached, follows)) > 1:
+        while len(found := self._barrier(call.settings, digests, call.reached, flags)) > 1:
             self._owes_barrier = True
             if (reached := _union(found)) != call.reached:
-                raise _Incomplete(frozenset[Parameter](optimizer.params[i] for i in reached))
+                raise _Incomplete(frozenset[Parameter](self._summed[i] for i in reached))
+        if self.edited:
+            self._compare_values()
         for region in regions:
             on_host = engine.memory.device.host_visible
             array = engine.memory.view(region) if on_host else engine.memory.download(region)
@@ -165,48 +201,56 @@ class Ranks:
                 engine.memory.write(region, array)
         return []
 
-    def _settings(self, optimizer: Updaters) -> object:
-        """What must print alike on all ranks at each call."""
-        return optimizer.fingerprint(), bytes([p.requires_grad for p in optimizer.params])
+    def _digests(self) -> dict[str, int]:
+        """Of the settings that may change at any call."""
+        return {
+            "requires_grad": hash((*map(_requires_grad, self._optimizer.params),)),
+            "the optimizer or its options": self._optimizer.fingerprint(),
+        }
+
+    def _versions(self) -> int:
+        """It changes when the optimizer's parameters do."""
+        return sum(map(_value, self._cells))
+
+    def _values(self) -> Iterator[np.ndarray]:
+        """The parameters that train, and their optimizer's state."""
+        optimizer = self._optimizer
+        states = [*(p.state for p in optimizer.params if p.requires_grad), *optimizer.moments()]
+        return map(State.on_host, states)
+
+    def _compare_values(self) -> None:
+        """Something other than this step has changed some rank's parameters, such as a load."""
+        self._owes_barrier = True
+        sums = digest([checksum(bytes_of(array)) for array in self._values()])
+        what = "the values of their parameters or optimizer state, which all must load alike"
+        self._barrier(NO_SETTINGS, {what: sums}, flags=(self._follows, False))
+        self.edited = False
 
     def _follow_rank_zero(self) -> None:
         """Running statistics followed each rank's own data. All go on from those of rank 0."""
         model, layouts = self._model, self._layouts
         # A buffer that a rank has given another shape is a cache of that rank's own.
         resized = tuple([i for i, it in enumerate(model) if it.layout() != layouts[i]])
-        found = self._barrier(item=(tuple(sorted(self.written)), resized))
+        found = self._barrier(NO_SETTINGS, {}, (tuple(sorted(self.written)), resized))
         written, resized = [_union(column) for column in zip(*found)]
         self.written = set()
         self._broadcast([model[i] for i in written if i not in resized])
 
     def _barrier(
         self,
-        agreed: int = 0,
+        settings: Settings,
+        digests: Digests,
         item: tuple[Any, ...] = (),
-        follows: bool = False,
+        flags: tuple[bool, bool] = (False, False),
         error: BaseException | None = None,
     ) -> list[Any]:
-        """Raises unless every rank got here without an error, and with the same `agreed`. Returns
-        their items, or only one if they are equal. If any rank `follows`, all owe one more."""
-        self._owes_barrier, own = False, hash(item) >> 2
-        votes = np.array([error is not None, agreed, -agreed, own, -own, follows], np.int64)
-        self._comm.all_reduce(votes, "MAX")
-        if votes[0]:
-            reports = self._comm.all_gather(error and f"{type(error).__name__}: {error}")
-            if error is None:
-                failures = [
-                    f"rank {rank} failed: {text}" for rank, text in enumerate(reports) if text
-                ]
-                raise GraphError("; ".join(failures))
-            return []
-        if votes[1] != -votes[2]:
-            raise GraphError(
-                "the ranks disagree: each needs the same parameters and buffers, trainable alike, "
-                "the same optimizer, options, lr, mode, accumulate and on_nonfinite, and the same "
-                "calls and flushes"
-            )
-        self._owes_barrier = self._follows = bool(votes[5])
-        return [item] if votes[3] == -votes[4] else self._comm.all_gather(item)
+        """If any rank raises the first flag, all owe one more barrier, to follow rank 0. If any
+        raises the second, all count as `edited`."""
+        self._owes_barrier = False
+        items, follows, edited = barrier(self._comm, settings, digests, item, flags, error)
+        self._owes_barrier = self._follows = bool(follows)
+        self.edited |= bool(edited)
+        return items
 
     def _broadcast(self, states: Sequence[Shared]) -> None:
         """Gives every rank the values of rank 0, in one message."""
@@ -219,6 +263,26 @@ class Ranks:
         received = np.split(message, np.cumsum([len(part) for part in parts[:-1]], dtype=int))
         for state, array, part in zip(states, arrays, received) if self.rank else ():
             state.write(part.view(array.dtype).reshape(array.shape))
+
+
+def start_graph(ranks: Ranks, group: StepGroup, naming: Naming, rng: State) -> None:
+    """`naming` has the parameters of the graph and of the group's optimizer."""
+    assert group.optimizer is not None
+    keys = {p: key for key, p in naming.named.items()}
+    alike = look_alikes({key: role.shape for key, role in naming.roles.items()}).values()
+    digests = {
+        "the names of their parameters": digest([*naming.named]),
+        "the order in which layers with no names are created and used": digest(
+            [sorted(own, key=lambda key: naming.roles[key].order) for own in alike]
+        ),
+        "the optimizer's parameters": digest([keys[p] for p in group.optimizer.params]),
+    }
+    others = [rng, *group.optimizer.moments()]
+    ranks.start(
+        [SharedState(p.state) for p in keys], [*map(SharedState, others)], group.agreed, digests
+    )
+    for p in keys:
+        p.version.cell.value += 1
 
 
 def _union(groups: Iterable[tuple[int, ...]]) -> tuple[int, ...]:

@@ -2,7 +2,8 @@
 find_package(Threads REQUIRED)
 
 function(add_core name type)
-  add_library(${name} ${type} arena.c blocks.c fill.c inspect.c lock.c os.c place.c reset.c watch.c)
+  add_library(${name} ${type} arena.c blocks.c fill.c inspect.c lock.c os.c place.c reset.c slab.c
+                              watch.c)
   target_include_directories(${name} PUBLIC include)
   target_compile_definitions(${name} PRIVATE _DEFAULT_SOURCE)
   target_compile_features(${name} PRIVATE c_std_11)

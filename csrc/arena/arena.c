@@ -24,12 +24,16 @@ static void add_fork_handlers(void) {
     has_fork_handlers = pthread_atfork(before_fork, after_fork, after_fork) == 0;
 }
 
-static void register_arena(pa_arena *a) {
+static bool map_and_register(pa_arena *a) {
     pthread_mutex_lock(&registry_mutex);
-    a->older = newest;
-    if (newest) newest->newer = a;
-    newest = a;
+    bool mapped = pa_map_slab(a, newest);
+    if (mapped) {
+        a->older = newest;
+        if (newest) newest->newer = a;
+        newest = a;
+    }
     pthread_mutex_unlock(&registry_mutex);
+    return mapped;
 }
 
 static void unregister_arena(pa_arena *a) {
@@ -39,15 +43,9 @@ static void unregister_arena(pa_arena *a) {
     pthread_mutex_unlock(&registry_mutex);
 }
 
-/* Covers the slab up to the end of its last page, which pa_trim rounds to. */
-static size_t adopted_table_size(const pa_arena *a) {
-    return ((a->stats.capacity + pa_os_page_size()) >> a->shift) * sizeof *a->adopted;
-}
-
 static void free_arena(pa_arena *a) {
     if (!a->config.fill) TRACK_LIVE(a->base, a->stats.high_water);
-    if (!a->config.slab) pa_os_unmap(a->base, a->stats.capacity);
-    pa_os_unmap(a->adopted, adopted_table_size(a));
+    pa_unmap_slab(a);
     free(a->spans);
     free(a);
 }
@@ -71,15 +69,11 @@ pa_status pa_create(const pa_config *given, pa_arena **out) {
     a->config = config;
     a->poison = config.poison;
     a->shift = (unsigned)__builtin_ctzll(config.alignment);
-    a->stats.capacity = config.capacity ? config.capacity : pa_os_default_capacity();
-    a->base = config.slab ? config.slab : pa_os_map_slab(a->stats.capacity);
-    a->adopted = pa_os_map(adopted_table_size(a));
-    if (!a->base || !a->adopted || !pa_grow_spans(a)) {
+    atomic_init(&a->references, 1);
+    if (!pa_grow_spans(a) || !map_and_register(a)) {
         free_arena(a);
         return PA_NO_MEMORY;
     }
-    atomic_init(&a->references, 1);
-    register_arena(a);
     *out = a;
     return PA_OK;
 }

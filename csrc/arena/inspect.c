@@ -10,10 +10,17 @@ void pa_get_stats(pa_arena *a, pa_stats *out) {
     out->free_bytes = out->offset - out->live_bytes - out->retained_bytes;
 }
 
+size_t pa_mapped_bytes(pa_arena *a) {
+    lock_acquire(&a->lock);
+    size_t mapped = a->mapped;
+    lock_release(&a->lock);
+    return mapped;
+}
+
 size_t pa_largest_hole(pa_arena *a) {
     lock_acquire(&a->lock);
     pa_flush_cache(a);
-    size_t largest = (a->stats.capacity - a->stats.offset) >> a->shift << a->shift;
+    size_t largest = (a->mapped - a->stats.offset) >> a->shift << a->shift;
     if (a->level_map) {
         unsigned level = 63 - (unsigned)__builtin_clzll(a->level_map);
         unsigned bin = (level << BIN_BITS) + 31 - (unsigned)__builtin_clz(a->bin_map[level]);
@@ -98,8 +105,8 @@ static const char *check_ring(const pa_arena *a, totals *seen) {
 static const char *check_totals(const pa_arena *a, const totals *seen) {
     const pa_stats *stats = &a->stats;
     REQUIRE(stats->floor <= stats->offset && stats->offset <= stats->high_water &&
-                stats->high_water <= stats->capacity,
-            "floor, offset, high water and capacity are out of order");
+                stats->high_water <= a->mapped && a->mapped <= stats->capacity,
+            "floor, offset, high water, mapping and capacity are out of order");
     REQUIRE(seen->live_bytes == stats->live_bytes, "live_bytes is wrong");
     REQUIRE(seen->retained_bytes == stats->retained_bytes, "retained_bytes is wrong");
     REQUIRE(seen->pinned_bytes == stats->pinned_bytes, "pinned_bytes is wrong");

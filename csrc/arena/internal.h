@@ -55,6 +55,7 @@ struct pa_arena {
     uint32_t span_count;
     size_t resettable; /* the count of spans that a reset can change */
     size_t touched;    /* the high water since the last trim: above it, our own mapping is zeros */
+    size_t mapped;     /* the slab's bytes that have memory: all, unless it is mapped as it fills */
     _Atomic uint64_t epoch;
     pa_log *logs;
     pa_stats stats; /* pa_get_stats fills in free_bytes and epoch */
@@ -143,6 +144,20 @@ static inline void remove_span(pa_arena *a, uint32_t slot) {
     s->state = SPARE;
     s->next = a->spare;
     a->spare = slot;
+}
+
+/* ---- slab.c: the memory of the slab and of the table of adopted blocks ---- */
+
+/* Sets `base`, `adopted`, `mapped` and the capacity. `others` is the list of all other arenas,
+ * which must not change meanwhile. */
+bool pa_map_slab(pa_arena *a, const pa_arena *others);
+void pa_unmap_slab(pa_arena *a);
+/* Raises `mapped` until `size` more bytes fit above the offset, if the capacity and system allow.
+ */
+bool pa_grow_slab(pa_arena *a, size_t size);
+
+static inline bool has_room(pa_arena *a, size_t size) {
+    return LIKELY(size <= a->mapped - a->stats.offset) || pa_grow_slab(a, size);
 }
 
 /* ---- watch.c: each is called only if there are logs ---- */

@@ -1,24 +1,38 @@
 #include "os.h"
 
-#include <stdint.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
-#define HUGE_PAGE ((size_t)2 << 20)
 #define SMALLEST_DEFAULT ((size_t)1 << 20)
-
-static uintptr_t round_up(uintptr_t n, size_t unit) {
-    return (n + unit - 1) & ~(uintptr_t)(unit - 1);
-}
 
 size_t pa_os_page_size(void) {
     return (size_t)sysconf(_SC_PAGESIZE);
 }
 
-void *pa_os_map(size_t nbytes) {
+static void *map_near(void *hint, size_t nbytes) {
     int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
-    void *start = mmap(NULL, nbytes, PROT_READ | PROT_WRITE, flags, -1, 0);
+    void *start = mmap(hint, nbytes, PROT_READ | PROT_WRITE, flags, -1, 0);
     return start == MAP_FAILED ? NULL : start;
+}
+
+void *pa_os_map(size_t nbytes) {
+    return map_near(NULL, nbytes);
+}
+
+bool pa_os_map_at(void *start, size_t nbytes) {
+    void *mapped = nbytes ? map_near(start, nbytes) : start;
+    if (mapped != start) pa_os_unmap(mapped, nbytes);
+    return mapped == start;
+}
+
+void pa_os_advise_huge_pages(char *slab, size_t nbytes) {
+#ifdef MADV_HUGEPAGE
+    /* The first pages stay small, so that an arena that holds little costs little. */
+    if (nbytes > HUGE_PAGE) madvise(slab + HUGE_PAGE, nbytes - HUGE_PAGE, MADV_HUGEPAGE);
+#else
+    (void)slab, (void)nbytes;
+#endif
 }
 
 void pa_os_unmap(void *start, size_t nbytes) {
@@ -34,10 +48,7 @@ void *pa_os_map_slab(size_t nbytes) {
     char *start = padded + lead;
     pa_os_unmap(padded, lead);
     pa_os_unmap(start + nbytes, HUGE_PAGE - lead);
-#ifdef MADV_HUGEPAGE
-    /* The first pages stay small, so that an arena that holds little costs little. */
-    madvise(start + HUGE_PAGE, nbytes - HUGE_PAGE, MADV_HUGEPAGE);
-#endif
+    pa_os_advise_huge_pages(start, nbytes);
     return start;
 }
 
@@ -49,9 +60,19 @@ size_t pa_os_discard(void *start, size_t nbytes) {
     return end - first;
 }
 
+size_t pa_os_memory_size(void) {
+    return round_up((size_t)sysconf(_SC_PHYS_PAGES) * pa_os_page_size(), HUGE_PAGE);
+}
+
+size_t pa_os_address_limit(void) {
+    struct rlimit limit;
+    bool limited = getrlimit(RLIMIT_AS, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY;
+    return limited ? (size_t)limit.rlim_cur : SIZE_MAX;
+}
+
 size_t pa_os_default_capacity(void) {
-    size_t capacity = round_up((size_t)sysconf(_SC_PHYS_PAGES) * pa_os_page_size(), HUGE_PAGE);
-    /* Under a limit on address space, leave at least three quarters of it to the program. */
+    size_t capacity = pa_os_memory_size();
+    /* Leave at least three quarters of what the system will map to the program. */
     while (capacity > SMALLEST_DEFAULT) {
         void *probe = pa_os_map(4 * capacity);
         if (probe) {

@@ -2,17 +2,32 @@
 #ifndef PA_OS_H
 #define PA_OS_H
 
+#include <stdbool.h>
 #include <stddef.h>
+#include <stdint.h>
+
+#define HUGE_PAGE ((size_t)2 << 20)
+
+static inline uintptr_t round_up(uintptr_t n, size_t unit) {
+    return (n + unit - 1) & ~(uintptr_t)(unit - 1);
+}
 
 /* Zeroed address space whose pages are committed as they are touched, or NULL. */
 void *pa_os_map(size_t nbytes);
 /* The same, aligned and advised for huge pages. */
 void *pa_os_map_slab(size_t nbytes);
+/* The same as pa_os_map, at exactly this address. It fails if anything lies in the range. */
+bool pa_os_map_at(void *start, size_t nbytes);
+void pa_os_advise_huge_pages(char *slab, size_t nbytes);
 void pa_os_unmap(void *start, size_t nbytes);
 /* Drops the whole pages inside a range, which then read as zero. Returns their size. */
 size_t pa_os_discard(void *start, size_t nbytes);
 size_t pa_os_page_size(void);
-/* The size of the machine's memory, or less where address space is limited. */
+/* The size of the machine's memory. */
+size_t pa_os_memory_size(void);
+/* The most that the process may map, as set by `ulimit -v`, or SIZE_MAX. */
+size_t pa_os_address_limit(void);
+/* The size of the machine's memory, or less if the system would not map four times that. */
 size_t pa_os_default_capacity(void);
 
 #if defined(__has_feature)

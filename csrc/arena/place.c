@@ -103,11 +103,11 @@ pa_status pa_place(pa_arena *a, size_t size, uint32_t *slot) {
         pa_flush_cache(a);
         hole = find_hole(a, size, NEAR_FIT_TRIES);
     }
-    if (!hole && UNLIKELY(size > a->stats.capacity - a->stats.offset)) {
+    if (!hole && UNLIKELY(!has_room(a, size))) {
         /* Before refusing, merge the cache and search the whole bin. */
         pa_flush_cache(a);
         hole = find_hole(a, size, UINT32_MAX);
-        if (!hole && size > a->stats.capacity - a->stats.offset) return PA_EXHAUSTED;
+        if (!hole && !has_room(a, size)) return PA_EXHAUSTED;
     }
     if (hole) {
         split_hole(a, hole, size);
@@ -155,7 +155,7 @@ bool pa_extend_span(pa_arena *a, uint32_t slot, size_t size) {
     span *s = &a->spans[slot], *above = &a->spans[s->above];
     size_t extra = size - s->size;
     if (!s->above) {
-        if (extra > a->stats.capacity - a->stats.offset) return false;
+        if (!has_room(a, extra)) return false;
         raise_offset(a, a->stats.offset + extra);
     } else {
         if (above->state != HOLE || above->size < extra) return false;

@@ -217,8 +217,7 @@ static PyObject *heap_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSE
     if (status == PA_OK) return (PyObject *)self;
     if (config.destroy) config.destroy(config.context);
     Py_DECREF(self);
-    return PyErr_Format(status == PA_INVALID ? PyExc_ValueError : PyExc_MemoryError,
-                        "Arena: cannot reserve a capacity of %S bytes: %s", capacity,
+    return PyErr_Format(status == PA_INVALID ? PyExc_ValueError : PyExc_MemoryError, "Arena: %s",
                         pa_status_text(status));
 }
 

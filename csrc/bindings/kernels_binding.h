@@ -49,6 +49,21 @@ size_t scratch_bytes(const bound_call *bound);
 /* Adds the tables of kernels, modes, dtypes, formulas and sizes to the module. */
 int add_tables(PyObject *module);
 
-extern PyTypeObject replay_type, guard_type;
+/* block_sums(buffer, threads) gives two uint64 for each 64 KiB: the sum of its 32-bit words, and
+ * the sum of each word times its index. */
+PyObject *block_sums(PyObject *module, PyObject *args);
+
+/* kernels_interrupts.c. Each needs the GIL. Ctrl-C is held only on the main thread, and only from
+ * within a call that was entered here until that call has returned. */
+int interrupts_init(void);
+void interrupts_enter_call(void);
+void interrupts_leave_call(void);
+bool on_main_thread(void);
+void hold_interrupts(void);
+
+/* Holds them, and runs the handlers of the signals that came before. -1 if one of those raises. */
+int begin_commit(void);
+
+extern PyTypeObject replay_type, guard_type, transaction_type;
 
 #endif

@@ -75,12 +75,20 @@ static int append_new(PyObject *list, PyObject *item) {
     return status < 0 ? -1 : 1;
 }
 
+static int require_false(PyObject *answer) {
+    int status = answer ? answer == Py_False : -1;
+    Py_XDECREF(answer);
+    return status;
+}
+
 static int add_tensor(call_walk *walk, PyObject *tensor) {
-    PyObject *flag = PyObject_GetAttr(tensor, walk->flag);
-    if (!flag) return -1;
-    const bool flagged = flag != Py_False;
-    Py_DECREF(flag);
-    if (flagged) return 0;
+    /* DLPack has no word for PyTorch's negative bit, and would give the values without their sign.
+     */
+    static PyObject *is_neg;
+    if (!is_neg && !(is_neg = PyUnicode_InternFromString("is_neg"))) return -1;
+    int status = require_false(PyObject_GetAttr(tensor, walk->flag));
+    if (status == 1) status = require_false(PyObject_CallMethodNoArgs(tensor, is_neg));
+    if (status != 1) return status;
     PyArrayObject *array = (PyArrayObject *)view_with(walk->read, tensor);
     if (!array) {
         PyErr_Clear();

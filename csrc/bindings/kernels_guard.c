@@ -12,20 +12,22 @@ typedef struct {
 
 static PyObject *s_recordings;
 
-/* Unpins everything at once, and then lets Python tidy the rest. */
+/* Unpins everything at once, and then lets Python tidy the rest, as often as it takes. */
 static void clean_up(guard *self) {
-    PyObject *type, *value, *traceback;
+    PyObject *type, *value, *traceback, *done;
     PyErr_Fetch(&type, &value, &traceback);
+    hold_interrupts();
     PyDict_Clear(self->saved_sets);
-    PyObject *done = PyObject_CallMethod((PyObject *)self, "_release", NULL);
-    if (done) {
-        Py_DECREF(done);
-        PyErr_Restore(type, value, traceback);
-    } else { /* another Ctrl-C, which takes the first error's place */
-        Py_XDECREF(type);
+    while (!(done = PyObject_CallMethod((PyObject *)self, "_release", NULL))) {
+        const bool interrupted = !PyErr_ExceptionMatches(PyExc_Exception);
+        Py_XDECREF(type); /* the new error takes the first one's place */
         Py_XDECREF(value);
         Py_XDECREF(traceback);
+        PyErr_Fetch(&type, &value, &traceback);
+        if (!interrupted) break;
     }
+    Py_XDECREF(done);
+    PyErr_Restore(type, value, traceback);
 }
 
 static PyObject *run_pass(guard *self, PyObject *const *args, Py_ssize_t count) {

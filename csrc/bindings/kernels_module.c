@@ -97,6 +97,7 @@ static PyMethodDef methods[] = {
     {"swap_flush_bits", swap_flush_bits, METH_O, NULL},
     {"dlpack_view", dlpack_view, METH_O, NULL},
     {"dlpack_arguments", (PyCFunction)(void (*)(void))dlpack_arguments, METH_FASTCALL, NULL},
+    {"block_sums", block_sums, METH_VARARGS, NULL},
     {"use_openmp", use_openmp, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };
@@ -106,13 +107,15 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "graph.engines
 
 PyMODINIT_FUNC PyInit__kernels(void) {
     import_array();
-    PyObject *module = binding_init() == 0 ? PyModule_Create(&definition) : NULL;
+    PyObject *module =
+        binding_init() == 0 && interrupts_init() == 0 ? PyModule_Create(&definition) : NULL;
     if (module &&
         (add_tables(module) < 0 ||
          PyModule_AddIntConstant(module, "MAX_THREADS", PK_MAX_THREADS) < 0 ||
          PyModule_AddIntConstant(module, "FLUSH_BITS", pk_flush_bits) < 0 ||
          PyModule_AddType(module, &replay_type) < 0 || PyModule_AddType(module, &guard_type) < 0 ||
-         PyModule_AddType(module, &snapshot_type) < 0))
+         PyModule_AddType(module, &snapshot_type) < 0 ||
+         PyModule_AddType(module, &transaction_type) < 0))
         Py_CLEAR(module);
     return module;
 }

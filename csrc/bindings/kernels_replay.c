@@ -1,8 +1,6 @@
 /* Runs a replay. A run keeps its state to itself, so several threads may run one replay. */
 #include "kernels_replay.h"
 
-#include <time.h>
-
 static PyObject *s_label, *s_replayed;
 
 typedef struct {
@@ -13,26 +11,21 @@ typedef struct {
     double *seconds;   /* NULL unless the run is timed */
     replay_memory memory;
     replay_failure failure;
+    replay_poll poll;
 } run_state;
 
-static double now(void) {
-    struct timespec t;
-    clock_gettime(CLOCK_MONOTONIC, &t);
-    return (double)t.tv_sec + (double)t.tv_nsec * 1e-9;
-}
-
 /* Runs consecutive launches without the GIL. `*at` ends on the last one that started. */
-static pk_status run_launches(run_state *run, Py_ssize_t *at) {
+static int run_launches(run_state *run, Py_ssize_t *at) {
     const replay *self = run->replay;
-    pk_status status;
-    PyThreadState *thread = PyEval_SaveThread();
+    int status;
+    run->poll.thread = PyEval_SaveThread();
     for (;; ++*at) {
-        double start = run->seconds ? now() : 0;
+        double start = run->seconds ? monotonic_seconds() : 0;
         status = run_native(&run->memory, &self->code[*at]);
-        if (run->seconds) run->seconds[*at] = now() - start;
-        if (status != PK_OK || *at + 1 == self->length || !is_native(&self->code[*at + 1])) break;
+        if (run->seconds) run->seconds[*at] = monotonic_seconds() - start;
+        if (status < 0 || *at + 1 == self->length || !is_native(&self->code[*at + 1])) break;
     }
-    PyEval_RestoreThread(thread);
+    PyEval_RestoreThread(run->poll.thread);
     return status;
 }
 
@@ -124,6 +117,8 @@ static int run_instruction(run_state *run, const instruction *it) {
     case OP_CALL: return call_out(run, it->args[0]);
     case OP_COUNT: ++*it->counter; return 0;
     case OP_LOOP: return run_pinning_loop(&run->memory, it->loop);
+    case OP_POLL: run->poll.enabled = on_main_thread(); return 0;
+    case OP_COMMIT: run->poll.enabled = false; return begin_commit();
     default: Py_UNREACHABLE();
     }
 }
@@ -171,11 +166,11 @@ static PyObject *run_all(replay *self, PyObject *const *args, Py_ssize_t count, 
     run_state run = {.replay = self, .frame = args[0], .arrays = args[1], .seconds = seconds};
     char *room = room_for(self) ? PyMem_Malloc(room_for(self)) : NULL;
     if (room_for(self) && !room) return PyErr_NoMemory();
-    run.memory = memory_in(room, self, &run.failure);
+    run.memory = memory_in(room, self, &run.failure, &run.poll);
     run.results = new_results(self);
     for (Py_ssize_t at = 0; run.results && at < self->length; at++) {
         const instruction *it = &self->code[at];
-        if (is_native(it) ? run_launches(&run, &at) != PK_OK : run_instruction(&run, it) < 0) {
+        if ((is_native(it) ? run_launches(&run, &at) : run_instruction(&run, it)) < 0) {
             Py_CLEAR(run.results);
             raise_explained(&run, at);
         }

@@ -5,8 +5,11 @@
 
 #include "kernels_binding.h"
 
-#define REPLAY_OPCODES(X)                                                                          \
-    X(LAUNCH) X(LEASE) X(BIND) X(FREE) X(PIN) X(UNPIN) X(LOAD) X(STORE) X(CALL) X(COUNT) X(LOOP)
+// clang-format off
+#define REPLAY_OPCODES(X) \
+    X(LAUNCH) X(LEASE) X(BIND) X(FREE) X(PIN) X(UNPIN) X(LOAD) X(STORE) X(CALL) X(COUNT) X(LOOP) \
+    X(POLL) X(COMMIT)
+// clang-format on
 
 #define X(name) OP_##name,
 typedef enum { REPLAY_OPCODES(X) N_OPCODES } opcode;
@@ -24,6 +27,7 @@ typedef struct {
 typedef struct {
     bound_call bound;
     location scratch;
+    int64_t elements;    /* of all its operands: a rough measure of its time */
     bool relocates;      /* some operand is in a register */
     location operands[]; /* the outs, then the ins */
 } replay_launch;
@@ -100,17 +104,28 @@ typedef struct {
     Py_ssize_t at;      /* at this position */
 } replay_failure;
 
+/* When a run without the GIL next takes it, to look for signals. */
+typedef struct {
+    bool enabled;
+    PyThreadState *thread; /* from PyEval_SaveThread */
+    int64_t elements;      /* launched since the clock was last read */
+    double due;            /* 0 until it is first read */
+} replay_poll;
+
 /* Where the operands of one run of a replay, or of a loop's body, lie. */
 typedef struct {
     pk_tensor *operands; /* room for the operands of any one launch */
     char **bases;        /* the address of each register's buffer */
     char *loop_room;
     replay_failure *failure;
+    replay_poll *poll;
 } replay_memory;
 
-/* kernels_replay_launch.c: kernels, and loops of them. */
-replay_memory memory_in(char *room, const replay *self, replay_failure *failure);
-pk_status run_native(const replay_memory *memory, const instruction *it);
+/* kernels_replay_launch.c: kernels, and loops of them. A run returns -1 with an exception set or,
+ * for a bad index, with none. */
+double monotonic_seconds(void);
+replay_memory memory_in(char *room, const replay *self, replay_failure *failure, replay_poll *poll);
+int run_native(const replay_memory *memory, const instruction *it);
 int run_pinning_loop(const replay_memory *memory, const replay_loop *loop);
 
 /* kernels_replay_arrays.c: NumPy arrays in and out. */

@@ -44,13 +44,25 @@ static int locate_operands(const binder *b, PyObject *given, const pk_tensor *te
     return 0;
 }
 
+static int64_t count_elements(const pk_tensor *tensors, int count) {
+    int64_t total = 0;
+    for (int i = 0; i < count; i++) {
+        int64_t size = 1;
+        for (int d = 0; d < tensors[i].rank; d++) size *= tensors[i].shape[d];
+        total += size;
+    }
+    return total;
+}
+
 static int bind_launch(const binder *b, PyObject *item, instruction *to) {
-    PyObject *op, *parts[4], *scratch;
+    PyObject *op, *parts[4], *scratch, *own_isa = NULL;
     Py_ssize_t scratch_size;
+    int threads = b->threads, isa = b->isa;
     bound_call bound;
-    if (!PyArg_ParseTuple(item, "OOOOOOn", &op, &parts[0], &parts[1], &parts[2], &parts[3],
-                          &scratch, &scratch_size) ||
-        bind_call_on(b->isa, parts, b->threads, false, &bound) < 0)
+    if (!PyArg_ParseTuple(item, "OOOOOOn|iO", &op, &parts[0], &parts[1], &parts[2], &parts[3],
+                          &scratch, &scratch_size, &threads, &own_isa) ||
+        (own_isa && read_isa(own_isa, &isa) < 0) ||
+        bind_call_on(isa, parts, threads, false, &bound) < 0)
         return -1;
     Py_ssize_t count = bound.call.n_out + bound.call.n_in;
     replay_launch *launch = to->launch = PyMem_Malloc(sizeof *launch + count * sizeof(location));
@@ -61,6 +73,8 @@ static int bind_launch(const binder *b, PyObject *item, instruction *to) {
     }
     launch->bound = bound;
     launch->relocates = false;
+    launch->elements = count_elements(bound.call.out, bound.call.n_out) +
+                       count_elements(bound.call.in, bound.call.n_in);
     if (count > b->self->most_operands) b->self->most_operands = count;
     if (scratch_bytes(&bound) > (size_t)scratch_size) {
         PyErr_SetString(PyExc_ValueError, "a launch needs more scratch than it was given");
@@ -170,6 +184,8 @@ static int bind_instruction(const binder *b, PyObject *item, instruction *to) {
                               &to->args[0], &to->args[1]))
             return -1;
         return check_register(b, to->index);
+    case OP_POLL:
+    case OP_COMMIT: return 0;
     case OP_UNPIN:
     case OP_CALL: return PyArg_ParseTuple(item, "OO", &op, &to->args[0]) ? 0 : -1;
     case OP_COUNT:

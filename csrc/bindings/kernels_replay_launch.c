@@ -1,8 +1,36 @@
 /* Runs a replay's launches, and loops whose body is a replay of launches. */
 #include "kernels_replay.h"
 
-replay_memory memory_in(char *room, const replay *self, replay_failure *failure) {
-    replay_memory memory = {.loop_room = room, .failure = failure};
+#include <time.h>
+
+/* A small step never reads the clock. Polls are far apart, since each may have to wait some
+ * milliseconds for another thread to give up the GIL. */
+#define ELEMENTS_PER_CLOCK (1 << 20)
+#define ELEMENTS_PER_LAUNCH 256
+#define SECONDS_PER_POLL 0.05
+
+double monotonic_seconds(void) {
+    struct timespec t;
+    clock_gettime(CLOCK_MONOTONIC, &t);
+    return (double)t.tv_sec + (double)t.tv_nsec * 1e-9;
+}
+
+static int poll_signals(replay_poll *poll) {
+    int status = 0;
+    poll->elements = 0;
+    if (poll->due && monotonic_seconds() < poll->due) return 0;
+    if (poll->due) {
+        PyEval_RestoreThread(poll->thread);
+        status = PyErr_CheckSignals();
+        poll->thread = PyEval_SaveThread();
+    }
+    poll->due = monotonic_seconds() + SECONDS_PER_POLL;
+    return status;
+}
+
+replay_memory memory_in(char *room, const replay *self, replay_failure *failure,
+                        replay_poll *poll) {
+    replay_memory memory = {.loop_room = room, .failure = failure, .poll = poll};
     if (self->n_registers) {
         memory.operands = (pk_tensor *)room;
         memory.bases = (char **)(memory.operands + self->most_operands);
@@ -11,7 +39,10 @@ replay_memory memory_in(char *room, const replay *self, replay_failure *failure)
     return memory;
 }
 
-static pk_status run_launch(const replay_memory *memory, const replay_launch *launch) {
+static int run_launch(const replay_memory *memory, const replay_launch *launch) {
+    replay_poll *poll = memory->poll;
+    poll->elements += launch->elements + ELEMENTS_PER_LAUNCH;
+    if (poll->enabled && poll->elements > ELEMENTS_PER_CLOCK && poll_signals(poll) < 0) return -1;
     pk_call call = launch->bound.call;
     call.fault = &memory->failure->fault;
     call.scratch = address_of(launch->scratch, memory->bases);
@@ -24,31 +55,30 @@ static pk_status run_launch(const replay_memory *memory, const replay_launch *la
         call.out = operands;
         call.in = operands + call.n_out;
     }
-    return launch->bound.kernel->run(&call);
+    return launch->bound.kernel->run(&call) == PK_OK ? 0 : -1;
 }
 
-static pk_status run_iteration(const replay_memory *outer, const replay_loop *loop, Py_ssize_t t,
-                               void *frame) {
+static int run_iteration(const replay_memory *outer, const replay_loop *loop, Py_ssize_t t,
+                         void *frame) {
     const replay *body = loop->body;
     replay_failure *failure = outer->failure;
-    replay_memory memory = memory_in(outer->loop_room, body, failure);
+    replay_memory memory = memory_in(outer->loop_room, body, failure, outer->poll);
     for (Py_ssize_t i = 0; i < body->n_registers; i++) {
         char *start = address_of(loop->ports[i].start, outer->bases);
         memory.bases[i] = i == loop->frame_register ? frame : start + t * loop->ports[i].stride;
     }
     for (Py_ssize_t at = 0; at < body->length; at++) {
-        pk_status status = run_native(&memory, &body->code[at]);
-        if (status == PK_OK) continue;
+        if (run_native(&memory, &body->code[at]) == 0) continue;
         if (!failure->body) failure->body = body, failure->at = at;
-        return status;
+        return -1;
     }
-    return PK_OK;
+    return 0;
 }
 
-pk_status run_native(const replay_memory *memory, const instruction *it) {
+int run_native(const replay_memory *memory, const instruction *it) {
     if (it->op == OP_LAUNCH) return run_launch(memory, it->launch);
-    pk_status status = PK_OK;
-    for (Py_ssize_t t = 0; status == PK_OK && t < it->loop->count; t++)
+    int status = 0;
+    for (Py_ssize_t t = 0; status == 0 && t < it->loop->count; t++)
         status = run_iteration(memory, it->loop, t, NULL);
     return status;
 }
@@ -72,15 +102,14 @@ static int run_on_last_frame(const replay_memory *memory, const replay_loop *loo
     void *address;
     int status = block ? read_pointer(block, &address) : -1;
     if (status == 0) {
-        PyThreadState *thread = PyEval_SaveThread();
-        status = run_iteration(memory, loop, t, address) == PK_OK ? 0 : -1;
-        PyEval_RestoreThread(thread);
+        memory->poll->thread = PyEval_SaveThread();
+        status = run_iteration(memory, loop, t, address);
+        PyEval_RestoreThread(memory->poll->thread);
     }
     Py_XDECREF(frame);
     return status;
 }
 
-/* Returns -1 with an exception set or, for a bad index, with none. */
 int run_pinning_loop(const replay_memory *memory, const replay_loop *loop) {
     PyObject *frames = PyObject_CallNoArgs(loop->frames);
     int status = frames ? 0 : -1;

@@ -43,7 +43,7 @@ def find_nans(engine: Engine, tensor: Any) -> NaNs | None:
     """Arithmetic hands a NaN's payload on, with either sign, so poison is known by its bits."""
     if not isinstance(tensor, Tensor) or not is_float(tensor.dtype):
         return None
-    array = _on_host(engine, tensor)
+    array = on_host(engine, tensor)
     mask = np.asarray(np.isnan(array))
     if not mask.any():
         return None
@@ -54,14 +54,30 @@ def find_nans(engine: Engine, tensor: Any) -> NaNs | None:
 
 
 def seal(engine: Engine, saver: Saver) -> None:
-    """Notes a checksum of each array that a node has saved."""
-    saver.save_input(_SEALS, _checksums(engine, saver))
+    """Notes a checksum of each array that a custom node has saved."""
+    saver.save_input(_SEALS, checksums(engine, saves_by_name(saver)))
 
 
 def check_seal(engine: Engine, saver: Saver) -> None:
-    sealed = saver.inputs.get(_SEALS)
-    now = _checksums(engine, saver) if sealed else {}
-    for what, checksum in (sealed or {}).items():
+    if sealed := saver.inputs.get(_SEALS):
+        compare_checksums(sealed, checksums(engine, saves_by_name(saver)))
+
+
+def saves_by_name(saver: Saver) -> dict[str, Any]:
+    items = {f"saved array {position}": item for position, item in enumerate(saver.saved)}
+    return items | {f"input {position}": item for position, item in saver.inputs.items()}
+
+
+def checksums(engine: Engine, items: dict[str, Any]) -> dict[str, int]:
+    return {
+        f"{what} (shape {item.shape})": zlib.crc32(on_host(engine, item).tobytes())
+        for what, item in items.items()
+        if isinstance(item, Tensor) or devices.kind_of(item)
+    }
+
+
+def compare_checksums(sealed: dict[str, int], now: dict[str, int]) -> None:
+    for what, checksum in sealed.items():
         if now.get(what) != checksum:
             raise GraphError(
                 f"{what} was changed between this node's forward and its backward. A save keeps "
@@ -69,17 +85,7 @@ def check_seal(engine: Engine, saver: Saver) -> None:
             )
 
 
-def _checksums(engine: Engine, saver: Saver) -> dict[str, int]:
-    items = {f"saved array {position}": item for position, item in enumerate(saver.saved)}
-    items |= {f"input {position}": item for position, item in saver.inputs.items()}
-    return {
-        f"{what} (shape {item.shape})": zlib.crc32(_on_host(engine, item).tobytes())
-        for what, item in items.items()
-        if isinstance(item, Tensor) or devices.kind_of(item)
-    }
-
-
-def _on_host(engine: Engine, item: Any) -> np.ndarray:
+def on_host(engine: Engine, item: Any) -> np.ndarray:
     if isinstance(item, Tensor):
         return (
             engine.memory.view(item)

@@ -1,56 +1,105 @@
-"""A walker that looks at what each built-in op makes and saves."""
+"""A walker that looks at what each built-in op makes and saves, and at the results of a pass."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from graph.check.contents import NaNs, check_seal, find_nans, seal
+from graph.check.contents import NaNs, checksums, compare_checksums, find_nans, saves_by_name
 from graph.check.custom import CheckedOp
+from graph.check.infinities import Origin, Source, find_infinities, origin_of
 from graph.core.context import Context
 from graph.core.gradients import GradientSums, SparseGradient, densify
 from graph.core.walker import Walker
 from graph.engines.base import Engine
 from graph.engines.errors import GraphError, blame
-from graph.engines.tensor import Tensor
+from graph.engines.tensor import Owned, Tensor
 
 
 class CheckedWalker(Walker):
-    """It looks at data through `Engine.call`, so that the checks of a loop's body are recorded."""
+    """It looks at data only through `Engine.call`, so a compiled step or a loop records its checks.
+    They all come before the commit."""
 
     _checks = True
-    _seals = True
-    """Whether it also checks that saves stay as they were."""
+    _judges_results = True
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._values: dict[int, Origin | None] = {}
+        """By slot, where the infinities of a value came from."""
+        self._gradients: dict[int, Origin] = {}
+        """The same for its gradient."""
+        self._seals: dict[int, dict[str, int]] = {}
+        """By node, the checksums of its saves."""
+
+    def _look(self, check: Callable[..., None], items: Sequence[Any], label: str = "") -> None:
+        def run(engine: Engine, *items: Any) -> list[Tensor]:
+            check(engine, *items)
+            return []
+
+        self.own.engine.call(run, items, list, label)
 
     def _run(self, slots: dict[int, Any], depth: int, index: int) -> None:
         super()._run(slots, depth, index)
         node, ctx = self.schedule.nodes[index], self.contexts[index]
-        if isinstance(node.op, CheckedOp):
-            return
-        check = partial(_check_outputs, [self._name(slot) for slot in node.inputs])
+        deferred = [] if depth else self._pass.deferred.get(index, [])
+        writes = [t for it in deferred for t in it.ins if t not in it.outs]
         try:
-            ctx.engine.call(check, [slots[s] for s in node.inputs + node.outputs], list, node.label)
+            items = [*[slots[slot] for slot in node.inputs + node.outputs], *writes]
+            self._look(partial(self._check_node, index), items, node.label)
         except GraphError as error:
             blame(error, node.label)
             raise
-        if ctx.saver.enabled and self._seals:
-            seal(ctx.engine, ctx.saver)
+        if ctx.saver.enabled and (saves := self._sealed(ctx)):
+            self._look(partial(self._seal, index, [*saves]), [*saves.values()], node.label)
 
-    def backward(self, seed: Tensor, wanted: Any) -> list[Tensor | None]:
-        if nans := find_nans(self.own.engine, seed):
-            raise GraphError(f"the gradient given to backward holds {nans}")
-        return super().backward(seed, wanted)
+    def _look_at_results(self, slots: dict[int, Any]) -> None:
+        if not self._judges_results:
+            return
+        schedule = self.schedule
+        names = [f"output {position}" for position in range(len(schedule.outputs))]
+        names += [f"the update of {parameter.name!r}" for parameter in schedule.updates]
+        for position, (name, slot) in enumerate(zip(names, schedule.results)):
+            item = slots[slot]
+            is_loss = position == 0 < len(schedule.outputs) and getattr(item, "size", 1) == 1
+            check = partial(self._check_result, "the loss" if is_loss else name, slot, is_loss)
+            self._look(check, [item])
+
+    def backward(self, seed: Tensor, wanted: Sequence[int]) -> list[Tensor | None]:
+        self._look(self._check_seed, [seed])
+        grads = super().backward(seed, wanted)
+        for slot, grad in zip(wanted, grads):
+            self._look(partial(self._check_total, slot), [grad])
+        return grads
 
     def _backward_node(self, sums: GradientSums, index: int) -> None:
         node, ctx = self.schedule.nodes[index], self.contexts[index]
-        if isinstance(node.op, CheckedOp):
-            return super()._backward_node(sums, index)
         try:
-            check_seal(ctx.engine, ctx.saver)
+            if saves := self._sealed(ctx):
+                check = partial(self._check_seal, index, [*saves])
+                self._look(check, [*saves.values()], node.label)
         except GraphError as error:
             blame(error, f"the backward of {node.label}")
             raise
-        return super()._backward_node(_CheckedSums(sums, self), index)
+        del saves
+        super()._backward_node(_CheckedSums(sums, partial(self._look_at_gradient, index)), index)
+
+    def _look_at_gradient(self, index: int, slot: int, grad: Tensor) -> None:
+        label = self.schedule.nodes[index].label
+        self._look(partial(self._check_gradient, index, slot), [grad], label)
+
+    def _sealed(self, ctx: Context) -> dict[str, Any]:
+        """The saves of a built-in op that could be changed. In a plan, only lasting state can, and
+        a look at any other would keep it from being recomputed."""
+        if isinstance(ctx.op, CheckedOp):
+            return {}
+        saves, planned = saves_by_name(ctx.saver), ctx.engine.name == "tracer"
+        return {
+            name: t
+            for name, t in saves.items()
+            if isinstance(t, Tensor) and (not planned or type(t.buffer) is Owned)
+        }
 
     def _name(self, slot: int) -> str:
         schedule = self.schedule
@@ -61,36 +110,75 @@ class CheckedWalker(Walker):
         producer = schedule.producers[slot]
         return "a constant" if producer is None else schedule.nodes[producer].label
 
+    # These run when the data is there.
+
+    def _check_node(self, index: int, engine: Engine, *items: Any) -> None:
+        """`items` are its operands, its outputs, and what it will write to lasting state."""
+        node, origins = self.schedule.nodes[index], self._values
+        sources = [Source(self._name(s), x, origins.get(s)) for s, x in zip(node.inputs, items)]
+        for position, result in enumerate(items[len(sources) :]):
+            lasting = position >= len(node.outputs)
+            what = "what it would write to lasting state" if lasting else "its output"
+            if nans := find_nans(engine, result):
+                tainted = [it.name for it in sources if find_nans(engine, it.item)]
+                cause = f"It came in with {tainted[0]}." if tainted else _own_doing(nans)
+                raise GraphError(f"{what} holds {nans}. {cause}")
+            origin = origin_of(engine, node.label, what, result, sources)
+            if not lasting:
+                origins[node.outputs[position]] = origin
+            elif origin and origin.overflow:
+                own = origin.label == node.label
+                raise GraphError(origin.finding) if own else origin.error("lasting state")
+
+    def _check_result(self, name: str, slot: int, is_loss: bool, engine: Engine, x: Any) -> None:
+        if nans := find_nans(engine, x):  # no node has read it
+            raise GraphError(f"{name} holds {nans}. It came in with {self._name(slot)}.")
+        origin = self._values.get(slot)
+        if origin and (is_loss or origin.overflow):
+            raise origin.error(name)
+        if is_loss and (found := find_infinities(engine, x)):
+            raise GraphError(f"{name} holds {found}. It came in with {self._name(slot)}.")
+
+    def _check_seed(self, engine: Engine, seed: Tensor) -> None:
+        self._gradients.clear()
+        if found := find_nans(engine, seed) or find_infinities(engine, seed):
+            raise GraphError(f"the gradient given to backward holds {found}")
+
+    def _check_gradient(self, index: int, slot: int, engine: Engine, grad: Tensor) -> None:
+        node, origins = self.schedule.nodes[index], self._gradients
+        what = f"the gradient for {self._name(slot)}"
+        earlier = next((origins[it] for it in node.outputs if it in origins), None)
+        if nans := find_nans(engine, grad):
+            cause = f" In {earlier.label}, {earlier.finding}" if earlier else ""
+            raise GraphError(f"{what} holds {nans}. {_own_doing(nans)}{cause}")
+        if self._judges_results and (found := find_infinities(engine, grad)):
+            own = Origin(f"the backward of {node.label}", f"{what} holds {found}.", True)
+            origins[slot] = earlier or own
+
+    def _check_total(self, slot: int, engine: Engine, grad: Tensor | None) -> None:
+        if found := find_nans(engine, grad) or find_infinities(engine, grad):
+            what = f"the gradient of {self._name(slot)}"
+            if origin := self._gradients.get(slot):
+                raise origin.error(what)
+            raise GraphError(f"{what} holds {found}: its parts are finite, and their sum overflows")
+
+    def _seal(self, index: int, names: list[str], engine: Engine, *saves: Tensor) -> None:
+        self._seals[index] = checksums(engine, dict(zip(names, saves)))
+
+    def _check_seal(self, index: int, names: list[str], engine: Engine, *saves: Tensor) -> None:
+        compare_checksums(self._seals[index], checksums(engine, dict(zip(names, saves))))
+
 
 class _CheckedSums(GradientSums):
     """The same sums, with a look at each gradient on its way in."""
 
-    def __init__(self, sums: GradientSums, walker: CheckedWalker) -> None:
+    def __init__(self, sums: GradientSums, look: Callable[[int, Tensor], None]) -> None:
         vars(self).update(vars(sums))
-        self._walker = walker
+        self._look = look
 
     def add(self, ctx: Context, slot: int, grad: Tensor | SparseGradient) -> None:
-        dense = grad if isinstance(grad, Tensor) else densify(ctx, [grad])
-        ctx.engine.call(
-            partial(_check_gradient, self._walker._name(slot)), [dense], list, ctx.label
-        )
+        self._look(slot, grad if isinstance(grad, Tensor) else densify(ctx, [grad]))
         super().add(ctx, slot, grad)
-
-
-def _check_outputs(names: list[str], engine: Engine, *tensors: Any) -> list[Tensor]:
-    """`tensors` are a node's operands, one for each name, and then its outputs."""
-    for output in tensors[len(names) :]:
-        if nans := find_nans(engine, output):
-            tainted = [name for name, x in zip(names, tensors) if find_nans(engine, x)]
-            cause = f"It came in with {tainted[0]}." if tainted else _own_doing(nans)
-            raise GraphError(f"its output holds {nans}. {cause}")
-    return []
-
-
-def _check_gradient(name: str, engine: Engine, grad: Tensor) -> list[Tensor]:
-    if nans := find_nans(engine, grad):
-        raise GraphError(f"the gradient for {name} holds {nans}. {_own_doing(nans)}")
-    return []
 
 
 def _own_doing(nans: NaNs) -> str:

@@ -9,9 +9,10 @@ from typing import Any
 from graph.compile.executable import Executable
 from graph.compile.ir import Trace
 from graph.compile.tracer import Tracer, planned
+from graph.core.transaction import begin_commit
 from graph.engines.base import Counter, Engine
 from graph.engines.dtypes import BOOL
-from graph.engines.launch import Launch
+from graph.engines.launch import Launch, Machine
 from graph.engines.tensor import Tensor
 from graph.engines.update_definitions import supported
 
@@ -28,6 +29,7 @@ class Commit:
         launches: Launches,
         tensors: Sequence[Tensor],
         counters: Sequence[Counter],
+        machine: Machine,
     ) -> None:
         tracer, given = Tracer(engine), [planned(*t.spec) for t in tensors]
         for placeholder, tensor in zip(given, tensors):
@@ -35,7 +37,7 @@ class Commit:
         tracer.commit(launches(tracer, given))
         # An update leases all its memory before it starts, so its launches share their scratch.
         scratch = partial(planned, dtype=BOOL, label="scratch")
-        trace = Trace(engine.sharing_scratch(tracer.instructions, scratch), (), ())
+        trace = Trace(engine.sharing_scratch(tracer.instructions, scratch, machine), (), ())
         executable = Executable(trace, engine, given=[t.buffer for t in given], counters=counters)
         self._run = executable.entries[0]
         self._spare_registers = [None] * (len(executable.registers) - len(given))
@@ -60,15 +62,18 @@ class CommitCache(dict[Hashable, Commit | None]):
         self,
         key: Hashable,
         engine: Engine,
+        machine: Machine,
         launches: Launches,
         tensors: Sequence[Tensor],
         counters: Sequence[Counter] = (),
     ) -> None:
         """Runs launches that have no replay yet, over contiguous tensors."""
         if key in self:
-            self[key] = replay = Commit(engine, launches, tensors, counters)
+            self[key] = replay = Commit(engine, launches, tensors, counters, machine)
             return replay([t.buffer for t in tensors])
         if len(self) >= self._max_keys:
             self.clear()
         self[key] = None
-        engine.commit(supported(engine, launches(engine, tensors)), counters)
+        made = [*supported(engine, launches(engine, tensors))]
+        begin_commit()
+        engine.commit(made, counters)

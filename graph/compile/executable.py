@@ -109,6 +109,10 @@ class Executable:
         loads = [Launch(_LOAD, (t,), (), (i,), "", Phase.FORWARD) for i, t in enumerate(loaded)]
         if Phase.BACKWARD in phases:
             stored += trace.input_gradients
+            # No launch need write an empty gradient, and the caller must still find its block.
+            if empty := tuple([t for t in trace.parameter_gradients if not t.size]):
+                start = sum(it.phase is Phase.FORWARD for it in code)
+                code.insert(start, Launch(KEEP, (), empty, (), "", Phase.BACKWARD))
             if trace.seed is not None:
                 turn = next(
                     (at for at, it in enumerate(code) if it.phase is not Phase.FORWARD), None
@@ -129,13 +133,20 @@ class Executable:
         for buffer in dict.fromkeys([t.buffer for t in operands if isinstance(t, Tensor)]):
             if buffer in self._live:
                 code.add(op.BIND, self.registers[buffer])
+        code.add(op.POLL)
+        for it in () if leased or self._native else body:
+            if it.kernel == _STORE:  # it comes after the update, and must not fail then
+                code.add(op.CALL, partial(calls.reserve, *it.params, *it.ins))
         groups = self._groups(body)
         # The counters rise with the last kernel, or once the last call has returned.
         work = [at for at, group in enumerate(groups) if not group or group[0].kernel != _STORE]
         if counters and not (work and is_kernel(groups[work[-1]][0])):
             groups.insert(work[-1] + 1 if work else 0, [])
             work.append(work[-1] + 1 if work else 0)
+        updates = [at for at, group in enumerate(groups) if any(map(_is_update, group))]
         for at, group in enumerate(groups):
+            if [at] == updates[:1]:
+                code.add(op.COMMIT)
             if leased:
                 self._lease(code, group)
             if group and not is_kernel(group[0]):
@@ -155,11 +166,16 @@ class Executable:
 
     def _groups(self, body: list[Launch]) -> list[list[Launch]]:
         """Runs of launches with nothing to lease or free between them. An update is one, so that
-        nothing can fail halfway through it."""
+        nothing can fail halfway through it. Over a device's workspace it joins those before it:
+        they are only queued, so a Ctrl-C would have no time to come in between."""
+        on_host = self._engine.memory.device.host_visible
 
         def key(it: Launch) -> object:
-            joins = self._workspace is not None or it.phase is Phase.UPDATE
-            return None if joins and is_kernel(it) else it
+            if not is_kernel(it):
+                return it
+            if self._workspace is None:
+                return None if _is_update(it) else it
+            return on_host and _is_update(it)
 
         return [list(group) for _, group in groupby(body, key)]
 
@@ -209,9 +225,11 @@ class Executable:
     def _add_special(self, code: Assembler, it: Launch) -> None:
         engine, registers = self._engine, self.registers
         if it.kernel == HOST:
-            if it.phase is Phase.UPDATE and not self._native:  # an earlier fault must stop it
+            if _is_update(it) and not self._native:  # an earlier fault must stop it
                 code.add(op.CALL, partial(calls.synchronize, engine))
-            code.add(op.CALL, calls.HostCall(engine, registers, it), culprit=it)
+            code.add(
+                op.CALL, calls.HostCall(engine, registers, it), culprit=it if it.label else None
+            )
             for buffer in buffers(it.outs):
                 self._live.add(buffer)
                 code.add(op.BIND, registers[buffer])
@@ -231,3 +249,7 @@ class Executable:
             else:
                 copy = calls.load if it.kernel == _LOAD else calls.store
                 code.add(op.CALL, partial(copy, engine, registers, position, tensor))
+
+
+def _is_update(it: Launch) -> bool:
+    return it.phase is Phase.UPDATE

@@ -84,7 +84,7 @@ class FunctionPlan:
         roots: Collection[int] = (),
     ) -> None:
         self._engine, self._provenance = engine, engine.provenance()
-        self._running = SavedTensors(engine.arena)
+        self._machine, self._running = engine.machine(), SavedTensors(engine.arena)
         self._guard, self._lock = Guard(self._running), RLock()
         _plans.add(self)
         self._schedule = schedule = Schedule([value for value, _ in outputs])
@@ -227,7 +227,8 @@ class FunctionPlan:
     def _assemble(self, trace: Trace, ports: list[Any]) -> tuple[EntryPoint, list[None]]:
         """The entry point, and what follows the addresses in its frame."""
         trace = remove_dead(share_common_subexpressions(without_empty_saves(trace)))
-        trace = optimize(trace, self._engine, shown_buffers(trace).union(self._carried))
+        spared = shown_buffers(trace).union(self._carried)
+        trace = optimize(trace, self._engine, spared, self._machine)
         given = [*ports, *[t.buffer for t in trace.outputs]]
         executable = Executable(
             replace(trace, outputs=()),

@@ -9,31 +9,45 @@ from numbers import Integral
 from typing import Any, Protocol
 
 from arena import Block, parse_size
-from graph.compile.accumulation import AccumulateGrad, MeanOverCalls, Snapshots
+from graph.compile.accumulation import AccumulateGrad
 from graph.compile.executable import EntryPoint, Executable, Workspace
 from graph.compile.nonfinite import NormCheck, is_nonfinite
 from graph.compile.plan import Plan, make_plan
-from graph.compile.recorder import Gradients, GradientTransform, Recorder, Variant, Window
+from graph.compile.recorder import Gradients, GradientTransform, Recorder, Variant
 from graph.compile.update import Updater, Updaters, apply_update
+from graph.compile.waiting import WaitingCalls
+from graph.compile.weighting import Weighting
+from graph.compile.window import divide_by_calls
+from graph.core.copies import AfterValues
 from graph.core.guard import Guard
 from graph.core.parameter import Parameter
 from graph.core.saver import SavedTensors
 from graph.core.schedule import Schedule
 from graph.core.state import State
+from graph.core.value import Value
 from graph.engines.base import Counter, Engine
 from graph.engines.dtypes import INT64
 from graph.engines.errors import BadIndexError, GraphError
+from graph.engines.launch import Machine
 from graph.engines.tensor import Tensor
 
 
 class Replicas(Protocol):
     """The processes that train one model together, this one among them."""
 
+    comm: Any
     rank: int
     size: int
 
-    def all_reduce(self, optimizer: Updaters, options: object) -> GradientTransform:
-        """The stage that sums the gradients of them all. Their `options` must be equal."""
+    def all_reduce(
+        self,
+        optimizer: Updaters,
+        summed: Sequence[Parameter],
+        options: Mapping[str, object],
+        waiting: Callable[[], int],
+    ) -> GradientTransform:
+        """The stage that sums their gradients of these parameters. Their `options` must be equal,
+        and so must their counts of `waiting` calls."""
 
     def together(self, function: Callable[..., Any], *args: Any) -> Any:
         """Makes a call that runs that stage. If others have gradients that it lacks, it calls
@@ -46,7 +60,7 @@ def whole_number(given: Any, what: str) -> int:
     return int(given)
 
 
-class StepGroup:
+class StepGroup(WaitingCalls):
     """The optimizer, the accumulated gradients and the workspace of one or more `Step`s.
 
     Their graphs are on one engine, and may reach different parameters. The group does not keep a
@@ -62,73 +76,78 @@ class StepGroup:
         accumulate: int = 1,
         memory_budget: int | str | None = None,
         on_nonfinite: str | None = None,
+        weight: Value | None = None,
         replicas: Replicas | None = None,
     ) -> None:
-        self.optimizer = optimizer = None if optimizers is None else Updaters(optimizers)
-        self.accumulate = accumulate = whole_number(accumulate, "accumulate")
-        self._check = NormCheck(on_nonfinite, lambda: bool(optimizer and optimizer.clips()))
+        self.options = {
+            "optimizer": optimizers,
+            "backward": backward,
+            "accumulate": accumulate,
+            "memory_budget": memory_budget,
+            "comm": replicas and replicas.comm,
+            "on_nonfinite": on_nonfinite,
+            "weight": weight,
+        }
+        """As they were given."""
+        optimizer = None if optimizers is None else Updaters(optimizers)
+        accumulate = whole_number(accumulate, "accumulate")
+        check = NormCheck(on_nonfinite, lambda: bool(optimizer and optimizer.clips()))
         if optimizer is None:
-            _check_needs_no_optimizer(accumulate, on_nonfinite, replicas)
-        self.engine, self.rank = engine, replicas.rank if replicas else 0
+            _check_needs_no_optimizer(accumulate, on_nonfinite, replicas, weight)
+        for it in optimizer.members if optimizer else ():
+            it.check_compilable()
+        if not isinstance(weight, Value | None):
+            raise GraphError(
+                "weight must be a value of the graph, such as x.shape[0] or a count of tokens, "
+                f"not {weight!r}"
+            )
+        weighting = None if weight is None else Weighting()
+        place = (replicas.rank, replicas.size) if replicas else (0, 1)
+        super().__init__(engine, optimizer, accumulate, check, weighting, *place)
+        self.engine, self.weight = engine, weight
         self._budget = None if memory_budget is None else parse_size(memory_budget)
         self.saved = SavedTensors(engine.arena)
         self.guard = Guard(self.saved)
         self.run = partial(replicas.together, self.guard.run) if replicas else self.guard.run
         """Runs a function that may update."""
-        self.transforms: list[GradientTransform] = []
+        self.agreed = {"accumulate": accumulate, "on_nonfinite": on_nonfinite}
+        """The options that all ranks must have alike."""
+        self.agreed["whether there is a weight"] = weight is not None
+        self.transforms: list[GradientTransform] = [AccumulateGrad(engine)] if backward else []
         if optimizer:
-            options = accumulate, on_nonfinite
-            self.transforms = [
-                MeanOverCalls(optimizer.params, replicas.size if replicas else 1),
-                *([replicas.all_reduce(optimizer, options)] if replicas else []),
-                partial(apply_update, optimizer.members, check=self._check),
-            ]
-        elif backward:
-            self.transforms = [AccumulateGrad(engine)]
-        self.calls = Counter()
-        self.windows = [Window(), Window()]
-        """After an even and an odd count of calls. A call fills in the other one before it runs,
-        so that raising `calls` is all that it takes to succeed."""
-        self.skipped = 0
-        """How many updates were not made, because their gradients were not finite."""
+            summed, cell = [*optimizer.params, *self._totals], self.calls.cell
+            arguments = optimizer, summed, self.agreed, lambda: cell.value % accumulate
+            over_ranks = [replicas.all_reduce(*arguments)] if replicas else []
+            self.transforms = (
+                [weighting.multiply, self._sums, *over_ranks, weighting.divide]
+                if weighting
+                else [self._sums, partial(divide_by_calls, self._ranks), *over_ranks]
+            )
+            self.transforms.append(partial(apply_update, optimizer.members, check=check))
         self.updated = False
         """Whether the latest call or flush made an update."""
         self.steps = weakref.WeakSet[Any]()
-        self._snapshots = Snapshots()
-        self._trainable: list[bool] = []
         self._workspace: Block | None = None
-        for it in optimizer.members if optimizer else ():
-            it.compiled_steps.add(self)
+        engine.arena.on_trim(self._drop_workspace)
 
-    @property
-    def accumulated(self) -> int:
-        """How many calls' gradients are waiting for the next update."""
-        return self.calls.cell.value % self.accumulate
-
-    @property
-    def window(self) -> Window:
-        """What those calls have left."""
-        return self.windows[self.accumulated & 1] if self.accumulated else Window()
-
-    @property
-    def grad_norm(self) -> float | None:
-        return self._check.norm
-
-    def drop_accumulated(self) -> None:
-        self.calls.cell.value = 0
+    def __reduce__(self) -> tuple[Any, ...]:
+        options = {**self.options}
+        if options.pop("comm") is not None:
+            raise GraphError(
+                "a step with comm cannot be copied or pickled: copy its graph and its optimizer, "
+                "and compile those on every rank"
+            )
+        weights = [] if self.weight is None else [self.weight]
+        return _copied, (self.engine, AfterValues(options, weights), self._token)
 
     def flush(self) -> None:
         self.updated = False
-        if self.accumulated:
+        if self.accumulated or self._ranks > 1:  # another rank may have calls waiting
             self.run(self._flush)
 
-    def check_trainable(self) -> None:
-        trainable = [p.requires_grad for p in self.optimizer.params] if self.optimizer else []
-        if self.accumulated and trainable != self._trainable:
-            raise GraphError("requires_grad changed while gradients were being accumulated")
-        self._trainable = trainable
-
-    def plan(self, recorder: Recorder, grads: Gradients, returned: Mapping[int, Tensor]) -> Plan:
+    def plan(
+        self, recorder: Recorder, grads: Gradients, returned: Mapping[int, Tensor], machine: Machine
+    ) -> Plan:
         """Records what follows the backward pass, and plans the whole. `returned` has, by slot, the
         gradients of inputs that go to the caller."""
         variant = recorder.variant
@@ -138,55 +157,70 @@ class StepGroup:
             grads = transform(recorder, grads)
         recorder.commit()
         self.saved.release()
-        return make_plan(recorder.finish(returned), self.engine, self._budget)
+        return make_plan(recorder.finish(returned), self.engine, self._budget, machine)
 
-    def bind(self, plan: Plan, counters: Sequence[Counter]) -> EntryPoint:
+    def bind(self, plan: Plan, counters: Sequence[Counter]) -> tuple[EntryPoint, Workspace]:
         workspace = self.workspace(plan)
-        return Executable(plan.trace, self.engine, workspace=workspace, counters=counters).entries[
-            0
-        ]
+        executable = Executable(plan.trace, self.engine, workspace=workspace, counters=counters)
+        return executable.entries[0], workspace
 
     def workspace(self, plan: Plan) -> Workspace:
         """The one workspace. It grows to the largest plan, and then every plan is bound anew."""
-        if self._workspace is None or self._workspace.nbytes < plan.peak_bytes:
-            for step in self.steps:
-                step._unbind()
-            self._workspace = None  # first, so that the larger one can take its place
-            self._workspace = self.engine.arena.adopt(plan.peak_bytes, "compiled workspace")
-        return Workspace(self._workspace, plan.offsets)
+        if (block := self._workspace) is None or block.nbytes < plan.peak_bytes:
+            del block
+            self._drop_workspace()  # first, so that the larger one can take its place
+            self._workspace = block = self.engine.arena.adopt(plan.peak_bytes, "compiled workspace")
+        return Workspace(block, plan.offsets)
+
+    def _drop_workspace(self) -> None:
+        """Nothing in it outlasts a call, and a call that is running keeps it until its end."""
+        self._workspace = None
+        for step in list(self.steps):
+            step._unbind()
 
     def skip(self) -> None:
         """Undoes the calls that led to an update whose gradients are not finite."""
         self.saved.release()
         self.saved.roll_back()
-        self._snapshots.restore(self.window.written)
+        self._snapshots.restore(written := self.window.written)
+        for step in self.steps:  # a forward that saw the undone values cannot run backward
+            for p in step._schedule.parameters.values():
+                p.version.cell.value += p.state in written
         self.drop_accumulated()
         self.skipped += 1
         self._check.report()
 
     def _flush(self, elsewhere: frozenset[Parameter] = frozenset()) -> None:
         """It is the last call of a graph that has no nodes."""
-        self.check_trainable()
+        self.begin()
         variant = Variant((), True, frozenset(), self.window, self.accumulated, elsewhere)
         recorder = Recorder(Schedule(()), self.engine, self.saved, State((2,), INT64), variant)
-        plan, done = self.plan(recorder, {}, {}), Counter()
+        plan, done = self.plan(recorder, {}, {}, self.engine.machine()), Counter()
         try:
-            self.bind(plan, [done, *(p.version for p in recorder.updated)])([], ())
+            self.bind(plan, [done, *(p.version for p in recorder.updated)])[0]([], ())
         except BadIndexError as error:
             if not is_nonfinite(error):
                 raise
             self.skip()
         finally:
-            if done.cell.value:
+            if done.cell.value and variant.calls:
                 self.calls.cell.value, self.updated = 0, True
 
 
+def _copied(engine: Engine, options: dict[str, Any], token: object) -> StepGroup:
+    group = StepGroup(engine, options.pop("optimizer"), **options)
+    group.claim(token)
+    return group
+
+
 def _check_needs_no_optimizer(
-    accumulate: int, on_nonfinite: str | None, replicas: Replicas | None
+    accumulate: int, on_nonfinite: str | None, replicas: Replicas | None, weight: object
 ) -> None:
     if replicas:
         raise GraphError("comm needs an optimizer: it averages gradients for an update")
     if accumulate > 1:
         raise GraphError("accumulate needs an optimizer; backward=True already adds into .grad")
+    if weight is not None:
+        raise GraphError("weight needs an optimizer: it weighs a call's gradient in an update")
     if on_nonfinite is not None:
         raise GraphError("on_nonfinite needs an optimizer: it says what to do about an update")

@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from arena import Arena
 from graph.compile.accumulation import AccumulateGrad
 from graph.compile.calls import UnexpectedResults, bind, bind_launch
@@ -21,7 +23,7 @@ from graph.core.state import State
 from graph.core.walker import Progress, Walker, first_spec
 from graph.engines.base import Engine
 from graph.engines.dtypes import is_float
-from graph.engines.launch import Launch, Phase
+from graph.engines.launch import Launch, Machine, Phase
 from graph.engines.native import watches_launches
 from graph.engines.tensor import Spec, Tensor
 
@@ -42,12 +44,14 @@ class LeasedPlan:
         rng: State,
         variant: Variant,
         custom_specs: Mapping[int, Sequence[Spec]],
+        machine: Machine,
     ) -> None:
         self._saved, self._variant = saved, variant
         self.last_used = 0
         recorder = Recorder(schedule, engine, saved, rng, variant, custom_specs)
         saved.recorder, recorder.tracer.leases = recorder.tracer, True
         recorder.forward(commits_early=True)
+        versions = [p.version for p in recorder.moved]
         recorder.commit()
         self.output = first_spec(recorder.outputs)
         grads = {}
@@ -59,13 +63,17 @@ class LeasedPlan:
         trace = without_empty_saves(recorded)
         # A subclass that overrides `launch` or `lease` sees every op's own launches and blocks.
         watched = watches_launches(engine) or type(engine.arena).lease is not Arena.lease
-        trace = with_scratch(trace, engine) if watched else _optimized(trace, engine)
-        versions = [parameter.version for parameter in schedule.updates]
+        trace = (with_scratch if watched else _optimized)(trace, engine, machine)
         executable = Executable(trace, engine, _ENTRIES, saved=saved, counters=versions)
         self.forward, self._backward = executable.entries
         self._registers = executable.registers
         self.empty_frame = [None] * len(executable.registers)
-        self._input_slots = [slot for slot in grads if slot in schedule.inputs]
+        self._inputs = [
+            (leaf.name, None if slot in grads else spec)
+            for (slot, leaf), spec in zip(schedule.inputs.items(), variant.specs)
+            if slot in variant.trainable
+        ]
+        """Those that ask for a gradient, each with the spec of its zeros if none reaches it."""
         parameters = [schedule.parameters[slot] for slot in grads if slot in schedule.parameters]
         gradients = dict(zip(parameters, trace.parameter_gradients))
         self._parameters, self._offsets = (*gradients,), (*[t.offset for t in gradients.values()],)
@@ -83,17 +91,19 @@ class LeasedPlan:
             it for it in recorded.instructions if custom_specs and it.kernel in (PIN, KEEP)
         ]
 
-    def backward(self, seed: Any, accumulate: AccumulateGrad) -> dict[int, Any]:
-        """Adds into `.grad`, and returns the inputs' gradients by slot."""
+    def backward(self, seed: Any, accumulate: AccumulateGrad) -> dict[str, Any]:
+        """Adds into `.grad`, and returns the inputs' gradients by name."""
         frame, registers = self._saved.frame, self._gradient_registers
         lent = accumulate.lend(self._written_in_place)
         for parameter, state in lent.items():
             frame[registers[parameter]] = state.tensor.buffer
-        found = self._backward(frame, (seed,))
-        grads = [frame[register] for register in registers.values()]
+        stored, found = self._backward(frame, (seed,)), {}
+        for name, spec in self._inputs:
+            found[name] = stored.pop(0) if spec is None else np.zeros(*spec)
+        grads = [*map(frame.__getitem__, registers.values())]
         self._saved.release()
         accumulate.adopt(lent, self._parameters, grads, self._offsets)
-        return dict(zip(self._input_slots, found))
+        return found
 
     def hand_over(
         self, walker: Walker, unexpected: UnexpectedResults
@@ -132,10 +142,11 @@ def shown_buffers(trace: Trace) -> set[Buffer]:
     return {buffer for it in trace.instructions if not is_kernel(it) for buffer in touched(it)}
 
 
-def _optimized(trace: Trace, engine: Engine) -> Trace:
+def _optimized(trace: Trace, engine: Engine, machine: Machine) -> Trace:
     """Fused, unless that would raise its peak: a fused launch writes all of its outputs at once."""
     trace = remove_dead(trace)
-    fused, plain = optimize(trace, engine, shown_buffers(trace)), with_scratch(trace, engine)
+    fused = optimize(trace, engine, shown_buffers(trace), machine)
+    plain = with_scratch(trace, engine, machine)
     return min(fused, plain, key=lambda it: live_bytes(it.lifetimes()).max())
 
 

@@ -5,11 +5,14 @@ The C replay runs a body that has only native kernels. Any other runs here, laun
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Mapping, Sequence
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from graph.compile.calls import Frame, HostCall, Registers, bind_launch
 from graph.compile.ir import HOST, LOOP, is_kernel, relocated
+from graph.compile.scratch import scratch_size, sized
 from graph.compile.tracer import Tracer
 from graph.core.context import Context
 from graph.core.saver import SavedTensors, Saver
@@ -17,9 +20,11 @@ from graph.engines import instructions as op
 from graph.engines.base import Engine
 from graph.engines.errors import blame
 from graph.engines.instructions import Assembler
-from graph.engines.launch import Launch, Phase
+from graph.engines.launch import Launch, Machine, Phase
 from graph.engines.native import NativeEngine, watches_launches
 from graph.engines.tensor import Shape, Tensor, row_major
+
+_MAX_REPLAYS = 8
 
 
 class Port:
@@ -33,7 +38,10 @@ class Port:
 
 class Body:
     """Launches whose tensors all lie over ports. `saved` is where their custom nodes save. With
-    `keeps`, each iteration's saves wait there for the backward loop."""
+    `keeps`, each iteration's saves wait there for the backward loop.
+
+    They have no scratch of their own, and share that of the loop's launch. If they can run in C,
+    `replay` takes that launch's machine and the size of its scratch."""
 
     def __init__(
         self,
@@ -43,15 +51,25 @@ class Body:
         keeps: bool = False,
     ) -> None:
         self.launches = launches
-        self.written = _ports([t for it in launches for t in (*it.outs, it.scratch)])
+        self.written = _ports([t for it in launches for t in it.outs])
         self.ports = [*dict.fromkeys(self.written + _ports([t for it in launches for t in it.ins]))]
         self.saved, self.keeps, self.replay = saved, keeps, None
         if isinstance(engine, NativeEngine) and all(map(_is_native, launches)):
-            code = Assembler()
-            for it in launches:
-                add_loop(code, it) if it.kernel == LOOP else code.launch(it)
-            registers = {port: i for i, port in enumerate(self.ports)}
-            self.replay = code.finish(engine.threads, engine.isa, registers, arena=engine.arena)
+            assemble = partial(_assemble, launches, self.ports, weakref.proxy(engine))
+            self.replay = lru_cache(_MAX_REPLAYS)(assemble)
+
+
+def _assemble(
+    launches: Sequence[Launch], ports: list[Port], engine: Engine, machine: Machine, nbytes: int
+) -> Any:
+    code, scratch = Assembler(), Port(nbytes)
+    for launch in launches:
+        it = sized(launch, engine, machine, nbytes)
+        if it.scratch is not None:
+            it.scratch.buffer = scratch
+        add_loop(code, it) if it.kernel == LOOP else code.launch(it)
+    registers = {port: i for i, port in enumerate([*ports, scratch] if nbytes else ports)}
+    return code.finish(1, None, registers, arena=engine.arena)
 
 
 class Loop(NamedTuple):
@@ -104,14 +122,22 @@ def add_loop(code: Assembler, it: Launch, blamed: bool = True) -> None:
     frame = _frame_port(it)
     nbytes = frame.nbytes if frame and not backward else None
     ports, frames = (*zip(it.ins, sizes, strides),), frame and saver.frames
+    if it.scratch is not None:
+        ports += ((it.scratch, 1, 0),)
+    replay = body.replay(it.machine, 0 if it.scratch is None else it.scratch.nbytes)
     culprit = it if blamed else None
-    code.add(op.LOOP, body.replay, count, ports, frames, nbytes, it.label, culprit=culprit)
+    code.add(op.LOOP, replay, count, ports, frames, nbytes, it.label, culprit=culprit)
 
 
 def run_loop(engine: Engine, it: Launch) -> None:
     """Runs a loop whose tensors have memory. The caller names the node in an error."""
     if it.params[0].body.replay and not watches_launches(engine):
+        if it.machine is None:  # no plan has given it scratch
+            it = sized(it, engine, engine.machine())
+            if it.scratch is not None:
+                it.scratch.buffer = engine.arena.lease(scratch_size(it), "scratch")
         code = Assembler()
+        code.add(op.POLL)
         add_loop(code, it, blamed=False)
         code.finish(1, None).run([], ())
     else:

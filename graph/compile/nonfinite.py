@@ -50,6 +50,10 @@ class NormCheck:
         norm = float(self._norm.read())
         return None if norm < 0 else norm
 
+    @norm.setter
+    def norm(self, norm: float | None) -> None:
+        self._norm.write(-1.0 if norm is None else norm)
+
     def norm_on(self, engine: Engine) -> Tensor | None:
         """Where an update is to write its norm, if the step measures it."""
         return self._norm.on(engine) if self._choice is not None or self._clips() else None

@@ -37,6 +37,14 @@ def place(sizes: np.ndarray, firsts: np.ndarray, lasts: np.ndarray) -> np.ndarra
     return best
 
 
+def widest_gap(starts: np.ndarray, sizes: np.ndarray, end: int) -> tuple[int, int]:
+    """The start and the size of the widest range below `end` between buffers that are all live."""
+    order = starts.argsort()
+    floors = np.append(0, (starts + sizes)[order])
+    gaps = np.append(starts[order], end) - floors
+    return int(floors[gaps.argmax()]), int(gaps.max())
+
+
 def _greedy(
     sizes: np.ndarray, firsts: np.ndarray, lasts: np.ndarray, order: np.ndarray
 ) -> np.ndarray:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import replace
+from itertools import zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -12,13 +13,11 @@ import numpy as np
 from arena import format_size
 from graph.compile import placement
 from graph.compile.fusion import fuse
-from graph.compile.ir import (
-    Buffer,
-    Trace,
-    is_kernel,
-)
+from graph.compile.ir import Buffer, Trace
 from graph.compile.picture import timeline_of
-from graph.compile.recompute import Cut
+from graph.compile.recompute import Recomputer, cost_of
+from graph.compile.scratch import on_one_thread, scratch_size, with_scratch_in_gaps
+from graph.compile.scratch import with_scratch as with_scratch
 from graph.compile.simplify import (
     forward_copies,
     remove_dead,
@@ -26,21 +25,22 @@ from graph.compile.simplify import (
     share_common_subexpressions,
 )
 from graph.engines.base import Engine
-from graph.engines.dtypes import BOOL
 from graph.engines.errors import GraphError
-from graph.engines.launch import Launch, Phase
-from graph.engines.tensor import Tensor
+from graph.engines.launch import Launch, Machine, Phase
 
 # A step this small runs in cache, where reading a saved value is quicker than making it again.
 _SAVE_ALL_BELOW = 16 << 20
-_PATIENCE = 24  # rounds of recomputation with no lower peak, before a budget is given up
+# A budget is given up after this many cuts, and this many plans, that give no lower peak.
+_PATIENCE, _LEAST_PATIENCE = 24, 8
+_INSTRUCTIONS_PER_CUT = 160
+_PLACEMENTS = 4  # that are tried with larger scratch, before it only fills the gaps of the first
 
 
 class BudgetError(GraphError):
     """No plan fits a step's `memory_budget`."""
 
     least_bytes: int = 0
-    """The smallest budget that does."""
+    """The smallest budget that does, whatever the number of threads."""
 
 
 class Allocation(NamedTuple):
@@ -56,30 +56,28 @@ class Allocation(NamedTuple):
 class Plan:
     """The instructions of a step for one set of shapes, and where their buffers lie."""
 
-    def __init__(self, trace: Trace, engine: Engine) -> None:
-        code = [it.with_operands(it.outs, it.ins) for it in trace.instructions]
-        for at, it in enumerate(code):
-            it.origin = at
-        self.trace = optimize(replace(trace, instructions=code), engine)
+    def __init__(self, trace: Trace, offsets: dict[Buffer, int] | None = None) -> None:
+        self.trace = trace
         self._spans = self.trace.lifetimes()
         self.live_bytes = live_bytes(self._spans)
         self.lower_bound = int(self.live_bytes.max())
         """The most bytes that are live at once: no placement could need fewer."""
-        self._placed: tuple[dict[Buffer, int], int] | None = None
-
-    def _place(self) -> tuple[dict[Buffer, int], int]:
-        if self._placed is None:
-            self._placed = pack(self._spans)
-        return self._placed
+        self._offsets = offsets
+        self._peak_bytes: int | None = None
 
     @property
     def offsets(self) -> dict[Buffer, int]:
-        return self._place()[0]
+        if self._offsets is None:
+            self._offsets = pack(self._spans)[0]
+        return self._offsets
 
     @property
     def peak_bytes(self) -> int:
         """The workspace that it needs: inputs, activations, gradients and scratch."""
-        return self._place()[1]
+        if self._peak_bytes is None:
+            ends = [start + buffer.footprint for buffer, start in self.offsets.items()]
+            self._peak_bytes = max(ends, default=0)
+        return self._peak_bytes
 
     @property
     def allocations(self) -> list[Allocation]:
@@ -124,62 +122,136 @@ def live_bytes(spans: dict[Buffer, list[int]]) -> np.ndarray:
     return placement.profile(*_columns(spans))
 
 
-def optimize(trace: Trace, engine: Engine, spared: Collection[Buffer] = ()) -> Trace:
+def simplified(trace: Trace, spared: Collection[Buffer] = ()) -> Trace:
     """The passes that every plan goes through. None of them changes a bit of any result. No buffer
     in `spared` is merged with another."""
-    return with_scratch(reuse_in_place(forward_copies(fuse(trace)), spared), engine)
+    return reuse_in_place(forward_copies(fuse(trace)), spared)
 
 
-def with_scratch(trace: Trace, engine: Engine) -> Trace:
-    return replace(trace, instructions=[_with_scratch(it, engine) for it in trace.instructions])
+def optimize(
+    trace: Trace, engine: Engine, spared: Collection[Buffer] = (), machine: Machine | None = None
+) -> Trace:
+    return with_scratch(simplified(trace, spared), engine, machine)
 
 
-def _with_scratch(it: Launch, engine: Engine) -> Launch:
-    if not is_kernel(it):
-        return it
-    nbytes = engine.scratch_bytes(it)
-    if nbytes == 0:
-        return it
-    scratch = Tensor(Buffer(nbytes, f"{it.label} scratch"), 0, (nbytes,), (1,), BOOL)
-    return it.with_operands(it.outs, it.ins, scratch)
+class _Candidate(NamedTuple):
+    source: Trace
+    """The trace before the passes, in which each launch of the plan has its `origin`."""
+    plan: Plan
+
+    @classmethod
+    def of(cls, source: Trace, engine: Engine, machine: Machine) -> _Candidate:
+        code = [it.with_operands(it.outs, it.ins) for it in source.instructions]
+        for at, it in enumerate(code):
+            it.origin = at
+        return cls(source, Plan(optimize(replace(source, instructions=code), engine, (), machine)))
+
+    def lowered(self, cuts: int, goal: int | None = None) -> Trace | None:
+        """Its source with more recomputation, if there can be any."""
+        origins, known = [it.origin for it in self.plan.trace.instructions], self.plan.live_bytes
+        if not origins:
+            return None
+        live = np.zeros(len(self.source.instructions), np.int64)
+        np.maximum.at(live, np.take(origins, range(len(known)), mode="clip"), known)
+        recomputer = Recomputer(self.source)
+        return recomputer.trace() if recomputer.lower(live, cuts, goal) else None
 
 
-def make_plan(trace: Trace, engine: Engine, budget: int | None) -> Plan:
-    trace = remove_dead(share_common_subexpressions(trace))
-    plan = Plan(trace, engine)
-    backward = [at for at, it in enumerate(trace.instructions) if it.phase is Phase.BACKWARD]
-    if backward and plan.lower_bound >= _SAVE_ALL_BELOW:
-        cut = Cut(trace, backward[0])
-        leaner = cut.without(cut.cheap(least_bytes=32 << 10))
-        if (other := Plan(leaner, engine)).lower_bound < plan.lower_bound:
-            trace, plan = leaner, other
-    return plan if budget is None else _fit(trace, plan, engine, budget)
+def make_plan(
+    trace: Trace, engine: Engine, budget: int | None, machine: Machine | None = None
+) -> Plan:
+    machine = machine or engine.machine()
+    # What a budget can reach must not depend on the threads, so its search counts on one.
+    start = machine if budget is None else on_one_thread(machine)
+    first = _Candidate.of(remove_dead(share_common_subexpressions(trace)), engine, start)
+    phases = [it.phase for it in first.source.instructions]
+    if Phase.BACKWARD in phases and first.plan.lower_bound >= _SAVE_ALL_BELOW:
+        recomputer = Recomputer(first.source)
+        recomputer.drop_cheap(phases.index(Phase.BACKWARD), least_bytes=32 << 10)
+        leaner = _Candidate.of(recomputer.trace(), engine, start)
+        first = min(first, leaner, key=lambda it: it.plan.lower_bound)
+    return first.plan if budget is None else _Search(first, engine, machine, budget).plan()
 
 
-def _fit(trace: Trace, plan: Plan, engine: Engine, budget: int) -> Plan:
-    """Lowers the highest point of the memory profile, again and again.
+class _Search:
+    """Recomputes until a plan fits with all its threads. If none does, it gives up threads.
 
-    It tries the same plans in the same order whatever the budget, and stops at the first that fits.
-    So the smallest peak that a failure reports is a budget that will succeed.
+    It tries the same plans whatever the budget and the threads, and succeeds if one of them fits on
+    one thread. So the smallest peak that a failure reports succeeds on any number of threads.
     """
-    tried, stalled, lowest = [], 0, plan.lower_bound
-    while not plan.fits(budget):
-        tried.append(plan)
-        code, stride = plan.trace.instructions, plan.lower_bound // 8
-        if not code or stalled == _PATIENCE:
-            raise _no_fit(tried, budget)
-        cut = Cut(trace, code[min(int(plan.live_bytes.argmax()), len(code) - 1)].origin)
-        if 0 < (excess := plan.lower_bound - budget) < stride:  # a shorter last stride may do
-            closer = Plan(cut.without(cut.best(excess, excess)), engine)
-            if closer.fits(budget):
-                return closer
-        if not (dropped := cut.best(stride // 4 + 1, plan.lower_bound)):
-            raise _no_fit(tried, budget)
-        trace = cut.without(dropped)
-        plan = Plan(trace, engine)
-        stalled = 0 if plan.lower_bound < lowest else stalled + 1
-        lowest = min(lowest, plan.lower_bound)
-    return plan
+
+    def __init__(self, first: _Candidate, engine: Engine, machine: Machine, budget: int) -> None:
+        self._first, self._engine, self._machine, self._budget = first, engine, machine, budget
+        # A longer trace takes longer to plan and needs more cuts, so it gets more for each plan.
+        self._cuts = 1 + len(first.source.instructions) // _INSTRUCTIONS_PER_CUT
+
+    def plan(self) -> Plan:
+        budget = self._budget
+        tried: list[_Candidate] = []
+        for it in self._ever_leaner():
+            worth_trying = not tried or it.plan.lower_bound <= budget
+            if worth_trying and (full := self._with_all_threads(it.plan)).fits(budget):
+                return self._closer(tried) or full
+            tried.append(it)
+        possible = [it.plan for it in tried if it.plan.lower_bound <= budget]
+        for plan in sorted(possible, key=self._time):
+            if plan.fits(budget):
+                return self._widened(plan)
+        raise _no_fit([it.plan for it in tried], budget)
+
+    def _ever_leaner(self) -> Iterator[_Candidate]:
+        """Lowers the highest points of the memory profile, again and again."""
+        it, stalled, lowest = self._first, 0, self._first.plan.lower_bound
+        while True:
+            yield it
+            given_up = stalled * self._cuts >= _PATIENCE and stalled >= _LEAST_PATIENCE
+            if given_up or not (source := it.lowered(self._cuts)):
+                return
+            it = _Candidate.of(source, self._engine, on_one_thread(self._machine))
+            stalled = 0 if it.plan.lower_bound < lowest else stalled + 1
+            lowest = min(lowest, it.plan.lower_bound)
+
+    def _closer(self, tried: list[_Candidate]) -> Plan | None:
+        """A plan that just missed may fit with less recomputation than those after it have."""
+        budget = self._budget
+        near = [it for it in tried[:-1] if it.plan.lower_bound - budget < it.plan.lower_bound // 8]
+        for source, plan in (*near, *tried[-1:]):
+            full = _Candidate(source, self._with_all_threads(plan))
+            if full.plan.lower_bound > budget and (leaner := full.lowered(self._cuts, budget)):
+                closer = _Candidate.of(leaner, self._engine, self._machine).plan
+                if closer.fits(budget):
+                    return closer
+        return None
+
+    def _with_all_threads(self, plan: Plan) -> Plan:
+        if self._machine == on_one_thread(self._machine):
+            return plan
+        return Plan(with_scratch(plan.trace, self._engine, self._machine))
+
+    def _time(self, plan: Plan) -> float:
+        """An estimate, in which a launch that has room for half its scratch takes twice as long."""
+        code, threads = self._with_all_threads(plan).trace.instructions, self._machine[0] or 1
+        return sum(
+            cost_of(it) * min(max(scratch_size(it) / max(room, 1), 1), threads)
+            for it, room in zip(code, _rooms(plan, self._budget))
+        )
+
+    def _widened(self, plan: Plan) -> Plan:
+        """Gives each launch of a plan that fits as many threads as there is room for."""
+        engine, machine, budget, level = self._engine, self._machine, self._budget, self._budget
+        for _ in range(_PLACEMENTS):
+            wide = Plan(with_scratch(plan.trace, engine, machine, _rooms(plan, level)))
+            if wide.fits(budget):
+                plan = wide
+                break
+            level -= wide.peak_bytes - budget  # what placement loses in gaps
+        return Plan(*with_scratch_in_gaps(plan.trace, plan.offsets, engine, machine, budget))
+
+
+def _rooms(plan: Plan, level: int) -> list[int]:
+    """For each instruction, the scratch with which `level` bytes would be live there."""
+    pairs = zip_longest(plan.trace.instructions, plan.live_bytes.tolist(), fillvalue=0)
+    return [level - live + scratch_size(it) for it, live in pairs if isinstance(it, Launch)]
 
 
 def _no_fit(tried: list[Plan], budget: int) -> BudgetError:

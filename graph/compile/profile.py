@@ -16,6 +16,7 @@ from graph.compile.calls import HostCall
 from graph.compile.executable import Workspace
 from graph.compile.ir import LOOP, Buffer, Trace, bytes_moved, flops_of, is_kernel
 from graph.compile.loop import run_loop
+from graph.core.transaction import begin_commit
 from graph.engines.base import Engine
 from graph.engines.errors import blame
 from graph.engines.kernels import KERNELS
@@ -120,6 +121,7 @@ def measure(
     def timed() -> list[float]:
         for tensor, array in zip(trace.inputs, arrays):
             engine.memory.write(workspace.bind(tensor), array)
+        begin_commit()  # so that Ctrl-C cannot come before the state is put back
         try:
             with engine.one_pass():
                 return [seconds for part in parts for seconds in part()]

@@ -5,10 +5,14 @@ The same launch on the same inputs gives the same bits, dropout included.
 
 from __future__ import annotations
 
-from bisect import bisect_right
+from bisect import bisect_right, insort
 from collections.abc import Collection, Iterator
 from dataclasses import replace
-from typing import Any
+from heapq import heappop, heappush
+from math import inf
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from graph.compile.ir import (
     HOST,
@@ -32,81 +36,134 @@ from graph.engines.launch import Launch, Phase
 _MAX_CHAIN = 4  # maps that count as one pass, as batch norm, a residual and relu do
 _MAX_RECIPE = 64  # instructions that one value may need
 _FLOPS_PER_BYTE = 6  # a core multiplies about six times as fast as it streams memory
+_CUTS_TO_ZERO = 32  # one cut drops about one part in this many of the peak
 
 
-class Cut:
-    """A point of a trace, just after instruction `at`, and the values that could skip over it."""
+def cost_of(it: Launch) -> float:
+    """Its time, in that of moving a byte."""
+    return bytes_moved(it) + flops_of(it) / _FLOPS_PER_BYTE
 
-    def __init__(self, trace: Trace, at: int) -> None:
-        self._trace, self._at = trace, at
-        self._uses = Uses(trace)
-        code = trace.instructions
+
+class _Writer(NamedTuple):
+    """A launch that may be repeated."""
+
+    launch: Launch
+    at: int
+    until: float
+    """The next write to lasting state that it reads."""
+    cost: float
+    ins: list[Buffer]
+
+
+class _Edit(NamedTuple):
+    dropped: Collection[Buffer]
+    again: dict[Buffer, Buffer]
+    """The buffer that now stands for each value that was made again."""
+    last_uses: dict[Buffer, int]
+
+
+class Recomputer:
+    """Edits a trace. A *cut* is the point just after a position, which values may skip over.
+
+    A repeated launch shares the position of the instruction that needs it. So no position moves,
+    and an edit takes time for what it changes, and not for the length of the trace.
+    """
+
+    def __init__(self, trace: Trace) -> None:
+        self._trace, code, uses = trace, trace.instructions, Uses(trace)
+        self._code = [[it] for it in code]
+        self._reads = uses.reads
+        self._state_writes: dict[Any, list[int]] = {}
+        for at, it in enumerate(code):
+            for state in lasting(it.outs):
+                self._state_writes.setdefault(state, []).append(at)
         # A custom node may hold on to the memory that it was shown.
         self._fixed = {b for it in code if it.kernel == HOST for b in touched(it)}
         self._fixed.update(buffers(trace.results))
-        self._state_writes: dict[Any, list[int]] = {}
-        for position, it in enumerate(code):
-            for state in lasting(it.outs):
-                self._state_writes.setdefault(state, []).append(position)
+        self._writers: dict[Buffer, _Writer] = {}
+        for at, it in enumerate(code):
+            whole = all(uses.only_writer(out) == at for out in buffers(it.outs))
+            if whole and (it.phase is Phase.FORWARD or it.repeat) and is_pure(it):
+                self._add_writer(it, at, cost_of(it))
 
-    def _writer(self, buffer: Buffer, when: int) -> Launch | None:
-        """The instruction that can make it again just before instruction `when`."""
-        at = self._uses.only_writer(buffer)
-        if at is None or at > self._at or buffer in self._fixed:
-            return None
-        it = self._trace.instructions[at]
-        for state in lasting(it.ins):
-            if any(at < write < when for write in self._state_writes.get(state, ())):
-                return None
-        whole = all(self._uses.only_writer(out) == at for out in buffers(it.outs))
-        return it if whole and is_pure(it) and (it.phase is Phase.FORWARD or it.repeat) else None
+    def trace(self) -> Trace:
+        code = [it for launches in self._code for it in launches]
+        return remove_dead(replace(self._trace, instructions=code))
 
-    def _idle(self) -> Iterator[tuple[Buffer, Launch, int]]:
-        """Values that wait across the cut, each with its writer and its next read."""
-        busy = set(touched(self._trace.instructions[self._at]))
-        for buffer, reads in self._uses.reads.items():
-            if reads[-1] > self._at and buffer not in busy:
-                when = reads[bisect_right(reads, self._at)]
-                if writer := self._writer(buffer, when):
-                    yield buffer, writer, when
-
-    def _is_live(self, buffer: Buffer, when: int, dropped: Collection[Buffer]) -> bool:
-        return self._uses.reads[buffer][-1] >= when and buffer not in dropped
-
-    def cheap(self, least_bytes: int) -> set[Buffer]:
-        """Values that one pass over memory can make again, from others that are kept anyway."""
+    def drop_cheap(self, cut: int, least_bytes: int) -> None:
+        """Drops the values that one pass over memory can make again, from others that are kept."""
         dropped: set[Buffer] = set()
-        for buffer, writer, when in sorted(self._idle(), key=lambda c: self._uses.writes[c[0]]):
-            worth = KERNELS[writer.kernel].cheap_to_repeat and buffer.nbytes >= least_bytes
+        for buffer, writer, when in sorted(self._idle(cut), key=lambda idle: idle[1].at):
+            worth = KERNELS[writer.launch.kernel].cheap_to_repeat and buffer.nbytes >= least_bytes
             if worth and self._in_one_pass(writer, when, dropped):
                 dropped.add(buffer)
-        return dropped
+        self._drop(cut, dropped)
 
-    def _in_one_pass(self, writer: Launch, when: int, dropped: Collection[Buffer]) -> bool:
+    def lower(self, live: np.ndarray, cuts: int, goal: int | None = None) -> bool:
+        """Makes up to this many cuts, each at the highest point of `live`: the bytes in use at each
+        position. Going below a `goal` counts for nothing. Returns whether it dropped anything.
+
+        It keeps `live` up to date but for the temporaries of repeated launches. Only a new plan
+        tells what those take, after fusion."""
+        changed = False
+        for _ in range(cuts):
+            cut, peak = int(live.argmax()), int(live.max())
+            useful = peak - (goal or 0)
+            wanted = peak // _CUTS_TO_ZERO + 1 if goal is None else useful
+            if useful <= 0 or not (dropped := self._best(cut, wanted, useful)):
+                break
+            for buffer, old in self._drop(cut, dropped).items():
+                live[old + 1 :] += buffer.footprint
+                live[self._last_use(buffer) + 1 :] -= buffer.footprint
+            changed = True
+        return changed
+
+    def _add_writer(self, it: Launch, at: int, cost: float) -> None:
+        writes = [write for state in lasting(it.ins) for write in self._state_writes.get(state, ())]
+        until = min([write for write in writes if write >= at], default=inf)
+        writer = _Writer(it, at, until, cost, buffers(it.ins))
+        self._writers.update(dict.fromkeys(buffers(it.outs), writer))
+
+    def _writer(self, buffer: Buffer, when: int) -> _Writer | None:
+        """The launch that can make it again just before position `when`."""
+        writer = self._writers.get(buffer)
+        return writer if writer and when <= writer.until and buffer not in self._fixed else None
+
+    def _last_use(self, buffer: Buffer) -> int:
+        return reads[-1] if (reads := self._reads.get(buffer)) else self._writers[buffer].at
+
+    def _idle(self, cut: int) -> Iterator[tuple[Buffer, _Writer, int]]:
+        """Values that wait across the cut, each with its writer and its next read."""
+        busy = {buffer for it in self._code[cut] for buffer in touched(it)}
+        for buffer, reads in self._reads.items():
+            if reads and reads[-1] > cut and buffer not in busy:
+                when = reads[bisect_right(reads, cut)]
+                if (writer := self._writer(buffer, when)) and writer.at <= cut:
+                    yield buffer, writer, when
+
+    def _in_one_pass(self, writer: _Writer, when: int, dropped: Collection[Buffer]) -> bool:
         """Whether what it reads is there at `when`, or comes of a few maps that fuse with it."""
         chain = [writer]
         for it in chain:
-            for buffer in buffers(it.ins):
-                if self._is_live(buffer, when, dropped):
+            for buffer in it.ins:
+                if self._last_use(buffer) >= when and buffer not in dropped:
                     continue
                 source = None if buffer in dropped else self._writer(buffer, when)
                 if source is None or len(chain) == _MAX_CHAIN:
                     return False
-                if not (is_elementwise(it) and is_elementwise(source)):
+                if not (is_elementwise(it.launch) and is_elementwise(source.launch)):
                     return False
                 chain.append(source)
         return True
 
-    def best(self, wanted: int, useful: int) -> set[Buffer]:
+    def _best(self, cut: int, wanted: int, useful: int) -> set[Buffer]:
         """About `wanted` bytes of the values that save most for their time, where saving more than
-        `useful` counts for nothing.
-
-        Dropping one value can make another dearer to recompute, so callers ask for a little at a
-        time and then look again."""
+        `useful` counts for nothing. Dropping one value can make another dearer to recompute, so
+        callers ask for a little at a time and then look again."""
         offers = []
-        for buffer, writer, when in self._idle():
-            cost, held = self._recipe(writer, when)
-            if (saved := buffer.footprint - held) > 0 and cost < float("inf"):
+        for buffer, writer, when in self._idle(cut):
+            cost, held = self._recipe(writer, cut, when)
+            if (saved := buffer.footprint - held) > 0 and cost < inf:
                 offers.append((cost / min(saved, useful), when, saved, buffer))
         offers.sort(key=lambda offer: (offer[0], -offer[1]))
         dropped: set[Buffer] = set()
@@ -117,48 +174,82 @@ class Cut:
             wanted -= saved
         return dropped
 
-    def _recipe(self, writer: Launch, when: int) -> tuple[float, int]:
+    def _recipe(self, writer: _Writer, cut: int, when: int) -> tuple[float, int]:
         """The time to run a writer at `when`, with whatever it needs that is dead by then; and the
         bytes that would have to wait across the cut for it."""
-        pending, seen, cost, held = [writer], {writer}, 0.0, 0
+        pending, seen, cost, held = [writer], {writer.launch}, 0.0, 0
         while pending:
             it = pending.pop()
-            cost += bytes_moved(it) + flops_of(it) / _FLOPS_PER_BYTE
-            for buffer in buffers(it.ins):
-                if self._is_live(buffer, when, ()):
+            cost += it.cost
+            for buffer in it.ins:
+                if (last := self._reads[buffer][-1]) >= when:
                     continue
                 if (source := self._writer(buffer, when)) is None:
-                    held += buffer.footprint * (self._uses.reads[buffer][-1] < self._at)
-                elif source not in seen:
-                    seen.add(source)
+                    held += buffer.footprint * (last < cut)
+                elif source.launch not in seen:
+                    seen.add(source.launch)
                     pending.append(source)
             if len(seen) > _MAX_RECIPE:
-                return float("inf"), 0
+                return inf, 0
         return cost, held
 
-    def without(self, dropped: Collection[Buffer]) -> Trace:
-        """The trace with these values made again, each just before its next read."""
-        old = self._trace.instructions
-        code = old[: self._at + 1]
-        again: dict[Buffer, Buffer] = {}
+    def _drop(self, cut: int, dropped: Collection[Buffer]) -> dict[Buffer, int]:
+        """Makes these values again, each just before its next read. Returns the old last use of
+        each buffer whose life may have changed."""
+        edit, done = _Edit(dropped, {}, {}), cut
+        positions = sorted(when for buffer in dropped for when in self._reads[buffer])
+        while positions and (when := heappop(positions)) < len(self._code):
+            if when <= done:
+                continue
+            old, self._code[when], done = self._code[when], [], when
+            for it in old:
+                for remade in self._remake_inputs(it, when, edit):
+                    for read in self._reads.get(remade, ()):
+                        heappush(positions, read)
+                for buffer in buffers(it.ins):
+                    self._old_last_use(buffer, edit)
+                    self._reads[buffer].remove(when)
+                writer = next(filter(None, map(self._writers.get, buffers(it.outs))), None)
+                self._append(renamed(it, edit.again), when, writer, edit)
+        return edit.last_uses
 
-        def missing(buffer: Buffer, when: int) -> Launch | None:
-            absent = buffer not in again and not self._is_live(buffer, when, dropped)
-            return self._writer(buffer, when) if absent else None
+    def _remake_inputs(self, it: Launch, when: int, edit: _Edit) -> list[Buffer]:
+        """Appends the launches that make what it reads and lacks. Returns all that they replace."""
 
-        for when in range(self._at + 1, len(old)):
-            pending = list(buffers(old[when].ins))
-            while pending:
-                if (writer := missing(pending[-1], when)) is None:
-                    pending.pop()
-                elif first := [b for b in buffers(writer.ins) if missing(b, when)]:
-                    pending += first
-                else:
-                    fresh = {b: Buffer(b.nbytes, b.label) for b in buffers(writer.outs)}
-                    outs, ins = moved(writer.outs, fresh), moved(writer.ins, again)
-                    code.append(
-                        replace(writer, outs=outs, ins=ins, phase=Phase.BACKWARD, repeat=True)
-                    )
-                    again.update(fresh)
-            code.append(renamed(old[when], again))
-        return remove_dead(replace(self._trace, instructions=code))
+        def missing(buffer: Buffer) -> _Writer | None:
+            gone = buffer in edit.dropped or self._old_last_use(buffer, edit) < when
+            return self._writer(buffer, when) if gone and buffer not in edit.again else None
+
+        pending = buffers(it.ins)
+        remade: list[Buffer] = []
+        while pending:
+            if (writer := missing(pending[-1])) is None:
+                pending.pop()
+            elif first := [buffer for buffer in writer.ins if missing(buffer)]:
+                pending += first
+            else:
+                fresh = {b: Buffer(b.nbytes, b.label) for b in buffers(writer.launch.outs)}
+                self._append(_repeated(writer.launch, fresh, edit.again), when, writer, edit)
+                edit.again.update(fresh)
+                remade += fresh
+        return remade
+
+    def _append(self, it: Launch, when: int, like: _Writer | None, edit: _Edit) -> None:
+        self._code[when].append(it)
+        for buffer in buffers(it.ins):
+            self._old_last_use(buffer, edit)
+            insort(self._reads.setdefault(buffer, []), when)
+        if like is not None:
+            self._add_writer(it, when, like.cost)
+
+    def _old_last_use(self, buffer: Buffer, edit: _Edit) -> int:
+        """Its last use before this edit. Call it before the buffer's reads change."""
+        if buffer not in edit.last_uses:
+            edit.last_uses[buffer] = self._last_use(buffer)
+        return edit.last_uses[buffer]
+
+
+def _repeated(it: Launch, outs: dict[Buffer, Buffer], ins: dict[Buffer, Buffer]) -> Launch:
+    copy = it.with_operands(moved(it.outs, outs), moved(it.ins, ins))
+    copy.phase, copy.repeat = Phase.BACKWARD, True
+    return copy

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from graph.check.walker import CheckedWalker
 from graph.compile.ir import KEEP, Trace, fills, is_kernel
 from graph.compile.tracer import Tracer, planned
+from graph.core.access import written_by
 from graph.core.context import Context
 from graph.core.parameter import Parameter
 from graph.core.saver import SavedTensors
@@ -26,7 +28,7 @@ class Window(NamedTuple):
     summed: frozenset[Parameter] = frozenset()
     """The parameters that have a sum of gradients."""
     written: frozenset[State] = frozenset()
-    """The state that their forward passes changed."""
+    """The state that their forward passes changed, if a skipped update would have to undo that."""
 
 
 class Variant(NamedTuple):
@@ -65,10 +67,11 @@ class Recorder:
         variant: Variant,
         custom_specs: Mapping[int, Sequence[Spec]] | None = None,
         rank: int = 0,
+        check: bool = False,
     ) -> None:
         self.engine, self.variant, self.tracer = engine, variant, Tracer(engine)
-        self._schedule, self._rng = schedule, rng
-        self.walker = _RecordingWalker(
+        self.schedule, self._rng = schedule, rng
+        self.walker = (_CheckedRecordingWalker if check else _RecordingWalker)(
             schedule, self.tracer, saved, rng, engine, custom_specs or {}
         )
         for ctx in self.walker.contexts:
@@ -77,11 +80,15 @@ class Recorder:
         """Launches that change lasting state, which wait for `commit`."""
         self.updated: list[Parameter] = []
         """The parameters that an optimizer changes in this trace."""
+        self.moved: list[Parameter] = []
+        """The parameters that its forward changes, such as running statistics."""
         self.written = frozenset[State]()
-        """The state that its forward changes, such as running statistics."""
+        """Their state, and the random counter if that changes too."""
         names = [leaf.name for leaf in schedule.inputs.values()]
         self._inputs = tuple([planned(*spec, name) for spec, name in zip(variant.specs, names)])
         self.outputs: tuple[Tensor, ...] = ()
+        self.weight: Tensor | None = None
+        """This call's weight in the mean of a step that has one."""
         self._seed: Tensor | None = None
 
     @property
@@ -97,14 +104,9 @@ class Recorder:
             list(self._inputs), variant.trainable, variant.training
         )
         self.outputs = tuple(outputs)
-        schedule, deferred = self._schedule, {t.buffer for it in self.updates for t in it.outs}
-        states = self._rng, *(p.state for p in schedule.parameters.values())
-        self.written = frozenset(
-            [
-                *(p.state for p in schedule.updates),
-                *(s for s in states if s.tensor.buffer in deferred),
-            ]
-        )
+        self.moved = written_by(self.schedule, self.updates)
+        draws = any(t.buffer is self._rng.tensor.buffer for it in self.updates for t in it.outs)
+        self.written = frozenset([*(p.state for p in self.moved), *[self._rng] * draws])
 
     def copy_outputs(self) -> None:
         """Gives each output a buffer of its own, since an update may change what it views."""
@@ -127,7 +129,7 @@ class Recorder:
 
     def finish(self, grads: Mapping[int, Tensor] | None = None) -> Trace:
         """`grads` are those that the trace hands to its caller, by slot."""
-        grads, inputs = grads or {}, self._schedule.inputs
+        grads, inputs = grads or {}, self.schedule.inputs
         return Trace(
             self.tracer.instructions,
             self._inputs,
@@ -174,3 +176,7 @@ class _RecordingWalker(Walker):
         self._tracer.instructions.append(
             Launch(KEEP, (), needed, (progress,), label, Phase.FORWARD)
         )
+
+
+class _CheckedRecordingWalker(_RecordingWalker, CheckedWalker):
+    """For `check=True`."""

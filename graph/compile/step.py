@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 from graph.compile.cache import RecentPlans
-from graph.compile.executable import EntryPoint
+from graph.compile.executable import EntryPoint, Workspace
 from graph.compile.group import StepGroup, whole_number
 from graph.compile.nonfinite import is_nonfinite
-from graph.compile.plan import BudgetError, Plan
+from graph.compile.plan import Plan
+from graph.compile.planner import Entry, Planner
 from graph.compile.profile import Profile, measure
-from graph.compile.recorder import Recorder, Variant, Window
+from graph.compile.recorder import Variant
+from graph.compile.weighting import explain_negative_weight
+from graph.core.access import access_of
 from graph.core.feeds import Feeds, Order
+from graph.core.fixed import fixed
 from graph.core.journal import Journal
 from graph.core.parameter import Parameter
 from graph.core.schedule import Schedule
 from graph.core.state import State, StateWatcher
+from graph.core.transaction import Access, transaction
 from graph.engines import runs
-from graph.engines.base import Counter, Engine
+from graph.engines.base import Engine
 from graph.engines.errors import BadIndexError, GraphError
 from graph.engines.instructions import call_signature
 
@@ -33,21 +37,22 @@ class Source(Protocol):
     feeds: Feeds
     engine: Engine
     rng: State
+    _check: bool
 
     @property
     def training(self) -> bool: ...
 
 
-@dataclass(slots=True)
-class _Entry:
-    plan: Plan
-    counters: list[Counter]
-    window: Window | None
-    """What it leaves for the next call, if it only accumulates."""
-    run: EntryPoint | None = None
-    last_used: int = 0
+def _access(step: Step) -> Access:
+    graph, optimizer = step._graph, step._group.optimizer
+    trained = optimizer.params if optimizer else ()
+    return access_of(step._schedule, graph.rng, graph.training, trained)
 
 
+@fixed(
+    "optimizer backward accumulate memory_budget comm on_nonfinite weight",
+    "call compile again, after step.flush() if calls are waiting",
+)
 class Step:
     """Call it as `Graph.forward` is called. It plans on first meeting each set of shapes.
 
@@ -63,6 +68,11 @@ class Step:
         if graph.engine is not group.engine:
             raise GraphError("the graphs of one step must be on one engine")
         self._graph, self._group, self._engine = graph, group, graph.engine
+        vars(self).update(group.options)
+        self._schedule, self._feeds = graph.schedule, graph.feeds
+        if group.weight is not None:
+            self._schedule = graph.schedule.with_output(group.weight)
+            self._feeds = Feeds(self._schedule, graph.feeds.declared)
         self._saved, self._run = group.saved, group.run
         self._updates = optimizer is not None
         self._accumulate, self._calls = group.accumulate, group.calls
@@ -71,23 +81,42 @@ class Step:
         )
         self._watch()
         self._moves = 0
-        inputs = graph.schedule.inputs if input_gradients else {}
+        inputs = self._schedule.inputs if input_gradients else {}
         self._inputs = {slot: leaf for slot, leaf in inputs.items() if leaf.requires_grad}
-        self.reached_inputs: list[str] = []
-        """The names of the inputs that require a gradient and get one."""
+        self._planner = Planner(self._schedule, graph.rng, group, self._inputs, graph._check)
         self._several = len(graph.schedule.outputs) != 1 or bool(self._inputs)
         self._trainable = frozenset[int]()
         self._journals: dict[Any, Journal] = {}
         self._entries = RecentPlans()
-        self._entry_of_call: dict[tuple[Any, ...], tuple[Order, _Entry]] = {}
+        self._entry_of_call: dict[tuple[Any, ...], tuple[Order, Entry]] = {}
         self._clock = 0
-        self._latest: _Entry | None = None
+        self._latest: Entry | None = None
         self._provenance: dict[str, Any] = {}
+        self._machine = self._engine.machine()
         group.steps.add(self)
 
+    @transaction(_access)
     def __call__(self, /, *args: Any, **inputs: Any) -> Any:
         outputs = self._run(self._step, args, inputs)
         return tuple(outputs) if self._several else outputs[0]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has copies of the graph and the optimizer, and plans again."""
+        return Step, (self._graph, self._group, bool(self._inputs))
+
+    @property
+    def training(self) -> bool:
+        """That of its graph, where it is set."""
+        return self._graph.training
+
+    @training.setter
+    def training(self, flag: bool) -> NoReturn:
+        raise GraphError("a step follows the mode of its graph: set g.training in its place")
+
+    @property
+    def reached_inputs(self) -> list[str]:
+        """The names of the inputs that require a gradient and got one from the latest call."""
+        return self._latest.reached_inputs if self._latest else []
 
     @property
     def plan(self) -> Plan:
@@ -108,6 +137,7 @@ class Step:
     def drop_accumulated(self) -> None:
         self._group.drop_accumulated()
 
+    @transaction(_access)
     def flush(self) -> None:
         """Updates with the mean gradient of the calls that are waiting, if there are any."""
         self._group.flush()
@@ -123,6 +153,7 @@ class Step:
         None until then, and for a step that neither clips nor has `on_nonfinite`."""
         return self._group.grad_norm
 
+    @transaction(_access)
     def profile(self, /, *args: Any, repeat: int = 10, **inputs: Any) -> Profile:
         """Times each kernel on these inputs. Parameters and all other state stay as they were."""
         return self._group.guard.run(self._profile, args, inputs, whole_number(repeat, "repeat"))
@@ -144,7 +175,7 @@ class Step:
             arrays = arrays if order is None else order(arrays)
         else:
             arrays, entry = self._prepare(args, kwargs, elsewhere)
-            if known := self._graph.feeds.known.get(call[0]):
+            if known := self._feeds.known.get(call[0]):
                 self._entry_of_call[call] = known[0], entry
         if entry is not self._latest:
             self._use(entry)
@@ -152,15 +183,17 @@ class Step:
             self._engine.announce(self._provenance)
         if entry.window is not None:
             group.windows[~count & 1] = entry.window
+        run, workspace = entry.bound or self._bind(entry)
         try:
-            outputs = (entry.run or self._bind(entry))([], arrays)
+            outputs = run([], arrays)
         except BadIndexError as error:
             if not is_nonfinite(error):
+                explain_negative_weight(error)
+                self._schedule.add_source(error)
                 raise
             group.skip()
-            bind = group.workspace(entry.plan).bind
             results = *entry.plan.trace.outputs, *entry.plan.trace.input_gradients
-            return [self._engine.memory.download(bind(t)) for t in results]
+            return [self._engine.memory.download(workspace.bind(t)) for t in results]
         group.updated = self._updates and entry.window is None
         if saved.sets or saved.blocks:
             saved.release()
@@ -175,6 +208,7 @@ class Step:
             profile = measure(entry.plan.trace, self._engine, workspace, arrays, repeat)
         except BadIndexError as error:
             if not is_nonfinite(error):
+                explain_negative_weight(error)
                 raise
             raise GraphError(
                 "there is no update to time, because the gradients of these inputs are not finite"
@@ -184,10 +218,10 @@ class Step:
 
     def _prepare(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], elsewhere: frozenset[Parameter] | None
-    ) -> tuple[tuple[Any, ...], _Entry]:
+    ) -> tuple[tuple[Any, ...], Entry]:
         """The inputs in order, and the entry for them, which it plans if need be."""
         self._saved.release()  # in a forked child, another thread's call may have stopped halfway
-        arrays, (specs, shapes) = self._graph.feeds.bind(self._engine, args, kwargs)
+        arrays, (specs, shapes) = self._feeds.bind(self._engine, args, kwargs)
         if self._watcher.version != self._version:
             self._look_at_parameters()
         if len(self._entry_of_call) >= _MAX_CALLS:
@@ -201,30 +235,30 @@ class Step:
             calls,
             elsewhere or frozenset(),
         )
-        machine = self._provenance.get("threads"), self._provenance.get("isa")
-        key = shapes, *variant[1:], self._graph.schedule.evaluating(), *machine
-        if key not in self._entries and self._entries.add(key, self._plan(variant)):
+        key = shapes, *variant[1:], self._schedule.evaluating(), self._machine
+        plan = self._planner.plan
+        if key not in self._entries and self._entries.add(key, plan(variant, self._machine)):
             self._entry_of_call.clear()
         self._use(self._entries[key])
         return arrays, self._entries[key]
 
-    def _use(self, entry: _Entry) -> None:
+    def _use(self, entry: Entry) -> None:
         self._latest = entry
         entry.last_used = self._clock = self._clock + 1
 
-    def _bind(self, entry: _Entry) -> EntryPoint:
-        entry.run = self._group.bind(entry.plan, entry.counters)
-        return entry.run
+    def _bind(self, entry: Entry) -> tuple[EntryPoint, Workspace]:
+        entry.bound = bound = self._group.bind(entry.plan, entry.counters)
+        return bound
 
     def _unbind(self) -> None:
-        for entry in self._entries.values():
-            entry.run = None
+        for entry in list(self._entries.values()):
+            entry.bound = None
 
     def _watch(self) -> None:
-        schedule, optimizer = self._graph.schedule, self._group.optimizer
+        schedule, optimizer = self._schedule, self._group.optimizer
         leaves: tuple[Any, ...] = (*schedule.parameters.values(), *schedule.constants.values())
         states = [self._graph.rng, *(leaf.state for leaf in leaves)]
-        others = [*self._engine.settings, *schedule.scopes]
+        others = [*self._engine.settings, *schedule.scopes, self._group.resumed]
         if optimizer:
             states += [*(p.state for p in optimizer.params), *optimizer.moments()]
             others += optimizer.watched()
@@ -233,9 +267,9 @@ class Step:
 
     def _look_at_parameters(self) -> None:
         """Brings the state to this engine, and finds the parameters whose gradients it uses."""
-        self._graph.schedule.check_updates()  # an updated parameter may have been unfrozen
+        self._schedule.check_changes()
         self._entry_of_call.clear()
-        self._group.check_trainable()
+        self._group.begin()
         if (optimizer := self._group.optimizer) and optimizer.revision() != self._revision:
             self._entries.clear()
             self._watch()
@@ -243,40 +277,9 @@ class Step:
         version, moves = self._watcher.version, self._watcher.moves()
         if moves != self._moves:
             self._entries.clear()
-        parameters = self._graph.schedule.parameters
+        parameters = self._schedule.parameters
         self._trainable = frozenset(
             slot for slot, p in parameters.items() if p.requires_grad and p in self._chosen
         ).union(self._inputs)
-        self._provenance = self._engine.provenance()
+        self._provenance, self._machine = self._engine.provenance(), self._engine.machine()
         self._version, self._moves = version, moves
-
-    def _plan(self, variant: Variant) -> _Entry:
-        """If nothing else fits the budget, it has scans recompute their saves."""
-        try:
-            return self._record(variant, lean=False)
-        except BudgetError as error:
-            if not self._graph.schedule.has_loops:
-                raise
-            plain = error
-        try:
-            return self._record(variant, lean=True)
-        except BudgetError as error:
-            raise min(plain, error, key=lambda it: it.least_bytes) from None
-
-    def _record(self, variant: Variant, lean: bool) -> _Entry:
-        graph, group, parameters = self._graph, self._group, self._graph.schedule.parameters
-        recorder = Recorder(
-            graph.schedule, self._engine, self._saved, graph.rng, variant, rank=group.rank
-        )
-        recorder.forward(lean=lean)
-        recorder.copy_outputs()
-        found, window = recorder.backward(seeded=False) if group.transforms else {}, None
-        returned = {slot: found.pop(slot) for slot in self._inputs if slot in found}
-        self.reached_inputs = [self._inputs[slot].name for slot in returned]
-        grads = {parameters[slot]: grad for slot, grad in found.items()}
-        if not variant.calls:
-            summed, written = variant.window
-            window = Window(summed.union(grads), written | recorder.written)
-        plan = group.plan(recorder, grads, returned)
-        versions = [p.version for p in (*graph.schedule.updates, *recorder.updated)]
-        return _Entry(plan, [self._calls, *versions], window)

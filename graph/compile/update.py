@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import reprlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
@@ -35,6 +36,8 @@ class Updater(Protocol):
     def revision(self) -> int: ...
 
     def clips(self) -> bool: ...
+
+    def check_compilable(self) -> None: ...
 
     def updates(
         self,
@@ -74,7 +77,8 @@ class Updaters:
         self.members: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
         if not self.members or not all(hasattr(it, "compiled_steps") for it in self.members):
             raise GraphError(
-                f"expected an optimizer from graph.optim, or a list of them, not {given!r}"
+                "expected an optimizer from graph.optim, or a list of them, not "
+                f"{reprlib.repr(given)}"
             )
         self.params = [p for it in self.members for p in it.params]
         if shared := [p for p, count in Counter(self.params).items() if count > 1]:
@@ -131,19 +135,32 @@ class UpdateReplays:
         warn_of_skip()
 
     def _step(self, optimizer: Updater) -> None:
-        params = [p for p in optimizer.params if p.grad_state is not None]
-        if not params:
+        # Each is read once, since another thread's `zero_grad` may drop it at any time.
+        found = {p: state for p in optimizer.params if (state := p.grad_state) is not None}
+        if not (params := [*found]):
             return
         if self._watcher is None or self._watcher.version != self._version:
             self._drop_outdated(optimizer)
-        states: list[Any] = [p.grad_state for p in params]
+        states = [*found.values()]
         engine = states[0].engine or params[0].state.engine or default_engine()
-        here, machine = engine.location, engine.provenance()
-        key = engine, machine.get("threads"), machine.get("isa"), *params
+        here, machine = engine.location, engine.machine()
+        key = engine, machine, *params
         grads = [s.tensor if s.location == here else s.on(engine) for s in states]
         if replay := self._cache.get(key):
-            return replay([grad.buffer for grad in grads])
+            replay([grad.buffer for grad in grads])
+        else:
+            self._record(optimizer, key, engine, params, grads)
+        for p in params:
+            p.grad_waits = False
 
+    def _record(
+        self,
+        optimizer: Updater,
+        key: tuple[Any, ...],
+        engine: Engine,
+        params: list[Parameter],
+        grads: list[Tensor],
+    ) -> None:
         def launches(runner: Engine, grads: Sequence[Tensor]) -> list[Launch]:
             norm = runner.memory.empty((), FLOAT64, "gradient norm") if optimizer.clips() else None
             by_parameter = dict(zip(params, grads))
@@ -152,7 +169,8 @@ class UpdateReplays:
                 self._drop_outdated(optimizer)
             return check + updates
 
-        self._cache.commit(key, engine, launches, grads, [p.version for p in params])
+        machine = key[1]
+        self._cache.commit(key, engine, machine, launches, grads, [p.version for p in params])
 
     def _drop_outdated(self, optimizer: Updater) -> None:
         if (revision := optimizer.revision()) != self._revision or self._watcher is None:

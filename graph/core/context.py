@@ -67,7 +67,7 @@ class Pass:
         self.key: Tensor | None = None
         self.deferred: dict[int, list[Launch]] = {}
         self.overwritten: set[Any] = set()
-        """The buffers of the parameters that will be assigned before backward runs."""
+        """The buffers of the parameters that a commit may change before backward runs."""
         self.storage: Engine | None = None
         """The engine that holds lasting state."""
 

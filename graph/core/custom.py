@@ -16,7 +16,7 @@ from graph.core.node import Node
 from graph.core.op import float_type
 from graph.core.saver import Saver
 from graph.core.value import Value
-from graph.engines.arrays import check_shape, held_as
+from graph.engines.arrays import check_shape, has_own_dtype, held_as
 from graph.engines.base import Engine
 from graph.engines.dtypes import is_float
 from graph.engines.errors import GraphError, blame
@@ -28,6 +28,7 @@ class CustomOp(BuildsGradients):
 
     def __init__(self, node: Node, outputs: int = 1) -> None:
         self.node, self.name, self.outputs = node, node.name, outputs
+        self.custom_nodes = [node]
 
     def infer(self, *operands: Any) -> None:
         return None
@@ -101,7 +102,7 @@ class CustomOp(BuildsGradients):
         outputs = []
         for result, what in self._results(returned):
             array = engine.memory.as_array(result, what)
-            weak = array.dtype.kind == "f" and not hasattr(result, "dtype")  # Python floats
+            weak = array.dtype.kind == "f" and not has_own_dtype(result)  # Python floats
             dtype = float_type(*operands) if weak else held_as(array.dtype)
             outputs.append(engine.memory.upload(array, dtype, saver.label))
         if first_run:

@@ -10,7 +10,7 @@ import numpy as np
 
 from graph.core.leaves import Placeholder
 from graph.core.schedule import Schedule
-from graph.engines.arrays import check_cast, held_as
+from graph.engines.arrays import check_cast, has_own_dtype, held_as
 from graph.engines.base import Engine
 from graph.engines.dtypes import FLOAT32, FLOAT64, is_float
 from graph.engines.errors import GraphError
@@ -79,11 +79,16 @@ class Feeds:
             elif is_float(dtype) or leaf.requires_grad:
                 if self._model_dtype is not None:
                     dtype = self._model_dtype
-                elif not is_float(dtype) or not hasattr(given[leaf.name], "dtype"):
+                elif not is_float(dtype) or not has_own_dtype(given[leaf.name]):
                     dtype = self._widest(given, arrays)
             specs.append(Spec(array.shape, dtype))
         shapes = Shapes(tuple(specs), "".join([f"{shape}{dtype.char}" for shape, dtype in specs]))
-        if signature is not None and not any(map(_values_need_checking, arrays, specs)):
+        as_given = all(array is given[name] for name, array in zip(self.names, arrays))
+        if (
+            signature is not None
+            and as_given
+            and not any(map(_values_need_checking, arrays, specs))
+        ):
             if len(self.known) == _MAX_SIGNATURES:
                 self.known.clear()
             picks = [positions[name] for name in self.names]
@@ -92,7 +97,7 @@ class Feeds:
         return tuple(arrays), shapes
 
     def _widest(self, given: dict[str, Any], arrays: list[Any]) -> np.dtype:
-        typed = [a for name, a in zip(self.names, arrays) if hasattr(given[name], "dtype")]
+        typed = [a for name, a in zip(self.names, arrays) if has_own_dtype(given[name])]
         floats = {held_as(array.dtype) for array in typed if array.dtype.kind == "f"}
         return FLOAT32 if floats == {FLOAT32} else FLOAT64
 

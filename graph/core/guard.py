@@ -8,8 +8,10 @@ from collections.abc import Callable
 from threading import get_ident
 from typing import Any, NoReturn, Self
 
+from arena import Arena
 from arena.diagnostics.recording import spanning
 from graph.core.saver import SavedTensors
+from graph.core.transaction import already_running
 from graph.engines import _kernels
 from graph.engines.errors import GraphError
 
@@ -20,9 +22,7 @@ class Guard(_kernels.Guard):
     """`run(function, *args)` runs a pass. If it fails, nothing stays pinned or half written."""
 
     def __new__(cls, saved: SavedTensors) -> Self:
-        return super().__new__(
-            cls, saved.arena, saved.arena.no_reset(_reset_inside).call, saved.sets
-        )
+        return super().__new__(cls, saved.arena, without_resets(saved.arena), saved.sets)
 
     def __init__(self, saved: SavedTensors) -> None:
         self._saved = saved
@@ -39,10 +39,12 @@ class Guard(_kernels.Guard):
         self._saved.roll_back()
 
     def _refuse(self) -> NoReturn:
-        raise GraphError(
-            "this graph or step is already running: it has one caller at a time, "
-            "so give each thread its own (they can share parameters)"
-        )
+        raise already_running()
+
+
+def without_resets(arena: Arena) -> Callable[..., Any]:
+    """It calls a function with some arguments, and refuses any reset meanwhile."""
+    return arena.no_reset(_reset_inside).call
 
 
 def _reset_inside() -> GraphError:

@@ -6,16 +6,18 @@ from typing import Any
 
 import numpy as np
 
+from graph.core.fixed import fixed
 from graph.core.op import Op, Output, Weak
 from graph.core.state import State
 from graph.core.value import Literal, Value
-from graph.engines.arrays import as_array, held_as
+from graph.engines.arrays import as_array, has_own_dtype, held_as
 from graph.engines.base import Engine
 from graph.engines.dtypes import is_float
 from graph.engines.errors import GraphError
 from graph.engines.tensor import Tensor
 
 
+@fixed("dtype", "declare another input")
 class Input(Value):
     def __init__(self, name: str, dtype: Any = None, requires_grad: bool = False) -> None:
         super().__init__(None, (), name)
@@ -36,7 +38,7 @@ class Constant(Value):
         super().__init__(None, (), "constant")
         array = as_array(given, what)
         self.state = State.of(array, held_as(array.dtype))
-        self._weak = array.dtype.kind == "f" and not hasattr(given, "dtype")
+        self._weak = array.dtype.kind == "f" and not has_own_dtype(given)
 
     def on(self, engine: Engine) -> Tensor:
         t = self.state.on(engine)

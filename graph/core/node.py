@@ -41,6 +41,13 @@ class Node:
     def __init__(self, name: str | None = None) -> None:
         self._name = name
 
+    def __getstate__(self) -> Any:
+        """A copy has no saves, and gets its saver from the graph that runs it."""
+        state: Any = super().__getstate__()
+        fields, slots = state if isinstance(state, tuple) else (state, None)
+        fields = {key: it for key, it in (fields or {}).items() if key not in ("saver", "_saved")}
+        return fields if slots is None else (fields, slots)
+
     @property
     def name(self) -> str:
         return self._name or type(self).__name__

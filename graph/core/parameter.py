@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 import numpy as np
 
 from graph.core.scope import Scope
 from graph.core.state import State
+from graph.core.transaction import Access, transaction
 from graph.core.value import Value
-from graph.engines.arrays import as_array, check_cast, held_as
+from graph.engines.arrays import as_array, check_cast, has_own_dtype, held_as
 from graph.engines.base import Counter
 from graph.engines.dtypes import FLOAT32, is_float
 from graph.engines.errors import GraphError
@@ -30,11 +32,13 @@ class Parameter(Value):
         """What it is called while it has neither a name of its own nor a path in a module."""
         super().__init__(None, (), name or "")
         array = as_array(data, f"parameter {self.name!r}")
-        exact = self._keeps_dtype(array.dtype, hasattr(data, "dtype"))
+        exact = self._keeps_dtype(array.dtype, has_own_dtype(data))
         self.state = State.of(array, held_as(array.dtype) if exact else FLOAT32)
         self.version = Counter()
         """Counts updates, so that a backward can tell that its forward saw other values."""
         self.grad_state: State | None = None
+        self.grad_waits = False
+        """Its gradient has changed since an optimizer last used it."""
         self._requires_grad = bool(requires_grad)
         self.spare_grad: State | None = None
         """The last gradient's memory, which the next one reuses unless the user was given it."""
@@ -46,11 +50,22 @@ class Parameter(Value):
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name} {self.shape} {self.dtype}>"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __getstate__(self) -> dict[str, Any]:
         """A copy or a pickle is a new parameter with these values, and no gradient. It keeps its
         place in the order of creation."""
-        arguments = self.state.read(), self.place.name, self._requires_grad
-        return type(self), arguments, {"serial": self.serial, "short_name": self.short_name}
+        fields = vars(self) | {"grad_state": None, "spare_grad": None}
+        del fields["version"]
+        return fields
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        super().__setstate__(fields | {"version": Counter()})
+
+    def __copy__(self) -> Parameter:
+        return copy.deepcopy(self)
+
+    def all_names(self) -> set[str]:
+        """Its name, the one that it would have outside any model, and its keys in state dicts."""
+        return {self.name, self.place.name or self.short_name, *self.place.state_dict_keys()} - {""}
 
     @property
     def name(self) -> str:
@@ -87,6 +102,7 @@ class Parameter(Value):
         return self.state.array
 
     @data.setter
+    @transaction(lambda self: Access(writes=frozenset([id(self)])), one_caller=False)
     def data(self, given: Any) -> None:
         array = self._checked(given, "data")
         self.version.cell.value += 1
@@ -108,6 +124,7 @@ class Parameter(Value):
             state = State(self.shape, self.dtype, self.state.engine)
             state.write(self._checked(given, "grad"))
             self.grad_state = self.spare_grad = state
+        self.grad_waits = given is not None
 
     def _checked(self, given: Any, field: str) -> Any:
         what = f"the new {field} of {self.name!r}"
@@ -126,13 +143,14 @@ class Buffer(Parameter):
     def __init__(self, data: Any, name: str | None = None, persistent: bool = True) -> None:
         super().__init__(data, name, requires_grad=False)
         self.persistent = bool(persistent)
-        self.optional = not persistent
-        """A state dict or a file may lack it."""
+        self.is_counter = False
+        """It counts a batch norm's batches. Older files, ours and PyTorch's, have no such count."""
+
+    @property
+    def optional(self) -> bool:
+        """Whether a state dict or a file may lack it."""
+        return self.is_counter or not self.persistent
 
     @staticmethod
     def _keeps_dtype(dtype: np.dtype, from_array: bool) -> bool:
         return dtype.kind != "f" or from_array
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        kind, (data, name, _), fields = super().__reduce__()
-        return kind, (data, name, self.persistent), fields | {"optional": self.optional}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from math import prod
 from typing import Any, Protocol
 
@@ -82,6 +83,8 @@ class SavedTensors:
         self.recorder: SaveRecorder | None = None
         self.journals: dict[Any, Journal] = {}
         """By node. They outlast a pass, since replays write to them."""
+        self.stop_nodes: Callable[[], bool] | None = None
+        """While nodes may be running on other threads: stops them, and says whether all have."""
 
     def roll_back(self) -> None:
         """Undoes the writes in place of a pass that failed, the last one first."""
@@ -89,6 +92,11 @@ class SavedTensors:
             self.journals[key].roll_back()
 
     def release(self) -> None:
+        if (stop_nodes := self.stop_nodes) is not None:
+            if stop_nodes():
+                self.stop_nodes = None
+            else:
+                self.blocks.clear()  # one is still writing, so each block goes with its last array
         self.sets.clear()
         self.frame.clear()
         self.recorder = None

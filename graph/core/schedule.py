@@ -10,11 +10,11 @@ from arena import Label
 from graph.core.leaves import Constant, Input
 from graph.core.op import Op, Output
 from graph.core.parameter import Parameter
-from graph.core.scope import Scope, joined
+from graph.core.scope import Scope, joined, with_holders
 from graph.core.updates import PartialUpdate, check_frozen
 from graph.core.value import Literal, Value
 from graph.engines.dtypes import BOOL
-from graph.engines.errors import GraphError
+from graph.engines.errors import GraphError, add_source
 
 MAX_NODES = 1_000_000
 
@@ -40,6 +40,7 @@ class ScheduledNode:
     """The checkpoints around it, outermost first."""
     stream: int
     scope: Scope | None
+    source: str
     last_uses: list[int] = field(default_factory=list)
 
 
@@ -48,6 +49,7 @@ class Schedule:
         self, outputs: Sequence[Value], updates: Mapping[Parameter, Value] | None = None
     ) -> None:
         updates = updates or {}
+        self.output_values, self.next_values = tuple(outputs), updates
         values = reachable([*outputs, *updates, *updates.values()])
         applied = [v for v in values if v.op is not None and not isinstance(v.op, Output)]
         leaves = [value for value in values if value.op is None]
@@ -65,8 +67,6 @@ class Schedule:
         """The slots that are read after the last node."""
         self.inputs = {slots[id(v)]: v for v in leaves if isinstance(v, Input)}
         self.parameters = {slots[id(v)]: v for v in leaves if isinstance(v, Parameter)}
-        self.parameter_names = {p: p.name for p in self.parameters.values()}
-        """As they are now. A model that is later put inside another gets longer ones."""
         self.constants = {slots[id(v)]: v for v in leaves if isinstance(v, Constant)}
         self.literals = {slots[id(v)]: v.number for v in leaves if isinstance(v, Literal)}
 
@@ -81,14 +81,16 @@ class Schedule:
             if value.op.random:  # a gradient draws the mask of the node that it differentiates
                 stream = streams.setdefault(value.op.random_source, stream)
             label = node_label(_name_in_model(value), index)
+            place = value.scope, value.source
             self.nodes.append(
-                ScheduledNode(
-                    value.op, label, inputs, written[index], segments, stream, value.scope
-                )
+                ScheduledNode(value.op, label, inputs, written[index], segments, stream, *place)
             )
-        self.scopes = {node.scope for node in self.nodes if node.scope}
-        """Those of the modules that made its nodes."""
-        self.scopes.update(*[node.op.scopes for node in self.nodes])
+        makers = [scope for node in self.nodes for scope in (node.scope, *node.op.scopes) if scope]
+        self.scopes = with_holders(makers)
+        """Those of the modules that made its nodes, and of the modules that hold them."""
+        self._makers = frozenset(makers)
+        self._attributes = {scope: {**scope.attributes} for scope in self.scopes}
+        self.random_sources = tuple(streams)
         self.streams = len(streams)
         """How many independent random streams its nodes draw from."""
         self.has_loops = any(node.op.loops for node in self.nodes)
@@ -134,9 +136,22 @@ class Schedule:
                 del self.assigned[parameter]
                 self.changed_at_commit.remove(parameter)
 
-    def check_updates(self) -> None:
-        """Call it again whenever a parameter may have been unfrozen."""
+    def with_output(self, value: Value) -> Schedule:
+        """The same with one more output, which comes last."""
+        longer = Schedule((*self.output_values, value), self.next_values)
+        longer._attributes |= self._attributes
+        return longer
+
+    def check_changes(self) -> None:
+        """Call it whenever a parameter may have been unfrozen, or a module changed."""
         check_frozen(self.updates)
+        for scope, built_with in self._attributes.items():
+            scope.check_attributes(built_with)
+
+    def add_source(self, error: GraphError) -> None:
+        """Adds the file and line to an error from a replay, which knows only the node's label."""
+        label = str(error).partition(": ")[0]
+        add_source(error, next((it.source for it in self.nodes if it.label == label), ""))
 
     def trainable(self) -> frozenset[int]:
         """The slots of the leaves that ask for a gradient now."""
@@ -148,7 +163,7 @@ class Schedule:
 
     def evaluating(self) -> frozenset[Scope]:
         """The scopes of the modules that are held in evaluation now."""
-        return frozenset([scope for scope in self.scopes if scope.evaluating])
+        return frozenset([scope for scope in self._makers if scope.evaluating])
 
     def flows(self, leaves: Collection[int]) -> set[int]:
         """The slots from which a gradient could flow to one of these leaves."""

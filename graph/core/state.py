@@ -51,7 +51,7 @@ class State(Watched):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Copied field by field, the new tensor would keep the address of the old memory.
-        return State.of, (self.read(), self.tensor.dtype)
+        return State.of, (self.on_host(), self.tensor.dtype)
 
     @property
     def array(self) -> Any:
@@ -61,6 +61,10 @@ class State(Watched):
     def read(self) -> np.ndarray:
         """A copy on the host."""
         return self.engine.memory.download(self.tensor) if self.engine else self.array.copy()
+
+    def on_host(self) -> np.ndarray:
+        """The memory itself if it is on the host, and otherwise a copy."""
+        return self.array if isinstance(self.array, np.ndarray) else self.read()
 
     def write(self, array: Any) -> None:
         if self.engine and self.location != "cpu":

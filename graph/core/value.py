@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import itertools
 import operator
+import sys
 from collections.abc import Callable
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, NoReturn
 
 from graph.core.op import Op
@@ -16,6 +18,14 @@ from graph.engines.tensor import Tensor
 
 open_checkpoints: ContextVar[tuple[object, ...]] = ContextVar("open_checkpoints", default=())
 _serials = itertools.count()
+
+
+def _users_line() -> str:
+    """The innermost one that is not this library's. A PyTorch model's ops name their own."""
+    frame: Any = sys._getframe(2)
+    while frame and (module := frame.f_globals.get("__name__", "")).startswith("graph."):
+        frame = None if module.startswith("graph.torch.") else frame.f_back
+    return sys.intern(f"{frame.f_code.co_filename}:{frame.f_lineno}") if frame else ""
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[..., Value]:
@@ -47,6 +57,15 @@ class Value:
         self.serial = next(_serials)  # the order of creation is the order of execution
         self.checkpoints = open_checkpoints.get()
         self.scope = open_scope.get()
+        self.source = _users_line() if op else ""
+        """The file and line that made it."""
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        """Whatever this process makes from it must come later in the order of creation."""
+        global _serials
+        vars(self).update(fields)
+        if next(_serials) <= self.serial:
+            _serials = itertools.count(self.serial + 1)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}>"
@@ -179,6 +198,13 @@ class Size(Value):
         return self * -1
 
 
+def _size(axis: int, operand: Any) -> int:
+    shape = operand.shape if isinstance(operand, Tensor) else ()
+    if not -len(shape) <= axis < len(shape):
+        raise GraphError(f"axis {axis} is out of range for shape {shape}")
+    return shape[axis]
+
+
 class SymbolicShape:
     """`value.shape`. Only its entries can be used, since the rank is not known yet."""
 
@@ -188,14 +214,7 @@ class SymbolicShape:
     def __getitem__(self, axis: int) -> Size:
         if isinstance(axis, slice):
             self.__iter__()
-        axis = operator.index(axis)
-
-        def size(operand: Any) -> int:
-            shape = operand.shape if isinstance(operand, Tensor) else ()
-            if not -len(shape) <= axis < len(shape):
-                raise GraphError(f"axis {axis} is out of range for shape {shape}")
-            return shape[axis]
-
+        size = partial(_size, operator.index(axis))
         return Size(_NumberOp("shape", size), (self._value,), "shape")
 
     def __iter__(self) -> NoReturn:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
+from graph.core.access import Versions, custom_nodes, statistics
 from graph.core.context import Context, Pass
 from graph.core.gradients import GradientSums, densify
 from graph.core.op import Op, result_type
@@ -70,7 +71,8 @@ class Walker:
         storage: Engine | None = None,
     ) -> None:
         self.schedule, self._rng, self._storage = schedule, rng, storage or engine
-        self._pass = Pass()
+        self._saved, self._pass = saved, Pass()
+        self._copied = schedule.changed_at_commit | statistics(schedule)
         self._pass.storage, self._pass.checks = self._storage, self._checks
         self.commits_early = True
         """Whether forward's launches are committed before backward runs, or only after it."""
@@ -94,6 +96,7 @@ class Walker:
         self._trainable: frozenset[int] | None = None
         self._needs: list[tuple[bool, ...]] = []
         self._active: set[Segment] = set()
+        self._check_versions: Callable[[Engine], list[Tensor]] | None = None
 
     def forward(
         self,
@@ -109,6 +112,8 @@ class Walker:
         slots = self._lasting_leaves() | dict(zip(self.schedule.inputs, inputs))
         inputs.clear()
         self._start(training)
+        if not self.commits_early and trainable and custom_nodes(self.schedule.nodes):
+            self._note_versions()
         return self._finish(slots, 0, parallel)
 
     def resume(
@@ -130,10 +135,12 @@ class Walker:
         schedule = self.schedule
         try:
             if parallel:
-                run_when_ready(schedule, slots, partial(self._run, slots, 0))
+                run, savers = partial(self._run, slots, 0), [ctx.saver for ctx in self.contexts]
+                run_when_ready(schedule, slots, run, self._saved, savers)
             else:
                 self._run_range(slots, start, len(schedule.nodes), 0)
             outputs = [self._as_tensor(slots[slot]) for slot in schedule.outputs]
+            self._look_at_results(slots)
             by_node = self._pass.deferred
             deferred = [launch for index in sorted(by_node) for launch in by_node[index]]
             check_one_writer(schedule.updates, schedule.assigned, deferred)
@@ -143,8 +150,13 @@ class Walker:
             slots.clear()
             self._pass.deferred.clear()
 
+    def _look_at_results(self, slots: dict[int, Any]) -> None:
+        """For a subclass: every node has run, and nothing is committed yet."""
+
     def backward(self, seed: Tensor, wanted: Sequence[int]) -> list[Tensor | None]:
         """The contiguous gradients of the wanted slots; None where no path leads to one."""
+        if self._check_versions:
+            self.own.engine.call(self._check_versions, (), list, "")
         sums = GradientSums()
         sums.add(self.own, self.schedule.outputs[0], seed)
         del seed
@@ -155,6 +167,21 @@ class Walker:
         finally:
             sums.clear()
             self._pass.key = None
+
+    def _note_versions(self) -> None:
+        """Within one compiled call, only a custom node can change a parameter before backward."""
+        versions, seen = Versions(self.schedule.parameters.values()), list[int]()
+
+        def note(_: Engine) -> list[Tensor]:
+            seen[:] = versions.now()
+            return []
+
+        def check(_: Engine) -> list[Tensor]:
+            versions.check(seen)
+            return []
+
+        self.own.engine.call(note, (), list, "")
+        self._check_versions = check
 
     def _find_needs(self, trainable: frozenset[int]) -> None:
         self._trainable = None
@@ -180,7 +207,7 @@ class Walker:
         for slot, constant in schedule.constants.items():
             slots[slot] = constant.on(storage)
         if self.commits_early:
-            self._pass.overwritten = {p.state.tensor.buffer for p in schedule.changed_at_commit}
+            self._pass.overwritten = {p.state.tensor.buffer for p in self._copied}
         return slots
 
     def _start(self, training: bool) -> None:
@@ -222,7 +249,7 @@ class Walker:
             else:
                 slots.update(zip(node.outputs, ctx.forward([slots[slot] for slot in node.inputs])))
         except Exception as error:
-            blame(error, node.label)
+            blame(error, node.label, node.source)
             raise
 
     def _save_boundary(self, slots: dict[int, Any], segment: Segment, reads: Sequence[int]) -> None:
@@ -273,5 +300,5 @@ class Walker:
                         result = ctx.cast(result, given[1])
                     sums.add(ctx, slot, result)
         except Exception as error:
-            blame(error, f"the backward of {node.label}")
+            blame(error, f"the backward of {node.label}", node.source)
             raise

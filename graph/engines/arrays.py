@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+from array import ArrayType
 from math import prod
 from typing import Any
 
@@ -12,26 +14,59 @@ from graph.engines.dtypes import BOOL, FLOAT32, FLOAT64, INT64, is_float
 from graph.engines.errors import GraphError
 from graph.engines.tensor import MAX_ELEMENTS, MAX_RANK, Shape
 
+_REGISTERED = 2  # `dtype.isbuiltin` of a dtype that another library has added to NumPy
+
 
 def as_array(given: Any, what: str) -> np.ndarray:
     """A real-valued NumPy array in any layout, without a copy where none is needed."""
     if type(given) is not np.ndarray:
         given = _convert(given, what)
+    if given.dtype.isbuiltin == _REGISTERED:
+        given = _widened(given)
     check_array(given, what)
     return given
+
+
+def has_own_dtype(given: Any) -> bool:
+    """Python's numbers, and sequences of them, have none: theirs follows what they meet."""
+    names = "dtype", "__array__", "__array_interface__", "__dlpack__"
+    return isinstance(given, memoryview | ArrayType) or any(hasattr(given, it) for it in names)
 
 
 def _convert(given: Any, what: str) -> np.ndarray:
     if isinstance(given, np.ndarray) and np.any(getattr(given, "mask", False)):
         raise GraphError(f"{what} is a masked array with masked entries: fill them first")
+    if isinstance(given, list | tuple) and given and getattr(given[0], "shape", None):
+        given = [as_array(row, what) for row in given]  # or NumPy would drop their masks
     given = devices.to_host(given)
     try:
-        if hasattr(given, "__dlpack__") and not isinstance(given, np.ndarray):
+        if (torch := sys.modules.get("torch")) and isinstance(given, torch.Tensor):
+            return _values_of_tensor(given)
+        if hasattr(type(given), "toarray"):  # a sparse array of SciPy's
+            return np.asarray(given.toarray())
+        # DLPack comes last: it has no way to give shards, packed bits or most narrow floats.
+        if hasattr(given, "__dlpack__") and not hasattr(given, "__array__"):
             return np.from_dlpack(given)
         return np.asarray(given)
     except (ValueError, TypeError, BufferError, RuntimeError) as error:
         kind = type(given).__name__
         raise GraphError(f"{what} (a {kind}) cannot be read as an array: {error}") from error
+
+
+def _values_of_tensor(t: Any) -> np.ndarray:
+    t = t.detach()
+    t = t.dequantize() if t.is_quantized else t.to_dense()
+    if t.is_floating_point() and t.element_size() < 4:
+        t = t.float()
+    return t.numpy(force=True)  # which applies the negative and conjugate bits
+
+
+def _widened(array: np.ndarray) -> np.ndarray:
+    """A dtype of another library's, such as bfloat16 or int4, as one that holds all its values."""
+    for dtype in (INT64, FLOAT32, FLOAT64):
+        if np.can_cast(array.dtype, dtype):
+            return array.astype(dtype)
+    return array
 
 
 def check_array(array: Any, what: str) -> None:

@@ -17,11 +17,11 @@ import numpy as np
 from arena import Arena
 from graph.engines import runs
 from graph.engines.dtypes import BOOL
-from graph.engines.errors import blame
+from graph.engines.errors import BadIndexError, blame
 from graph.engines.kernels import KERNELS
-from graph.engines.launch import Launch, Operands
+from graph.engines.launch import Launch, Machine, Operands, Phase
 from graph.engines.memory import Memory
-from graph.engines.tensor import Shape, Spec, Tensor
+from graph.engines.tensor import Owned, Shape, Spec, Tensor
 from graph.engines.watch import Watched
 
 
@@ -67,6 +67,10 @@ class Engine(ABC):
         self.memory = Memory(arena, lambda *launch: engine.launch(*launch))
         self.location = self.memory.device.location
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has an empty arena of its own."""
+        return _with_new_arena, (type(self), self.arena.options())
+
     def supports(self, kernel: str, dtype: np.dtype) -> bool:
         """Whether it has this kernel for this dtype. If not, an op runs by its definition.
         The default is all that the kernel table allows."""
@@ -79,6 +83,12 @@ class Engine(ABC):
     @abstractmethod
     def provenance(self) -> dict[str, Any]:
         """What runs the kernels: `engine`, `device`, `isa` and `threads`."""
+
+    def machine(self) -> Machine:
+        """Its settings at this moment. Another thread may change them, so whoever makes a plan asks
+        once, and uses the answer both for the plan and for its key."""
+        ran = self.provenance()
+        return ran.get("threads"), ran.get("isa")
 
     def announce(self, provenance: dict[str, Any]) -> None:
         """Hears that a forward or a compiled call ran, and tells `graph.provenance`."""
@@ -109,8 +119,8 @@ class Engine(ABC):
         return function(self, *ins)
 
     def scratch_bytes(self, launch: Launch) -> int:
-        """The temporary memory that a launch needs. A replay is given it as `launch.scratch`, and
-        the method `launch` allocates its own."""
+        """The temporary memory that a launch needs on its `machine`. A replay is given it as
+        `launch.scratch`, and the method `launch` allocates its own."""
         return 0
 
     def replay(self, launches: Sequence[Launch], counters: Sequence[Counter] = ()) -> Replay:
@@ -125,12 +135,21 @@ class Engine(ABC):
         self.replay(self.sharing_scratch(launches, empty), counters).run()
 
     def sharing_scratch(
-        self, launches: Sequence[Launch], empty: Callable[[Shape], Tensor]
+        self,
+        launches: Sequence[Launch],
+        empty: Callable[[Shape], Tensor],
+        machine: Machine | None = None,
     ) -> list[Launch]:
         """Launches that run in turn, with one scratch from `empty` for them all."""
+        machine = machine or self.machine()
+        launches = [replace(it, machine=machine) for it in launches]
         needs = [self.scratch_bytes(launch) for launch in launches]
         scratch = empty((max(needs),)) if any(needs) else None
         return [replace(it, scratch=scratch) if n else it for it, n in zip(launches, needs)]
+
+
+def _with_new_arena(kind: type[Engine], options: dict[str, Any]) -> Engine:
+    return kind(Arena(**options))
 
 
 class _Loop:
@@ -142,7 +161,18 @@ class _Loop:
         self._engine, self._launches, self._counters = engine, launches, counters
 
     def run(self) -> None:
-        self.timed()
+        # Any launch may run out of memory, so those that ran before it are undone.
+        memory = self._engine.memory
+        written = [t for it in self._launches if it.phase is Phase.UPDATE for t in it.outs]
+        before = [(t, memory.download(t)) for t in written if t and type(t.buffer) is Owned]
+        try:
+            self.timed()
+        except BadIndexError:  # the checks come first, and may leave a finding such as a norm
+            raise
+        except BaseException:
+            for t, array in before:
+                memory.write(t, array)
+            raise
 
     def timed(self) -> list[float]:
         seconds = []

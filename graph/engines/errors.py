@@ -2,6 +2,9 @@
 
 import sys
 import warnings
+from collections.abc import Iterable
+
+_MADE_AT = "\n  The node was made at "
 
 
 class GraphError(ValueError):
@@ -19,12 +22,26 @@ class BadIndexError(GraphError, IndexError):
         return type(self), (self.what, self.value, self.limit), {"args": self.args}
 
 
-def blame(error: BaseException, where: str) -> None:
-    """Names the node in an error. Anyone else's error keeps its type and text, and gets a note."""
+def blame(error: BaseException, where: str, source: str = "") -> None:
+    """Names the node in an error, and the file and line that made the innermost one. Anyone else's
+    error keeps its type and text, and gets a note."""
     if isinstance(error, GraphError) and error.args:
         error.args = (f"{where}: {error.args[0]}", *error.args[1:])
+        add_source(error, source)
     elif isinstance(error, Exception):
-        error.add_note(f"in {where}")
+        error.add_note(f"in {where}{_MADE_AT + source if source else ''}")
+
+
+def add_source(error: GraphError, source: str) -> None:
+    if source and _MADE_AT not in str(error):
+        error.args = (f"{error.args[0]}{_MADE_AT}{source}", *error.args[1:])
+
+
+def listed(names: Iterable[object], most: int = 4) -> str:
+    """The first few, and how many more there are."""
+    shown = [*map(repr, names)]
+    more = f" and {len(shown) - most} more" if len(shown) > most else ""
+    return ", ".join(shown[:most]) + more or "none"
 
 
 def warn_user(message: str, kind: type[Warning]) -> None:

@@ -3,7 +3,7 @@
 A run has a frame: a list whose entries, the registers, hold the buffers that have no fixed address.
 It takes a tuple of arrays and returns a list of results. An instruction is a tuple:
 
-    (LAUNCH, kernel id, outs, ins, params, scratch, scratch bytes)   runs a native kernel
+    (LAUNCH, kernel id, outs, ins, params, scratch, scratch bytes[, threads, isa])   runs a kernel
     (LEASE, register, nbytes, label)      fills the register from `arena.lease`, if it is empty
     (BIND, register)                      reads the buffer, or the address, that Python put there
     (FREE, register)                      empties the register, which frees a leased block
@@ -13,14 +13,16 @@ It takes a tuple of arrays and returns a list of results. An instruction is a tu
     (CALL, function)                      calls `function(frame, arrays, results)`
     (COUNT, counter)                      adds one
     (LOOP, body, count, ports, frames, nbytes, label)   runs a replay of launches `count` times
+    (POLL,)                               lets signal handlers run between the launches that follow
+    (COMMIT,)                             ends that, and is a transaction's `begin_commit`
 
 A loop has a port for each register of its body: (tensor, item size, bytes from one iteration's
 address to the next). If `frames` is not None, one port has no tensor, and `frames()` gives a list
 of (pin, block). With `nbytes`, each iteration leases and pins that port's block and appends it.
 Without, each takes the last block and then drops it.
 
-Consecutive launches run without the GIL, and so do loops with no frames. Only LEASE, CALL and a
-loop that leases can meet a Ctrl-C.
+Consecutive launches run without the GIL, and so do loops with no frames. Without POLL, only
+LEASE, CALL, COMMIT and a loop that leases can meet a Ctrl-C.
 """
 
 from __future__ import annotations
@@ -42,6 +44,7 @@ _OPCODES = _kernels.Replay.opcodes().split()
 LAUNCH, LEASE, BIND, FREE = map(_OPCODES.index, ("LAUNCH", "LEASE", "BIND", "FREE"))
 PIN, UNPIN, LOAD, STORE = map(_OPCODES.index, ("PIN", "UNPIN", "LOAD", "STORE"))
 CALL, COUNT, LOOP = map(_OPCODES.index, ("CALL", "COUNT", "LOOP"))
+POLL, COMMIT = map(_OPCODES.index, ("POLL", "COMMIT"))
 
 
 class Assembler:
@@ -57,7 +60,9 @@ class Assembler:
 
     def launch(self, it: Launch) -> None:
         scratch = (None, 0) if it.scratch is None else (it.scratch, it.scratch.nbytes)
-        self.add(LAUNCH, KERNELS[it.kernel].id, it.outs, it.ins, it.params, *scratch, culprit=it)
+        call = KERNELS[it.kernel].id, it.outs, it.ins, it.params
+        machine = (it.machine[0], _kernels.ISAS.index(it.machine[1])) if it.machine else ()
+        self.add(LAUNCH, *call, *scratch, *machine, culprit=it)
 
     def transfer(self, opcode: int, position: int, t: Tensor) -> None:
         self.add(opcode, position, t, t.shape, t.strides, t.dtype, t.contiguous)

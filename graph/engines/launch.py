@@ -11,6 +11,8 @@ from typing import Any
 from graph.engines.tensor import Tensor
 
 Operands = Sequence[Tensor | None]
+Machine = tuple[int | None, str | None]
+"""A thread count and an instruction set. An engine that has no choice of one gives None."""
 
 running_definition: ContextVar[str] = ContextVar("running_definition", default="")
 """The op whose definition is making launches now. The tracer copies it to `Launch.definition`."""
@@ -43,6 +45,9 @@ class Launch:
     """It computes a forward value a second time."""
     origin: int = 0
     """Its position in the trace before fusion."""
+    machine: Machine | None = None
+    """What its scratch was sized for, and so what it runs on, whatever the engine's settings have
+    become since. With None it follows them."""
 
     @property
     def culprit(self) -> str:
@@ -65,4 +70,5 @@ class Launch:
             self.definition,
             self.repeat,
             self.origin,
+            self.machine,
         )

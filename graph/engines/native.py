@@ -11,8 +11,10 @@ from graph.engines.base import Counter, Engine, Replay
 from graph.engines.errors import BadIndexError
 from graph.engines.instructions import COUNT, Assembler
 from graph.engines.kernels import KERNELS
-from graph.engines.launch import Launch, Operands
+from graph.engines.launch import Launch, Machine, Operands
 from graph.engines.watch import Watched
+
+_ISA_NUMBERS = {None: None} | {name: number for number, name in enumerate(_kernels.ISAS)}
 
 
 def cpu_provenance() -> dict[str, Any]:
@@ -25,9 +27,12 @@ class NativeEngine(Engine):
     def __init__(self, arena: Arena) -> None:
         super().__init__(arena)
         self._threads: int | None = None
-        self._isa: int | None = None  # an index into ISAS
+        self._isa: str | None = None
         self._own_settings = Watched()
         self.settings = settings.watched, self._own_settings
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return *super().__reduce__(), {"_threads": self._threads, "_isa": self._isa}
 
     @property
     def threads(self) -> int:
@@ -42,30 +47,31 @@ class NativeEngine(Engine):
     @property
     def isa(self) -> str:
         """The instruction set of its kernels. Set None to follow the process's again."""
-        return _kernels.isa() if self._isa is None else _kernels.ISAS[self._isa]
+        return self._isa or _kernels.isa()
 
     @isa.setter
     def isa(self, name: str | None) -> None:
-        self._isa = None if name is None else _kernels.ISAS.index(settings.check_isa(name))
+        self._isa = None if name is None else settings.check_isa(name)
         self._own_settings.changed()
 
     def launch(self, kernel: str, outs: Operands, ins: Operands, params: Sequence[Any]) -> None:
-        threads = self._threads or settings.threads
+        threads, isa = self._threads or settings.threads, _ISA_NUMBERS[self._isa]
         try:
-            _kernels.launch(
-                KERNELS[kernel].id, outs, ins, params, threads, self.arena.lease, self._isa
-            )
+            _kernels.launch(KERNELS[kernel].id, outs, ins, params, threads, self.arena.lease, isa)
         except IndexError as fault:
             raise BadIndexError(KERNELS[kernel].checks, *fault.args[:2]) from None
 
     def provenance(self) -> dict[str, Any]:
-        isa = _kernels.isa() if self._isa is None else self.isa
-        threads = self._threads or settings.threads
+        threads, isa = self._threads or settings.threads, self._isa or _kernels.isa()
         return {"engine": "native", "device": "cpu", "isa": isa, "threads": threads}
 
+    def machine(self) -> Machine:
+        return self._threads or settings.threads, self._isa or _kernels.isa()
+
     def scratch_bytes(self, launch: Launch) -> int:
-        kernel, threads = KERNELS[launch.kernel].id, self.threads
-        return _kernels.scratch(kernel, launch.outs, launch.ins, launch.params, threads, self._isa)
+        threads, isa = launch.machine or self.machine()
+        call = KERNELS[launch.kernel].id, launch.outs, launch.ins, launch.params
+        return _kernels.scratch(*call, threads or 1, _ISA_NUMBERS[isa])
 
     def replay(self, launches: Sequence[Launch], counters: Sequence[Counter] = ()) -> Replay:
         return _Replay(self, launches, counters)

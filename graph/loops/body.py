@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from graph.core.copies import AfterValues
 from graph.core.op import Op
 from graph.core.schedule import Schedule, reachable
 from graph.core.value import Size, Value
@@ -47,6 +48,12 @@ class BodyGraph:
         self.schedule = Schedule([*results, *self.operands])
         self.result_slots = self.schedule.outputs[: len(results)]
         self.operand_slots = self.schedule.outputs[len(results) :]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        carry, xs, outer = [
+            [self.operands[i] for i in it] for it in (self.carry, self.xs, self.outer)
+        ]
+        return BodyGraph, (carry, xs, outer, AfterValues(self.results, self.results), self.streams)
 
     def __call__(self, operands: Sequence[Value]) -> list[Value]:
         """Its results for other operands."""
@@ -94,6 +101,6 @@ def copies(
         if node.op is not None:
             inputs = tuple([made.get(id(x), x) for x in node.inputs])
             copy = (Size if isinstance(node, Size) else Value)(node.op, inputs, node.name)
-            copy.checkpoints, copy.scope = node.checkpoints, node.scope
+            copy.checkpoints, copy.scope, copy.source = node.checkpoints, node.scope, node.source
             made[id(node)] = copy
     return [made.get(id(value), value) for value in results]

@@ -13,7 +13,7 @@ import numpy as np
 from graph.check.walker import CheckedWalker
 from graph.compile.ir import HOST, KEEP, LOOP, Buffer, Trace, relocated
 from graph.compile.loop import Body, Port, port_like
-from graph.compile.plan import optimize, pack
+from graph.compile.plan import pack, simplified
 from graph.compile.simplify import remove_dead, share_common_subexpressions
 from graph.compile.tracer import Tracer
 from graph.core.context import Mode
@@ -66,7 +66,7 @@ class Iteration:
         finally:
             saved.release()
         trace = share_common_subexpressions(Trace(tracer.instructions, (), ()))
-        trace = optimize(remove_dead(trace), engine)
+        trace = simplified(remove_dead(trace))
         forward, backward = self._place(trace)
         calls = any(map(_calls_python, trace.instructions))
         self.forward = Body(forward, engine, saved if calls else None, keeps=bool(self.grads))
@@ -165,4 +165,4 @@ class _BodyWalker(Walker):
 
 
 class _CheckedBodyWalker(_BodyWalker, CheckedWalker):
-    _seals = False  # no custom node can reach what a built-in op saves in a frame
+    _judges_results = False  # they are the scan's, which the walker around it looks at

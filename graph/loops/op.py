@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from graph.compile.tracer import Tracer
+from graph.core.access import custom_nodes
 from graph.core.autodiff import GradientFor
 from graph.core.context import Context
 from graph.core.definition import backpropagate
@@ -35,8 +36,12 @@ class Scan(Op):
     def __init__(self, graph: BodyGraph, reverse: bool) -> None:
         self.graph, self.reverse = graph, reverse
         self.outputs, self.scopes = len(graph.results), frozenset(graph.schedule.scopes)
+        self.custom_nodes = custom_nodes(graph.schedule.nodes)
         self._plans = weakref.WeakKeyDictionary[Engine, dict[Any, Iteration]]()
         self._adjoints: dict[Gradients, tuple[Scan | None, Scan]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Scan, (self.graph, self.reverse)  # with no plans
 
     def infer(self, *operands: Any) -> None:
         shapes: list[Shape] = [getattr(operands[i], "shape", ()) for i in self.graph.xs]
@@ -167,10 +172,9 @@ class Scan(Op):
 
     def _plan(self, ctx: Context, given: Sequence[Any], wanted: Gradients) -> Iteration:
         engine = ctx.engine.target if isinstance(ctx.engine, Tracer) else ctx.engine
-        mode, ran = ctx.mode, engine.provenance()
-        mode = mode._replace(evaluating=mode.evaluating & self.scopes)
+        mode = ctx.mode._replace(evaluating=ctx.mode.evaluating & self.scopes)
         # 1 and 1.0 are equal as keys, and differ as operands.
-        key = (*given, *map(type, given), wanted, mode, ran.get("threads"), ran.get("isa"))
+        key = (*given, *map(type, given), wanted, mode)
         plans = self._plans.setdefault(engine, {})
         plan = plans.pop(key, None) or Iteration(self.graph, engine, given, wanted, mode)
         plans[key] = plan  # the least recently used comes first

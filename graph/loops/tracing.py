@@ -93,7 +93,11 @@ def _split(
         else:
             nodes.append(value)
             pending += value.inputs
-    return sorted(nodes, key=lambda it: it.serial), sorted(captured, key=lambda it: it.serial)
+    nodes.sort(key=lambda it: it.serial)
+    # In order of use, which is how a file tells apart parameters that share a name.
+    reads = dict.fromkeys(map(id, [*(x for node in nodes for x in node.inputs), *results]))
+    order = {read: at for at, read in enumerate(reads)}
+    return nodes, sorted(captured, key=lambda it: order[id(it)])
 
 
 def _checked(returned: Any, carry: Any) -> tuple[Any, Any]:

@@ -10,6 +10,7 @@ from typing import Any, Self
 from graph.engines.errors import GraphError
 from graph.nn.members import check_key, checked, move_members
 from graph.nn.module import Module
+from graph.nn.scoping import note_assignment, note_read
 
 
 class _Container(Module):
@@ -19,15 +20,22 @@ class _Container(Module):
     def __len__(self) -> int:
         return len(self._items())
 
+    def _put(self, modules: dict[str, Module]) -> None:
+        for key, module in modules.items():
+            vars(self)[key] = module
+            note_assignment(self._module_scope, key, module)
+
 
 class _Ordered(_Container):
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._items().values())
+        items = self._items()
+        note_read(self._module_scope, str(len(items)), None)  # so that an append is noticed
+        return iter([getattr(self, key) for key in items])
 
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
             return self._derived(dict([*self._items().items()][index]))
-        return vars(self)[self._key(index)]
+        return getattr(self, self._key(index))
 
     def __setitem__(self, index: int, module: Module) -> None:
         self.add_module(self._key(index), module)
@@ -49,7 +57,7 @@ class _Ordered(_Container):
     def extend(self, modules: Iterable[Module]) -> Self:
         added, held = self._checked(modules), self._items()
         start = max([len(held), *(int(key) + 1 for key in held if key.isdecimal())])
-        vars(self).update({str(i): module for i, module in enumerate(added, start)})
+        self._put({str(i): module for i, module in enumerate(added, start)})
         self._find_members()
         return self
 
@@ -87,6 +95,7 @@ class _Ordered(_Container):
     def _renumber(self, modules: list[Module]) -> None:
         for key in self._items():
             del vars(self)[key]
+            note_assignment(self._module_scope, key, None)
         self.extend(modules)
 
 
@@ -133,7 +142,8 @@ class ModuleDict(_Container):
         return key in self._items()
 
     def __getitem__(self, key: str) -> Any:
-        return self._items()[key]
+        note_read(self._module_scope, key, module := self._items()[key])
+        return module
 
     def __setitem__(self, key: str, module: Module) -> None:
         self.add_module(key, module)
@@ -145,10 +155,10 @@ class ModuleDict(_Container):
         return [*self._items()]
 
     def values(self) -> list[Any]:
-        return [*self._items().values()]
+        return [module for _, module in self.items()]
 
     def items(self) -> list[tuple[str, Any]]:
-        return [*self._items().items()]
+        return [(key, getattr(self, key)) for key in self._items()]
 
     def pop(self, key: str) -> Any:
         module = self[key]
@@ -160,5 +170,5 @@ class ModuleDict(_Container):
         added = {key: checked(self, module, Module) for key, module in dict(modules).items()}
         for key in added:
             check_key(self, key)
-        vars(self).update(added)
+        self._put(added)
         self._find_members()

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from graph.engines.errors import GraphError
+
 Rng = np.random.Generator | int | None
 _stream = np.random.default_rng(0)
 
@@ -18,4 +20,7 @@ def manual_seed(seed: int) -> None:
 
 
 def generator(rng: Rng) -> np.random.Generator:
-    return _stream if rng is None else np.random.default_rng(rng)
+    try:
+        return _stream if rng is None else np.random.default_rng(rng)
+    except (TypeError, ValueError):
+        raise GraphError(f"rng must be a NumPy Generator or a seed from 0, not {rng!r}") from None

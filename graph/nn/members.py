@@ -62,7 +62,7 @@ def move_members(holder: Scope, places: Places, now: Places) -> None:
     for key, scope in places.keys() - now.keys():
         scope.holders.remove((holder, key))
     for key, scope in now:
-        if (key, scope) not in places:
+        if (key, scope) not in places and (holder, key) not in scope.holders:
             scope.holders.append((holder, key))
     places.clear()
     places.update(now)
@@ -79,3 +79,10 @@ def checked(holder: object, member: Any, kind: type) -> Any:
     if not isinstance(member, kind):
         raise GraphError(f"{type(holder).__name__} takes a {kind.__name__} here, not {member!r}")
     return member
+
+
+def once_each(named: Iterable[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    first: dict[int, tuple[str, Any]] = {}
+    for key, item in named:
+        first.setdefault(id(item), (key, item))
+    return [*first.values()]

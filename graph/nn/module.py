@@ -2,22 +2,34 @@
 
 from __future__ import annotations
 
+import copy
 import reprlib
 import textwrap
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 import numpy as np
 
+from graph.core.access import ids
 from graph.core.parameter import Buffer, Parameter
 from graph.core.scope import Scope, joined
+from graph.core.transaction import Access, transaction
 from graph.core.value import Value
 from graph.engines.arrays import check_shape, held_as
 from graph.engines.dtypes import FLOAT32, is_float
 from graph.engines.errors import GraphError
-from graph.nn.members import COLLECTIONS, Places, check_key, checked, find_members, move_members
-from graph.nn.scoping import in_scope, scope_methods
+from graph.nn.members import (
+    COLLECTIONS,
+    Places,
+    check_key,
+    checked,
+    find_members,
+    move_members,
+    once_each,
+)
+from graph.nn.old_pickles import added_fields
+from graph.nn.scoping import in_scope, note_assignment, note_read, scope_methods
 from graph.nn.state_dict import UnmatchedKeys, load
 from graph.ops.arguments import check_bool, check_int
 
@@ -51,6 +63,7 @@ class Module:
         object.__setattr__(self, "_module_places", {})
         # A class in the style of release 0.1, which has `__call__` in place of `forward`, keeps the
         # names that its parameters had there.
+        self._module_scope.kind = cls.__name__
         self._module_scope.flat = cls.__call__ is not Module.__call__
         return self
 
@@ -76,6 +89,12 @@ class Module:
         """Makes the module's values. It runs when the graph is written, and not at each step."""
         raise GraphError(f"{type(self).__name__} defines no forward")
 
+    def __getattribute__(self, field: str) -> Any:
+        item = object.__getattribute__(self, field)
+        if field in object.__getattribute__(self, "__dict__"):
+            note_read(object.__getattribute__(self, "_module_scope"), field, item)
+        return item
+
     def __setattr__(self, field: str, item: Any) -> None:
         old = vars(self).get(field)
         if isinstance(old, Buffer) and not isinstance(item, Parameter | None):
@@ -89,24 +108,35 @@ class Module:
         if field in self._unset_buffers and not isinstance(item, Value | None):
             item = Buffer(item, persistent=self._unset_buffers[field])
         super().__setattr__(field, item)
+        if item is not old:
+            note_assignment(self._module_scope, field, item)
         if any(isinstance(it, (Module, Parameter, *COLLECTIONS)) for it in (old, item)):
             self._find_members()
 
     def __delattr__(self, field: str) -> None:
         super().__delattr__(field)
+        note_assignment(self._module_scope, field, None)
         self._find_members()
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy is the root of a model of its own, so it leaves its holders behind."""
-        scope = self._module_scope
-        return vars(self) | {"_module_scope": (scope.name, scope.flat, scope.evaluating)}
+        """A copy leaves its holders behind, unless they are copied with it."""
+        return vars(self) | {"_module_scope": self._module_scope}
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
-        fields, scope = dict(state), self._module_scope
+        fields = dict(state)
         if "_module_scope" in fields:
-            scope.name, scope.flat, scope.evaluating = fields.pop("_module_scope")
+            object.__setattr__(self, "_module_scope", fields.pop("_module_scope"))
+        else:
+            fields |= added_fields(type(self), fields)
+            self._module_scope.name = fields.get("name")
         vars(self).update(fields)
         self._find_members()
+
+    def __copy__(self) -> Self:
+        twin, scope = type(self).__new__(type(self)), copy.deepcopy(self._module_scope)
+        scope.attributes.clear()
+        twin.__setstate__(self.__getstate__() | {"_module_scope": scope})
+        return twin
 
     @reprlib.recursive_repr()
     def __repr__(self) -> str:
@@ -140,35 +170,41 @@ class Module:
         setattr(self, name, checked(self, module, Module))
 
     def named_children(self) -> list[tuple[str, Module]]:
-        return _once_each(self._members_of(Module))
+        return once_each(self._members_of(Module))
 
     def children(self) -> list[Module]:
         return [child for _, child in self.named_children()]
 
     def named_modules(self) -> list[tuple[str, Module]]:
         """This module, as "", and all below it. One that is shared comes once."""
-        return _once_each(self._descendants())
+        return once_each(self._descendants())
 
     def modules(self) -> list[Module]:
         return [module for _, module in self.named_modules()]
 
     def named_parameters(self, *, recurse: bool = True) -> list[tuple[str, Parameter]]:
         """Frozen ones too. One that is tied comes once, under its first key."""
-        return _once_each(it for it in self._all_state(recurse) if not isinstance(it[1], Buffer))
+        return once_each(it for it in self._all_state(recurse) if not isinstance(it[1], Buffer))
 
     def parameters(self, *, recurse: bool = True) -> list[Parameter]:
         return [p for _, p in self.named_parameters(recurse=recurse)]
 
     def named_buffers(self, *, recurse: bool = True) -> list[tuple[str, Buffer]]:
-        return _once_each(it for it in self._all_state(recurse) if isinstance(it[1], Buffer))
+        return once_each(it for it in self._all_state(recurse) if isinstance(it[1], Buffer))
 
     def buffers(self, *, recurse: bool = True) -> list[Buffer]:
         return [buffer for _, buffer in self.named_buffers(recurse=recurse)]
 
+    @transaction(
+        lambda self: Access(reads=ids(self._persistent_state().values())), one_caller=False
+    )
     def state_dict(self) -> dict[str, np.ndarray]:
         """Copies of the parameters and the persistent buffers, under PyTorch's keys."""
         return {key: p.state.read() for key, p in self._persistent_state().items()}
 
+    @transaction(
+        lambda self: Access(writes=ids(self._persistent_state().values())), one_caller=False
+    )
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> UnmatchedKeys:
         """Copies the arrays in place, so graphs and steps that exist see them. Unless `strict`,
         keys that only one side has are passed over and returned. An error changes nothing."""
@@ -218,7 +254,7 @@ class Module:
 
     def apply(self, fn: Callable[[Module], Any]) -> Self:
         """Calls `fn` on each module below this one, children first, and then on this one."""
-        for _, module in _once_each(self._descendants(children_first=True)):
+        for _, module in once_each(self._descendants(children_first=True)):
             fn(module)
         return self
 
@@ -282,10 +318,3 @@ class Module:
     def _named(self, value: Value) -> Value:
         value.name = self.name or value.name
         return value
-
-
-def _once_each(named: Iterable[tuple[str, Any]]) -> list[tuple[str, Any]]:
-    first: dict[int, tuple[str, Any]] = {}
-    for key, item in named:
-        first.setdefault(id(item), (key, item))
-    return [*first.values()]

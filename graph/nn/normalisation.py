@@ -131,7 +131,7 @@ class _BatchNorm(_Normalisation):
             self.running_mean = self._labelled("running_mean", Buffer(np.zeros(shape, self._dtype)))
             self.running_var = self._labelled("running_var", Buffer(np.ones(shape, self._dtype)))
             self.num_batches_tracked = self._labelled("num_batches_tracked", Buffer(0))
-            self.num_batches_tracked.optional = True  # older files, ours and PyTorch's, have none
+            self.num_batches_tracked.is_counter = True
 
     def forward(self, x: Any) -> Value:
         vectors = self.running_mean, self.running_var, self.weight, self.bias

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from graph.core.parameter import Buffer, Parameter
+from graph.core.transaction import begin_commit, run_to_the_end
 from graph.engines.arrays import as_array, check_cast
-from graph.engines.errors import GraphError
+from graph.engines.errors import GraphError, listed, warn_user
 
 _MOST_SHOWN = 8
 
@@ -40,15 +42,20 @@ def load(targets: Mapping[str, Parameter], given: Any, strict: bool, what: str) 
     missing = [key for key, p in targets.items() if p not in covered]
     unexpected = [key for key in given if key not in targets]
     sides = ("the dict lacks", missing), ("the module lacks", unexpected)
-    unmatched = [
-        f"{side} {_some([*map(repr, keys)], ', ')}" for side, keys in sides if strict and keys
-    ]
+    unmatched = [f"{side} {listed(keys, _MOST_SHOWN)}" for side, keys in sides if strict and keys]
+    if missing and unexpected and not present:
+        raise GraphError(
+            f"{what}: nothing would load: the dict has {listed(unexpected)}, and the module "
+            f"{listed(missing)}"
+        )
     if causes or unmatched:
         hint = "" if causes else ". Use strict=False to load the rest"
-        raise GraphError(f"{what}: {_some(unmatched + causes, '; ')}{hint}")
+        raise GraphError(f"{what}: {_some(unmatched + causes)}{hint}")
 
-    for p, (_, array) in staged.items():
-        p.data = array
+    if missing:
+        warn_user(f"{what}: the dict lacks {listed(missing)}, which stay as they were", UserWarning)
+    begin_commit()
+    run_to_the_end([partial(setattr, p, "data", array) for p, (_, array) in staged.items()])
     return UnmatchedKeys(missing, unexpected)
 
 
@@ -60,12 +67,6 @@ def _copy_for(p: Parameter, given: Any, what: str) -> np.ndarray:
     """It is a copy because `given` may be the memory of a parameter that is written earlier."""
     if isinstance(given, Parameter):
         given = given.state.read()
-    elif hasattr(given, "detach"):  # PyTorch exports no tensor that has a gradient
-        given = given.detach().cpu()
-        narrow = given.is_floating_point() and given.element_size() < 4
-        given = given.float() if narrow else given
-    elif str(getattr(given, "dtype", "")) == "bfloat16":
-        given = given.astype(np.float32)
     array = as_array(given, what)
     if array.shape != p.shape:
         raise GraphError(f"{what} has shape {array.shape}, not {p.shape}")
@@ -73,6 +74,6 @@ def _copy_for(p: Parameter, given: Any, what: str) -> np.ndarray:
     return array.astype(p.dtype)
 
 
-def _some(items: Sequence[str], separator: str) -> str:
+def _some(items: Sequence[str]) -> str:
     more = f" and {len(items) - _MOST_SHOWN} more" if len(items) > _MOST_SHOWN else ""
-    return separator.join(items[:_MOST_SHOWN]) + more
+    return "; ".join(items[:_MOST_SHOWN]) + more

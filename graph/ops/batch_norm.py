@@ -99,7 +99,7 @@ class BatchNorm(Composite):
     # The running statistics are updated in place, so they must not be cast to a copy.
     floats = (0, 3, 4)
     kernels = ("batch_stats", "batch_norm_grad")
-    mutable = (1, 2)
+    mutable = (1, 2, 5)
 
     def __init__(
         self, training: bool | None, momentum: float | None, eps: float, updatable: bool

@@ -33,6 +33,16 @@ class _Call(NamedTuple):
     args: tuple[int | str, ...]  # a place in (*operands, y, g), or the text of a number
     definition: Callable[..., Value] | None = None  # in ops, if the formula is not itself an op
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _defined, self[:2]  # a definition is often a lambda, which cannot be pickled
+
+
+_DEFINITIONS: dict[str, Callable[..., Value]] = {}
+
+
+def _defined(formula: str, args: tuple[int | str, ...]) -> _Call:
+    return _Call(formula, args, _DEFINITIONS.get(formula))
+
 
 class _Launch(NamedTuple):
     params: tuple[Program]  # with the call's numbers built in
@@ -51,6 +61,8 @@ def _parse(given: str | tuple[str, Callable[..., Value]], names: list[str]) -> _
     text, definition = (given, None) if isinstance(given, str) else given
     formula, *args = re.findall(r"[-\w.]+", text)
     places = tuple(names.index(arg) if arg in names else arg for arg in args)
+    if definition is not None:
+        _DEFINITIONS.setdefault(formula, definition)
     return _Call(formula, places, definition)
 
 

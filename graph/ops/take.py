@@ -15,7 +15,7 @@ from graph.core.gradients import SparseGradient
 from graph.core.leaves import apply
 from graph.core.registry import Sample, register
 from graph.core.value import Value
-from graph.engines.arrays import as_array
+from graph.engines.arrays import as_array, has_own_dtype
 from graph.engines.dtypes import BOOL, INT64, is_float
 from graph.engines.errors import GraphError
 from graph.engines.tensor import Shape, Spec, Tensor
@@ -70,7 +70,7 @@ def check_indices(indices: Tensor) -> None:
 def as_indices(given: Any, what: str) -> np.ndarray:
     """As an array. As in NumPy, an empty list counts as integers."""
     array = as_array(given, what)
-    return array if array.size or hasattr(given, "dtype") else array.astype(INT64)
+    return array if array.size or has_own_dtype(given) else array.astype(INT64)
 
 
 class Take(Composite):

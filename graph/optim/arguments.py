@@ -5,8 +5,6 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from graph.engines.errors import GraphError
 from graph.ops.arguments import check_count, check_float, check_nonnegative
 from graph.optim.groups import Check, Options
@@ -31,6 +29,11 @@ def _check_numbers(names: tuple[str, ...], options: Options) -> None:
         check_nonnegative(options[name], name)
 
 
+def _length(option: Any) -> int:
+    is_vector = isinstance(option, tuple | list) or getattr(option, "ndim", 0) == 1
+    return len(option) if is_vector else 0
+
+
 def check_sgd(options: Options) -> None:
     _check_numbers(("momentum", "dampening", "weight_decay"), options)
     if options["nesterov"] and (options["momentum"] == 0 or options["dampening"] != 0):
@@ -39,7 +42,7 @@ def check_sgd(options: Options) -> None:
 
 def check_adam(options: Options) -> None:
     _check_numbers(("eps", "weight_decay"), options)
-    if np.shape(betas := options["betas"]) != (2,):
+    if _length(betas := options["betas"]) != 2:
         raise GraphError(f"betas must be a pair of numbers, not {betas!r}")
     if 1 in (check_nonnegative(betas[0], "beta1", 1), check_nonnegative(betas[1], "beta2", 1)):
         raise GraphError(f"beta1 and beta2 must be below 1, not {betas!r}")
@@ -59,7 +62,7 @@ def check_muon(options: Options) -> None:
                 f"Muon takes only matrices, and {p.name!r} has shape {p.shape}: give the other "
                 "parameters to a second optimizer, as in g.compile([muon, adamw])"
             )
-    if np.shape(coefficients := options["ns_coefficients"]) != (3,):
+    if _length(coefficients := options["ns_coefficients"]) != 3:
         raise GraphError(f"ns_coefficients must be three numbers, not {coefficients!r}")
     for coefficient in coefficients:
         check_float(coefficient, "each of ns_coefficients")

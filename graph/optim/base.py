@@ -5,18 +5,21 @@ from __future__ import annotations
 import weakref
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 
 from graph.compile.in_place import InPlace, in_turn
 from graph.compile.update import UpdateReplays
+from graph.compile.window import Progress, drop_unclaimed
+from graph.core.access import ids
+from graph.core.fixed import FixedDict, FixedList, fixed
 from graph.core.parameter import Parameter
 from graph.core.state import State
+from graph.core.transaction import Access, transaction
 from graph.core.value import Value
-from graph.engines.arrays import as_array, held_as
+from graph.engines.arrays import as_array, has_own_dtype, held_as
 from graph.engines.base import Engine
 from graph.engines.dtypes import INT64
 from graph.engines.errors import GraphError, blame
@@ -24,21 +27,37 @@ from graph.engines.launch import Launch
 from graph.engines.tensor import Tensor
 from graph.engines.watch import Watched
 from graph.ops.arguments import check_nonnegative
-from graph.optim.groups import Check, Group, Options, Params, check_nothing, given_groups
+from graph.optim.attributes import OptionsAsAttributes
+from graph.optim.groups import (
+    SHARED,
+    Check,
+    Group,
+    Options,
+    Params,
+    check_nothing,
+    comparable,
+    given_groups,
+)
 from graph.optim.tracing import Rule, trace_update
-from graph.parameter_names import all_names
 
 NoDecay = Iterable[Parameter | str] | Callable[[Parameter], bool]
 Values = dict[str, Value]
 Gradients = Mapping[Parameter, Tensor]
 
 
-class _Steps(weakref.WeakSet[Any]):
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Steps, ()  # no step updates through a copy of the optimizer
+class _Params(FixedList):
+    refusal = "an optimizer's parameters are fixed: make another optimizer, or compile with a list"
 
 
-class Optimizer(ABC):
+class _States(FixedDict):
+    refusal = (
+        "an optimizer's state cannot be replaced: write to it, as in "
+        'opt.state[p]["exp_avg"].write(0), or make another optimizer'
+    )
+
+
+@fixed("params param_groups", "make another optimizer")
+class Optimizer(OptionsAsAttributes, ABC):
     """A subclass gives `init_state` and `update`.
 
     `params` lists parameters, or dicts that hold some as "params" beside options of their own.
@@ -71,22 +90,29 @@ class Optimizer(ABC):
             )
         defaults = {**(defaults or options)}
         groups = [defaults | group for group in given_groups(params)]
-        self.params: list[Parameter] = [p for group in groups for p in group["params"]]
-        self._max_norm = (
-            None if max_grad_norm is None else check_nonnegative(max_grad_norm, "max_grad_norm")
-        )
-        self._no_decay = self._exempt(no_decay)
-        self.param_groups = tuple(Group(group, type(self)._check_options) for group in groups)
+        self.params: list[Parameter] = _Params(p for group in groups for p in group["params"])
+        shared = {"max_grad_norm": _limit(max_grad_norm), "no_decay": self._exempt(no_decay)}
+        self.param_groups = tuple(Group(it, type(self)._check_options, shared) for it in groups)
         """Each group's options by name. They may change at any step."""
-        self.compiled_steps = _Steps()
-        """The compiled steps that update through it."""
+        self.compiled_steps = weakref.WeakKeyDictionary[Any, None]()
+        """The compiled steps that update through it, in order."""
+        self.unclaimed: list[Progress] = []
+        """What it was loaded or copied with, for steps that have yet to be compiled."""
         self._groups = {p: group for group in self.param_groups for p in group["params"]}
         self._option_names = set(defaults)
-        layout = [[p in self._no_decay for p in group["params"]] for group in groups]
-        self._choices = repr((self.kernel or type(self).__name__, self._max_norm, layout)).encode()
-        self._states: dict[Parameter, dict[str, State]] = {}
+        self._states: dict[Parameter, dict[str, State]] = _States()
         self._state_changes = 0
         self._replays = UpdateReplays()
+
+    def __getstate__(self) -> tuple[dict[str, Any], list[State | None]]:
+        """A copy has its parameters' gradients, and any calls that wait in its compiled steps."""
+        fields = vars(self) | {"compiled_steps": None, "unclaimed": self.progress()}
+        return fields, [p.grad_state for p in self.params]
+
+    def __setstate__(self, state: tuple[dict[str, Any], list[State | None]]) -> None:
+        vars(self).update(state[0], compiled_steps=weakref.WeakKeyDictionary())
+        for p, grad in zip(self.params, state[1]):
+            p.grad_state = grad
 
     def init_state(self, p: Parameter) -> Mapping[str, Any]:
         """The arrays that it keeps for a parameter, as they are before the first update."""
@@ -109,43 +135,48 @@ class Optimizer(ABC):
         self._groups[p].shapes_state = True
         return self._groups[p]
 
-    def _exempt(self, no_decay: NoDecay) -> set[Parameter]:
+    def _exempt(self, no_decay: NoDecay) -> frozenset[Parameter]:
         if callable(no_decay):
-            return set(filter(no_decay, self.params))
+            return frozenset(filter(no_decay, self.params))
+        if not isinstance(no_decay, Iterable | None):
+            raise GraphError(f"no_decay takes parameters, names or a function, not {no_decay!r}")
         exempt = set()
         for item in [no_decay] if isinstance(no_decay, str | Parameter) else no_decay or ():
             if isinstance(item, Parameter):
                 exempt.add(item)
             elif named := [
-                p for p in self.params if isinstance(item, str) and item in all_names(p)
+                p for p in self.params if isinstance(item, str) and item in p.all_names()
             ]:
                 exempt.update(named)
             else:
                 raise GraphError(f"no_decay lists {item!r}, but no parameter has that name")
-        return exempt
+        return frozenset(exempt)
 
     @property
     def lr(self) -> float:
-        """The learning rate that all groups share."""
-        return self._shared_lr()
+        """The learning rate that all groups share. Every other option is such an attribute too."""
+        return self._shared("lr")
 
     @lr.setter
     def lr(self, lr: float) -> None:
-        self._shared_lr()
-        for group in self.param_groups:
-            group["lr"] = lr
+        self._set_shared("lr", lr)
 
-    def _shared_lr(self) -> float:
-        try:
-            rates = [group["lr"] for group in self.param_groups]
-        except KeyError:
-            raise GraphError(f'{type(self).__name__} has no option "lr"') from None
-        if len(set(rates)) > 1:
-            raise GraphError(
-                f"the groups have different learning rates, {rates}: "
-                'use opt.param_groups[i]["lr"] in place of opt.lr'
-            )
-        return rates[0]
+    @property
+    def max_grad_norm(self) -> float | None:
+        return self.param_groups[0]["max_grad_norm"]
+
+    @max_grad_norm.setter
+    def max_grad_norm(self, limit: float | None) -> None:
+        self.set_options([{"max_grad_norm": _limit(limit)}] * len(self.param_groups))
+
+    @property
+    def no_decay(self) -> tuple[Parameter, ...]:
+        """The parameters that it spares. Assign whatever the constructor takes."""
+        return tuple([p for p in self.params if p in self.param_groups[0]["no_decay"]])
+
+    @no_decay.setter
+    def no_decay(self, no_decay: NoDecay) -> None:
+        self.set_options([{"no_decay": self._exempt(no_decay)}] * len(self.param_groups))
 
     @property
     def state(self) -> dict[Parameter, dict[str, State]]:
@@ -153,7 +184,8 @@ class Optimizer(ABC):
         use, and a change of options adds or drops any that depend on it."""
         for group in self.param_groups:
             if group.state_is_stale:
-                states = self._states | {p: self._state_for(p) for p in group["params"]}
+                own = {p: _States(self._state_for(p)) for p in group["params"]}
+                states = _States({**self._states, **own})
                 self._state_changes += states != self._states
                 self._states, group.state_is_stale = states, False
         return self._states
@@ -168,7 +200,7 @@ class Optimizer(ABC):
                 raise GraphError('the name "step" is taken: hyper["step"] counts the updates')
             for name, given in {**arrays, "step": np.zeros((), INT64)}.items():
                 array = as_array(given, f"state {name!r}")
-                weak = array.dtype.kind == "f" and not hasattr(given, "dtype")
+                weak = array.dtype.kind == "f" and not has_own_dtype(given)
                 spec = array.shape, p.dtype if weak else held_as(array.dtype)
                 if name in kept and kept[name].tensor.spec == spec:
                     states[name] = kept[name]
@@ -181,22 +213,27 @@ class Optimizer(ABC):
             raise
         return states
 
-    @contextmanager
-    def setting(self, changes: Sequence[Options]) -> Iterator[None]:
-        """Sets options for each group. If the block fails, they and the state are as before."""
-        states = self.state
-        before = [(group, dict(group), set(group.altered)) for group in self.param_groups]
-        try:
-            for group, options in zip(self.param_groups, changes):
-                group.update(options)
-            yield
-        except BaseException:
-            for (group, options, altered), changed in zip(before, changes):
-                group.replace(options, changed)
-                group.altered = altered
+    def set_options(self, changes: Sequence[Options]) -> None:
+        """Sets options for each group, `max_grad_norm` and `no_decay` among them."""
+        for group, options in zip(self.param_groups, changes):
+            own = {key: it for key, it in options.items() if key not in SHARED}
+            group.assign({**options, **group.checked(own)})
+
+    def options_restorer(self) -> Callable[[], None]:
+        """A function that brings back the options, and so the state, as they are now."""
+        states, groups = self.state, [group.restorer() for group in self.param_groups]
+
+        def restore() -> None:
+            for restore_group in groups:
+                restore_group()
             self._state_changes += states != self._states
             self._states = states
-            raise
+
+        return restore
+
+    def progress(self) -> list[Progress]:
+        """That of its compiled steps, and whatever is `unclaimed`."""
+        return [*(step.progress() for step in self.compiled_steps), *self.unclaimed]
 
     def moments(self) -> list[State]:
         """All of `state`, step counts included."""
@@ -214,7 +251,9 @@ class Optimizer(ABC):
     def fingerprint(self) -> int:
         """Equal for optimizers that would make the same update from the same state."""
         digests = [group.digest(self._option_names) for group in self.param_groups]
-        return zlib.crc32(b"".join([self._choices, *digests]))
+        if read := self._read_by_update and self._read_attributes():
+            digests.append(repr(comparable(read)).encode())
+        return zlib.crc32(b"".join([type(self).__name__.encode(), *digests]))
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for p in self.params:
@@ -223,12 +262,25 @@ class Optimizer(ABC):
             elif p.grad_state is not None:
                 p.grad = np.zeros(p.shape, p.dtype)
 
+    @transaction(lambda self: Access(writes=ids(self.params)), one_caller=False)
     def step(self) -> None:
         """Updates every parameter that has a gradient: all of them, or none."""
+        if self.unclaimed:
+            drop_unclaimed(self.unclaimed)
         self._replays.step(self)
 
+    def check_compilable(self) -> None:
+        if getattr(self.step, "__func__", None) is not Optimizer.step:
+            raise GraphError(
+                f"{type(self).__name__} overrides step, which a compiled step never calls: write "
+                "the change in update, or use g.compile(backward=True) and call opt.step()"
+            )
+
+    def _set_state(self, p: Parameter, own: dict[str, State]) -> None:
+        self._states = _States({**self.state, p: _States(own)})
+
     def clips(self) -> bool:
-        return self._max_norm is not None
+        return self.param_groups[0]["max_grad_norm"] is not None
 
     def updates(
         self, engine: Engine, storage: Engine, grads: Gradients, squares: Tensor | None
@@ -247,7 +299,11 @@ class Optimizer(ABC):
         tensors = [it.on(engine) for it in (p.state, *state.values())]
         key = weakref.ref(engine), group.recorded.revision, *tensors
         if group.recorded.traces.get(p, (None,))[0] != key:
-            decays = p not in self._no_decay
-            rule = Rule(self.update, type(self).__name__, group, decays, self._max_norm)
-            group.recorded.traces[p] = key, trace_update(rule, p, state, engine)
+            with self._noting_reads():
+                rule = Rule(self.update, type(self).__name__, group, p not in group["no_decay"])
+                group.recorded.traces[p] = key, trace_update(rule, p, state, engine)
         return group.recorded.traces[p][1]
+
+
+def _limit(max_grad_norm: Any) -> float | None:
+    return None if max_grad_norm is None else check_nonnegative(max_grad_norm, "max_grad_norm")

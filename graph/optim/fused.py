@@ -54,7 +54,7 @@ class Fused(Optimizer):
             defined = super().updates(engine, storage, grads, squares)
             return [replace(it, definition=self.kernel) for it in defined]
         launches, states = [], self.state
-        numbers = partial(_hyper, self._own_numbers, self._max_norm or 0.0)
+        numbers = partial(_hyper, self._own_numbers)
         for group in self.param_groups:
             params = [p for p in group["params"] if p in grads]
             shared = self._flags(group)
@@ -66,13 +66,14 @@ class Fused(Optimizer):
                     for state in (p.state, *map(states[p].get, self._fields))
                 ]
                 ins = [*[grads[p] for p in alike], group.vector(numbers, storage), squares]
-                flags = *shared, *[p not in self._no_decay for p in alike]
+                flags = *shared, *[p not in group["no_decay"] for p in alike]
                 label = type(self).__name__
                 launches.append(Launch(self.kernel, outs, ins, tuple(map(int, flags)), label))
         return launches
 
 
-def _hyper(own_numbers: Any, max_norm: float, options: Options) -> tuple[float, ...]:
+def _hyper(own_numbers: Any, options: Options) -> tuple[float, ...]:
+    max_norm = options["max_grad_norm"] or 0.0
     return options["lr"], options["weight_decay"], max_norm, *own_numbers(options)
 
 

@@ -22,7 +22,7 @@ from graph.ops.arguments import check_nonnegative
 Params = Iterable[Parameter] | Iterable[Mapping[str, Any]]
 Options = Mapping[str, Any]
 Check = Callable[[Options], None]
-_SHARED = {"max_grad_norm", "no_decay"}
+SHARED = {"max_grad_norm", "no_decay"}
 _ABSENT = object()
 _NUMPY = np.ndarray, np.generic
 
@@ -92,10 +92,12 @@ def _alike(old: Any, new: Any, seen: Callable[[Any], Any]) -> bool:
         return False
 
 
-def _comparable(option: Any) -> Any:
+def comparable(option: Any) -> Any:
     """An option as another process would show it. The repr of an object may hold its address."""
     if isinstance(option, tuple | list):
-        return list(map(_comparable, option))
+        return list(map(comparable, option))
+    if isinstance(option, Mapping):
+        return sorted([(repr(key), comparable(it)) for key, it in option.items()])
     if isinstance(option, np.ndarray):
         return option.tobytes()
     if isinstance(option, Real):
@@ -104,7 +106,7 @@ def _comparable(option: Any) -> Any:
 
 
 def _checked(key: str, option: Any) -> Any:
-    if key in _SHARED:
+    if key in SHARED:
         raise GraphError(f"{key} is an option of the optimizer, not of a group")
     if key == "step":
         raise GraphError('no option may be called "step", since hyper["step"] counts the updates')
@@ -135,10 +137,14 @@ class Recorded(Watched):
 
 
 class Group(Mapping[str, Any]):
-    """Options by name. All but "params" may be set at any step."""
+    """Options by name. All but "params" may be set at any step.
 
-    def __init__(self, options: Options, check: Check) -> None:
-        self._options = {key: _checked(key, option) for key, option in options.items()}
+    It also holds "max_grad_norm" and "no_decay", which it does not list, since only the optimizer
+    sets those, for all its groups.
+    """
+
+    def __init__(self, options: Options, check: Check, shared: Options) -> None:
+        self._options = {key: _checked(key, option) for key, option in options.items()} | {**shared}
         self._check = check
         check(self._options)
         self.altered: set[str] = set()
@@ -152,31 +158,53 @@ class Group(Mapping[str, Any]):
     def __getitem__(self, key: str) -> Any:
         return self._options[key]
 
+    def __contains__(self, key: object) -> bool:
+        return key in self._options and key not in SHARED
+
     def __setitem__(self, key: str, value: Any) -> None:
         self.update({key: value})
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._options)
+        return iter([key for key in self._options if key not in SHARED])
 
     def __len__(self) -> int:
-        return len(self._options)
+        return len(self._options) - len(SHARED)
 
     def __repr__(self) -> str:
-        return repr(self._options)
+        return repr(dict(self))
 
     def update(self, options: Any = (), /, **more: Any) -> None:
         """Sets several options: all of them, or none."""
-        changes = {key: _checked(key, option) for key, option in dict(options, **more).items()}
+        self.assign(self.checked(dict(options, **more)))
+
+    def checked(self, options: Options) -> dict[str, Any]:
+        """The changes as it would hold them. It raises if they are not allowed."""
+        changes = {key: _checked(key, option) for key, option in options.items()}
         if "params" in changes:
             raise GraphError("params is fixed once the optimizer is made")
         if changes.keys() != {"lr"}:  # a schedule sets it at every step, and it is checked above
             self._check(self._options | changes)
-        self.assign(changes)
-        self.altered.update(changes)
+        return changes
 
     def assign(self, changes: Options) -> None:
         """Sets options without checking them."""
         self.replace({**self._options, **changes}, changes)
+        self.altered.update(changes)
+
+    def restorer(self) -> Callable[[], None]:
+        """A function that brings back the options as they are now."""
+        options, altered = self._options, {*self.altered}
+
+        def restore() -> None:
+            self.replace(options, {*options, *self._options})
+            self.altered = altered
+
+        return restore
+
+    def invalidate(self) -> None:
+        """Has every update of the group recorded again."""
+        self.recorded.revision += 1
+        self.recorded.changed()
 
     def replace(self, options: Options, changed: Collection[str]) -> None:
         """Takes on options that have been checked, and tells the recorded updates."""
@@ -187,11 +215,12 @@ class Group(Mapping[str, Any]):
             if key == "lr" and not assumed:
                 continue  # a schedule sets it at every step
             pair = old.get(key, _ABSENT), options.get(key, _ABSENT)
+            if key in SHARED:  # even a call that only accumulates depends on whether it clips
+                assumed = {_any_number, *(assumed or ())}
             if assumed and not all(_alike(*pair, seen) for seen in assumed):
-                del recorded.assumed[key]
+                recorded.assumed.pop(key, None)
                 recorded.numbers = {at: it for at, it in recorded.numbers.items() if at[0] != key}
-                recorded.revision += 1
-                recorded.changed()
+                self.invalidate()
             if self.shapes_state and key != "lr" and not _alike(*pair, bool):
                 self.state_is_stale = True
                 recorded.changed()
@@ -208,8 +237,10 @@ class Group(Mapping[str, Any]):
     def digest(self, names: set[str]) -> bytes:
         """These options and any other that an update reads, to compare with another process's."""
         if not self._digest:
-            keys = sorted(names | self.recorded.assumed.keys())
-            self._digest = repr([_comparable(self._options.get(key)) for key in keys]).encode()
+            keys = sorted((names | self.recorded.assumed.keys()) - SHARED)
+            spared = [p in self["no_decay"] for p in self["params"]] if self["no_decay"] else []
+            options = [comparable(self._options.get(key)) for key in (*keys, "max_grad_norm")]
+            self._digest = repr((len(self["params"]), options, spared)).encode()
         return self._digest
 
     def numbers(self, key: str, engine: Engine) -> Tensor:

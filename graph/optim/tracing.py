@@ -36,7 +36,6 @@ class Rule(NamedTuple):
     label: str
     group: Group
     decays: bool
-    max_norm: float | None
 
 
 def trace_update(rule: Rule, p: Parameter, state: Mapping[str, State], engine: Engine) -> InPlace:
@@ -111,10 +110,10 @@ class _Tracing:
         )
         inputs = [planned(*weights.spec)]
         grad = self._leaf(Operand(inputs[0]), "grad")
-        if rule.max_norm is not None:
+        if rule.group["max_grad_norm"] is not None:
             inputs.append(planned((), FLOAT64))
             norm = ops.sqrt(self._leaf(Operand(_weak(inputs[1])), "squares", scalar=True))
-            clipped = grad * ops.minimum(rule.max_norm / (norm + 1e-6), 1.0)
+            clipped = grad * ops.minimum(self._option("max_grad_norm") / (norm + 1e-6), 1.0)
             grad = self._leaf(Operand(*self._evaluate([clipped])), "grad")
         step = ctx.map("add", ctx.empty(*count.spec), count, 1)
         self._widened[step] = ctx.cast(step, FLOAT64)  # here, it joins the launch that counts

@@ -16,6 +16,7 @@ from torch._dynamo.types import FrameAction, FrameExecStrategy
 from graph.compile.function import FunctionPlan, Layout
 from graph.core.leaves import Input
 from graph.core.saver import SavedTensors
+from graph.core.transaction import begin_commit, transaction
 from graph.engines.errors import BadIndexError, GraphError
 from graph.engines.tensor import row_major
 from graph.torch.backend_options import Options, Untraceable
@@ -130,6 +131,7 @@ class Compiled:
         torch._C._set_grad_enabled(after)
         return results
 
+    @transaction(waits=False)
     def _run_in_full(self, given: Sequence[torch.Tensor]) -> list[Any]:
         held = list(given)
         for at in self._converted:
@@ -139,6 +141,8 @@ class Compiled:
         outputs = [*(_apply(self, *held) if self._differentiable else self.forward(held)[0])]
         for at, dtype in self._narrow:
             outputs[at] = outputs[at].to(dtype)
+        if self.written:
+            begin_commit()
         for at, value, tracked in zip(self.written, outputs[self._returned :], self._tracked):
             (given[at] if tracked else given[at].detach()).copy_(value)
         items = [*given[: self._count], *outputs[: self._returned], *self._numbers]

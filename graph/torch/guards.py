@@ -111,6 +111,8 @@ class Guarded:
             for name in _HOOKS:
                 yield from member(own, name, f"a hook of {path}")
             yield snapshot.entry(own, "forward", f"the forward of {path}")
+            for name in _options_of(module):
+                yield from member(own, name, f"the option {name!r} of {path}")
             for name, item in own.items():
                 if name not in _MEMBERS and not captured.isdisjoint(map(id, _items(item))):
                     yield from member(own, name, f"the attribute {name!r} of {path}")
@@ -122,6 +124,14 @@ class Guarded:
 
     def _path(self, module: nn.Module) -> str:
         return self.trace.paths[id(module)] or type(module).__name__
+
+
+def _options_of(module: nn.Module) -> list[str]:
+    """Those that its class declares, as PyTorch's layers do their `p`, `eps` and `momentum`."""
+    kinds = type(module).__mro__
+    return [
+        name for it in kinds for name in vars(it).get("__constants__", ()) if name in vars(module)
+    ]
 
 
 def _items(item: Any) -> Any:

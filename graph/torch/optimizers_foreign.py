@@ -50,8 +50,8 @@ class HandOver(optim.Optimizer):
                 for t in tensors[::-1]:  # backward reaches the last layers first
                     for hook in [*(t._post_accumulate_grad_hooks or {}).values()]:
                         hook(t)
-            if self._max_norm is not None:
-                torch.nn.utils.clip_grad_norm_(tensors, self._max_norm)
+            if self.max_grad_norm is not None:
+                torch.nn.utils.clip_grad_norm_(tensors, self.max_grad_norm)
 
     def finish(self, closure: Callable[[], torch.Tensor] | None = None) -> None:
         """Has PyTorch's optimizers make the update whose gradients were just handed over."""
@@ -78,7 +78,7 @@ class HandOver(optim.Optimizer):
         with torch.inference_mode(False), np.errstate(all="ignore"):
             # Hooks see the gradients before they are clipped, and may change them.
             if squares is not None and not _any_hooked([p.tensor for p in parameters]):
-                scale = float(np.minimum(self._max_norm / (np.sqrt(view(squares)) + 1e-6), 1))
+                scale = float(np.minimum(self.max_grad_norm / (np.sqrt(view(squares)) + 1e-6), 1))
             for p, grad in zip(parameters, grads):
                 copy = torch.empty_like(p.tensor)
                 np.multiply(view(grad), scale, out=p.view_of(copy))

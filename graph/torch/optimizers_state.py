@@ -79,7 +79,7 @@ class Mirror(optim.Optimizer):
     ) -> list[Launch]:
         for p in self.params:
             if p in grads and p not in self._planned:
-                self.state[p] = self._borrowed_state(p)
+                self._set_state(p, self._borrowed_state(p))
                 self._planned.add(p)
                 self._written = None
         return super().updates(engine, storage, grads, squares)

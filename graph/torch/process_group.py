@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from graph.compile.update import Updaters
+from graph.barrier import digest
 from graph.distributed import Ranks
 from graph.engines.errors import warn_user
 from graph.torch.guards import Guarded
@@ -95,7 +95,12 @@ class TorchRanks(Ranks):
                     slots.append(slot)
                     names.append((path, slot.name, own))
         # Gradients are summed as they lie in memory.
-        self.start([*map(_Shared, slots)], (), (names, [*map(dense_order, parameters)]))
+        digests = {
+            "the names of their parameters and buffers": digest(names),
+            "the optimizer's parameters": digest([trace.paths.get(id(t)) for t in parameters]),
+            "the memory formats of their parameters": digest([*map(dense_order, parameters)]),
+        }
+        self.start([*map(_Shared, slots)], (), {}, digests)
         for optimizer in self._optimizers:
             self._broadcast_state(optimizer)
         self._parameters, self._modules, self._slots = parameters, modules, slots
@@ -131,15 +136,26 @@ class TorchRanks(Ranks):
                 RuntimeWarning,
             )
 
-    def _settings(self, optimizer: Updaters) -> object:
+    def _versions(self) -> int:
+        return sum([t._version for t in self._parameters])
+
+    def _values(self) -> Iterator[np.ndarray]:
+        states = [it.state.get(t, {}) for it in self._optimizers for t in parameters_of([it])]
+        moments = [own[name] for own in states for name in sorted(own, key=str)]
+        for t in filter(_is_plain, [*(t for t in self._parameters if t.requires_grad), *moments]):
+            yield _Shared(Slot({"": t}, "")).read()
+
+    def _digests(self) -> dict[str, int]:
         """Ours knows nothing of the options of an optimizer that runs its own `step`."""
         groups = [
             (type(it).__name__, group) for it in self._optimizers for group in it.param_groups
         ]
-        return optimizer.fingerprint(), [
-            (kind, [t.requires_grad for t in group["params"]], _numbers_in(group))
-            for kind, group in groups
-        ]
+        options = [(kind, len(group["params"]), _options_in(group)) for kind, group in groups]
+        return {
+            "the modules that are in evaluation": hash((*[it.training for it in self._modules],)),
+            "requires_grad": hash((*[t.requires_grad for t in self._parameters],)),
+            "the optimizer or its options": digest((self._optimizer.fingerprint(), options)),
+        }
 
 
 def _slots_of(module: nn.Module) -> list[Slot]:
@@ -147,11 +163,15 @@ def _slots_of(module: nn.Module) -> list[Slot]:
     return [Slot(it, name) for it in holders for name, t in it.items() if _is_plain(t)]
 
 
-def _numbers_in(group: dict[str, Any]) -> list[Any]:
+def _options_in(group: dict[str, Any]) -> list[Any]:
     options = [it if type(it) is tuple else (it,) for it in map(group.get, sorted(group, key=str))]
     items = [it for option in options for it in option]
     items = [it.item() if torch.is_tensor(it) and it.numel() == 1 else it for it in items]
-    return [float(it) for it in items if isinstance(it, int | float)]
+    return [
+        it if isinstance(it, str) else float(it)
+        for it in items
+        if isinstance(it, int | float | str)
+    ]
 
 
 @contextmanager

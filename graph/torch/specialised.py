@@ -14,6 +14,7 @@ from graph.compile.group import StepGroup
 from graph.compile.step import Step
 from graph.core.leaves import Input
 from graph.core.state import State
+from graph.core.transaction import begin_commit
 from graph.core.value import Value
 from graph.engines.base import Engine
 from graph.engines.errors import BadIndexError
@@ -183,6 +184,7 @@ class Specialised:
             raise self._checks.explain(error) from None
         finally:
             self._large.clear()
+        begin_commit()  # the replay has not, if only Python writes
         for at, position in self._copied_back.items():
             np.copyto(inputs[at], results[position], casting="unsafe")
             _increment_version([tensors[at]])

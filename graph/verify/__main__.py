@@ -51,9 +51,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (ValueError, OSError) as error:
         parser.error(str(error))
     reports = Reports([outcome] if isinstance(outcome, Report) else outcome)
-    print(reports)
     if path:
         write_reports(reports, path)
+    print(reports)
     return 0 if reports.ok else 1
 
 

@@ -6,9 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from graph.executor import Graph
-from graph.verify.callables import BatchFunction, evaluate, graph_function, observed
+from graph.verify.callables import BatchFunction, Observed, evaluate, graph_function
 from graph.verify.diff import BITWISE, Diff, compare, mismatch
+from graph.verify.engine_under_test import check_seed
 from graph.verify.layouts import (
     CANONICAL,
     Batch,
@@ -17,12 +20,14 @@ from graph.verify.layouts import (
     Workload,
     build_config_matrix,
 )
-from graph.verify.provenance import Observer, Profile, default_profile, find_profile
-from graph.verify.report import Report, Reports, Result, attempt
-from graph.verify.run_sample import Arrays, widened
-from graph.verify.tolerances import Limits, limits
+from graph.verify.provenance import Profile, default_profile, find_profile
+from graph.verify.report import Report, Reports, Result, add_note, attempt
+from graph.verify.run_sample import Arrays, is_float, widened
+from graph.verify.tolerances import TOLERANCES, Limits, limits
 
 _GRADIENT = "gradient of "
+Bounds = Callable[[str], Limits]
+"""The limits of an output, by its name."""
 
 
 class InvarianceRow(NamedTuple):
@@ -82,7 +87,7 @@ def _add_rows(
         result.details.setdefault("rows", []).append(row._asdict() | {"configs": [*configs]})
 
 
-def _diffs(workload: Workload, got: Arrays, want: Arrays, bounds: Limits | None) -> dict[str, Diff]:
+def _diffs(workload: Workload, got: Arrays, want: Arrays, bounds: Bounds | None) -> dict[str, Diff]:
     diffs = {}
     for name in {**want, **got}:
         if name not in got or name not in want:
@@ -90,7 +95,7 @@ def _diffs(workload: Workload, got: Arrays, want: Arrays, bounds: Limits | None)
             continue
         limit = BITWISE
         if bounds is not None:
-            limit = bounds.gradient if name.startswith(_GRADIENT) else bounds.forward
+            limit = bounds(name).gradient if name.startswith(_GRADIENT) else bounds(name).forward
         diff = compare(got[name], want[name], limit)
         if not diff.ok and got[name].shape == want[name].shape:
             tokens = enumerate(zip(got[name], want[name]))
@@ -113,6 +118,8 @@ def check_invariance(
     config = CANONICAL
     try:
         want = evaluate(function, workload, CANONICAL, seed)
+        for name in [name for name, x in want.items() if x.size and not np.isfinite(x).any()]:
+            add_note(result, f"{place}{name} has no finite value")
         for config in configs:
             diffs = _diffs(workload, evaluate(function, workload, config, seed), want, None)
             _add_rows(result, diffs, (config.name, CANONICAL.name), config.transform, place)
@@ -125,17 +132,29 @@ def check_accuracy(
     got: Arrays,
     reference: BatchFunction,
     workload: Workload,
-    bounds: Limits,
-    place: str = "",
-) -> None:
-    """Compares outputs in the canonical layout with those of a reference on float64 inputs."""
+    bounds: Bounds,
+) -> Arrays:
+    """Compares outputs in the canonical layout with those of a reference on float64 inputs, and
+    returns the latter."""
 
     def in_float64(batch: Batch) -> Any:
         return reference(replace(batch, inputs=widened(batch.inputs)))
 
     want = evaluate(in_float64, workload, CANONICAL, 0)
     diffs = _diffs(workload, got, want, bounds)
-    _add_rows(result, diffs, (CANONICAL.name, "float64 reference"), "precision", place)
+    _add_rows(result, diffs, (CANONICAL.name, "float64 reference"), "precision", "")
+    return want
+
+
+def _check_reference(
+    result: Result, got: Arrays, want: Arrays, dtypes: dict[str, str], itself: bool
+) -> None:
+    """A reference that is no more precise than the function would repeat its rounding."""
+    for name in [name for name in want if name in got and is_float(got[name])]:
+        wider = want[name].itemsize > got[name].itemsize or dtypes[name] == "bfloat16"
+        if not wider and (itself or want[name].itemsize < 8):
+            problem = "is the function itself, in" if itself else "is only"
+            result.faults.append(f"{name}: the reference {problem} {want[name].dtype}")
 
 
 def check_batch_invariance(
@@ -153,27 +172,43 @@ def check_batch_invariance(
     """Runs `function(batch)` on `samples` in each of `configs`, and asks for the same bits.
 
     With a float64 `reference`, accuracy is checked too, by the `tolerance` row of the table for the
-    dtype that ran. `provenance()` may add to what is observed: `engine`, `fallback_reason`...
+    dtype that ran. `provenance()` may add fields of `Provenance` that cannot be observed.
     """
-    workload, observer = Workload(samples), Observer()
+    check_seed(seed)
+    workload = Workload(samples)
     configs = build_config_matrix() if configs is None else list(configs)
-    if not set(configs) - {CANONICAL}:
-        raise ValueError("invariance needs a layout to compare with the canonical one")
+    if not any(workload.differs_from_canonical(config, seed) for config in configs):
+        raise ValueError("invariance needs a layout whose batches differ from the canonical one's")
     limits("float32", tolerance)
     contract = None if profile is None else find_profile(profile)
     label = name or str(getattr(function, "__name__", type(function).__name__))
-    call = graph_function(function) if isinstance(function, Graph) else function
-    call = observed(call, observer, provenance)
+    plain = graph_function(function) if isinstance(function, Graph) else function
+    call = Observed(plain, provenance, one_engine=contract is not None)
+
+    def invariant(result: Result) -> None:
+        check_invariance(result, call, workload, configs, seed)
+        if claimed := (call.observer.facts or {}).get("claimed"):
+            add_note(result, f"claimed, and not observed: {', '.join(claimed)}")
+        if reference is None and tolerance != "model":
+            add_note(result, "the tolerance was not used, since there is no reference")
+
+    def bounds(output: str) -> Limits:
+        dtype = call.dtypes[output]
+        return limits(dtype if dtype in TOLERANCES else "float64", tolerance)
 
     def accuracy(result: Result) -> None:
         assert reference is not None
         got = evaluate(call, workload, CANONICAL, seed)
-        dtype = observer.dtype if observer.dtype and "float" in observer.dtype else "float64"
-        check_accuracy(result, got, reference, workload, limits(dtype, tolerance))
+        want = check_accuracy(result, got, reference, workload, bounds)
+        if reference == function:
+            add_note(result, "the reference is the function itself: only rounding is measured")
+        _check_reference(result, got, want, call.dtypes, itself=reference == function)
 
-    same = attempt(label, lambda result: check_invariance(result, call, workload, configs, seed))
+    same = attempt(label, invariant)
     close = None if reference is None else attempt(label, accuracy)
-    seen = observer.provenance(label, contract.family if contract else "any", seed)
+    if call.bad_claim:
+        raise call.bad_claim
+    seen = call.observer.provenance(label, contract.family if contract else "any", int(seed))
     if contract is None:  # with no profile named, the one for the observed engine applies
         contract = default_profile(seen.actual_engine or "unknown", seen.dtype or "unknown")
         seen = replace(seen, requested_engine=contract.family)

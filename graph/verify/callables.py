@@ -11,6 +11,7 @@ import numpy as np
 from arena import devices
 from graph.engines import observing
 from graph.executor import Graph
+from graph.verify.claims import BadClaim, engine_facts, function_facts, read_claims
 from graph.verify.layouts import Batch, BrokenKeys, Config, Keyed, Workload
 from graph.verify.provenance import Observer
 from graph.verify.run_sample import Arrays, as_tuple, gradients
@@ -62,6 +63,8 @@ def _library(array: Any) -> str:
 
 def _on_host(array: Any) -> np.ndarray:
     """A NumPy copy, since the function may reuse its buffer. bfloat16 widens exactly to float32."""
+    if type(array) is np.ndarray and array.dtype.kind in "fiub":
+        return array.copy()
     if _library(array) == "torch":
         array = array.detach().cpu()
         array = (array.float() if "bfloat16" in str(array.dtype) else array).numpy()
@@ -90,28 +93,46 @@ def _facts(array: Any) -> dict[str, Any]:
     return facts
 
 
-def observed(
-    function: BatchFunction,
-    observer: Observer,
-    provenance: Callable[[], Mapping[str, Any]] | None,
-) -> BatchFunction:
-    """The evidence is the engine of any graph that a call ran, else the library of its output.
-    `provenance` is asked after each call, for what only the function's author can see."""
+class Observed:
+    """A function whose calls leave evidence: the engines of any graphs that a call ran, else the
+    library of its outputs. `provenance` is asked after each call, for what only the function's
+    author can see."""
 
-    def call(batch: Batch) -> dict[str, Any]:
+    def __init__(
+        self,
+        function: BatchFunction,
+        provenance: Callable[[], Mapping[str, Any]] | None,
+        one_engine: bool,
+    ) -> None:
+        """With `one_engine`, it is a fallback if the parts of one call run in different places."""
+        self._function, self._provenance, self._one_engine = function, provenance, one_engine
+        self.observer = Observer()
+        self.dtypes: dict[str, str] = {}
+        """By output."""
+        self.bad_claim: BadClaim | None = None
+
+    def __call__(self, batch: Batch) -> dict[str, Any]:
         with observing() as engines:
-            outputs = _named(function(batch))
-        arrays = [out.values if isinstance(out, Keyed) else out for out in outputs.values()]
-        dtypes = [str(getattr(x, "dtype", "unknown")).removeprefix("torch.") for x in arrays]
-        observer.dtypes.update(dtypes)
-        if arrays:
-            facts = engines[-1].provenance() if engines else _facts(arrays[0])
+            outputs = _named(self._function(batch))
+        arrays = {k: x.values if isinstance(x, Keyed) else x for k, x in outputs.items()}
+        dtypes = {
+            k: str(getattr(x, "dtype", "unknown")).removeprefix("torch.") for k, x in arrays.items()
+        }
+        self.dtypes |= dtypes
+        self.observer.dtypes.update(dtypes.values())
+        try:
+            claims = read_claims(self._provenance()) if self._provenance else {}
+        except BadClaim as error:
+            self.bad_claim = error
+            raise
+        floats = [name for name, dtype in dtypes.items() if "float" in dtype]
+        places = [*map(engine_facts, reversed(engines))]
+        places = places or [_facts(arrays[name]) for name in floats or arrays]
+        for seen in places if self._one_engine else places[:1]:
+            facts = function_facts(claims, seen, ran_a_graph=bool(engines))
             # Among the facts, so that one call in another precision counts as a fallback.
-            floats = sorted({dtype for dtype in dtypes if "float" in dtype})
-            observer.saw({**facts, "floats": floats, **(provenance() if provenance else {})})
+            self.observer.saw(facts | {"floats": sorted({dtypes[name] for name in floats})})
         return outputs
-
-    return call
 
 
 def evaluate(function: BatchFunction, workload: Workload, config: Config, seed: int) -> Arrays:

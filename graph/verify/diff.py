@@ -46,6 +46,8 @@ def compare(got: Any, want: Any, tolerance: Tolerance | None, *, equal_nan: bool
         return mismatch(f"dtype {got.dtype}, expected {want.dtype}")
     if got.size == 0:
         return Diff()
+    if equal_nan and got.dtype == want.dtype and got.tobytes() == want.tobytes():
+        return Diff(compared=int(np.count_nonzero(np.isfinite(want))))
 
     shape, got, want = want.shape, got.ravel(), want.ravel()
     ours, theirs = got.astype(np.float64), want.astype(np.float64)

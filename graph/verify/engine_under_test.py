@@ -4,18 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
+
+import numpy as np
 
 from arena import Arena, parse_size
 from graph.builder import Builder
-from graph.engines import ENGINES
 from graph.engines.base import Engine
 from graph.engines.errors import GraphError
 from graph.engines.launch import Operands
 from graph.engines.tensor import Tensor
+from graph.verify.claims import OUR_ENGINES, engine_facts
 from graph.verify.provenance import Observer, Profile, default_profile, find_profile
 from graph.verify.report import Report, Result, attempt, describe
-from graph.verify.stress import StressEngine
 
 EngineChoice = str | type[Engine]
 ArenaChoice = Arena | int | str | None
@@ -23,11 +25,15 @@ Check = tuple[str, Callable[[Result], object]]
 
 
 def engine_class(engine: EngineChoice) -> type[Engine]:
-    known = {**ENGINES, StressEngine.name: StressEngine}
-    kind = known.get(engine) if isinstance(engine, str) else engine
+    kind = OUR_ENGINES.get(engine) if isinstance(engine, str) else engine
     if not (isinstance(kind, type) and issubclass(kind, Engine)):
-        raise GraphError(f"there is no engine {engine!r}: choose from {', '.join(known)}")
+        raise GraphError(f"there is no engine {engine!r}: choose from {', '.join(OUR_ENGINES)}")
     return kind
+
+
+def check_seed(seed: int) -> None:
+    if type(seed) is bool or not isinstance(seed, int | np.integer) or not 0 <= seed < 2**63:
+        raise ValueError(f"seed must be a whole number from 0 to 2**63 - 1, not {seed!r}")
 
 
 class Candidate:
@@ -48,18 +54,17 @@ class Candidate:
         isa: str | None = None,
     ) -> None:
         # Bad arguments raise here. An engine that cannot start fails the report, in `available`.
-        if not isinstance(seed, int) or not 0 <= seed < 2**63:
-            raise ValueError(f"seed must be a whole number from 0 to 2**63 - 1, not {seed!r}")
+        check_seed(seed)
         if not isinstance(arena, Arena | None):
             arena = parse_size(arena)
-        self.engine, self.dtype, self.seed = engine, dtype, seed
+        self.engine, self.dtype, self.seed = engine, dtype, int(seed)
         self.name: str = getattr(engine, "name", str(engine))
         self.observer = Observer()
         self._arena, self._isa = arena, isa
         self._watched: type[Engine] | None = None
         if profile is not None:
             self.profile = find_profile(profile)
-        elif isinstance(engine, type) and engine not in (*ENGINES.values(), StressEngine):
+        elif isinstance(engine, type) and engine not in OUR_ENGINES.values():
             # A user's subclass gets its own profile, so that it cannot pass as a built-in engine.
             self.profile = Profile(f"{engine.__name__}_{dtype}", self.name, dtype, (), True)
         else:
@@ -100,14 +105,22 @@ class Candidate:
         return Report(harness, self.profile, seen, results, schedule)
 
 
+@cache
+def _name_of(dtype: np.dtype) -> str:
+    return dtype.name  # which takes NumPy as long as a small kernel
+
+
 def _watched(kind: type[Engine], observer: Observer, isa: str | None) -> type[Engine]:
     """A subclass that tells the observer of every upload, launch and pass."""
 
     class Watched(kind):  # type: ignore[valid-type, misc]
+        last_said: dict[str, Any] | None = None
+
         def launch(self, kernel: str, outs: Operands, ins: Operands, params: Sequence[Any]) -> None:
             super().launch(kernel, outs, ins, params)
             observer.launches += 1
-            observer.operand_dtypes.update(it.dtype.name for it in ins if it is not None)
+            if not observer.dtypes:
+                observer.operand_dtypes.update(it.dtype.name for it in ins if it is not None)
 
         def __init__(self, arena: Arena) -> None:
             super().__init__(arena)
@@ -118,14 +131,16 @@ def _watched(kind: type[Engine], observer: Observer, isa: str | None) -> type[En
             def watched_upload(array: Any, dtype: Any = None, label: str | None = None) -> Tensor:
                 tensor = upload(array, dtype, label)
                 if label != "seed":  # which has the output's dtype
-                    observer.dtypes[tensor.dtype.name] += 1
+                    observer.dtypes[_name_of(tensor.dtype)] += 1
                 return tensor
 
             self.memory.upload = watched_upload
 
         def announce(self, provenance: dict[str, Any]) -> None:
             super().announce(provenance)
-            observer.saw(self.provenance())
+            if (said := self.provenance()) != Watched.last_said:
+                observer.saw(engine_facts(self))
+                Watched.last_said = dict(said)
 
     return Watched
 

@@ -16,16 +16,12 @@ from graph.executor import Graph
 from graph.verify.diff import BITWISE, Diff, compare, merge
 from graph.verify.engine_under_test import ArenaChoice, Candidate, EngineChoice
 from graph.verify.function import STEP, Function, rise
+from graph.verify.in_a_graph import check_definitions, gradients_in_a_graph
 from graph.verify.op_under_test import OpSelection, records
 from graph.verify.provenance import Profile
-from graph.verify.report import PASSED, Report, Result
+from graph.verify.report import PASSED, Report, Result, add_note
 from graph.verify.rewrite import in_float64, with_stop_gradients_frozen
-from graph.verify.run_sample import (
-    LAYOUTS,
-    is_float,
-    trials,
-    upstream,
-)
+from graph.verify.run_sample import LAYOUTS, Trial, is_float, note_limits, trials, upstream
 from graph.verify.second_derivatives import SecondDerivatives
 from graph.verify.tolerances import FINITE_DIFFERENCES, Tolerance, limits, limits_of
 
@@ -33,6 +29,8 @@ MAX_ELEMENTS = 256
 """A larger tensor has this many elements checked one by one, and is then checked as a whole along
 `DIRECTIONS` random directions."""
 DIRECTIONS = 8
+RESOLUTION = 100
+"""Some gradient must be this many times the absolute tolerance, or a wrong one would pass."""
 
 
 class _CentralDifferences:
@@ -77,9 +75,10 @@ def _check(
     candidate: Candidate,
     variants: dict[str, Function],
     limit: Tolerance,
-    second_order: bool,
-) -> None:
-    """`variants` holds one function in several layouts, each under its label for messages."""
+    trial: Trial | None = None,
+) -> float:
+    """`variants` holds one function in several layouts, each under its label for messages. With
+    its `trial`, it is checked to the second order. Returns the size of the largest gradient."""
     place, function = next(iter(variants.items()))
     outputs = function()
     for first, second in zip(outputs, function()):
@@ -87,31 +86,39 @@ def _check(
     floats = [index for index, output in enumerate(outputs) if is_float(output)]
     weights = {i: upstream(outputs[i].shape, candidate.seed, i) for i in floats}
     if not weights or not function.variables():
-        return
+        return 0
     if any(outputs[i].dtype != np.float64 for i in floats):
         result.faults.append(f"{place}: float64 inputs gave a float32 output, which is too coarse")
-        return
+        return 0
 
     frozen = with_stop_gradients_frozen(function.outputs, function.evaluate)
+    if any(it is not output for it, output in zip(frozen, function.outputs)):
+        add_note(result, "what passes through stop_gradient was held constant")
     smooth = Function(candidate.builder(), frozen, function.inputs, function.training)
     rng = np.random.default_rng(candidate.seed)
     analytic = {at: variant.backward(weights) for at, variant in variants.items()}
+    if trial:
+        analytic |= gradients_in_a_graph(result, candidate, trial, weights)
+    largest = 0.0
     for name, point in function.variables().items():
         numeric = _CentralDifferences(partial(smooth.moved, name), point, weights, rng)
+        largest = max(largest, np.abs(numeric.alone).max(initial=0))
         for at, grads in analytic.items():
-            numeric.check(result, name, grads[name], limit, at)
-    if not second_order:
-        return
-    try:
-        nested = SecondDerivatives(candidate.builder(), function, weights, candidate.seed)
-    except NoVjpError:
-        result.details["note"] = "no second derivative: a custom node has no vjp"
-        return
-    for name, diff in nested.against_backward(analytic[place], limit).items():
-        result.add(diff.at(f"{place}, ops.grad against backward"), name)
-    found = result.second_derivatives
-    for name, diff in nested.against_differences(smooth, limit).items():
-        found[name] = merge([found.get(name, Diff()), diff.at(place)])
+            if at in variants or name in grads:
+                numeric.check(result, name, grads[name], limit, at)
+    if trial:
+        try:
+            nested = SecondDerivatives(candidate.builder(), function, weights, candidate.seed)
+        except NoVjpError as error:
+            reason = str(error) if error.__cause__ else "a custom node has no vjp"
+            add_note(result, f"no second derivative: {reason}")
+            return largest
+        for name, diff in nested.against_backward(analytic[place], limit).items():
+            result.add(diff.at(f"{place}, ops.grad against backward"), name)
+        found = result.second_derivatives
+        for name, diff in nested.against_differences(smooth, limit).items():
+            found[name] = merge([found.get(name, Diff()), diff.at(place)])
+    return largest
 
 
 def _widened(candidate: Candidate, g: Graph, given: dict[str, Any]) -> Function:
@@ -123,23 +130,37 @@ def _widened(candidate: Candidate, g: Graph, given: dict[str, Any]) -> Function:
 
 
 def _check_record(candidate: Candidate, record: Record, result: Result) -> None:
-    limit, expected = limits_of(record, FINITE_DIFFERENCES).gradient, False
+    limit, expected, largest = limits_of(record, FINITE_DIFFERENCES).gradient, False, 0.0
     for trial in trials(record, "float64", candidate.seed):
+        note_limits(result, trial, FINITE_DIFFERENCES)
         variants = {}
         for layout in LAYOUTS:
             g = trial.build(candidate.builder(), layout, output=None)
             variants[trial.place(layout)] = _widened(candidate, g, trial.inputs)
-        _check(result, candidate, variants, limit, second_order=True)
-        expected = expected or variants[trial.place()].expects_a_gradient()
+        largest = max(largest, _check(result, candidate, variants, limit, trial))
+        function = variants[trial.place()]
+        check_definitions(result, candidate, function, limits_of(record, "float64"), trial.place())
+        expected = expected or function.expects_a_gradient()
     if expected:
-        _require_a_gradient(result)
+        _require_a_gradient(result, largest, limit)
     elif not result.gradients:
-        result.details["note"] = "no gradient: only checked to be repeatable"
+        add_note(result, "no gradient: only checked to be repeatable")
+    elif not largest:
+        add_note(result, "every gradient was zero")
 
 
-def _require_a_gradient(result: Result) -> None:
-    if result.status == PASSED and not any(diff.compared for diff in result.gradients.values()):
+def _require_a_gradient(result: Result, largest: float, limit: Tolerance) -> None:
+    if result.status != PASSED:
+        return
+    if not any(diff.compared for diff in result.gradients.values()):
         result.faults.append("no gradient was checked: that needs an array of floats, in and out")
+    elif not largest:
+        add_note(result, "every gradient was zero")
+    elif largest < RESOLUTION * limit.atol:
+        result.faults.append(
+            f"the largest gradient is {largest:.2g}, too near the tolerance of {limit.atol:.2g} to "
+            "show a fault: scale the function or its inputs"
+        )
 
 
 def _gradcheck_ops(
@@ -167,8 +188,7 @@ def _gradcheck_graph(g: Graph, inputs: dict[str, Any]) -> Report:
         limit = limits(FINITE_DIFFERENCES, "model").gradient
         # A step in every variable at once would cross some of a model's many kinks.
         variants = {"graph": _widened(candidate, g, inputs)}
-        _check(result, candidate, variants, limit, second_order=False)
-        _require_a_gradient(result)
+        _require_a_gradient(result, _check(result, candidate, variants, limit), limit)
 
     return candidate.run("gradcheck", [("graph", check)])
 

@@ -5,24 +5,29 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import combinations
+from math import prod
 
 import numpy as np
 
 from graph.builder import Builder
 from graph.core.registry import Record
+from graph.engines.tensor import Shape
 from graph.verify.batches import check_accuracy, check_invariance
-from graph.verify.callables import BatchFunction, evaluate
+from graph.verify.callables import evaluate
 from graph.verify.diff import BITWISE, compare
 from graph.verify.engine_under_test import ArenaChoice, Candidate, EngineChoice, chosen_dtypes
 from graph.verify.layouts import CANONICAL, Batch, Workload, build_config_matrix
-from graph.verify.op_under_test import OpSelection, records
+from graph.verify.op_under_test import OpSelection, as_list, records
 from graph.verify.provenance import Profile
-from graph.verify.report import Reports, Result, attempt
-from graph.verify.run_sample import Arrays, Trial, gradients, trials, upstream
+from graph.verify.reference import Reference, other_engine
+from graph.verify.report import FAILURES, Reports, Result, add_note, attempt
+from graph.verify.run_sample import Arrays, Trial, gradients, note_limits, trials, upstream
 from graph.verify.tolerances import Tolerance, limits, limits_of
 from graph.verify.workloads import LENGTHS, MODELS, tokens
 
 _SAME_FUNCTION = Tolerance(1e-9, 1e-9)
+SMALL_BATCH, LARGE_BATCH = 16, 1031
+MAX_LARGE_BATCH_ELEMENTS = 2**22
 
 
 def _batched_operands(trial: Trial) -> tuple[str, ...]:
@@ -41,66 +46,109 @@ def _batched_operands(trial: Trial) -> tuple[str, ...]:
         for chosen in combinations(names, count):
             try:
                 moved = g.forward(**{**wide.inputs, **{k: wide.inputs[k][picks] for k in chosen}})
-            except (ValueError, IndexError):  # these operands' shapes do not fit the others'
+            except (ValueError, IndexError, RuntimeError):  # their shapes do not fit the others'
                 continue
             if all(compare(a, b[picks], _SAME_FUNCTION).ok for a, b in zip(moved, outputs)):
                 return chosen
     return ()
 
 
-def _over_tokens(trial: Trial, batched: tuple[str, ...], builder: Builder) -> BatchFunction:
-    """The op, with each token of a batch as one row."""
-    g = trial.build(builder)
+class _Rows:
+    """The op as a function of rows: those of its batched operands, and of each output's seed."""
 
-    def function(batch: Batch) -> Arrays:
+    def __init__(
+        self, candidate: Candidate, trial: Trial, batched: tuple[str, ...], shapes: list[Shape]
+    ) -> None:
+        self._trial, self._batched, self._shapes = trial, batched, shapes
+        self._graphs = [trial.build(candidate.builder(), output=i) for i in range(len(shapes))]
+        self._seed, self.count = candidate.seed, shapes[0][0]
+
+    def take(self, picks: np.ndarray, *draw: int) -> Arrays:
+        """These rows of the sample, with new seeds."""
+        rows = {name: self._trial.inputs[name][picks] for name in self._batched}
+        for i, shape in enumerate(self._shapes):
+            rows[f"upstream {i}"] = upstream((len(picks), *shape[1:]), self._seed, i, *draw)
+        return rows
+
+    def __call__(self, rows: Arrays) -> Arrays:
+        inputs, found = self._trial.inputs | {name: rows[name] for name in self._batched}, {}
+        for i, g in enumerate(self._graphs):
+            output = found[f"output {i}"] = g.forward(**inputs)[0]
+            grads = gradients(g, output, rows[f"upstream {i}"])
+            source = f" from output {i}" if i else ""
+            found |= {f"gradient of {k}{source}": grads[k] for k in self._batched if k in grads}
+        return found
+
+    def over_tokens(self, batch: Batch) -> Arrays:
+        """Each token of the batch is one row."""
         grid = batch.samples.shape
-        rows = {k: x.reshape(batch.samples.size, *x.shape[2:]) for k, x in batch.inputs.items()}
-        first, *outputs = g.forward(**{**trial.inputs, **{name: rows[name] for name in batched}})
-        found = {f"output {i}": output for i, output in enumerate(outputs)}
-        grads = gradients(g, first, rows["upstream"])
-        found |= {f"gradient of {name}": grads[name] for name in batched if name in grads}
+        found = self({k: x.reshape(prod(grid), *x.shape[2:]) for k, x in batch.inputs.items()})
         return {name: x.reshape(*grid, *x.shape[1:]) for name, x in found.items()}
 
-    return function
+    def workload(self) -> Workload:
+        rng = np.random.default_rng(self._seed)
+        picks = [rng.integers(0, self.count, length) for length in LENGTHS]
+        return Workload([self.take(rows, number) for number, rows in enumerate(picks)])
 
 
-def _workload(trial: Trial, batched: tuple[str, ...], output: np.ndarray, seed: int) -> Workload:
-    rng, samples = np.random.default_rng(seed), []
-    for number, length in enumerate(LENGTHS):
-        picks = rng.integers(0, len(output), length)
-        sample = {name: trial.inputs[name][picks] for name in batched}
-        samples.append(sample | {"upstream": upstream((length, *output.shape[1:]), seed, number)})
-    return Workload(samples)
+def _check_sizes(result: Result, op: _Rows, trial: Trial) -> None:
+    """The layouts have few rows, but code often takes another path for many. So the sample's own
+    batch, and for a user's op a large one, is compared with the same rows a few at a time."""
+    if trial.built_in and op.count <= SMALL_BATCH:
+        return
+    rows, step = op.take(np.arange(op.count)), min(SMALL_BATCH, (op.count + 1) // 2)
+    parts = [op({k: x[i : i + step] for k, x in rows.items()}) for i in range(0, op.count, step)]
+    want = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    sizes, width = [op.count], max(x[0].size for x in rows.values())
+    if not trial.built_in and op.count < LARGE_BATCH <= MAX_LARGE_BATCH_ELEMENTS // width:
+        sizes.append(LARGE_BATCH)
+    for size in sizes:
+        picks = np.arange(size) % op.count
+        for name, got in op({k: x[picks] for k, x in rows.items()}).items():
+            diff = compare(got, want[name][picks], BITWISE)
+            place = f"{trial.place()}, {name}, {size} rows at once against {step} at a time"
+            result.add(diff.at(place), name.partition("gradient of ")[2] or None)
+
+
+def _has_two_rows(trial: Trial, batched: tuple[str, ...]) -> bool:
+    """Copies of one row cannot show that rows mix."""
+    return any((trial.inputs[name] != trial.inputs[name][:1]).any() for name in batched)
 
 
 def _check_record(
     candidate: Candidate, record: Record, accuracy: Result, invariant: Result
 ) -> None:
     seed, bounds = candidate.seed, limits_of(record, candidate.dtype)
-    everything, with_rows = list(trials(record, candidate.dtype, seed)), []
+    reference = Reference(candidate, record)
+    everything, with_rows = list(trials(record, candidate.dtype, seed)), 0
     for trial in everything:
-        place, wide = f"{trial.place()}, ", trial.in_float64()
-        exact = wide.build(Builder(engine="numpy", seed=seed)).forward(**wide.inputs)[0]
+        note_limits(accuracy, trial, candidate.dtype)
+        got = reference.run_candidate(trial)
         if batched := () if record.mixes_rows else _batched_operands(trial):
-            with_rows.append(trial.number)
-            workload = _workload(trial, batched, exact, seed)
-            function = _over_tokens(trial, batched, candidate.builder())
-            check_invariance(invariant, function, workload, build_config_matrix(), seed, place)
-            reference = _over_tokens(wide, batched, Builder(engine="numpy"))
-            got = evaluate(function, workload, CANONICAL, seed)
-            check_accuracy(accuracy, got, reference, workload, bounds, place)
+            with_rows += _has_two_rows(trial, batched)
+            shapes = [x.shape for (_, name), x in got.items() if name is None]
+            op, place = _Rows(candidate, trial, batched, shapes), f"{trial.place()}, "
+            configs = build_config_matrix()
+            check_invariance(invariant, op.over_tokens, op.workload(), configs, seed, place)
+            _check_sizes(invariant, op, trial)
         else:
-            first, second = (trial.build(candidate.builder()).forward(**trial.inputs) for _ in "12")
-            invariant.add(compare(second[0], first[0], BITWISE).at(f"{place}run twice"))
-            accuracy.add(compare(first[0], exact, bounds.forward).at(trial.place()))
+            for (index, name), again in reference.run_candidate(trial).items():
+                diff = compare(again, got[index, name], BITWISE)
+                invariant.add(diff.at(f"{trial.place(output=index)}, run twice"), name)
+        try:
+            for (index, name), exact in reference.expected(trial, got, accuracy).items():
+                diff = compare(got[index, name], exact, bounds.gradient if name else bounds.forward)
+                accuracy.add(diff.at(trial.place(output=index)), name)
+        except FAILURES as error:  # a fault of the reference says nothing of invariance
+            accuracy.raised(error)
     if record.mixes_rows:
-        invariant.details["note"] = f"only checked to be repeatable: {record.mixes_rows}"
+        add_note(invariant, f"only checked to be repeatable: {record.mixes_rows}")
     elif with_rows:
-        invariant.details["note"] = f"{len(with_rows)} of {len(everything)} samples have a batch"
+        add_note(invariant, f"{with_rows} of {len(everything)} samples have a batch")
     else:
         invariant.faults.append(
-            "in no sample does a row of the output depend only on its own row of the inputs: "
-            "if that is meant, say why in the record's mixes_rows"
+            "no sample has two different rows, each of whose outputs depends only on its own "
+            "inputs: if the op has no such rows, say why in the record's mixes_rows"
         )
 
 
@@ -110,14 +158,13 @@ def _check_model(candidate: Candidate, name: str, accuracy: Result, invariant: R
     function = model.build(candidate.builder(), candidate.dtype)
     configs = build_config_matrix() if model.chunks else build_config_matrix(None)
     check_invariance(invariant, function, workload, configs, seed)
-    reference = model.build(Builder(engine="numpy"), "float64")
+    reference = model.build(Builder(engine=other_engine(candidate)), "float64")
     got = evaluate(function, workload, CANONICAL, seed)
-    check_accuracy(accuracy, got, reference, workload, limits(candidate.dtype, "model"))
+    check_accuracy(accuracy, got, reference, workload, lambda _: limits(candidate.dtype, "model"))
 
 
 def _checks(ops: OpSelection) -> Iterator[tuple[str, Callable[..., None], Record | str]]:
-    chosen: OpSelection = [*records(None), *MODELS] if ops is None else ops
-    for item in [chosen] if isinstance(chosen, str | Record) else chosen or ():
+    for item in as_list([*records(None), *MODELS] if ops is None else ops):
         if isinstance(item, str) and item in MODELS:
             yield item, _check_model, item
         else:
@@ -137,7 +184,7 @@ def invariance(
     """Outputs and input gradients have the same bits in every batch layout.
 
     It runs ops, and the workloads "log_probabilities", "gpt" and "gpt_gradients": by default, all.
-    The second report is their accuracy against the NumPy engine in float64.
+    The second report is their accuracy against float64: a user's twin, or another engine.
     """
     checks = list(_checks(ops))
     (dtype,) = chosen_dtypes(dtype, profile, ("float32",))
@@ -146,7 +193,7 @@ def invariance(
     for name, check, item in checks if candidate.available() else ():
         accuracy.append(Result(name))
         invariant.append(attempt(name, partial(check, candidate, item, accuracy[-1])))
-        accuracy[-1].error = invariant[-1].error
+        accuracy[-1].error = invariant[-1].error or accuracy[-1].error
     return Reports(
         [candidate.report("invariance", invariant), candidate.report("accuracy", accuracy)]
     )

@@ -155,6 +155,11 @@ class Workload:
                 context = batch._columns(0, start + step) if start else None
                 yield batch._columns(start, start + step, context)
 
+    def differs_from_canonical(self, config: Config, seed: int) -> bool:
+        """False if, for these samples, the layout comes to the canonical batch."""
+        first, canonical = (next(self.batches(it, seed)) for it in (config, CANONICAL))
+        return not np.array_equal(first.samples, canonical.samples)
+
     def _batch(self, grid: np.ndarray) -> Batch:
         inputs = {name: x[grid] for name, x in self._tokens.items()}
         real = grid != PADDING

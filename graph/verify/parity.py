@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import product
 
@@ -12,6 +12,7 @@ import numpy as np
 from arena import Arena
 from graph.core.registry import Record
 from graph.executor import Graph
+from graph.verify.claims import OUR_ENGINES
 from graph.verify.diff import BITWISE, compare
 from graph.verify.engine_under_test import (
     ArenaChoice,
@@ -22,17 +23,19 @@ from graph.verify.engine_under_test import (
 )
 from graph.verify.op_under_test import OpSelection, records
 from graph.verify.provenance import Profile
-from graph.verify.report import Reports, Result
+from graph.verify.report import FAILURES, Reports, Result, add_note
 from graph.verify.run_sample import (
     LAYOUTS,
     Arrays,
     Trial,
     add_gradients,
     gradients,
+    note_limits,
     trials,
     upstream,
 )
 from graph.verify.tolerances import limits_of
+from graph.verify.users_function import has_infer
 
 NO_RESET, RESET = SCHEDULES = ("no-reset", "reset-between-fwd-bwd")
 
@@ -53,16 +56,24 @@ class _Expected:
         return self.trial.place(self.layout, self.output)
 
 
-def _expectations(
-    reference: Candidate, record: Record, layouts: Sequence[str]
-) -> Iterator[_Expected]:
+def _expect(reference: Candidate, trial: Trial, layouts: Sequence[str]) -> Iterator[_Expected]:
+    count = len(trial.values(reference.builder())[1])
+    for index, layout in product(range(count), layouts):
+        g = trial.build(reference.builder(), layout, index)
+        value = g.forward(**trial.inputs)[0]
+        seed = upstream(value.shape, reference.seed, trial.number, index)
+        yield _Expected(trial, layout, index, value, seed, gradients(g, value, seed))
+
+
+def _expectations(reference: Candidate, record: Record, layouts: Sequence[str]) -> list[_Expected]:
+    """A user's samples also run with other numbers, so that two instances never hold the same."""
+    expected: list[_Expected] = []
     for trial in trials(record, reference.dtype, reference.seed):
-        count = len(trial.build(reference.builder(), output=None).outputs)
-        for index, layout in product(range(count), layouts):
-            g = trial.build(reference.builder(), layout, index)
-            value = g.forward(**trial.inputs)[0]
-            seed = upstream(value.shape, reference.seed, trial.number, index)
-            yield _Expected(trial, layout, index, value, seed, gradients(g, value, seed))
+        expected += _expect(reference, trial, layouts)
+        if not trial.built_in:
+            with suppress(Exception):  # the op may refuse them, and then `_Run` says so
+                expected += [*_expect(reference, trial.with_other_numbers(), layouts[:1])]
+    return expected
 
 
 class _Run:
@@ -70,6 +81,8 @@ class _Run:
 
     def __init__(self, candidate: Candidate, record: Record, exact: bool) -> None:
         self.result = Result(record.name)
+        if exact:
+            add_note(self.result, "the engine is its own reference: this checks that it repeats")
         self._candidate = candidate
         limits = limits_of(record, candidate.dtype)
         self._forward_limit = BITWISE if exact else limits.forward
@@ -84,26 +97,74 @@ class _Run:
         self._pinned -= arena.stats().pinned_bytes
         try:
             yield
-        except Exception as error:
+        except FAILURES as error:
             self.result.raised(error)
         self._pinned += arena.stats().pinned_bytes
+
+    def _forward(self, g: Graph, want: _Expected, place: str) -> np.ndarray:
+        got = g.forward(**want.trial.inputs)[0]
+        self.result.add(compare(got, want.value, self._forward_limit).at(place))
+        return got
+
+    def _backward(self, g: Graph, got: np.ndarray, want: _Expected, place: str) -> None:
+        grads = gradients(g, got, want.seed)
+        add_gradients(self.result, grads, want.grads, self._gradient_limit, place)
+
+    def _build(self, want: _Expected) -> Graph:
+        return want.trial.build(self._candidate.builder(), want.layout, want.output)
 
     def forward(self, expected: Sequence[_Expected]) -> None:
         with self._accounted():
             for want in expected:
-                g = want.trial.build(self._candidate.builder(), want.layout, want.output)
-                got = g.forward(**want.trial.inputs)[0]
-                self._waiting.append((g, got, want))
-                self.result.add(compare(got, want.value, self._forward_limit).at(want.place))
+                self._say_what_is_shared(want.trial)
+                g = self._build(want)
+                # Other numbers go backward last, so the order suits no shared stack or queue.
+                at = 0 if want.trial.scaled else len(self._waiting)
+                self._waiting.insert(at, (g, self._forward(g, want, want.place), want))
+            alone = {it.trial.number for it in expected if not it.trial.built_in}
+            if alone - {it.trial.number for it in expected if it.trial.scaled}:
+                add_note(self.result, "it refused other numbers, so a sample ran only with its own")
+
+    def _say_what_is_shared(self, trial: Trial) -> None:
+        note_limits(self.result, trial, self._candidate.dtype)
+        if trial.nodes:
+            add_note(self.result, "a node is the same on both engines: this checks what it keeps")
 
     def backward(self) -> None:
         while self._waiting:
             g, got, want = self._waiting.pop()
             with self._accounted():
-                grads = gradients(g, got, want.seed)
-                add_gradients(self.result, grads, want.grads, self._gradient_limit, want.place)
+                self._backward(g, got, want, want.place)
         if self._pinned:
             self.result.faults.append(f"{self._pinned} bytes are still pinned after backward")
+
+    def replay(self, expected: Sequence[_Expected]) -> None:
+        """For a user's op or replay: one graph is called again and again, and then compiled."""
+        kind = engine_class(self._candidate.engine)
+        own_replay = all(kind.replay is not it.replay for it in OUR_ENGINES.values())
+        first_layout = [it for it in expected if it.layout == expected[0].layout]
+        calls: dict[tuple[int, int], list[_Expected]] = {}
+        for want in first_layout:
+            if own_replay or not want.trial.built_in:
+                calls.setdefault((want.trial.number, want.output), []).append(want)
+        with self._accounted():
+            for wants in calls.values():
+                self._call_again(wants)
+
+    def _call_again(self, wants: list[_Expected]) -> None:
+        g = self._build(wants[0])
+        masks = g.rng.read()
+        for want in (*wants, *wants):
+            g.rng.write(masks)
+            place = f"{want.place}, in a graph that is called again"
+            self._backward(g, self._forward(g, want, place), want, place)
+        if not all(map(has_infer, wants[0].trial.nodes)):
+            return add_note(self.result, "not compiled, since it has no infer")
+        step = g.compile()
+        for want in wants:
+            g.rng.write(masks)
+            diff = compare(step(**want.trial.inputs)[0], want.value, self._forward_limit)
+            self.result.add(diff.at(f"{want.place}, compiled"))
 
 
 @contextmanager
@@ -118,13 +179,13 @@ def _poisoned(arena: Arena) -> Iterator[None]:
 def _run_schedule(
     candidate: Candidate,
     schedule: str,
-    expected: list[tuple[Record, list[_Expected] | Exception]],
+    expected: list[tuple[Record, list[_Expected] | BaseException]],
     exact: bool,
 ) -> list[Result]:
     runs = [_Run(candidate, record, exact) for record, _ in expected]
     with _poisoned(candidate.arena):
         for run, (_, wanted) in zip(runs, expected):
-            if isinstance(wanted, Exception):
+            if isinstance(wanted, BaseException):
                 run.result.raised(wanted)
             else:
                 run.forward(wanted)
@@ -132,6 +193,9 @@ def _run_schedule(
             candidate.arena.reset(retain=True)  # so that a stale read is sure to meet poison
         for run in reversed(runs):
             run.backward()
+        for run, (_, wanted) in zip(runs, expected):
+            if schedule == NO_RESET and not isinstance(wanted, BaseException):
+                run.replay(wanted)
     return [run.result for run in runs]
 
 
@@ -158,11 +222,11 @@ def parity(
     chosen = records(ops)
     (dtype,) = chosen_dtypes(dtype, profile, ("float32",))
     trusted = Candidate(reference, dtype, seed=seed)
-    expected: list[tuple[Record, list[_Expected] | Exception]] = []
+    expected: list[tuple[Record, list[_Expected] | BaseException]] = []
     for record in chosen:
         try:
-            expected.append((record, list(_expectations(trusted, record, layouts))))
-        except Exception as error:
+            expected.append((record, _expectations(trusted, record, layouts)))
+        except FAILURES as error:
             error.add_note("(on the reference engine)")
             expected.append((record, error))
 

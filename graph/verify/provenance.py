@@ -44,7 +44,8 @@ class Profile:
         if seen is None:
             return ["there is no provenance"]
         required = ("actual_engine", "device", "dtype", *self.requires)
-        missing = [field for field in required if getattr(seen, field) is None]
+        missing = [field for field in required if getattr(seen, field) in (None, "")]
+        missing += ["launches"] * ("launches" in required and not seen.launches)
         found = [f"provenance lacks {', '.join(missing)}"] if missing else []
         if seen.fallback_reason:
             found.append(f"{seen.requested_engine} did not run as asked: {seen.fallback_reason}")
@@ -99,6 +100,16 @@ for _family, _fields in _REQUIRED.items():
         declare_profile(f"{_family}_{_SUFFIXES[_dtype]}", _family, _dtype, _fields)
 
 
+def compute_capability(facts: Mapping[str, Any]) -> str | None:
+    """As "9.0", from that fact or from an instruction set such as "sm_90"."""
+    capability = facts.get("compute_capability")
+    if arch := re.fullmatch(r"sm_(\d+)(\d)\D*", str(facts.get("isa"))):
+        capability = capability or arch.groups()
+    if isinstance(capability, tuple | list):
+        return ".".join(map(str, capability))
+    return None if capability is None else str(capability)
+
+
 class Observer:
     """Gathers evidence while a candidate runs."""
 
@@ -109,16 +120,16 @@ class Observer:
         self.operand_dtypes: Counter[str] = Counter()
         """Those that kernels read. They decide when a replay copied its inputs in unseen."""
         self.fallback_reason: str | None = None
-        self._facts: dict[str, Any] | None = None
+        self.facts: dict[str, Any] | None = None
 
     def saw(self, facts: Mapping[str, Any]) -> None:
-        """Takes an engine's `provenance()` after a pass. Every pass must give the same."""
-        if self._facts is None:
-            self._facts = dict(facts)
+        """Takes the facts of a pass. Every pass must give the same."""
+        if self.facts is None:
+            self.facts = dict(facts)
         if reason := facts.get("fallback_reason"):
             self.fallback_reason = str(reason)
-        elif facts != self._facts and not self.fallback_reason:
-            self.fallback_reason = f"it changed from {self._facts} to {dict(facts)}"
+        elif facts != self.facts and not self.fallback_reason:
+            self.fallback_reason = f"it changed from {self.facts} to {dict(facts)}"
 
     @property
     def dtype(self) -> str | None:
@@ -127,12 +138,10 @@ class Observer:
         return next(iter([name for name in names if "float" in name] or names), None)
 
     def provenance(self, candidate: str, requested: str, seed: int) -> Provenance:
-        facts = self._facts or {}
-        capability = facts.get("compute_capability")
-        if arch := re.fullmatch(r"sm_(\d+)(\d)\D*", str(facts.get("isa"))):
-            capability = capability or arch.groups()
-        if isinstance(capability, tuple | list):
-            capability = ".".join(map(str, capability))
+        facts = self.facts or {}
+        reason = self.fallback_reason
+        if self.dtype and facts.get("dtype", self.dtype) != self.dtype:
+            reason = f"it claims the dtype {facts['dtype']}, but {self.dtype} was observed"
         return Provenance(
             candidate,
             requested,
@@ -140,10 +149,10 @@ class Observer:
             actual_engine=facts.get("engine"),
             device=facts.get("device"),
             isa=facts.get("isa"),
-            compute_capability=None if capability is None else str(capability),
+            compute_capability=compute_capability(facts),
             threads=facts.get("threads"),
             dtype=self.dtype,
             emulated=bool(facts.get("emulated")) or "emulated" in str([*facts.values()]),
             launches=self.launches,
-            fallback_reason=self.fallback_reason,
+            fallback_reason=reason,
         )

@@ -15,9 +15,11 @@ import numpy as np
 
 from graph.verify.diff import Diff, merge
 from graph.verify.provenance import Profile, Provenance
+from graph.verify.report_schema import SCHEMA, checked
 
-SCHEMA = 1
 PASSED, FAILED, ERRORED = "passed", "failed", "errored"
+FAILURES = Exception, SystemExit
+"""What a subject may raise. Its `sys.exit(0)` must not end the run as a success."""
 
 
 @dataclass
@@ -42,7 +44,7 @@ class Result:
         else:
             self.gradients[gradient] = merge([self.gradients.get(gradient, Diff()), diff])
 
-    def raised(self, error: Exception) -> None:
+    def raised(self, error: BaseException) -> None:
         """Keeps the first error, and its traceback among the details."""
         if self.error is None:
             self.error = describe(error)
@@ -79,8 +81,18 @@ class Result:
             words.append(f"second={merge(self.second_derivatives.values()).max_abs:.2g}")
         if note := self.details.get("note"):
             words.append(f"({note})")
+        unseen = [name for name, diff in self.diffs.items() if not diff.compared]
+        if unseen and self.status == PASSED:
+            words.append(f"(no finite value was compared for: {', '.join(unseen)})")
         line = " ".join(words) + "".join(f" | {problem}" for problem in self.problems)
         return " ".join(line.splitlines())
+
+
+def add_note(result: Result, note: str) -> None:
+    """Adds to what the result's line says, such as what could not be checked."""
+    earlier = result.details.get("note", "")
+    if note not in earlier:
+        result.details["note"] = f"{earlier}; {note}" if earlier else note
 
 
 def attempt(op: str, check: Callable[[Result], object]) -> Result:
@@ -88,7 +100,7 @@ def attempt(op: str, check: Callable[[Result], object]) -> Result:
     result = Result(op)
     try:
         check(result)
-    except Exception as error:
+    except FAILURES as error:
         result.raised(error)
     return result
 
@@ -108,7 +120,10 @@ class Report:
     schedule: str | None = None
 
     def __getitem__(self, op: str) -> Result:
-        return {result.op: result for result in self.results}[op]
+        """If several share the name, as lambdas do, one that did not pass comes first."""
+        if not (named := [result for result in self.results if result.op == op]):
+            raise KeyError(op)
+        return min(reversed(named), key=lambda result: result.status == PASSED)
 
     def __bool__(self) -> bool:
         return self.ok
@@ -176,16 +191,15 @@ class Report:
     @staticmethod
     def from_dict(data: Mapping[str, Any]) -> Report:
         """The verdict is worked out again, and never taken from the file."""
-        if data.get("schema") != SCHEMA:
-            raise ValueError(f"the report has schema {data.get('schema')!r}, and not {SCHEMA}")
+        data = checked(data)
         results = [
             Result(
                 it["op"],
-                it["forward"] and Diff(**_decode(it["forward"])),
+                it["forward"] and Diff(**it["forward"]),
                 _diffs(it["gradients"]),
                 it["faults"],
                 it["error"],
-                _decode(it["details"]),
+                it["details"],
                 _diffs(it.get("second_derivatives", {})),  # earlier files have none
             )
             for it in data["results"]
@@ -223,14 +237,20 @@ def write_reports(reports: Report | Iterable[Report], path: str | os.PathLike[st
 
 
 def read_reports(path: str | os.PathLike[str]) -> Reports:
+    """Raises ValueError, with the place, for a file that is not whole and well formed."""
     try:
-        return Reports(map(Report.from_dict, json.loads(Path(path).read_bytes())))
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise ValueError(f"{path} is not a list of reports: {describe(error)}") from error
+        listed = json.loads(Path(path).read_bytes())
+        if not isinstance(listed, list):
+            raise ValueError("the JSON is not a list")
+        return Reports(map(Report.from_dict, listed))
+    except RecursionError:
+        raise ValueError(f"{path} is not a list of reports: it is nested too deeply") from None
+    except ValueError as error:
+        raise ValueError(f"{path} is not a list of reports: {error}") from error
 
 
 def _diffs(encoded: Mapping[str, Any]) -> dict[str, Diff]:
-    return {name: Diff(**_decode(diff)) for name, diff in encoded.items()}
+    return {name: Diff(**diff) for name, diff in encoded.items()}
 
 
 def _encode(item: Any) -> Any:
@@ -243,11 +263,3 @@ def _encode(item: Any) -> Any:
     if isinstance(item, float) and not math.isfinite(item):
         return json.dumps(item)
     return item
-
-
-def _decode(item: Any) -> Any:
-    if isinstance(item, dict):
-        return {key: _decode(part) for key, part in item.items()}
-    if isinstance(item, list):
-        return [_decode(part) for part in item]
-    return float(item) if item in ("NaN", "Infinity", "-Infinity") else item

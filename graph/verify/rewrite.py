@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from graph.core.context import Context
+from graph.core.definition import ByDefinition, Composite
 from graph.core.leaves import Input, as_value
 from graph.core.op import Op
 from graph.core.parameter import Buffer, Parameter
@@ -49,6 +50,22 @@ def in_float64(g: Graph, inputs: dict[str, np.ndarray]) -> list[Value]:
         return value
 
     return _copied(g.outputs, widen)
+
+
+def by_definitions(outputs: Sequence[Value]) -> list[Value] | None:
+    """The outputs with each fast path replaced by its op's definition. None if there is none."""
+
+    def has_fast_path(op: Op | None) -> bool:
+        return isinstance(op, Composite) and type(op).forward is not Composite.forward
+
+    def define(_: Value, value: Value) -> Value:
+        if has_fast_path(value.op):
+            op: Any = copy.copy(value.op)
+            op.implementation, value.op = lambda ctx: ByDefinition(op), op
+        return value
+
+    found = any(has_fast_path(value.op) for value in reachable(outputs))
+    return _copied(outputs, define) if found else None
 
 
 class _Frozen(Op):

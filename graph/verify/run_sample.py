@@ -9,16 +9,21 @@ from typing import Any
 import numpy as np
 
 from graph.builder import Builder
+from graph.core.access import custom_nodes
 from graph.core.context import Context
 from graph.core.leaves import apply
+from graph.core.node import Node
 from graph.core.op import Op
 from graph.core.registry import Record, Sample
+from graph.core.schedule import reachable
 from graph.core.value import Value
 from graph.engines.tensor import Spec, Tensor
 from graph.executor import Graph
 from graph.verify.diff import compare, mismatch
-from graph.verify.report import Result
+from graph.verify.op_under_test import is_built_in
+from graph.verify.report import Result, add_note
 from graph.verify.tolerances import Tolerance
+from graph.verify.torch_subject import TorchNode
 
 Arrays = dict[str, Any]
 LAYOUTS = ("contiguous", "padded rows", "transposed with gaps")
@@ -60,31 +65,76 @@ class Trial:
     number: int
     sample: Sample
     inputs: Arrays
+    nodes: Sequence[Node] = ()
+    """Its custom nodes: the code that is the same on every engine."""
+    scaled: bool = False
+    """It came from `with_other_numbers`."""
+
+    @property
+    def built_in(self) -> bool:
+        return is_built_in(self.record)
+
+    @property
+    def in_pytorch(self) -> bool:
+        return any(isinstance(node, TorchNode) for node in self.nodes)
 
     def place(self, layout: str = LAYOUTS[0], output: int = 0) -> str:
-        words = f"sample {self.number}" + (f", output {output}" if output else "")
+        words = f"sample {self.number}" + ", with other numbers" * self.scaled
+        words += f", output {output}" if output else ""
         return words if layout == LAYOUTS[0] else f"{words}, {layout}"
 
     def in_float64(self) -> Trial:
         """The same numbers, already rounded, in the wider type."""
         return replace(self, inputs=widened(self.inputs))
 
+    def with_other_numbers(self) -> Trial:
+        """The same shapes, to show up a result that was kept from another call. The numbers stay
+        close, but may still leave the op's domain."""
+        inputs = {
+            name: np.asarray(0.97 * x if is_float(x) else np.roll(x, 1), x.dtype)
+            for name, x in self.inputs.items()
+        }
+        return replace(self, inputs=inputs, scaled=True)
+
     def call_with(self, operands: Sequence[Any]) -> Sample:
         """The sample, with these in place of its arrays."""
         remaining = iter(operands)
         return self.sample.map(lambda _: next(remaining))
 
-    def build(self, builder: Builder, layout: str = LAYOUTS[0], output: int | None = 0) -> Graph:
-        """A graph of all the op's outputs. Backward seeds only the first, so the output to be
-        differentiated is repeated in front of the others."""
+    def values(
+        self, builder: Builder, layout: str = LAYOUTS[0], only: str | None = None
+    ) -> tuple[list[Value], list[Value]]:
+        """Its inputs and its outputs. Each float input asks for a gradient, or `only` that one."""
 
         def strided(value: Any) -> Value:
             return value if layout == LAYOUTS[0] else apply(Restride(layout), value)
 
-        leaves = [builder.input(name, x.dtype, is_float(x)) for name, x in self.inputs.items()]
+        leaves = [
+            builder.input(name, x.dtype, is_float(x) and only in (None, name))
+            for name, x in self.inputs.items()
+        ]
         call = self.call_with([strided(leaf) for leaf in leaves])
-        results = [*map(strided, as_tuple(self.record.function(*call.args, **call.kwargs)))]
+        return leaves, [*map(strided, as_tuple(self.record.function(*call.args, **call.kwargs)))]
+
+    def build(self, builder: Builder, layout: str = LAYOUTS[0], output: int | None = 0) -> Graph:
+        """A graph of all the op's outputs. Backward seeds only the first, so the output to be
+        differentiated is repeated in front of the others."""
+        results = self.values(builder, layout)[1]
         return builder.build(results if output is None else [results[output], *results])
+
+
+def note_limits(result: Result, trial: Trial, row: str) -> None:
+    """Says what a pass will not mean, for a harness that uses this row of the tolerances."""
+    if own := trial.record.overrides.get(row):
+        add_note(result, "its own limits: " + ", ".join(f"{k}={x:g}" for k, x in own.items()))
+    if trial.in_pytorch:
+        add_note(result, "it runs in PyTorch, whatever the engine")
+    given = [*trial.sample.args, *trial.sample.kwargs.values()]
+    nested = [
+        it.values() if isinstance(it, dict) else it for it in given if type(it) in (tuple, dict)
+    ]
+    if any(isinstance(it, np.ndarray) and is_float(it) for group in nested for it in group):
+        add_note(result, "an array in a tuple or dict is a constant, with no gradient: use a list")
 
 
 def trials(record: Record, dtype: str, seed: int) -> Iterator[Trial]:
@@ -94,7 +144,11 @@ def trials(record: Record, dtype: str, seed: int) -> Iterator[Trial]:
         arrays: list[np.ndarray] = []
         sample.map(arrays.append)
         inputs = {f"x{i}": x.astype(dtype) if is_float(x) else x for i, x in enumerate(arrays)}
-        yield Trial(record, number, sample, inputs)
+        trial = Trial(record, number, sample, inputs)
+        if not trial.built_in:
+            outputs = trial.values(Builder(engine="numpy"))[1]
+            trial = replace(trial, nodes=custom_nodes(reachable(outputs)))
+        yield trial
 
 
 def is_float(array: Any) -> bool:

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import itertools
 import os
-import pkgutil
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from graph.builder import Builder
 from graph.core.registry import REGISTRY, Record
 from graph.engines import ENGINES, _kernels
 from graph.engines.native import NativeEngine
@@ -25,12 +23,14 @@ from graph.verify.engine_under_test import (
     EngineChoice,
     chosen_dtypes,
 )
-from graph.verify.op_under_test import records
+from graph.verify.op_under_test import as_list, load, records
 from graph.verify.provenance import Profile
-from graph.verify.report import Reports, Result
-from graph.verify.run_sample import Trial, gradients, is_float, trials, upstream
+from graph.verify.reference import Reference, Results
+from graph.verify.report import Reports, Result, add_note
+from graph.verify.run_sample import Trial, is_float, note_limits, trials
 from graph.verify.tolerances import Tolerance
 from graph.verify.ulp_cases import ULP_CASES, UlpCase
+from graph.verify.users_function import UsersFunction
 
 WIDER: dict[str, np.dtype] = {"float32": np.dtype(np.float64), "float64": np.dtype(np.longdouble)}
 SWEEP_POINTS = 2**15
@@ -90,8 +90,13 @@ def _add_errors(
             f"{got.flat[i]!s}, expected {exact.flat[i]!s}"
         )
     result.add(replace(diff, mismatches=int((errors > budget).sum()), worst=worst), gradient)
-    most = result.details["max_ulps"] = max(most, result.details.get("max_ulps", 0))
-    result.details["note"] = f"{most:.3g} of {budget} ULPs"
+    result.details["max_ulps"] = max(most, result.details.get("max_ulps", 0))
+
+
+def _measured(result: Result) -> str:
+    if "max_ulps" not in result.details:
+        return "compared exactly"
+    return "{max_ulps:.3g} of {budget} ULPs".format(**result.details)
 
 
 def _check_case(candidate: Candidate, case: UlpCase, swept: bool, result: Result) -> None:
@@ -104,13 +109,18 @@ def _check_case(candidate: Candidate, case: UlpCase, swept: bool, result: Result
         columns = list(np.array(case.points, dtype).reshape(len(case.points), -1).T)
     names = ["x"] if len(columns) == 1 else [f"x{i}" for i in range(len(columns))]
     b = candidate.builder()
-    g = b.build(case.function(*[b.input(name, requires_grad=True) for name in names]))
+    function = UsersFunction(case.function, case.name)
+    g = b.build(function(*[b.input(name, dtype, requires_grad=True) for name in names]))
     value = g.forward(*columns)
-    grads = g.backward(np.ones_like(value))
+    signs = np.ones_like(value)
+    signs.flat[::2] = -1  # which rounds nothing, and shows a backward that ignores its gradient
+    grads = {name: grad * signs for name, grad in g.backward(signs).items()}
     if value.dtype != dtype:
         result.faults.append(f"its result is {value.dtype}, and not {dtype}")
     with np.errstate(all="ignore"):
         wanted = case.exact(*[column.astype(wide) for column in columns])
+    if isinstance(wanted[0], np.ndarray) and is_float(wanted[0]) and wanted[0].dtype < wide:
+        result.faults.append(f"its exact value is only {wanted[0].dtype}: keep it in {wide}")
 
     def place(i: int) -> str:
         return ", ".join(f"{name}={column[i]!s}" for name, column in zip(names, columns))
@@ -123,47 +133,59 @@ def _check_case(candidate: Candidate, case: UlpCase, swept: bool, result: Result
         if swept and name:  # a sweep also leaves the domain, where there is no gradient to judge
             errors[~np.isfinite(value)] = 0
         _add_errors(result, name, got, exact, errors, place)
-
-
-def _evaluate(b: Builder, trial: Trial, seed: int) -> dict[str | None, Sequence[np.ndarray]]:
-    """The outputs under None, and the first one's gradients under their inputs' names."""
-    g = trial.build(b)
-    first, *outputs = g.forward(**trial.inputs)
-    grads = gradients(g, first, upstream(first.shape, seed, trial.number))
-    return {None: outputs, **{name: [grad] for name, grad in grads.items()}}
+    add_note(result, _measured(result))
 
 
 def _largest(x: np.ndarray) -> float:
     return float(np.abs(x[np.isfinite(x)]).max(initial=0))
 
 
-def _check_record(candidate: Candidate, record: Record, result: Result) -> None:
-    """An op with no ULP case has no exact form, so its float32 results are compared with the NumPy
-    engine's float64. Sums can cancel, so the unit is the last place of the largest number among the
-    result and the inputs."""
+def _sizes_in_place(reference: Reference, trial: Trial, index: int, exact: np.ndarray) -> Any:
+    """If an output is elementwise, the largest number among each element and its own inputs."""
+    try:
+        spread = {name: np.broadcast_to(x, exact.shape) for name, x in trial.inputs.items()}
+        some = {name: x.ravel()[::-2].copy() for name, x in spread.items()}
+        alone = reference.exact(replace(trial, inputs=some))[index, None]
+    except Exception:  # it needs its shapes, so it is not elementwise
+        return None
+    if not compare(alone, exact.ravel()[::-2], Tolerance(0, 1e-9)).ok:
+        return None
+    floats = [exact, *filter(is_float, spread.values())]
+    return np.max([np.where(np.isfinite(x), np.abs(x), 0) for x in floats], axis=0)
+
+
+def _check_record(
+    candidate: Candidate, record: Record, known: dict[int, Results], result: Result
+) -> None:
+    """An op with no ULP case has no exact form, so its results are compared with a `Reference`.
+    Sums can cancel, so the unit is the last place of the largest number among the result and the
+    inputs. The large numbers of an elementwise function do not excuse its small ones."""
     result.details["budget"] = DEFAULT_BUDGET
-    seed = candidate.seed
-    for trial in trials(record, "float32", seed):
-        ours = _evaluate(candidate.builder(), trial, seed)
-        theirs = _evaluate(Builder(engine="numpy", seed=seed), trial.in_float64(), seed)
+    reference = Reference(candidate, record, known)
+    for trial in trials(record, candidate.dtype, candidate.seed):
+        note_limits(result, trial, "ulp")
+        ours = reference.run_candidate(trial)
         inputs = max([_largest(x) for x in trial.inputs.values() if is_float(x)], default=0)
-        place = partial("{}, element {}".format, trial.place())
-        for name, tensors in theirs.items():
-            for got, exact in zip(ours[name], tensors, strict=True):
-                if is_float(exact) and got.shape == exact.shape:
-                    errors = ulps(got, exact, max(inputs, _largest(exact)))
-                    _add_errors(result, name, got, exact, errors, place)
-                else:
-                    result.add(compare(got, exact, BITWISE).at(trial.place()), name)
-    measured = result.details.get("note", "compared exactly")
-    result.details["note"] = f"no budget of its own: {measured}"
+        for (index, name), exact in reference.expected(trial, ours, result).items():
+            got, place = ours[index, name], trial.place(output=index)
+            if not (is_float(exact) and is_float(got) and got.shape == exact.shape):
+                result.add(compare(got, exact, BITWISE).at(place), name)
+                continue
+            if exact.dtype != "float64" and inputs and not (name or trial.built_in):
+                result.faults.append(f"{place}: its reference is only {exact.dtype}")
+            errors = ulps(got, exact, max(inputs, _largest(exact)))
+            in_doubt = not name and ulps(got, exact).max(initial=0) > DEFAULT_BUDGET
+            if in_doubt and record.tolerance == "elementwise":
+                sizes = _sizes_in_place(reference, trial, index, exact)
+                errors = errors if sizes is None else ulps(got, exact, sizes)
+            _add_errors(result, name, got, exact, errors, partial("{}, element {}".format, place))
+    add_note(result, f"no budget of its own: {_measured(result)}")
 
 
 def _resolve(subject: Any) -> list[UlpCase | Record]:
     """An op's name stands for its ULP cases, or for its record if it has none."""
-    if isinstance(subject, str) and ":" in subject:
-        with suppress(ImportError, AttributeError):  # `records` then says what is wrong
-            subject = pkgutil.resolve_name(subject)
+    if isinstance(subject, str) and subject not in REGISTRY and ":" in subject:
+        subject = load(subject)
     if isinstance(subject, UlpCase):
         return [subject]
     cases = [case for case in ULP_CASES if subject in (case.name, case.name.split()[0])]
@@ -173,18 +195,22 @@ def _resolve(subject: Any) -> list[UlpCase | Record]:
 def _select(subjects: Any) -> list[UlpCase | Record]:
     if subjects is None:
         return [*ULP_CASES, *records(sorted(set(REGISTRY) - {case.name for case in ULP_CASES}))]
-    listed = [subjects] if isinstance(subjects, str | UlpCase | Record) else subjects
-    return [case for subject in listed for case in _resolve(subject)]
+    return [case for subject in as_list(subjects) for case in _resolve(subject)]
 
 
-def _checks(candidate: Candidate, cases: list[UlpCase | Record]) -> Iterator[Check]:
-    for case in cases:
+def _checks(
+    candidate: Candidate,
+    cases: list[UlpCase | Record],
+    known: defaultdict[int, dict[int, Results]] | None,
+) -> Iterator[Check]:
+    """`known` keeps the reference's results for each record. With None, records are left out."""
+    for number, case in enumerate(cases):
         if isinstance(case, UlpCase):
             yield case.name, partial(_check_case, candidate, case, False)
             if case.sweep:
                 yield f"{case.name} sweep", partial(_check_case, candidate, case, True)
-        elif candidate.dtype == "float32":
-            yield case.name, partial(_check_record, candidate, case)
+        elif known is not None:
+            yield case.name, partial(_check_record, candidate, case, known[number])
 
 
 def _isas(engine: EngineChoice) -> tuple[str | None, ...]:
@@ -207,13 +233,16 @@ def ulp(
     """Values and gradients against a higher precision, within budgets of units in the last place.
 
     There is one report for each ISA and dtype: by default float32, and float64 too if any of the
-    ops has a ULP case.
+    ops has a ULP case. An op with no case runs in float32, or if it is named, in the given dtype.
     """
     cases = _select(ops)
     has_cases = any(isinstance(case, UlpCase) for case in cases)
     dtypes = chosen_dtypes(dtype, profile, tuple(WIDER) if has_cases else ("float32",))
     reports = Reports()
+    known: defaultdict[int, dict[int, Results]] = defaultdict(dict)
     for isa, name in itertools.product(_isas(engine), dtypes):
         candidate = Candidate(engine, name, arena=arena, seed=seed, profile=profile, isa=isa)
-        reports.append(candidate.run("ulp", _checks(candidate, cases)))
+        with_records = name == ("float32" if ops is None else dtypes[0])
+        checks = _checks(candidate, cases, known if with_records else None)
+        reports.append(candidate.run("ulp", checks))
     return reports

@@ -34,6 +34,10 @@ class UlpCase:
     sweep: bool = False
     """Also check it over the whole range of the dtype. Only for one argument."""
 
+    def __post_init__(self) -> None:
+        if not 0 <= self.budget < np.inf:
+            raise ValueError(f"{self.name}: the budget must be finite, from 0, not {self.budget!r}")
+
 
 INF = np.inf
 _LARGE = (1e10, 1e20, INF)

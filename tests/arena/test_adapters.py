@@ -1,6 +1,5 @@
 """One conformance suite for every library that can allocate in an arena."""
 
-import contextlib
 import gc
 import threading
 from collections.abc import Callable
@@ -108,7 +107,7 @@ def test_a_pin_defers_the_librarys_free(lib, a):
 
 
 def test_past_the_cap_the_loop_goes_on(lib, a):
-    with pytest.raises(ArenaExhausted) as caught, a.use(lib.name):
+    with pytest.raises(ArenaExhausted, match=r"cannot allocate 4.0 MiB") as caught, a.use(lib.name):
         lib.empty(1 << 20)
     assert caught.value.request == 4 << 20
     with a.use(lib.name):
@@ -122,14 +121,18 @@ def test_a_failed_step_lets_go_of_its_arrays_with_no_collection(lib, a):
 
     gc.disable()
     try:
-        with contextlib.suppress(ArenaExhausted), a.use(lib.name):
-            step()
+        try:  # pytest.raises would keep the traceback, and with it the arrays
+            with a.use(lib.name):
+                step()
+        except ArenaExhausted as error:
+            message = str(error)
+        assert "cannot allocate 1.0 MiB" in message
         assert (a.stats().allocs, a.stats().live_bytes) == (1, 0)
     finally:
         gc.enable()
 
 
 def test_other_memory_errors_pass_through(lib, a):
-    with pytest.raises(MemoryError) as caught, a.use(lib.name):
+    with pytest.raises(MemoryError, match="not ours") as caught, a.use(lib.name):
         raise MemoryError("not ours")
     assert not isinstance(caught.value, ArenaExhausted)

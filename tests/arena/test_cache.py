@@ -14,9 +14,9 @@ def test_a_file_appears_whole_or_not_at_all():
     def fail(path):
         path.write_text("half")
         assert not (cache.folder() / "name").exists()
-        raise ValueError
+        raise ValueError("the build failed")
 
-    with pytest.raises(ValueError):
+    with pytest.raises(ValueError, match="the build failed"):
         cache.cached_file("name", fail)
     assert list(cache.folder().iterdir()) == []
     built = cache.cached_file("name", lambda path: path.write_text("whole"))
@@ -35,5 +35,5 @@ def test_bytes_are_built_again_only_when_damaged():
 def test_only_bytes_can_do_without_the_folder():
     cache.folder().write_text("a file in its place")
     assert cache.cached_bytes("name", lambda: b"built") == b"built"
-    with pytest.raises(OSError):
+    with pytest.raises(OSError, match="File exists"):
         cache.cached_file("name", lambda path: path.write_text("built"))

@@ -66,7 +66,7 @@ def test_the_host_never_touches_the_slab_and_fills_go_to_its_stream(monkeypatch)
     a.free(x)
     assert calls == [7, (unmapped, 0, 256, 9), "pop", 7, (unmapped, POISON, 256, 9), "pop"]
     assert a.trim() == 0
-    with pytest.raises(BufferError):
+    with pytest.raises(BufferError, match="in device memory"):
         memoryview(a.block_of(x))
 
 

@@ -52,7 +52,7 @@ def test_resize_grows_in_place_and_moves_only_when_it_must(a):
 
 
 def test_a_refused_resize_leaves_the_array_as_it_was(a):
-    with pytest.raises(ArenaExhausted), a.use():
+    with pytest.raises(ArenaExhausted, match=r"cannot allocate 8.0 GiB"), a.use():
         x = np.arange(1000)
         x.resize(1 << 30, refcheck=False)
     assert x.tolist() == list(range(1000))
@@ -140,6 +140,10 @@ def test_the_example_trains_the_same_on_a_poisoned_arena():
 
 def test_use_leaves_numpys_error_state_as_it_was():
     outside = np.geterr()
-    with np.errstate(divide="raise"), Arena().use(), pytest.raises(FloatingPointError):
+    with (
+        np.errstate(divide="raise"),
+        Arena().use(),
+        pytest.raises(FloatingPointError, match="divide by zero"),
+    ):
         np.ones(1) / 0
     assert np.geterr() == outside

@@ -96,7 +96,7 @@ class TestPinsAreCounted:
 
     def test_the_default_warning_points_at_the_caller(self):
         a = Arena("1M")
-        with pytest.warns(ArenaWarning) as caught:
+        with pytest.warns(ArenaWarning, match="is not pinned") as caught:
             a.unpin(a.alloc(1))
         assert caught[0].filename == __file__
 
@@ -256,7 +256,9 @@ class TestExhaustion:
         assert a.alloc(1024).alive
 
     def test_a_tail_too_short_for_a_block_is_not_blamed_on_holes(self):
-        with pytest.raises(ArenaExhausted) as caught:
+        with pytest.raises(
+            ArenaExhausted, match=r"cannot allocate 65 B .* capacity 100 B"
+        ) as caught:
             Arena(100).alloc(65)
         assert "one piece" not in str(caught.value)
 
@@ -269,7 +271,7 @@ class TestExhaustion:
 
     @pytest.mark.parametrize("nbytes", [2**40, 2**63 - 1, 2**64, 10**400])
     def test_absurd_sizes(self, a, nbytes):
-        with pytest.raises(ArenaExhausted):
+        with pytest.raises(ArenaExhausted, match=r"cannot allocate (1.0 TiB|2\*\*\d+ B or more)"):
             a.alloc(nbytes)
 
 

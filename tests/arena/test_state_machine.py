@@ -59,7 +59,7 @@ class ArenaMachine(RuleBasedStateMachine):
         layout = "".join("x" if unit in taken else "." for unit in range(CAPACITY // 64))
         first_fit = layout.find("." * max(1, -(-nbytes // 64)))
         if first_fit < 0:
-            with pytest.raises(ArenaExhausted):
+            with pytest.raises(ArenaExhausted, match=r"cannot allocate .* largest hole"):
                 self.arena.alloc(nbytes)
             return self.models[-1]
         model = Model((self.arena.adopt if kind == "a" else self.arena.alloc)(nbytes), kind == "a")
@@ -88,7 +88,7 @@ class ArenaMachine(RuleBasedStateMachine):
             assert self.arena.pin(model.block)
             model.pins += 1
         else:
-            with pytest.raises(StaleBlockError):
+            with pytest.raises(StaleBlockError, match=r"it was freed|a reset killed it"):
                 self.arena.pin(model.block)
 
     @rule(model=blocks)

@@ -224,7 +224,7 @@ def test_a_failure_unpins_its_own_call_and_no_other(where, monkeypatch):
 
 def test_a_full_arena_leaves_nothing_pinned():
     f, waiting = Function(plain, Arena("4KiB")), []
-    with pytest.raises(ArenaExhausted):
+    with pytest.raises(ArenaExhausted, match="cannot allocate"):
         while True:
             waiting.append(f.forward(draw(0)))
     assert waiting

@@ -19,7 +19,7 @@ from support.models import (
 from support.plans import assert_sound
 
 from arena import ArenaExhausted
-from graph import BudgetError, Builder, GraphError, Parameter, ops, optim
+from graph import Builder, GraphError, Parameter, ops, optim
 from graph.compile import cache, placement
 from graph.compile.cache import MAX_PLANS
 from graph.compile.executable import Executable, Workspace
@@ -132,7 +132,7 @@ def test_a_step_that_does_not_fit_its_arena_can_go_on_with_a_smaller_batch():
     b = builder(capacity="64KiB")
     step = b.build(b.input("x") + 1).compile()
     assert step(np.ones(2)).tolist() == [2, 2]
-    with pytest.raises(ArenaExhausted):
+    with pytest.raises(ArenaExhausted, match=r"cannot allocate 512.0 KiB"):
         step(np.ones(1 << 16))
     assert step(np.ones(2)).tolist() == [2, 2]
 
@@ -214,15 +214,6 @@ def test_profile_times_every_launch_and_changes_nothing(options):
 def test_a_checkpoints_launches_count_as_recomputed():
     plans = [trained(tiny_gpt(checkpoint=flag), tokens(0))[0].plan for flag in (False, True)]
     assert plans[0].recomputed == 0 < plans[1].recomputed
-
-
-def test_a_budget_that_is_refused_gives_the_least_that_works():
-    with pytest.raises(BudgetError) as refused:
-        trained(tiny_gpt(), tokens(0), memory_budget=64)
-    least = refused.value.least_bytes
-    assert trained(tiny_gpt(), tokens(0), memory_budget=least)[0].plan.peak_bytes == least
-    with pytest.raises(BudgetError):
-        trained(tiny_gpt(), tokens(0), memory_budget=least - 1)
 
 
 @pytest.mark.parametrize("placed", [False, True], ids=["leased", "in a workspace"])

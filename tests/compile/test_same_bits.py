@@ -48,7 +48,7 @@ def test_accumulate_updates_with_the_mean(count):
     opt = optim.SGD(plain.parameters(), **options)
     for i in range(4 * count):
         batch = rows(i, batch=2 + i % 2)
-        with pytest.raises(graph.GraphError):
+        with pytest.raises(graph.GraphError, match="out of range"):
             step(x=batch["x"], y=batch["y"] + 3)  # a failed call is not counted
         assert_same_bits(step(**batch), plain.forward(**batch))
         plain.backward()

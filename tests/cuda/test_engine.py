@@ -135,7 +135,7 @@ def test_graphs_that_share_an_engine_do_not_share_faults():
 
     def fail():
         for _ in range(100):
-            with pytest.raises(BadIndexError):
+            with pytest.raises(BadIndexError, match="2 is out of range"):
                 bad(np.array([2]))
             failures.append(1)
 

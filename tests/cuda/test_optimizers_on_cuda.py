@@ -1,4 +1,6 @@
-"""Optimizers that are written in ops, on the CUDA engine."""
+"""Optimizers and weighted steps, on the CUDA engine."""
+
+import copy
 
 import numpy as np
 import pytest
@@ -6,7 +8,7 @@ from support.models import assert_same_bits, builder, uncompiled_step
 from support.optimizers import Factored, everything
 
 import graph
-from graph import Parameter, ops, optim
+from graph import GraphError, Parameter, ops, optim
 
 pytestmark = pytest.mark.usefixtures("gpu")
 pytest.importorskip("cupy")
@@ -30,3 +32,19 @@ def test_they_follow_the_native_engine_and_resume(kind, tmp_path):
     assert_same_bits(found := trained("cuda", True), trained("cuda", False))
     for ours, expected in zip(found, trained("native", False)):
         np.testing.assert_allclose(ours, expected, 1e-5)
+
+
+def test_weighted_calls_go_on_in_a_copy_and_from_a_file(tmp_path):
+    b, w = builder("cuda"), Parameter(np.zeros(2, "f"))
+    g, opt = b.build(ops.sum(w * b.input("x"))), optim.SGD([w], 1)
+    step = g.compile(opt, accumulate=2, weight=b.input("n"), on_nonfinite="skip")
+    step([4.0, 0], 1)
+    with pytest.raises(GraphError, match="weight is negative"):
+        step([4.0, 0], -1)
+    graph.save(tmp_path / "run", g, opt)
+    twin = copy.deepcopy(step)
+    step([9.0, 9], 9)
+    graph.load(tmp_path / "run", g, opt)
+    for each in step, twin:
+        each([0, 4.0], 3)
+        assert each.optimizer.params[0].state.read().tolist() == [-1, -3]

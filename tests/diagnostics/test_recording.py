@@ -132,7 +132,7 @@ def test_an_abandoned_recording_stops_before_its_buffer_goes():
 
 def test_the_chrome_trace_has_lifetimes_counters_and_marks(tmp_path):
     a = Arena("4KiB")
-    with pytest.raises(ArenaExhausted), a.record() as rec:
+    with pytest.raises(ArenaExhausted, match="cannot allocate"), a.record() as rec:
         with rec.span("load"):
             a.alloc(1024, "scratch")
             a.pin(a.alloc(128, "loss"), "logger")

@@ -107,7 +107,7 @@ def test_a_start_out_of_range_is_refused(way, start):
         forward(rows(0, 2), 0)
     decoder.length.data = start
     before = weights(decoder.g)
-    cause = f"update_slice#\\d+: index {start} is out of range: .* below {SLOTS - 1}$"
+    cause = f"update_slice#\\d+: index {start} is out of range: .* below {SLOTS - 1}\n"
     with pytest.raises(GraphError, match=cause):
         forward(rows(1, 2), 0)
     assert_same_bits(weights(decoder.g), before)

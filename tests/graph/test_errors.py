@@ -1,5 +1,7 @@
 """Bad input names its cause, pins nothing, changes nothing, and the next call works."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 from support.models import (
@@ -15,7 +17,7 @@ from support.models import (
     weights,
 )
 
-from graph import Builder, GraphError, Node, Parameter, nn, ops, optim
+from graph import Builder, GraphError, Node, Parameter, nn, ops, optim, scan
 
 X, Y = tokens(0).values()
 BAD_BATCHES = [
@@ -157,3 +159,27 @@ def test_bad_shapes_and_sizes(make, message):
 def test_misuse(call, message):
     with pytest.raises(GraphError, match=message):
         call(builder(), Parameter(np.ones(2), "p"))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_an_error_gives_the_line_that_made_its_node(compiled):
+    def body(carry, row):
+        return carry, nn.Linear(3, 3)(row)  # the second
+
+    b = builder()
+    total = b.input("x") + np.ones(2)  # the first
+    g = b.build(scan(body, None, total)[1])
+    lines = Path(__file__).read_text().splitlines()
+    for x, comment in (np.ones(3), "# the first"), (np.ones((1, 2)), "# the second"):
+        with pytest.raises(GraphError) as caught:
+            (g.compile() if compiled else g.forward)(x)
+        (place,) = str(caught.value).split("The node was made at ")[1:]
+        file, line = place.rsplit(":", 1)
+        assert file == __file__ and lines[int(line) - 1].endswith(comment)
+
+    g = b.build(ops.embedding(b.input("ids"), np.eye(2)))
+    run = g.compile() if compiled else g.forward
+    for _ in range(3):  # walked, recorded and replayed
+        with pytest.raises(GraphError, match=f"out of range.*\n.* made at {__file__}:"):
+            run([2])
+        run([1])

@@ -131,7 +131,7 @@ def test_a_profile_has_a_row_for_each_loop():
 def test_an_arena_that_fills_up_halfway_keeps_no_pin():
     g = build(arena=Arena("1 MiB"))
     for _ in range(3):
-        with pytest.raises(MemoryError):
+        with pytest.raises(MemoryError, match="cannot allocate"):
             g.forward(sequence(1000))
         assert g.arena.stats().live_bytes == 0
     assert np.isfinite(g.forward(sequence(10)))

@@ -173,7 +173,10 @@ def test_a_dict_that_does_not_fit_has_every_cause_named_and_changes_nothing():
 
 def test_without_strict_the_unmatched_keys_are_returned():
     m = nn.BatchNorm1d(1)
-    unmatched = m.load_state_dict({"weight": [3], "other": [4]}, strict=False)
+    with pytest.raises(GraphError, match=r"nothing would load.*'module\.weight'.*'weight'"):
+        m.load_state_dict({"module.weight": [3]}, strict=False)
+    with pytest.warns(UserWarning, match="lacks 'bias', 'running_mean', 'running_var'"):
+        unmatched = m.load_state_dict({"weight": [3], "other": [4]}, strict=False)
     assert unmatched.missing_keys == ["bias", "running_mean", "running_var"]
     assert unmatched.unexpected_keys == ["other"] and m.weight.data == 3
 
@@ -195,9 +198,9 @@ def test_a_buffer_stays_one():
 def test_a_copy_is_a_model_of_its_own(copied):
     outer, b = nn.Sequential(Net()), builder()
     m = outer[0]
+    m.layers[1].weight = m.layers[0].weight
     m.output = m(b.input("x"))
     g = b.build(m.output)
-    m.layers[1].weight = m.layers[0].weight
     m.norm.eval()
     twin = copied(m)
     assert_state(twin, m.state_dict())

@@ -122,10 +122,8 @@ def test_a_file_from_before_the_layers_were_in_a_module_loads(path):
     old.forward(IMAGES)
     graph.save(path, old)
     arrays = safetensors.numpy.load_file(path)
-    with safetensors.safe_open(path, "np") as file:
-        header = file.metadata()
     del arrays["num_batches_tracked"]
-    safetensors.numpy.save_file(arrays, path, header)
+    safetensors.numpy.save_file(arrays, path, {"pinarena": '{"format": 1, "metadata": {}}'})
     assert "weight#2" in stored(path)
 
     m = nn.Sequential(*layers())

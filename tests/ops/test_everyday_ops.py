@@ -175,7 +175,7 @@ def test_one_hot_refuses_an_index_out_of_range(engine, index):
     b = builder(engine)
     g = b.build(ops.one_hot(b.input("ids"), b.input("x").shape[1]))
     for call in g.forward, g.forward, g.forward, g.compile():
-        with pytest.raises(IndexError, match=rf"one_hot#\d: index {index} is out of range.* 3$"):
+        with pytest.raises(IndexError, match=rf"one_hot#\d: index {index} is out of range.* 3\n"):
             call([0, index], X)
         assert_same(call([2, 0], X), np.array([[0, 0, 1], [1, 0, 0]]))
     assert_clean(b.arena)

@@ -61,7 +61,7 @@ def test_random_indices_give_what_numpy_gives():
         try:
             want = x[index]
         except IndexError:
-            with pytest.raises(GraphError, match="slice"):
+            with pytest.raises(GraphError, match=r"slice.*(out of range|do not broadcast|axes)"):
                 index_in_every_form(rng, x, index)
             continue
         if want.size and want.ndim <= 8:
@@ -123,7 +123,7 @@ def test_an_index_out_of_range_is_named(function, bad, limit, engine):
     b = builder(engine)
     g = b.build(function(b.input("x"), b.input("i")))
     for run in (g.forward, g.forward, g.compile()):
-        with pytest.raises(IndexError, match=f"index {bad} is out of range.* {limit}$"):
+        with pytest.raises(IndexError, match=f"index {bad} is out of range.* {limit}\n"):
             run(X, np.array([0, bad]))
         run(X, np.array([0, 1]))
     g.release_saved()

@@ -31,7 +31,7 @@ RETURNED = {graph: [plan.Plan, plan.Allocation, profile.Profile, profile.Row, Gr
 # Only the library makes these, so their constructors are free to change.
 MADE_FOR_USERS = {
     *(arena.Block, arena.Pin, arena.Recording, arena.Report, arena.Stats),
-    *(graph.Graph, graph.Saver, graph.Step, graph.Value, *RETURNED[graph]),
+    *(graph.Graph, graph.Loaded, graph.Saver, graph.Step, graph.Value, *RETURNED[graph]),
     *(graph.nn.Layer, graph.optim.Optimizer),
     *(verify.Batch, verify.Diff, verify.ForwardInvarianceReport, verify.Provenance),
     *(verify.Report, verify.Reports, verify.Result),
@@ -39,10 +39,18 @@ MADE_FOR_USERS = {
 }
 # Members that one part of the library offers to another.
 INTERNAL = {
+    arena.Arena: "options",
     arena.Recording: "events timeline",
     graph.Saver: "disown empty enabled frames inputs iterations journal key save_input unpin",
     plan.Plan: "fits offsets",
-    graph.optim.Optimizer: "clips fingerprint kernel moments revision setting updates watched",
+    graph.Graph: "rng",
+    graph.Parameter: "all_names",
+    graph.Step: "reached_inputs",
+    graph.nn.Buffer: "optional",
+    graph.optim.Optimizer: (
+        "check_compilable clips fingerprint kernel moments options_restorer progress revision "
+        "set_options updates watched"
+    ),
     graph.optim.SGD: "kernel",
     graph.optim.Adam: "kernel",
     verify.Diff: "at",

@@ -1,7 +1,10 @@
 """Every public call outside `ops`, with each argument spoilt in turn. It works, or raises an
-ordinary error and changes nothing."""
+ordinary error that points at that argument, and changes nothing."""
 
 import inspect
+import os
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,7 +20,7 @@ from graph import Builder, Parameter, nn, optim
 ARGUMENTS = [junk for junk in JUNK if repr(junk) != str(2**31)]
 ARGUMENTS += ["", "\0\ud800", b"x", {}, {1: 2}, object(), len, ..., [[1], []], [None]]
 ARGUMENTS += [np.ones(()), np.ones(0), np.ones((1,) * 9), np.array(["a"]), np.ones((4, 5), "c8")]
-ORDINARY = TypeError, AttributeError, ValueError, MemoryError, OSError, arena.StaleBlockError
+ORDINARY = TypeError, ValueError, MemoryError, OSError, arena.StaleBlockError
 
 
 class Scene:
@@ -39,6 +42,14 @@ def entered(function):
             np.ones(3)
 
     call.__signature__ = inspect.signature(function)
+    return call
+
+
+def on_a_new_builder(a):
+    def call(*args, **kwargs):
+        Builder(a).input(*args, **kwargs)
+
+    call.__signature__ = inspect.signature(Builder(a).input)
     return call
 
 
@@ -69,7 +80,7 @@ CALLS = {
     "Arena.use": lambda s: (entered(s.a.use),),
     "Arena.record": lambda s: (entered(s.a.record),),
     "Builder": lambda s: (Builder,),
-    "Builder.input": lambda s: (Builder(s.a).input, "x"),
+    "Builder.input": lambda s: (on_a_new_builder(s.a), "x"),
     "Builder.add": lambda s: (lambda node, x: Builder(s.a).add(node, x), Cube(), s.p),
     "Builder.build": lambda s: (lambda output: Builder(s.a).build(output).forward(), s.p),
     "Parameter": lambda s: (Parameter, [1.0]),
@@ -94,6 +105,66 @@ CALLS = {
 }
 
 
+# What messages call an argument, where that is not its name in the call above.
+SPOKEN = {
+    "Arena.array data": "holds pointers",
+    "Arena.view shape": "dimension",
+    "Arena.view offset_bytes": "offset",
+    "Arena.view strides_bytes": "dimension",
+    "Builder.add x": "an operand",
+    "Builder.build output": "an operand",
+    "Parameter data": "parameter 'parameter'",
+    "Parameter.data value": "the new data",
+    "Parameter.grad value": "the new grad",
+    "Graph.forward x": "an input of shape",
+    "Graph.forward y": "targets",
+    "Graph.backward grad": "the gradient given",
+    "Graph.select value": "an operand|output",
+    "Step x": "an input of shape",
+    "Step y": "targets",
+    "AdamW betas": "beta[12]",
+    "Optimizer.lr value": "lr",
+    "LayerNorm width": "size of the weight",
+    **dict.fromkeys(["SGD params", "AdamW params"], "(?i:parameters?)"),
+    **dict.fromkeys(["SGD max_grad_norm", "AdamW max_grad_norm"], "the options"),
+    **dict.fromkeys(["Linear dtype", "LayerNorm dtype", "Embedding dtype"], "floats?"),
+    **dict.fromkeys(["Conv2d dtype", "Builder.input dtype"], "floats?"),
+}
+# Such an argument goes straight to a library, whose own message about it will do.
+READERS = {
+    "dtype": np.dtype,
+    "rng": np.random.default_rng,
+    "data": np.asarray,
+    "betas": np.asarray,
+    "path": lambda path: os.stat(Path(path)),
+    "no_decay": lambda choose: choose(Parameter(0.0)),
+}
+
+
+def check_message(error, name, key, junk):
+    """It gives the argument's name, or its value, type or shape."""
+    items = junk if isinstance(junk, list | tuple) else getattr(junk, "flat", ())
+    words = [key, repr(junk), *(type(it).__name__ for it in (junk, *items))]
+    words += (
+        [str(junk.shape), str(junk.dtype), "array", "arrays"]
+        if isinstance(junk, np.ndarray)
+        else []
+    )
+    words += ["cannot allocate"] if isinstance(error, arena.ArenaExhausted) else []
+    words += ["directory", "folder"] if isinstance(junk, str) and not junk else []
+    pattern = "|".join([*map(re.escape, words), *filter(None, [SPOKEN.get(f"{name} {key}")])])
+    if not re.search(rf"(?<!\w)({pattern})(?!\w)", str(error)):
+        assert key in READERS, f"{name}({key}={junk!r}) does not name the cause: {error}"
+        with pytest.raises(type(error), match=re.escape(str(error))):
+            READERS[key](junk)
+
+
+def test_a_vague_message_is_found():
+    check_message(ValueError("the seed must not be negative"), "Builder", "seed", -1)
+    with pytest.raises(AssertionError, match="does not name the cause"):
+        check_message(ValueError("invalid argument"), "Builder", "seed", -1)
+
+
 @pytest.mark.filterwarnings("ignore:overflow encountered in cast")
 @pytest.mark.parametrize("name", CALLS)
 def test_each_argument_spoilt_in_turn(name, tmp_path, monkeypatch):
@@ -107,7 +178,8 @@ def test_each_argument_spoilt_in_turn(name, tmp_path, monkeypatch):
             before = weights(scene.g)
             try:
                 function(**given | {key: junk})
-            except ORDINARY:
+            except ORDINARY as error:
+                check_message(error, name, key, junk)
                 assert_same_bits(weights(scene.g), before)
             scene.g.release_saved()
             assert_clean(scene.g.arena)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support.models import assert_same_bits, builder, rows, tiny_mlp
 
-from graph import GraphError, Parameter
+from graph import GraphError, Parameter, ops
 
 
 def unaligned(x):
@@ -78,10 +78,113 @@ def test_the_casting_rules():
     assert dtypes([2.0], single, Parameter(double), declared="int32") == ["int64", "float64"]
 
 
-def test_tensors_that_cannot_be_shared_say_why():
-    torch = pytest.importorskip("torch")
-    x, y = map(torch.from_numpy, rows(0).values())
-    with pytest.raises(GraphError, match=r"'x'.*detach"):
-        tiny_mlp().forward(x.clone().requires_grad_(), y)
-    with pytest.raises(GraphError, match=r"'x'.*dtype"):
-        tiny_mlp().forward(x.bfloat16(), y)
+class Sharded:
+    """As a JAX array over several devices does, it offers DLPack and then refuses it."""
+
+    refusal = BufferError("to_dlpack can only pack a dlpack tensor on a singular device")
+
+    def __init__(self, x):
+        self._x, self.dtype = x, x.dtype
+
+    def __dlpack__(self, **options):
+        raise self.refusal
+
+    def __array__(self, dtype=None, copy=None):
+        return self._x
+
+
+class Arrow(Sharded):
+    """Its bools are bits, which DLPack lacks, and it has no `dtype`."""
+
+    refusal = TypeError("Bit-packed boolean data type not supported by DLPack.")
+
+    def __init__(self, x):
+        self._x = x
+
+
+class OnlyDlpack:
+    def __init__(self, x):
+        self.__dlpack__, self.__dlpack_device__ = x.__dlpack__, x.__dlpack_device__
+
+
+class Sparse:
+    """NumPy takes a sparse array of SciPy's for one object."""
+
+    def __init__(self, x):
+        self._x, self.dtype = x, x.dtype
+
+    def toarray(self):
+        return self._x
+
+
+def tensor(x):
+    return pytest.importorskip("torch").tensor(x)
+
+
+def narrow(name):
+    return lambda x: x.astype(getattr(pytest.importorskip("ml_dtypes"), name))
+
+
+def negated(t):
+    return pytest.importorskip("torch")._neg_view(-t)
+
+
+FOREIGN = {
+    "sharded": Sharded,
+    "arrow": Arrow,
+    "only DLPack": OnlyDlpack,
+    "sparse": Sparse,
+    **{name: narrow(name) for name in ("bfloat16", "float8_e4m3fn", "float8_e5m2")},
+    "bfloat16 tensor": lambda x: tensor(x).bfloat16(),
+    "negative bit": lambda x: negated(tensor(x)),
+    "part of a conjugate": lambda x: tensor(x * np.complex64(-1j)).conj().imag,
+    "requires grad": lambda x: tensor(x).requires_grad_() * 1,
+    "sparse tensor": lambda x: tensor(x).to_sparse(),
+    "list of such tensors": lambda x: [*negated(tensor(x).bfloat16())],
+}
+VALUES = np.array([[1, -2, 3], [0.5, 0, -6]], "float32")
+
+
+@pytest.mark.parametrize("form", FOREIGN)
+def test_arrays_of_other_libraries_wherever_an_array_goes(form):
+    given, b, p = FOREIGN[form](VALUES), builder(), Parameter(np.ones_like(VALUES))
+    g = b.build(b.input("x", requires_grad=True) * p)
+    step, constant = g.compile(), builder().build(p * given)
+    for _ in range(3):  # walked, recorded and warm, after plain arrays of the same shape
+        g.forward(VALUES), step(VALUES)
+        found = [step(given), g.forward(given), g.backward(given)["x"], constant.forward()]
+        assert_same_bits(found, [VALUES] * 4)
+    p.data = p.grad = given
+    assert_same_bits([p.data, p.grad, Parameter(given).data], [VALUES] * 3)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "float32", "float64"])
+def test_an_array_with_no_dtype_attribute_keeps_its_dtype(dtype):
+    x, b = VALUES.astype(dtype), builder()
+    g = b.build(b.input("x"), ops.ones((), "float32") * Arrow(x))
+    for run in (g.forward, g.compile()):
+        assert_same_bits(run(Arrow(x)), [x, np.float32(1) * x])
+    assert Parameter(Arrow(x)).dtype == Parameter(x).dtype
+
+
+def test_narrow_integers_and_floats_do_not_share_a_plan():
+    b = builder()
+    step = b.build(b.input("x")).compile()
+    for name, held in [("int4", "int64"), ("bfloat16", "float32")] * 2:
+        assert_same_bits(step(narrow(name)(VALUES[0])), VALUES[0].astype(held))
+
+
+@pytest.mark.parametrize(
+    ("form", "cause"),
+    [
+        (lambda x: np.ma.masked_less(x, 0), "masked entries"),
+        (lambda x: [*np.ma.masked_less(x, 0)], "masked entries"),
+        (lambda x: tensor(x * 1j).conj(), "dtype complex"),
+        (lambda x: tensor(x).to("meta"), "meta tensor"),
+        (lambda x: Arrow(np.array([True, None])), "dtype object"),
+    ],
+)
+def test_what_has_no_real_values_says_why(form, cause):
+    b = builder()
+    with pytest.raises(GraphError, match=f"input 'x'.*{cause}"):
+        b.build(b.input("x")).forward(form(VALUES))

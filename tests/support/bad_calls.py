@@ -59,7 +59,7 @@ def clues(value):
 
 def check_message(message, record, sample, changed):
     """It starts with the op, and points at a changed argument or at what that one clashes with."""
-    op, _, cause = message.partition(": ")
+    op, _, cause = message.partition("\n")[0].partition(": ")  # without the line that made it
     assert re.fullmatch(rf"{record.name}(#\d+)?", op), f"it does not name the op: {message}"
     names = list(inspect.signature(record.function).parameters)
     words = {"past the limit"}  # a result that is too large has no single argument to blame

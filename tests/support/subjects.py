@@ -1,6 +1,7 @@
 """A right node and wrong ones, for the harnesses to tell apart."""
 
 import numpy as np
+import pytest
 from support.models import Cube
 
 from graph import Saver, verify
@@ -10,6 +11,20 @@ from graph.engines.numpy import NumpyEngine
 def samples(rng):
     for shape in ((3, 7), (5,), (0, 2)):
         yield verify.Sample(rng.uniform(0.5, 2, shape))
+
+
+HARNESSES = verify.gradcheck, verify.oracle, verify.parity, verify.ulp, verify.invariance
+
+
+def drawn(*shapes, scale=1.0):
+    """The samples of one call, with an array of each shape."""
+    return lambda rng: [verify.Sample(*[scale * rng.uniform(0.5, 2, it) for it in shapes])]
+
+
+def assert_caught(harness, record, words, **options):
+    """It must be red for the reason that `words`, a pattern, gives."""
+    with pytest.raises(AssertionError, match=words):
+        harness(record, **options).require()
 
 
 def subject(node, **options):

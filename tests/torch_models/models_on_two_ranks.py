@@ -158,6 +158,36 @@ def ranks_that_differ_are_told_so():
         compile_step(model, torch.optim.SGD(model.parameters()), comm=comm)(*batch(0))
 
 
+def later_differences_are_named():
+    model = Model(seed=0)
+    step = compile_step(model, opt := torch.optim.AdamW(model.parameters()), comm=comm)
+    step(*batch(0))
+    earlier = copy.deepcopy((model.state_dict(), opt.state_dict()))
+    step(*batch(1))
+    for change, what in [
+        (model.trunk.eval, "the modules that are in evaluation"),
+        (lambda: model.load_state_dict(earlier[0]), "the values of their parameters"),
+        (lambda: opt.load_state_dict(earlier[1]), "the values of their parameters"),
+    ]:
+        change() if rank else None
+        with pytest.raises(GraphError, match=f"disagree on {what}"):
+            step(*batch(0))
+        None if rank else change()
+        step(*batch(rank))
+    with pytest.raises(GraphError, match="disagree on what they are doing"):
+        step.flush() if rank else step(*batch(0))
+
+
+def the_mean_by_weight_is_that_of_all_ranks_rows():
+    model, twin = Model(seed=0), Model(seed=0)
+    opt, twin_opt = [torch.optim.SGD(it.parameters(), 0.1) for it in (model, twin)]
+    step = compile_step(model, opt, max_grad_norm=0.5, comm=comm, weight=lambda x, y: len(y))
+    x, y = batch(0, 7)
+    step(x.split([2, 5])[rank], y.split([2, 5])[rank])
+    plain_update(twin, twin_opt, [(x, y)])
+    assert_alike(model, opt, twin, twin_opt)
+
+
 def other_ways_to_communicate_are_refused():
     model = Model(seed=0)
     opt, wrapped = torch.optim.SGD(model.parameters()), nn.parallel.DistributedDataParallel(model)
@@ -199,6 +229,8 @@ if __name__ == "__main__":
         assigned_buffers_and_added_parameters_follow_rank_zero()
         a_line_search_sees_the_mean_loss()
         ranks_that_differ_are_told_so()
+        later_differences_are_named()
+        the_mean_by_weight_is_that_of_all_ranks_rows()
         other_ways_to_communicate_are_refused()
         a_graph_takes_a_process_group_or_a_subgroup()
         dist.destroy_process_group()

@@ -194,7 +194,7 @@ def test_failures_leave_nothing_pinned():
         ours(table, torch.tensor([0, 7]))
     arena.assert_unpinned()
     waiting = []
-    with pytest.raises(ArenaExhausted):
+    with pytest.raises(ArenaExhausted, match="cannot allocate"):
         while True:
             waiting.append(ours(table, torch.tensor([0, 1])))
     assert waiting

@@ -121,14 +121,17 @@ def test_members_that_are_replaced_and_hooks_are_noticed():
     assert step.traces == 8
 
 
-def test_other_python_state_is_read_again_by_retrace():
-    model, x = nn.LeakyReLU(0.5), -torch.ones(2)
-    step = compile_step(model)
-    step(x)
-    model.negative_slope = 0.25
-    assert step(x).tolist() == [-0.5] * 2
-    step.retrace()
+def test_it_follows_the_options_of_pytorchs_layers_and_other_python_state_after_retrace():
+    model, x = nn.Sequential(nn.LeakyReLU(0.5), nn.Dropout(1.0)), -torch.ones(2)
+    model.scale = 1
+    step = compile_step(lambda x: model(x) * model.scale)
+    assert step(x).tolist() == [0] * 2
+    model[0].negative_slope, model[1].p = 0.25, 0.0
     assert step(x).tolist() == [-0.25] * 2
+    model.scale = 2
+    assert step(x).tolist() == [-0.25] * 2
+    step.retrace()
+    assert step(x).tolist() == [-0.5] * 2
 
 
 def test_it_warns_once_with_the_cause_if_it_keeps_tracing_and_keeps_few_traces():

@@ -111,7 +111,7 @@ def test_state_appears_only_after_an_update_and_only_where_there_was_a_gradient(
 
     twins = Twins(optim.AdamW, make, lambda model, ids: model[0](ids).square().sum())
     twins.step.profile(torch.tensor([0, 1]), repeat=1)
-    with pytest.raises(IndexError):
+    with pytest.raises(IndexError, match="out of range"):
         twins.step(torch.tensor([0, 3]))
     twins.compare()
     assert not twins.optimizer.state

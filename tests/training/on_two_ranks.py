@@ -1,6 +1,10 @@
 """Run by test_mpi.py under `mpiexec -n 2`. Each function is one check, made on both ranks."""
 
+import copy
+import sys
 from contextlib import nullcontext
+from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -21,7 +25,8 @@ from support.models import (
 from support.nonfinite import poisoned, stateful
 from support.optimizers import Factored, Lion, everything
 
-from graph import GraphError, Parameter, Step, ops, optim
+import graph
+from graph import GraphError, Parameter, Step, communicators, nn, ops, optim
 from graph.compile.group import StepGroup
 from graph.distributed import Ranks
 
@@ -126,6 +131,114 @@ def ranks_that_freeze_different_layers_of_one_size_are_told_so():
         g.compile(optim.SGD(params), comm=comm)()
 
 
+def any_other_difference_is_named():
+    def make(swapped=False, **options):
+        layers = [nn.Linear(2, 2), nn.Linear(2, 2)][:: -1 if swapped else 1]
+        b, drop = builder(), nn.Dropout(0.5)
+        g = b.build(drop(layers[1](layers[0](b.input("x")))).sum())
+        params = g.parameters()[:: -1 if options.pop("backwards", False) else 1]
+        opt = optim.AdamW([p for p in params if len(p.shape) == 2])
+        weight = g.outputs[0] if options.pop("weighted", False) else None
+        return g, drop, opt, g.compile(opt, comm=comm, weight=weight, **{"accumulate": 3} | options)
+
+    for options, what in [
+        ({"swapped": rank}, "the order in which layers with no names"),
+        ({"backwards": rank}, "the optimizer's parameters"),
+        ({"accumulate": 1 + rank}, "accumulate: rank 0 has 1, and rank 1 has 2"),
+        ({"weighted": rank}, "whether there is a weight"),
+    ]:
+        with pytest.raises(GraphError, match=f"disagree on {what}"):
+            make(**options)
+
+    x, (g, drop, opt, step), other = np.ones((1, 2)), make(), make()[-1]
+    w, state = opt.params[0], opt.state[opt.params[0]]["exp_avg"]
+    for change, undo, what in [
+        (drop.eval, drop.train, "the modules that are in evaluation"),
+        (partial(setattr, g, "training", False), partial(setattr, g, "training", True), "g.tr"),
+        (partial(setattr, opt, "eps", 1), partial(setattr, opt, "eps", 1e-8), "the optimizer or"),
+        (step.drop_accumulated, step.drop_accumulated, "how many calls are waiting"),
+        (partial(setattr, w, "data", w.data + 1), partial(setattr, w, "data", w.data + 0), "the v"),
+        (lambda: (state.write(1), setattr(w, "data", w.data)), partial(state.write, 0), "the val"),
+    ]:
+        step(x)
+        change() if rank else None
+        for _ in range(2):
+            with pytest.raises(GraphError, match=f"disagree on {what}"):
+                step(x)
+        undo()
+        step.drop_accumulated()
+    for call, what in [
+        (partial(other, x), "which step to run"),
+        (step.flush, "what they are doing: .*'flushing a step'"),
+    ]:
+        with pytest.raises(GraphError, match=f"disagree on {what}"):
+            call() if rank else step(x)
+    step.flush()
+    with pytest.raises(GraphError, match="a step with comm cannot be copied"):
+        copy.deepcopy(step)
+
+
+def the_mean_by_weight_is_that_of_all_ranks_tokens():
+    for accumulate, calls in [
+        (1, [[0], [1, 1, 1]]),
+        (2, [[0], [1], [], [1, 1]]),
+        (3, [[], [0, 1, 1, 1]]),
+    ]:
+        b, w = builder(), Parameter(np.zeros(2, "float32"))
+        y = b.input("y", "int64")
+        g = b.build(ops.cross_entropy(w + ops.zeros((y.shape[0], 2)), y))
+        step = g.compile(optim.SGD([w], 1), accumulate=accumulate, weight=y.shape[0], comm=comm)
+        for targets in calls[rank::2]:
+            step(targets)
+        step.flush()
+        assert w.data.tolist() == [-0.25, 0.25]
+
+
+def each_rank_resumes_its_own_waiting_calls(folder):
+    def start():
+        g = tiny_mlp()
+        opt = optim.AdamW(g.parameters())
+        return g, opt, g.compile(opt, accumulate=2, comm=comm)
+
+    g, opt, step = start()
+    step(**rows(rank))
+    with pytest.warns(RuntimeWarning, match="each rank has waiting calls of its own"):
+        graph.save(f"{folder}/{rank}", g, opt)
+    step(**rows(2 + rank))
+    twin, opt, step = start()
+    graph.load(f"{folder}/{rank}", twin, opt)
+    step(**rows(2 + rank))
+    assert_same_bits(weights(twin), weights(g))
+    graph.load(f"{folder}/0", twin, opt)
+    with pytest.warns(RuntimeWarning, match="waiting on another rank") if rank else nullcontext():
+        step(**rows(2 + rank))
+    assert_alike(twin)
+
+
+def long_messages_go_in_pieces():
+    class Limited(MPI.Intracomm):
+        """Stands for a library whose counts end at 64 bytes, and not at 2**31 items."""
+
+        def Allreduce(self, source, array, operation):
+            assert array.nbytes <= 64
+            super().Allreduce(source, array, operation)
+
+        def Bcast(self, array):
+            assert array.nbytes <= 64
+            super().Bcast(array)
+
+    def trained(comm):
+        g = tiny_mlp()
+        g.parameters()[0].data += rank
+        g.compile(optim.AdamW(g.parameters()), comm=comm)(**rows(rank))
+        return weights(g)
+
+    assert communicators.PIECE_BYTES < 2**31
+    with mock.patch.object(communicators, "PIECE_BYTES", 64):
+        in_pieces = trained(Limited(comm))
+    assert_same_bits(in_pieces, trained(comm))
+
+
 def all_skip_or_raise_together():
     for choice in ("skip", "raise"):
         g, step, state = stateful("native", accumulate=2, on_nonfinite=choice, comm=comm)
@@ -178,6 +291,10 @@ if __name__ == "__main__":
     an_error_on_one_rank_is_an_error_on_all()
     ranks_that_differ_are_told_so()
     ranks_that_freeze_different_layers_of_one_size_are_told_so()
+    any_other_difference_is_named()
+    the_mean_by_weight_is_that_of_all_ranks_tokens()
+    each_rank_resumes_its_own_waiting_calls(sys.argv[1])
+    long_messages_go_in_pieces()
     all_skip_or_raise_together()
     a_parameter_that_any_rank_reaches_is_updated()
     print("checked")

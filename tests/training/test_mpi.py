@@ -6,9 +6,9 @@ from support.processes import ROOT, mpiexec, output_of
 pytest.importorskip("mpi4py")
 
 
-def test_two_ranks():
+def test_two_ranks(tmp_path):
     script = Path(__file__).with_name("on_two_ranks.py")
-    assert output_of("-m", "mpi4py", script, launcher=mpiexec(2)).count("checked") == 2
+    assert output_of("-m", "mpi4py", script, tmp_path, launcher=mpiexec(2)).count("checked") == 2
 
 
 def test_the_example():

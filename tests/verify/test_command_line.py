@@ -47,6 +47,8 @@ def test_a_users_module_gives_the_op_and_the_profile(harness, tmp_path, monkeypa
     monkeypatch.setattr(provenance, "PROFILES", dict(provenance.PROFILES))
     (tmp_path / f"for_{harness}.py").write_text(MODULE)
     monkeypatch.syspath_prepend(tmp_path)
+    if harness in ("ulp", "invariance"):  # in float64 only the twin can judge a node
+        pytest.importorskip("torch")
     ops = ["--op", "add", f"for_{harness}:right"]
     assert main([harness, *ops, "--engine", "numpy", "--profile", "mine"]) == 0
 
@@ -71,6 +73,14 @@ def test_a_wrong_call_is_2_and_leaves_no_green_file(arguments, words, tmp_path, 
     assert caught.value.code == 2
     assert words in capsys.readouterr().err
     assert "--json" in arguments or not read_reports(path)
+
+
+def test_a_module_that_exits_as_it_loads_is_no_success(harness, tmp_path, monkeypatch, capsys):
+    (tmp_path / "exits.py").write_text("raise SystemExit(0)")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(SystemExit, match="2"):
+        main([harness, "--op", "exits:op"])
+    assert "cannot load the op 'exits:op': SystemExit(0)" in capsys.readouterr().err
 
 
 def test_as_a_process_on_a_module_in_the_current_folder(tmp_path):

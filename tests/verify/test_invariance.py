@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from support.models import Cube, builder
-from support.subjects import subject
+from support.subjects import samples, subject
 
 from graph import Parameter, ops, verify
 from graph.verify import (
@@ -94,6 +94,39 @@ def test_an_invariant_function_that_is_wrong_fails_accuracy_alone():
     assert (report.ok, report.invariance.ok, report.accuracy.ok) == (False, True, False)
 
 
+def test_a_reference_that_is_no_better_than_the_function_is_red():
+    def narrow(batch):
+        return square(batch).astype("float32")
+
+    assert "only rounding is measured" in str(
+        check_batch_invariance(square, SAMPLES, reference=square)
+    )
+    wide = [x.astype("float64") for x in SAMPLES]
+    for given, reference, words in (SAMPLES, narrow, "only float32"), (wide, square, "itself, in"):
+        report = check_batch_invariance(square, given, reference=reference)
+        assert (report.invariance.ok, report.accuracy.ok) == (True, False)
+        assert words in report.accuracy.results[0].faults[0]
+
+
+def test_each_output_has_the_tolerance_of_its_own_dtype():
+    def reference(batch):
+        return batch["x"], batch["x"], square(batch)
+
+    def function(batch):
+        half = batch["x"].astype("float16")
+        return half, half, square(batch) * np.float32(1.002)
+
+    report = check_batch_invariance(function, SAMPLES, reference=reference)
+    assert [row.tensor for row in report.rows if not row.passed] == ["output 2"]
+
+
+def test_what_could_not_be_checked_is_said():
+    report = check_batch_invariance(
+        lambda b: {"y": square(b), "z": b["x"] * np.nan}, SAMPLES, tolerance="elementwise"
+    )
+    assert "z has no finite value; the tolerance was not used" in str(report)
+
+
 def keyed(pick):
     def function(batch):
         flat = batch.samples.ravel(), batch.positions.ravel(), square(batch).reshape(-1, 6)
@@ -170,9 +203,9 @@ def test_a_node_that_mixes_rows_must_say_so():
     def centre(x):
         return x - x.mean(axis=0)
 
-    assert "mixes_rows" in str(invariance(subject(centre)))
-    assert not invariance(subject(centre))
-    invariance(subject(centre, mixes_rows="It subtracts the batch's mean.")).require()
+    assert "mixes_rows" in str(invariance(verify.subject(centre, samples)))
+    assert not invariance(verify.subject(centre, samples))
+    invariance(verify.subject(centre, samples, mixes_rows="It subtracts the mean.")).require()
 
 
 @pytest.mark.parametrize(
@@ -184,6 +217,8 @@ def test_a_node_that_mixes_rows_must_say_so():
         ([SAMPLES[0], SAMPLES[0][:, :2]], {}, "sample 1"),
         ([SAMPLES[0], SAMPLES[0].astype("float64")], {}, "sample 1"),
         (SAMPLES, {"configs": [verify.Config()]}, "needs a layout"),
+        (SAMPLES, {"configs": [verify.Config(chunk_size=20)]}, "needs a layout"),
+        (SAMPLES, {"seed": 1.5}, "seed must be a whole number"),
         (SAMPLES, {"tolerance": "loose"}, "no tolerances for 'loose'"),
         (SAMPLES, {"profile": "tpu"}, "no profile 'tpu'"),
     ],

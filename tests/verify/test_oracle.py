@@ -8,7 +8,7 @@ import pytest
 from support.models import Cube
 from support.subjects import WrongGradient, samples, subject
 
-from graph import verify
+from graph import Node, verify
 from graph.core.registry import REGISTRY
 from graph.verify import oracle
 
@@ -48,6 +48,8 @@ def test_an_override_is_for_one_dtype(torch):
 )
 def test_a_wrong_value_shape_or_dtype_is_red(torch, forward, words):
     class Wrong(Cube):
+        infer = Node.infer
+
         def forward(self, x):
             super().forward(x)
             return forward(x)

@@ -56,7 +56,11 @@ def test_it_records_what_ran(run, monkeypatch):
     [
         ({"engine": "tpu"}, "there is no engine 'tpu'"),
         ({"engine": claiming(device=None)}, "provenance lacks device"),
-        ({"engine": claiming(engine="native")}, "numpy was asked for, but native ran"),
+        ({"engine": claiming(engine="native")}, "claims the engine native, but numpy was"),
+        ({"engine": claiming(engine="mine")}, "numpy was asked for, but mine ran"),
+        ({"engine": claiming(device="cuda:0")}, "claims the device cuda:0, but cpu was"),
+        ({"engine": claiming(isa="sm_90")}, "compute_capability 9.0, but the CPU was"),
+        ({"engine": claiming(dtype="bfloat16")}, "claims the dtype bfloat16, but float64 was"),
         ({"engine": claiming(fallback_reason="no driver")}, "did not run as asked: no driver"),
         ({"engine": claiming(emulated=True), "profile": "numpy_f64"}, "was emulated"),
         ({"engine": "numpy", "profile": "native_f64"}, "is for native, but numpy ran"),
@@ -76,10 +80,13 @@ def test_cuda_is_red_unless_a_real_device_ran():
 
 def test_an_engine_that_changes_half_way_is_red():
     class Flaky(NumpyEngine):
-        devices = iter(["cuda:0"] * 3 + ["cpu"] * 1000)
+        passes = 0
+
+        def announce(self, provenance):
+            Flaky.passes += 1
 
         def provenance(self):
-            return super().provenance() | {"device": next(self.devices)}
+            return super().provenance() | {"isa": "avx2" if self.passes < 3 else "generic"}
 
     assert_all_red([verify.gradcheck("exp", engine=Flaky)], "it changed from")
 
@@ -132,18 +139,85 @@ def test_a_pytorch_function_in_16_bits_under_its_own_profile(dtype, least):
     assert_all_red(check(narrow, "native_f32").reports, "is for native, but torch ran")
 
 
-def test_a_kernels_author_adds_what_cannot_be_observed():
-    declare_profile("triton_f32", "triton", "float32", requires=["compute_capability"])
+def with_claims(profile, function=softmax, **facts):
+    options = {"profile": profile, "provenance": lambda: facts}
+    return check_batch_invariance(function, SAMPLES, **options).reports
 
-    def check(**facts):
-        options = {"profile": "triton_f32", "provenance": lambda: facts}
-        return check_batch_invariance(softmax, SAMPLES, **options).reports
 
-    claims = {"engine": "triton", "compute_capability": (9, 0)}
-    assert check(**claims).require()[0].provenance.compute_capability == "9.0"
-    assert_all_red(check(), "is for triton, but numpy ran")
-    assert_all_red(check(engine="triton"), "provenance lacks compute_capability")
-    assert_all_red(check(**claims, fallback_reason="odd width"), "odd width")
+@pytest.mark.parametrize("key", ["engine", "actual_engine"])
+def test_a_kernels_author_adds_what_cannot_be_observed(key):
+    declare_profile("mine", "ispc", "float32", requires=["isa"])
+    claims = {key: "ispc", "isa": "avx2", "threads": np.int64(4), "dtype": np.float32}
+    (report,) = with_claims("mine", **claims).require()
+    assert (report.provenance.actual_engine, report.provenance.isa) == ("ispc", "avx2")
+    assert "(claimed, and not observed: engine, isa, threads)" in report.log()
+    assert Report.from_dict(report.to_dict()) == report
+    assert_all_red(with_claims("mine"), "is for ispc, but numpy ran")
+    assert_all_red(with_claims("mine", **{key: "ispc"}), "provenance lacks isa")
+    assert_all_red(with_claims("mine", **claims, fallback_reason="odd width"), "odd width")
+    assert_all_red(with_claims("mine", **claims, emulated=True), "was emulated")
+
+
+@pytest.mark.parametrize(
+    ("profile", "claims", "words"),
+    [
+        ("cuda_f32", {"engine": "cuda", "device": "cuda:0", "isa": "sm_90"}, "but numpy ran"),
+        ("native_f32", {"engine": "native", "isa": "avx2", "threads": 1}, "but numpy ran"),
+        ("triton", {"engine": "triton", "device": "H100"}, "device H100, but cpu was"),
+        ("triton", {"engine": "triton", "compute_capability": (9, 0)}, "9.0, but the CPU was"),
+        ("numpy_f32", {"dtype": "float64"}, "dtype float64, but float32 was"),
+    ],
+)
+def test_what_is_observed_overrules_what_a_function_claims(profile, claims, words):
+    declare_profile("triton", "triton", "float32")
+    reports = with_claims(profile, **claims)
+    assert_all_red(reports, words)
+    seen = reports[0].provenance
+    assert (seen.device, seen.dtype, seen.isa, seen.compute_capability) == (
+        "cpu",
+        "float32",
+        None,
+        None,
+    )
+
+
+def on(*engines):
+    builders = [graph.Builder(engine=engine) for engine in engines]
+    graphs = [b.build(b.input("x") * 2) for b in builders]
+    return lambda batch: [g.forward(batch["x"]) for g in graphs]
+
+
+def test_no_claim_hides_the_engine_that_a_function_ran():
+    declare_profile("triton", "triton", "float32")
+    assert_all_red(with_claims("triton", on("native"), engine="triton"), "but native ran")
+    assert_all_red(with_claims("native_f32", on("native"), threads=999), "claims the threads 999")
+    assert_all_red(with_claims("native_f32", on("numpy", "native")), "it changed from")
+    emulated = on(claiming(emulated=True))
+    assert_all_red(with_claims("numpy_f32", emulated, emulated=False), "was emulated")
+    fell_back = on(claiming(fallback_reason="no driver"))
+    assert_all_red(with_claims("numpy_f32", fell_back, fallback_reason=None), "no driver")
+
+
+@pytest.mark.parametrize(
+    ("claims", "words"),
+    [
+        ({"fallback": "odd width"}, "unknown key 'fallback': use .*fallback_reason"),
+        ({"engine": "a", "actual_engine": "b"}, "two engines, 'a' and 'b'"),
+        ({"threads": "many"}, "threads='many', which is no count"),
+    ],
+)
+def test_a_claim_that_cannot_take_effect_is_an_error(claims, words):
+    with pytest.raises(ValueError, match=words):
+        with_claims(None, **claims)
+    with pytest.raises(AssertionError, match=words):
+        verify.gradcheck("exp", engine=claiming(**claims)).require()
+
+
+def test_an_engine_cannot_pass_as_a_built_in_one_by_its_name():
+    class Impostor(claiming(isa="avx2", threads=1)):
+        name = "native"
+
+    assert_all_red(verify.parity("exp", engine=Impostor, profile="native_f32"), "but numpy ran")
 
 
 @pytest.mark.parametrize(

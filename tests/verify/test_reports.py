@@ -1,6 +1,7 @@
 """The one diff, the one table and the one report."""
 
 import json
+from dataclasses import replace
 from math import inf, isnan, nan
 
 import numpy as np
@@ -82,6 +83,27 @@ def test_a_run_that_checked_nothing_is_red(name):
             assert not first_report(name, record)
 
 
+@HARNESSES
+def test_a_subject_that_exits_is_errored(name):
+    class Exits(Cube):
+        def forward(self, x):
+            raise SystemExit(0)
+
+    assert "SystemExit" in first_report(name, subject(Exits))["Exits"].error
+
+
+@HARNESSES
+def test_a_limit_that_passes_everything_is_refused_in_any_record(name):
+    record = replace(subject(Cube), overrides={"float32": {"forward_atol": nan}})
+    with pytest.raises(ValueError, match="a finite limit"):
+        first_report(name, record)
+
+
+def test_of_two_results_with_one_name_the_failed_one_is_found():
+    report = verify.gradcheck([subject(Raises, name="same"), subject(Cube, name="same")])
+    assert report["same"].status == "errored"
+
+
 def test_no_reports_are_red():
     assert not Reports()
     with pytest.raises(AssertionError, match="no reports"):
@@ -134,6 +156,8 @@ def test_a_file_that_holds_no_reports_is_named(tmp_path, text):
         ((Cube(), samples), {}, "pass the class Cube"),
         (("exp", samples), {}, "Node subclass or a function"),
         ((Cube, [verify.Sample(1)]), {}, "samples is a function"),
+        ((Cube, samples, "x**3"), {}, "twin is a function"),
+        ((Cube, samples), {"outputs": 0}, "outputs must be a whole number"),
         ((Cube, samples), {"tolerance": "loose"}, "no tolerances for 'loose'"),
         ((Cube, samples), {"overrides": {"f32": {}}}, "no tolerances for 'f32'"),
         ((Cube, samples), {"overrides": {"float32": {"forward_atol": nan}}}, "a finite limit"),

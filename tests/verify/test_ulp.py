@@ -144,7 +144,7 @@ def test_a_node_with_no_tape_is_held_to_float64():
     assert ulp(verify.subject(Triple, samples))
     result = ulp(verify.subject(Coarse, samples))[0]["Coarse"]
     assert "over the budget of 64, at sample 0" in result.forward.worst
-    assert not ulp(verify.subject(Triple, samples), dtype="float64"), "nothing was checked"
+    assert not ulp(verify.subject(Triple, samples), dtype="float64"), "it has only itself"
 
 
 def test_a_new_op_is_checked_with_no_case_and_says_that_it_has_no_budget(monkeypatch):
@@ -164,6 +164,36 @@ def test_a_tape_that_raises_is_errored_and_the_rest_still_run():
     broken = replace(SOFTSIGN, name="broken", exact=lambda x: (x,))
     report = ulp([broken, SOFTSIGN], dtype="float32")[0]
     assert (report.errored, report.passed) == (1, 1)
+
+
+@pytest.mark.parametrize("budget", [np.nan, np.inf, -1])
+def test_a_budget_that_cannot_fail_is_refused(budget):
+    with pytest.raises(ValueError, match="the budget must be finite"):
+        replace(SOFTSIGN, budget=budget)
+
+
+def test_an_exact_value_that_repeats_the_rounding_is_red():
+    def narrow(x):
+        return np.exp(x.astype("float32")) - 1, np.exp(x)
+
+    case = Tape("naive", 4, lambda x: ops.exp(x) - 1, narrow, (1e-9,))
+    assert "its exact value is only float32" in str(ulp(case, dtype="float32"))
+
+
+def test_a_backward_that_ignores_its_gradient_is_red():
+    class Constant(Triple):
+        def backward(self, grad, x):
+            return (np.full_like(x, 3),)
+
+    for node in Triple, Constant:
+        function = verify.subject(node, list).function
+        case = Tape("triple", 1, function, lambda x: (3 * x, 3), (0.3, 2.0))
+        assert ulp(case).ok == (node is Triple)
+
+
+def test_an_op_with_no_case_is_not_left_out_of_float64():
+    for report in ulp(["exp", "softmax"], dtype="float64").require():
+        assert report["softmax"].forward.compared > 0
 
 
 def test_the_command_line(tmp_path, capsys):

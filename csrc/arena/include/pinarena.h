@@ -45,7 +45,7 @@ const char *pa_status_text(pa_status status);
 /* ---- Lifetime ---- */
 
 typedef struct {
-    size_t capacity;  /* a hard cap; 0 reserves address space as large as the machine's memory */
+    size_t capacity;  /* a hard cap; 0 allows as much as the machine's memory */
     size_t alignment; /* a power of two from 16 to 4096; 0 means 64 */
     bool poison;
 
@@ -149,7 +149,10 @@ uint64_t pa_epoch(const pa_arena *arena);
 bool pa_poisons(pa_arena *arena);
 bool pa_is_closed(pa_arena *arena);
 void pa_get_stats(pa_arena *arena, pa_stats *out);
-/* The largest request that would succeed now. */
+/* The capacity, but for an arena that has no cap in a process whose address space is limited. That
+ * maps its slab as it fills, and gives PA_EXHAUSTED when the system refuses it more. */
+size_t pa_mapped_bytes(pa_arena *arena);
+/* The largest request that would succeed now, within the bytes that are mapped. */
 size_t pa_largest_hole(pa_arena *arena);
 /* PA_OK if the block is alive, else PA_STALE. `out` may be NULL. */
 pa_status pa_describe(pa_arena *arena, pa_handle block, pa_info *out);

@@ -63,7 +63,8 @@ def _unchanged_operand(call: Call, apart: set[Var]) -> Var | None:
     if op in _LAYOUT_OPS or op is aten.dropout:
         candidates = call.operands[:1]
     elif op is aten.cat:  # such as that of a cache that was empty
-        candidates = args["tensors"]
+        tracked = any(it.requires_grad and not it.size for it in args["tensors"])
+        candidates = [] if tracked else args["tensors"]
     elif (axes := permutation(result)) == [*range(result.ndim)]:
         candidates = [args["self"]]
     elif axes and (earlier := permutation(args["self"])) and args["self"] not in apart:

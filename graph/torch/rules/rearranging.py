@@ -17,10 +17,13 @@ _PAD_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge"}
 
 @rule(aten.cat.default, aten.concat.default, aten.concatenate.default, prims.cat)
 def cat(tensors: list[Operand], dim: int, result: Var) -> Value:
-    """An operand of shape (0,) may be joined to any others, and counts only for the dtype."""
-    parts = [cast(x, result.dtype) for x in tensors if x.size]
+    """An operand of shape (0,) may be joined to any others. Empty operands stay if gradients flow,
+    because what made them then gets zeros, and an optimizer treats those otherwise than None."""
+    parts = [cast(x, result.dtype) for x in tensors if x.size or result.requires_grad]
     if not parts:
         return ops.broadcast_to(cast(0, result.dtype), result.shape)
+    flat = [0 if axis == dim % result.ndim else n for axis, n in enumerate(result.shape)]
+    parts = [x if x.ndim == result.ndim else known(x.reshape(flat)) for x in parts]
     return parts[0] if len(parts) == 1 else ops.concatenate(parts, dim)
 
 

@@ -97,6 +97,11 @@ def _extreme(
     return overwrite(known(_reduced(kept, axis, index, chosen, "sum", include_self) / ties), best)
 
 
+def _with_nothing_from(x: Operand, source: Operand) -> Value:
+    """`x`, by a way that gives `source` a gradient of zeros, as PyTorch does, and not None."""
+    return ops.concatenate([x.reshape(x.size), source.reshape(source.size)[:0]]).reshape(x.shape)
+
+
 @rule(aten.scatter, aten.scatter_reduce, scalars=("value",))
 def scatter(
     x: Operand,
@@ -110,7 +115,7 @@ def scatter(
     include_self: bool = True,
 ) -> Value:
     if not index.size:
-        return x
+        return x if src is None else _with_nothing_from(x, src)
     x, index, axis = with_an_axis(x), with_an_axis(index), axis_in(dim, x.ndim)
     check_index(lowering, index, x.shape[axis], RuntimeError)
     if src is None:
@@ -240,5 +245,5 @@ def masked_scatter(
     fault = f"has a mask with more true elements than the {source.size} of its source"
     require(lowering, flat.sum() <= source.size, RuntimeError, fault)
     if not source.size:
-        return expanded(x, result.shape)
+        return _with_nothing_from(known(expanded(x, result.shape)), source)
     return ops.where(mask, reshaped(ops.take(source, _turns(flat)), result.shape), x)

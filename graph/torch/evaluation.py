@@ -1,0 +1,172 @@
+"""Finds the trace, the graph and the optimizer for a call of a compiled step, and runs it."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from operator import call
+from typing import Any
+
+import numpy as np
+import torch
+
+from arena import Arena
+from graph.compile.group import StepGroup
+from graph.core.parameter import Buffer
+from graph.core.transaction import wait_again
+from graph.engines.errors import GraphError
+from graph.engines.native import NativeEngine
+from graph.torch.arguments import arrays_of, check_modes, describe, leaves_of_call
+from graph.torch.guards import Guarded
+from graph.torch.optimizers import Binding, layout_of, parameters_of
+from graph.torch.optimizers_foreign import Call, HandOver
+from graph.torch.process_group import TorchRanks
+from graph.torch.progress import resume
+from graph.torch.specialisations import Specialisations
+from graph.torch.specialised import Arrays, Specialised
+from graph.torch.step_options import StepOptions
+from graph.torch.training import check_grad_hooks, check_history, check_loss, check_overlaps
+from graph.torch.undo import Undo
+
+_UNKNOWN: tuple[Any, Any] = None, None
+
+
+class Evaluator:
+    def __init__(self, fn: Callable[..., Any], optimizers: list[Any], options: StepOptions) -> None:
+        self._ranks = None if options.comm is None else TorchRanks(options.comm, optimizers)
+        self._run = self._ranks.run if self._ranks else call
+        """Runs a function that other ranks, if there are any, run too."""
+        self._optimizers, self._options = optimizers, options
+        self._weight = None if options.weight is None else Buffer(np.zeros(()), "weight")
+        self._loaded: dict[str, Any] | None = None
+        """What `load_state_dict` was given, until there is a group to take it."""
+        self._engine = NativeEngine(Arena())
+        self._known = Specialisations(fn, bool(optimizers), options.fallback, self._engine)
+        self._memory, self._recent = self._known.memory, self._known.recent
+        self._binding: Binding | None = None
+        self._group = StepGroup(self._engine, memory_budget=options.memory_budget)
+        self._guarded: Guarded | None = None
+        """The trace for which the parameters and the optimizer were last looked at."""
+        self._latest: Specialised | None = None
+        self._kept: deque[Call] | None = None
+        """The latest calls, if the optimizer takes a closure that makes them again."""
+        self._calls = 0
+        self._undo = Undo()
+
+    def _evaluate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A whole call, but for what PyTorch's optimizer is to be told or to do afterwards."""
+        key, inputs = describe(args, kwargs) or _UNKNOWN
+        graph, binding, leaves = self._recent.get(key), self._binding, None
+        self._calls += 1
+        # Nearly every call is like the one before it, and then it is enough to see that it is.
+        if (
+            graph is None
+            or graph.guarded is not self._guarded
+            or graph.guarded.broken()
+            or self._memory.moved()
+            or (binding is not None and binding.changed())
+            or not (graph.is_plain or (inputs := graph.inputs(inputs)) is not None)
+        ):
+            graph, inputs, leaves = self._prepare(args, kwargs)
+            binding = self._binding
+        if self._ranks is not None and self._ranks.begin(graph.guarded):
+            return self._evaluate(args, kwargs)
+        self._latest, graph.last_used = graph, self._calls
+        if binding is not None:
+            binding.prepare()
+        if self._weight is not None:
+            self._weight.state.write(self._options.weight_of(args, kwargs))
+        if graph.draws:
+            self._known.key.random_()
+        return graph.run(inputs, leaves, self._undo)
+
+    def _prepare(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Specialised, Arrays, list[Any]]:
+        """The graph for a call, its inputs, and the leaves of the arguments."""
+        check_modes(bool(self._optimizers))
+        optimized = set(map(id, parameters_of(self._optimizers)))
+        leaves, nesting = leaves_of_call(args, kwargs, optimized)
+        if optimized:
+            check_history(filter(torch.is_tensor, leaves), optimized)
+        self._follow_memory()
+        traces, guarded = self._known.count, self._known.trace_for(nesting, leaves, self._calls)
+        if self._known.count != traces:
+            wait_again(self)
+        if guarded is not self._guarded or (self._binding and self._binding.changed()):
+            self._switch_to(guarded, optimized)
+        graph = self._known.graph_for(guarded, leaves, self._calls)
+        if graph.group is not self._group:
+            graph.join(self._group)
+        self._resume()
+        inputs = graph.inputs(arrays_of(leaves))
+        assert inputs is not None, "the trace and the graph were chosen for these arguments"
+        key, arrays = describe(args, kwargs) or _UNKNOWN
+        if key is not None and len(arrays) == len(leaves) and not graph.needs_leaves:
+            self._recent[key] = graph
+        return graph, inputs, leaves
+
+    def _resume(self) -> None:
+        if self._loaded:
+            resume(self._group, self._loaded, self._optimizers)
+            self._loaded = None
+
+    def _follow_memory(self) -> None:
+        if self._memory.moved():
+            self._guarded = None
+            if moved := self._memory.follow():
+                self._known.note_rebuild(f"{moved[0].name!r} was given other memory", self._calls)
+
+    def _switch_to(self, guarded: Guarded, optimized: set[int]) -> None:
+        """Brings the parameters and the optimizer up to date."""
+        self._guarded = None
+        if guarded.checked_at != self._memory.version or (
+            self._binding and self._binding.changed()
+        ):
+            check_overlaps(guarded, optimized)
+            if self._optimizers:
+                check_loss(guarded, optimized)
+                check_grad_hooks(guarded, optimized, self._options.accumulate)
+                self._bind_optimizer()
+            used = [p for it in self._known.traces for p in it.parameters]
+            self._memory.keep_only(used + (self._binding.parameters if self._binding else []))
+            guarded.checked_at = self._memory.version
+        self._memory.copy_requires_grad()
+        if self._binding is not None:
+            self._binding.ours.trainable_changed()
+        self._guarded = guarded
+
+    def _bind_optimizer(self) -> None:
+        layout = layout_of(self._optimizers, self._memory)
+        if self._ranks is not None:
+            self._ranks.edited = True  # its state may have been loaded
+        if self._binding is not None and self._binding.fits(layout):
+            return self._binding.refresh()
+        if self._group.accumulated:
+            raise GraphError(
+                "the optimizer's parameters, or its hooks, changed while gradients were being "
+                "accumulated: call step.flush() before such a change"
+            )
+        options = self._options
+        binding = Binding(self._optimizers, layout, options.max_grad_norm)
+        takes_closure = isinstance(binding.ours, HandOver) and binding.ours.needs_closure
+        if takes_closure and (self._weight is not None or (self._loaded and self._loaded["calls"])):
+            raise GraphError(
+                "an optimizer that takes a closure makes its calls again, so they cannot have a "
+                "weight, or come from load_state_dict"
+            )
+        group = StepGroup(
+            self._engine,
+            binding.ours,
+            accumulate=options.accumulate,
+            memory_budget=options.memory_budget,
+            on_nonfinite=options.on_nonfinite,
+            weight=self._weight,
+            replicas=self._ranks,
+        )
+        group.skipped = self._group.skipped
+        self._binding, self._group, self._latest = binding, group, None
+        self._kept = deque(maxlen=group.accumulate) if takes_closure else None
+        self._recent.clear()
+        for graph in self._known.graphs.values():
+            graph.leave()

@@ -1,0 +1,85 @@
+"""What an engine or a function says of itself, held against what can be observed."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from graph.engines import ENGINES
+from graph.engines.base import Engine
+from graph.verify.provenance import compute_capability
+from graph.verify.stress import StressEngine
+
+Facts = dict[str, Any]
+OUR_ENGINES: dict[str, type[Engine]] = {**ENGINES, StressEngine.name: StressEngine}
+_TEXTS = ("engine", "actual_engine", "device", "isa", "dtype", "fallback_reason")
+_KEYS = (*_TEXTS, "compute_capability", "threads", "emulated")
+
+
+class BadClaim(ValueError):
+    """A `provenance` function returned something that cannot take effect."""
+
+
+def read_claims(given: Any) -> Facts:
+    """In the types of a report, with `actual_engine` as `engine`, and with no None."""
+    if not isinstance(given, Mapping):
+        raise BadClaim(f"provenance must return a dict, not {given!r}")
+    if unknown := [key for key in given if key not in _KEYS]:
+        raise BadClaim(f"provenance gave the unknown key {unknown[0]!r}: use {', '.join(_KEYS)}")
+    claims = {key: fact for key, fact in given.items() if str(fact) not in ("None", "False", "")}
+    for key in claims.keys() & _TEXTS:
+        claims[key] = str(getattr(claims[key], "__name__", claims[key])).removeprefix("torch.")
+    if (name := claims.pop("actual_engine", None)) and claims.setdefault("engine", name) != name:
+        raise BadClaim(f"provenance gave two engines, {claims['engine']!r} and {name!r}")
+    if "threads" in claims:
+        if not re.fullmatch(r"\d+", str(claims["threads"])):
+            raise BadClaim(f"provenance gave threads={claims['threads']!r}, which is no count")
+        claims["threads"] = int(claims["threads"])
+    if capability := compute_capability(claims):
+        claims["compute_capability"] = capability
+    return claims
+
+
+def _on_host(device: Any) -> bool:
+    return "cpu" in str(device).lower()
+
+
+def overruled(claims: Facts, seen: Facts) -> Facts:
+    """Both together. If they disagree, only what was seen counts, and the run is a fallback."""
+    seen = {key: fact for key, fact in seen.items() if fact is not None}
+    if capability := compute_capability(seen):
+        seen["compute_capability"] = capability
+    disputed = {key: seen[key] for key in claims if key in seen and claims[key] != seen[key]}
+    if "device" in disputed and _on_host(claims["device"]) == _on_host(seen["device"]):
+        del disputed["device"]  # a device has many names
+    if _on_host(seen.get("device")) and "compute_capability" in claims:
+        disputed["compute_capability"] = "the CPU"
+    disputed.pop("fallback_reason", None)
+    if not disputed:
+        return claims | seen
+    reasons = [f"it claims the {k} {claims[k]}, but {x} was observed" for k, x in disputed.items()]
+    return seen | {"fallback_reason": "; ".join(reasons)}
+
+
+def engine_facts(engine: Engine) -> Facts:
+    """Its `provenance`, but it has a built-in engine's name only if it is one, and a GPU only if
+    its memory is there."""
+    claims, seen = read_claims(engine.provenance()), {}
+    if "device" in claims and engine.memory.device.location == "cpu":
+        seen["device"] = "cpu"
+    if not isinstance(engine, OUR_ENGINES.get(claims.get("engine", ""), Engine)):
+        bases = [name for name, kind in OUR_ENGINES.items() if isinstance(engine, kind)]
+        seen["engine"] = bases[-1] if bases else "another engine"
+    return overruled(claims, seen)
+
+
+def function_facts(claims: Facts, seen: Facts, ran_a_graph: bool) -> Facts:
+    """Without a graph, only the library of the output is seen. It may hold the result of anyone's
+    kernel, so its author may name that; but a run of one of our engines would have been seen."""
+    ours = claims.get("engine") in OUR_ENGINES
+    if not ran_a_graph and not ours and claims.get("engine", seen["engine"]) != seen["engine"]:
+        seen = {key: fact for key, fact in seen.items() if key not in ("engine", "isa", "threads")}
+    facts = overruled(claims, seen)
+    unobserved = claims.keys() - {key for key, fact in seen.items() if fact is not None}
+    return facts | {"claimed": sorted(unobserved - {"dtype", "emulated", "fallback_reason"})}
