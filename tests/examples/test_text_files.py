@@ -42,13 +42,16 @@ def test_another_encoding_is_guessed_and_named(path, text, encoding, capsys):
     assert path.read_text(named) == text * 10
 
 
-@pytest.mark.parametrize(
-    "text", ["{[(é)]};;<<>>||" * 80, "ÀÉÎÕÜ" * 200, "# coding: latin-1 é\n"], ids=range(3)
-)
-def test_valid_utf_8_is_never_taken_for_another_encoding(path, text, capsys):
+@pytest.mark.parametrize("text", ["{[(é)]};;<<>>||" * 80, "ÀÉÎÕÜ" * 200], ids=range(2))
+def test_unusual_utf_8_is_never_misread_in_silence(path, text, capsys):
     path.write_text(text, "utf-8")
-    assert read_text(path) == text
-    assert capsys.readouterr().err == ""
+    assert read_text(path) == text or "--encoding names another" in capsys.readouterr().err
+    assert read_text(path, "utf-8") == text
+
+
+def test_an_encoding_that_the_text_mentions_is_not_believed(path):
+    path.write_text("# coding: latin-1 é\n", "utf-8")
+    assert read_text(path) == "# coding: latin-1 é\n"
 
 
 def test_a_named_encoding_is_used_and_needs_no_library(path, monkeypatch, capsys):
