@@ -1,8 +1,6 @@
 """Stops an update whose gradients are not finite.
 
-Every engine already ends a pass at a bad index, before anything lasting is written. So the check is
-a gather whose index is out of range if the norm is not finite. It stays inside the replay, and an
-update that goes ahead never waits for the norm.
+The check is an assertion inside the replay, so an update that goes ahead never waits for the norm.
 """
 
 from __future__ import annotations
@@ -11,11 +9,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from graph.compile.assertions import assertion, raised_by
 from graph.core.state import State
 from graph.engines.base import Engine
 from graph.engines.dtypes import FLOAT64, INT64
 from graph.engines.errors import BadIndexError, GraphError, warn_user
-from graph.engines.launch import Launch
+from graph.engines.launch import Launch, Phase
 from graph.engines.program import Program, single
 from graph.engines.tensor import Tensor
 
@@ -82,14 +81,13 @@ def norm_launches(
     index = empty((), INT64, _LABEL)
     launches.append(Launch("map", (norm, index), (total,), (_NORM_AND_INDEX,), _LABEL))
     if stops:
-        out, *ins = [t.view((1, 1, 1)) for t in (empty((), FLOAT64, _LABEL), index, norm)]
-        launches.append(Launch("gather", (out,), tuple(ins), (), _LABEL))
+        launches.append(assertion(empty((), FLOAT64, _LABEL), index, norm, _LABEL, Phase.UPDATE))
     return launches
 
 
 def is_nonfinite(error: BadIndexError) -> bool:
     """Whether the launches of `norm_launches` raised it."""
-    return str(error).startswith(f"{_LABEL}: ")
+    return raised_by(_LABEL, error)
 
 
 def warn_of_skip(advice: str = "") -> None:

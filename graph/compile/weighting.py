@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
+from graph.compile.assertions import assertion, raised_by
 from graph.compile.recorder import Gradients, Recorder
 from graph.core.parameter import Parameter
 from graph.engines.dtypes import BOOL, FLOAT64, INT64
 from graph.engines.errors import BadIndexError, GraphError
-from graph.engines.launch import Launch
 from graph.engines.tensor import Tensor
 
 _LABEL = "the check of the weight"
@@ -50,7 +50,7 @@ class Weighting:
 
 
 def _checked(recorder: Recorder, weight: Tensor) -> Tensor:
-    """As float64. The check is a gather, as that of the gradient norm is, and so stays in C."""
+    """The weight as float64, after an assertion that it is not negative."""
     ctx = recorder.ctx
     if weight.size != 1:
         raise GraphError(
@@ -58,15 +58,12 @@ def _checked(recorder: Recorder, weight: Tensor) -> Tensor:
         )
     weight = ctx.cast(ctx.reshape(weight, ()), FLOAT64)
     negative = ctx.map("less", ctx.empty((), INT64), weight, 0.0, dtype=FLOAT64)
-    checked = ctx.empty((), FLOAT64)
-    out, *ins = [ctx.reshape(t, (1, 1, 1)) for t in (checked, negative, weight)]
-    recorder.tracer.instructions.append(
-        Launch("gather", (out,), tuple(ins), (), _LABEL, recorder.tracer.phase)
-    )
+    checked, tracer = ctx.empty((), FLOAT64), recorder.tracer
+    tracer.instructions.append(assertion(checked, negative, weight, _LABEL, tracer.phase))
     return checked
 
 
 def explain_negative_weight(error: BadIndexError) -> None:
     """Raises the real cause, if that check raised the error."""
-    if _LABEL in str(error):
+    if raised_by(_LABEL, error):
         raise GraphError("this call's weight is negative: it must be 0 or more") from None
