@@ -18,14 +18,17 @@ _SEALS = -1  # a key among a saver's inputs that no input has, so the seals go w
 
 
 class NaNs(NamedTuple):
-    found: int
-    size: int
-    first: tuple[int, ...]
+    where: str
     poison: bool
 
     def __str__(self) -> str:
-        kind = "poison" if self.poison else "NaN"
-        return f"{kind} in {self.found:,} of {self.size:,} elements, first at {list(self.first)}"
+        return f"{'poison' if self.poison else 'NaN'} {self.where}"
+
+
+def locate(mask: np.ndarray) -> str:
+    """Says how many elements the mask marks, and which is the first."""
+    first = [int(i) for i in np.unravel_index(mask.argmax(), mask.shape)]
+    return f"in {np.count_nonzero(mask):,} of {mask.size:,} elements, first at {first}"
 
 
 def _poison_bits() -> dict[int, list[Any]]:
@@ -49,8 +52,7 @@ def find_nans(engine: Engine, tensor: Any) -> NaNs | None:
         return None
     bits = np.abs(array[mask]).view(f"u{array.itemsize}")
     poison = bool(np.isin(bits, _POISON_BITS[array.itemsize]).any())
-    first = tuple(int(i) for i in np.unravel_index(mask.argmax(), mask.shape))
-    return NaNs(len(bits), mask.size, first, poison)
+    return NaNs(locate(mask), poison)
 
 
 def seal(engine: Engine, saver: Saver) -> None:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graph.check.contents import on_host
+from graph.check.contents import locate, on_host
 from graph.engines.base import Engine
 from graph.engines.dtypes import is_float
 from graph.engines.errors import GraphError, blame
@@ -32,15 +32,12 @@ class Origin(NamedTuple):
 
 
 class Infinities(NamedTuple):
-    found: int
-    size: int
-    first: tuple[int, ...]
+    where: str
     positive: bool
     """Whether any of them is."""
 
     def __str__(self) -> str:
-        kind = "inf" if self.positive else "-inf"
-        return f"{kind} in {self.found:,} of {self.size:,} elements, first at {list(self.first)}"
+        return f"{'inf' if self.positive else '-inf'} {self.where}"
 
 
 class Source(NamedTuple):
@@ -53,15 +50,14 @@ class Source(NamedTuple):
 
 def find_infinities(engine: Engine, item: Any) -> Infinities | None:
     if isinstance(item, float) and isinf(item):
-        return Infinities(1, 1, (), item > 0)
+        return Infinities(locate(np.array(True)), item > 0)
     if not isinstance(item, Tensor) or not is_float(item.dtype):
         return None
     array = on_host(engine, item)
     mask = np.asarray(np.isinf(array))
     if not mask.any():
         return None
-    first = tuple(int(i) for i in np.unravel_index(mask.argmax(), mask.shape))
-    return Infinities(int(mask.sum()), mask.size, first, bool((array == inf).any()))
+    return Infinities(locate(mask), bool((array == inf).any()))
 
 
 def origin_of(
