@@ -14,8 +14,9 @@ from graph.compile.accumulation import AccumulateGrad
 from graph.compile.calls import UnexpectedResults, bind, bind_launch
 from graph.compile.executable import Executable
 from graph.compile.ir import KEEP, PIN, UNPIN, Buffer, Trace, buffers, fills, is_kernel, touched
-from graph.compile.plan import live_bytes, optimize, with_scratch
+from graph.compile.plan import live_bytes, optimize
 from graph.compile.recorder import Recorder, Variant
+from graph.compile.scratch import with_scratch
 from graph.compile.simplify import remove_dead
 from graph.core.saver import SavedTensors
 from graph.core.schedule import Schedule

@@ -16,8 +16,7 @@ from graph.compile.fusion import fuse
 from graph.compile.ir import Buffer, Trace
 from graph.compile.picture import timeline_of
 from graph.compile.recompute import Recomputer, cost_of
-from graph.compile.scratch import on_one_thread, scratch_size, with_scratch_in_gaps
-from graph.compile.scratch import with_scratch as with_scratch
+from graph.compile.scratch import on_one_thread, scratch_size, with_scratch, with_scratch_in_gaps
 from graph.compile.simplify import (
     forward_copies,
     remove_dead,
@@ -128,9 +127,7 @@ def simplified(trace: Trace, spared: Collection[Buffer] = ()) -> Trace:
     return reuse_in_place(forward_copies(fuse(trace)), spared)
 
 
-def optimize(
-    trace: Trace, engine: Engine, spared: Collection[Buffer] = (), machine: Machine | None = None
-) -> Trace:
+def optimize(trace: Trace, engine: Engine, spared: Collection[Buffer], machine: Machine) -> Trace:
     return with_scratch(simplified(trace, spared), engine, machine)
 
 
@@ -157,10 +154,7 @@ class _Candidate(NamedTuple):
         return recomputer.trace() if recomputer.lower(live, cuts, goal) else None
 
 
-def make_plan(
-    trace: Trace, engine: Engine, budget: int | None, machine: Machine | None = None
-) -> Plan:
-    machine = machine or engine.machine()
+def make_plan(trace: Trace, engine: Engine, budget: int | None, machine: Machine) -> Plan:
     # What a budget can reach must not depend on the threads, so its search counts on one.
     start = machine if budget is None else on_one_thread(machine)
     first = _Candidate.of(remove_dead(share_common_subexpressions(trace)), engine, start)

@@ -26,13 +26,10 @@ def on_one_thread(machine: Machine) -> Machine:
 
 
 def with_scratch(
-    trace: Trace,
-    engine: Engine,
-    machine: Machine | None = None,
-    rooms: Sequence[float] | None = None,
+    trace: Trace, engine: Engine, machine: Machine, rooms: Sequence[float] | None = None
 ) -> Trace:
     """`rooms` has the most bytes that each instruction's scratch should take."""
-    machine, code = machine or engine.machine(), trace.instructions
+    code = trace.instructions
     pairs = zip(code, [inf] * len(code) if rooms is None else rooms)
     return replace(trace, instructions=[sized(it, engine, machine, room) for it, room in pairs])
 

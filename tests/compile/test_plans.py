@@ -227,7 +227,7 @@ def test_a_plan_has_an_entry_point_for_each_phase(placed):
     grads = recorder.backward(seeded=True)
     apply_update(opt, recorder, {w: grads.pop(*g.schedule.parameters)})
     recorder.commit()
-    plan = make_plan(recorder.finish(grads), g.engine, None)
+    plan = make_plan(recorder.finish(grads), g.engine, None, g.engine.machine())
     workspace = Workspace(g.arena.adopt(plan.peak_bytes), plan.offsets) if placed else None
     executable = Executable(plan.trace, g.engine, [[it] for it in Phase], workspace=workspace)
     forward, backward, update = executable.entries
