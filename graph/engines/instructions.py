@@ -39,6 +39,7 @@ from graph.engines.tensor import Tensor
 
 Instruction = tuple[Any, ...]
 call_signature = _kernels.Replay.signature
+ISA_NUMBERS = {None: None} | {name: number for number, name in enumerate(_kernels.ISAS)}
 
 _OPCODES = _kernels.Replay.opcodes().split()
 LAUNCH, LEASE, BIND, FREE = map(_OPCODES.index, ("LAUNCH", "LEASE", "BIND", "FREE"))
@@ -61,7 +62,7 @@ class Assembler:
     def launch(self, it: Launch) -> None:
         scratch = (None, 0) if it.scratch is None else (it.scratch, it.scratch.nbytes)
         call = KERNELS[it.kernel].id, it.outs, it.ins, it.params
-        machine = (it.machine[0], _kernels.ISAS.index(it.machine[1])) if it.machine else ()
+        machine = (it.machine[0], ISA_NUMBERS[it.machine[1]]) if it.machine else ()
         self.add(LAUNCH, *call, *scratch, *machine, culprit=it)
 
     def transfer(self, opcode: int, position: int, t: Tensor) -> None:
@@ -83,7 +84,7 @@ class Assembler:
             registers or {},
             results,
             threads,
-            None if isa is None else _kernels.ISAS.index(isa),
+            ISA_NUMBERS[isa],
             partial(_explain, self._culprits),
             arena and arena.lease,
             arena and arena.hold,

@@ -9,12 +9,10 @@ from arena import Arena
 from graph.engines import _kernels, settings
 from graph.engines.base import Counter, Engine, Replay
 from graph.engines.errors import BadIndexError
-from graph.engines.instructions import COUNT, Assembler
+from graph.engines.instructions import COUNT, ISA_NUMBERS, Assembler
 from graph.engines.kernels import KERNELS
 from graph.engines.launch import Launch, Machine, Operands
 from graph.engines.watch import Watched
-
-_ISA_NUMBERS = {None: None} | {name: number for number, name in enumerate(_kernels.ISAS)}
 
 
 def cpu_provenance() -> dict[str, Any]:
@@ -55,7 +53,7 @@ class NativeEngine(Engine):
         self._own_settings.changed()
 
     def launch(self, kernel: str, outs: Operands, ins: Operands, params: Sequence[Any]) -> None:
-        threads, isa = self._threads or settings.threads, _ISA_NUMBERS[self._isa]
+        threads, isa = self._threads or settings.threads, ISA_NUMBERS[self._isa]
         try:
             _kernels.launch(KERNELS[kernel].id, outs, ins, params, threads, self.arena.lease, isa)
         except IndexError as fault:
@@ -71,7 +69,7 @@ class NativeEngine(Engine):
     def scratch_bytes(self, launch: Launch) -> int:
         threads, isa = launch.machine or self.machine()
         call = KERNELS[launch.kernel].id, launch.outs, launch.ins, launch.params
-        return _kernels.scratch(*call, threads or 1, _ISA_NUMBERS[isa])
+        return _kernels.scratch(*call, threads or 1, ISA_NUMBERS[isa])
 
     def replay(self, launches: Sequence[Launch], counters: Sequence[Counter] = ()) -> Replay:
         return _Replay(self, launches, counters)
