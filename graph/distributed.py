@@ -23,6 +23,7 @@ from graph.communicators import communicator_of
 from graph.compile.group import StepGroup
 from graph.compile.recorder import Gradients, GradientTransform, Recorder
 from graph.compile.update import Updaters
+from graph.core.access import Versions
 from graph.core.parameter import Parameter
 from graph.core.state import State
 from graph.engines.base import Engine
@@ -31,7 +32,7 @@ from graph.engines.tensor import Tensor
 from graph.keys import Naming, look_alikes
 
 _CALL = "what they are doing"
-_serials, _value = itertools.count(), attrgetter("value")
+_serials = itertools.count()
 _requires_grad = attrgetter("_requires_grad")
 
 
@@ -79,7 +80,7 @@ class Ranks:
         self.edited = False
         """Whether anything but this step may have changed the optimizer's parameters or state."""
         self._serial, self._version = -1, 0
-        self._cells: list[Any] = []
+        self._trained = Versions(())
         self._model: Sequence[Shared] = ()
         self._layouts: list[object] = []
         self._positions: dict[State, int] = {}
@@ -146,7 +147,7 @@ class Ranks:
         waiting: Callable[[], int],
     ) -> GradientTransform:
         self._optimizer, self._summed, self._waiting = optimizer, summed, waiting
-        self._cells = [p.version.cell for p in optimizer.params]
+        self._trained = Versions(optimizer.params)
         return partial(self._record_all_reduce, options)
 
     def _record_all_reduce(
@@ -210,7 +211,7 @@ class Ranks:
 
     def _versions(self) -> int:
         """It changes when the optimizer's parameters do."""
-        return sum(map(_value, self._cells))
+        return sum(self._trained.now())
 
     def _values(self) -> Iterator[np.ndarray]:
         """The parameters that train, and their optimizer's state."""
