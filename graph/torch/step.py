@@ -12,7 +12,7 @@ import torch
 from graph.compile.plan import Plan
 from graph.compile.profile import Profile
 from graph.core.fixed import fixed
-from graph.core.transaction import Access, transaction
+from graph.core.transaction import Access, already_running, transaction
 from graph.engines.errors import GraphError
 from graph.torch.access import access_of_traces
 from graph.torch.evaluation import Evaluator
@@ -38,7 +38,7 @@ class CompiledStep(Evaluator):
     @transaction(_access)
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._lock.locked():
-            raise _already_running()
+            raise already_running()
         with self._lock:
             try:
                 if self._ranks is None:
@@ -142,7 +142,7 @@ class CompiledStep(Evaluator):
     def _alone(self) -> Iterator[None]:
         """Surrounds a method as `__call__` surrounds itself, which cannot spare the time."""
         if self._lock.locked():
-            raise _already_running()
+            raise already_running()
         with self._lock:
             try:
                 yield
@@ -178,9 +178,3 @@ class CompiledStep(Evaluator):
         self._kept.clear()
         closure, ranks = Closure(ours.params, [it.loss for it in kept], evaluate), self._ranks
         ours.finish((lambda: ranks.mean(closure())) if ranks else closure)
-
-
-def _already_running() -> GraphError:
-    return GraphError(
-        "this step is already running: it has one caller at a time, so give each thread its own"
-    )
