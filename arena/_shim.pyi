@@ -1,9 +1,12 @@
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from types import CodeType
 from typing import Any, Self, SupportsIndex, TypeVar, final
 
 from numpy.typing import DTypeLike
 
 _Result = TypeVar("_Result")
+_Stack = tuple[tuple[CodeType, ...], bytes, Any, str | None]
 
 @final
 class Label(str):
@@ -52,8 +55,10 @@ class Heap:
     trace: bool
     _address: int
     _labels: list[str | None]
-    _sites: dict[int, tuple[str, int, object]]
-    _standing: dict[int, list[tuple[int, bool]]]
+    _sites: dict[int, _Stack]
+    _standing: dict[int, list[int]]
+    _module_call: CodeType
+    _module_paths: dict[int, str]
     def __new__(cls, capacity: int, slab: object, /) -> Self: ...
     @property
     def epoch(self) -> int: ...
@@ -78,7 +83,10 @@ class Heap:
     def _numpy_handler(self) -> object: ...
 
 CUDA_FILL: int
-hidden_paths: list[str]
+path_rules: list[tuple[str, bool]]
+inherited_stack: ContextVar[Any]
+default_module: ContextVar[str | None]
 
 def set_numpy_handler(handler: object, /) -> object: ...
+def current_stack() -> _Stack: ...
 def after_fork() -> None: ...

@@ -12,7 +12,7 @@ from typing import Any, NoReturn, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
-from arena import adapters, devices, state
+from arena import devices, routing, state
 from arena._ffi import ffi, lib
 from arena._shim import Block, Heap, NoReset, after_fork
 from arena.devices import Device
@@ -204,37 +204,16 @@ class Arena(Heap):
 
     # ---- Other libraries ----
 
-    @contextmanager
-    def use(self, library: str | None = None) -> Iterator[Self]:
+    def use(self, library: str | None = None) -> AbstractContextManager[Self]:
         """Makes a library allocate here, in this thread, for the length of a `with`.
 
         `library` is "numpy", "cupy" or "torch"; by default, NumPy on the host and CuPy on a device.
         """
-        refusals = state.raw_stats(self).refusals
-        restore = self._route(library)
-        try:
-            yield self
-        except Exception as error:
-            stats = state.raw_stats(self)
-            if stats.refusals > refusals and adapters.is_out_of_memory(error):
-                raise self._exhausted(stats.refused_bytes) from error
-            raise
-        finally:
-            restore()
+        return routing.use(self, library)
 
     def install(self, library: str | None = None) -> None:
         """Like `use`, for the rest of this thread's life. It fits a thread pool's `initializer`."""
-        self._route(library)
-
-    def _route(self, library: str | None) -> Callable[[], object]:
-        if lib.pa_is_closed(self._core):
-            raise RuntimeError("use: the arena is closed")
-        device = self._device
-        if library is not None and library not in device.libraries:
-            place = "a host" if device.host_visible else "a device"
-            names = " or ".join(map(repr, device.libraries))
-            raise ValueError(f"use: {place} arena serves {names}, not {library!r}")
-        return device.route(self, library or device.libraries[0])
+        routing.install(self, library)
 
     # ---- Inspection ----
 
@@ -273,14 +252,15 @@ class Arena(Heap):
     # ---- Called from C ----
 
     def _exhausted(self, request: int) -> ArenaExhausted:
-        holders = [(holder.name, holder.nbytes) for holder in list_holders(self).holders]
-        return state.exhausted(self, operator.index(request), holders)
+        return routing.exhausted(self, operator.index(request))
 
     def _stale(self, block: Block) -> StaleBlockError:
         cause = "it was freed" if block.freed else "a reset killed it, or its owner dropped it"
         return StaleBlockError(f"pin: {block!r}: {cause}. Pin a block while it is still alive.")
 
-    _before_trace = staticmethod(sites.hide_libraries)
+    def _before_trace(self) -> None:
+        self._traced_from = sites.capture()
+
     _owner_of = staticmethod(devices.owner_of)
 
     def _device_view(self, *arguments: Any) -> Any:

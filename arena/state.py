@@ -55,14 +55,27 @@ def raw_stats(heap: Heap) -> Any:
 
 
 def list_blocks(heap: Heap) -> np.ndarray:
-    """The live and retained blocks in address order, as records of `BLOCK_INFO`.
+    """The live and retained blocks in address order, as records of `BLOCK_INFO`."""
+    return _listed(lib.pa_list, heap)
 
-    It allocates nothing through NumPy, which may be using this arena while it is full.
-    """
+
+def list_peak(heap: Heap) -> np.ndarray:
+    """The blocks as they were when the most bytes were live, since the first `watch_peak`."""
+    watch_peak(heap)
+    return _listed(lib.pa_list_peak, heap)
+
+
+def watch_peak(heap: Heap) -> None:
+    if lib.pa_watch_peak(core_of(heap)) != lib.PA_OK:
+        raise MemoryError("track: the system refused the memory to remember the arena's peak")
+
+
+def _listed(list_into: Any, heap: Heap) -> np.ndarray:
+    """It allocates nothing through NumPy, which may be using this arena while it is full."""
     room = 256
     while True:
         out = ffi.new("pa_info[]", room)
-        count = lib.pa_list(core_of(heap), out, room)
+        count = list_into(core_of(heap), out, room)
         if count <= room:
             return np.frombuffer(ffi.buffer(out), BLOCK_INFO, count)
         room = count + count // 8

@@ -91,16 +91,16 @@ def kind_of(flags: int) -> str:
 def list_holders(heap: Heap) -> Holders:
     """Groups the live blocks. It allocates nothing through NumPy, which may be using this arena."""
     blocks, stats, standing = state.list_blocks(heap), state.raw_stats(heap), heap._standing
-    fields = ("id", "offset", "nbytes", "epoch", "label", "pin_label", "pins", "flags")
+    fields = ("id", "offset", "nbytes", "epoch", "label", "pins", "flags")
     # Tallies go by the core's numbers, so that names are looked up once for many blocks.
     tallies: dict[tuple[Any, ...], Holder] = {}
     floor, retained = None, 0
     for row in zip(*(blocks[field].tolist() for field in fields)):
-        block_id, offset, nbytes, epoch, label, pin_label, pins, flags = row
+        block_id, offset, nbytes, epoch, label, pins, flags = row
         if flags & lib.PA_RETAINED:
             retained += nbytes
             continue
-        pinners = _pinners(standing.get(block_id, ()), pin_label, pins) if pins else ()
+        pinners = tuple(dict.fromkeys(it // 2 for it in standing.get(block_id, ())))
         key = label, kind_of(flags), pinners
         if key not in tallies:
             tallies[key] = _holder(heap, *key)
@@ -121,16 +121,10 @@ def list_holders(heap: Heap) -> Holders:
     return Holders(sorted(tallies.values(), key=lambda holder: -holder.nbytes), floor)
 
 
-def _pinners(traced: Sequence[tuple[int, bool]], latest: int, pins: int) -> tuple[int, ...]:
-    """The label numbers of a block's pins. For pins that no trace saw, the core has the latest."""
-    numbers = [number for number, _ in traced]
-    return tuple(dict.fromkeys(numbers if len(numbers) >= pins else [*numbers, latest]))
-
-
 def _holder(heap: Heap, label: int, kind: str, pinners: Sequence[int]) -> Holder:
-    pinned_by = tuple(Pinner(*named(heap, number)) for number in pinners)
+    pinned_by = tuple(Pinner(*named(heap, number)[:2]) for number in pinners)
     owners = [owner_of(heap, number) for number in (*pinners, label)]
-    return Holder(*named(heap, label), kind, pinned_by, next(filter(None, owners), None))
+    return Holder(*named(heap, label)[:2], kind, pinned_by, next(filter(None, owners), None))
 
 
 def tabulate(holders: Sequence[Holder], signed: bool = False) -> tuple[list[Column], list[str]]:

@@ -1,43 +1,156 @@
-"""Which line `trace=True` names: the innermost one that is not a library's."""
+"""Where a block or a pin comes from: its call stack, and in that the user's own line."""
 
 import functools
 import importlib.util
 import os
+import sys
+import sysconfig
+import tempfile
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from arena._shim import Heap, Label, hidden_paths
+from arena._shim import Heap, Label, current_stack, inherited_stack, path_rules
 from arena.devices import KINDS
 
+# These are libraries wherever they lie, as in an editable install.
 _LIBRARIES = (
     *(library for kind in KINDS for library in kind.libraries),
-    *("arena", "scipy", "sklearn", "pandas"),
-    *("contextlib", "copy", "threading", "concurrent"),
+    *("arena", "scipy", "sklearn", "pandas", "transformers"),
 )
+# PyTorch passes through these on its way into every module.
+_MODULE_CALLS = ("_wrapped_call_impl", "_call_impl")
+
+
+class Frame(NamedTuple):
+    """One call in a stack."""
+
+    file: str
+    line: int
+    function: str
+    library: bool
+
+    @property
+    def site(self) -> str:
+        return f"{self.file}:{self.line}"
+
+    def __str__(self) -> str:
+        return f"{shortened(self.site)} in {self.function}"
+
+
+Stack = tuple[Frame, ...]
+"""Innermost first."""
+
+
+class Origin(NamedTuple):
+    """What the core knows by a label number."""
+
+    label: str | None
+    site: str | None = None
+    """The user's own "file:line"."""
+    stack: Stack = ()
+    module: str | None = None
+    """The path of the tracked PyTorch module that was running."""
+
+
+class Note(NamedTuple):
+    """What `track` learns about a block after it was made."""
+
+    role: str | None = None
+    module: str | None = None
+    node: str | None = None
+    """The autograd node that saved it."""
 
 
 def hide(path: str | os.PathLike[str]) -> None:
-    """Makes traces pass over a file, or all files in a folder, and name their caller."""
-    prefix = os.path.abspath(path)
-    prefix += os.sep if os.path.isdir(prefix) else ""
-    if prefix not in hidden_paths:
-        hidden_paths.append(prefix)
+    """Makes traces take a file, or all files in a folder, for a library, and name their caller."""
+    _add_rule(_prefix_of(path), True)
+
+
+def show(path: str | os.PathLike[str]) -> None:
+    """Makes traces take a file or a folder for the user's own, though it is installed."""
+    _add_rule(_prefix_of(path), False)
+
+
+def show_package(name: str) -> None:
+    """As `show`, for the package of a module that runs as the program."""
+    package = name.partition(".")[0]
+    if package not in _LIBRARIES:
+        for path in _locations_of(package):
+            show(path)
+
+
+def _prefix_of(path: str | os.PathLike[str]) -> str:
+    return os.path.abspath(path) + (os.sep if os.path.isdir(path) else "")
+
+
+def _add_rule(prefix: str, library: bool) -> None:
+    if dict(path_rules).get(prefix) != library:
+        path_rules.append((prefix, library))
+
+
+def _locations_of(package: str) -> list[str]:
+    try:
+        spec = importlib.util.find_spec(package)
+    except ValueError:  # a stand-in module with no spec
+        return []
+    if spec and spec.submodule_search_locations:
+        return list(spec.submodule_search_locations)
+    return [spec.origin] if spec and spec.origin and spec.has_location else []
 
 
 @functools.cache
-def hide_libraries() -> None:
-    for name in _LIBRARIES:
-        try:
-            spec = importlib.util.find_spec(name)
-        except ValueError:  # a stand-in module with no spec
-            continue
-        if spec and spec.origin:
-            hide(Path(spec.origin).parent if spec.submodule_search_locations else spec.origin)
+def _hide_libraries() -> None:
+    installed = [it for it in sys.path if Path(it).name in ("site-packages", "dist-packages")]
+    named = [path for package in _LIBRARIES for path in _locations_of(package)]
+    for path in (sysconfig.get_path("stdlib"), *installed, *named):
+        hide(path)
+    # Code that Python and PyTorch generate.
+    compiled = os.path.join(tempfile.gettempdir(), "torchinductor_")
+    for prefix in ("<frozen ", "<eval_with_key>", compiled):
+        _add_rule(prefix, True)
+    if spec := getattr(sys.modules.get("__main__"), "__spec__", None):
+        show_package(spec.name)
 
 
-def named(heap: Heap, number: int) -> tuple[str | None, str | None]:
-    """The label and the "file:line" that the core knows by a number."""
-    label, site = heap._labels[number], heap._sites.get(number)
-    return None if label is None else str(label), site and f"{site[0]}:{site[1]}"
+def capture() -> Stack:
+    """The stack of this call. It can be pickled."""
+    _hide_libraries()
+    return _stack_from(current_stack(), ())
+
+
+def inherit(stack: Stack) -> None:
+    """Names the stack that started this thread or process. It stands behind every stack here that
+    has only libraries' frames."""
+    inherited_stack.set(stack)
+
+
+def _stack_from(noted: Any, traced_from: Stack) -> Stack:
+    codes, lines, inherited, _ = noted
+    frames = [
+        Frame(code.co_filename, max(line, ~line), code.co_name, line < 0)
+        for code, line in zip(codes, memoryview(lines).cast("i"))
+        if line >= 0 or code.co_name not in _MODULE_CALLS
+    ]
+    if not _own(frames):
+        behind = inherited or traced_from
+        frames += behind[_own(behind)[0] :] if _own(behind) else ()
+    own = _own(frames)  # what lies outside the last of these only launched the program
+    return tuple(frames[: own[-1] + 1] if own else frames)
+
+
+def _own(frames: Stack | list[Frame]) -> list[int]:
+    return [index for index, frame in enumerate(frames) if not frame.library]
+
+
+def named(heap: Heap, number: int) -> Origin:
+    """In a library's own thread, the site is the line that started the thread or else the trace."""
+    text, noted = heap._labels[number], heap._sites.get(number)
+    label = None if text is None else str(text)
+    if noted is None:
+        return Origin(label)
+    stack = _stack_from(noted, getattr(heap, "_traced_from", ()))
+    own = [frame for frame in stack if not frame.library] or stack
+    return Origin(label, own[0].site if own else None, stack, noted[3])
 
 
 def owner_of(heap: Heap, number: int) -> str | None:

@@ -55,7 +55,7 @@ class Timeline:
     title: str
     ticks: int
     rectangles: list[Rectangle]
-    names: dict[int, tuple[str | None, str | None]]
+    names: dict[int, Any]
     """The (label, site) behind each `name` and `pinner`."""
     states: tuple[str, ...] = ("live", "pinned", "deferred", "retained")
     times: list[int] | None = None
@@ -105,7 +105,7 @@ class Timeline:
         """One async slice for each block, and an instant on it at each change of its state."""
         begun = set()
         for it in self.rectangles:
-            (label, site), state = self.names[it.name], self.states[it.state]
+            (label, site, *_), state = self.names[it.name], self.states[it.state]
             name = label or site or "unlabelled"
             track: dict[str, Any] = {"cat": "block", "id": hex(it.block)}
             if it.state == BlockState.RETAINED:

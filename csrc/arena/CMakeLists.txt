@@ -2,8 +2,8 @@
 find_package(Threads REQUIRED)
 
 function(add_core name type)
-  add_library(${name} ${type} arena.c blocks.c fill.c inspect.c lock.c os.c place.c reset.c slab.c
-                              watch.c)
+  add_library(${name} ${type} arena.c blocks.c fill.c inspect.c lock.c os.c peak.c place.c reset.c
+                              slab.c watch.c)
   target_include_directories(${name} PUBLIC include)
   target_compile_definitions(${name} PRIVATE _DEFAULT_SOURCE)
   target_compile_features(${name} PRIVATE c_std_11)
@@ -36,8 +36,8 @@ if(PINARENA_PYTHON)
   python_add_library(arena_shim MODULE WITH_SOABI
     ${bindings}/arena_block.c ${bindings}/arena_cuda_fill.c ${bindings}/arena_heap.c
     ${bindings}/arena_hooks.c ${bindings}/arena_label.c ${bindings}/arena_no_reset.c
-    ${bindings}/arena_shim.c ${bindings}/arena_slab.c ${bindings}/arena_trace.c
-    ${bindings}/arena_view.c)
+    ${bindings}/arena_pins.c ${bindings}/arena_shim.c ${bindings}/arena_slab.c
+    ${bindings}/arena_stack.c ${bindings}/arena_trace.c ${bindings}/arena_view.c)
   target_link_libraries(arena_shim PRIVATE pinarena_core Python::NumPy)
   set_target_properties(arena_shim PROPERTIES OUTPUT_NAME _shim INSTALL_RPATH $ORIGIN/lib)
 

@@ -46,6 +46,7 @@ static void unregister_arena(pa_arena *a) {
 static void free_arena(pa_arena *a) {
     if (!a->config.fill) TRACK_LIVE(a->base, a->stats.high_water);
     pa_unmap_slab(a);
+    pa_peak_free(a->peak);
     free(a->spans);
     free(a);
 }

@@ -49,11 +49,7 @@ static NOINLINE pa_status alloc_locked(pa_arena *a, size_t nbytes, unsigned opti
                        : nbytes > a->stats.capacity                  ? PA_EXHAUSTED
                                                                      : pa_place(a, size, &slot);
     if (UNLIKELY(status != PA_OK)) {
-        if (status == PA_EXHAUSTED) {
-            a->stats.refusals++;
-            a->stats.refused_bytes = nbytes;
-            if (a->logs) pa_log_refusal(a, nbytes);
-        }
+        if (status == PA_EXHAUSTED) pa_note_refusal(a, nbytes);
         lock_release(&a->lock);
         return status;
     }
@@ -159,10 +155,11 @@ pa_status pa_pin(pa_arena *a, pa_handle block, uint32_t label) {
     return status;
 }
 
-pa_status pa_unpin(pa_arena *a, pa_handle block) {
+static inline pa_status unpin(pa_arena *a, pa_handle block, const uint32_t *remaining_label) {
     lock_acquire(&a->lock);
     span *s = resolve(a, block);
     pa_status status = !s ? PA_STALE : !s->pins ? PA_NOT_PINNED : PA_OK;
+    if (status == PA_OK && remaining_label) s->pin_label = *remaining_label;
     if (status == PA_OK && --s->pins == 0) {
         s->pin_label = 0;
         a->stats.pinned_bytes -= s->size;
@@ -175,6 +172,14 @@ pa_status pa_unpin(pa_arena *a, pa_handle block) {
     if (status == PA_OK && s) log_event(a, PA_EVENT_BLOCK, s);
     lock_release(&a->lock);
     return status;
+}
+
+pa_status pa_unpin(pa_arena *a, pa_handle block) {
+    return unpin(a, block, NULL);
+}
+
+pa_status pa_unpin_leaving(pa_arena *a, pa_handle block, uint32_t label) {
+    return unpin(a, block, &label);
 }
 
 /* ---- By address ---- */

@@ -17,8 +17,7 @@ size_t pa_mapped_bytes(pa_arena *a) {
     return mapped;
 }
 
-size_t pa_largest_hole(pa_arena *a) {
-    lock_acquire(&a->lock);
+static size_t largest_hole(pa_arena *a) {
     pa_flush_cache(a);
     size_t largest = (a->mapped - a->stats.offset) >> a->shift << a->shift;
     if (a->level_map) {
@@ -27,8 +26,33 @@ size_t pa_largest_hole(pa_arena *a) {
         for (uint32_t slot = a->bins[bin]; slot; slot = a->spans[slot].next)
             if (a->spans[slot].size > largest) largest = a->spans[slot].size;
     }
+    return largest;
+}
+
+size_t pa_largest_hole(pa_arena *a) {
+    lock_acquire(&a->lock);
+    size_t largest = largest_hole(a);
     lock_release(&a->lock);
     return largest;
+}
+
+/* By the time that a library's error reaches the user, it has freed its temporaries. */
+void pa_note_refusal(pa_arena *a, size_t nbytes) {
+    pa_stats *stats = &a->stats;
+    stats->refusals++;
+    stats->refused_bytes = nbytes;
+    a->refusal = (pa_refusal){.request = nbytes,
+                              .live_bytes = stats->live_bytes,
+                              .retained_bytes = stats->retained_bytes,
+                              .free_bytes = a->mapped - stats->live_bytes - stats->retained_bytes,
+                              .largest_hole = largest_hole(a)};
+    if (a->logs) pa_log_refusal(a);
+}
+
+void pa_get_refusal(pa_arena *a, pa_refusal *out) {
+    lock_acquire(&a->lock);
+    *out = a->refusal;
+    lock_release(&a->lock);
 }
 
 pa_status pa_describe(pa_arena *a, pa_handle block, pa_info *out) {

@@ -42,6 +42,8 @@ enum {
 #define MAX_CAPACITY ((size_t)1 << 56)
 #define MAX_SPANS ((uint32_t)1 << 31)
 
+typedef struct pa_peak pa_peak;
+
 struct pa_arena {
     pa_lock lock;
     bool poison, closed;
@@ -67,6 +69,8 @@ struct pa_arena {
     uint32_t cache[CACHE_SIZES];
 
     pa_config config;
+    pa_refusal refusal;
+    pa_peak *peak; /* NULL unless it is watched, and then there is a log */
     pa_labeller labeller;
     atomic_size_t references;
     pa_arena *older, *newer; /* in the list that the fork handlers walk */
@@ -160,11 +164,21 @@ static inline bool has_room(pa_arena *a, size_t size) {
     return LIKELY(size <= a->mapped - a->stats.offset) || pa_grow_slab(a, size);
 }
 
+/* ---- inspect.c ---- */
+
+void pa_note_refusal(pa_arena *a, size_t nbytes);
+
+/* ---- peak.c ---- */
+
+/* A block was made or changed or, unless `alive`, is about to die. */
+void pa_peak_update(pa_arena *a, const span *s, bool alive);
+void pa_peak_free(pa_peak *peak);
+
 /* ---- watch.c: each is called only if there are logs ---- */
 
 #define COLD __attribute__((cold))
 COLD void pa_log_block(pa_arena *a, pa_event_kind kind, const span *s);
-COLD void pa_log_refusal(pa_arena *a, size_t nbytes);
+COLD void pa_log_refusal(pa_arena *a);
 COLD void pa_log_floor(pa_arena *a);
 COLD void pa_log_before_reset(pa_arena *a);
 COLD void pa_log_after_reset(pa_arena *a, bool retain);

@@ -88,6 +88,10 @@ static size_t discard(pa_arena *a, size_t offset, size_t size) {
     return pa_os_discard(a->base + offset, size);
 }
 
+void pa_retire(pa_arena *a) {
+    if (a->stats.high_water > HUGE_PAGE) pa_trim(a);
+}
+
 size_t pa_trim(pa_arena *a) {
     if (a->config.slab) return 0;
     size_t returned = 0, mask = pa_os_page_size() - 1;

@@ -27,14 +27,22 @@ static void append_to_all(pa_arena *a, pa_event_kind kind, pa_info block) {
     for (pa_log *log = a->logs; log; log = log->next) append(log, kind, block);
 }
 
-void pa_log_block(pa_arena *a, pa_event_kind kind, const span *s) {
-    next_timestamp(a);
+static void log_span(pa_arena *a, pa_event_kind kind, const span *s) {
     append_to_all(a, kind, info_of(s));
+    if (a->peak) pa_peak_update(a, s, kind == PA_EVENT_BLOCK);
 }
 
-void pa_log_refusal(pa_arena *a, size_t nbytes) {
+void pa_log_block(pa_arena *a, pa_event_kind kind, const span *s) {
     next_timestamp(a);
-    append_to_all(a, PA_EVENT_REFUSAL, (pa_info){.nbytes = nbytes});
+    log_span(a, kind, s);
+}
+
+void pa_log_refusal(pa_arena *a) {
+    const pa_refusal *it = &a->refusal;
+    next_timestamp(a);
+    append_to_all(
+        a, PA_EVENT_REFUSAL,
+        (pa_info){.nbytes = it->request, .offset = it->free_bytes, .epoch = it->largest_hole});
 }
 
 void pa_log_floor(pa_arena *a) {
@@ -45,13 +53,12 @@ void pa_log_floor(pa_arena *a) {
 void pa_log_before_reset(pa_arena *a) {
     next_timestamp(a);
     for (const span *s = &a->spans[a->spans[0].above]; s != a->spans; s = &a->spans[s->above])
-        if (s->state == LIVE && !survives(s)) append_to_all(a, PA_EVENT_KILL, info_of(s));
+        if (s->state == LIVE && !survives(s)) log_span(a, PA_EVENT_KILL, s);
 }
 
 void pa_log_after_reset(pa_arena *a, bool retain) {
     for (const span *s = &a->spans[a->spans[0].above]; s != a->spans; s = &a->spans[s->above])
-        if (s->state == LIVE && (s->flags & PA_DEFERRED_TO_RESET))
-            append_to_all(a, PA_EVENT_BLOCK, info_of(s));
+        if (s->state == LIVE && (s->flags & PA_DEFERRED_TO_RESET)) log_span(a, PA_EVENT_BLOCK, s);
     append_to_all(a, PA_EVENT_RESET,
                   (pa_info){.offset = a->stats.floor, .flags = retain ? PA_RETAINED : 0});
 }

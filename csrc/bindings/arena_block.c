@@ -119,10 +119,8 @@ static void unpin_once(Pin *self) {
     pa_arena *core = self->core;
     if (!core) return;
     self->core = NULL;
-    pa_unpin(core, self->handle);
+    pins_remove(core, self->standing, self->handle, self->label_number, true);
     pa_release(core);
-    if (!self->standing) return;
-    trace_unpin(self->standing, self->handle, self->label_number, true);
     Py_CLEAR(self->standing);
 }
 

@@ -3,41 +3,6 @@
 
 #include <structmember.h>
 
-/* A loop that makes a new label each step must not grow without end. */
-enum { MAX_LABELS = 1 << 18, OVERFLOW_LABEL = 1 };
-
-static int number_for(Heap *self, PyObject *key, PyObject *label, uint32_t *id) {
-    if (key == Py_None) return 0;
-    PyObject *known = PyDict_GetItemWithError(self->label_ids, key);
-    if (known) {
-        *id = (uint32_t)PyLong_AsLong(known);
-        return 0;
-    }
-    if (PyErr_Occurred()) return -1;
-    Py_ssize_t count = PyList_GET_SIZE(self->labels);
-    *id = count < MAX_LABELS ? (uint32_t)count : OVERFLOW_LABEL;
-    if (count >= MAX_LABELS) return 0;
-    PyObject *number = PyLong_FromSsize_t(count);
-    bool failed = !number || PyList_Append(self->labels, label) < 0 ||
-                  (key != label_key(label) && PyDict_SetItem(self->sites, number, key) < 0) ||
-                  PyDict_SetItem(self->label_ids, key, number) < 0;
-    Py_XDECREF(number);
-    return failed ? -1 : 0;
-}
-
-int heap_label_id(Heap *self, PyObject *label, uint32_t *id) {
-    *id = 0;
-    if (label != Py_None && !PyUnicode_Check(label)) {
-        PyErr_Format(PyExc_TypeError, "a label is a str or None, not %s", Py_TYPE(label)->tp_name);
-        return -1;
-    }
-    if (!self->trace) return number_for(self, label_key(label), label, id);
-    PyObject *key = trace_key(label_key(label));
-    int status = key ? number_for(self, key, label, id) : -1;
-    Py_XDECREF(key);
-    return status;
-}
-
 /* A size too large for the machine becomes one that no arena can serve. */
 static int size_from(const char *function, PyObject *object, size_t *nbytes) {
     Py_ssize_t size = PyNumber_AsSsize_t(object, NULL);
@@ -114,7 +79,7 @@ static PyObject *heap_pin(Heap *self, FAST_ARGS) {
     pa_handle handle;
     uint32_t label;
     int pinned = pin_argument(self, "pin", &handle, &label, args, nargs, keywords);
-    if (self->trace && pinned > 0 && trace_pin(self->standing, handle, label, false) < 0) {
+    if (pinned > 0 && pins_add(self->standing, handle, label, false) < 0) {
         pa_unpin(self->core, handle);
         return NULL;
     }
@@ -135,8 +100,8 @@ static PyObject *heap_hold(Heap *self, FAST_ARGS) {
     pin->core = self->core;
     pin->handle = handle;
     pin->label_number = label;
-    pin->standing = self->trace ? Py_NewRef(self->standing) : NULL;
-    if (pin->standing && trace_pin(pin->standing, handle, label, true) < 0) Py_CLEAR(pin);
+    pin->standing = Py_NewRef(self->standing);
+    if (pins_add(pin->standing, handle, label, true) < 0) Py_CLEAR(pin);
     return (PyObject *)pin;
 }
 
@@ -161,8 +126,7 @@ static PyObject *heap_free(Heap *self, PyObject *object) {
 static PyObject *heap_unpin(Heap *self, PyObject *object) {
     Block *block = own_block(self, object);
     if (!block) return NULL;
-    if (self->trace) trace_unpin(self->standing, block->block.handle, 0, false);
-    return PyLong_FromLong(pa_unpin(self->core, block->block.handle));
+    return PyLong_FromLong(pins_remove(self->core, self->standing, block->block.handle, 0, false));
 }
 
 /* It keeps the GIL, so that no thread can enter no_reset between the check and the reset. */
@@ -189,11 +153,14 @@ static int heap_set_poison(Heap *self, PyObject *value, void *Py_UNUSED(closure)
 
 static void heap_dealloc(Heap *self) {
     trace_stop(self);
+    if (self->core) pa_retire(self->core);
     pa_release(self->core);
     Py_XDECREF(self->labels);
     Py_XDECREF(self->label_ids);
     Py_XDECREF(self->sites);
     Py_XDECREF(self->standing);
+    Py_XDECREF(self->module_call);
+    Py_XDECREF(self->module_paths);
     Py_TYPE(self)->tp_free(self);
 }
 
@@ -208,7 +175,8 @@ static PyObject *heap_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSE
     if (!self) return NULL;
     if (!(self->labels = Py_BuildValue("[Os]", Py_None, "(too many labels)")) ||
         !(self->label_ids = PyDict_New()) || !(self->sites = PyDict_New()) ||
-        !(self->standing = PyDict_New()) || slab_configure(&config, slab) < 0) {
+        !(self->standing = PyDict_New()) || !(self->module_paths = PyDict_New()) ||
+        slab_configure(&config, slab) < 0) {
         Py_DECREF(self);
         return NULL;
     }
@@ -256,8 +224,10 @@ static PyMethodDef methods[] = {
 static PyMemberDef members[] = {
     {"_address", T_ULONG, offsetof(Heap, core), READONLY, "The pa_arena pointer."},
     {"_labels", T_OBJECT, offsetof(Heap, labels), READONLY, "Labels by number."},
-    {"_sites", T_OBJECT, offsetof(Heap, sites), READONLY, "(file, line, label) by number."},
-    {"_standing", T_OBJECT, offsetof(Heap, standing), READONLY, "Traced pins by block id."},
+    {"_sites", T_OBJECT, offsetof(Heap, sites), READONLY, "Stacks by label number."},
+    {"_standing", T_OBJECT, offsetof(Heap, standing), READONLY, "Pins by block id."},
+    {"_module_call", T_OBJECT, offsetof(Heap, module_call), 0, "The code that calls a module."},
+    {"_module_paths", T_OBJECT, offsetof(Heap, module_paths), READONLY, "Paths by module id."},
     {0},
 };
 
@@ -266,7 +236,7 @@ static PyGetSetDef properties[] = {
     {"poison", (getter)heap_get_poison, (setter)heap_set_poison,
      "Whether dead and uninitialised bytes are filled with NaN.", NULL},
     {"trace", (getter)heap_get_trace, (setter)heap_set_trace,
-     "Whether new blocks and pins note the user's file and line.", NULL},
+     "Whether new blocks and pins note their call stacks.", NULL},
     {0},
 };
 

@@ -1,7 +1,38 @@
-/* Label: a str that also names the owner of the blocks and pins that carry it. */
+/* Labels: the numbers by which the core knows them, and Label, a str that names an owner too. */
 #include "arena_shim.h"
 
 #include <structmember.h>
+
+/* A loop that makes a new label each step must not grow without end. */
+enum { MAX_LABELS = 1 << 18, OVERFLOW_LABEL = 1 };
+
+int label_find(Heap *heap, PyObject *key, uint32_t *id) {
+    PyObject *known = PyDict_GetItemWithError(heap->label_ids, key);
+    if (!known && PyErr_Occurred()) return -1;
+    *id = known ? (uint32_t)PyLong_AsLong(known) : OVERFLOW_LABEL;
+    return known || PyList_GET_SIZE(heap->labels) >= MAX_LABELS;
+}
+
+int label_add(Heap *heap, PyObject *key, PyObject *label, PyObject *stack, uint32_t *id) {
+    *id = (uint32_t)PyList_GET_SIZE(heap->labels);
+    PyObject *number = PyLong_FromLong(*id);
+    bool failed = !number || PyList_Append(heap->labels, label) < 0 ||
+                  (stack && PyDict_SetItem(heap->sites, number, stack) < 0) ||
+                  PyDict_SetItem(heap->label_ids, key, number) < 0;
+    Py_XDECREF(number);
+    return failed ? -1 : 0;
+}
+
+int heap_label_id(Heap *heap, PyObject *label, uint32_t *id) {
+    *id = 0;
+    if (label != Py_None && !PyUnicode_Check(label)) {
+        PyErr_Format(PyExc_TypeError, "a label is a str or None, not %s", Py_TYPE(label)->tp_name);
+        return -1;
+    }
+    if (heap->trace) return stack_label_id(heap, label, id);
+    int found = label == Py_None ? 1 : label_find(heap, label_key(label), id);
+    return found < 0 ? -1 : found ? 0 : label_add(heap, label_key(label), label, NULL, id);
+}
 
 static PyObject *label_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
     static char *names[] = {"text", "owner", NULL};

@@ -46,6 +46,7 @@ PyObject *shim_raise(Heap *heap, const char *method, PyObject *argument) {
 static PyMethodDef functions[] = {
     {"set_numpy_handler", shim_set_numpy_handler, METH_O,
      "Sets NumPy's allocator for the current context, and returns the one before."},
+    {"current_stack", stack_current, METH_NOARGS, "The stack as a trace would note it."},
     {"after_fork", no_reset_after_fork, METH_NOARGS,
      "In a forked child, ends the no_reset scopes of the threads that were left behind."},
     {0},
@@ -66,8 +67,7 @@ PyMODINIT_FUNC PyInit__shim(void) {
          PyModule_AddType(module, &PinType) < 0 || PyModule_AddType(module, &LabelType) < 0 ||
          PyModule_AddType(module, &NoResetType) < 0 ||
          PyModule_AddIntConstant(module, "CUDA_FILL", (long)(uintptr_t)cuda_fill) < 0 ||
-         !(trace_hidden_paths = PyList_New(0)) ||
-         PyModule_AddObjectRef(module, "hidden_paths", trace_hidden_paths) < 0))
+         stack_init(module) < 0))
         Py_CLEAR(module);
     return module;
 }

@@ -23,10 +23,12 @@ typedef struct Heap {
     pa_arena *core;
     bool on_device, trace;
     struct Heap *next_traced;
-    PyObject *labels;    /* list: label by number; number 0 is None */
-    PyObject *label_ids; /* dict: number by label_key, or by trace_key */
-    PyObject *sites;     /* dict: trace_key by number */
-    PyObject *standing;  /* dict: by block id, its traced pins as (label number, is a Pin) */
+    PyObject *labels;       /* list: label by number; number 0 is None */
+    PyObject *label_ids;    /* dict: number by label_key, or under a trace by that and the stack */
+    PyObject *sites;        /* dict: stack by number */
+    PyObject *standing;     /* dict: by block id, its pins; see arena_pins.c */
+    PyObject *module_call;  /* the code of the method that calls a PyTorch module, or NULL */
+    PyObject *module_paths; /* dict: path by the id of a module */
 } Heap;
 
 /* Blocks and pins refer to the core and not to the Heap, so they can be part of no cycle. */
@@ -45,7 +47,7 @@ typedef struct {
     PyObject_HEAD
     pa_arena *core; /* NULL once released */
     pa_handle handle;
-    PyObject *standing; /* the Heap's, if the pin is traced */
+    PyObject *standing; /* the Heap's */
     uint32_t label_number;
 } Pin;
 
@@ -77,8 +79,11 @@ PyObject *shim_raise(Heap *heap, const char *method, PyObject *argument);
 /* An object for a block that the caller then fills in. */
 Block *block_new(Heap *heap, PyObject *label);
 
-/* The number by which the core knows a label and, under a trace, the line that is running. */
+/* The number by which the core knows a label and, under a trace, the stack that is running. */
 int heap_label_id(Heap *heap, PyObject *label, uint32_t *id);
+/* Gives 1 and the number for `key`, or 0 if label_add has to make one, or -1. */
+int label_find(Heap *heap, PyObject *key, uint32_t *id);
+int label_add(Heap *heap, PyObject *key, PyObject *label, PyObject *stack, uint32_t *id);
 PyObject *heap_block_of(Heap *heap, PyObject *object);
 PyObject *heap_view(Heap *heap, FAST_ARGS);
 PyObject *heap_numpy_handler(Heap *heap, PyObject *unused);
@@ -91,11 +96,17 @@ void cuda_fill(void *context, void *start, size_t nbytes, uint32_t word);
 int no_reset_check(Heap *heap);
 PyObject *no_reset_after_fork(PyObject *module, PyObject *unused);
 
-extern PyObject *trace_hidden_paths; /* list: prefixes of the files that a trace passes over */
-/* (file, line, key) for the user's line that is running; `key` itself if there is none. */
-PyObject *trace_key(PyObject *key);
-int trace_pin(PyObject *standing, pa_handle block, uint32_t label, bool is_object);
-void trace_unpin(PyObject *standing, pa_handle block, uint32_t label, bool is_object);
+/* heap_label_id under a trace. */
+int stack_label_id(Heap *heap, PyObject *label, uint32_t *id);
+PyObject *stack_current(PyObject *module, PyObject *unused);
+int stack_init(PyObject *module);
+
+/* Notes a pin that the core has taken. */
+int pins_add(PyObject *standing, pa_handle block, uint32_t label, bool is_object);
+/* Unpins, and tells the core whose pin remains. */
+pa_status pins_remove(pa_arena *core, PyObject *standing, pa_handle block, uint32_t label,
+                      bool is_object);
+
 void trace_stop(Heap *heap);
 PyObject *heap_get_trace(Heap *heap, void *closure);
 int heap_set_trace(Heap *heap, PyObject *value, void *closure);

@@ -1,88 +1,6 @@
-/* trace=True: the line behind each block and pin. The core knows only label numbers, so a label
- * gets another number for each line that uses it. */
+/* trace=True: the stack behind each block that a library allocates. The core knows only label
+ * numbers, so a label gets another number for each stack that uses it. */
 #include "arena_shim.h"
-
-PyObject *trace_hidden_paths;
-
-/* Compares backwards: the paths of one installation differ at their ends. */
-static bool starts_with(PyObject *path, PyObject *prefix) {
-    if (!PyUnicode_Check(prefix) || PyUnicode_GET_LENGTH(prefix) > PyUnicode_GET_LENGTH(path))
-        return false;
-    for (Py_ssize_t i = PyUnicode_GET_LENGTH(prefix); i--;)
-        if (PyUnicode_READ_CHAR(path, i) != PyUnicode_READ_CHAR(prefix, i)) return false;
-    return true;
-}
-
-/* Borrowed: the frame keeps its code alive. */
-static PyObject *file_of(PyFrameObject *frame) {
-    PyCodeObject *code = PyFrame_GetCode(frame);
-    Py_DECREF(code);
-    return code->co_filename;
-}
-
-static bool is_hidden(PyFrameObject *frame) {
-    PyObject *file = file_of(frame);
-    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(trace_hidden_paths); i++)
-        if (starts_with(file, PyList_GET_ITEM(trace_hidden_paths, i))) return true;
-    return false;
-}
-
-PyObject *trace_key(PyObject *key) {
-    PyFrameObject *innermost = PyEval_GetFrame();
-    if (!innermost) return Py_NewRef(key);
-    PyFrameObject *frame = (PyFrameObject *)Py_NewRef(innermost);
-    while (frame && is_hidden(frame)) Py_SETREF(frame, PyFrame_GetBack(frame));
-    /* In a library's own thread every frame is hidden, so name the innermost. */
-    PyFrameObject *named = frame ? frame : innermost;
-    PyObject *line = PyErr_Occurred() ? NULL : PyLong_FromLong(PyFrame_GetLineNumber(named));
-    PyObject *traced = line ? PyTuple_Pack(3, file_of(named), line, key) : NULL;
-    Py_XDECREF(line);
-    Py_XDECREF(frame);
-    return traced;
-}
-
-/* ---- The core keeps one pin label for each block. A trace keeps them all. ---- */
-
-int trace_pin(PyObject *standing, pa_handle block, uint32_t label, bool is_object) {
-    PyObject *id = PyLong_FromUnsignedLongLong(block.id), *none_yet = PyList_New(0);
-    PyObject *entry = Py_BuildValue("(IO)", label, is_object ? Py_True : Py_False);
-    PyObject *pins = id && none_yet && entry ? PyDict_SetDefault(standing, id, none_yet) : NULL;
-    int status = pins ? PyList_Append(pins, entry) : -1;
-    Py_XDECREF(id);
-    Py_XDECREF(none_yet);
-    Py_XDECREF(entry);
-    return status;
-}
-
-/* A Pin object removes its own entry. `unpin` removes the latest entry that `pin` made. */
-static Py_ssize_t entry_to_remove(PyObject *pins, uint32_t label, bool is_object) {
-    Py_ssize_t i = PyList_GET_SIZE(pins);
-    while (i--) {
-        PyObject *entry = PyList_GET_ITEM(pins, i);
-        if ((PyTuple_GET_ITEM(entry, 1) == Py_True) != is_object) continue;
-        if (!is_object || PyLong_AsUnsignedLong(PyTuple_GET_ITEM(entry, 0)) == label) break;
-    }
-    return i;
-}
-
-/* It runs in destructors too, so it raises nothing and leaves a pending exception as it is. */
-void trace_unpin(PyObject *standing, pa_handle block, uint32_t label, bool is_object) {
-    PyObject *type, *value, *traceback;
-    PyErr_Fetch(&type, &value, &traceback);
-    PyObject *id = PyLong_FromUnsignedLongLong(block.id);
-    PyObject *pins = id ? PyDict_GetItemWithError(standing, id) : NULL;
-    Py_ssize_t i = pins ? entry_to_remove(pins, label, is_object) : -1;
-    if (i >= 0) {
-        if (PyList_GET_SIZE(pins) == 1)
-            PyDict_DelItem(standing, id);
-        else
-            PyList_SetSlice(pins, i, i + 1, NULL);
-    }
-    Py_XDECREF(id);
-    PyErr_Restore(type, value, traceback);
-}
-
-/* ---- Blocks that libraries allocate ---- */
 
 /* The core may outlive its Heap, so the labeller looks the Heap up here, under the GIL. */
 static Heap *traced_heaps;
@@ -114,7 +32,6 @@ void trace_stop(Heap *self) {
     *link = self->next_traced;
     self->trace = false;
     pa_set_labeller(self->core, NULL);
-    PyDict_Clear(self->standing);
 }
 
 static int trace_start(Heap *self) {

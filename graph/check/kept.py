@@ -49,7 +49,7 @@ def kept_blocks(node: Node, arena: Arena) -> list[Kept]:
 
 
 def origin(block: Block, arena: Arena) -> str:
-    label, site = named(arena, block._label_number)
+    label, site, *_ = named(arena, block._label_number)
     who = f" by {label}" if label else ""
     where = f" at {shortened(site)}" if site else ""
     size = format_size(block.nbytes)

@@ -97,6 +97,8 @@ pa_status pa_free(pa_arena *arena, pa_handle block);
 pa_status pa_drop(pa_arena *arena, pa_handle block);
 pa_status pa_pin(pa_arena *arena, pa_handle block, uint32_t label);
 pa_status pa_unpin(pa_arena *arena, pa_handle block);
+/* The same, for a caller who knows which pins remain: `label` becomes the block's pin label. */
+pa_status pa_unpin_leaving(pa_arena *arena, pa_handle block, uint32_t label);
 
 /* ---- Adopted blocks by address, in the shape of malloc ---- */
 
@@ -119,6 +121,8 @@ void pa_reset(pa_arena *arena, bool retain);
 void pa_mark_step_boundary(pa_arena *arena);
 /* Hands whole unused pages back to the system, and returns their size in bytes. */
 size_t pa_trim(pa_arena *arena);
+/* Says that the arena's owner is done with it, though some blocks may live on. */
+void pa_retire(pa_arena *arena);
 
 /* ---- Inspection ---- */
 
@@ -144,6 +148,14 @@ typedef struct {
     uint32_t flags;
 } pa_info;
 
+/* The arena at the moment when it refused a request. */
+typedef struct {
+    size_t request;
+    size_t live_bytes, retained_bytes;
+    size_t free_bytes; /* in holes and above the offset, within the bytes that are mapped */
+    size_t largest_hole;
+} pa_refusal;
+
 void *pa_base(const pa_arena *arena);
 uint64_t pa_epoch(const pa_arena *arena);
 bool pa_poisons(pa_arena *arena);
@@ -154,6 +166,8 @@ void pa_get_stats(pa_arena *arena, pa_stats *out);
 size_t pa_mapped_bytes(pa_arena *arena);
 /* The largest request that would succeed now, within the bytes that are mapped. */
 size_t pa_largest_hole(pa_arena *arena);
+/* The latest request that met PA_EXHAUSTED. It is all zeros if there was none. */
+void pa_get_refusal(pa_arena *arena, pa_refusal *out);
 /* PA_OK if the block is alive, else PA_STALE. `out` may be NULL. */
 pa_status pa_describe(pa_arena *arena, pa_handle block, pa_info *out);
 /* Writes up to `room` live and retained blocks in address order; returns how many there are. */
@@ -169,7 +183,8 @@ typedef enum {
     PA_EVENT_KILL,    /* the reset that follows killed `block` */
     PA_EVENT_RESET,   /* `block.offset` is the floor; `block.flags` is PA_RETAINED for `retain` */
     PA_EVENT_FLOOR,   /* the floor is now `block.offset` */
-    PA_EVENT_REFUSAL, /* a request for `block.nbytes` met PA_EXHAUSTED */
+    PA_EVENT_REFUSAL, /* a request for `block.nbytes` met PA_EXHAUSTED, with `block.offset` bytes
+                         free and `block.epoch` in the largest hole */
 } pa_event_kind;
 
 typedef struct {
@@ -191,6 +206,13 @@ typedef struct pa_log {
  * on one arena. */
 pa_status pa_start_log(pa_arena *arena, pa_log *log);
 void pa_stop_log(pa_arena *arena, pa_log *log);
+
+/* From now on the arena remembers its blocks as they were when the most bytes were live. That costs
+ * a constant time for each event. If the system ever refuses it the memory for that, it forgets the
+ * peak, and this gives PA_NO_MEMORY from then on. */
+pa_status pa_watch_peak(pa_arena *arena);
+/* As pa_list, for the live blocks of that moment, in any order. */
+size_t pa_list_peak(pa_arena *arena, pa_info *out, size_t room);
 
 /* Gives the label for each block that is made by address. It runs in the allocating thread without
  * the arena's lock, and so may still be running after it is replaced. NULL turns it off. */
