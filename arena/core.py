@@ -17,9 +17,9 @@ from arena._ffi import ffi, lib
 from arena._shim import Block, Heap, NoReset, after_fork
 from arena.devices import Device
 from arena.diagnostics import balance, sites
-from arena.diagnostics.holders import list_holders
+from arena.diagnostics.holders import Tracked, list_holders
 from arena.diagnostics.recording import MAX_EVENTS, Recording
-from arena.diagnostics.report import Report
+from arena.diagnostics.report import Report, report_of
 from arena.errors import ArenaExhausted, ArenaWarning, ResetForbiddenError, StaleBlockError
 from arena.sizes import format_size, parse_size
 
@@ -33,12 +33,13 @@ class Arena(Heap):
 
     `capacity` is a hard cap, in bytes or as text such as "64MiB". None reserves address space and
     commits pages as they are touched. `device` is "cpu", "cuda" or "cuda:N". `poison` fills dead
-    and uninitialised bytes with NaN. `trace` notes the user's file and line for each block and
-    pin. `on_warning(message)` hears of unbalanced calls.
+    and uninitialised bytes with NaN. `trace` notes the user's line and call stack for each block
+    and pin. `on_warning(message)` hears of unbalanced calls.
     """
 
     device: str
     _device: Device
+    _tracker: Any = None
 
     # The C core is made here and not in __init__, so that no Arena is ever without one.
     def __new__(
@@ -215,6 +216,20 @@ class Arena(Heap):
         """Like `use`, for the rest of this thread's life. It fits a thread pool's `initializer`."""
         routing.install(self, library)
 
+    def track(self, model: Any) -> AbstractContextManager[Self]:
+        """Makes a pin of each tensor that PyTorch's autograd saves, for the length of a `with`.
+
+        From then on reports go by the modules of `model`. It implies `use("torch")` and `trace`.
+        """
+        if self._tracker is None:
+            from arena.tracking.tracker import Tracker  # it imports PyTorch
+
+            self._tracker = Tracker(self)
+        return self._tracker.track(self, model)
+
+    def _tracked(self) -> Tracked | None:
+        return self._tracker and self._tracker.survey(self)
+
     # ---- Inspection ----
 
     def stats(self) -> state.Stats:
@@ -224,8 +239,7 @@ class Arena(Heap):
 
     def report(self, since: Report | None = None) -> Report:
         """The totals and who holds them; or, `since` an earlier report, the holders that grew."""
-        holders, floor = list_holders(self)
-        report = Report(self.stats(), holders, floor, None, holders, self._identity)
+        report = report_of(self, self.stats(), self._tracked(), self._identity)
         return report if since is None else report.since(since)
 
     def record(self, max_events: int = MAX_EVENTS) -> Recording:
@@ -234,7 +248,7 @@ class Arena(Heap):
 
     def assert_unpinned(self) -> None:
         """Raises AssertionError, with the holders, if any block is pinned."""
-        if pins := balance.explain_pins(list_holders(self).holders):
+        if pins := balance.explain_pins(list_holders(self, self._tracked()).holders):
             raise AssertionError(pins)
 
     def check(self) -> None:

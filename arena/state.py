@@ -61,7 +61,6 @@ def list_blocks(heap: Heap) -> np.ndarray:
 
 def list_peak(heap: Heap) -> np.ndarray:
     """The blocks as they were when the most bytes were live, since the first `watch_peak`."""
-    watch_peak(heap)
     return _listed(lib.pa_list_peak, heap)
 
 

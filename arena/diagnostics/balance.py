@@ -1,12 +1,15 @@
 """Checks that every pin gets its unpin."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from arena import state
 from arena._shim import Heap
 from arena.diagnostics.holders import Holder, list_holders, tabulate
+from arena.diagnostics.sites import shortened
 from arena.diagnostics.tables import counted, printable, text_table
+from arena.diagnostics.usage import SAVED
 from arena.sizes import format_size
 
 OLD_AGE = 32  # resets
@@ -22,6 +25,16 @@ def explain_pins(holders: Sequence[Holder]) -> str | None:
     lines = [f"{counted(sum(h.pins for h in pinned), 'pin')} left:", *text_table(columns), *more]
     if not any(pinner.site for holder in pinned for pinner in holder.pinned_by):
         lines.append("Arena(trace=True) shows the line that took each pin.")
+    saved: Counter[str | None] = Counter()
+    for holder in pinned:
+        if holder.role == SAVED and holder.owner:
+            saved[holder.pinned_by[0].site] += holder.nbytes
+    for site, nbytes in saved.most_common(1):
+        lines.append(
+            f"A graph that was built at {printable(shortened(site))} is still alive, and keeps "
+            f"{format_size(nbytes)} for a backward. Keep its loss as loss.item() or loss.detach(), "
+            "or run it under torch.no_grad()."
+        )
     return "\n".join(lines)
 
 

@@ -1,14 +1,18 @@
 """Sorts an arena's live blocks by who made them and who pins them."""
 
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from arena import state
 from arena._ffi import lib
 from arena._shim import Heap
-from arena.diagnostics.sites import named, owner_of, shortened
+from arena.diagnostics.sites import Note, Origin, Stack, named, owner_of, shortened
 from arena.diagnostics.tables import MAX_ROWS, Column, counted
+from arena.diagnostics.usage import SAVED, TEMPORARIES, Share, merged
 from arena.sizes import format_size
 
 
@@ -42,10 +46,15 @@ class Holder:
     """How many have been freed, and wait for their last unpin."""
     retained_bytes: int = 0
     """Dead bytes right under them. The last reset could not rewind the offset over those."""
+    module: str | None = None
+    """With `track`, the path of the module that they count for."""
+    role: str | None = None
+    stack: Stack = field(default=(), repr=False)
+    """With `trace`, the call stack of the largest of them, innermost first."""
 
     @property
     def key(self) -> tuple[Any, ...]:
-        return self.label, self.site, self.kind, self.pinned_by, self.owner
+        return self.label, self.site, self.kind, self.pinned_by, self.owner, self.module, self.role
 
     @property
     def node(self) -> str | None:
@@ -55,7 +64,10 @@ class Holder:
 
     @property
     def name(self) -> str:
-        name = self.label or f"unlabelled {'adopted' if self.kind == 'adopted' else 'step'} blocks"
+        kind = "adopted" if self.kind == "adopted" else "step"
+        name = self.label or self.role or f"unlabelled {kind} blocks"
+        if self.module:
+            name += f" of {self.module}"
         if self.site:
             name += f" from {shortened(self.site)}"
         if self.pinned_by:
@@ -69,7 +81,7 @@ class Holder:
     def to_dict(self) -> dict[str, Any]:
         fields = {**asdict(self), "pinned_by": [pinner._asdict() for pinner in self.pinned_by]}
         del fields["owner"]  # the stored format calls it "node"
-        return {**fields, "node": self.node}
+        return {**fields, "node": self.node, "stack": [it._asdict() for it in self.stack]}
 
 
 class Holders(NamedTuple):
@@ -77,6 +89,17 @@ class Holders(NamedTuple):
     """Largest first."""
     floor: Holder | None
     """The one block that holds the floor up."""
+    shares: list[Share]
+
+
+class Tracked(NamedTuple):
+    """What `track` knows of an arena's blocks."""
+
+    notes: Mapping[int, Note]
+    """By block id."""
+    nodes: Mapping[tuple[int, int], Sequence[str]]
+    """The autograd nodes behind the pins of a block id and a label number."""
+    outside: Sequence[Share]
 
 
 def _is_numbered(label: str | None) -> bool:
@@ -88,26 +111,71 @@ def kind_of(flags: int) -> str:
     return "adopted" if flags & lib.PA_ADOPTED else "exempt" if flags & lib.PA_EXEMPT else "step"
 
 
-def list_holders(heap: Heap) -> Holders:
+class _Namer:
+    """Puts names to the core's numbers, once for many blocks."""
+
+    def __init__(self, heap: Heap, tracked: Tracked | None) -> None:
+        self._heap, self._tracked = heap, tracked
+        self._origin = functools.cache(functools.partial(named, heap))
+
+    def share(self, block: int, nbytes: int, label: int, pin_label: int, pins: int) -> Share:
+        made: Origin = self._origin(label)
+        if self._tracked is None:
+            return Share(nbytes, 1, *made)
+        note = self._tracked.notes.get(block, Note())
+        module = note.module or self._origin(pin_label).module or made.module
+        role = note.role or (SAVED if pins else TEMPORARIES)
+        return Share(nbytes, 1, made.label, made.site, made.stack, module, role)
+
+    def holder_key(self, block: int, label: int, flags: int, share: Share) -> tuple[Any, ...]:
+        numbers = [it // 2 for it in self._heap._standing.get(block, ())]
+        pinners: dict[Pinner, None] = {}
+        owners: list[str | None] = []
+        for number in numbers:
+            origin = self._origin(number)
+            nodes = self._tracked.nodes.get((block, number), ()) if self._tracked else ()
+            owners += nodes or [owner_of(self._heap, number)]
+            elsewhere = f" in {origin.module}" if origin.module not in (None, share.module) else ""
+            for name in nodes or (origin.label,):
+                pinners[Pinner(name and name + elsewhere, origin.site)] = None
+        owner = next(filter(None, owners), None) or owner_of(self._heap, label)
+        kind = kind_of(flags)
+        return share.label, share.site, kind, tuple(pinners), owner, share.module, share.role
+
+
+def _rows(blocks: np.ndarray, *more: str) -> Iterator[tuple[int, ...]]:
+    fields = ("id", "nbytes", "label", "pin_label", "pins", *more)
+    return zip(*(blocks[name].tolist() for name in fields))
+
+
+def _holder(key: tuple[Any, ...]) -> Holder:
+    label, site, kind, pinned_by, owner, module, role = key
+    return Holder(label, site, kind, pinned_by, owner, module=module, role=role)
+
+
+def list_holders(heap: Heap, tracked: Tracked | None = None) -> Holders:
     """Groups the live blocks. It allocates nothing through NumPy, which may be using this arena."""
-    blocks, stats, standing = state.list_blocks(heap), state.raw_stats(heap), heap._standing
-    fields = ("id", "offset", "nbytes", "epoch", "label", "pins", "flags")
-    # Tallies go by the core's numbers, so that names are looked up once for many blocks.
+    blocks, stats, namer = state.list_blocks(heap), state.raw_stats(heap), _Namer(heap, tracked)
     tallies: dict[tuple[Any, ...], Holder] = {}
+    largest: dict[tuple[Any, ...], int] = {}
+    shares = list(tracked.outside if tracked else ())
     floor, retained = None, 0
-    for row in zip(*(blocks[field].tolist() for field in fields)):
-        block_id, offset, nbytes, epoch, label, pins, flags = row
+    for row in _rows(blocks, "offset", "epoch", "flags"):
+        block, nbytes, label, _, pins, offset, epoch, flags = row
         if flags & lib.PA_RETAINED:
             retained += nbytes
             continue
-        pinners = tuple(dict.fromkeys(it // 2 for it in standing.get(block_id, ())))
-        key = label, kind_of(flags), pinners
+        shares.append(share := namer.share(*row[:5]))
+        key = namer.holder_key(block, label, flags, share)
         if key not in tallies:
-            tallies[key] = _holder(heap, *key)
+            tallies[key] = _holder(key)
+        if nbytes > largest.get(key, 0):
+            largest[key], tallies[key].stack = nbytes, share.stack
         counting = [tallies[key]]
         survivor = epoch < stats.epoch and offset < stats.floor
         if survivor and offset + nbytes >= stats.floor:
-            floor = _holder(heap, *key)
+            floor = _holder(key)
+            floor.stack = share.stack
             counting.append(floor)
         for holder in counting:
             holder.nbytes += nbytes
@@ -118,13 +186,15 @@ def list_holders(heap: Heap) -> Holders:
             holder.retained_bytes += retained if survivor else 0
         if survivor:
             retained = 0
-    return Holders(sorted(tallies.values(), key=lambda holder: -holder.nbytes), floor)
+    holders = sorted(tallies.values(), key=lambda holder: -holder.nbytes)
+    return Holders(holders, floor, merged(shares))
 
 
-def _holder(heap: Heap, label: int, kind: str, pinners: Sequence[int]) -> Holder:
-    pinned_by = tuple(Pinner(*named(heap, number)[:2]) for number in pinners)
-    owners = [owner_of(heap, number) for number in (*pinners, label)]
-    return Holder(*named(heap, label)[:2], kind, pinned_by, next(filter(None, owners), None))
+def shares_at_peak(heap: Heap, tracked: Tracked | None) -> list[Share]:
+    """Empty unless the peak is being watched."""
+    namer = _Namer(heap, tracked)
+    shares = [namer.share(*row) for row in _rows(state.list_peak(heap))]
+    return merged([*shares, *(tracked.outside if tracked else ())])
 
 
 def tabulate(holders: Sequence[Holder], signed: bool = False) -> tuple[list[Column], list[str]]:
@@ -140,7 +210,9 @@ def tabulate(holders: Sequence[Holder], signed: bool = False) -> tuple[list[Colu
     columns = [
         Column("bytes", [size(h.nbytes) for h in shown], True),
         Column("blocks", [count(h.blocks) for h in shown], True),
-        Column("label", [h.label or "-" for h in shown]),
+        Column("label", [h.label or ("" if h.role else "-") for h in shown]),
+        Column("role", [h.role or "" for h in shown]),
+        Column("module", [h.module or "" for h in shown]),
         Column("kind", [h.kind for h in shown]),
         Column("age", [f"{h.age:,}" for h in shown], True),
         Column("pins", [count(h.pins) for h in shown], True),

@@ -1,10 +1,12 @@
 """What `Arena.report` returns."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-from arena.diagnostics.holders import Holder, tabulate
+from arena._shim import Heap
+from arena.diagnostics.holders import Holder, Tracked, list_holders, shares_at_peak, tabulate
 from arena.diagnostics.tables import Column, Tabular, counted
+from arena.diagnostics.usage import Groups, Usage
 from arena.sizes import format_size
 from arena.state import Stats
 
@@ -20,20 +22,36 @@ class Report(Tabular):
     """Largest first. In a report `since` another, only those that grew, and by how much."""
     floor: Holder | None
     """The block that holds the floor up."""
+    now: Usage
+    """The live bytes, to be summed in other ways. `since` another report, their changes."""
+    peak: Usage | None
+    """The same when the most bytes were live, since the first `track`. None before that."""
+    tracked: bool = False
     earlier: Stats | None = None
-    _all_holders: list[Holder] = field(default_factory=list)
+    _whole: "Report | None" = None
     _source: object = None
+
+    def by(self, field: str) -> Groups:
+        """The live bytes by "site", "module", "role" or "label"."""
+        return self.now.by(field)
+
+    def by_frame(self, frame: int | str) -> Groups:
+        """The live bytes by one frame of their stacks; see `Usage.by_frame`."""
+        return self.now.by_frame(frame)
 
     def since(self, earlier: "Report") -> "Report":
         if not isinstance(earlier, Report):
             raise TypeError(f"report: since takes an earlier report, not {type(earlier).__name__}")
         if earlier._source is not self._source:
             raise ValueError("report: since takes a report of the same arena")
-        before = {holder.key: holder for holder in earlier._all_holders}
-        changes = [_minus(holder, before.get(holder.key)) for holder in self._all_holders]
+        now, then = self._whole or self, earlier._whole or earlier
+        before = {holder.key: holder for holder in then.holders}
+        changes = [_minus(holder, before.get(holder.key)) for holder in now.holders]
         grown = [change for change in changes if change.nbytes > 0 or change.pins > 0]
         grown.sort(key=lambda change: -change.nbytes)
-        return replace(self, holders=grown, earlier=earlier.stats)
+        return replace(
+            now, holders=grown, now=now.now.since(then.now), earlier=then.stats, _whole=now
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """Everything, with no row left out, in types that `json` can write."""
@@ -42,10 +60,17 @@ class Report(Tabular):
             "holders": [holder.to_dict() for holder in self.holders],
             "floor": self.floor and self.floor.to_dict(),
         }
+        if self.tracked and self.peak:
+            result |= {"now": self.now.to_dict(), "peak": self.peak.to_dict()}
         if self.earlier is not None:
             pairs = zip(Stats._fields, self.stats, self.earlier)
             result["change"] = {name: now - then for name, now, then in pairs}
         return result
+
+    def _appendices(self) -> list[Tabular]:
+        if not (self.tracked and self.peak):
+            return []
+        return [self.now] if self.earlier else [self.now, self.peak]
 
     def _layout(self) -> tuple[list[str], list[Column], list[str]]:
         columns, below = tabulate(self.holders, signed=self.earlier is not None)
@@ -78,6 +103,13 @@ class Report(Tabular):
         changes = ", ".join(map(change, ("live", "pinned", "retained")))
         lines = [f"Over {counted(self.stats.epoch - earlier.epoch, 'reset')}: {changes}."]
         return lines if self.holders else [*lines, "No holder grew."]
+
+
+def report_of(heap: Heap, stats: Stats, tracked: Tracked | None, source: object) -> Report:
+    holders, floor, shares = list_holders(heap, tracked)
+    at_peak = shares_at_peak(heap, tracked)
+    peak = Usage("At the peak", at_peak) if at_peak or tracked else None
+    return Report(stats, holders, floor, Usage("Now", shares), peak, bool(tracked), _source=source)
 
 
 def _minus(now: Holder, then: Holder | None) -> Holder:

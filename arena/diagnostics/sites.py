@@ -34,7 +34,8 @@ class Frame(NamedTuple):
         return f"{self.file}:{self.line}"
 
     def __str__(self) -> str:
-        return f"{shortened(self.site)} in {self.function}"
+        site = self.site.rpartition("-packages" + os.sep)[2] if self.library else self.site
+        return f"{shortened(site)} in {self.function}"
 
 
 Stack = tuple[Frame, ...]
@@ -150,7 +151,13 @@ def named(heap: Heap, number: int) -> Origin:
         return Origin(label)
     stack = _stack_from(noted, getattr(heap, "_traced_from", ()))
     own = [frame for frame in stack if not frame.library] or stack
-    return Origin(label, own[0].site if own else None, stack, noted[3])
+    return Origin(label, own[0].site if own else None, stack, module_of(heap, number))
+
+
+def module_of(heap: Heap, number: int) -> str | None:
+    """As in `named`, which costs far more."""
+    noted = heap._sites.get(number)
+    return noted[3] if noted else None
 
 
 def owner_of(heap: Heap, number: int) -> str | None:

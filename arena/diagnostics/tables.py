@@ -19,13 +19,18 @@ class Tabular:
     def _layout(self) -> tuple[list[str], list[Column], list[str]]:
         raise NotImplementedError
 
+    def _appendices(self) -> list["Tabular"]:
+        return []
+
     def __repr__(self) -> str:
         above, columns, below = self._layout()
-        return "\n".join([*map(printable, above), *text_table(columns), *map(printable, below)])
+        lines = [*map(printable, above), *text_table(columns), *map(printable, below)]
+        return "\n\n".join(["\n".join(lines), *map(repr, self._appendices())])
 
     def _repr_html_(self) -> str:
         above, columns, below = self._layout()
-        return f"<div>{_paragraphs(above)}{_html_table(columns)}{_paragraphs(below)}</div>"
+        more = "".join(it._repr_html_() for it in self._appendices())
+        return f"<div>{_paragraphs(above)}{_html_table(columns)}{_paragraphs(below)}{more}</div>"
 
 
 def printable(text: str) -> str:

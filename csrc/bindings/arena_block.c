@@ -146,6 +146,12 @@ static PyMethodDef pin_methods[] = {
     {0},
 };
 
+static PyMemberDef pin_members[] = {
+    {"_block_id", T_ULONG, offsetof(Pin, handle.id), READONLY, NULL},
+    {"_label_number", T_UINT, offsetof(Pin, label_number), READONLY, NULL},
+    {0},
+};
+
 PyTypeObject PinType = {
     .ob_base = {PyObject_HEAD_INIT(NULL) 0},
     .tp_name = "arena.Pin",
@@ -154,4 +160,5 @@ PyTypeObject PinType = {
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
     .tp_dealloc = (destructor)pin_dealloc,
     .tp_methods = pin_methods,
+    .tp_members = pin_members,
 };

@@ -61,7 +61,7 @@ def check_modes(trains: bool) -> None:
     if trains and _saved_tensor_hooks() is not None:
         raise Refused(
             "saved-tensor hooks are on, and a compiled step would not call them: to save memory, "
-            "give it a memory_budget"
+            "give it a memory_budget, and in place of Arena.track read step.plan"
         )
 
 

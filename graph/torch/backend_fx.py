@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from inspect import unwrap
 from typing import Any
 
 import torch
@@ -27,7 +28,7 @@ _IDLE = (
     torch.amp._enter_autocast,
     torch.amp._exit_autocast,
     torch._C._log_api_usage_once,
-    torch._C._autograd._saved_tensors_hooks_disable,
+    unwrap(torch._C._autograd._saved_tensors_hooks_disable),  # Arena.track wraps it
     torch._C._autograd._saved_tensors_hooks_enable,
     lazy_load_decompositions,
 )
@@ -152,7 +153,8 @@ def placeholders(graph: fx.Graph) -> list[fx.Node]:
 
 
 def calls(graph: fx.Graph) -> list[fx.Node]:
-    return [it for it in graph.nodes if it.op.startswith("call_") and it.target not in _IDLE]
+    calls = [it for it in graph.nodes if it.op.startswith("call_")]
+    return [it for it in calls if unwrap(it.target) not in _IDLE]
 
 
 def returned(graph: fx.Graph) -> Any:
