@@ -59,6 +59,7 @@ class Heap:
     _labels: list[str | None]
     _sites: dict[int, _Stack]
     _standing: dict[int, list[int]]
+    _traced_from: _Stack | None
     _module_call: CodeType
     _module_paths: dict[int, str]
     def __new__(cls, capacity: int, slab: object, /) -> Self: ...

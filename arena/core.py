@@ -224,7 +224,7 @@ class Arena(Heap):
         if self._tracker is None:
             from arena.tracking.tracker import Tracker  # it imports PyTorch
 
-            self._tracker = Tracker(self)
+            self._tracker = Tracker()
         return self._tracker.track(self, model)
 
     def _tracked(self) -> Tracked | None:
@@ -272,9 +272,7 @@ class Arena(Heap):
         cause = "it was freed" if block.freed else "a reset killed it, or its owner dropped it"
         return StaleBlockError(f"pin: {block!r}: {cause}. Pin a block while it is still alive.")
 
-    def _before_trace(self) -> None:
-        self._traced_from = sites.capture()
-
+    _before_trace = staticmethod(sites.hide_libraries)
     _owner_of = staticmethod(devices.owner_of)
 
     def _device_view(self, *arguments: Any) -> Any:

@@ -100,7 +100,7 @@ def _locations_of(package: str) -> list[str]:
 
 
 @functools.cache
-def _hide_libraries() -> None:
+def hide_libraries() -> None:
     installed = [it for it in sys.path if Path(it).name in ("site-packages", "dist-packages")]
     named = [path for package in _LIBRARIES for path in _locations_of(package)]
     for path in (sysconfig.get_path("stdlib"), *installed, *named):
@@ -115,8 +115,8 @@ def _hide_libraries() -> None:
 
 def capture() -> Stack:
     """The stack of this call. It can be pickled."""
-    _hide_libraries()
-    return _stack_from(current_stack(), ())
+    hide_libraries()
+    return _stack_from(current_stack())
 
 
 def inherit(stack: Stack) -> None:
@@ -125,7 +125,7 @@ def inherit(stack: Stack) -> None:
     inherited_stack.set(stack)
 
 
-def _stack_from(noted: Any, traced_from: Stack) -> Stack:
+def _stack_from(noted: Any, traced_from: Any = None) -> Stack:
     codes, lines, inherited, _ = noted
     frames = [
         Frame(code.co_filename, max(line, ~line), code.co_name, line < 0)
@@ -133,7 +133,7 @@ def _stack_from(noted: Any, traced_from: Stack) -> Stack:
         if line >= 0 or code.co_name not in _MODULE_CALLS
     ]
     if not _own(frames):
-        behind = inherited or traced_from
+        behind = inherited or (_stack_from(traced_from) if traced_from else ())
         frames += behind[_own(behind)[0] :] if _own(behind) else ()
     own = _own(frames)  # what lies outside the last of these only launched the program
     return tuple(frames[: own[-1] + 1] if own else frames)
@@ -149,7 +149,7 @@ def named(heap: Heap, number: int) -> Origin:
     label = None if text is None else str(text)
     if noted is None:
         return Origin(label)
-    stack = _stack_from(noted, getattr(heap, "_traced_from", ()))
+    stack = _stack_from(noted, heap._traced_from)
     own = [frame for frame in stack if not frame.library] or stack
     return Origin(label, own[0].site if own else None, stack, module_of(heap, number))
 

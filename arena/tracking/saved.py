@@ -141,7 +141,7 @@ def _node_behind(tensor: Any) -> Any:
 
 
 def _saved_by(node: Any) -> Iterator[Saved]:
-    for name in _saved_attributes(type(node)):
+    for name in _saved_attributes(node.__class__):
         try:
             raw = getattr(node, name)
         except RuntimeError:  # backward has released them

@@ -81,6 +81,13 @@ size_t pa_list_peak(pa_arena *a, pa_info *out, size_t room) {
     return count;
 }
 
+size_t pa_peak_bytes(pa_arena *a) {
+    lock_acquire(&a->lock);
+    size_t nbytes = a->peak ? a->peak->live_bytes : 0;
+    lock_release(&a->lock);
+    return nbytes;
+}
+
 void pa_peak_free(pa_peak *peak) {
     if (peak) free(peak->records);
     free(peak);

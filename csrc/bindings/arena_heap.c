@@ -192,6 +192,7 @@ static void heap_dealloc(Heap *self) {
     Py_XDECREF(self->label_ids);
     Py_XDECREF(self->sites);
     Py_XDECREF(self->standing);
+    Py_XDECREF(self->traced_from);
     Py_XDECREF(self->module_call);
     Py_XDECREF(self->module_paths);
     Py_TYPE(self)->tp_free(self);
@@ -261,6 +262,7 @@ static PyMemberDef members[] = {
     {"_labels", T_OBJECT, offsetof(Heap, labels), READONLY, "Labels by number."},
     {"_sites", T_OBJECT, offsetof(Heap, sites), READONLY, "Stacks by label number."},
     {"_standing", T_OBJECT, offsetof(Heap, standing), READONLY, "Pins by block id."},
+    {"_traced_from", T_OBJECT, offsetof(Heap, traced_from), READONLY, "Who started the trace."},
     {"_module_call", T_OBJECT, offsetof(Heap, module_call), 0, "The code that calls a module."},
     {"_module_paths", T_OBJECT, offsetof(Heap, module_paths), READONLY, "Paths by module id."},
     {0},

@@ -27,6 +27,7 @@ typedef struct Heap {
     PyObject *label_ids;    /* dict: number by label_key, or under a trace by that and the stack */
     PyObject *sites;        /* dict: stack by number */
     PyObject *standing;     /* dict: by block id, its pins; see arena_pins.c */
+    PyObject *traced_from;  /* the stack that switched the trace on, or NULL */
     PyObject *module_call;  /* the code of the method that calls a PyTorch module, or NULL */
     PyObject *module_paths; /* dict: path by the id of a module */
 } Heap;

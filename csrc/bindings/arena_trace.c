@@ -39,6 +39,8 @@ static int trace_start(Heap *self) {
     if (!done) return -1;
     Py_DECREF(done);
     if (self->trace) return 0;
+    Py_XSETREF(self->traced_from, stack_current(NULL, NULL));
+    if (!self->traced_from) return -1;
     self->trace = true;
     self->next_traced = traced_heaps;
     traced_heaps = self;

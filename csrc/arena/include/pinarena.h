@@ -213,6 +213,7 @@ void pa_stop_log(pa_arena *arena, pa_log *log);
 pa_status pa_watch_peak(pa_arena *arena);
 /* As pa_list, for the live blocks of that moment, in any order. */
 size_t pa_list_peak(pa_arena *arena, pa_info *out, size_t room);
+size_t pa_peak_bytes(pa_arena *arena);
 
 /* Gives the label for each block that is made by address. It runs in the allocating thread without
  * the arena's lock, and so may still be running after it is replaced. NULL turns it off. */
