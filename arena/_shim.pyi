@@ -52,6 +52,31 @@ class NoReset:
     def __exit__(self, *exc_info: object) -> None: ...
     def call(self, function: Callable[..., _Result], /, *args: Any) -> _Result: ...
 
+@final
+class Saved:
+    pin: Pin | None
+    tensor: Any
+    version: int
+    is_original: bool
+
+@final
+class Hooks:
+    heap: Any
+    awake: bool
+    def __new__(
+        cls,
+        heap: Heap,
+        plain: tuple[type, ...],
+        address_of: Callable[[Any], int],
+        modified: Callable[[Saved], BaseException],
+        on_unpack: Callable[[Hooks, Pin | None], bool],
+        /,
+    ) -> Self: ...
+    def pack(self, tensor: Any, /) -> Saved: ...
+    def unpack(self, saved: Saved, /) -> Any: ...
+    def visit(self, saved: Saved, /) -> object: ...
+    def block_id(self, tensor: Any, /) -> int: ...
+
 class Heap:
     poison: bool
     trace: bool
@@ -61,6 +86,7 @@ class Heap:
     _standing: dict[int, list[int]]
     _traced_from: _Stack | None
     _module_call: CodeType
+    _backward_module: str | None
     _module_paths: dict[int, str]
     def __new__(cls, capacity: int, slab: object, /) -> Self: ...
     @property
@@ -80,8 +106,6 @@ class Heap:
         strides_bytes: Sequence[int] | None = None,
     ) -> Any: ...
     def _alloc_zeroed(self, nbytes: int, label: str | None = None) -> Block: ...
-    def _id_at(self, address: int, /) -> int: ...
-    def _hold_at(self, address: int, label: str) -> Pin | None: ...
     def _free(self, block: Block, /) -> int: ...
     def _unpin(self, block: Block, /) -> int: ...
     def _reset(self, retain: bool, /) -> None: ...
@@ -90,7 +114,6 @@ class Heap:
 CUDA_FILL: int
 path_rules: list[tuple[str, bool]]
 inherited_stack: ContextVar[Any]
-default_module: ContextVar[str | None]
 
 def set_numpy_handler(handler: object, /) -> object: ...
 def current_stack() -> _Stack: ...

@@ -151,13 +151,7 @@ def named(heap: Heap, number: int) -> Origin:
         return Origin(label)
     stack = _stack_from(noted, heap._traced_from)
     own = [frame for frame in stack if not frame.library] or stack
-    return Origin(label, own[0].site if own else None, stack, module_of(heap, number))
-
-
-def module_of(heap: Heap, number: int) -> str | None:
-    """As in `named`, which costs far more."""
-    noted = heap._sites.get(number)
-    return noted[3] if noted else None
+    return Origin(label, own[0].site if own else None, stack, noted[3])
 
 
 def owner_of(heap: Heap, number: int) -> str | None:

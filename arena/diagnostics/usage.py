@@ -193,8 +193,10 @@ def _rolled_up(modules: dict[str | None, list[Share]]) -> list[_Row]:
         alike = {it: closed.pop(it) for it in [*closed] if _unnumbered(it) == _unnumbered(largest)}
         opened = {k: v for name, paths in alike.items() for k, v in children(paths, name).items()}
         fits = len(final) + len(closed) + len(opened) <= _MAX_MODULES
-        small = 20 * sum(map(size, alike.values())) < size(filter(None, modules))
-        if opened.keys() != alike.keys() and fits and (len(opened) == len(alike) or not small):
+        part = sum(map(size, alike.values())) / (size(filter(None, modules)) or 1)
+        # One branch with most of the bytes says nothing, so it opens even if rows are then cut.
+        worth_it = (fits and part > 0.05) or (len(alike) == 1 and part > 0.5)
+        if opened.keys() != alike.keys() and (worth_it or len(opened) == len(alike)):
             closed |= opened
         else:
             final |= {it if paths == [it] else f"{it}.*": paths for it, paths in alike.items()}

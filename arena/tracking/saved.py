@@ -2,13 +2,15 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._pytree import tree_leaves
 
-from arena._shim import Heap, Pin
+from arena._shim import Heap, Hooks, Pin, Saved
 from arena.diagnostics import sites
 
 _autograd = torch._C._autograd
@@ -20,8 +22,6 @@ if not hasattr(_autograd.SavedTensor, "data"):
 _disable_hooks = _autograd._saved_tensors_hooks_disable
 _saved_tensors = BackwardCFunction.saved_tensors
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
-
-LABEL = "autograd"
 
 
 def address_of(tensor: Any) -> int:
@@ -38,65 +38,53 @@ def address_of(tensor: Any) -> int:
         return address_of(tensor.data.as_subclass(torch.Tensor))
 
 
-class Saved:
-    """What a node keeps in place of a tensor. Its pins end when the node lets go of it."""
+def hooks_for(heap: Heap, on_unpack: Callable[[Hooks, Pin | None], bool]) -> Hooks:
+    return Hooks(heap, _PLAIN, address_of, functools.partial(_modified, heap), on_unpack)
 
-    # Slots are cleared in sorted order, so a block is unpinned before its tensor is freed.
-    __slots__ = ("heap", "is_original", "pins", "value", "version")
-    heap: Heap
-    is_original: bool
-    pins: list[Pin | None]
+
+def installed(hooks: Hooks) -> AbstractContextManager[object]:
+    outer = _users_hooks()
+    inner = _Chained(hooks, outer) if outer else hooks
+    return saved_tensors_hooks(inner.pack, inner.unpack)
+
+
+class _Packed(NamedTuple):
     value: Any
-    version: int
+    saves: list[Saved]
 
 
-class Hooks:
-    """Only the innermost hooks run, so these call any that the user has around them."""
+class _Chained(NamedTuple):
+    """Only the innermost hooks run, so these call the user's, and pin what those keep."""
 
-    def __init__(self, heap: Heap, on_unpack: Callable[[Pin | None], object]) -> None:
-        self._hold_at, self._heap, self._on_unpack = heap._hold_at, heap, on_unpack
-        self._outer = _users_hooks()
+    hooks: Hooks
+    outer: tuple[Any, Any]
 
-    def pack(self, tensor: Any) -> Saved:
-        saved = Saved()
-        saved.heap = self._heap
-        # A node that kept its own output would form a cycle that no collector sees.
-        saved.is_original = tensor.is_leaf and not self._outer
-        if self._outer:
-            saved.value = self._outer[0](tensor)
-            kept = filter(torch.is_tensor, tree_leaves(saved.value))
-            saved.pins = [self._hold_at(address_of(it), LABEL) for it in kept]
-            return saved
-        saved.value = tensor if saved.is_original else tensor.detach()
-        saved.version = tensor._version
-        saved.pins = [self._hold_at(address_of(tensor), LABEL)]
-        return saved
+    def pack(self, tensor: Any) -> _Packed:
+        value = self.outer[0](tensor)
+        return _Packed(value, [*map(self.hooks.pack, filter(torch.is_tensor, tree_leaves(value)))])
 
-    def unpack(self, saved: Saved) -> Any:
-        for pin in saved.pins:
-            self._on_unpack(pin)
-        if self._outer:
-            return self._outer[1](saved.value)
-        # PyTorch leaves this check to the hooks when there are any.
-        if saved.value._version != saved.version:
-            raise RuntimeError(self._modified(saved))
-        return saved.value
-
-    def _modified(self, saved: Saved) -> str:
-        tensor, (pin,), node = saved.value, saved.pins, torch._C._current_autograd_node()
-        site = pin and sites.shortened(sites.named(self._heap, pin._label_number).site)
-        return (
-            "one of the variables needed for gradient computation has been modified by an inplace "
-            f"operation: [{tensor.type()} {list(tensor.shape)}] is at version {tensor._version}; "
-            f"expected version {saved.version} instead. It was saved by "
-            f"{node.name() if node else LABEL}{f' at {site}' if site else ''}."
-        )
+    def unpack(self, packed: _Packed) -> Any:
+        for saved in packed.saves:
+            self.hooks.visit(saved)
+        return self.outer[1](packed.value)
 
 
 def _users_hooks() -> tuple[Any, Any] | None:
     top = _autograd._top_saved_tensors_default_hooks(True)
-    ours = top and getattr(top[0], "__self__", None)
-    return ours._outer if isinstance(ours, Hooks) else top
+    owner = top and getattr(top[0], "__self__", None)
+    return owner.outer if isinstance(owner, _Chained) else None if isinstance(owner, Hooks) else top
+
+
+def _modified(heap: Heap, saved: Saved) -> RuntimeError:
+    """It starts with PyTorch's own words, which programs look for."""
+    tensor, node = saved.tensor, torch._C._current_autograd_node()
+    site = saved.pin and sites.shortened(sites.named(heap, saved.pin._label_number).site)
+    saver = (node.name() if node else "autograd") + (f" at {site}" if site else "")
+    return RuntimeError(
+        "one of the variables needed for gradient computation has been modified by an inplace "
+        f"operation: [{tensor.type()} {list(tensor.shape)}] is at version {tensor._version}; "
+        f"expected version {saved.version} instead. It was saved by {saver}."
+    )
 
 
 @functools.wraps(_disable_hooks)
@@ -109,7 +97,7 @@ def _with_the_leaves_themselves(ctx: Any) -> tuple[Any, ...]:
     """Under hooks a custom function gets new tensors back, with no class or attribute of theirs."""
     packed = [it and it.data for it in ctx._raw_saved_tensors]
     return tuple(
-        saved.value if isinstance(saved, Saved) and saved.is_original else tensor
+        saved.tensor if isinstance(saved, Saved) and saved.is_original else tensor
         for saved, tensor in zip(packed, _saved_tensors.__get__(ctx))
     )
 
@@ -119,15 +107,14 @@ _autograd._saved_tensors_hooks_disable = _disable_ours_quietly
 BackwardCFunction.saved_tensors = property(_with_the_leaves_themselves)
 
 
-def standing(heap: Heap, tensors: Iterable[Any]) -> Iterator[tuple[Pin, str]]:
-    """Each pin on `heap` in the graphs behind these tensors, with the name of its node."""
+def standing(tensors: Iterable[Any]) -> Iterator[tuple[Saved, str]]:
+    """Each save in the graphs behind these tensors, with the name of its node."""
     with torch._C.DisableTorchFunction():
         waiting = [*filter(None, map(_node_behind, tensors))]
     seen = set(waiting)
     while waiting:
         node = waiting.pop()
-        for saved in _saved_by(node):
-            yield from ((pin, node.name()) for pin in saved.pins if pin and saved.heap is heap)
+        yield from ((saved, node.name()) for saved in _saved_by(node))
         following = {it for it, _ in node.next_functions if it} - seen
         seen |= following
         waiting += following
@@ -147,8 +134,9 @@ def _saved_by(node: Any) -> Iterator[Saved]:
         except RuntimeError:  # backward has released them
             continue
         for it in raw if isinstance(raw, tuple) else (raw,):
-            if it and isinstance(it.data, Saved):
-                yield it.data
+            packed = it and it.data
+            if isinstance(packed, Saved | _Packed):
+                yield from packed.saves if isinstance(packed, _Packed) else (packed,)
 
 
 @functools.cache

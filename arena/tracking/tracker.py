@@ -8,14 +8,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.autograd.graph import saved_tensors_hooks
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from arena import state
 from arena._ffi import lib
-from arena._shim import Pin, default_module
+from arena._shim import Hooks, Pin
 from arena.diagnostics.holders import Tracked
-from arena.diagnostics.sites import Note, module_of
+from arena.diagnostics.sites import Note
 from arena.diagnostics.usage import Share
 from arena.tracking import saved
 from arena.tracking.roles import Paths, Roles
@@ -23,7 +22,6 @@ from arena.tracking.saved import address_of
 
 _FEWEST_TO_PRUNE = 4096
 _after_backward = torch.autograd.Variable._execution_engine.queue_callback
-_current_backward = torch._C._current_graph_task_id
 
 
 class Tracker:
@@ -45,11 +43,11 @@ class Tracker:
     @contextmanager
     def track(self, arena: Any, model: Any) -> Iterator[Any]:
         paths = self._paths_of(model)
-        hooks = saved.Hooks(arena, partial(self._on_unpack, arena))
+        hooks = saved.hooks_for(arena, self._on_unpack)
         with (
             arena.use("torch"),
-            saved_tensors_hooks(hooks.pack, hooks.unpack),
-            register_optimizer_step_post_hook(partial(self._on_step, arena)),
+            saved.installed(hooks),
+            register_optimizer_step_post_hook(partial(self._on_step, hooks)),
         ):
             state.watch_peak(arena)
             paths.modules(model)
@@ -63,11 +61,11 @@ class Tracker:
                 yield arena
             finally:
                 self._depth -= 1
-                default_module.set(None)
+                arena._backward_module = None
                 if not self._depth:
                     arena._module_paths.clear()
                     arena.trace = self._traced_before
-                self._note_if_needed(arena)
+                self._note_if_needed(hooks)
 
     def _paths_of(self, model: Any) -> Paths:
         """A model is named by its class. The paths of every model but the first start with that."""
@@ -88,29 +86,29 @@ class Tracker:
 
     # ---- PyTorch calls these ----
 
-    def _on_step(self, arena: Any, optimizer: Any, *_: object) -> None:
+    def _on_step(self, hooks: Hooks, optimizer: Any, *_: object) -> None:
         self._optimizers.add(optimizer)
-        self._note_if_needed(arena)
+        self._note_if_needed(hooks)
 
-    def _on_unpack(self, arena: Any, pin: Pin | None) -> None:
-        backward = _current_backward()
-        if backward < 0:  # the user is reading a node's attribute
-            return
-        if backward != self._backward:
+    def _on_unpack(self, hooks: Hooks, pin: Pin | None) -> bool:
+        """Returns whether it has heard enough of this backward."""
+        node = torch._C._current_autograd_node()
+        if node is None:  # the user is reading a node's attribute
+            hooks.heap._backward_module = None
+            return False
+        if (backward := torch._C._current_graph_task_id()) != self._backward:
             self._backward = backward
-            _after_backward(partial(self._on_backward_end, arena))
+            _after_backward(partial(self._on_backward_end, hooks))
         if pin is not None:
-            # No module is being called, so what the node allocates counts for the one that saved.
-            default_module.set(module_of(arena, pin._label_number))
-            if arena.recordings and (node := torch._C._current_autograd_node()):
-                _note_node(arena, pin, node.name())
+            _note_node(hooks.heap, pin, node.name())
+        return not hooks.heap.recordings
 
-    def _on_backward_end(self, arena: Any) -> None:
-        default_module.set(None)
+    def _on_backward_end(self, hooks: Hooks) -> None:
+        hooks.awake, hooks.heap._backward_module = True, None
         # The next peak may find these gradients, and be over only after they have been dropped.
         for model, paths in self._models.items():
-            self._note(arena, paths.gradients(model))
-        self._note_if_needed(arena)
+            self._note(hooks, paths.gradients(model))
+        self._note_if_needed(hooks)
 
     # ---- Notes ----
 
@@ -118,15 +116,15 @@ class Tracker:
         models = reversed([*self._models.items()])  # a module of two models belongs to the first
         return [it for model, paths in models for it in paths.roles(model, self._optimizers)]
 
-    def _note_if_needed(self, arena: Any) -> None:
+    def _note_if_needed(self, hooks: Hooks) -> None:
         """A report takes its own notes. But a block of the peak or a recording may die before."""
-        peak = lib.pa_peak_bytes(arena._core)
-        if peak != self._noted_peak or arena.recordings:
+        peak = lib.pa_peak_bytes(hooks.heap._core)
+        if peak != self._noted_peak or hooks.heap.recordings:
             self._noted_peak = peak
-            self._note(arena, self._roles())
+            self._note(hooks, self._roles())
 
-    def _note(self, arena: Any, roles: Roles) -> None:
-        notes = {arena._id_at(address_of(tensor)): note for tensor, note in roles}
+    def _note(self, hooks: Hooks, roles: Roles) -> None:
+        arena, notes = hooks.heap, {hooks.block_id(tensor): note for tensor, note in roles}
         notes.pop(0, None)
         self._notes |= notes
         for recording in arena.recordings:
@@ -146,16 +144,18 @@ class Tracker:
         kinds = torch.Tensor, torch.optim.Optimizer
         found = [it for it in gc.get_objects() if issubclass(type(it), kinds)]
         self._optimizers.update(it for it in found if not torch.is_tensor(it))
-        self._note(arena, roles := self._roles())
+        hooks = saved.hooks_for(arena, self._on_unpack)
+        self._note(hooks, roles := self._roles())
         outside = {
             address: _outside(tensor, note)
             for tensor, note in roles
-            if (address := address_of(tensor)) and not arena._id_at(address)
+            if (address := address_of(tensor)) and not hooks.block_id(tensor)
         }
         nodes: dict[tuple[int, int], list[str]] = {}
-        for pin, node in saved.standing(arena, filter(torch.is_tensor, found)):
-            nodes.setdefault((pin._block_id, pin._label_number), []).append(node)
-            _note_node(arena, pin, node)
+        for save, node in saved.standing(filter(torch.is_tensor, found)):
+            if (pin := save.pin) and hooks.block_id(save.tensor):  # or it is another arena's
+                nodes.setdefault((pin._block_id, pin._label_number), []).append(node)
+                _note_node(arena, pin, node)
         return Tracked(self._notes, nodes, list(outside.values()))
 
 

@@ -11,6 +11,7 @@ static uint64_t nanoseconds(void) {
 
 /* Gives the next events a time that is later than the last, even if the clock is coarse. */
 static void next_timestamp(pa_arena *a) {
+    if (!a->logs->room && !a->logs->next) return; /* only the peak is watched */
     uint64_t now = nanoseconds();
     for (pa_log *log = a->logs; log; log = log->next)
         log->latest = now > log->latest ? now : log->latest + 1;

@@ -86,8 +86,7 @@ static PyObject *heap_pin(Heap *self, FAST_ARGS) {
     return pinned < 0 ? NULL : PyBool_FromLong(pinned);
 }
 
-/* The object for a pin that the core has just taken. */
-static PyObject *pin_object(Heap *self, pa_handle handle, uint32_t label) {
+PyObject *heap_pin_object(Heap *self, pa_handle handle, uint32_t label) {
     Pin *pin = PyObject_New(Pin, &PinType);
     if (!pin) {
         pa_unpin(self->core, handle);
@@ -107,35 +106,7 @@ static PyObject *heap_hold(Heap *self, FAST_ARGS) {
     uint32_t label;
     int pinned = pin_argument(self, "hold", &handle, &label, args, nargs, keywords);
     if (pinned <= 0) return pinned < 0 ? NULL : Py_NewRef(Py_None);
-    return pin_object(self, handle, label);
-}
-
-/* The handle of the adopted block that starts at an address. Its id is 0 if there is none. */
-static int handle_at(Heap *self, PyObject *address, pa_handle *handle) {
-    pa_block block = {0};
-    void *start = PyLong_AsVoidPtr(address);
-    if (!start && PyErr_Occurred()) return -1;
-    pa_find(self->core, start, &block);
-    *handle = block.handle;
-    return 0;
-}
-
-static PyObject *heap_id_at(Heap *self, PyObject *address) {
-    pa_handle handle;
-    return handle_at(self, address, &handle) < 0 ? NULL : PyLong_FromUnsignedLongLong(handle.id);
-}
-
-static PyObject *heap_hold_at(Heap *self, FAST_ARGS) {
-    static const char *const names[] = {"address", "label", NULL};
-    PyObject *values[] = {NULL, NULL};
-    pa_handle handle;
-    uint32_t label = 0;
-    if (shim_parse("hold", names, values, args, nargs, keywords) < 0 ||
-        handle_at(self, values[0], &handle) < 0 ||
-        (handle.id && heap_label_id(self, values[1], &label) < 0))
-        return NULL;
-    if (pa_pin(self->core, handle, label) != PA_OK) Py_RETURN_NONE;
-    return pin_object(self, handle, label);
+    return heap_pin_object(self, handle, label);
 }
 
 static Block *own_block(Heap *self, PyObject *object) {
@@ -195,6 +166,7 @@ static void heap_dealloc(Heap *self) {
     Py_XDECREF(self->traced_from);
     Py_XDECREF(self->module_call);
     Py_XDECREF(self->module_paths);
+    Py_XDECREF(self->backward_module);
     Py_TYPE(self)->tp_free(self);
 }
 
@@ -248,8 +220,6 @@ static PyMethodDef methods[] = {
      "block_of($self, x, /)\n--\n\n"
      "The block of this arena, alive or dead, behind an array or a view; else None."},
     {"_alloc_zeroed", METHOD(heap_alloc_zeroed), FAST, NULL},
-    {"_id_at", METHOD(heap_id_at), METH_O, NULL},
-    {"_hold_at", METHOD(heap_hold_at), FAST, NULL},
     {"_free", METHOD(heap_free), METH_O, NULL},
     {"_unpin", METHOD(heap_unpin), METH_O, NULL},
     {"_reset", METHOD(heap_reset), METH_O, NULL},
@@ -264,6 +234,7 @@ static PyMemberDef members[] = {
     {"_standing", T_OBJECT, offsetof(Heap, standing), READONLY, "Pins by block id."},
     {"_traced_from", T_OBJECT, offsetof(Heap, traced_from), READONLY, "Who started the trace."},
     {"_module_call", T_OBJECT, offsetof(Heap, module_call), 0, "The code that calls a module."},
+    {"_backward_module", T_OBJECT, offsetof(Heap, backward_module), 0, "A path, or None."},
     {"_module_paths", T_OBJECT, offsetof(Heap, module_paths), READONLY, "Paths by module id."},
     {0},
 };

@@ -65,7 +65,8 @@ PyMODINIT_FUNC PyInit__shim(void) {
     if (module &&
         (PyModule_AddType(module, &HeapType) < 0 || PyModule_AddType(module, &BlockType) < 0 ||
          PyModule_AddType(module, &PinType) < 0 || PyModule_AddType(module, &LabelType) < 0 ||
-         PyModule_AddType(module, &NoResetType) < 0 ||
+         PyModule_AddType(module, &NoResetType) < 0 || PyModule_AddType(module, &HooksType) < 0 ||
+         PyModule_AddType(module, &SavedType) < 0 ||
          PyModule_AddIntConstant(module, "CUDA_FILL", (long)(uintptr_t)cuda_fill) < 0 ||
          stack_init(module) < 0))
         Py_CLEAR(module);

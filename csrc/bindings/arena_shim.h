@@ -30,6 +30,10 @@ typedef struct Heap {
     PyObject *traced_from;  /* the stack that switched the trace on, or NULL */
     PyObject *module_call;  /* the code of the method that calls a PyTorch module, or NULL */
     PyObject *module_paths; /* dict: path by the id of a module */
+    /* No module is being called in backward. There, what this thread allocates counts for the
+     * module whose saved tensor it read last. */
+    PyObject *backward_module;
+    unsigned long backward_thread;
 } Heap;
 
 /* Blocks and pins refer to the core and not to the Heap, so they can be part of no cycle. */
@@ -58,7 +62,7 @@ typedef struct {
     PyObject *key; /* (text, owner) */
 } Label;
 
-extern PyTypeObject HeapType, BlockType, PinType, LabelType, NoResetType;
+extern PyTypeObject HeapType, BlockType, PinType, LabelType, NoResetType, HooksType, SavedType;
 
 /* What tells a label from all others. As a str, a Label equals any other with the same text. */
 static inline PyObject *label_key(PyObject *label) {
@@ -85,6 +89,8 @@ int heap_label_id(Heap *heap, PyObject *label, uint32_t *id);
 /* Gives 1 and the number for `key`, or 0 if label_add has to make one, or -1. */
 int label_find(Heap *heap, PyObject *key, uint32_t *id);
 int label_add(Heap *heap, PyObject *key, PyObject *label, PyObject *stack, uint32_t *id);
+/* The object for a pin that the core has just taken. */
+PyObject *heap_pin_object(Heap *heap, pa_handle handle, uint32_t label);
 PyObject *heap_block_of(Heap *heap, PyObject *object);
 PyObject *heap_view(Heap *heap, FAST_ARGS);
 PyObject *heap_numpy_handler(Heap *heap, PyObject *unused);
@@ -99,6 +105,8 @@ PyObject *no_reset_after_fork(PyObject *module, PyObject *unused);
 
 /* heap_label_id under a trace. */
 int stack_label_id(Heap *heap, PyObject *label, uint32_t *id);
+/* Sets `backward_module` to the module of a label. */
+int stack_enter_module_of(Heap *heap, uint32_t label);
 PyObject *stack_current(PyObject *module, PyObject *unused);
 int stack_init(PyObject *module);
 

@@ -2,7 +2,7 @@
  * a hash, and becomes Python objects the first time that it is seen. */
 #include "arena_shim.h"
 
-static PyObject *stack_path_rules, *stack_inherited, *stack_default_module;
+static PyObject *stack_path_rules, *stack_inherited;
 
 /* The user's line is kept with this many frames of libraries that it called, and of its callers. */
 enum { MAX_CALLED = 32, MAX_CALLERS = 15, CACHED_FILES = 256 };
@@ -70,13 +70,6 @@ static PyObject *module_called_in(PyFrameObject *frame, PyObject *paths) {
     return path;
 }
 
-static PyObject *value_of(PyObject *variable) {
-    PyObject *value = NULL;
-    PyContextVar_Get(variable, NULL, &value);
-    Py_XDECREF(value); /* the context keeps it */
-    return value;
-}
-
 static int read_stack(const Heap *heap, reading *out) {
     PyObject *module_call = heap ? heap->module_call : NULL;
     int room = MAX_CALLED;
@@ -108,8 +101,11 @@ static int read_stack(const Heap *heap, reading *out) {
         Py_SETREF(frame, PyFrame_GetBack(frame));
     }
     Py_XDECREF(frame);
-    if (module_call && !out->module) out->module = value_of(stack_default_module);
-    out->inherited = out->has_site ? NULL : value_of(stack_inherited);
+    if (!out->module && heap && heap->backward_thread == PyThread_get_thread_ident())
+        out->module = heap->backward_module == Py_None ? NULL : heap->backward_module;
+    out->inherited = NULL;
+    if (!out->has_site) PyContextVar_Get(stack_inherited, NULL, &out->inherited);
+    Py_XDECREF(out->inherited); /* the context keeps it */
     out->hash = mix(mix(out->hash, (uintptr_t)out->module), (uintptr_t)out->inherited);
     return PyErr_Occurred() ? -1 : 0;
 }
@@ -145,21 +141,23 @@ int stack_label_id(Heap *heap, PyObject *label, uint32_t *id) {
     return found < 0 ? -1 : 0;
 }
 
+int stack_enter_module_of(Heap *heap, uint32_t label) {
+    PyObject *number = PyLong_FromLong(label);
+    PyObject *stack = number ? PyDict_GetItemWithError(heap->sites, number) : NULL;
+    Py_XDECREF(number);
+    Py_XSETREF(heap->backward_module, stack ? Py_NewRef(PyTuple_GET_ITEM(stack, 3)) : NULL);
+    heap->backward_thread = PyThread_get_thread_ident();
+    return PyErr_Occurred() ? -1 : 0;
+}
+
 PyObject *stack_current(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused)) {
     reading it;
     return read_stack(NULL, &it) < 0 ? NULL : stack_object(&it);
 }
 
-static int add(PyObject *module, const char *name, PyObject **slot, PyObject *object) {
-    *slot = object;
-    return PyModule_AddObjectRef(module, name, object);
-}
-
 int stack_init(PyObject *module) {
-    bool failed = add(module, "path_rules", &stack_path_rules, PyList_New(0)) < 0 ||
-                  add(module, "inherited_stack", &stack_inherited,
-                      PyContextVar_New("inherited_stack", Py_None)) < 0 ||
-                  add(module, "default_module", &stack_default_module,
-                      PyContextVar_New("default_module", Py_None)) < 0;
-    return failed ? -1 : 0;
+    bool made = (stack_path_rules = PyList_New(0)) &&
+                (stack_inherited = PyContextVar_New("inherited_stack", Py_None)) &&
+                PyModule_AddObjectRef(module, "path_rules", stack_path_rules) == 0;
+    return made ? PyModule_AddObjectRef(module, "inherited_stack", stack_inherited) : -1;
 }

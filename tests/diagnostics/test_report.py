@@ -1,6 +1,5 @@
 """Reports, traces and balance checks."""
 
-import inspect
 import json
 import threading
 import weakref
@@ -8,15 +7,12 @@ import weakref
 import numpy as np
 import pytest
 from support.host_device import device_arena
+from support.lines import here
 
 from arena import Arena, ArenaExhausted
 from arena.diagnostics import sites
 
 KIB, MIB = 1 << 10, 1 << 20
-
-
-def here():
-    return f"{__file__}:{inspect.currentframe().f_back.f_lineno}"
 
 
 def by_label(report):
