@@ -43,10 +43,10 @@ class Paths:
     def gradients(self, model: Any) -> Roles:
         """A tied parameter belongs to the module that is nearest the root, as in `roles`."""
         return [
-            (parameter.grad, self._gradient_notes[id(module)])
+            (grad, self._gradient_notes[id(module)])
             for module in reversed(self.modules(model))
             for parameter in module._parameters.values()
-            if parameter is not None and parameter.is_leaf and parameter.grad is not None
+            if parameter is not None and parameter.is_leaf and (grad := parameter.grad) is not None
         ]
 
     def roles(self, model: Any, optimizers: Iterable[Any]) -> Iterator[tuple[Any, Note]]:

@@ -24,3 +24,15 @@ def test_minilm_learns_as_it_does_in_pytorch():
     pytest.importorskip("transformers")
     found = results("finetune_huggingface", r"accuracy (\d+)%", "--steps", 30, "--length", 16)
     assert found["pinarena"] >= max(found["PyTorch"] - 15, 50)
+
+
+@pytest.mark.download
+def test_the_leak_is_found_from_the_command_line_and_with_track():
+    script = ROOT / "examples" / "huggingface_leak.py"
+    lines = script.read_text("utf-8").splitlines()
+    (leak,) = (f"huggingface_leak.py:{n}" for n, it in enumerate(lines, 1) if "(**held_out)" in it)
+    done = python("-m", "arena", "--trace", script, "--steps", 7)
+    assert done.returncode == 0, done.stderr
+    assert re.search(r"huggingface_leak\.py:\d+", done.stderr)[0] == leak
+    assert f"{leak} is still alive" in python(script, "--track", "--steps", 1).stdout
+    assert "No graph is still alive" in python(script, "--track", "--fixed", "--steps", 1).stdout
