@@ -85,7 +85,7 @@ class Heap:
     _sites: dict[int, _Stack]
     _standing: dict[int, list[int]]
     _traced_from: _Stack | None
-    _module_call: CodeType
+    _module_call: CodeType | None
     _backward_module: str | None
     _module_paths: dict[int, str]
     def __new__(cls, capacity: int, slab: object, /) -> Self: ...

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import _global_optimizer_post_hooks
 
 from arena import state
 from arena._ffi import lib
@@ -44,28 +44,33 @@ class Tracker:
     def track(self, arena: Any, model: Any) -> Iterator[Any]:
         paths = self._paths_of(model)
         hooks = saved.hooks_for(arena, self._on_unpack)
-        with (
-            arena.use("torch"),
-            saved.installed(hooks),
-            register_optimizer_step_post_hook(partial(self._on_step, hooks)),
-        ):
+        with arena.use("torch"), saved.installed(hooks):
             state.watch_peak(arena)
             paths.modules(model)
-            if not self._depth:
-                self._traced_before = arena.trace
             self._depth += 1
             try:
-                arena._module_call = torch.nn.Module._wrapped_call_impl.__code__
+                if self._depth == 1:
+                    self._start(hooks)
                 arena._module_paths.update(paths.by_id)
-                arena.trace = True
                 yield arena
             finally:
                 self._depth -= 1
-                arena._backward_module = None
-                if not self._depth:
-                    arena._module_paths.clear()
-                    arena.trace = self._traced_before
+                if self._depth == 0:
+                    self._stop(arena)
                 self._note_if_needed(hooks)
+
+    def _start(self, hooks: Hooks) -> None:
+        arena = hooks.heap
+        self._traced_before, arena.trace = arena.trace, True
+        arena._module_call = torch.nn.Module._wrapped_call_impl.__code__
+        # Under a new key at each step, as registering would give it, torch.compile would recompile.
+        _global_optimizer_post_hooks[id(self)] = partial(self._on_step, hooks)
+
+    def _stop(self, arena: Any) -> None:
+        _global_optimizer_post_hooks.pop(id(self), None)
+        arena._module_call = arena._backward_module = None
+        arena._module_paths.clear()
+        arena.trace = self._traced_before
 
     def _paths_of(self, model: Any) -> Paths:
         """A model is named by its class. The paths of every model but the first start with that."""
@@ -87,8 +92,9 @@ class Tracker:
     # ---- PyTorch calls these ----
 
     def _on_step(self, hooks: Hooks, optimizer: Any, *_: object) -> None:
-        self._optimizers.add(optimizer)
-        self._note_if_needed(hooks)
+        if not torch.compiler.is_compiling():
+            self._optimizers.add(optimizer)
+            self._note_if_needed(hooks)
 
     def _on_unpack(self, hooks: Hooks, pin: Pin | None) -> bool:
         """Returns whether it has heard enough of this backward."""

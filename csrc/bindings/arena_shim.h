@@ -28,7 +28,7 @@ typedef struct Heap {
     PyObject *sites;        /* dict: stack by number */
     PyObject *standing;     /* dict: by block id, its pins; see arena_pins.c */
     PyObject *traced_from;  /* the stack that switched the trace on, or NULL */
-    PyObject *module_call;  /* the code of the method that calls a PyTorch module, or NULL */
+    PyObject *module_call;  /* the code of the method that calls a tracked module, if any */
     PyObject *module_paths; /* dict: path by the id of a module */
     /* No module is being called in backward. There, what this thread allocates counts for the
      * module whose saved tensor it read last. */

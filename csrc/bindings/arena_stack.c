@@ -71,7 +71,7 @@ static PyObject *module_called_in(PyFrameObject *frame, PyObject *paths) {
 }
 
 static int read_stack(const Heap *heap, reading *out) {
-    PyObject *module_call = heap ? heap->module_call : NULL;
+    PyObject *module_call = heap && heap->module_call != Py_None ? heap->module_call : NULL;
     int room = MAX_CALLED;
     out->hash = (uint64_t)PyList_GET_SIZE(stack_path_rules);
     out->count = 0;

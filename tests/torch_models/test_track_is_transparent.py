@@ -187,6 +187,18 @@ def test_hooks_around_it_still_take_effect_and_what_they_keep_is_pinned():
         outcome(PROGRAMS["torch.func"], a, halved)
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_compiled_optimizer_is_not_compiled_again_at_each_step():
+    a, model, graphs = Arena(), nn.Linear(4, 1), []
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    step = torch.compile(optimizer.step, backend=lambda it, _: graphs.append(it) or it)
+    for _ in range(3):
+        with a.track(model):
+            model(torch.ones(4)).backward()
+            step()
+    assert len(graphs) == 1
+
+
 def test_a_compiled_step_says_that_it_is_not_tracked():
     model = nn.Linear(4, 1)
     step = graph.torch.compile_step(lambda x: model(x).sum(), torch.optim.SGD(model.parameters()))
