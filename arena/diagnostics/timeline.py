@@ -8,6 +8,7 @@ from enum import IntEnum
 from importlib import resources
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import quote
 
 
 class BlockState(IntEnum):
@@ -70,6 +71,10 @@ class Timeline:
     facts: dict[str, str] = field(default_factory=dict)
     warning: str | None = None
     closing_report: str | None = None
+    links: list[tuple[str, str]] = field(default_factory=list)
+    """(title, file name) for each page that lies beside this one."""
+    coverage: list[str] = field(default_factory=list)
+    """Sentences on what the recording covers, and what it cannot see."""
 
     def save(self, path: str | os.PathLike[str]) -> None:
         write = self.page if format_of(path) == "html" else self.chrome_trace
@@ -79,6 +84,7 @@ class Timeline:
         """One HTML file that needs nothing else."""
         columns = zip(*self.rectangles) if self.rectangles else [()] * len(Rectangle._fields)
         data = {**vars(self), "rectangles": dict(zip(Rectangle._fields, columns))}
+        data["links"] = [(title, quote(os.fsencode(name), safe="")) for title, name in self.links]
         folder = resources.files(__package__) / "page"
         style, *scripts = (
             (folder / name).read_text(encoding="ascii")
@@ -94,7 +100,8 @@ class Timeline:
         events = [*self._lifetimes(), *self._counters(), *self._marks()]
         events.sort(key=lambda event: event["ts"])
         title = self._event("M", "process_name", 0, args={"name": self.title})
-        about = self.facts | ({"warning": self.warning} if self.warning else {})
+        told = {"warning": self.warning, "coverage": " ".join(self.coverage)}
+        about = self.facts | {name: text for name, text in told.items() if text}
         return _compact({"traceEvents": [title, *events], "otherData": about})
 
     def _event(self, phase: str, name: str, tick: int, **more: Any) -> dict[str, Any]:

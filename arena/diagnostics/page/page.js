@@ -37,6 +37,12 @@ function showHeader() {
   for (const mark of Object.keys(marks).filter((mark) => marks[mark])) {
     byId("legend").append(element("li", "", element("span", `swatch ${mark}`), mark));
   }
+  byId("coverage").textContent = data.coverage.join(" ");
+  for (const [title, name] of data.links) {
+    const link = element("a", "", title);
+    link.href = `./${name}`;
+    byId("links").append(link);
+  }
   byId("warning").textContent = data.warning;
   byId("warning").hidden = !data.warning;
   byId("report").textContent = data.closing_report;
