@@ -110,6 +110,8 @@ int stack_enter_module_of(Heap *heap, uint32_t label);
 PyObject *stack_current(PyObject *module, PyObject *unused);
 int stack_init(PyObject *module);
 
+int route_init(PyObject *module);
+
 /* Notes a pin that the core has taken. */
 int pins_add(PyObject *standing, pa_handle block, uint32_t label, bool is_object);
 /* Unpins, and tells the core whose pin remains. */
