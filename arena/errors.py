@@ -1,10 +1,14 @@
 """What an arena raises and warns."""
 
+import copyreg
+import functools
+
 
 class ArenaExhausted(MemoryError):
     """A request did not fit under the capacity. The arena is still usable.
 
-    `holders` lists the labels that hold the most live bytes, as (label, bytes) pairs.
+    `holders` lists the labels that hold the most live bytes, as (label, bytes) pairs. When
+    PyTorch or CuPy made the request, the error is that library's `OutOfMemoryError` as well.
     """
 
     request: int = 0
@@ -25,3 +29,24 @@ class ResetForbiddenError(RuntimeError):
 
 class ArenaWarning(RuntimeWarning):
     """A call was unbalanced, and was ignored."""
+
+
+def also(library_error: type, error: ArenaExhausted) -> ArenaExhausted:
+    """A copy of `error` that an `except` for the library's class catches too."""
+    copy = _joined_with(library_error)(*error.args)
+    vars(copy).update(vars(error))
+    return copy
+
+
+class _Joined(type):
+    """Such classes are made when needed, so pickle cannot find them by name."""
+
+
+@functools.cache
+def _joined_with(library_error: type) -> _Joined:
+    # CuPy's own versions of these two take three sizes.
+    methods = {"__init__": MemoryError.__init__, "__reduce__": MemoryError.__reduce__}
+    return _Joined("ArenaExhausted", (ArenaExhausted, library_error), methods)
+
+
+copyreg.pickle(_Joined, lambda joined: (_joined_with, joined.__bases__[1:]))

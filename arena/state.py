@@ -42,6 +42,16 @@ class Stats(NamedTuple):
     live_high_water: int
 
 
+class Refusal(NamedTuple):
+    """An arena at the moment when it refused a request."""
+
+    request: int
+    live_bytes: int
+    retained_bytes: int
+    free_bytes: int
+    largest_hole: int
+
+
 def core_of(heap: Heap) -> Any:
     """The `pa_arena *`, which is valid for as long as `heap` is."""
     return ffi.cast("pa_arena *", heap._address)
@@ -80,17 +90,20 @@ def _listed(list_into: Any, heap: Heap) -> np.ndarray:
         room = count + count // 8
 
 
-def exhausted(heap: Heap, request: int, holders: list[tuple[str, int]]) -> ArenaExhausted:
+def latest_refusal(heap: Heap) -> Refusal:
+    out = ffi.new("pa_refusal *")
+    lib.pa_get_refusal(core_of(heap), out)
+    return Refusal._make(getattr(out, name) for name in Refusal._fields)
+
+
+def exhausted(heap: Heap, refusal: Refusal, holders: list[tuple[str, int]]) -> ArenaExhausted:
     """The error for a request that `heap` has refused. `holders` come largest first."""
-    stats = raw_stats(heap)
     error = ArenaExhausted()
-    error.request = request
-    error.capacity, mapped = stats.capacity, lib.pa_mapped_bytes(core_of(heap))
-    error.free_bytes = mapped - stats.live_bytes - stats.retained_bytes
-    error.retained_bytes = stats.retained_bytes
-    error.largest_hole = lib.pa_largest_hole(core_of(heap))
+    error.request, _, error.retained_bytes, error.free_bytes, error.largest_hole = refusal
+    error.capacity = raw_stats(heap).capacity
     error.holders = tuple(holders[:_QUOTED_HOLDERS])
-    error.args = (_explain(error, stats.live_bytes, grows=mapped < stats.capacity),)
+    grows = lib.pa_mapped_bytes(core_of(heap)) < error.capacity
+    error.args = (_explain(error, refusal.live_bytes, grows),)
     return error
 
 
@@ -111,24 +124,38 @@ def _system_refusal() -> str:
 
 
 def _explain(error: ArenaExhausted, live_bytes: int, grows: bool) -> str:
-    cap = "no cap" if grows else f"capacity {format_size(error.capacity)}"
-    exact = f" ({error.request} bytes)" if 1024 <= error.request < 2**64 else ""
+    def size(nbytes: int) -> str:
+        """A size that rounds to the request's is given exactly, or it would seem to be enough."""
+        text = format_size(nbytes)
+        exact = text == format_size(error.request) and 1024 <= nbytes < 2**64
+        return f"{text} ({nbytes} bytes)" if exact else text
+
+    cap = "no cap" if grows else f"capacity {size(error.capacity)}"
     lines = [
-        f"cannot allocate {format_size(error.request)}{exact} in an arena with {cap}: "
-        f"{format_size(live_bytes)} live, "
-        f"{format_size(error.free_bytes)} free, {format_size(error.retained_bytes)} retained, "
-        f"largest hole {format_size(error.largest_hole)}."
+        f"cannot allocate {size(error.request)} in an arena with {cap}: "
+        f"{format_size(live_bytes)} live, {size(error.free_bytes)} free, "
+        f"{format_size(error.retained_bytes)} retained, largest hole {size(error.largest_hole)}."
     ]
     if error.holders:
         lines.append("Top holders:")
         lines += [f"  {format_size(nbytes):>10}  {name}" for name, nbytes in error.holders]
-    usable = error.free_bytes - error.free_bytes % _ALIGNMENT  # a capacity may be any number
-    if error.largest_hole < error.request <= usable:
-        lines.append("Enough bytes are free, but not in one piece.")
+    lines.append(f"The arena cannot grow: {_system_refusal()}." if grows else _cause(error))
     if error.retained_bytes:
         lines.append("The next reset releases the retained bytes.")
-    if grows:
-        lines.append(f"The arena cannot grow: {_system_refusal()}.")
     bound = "limit" if grows else "capacity"
     lines.append(f"Use a smaller batch, hold fewer arrays, or raise the {bound}.")
     return "\n".join(lines)
+
+
+def _cause(error: ArenaExhausted) -> str:
+    request, free = error.request, error.free_bytes
+    rounded = -(-max(request, 1) // _ALIGNMENT) * _ALIGNMENT
+    if request > error.capacity:
+        return "The request is larger than the whole capacity."
+    if rounded <= free:
+        return "Enough bytes are free, but not in one piece."
+    if request <= free:
+        return f"A block is rounded up to a multiple of {_ALIGNMENT} bytes, here to {rounded}."
+    if rounded <= free + error.retained_bytes:
+        return "Too few bytes are free, because dead blocks are retained."
+    return f"The arena is full: it is {format_size(request - free)} short."

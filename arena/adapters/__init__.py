@@ -4,27 +4,20 @@ from collections.abc import Callable
 
 import numpy as np
 
-from arena._shim import Heap, set_numpy_handler
-from arena.adapters import torch
-from arena.errors import ArenaExhausted
+from arena._shim import Heap, set_numpy_handler, watch_numpy_handler
+from arena.adapters import scopes, torch
 
 
 def route(heap: Heap, library: str) -> Callable[[], object]:
-    """Makes "numpy" or "torch" allocate in `heap`, in this thread. Returns the undoing."""
+    """Makes "numpy" or "torch" allocate in `heap`, in this context. Returns the undoing."""
     if library == "torch":
+        torch.load_allocator()
         return torch.route(heap)
     # Each ufunc reads NumPy's error state, a context variable. Once the handler is in the context,
     # an unset one is searched for at every call, and a set one is cached. This changes no setting.
     np.seterr()
-    previous = set_numpy_handler(heap._numpy_handler())
-    return lambda: set_numpy_handler(previous)
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    """Whether `error` is a library's own way to say that its allocator refused."""
-    if isinstance(error, ArenaExhausted):
-        return False
-    return isinstance(error, MemoryError) or torch.is_out_of_memory(error)
+    handler = watch_numpy_handler(heap._numpy_handler())
+    return scopes.enter("numpy", heap, set_numpy_handler, handler)
 
 
 def owner_of(x: object) -> object:

@@ -6,41 +6,23 @@ import os
 import shlex
 import subprocess
 import sys
-import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from arena import cache, state
+from arena import cache
 from arena._ffi import ffi, lib
-from arena._shim import Heap
+from arena._shim import TORCH_MALLOC, UPDATE_ROUTE, Heap, set_torch_heap
+from arena.adapters import scopes
 
 _SOURCE = Path(__file__).with_name("torch_allocator.cpp")
-_CORE_FUNCTIONS = ("pa_malloc", "pa_mfree", "pa_retain", "pa_release")
-_routed = threading.local()
+_CORE_FUNCTIONS = ("pa_mfree", "pa_release", "pa_is_closed")
 
 
 def route(heap: Heap) -> Callable[[], object]:
-    """Makes CPU tensors go to `heap` in this thread. Returns a function that undoes that."""
-    previous = getattr(_routed, "heap", None)
-    _point_at(heap)
-    return lambda: _point_at(previous)
-
-
-def _point_at(heap: Heap | None) -> None:
-    if heap is None:
-        _allocator().pinarena_route(None, 0, 0)
-    else:
-        base = lib.pa_base(state.core_of(heap))
-        _allocator().pinarena_route(
-            heap._address, int(ffi.cast("uintptr_t", base)), state.raw_stats(heap).capacity
-        )
-    _routed.heap = heap
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(error, torch.OutOfMemoryError)
+    """Sends this context's CPU tensors to `heap`, once the allocator is loaded. Returns the
+    undoing."""
+    return scopes.enter("torch", heap, set_torch_heap, heap)
 
 
 def is_tensor(x: object) -> bool:
@@ -58,23 +40,23 @@ def storage_address(tensor: Any) -> int | None:
 
 
 def _allocator_owns(storage: Any) -> bool:
-    loaded = _allocator.cache_info().currsize > 0
-    return loaded and _allocator().pinarena_allocated(storage._cdata)
+    loaded = load_allocator.cache_info().currsize > 0
+    return loaded and load_allocator().pinarena_allocated(storage._cdata)
 
 
 @functools.cache
-def _allocator() -> ctypes.PyDLL:
+def load_allocator() -> ctypes.PyDLL:
+    """Makes it PyTorch's CPU allocator, or raises a RuntimeError that says why it cannot."""
     try:
         import torch
     except ImportError as error:
         raise RuntimeError("use('torch') needs PyTorch: pip install 'pinarena[torch]'") from error
     library = ctypes.PyDLL(str(compile_allocator(torch)))
-    library.pinarena_install.argtypes = [ctypes.c_void_p] * 4
+    library.pinarena_install.argtypes = [ctypes.c_void_p] * 5
     library.pinarena_install.restype = ctypes.c_bool
-    library.pinarena_route.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t]
     library.pinarena_allocated.argtypes = [ctypes.c_void_p]
     library.pinarena_allocated.restype = ctypes.c_bool
-    if not library.pinarena_install(*map(_address_of, _CORE_FUNCTIONS)):
+    if not library.pinarena_install(UPDATE_ROUTE, TORCH_MALLOC, *map(_address_of, _CORE_FUNCTIONS)):
         raise RuntimeError("use('torch'): another library has replaced PyTorch's CPU allocator")
     return library
 

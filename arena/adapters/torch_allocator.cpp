@@ -1,4 +1,4 @@
-// PyTorch's CPU allocator, replaced by one that asks the calling thread's arena if it has one, and
+// PyTorch's CPU allocator, replaced by one that asks the running context's arena if it has one, and
 // the allocator from before otherwise. torch.py compiles this against the installed PyTorch.
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/StorageImpl.h>
@@ -6,14 +6,24 @@
 #include <list>
 #include <mutex>
 #include <pthread.h>
+#include <unistd.h>
 
 namespace {
 
-// torch.py passes in the core's functions, so that one cached build serves every installation.
+// As in arena_route.c.
+struct torch_route {
+    uint64_t thread, context_switches, swaps;
+    void *arena;
+    uintptr_t base;
+    size_t capacity;
+};
+
+// torch.py passes these in, so that one cached build serves every installation and every Python.
+bool (*update_route)(torch_route *route);
 void *(*pa_malloc)(void *arena, size_t nbytes);
 void (*pa_mfree)(void *arena, void *ptr);
-void (*pa_retain)(void *arena);
 void (*pa_release)(void *arena);
+bool (*pa_is_closed)(void *arena);
 
 // An arena in use. oneDNN frees by address alone, so a free finds its arena by range.
 struct Region {
@@ -36,15 +46,43 @@ void leave(Region *region) {
     pa_release(arena);
 }
 
-thread_local struct Route {
-    Region *region = nullptr;
-    ~Route() { leave(std::exchange(region, nullptr)); }
-} route;
-
 Region *region_of(uintptr_t address) {
     for (Region &region : regions)
         if (address - region.base < region.capacity) return &region;
     return nullptr;
+}
+
+// Takes over the route's reference to its arena.
+Region *enter(const torch_route &route) {
+    if (!route.arena) return nullptr;
+    std::lock_guard lock(mutex);
+    for (Region &region : regions) {
+        if (region.arena != route.arena) continue;
+        pa_release(route.arena); // the region has one already
+        region.users++;
+        return &region;
+    }
+    return &regions.emplace_back(Region{route.arena, route.base, route.capacity, 1});
+}
+
+thread_local struct Route {
+    torch_route seen{};
+    Region *region = nullptr;
+
+    Region *current() {
+        if (update_route(&seen)) leave(std::exchange(region, enter(seen)));
+        return region;
+    }
+    ~Route() { leave(std::exchange(region, nullptr)); }
+} route;
+
+// A DataLoader's worker sends its parent only this text, so the text names the process.
+[[noreturn]] void refuse(const Region &region, size_t nbytes) {
+    TORCH_CHECK(!pa_is_closed(region.arena), "pinarena: the arena in use is closed");
+    c10::profiledCPUMemoryReporter().OutOfMemory(nbytes);
+    C10_THROW_ERROR(OutOfMemoryError,
+                    c10::str("pinarena: no room for ", nbytes, " bytes in the arena of process ",
+                             getpid(), ", whose capacity is ", region.capacity, " bytes"));
 }
 
 void release(void *ptr) {
@@ -52,16 +90,18 @@ void release(void *ptr) {
     Region *region = region_of(reinterpret_cast<uintptr_t>(ptr));
     lock.unlock();
     if (!region) return fallback->raw_deallocate(ptr);
+    c10::profiledCPUMemoryReporter().Delete(ptr);
     pa_mfree(region->arena, ptr);
     leave(region);
 }
 
 struct ArenaAllocator final : c10::Allocator {
     c10::DataPtr allocate(size_t nbytes) override {
-        Region *region = route.region;
+        Region *region = route.current();
         if (!region || nbytes == 0) return fallback->allocate(nbytes);
         void *ptr = pa_malloc(region->arena, nbytes);
-        TORCH_CHECK_WITH(OutOfMemoryError, ptr, "the arena refused ", nbytes, " bytes");
+        if (!ptr) refuse(*region, nbytes);
+        c10::profiledCPUMemoryReporter().New(ptr, nbytes);
         std::lock_guard lock(mutex);
         region->users++;
         return {ptr, ptr, release, c10::Device(c10::kCPU)};
@@ -76,12 +116,14 @@ struct ArenaAllocator final : c10::Allocator {
 
 extern "C" {
 
-bool pinarena_install(decltype(pa_malloc) alloc, decltype(pa_mfree) free,
-                      decltype(pa_retain) retain, decltype(pa_release) let_go) {
+bool pinarena_install(decltype(update_route) update, decltype(pa_malloc) alloc,
+                      decltype(pa_mfree) free, decltype(pa_release) let_go,
+                      decltype(pa_is_closed) is_closed) {
+    update_route = update;
     pa_malloc = alloc;
     pa_mfree = free;
-    pa_retain = retain;
     pa_release = let_go;
+    pa_is_closed = is_closed;
     static auto *allocator = [] {
         auto unlock = [] { mutex.unlock(); };
         pthread_atfork([] { mutex.lock(); }, unlock, unlock);
@@ -90,20 +132,6 @@ bool pinarena_install(decltype(pa_malloc) alloc, decltype(pa_mfree) free,
     }();
     c10::SetCPUAllocator(allocator);
     return c10::GetCPUAllocator() == allocator;
-}
-
-// Routes this thread's tensors to an arena, or with null to PyTorch's own allocator.
-void pinarena_route(void *arena, uintptr_t base, size_t capacity) {
-    Region *region = nullptr;
-    if (arena) {
-        std::lock_guard lock(mutex);
-        if (!(region = region_of(base))) {
-            pa_retain(arena);
-            region = &regions.emplace_back(Region{arena, base, capacity, 0});
-        }
-        region->users++;
-    }
-    leave(std::exchange(route.region, region));
 }
 
 // False for a storage that only borrows its memory, as from NumPy or DLPack.

@@ -11,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from arena._shim import CUDA_FILL, Block, Heap
+from arena.adapters import per_thread
 from arena.devices.base import Device, Slab
 from arena.devices.cuda_driver import CU_STREAM_PER_THREAD, DriverContext, FillContext
 from arena.sizes import format_size
@@ -146,10 +147,10 @@ class CudaDevice(Device):
                 )
             return self._pointer_to(heap.adopt(nbytes))
 
-        # These are what cupy.cuda.using_allocator calls; install() needs them without the `with`.
-        previous = memory._get_thread_local_allocator()
-        memory._set_thread_local_allocator(allocate)
-        return lambda: memory._set_thread_local_allocator(previous)
+        # cupy.cuda.using_allocator calls these too, but its blocks can only end in order.
+        hooks = memory._get_thread_local_allocator, memory._set_thread_local_allocator
+        cupy = per_thread.Library(library, *hooks, memory.alloc, memory.OutOfMemoryError)
+        return per_thread.route(cupy, heap, allocate)
 
     def _pointer_to(self, block: Block) -> Any:
         return import_cupy().cuda.MemoryPointer(_memory_class()(block, self.index), 0)

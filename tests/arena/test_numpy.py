@@ -58,6 +58,20 @@ def test_a_refused_resize_leaves_the_array_as_it_was(a):
     assert x.tolist() == list(range(1000))
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        np.zeros,
+        np.random.default_rng(0).random,  # Cython adds frames of its own to the traceback
+        lambda n: np.fromiter(iter(range(n)), int),
+        lambda n: np.argsort(np.empty(n, "int8")),
+    ],
+)
+def test_every_way_that_numpy_reports_a_refusal_is_explained(make):
+    with pytest.raises(ArenaExhausted, match=r"capacity 64.0 KiB"), Arena("64KiB").use():
+        make(10_000)
+
+
 def test_odd_requests_leak_nothing(a):
     with a.use():
         assert np.argsort([3, 1, 2]).tolist() == [1, 2, 0]  # frees NULL

@@ -49,6 +49,33 @@ def test_data_loader_workers():
     a.check()
 
 
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_workers_refusal_names_the_arena_in_the_parent():
+    loader = torch.utils.data.DataLoader(
+        [1 << 20], batch_size=None, collate_fn=torch.empty, num_workers=1, timeout=60
+    )
+    text = r"4194304 bytes in the arena of process \d+, whose capacity is 1048576 bytes"
+    with pytest.raises(torch.OutOfMemoryError, match=text), Arena("1MiB").use("torch"):
+        list(loader)
+
+
+def test_the_profiler_sees_the_same_memory():
+    def profiled(context):
+        with context, torch.profiler.profile(profile_memory=True) as profile:
+            torch.ones(1000).exp()
+        return [(event.name, event.self_cpu_memory_usage) for event in profile.events()]
+
+    expected = profiled(nullcontext())
+    assert {4000, -4000} <= {nbytes for _, nbytes in expected}
+    assert profiled(Arena().use("torch")) == expected
+
+
+def test_a_closed_arena_is_not_said_to_be_full():
+    with Arena().use("torch") as a, pytest.raises(RuntimeError, match="arena in use is closed"):
+        a.close()
+        torch.empty(1)
+
+
 def test_arena_arrays_pass_through_dlpack_with_no_copy():
     x = Arena().array(np.arange(6.0))
     tensor, address = torch.from_dlpack(x), x.ctypes.data
