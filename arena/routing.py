@@ -20,13 +20,10 @@ _RAISE = opcode.opmap["RAISE_VARARGS"]
 
 @contextmanager
 def use(arena: Any, library: str | None) -> Iterator[Any]:
-    earlier = state.raw_stats(arena).refusals
     restore = arena._device.route(arena, _checked(arena, library))
     try:
-        yield arena
-    except Exception as error:
-        raise_if_refused(arena, error, earlier)
-        raise
+        with explaining(arena):
+            yield arena
     finally:
         restore()
 
@@ -53,23 +50,37 @@ def exhausted(arena: Any, request: int) -> ArenaExhausted:
     return _with_holders(arena, state.latest_refusal(arena)._replace(request=request))
 
 
-def raise_if_refused(arena: Any, error: BaseException, earlier: int = 0) -> None:
-    """Raises ArenaExhausted if `error` is a library's way to say that this arena refused it.
-    The arena's first `earlier` refusals do not count."""
+@contextmanager
+def explaining(arena: Any) -> Iterator[None]:
+    """Turns the error for a request that is refused inside the `with` into ArenaExhausted."""
+    earlier = state.raw_stats(arena).refusals
+    try:
+        yield
+    except Exception as error:
+        if _refusal_behind(arena, error, earlier):
+            raise explained(arena, error) from error
+        raise
+
+
+def explained(arena: Any, error: BaseException) -> BaseException:
+    """ArenaExhausted if `error` is a library's way to say that this arena refused; else `error`."""
+    refusal = _refusal_behind(arena, error)
+    if refusal is None:
+        return error
+    result = _with_holders(arena, refusal)
+    return result if isinstance(error, MemoryError) else also(type(error), result)
+
+
+def _refusal_behind(arena: Any, error: BaseException, earlier: int = 0) -> state.Refusal | None:
+    """The arena's first `earlier` refusals do not count."""
     torch_error = getattr(sys.modules.get("torch"), "OutOfMemoryError", MemoryError)
     if isinstance(error, ArenaExhausted) or not isinstance(error, MemoryError | torch_error):
-        return
+        return None
     calls = _calls_behind(error)
     for call, core, number, figures in refusals[::-1]:
-        if call not in calls:
-            continue
-        if core != arena._address or number <= earlier:
-            return
-        refusal = state.Refusal(*figures)
-        # The new error gets no local name, which would form a cycle with its traceback.
-        if isinstance(error, MemoryError):
-            raise _with_holders(arena, refusal) from error
-        raise also(torch_error, _with_holders(arena, refusal)) from error
+        if call in calls:
+            return state.Refusal(*figures) if core == arena._address and number > earlier else None
+    return None
 
 
 def _calls_behind(error: BaseException) -> list[tuple[int, CodeType, int]]:

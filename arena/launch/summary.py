@@ -1,0 +1,75 @@
+"""What the main process says at its end."""
+
+import sys
+
+from arena import state
+from arena.core import Arena
+from arena.diagnostics.tables import counted
+from arena.launch.ledger import Figures
+from arena.sizes import format_size
+
+OWN_CAP = (
+    "Each process has its own cap, and a forked one starts with a copy of its parent's blocks."
+)
+NOT_SEEN = (
+    "Not seen: Python objects, shared memory, native threads' scratch, GPUs, and programs started "
+    "by subprocess or exec."
+)
+_LISTED_WORKERS = 4
+
+
+def say(*messages: str) -> None:
+    print(*(f"arena: {message}" for message in messages), sep="\n", file=sys.stderr, flush=True)
+
+
+def totals(arena: Arena) -> list[str]:
+    stats = state.raw_stats(arena)
+    sentences = [
+        f"{stats.allocs:,} allocations, high water {format_size(stats.high_water)} of "
+        f"{format_size(stats.capacity)}, {format_size(stats.live_bytes)} live at exit"
+    ]
+    if stats.refusals:
+        advice = "" if arena.trace else " --trace names the lines that hold the memory."
+        sentences.append(f"The cap refused {counted(stats.refusals, 'request')}.{advice}")
+    return sentences
+
+
+def coverage(main: Figures, workers: list[Figures], capped: bool) -> list[str]:
+    processes = [main, *workers]
+    missed = sum(it.missed_torch for it in processes)
+    covered = any(it.imported_torch and not it.missed_torch for it in processes)
+    libraries = "NumPy's arrays and PyTorch's CPU tensors" if covered else "NumPy's arrays"
+    where = f" and {counted(len(workers), 'worker')}" if workers else ""
+    sentences = [f"Covered: {libraries}, in the Python threads of the main process{where}."]
+    if missed:
+        sentences.append(
+            f"PyTorch is NOT covered in {missed:,} of {len(processes):,} processes: "
+            "its allocator could not be compiled or installed."
+        )
+    return [*sentences, *([OWN_CAP] if capped else []), NOT_SEEN]
+
+
+def peaks(workers: list[Figures]) -> list[str]:
+    """`workers` come with the highest peak first."""
+    if not workers:
+        return []
+    listed, rest = workers[:_LISTED_WORKERS], workers[_LISTED_WORKERS:]
+    sizes = ", ".join(f"{format_size(it.peak)} (pid {it.pid})" for it in listed)
+    more = f", and {len(rest):,} more of at most {format_size(rest[0].peak)}" if rest else ""
+    sentences = [f"Workers' peaks: {sizes}{more}."]
+    if refused := [it for it in workers if it.refused_bytes]:
+        sentences.append(
+            f"The cap refused requests in {counted(len(refused), 'worker')}, such as "
+            f"{format_size(refused[0].refused_bytes)} in pid {refused[0].pid}."
+        )
+    return sentences
+
+
+def holders(arena: Arena) -> list[str]:
+    """A `main()` has dropped its locals by the end, so its leak shows only at the peak."""
+    report = arena.report()
+    return [
+        f"The largest holders {moment}, of {format_size(usage.nbytes)}:\n{usage.by('site')}"
+        for moment, usage in (("at exit", report.now), ("at the peak", report.peak))
+        if usage and usage.nbytes
+    ]
