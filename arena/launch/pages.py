@@ -17,15 +17,21 @@ from arena.launch.settings import Settings
 MAX_ARENAS = 8  # a recording keeps its arena alive, and a program may make one in a loop
 MAX_WORKERS = 8
 
-# A signal to the whole process group ends the workers at the same time as the main process.
-_SECONDS_TO_START_WRITING, _SECONDS_TO_WRITE = 1, 30
+# A signal to the whole process group ends the workers at the same time as the main process, which
+# waits up to these seconds for a slot to leave each state.
+_PATIENCE = {"recording": 1, "writing": 30}
 
 
 class _Recorded(NamedTuple):
-    name: str
+    number: int
     arena: Arena
     recording: Recording
     earlier_allocs: int
+
+
+class Page(NamedTuple):
+    name: str
+    timeline: Timeline
 
 
 def checked_path(name: str) -> Path:
@@ -41,8 +47,8 @@ def checked_path(name: str) -> Path:
 class Recorder:
     """Records a process's arena, and those that the program makes itself.
 
-    Only the main process knows all the pages, so a worker hands it timelines through a slot: a file
-    whose suffix goes from .recording through .writing to .done.
+    Only the main process knows all the pages, so a worker hands it timelines through a slot.
+    It claims the file N.slot, and renames one beside it from N.recording to N.writing to N.done.
     """
 
     def __init__(self, settings: Settings) -> None:
@@ -58,15 +64,17 @@ class Recorder:
             if len(self._recorded) > MAX_ARENAS:
                 self._missed += 1
             elif self._recorded:
-                self._record(arena)
+                self.record(arena)
 
         Arena.__init__ = initialise_and_record  # type: ignore[method-assign, assignment]
 
-    def _record(self, arena: Arena) -> None:
+    def record(self, arena: Arena) -> None:
+        """The first is the process's arena, and the rest are the program's own."""
         arena.trace = True
-        name = f"its own arena {len(self._recorded)}" if self._recorded else "its arrays"
         recording = arena.record(self._settings.max_events).__enter__()
-        self._recorded.append(_Recorded(name, arena, recording, arena.stats().allocs))
+        self._recorded.append(
+            _Recorded(len(self._recorded), arena, recording, arena.stats().allocs)
+        )
 
     def _stop(self) -> list[_Recorded]:
         recorded, self._recorded = self._recorded, []
@@ -74,11 +82,18 @@ class Recorder:
             it.recording.__exit__()
         return recorded
 
-    def _pages(self, whose: str, at_least: int) -> list[tuple[str, Timeline]]:
-        """(name, timeline) for the arenas that were used, the highest peak first."""
+    def _pages(self, worker: str | None) -> list[Page]:
+        """One for each arena that was used, the highest peak first. The main process gets at
+        least one."""
         ranked = sorted(self._stop(), key=lambda it: -it.arena.stats().high_water)
         used = [it for it in ranked if it.arena.stats().allocs > it.earlier_allocs]
-        return [(whose + it.name, it.recording.timeline()) for it in used or ranked[:at_least]]
+        pages = []
+        for it in used if used or worker else ranked[:1]:
+            name = worker or "the main process"
+            if it.number:
+                name = f"its own arena {it.number}" + (f" in {worker}" if worker else "")
+            pages.append(Page(name, it.recording.timeline()))
+        return pages
 
     # ---- In a worker ----
 
@@ -87,7 +102,7 @@ class Recorder:
         arenas = [it.arena for it in self._stop()] or [arena]
         self._slot = self._claim_slot()
         for it in arenas if self._slot else ():
-            self._record(it)
+            self.record(it)
         return self._slot is not None
 
     def _claim_slot(self) -> Path | None:
@@ -106,7 +121,7 @@ class Recorder:
             return
         with suppress(FileNotFoundError):
             file = self._slot.with_suffix(".recording").rename(self._slot.with_suffix(".writing"))
-            if pages := self._pages(f"worker {os.getpid()}: ", at_least=0):
+            if pages := self._pages(f"worker {os.getpid()}"):
                 file.write_bytes(pickle.dumps(pages))
                 file.rename(file.with_suffix(".done"))
             else:  # a later worker can make better use of the slot
@@ -115,35 +130,36 @@ class Recorder:
 
     # ---- In the main process ----
 
-    def start(self, arena: Arena) -> None:
-        self._record(arena)
-
     def write(self, path: Path, coverage: list[str], busy_workers: int) -> list[str]:
         """The first page gets the path, and the others numbered ones. Returns what to say."""
-        pages, from_workers = self._pages("", at_least=1), self._collect()
-        pages += [page for handed in from_workers for page in handed]
+        own_pages, from_workers = self._pages(None), self._collect()
+        pages = [*own_pages, *(page for handed in from_workers for page in handed)]
         paths = [path, *(path.with_stem(f"{path.stem}-{n}") for n in range(2, len(pages) + 1))]
+        links = [(page.name, to.name) for page, to in zip(pages, paths)]
         gaps = self._gaps(busy_workers - len(from_workers))
-        said = []
-        for (name, timeline), own in zip(pages, paths):
+        said, written = [], []
+        for index, ((name, timeline), target) in enumerate(zip(pages, paths)):
             timeline.title = f"{Path(self._settings.program).name}: {name}"
             timeline.coverage = [*coverage, *gaps]
-            timeline.links = [(it[0], to.name) for it, to in zip(pages, paths) if to != own]
+            timeline.links = links[:index] + links[index + 1 :]
             try:
-                timeline.save(own)
-                said.append(f"wrote {name} to {own}. {timeline.warning or ''}".rstrip(". "))
+                timeline.save(target)
             except OSError as error:
-                said.append(f"cannot write {own}: {error.strerror}")
+                said.append(f"cannot write {target}: {error.strerror}")
+                continue
+            if index < len(own_pages) or timeline.warning:
+                said.append(f"wrote {name} to {target}. {timeline.warning or ''}".rstrip(". "))
+            else:
+                written.append(target.name)
+        if written:
+            said.append(f"wrote the workers to {', '.join(written)}")
         return said + gaps
 
-    def _collect(self) -> list[list[tuple[str, Timeline]]]:
+    def _collect(self) -> list[list[Page]]:
         folder, start = self._settings.folder, time.monotonic()
         if folder is None:
             return []
-        for suffix, seconds in (
-            ("recording", _SECONDS_TO_START_WRITING),
-            ("writing", _SECONDS_TO_WRITE),
-        ):
+        for suffix, seconds in _PATIENCE.items():
             while any(folder.glob(f"*.{suffix}")) and time.monotonic() - start < seconds:
                 time.sleep(0.01)
         return [pickle.loads(file.read_bytes()) for file in sorted(folder.glob("*.done"))]

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from arena import state
+from arena._shim import path_rules
 from arena.adapters import torch
 from arena.core import Arena
 from arena.diagnostics import sites
@@ -29,6 +30,8 @@ class Process:
         self._recorder = Recorder(settings) if settings.report else None
         self._exit = Exit(self._finish, self._start_as_worker)
         self._folder_lock = threading.Lock()
+        # A spawned worker starts from `python -c`, whose one line would pass for the user's.
+        path_rules.append(("<string>", True))
         if settings.is_module:
             sites.show_package(settings.program)
         hooks.install(self.arena)
@@ -37,7 +40,7 @@ class Process:
 
     def start_as_main(self) -> None:
         if self._recorder:
-            self._recorder.start(self.arena)
+            self._recorder.record(self.arena)
         if self._settings.trace:
             self.arena.trace = True
             state.watch_peak(self.arena)

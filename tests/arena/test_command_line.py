@@ -148,6 +148,17 @@ def test_a_threads_refusal_names_the_lines(launch):
     assert holder in errors.split("ArenaExhausted: cannot allocate 2.0 MiB")[1]
 
 
+def test_a_spawned_workers_library_call_names_the_line_that_started_it(launch, tmp_path):
+    script = """
+import multiprocessing, numpy as np
+if __name__ == "__main__":
+    multiprocessing.get_context("spawn").Process(target=np.ones, args=[1000]).start()
+"""
+    assert "wrote the workers to out-2.html" in launch(script, "--report", "out.html").stderr
+    page = pages_in(tmp_path)["out-2.html"]
+    assert site(script, ".start()") in page and "string>:1" not in page
+
+
 # ---- Workers ----
 
 WORKERS = """
