@@ -13,6 +13,8 @@ from signal import getsignal as _get_handler
 from signal import signal as _set_handler
 from typing import Any
 
+_SECONDS_TO_PAUSE = 5
+
 
 class Exit:
     """To the program, SIGTERM seems to keep its default action, and a handler of its own wins."""
@@ -108,7 +110,12 @@ class Exit:
 
     def _on_sigterm(self, *_: object) -> None:
         self._terminated = True
-        self._end()
+        # The other thread may need a lock that the interrupted code holds, such as the import lock.
+        if self._lock.acquire(timeout=_SECONDS_TO_PAUSE):
+            try:
+                self._end()
+            finally:
+                self._lock.release()
 
     def _end(self) -> None:
         with self._lock:

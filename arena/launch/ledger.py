@@ -25,7 +25,7 @@ class Figures(ctypes.Structure):
 
 
 def open_figures(folder: Path | None, heap: Heap) -> Figures:
-    """This worker's entry. The allocators write to it from now on, so the caller keeps it."""
+    """This worker's entry. The allocators write to it from now on."""
     figures = Figures()
     if folder is not None:
         with suppress(FileNotFoundError):  # the main process has ended, so nobody would read it
@@ -34,7 +34,7 @@ def open_figures(folder: Path | None, heap: Heap) -> Figures:
                 file.write(figures)
                 figures = Figures.from_buffer(mmap.mmap(descriptor, 0))
     figures.pid = os.getpid()
-    publish(heap, ctypes.addressof(figures))
+    publish(heap, figures)
     return figures
 
 

@@ -1,7 +1,5 @@
 """What the main process says at its end."""
 
-import sys
-
 from arena import state
 from arena.core import Arena
 from arena.diagnostics.tables import counted
@@ -19,7 +17,9 @@ _LISTED_WORKERS = 4
 
 
 def say(*messages: str) -> None:
-    print(*(f"arena: {message}" for message in messages), sep="\n", file=sys.stderr, flush=True)
+    """It avoids `sys.stderr`, which the program may have replaced, or be in the middle of using."""
+    with open(2, "w", errors="backslashreplace", closefd=False) as stderr:
+        stderr.writelines(f"arena: {message}\n" for message in messages)
 
 
 def totals(arena: Arena) -> list[str]:
