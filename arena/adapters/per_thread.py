@@ -42,7 +42,8 @@ class _Dispatcher:
         try:
             return self.library.allocate(nbytes)
         finally:
-            self.library.set_allocator(self)
+            if self.routes:  # else the last was dropped in another thread, so we leave now
+                self.library.set_allocator(self)
 
     def drop_route(self) -> None:
         self.routes -= 1

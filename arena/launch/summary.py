@@ -30,7 +30,7 @@ def totals(arena: Arena) -> list[str]:
     ]
     if stats.refusals:
         advice = "" if arena.trace else " --trace names the lines that hold the memory."
-        sentences.append(f"The cap refused {counted(stats.refusals, 'request')}.{advice}")
+        sentences.append(f"The arena refused {counted(stats.refusals, 'request')}.{advice}")
     return sentences
 
 
@@ -46,7 +46,7 @@ def coverage(main: Figures, workers: list[Figures], capped: bool) -> list[str]:
             f"PyTorch is NOT covered in {missed:,} of {len(processes):,} processes: "
             "its allocator could not be compiled or installed."
         )
-    return [*sentences, *([OWN_CAP] if capped else []), NOT_SEEN]
+    return [*sentences, *([OWN_CAP] if capped or workers else []), NOT_SEEN]
 
 
 def peaks(workers: list[Figures]) -> list[str]:
@@ -59,7 +59,7 @@ def peaks(workers: list[Figures]) -> list[str]:
     sentences = [f"Workers' peaks: {sizes}{more}."]
     if refused := [it for it in workers if it.refused_bytes]:
         sentences.append(
-            f"The cap refused requests in {counted(len(refused), 'worker')}, such as "
+            f"Arenas refused requests in {counted(len(refused), 'worker')}, such as "
             f"{format_size(refused[0].refused_bytes)} in pid {refused[0].pid}."
         )
     return sentences
