@@ -22,7 +22,14 @@ _CORE_FUNCTIONS = ("pa_mfree", "pa_release", "pa_is_closed")
 def route(heap: Heap) -> Callable[[], object]:
     """Sends this context's CPU tensors to `heap`, once the allocator is loaded. Returns the
     undoing."""
-    return scopes.enter("torch", heap, set_torch_heap, heap)
+    return scopes.enter("torch", heap, _swap, heap)
+
+
+def _swap(heap: Heap | None) -> Heap | None:
+    previous = set_torch_heap(heap)
+    if _is_loaded():
+        load_allocator().pinarena_refresh()
+    return previous
 
 
 def is_tensor(x: object) -> bool:
@@ -40,8 +47,11 @@ def storage_address(tensor: Any) -> int | None:
 
 
 def _allocator_owns(storage: Any) -> bool:
-    loaded = load_allocator.cache_info().currsize > 0
-    return loaded and load_allocator().pinarena_allocated(storage._cdata)
+    return _is_loaded() and load_allocator().pinarena_allocated(storage._cdata)
+
+
+def _is_loaded() -> bool:
+    return load_allocator.cache_info().currsize > 0
 
 
 @functools.cache

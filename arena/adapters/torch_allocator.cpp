@@ -134,6 +134,11 @@ bool pinarena_install(decltype(update_route) update, decltype(pa_malloc) alloc,
     return c10::GetCPUAllocator() == allocator;
 }
 
+// Lets go of the arena from before at once, and not at this thread's next tensor.
+void pinarena_refresh() {
+    route.current();
+}
+
 // False for a storage that only borrows its memory, as from NumPy or DLPack.
 bool pinarena_allocated(const c10::StorageImpl *storage) {
     return storage->data_ptr().get_deleter() == release;

@@ -1,7 +1,9 @@
 """PyTorch on an arena."""
 
 import gc
+import mmap
 from contextlib import nullcontext
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -68,6 +70,16 @@ def test_the_profiler_sees_the_same_memory():
     expected = profiled(nullcontext())
     assert {4000, -4000} <= {nbytes for _, nbytes in expected}
     assert profiled(Arena().use("torch")) == expected
+
+
+def test_a_dropped_arena_is_unmapped_with_no_further_tensor():
+    def mapped_bytes():
+        return int(Path("/proc/self/statm").read_text().split()[0]) * mmap.PAGESIZE
+
+    with Arena("4GiB").use("torch"):
+        torch.empty(1)
+        inside = mapped_bytes()
+    assert mapped_bytes() < inside - (3 << 30)
 
 
 def test_a_closed_arena_is_not_said_to_be_full():
