@@ -142,6 +142,15 @@ def test_trace_names_the_lines_at_exit_and_at_the_peak(python, program):
     assert re.search(rf"2.0 MiB +\d +{site(LEAK, 'thread.start')}\n", at_peak)
 
 
+def test_an_installed_module_that_is_the_program_counts_as_the_users(python, tmp_path):
+    installed = tmp_path / "site-packages"
+    installed.mkdir()
+    (installed / "tool.py").write_text("import numpy as np\nx = np.ones(9)")
+    paths = os.pathsep.join(map(str, [Path(arena.__file__).parents[1], installed]))
+    errors = python("-m", "arena", "--trace", "-m", "tool", PYTHONPATH=paths).stderr
+    assert "1  site-packages/tool.py:2" in errors
+
+
 def test_a_threads_refusal_names_the_lines(launch):
     errors = launch(LEAK, "--trace", "--capacity", "4MiB").stderr
     holder = f"3.0 MiB  unlabelled adopted blocks from {site(LEAK, 'history')}"
