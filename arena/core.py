@@ -206,14 +206,14 @@ class Arena(Heap):
     # ---- Other libraries ----
 
     def use(self, library: str | None = None) -> AbstractContextManager[Self]:
-        """Makes a library allocate here, in this thread, for the length of a `with`.
+        """Makes a library allocate here, in this thread or task, for the length of a `with`.
 
         `library` is "numpy", "cupy" or "torch"; by default, NumPy on the host and CuPy on a device.
         """
         return routing.use(self, library)
 
     def install(self, library: str | None = None) -> None:
-        """Like `use`, for the rest of this thread's life. It fits a thread pool's `initializer`."""
+        """Like `use`, for the rest of this thread or task. It fits a pool's `initializer`."""
         routing.install(self, library)
 
     def track(self, model: Any) -> AbstractContextManager[Self]:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from arena._shim import Heap, set_numpy_handler, watch_numpy_handler
+from arena._shim import Heap, set_numpy_handler
 from arena.adapters import scopes, torch
 
 
@@ -16,8 +16,7 @@ def route(heap: Heap, library: str) -> Callable[[], object]:
     # Each ufunc reads NumPy's error state, a context variable. Once the handler is in the context,
     # an unset one is searched for at every call, and a set one is cached. This changes no setting.
     np.seterr()
-    handler = watch_numpy_handler(heap._numpy_handler())
-    return scopes.enter("numpy", heap, set_numpy_handler, handler)
+    return scopes.enter("numpy", heap, set_numpy_handler, heap._numpy_handler())
 
 
 def owner_of(x: object) -> object:

@@ -9,6 +9,7 @@ from arena._shim import Heap, current_context
 
 class _Scope(NamedTuple):
     key: object
+    """None for an `install`, which ends only with the `with` around it."""
     heap: Heap
     """The libraries hold only its core, and an Arena that is dropped gives its pages back."""
     previous: object
@@ -33,10 +34,10 @@ def enter(
 
     def leave() -> None:
         scopes = list(variable.get())
-        index = next((i for i, scope in enumerate(scopes) if scope.key is key), None)
-        if index is None:  # an `install` came after it
-            return
+        index = [scope.key for scope in scopes].index(key)
         previous = scopes.pop(index).previous
+        if index < len(scopes) and scopes[index].key is None:
+            del scopes[index]
         if index == len(scopes):
             swap(previous)
         else:
@@ -48,6 +49,8 @@ def enter(
 
 
 def make_permanent(library: str) -> None:
-    """The innermost scope will never end, so this lets go of the arenas of those under it."""
+    """Turns the innermost scope into an `install`. It replaces one that lies right under it."""
     variable = _scopes_of(library)
-    variable.set(tuple(scope._replace(previous=None) for scope in variable.get()[-1:]))
+    *outer, scope = variable.get()
+    previous = outer.pop().previous if outer and outer[-1].key is None else scope.previous
+    variable.set((*outer, _Scope(None, scope.heap, previous)))

@@ -102,7 +102,7 @@ class Device(ABC):
 
     @abstractmethod
     def route(self, heap: Heap, library: str) -> Callable[[], object]:
-        """Makes one of `libraries` allocate in `heap`, in this thread. Returns the undoing."""
+        """Makes one of `libraries` allocate in `heap`, in this context. Returns the undoing."""
 
     def activate(self) -> AbstractContextManager[object]:
         """Inside, the library's own work goes to this device's queue."""

@@ -81,6 +81,8 @@ def show_package(name: str) -> None:
 
 
 def _prefix_of(path: str | os.PathLike[str]) -> str:
+    if os.fspath(path).startswith("<"):  # code that has no file
+        return os.fspath(path)
     return os.path.abspath(path) + (os.sep if os.path.isdir(path) else "")
 
 
@@ -103,12 +105,9 @@ def _locations_of(package: str) -> list[str]:
 def hide_libraries() -> None:
     installed = [it for it in sys.path if Path(it).name in ("site-packages", "dist-packages")]
     named = [path for package in _LIBRARIES for path in _locations_of(package)]
-    for path in (sysconfig.get_path("stdlib"), *installed, *named):
+    generated = "<frozen ", "<eval_with_key>", os.path.join(tempfile.gettempdir(), "torchinductor_")
+    for path in (sysconfig.get_path("stdlib"), *installed, *named, *generated):
         hide(path)
-    # Code that Python and PyTorch generate.
-    compiled = os.path.join(tempfile.gettempdir(), "torchinductor_")
-    for prefix in ("<frozen ", "<eval_with_key>", compiled):
-        _add_rule(prefix, True)
     if spec := getattr(sys.modules.get("__main__"), "__spec__", None):
         show_package(spec.name)
 

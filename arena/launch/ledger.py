@@ -13,7 +13,7 @@ _SUFFIX = ".figures"
 
 
 class Figures(ctypes.Structure):
-    """The allocators write the first two fields; see `publish` in arena_route.c."""
+    """The allocators write the first two fields; see `publish` in arena_hooks.c."""
 
     _fields_ = (
         ("peak", ctypes.c_uint64),

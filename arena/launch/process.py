@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from arena import state
-from arena._shim import path_rules
 from arena.adapters import torch
 from arena.core import Arena
 from arena.diagnostics import sites
@@ -31,7 +30,7 @@ class Process:
         self._exit = Exit(self._finish, self._start_as_worker)
         self._folder_lock = threading.Lock()
         # A spawned worker starts from `python -c`, whose one line would pass for the user's.
-        path_rules.append(("<string>", True))
+        sites.hide("<string>")
         if settings.is_module:
             sites.show_package(settings.program)
         hooks.install(self.arena)

@@ -68,7 +68,7 @@ PyMODINIT_FUNC PyInit__shim(void) {
          PyModule_AddType(module, &NoResetType) < 0 || PyModule_AddType(module, &HooksType) < 0 ||
          PyModule_AddType(module, &SavedType) < 0 ||
          PyModule_AddIntConstant(module, "CUDA_FILL", (long)(uintptr_t)cuda_fill) < 0 ||
-         stack_init(module) < 0 || route_init(module) < 0))
+         stack_init(module) < 0 || route_init(module) < 0 || hooks_init(module) < 0))
         Py_CLEAR(module);
     return module;
 }

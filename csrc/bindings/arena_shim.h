@@ -111,6 +111,7 @@ PyObject *stack_current(PyObject *module, PyObject *unused);
 int stack_init(PyObject *module);
 
 int route_init(PyObject *module);
+int hooks_init(PyObject *module);
 
 /* Notes a pin that the core has taken. */
 int pins_add(PyObject *standing, pa_handle block, uint32_t label, bool is_object);

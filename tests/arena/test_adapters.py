@@ -98,6 +98,15 @@ def test_use_is_for_one_thread_and_install_serves_a_pool(lib, a):
     assert not lands_in(a, lib)
 
 
+def test_an_install_inside_a_with_ends_with_it(lib, a):
+    b = lib.arena("1MiB")
+    with a.use(lib.name):
+        b.install(lib.name)
+        b.install(lib.name)
+        assert lands_in(b, lib)
+    assert not lands_in(a, lib) and not lands_in(b, lib)
+
+
 def test_each_asyncio_task_has_its_own_arena_and_nothing_stays(lib, a):
     b = lib.arena("1MiB")
 
