@@ -1,8 +1,11 @@
 """What the main process says at its end."""
 
+from collections import Counter, defaultdict
+
 from arena import state
 from arena.core import Arena
-from arena.diagnostics.tables import counted
+from arena.diagnostics import sites
+from arena.diagnostics.tables import counted, printable
 from arena.launch.ledger import Figures
 from arena.sizes import format_size
 
@@ -14,6 +17,7 @@ NOT_SEEN = (
     "by subprocess or exec."
 )
 _LISTED_WORKERS = 4
+_STRETCHES = 10
 
 
 def say(*messages: str) -> None:
@@ -68,8 +72,26 @@ def peaks(workers: list[Figures]) -> list[str]:
 def holders(arena: Arena) -> list[str]:
     """A `main()` has dropped its locals by the end, so its leak shows only at the peak."""
     report = arena.report()
-    return [
+    tables = [
         f"The largest holders {moment}, of {format_size(usage.nbytes)}:\n{usage.by('site')}"
         for moment, usage in (("at exit", report.now), ("at the peak", report.peak))
         if usage and usage.nbytes
+    ]
+    return tables + _accumulations(arena)
+
+
+def _accumulations(arena: Arena) -> list[str]:
+    """Lasting state is old and temporaries are young, but the blocks of a leak are of all ages."""
+    blocks = state.list_peak(arena)
+    ids, labels, sizes = (blocks[name].tolist() for name in ("id", "label", "nbytes"))
+    site_of = {label: sites.named(arena, label).site for label in set(labels)}
+    end = max(ids, default=0) + 1  # ids count the allocations
+    kept: defaultdict[str | None, Counter[int]] = defaultdict(Counter)
+    for block, label, nbytes in zip(ids, labels, sizes):
+        kept[site_of[label]][block * _STRETCHES // end] += nbytes
+    return [
+        f"A likely leak: at the peak, {printable(sites.shortened(site))} held "
+        f"{format_size(made.total())} that it had made all through the run."
+        for site, made in kept.items()
+        if site and 2 * len(made) >= _STRETCHES and 20 * made.total() >= sum(sizes)
     ]

@@ -33,6 +33,6 @@ def test_the_leak_is_found_from_the_command_line_and_with_track():
     (leak,) = (f"huggingface_leak.py:{n}" for n, it in enumerate(lines, 1) if "(**held_out)" in it)
     done = python("-m", "arena", "--trace", script, "--steps", 7)
     assert done.returncode == 0, done.stderr
-    assert re.search(r"huggingface_leak\.py:\d+", done.stderr)[0] == leak
+    assert re.search(rf"A likely leak: .*{leak} held 222", done.stderr)
     assert f"{leak} is still alive" in python(script, "--track", "--steps", 1).stdout
     assert "No graph is still alive" in python(script, "--track", "--fixed", "--steps", 1).stdout
