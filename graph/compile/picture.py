@@ -5,12 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from itertools import groupby, pairwise
 
-from arena.diagnostics.timeline import BlockState, Ending, Rectangle, Span, Timeline
-from graph.compile.ir import (
-    Buffer,
-    Trace,
-    touched,
-)
+from arena.diagnostics.history import BlockState, Ending, Rectangle, Span
+from arena.diagnostics.sites import Origin
+from arena.diagnostics.timeline import Timeline
+from graph.compile.ir import Buffer, Trace, touched
 from graph.engines.launch import Phase
 
 
@@ -51,9 +49,10 @@ def timeline_of(trace: Trace, offsets: Mapping[Buffer, int]) -> Timeline:
         title="Compiled plan",
         ticks=len(code) + 1,
         rectangles=rectangles,
-        names={number: (label, None) for label, number in numbers.items()},
+        names={number: Origin(label, module=label) for label, number in numbers.items()},
         states=("live", "saved for backward"),
         tick_names=[f"{it.kernel} for {it.label}{', again' * it.repeat}" for it in code],
         spans=spans,
+        threads=["launches"],
         facts={"launches": f"{len(code):,}", "recomputed": f"{sum(it.repeat for it in code):,}"},
     )

@@ -1,0 +1,140 @@
+// The four questions at the top of the page. An answer has a sentence, and may have `more` under it
+// and `controls` beside its heading. One with neither is shown small.
+
+const ANSWER_ROWS = 4;
+const strong = (text) => element("strong", "", text);
+
+function showButton(key, action) {
+  const reveal = () => {
+    action();
+    revealPicture();
+  };
+  return named(button(`show ${key}`, "", reveal, "Show"), `Show the ${key} in the picture`);
+}
+
+// Buttons that go through the resets or the refusals, and show the current one.
+function stepper(kind, total, showOne) {
+  const step = (by, word, sign) => {
+    const go = () => showOne((view[kind] + by + total) % total);
+    return named(button(`${word} ${kind}`, "", go, sign), `${word} ${kind}`);
+  };
+  const steps = total > 1 ? [step(-1, "Previous", "\u2039"), step(1, "Next", "\u203a")] : [];
+  return [...steps, showButton(kind, () => showOne(view[kind]))];
+}
+
+// The peak by role, or else by state, on one line.
+function peakMakeUp(root) {
+  const by = groupingNames.includes("role") ? "role" : "state";
+  const groups = childrenOf(liveGroupsAt(peakTick, by));
+  if (by === view.by || groups.length < 2) return null;
+  const items = groups.map((group) => {
+    const name = group.path[0] === data.states[LIVE] ? "not held" : group.path[0];
+    const text = `${name} ${formatShare(group.nbytes / root.nbytes)}`;
+    return element("li", "", coloured("swatch", indexOfMost(group.colours)), text);
+  });
+  return element("ul", "legend", ...items);
+}
+
+function peakAnswer() {
+  const root = liveGroupsAt(peakTick, view.by);
+  if (!root.blocks) return { sentence: ["No block was ever live."] };
+  const where = ` is live at ${describeMoment(peakTick)}, in ${counted(root.blocks, "block")}.`;
+  return {
+    sentence: [strong(formatBytes(root.nbytes)), where],
+    more: [peakMakeUp(root), leadersTable("peak", root, peakTick, ANSWER_ROWS + 1)],
+    controls: [showButton("peak", showPeak)],
+  };
+}
+
+function floorAnswer() {
+  const total = data.resets.length;
+  if (!total) return { sentence: ["No reset was recorded."] };
+  if (!data.resets.some(floorAt)) return { sentence: ["Nothing. No block survived a reset."] };
+  const tick = data.resets[view.reset];
+  const which = `Reset ${formatCount(view.reset + 1)} of ${formatCount(total)}.`;
+  return {
+    sentence: [strong(which), ` ${describeSubject("reset", view.reset).text}`],
+    more: [leadersTable("floor", groupsAt(tick, view.by), tick, ANSWER_ROWS - 1)],
+    controls: stepper("reset", total, showReset),
+  };
+}
+
+function sparkline(levels) {
+  const most = Math.max(...levels);
+  const bars = levels.map((level) => {
+    const bar = element("span");
+    bar.style.height = `${(100 * level) / most}%`;
+    return bar;
+  });
+  return element("div", "sparkline", ...bars);
+}
+
+function growthRow(group, n) {
+  const { title, tick, levels, growth, members } = group;
+  const pinners = new Set(members.map((it) => allTraits[it].pinner).filter(Boolean));
+  const after = pinners.size === 1 && element("div", "hint", `pinned by ${[...pinners][0]}`);
+  const choice = { key: `growth ${n}`, title, members: () => members, tick };
+  return choosingRow("growth", choice, { after }, [sparkline(levels), `+${formatBytes(growth)}`]);
+}
+
+const risingGroupsOnce = remembering(findGrowth);
+
+function growthAnswer() {
+  const rising = risingGroupsOnce();
+  if (!rising) return { sentence: ["The recording is too short to tell."] };
+  const steps = data.resets.length - 1;
+  const over = stepsAreResets ? `over ${counted(steps, "step")}` : "through the recording";
+  if (!rising.length) return { sentence: [`Nothing keeps growing ${over}.`] };
+  const growing = rising.filter(({ trend }) => trend === "grows");
+  const shown = growing.length ? growing : rising;
+  const total = sumOf(shown, ({ growth }) => growth);
+  const who = shown.length > 1 ? `${counted(shown.length, "holder")} grow` : `${shown[0].title} grows`;
+  let rest = ` ${over}, and the bytes do not come back.`;
+  if (stepsAreResets) rest = ` ${over}, or ${formatBytes(total / steps)} a step.`;
+  if (!growing.length) rest = ", but only late in the recording. Record more steps to tell a leak from a warm-up.";
+  const members = shown.flatMap((group) => group.members);
+  const showGrowth = () => {
+    clearChoice();
+    chooseGroup("growth", "All that grows", members, shown[0].tick);
+  };
+  return {
+    sentence: [`${who} by `, strong(formatBytes(total)), rest],
+    more: [table(["holder", "trend", "growth"], shown.slice(0, ANSWER_ROWS).map(growthRow))],
+    controls: [showButton("growth", showGrowth)],
+    alarming: growing.length > 0,
+  };
+}
+
+function refusalAnswer() {
+  const total = data.refusals.length;
+  if (!total) return { sentence: ["No request was refused."] };
+  const tick = refusalTicks[view.refusal];
+  const which = total > 1 && strong(`Refusal ${formatCount(view.refusal + 1)} of ${formatCount(total)}. `);
+  return {
+    sentence: [which, describeSubject("refusal", view.refusal).text],
+    more: [leadersTable("refusal", groupsAt(tick, view.by), tick, ANSWER_ROWS - 1)],
+    controls: stepper("refusal", total, showRefusal),
+    alarming: true,
+  };
+}
+
+// A plan has no resets, steps or refusals to ask about.
+const QUESTIONS = [
+  ["peak", "What fills the peak?", peakAnswer],
+  ["refusal", "Why was it refused?", refusalAnswer],
+  ["growth", "What grows?", growthAnswer],
+  ["floor", "What holds the floor?", floorAnswer],
+].slice(0, isPlan ? 1 : undefined);
+
+function answerElements() {
+  const [full, small] = [[], []];
+  for (const [id, question, answer] of QUESTIONS) {
+    const { sentence, more, controls = [], alarming } = answer();
+    const heading = element("header", "", element("h2", "", question), ...controls);
+    const body = [element("p", "", ...sentence), ...(more ?? [])];
+    const card = element("section", alarming ? "card alarming" : "card", heading, ...body);
+    card.id = id;
+    (more ? full : small).push(card);
+  }
+  return small.length ? [...full, element("div", "small", ...small)] : full;
+}

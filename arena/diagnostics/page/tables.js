@@ -1,0 +1,129 @@
+// Elements, and the tables of groups. Text from the recording enters the document only as text
+// nodes, never as markup.
+
+const byId = (id) => document.getElementById(id);
+
+function element(tag, className, ...children) {
+  const made = document.createElement(tag);
+  if (className) made.className = className;
+  made.append(...children.filter(Boolean));
+  return made;
+}
+
+// `key` finds the button again once the page is rendered anew, to give it back the focus.
+function button(key, className, action, ...children) {
+  const made = element("button", className, ...children);
+  made.dataset.key = key;
+  made.onclick = action;
+  return made;
+}
+
+function named(made, name) {
+  made.title = name;
+  made.setAttribute("aria-label", name);
+  return made;
+}
+
+// A name that may wrap after its separators, and whose direction of writing stays its own.
+function nameElement(text) {
+  const shown = text.length > 300 ? `${text.slice(0, 300)}\u2026` : text;
+  const pieces = shown.split(/(?<=[./_])(?=\D)/);
+  return element("bdi", "", ...pieces.flatMap((piece) => [piece, element("wbr")]));
+}
+
+function coloured(className, colour) {
+  const made = element("span", className);
+  made.style.background = `var(${colourVariable(colour)})`;
+  return made;
+}
+
+const definitions = (pairs) =>
+  pairs
+    .filter(([, text]) => text)
+    .flatMap(([term, text]) => [element("dt", "", term), element("dd", "", nameElement(text))]);
+
+// A group's share of `total`, in the colours of its blocks.
+function barOf({ colours }, total) {
+  const parts = layers.map(({ colour }) => {
+    const part = coloured("", colour);
+    part.style.width = `${(100 * colours[colour]) / total}%`;
+    return part;
+  });
+  return element("div", "bar", ...parts);
+}
+
+// The first column holds the names, and the others numbers.
+function table(headings, rows) {
+  const cells = headings.map((text) => element("th", "", text));
+  const head = element("thead", "", element("tr", "", ...cells));
+  return element("table", "", head, element("tbody", "", ...rows));
+}
+
+// A row that picks its blocks out in the picture. `place` names the table that it is in.
+function choosingRow(place, { key, title, members, tick }, { before, after }, cells) {
+  const chooser = button(`${place} ${key}`, "name", null, nameElement(title));
+  chooser.setAttribute("aria-pressed", view.group?.key === key && view.moment === tick);
+  const first = element("div", "named", before, element("div", "", chooser, after));
+  const row = element("tr", "", ...[first, ...cells].map((cell) => element("td", "", cell)));
+  row.onclick = (event) => {
+    if (before?.contains(event.target)) return;
+    chooseGroup(key, title, members(), tick);
+    revealPicture();
+  };
+  return row;
+}
+
+const keyOf = (group, by) => JSON.stringify([by, group.path]);
+
+function groupRow(place, group, root, tick, { by = view.by, before, more = [] } = {}) {
+  const members = () => membersOf(by, group.path);
+  const choice = { key: keyOf(group, by), title: titleOf(group.path, by), members, tick };
+  const cells = [formatBytes(group.nbytes), formatShare(group.nbytes / root.nbytes), ...more];
+  return choosingRow(place, choice, { before, after: barOf(group, root.nbytes) }, cells);
+}
+
+// The few largest groups of a tree, for an answer.
+function leadersTable(place, root, tick, rows, by = view.by) {
+  const leaders = leadersOf(root).slice(0, rows);
+  const made = leaders.map((group) => groupRow(place, group, root, tick, { by }));
+  return leaders.length > 0 && table([by, "bytes", "share"], made);
+}
+
+// All the groups at the chosen moment, as a tree whose largest branches start open.
+function holdersTable() {
+  const root = groupsAt(view.moment, view.by);
+  const isTree = childrenOf(root).some((group) => group.children.size);
+  const rowsUnder = (parent, depth) => {
+    const [shown, rest] = [[0, view.rows], [view.rows]].map((it) => childrenOf(parent).slice(...it));
+    const rows = shown.flatMap((group) => {
+      const key = keyOf(group, view.by);
+      const open = view.opened[key] ?? group.nbytes > root.nbytes / 2;
+      const before = isTree ? twisty(group, key, open, depth) : undefined;
+      const more = [formatCount(group.blocks)];
+      const row = groupRow("holders", group, root, view.moment, { before, more });
+      return [row, ...(open ? rowsUnder(group, depth + 1) : [])];
+    });
+    return rest.length ? [...rows, restRow(parent, rest)] : rows;
+  };
+  return table([view.by, "bytes", "share", "blocks"], rowsUnder(root, 0));
+}
+
+function twisty(group, key, open, depth) {
+  let made = element("span", "twisty");
+  if (group.children.size) {
+    const toggle = () => update({ opened: { ...view.opened, [key]: !open } });
+    made = named(button(`open ${key}`, "twisty", toggle), `Parts of ${titleOf(group.path, view.by)}`);
+    made.setAttribute("aria-expanded", open);
+  }
+  made.style.marginLeft = `${Math.min(depth, 6) * 12}px`;
+  return made;
+}
+
+function restRow(parent, rest) {
+  let text = `Show ${formatCount(rest.length)} more`;
+  if (!GROUPINGS[view.by].overlaps) text += `, with ${formatBytes(sumOf(rest, (it) => it.nbytes))}`;
+  const showMore = () => update({ rows: view.rows + 100 });
+  const cell = element("td", "", button(`more ${keyOf(parent, view.by)}`, "link", showMore, text));
+  cell.colSpan = 4;
+  return element("tr", "rest", cell);
+}
