@@ -16,7 +16,8 @@ import pytest
 
 import arena
 from arena import Arena, ArenaExhausted, ArenaWarning
-from arena.diagnostics.timeline import BlockState as State
+from arena.diagnostics.history import BlockState as State
+from arena.diagnostics.sites import Note
 from graph import Builder, Parameter, ops, optim
 
 
@@ -104,6 +105,29 @@ def test_recordings_overlap_and_see_every_thread():
         [thread.join() for thread in threads]
     a.alloc(64)
     assert (outer.events, inner.events, a.recordings) == (1, 3001, ())
+
+
+def test_a_span_that_is_still_open_runs_to_the_end():
+    with (rec := Arena().record()).span("interrupted"):
+        rec.__enter__().__exit__()
+        timeline = rec.timeline()
+    assert [span[:3] for span in timeline.spans] == [("interrupted", 0, timeline.times[-1])]
+
+
+def test_notes_that_come_with_the_closing_report_are_kept(monkeypatch):
+    a = Arena()
+    block, report = a.alloc(64), Arena.report
+
+    def note_and_report(arena):
+        for recording in arena.recordings:
+            recording.notes[block.id] = Note("gradients", "head")
+        return report(arena)
+
+    monkeypatch.setattr(Arena, "report", note_and_report)
+    with a.record() as rec:
+        pass
+    (traits,), _ = rec.timeline().traits()
+    assert (traits.role, traits.module, a.recordings) == ("gradients", "head", ())
 
 
 def test_misuse_is_refused(tmp_path):
@@ -213,7 +237,7 @@ def test_report_draws_numpys_arena_and_the_scripts_own_however_it_ends(tmp_path)
     result = run(tmp_path, "-m", "arena", "--report", "out.html", "script.py")
     assert result.returncode == 3 and "wrote its own arena 1 to" in result.stderr
     assert sorted(path.name for path in tmp_path.glob("out*")) == ["out-2.html", "out.html"]
-    assert '["mine",' in (tmp_path / "out.html").read_text()
+    assert '"mine"' in (tmp_path / "out.html").read_text()
     assert "script.py:4" in (tmp_path / "out-2.html").read_text()
 
 

@@ -1,5 +1,5 @@
-// The four questions at the top of the page. An answer has a sentence, and may have `more` under it
-// and `controls` beside its heading. One with neither is shown small.
+// The four questions at the top of the page. An answer has a sentence. One that has found something
+// also has `more` to go under that, and a way to `show` it in the picture.
 
 const ANSWER_ROWS = 4;
 const strong = (text) => element("strong", "", text);
@@ -12,14 +12,25 @@ function showButton(key, action) {
   return named(button(`show ${key}`, "", reveal, "Show"), `Show the ${key} in the picture`);
 }
 
-// Buttons that go through the resets or the refusals, and show the current one.
+// Says which of several resets or refusals an answer is about, with buttons for the others.
 function stepper(kind, total, showOne) {
+  if (total < 2) return null;
   const step = (by, word, sign) => {
     const go = () => showOne((view[kind] + by + total) % total);
     return named(button(`${word} ${kind}`, "", go, sign), `${word} ${kind}`);
   };
-  const steps = total > 1 ? [step(-1, "Previous", "\u2039"), step(1, "Next", "\u203a")] : [];
-  return [...steps, showButton(kind, () => showOne(view[kind]))];
+  const which = element(
+    "span",
+    "",
+    `${kind} ${formatCount(view[kind] + 1)} of ${formatCount(total)}`,
+  );
+  return element(
+    "div",
+    "stepper",
+    step(-1, "Previous", "\u2039"),
+    step(1, "Next", "\u203a"),
+    which,
+  );
 }
 
 // The peak by role, or else by state, on one line.
@@ -28,7 +39,8 @@ function peakMakeUp(root) {
   const groups = childrenOf(liveGroupsAt(peakTick, by));
   if (by === view.by || groups.length < 2) return null;
   const items = groups.map((group) => {
-    const name = group.path[0] === data.states[LIVE] ? "not held" : group.path[0];
+    let [name] = group.path;
+    if (name === data.states[LIVE]) name = isPlan ? "temporaries" : "unpinned";
     const text = `${name} ${formatShare(group.nbytes / root.nbytes)}`;
     return element("li", "", coloured("swatch", indexOfMost(group.colours)), text);
   });
@@ -41,8 +53,8 @@ function peakAnswer() {
   const where = ` is live at ${describeMoment(peakTick)}, in ${counted(root.blocks, "block")}.`;
   return {
     sentence: [strong(formatBytes(root.nbytes)), where],
-    more: [peakMakeUp(root), leadersTable("peak", root, peakTick, ANSWER_ROWS + 1)],
-    controls: [showButton("peak", showPeak)],
+    more: [peakMakeUp(root), leadersTable("peak", root, peakTick, ANSWER_ROWS)],
+    show: showPeak,
   };
 }
 
@@ -51,11 +63,11 @@ function floorAnswer() {
   if (!total) return { sentence: ["No reset was recorded."] };
   if (!data.resets.some(floorAt)) return { sentence: ["Nothing. No block survived a reset."] };
   const tick = data.resets[view.reset];
-  const which = `Reset ${formatCount(view.reset + 1)} of ${formatCount(total)}.`;
   return {
-    sentence: [strong(which), ` ${describeSubject("reset", view.reset).text}`],
-    more: [leadersTable("floor", groupsAt(tick, view.by), tick, ANSWER_ROWS - 1)],
-    controls: stepper("reset", total, showReset),
+    sentence: [describeSubject("reset", view.reset).text],
+    more: [leadersTable("floor", groupsAt(tick, view.by), tick, ANSWER_ROWS - 2)],
+    which: stepper("reset", total, showReset),
+    show: () => showReset(view.reset),
   };
 }
 
@@ -88,10 +100,12 @@ function growthAnswer() {
   const growing = rising.filter(({ trend }) => trend === "grows");
   const shown = growing.length ? growing : rising;
   const total = sumOf(shown, ({ growth }) => growth);
-  const who = shown.length > 1 ? `${counted(shown.length, "holder")} grow` : `${shown[0].title} grows`;
+  const who =
+    shown.length > 1 ? `${counted(shown.length, "holder")} grow` : `${shown[0].title} grows`;
   let rest = ` ${over}, and the bytes do not come back.`;
   if (stepsAreResets) rest = ` ${over}, or ${formatBytes(total / steps)} a step.`;
-  if (!growing.length) rest = ", but only late in the recording. Record more steps to tell a leak from a warm-up.";
+  if (!growing.length)
+    rest = ", but only late in the recording. Record more steps to tell a leak from a warm-up.";
   const members = shown.flatMap((group) => group.members);
   const showGrowth = () => {
     clearChoice();
@@ -100,7 +114,7 @@ function growthAnswer() {
   return {
     sentence: [`${who} by `, strong(formatBytes(total)), rest],
     more: [table(["holder", "trend", "growth"], shown.slice(0, ANSWER_ROWS).map(growthRow))],
-    controls: [showButton("growth", showGrowth)],
+    show: showGrowth,
     alarming: growing.length > 0,
   };
 }
@@ -109,11 +123,11 @@ function refusalAnswer() {
   const total = data.refusals.length;
   if (!total) return { sentence: ["No request was refused."] };
   const tick = refusalTicks[view.refusal];
-  const which = total > 1 && strong(`Refusal ${formatCount(view.refusal + 1)} of ${formatCount(total)}. `);
   return {
-    sentence: [which, describeSubject("refusal", view.refusal).text],
+    sentence: [describeSubject("refusal", view.refusal).text],
     more: [leadersTable("refusal", groupsAt(tick, view.by), tick, ANSWER_ROWS - 1)],
-    controls: stepper("refusal", total, showRefusal),
+    which: stepper("refusal", total, showRefusal),
+    show: () => showRefusal(view.refusal),
     alarming: true,
   };
 }
@@ -129,9 +143,14 @@ const QUESTIONS = [
 function answerElements() {
   const [full, small] = [[], []];
   for (const [id, question, answer] of QUESTIONS) {
-    const { sentence, more, controls = [], alarming } = answer();
-    const heading = element("header", "", element("h2", "", question), ...controls);
-    const body = [element("p", "", ...sentence), ...(more ?? [])];
+    const { sentence, which, more, show, alarming } = answer();
+    const heading = element(
+      "header",
+      "",
+      element("h2", "", question),
+      show && showButton(id, show),
+    );
+    const body = [which, element("p", "", ...sentence), ...(more ?? [])];
     const card = element("section", alarming ? "card alarming" : "card", heading, ...body);
     card.id = id;
     (more ? full : small).push(card);

@@ -40,7 +40,11 @@ class Painted {
 const colourColumn = Uint8Array.from(rects.traits, (n) => allTraits[n].colour);
 const bitmapOf = remembering((width, height) => {
   const image = new ImageData(width, height);
-  return { image, pixels: new Uint32Array(image.data.buffer), owners: new Int32Array(width * height) };
+  return {
+    image,
+    pixels: new Uint32Array(image.data.buffer),
+    owners: new Int32Array(width * height),
+  };
 }, 1);
 
 // Gives the image, the rectangle that owns each of its pixels, and those with room for a caption.
@@ -72,7 +76,9 @@ function paintBlocks(width, height, ratio, colours, background) {
       const x1 = clamp(Math.round(right), x0 + 1, width);
       const y1 = clamp(Math.round(bottom), least, height);
       const y0 = clamp(Math.round(top), 0, y1 - least);
-      if (x1 - x0 === 1 ? columns.covers(x0, y0, y1) : y1 - y0 === least && rows.covers(y0, x0, x1)) {
+      if (
+        x1 - x0 === 1 ? columns.covers(x0, y0, y1) : y1 - y0 === least && rows.covers(y0, x0, x1)
+      ) {
         continue;
       }
       const { fills, edge, dimmed } = palettes[colourColumn[i]];

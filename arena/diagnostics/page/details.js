@@ -24,7 +24,13 @@ function describeRectangle(i) {
 
 function describeFloor(title, tick) {
   const { holder, text } = explainFloor(tick);
-  return { facts: [], outlined: [], ...(holder === undefined ? {} : describeRectangle(holder)), title, text };
+  return {
+    facts: [],
+    outlined: [],
+    ...(holder === undefined ? {} : describeRectangle(holder)),
+    title,
+    text,
+  };
 }
 
 function describeRefusal(n) {
@@ -53,7 +59,11 @@ function describeSpan(n) {
   const { name, start, stop, thread } = spans[n];
   const facts = isPlan
     ? [["launches", formatCount(stop - start)]]
-    : [["thread", thread], ["from", formatTime(start)], ["for", formatTime(stop - start)]];
+    : [
+        ["thread", thread],
+        ["from", formatTime(start)],
+        ["for", formatTime(stop - start)],
+      ];
   return { title: name, facts, outlined: [] };
 }
 
@@ -72,7 +82,11 @@ const SUBJECTS = {
     moment: (i, tick) => clamp(tick, rects.start[i], rects.stop[i] - 1),
   },
   reset: {
-    describe: (n) => describeFloor(`Reset ${formatCount(n + 1)}, at ${describeMoment(data.resets[n])}`, data.resets[n]),
+    describe: (n) =>
+      describeFloor(
+        `Reset ${formatCount(n + 1)}, at ${describeMoment(data.resets[n])}`,
+        data.resets[n],
+      ),
     moment: (n) => data.resets[n],
   },
   floor: {
@@ -82,7 +96,11 @@ const SUBJECTS = {
   refusal: { describe: describeRefusal, moment: (n) => refusalTicks[n] },
   span: { describe: describeSpan, moment: peakOfSpan },
   moment: {
-    describe: (tick) => ({ title: `At ${describeMoment(tick)}`, facts: totalsAt(tick), outlined: [] }),
+    describe: (tick) => ({
+      title: `At ${describeMoment(tick)}`,
+      facts: totalsAt(tick),
+      outlined: [],
+    }),
     moment: (tick) => tick,
   },
 };

@@ -66,7 +66,13 @@ function drawBlocks() {
   const { ratio } = plot;
   const [width, height] = [plot.width, plot.height].map((size) => Math.round(size * ratio));
   const colours = colourNames.map((_, colour) => plot.colour(colourVariable(colour)));
-  const { image, owners, roomy } = paintBlocks(width, height, ratio, colours, plot.colour("--plot"));
+  const { image, owners, roomy } = paintBlocks(
+    width,
+    height,
+    ratio,
+    colours,
+    plot.colour("--plot"),
+  );
   pen.putImageData(image, Math.round(plot.left * ratio), Math.round(plot.top * ratio));
   plot.ownerAt = (x, y) => {
     const [column, row] = [(x - plot.left) * ratio, (y - plot.top) * ratio].map(Math.floor);
@@ -93,7 +99,8 @@ function drawCurves() {
   const maxima = (curve) =>
     edges.slice(1).map((last, column) => {
       let most = 0;
-      for (let tick = edges[column]; tick <= last; tick++) if (curve[tick] > most) most = curve[tick];
+      for (let tick = edges[column]; tick <= last; tick++)
+        if (curve[tick] > most) most = curve[tick];
       return most;
     });
   const stacked = layers.map(({ colour, curve }) => [colour, maxima(curve)]).reverse();

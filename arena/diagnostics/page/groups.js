@@ -21,7 +21,14 @@ const GROUPINGS = {
   state: { known: () => true, paths: (it) => [[data.states[it.state]]] },
   stack: {
     known: (it) => it.call,
-    paths: (it) => (it.call ? [stackOf(it.call).map((frame) => frame.text).reverse()] : NO_STACK),
+    paths: (it) =>
+      it.call
+        ? [
+            stackOf(it.call)
+              .map((frame) => frame.text)
+              .reverse(),
+          ]
+        : NO_STACK,
   },
   frame: {
     known: (it) => it.call,
@@ -31,7 +38,7 @@ const GROUPINGS = {
 };
 const groupingNames = Object.keys(GROUPINGS).filter((by) => allTraits.some(GROUPINGS[by].known));
 
-const RETAINED_GROUP = "(retained: dead until the next reset)";
+const RETAINED_GROUP = "(retained)";
 const pathsOf = (traits, by) =>
   traits.state === RETAINED ? [[RETAINED_GROUP]] : GROUPINGS[by].paths(traits);
 
@@ -76,7 +83,10 @@ function tally(list, by) {
 
 const groupsAt = remembering((tick, by) => tally(rectanglesAt(tick), by));
 const liveGroupsAt = remembering((tick, by) =>
-  tally(rectanglesAt(tick).filter((i) => !isRetained(i)), by),
+  tally(
+    rectanglesAt(tick).filter((i) => !isRetained(i)),
+    by,
+  ),
 );
 
 // A group's children, largest first. One that only leads to another with the same blocks gives way
@@ -96,13 +106,17 @@ function titleOf(path, by) {
   return joint ? path.join(joint) : path.at(-1);
 }
 
-// Groups that do not overlap, largest first, with any that holds most of the bytes taken apart. The
-// root of a model says nothing about where in the model the bytes are.
+const dominates = (group, root) => group.nbytes > (2 / 3) * root.nbytes;
+
+// The top groups, largest first, with one that dominates taken apart: the root of a model says
+// nothing about where in the model the bytes are.
 function leadersOf(root) {
   const split = (group) => {
     const parts = childrenOf(group);
     const explained = sumOf(parts, (part) => part.nbytes) > group.nbytes / 2;
-    return group.nbytes > root.nbytes / 2 && explained ? parts.flatMap(split) : [group];
+    return dominates(group, root) && explained ? parts.flatMap(split) : [group];
   };
-  return childrenOf(root).flatMap(split).sort((a, b) => b.nbytes - a.nbytes);
+  return childrenOf(root)
+    .flatMap(split)
+    .sort((a, b) => b.nbytes - a.nbytes);
 }

@@ -31,7 +31,10 @@ function rectanglesByTick(column) {
 function levelsOf(groupOf, groups, weightOf) {
   const now = new Float64Array(groups);
   const levels = [];
-  const changes = [[rectanglesByTick(rects.start), 1], [rectanglesByTick(rects.stop), -1]];
+  const changes = [
+    [rectanglesByTick(rects.start), 1],
+    [rectanglesByTick(rects.stop), -1],
+  ];
   const fallen = [];
   let tick = 0;
   growthTicks.forEach((until, n) => {
@@ -93,25 +96,24 @@ function risingGroups(members, titleOf) {
   return groups.flatMap((group, n) => {
     if (bytes.at(-1)[n] <= bytes[0][n]) return [];
     const levels = bytes.map((stretch) => stretch[n]);
-    const trend = trendOf(levels, blocks.map((stretch) => stretch[n]));
+    const trend = trendOf(
+      levels,
+      blocks.map((stretch) => stretch[n]),
+    );
     return trend ? [{ ...group, levels, trend }] : [];
   });
 }
 
-// Adds the tick at which each group has grown to its full size, and its growth until then.
+// Adds each group's growth, and a tick at which to look at it. That is the end, unless the program
+// has cleared up by then.
 function measured(groups) {
-  const bytesByTraits = (tick) => {
-    const bytes = new Float64Array(allTraits.length);
-    for (const i of rectanglesAt(tick)) bytes[rects.traits[i]] += rects.nbytes[i];
-    return bytes;
-  };
-  // The end has none of the last step's temporaries, but the program may have cleared up by then.
-  const last = growthTicks.at(-1);
-  const ends = (stepsAreResets ? [last] : [data.ticks - 1, last]).map((it) => [it, bytesByTraits(it)]);
+  const end = stepsAreResets ? growthTicks.at(-1) : data.ticks - 1;
+  const bytes = new Float64Array(allTraits.length);
+  for (const i of rectanglesAt(end)) bytes[rects.traits[i]] += rects.nbytes[i];
   return groups.map((group) => {
-    const sizes = ends.map(([tick, bytes]) => [tick, sumOf(group.members, (n) => bytes[n])]);
-    const [tick, nbytes] = sizes.find(([, size]) => size >= group.levels.at(-1)) ?? sizes.at(-1);
-    return { ...group, tick, growth: nbytes - group.levels[0] };
+    const [left, level] = [sumOf(group.members, (n) => bytes[n]), group.levels.at(-1)];
+    const tick = left >= level ? end : growthTicks.at(-1);
+    return { ...group, tick, growth: Math.max(left, level) - group.levels[0] };
   });
 }
 

@@ -10,7 +10,12 @@ function markNear(ticks, x, reach) {
 
 function blockNear(x, y, reach) {
   for (let away = 0; away <= reach; away++) {
-    for (const [dx, dy] of [[0, -away], [0, away], [-away, 0], [away, 0]]) {
+    for (const [dx, dy] of [
+      [0, -away],
+      [0, away],
+      [-away, 0],
+      [away, 0],
+    ]) {
       const i = plot.ownerAt(x + dx, y + dy);
       if (i >= 0) return i;
     }
@@ -73,14 +78,18 @@ function endPointer(event) {
 // A flat drag, or one that starts on the curve, keeps the addresses as they are.
 function draggedBox({ from, now }) {
   const flat = Math.abs(now.y - from.y) < 12 || from.y > plot.top + plot.height;
-  const [y0, y1] = flat ? [plot.top, plot.top + plot.height] : [now.y, from.y].sort((a, b) => a - b);
+  const [y0, y1] = flat
+    ? [plot.top, plot.top + plot.height]
+    : [now.y, from.y].sort((a, b) => a - b);
   return [Math.min(now.x, from.x), y0, Math.abs(now.x - from.x), y1 - y0];
 }
 
 // The range that keeps what was under the pointers under them. Two pointers also zoom an axis, if
 // they began far enough apart along it. `share` gives a point's place on the axis, from 0 to 1.
 function following(range, share, pixels) {
-  const [from, now] = ["from", "now"].map((when) => [...pointers.values()].map((it) => share(it[when])));
+  const [from, now] = ["from", "now"].map((when) =>
+    [...pointers.values()].map((it) => share(it[when])),
+  );
   const [spreadFrom, spreadNow] = [from, now].map((it) => Math.abs(it[0] - it.at(-1)) * pixels);
   const size = (range[1] - range[0]) * (spreadFrom > 30 ? spreadFrom / Math.max(spreadNow, 10) : 1);
   const held = range[0] + middleOf([from[0], from.at(-1)]) * (range[1] - range[0]);
@@ -111,7 +120,9 @@ canvas.onpointermove = (event) => {
   const sideways = event.pointerType === "touch" && pointers.size === 1;
   show(
     following(gesture.x, (at) => (at.x - plot.left) / plot.width, plot.width),
-    sideways ? view.y : following(gesture.y, (at) => 1 - (at.y - plot.top) / plot.height, plot.height),
+    sideways
+      ? view.y
+      : following(gesture.y, (at) => 1 - (at.y - plot.top) / plot.height, plot.height),
   );
 };
 
@@ -133,7 +144,11 @@ canvas.onpointercancel = endPointer;
 canvas.onpointerleave = hideTip;
 canvas.ondblclick = showPeak;
 // The browser would take two fingers that move up or down for a scroll.
-canvas.addEventListener("touchmove", (event) => event.touches.length > 1 && event.preventDefault(), { passive: false });
+canvas.addEventListener(
+  "touchmove",
+  (event) => event.touches.length > 1 && event.preventDefault(),
+  { passive: false },
+);
 
 // The plain wheel is left to scroll the page. A pinch on a touchpad arrives with Ctrl.
 canvas.onwheel = (event) => {

@@ -20,7 +20,7 @@ function indexOfMost(values) {
 // The index of the last entry of a sorted list that is at most `value`; -1 if there is none.
 function lastAtMost(sorted, value) {
   let low = -1;
-  for (let high = sorted.length - 1; low < high; ) {
+  for (let high = sorted.length - 1; low < high;) {
     const middle = (low + high + 1) >> 1;
     if (sorted[middle] <= value) low = middle;
     else high = middle - 1;
@@ -87,7 +87,21 @@ const allTraits = data.traits.map(([state, call, ...numbers]) => {
   const pinner = [pinnedBy, pinLine].filter(Boolean).join(" at ");
   const name = [label, line].filter(Boolean).join(" from ") || module || "unlabelled";
   const colour = colourOf(state, role);
-  return { state, call, label, site, line, module, role, pinnedBy, pinnedAt, pinLine, pinner, name, colour };
+  return {
+    state,
+    call,
+    label,
+    site,
+    line,
+    module,
+    role,
+    pinnedBy,
+    pinnedAt,
+    pinLine,
+    pinner,
+    name,
+    colour,
+  };
 });
 const traitsOf = (i) => allTraits[rects.traits[i]];
 const isRetained = (i) => traitsOf(i).state === RETAINED;
@@ -149,7 +163,10 @@ const highestAddress = rects.offset.reduce((most, _, i) => Math.max(most, endOf(
 // The layers of the stacked curve, lowest first, each with the bytes up to its top. The most
 // lasting lie lowest.
 const layers = [];
-for (const name of [...NOTED_ROLES, ...[DEFERRED, PINNED, LIVE, RETAINED].map((n) => data.states[n])]) {
+for (const name of [
+  ...NOTED_ROLES,
+  ...[DEFERRED, PINNED, LIVE, RETAINED].map((n) => data.states[n]),
+]) {
   const colour = colourNames.indexOf(name);
   const own = rectanglesWhere((i) => traitsOf(i).colour === colour);
   if (!own.length) continue;

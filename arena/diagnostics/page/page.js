@@ -134,7 +134,9 @@ function renderPage() {
   byId("overlap").hidden = !GROUPINGS[view.by].overlaps;
   byId("holders").replaceChildren(holdersTable());
   if (!focused) return;
-  const again = [...document.querySelectorAll("[data-key]")].find((it) => it.dataset.key === focused);
+  const again = [...document.querySelectorAll("[data-key]")].find(
+    (it) => it.dataset.key === focused,
+  );
   (again ?? canvas).focus({ preventScroll: true });
 }
 

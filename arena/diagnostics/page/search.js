@@ -41,14 +41,13 @@ function matchesOf(members) {
   const wanted = new Uint8Array(allTraits.length);
   for (const n of members) wanted[n] = 1;
   const list = rectanglesWhere((i) => wanted[rects.traits[i]]);
-  const [flags, seen] = [new Uint8Array(count), new Uint8Array(count)];
-  const blocks = [];
+  const flags = new Uint8Array(count);
+  const firsts = new Map();
   for (const i of list) {
     flags[i] = 1;
-    if (!seen[firstPart[i]]) blocks.push(i);
-    seen[firstPart[i]] = 1;
+    if (!firsts.has(rects.block[i])) firsts.set(rects.block[i], i);
   }
-  blocks.sort((i, j) => rects.start[i] - rects.start[j]);
+  const blocks = [...firsts.values()].sort((i, j) => rects.start[i] - rects.start[j]);
   const curve = curveOf(list);
   return { list, flags, blocks, curve, peakTick: indexOfMost(curve) };
 }

@@ -27,7 +27,7 @@ function named(made, name) {
 // A name that may wrap after its separators, and whose direction of writing stays its own.
 function nameElement(text) {
   const shown = text.length > 300 ? `${text.slice(0, 300)}\u2026` : text;
-  const pieces = shown.split(/(?<=[./_])(?=\D)/);
+  const pieces = shown.split(/(?<=[./])(?!\d|py\b)/);
   return element("bdi", "", ...pieces.flatMap((piece) => [piece, element("wbr")]));
 }
 
@@ -75,7 +75,8 @@ function choosingRow(place, { key, title, members, tick }, { before, after }, ce
 
 const keyOf = (group, by) => JSON.stringify([by, group.path]);
 
-function groupRow(place, group, root, tick, { by = view.by, before, more = [] } = {}) {
+function groupRow(place, group, root, tick, { before, more = [] } = {}) {
+  const { by } = view;
   const members = () => membersOf(by, group.path);
   const choice = { key: keyOf(group, by), title: titleOf(group.path, by), members, tick };
   const cells = [formatBytes(group.nbytes), formatShare(group.nbytes / root.nbytes), ...more];
@@ -83,10 +84,15 @@ function groupRow(place, group, root, tick, { by = view.by, before, more = [] } 
 }
 
 // The few largest groups of a tree, for an answer.
-function leadersTable(place, root, tick, rows, by = view.by) {
-  const leaders = leadersOf(root).slice(0, rows);
-  const made = leaders.map((group) => groupRow(place, group, root, tick, { by }));
-  return leaders.length > 0 && table([by, "bytes", "share"], made);
+function leadersTable(place, root, tick, most) {
+  const leaders = leadersOf(root);
+  const rows = leaders.slice(0, most).map((group) => groupRow(place, group, root, tick));
+  const showRest = () => {
+    update({ moment: tick, subject: null });
+    byId("holders").parentElement.scrollIntoView({ block: "nearest" });
+  };
+  if (leaders.length > most) rows.push(restRow(place, leaders.slice(most), showRest));
+  return rows.length > 0 && table([view.by, "bytes", "share"], rows);
 }
 
 // All the groups at the chosen moment, as a tree whose largest branches start open.
@@ -94,16 +100,17 @@ function holdersTable() {
   const root = groupsAt(view.moment, view.by);
   const isTree = childrenOf(root).some((group) => group.children.size);
   const rowsUnder = (parent, depth) => {
-    const [shown, rest] = [[0, view.rows], [view.rows]].map((it) => childrenOf(parent).slice(...it));
-    const rows = shown.flatMap((group) => {
+    const [children, rest] = [childrenOf(parent), childrenOf(parent).slice(view.rows)];
+    const rows = children.slice(0, view.rows).flatMap((group) => {
       const key = keyOf(group, view.by);
-      const open = view.opened[key] ?? group.nbytes > root.nbytes / 2;
+      const open = view.opened[key] ?? dominates(group, root);
       const before = isTree ? twisty(group, key, open, depth) : undefined;
       const more = [formatCount(group.blocks)];
       const row = groupRow("holders", group, root, view.moment, { before, more });
       return [row, ...(open ? rowsUnder(group, depth + 1) : [])];
     });
-    return rest.length ? [...rows, restRow(parent, rest)] : rows;
+    const showMore = () => update({ rows: view.rows + 100 });
+    return rest.length ? [...rows, restRow(keyOf(parent, view.by), rest, showMore, depth)] : rows;
   };
   return table([view.by, "bytes", "share", "blocks"], rowsUnder(root, 0));
 }
@@ -112,18 +119,24 @@ function twisty(group, key, open, depth) {
   let made = element("span", "twisty");
   if (group.children.size) {
     const toggle = () => update({ opened: { ...view.opened, [key]: !open } });
-    made = named(button(`open ${key}`, "twisty", toggle), `Parts of ${titleOf(group.path, view.by)}`);
+    made = named(
+      button(`open ${key}`, "twisty", toggle),
+      `Parts of ${titleOf(group.path, view.by)}`,
+    );
     made.setAttribute("aria-expanded", open);
   }
-  made.style.marginLeft = `${Math.min(depth, 6) * 12}px`;
-  return made;
+  return indented(made, depth);
 }
 
-function restRow(parent, rest) {
-  let text = `Show ${formatCount(rest.length)} more`;
+function restRow(key, rest, action, depth = 0) {
+  let text = `${formatCount(rest.length)} more`;
   if (!GROUPINGS[view.by].overlaps) text += `, with ${formatBytes(sumOf(rest, (it) => it.nbytes))}`;
-  const showMore = () => update({ rows: view.rows + 100 });
-  const cell = element("td", "", button(`more ${keyOf(parent, view.by)}`, "link", showMore, text));
-  cell.colSpan = 4;
-  return element("tr", "rest", cell);
+  const cell = element("td", "", indented(button(`more ${key}`, "link", action, text), depth));
+  cell.colSpan = 3;
+  return element("tr", "", cell);
+}
+
+function indented(made, depth) {
+  made.style.marginLeft = `${Math.min(depth, 6) * 12}px`;
+  return made;
 }

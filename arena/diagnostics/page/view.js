@@ -97,7 +97,8 @@ function chooseGroup(key, title, members, tick) {
     clearChoice();
     return showAll();
   }
-  update({ group: { key, title, members }, query: "", moment: tick, subject: null });
+  const subject = tick === view.moment ? view.subject : null;
+  update({ group: { key, title, members }, query: "", moment: tick, subject });
   showRectangles(rectanglesAt(tick).filter((i) => matches.flags[i]));
 }
 
@@ -120,8 +121,8 @@ function showMatches() {
 function stepThroughBlocks(step) {
   const list = matches?.blocks ?? byAddress(rectanglesAt(view.moment));
   if (!list.length) return;
-  const current = view.subject?.[0] === "block" ? firstPart[view.subject[1]] : -1;
-  const at = list.findIndex((i) => firstPart[i] === current);
+  const current = view.subject?.[0] === "block" ? rects.block[view.subject[1]] : -1;
+  const at = list.findIndex((i) => rects.block[i] === current);
   const i = list.at(at < 0 ? Math.min(step, 0) : (at + step) % list.length);
   chooseSubject(["block", i]);
   showRectangles([i]);
@@ -131,7 +132,11 @@ function stepMoment(step) {
   const moment = clamp(view.moment + step, 0, data.ticks - 1);
   update({ moment, subject: null });
   const at = placeOf(moment);
-  if (at < view.x[0] || at > view.x[1]) show(view.x.map((x) => x + at - middleOf(view.x)), view.y);
+  if (at < view.x[0] || at > view.x[1])
+    show(
+      view.x.map((x) => x + at - middleOf(view.x)),
+      view.y,
+    );
 }
 
 function showPeak() {

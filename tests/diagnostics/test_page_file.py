@@ -1,0 +1,144 @@
+"""The page as a file: safe with any text, honest about what it lacks, and fit for any screen."""
+
+import pytest
+from support import pages
+from support.browser import DESKTOP, ENTER, PHONE, browser
+from support.pages import PINNED, block_point, group_by, rows, search
+
+from arena import Arena, ArenaWarning, Label
+
+MARKUP = "</script><!--<b id=made>&amp; /*DATA*/ /*SCRIPT*/ \"'\\ \u4e2d"
+
+
+def test_labels_and_paths_stay_text(show):
+    a = Arena(trace=True)
+    with a.record() as rec, rec.span(MARKUP):
+        label = Label(MARKUP, MARKUP)
+        source = "a.pin(a.alloc(4096, label), label)"
+        exec(compile(source, "<i id=made>.py", "exec"), {"a": a, "label": label})
+        for odd in ("\ud800\0", "__proto__", "constructor"):
+            a.alloc(64, odd)
+        a.reset()
+    timeline = rec.timeline()
+    timeline.title, timeline.warning, timeline.coverage = MARKUP, MARKUP, [MARKUP]
+    page = show(timeline)
+    page.click(block_point(page, MARKUP, PINNED))
+    page.hover(block_point(page, MARKUP, PINNED))
+    for part in ("#tip", "#details", "#floor"):
+        assert MARKUP in page.text(part) and "<i id=made>.py:1" in page.text(part)
+    for part in ("#title", "#warning", "#coverage", "#moment", "#holders"):
+        assert MARKUP in page.text(part)
+    for by in page.js("groupingNames"):
+        group_by(page, by)
+        page.click("#holders tbody tr")
+        assert page.js("byId('made')") is None
+    assert MARKUP in page.js("byId('report').textContent")
+    assert search(page, "__proto__").endswith("1 block, and at most 64 B at once.")
+
+
+@pytest.mark.parametrize("name", ["javascript:alert(1).html", "a #b?c%20\\ \u4e2d.html"])
+def test_a_link_leads_to_the_file_of_that_name(show, tmp_path, name):
+    first, second = (pages.story().timeline() for _ in range(2))
+    first.links, second.title = [(MARKUP, name)], "second"
+    second.save(tmp_path / name)
+    page = show(first)
+    assert page.text("#links a") == MARKUP
+    page.js("document.querySelector('#links a').click()")
+    page.wait_until("document.title === 'second'")
+
+
+@pytest.mark.parametrize("earlier", [False, True])
+def test_a_recording_in_which_nothing_happens_says_so_and_why(show, earlier):
+    a = Arena()
+    if earlier:
+        a.alloc(64)
+    with a.record() as rec:
+        pass
+    page = show(rec)
+    assert "in this arena during the recording" in page.text("#empty")
+    assert "with a.use()" in page.text("#empty") and bool(page.texts("#picture")) == earlier
+
+
+def test_dropped_events_are_told(show):
+    a = Arena()
+    with a.record(max_events=10) as rec:
+        for _ in range(15):
+            a.lease(64)
+    with pytest.warns(ArenaWarning):
+        page = show(rec)
+    assert "20 events" in page.text("#warning") and not page.text("#empty")
+
+
+@pytest.mark.slow
+def test_100_000_blocks_are_answered_and_searched(show):
+    page = show(pages.crowd(100_000))
+    assert "blocks 100,000" in page.text("#facts")
+    assert rows(page, "growth") == ["loss pinned by logger +1.9 MiB"]
+    search(page, f"needle{ENTER}")
+    assert "size 28.0 KiB" in page.text("#details")
+    page.hover(block_point(page, "needle"))
+    assert page.text("#tip h3") == "needle"
+
+
+def long_names():
+    a = Arena("1MiB", trace=True)
+    with a.record() as rec, pytest.raises(MemoryError):
+        while True:
+            name = "bert.encoder.layer.11.attention.output.LayerNorm"
+            a.pin(a.alloc(1 << 16, Label("attention_probabilities", name)), "x" * 200)
+            a.reset()
+    return rec
+
+
+# The lines that each word of a name takes.
+WORD_LINES = """[...document.querySelectorAll(".name bdi")]
+  .flatMap((name) => [...name.childNodes].filter((node) => node.length < 24 && node.length))
+  .map((word) => {
+    const range = new Range();
+    range.selectNode(word);
+    return word.data.includes(" ") ? 1 : range.getClientRects().length;
+  })"""
+
+
+def check_layout(page):
+    for by in ("module", "label", "pinner", "stack"):
+        group_by(page, by)
+        assert page.js(
+            "document.documentElement.scrollWidth <= document.documentElement.clientWidth"
+        )
+        assert set(page.js(WORD_LINES)) == {1}
+
+
+def test_names_are_readable_on_a_phone(show):
+    check_layout(show(long_names(), PHONE))
+
+
+def contrast(*colours):
+    """As WCAG defines it."""
+    luminances = []
+    for colour in colours:
+        shares = [int(colour[at : at + 2], 16) / 255 for at in (1, 3, 5)]
+        linear = [it / 12.92 if it <= 0.04045 else ((it + 0.055) / 1.055) ** 2.4 for it in shares]
+        luminances.append(0.2126 * linear[0] + 0.7152 * linear[1] + 0.0722 * linear[2] + 0.05)
+    return max(luminances) / min(luminances)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dark", [False, True], ids=["light", "dark"])
+@pytest.mark.parametrize("name", ["chromium", "firefox"])
+def test_both_schemes_are_legible_at_both_widths(tmp_path, name, dark):
+    long_names().save(tmp_path / "page.html")
+    with browser(name, dark) as page:
+        for size in (DESKTOP, PHONE):
+            page.open((tmp_path / "page.html").as_uri(), size)
+            check_layout(page)
+
+        def colour(variable):
+            return page.js(f"plot.colour('--{variable}')")
+
+        assert (contrast(colour("paper"), "#000000") < 2) == dark
+        fills = [f"state{n}" for n in range(4)] + [f"role{n}" for n in range(3)]
+        pairs = [("caption", fill) for fill in fills]
+        pairs += [(text, "plot") for text in ("ink", "faint", "accent", "alarm", "floor")]
+        assert [pair for pair in pairs if contrast(*map(colour, pair)) < 4.5] == []
+        assert page.js("complaints") == []
