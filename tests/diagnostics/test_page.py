@@ -162,7 +162,7 @@ def test_a_row_frames_its_blocks_and_gives_their_bytes_at_that_moment(haystack):
     assert rows(haystack, "peak") == ["hay 1.5 MiB 100%"]
     assert told.startswith("hay: 1.5 MiB in 2 blocks at")
     assert told.endswith("Over the whole run: 299 blocks, and at most 1.5 MiB at once.")
-    search(haystack, f"needle{ENTER}")
+    haystack.press(f"/needle{ENTER}")
     haystack.click("#fit")
     haystack.click("#holders tbody tr:last-child")
     assert haystack.text("#matches").startswith("needle: 192 B in 1 block at")
@@ -250,9 +250,12 @@ def test_two_fingers_zoom_and_one_pans(phone):
 def test_a_swipe_over_the_picture_scrolls_the_page(phone):
     path = line(middle(phone, dy=80), middle(phone, dy=-80))
     before = phone.js("scrollY")
+    phone.js("addEventListener('touchmove', (event) => (window.taken ||= event.defaultPrevented))")
     phone.drag(path, by="touch")
-    phone.wait_until(f"scrollY > {before}")
+    assert phone.js("[getComputedStyle(canvas).touchAction, window.taken]") == ["pan-y", False]
     assert extent(phone) == WHOLE
+    if phone.driver.name != "firefox":  # where the touches that WebDriver makes scroll no page
+        phone.wait_until(f"scrollY > {before}")
 
 
 @pytest.mark.parametrize("how", ["back", "refresh"])

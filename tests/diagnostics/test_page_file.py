@@ -22,8 +22,9 @@ def test_labels_and_paths_stay_text(show):
     timeline = rec.timeline()
     timeline.title, timeline.warning, timeline.coverage = MARKUP, MARKUP, [MARKUP]
     page = show(timeline)
-    page.click(block_point(page, MARKUP, PINNED))
-    page.hover(block_point(page, MARKUP, PINNED))
+    x, y = block_point(page, MARKUP, PINNED)
+    page.click((x, y))
+    page.hover((x, y - 2))
     for part in ("#tip", "#details", "#floor"):
         assert MARKUP in page.text(part) and "<i id=made>.py:1" in page.text(part)
     for part in ("#title", "#warning", "#coverage", "#moment", "#holders"):
@@ -74,7 +75,7 @@ def test_100_000_blocks_are_answered_and_searched(show):
     page = show(pages.crowd(100_000))
     assert "blocks 100,000" in page.text("#facts")
     assert rows(page, "growth") == ["loss pinned by logger +1.9 MiB"]
-    search(page, f"needle{ENTER}")
+    page.press(f"/needle{ENTER}")
     assert "size 28.0 KiB" in page.text("#details")
     page.hover(block_point(page, "needle"))
     assert page.text("#tip h3") == "needle"
@@ -90,14 +91,15 @@ def long_names():
     return rec
 
 
-# The lines that each word of a name takes.
-WORD_LINES = """[...document.querySelectorAll(".name bdi")]
-  .flatMap((name) => [...name.childNodes].filter((node) => node.length < 24 && node.length))
-  .map((word) => {
+# The words of ordinary length, in names and sentences, that are split over two lines.
+BROKEN_WORDS = """[...document.querySelectorAll("bdi")].flatMap((it) => [...it.childNodes])
+  .flatMap((node) => [...node.textContent.matchAll(/\\w+/g)].filter((word) => {
     const range = new Range();
-    range.selectNode(word);
-    return word.data.includes(" ") ? 1 : range.getClientRects().length;
-  })"""
+    range.setStart(node, word.index);
+    range.setEnd(node, word.index + word[0].length);
+    const tops = [...range.getClientRects()].filter((it) => it.width).map((it) => it.top);
+    return word[0].length < 24 && new Set(tops).size > 1;
+  }).map(String))"""
 
 
 def check_layout(page):
@@ -106,7 +108,7 @@ def check_layout(page):
         assert page.js(
             "document.documentElement.scrollWidth <= document.documentElement.clientWidth"
         )
-        assert set(page.js(WORD_LINES)) == {1}
+        assert len(page.texts("bdi")) > 10 and page.js(BROKEN_WORDS) == []
 
 
 def test_names_are_readable_on_a_phone(show):

@@ -1,6 +1,7 @@
 """Headless Chromium and Firefox, from PATH, behind one interface. WebDriver is the one protocol
 that gives both of them a mouse, a wheel, keys and several fingers."""
 
+import json
 import os
 import shutil
 from contextlib import contextmanager
@@ -60,6 +61,7 @@ def browser(name, dark=False):
     """A `Tab` of "chromium" or "firefox"."""
     webdriver = pytest.importorskip("selenium.webdriver")
     with {"chromium": _chromium, "firefox": _firefox}[name](webdriver, dark) as driver:
+        driver.command_executor.client_config.websocket_interval = 0.002
         driver.script.pin(LISTENER)
         yield Tab(driver)
         driver.close()  # if Selenium hangs up first, its reader may wait ten seconds to notice
@@ -81,7 +83,9 @@ class Tab:
 
     def js(self, expression, *arguments):
         """The value of an expression, or of the promise that it gives."""
-        return self.driver.execute_script(f"return {expression}", *arguments)
+        # In Firefox, execute_script cannot see a page's constants.
+        function = f"async function () {{ return JSON.stringify(await ({expression}) ?? null); }}"
+        return json.loads(self.driver.script.execute(function, *arguments)["value"])
 
     def settle(self):
         self.js("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")

@@ -89,7 +89,8 @@ def group_by(page, by):
 
 
 def search(page, query):
-    """Types a query in place of the last, and gives what the page says of it."""
+    """Pastes a query in place of the last, and gives what the page says of it."""
     page.js("byId('search').select(), byId('search').focus()")
-    page.press(query)
+    page.js("document.execCommand('insertText', false, arguments[0])", query)
+    page.settle()
     return page.text("#matches")

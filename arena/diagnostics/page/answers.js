@@ -64,7 +64,7 @@ function floorAnswer() {
   if (!data.resets.some(floorAt)) return { sentence: ["Nothing. No block survived a reset."] };
   const tick = data.resets[view.reset];
   return {
-    sentence: [describeSubject("reset", view.reset).text],
+    sentence: [wrappable(describeSubject("reset", view.reset).text)],
     more: [leadersTable("floor", groupsAt(tick, view.by), tick, ANSWER_ROWS - 2)],
     which: stepper("reset", total, showReset),
     show: () => showReset(view.reset),
@@ -86,7 +86,9 @@ function growthRow(group, n) {
   const pinners = new Set(members.map((it) => allTraits[it].pinner).filter(Boolean));
   const after = pinners.size === 1 && element("div", "hint", `pinned by ${[...pinners][0]}`);
   const choice = { key: `growth ${n}`, title, members: () => members, tick };
-  return choosingRow("growth", choice, { after }, [sparkline(levels), `+${formatBytes(growth)}`]);
+  return choosingRow("growth", choice, { after }, [
+    element("div", "", `+${formatBytes(growth)}`, sparkline(levels)),
+  ]);
 }
 
 const risingGroupsOnce = remembering(findGrowth);
@@ -112,8 +114,8 @@ function growthAnswer() {
     chooseGroup("growth", "All that grows", members, shown[0].tick);
   };
   return {
-    sentence: [`${who} by `, strong(formatBytes(total)), rest],
-    more: [table(["holder", "trend", "growth"], shown.slice(0, ANSWER_ROWS).map(growthRow))],
+    sentence: [wrappable(`${who} by `), strong(formatBytes(total)), rest],
+    more: [table(["holder", "growth"], shown.slice(0, ANSWER_ROWS).map(growthRow))],
     show: showGrowth,
     alarming: growing.length > 0,
   };
@@ -124,7 +126,7 @@ function refusalAnswer() {
   if (!total) return { sentence: ["No request was refused."] };
   const tick = refusalTicks[view.refusal];
   return {
-    sentence: [describeSubject("refusal", view.refusal).text],
+    sentence: [wrappable(describeSubject("refusal", view.refusal).text)],
     more: [leadersTable("refusal", groupsAt(tick, view.by), tick, ANSWER_ROWS - 1)],
     which: stepper("refusal", total, showRefusal),
     show: () => showRefusal(view.refusal),

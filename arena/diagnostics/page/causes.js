@@ -83,7 +83,7 @@ function explainRefusal({ tick, nbytes, free_bytes: free, largest_hole: hole }) 
     obstacles = obstaclesTo(nbytes, tick, mapped);
     if (obstacles.length) cause += ` ${describeObstacles(obstacles)}`;
   } else {
-    cause = `found only ${size(free)} free, because ${formatBytes(live)} is live`;
+    cause = `found ${free ? `only ${size(free)}` : "nothing"} free, because ${formatBytes(live)} is live`;
     cause += retained ? ` and ${formatBytes(retained)} is retained until the next reset.` : ".";
   }
   if (mapped + nbytes <= data.capacity) cause += " The system would not let the arena grow.";

@@ -108,8 +108,8 @@ const describeSubject = remembering((kind, number) => SUBJECTS[kind].describe(nu
 
 function descriptionElements({ title, text, facts }) {
   return [
-    element("h3", "", nameElement(title)),
-    text && element("p", "", text),
+    element("h3", "", wrappable(title)),
+    text && element("p", "", wrappable(text)),
     element("dl", "", ...definitions(facts)),
   ].filter(Boolean);
 }
@@ -122,7 +122,7 @@ function stackElement(i) {
       chooseGroup(keyOf({ path }, "frame"), text, membersOf("frame", path), view.moment);
       revealPicture();
     };
-    const frame = button(`frame ${depth}`, "name", choose, nameElement(text));
+    const frame = button(`frame ${depth}`, "name", choose, wrappable(text));
     frame.title = site;
     return element("li", library ? "library" : "", frame);
   });

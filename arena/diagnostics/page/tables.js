@@ -24,10 +24,9 @@ function named(made, name) {
   return made;
 }
 
-// A name that may wrap after its separators, and whose direction of writing stays its own.
-function nameElement(text) {
-  const shown = text.length > 300 ? `${text.slice(0, 300)}\u2026` : text;
-  const pieces = shown.split(/(?<=[./])(?!\d|py\b)/);
+// Text that may wrap after the separators in a name, and whose direction of writing stays its own.
+function wrappable(text) {
+  const pieces = text.split(/(?<=[./])(?![\d\s]|py\b)/, 1000);
   return element("bdi", "", ...pieces.flatMap((piece) => [piece, element("wbr")]));
 }
 
@@ -40,7 +39,7 @@ function coloured(className, colour) {
 const definitions = (pairs) =>
   pairs
     .filter(([, text]) => text)
-    .flatMap(([term, text]) => [element("dt", "", term), element("dd", "", nameElement(text))]);
+    .flatMap(([term, text]) => [element("dt", "", term), element("dd", "", wrappable(text))]);
 
 // A group's share of `total`, in the colours of its blocks.
 function barOf({ colours }, total) {
@@ -61,7 +60,7 @@ function table(headings, rows) {
 
 // A row that picks its blocks out in the picture. `place` names the table that it is in.
 function choosingRow(place, { key, title, members, tick }, { before, after }, cells) {
-  const chooser = button(`${place} ${key}`, "name", null, nameElement(title));
+  const chooser = button(`${place} ${key}`, "name", null, wrappable(title));
   chooser.setAttribute("aria-pressed", view.group?.key === key && view.moment === tick);
   const first = element("div", "named", before, element("div", "", chooser, after));
   const row = element("tr", "", ...[first, ...cells].map((cell) => element("td", "", cell)));
