@@ -5,6 +5,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from arena.diagnostics.sites import Note, Origin
+from arena.diagnostics.usage import SAVED, TEMPORARIES
 
 
 class BlockState(IntEnum):
@@ -124,7 +125,7 @@ class History:
     def _traits(self, it: Rectangle, note: Note) -> Traits:
         origin, role = self.names[it.name], note.role
         if self.tracked and not role:
-            role = "saved activations" if it.pins else "temporaries"
+            role = SAVED if it.pins else TEMPORARIES
         if not it.pins:
             return Traits(it.state, origin, note.module or origin.module, role, None, None)
         pinner = self.names[it.pinner]

@@ -148,6 +148,7 @@ class Recording:
             facts={"resets": f"{len(replay.resets):,}", "capacity": format_size(capacity)},
             warning=self._warning(),
             closing_report=str(self._closing),
+            coverage=_unseen(self._closing),
         )
 
     def _origin(self, number: int) -> sites.Origin:
@@ -175,6 +176,15 @@ class Recording:
             f"The buffer was full, and the last {self.dropped:,} events were dropped. "
             f"Record less, or raise max_events from {self._log.room:,}."
         )
+
+
+def _unseen(report: Report) -> list[str]:
+    if not report.now.outside_bytes:
+        return []
+    return [
+        f"The tracked model keeps another {format_size(report.now.outside_bytes)} outside the "
+        'arena, which is left out here. Make the model under use("torch") to see it.'
+    ]
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Fixtures for the tests of the page, each of which runs in Chromium and in Firefox."""
+"""Fixtures for the tests of the page."""
 
 import pytest
 from support.browser import DESKTOP, browser

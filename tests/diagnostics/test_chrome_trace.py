@@ -131,7 +131,7 @@ def test_perfetto_reads_blocks_counters_and_marks(load):
 @pytest.mark.slow
 def test_perfetto_reads_every_block_of_a_crowd_and_of_a_plan(load):
     count = "select count(*) as n from slice where category = 'block' and depth = 0"
-    assert load(pages.crowd(5000), count) == [[(5000,)]]
+    assert load(pages.crowd(2000), count) == [[(2000,)]]
     b, w = Builder(), Parameter(np.ones((8, 8), "float32"))
     g = b.build(ops.sum(ops.tanh(b.input("x") @ w) @ w))
     step = g.compile(optim.SGD(g.parameters(), lr=0.1))

@@ -159,7 +159,7 @@ def test_enter_frames_the_matches_and_then_goes_through_them(haystack):
 def test_a_row_frames_its_blocks_and_gives_their_bytes_at_that_moment(haystack):
     haystack.click("#peak tbody tr")
     told = haystack.text("#matches")
-    assert rows(haystack, "peak") == ["hay 1.5 MiB 100%"]
+    assert rows(haystack, "peak table:first-child") == ["hay 1.5 MiB 100%"]
     assert told.startswith("hay: 1.5 MiB in 2 blocks at")
     assert told.endswith("Over the whole run: 299 blocks, and at most 1.5 MiB at once.")
     haystack.press(f"/needle{ENTER}")
@@ -178,14 +178,15 @@ def test_the_keyboard_reaches_every_control(story):
     )
     story.js("addEventListener('focusin', (event) => left.delete(event.target))")
     story.js("left.delete(document.activeElement)")
-    assert (wanted := story.js("left.size")) > 20
+    wanted = story.js("left.size")
+    assert wanted > 20
     story.press(TAB * wanted)
     assert story.js("[...left].map((it) => it.outerHTML)") == []
 
 
 def test_rows_and_blocks_are_chosen_by_keyboard(story):
     story.press(RIGHT)
-    assert story.text("#peak th:first-child") == "pinner"
+    assert story.texts("#peak th")[0] == "pinner"
     story.press(TAB * 3 + ENTER)
     assert story.text("#matches").startswith("logger at pages.py") and extent(story) != WHOLE
     assert story.js("document.activeElement.ariaPressed") == "true"
@@ -261,6 +262,7 @@ def test_a_swipe_over_the_picture_scrolls_the_page(phone):
 @pytest.mark.parametrize("how", ["back", "refresh"])
 def test_the_controls_and_the_picture_agree_after_coming_back(show, how):
     page = show(pages.story(), by_event=False)
+    pages.group_by(page, "label")
     page.js("byId('axis').focus()")
     page.press("by e")
     told = search(page, "loss")
@@ -271,6 +273,11 @@ def test_the_controls_and_the_picture_agree_after_coming_back(show, how):
     getattr(page.driver, how)()
     page.settle()
     assert page.js("[byId('axis').value, byId('search').value]") == ["order", "loss"]
+    assert (
+        page.js("document.querySelector('input:checked').value")
+        == page.texts("#holders th")[0]
+        == "label"
+    )
     assert page.text("#matches") == told and page.js("canvas.toDataURL()") == before
 
 

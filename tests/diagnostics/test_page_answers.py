@@ -1,5 +1,6 @@
 """What the page says, on opening, about the peak, the floor and refusals."""
 
+from collections import Counter
 from contextlib import suppress
 
 import numpy as np
@@ -44,6 +45,7 @@ def test_the_peak_is_grouped_in_every_way(show):
     page = show(tracked_model())
     assert page.text("#peak p") == "63.0 KiB is live at 5 ns, in 6 blocks."
     assert page.texts("#peak li")[:2] == ["temporaries 76%", "saved activations 19%"]
+    assert page.texts("#peak th:first-child") == ["module", "line"]
     expected = {
         "module": ["net.layer.1 40.0", "net.layer.0 20.0", "net.head 3.0"],
         "line": ["model.py:7 60.0", "train.py:30 3.0"],
@@ -61,7 +63,7 @@ def test_the_peak_is_grouped_in_every_way(show):
     }
     for by, wanted in expected.items():
         group_by(page, by)
-        assert [row.partition(" KiB")[0] for row in rows(page, "peak")] == wanted
+        assert [row.partition(" KiB")[0] for row in rows(page, "peak table:first-child")] == wanted
 
 
 def test_a_tree_opens_down_to_single_modules_and_frames(show):
@@ -211,11 +213,34 @@ def test_a_plan_draws_with_its_own_figures(show):
     assert "saved for backward" in page.text("#tip") and "matmul" in page.text("#tip")
 
 
+@pytest.mark.slow
+def test_a_tracked_models_peak_agrees_with_the_report(show):
+    torch = pytest.importorskip("torch")
+    a, x = Arena(), torch.ones(512, 64)
+    with a.use("torch"):
+        body = torch.nn.Linear(64, 256)
+    model = torch.nn.Sequential(body, torch.nn.GELU(), torch.nn.Linear(256, 8, bias=False))
+    optimizer = torch.optim.Adam(model.parameters())
+    with a.record() as rec, a.track(model):
+        for _ in range(3):
+            model(x).square().mean().backward()
+            optimizer.step()
+    page = show(rec)
+    group_by(page, "role")
+    expected = Counter()
+    for share in a.report().peak.shares:
+        expected[share.role] += 0 if share.outside else share.nbytes
+    shown = {row.rsplit(" ", 2)[0] for row in rows(page, "holders")}
+    assert shown == {f"{role} {format_size(size)}" for role, size in expected.items()}
+    assert len(shown) == 5 and "outside the arena" in page.text("#coverage")
+    assert page.text("#growth p").startswith("Nothing keeps growing")
+
+
 def test_a_graphs_nodes_stand_for_modules(show):
     b, w = Builder(), Parameter(np.ones((8, 8), "float32"))
     g = b.build(ops.sum(ops.tanh(b.input("x") @ w)))
     with g.arena.record() as rec:
         g.forward(np.ones((512, 8), "float32"))
     page = show(rec)
-    assert page.text("#peak th:first-child") == "module"
+    assert page.texts("#peak th")[0] == "module"
     assert {"matmul#0", "tanh#1"} <= set(page.texts("#peak .name"))

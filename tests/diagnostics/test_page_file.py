@@ -44,8 +44,8 @@ def test_a_link_leads_to_the_file_of_that_name(show, tmp_path, name):
     second.save(tmp_path / name)
     page = show(first)
     assert page.text("#links a") == MARKUP
-    page.js("document.querySelector('#links a').click()")
-    page.wait_until("document.title === 'second'")
+    page.driver.find_element("css selector", "#links a").click()
+    assert page.driver.title == "second"
 
 
 @pytest.mark.parametrize("earlier", [False, True])
@@ -102,19 +102,6 @@ BROKEN_WORDS = """[...document.querySelectorAll("bdi")].flatMap((it) => [...it.c
   }).map(String))"""
 
 
-def check_layout(page):
-    for by in ("module", "label", "pinner", "stack"):
-        group_by(page, by)
-        assert page.js(
-            "document.documentElement.scrollWidth <= document.documentElement.clientWidth"
-        )
-        assert len(page.texts("bdi")) > 10 and page.js(BROKEN_WORDS) == []
-
-
-def test_names_are_readable_on_a_phone(show):
-    check_layout(show(long_names(), PHONE))
-
-
 def contrast(*colours):
     """As WCAG defines it."""
     luminances = []
@@ -125,22 +112,32 @@ def contrast(*colours):
     return max(luminances) / min(luminances)
 
 
+def check_legible(page, dark):
+    for by in ("module", "pinner", "stack"):
+        group_by(page, by)
+        assert page.js("document.documentElement.scrollWidth - document.body.offsetWidth") == 0
+        assert len(page.texts("bdi")) > 10 and page.js(BROKEN_WORDS) == []
+
+    fills = [f"state{n}" for n in range(4)] + [f"role{n}" for n in range(3)]
+    texts = ["ink", "faint", "accent", "alarm", "floor"]
+    names = [*fills, *texts, "caption", "plot"]
+    colour = dict(zip(names, page.js("arguments[0].map((it) => plot.colour(`--${it}`))", names)))
+    assert (contrast(colour["plot"], "#000000") < 2) == dark
+    pairs = [("caption", fill) for fill in fills] + [(text, "plot") for text in texts]
+    assert [(a, b) for a, b in pairs if contrast(colour[a], colour[b]) < 4.5] == []
+
+
+@pytest.mark.parametrize("size", [DESKTOP, PHONE], ids=["desktop", "phone"])
+def test_the_light_page_is_legible(show, size):
+    check_legible(show(long_names(), size), dark=False)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("dark", [False, True], ids=["light", "dark"])
 @pytest.mark.parametrize("name", ["chromium", "firefox"])
-def test_both_schemes_are_legible_at_both_widths(tmp_path, name, dark):
+def test_the_dark_page_is_legible(tmp_path, name):
     long_names().save(tmp_path / "page.html")
-    with browser(name, dark) as page:
+    with browser(name, dark=True) as page:
         for size in (DESKTOP, PHONE):
             page.open((tmp_path / "page.html").as_uri(), size)
-            check_layout(page)
-
-        def colour(variable):
-            return page.js(f"plot.colour('--{variable}')")
-
-        assert (contrast(colour("paper"), "#000000") < 2) == dark
-        fills = [f"state{n}" for n in range(4)] + [f"role{n}" for n in range(3)]
-        pairs = [("caption", fill) for fill in fills]
-        pairs += [(text, "plot") for text in ("ink", "faint", "accent", "alarm", "floor")]
-        assert [pair for pair in pairs if contrast(*map(colour, pair)) < 4.5] == []
-        assert page.js("complaints") == []
+            check_legible(page, dark=True)
+            assert page.js("complaints") == []

@@ -7,7 +7,10 @@ import numpy as np
 import pytest
 from support.pages import KIB, rows
 
-from arena import Arena
+from arena import Arena, Label
+
+# This is arithmetic, which one browser is enough for.
+pytestmark = pytest.mark.parametrize("tab", ["chromium"], indirect=True, scope="module")
 
 
 def recording_of(step, steps=40, resets=False, trace=False):
@@ -127,6 +130,17 @@ def test_resets_give_the_growth_of_a_step(show):
 def test_a_late_rise_with_no_resets_is_left_open(show, step, steps):
     page = show(recording_of(step, steps))
     assert "Record more steps" in page.text("#growth p") and not page.text("#growth.alarming")
+
+
+def test_a_span_that_recurs_gives_the_growth_of_a_step(show):
+    a, kept = Arena(), []
+    with a.record() as rec:
+        for _ in range(30):
+            with rec.span("batch"):
+                kept.append(a.hold(a.adopt(8 * KIB, Label("loss", "net.head")), "logger"))
+    page = show(rec)
+    assert page.text("#growth p").endswith("or about 8.0 KiB for each \u201cbatch\u201d.")
+    assert rows(page, "growth") == ["loss in net.head, pinned by logger +240.0 KiB"]
 
 
 def test_new_labels_from_one_line_are_one_leak(show):

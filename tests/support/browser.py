@@ -64,7 +64,8 @@ def browser(name, dark=False):
         driver.command_executor.client_config.websocket_interval = 0.002
         driver.script.pin(LISTENER)
         yield Tab(driver)
-        driver.close()  # if Selenium hangs up first, its reader may wait ten seconds to notice
+        # Selenium's reader is a daemon that can take ten seconds to notice that it was hung up on.
+        driver._websocket_connection.response_wait_timeout = 0
 
 
 class Tab:

@@ -48,8 +48,8 @@ def point(page, x, y):
 def box_of(page, label, state=LIVE):
     """The visible part of the first such rectangle, as x, y, width and height on the canvas."""
     return page.js(
-        """boxOf(rectanglesWhere(
-             (i) => traitsOf(i).label === arguments[0] && traitsOf(i).state === arguments[1])[0])""",
+        """boxOf(rectanglesWhere((i) =>
+             traitsOf(i).label === arguments[0] && traitsOf(i).state === arguments[1])[0])""",
         label,
         state,
     )

@@ -51,9 +51,14 @@ function peakAnswer() {
   const root = liveGroupsAt(peakTick, view.by);
   if (!root.blocks) return { sentence: ["No block was ever live."] };
   const where = ` is live at ${describeMoment(peakTick)}, in ${counted(root.blocks, "block")}.`;
+  // Where there is room, the peak is given by module and by line side by side.
+  const second = ["line", "module"].find((by) => by !== view.by && groupingNames.includes(by));
+  const tables = [view.by, second]
+    .filter(Boolean)
+    .map((by) => leadersTable("peak", liveGroupsAt, peakTick, ANSWER_ROWS, by));
   return {
     sentence: [strong(formatBytes(root.nbytes)), where],
-    more: [peakMakeUp(root), leadersTable("peak", root, peakTick, ANSWER_ROWS)],
+    more: [peakMakeUp(root), element("div", "pair", ...tables)],
     show: showPeak,
   };
 }
@@ -65,7 +70,7 @@ function floorAnswer() {
   const tick = data.resets[view.reset];
   return {
     sentence: [wrappable(describeSubject("reset", view.reset).text)],
-    more: [leadersTable("floor", groupsAt(tick, view.by), tick, ANSWER_ROWS - 2)],
+    more: [leadersTable("floor", groupsAt, tick, ANSWER_ROWS - 2)],
     which: stepper("reset", total, showReset),
     show: () => showReset(view.reset),
   };
@@ -81,33 +86,36 @@ function sparkline(levels) {
   return element("div", "sparkline", ...bars);
 }
 
-function growthRow(group, n) {
-  const { title, tick, levels, growth, members } = group;
-  const pinners = new Set(members.map((it) => allTraits[it].pinner).filter(Boolean));
-  const after = pinners.size === 1 && element("div", "hint", `pinned by ${[...pinners][0]}`);
+function growthRow({ title, tick, levels, growth, members, whose }, n) {
+  const after = element("div", "hint", wrappable(whose()));
   const choice = { key: `growth ${n}`, title, members: () => members, tick };
   return choosingRow("growth", choice, { after }, [
     element("div", "", `+${formatBytes(growth)}`, sparkline(levels)),
   ]);
 }
 
-const risingGroupsOnce = remembering(findGrowth);
+function describeRate(growth) {
+  if (stepsAreResets) return `or ${formatBytes(growth / (data.resets.length - 1))} a step`;
+  if (!recurringSpan()) return "and the bytes do not come back";
+  const [name, times] = recurringSpan();
+  return `or about ${formatBytes(growth / times)} for each \u201c${name}\u201d`;
+}
 
 function growthAnswer() {
-  const rising = risingGroupsOnce();
+  const rising = findGrowth();
   if (!rising) return { sentence: ["The recording is too short to tell."] };
-  const steps = data.resets.length - 1;
-  const over = stepsAreResets ? `over ${counted(steps, "step")}` : "through the recording";
+  const over = stepsAreResets
+    ? `over ${counted(data.resets.length - 1, "step")}`
+    : "through the recording";
   if (!rising.length) return { sentence: [`Nothing keeps growing ${over}.`] };
   const growing = rising.filter(({ trend }) => trend === "grows");
   const shown = growing.length ? growing : rising;
   const total = sumOf(shown, ({ growth }) => growth);
   const who =
     shown.length > 1 ? `${counted(shown.length, "holder")} grow` : `${shown[0].title} grows`;
-  let rest = ` ${over}, and the bytes do not come back.`;
-  if (stepsAreResets) rest = ` ${over}, or ${formatBytes(total / steps)} a step.`;
-  if (!growing.length)
-    rest = ", but only late in the recording. Record more steps to tell a leak from a warm-up.";
+  const rest = growing.length
+    ? ` ${over}, ${describeRate(total)}.`
+    : ", but only late in the recording. Record more steps to tell a leak from a warm-up.";
   const members = shown.flatMap((group) => group.members);
   const showGrowth = () => {
     clearChoice();
@@ -127,7 +135,7 @@ function refusalAnswer() {
   const tick = refusalTicks[view.refusal];
   return {
     sentence: [wrappable(describeSubject("refusal", view.refusal).text)],
-    more: [leadersTable("refusal", groupsAt(tick, view.by), tick, ANSWER_ROWS - 1)],
+    more: [leadersTable("refusal", groupsAt, tick, ANSWER_ROWS - 1)],
     which: stepper("refusal", total, showRefusal),
     show: () => showRefusal(view.refusal),
     alarming: true,

@@ -88,8 +88,13 @@ function drawBlocks() {
 
 function caption(text, [x, y, width, height]) {
   const room = Math.floor((text.length * (width - 8)) / pen.measureText(text).width);
-  const shown = room >= text.length ? text : room > 5 ? `${text.slice(0, room - 2)}\u2026` : "";
-  pen.fillText(shown, x + 4, y + height / 2 + 1);
+  const fits = room >= text.length;
+  if (!fits && room <= 5) return;
+  // The end of a dotted path says more than its start.
+  const cut = text.includes(".")
+    ? `\u2026${text.slice(2 - room)}`
+    : `${text.slice(0, room - 2)}\u2026`;
+  pen.fillText(fits ? text : cut, x + 4, y + height / 2 + 1, width - 5);
 }
 
 // Each column shows the most that any tick in it reached, so no peak hides between pixels.

@@ -89,12 +89,16 @@ const liveGroupsAt = remembering((tick, by) =>
   ),
 );
 
+const ownFrames = new Set(frames.filter((it) => !it.library).map((it) => it.text));
+
 // A group's children, largest first. One that only leads to another with the same blocks gives way
-// to it, so that a row reads "encoder.layer" and not "encoder" and then "layer".
+// to it, so that a row reads "encoder.layer" and not "encoder" and then "layer". A frame of the
+// user's own always keeps its row.
 function childrenOf(group) {
   const deepest = (child) => {
     const [only] = child.children.values();
-    return only?.blocks === child.blocks ? deepest(only) : child;
+    const givesWay = only?.blocks === child.blocks && !ownFrames.has(child.path.at(-1));
+    return givesWay ? deepest(only) : child;
   };
   group.sorted ??= [...group.children.values()].map(deepest).sort((a, b) => b.nbytes - a.nbytes);
   return group.sorted;
@@ -119,4 +123,18 @@ function leadersOf(root) {
   return childrenOf(root)
     .flatMap(split)
     .sort((a, b) => b.nbytes - a.nbytes);
+}
+
+// The title of the smallest group that dominates some rectangles; "" if none does.
+function dominantIn(list, by) {
+  const root = tally(
+    list.filter((i) => GROUPINGS[by].known(traitsOf(i))),
+    by,
+  );
+  const whole = { nbytes: bytesOf(list) };
+  let title = "";
+  for (let [it] = childrenOf(root); it && dominates(it, whole); [it] = childrenOf(it)) {
+    title = titleOf(it.path, by);
+  }
+  return title;
 }

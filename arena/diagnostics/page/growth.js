@@ -104,6 +104,14 @@ function risingGroups(members, titleOf) {
   });
 }
 
+// The module and the pinner that most of a group's bytes have at a tick, where there are such.
+function describeOwners(members, tick) {
+  const own = new Set(members);
+  const there = rectanglesAt(tick).filter((i) => own.has(rects.traits[i]));
+  const [module, pinner] = ["module", "pinner"].map((by) => dominantIn(there, by));
+  return [module && `in ${module}`, pinner && `pinned by ${pinner}`].filter(Boolean).join(", ");
+}
+
 // Adds each group's growth, and a tick at which to look at it. That is the end, unless the program
 // has cleared up by then.
 function measured(groups) {
@@ -113,13 +121,14 @@ function measured(groups) {
   return groups.map((group) => {
     const [left, level] = [sumOf(group.members, (n) => bytes[n]), group.levels.at(-1)];
     const tick = left >= level ? end : growthTicks.at(-1);
-    return { ...group, tick, growth: Math.max(left, level) - group.levels[0] };
+    const whose = remembering(() => describeOwners(group.members, tick));
+    return { ...group, tick, whose, growth: Math.max(left, level) - group.levels[0] };
   });
 }
 
 // The groups that rise, fastest first; null if the recording is too short to tell. A leak may have a
 // new label in each step, so what is left is tried again by line, and then all together.
-function findGrowth() {
+const findGrowth = remembering(() => {
   if (!stretchCount) return null;
   let left = [...allTraits.keys()].filter((n) => allTraits[n].state !== RETAINED);
   let found = [];
@@ -129,4 +138,13 @@ function findGrowth() {
     left = left.filter((n) => !taken.has(n));
   }
   return measured(found).sort((a, b) => b.growth - a.growth);
-}
+});
+
+// The outermost span that recurs most, as [name, times], if it recurs enough to mark the steps.
+const recurringSpan = remembering(() => {
+  const times = new Map();
+  for (const [name, , , depth] of data.tracks.flatMap(([, spans]) => spans)) {
+    if (!depth) times.set(name, (times.get(name) ?? 0) + 1);
+  }
+  return [...times].sort((a, b) => b[1] - a[1]).find(([, n]) => n >= PARTS);
+});

@@ -140,7 +140,7 @@ canvas.onpointerup = (event) => {
   endPointer(event);
 };
 
-canvas.onpointercancel = endPointer;
+canvas.onpointercancel = canvas.onlostpointercapture = endPointer;
 canvas.onpointerleave = hideTip;
 canvas.ondblclick = showPeak;
 // The browser would take two fingers that move up or down for a scroll.

@@ -73,7 +73,8 @@ function renderLegend() {
 
 function connectControls() {
   for (const by of groupingNames) {
-    const radio = Object.assign(element("input"), { type: "radio", name: "by", value: by });
+    const attributes = { type: "radio", name: "by", value: by, autocomplete: "off" };
+    const radio = Object.assign(element("input"), attributes);
     radio.onchange = () => update({ by });
     byId("groupings").append(element("label", "", radio, element("span", "", by)));
   }

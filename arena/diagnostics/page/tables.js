@@ -74,24 +74,25 @@ function choosingRow(place, { key, title, members, tick }, { before, after }, ce
 
 const keyOf = (group, by) => JSON.stringify([by, group.path]);
 
-function groupRow(place, group, root, tick, { before, more = [] } = {}) {
-  const { by } = view;
+function groupRow(place, group, root, tick, by, before, ...more) {
   const members = () => membersOf(by, group.path);
   const choice = { key: keyOf(group, by), title: titleOf(group.path, by), members, tick };
   const cells = [formatBytes(group.nbytes), formatShare(group.nbytes / root.nbytes), ...more];
   return choosingRow(place, choice, { before, after: barOf(group, root.nbytes) }, cells);
 }
 
-// The few largest groups of a tree, for an answer.
-function leadersTable(place, root, tick, most) {
+// The few largest groups of the tree that `groupsOf` gives, for an answer.
+function leadersTable(place, groupsOf, tick, most, by = view.by) {
+  const root = groupsOf(tick, by);
   const leaders = leadersOf(root);
-  const rows = leaders.slice(0, most).map((group) => groupRow(place, group, root, tick));
+  const rows = leaders.slice(0, most).map((group) => groupRow(place, group, root, tick, by));
   const showRest = () => {
-    update({ moment: tick, subject: null });
+    update({ by, moment: tick, subject: null });
     byId("holders").parentElement.scrollIntoView({ block: "nearest" });
   };
-  if (leaders.length > most) rows.push(restRow(place, leaders.slice(most), showRest));
-  return rows.length > 0 && table([view.by, "bytes", "share"], rows);
+  if (leaders.length > most)
+    rows.push(restRow(`${place} ${by}`, leaders.slice(most), by, showRest));
+  return rows.length > 0 && table([by, "bytes", "share"], rows);
 }
 
 // All the groups at the chosen moment, as a tree whose largest branches start open.
@@ -104,12 +105,21 @@ function holdersTable() {
       const key = keyOf(group, view.by);
       const open = view.opened[key] ?? dominates(group, root);
       const before = isTree ? twisty(group, key, open, depth) : undefined;
-      const more = [formatCount(group.blocks)];
-      const row = groupRow("holders", group, root, view.moment, { before, more });
+      const row = groupRow(
+        "holders",
+        group,
+        root,
+        view.moment,
+        view.by,
+        before,
+        formatCount(group.blocks),
+      );
       return [row, ...(open ? rowsUnder(group, depth + 1) : [])];
     });
     const showMore = () => update({ rows: view.rows + 100 });
-    return rest.length ? [...rows, restRow(keyOf(parent, view.by), rest, showMore, depth)] : rows;
+    return rest.length
+      ? [...rows, restRow(keyOf(parent, view.by), rest, view.by, showMore, depth)]
+      : rows;
   };
   return table([view.by, "bytes", "share", "blocks"], rowsUnder(root, 0));
 }
@@ -127,9 +137,9 @@ function twisty(group, key, open, depth) {
   return indented(made, depth);
 }
 
-function restRow(key, rest, action, depth = 0) {
+function restRow(key, rest, by, action, depth = 0) {
   let text = `${formatCount(rest.length)} more`;
-  if (!GROUPINGS[view.by].overlaps) text += `, with ${formatBytes(sumOf(rest, (it) => it.nbytes))}`;
+  if (!GROUPINGS[by].overlaps) text += `, with ${formatBytes(sumOf(rest, (it) => it.nbytes))}`;
   const cell = element("td", "", indented(button(`more ${key}`, "link", action, text), depth));
   cell.colSpan = 3;
   return element("tr", "", cell);
