@@ -17,7 +17,7 @@ from arena.diagnostics.sites import Frame, Origin
 from arena.diagnostics.timeline import Timeline
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-browsers, pages = map(importlib.import_module, ("support.browser", "support.pages"))
+browsers, recordings = map(importlib.import_module, ("support.browser", "support.recordings"))
 
 # Each runs with `n` from 0 up, so that no turn repeats the one before.
 ACTIONS = {
@@ -72,7 +72,7 @@ def main() -> None:
     options = parser.parse_args()
     rows = []
     with tempfile.TemporaryDirectory() as folder:
-        for title, make in (("steps", pages.crowd), ("all alive", all_alive)):
+        for title, make in (("steps", recordings.crowd), ("all alive", all_alive)):
             source, path = make(options.blocks), Path(folder, "page.html")
             start = time.perf_counter()
             source.save(path)

@@ -6,10 +6,10 @@ import threading
 
 import numpy as np
 import pytest
-from support import pages
+from support import recordings
 from support.browser import browser
-from support.pages import KIB
 from support.perfetto import trace_processor
+from support.recordings import KIB
 
 from arena import Arena
 from graph import Builder, Parameter, ops, optim
@@ -89,7 +89,7 @@ def test_spans_that_overlap_get_tracks_of_their_own(record):
 
 
 def test_the_trace_says_what_it_covers():
-    timeline = pages.story().timeline()
+    timeline = recordings.story().timeline()
     timeline.coverage = ["One process.", "No children."]
     about = json.loads(timeline.chrome_trace())["otherData"]
     assert about["coverage"] == "One process. No children."
@@ -107,7 +107,7 @@ def test_perfetto_reads_blocks_counters_and_marks(load):
         return f"extract_arg(arg_set_id, 'args.{name}') as {name}"
 
     blocks, changes, counters, marks = load(
-        pages.story(),
+        recordings.story(),
         f"select name, {argument('nbytes')}, {argument('ending')} from slice "
         "where category is not null and depth = 0 order by ts",
         f"select name, {argument('pinned_by')} from slice where depth = 1 order by ts",
@@ -131,7 +131,7 @@ def test_perfetto_reads_blocks_counters_and_marks(load):
 @pytest.mark.slow
 def test_perfetto_reads_every_block_of_a_crowd_and_of_a_plan(load):
     count = "select count(*) as n from slice where category = 'block' and depth = 0"
-    assert load(pages.crowd(2000), count) == [[(2000,)]]
+    assert load(recordings.crowd(2000), count) == [[(2000,)]]
     b, w = Builder(), Parameter(np.ones((8, 8), "float32"))
     g = b.build(ops.sum(ops.tanh(b.input("x") @ w) @ w))
     step = g.compile(optim.SGD(g.parameters(), lr=0.1))

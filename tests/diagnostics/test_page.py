@@ -2,11 +2,10 @@
 
 import numpy as np
 import pytest
-from support import pages
+from support import recordings
 from support.browser import ALT, CONTROL, ENTER, ESCAPE, PHONE, RIGHT, SHIFT, TAB, line
 from support.pages import (
     DEFERRED,
-    KIB,
     LIVE,
     PINNED,
     RETAINED,
@@ -14,11 +13,13 @@ from support.pages import (
     box_of,
     colour_of,
     extent,
+    group_by,
     mark_point,
     point,
     rows,
     search,
 )
+from support.recordings import KIB
 
 from arena import Arena
 
@@ -27,8 +28,8 @@ WHOLE = [1, 1]
 
 @pytest.fixture
 def story(show):
-    page = show(pages.story())
-    pages.group_by(page, "label")
+    page = show(recordings.story())
+    group_by(page, "label")
     return page
 
 
@@ -54,14 +55,19 @@ def test_a_click_gives_the_block_and_the_holders_of_that_moment(story):
     story.click(block_point(story, "loss", DEFERRED))
     assert rows(story, "holders") == ["(retained) 256.0 KiB 67% 1", "loss 128.0 KiB 33% 1"]
     assert "state deferred (1 pin)" in story.text("#details")
-    assert story.texts("#details li")[0].startswith("story (pages.py:")
+    assert story.texts("#details li")[0].startswith("story (recordings.py:")
     story.click("#to-peak")
     assert rows(story, "holders") == peak
 
 
 def test_hover_gives_the_details(story):
     story.hover(block_point(story, "loss", PINNED))
-    for text in ("128.0 KiB at offset 262,144", "pinned (1 pin)", "logger at pages.py", "freed"):
+    for text in (
+        "128.0 KiB at offset 262,144",
+        "pinned (1 pin)",
+        "logger at recordings.py",
+        "freed",
+    ):
         assert text in story.text("#tip")
     story.hover(block_point(story, "scratch", LIVE))
     assert "killed by a reset" in story.text("#tip")
@@ -188,7 +194,7 @@ def test_rows_and_blocks_are_chosen_by_keyboard(story):
     story.press(RIGHT)
     assert story.texts("#peak th")[0] == "pinner"
     story.press(TAB * 3 + ENTER)
-    assert story.text("#matches").startswith("logger at pages.py") and extent(story) != WHOLE
+    assert story.text("#matches").startswith("logger at recordings.py") and extent(story) != WHOLE
     assert story.js("document.activeElement.ariaPressed") == "true"
     story.press(ENTER)
     assert extent(story) == WHOLE
@@ -227,7 +233,7 @@ def test_the_plain_wheel_scrolls_the_page(story):
 
 @pytest.fixture
 def phone(show):
-    return show(pages.story(), PHONE)
+    return show(recordings.story(), PHONE)
 
 
 def test_a_tap_shows_the_details_on_the_screen(phone):
@@ -261,8 +267,8 @@ def test_a_swipe_over_the_picture_scrolls_the_page(phone):
 
 @pytest.mark.parametrize("how", ["back", "refresh"])
 def test_the_controls_and_the_picture_agree_after_coming_back(show, how):
-    page = show(pages.story(), by_event=False)
-    pages.group_by(page, "label")
+    page = show(recordings.story(), by_event=False)
+    group_by(page, "label")
     page.js("byId('axis').focus()")
     page.press("by e")
     told = search(page, "loss")
@@ -282,9 +288,9 @@ def test_the_controls_and_the_picture_agree_after_coming_back(show, how):
 
 
 def test_a_file_that_was_written_again_starts_afresh(show, tmp_path):
-    page = show(pages.story())
+    page = show(recordings.story())
     search(page, "loss")
     page.wait_until("history.state?.view.query === 'loss'")
-    pages.crowd(10).save(tmp_path / "page.html")
+    recordings.crowd(10).save(tmp_path / "page.html")
     page.driver.refresh()
     assert page.js("[byId('axis').value, byId('search').value]") == ["time", ""]

@@ -1,12 +1,14 @@
 """What the page says, on opening, about the peak, the floor and refusals."""
 
+import random
 from collections import Counter
 from contextlib import suppress
 
 import numpy as np
 import pytest
-from support import pages
-from support.pages import KIB, LIVE, PINNED, block_point, extent, group_by, point, rows
+from support import recordings
+from support.pages import LIVE, PINNED, block_point, extent, group_by, point, rows
+from support.recordings import KIB
 
 from arena import Arena, ArenaExhausted, format_size
 from arena.diagnostics.history import Ending, Rectangle, Refusal
@@ -115,6 +117,18 @@ def test_the_floor_of_each_reset_is_explained_starting_with_the_costliest(show):
     assert "2.0 KiB of weights, which is exempt from resets" in answers["reset 5 of 5"]
 
 
+def test_every_floor_of_a_random_run_has_the_holder_that_a_report_gives(show):
+    rng, blocks, arrays = random.Random(0), [], []
+    a, reports = Arena(on_warning=lambda message: None), []
+    with a.record() as rec:
+        for _ in range(1500):
+            recordings.random_call(a, rng, blocks, arrays)
+            if a.epoch > len(reports):
+                reports.append(a.report())
+    holders = show(rec).js("data.resets.map((it) => rects.nbytes[explainFloor(it).holder])")
+    assert len(holders) > 50 and holders == [it.floor and it.floor.nbytes for it in reports]
+
+
 def test_a_floor_whose_block_has_gone_is_not_blamed_on_a_newer_one(show):
     a = Arena()
     with a.record() as rec:
@@ -191,7 +205,7 @@ def test_the_last_refusal_comes_first_and_the_others_are_a_step_away(show):
 
 
 def test_all_four_answers_are_on_the_first_screen_and_lead_into_the_picture(show):
-    page = show(pages.story())
+    page = show(recordings.story())
     assert len(page.texts("#answers h2")) == 4
     assert page.js("canvas.getBoundingClientRect().top + scrollY") < 500
     page.click("#floor tbody tr:last-child")

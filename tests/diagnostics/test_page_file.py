@@ -1,7 +1,7 @@
 """The page as a file: safe with any text, honest about what it lacks, and fit for any screen."""
 
 import pytest
-from support import pages
+from support import recordings
 from support.browser import DESKTOP, ENTER, PHONE, browser
 from support.pages import PINNED, block_point, group_by, rows, search
 
@@ -39,7 +39,7 @@ def test_labels_and_paths_stay_text(show):
 
 @pytest.mark.parametrize("name", ["javascript:alert(1).html", "a #b?c%20\\ \u4e2d.html"])
 def test_a_link_leads_to_the_file_of_that_name(show, tmp_path, name):
-    first, second = (pages.story().timeline() for _ in range(2))
+    first, second = (recordings.story().timeline() for _ in range(2))
     first.links, second.title = [(MARKUP, name)], "second"
     second.save(tmp_path / name)
     page = show(first)
@@ -72,7 +72,7 @@ def test_dropped_events_are_told(show):
 
 @pytest.mark.slow
 def test_100_000_blocks_are_answered_and_searched(show):
-    page = show(pages.crowd(100_000))
+    page = show(recordings.crowd(100_000))
     assert "blocks 100,000" in page.text("#facts")
     assert rows(page, "growth") == ["loss pinned by logger +1.9 MiB"]
     page.press(f"/needle{ENTER}")

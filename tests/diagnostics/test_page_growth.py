@@ -5,7 +5,8 @@ from collections import deque
 
 import numpy as np
 import pytest
-from support.pages import KIB, rows
+from support.pages import rows
+from support.recordings import KIB
 
 from arena import Arena, Label
 
@@ -46,6 +47,12 @@ def leak_among_its_like(a, kept, n):
 
 def leak_with_new_labels(a, kept, n):
     kept["list"].append(a.adopt(8 * KIB, f"loss {n}"))
+
+
+def leak_that_ends_with_its_function(a, kept, n):
+    leak(a, kept, n)
+    if n == 39:
+        kept["list"].clear()
 
 
 def one_block_that_grows(a, kept, n):
@@ -92,7 +99,8 @@ def names(page):
         (leak, 5, "loss"),
         (leak_now_and_then, 40, "loss"),
         (leak_among_its_like, 40, "activation"),
-        (leak_with_new_labels, 40, "blocks of many names"),
+        (leak_with_new_labels, 40, "memory of many names"),
+        (leak_that_ends_with_its_function, 40, "loss"),
         (one_block_that_grows, 40, "log"),
     ],
 )

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support.recordings import random_call
 
 import arena
 from arena import Arena, ArenaExhausted, ArenaWarning
@@ -28,28 +29,6 @@ def totals_at(timeline, tick):
             nbytes[it.state] += it.nbytes
     pinned = nbytes[State.PINNED] + nbytes[State.DEFERRED]
     return nbytes[State.LIVE] + pinned, pinned, nbytes[State.DEFERRED], nbytes[State.RETAINED]
-
-
-def random_call(a, rng, blocks, arrays):
-    blocks[:] = [block for block in blocks if block.alive]
-    block = rng.choice(blocks) if blocks else a.alloc(1)
-    roll = rng.random()
-    if roll < 0.25:
-        blocks.append(a.alloc(rng.randrange(2000)))
-    elif roll < 0.4:
-        with a.use():
-            arrays.append(rng.choice([np.empty, np.zeros])(rng.randrange(1, 200)))
-        blocks.append(a.block_of(arrays[-1]))
-    elif roll < 0.5 and arrays:
-        arrays.pop(rng.randrange(len(arrays)))
-    elif roll < 0.57 and arrays:
-        rng.choice(arrays).resize(rng.randrange(1, 400), refcheck=False)
-    elif roll < 0.93:
-        rng.choice([a.pin, a.unpin, a.free])(block)
-    elif roll < 0.99:
-        a.reset(retain=rng.random() < 0.3)
-    else:
-        a.mark_step_boundary()
 
 
 @pytest.mark.parametrize("seed", range(6))

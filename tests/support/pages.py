@@ -1,41 +1,6 @@
-"""Recordings for the tests of the page, and ways to find things on it."""
+"""Ways to find things on the memory page, in a `Tab`."""
 
-from contextlib import suppress
-
-from arena import Arena, ArenaExhausted
-
-KIB = 1 << 10
 LIVE, PINNED, DEFERRED, RETAINED = range(4)
-
-
-def story():
-    """Every state of a block, a span, a reset with a floor, and a refusal."""
-    a = Arena("1MiB", trace=True)
-    with a.record() as rec:
-        a.alloc(256 * KIB, "scratch")
-        loss = a.alloc(128 * KIB, "loss")
-        a.pin(loss, "logger")
-        with rec.span("burst"):
-            a.free(a.alloc(512 * KIB, "spike"))
-        a.reset()
-        a.free(loss)
-        with suppress(ArenaExhausted):
-            a.alloc(700 * KIB)
-        a.unpin(loss)
-    return rec
-
-
-def crowd(blocks):
-    """Steps of 200 blocks from many labels, each of which leaves one pinned block behind."""
-    a = Arena(on_warning=lambda message: None)
-    with a.record() as rec:
-        for n in range(blocks):
-            if n % 200 < 199:
-                a.alloc(1024 * (1 + n % 50), "needle" if n == 77_777 else f"layer{n % 199}.out")
-            else:
-                a.pin(a.alloc(4096, "loss"), "logger")
-                a.reset()
-    return rec
 
 
 def point(page, x, y):

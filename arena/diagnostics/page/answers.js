@@ -19,18 +19,9 @@ function stepper(kind, total, showOne) {
     const go = () => showOne((view[kind] + by + total) % total);
     return named(button(`${word} ${kind}`, "", go, sign), `${word} ${kind}`);
   };
-  const which = element(
-    "span",
-    "",
-    `${kind} ${formatCount(view[kind] + 1)} of ${formatCount(total)}`,
-  );
-  return element(
-    "div",
-    "stepper",
-    step(-1, "Previous", "\u2039"),
-    step(1, "Next", "\u203a"),
-    which,
-  );
+  const steps = [step(-1, "Previous", "\u2039"), step(1, "Next", "\u203a")];
+  const which = `${kind} ${formatCount(view[kind] + 1)} of ${formatCount(total)}`;
+  return element("div", "stepper", ...steps, element("span", "", which));
 }
 
 // The peak by role, or else by state, on one line.
@@ -95,10 +86,10 @@ function growthRow({ title, tick, levels, growth, members, whose }, n) {
 }
 
 function describeRate(growth) {
-  if (stepsAreResets) return `or ${formatBytes(growth / (data.resets.length - 1))} a step`;
-  if (!recurringSpan()) return "and the bytes do not come back";
+  if (stepsAreResets) return `, or ${formatBytes(growth / (data.resets.length - 1))} a step`;
+  if (!recurringSpan()) return "";
   const [name, times] = recurringSpan();
-  return `or about ${formatBytes(growth / times)} for each \u201c${name}\u201d`;
+  return `, or about ${formatBytes(growth / times)} for each \u201c${name}\u201d`;
 }
 
 function growthAnswer() {
@@ -114,7 +105,7 @@ function growthAnswer() {
   const who =
     shown.length > 1 ? `${counted(shown.length, "holder")} grow` : `${shown[0].title} grows`;
   const rest = growing.length
-    ? ` ${over}, ${describeRate(total)}.`
+    ? ` ${over}${describeRate(total)}.`
     : ", but only late in the recording. Record more steps to tell a leak from a warm-up.";
   const members = shown.flatMap((group) => group.members);
   const showGrowth = () => {
@@ -154,12 +145,8 @@ function answerElements() {
   const [full, small] = [[], []];
   for (const [id, question, answer] of QUESTIONS) {
     const { sentence, which, more, show, alarming } = answer();
-    const heading = element(
-      "header",
-      "",
-      element("h2", "", question),
-      show && showButton(id, show),
-    );
+    const control = show && showButton(id, show);
+    const heading = element("header", "", element("h2", "", question), control);
     const body = [which, element("p", "", ...sentence), ...(more ?? [])];
     const card = element("section", alarming ? "card alarming" : "card", heading, ...body);
     card.id = id;

@@ -22,7 +22,11 @@ function formatTime(nanoseconds, scale = nanoseconds, digits = 4) {
 const COUNTS = new Intl.NumberFormat("en-US");
 const formatCount = (number) => COUNTS.format(number);
 const counted = (number, noun) => `${formatCount(number)}\u00a0${noun}${number === 1 ? "" : "s"}`;
-const formatShare = (share) => (share < 0.005 ? "<1%" : `${Math.round(100 * share)}%`);
+
+function formatShare(share) {
+  const percent = Math.round(100 * share);
+  return percent === 0 ? "<1%" : percent === 100 && share < 1 ? ">99%" : `${percent}%`;
+}
 
 // A formatter for sizes that a reader will compare. If two would look alike, all are given in bytes.
 function comparingFormat(...sizes) {

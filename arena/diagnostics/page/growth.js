@@ -94,12 +94,12 @@ function risingGroups(members, titleOf) {
   const bytes = levelsOf(groupOf, groups.length, (i) => rects.nbytes[i]);
   const blocks = levelsOf(groupOf, groups.length, () => 1);
   return groups.flatMap((group, n) => {
-    if (bytes.at(-1)[n] <= bytes[0][n]) return [];
-    const levels = bytes.map((stretch) => stretch[n]);
-    const trend = trendOf(
-      levels,
-      blocks.map((stretch) => stretch[n]),
-    );
+    // A function that leaks may return, and free it all, shortly before the end.
+    const cleared = stretchCount === STRETCHES && bytes.at(-1)[n] < bytes.at(-2)[n];
+    const kept = stretchCount - cleared;
+    if (bytes[kept - 1][n] <= bytes[0][n]) return [];
+    const [levels, counts] = [bytes, blocks].map((all) => all.slice(0, kept).map((it) => it[n]));
+    const trend = trendOf(levels, counts);
     return trend ? [{ ...group, levels, trend }] : [];
   });
 }
@@ -120,7 +120,8 @@ function measured(groups) {
   for (const i of rectanglesAt(end)) bytes[rects.traits[i]] += rects.nbytes[i];
   return groups.map((group) => {
     const [left, level] = [sumOf(group.members, (n) => bytes[n]), group.levels.at(-1)];
-    const tick = left >= level ? end : growthTicks.at(-1);
+    const lastRead = Math.ceil((group.levels.length * growthTicks.length) / stretchCount) - 1;
+    const tick = left >= level ? end : growthTicks[lastRead];
     const whose = remembering(() => describeOwners(group.members, tick));
     return { ...group, tick, whose, growth: Math.max(left, level) - group.levels[0] };
   });
@@ -132,7 +133,7 @@ const findGrowth = remembering(() => {
   if (!stretchCount) return null;
   let left = [...allTraits.keys()].filter((n) => allTraits[n].state !== RETAINED);
   let found = [];
-  for (const titleOf of [(it) => it.name, (it) => it.line, () => "blocks of many names"]) {
+  for (const titleOf of [(it) => it.name, (it) => it.line, () => "memory of many names"]) {
     found = found.concat(risingGroups(left, titleOf));
     const taken = new Set(found.flatMap((group) => group.members));
     left = left.filter((n) => !taken.has(n));

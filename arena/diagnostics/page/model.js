@@ -85,7 +85,7 @@ const allTraits = data.traits.map(([state, call, ...numbers]) => {
   const [label, site, module, role, pinnedBy, pinnedAt] = numbers.map(textOf);
   const [line, pinLine] = [site, pinnedAt].map(shortSite);
   const pinner = [pinnedBy, pinLine].filter(Boolean).join(" at ");
-  const name = [label, line].filter(Boolean).join(" from ") || module || "unlabelled";
+  const name = [label, line].filter(Boolean).join(" from ") || module || "unlabelled memory";
   const colour = colourOf(state, role);
   return {
     state,

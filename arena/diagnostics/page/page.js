@@ -76,8 +76,9 @@ function connectControls() {
     const attributes = { type: "radio", name: "by", value: by, autocomplete: "off" };
     const radio = Object.assign(element("input"), attributes);
     radio.onchange = () => update({ by });
-    byId("groupings").append(element("label", "", radio, element("span", "", by)));
+    byId("untraced").before(element("label", "", radio, element("span", "", by)));
   }
+  byId("untraced").hidden = isPlan || groupingNames.includes("line");
   byId("search").oninput = (event) => search(event.target.value);
   // Enter frames the matches, and then goes through them.
   let framed = null;

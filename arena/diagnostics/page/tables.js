@@ -26,8 +26,9 @@ function named(made, name) {
 
 // Text that may wrap after the separators in a name, and whose direction of writing stays its own.
 function wrappable(text) {
-  const pieces = text.split(/(?<=[./])(?![\d\s]|py\b)/, 1000);
-  return element("bdi", "", ...pieces.flatMap((piece) => [piece, element("wbr")]));
+  const made = element("bdi");
+  for (const piece of text.split(/(?<=[./])(?![\d\s]|py\b)/)) made.append(piece, element("wbr"));
+  return made;
 }
 
 function coloured(className, colour) {
@@ -90,8 +91,8 @@ function leadersTable(place, groupsOf, tick, most, by = view.by) {
     update({ by, moment: tick, subject: null });
     byId("holders").parentElement.scrollIntoView({ block: "nearest" });
   };
-  if (leaders.length > most)
-    rows.push(restRow(`${place} ${by}`, leaders.slice(most), by, showRest));
+  const rest = leaders.slice(most);
+  if (rest.length) rows.push(restRow(`${place} ${by}`, rest, by, showRest));
   return rows.length > 0 && table([by, "bytes", "share"], rows);
 }
 
@@ -105,15 +106,8 @@ function holdersTable() {
       const key = keyOf(group, view.by);
       const open = view.opened[key] ?? dominates(group, root);
       const before = isTree ? twisty(group, key, open, depth) : undefined;
-      const row = groupRow(
-        "holders",
-        group,
-        root,
-        view.moment,
-        view.by,
-        before,
-        formatCount(group.blocks),
-      );
+      const blocks = formatCount(group.blocks);
+      const row = groupRow("holders", group, root, view.moment, view.by, before, blocks);
       return [row, ...(open ? rowsUnder(group, depth + 1) : [])];
     });
     const showMore = () => update({ rows: view.rows + 100 });
