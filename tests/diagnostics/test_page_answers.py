@@ -85,6 +85,17 @@ def test_a_tree_opens_down_to_single_modules_and_frames(show):
     assert page.text("#matches").startswith("forward (linear.py:125): 28.0 KiB in 3 blocks")
 
 
+def test_a_stack_shows_libraries_frames_when_asked(show):
+    timeline = tracked_model()
+    inner = Frame("/lib/nn/functional.py", 9, "linear", True)
+    timeline.names[2] = timeline.names[2]._replace(stack=(inner, *timeline.names[2].stack))
+    page = show(timeline)
+    page.click(point(page, "plot.left + plot.width - 40", "toY(20 * 1024)"))
+    assert page.texts("#details li")[:2] == ["linear (functional.py:9)", "forward (model.py:7)"]
+    page.click("#details .link")
+    assert page.texts("#details li")[1] == "forward (linear.py:125)"
+
+
 def test_the_floor_of_each_reset_is_explained_starting_with_the_costliest(show):
     a = Arena()
     with a.record() as rec:

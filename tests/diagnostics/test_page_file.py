@@ -4,6 +4,7 @@ import pytest
 from support import recordings
 from support.browser import DESKTOP, ENTER, PHONE, browser
 from support.pages import PINNED, block_point, group_by, rows, search
+from support.processes import python
 
 from arena import Arena, ArenaWarning, Label
 
@@ -46,6 +47,17 @@ def test_a_link_leads_to_the_file_of_that_name(show, tmp_path, name):
     assert page.text("#links a") == MARKUP
     page.driver.find_element("css selector", "#links a").click()
     assert page.driver.title == "second"
+
+
+def test_the_pages_of_a_program_with_two_arenas_lead_to_each_other(tab, tmp_path):
+    script = "import arena, numpy\nx = numpy.ones(1 << 20)\narena.Arena().alloc(4096, 'mine')"
+    (tmp_path / "script.py").write_text(script)
+    done = python("-m", "arena", "--report", "out.html", "script.py", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    tab.open((tmp_path / "out.html").as_uri())
+    for peak in ("4.0 KiB", "8.0 MiB"):
+        tab.driver.find_element("css selector", "#links a").click()
+        assert tab.text("#peak p").startswith(peak) and tab.text("#coverage")
 
 
 @pytest.mark.parametrize("earlier", [False, True])

@@ -18,7 +18,7 @@ CHROMIUM_FLAGS = [
     "--disable-sync",
     "--disable-smooth-scrolling",
 ]
-DESKTOP, PHONE = (1280, 900), (390, 844)
+DESKTOP, PHONE = (1280, 900, 1), (390, 844, 2)  # width, height and pixel ratio
 # WebDriver's codes for keys.
 TAB, ENTER, SHIFT, CONTROL, ALT, ESCAPE, RIGHT = "\ue004\ue006\ue008\ue009\ue00a\ue00c\ue014"
 # Runs before a page's own scripts.
@@ -74,8 +74,9 @@ class Tab:
     def __init__(self, driver):
         self.driver = driver
 
-    def open(self, url, size=DESKTOP, ratio=1):
-        viewport = dict(zip(("width", "height"), size))
+    def open(self, url, size=DESKTOP):
+        width, height, ratio = size
+        viewport = {"width": width, "height": height}
         self.driver.browsing_context.set_viewport(
             self.driver.current_window_handle, viewport, device_pixel_ratio=ratio
         )

@@ -114,25 +114,37 @@ function descriptionElements({ title, text, facts }) {
   ].filter(Boolean);
 }
 
-// A block's stack. Choosing a frame picks out all the blocks that were allocated under it.
-function stackElement(i) {
-  const items = stackOf(traitsOf(i).call).map(({ text, site, library }, depth) => {
-    const path = [text];
-    const choose = () => {
-      chooseGroup(keyOf({ path }, "frame"), text, membersOf("frame", path), view.moment);
-      revealPicture();
-    };
-    const frame = button(`frame ${depth}`, "name", choose, wrappable(text));
-    frame.title = site;
-    return element("li", library ? "library" : "", frame);
-  });
-  if (!items.length) return [];
-  return [element("h4", "", "Stack, innermost first"), element("ol", "stack", ...items)];
+// A frame of a stack. Choosing it picks out all the blocks that were allocated under it.
+function frameElement({ text, site, library }, depth) {
+  const path = [text];
+  const choose = () => {
+    chooseGroup(keyOf({ path }, "frame"), text, membersOf("frame", path), view.moment);
+    revealPicture();
+  };
+  const chooser = button(`frame ${depth}`, "name", choose, wrappable(text));
+  chooser.title = site;
+  return element("li", library ? "library" : "", chooser);
+}
+
+// Libraries' frames would bury the user's own, so at first only the innermost of them shows.
+function stackElements(i) {
+  const stack = stackOf(traitsOf(i).call);
+  if (!stack.length) return [];
+  const brief = stack.filter((frame, depth) => !depth || !frame.library);
+  const items = (view.wholeStacks ? stack : brief).map(frameElement);
+  const made = [element("h4", "", "Stack, innermost first"), element("ol", "stack", ...items)];
+  if (brief.length === stack.length) return made;
+  const others = counted(stack.length - brief.length, "library frame");
+  const toggle = () => update({ wholeStacks: !view.wholeStacks });
+  return [
+    ...made,
+    button("stack", "link", toggle, `${view.wholeStacks ? "Hide" : "Show"} ${others}`),
+  ];
 }
 
 function detailsElements() {
   const description = describeSubject(...(view.subject ?? ["moment", view.moment]));
-  const stack = description.block === undefined ? [] : stackElement(description.block);
+  const stack = description.block === undefined ? [] : stackElements(description.block);
   const hint = view.subject ? [] : [element("p", "hint", "Choose a block to see its details.")];
   return [...descriptionElements(description), ...stack, ...hint];
 }

@@ -92,7 +92,7 @@ function caption(text, [x, y, width, height]) {
   if (!fits && room <= 5) return;
   // The end of a dotted path says more than its start.
   const cut = text.includes(".")
-    ? `\u2026${text.slice(2 - room)}`
+    ? `\u2026${text.slice(2 - room).replace(/^\./, "")}`
     : `${text.slice(0, room - 2)}\u2026`;
   pen.fillText(fits ? text : cut, x + 4, y + height / 2 + 1, width - 5);
 }

@@ -18,7 +18,8 @@ const view = {
   reset: costliestReset(),
   refusal: data.refusals.length - 1, // the last is the one that a program did not get over
   opened: {}, // by key, the rows of a tree that were opened or closed by hand
-  rows: 12,
+  rows: 12, // the most that the holders list under one parent
+  wholeStacks: false,
 };
 let matches = null; // of the query or the group: see matchesOf
 
