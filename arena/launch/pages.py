@@ -140,7 +140,7 @@ class Recorder:
         said, written = [], []
         for index, ((name, timeline), target) in enumerate(zip(pages, paths)):
             timeline.title = f"{Path(self._settings.program).name}: {name}"
-            timeline.coverage = [*coverage, *gaps]
+            timeline.coverage += [*coverage, *gaps]
             timeline.links = links[:index] + links[index + 1 :]
             try:
                 timeline.save(target)

@@ -126,7 +126,7 @@ if __name__ == "__main__":
     multiprocessing.get_context("spawn").Process(target=np.ones, args=[1000]).start()
 """
     assert "wrote the workers to out-2.html" in launch(script, "--report", "out.html").stderr
-    page = pages_in(tmp_path)["out-2.html"]
+    page = (tmp_path / "out-2.html").read_text()
     assert site(script, ".start()") in page and "string>:1" not in page
 
 
