@@ -16,6 +16,7 @@ import pytest
 import arena
 import graph
 from arena._shim import Heap
+from arena.diagnostics.usage import Groups, Usage
 from graph import verify
 from graph.compile import plan, profile
 from graph.report import GraphReport
@@ -27,10 +28,13 @@ MODULES = [arena, graph, graph.ops, graph.nn, graph.optim, verify]
 if HAS_PYTORCH := find_spec("torch") is not None:
     MODULES.append(import_module("graph.torch"))
 # Their names are not exported, but calls return them.
-RETURNED = {graph: [plan.Plan, plan.Allocation, profile.Profile, profile.Row, GraphReport]}
+RETURNED = {
+    arena: [Groups, Usage],
+    graph: [plan.Plan, plan.Allocation, profile.Profile, profile.Row, GraphReport],
+}
 # Only the library makes these, so their constructors are free to change.
 MADE_FOR_USERS = {
-    *(arena.Block, arena.Pin, arena.Recording, arena.Report, arena.Stats),
+    *(arena.Block, arena.Pin, arena.Recording, arena.Report, arena.Stats, *RETURNED[arena]),
     *(graph.Graph, graph.Loaded, graph.Saver, graph.Step, graph.Value, *RETURNED[graph]),
     *(graph.nn.Layer, graph.optim.Optimizer),
     *(verify.Batch, verify.Diff, verify.ForwardInvarianceReport, verify.Provenance),
@@ -40,7 +44,8 @@ MADE_FOR_USERS = {
 # Members that one part of the library offers to another.
 INTERNAL = {
     arena.Arena: "options",
-    arena.Recording: "events timeline",
+    arena.Recording: "events notes timeline tracked",
+    Usage: "shares since",
     graph.Saver: "disown empty enabled frames inputs iterations journal key save_input unpin",
     plan.Plan: "fits offsets",
     graph.Graph: "rng",
