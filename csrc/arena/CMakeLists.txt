@@ -1,9 +1,10 @@
 # The arena core. To embed it: add_subdirectory(this folder), then link pinarena::arena.
+enable_language(C) # the project that embeds it may be all C++
 find_package(Threads REQUIRED)
 
 function(add_core name type)
-  add_library(${name} ${type} arena.c blocks.c fill.c inspect.c lock.c os.c peak.c place.c reset.c
-                              slab.c watch.c)
+  add_library(${name} ${type} arena.c blocks.c decay.c fill.c inspect.c lock.c os.c peak.c place.c
+                              purge.c reset.c slab.c watch.c)
   target_include_directories(${name} PUBLIC include)
   target_compile_definitions(${name} PRIVATE _DEFAULT_SOURCE)
   target_compile_features(${name} PRIVATE c_std_11)
@@ -50,9 +51,12 @@ if(PINARENA_PYTHON)
 endif()
 
 if(PINARENA_TESTS)
-  foreach(test arena_cases arena_random arena_threads)
+  foreach(test arena_cases arena_decay arena_random arena_threads)
     add_executable(${test} ../tests/${test}.c)
     target_link_libraries(${test} PRIVATE pinarena_arena)
     add_test(NAME ${test} COMMAND ${test})
+  endforeach()
+  foreach(test arena_decay arena_random)
+    target_link_options(${test} PRIVATE LINKER:--wrap=pa_os_seconds)
   endforeach()
 endif()

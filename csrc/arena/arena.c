@@ -12,7 +12,10 @@ static pa_arena *newest;
 
 static void before_fork(void) {
     pthread_mutex_lock(&registry_mutex);
-    for (pa_arena *a = newest; a; a = a->older) lock_acquire(&a->lock);
+    for (pa_arena *a = newest; a; a = a->older) {
+        lock_acquire(&a->lock);
+        lock_wait_until_free(&a->purge_lock);
+    }
 }
 
 static void after_fork(void) {
@@ -71,6 +74,7 @@ pa_status pa_create(const pa_config *given, pa_arena **out) {
     a->poison = config.poison;
     a->shift = (unsigned)__builtin_ctzll(config.alignment);
     atomic_init(&a->references, 1);
+    pa_decay_init(a);
     if (!pa_grow_spans(a) || !map_and_register(a)) {
         free_arena(a);
         return PA_NO_MEMORY;
@@ -95,7 +99,7 @@ static void set_flag(pa_arena *a, bool *which, bool on) {
     lock_acquire(&a->lock);
     pa_flush_cache(a);
     *which = on;
-    lock_release(&a->lock);
+    pa_poll_and_unlock(a);
 }
 
 static bool get_flag(pa_arena *a, const bool *which) {

@@ -14,8 +14,8 @@ static inline void count_live(pa_arena *a, size_t size) {
         a->stats.live_high_water = a->stats.live_bytes;
 }
 
-static inline void count_touched(pa_arena *a, size_t end) {
-    if (end > a->touched) a->touched = end;
+static inline void count_touched(pa_arena *a, size_t offset, size_t end) {
+    if (offset < a->warm_start || end > a->warm_end) pa_warm_up(a, offset, end);
 }
 
 /* Makes a span a live block with a new id. */
@@ -25,6 +25,7 @@ static inline void init_block(pa_arena *a, span *s, unsigned flags, uint32_t lab
     s->label = label;
     s->state = LIVE;
     s->flags = (uint8_t)flags;
+    s->abandoned = false;
     count_live(a, s->size);
 }
 
@@ -61,7 +62,7 @@ static NOINLINE pa_status alloc_locked(pa_arena *a, size_t nbytes, unsigned opti
         a->adopted[offset >> a->shift] = slot;
     else
         a->resettable++;
-    count_touched(a, offset + size);
+    count_touched(a, offset, offset + size);
     *out = block_in(a, s);
 
     size_t to_fill = 0;
@@ -74,10 +75,10 @@ static NOINLINE pa_status alloc_locked(pa_arena *a, size_t nbytes, unsigned opti
     /* A large fill should not hold up other threads. But once the lock is released, a reset may
      * kill a step block and reissue its bytes, so only adopted blocks are filled without the lock.
      */
-    if (options & PA_ADOPTED) lock_release(&a->lock);
+    if (options & PA_ADOPTED) unlock_after_alloc(a);
     if (to_fill) pa_fill(a, offset, to_fill, options & PA_ZEROED ? 0 : PA_POISON);
     track_request(a, out->ptr, nbytes, size);
-    if (!(options & PA_ADOPTED)) lock_release(&a->lock);
+    if (!(options & PA_ADOPTED)) unlock_after_alloc(a);
     return PA_OK;
 }
 
@@ -85,9 +86,9 @@ pa_status pa_alloc(pa_arena *a, size_t nbytes, unsigned options, uint32_t label,
     size_t size = rounded(a, nbytes);
     lock_acquire(&a->lock);
     size_t offset = a->stats.offset;
-    /* The usual case after a reset: no holes, and a bump over bytes that were used before. */
+    /* The usual case after a reset: no holes, and a bump over bytes that were used lately. */
     if (UNLIKELY(options || a->poison || a->closed || a->watched || a->level_map || !a->spare ||
-                 size - 1 >= a->touched - offset))
+                 offset < a->warm_start || size - 1 >= a->warm_end - offset || is_poll_due(a)))
         return alloc_locked(a, nbytes, options, label, out);
 
     uint32_t slot = insert_span(a, a->spans[0].below, 0, offset, size);
@@ -126,7 +127,7 @@ pa_status pa_free(pa_arena *a, pa_handle block) {
     span *s = resolve(a, block);
     pa_status status = !s ? PA_STALE : s->flags & PA_ADOPTED ? PA_NOT_OWNER : free_or_defer(a, s);
     if (!s) a->stats.stale_frees++;
-    lock_release(&a->lock);
+    unlock_after_free(a);
     return status;
 }
 
@@ -134,8 +135,23 @@ pa_status pa_drop(pa_arena *a, pa_handle block) {
     lock_acquire(&a->lock);
     span *s = resolve(a, block);
     pa_status status = s ? free_or_defer(a, s) : PA_STALE;
-    lock_release(&a->lock);
+    unlock_after_free(a);
     return status;
+}
+
+void pa_abandon(pa_arena *a, pa_handle block) {
+    lock_acquire(&a->lock);
+    span *s = resolve(a, block);
+    if (s && !(s->flags & PA_ADOPTED)) {
+        s->abandoned = true;
+        if (a->decay.retired) free_or_defer(a, s);
+    }
+    unlock_after_free(a);
+}
+
+void pa_free_abandoned(pa_arena *a) {
+    for (span *s = a->spans; s < a->spans + a->span_count; s++)
+        if (s->state == LIVE && s->abandoned) free_or_defer(a, s);
 }
 
 pa_status pa_pin(pa_arena *a, pa_handle block, uint32_t label) {
@@ -170,7 +186,7 @@ static inline pa_status unpin(pa_arena *a, pa_handle block, const uint32_t *rema
         }
     }
     if (status == PA_OK && s) log_event(a, PA_EVENT_BLOCK, s);
-    lock_release(&a->lock);
+    unlock_after_free(a);
     return status;
 }
 
@@ -198,7 +214,7 @@ static NOINLINE void *adopt_uncached(pa_arena *a, size_t nbytes, unsigned option
 
 /* It is called with the lock held, and releases it. */
 static inline void *adopt_locked(pa_arena *a, size_t nbytes, unsigned options, uint32_t label,
-                                 bool watched) {
+                                 bool fast) {
     size_t units = ((nbytes - 1) >> a->shift) + 1;
     uint32_t slot = units < CACHE_SIZES ? a->cache[units] : 0;
     if (UNLIKELY(!slot)) return adopt_uncached(a, nbytes, options, label);
@@ -207,25 +223,32 @@ static inline void *adopt_locked(pa_arena *a, size_t nbytes, unsigned options, u
     size_t offset = s->offset, size = s->size;
     a->cache[units] = s->next;
     init_block(a, s, PA_ADOPTED, label);
-    if (watched) log_event(a, PA_EVENT_BLOCK, s);
-    lock_release(&a->lock);
+    if (fast) {
+        lock_release(&a->lock);
+    } else {
+        log_event(a, PA_EVENT_BLOCK, s);
+        unlock_after_alloc(a);
+    }
     if (options & PA_ZEROED) pa_fill(a, offset, size, 0);
     track_request(a, a->base + offset, nbytes, size);
     return a->base + offset;
 }
 
-static NOINLINE void *adopt_watched(pa_arena *a, size_t nbytes, unsigned options) {
+static NOINLINE void *adopt_slowly(pa_arena *a, size_t nbytes, unsigned options) {
     pa_labeller labeller = a->labeller;
-    lock_release(&a->lock);
-    uint32_t label = labeller ? labeller(a) : 0;
-    lock_acquire(&a->lock);
-    return adopt_locked(a, nbytes, options, label, true);
+    uint32_t label = 0;
+    if (labeller) {
+        lock_release(&a->lock);
+        label = labeller(a);
+        lock_acquire(&a->lock);
+    }
+    return adopt_locked(a, nbytes, options, label, false);
 }
 
 static inline void *adopt(pa_arena *a, size_t nbytes, unsigned options) {
     lock_acquire(&a->lock);
-    if (UNLIKELY(a->watched)) return adopt_watched(a, nbytes, options);
-    return adopt_locked(a, nbytes, options, 0, false);
+    if (UNLIKELY(a->watched || is_poll_due(a))) return adopt_slowly(a, nbytes, options);
+    return adopt_locked(a, nbytes, options, 0, true);
 }
 
 void *pa_malloc(pa_arena *a, size_t nbytes) {
@@ -258,7 +281,7 @@ void pa_mfree(pa_arena *a, void *ptr) {
             free_or_defer(a, s);
         }
     }
-    lock_release(&a->lock);
+    unlock_after_free(a);
 }
 
 /* A pinned block keeps its size: the pin's holder may read all of it. */
@@ -275,7 +298,7 @@ static bool resize_in_place(pa_arena *a, uint32_t slot, size_t size) {
         if (!pa_extend_span(a, slot, size)) return false;
     }
     count_live(a, size - old);
-    count_touched(a, end_of(s));
+    count_touched(a, s->offset + old, end_of(s));
     if (a->poison) {
         pa_fill(a, s->offset + old, size - old, PA_POISON);
         a->stats.poison_fills++;
@@ -291,7 +314,7 @@ void *pa_realloc(pa_arena *a, void *ptr, size_t nbytes) {
     uint32_t slot = s ? (uint32_t)(s - a->spans) : 0; /* a resize may move the spans */
     bool resized = s && nbytes <= a->stats.capacity && resize_in_place(a, slot, rounded(a, nbytes));
     if (resized) log_event(a, PA_EVENT_BLOCK, &a->spans[slot]);
-    lock_release(&a->lock);
+    unlock_after_free(a);
     if (resized) {
         track_request(a, ptr, nbytes, rounded(a, nbytes));
         return ptr;

@@ -95,6 +95,8 @@ static const char *check_span(const pa_arena *a, uint32_t slot, totals *seen) {
     REQUIRE((s->id != 0) == (s->state == LIVE), "an id does not match its span's state");
     REQUIRE(s->state == LIVE || !s->pins, "a dead span is pinned");
     REQUIRE(end_of(s) <= a->touched, "a span covers bytes that are thought to be zero");
+    if (s->state == LIVE || s->state == CACHED)
+        REQUIRE(pa_is_safe_from_purge(a, s), "a block lies in pages that are purged or due");
     seen->in_state[s->state]++;
     seen->resettable += is_resettable(s);
     if (s->state == HOLE)
@@ -131,6 +133,7 @@ static const char *check_totals(const pa_arena *a, const totals *seen) {
     REQUIRE(stats->floor <= stats->offset && stats->offset <= stats->high_water &&
                 stats->high_water <= a->mapped && a->mapped <= stats->capacity,
             "floor, offset, high water, mapping and capacity are out of order");
+    REQUIRE(stats->offset <= a->warm_end && a->warm_end <= a->touched, "the warm range is wrong");
     REQUIRE(seen->live_bytes == stats->live_bytes, "live_bytes is wrong");
     REQUIRE(seen->retained_bytes == stats->retained_bytes, "retained_bytes is wrong");
     REQUIRE(seen->pinned_bytes == stats->pinned_bytes, "pinned_bytes is wrong");

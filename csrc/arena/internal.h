@@ -24,7 +24,10 @@ typedef struct {
     uint32_t label, pin_label;
     uint32_t pins;
     uint8_t state, flags;
-    uint16_t bin;
+    union {
+        uint16_t bin;       /* of a hole */
+        uint16_t abandoned; /* of a live block: see pa_abandon */
+    };
 } span;
 
 _Static_assert(sizeof(span) == 64, "a span is one cache line");
@@ -42,6 +45,27 @@ enum {
 #define MAX_CAPACITY ((size_t)1 << 56)
 #define MAX_SPANS ((uint32_t)1 << 31)
 
+/* Pages are purged in slices. A chunk is the slices of one huge page, with a bit for each. */
+enum { SLICES = 32 };
+#define SLICE (HUGE_PAGE / SLICES)
+
+typedef struct {
+    uint32_t dirty;  /* may hold something other than zeros */
+    uint32_t dead;   /* had no live block at the last sweep */
+    uint32_t idle;   /* dead ever since `idle_since` */
+    uint32_t due;    /* idle, and about to be purged */
+    uint32_t purged; /* given back, and dead ever since `purged_since` */
+    bool split;      /* partly purged, and so kept in small pages */
+    double idle_since, purged_since;
+    double hold; /* the seconds of idleness that this chunk has learned to sit out */
+} pa_chunk;
+
+typedef struct {
+    double delay, polled, next_sweep; /* in seconds */
+    unsigned stride;                  /* allocations between readings of the clock */
+    bool retired;
+} pa_decay_state;
+
 typedef struct pa_peak pa_peak;
 
 struct pa_arena {
@@ -56,8 +80,12 @@ struct pa_arena {
     uint32_t spare;    /* a list of spans that are not in the ring */
     uint32_t span_count;
     size_t resettable; /* the count of spans that a reset can change */
-    size_t touched;    /* the high water since the last trim: above it, our own mapping is zeros */
+    size_t touched;    /* the high water since the last purge: above it, our own mapping is zeros */
     size_t mapped;     /* the slab's bytes that have memory: all, unless it is mapped as it fills */
+    /* All these bytes have been issued since the last sweep, and the offset is not above them. */
+    size_t warm_start, warm_end;
+    uint64_t poll_at;    /* the count of allocations at which decay gets its next turn */
+    int64_t free_budget; /* it also gets one after this many more bytes have died */
     _Atomic uint64_t epoch;
     pa_log *logs;
     pa_stats stats; /* pa_get_stats fills in free_bytes and epoch */
@@ -69,6 +97,9 @@ struct pa_arena {
     uint32_t cache[CACHE_SIZES];
 
     pa_config config;
+    pa_chunk *chunks; /* NULL for the caller's own slab, which is never purged */
+    pa_decay_state decay;
+    pa_lock purge_lock; /* taken under `lock`, and held while a chunk's pages are discarded */
     pa_refusal refusal;
     pa_peak *peak; /* NULL unless it is watched, and then there is a log */
     pa_labeller labeller;
@@ -152,8 +183,8 @@ static inline void remove_span(pa_arena *a, uint32_t slot) {
 
 /* ---- slab.c: the memory of the slab and of the table of adopted blocks ---- */
 
-/* Sets `base`, `adopted`, `mapped` and the capacity. `others` is the list of all other arenas,
- * which must not change meanwhile. */
+/* Sets `base`, `adopted`, `chunks`, `mapped` and the capacity. `others` is the list of all other
+ * arenas, which must not change meanwhile. */
 bool pa_map_slab(pa_arena *a, const pa_arena *others);
 void pa_unmap_slab(pa_arena *a);
 /* Raises `mapped` until `size` more bytes fit above the offset, if the capacity and system allow.
@@ -164,8 +195,40 @@ static inline bool has_room(pa_arena *a, size_t size) {
     return LIKELY(size <= a->mapped - a->stats.offset) || pa_grow_slab(a, size);
 }
 
-/* ---- inspect.c ---- */
+/* Drops the whole pages in a range, and the table's pages for it. Returns the size of the former.
+ */
+size_t pa_discard(pa_arena *a, size_t offset, size_t size);
 
+/* ---- purge.c: which dead pages go back to the system ---- */
+
+/* Readies a range for a block that was just placed there. */
+void pa_warm_up(pa_arena *a, size_t offset, size_t end);
+/* Each sweeps the arena, and returns the count of spans. Each may let go of the lock for a while.
+ * Pages that are newly found dead count as idle from `dead_since`. */
+size_t pa_purge_idle(pa_arena *a, double now, double dead_since);
+size_t pa_purge_all(pa_arena *a);
+bool pa_is_safe_from_purge(const pa_arena *a, const span *s);
+
+/* ---- decay.c: when they go back ---- */
+
+void pa_decay_init(pa_arena *a);
+void pa_poll_and_unlock(pa_arena *a);
+
+static inline bool is_poll_due(const pa_arena *a) {
+    return a->stats.allocs >= a->poll_at;
+}
+
+static inline void unlock_after_alloc(pa_arena *a) {
+    UNLIKELY(is_poll_due(a)) ? pa_poll_and_unlock(a) : lock_release(&a->lock);
+}
+
+static inline void unlock_after_free(pa_arena *a) {
+    UNLIKELY(a->free_budget < 0) ? pa_poll_and_unlock(a) : lock_release(&a->lock);
+}
+
+/* ---- blocks.c and inspect.c ---- */
+
+void pa_free_abandoned(pa_arena *a);
 void pa_note_refusal(pa_arena *a, size_t nbytes);
 
 /* ---- peak.c ---- */
@@ -199,6 +262,7 @@ static inline void mark_dead(pa_arena *a, size_t offset, size_t size) {
     }
     if (!a->config.fill) TRACK_DEAD(a->base + offset, size);
     a->stats.live_bytes -= size;
+    a->free_budget -= (int64_t)size;
 }
 
 /* Ends a block, so that its handles go stale. The caller sets the span's new state. */

@@ -21,4 +21,9 @@ static inline void lock_release(pa_lock *lock) {
     atomic_store_explicit(&lock->held, 0, memory_order_release);
 }
 
+static inline void lock_wait_until_free(pa_lock *lock) {
+    lock_acquire(lock);
+    lock_release(lock);
+}
+
 #endif

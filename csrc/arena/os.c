@@ -2,12 +2,19 @@
 
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <time.h>
 #include <unistd.h>
 
 #define SMALLEST_DEFAULT ((size_t)1 << 20)
 
 size_t pa_os_page_size(void) {
     return (size_t)sysconf(_SC_PAGESIZE);
+}
+
+double pa_os_seconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
+    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
 }
 
 static void *map_near(void *hint, size_t nbytes) {
@@ -26,13 +33,18 @@ bool pa_os_map_at(void *start, size_t nbytes) {
     return mapped == start;
 }
 
-void pa_os_advise_huge_pages(char *slab, size_t nbytes) {
+void pa_os_use_huge_pages(void *start, size_t nbytes, bool on) {
 #ifdef MADV_HUGEPAGE
-    /* The first pages stay small, so that an arena that holds little costs little. */
-    if (nbytes > HUGE_PAGE) madvise(slab + HUGE_PAGE, nbytes - HUGE_PAGE, MADV_HUGEPAGE);
+    madvise(start, nbytes, on ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
 #else
-    (void)slab, (void)nbytes;
+    (void)start, (void)nbytes, (void)on;
 #endif
+}
+
+void pa_os_advise_slab(char *slab, size_t start, size_t end) {
+    /* The first pages stay small, so that an arena that holds little costs little. */
+    if (start < HUGE_PAGE) start = HUGE_PAGE;
+    if (start < end) pa_os_use_huge_pages(slab + start, end - start, true);
 }
 
 void pa_os_unmap(void *start, size_t nbytes) {
@@ -48,7 +60,7 @@ void *pa_os_map_slab(size_t nbytes) {
     char *start = padded + lead;
     pa_os_unmap(padded, lead);
     pa_os_unmap(start + nbytes, HUGE_PAGE - lead);
-    pa_os_advise_huge_pages(start, nbytes);
+    pa_os_advise_slab(start, 0, nbytes);
     return start;
 }
 

@@ -18,11 +18,15 @@ void *pa_os_map(size_t nbytes);
 void *pa_os_map_slab(size_t nbytes);
 /* The same as pa_os_map, at exactly this address. It fails if anything lies in the range. */
 bool pa_os_map_at(void *start, size_t nbytes);
-void pa_os_advise_huge_pages(char *slab, size_t nbytes);
+/* Asks for huge pages in the bytes [start, end) of a slab, but for its first few. */
+void pa_os_advise_slab(char *slab, size_t start, size_t end);
+void pa_os_use_huge_pages(void *start, size_t nbytes, bool on);
 void pa_os_unmap(void *start, size_t nbytes);
 /* Drops the whole pages inside a range, which then read as zero. Returns their size. */
 size_t pa_os_discard(void *start, size_t nbytes);
 size_t pa_os_page_size(void);
+/* A monotonic clock that is cheap to read, and moves every few milliseconds. */
+double pa_os_seconds(void);
 /* The size of the machine's memory. */
 size_t pa_os_memory_size(void);
 /* The most that the process may map, as set by `ulimit -v`, or SIZE_MAX. */

@@ -67,7 +67,7 @@ void pa_reset(pa_arena *a, bool retain) {
     a->stats.floor = floor;
     if (UNLIKELY(a->logs)) pa_log_after_reset(a, retain);
     atomic_store_explicit(&a->epoch, pa_epoch(a) + 1, memory_order_relaxed);
-    lock_release(&a->lock);
+    pa_poll_and_unlock(a);
 }
 
 void pa_mark_step_boundary(pa_arena *a) {
@@ -78,33 +78,30 @@ void pa_mark_step_boundary(pa_arena *a) {
         if (s->state == LIVE && s->flags == 0) {
             s->flags = PA_EXEMPT;
             a->resettable--;
+            if (a->peak) pa_peak_update(a, s, true);
         }
     }
     lock_release(&a->lock);
 }
 
-static size_t discard(pa_arena *a, size_t offset, size_t size) {
-    pa_os_discard(a->adopted + (offset >> a->shift), (size >> a->shift) * sizeof *a->adopted);
-    return pa_os_discard(a->base + offset, size);
-}
-
-void pa_retire(pa_arena *a) {
-    if (a->stats.high_water > HUGE_PAGE) pa_trim(a);
-}
-
 size_t pa_trim(pa_arena *a) {
     if (a->config.slab) return 0;
-    size_t returned = 0, mask = pa_os_page_size() - 1;
+    size_t returned = 0, page = pa_os_page_size();
     lock_acquire(&a->lock);
+    size_t touched = a->touched;
+    /* The bulk goes without the lock. That leaves the first chunk, and pieces under a slice. */
+    pa_purge_all(a);
     pa_flush_cache(a);
     for (uint32_t slot = a->spans[0].above; slot; slot = a->spans[slot].above) {
         const span *s = &a->spans[slot];
-        if (s->state == HOLE) returned += discard(a, s->offset, s->size);
+        if (s->state == HOLE) returned += pa_discard(a, s->offset, s->size);
     }
-    size_t top = (a->stats.offset + mask) & ~mask, touched = (a->touched + mask) & ~mask;
-    if (touched > top && discard(a, top, touched - top)) {
-        returned += touched - top;
+    size_t top = round_up(a->stats.offset, page);
+    size_t end = round_up(touched > a->touched ? touched : a->touched, page);
+    if (end > top && pa_discard(a, top, end - top)) {
+        returned += end - top;
         a->touched = top;
+        a->warm_start = a->warm_end = a->stats.offset;
     }
     lock_release(&a->lock);
     return returned;

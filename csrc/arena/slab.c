@@ -46,7 +46,11 @@ static bool start_growing(pa_arena *a, size_t limit, const pa_arena *others) {
     return false;
 }
 
-bool pa_map_slab(pa_arena *a, const pa_arena *others) {
+static size_t chunks_size(const pa_arena *a) {
+    return round_up(a->stats.capacity, HUGE_PAGE) / HUGE_PAGE * sizeof *a->chunks;
+}
+
+static bool map_slab_and_table(pa_arena *a, const pa_arena *others) {
     size_t cap = a->config.capacity, limit = pa_os_address_limit();
     if (!cap && limit != SIZE_MAX && start_growing(a, limit, others)) return true;
     a->mapped = a->stats.capacity = cap ? cap : pa_os_default_capacity();
@@ -55,7 +59,14 @@ bool pa_map_slab(pa_arena *a, const pa_arena *others) {
     return a->base && a->adopted;
 }
 
+bool pa_map_slab(pa_arena *a, const pa_arena *others) {
+    if (!map_slab_and_table(a, others)) return false;
+    if (!a->config.slab) a->chunks = pa_os_map(chunks_size(a));
+    return a->config.slab || a->chunks;
+}
+
 void pa_unmap_slab(pa_arena *a) {
+    pa_os_unmap(a->chunks, chunks_size(a));
     if (!a->config.slab) pa_os_unmap(a->base, a->mapped);
     pa_os_unmap(a->adopted, table_size(a, a->mapped));
 }
@@ -70,7 +81,12 @@ bool pa_grow_slab(pa_arena *a, size_t size) {
         pa_os_unmap(a->base + old, grown - old);
         return false;
     }
-    pa_os_advise_huge_pages(a->base, grown);
+    pa_os_advise_slab(a->base, old, grown);
     a->mapped = grown;
     return true;
+}
+
+size_t pa_discard(pa_arena *a, size_t offset, size_t size) {
+    pa_os_discard(a->adopted + (offset >> a->shift), (size >> a->shift) * sizeof *a->adopted);
+    return pa_os_discard(a->base + offset, size);
 }

@@ -2,6 +2,7 @@
 #include "arena_testing.h"
 
 #include <pthread.h>
+#include <sched.h>
 #include <stdatomic.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -52,9 +53,24 @@ static void watch_a_while(uint64_t seed) {
     for (size_t i = 1; i < log.count; i++) EXPECT(events[i - 1].time <= events[i].time);
 }
 
+/* A purge runs without the lock, and must never clear a block that another thread has been given.
+ */
+static void large_block(uint64_t *seed) {
+    size_t nbytes = (1 + draw(seed, 8)) << 18;
+    unsigned char *block = pa_malloc(arena, nbytes);
+    EXPECT(block);
+    stamp(block, nbytes, 1);
+    sched_yield();
+    EXPECT(has_stamp(block, nbytes, 1));
+    pa_mfree(arena, block);
+}
+
 static void *work(void *argument) {
     uint64_t seed = (uintptr_t)argument;
-    for (int round = 0; round < ROUNDS || forking; round++) round_of_calls(&seed);
+    for (int round = 0; round < ROUNDS || forking; round++) {
+        round_of_calls(&seed);
+        if (round % 100 == 0) large_block(&seed);
+    }
     pa_release(arena);
     return NULL;
 }
@@ -65,6 +81,7 @@ static void fork_and_work(uint64_t seed) {
     if (child == 0) {
         alarm(CHILD_SECONDS); /* a lock that the fork left held would hang */
         for (int round = 0; round < 100; round++) round_of_calls(&seed);
+        large_block(&seed);
         expect_sound(arena);
         _exit(0);
     }
@@ -75,6 +92,7 @@ static void fork_and_work(uint64_t seed) {
 int main(void) {
     pthread_t threads[THREADS];
     EXPECT(pa_create(&(pa_config){.capacity = 64 << 20}, &arena) == PA_OK);
+    EXPECT(pa_set_decay(arena, 0) == PA_OK);
     for (uintptr_t i = 0; i < THREADS; i++) {
         pa_retain(arena);
         EXPECT(pthread_create(&threads[i], NULL, work, (void *)i) == 0);

@@ -62,7 +62,7 @@ typedef struct {
 pa_status pa_create(const pa_config *config, pa_arena **out);
 void pa_retain(pa_arena *arena);
 void pa_release(pa_arena *arena); /* the last one unmaps the slab */
-void pa_close(pa_arena *arena);   /* refuses new blocks; all else goes on working */
+void pa_close(pa_arena *arena);   /* refuses new blocks and purges; all else goes on working */
 void pa_set_poison(pa_arena *arena, bool on);
 
 /* ---- Blocks by handle ---- */
@@ -119,10 +119,23 @@ pa_status pa_find(pa_arena *arena, const void *ptr, pa_block *out);
 void pa_reset(pa_arena *arena, bool retain);
 /* Exempts the blocks that are alive now from all later resets. */
 void pa_mark_step_boundary(pa_arena *arena);
-/* Hands whole unused pages back to the system, and returns their size in bytes. */
+
+/* ---- Giving memory back ---- */
+
+/* Dead pages are purged, that is, handed back to the system, once they have lain unused for this
+ * many seconds, or longer where the program has come back for them before. The default is 1, and
+ * INFINITY is never. Purging happens inside calls that allocate, free or reset. It leaves alone the
+ * caller's own slab, and an arena that poisons. */
+pa_status pa_set_decay(pa_arena *arena, double seconds);
+double pa_get_decay(pa_arena *arena);
+/* Hands whole unused pages back to the system now, and returns their size in bytes. */
 size_t pa_trim(pa_arena *arena);
-/* Says that the arena's owner is done with it, though some blocks may live on. */
+/* Says that the arena's owner is done with it, though some blocks may live on and be resized. As
+ * after pa_close, dead pages are purged now, and from now on as they die. */
 void pa_retire(pa_arena *arena);
+/* Says that only the arena's owner can still reach a step block, so that pa_retire frees it. An
+ * adopted or dead block is ignored. */
+void pa_abandon(pa_arena *arena, pa_handle block);
 
 /* ---- Inspection ---- */
 
