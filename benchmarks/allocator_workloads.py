@@ -51,17 +51,29 @@ def torch_gpt() -> Step:
     return partial(train_step, model, torch.optim.AdamW(model.parameters()), 32)
 
 
+def torch_resnet() -> Step:
+    from allocator_resnet import make_step
+
+    return make_step()
+
+
 LOOPS = [(64, 64), (1024, 128), (8192, 64), (16384, 256)]
-WORKLOADS: dict[str, Callable[[], Step]] = {
+NUMPY_WORKLOADS: dict[str, Callable[[], Step]] = {
     **{f"{batch}x{width}": partial(training, batch, width) for batch, width in LOOPS},
     "chain": chain,
     "tiny": tiny,
-    "torch": torch_gpt,
 }
+TORCH_WORKLOADS: dict[str, Callable[[], Step]] = {"GPT": torch_gpt, "ResNet-18": torch_resnet}
 
 
 def page_faults() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+
+
+def peak_resident_bytes() -> int:
+    """Unlike ru_maxrss, it does not start from the peak of the process that launched this one."""
+    status = Path("/proc/self/status").read_text()
+    return 1024 * int(status.partition("VmHWM:")[2].split()[0])
 
 
 def take_turn(step: Step, seconds: float) -> dict[str, float]:
@@ -77,13 +89,14 @@ def take_turn(step: Step, seconds: float) -> dict[str, float]:
 def main(workload: str, allocator: str) -> None:
     arena = Arena() if allocator == "arena" else None
     if arena:
-        arena.install("torch" if workload == "torch" else "numpy")
-    step = WORKLOADS[workload]()
+        arena.install("torch" if workload in TORCH_WORKLOADS else "numpy")
+    step = (NUMPY_WORKLOADS | TORCH_WORKLOADS)[workload]()
     step()
     for line in sys.stdin:
-        result = take_turn(step, float(line))
+        result = take_turn(step, float(line)) | {"peak": peak_resident_bytes()}
         if arena:
-            result["footprint"] = arena.stats().high_water / arena.stats().live_high_water
+            stats = arena.stats()
+            result["footprint"] = stats.high_water / stats.live_high_water
         print(json.dumps(result), flush=True)
 
 
