@@ -53,28 +53,30 @@ def check_thread_count(given: object, source: str) -> int:
     return count
 
 
-def _words(path: Path) -> list[str]:
+def _read(path: Path) -> str:
     try:
-        return path.read_text().split()
+        return os.fsdecode(path.read_bytes())
     except OSError:
-        return []
+        return ""
 
 
 def cgroup_cpus(
     root: Path = Path("/sys/fs/cgroup"), groups: Path = Path("/proc/self/cgroup")
 ) -> float:
     """The tightest CPU quota on this process's control groups and their parents, in cores."""
-    folders = {root, root / "cpu"}
-    for line in _words(groups):
+    # Under cgroup v1, a mount is named for its controllers, in an order of its own.
+    v1_mounts = [it for it in root.glob("*cpu*") if "cpu" in it.name.split(",")]
+    folders = {root, *v1_mounts}
+    for line in _read(groups).split("\n"):
         controllers, _, path = line.partition(":")[2].partition(":")
         if not controllers or "cpu" in controllers.split(","):
             group = Path(path.lstrip("/"))
-            folders.update(root / controllers / part for part in (group, *group.parents))
+            for mount in v1_mounts if controllers else [root]:
+                folders.update(mount / part for part in (group, *group.parents))
     quotas = [math.inf]
     for folder in folders:
-        words = _words(folder / "cpu.max") or (
-            _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
-        )
+        files = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")  # v2 has the first alone
+        words = [word for name in files for word in _read(folder / name).split()]
         if len(words) == 2 and words[0].isdigit():
             quotas.append(int(words[0]) / int(words[1]))
     return min(quotas)

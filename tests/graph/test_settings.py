@@ -26,22 +26,27 @@ def test_the_default_follows_affinity():
     assert provenance_with(one_cpu, PINARENA_NUM_THREADS="").endswith(" 1")
 
 
+def v1_quota(folder, quota):
+    return {f"{folder}/cpu.cfs_quota_us": str(quota), f"{folder}/cpu.cfs_period_us": "100"}
+
+
 @pytest.mark.parametrize(
     ("groups", "files", "cpus"),
     [
         ("0::/a/b", {"a/cpu.max": "150000 100000", "a/b/cpu.max": "max 100000"}, 1.5),
-        (
-            "3:cpu,cpuacct:/a",
-            {"cpu,cpuacct/a/cpu.cfs_quota_us": "300", "cpu,cpuacct/a/cpu.cfs_period_us": "100"},
-            3,
-        ),
-        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100"}, float("inf")),
+        ("0::/my job: 1", {"my job: 1/cpu.max": "200000 100000"}, 2),
+        ("0::/caf\udce9", {"caf\udce9/cpu.max": "200000 100000"}, 2),
+        ("3:cpu,cpuacct:/a", v1_quota("cpu,cpuacct/a", 300), 3),
+        ("3:cpuacct,cpu:/a", v1_quota("cpu,cpuacct/a", 300), 3),
+        ("4:cpuset:/b\n3:cpuacct,cpu:/a b", v1_quota("cpu/a b", 300) | v1_quota("cpu/b", 100), 3),
+        ("3:cpuacct,cpu:/docker/abc", v1_quota("cpu,cpuacct", 50), 0.5),
+        ("3:cpu:/", v1_quota("cpu", -1), float("inf")),
     ],
 )
 def test_cgroup_quotas(tmp_path, groups, files, cpus):
     for name, text in {**files, "groups": groups}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
+        (tmp_path / name).write_bytes(os.fsencode(text + "\n"))
     assert cgroup_cpus(tmp_path, tmp_path / "groups") == cpus
 
 
