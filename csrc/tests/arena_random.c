@@ -56,6 +56,7 @@ static int by_offset(const void *left, const void *right) {
 static void compare_peak(void) {
     static pa_info listed[LISTED];
     EXPECT(pa_list_peak(arena, listed, LISTED) == peak.count);
+    EXPECT(pa_peak_bytes(arena) == peak.live_bytes);
     qsort(listed, peak.count, sizeof *listed, by_offset);
     qsort(peak.blocks, peak.count, sizeof *listed, by_offset);
     EXPECT(memcmp(listed, peak.blocks, peak.count * sizeof *listed) == 0);
