@@ -15,6 +15,7 @@ from numpy.typing import DTypeLike
 from arena import devices, routing, state
 from arena._ffi import ffi, lib
 from arena._shim import Block, Heap, NoReset, after_fork
+from arena.decay import get_decay, set_decay
 from arena.devices import Device
 from arena.diagnostics import balance, sites
 from arena.diagnostics.holders import Tracked, list_holders
@@ -34,12 +35,14 @@ class Arena(Heap):
     `capacity` is a hard cap, in bytes or as text such as "64MiB". None reserves address space and
     commits pages as they are touched. `device` is "cpu", "cuda" or "cuda:N". `poison` fills dead
     and uninitialised bytes with NaN. `trace` notes the user's line and call stack for each block
-    and pin. `on_warning(message)` hears of unbalanced calls.
+    and pin. `on_warning(message)` hears of unbalanced calls. `decay` is the seconds after which
+    unused pages go back to the system, or None for never.
     """
 
     device: str
     _device: Device
     _tracker: Any = None
+    decay = property(get_decay, set_decay, doc="Seconds before unused pages go back, or None.")
 
     # The C core is made here and not in __init__, so that no Arena is ever without one.
     def __new__(
@@ -65,12 +68,14 @@ class Arena(Heap):
         poison: bool = False,
         trace: bool = False,
         on_warning: Callable[[str], object] | None = None,
+        decay: float | None = 1.0,
     ) -> None:
         if on_warning is not None and not callable(on_warning):
             raise TypeError(f"Arena: on_warning must be callable, not {on_warning!r}")
         self.device, self._capacity = self._device.name, capacity
         self.poison = poison
         self.trace = trace
+        self.decay = decay
         self.on_warning = on_warning
         self._core = state.core_of(self)
         self.recordings: tuple[Recording, ...] = ()
@@ -88,7 +93,7 @@ class Arena(Heap):
 
     def options(self) -> dict[str, Any]:
         """The arguments that make an empty one like it, in any process."""
-        modes = {"poison": self.poison, "trace": self.trace}
+        modes = {"poison": self.poison, "trace": self.trace, "decay": self.decay}
         return {"capacity": self._capacity, "device": self.device, **modes}
 
     # ---- Arrays ----
@@ -188,7 +193,7 @@ class Arena(Heap):
             self.reset()
 
     def trim(self) -> int:
-        """Hands unused pages back to the system, and returns their size in bytes."""
+        """Hands unused pages back to the system now, and returns their size in bytes."""
         for hook in tuple(self._trim_hooks):
             if (method := hook()) is not None:
                 method()
@@ -200,7 +205,7 @@ class Arena(Heap):
         self._trim_hooks.add(weakref.WeakMethod(method, self._trim_hooks.discard))
 
     def close(self) -> None:
-        """Refuses new blocks. Arrays in the arena stay valid."""
+        """Refuses new blocks, and gives unused pages back, now and later. Arrays stay valid."""
         lib.pa_close(self._core)
 
     # ---- Other libraries ----
