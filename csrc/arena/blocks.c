@@ -109,7 +109,7 @@ static inline void free_now(pa_arena *a, span *s) {
     pa_free_span(a, (uint32_t)(s - a->spans));
 }
 
-static NOINLINE pa_status free_or_defer(pa_arena *a, span *s) {
+NOINLINE pa_status pa_free_or_defer(pa_arena *a, span *s) {
     if (LIKELY(!s->pins)) {
         free_now(a, s);
         return PA_OK;
@@ -125,7 +125,9 @@ static NOINLINE pa_status free_or_defer(pa_arena *a, span *s) {
 pa_status pa_free(pa_arena *a, pa_handle block) {
     lock_acquire(&a->lock);
     span *s = resolve(a, block);
-    pa_status status = !s ? PA_STALE : s->flags & PA_ADOPTED ? PA_NOT_OWNER : free_or_defer(a, s);
+    pa_status status = !s                      ? PA_STALE
+                       : s->flags & PA_ADOPTED ? PA_NOT_OWNER
+                                               : pa_free_or_defer(a, s);
     if (!s) a->stats.stale_frees++;
     unlock_after_free(a);
     return status;
@@ -134,24 +136,9 @@ pa_status pa_free(pa_arena *a, pa_handle block) {
 pa_status pa_drop(pa_arena *a, pa_handle block) {
     lock_acquire(&a->lock);
     span *s = resolve(a, block);
-    pa_status status = s ? free_or_defer(a, s) : PA_STALE;
+    pa_status status = s ? pa_free_or_defer(a, s) : PA_STALE;
     unlock_after_free(a);
     return status;
-}
-
-void pa_abandon(pa_arena *a, pa_handle block) {
-    lock_acquire(&a->lock);
-    span *s = resolve(a, block);
-    if (s && !(s->flags & PA_ADOPTED)) {
-        s->abandoned = true;
-        if (a->decay.retired) free_or_defer(a, s);
-    }
-    unlock_after_free(a);
-}
-
-void pa_free_abandoned(pa_arena *a) {
-    for (span *s = a->spans; s < a->spans + a->span_count; s++)
-        if (s->state == LIVE && s->abandoned) free_or_defer(a, s);
 }
 
 pa_status pa_pin(pa_arena *a, pa_handle block, uint32_t label) {
@@ -278,7 +265,7 @@ void pa_mfree(pa_arena *a, void *ptr) {
                 a->cache_in_use = true;
             }
         } else {
-            free_or_defer(a, s);
+            pa_free_or_defer(a, s);
         }
     }
     unlock_after_free(a);

@@ -1,7 +1,7 @@
 /* When dead pages go back to the system. docs/arena.md states the policy.
  *
  * There is no background thread, so the arena's own calls keep the time. Reading the clock would
- * add a third to a cached allocation. So the stride between readings doubles while the clock stands
+ * cost as much as a cached block. So the stride between readings doubles while the clock stands
  * still, and returns to one allocation when the clock moves or much is freed, as after a spike. */
 #include "internal.h"
 
@@ -81,6 +81,17 @@ double pa_get_decay(pa_arena *a) {
 void pa_retire(pa_arena *a) {
     lock_acquire(&a->lock);
     a->decay.retired = true;
-    pa_free_abandoned(a);
+    for (span *s = a->spans; s < a->spans + a->span_count; s++)
+        if (s->state == LIVE && s->abandoned) pa_free_or_defer(a, s);
     pa_poll_and_unlock(a);
+}
+
+void pa_abandon(pa_arena *a, pa_handle block) {
+    lock_acquire(&a->lock);
+    span *s = resolve(a, block);
+    if (s && !(s->flags & PA_ADOPTED)) {
+        s->abandoned = true;
+        if (a->decay.retired) pa_free_or_defer(a, s);
+    }
+    unlock_after_free(a);
 }

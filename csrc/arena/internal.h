@@ -195,8 +195,7 @@ static inline bool has_room(pa_arena *a, size_t size) {
     return LIKELY(size <= a->mapped - a->stats.offset) || pa_grow_slab(a, size);
 }
 
-/* Drops the whole pages in a range, and the table's pages for it. Returns the size of the former.
- */
+/* Drops the whole pages in a range, and returns their size. The table's pages for it go too. */
 size_t pa_discard(pa_arena *a, size_t offset, size_t size);
 
 /* ---- purge.c: which dead pages go back to the system ---- */
@@ -226,9 +225,12 @@ static inline void unlock_after_free(pa_arena *a) {
     UNLIKELY(a->free_budget < 0) ? pa_poll_and_unlock(a) : lock_release(&a->lock);
 }
 
-/* ---- blocks.c and inspect.c ---- */
+/* ---- blocks.c ---- */
 
-void pa_free_abandoned(pa_arena *a);
+pa_status pa_free_or_defer(pa_arena *a, span *s);
+
+/* ---- inspect.c ---- */
+
 void pa_note_refusal(pa_arena *a, size_t nbytes);
 
 /* ---- peak.c ---- */
