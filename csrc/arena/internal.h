@@ -52,12 +52,13 @@ enum { SLICES = 32 };
 typedef struct {
     uint32_t dirty;  /* may hold something other than zeros */
     uint32_t dead;   /* had no live block at the last sweep */
+    uint32_t cached; /* had a cached block at the last sweep */
     uint32_t idle;   /* dead ever since `idle_since` */
     uint32_t due;    /* idle, and about to be purged */
     uint32_t purged; /* given back, and dead ever since `purged_since` */
     bool split;      /* partly purged, and so kept in small pages */
     double idle_since, purged_since;
-    double hold; /* the seconds of idleness that this chunk has learned to sit out */
+    double hold; /* twice the longest pause after which it was used again, or 0 */
 } pa_chunk;
 
 typedef struct {

@@ -95,18 +95,21 @@ static void mark_dead_slices(pa_arena *a, size_t offset, size_t end_offset) {
 
 /* The cache issues blocks without pa_warm_up, so their use is noticed here. */
 static void notice_cached(pa_arena *a, span *s) {
-    if (s->epoch == SWEPT) return;
-    s->epoch = SWEPT;
     size_t first = s->offset / SLICE, end = slices_to(end_of(s));
-    for (size_t index = first / SLICES; index * SLICES < end; index++)
-        a->chunks[index].idle &= ~slice_mask(index, first, end);
+    for (size_t index = first / SLICES; index * SLICES < end; index++) {
+        uint32_t mask = slice_mask(index, first, end);
+        a->chunks[index].cached |= mask;
+        if (s->epoch != SWEPT) a->chunks[index].idle &= ~mask;
+    }
+    s->epoch = SWEPT;
 }
 
-/* Sets `dead` in each chunk, and returns the count of spans. It moves nothing, so that the layout
- * of a steady loop does not depend on the time. */
+/* Sets `dead` and `cached` in each chunk, and returns the count of spans. It moves nothing, so that
+ * the layout of a steady loop does not depend on the time. */
 static size_t find_dead_slices(pa_arena *a) {
     size_t visited = 0, run = 0, top = chunk_count(a) * HUGE_PAGE;
-    for (size_t index = 0; index < chunk_count(a); index++) a->chunks[index].dead = 0;
+    for (size_t index = 0; index < chunk_count(a); index++)
+        a->chunks[index].dead = a->chunks[index].cached = 0;
     for (uint32_t slot = a->spans[0].above; slot; slot = a->spans[slot].above, visited++) {
         span *s = &a->spans[slot];
         if (s->state == CACHED) notice_cached(a, s);
@@ -172,15 +175,24 @@ static void purge_chunk(pa_arena *a, size_t index) {
 }
 
 static void purge_due(pa_arena *a) {
-    for (size_t index = chunk_count(a); index-- > 1;) {
-        if (!a->chunks[index].due) continue;
-        pa_flush_cache(a); /* or the cache could issue a block that is due */
-        purge_chunk(a, index);
-    }
+    /* The cache must not issue a block that is due, so this comes before the lock is let go. */
+    for (size_t index = 1; index < chunk_count(a); index++)
+        if (a->chunks[index].due & a->chunks[index].cached) pa_flush_cache(a);
+    for (size_t index = chunk_count(a); index-- > 1;)
+        if (a->chunks[index].due) purge_chunk(a, index);
+}
+
+/* Blocks shift from step to step, so all the chunks that a loop comes back to share one wait. */
+static double longest_hold(const pa_arena *a) {
+    double hold = a->decay.delay;
+    for (const pa_chunk *c = a->chunks + 1; c < a->chunks + chunk_count(a); c++)
+        if (c->dirty && c->hold > hold) hold = c->hold;
+    return hold;
 }
 
 size_t pa_purge_idle(pa_arena *a, double now, double dead_since) {
     size_t visited = find_dead_slices(a);
+    double hold = longest_hold(a);
     for (size_t index = 1; index < chunk_count(a); index++) {
         pa_chunk *c = &a->chunks[index];
         c->idle &= c->dead;
@@ -188,8 +200,8 @@ size_t pa_purge_idle(pa_arena *a, double now, double dead_since) {
             c->idle = c->dead;
             c->idle_since = dead_since;
         }
-        double age = now - c->idle_since;
-        c->due = age >= a->decay.delay && age >= c->hold && is_worth_purging(c) ? c->idle : 0;
+        bool expired = now - c->idle_since >= (c->hold > 0 ? hold : a->decay.delay);
+        c->due = expired && is_worth_purging(c) ? c->idle : 0;
     }
     purge_due(a);
     return visited;

@@ -157,6 +157,17 @@ static void a_loop_keeps_its_pages(size_t size, double pause) {
     EXPECT(resident() <= KEPT);
 }
 
+static void a_purge_leaves_the_cached_blocks_of_a_loop_in_place(void) {
+    start((pa_config){0});
+    void *low = written(1000), *high = written(2000);
+    pa_mfree(arena, written(SPIKE));
+    pa_mfree(arena, low);
+    pa_mfree(arena, high);
+    now += 2;
+    small_malloc();
+    EXPECT(resident() <= KEPT && written(2000) == high);
+}
+
 static void spikes_far_apart_are_no_loop(void) {
     start((pa_config){0});
     for (int spike = 0; spike < 3; spike++, now += 1000) {
@@ -245,6 +256,7 @@ int main(void) {
     a_loop_keeps_its_pages(SPIKE, 60);
     a_loop_keeps_its_pages(SPIKE / 256, 0.5);
     a_loop_keeps_its_pages(SPIKE / 256, 60);
+    a_purge_leaves_the_cached_blocks_of_a_loop_in_place();
     spikes_far_apart_are_no_loop();
     the_delay_can_be_set();
     zeroed_blocks_are_zero(false);
