@@ -56,13 +56,13 @@ static NOINLINE pa_status alloc_locked(pa_arena *a, size_t nbytes, unsigned opti
     }
     span *s = &a->spans[slot];
     size_t offset = s->offset, dirty = a->config.slab ? SIZE_MAX : a->touched;
+    count_touched(a, offset, offset + size);
     init_block(a, s, options & PA_ADOPTED, label);
     log_event(a, PA_EVENT_BLOCK, s);
     if (options & PA_ADOPTED)
         a->adopted[offset >> a->shift] = slot;
     else
         a->resettable++;
-    count_touched(a, offset, offset + size);
     *out = block_in(a, s);
 
     size_t to_fill = 0;

@@ -201,7 +201,8 @@ size_t pa_discard(pa_arena *a, size_t offset, size_t size);
 
 /* ---- purge.c: which dead pages go back to the system ---- */
 
-/* Readies a range for a block that was just placed there. */
+/* Readies a range for a block that was just placed there. Until it returns, another thread's purge
+ * may clear the range, and its entries in the table of adopted blocks. */
 void pa_warm_up(pa_arena *a, size_t offset, size_t end);
 /* Each sweeps the arena, and returns the count of spans. Each may let go of the lock for a while.
  * Pages that are newly found dead count as idle from `dead_since`. */

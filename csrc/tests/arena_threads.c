@@ -69,7 +69,7 @@ static void large_block(uint64_t *seed) {
     EXPECT(block);
     stamp(block, nbytes, 1);
     sched_yield();
-    EXPECT(has_stamp(block, nbytes, 1));
+    EXPECT(has_stamp(block, nbytes, 1) && pa_find(arena, block, &(pa_block){0}) == PA_OK);
     pa_mfree(arena, block);
 }
 
