@@ -27,21 +27,21 @@ static void back_off(unsigned attempt) {
     }
 }
 
-static __attribute__((noinline)) void wait_and_take(pa_lock *lock) {
+static NOINLINE void wait_and_take(pa_lock *lock) {
     unsigned attempt = 0;
     do back_off(attempt++);
     while (atomic_load_explicit(&lock->held, memory_order_relaxed) ||
            atomic_exchange_explicit(&lock->held, true, memory_order_acquire));
 }
 
-static __attribute__((noinline)) void revoke_bias(pa_lock *lock) {
+static NOINLINE void revoke_bias(pa_lock *lock) {
     atomic_store(&lock->bias, 0);
     pa_os_fence_all_threads();
     for (unsigned attempt = 0; atomic_load_explicit(&lock->inside, memory_order_acquire); attempt++)
         back_off(attempt);
 }
 
-static __attribute__((noinline)) void grant_bias(pa_lock *lock, uintptr_t self) {
+static NOINLINE void grant_bias(pa_lock *lock, uintptr_t self) {
     if ((lock->home && lock->home != self) || !pa_os_can_fence_all_threads()) return;
     lock->home = self;
     /* In a forked child, a thread that no longer exists may have left it raised. */

@@ -12,6 +12,10 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#define LIKELY(x) __builtin_expect(!!(x), 1)
+#define UNLIKELY(x) __builtin_expect(!!(x), 0)
+#define NOINLINE __attribute__((noinline))
+
 typedef struct {
     atomic_uintptr_t bias; /* `home`, or 0 */
     atomic_bool held,
@@ -42,13 +46,12 @@ static inline uintptr_t this_thread(void) {
 
 static inline bool lock_enter_by_bias(pa_lock *lock) {
     uintptr_t self = this_thread();
-    if (atomic_load_explicit(&lock->bias, memory_order_relaxed) != self) return false;
+    if (UNLIKELY(atomic_load_explicit(&lock->bias, memory_order_relaxed) != self)) return false;
     atomic_store_explicit(&lock->inside, true, memory_order_relaxed);
     /* A thread that revokes the bias makes this a full barrier. So either it sees `inside`, or this
      * thread sees that the bias is gone. */
     atomic_signal_fence(memory_order_seq_cst);
-    if (__builtin_expect(atomic_load_explicit(&lock->bias, memory_order_acquire) == self, 1))
-        return true;
+    if (LIKELY(atomic_load_explicit(&lock->bias, memory_order_acquire) == self)) return true;
     atomic_store_explicit(&lock->inside, false, memory_order_release);
     return false;
 }
@@ -57,11 +60,11 @@ static inline bool lock_enter_by_bias(pa_lock *lock) {
 void pa_lock_spin(pa_lock *lock);
 
 static inline void lock_acquire(pa_lock *lock) {
-    if (__builtin_expect(!lock_enter_by_bias(lock), 0)) pa_lock_spin(lock);
+    if (!lock_enter_by_bias(lock)) pa_lock_spin(lock);
 }
 
 static inline void lock_release(pa_lock *lock) {
-    if (__builtin_expect(!lock->spun, 1)) {
+    if (LIKELY(!lock->spun)) {
         atomic_store_explicit(&lock->inside, false, memory_order_release);
     } else {
         lock->spun = false;
