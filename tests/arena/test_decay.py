@@ -1,4 +1,4 @@
-"""Memory goes back to the system. csrc/tests/arena_decay.c tests the policy on a clock of its own."""
+"""Memory goes back to the system. csrc/tests/arena_decay.c tests the policy in detail."""
 
 import gc
 import resource
