@@ -43,9 +43,11 @@ static void poll_clock(pa_arena *a) {
     else if (decay->stride < LONGEST_STRIDE)
         decay->stride *= 2;
     decay->polled = now;
-    a->poll_at = a->stats.allocs + decay->stride - 1;
+    /* With nothing to purge, allocations skip the clock until growth or a new setting. */
+    bool decaying = may_purge(a) && !isinf(decay->delay);
+    a->poll_at = decaying ? a->stats.allocs + decay->stride - 1 : UINT64_MAX;
     a->free_budget = BYTES_PER_POLL;
-    if (now < decay->next_sweep || isinf(decay->delay) || !may_purge(a)) return;
+    if (!decaying || now < decay->next_sweep) return;
 
     decay->next_sweep = now + decay->delay / SWEEPS_PER_DELAY;
     /* If little was freed since the last reading, the dead pages were dead by then. That lets the
@@ -67,6 +69,7 @@ pa_status pa_set_decay(pa_arena *a, double seconds) {
     lock_acquire(&a->lock);
     a->decay.delay = seconds;
     a->decay.next_sweep = 0;
+    a->poll_at = 0;
     lock_release(&a->lock);
     return PA_OK;
 }

@@ -58,7 +58,10 @@ static NOINLINE void reuse(pa_arena *a, size_t index, uint32_t mask) {
 }
 
 void pa_warm_up(pa_arena *a, size_t offset, size_t end) {
-    if (end > a->touched) a->touched = end;
+    if (end > a->touched) {
+        if (a->touched <= HUGE_PAGE && end > HUGE_PAGE) a->poll_at = 0;
+        a->touched = end;
+    }
     if (end == a->stats.offset) {
         if (offset < a->warm_start) a->warm_start = offset;
         a->warm_end = end;

@@ -80,6 +80,14 @@ static void a_spike_goes_back_after_the_delay(void (*call)(void), int calls_a_se
     EXPECT(resident() <= KEPT);
 }
 
+static void a_small_arena_starts_to_keep_time_when_it_grows(void) {
+    start((pa_config){0});
+    go_on(small_malloc, 1, 10);
+    pa_mfree(arena, written(2 * KEPT)); /* too little for the free to read the clock */
+    go_on(small_malloc, 1.5, 10);
+    EXPECT(resident() <= KEPT);
+}
+
 static void one_call_after_a_sleep_is_enough(void) {
     start((pa_config){0});
     pa_mfree(arena, written(SPIKE));
@@ -244,6 +252,7 @@ int main(void) {
         a_spike_goes_back_after_the_delay(calls[i], 2);
         a_spike_goes_back_after_the_delay(calls[i], 1000);
     }
+    a_small_arena_starts_to_keep_time_when_it_grows();
     one_call_after_a_sleep_is_enough();
     holes_go_back(MiB, 32, KEPT);
     holes_go_back(MiB, 2, KEPT + MiB);
