@@ -13,8 +13,7 @@ static pa_arena *newest;
 static void before_fork(void) {
     pthread_mutex_lock(&registry_mutex);
     for (pa_arena *a = newest; a; a = a->older) {
-        /* Not by a bias, or a thread that was revoking it would hold the spin lock in the child. */
-        pa_lock_spin(&a->lock);
+        lock_acquire(&a->lock);
         lock_wait_until_free(&a->purge_lock);
     }
 }

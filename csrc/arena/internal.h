@@ -6,6 +6,10 @@
 #include "os.h"
 #include "pinarena.h"
 
+#define LIKELY(x) __builtin_expect(!!(x), 1)
+#define UNLIKELY(x) __builtin_expect(!!(x), 0)
+#define NOINLINE __attribute__((noinline))
+
 enum { SPARE, HOLE, CACHED, LIVE, RETAINED };
 
 /* A range of the slab. Spans tile [0, offset) in a ring, whose span 0 is an empty sentinel: its

@@ -1,10 +1,7 @@
 #include "os.h"
 
-#include <errno.h>
-#include <linux/membarrier.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
-#include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -73,18 +70,6 @@ size_t pa_os_discard(void *start, size_t nbytes) {
     uintptr_t end = ((uintptr_t)start + nbytes) & ~(uintptr_t)(page - 1);
     if (first >= end || madvise((void *)first, end - first, MADV_DONTNEED) != 0) return 0;
     return end - first;
-}
-
-bool pa_os_can_fence_all_threads(void) {
-    return syscall(SYS_membarrier, MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED, 0, 0) == 0;
-}
-
-void pa_os_fence_all_threads(void) {
-    if (syscall(SYS_membarrier, MEMBARRIER_CMD_PRIVATE_EXPEDITED, 0, 0) == 0) return;
-    /* A sandbox has forbidden the call since. By the next timer tick, every store has landed. */
-    struct timespec rest = {.tv_nsec = 20000000};
-    while (nanosleep(&rest, &rest) != 0 && errno == EINTR) {
-    }
 }
 
 size_t pa_os_memory_size(void) {

@@ -27,9 +27,6 @@ size_t pa_os_discard(void *start, size_t nbytes);
 size_t pa_os_page_size(void);
 /* A monotonic clock that is cheap to read, and moves every few milliseconds. */
 double pa_os_seconds(void);
-/* The second runs a memory barrier in every thread of the process, if the first has said yes. */
-bool pa_os_can_fence_all_threads(void);
-void pa_os_fence_all_threads(void);
 /* The size of the machine's memory. */
 size_t pa_os_memory_size(void);
 /* The most that the process may map, as set by `ulimit -v`, or SIZE_MAX. */

@@ -1,6 +1,5 @@
 /* Eight threads allocate, pin, free and reset on one arena, while the main one forks and logs. */
 #include "arena_testing.h"
-#include "../arena/internal.h"
 
 #include <pthread.h>
 #include <sched.h>
@@ -8,14 +7,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum {
-    THREADS = 8,
-    ROUNDS = 4000,
-    FORKS = 10,
-    MAILBOXES = 16,
-    CHILD_SECONDS = 20,
-    REVOCATIONS = 300
-};
+enum { THREADS = 8, ROUNDS = 4000, FORKS = 10, MAILBOXES = 16, CHILD_SECONDS = 20 };
 
 static pa_arena *arena;
 static _Atomic(void *) mailboxes[MAILBOXES]; /* so that one thread frees what another allocated */
@@ -97,41 +89,10 @@ static void fork_and_work(uint64_t seed) {
     EXPECT(waitpid(child, &status, 0) == child && status == 0);
 }
 
-static pa_lock lock;
-static unsigned long long guarded; /* a plain counter, which only the lock protects */
-static atomic_bool interrupting = true;
-
-static void count_one(void) {
-    lock_acquire(&lock);
-    unsigned long long before = *(volatile unsigned long long *)&guarded;
-    *(volatile unsigned long long *)&guarded = before + 1;
-    lock_release(&lock);
-}
-
-static void *interrupt(void *unused) {
-    for (int i = 0; i < REVOCATIONS; i++) {
-        while (!lock.bias && pa_os_can_fence_all_threads()) sched_yield();
-        count_one();
-    }
-    interrupting = false;
-    return unused;
-}
-
-static void a_bias_is_revoked_safely_and_granted_again(void) {
-    pthread_t thread;
-    unsigned long long count = 0;
-    EXPECT(pthread_create(&thread, NULL, interrupt, NULL) == 0);
-    for (; interrupting; count++) count_one();
-    pthread_join(thread, NULL);
-    EXPECT(guarded == count + REVOCATIONS);
-}
-
 int main(void) {
-    a_bias_is_revoked_safely_and_granted_again();
     pthread_t threads[THREADS];
     EXPECT(pa_create(&(pa_config){.capacity = 64 << 20}, &arena) == PA_OK);
     EXPECT(pa_set_decay(arena, 0) == PA_OK);
-    for (int i = 0; i <= BIAS_STREAK; i++) pa_poisons(arena); /* the workers start by revoking */
     for (uintptr_t i = 0; i < THREADS; i++) {
         pa_retain(arena);
         EXPECT(pthread_create(&threads[i], NULL, work, (void *)i) == 0);
