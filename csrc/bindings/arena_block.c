@@ -11,6 +11,7 @@ Block *block_new(Heap *heap, PyObject *label) {
     self->label = Py_NewRef(label);
     self->label_number = 0;
     self->on_device = heap->on_device;
+    self->block = (pa_block){0};
     self->leased = false;
     self->freed = false;
     return self;
@@ -18,6 +19,7 @@ Block *block_new(Heap *heap, PyObject *label) {
 
 static void block_dealloc(Block *self) {
     if (self->leased && !self->freed) pa_drop(self->core, self->block.handle);
+    if (!self->leased) pa_abandon(self->core, self->block.handle);
     pa_release(self->core);
     Py_DECREF(self->label);
     PyObject_Free(self);

@@ -108,3 +108,15 @@ def test_the_delay_is_an_option():
 def test_a_bad_delay_is_refused(bad, error):
     with pytest.raises(error, match="decay is a number of seconds"):
         Arena(decay=bad)
+
+
+def test_a_dropped_arena_frees_the_step_blocks_that_nothing_refers_to():
+    a = Arena("512MiB")
+    early, late, kept = (a.empty(n, "uint8") for n in (64 * MiB, 32 * MiB, 10))
+    early[:] = late[:] = kept[:] = 1
+    base = early.ctypes.data
+    del early, a
+    gc.collect()
+    assert 32 <= resident_mib(base) < 40 and late.all()
+    del late
+    assert resident_mib(base) < 8 and kept.all()
