@@ -1,7 +1,7 @@
 """Sorts an arena's live blocks by who made them and who pins them."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,10 +10,13 @@ import numpy as np
 from arena import state
 from arena._ffi import lib
 from arena._shim import Heap
-from arena.diagnostics.sites import Note, Origin, Stack, named, owner_of, shortened
+from arena.diagnostics.sites import Note, Stack, named, owner_of, shortened
 from arena.diagnostics.tables import MAX_ROWS, Column, counted
 from arena.diagnostics.usage import SAVED, TEMPORARIES, Share, merged
 from arena.sizes import format_size
+
+#: The fields of a holder that add up over its blocks.
+COUNTS = ("nbytes", "blocks", "pins", "deferred", "retained_bytes")
 
 
 class Pinner(NamedTuple):
@@ -50,7 +53,7 @@ class Holder:
     """With `track`, the path of the module that they count for."""
     role: str | None = None
     stack: Stack = field(default=(), repr=False)
-    """With `trace`, the call stack of the largest of them, innermost first."""
+    """With `trace`, the call stack behind most of their bytes, innermost first."""
 
     @property
     def key(self) -> tuple[Any, ...]:
@@ -111,71 +114,79 @@ def kind_of(flags: int) -> str:
     return "adopted" if flags & lib.PA_ADOPTED else "exempt" if flags & lib.PA_EXEMPT else "step"
 
 
+_Pins = tuple[tuple[int, tuple[str, ...]], ...]
+"""For each pin of a block, its label number and the autograd nodes behind it."""
+
+
 class _Namer:
-    """Puts names to the core's numbers, once for many blocks."""
+    """Puts names to the core's numbers. Blocks go by those numbers first, since names are slow."""
 
     def __init__(self, heap: Heap, tracked: Tracked | None) -> None:
-        self._heap, self._tracked = heap, tracked
+        self._heap, self._has_roles = heap, tracked is not None
+        self.tracked = tracked or Tracked({}, {}, ())
         self._origin = functools.cache(functools.partial(named, heap))
 
-    def share(self, block: int, nbytes: int, label: int, pin_label: int, pins: int) -> Share:
-        made: Origin = self._origin(label)
-        if self._tracked is None:
-            return Share(nbytes, 1, *made)
-        note = self._tracked.notes.get(block, Note())
-        module = note.module or self._origin(pin_label).module or made.module
-        role = note.role or (SAVED if pins else TEMPORARIES)
-        return Share(nbytes, 1, made.label, made.site, made.stack, module, role)
+    def shares(self, blocks: np.ndarray) -> list[Share]:
+        sizes: dict[tuple[Any, ...], list[int]] = {}
+        for block, nbytes, label, pin_label, pins, flags in _rows(blocks):
+            if not flags & lib.PA_RETAINED:
+                key = self.tracked.notes.get(block), label, pin_label, pins > 0
+                sizes.setdefault(key, []).append(nbytes)
+        inside = [Share(sum(it), len(it), *self._traits(*key)) for key, it in sizes.items()]
+        return merged([*inside, *self.tracked.outside])
 
-    def holder_key(self, block: int, label: int, flags: int, share: Share) -> tuple[Any, ...]:
+    def _traits(
+        self, note: Note | None, label: int, pin_label: int, pinned: bool
+    ) -> tuple[str | None, str | None, Stack, str | None, str | None]:
+        made, note = self._origin(label), note or Note()
+        module = note.module or self._origin(pin_label).module or made.module
+        role = note.role or (SAVED if pinned else TEMPORARIES)
+        return made.label, made.site, made.stack, module, role if self._has_roles else None
+
+    def pins(self, block: int) -> _Pins:
         numbers = [it // 2 for it in self._heap._standing.get(block, ())]
+        return tuple((it, tuple(self.tracked.nodes.get((block, it), ()))) for it in numbers)
+
+    def holder(
+        self, note: Note | None, label: int, pin_label: int, kind: str, pins: _Pins
+    ) -> Holder:
+        """One with no blocks yet."""
+        text, site, stack, module, role = self._traits(note, label, pin_label, bool(pins))
         pinners: dict[Pinner, None] = {}
         owners: list[str | None] = []
-        for number in numbers:
+        for number, nodes in pins:
             origin = self._origin(number)
-            nodes = self._tracked.nodes.get((block, number), ()) if self._tracked else ()
             owners += nodes or [owner_of(self._heap, number)]
-            elsewhere = f" in {origin.module}" if origin.module not in (None, share.module) else ""
+            elsewhere = f" in {origin.module}" if origin.module not in (None, module) else ""
             for name in nodes or (origin.label,):
                 pinners[Pinner(name and name + elsewhere, origin.site)] = None
         owner = next(filter(None, owners), None) or owner_of(self._heap, label)
-        kind = kind_of(flags)
-        return share.label, share.site, kind, tuple(pinners), owner, share.module, share.role
+        return Holder(text, site, kind, (*pinners,), owner, module=module, role=role, stack=stack)
 
 
 def _rows(blocks: np.ndarray, *more: str) -> Iterator[tuple[int, ...]]:
-    fields = ("id", "nbytes", "label", "pin_label", "pins", *more)
+    fields = ("id", "nbytes", "label", "pin_label", "pins", "flags", *more)
     return zip(*(blocks[name].tolist() for name in fields))
-
-
-def _holder(key: tuple[Any, ...]) -> Holder:
-    label, site, kind, pinned_by, owner, module, role = key
-    return Holder(label, site, kind, pinned_by, owner, module=module, role=role)
 
 
 def list_holders(heap: Heap, tracked: Tracked | None = None) -> Holders:
     """Groups the live blocks. It allocates nothing through NumPy, which may be using this arena."""
     blocks, stats, namer = state.list_blocks(heap), state.raw_stats(heap), _Namer(heap, tracked)
     tallies: dict[tuple[Any, ...], Holder] = {}
-    largest: dict[tuple[Any, ...], int] = {}
-    shares = list(tracked.outside if tracked else ())
     floor, retained = None, 0
-    for row in _rows(blocks, "offset", "epoch", "flags"):
-        block, nbytes, label, _, pins, offset, epoch, flags = row
+    for row in _rows(blocks, "offset", "epoch"):
+        block, nbytes, label, pin_label, pins, flags, offset, epoch = row
         if flags & lib.PA_RETAINED:
             retained += nbytes
             continue
-        shares.append(share := namer.share(*row[:5]))
-        key = namer.holder_key(block, label, flags, share)
+        note, standing = namer.tracked.notes.get(block), namer.pins(block) if pins else ()
+        key = note, label, pin_label, kind_of(flags), standing
         if key not in tallies:
-            tallies[key] = _holder(key)
-        if nbytes > largest.get(key, 0):
-            largest[key], tallies[key].stack = nbytes, share.stack
+            tallies[key] = namer.holder(*key)
         counting = [tallies[key]]
         survivor = epoch < stats.epoch and offset < stats.floor
         if survivor and offset + nbytes >= stats.floor:
-            floor = _holder(key)
-            floor.stack = share.stack
+            floor = namer.holder(*key)
             counting.append(floor)
         for holder in counting:
             holder.nbytes += nbytes
@@ -186,15 +197,24 @@ def list_holders(heap: Heap, tracked: Tracked | None = None) -> Holders:
             holder.retained_bytes += retained if survivor else 0
         if survivor:
             retained = 0
-    holders = sorted(tallies.values(), key=lambda holder: -holder.nbytes)
-    return Holders(holders, floor, merged(shares))
+    return Holders(_joined(tallies.values()), floor, namer.shares(blocks))
+
+
+def _joined(holders: Iterable[Holder]) -> list[Holder]:
+    """One line has many stacks. Its holder keeps the one with the most bytes."""
+    joined: dict[tuple[Any, ...], Holder] = {}
+    for it in sorted(holders, key=lambda holder: -holder.nbytes):
+        first = joined.setdefault(it.key, it)
+        if first is not it:
+            first.age = max(first.age, it.age)
+            for name in COUNTS:
+                setattr(first, name, getattr(first, name) + getattr(it, name))
+    return sorted(joined.values(), key=lambda holder: -holder.nbytes)
 
 
 def shares_at_peak(heap: Heap, tracked: Tracked | None) -> list[Share]:
     """Empty unless the peak is being watched."""
-    namer = _Namer(heap, tracked)
-    shares = [namer.share(*row) for row in _rows(state.list_peak(heap))]
-    return merged([*shares, *(tracked.outside if tracked else ())])
+    return _Namer(heap, tracked).shares(state.list_peak(heap))
 
 
 def tabulate(holders: Sequence[Holder], signed: bool = False) -> tuple[list[Column], list[str]]:

@@ -4,13 +4,18 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from arena._shim import Heap
-from arena.diagnostics.holders import Holder, Tracked, list_holders, shares_at_peak, tabulate
+from arena.diagnostics.holders import (
+    COUNTS,
+    Holder,
+    Tracked,
+    list_holders,
+    shares_at_peak,
+    tabulate,
+)
 from arena.diagnostics.tables import Column, Tabular, counted
 from arena.diagnostics.usage import Groups, Usage
 from arena.sizes import format_size
 from arena.state import Stats
-
-_COUNTS = ("nbytes", "blocks", "pins", "deferred")
 
 
 @dataclass(frozen=True, repr=False)
@@ -115,5 +120,4 @@ def report_of(heap: Heap, stats: Stats, tracked: Tracked | None, source: object)
 def _minus(now: Holder, then: Holder | None) -> Holder:
     if then is None:
         return now
-    changes = {name: getattr(now, name) - getattr(then, name) for name in _COUNTS}
-    return replace(now, **changes, retained_bytes=now.retained_bytes - then.retained_bytes)
+    return replace(now, **{name: getattr(now, name) - getattr(then, name) for name in COUNTS})
