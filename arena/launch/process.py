@@ -132,5 +132,5 @@ class Process:
             busy = sum(it.peak > 0 for it in workers)
             pages = self._recorder.write(settings.report, coverage, busy)
         summary.say(
-            *summary.totals(self.arena), *coverage, *summary.peaks(workers), *holders, *pages
+            *coverage, *summary.peaks(workers), *holders, *summary.totals(self.arena), *pages
         )

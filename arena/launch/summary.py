@@ -34,7 +34,7 @@ def totals(arena: Arena) -> list[str]:
     ]
     if stats.refusals:
         advice = "" if arena.trace else " --trace names the lines that hold the memory."
-        sentences.append(f"The arena refused {counted(stats.refusals, 'request')}.{advice}")
+        sentences.insert(0, f"The arena refused {counted(stats.refusals, 'request')}.{advice}")
     return sentences
 
 

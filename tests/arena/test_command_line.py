@@ -41,7 +41,7 @@ atexit.register(show)
 """
     result = python("-m", "arena", "--poison", "folder/script.py", script=script)
     assert result.stdout.split() == ["nan"] * 3
-    assert "arena: 3 allocations" in result.stderr
+    assert result.stderr.splitlines()[-1].startswith("arena: 3 allocations")
 
 
 def test_past_the_cap_the_program_fails_with_the_holders(python):
