@@ -23,6 +23,8 @@ from support.recordings import KIB
 
 from arena import Arena
 
+pytestmark = pytest.mark.slow
+
 WHOLE = [1, 1]
 
 

@@ -8,6 +8,8 @@ from support.processes import python
 
 from arena import Arena, ArenaWarning, Label
 
+pytestmark = pytest.mark.slow
+
 MARKUP = "</script><!--<b id=made>&amp; /*DATA*/ /*SCRIPT*/ \"'\\ \u4e2d"
 
 
@@ -82,7 +84,6 @@ def test_dropped_events_are_told(show):
     assert "20 events" in page.text("#warning") and not page.text("#empty")
 
 
-@pytest.mark.slow
 def test_100_000_blocks_are_answered_and_searched(show):
     page = show(recordings.crowd(100_000))
     assert "blocks 100,000" in page.text("#facts")
@@ -144,7 +145,6 @@ def test_the_light_page_is_legible(show, size):
     check_legible(show(long_names(), size), dark=False)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["chromium", "firefox"])
 def test_the_dark_page_is_legible(tmp_path, name):
     long_names().save(tmp_path / "page.html")

@@ -11,7 +11,10 @@ from support.recordings import KIB
 from arena import Arena, Label
 
 # This is arithmetic, which one browser is enough for.
-pytestmark = pytest.mark.parametrize("tab", ["chromium"], indirect=True, scope="module")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.parametrize("tab", ["chromium"], indirect=True, scope="module"),
+]
 
 
 def recording_of(step, steps=40, resets=False, trace=False):
