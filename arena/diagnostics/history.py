@@ -5,7 +5,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from arena.diagnostics.sites import Note, Origin
-from arena.diagnostics.usage import SAVED, TEMPORARIES
+from arena.diagnostics.usage import module_and_role
 
 
 class BlockState(IntEnum):
@@ -123,13 +123,10 @@ class History:
         return distinct, indices
 
     def _traits(self, it: Rectangle, note: Note) -> Traits:
-        origin, role = self.names[it.name], note.role
-        if self.tracked and not role:
-            role = SAVED if it.pins else TEMPORARIES
-        if not it.pins:
-            return Traits(it.state, origin, note.module or origin.module, role, None, None)
-        pinner = self.names[it.pinner]
-        module = note.module or pinner.module or origin.module
+        origin, pinner = self.names[it.name], self.names[it.pinner] if it.pins else None
+        module, role = module_and_role(note, origin, pinner, self.tracked)
+        if pinner is None:
+            return Traits(it.state, origin, module, role, None, None)
         pinned_by = pinner.label
         if note.node:
             pinned_by = f"{note.node} in {module}" if module else note.node

@@ -12,7 +12,7 @@ from arena._ffi import lib
 from arena._shim import Heap
 from arena.diagnostics.sites import Note, Stack, named, owner_of, shortened
 from arena.diagnostics.tables import MAX_ROWS, Column, counted
-from arena.diagnostics.usage import SAVED, TEMPORARIES, Share, merged
+from arena.diagnostics.usage import Share, merged, module_and_role
 from arena.sizes import format_size
 
 #: The fields of a holder that add up over its blocks.
@@ -138,10 +138,9 @@ class _Namer:
     def _traits(
         self, note: Note | None, label: int, pin_label: int, pinned: bool
     ) -> tuple[str | None, str | None, Stack, str | None, str | None]:
-        made, note = self._origin(label), note or Note()
-        module = note.module or self._origin(pin_label).module or made.module
-        role = note.role or (SAVED if pinned else TEMPORARIES)
-        return made.label, made.site, made.stack, module, role if self._has_roles else None
+        made, pinner = self._origin(label), self._origin(pin_label) if pinned else None
+        module, role = module_and_role(note or Note(), made, pinner, self._has_roles)
+        return made.label, made.site, made.stack, module, role
 
     def pins(self, block: int) -> _Pins:
         numbers = [it // 2 for it in self._heap._standing.get(block, ())]

@@ -133,13 +133,18 @@ def _stack_from(noted: Any, traced_from: Any = None) -> Stack:
     ]
     if not _own(frames):
         behind = inherited or (_stack_from(traced_from) if traced_from else ())
-        frames += behind[_own(behind)[0] :] if _own(behind) else ()
+        frames += behind[site_index(behind) :] if _own(behind) else ()
     own = _own(frames)  # what lies outside the last of these only launched the program
     return tuple(frames[: own[-1] + 1] if own else frames)
 
 
 def _own(frames: Stack | list[Frame]) -> list[int]:
     return [index for index, frame in enumerate(frames) if not frame.library]
+
+
+def site_index(stack: Stack) -> int:
+    """The place of the user's innermost frame or, if there is none, of the innermost of all."""
+    return next(iter(_own(stack)), 0)
 
 
 def named(heap: Heap, number: int) -> Origin:
@@ -149,8 +154,7 @@ def named(heap: Heap, number: int) -> Origin:
     if noted is None:
         return Origin(label)
     stack = _stack_from(noted, heap._traced_from)
-    own = [frame for frame in stack if not frame.library] or stack
-    return Origin(label, own[0].site if own else None, stack, noted[3])
+    return Origin(label, stack[site_index(stack)].site if stack else None, stack, noted[3])
 
 
 def owner_of(heap: Heap, number: int) -> str | None:

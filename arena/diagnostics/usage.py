@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from arena.diagnostics.sites import Stack, shortened
+from arena.diagnostics.sites import Note, Origin, Stack, shortened, site_index
 from arena.diagnostics.tables import MAX_ROWS, Column, Tabular, counted
 from arena.sizes import format_size
 
@@ -135,6 +135,16 @@ class Usage(Tabular):
         return [title + "."], columns, []
 
 
+def module_and_role(
+    note: Note, made: Origin, pinner: Origin | None, tracked: bool
+) -> tuple[str | None, str | None]:
+    """What a block counts as, in reports and pictures alike. `pinner` is None if it has no pin."""
+    module = note.module or (pinner.module if pinner else None) or made.module
+    if note.role or not tracked:
+        return module, note.role
+    return module, SAVED if pinner else TEMPORARIES
+
+
 def merged(shares: Iterable[Share]) -> list[Share]:
     """Adds up those that differ only in their counts. The largest is first, and none is zero."""
     nbytes: Counter[Any] = Counter()
@@ -150,7 +160,7 @@ def merged(shares: Iterable[Share]) -> list[Share]:
 def _frame_of(stack: Stack, frame: int | str) -> str | None:
     if isinstance(frame, str):
         return next((str(it) for it in stack if frame in it.file or frame == it.function), None)
-    index = frame + next((at for at, it in enumerate(stack) if not it.library), 0)
+    index = frame + site_index(stack)
     return str(stack[index]) if 0 <= index < len(stack) else None
 
 
