@@ -253,6 +253,8 @@ class Arena(Heap):
 
     def assert_unpinned(self) -> None:
         """Raises AssertionError, with the holders, if any block is pinned."""
+        if not self.stats().pinned_bytes:  # naming the holders of a tracked arena is slow
+            return
         if pins := balance.explain_pins(list_holders(self, self._tracked()).holders):
             raise AssertionError(pins)
 

@@ -92,7 +92,8 @@ class Holders(NamedTuple):
     """Largest first."""
     floor: Holder | None
     """The one block that holds the floor up."""
-    shares: list[Share]
+    blocks: np.ndarray
+    """The listing that they were made from."""
 
 
 class Tracked(NamedTuple):
@@ -196,7 +197,7 @@ def list_holders(heap: Heap, tracked: Tracked | None = None) -> Holders:
             holder.retained_bytes += retained if survivor else 0
         if survivor:
             retained = 0
-    return Holders(_joined(tallies.values()), floor, namer.shares(blocks))
+    return Holders(_joined(tallies.values()), floor, blocks)
 
 
 def _joined(holders: Iterable[Holder]) -> list[Holder]:
@@ -211,9 +212,8 @@ def _joined(holders: Iterable[Holder]) -> list[Holder]:
     return sorted(joined.values(), key=lambda holder: -holder.nbytes)
 
 
-def shares_at_peak(heap: Heap, tracked: Tracked | None) -> list[Share]:
-    """Empty unless the peak is being watched."""
-    return _Namer(heap, tracked).shares(state.list_peak(heap))
+def list_shares(heap: Heap, blocks: np.ndarray, tracked: Tracked | None) -> list[Share]:
+    return _Namer(heap, tracked).shares(blocks)
 
 
 def tabulate(holders: Sequence[Holder], signed: bool = False) -> tuple[list[Column], list[str]]:

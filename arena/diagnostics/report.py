@@ -9,13 +9,13 @@ from arena.diagnostics.holders import (
     Holder,
     Tracked,
     list_holders,
-    shares_at_peak,
+    list_shares,
     tabulate,
 )
 from arena.diagnostics.tables import Column, Tabular, counted
 from arena.diagnostics.usage import Groups, Usage
 from arena.sizes import format_size
-from arena.state import Stats
+from arena.state import Stats, list_peak
 
 
 @dataclass(frozen=True, repr=False)
@@ -111,8 +111,8 @@ class Report(Tabular):
 
 
 def report_of(heap: Heap, stats: Stats, tracked: Tracked | None, source: object) -> Report:
-    holders, floor, shares = list_holders(heap, tracked)
-    at_peak = shares_at_peak(heap, tracked)
+    holders, floor, blocks = list_holders(heap, tracked)
+    shares, at_peak = (list_shares(heap, it, tracked) for it in (blocks, list_peak(heap)))
     peak = Usage("At the peak", at_peak) if at_peak or tracked else None
     return Report(stats, holders, floor, Usage("Now", shares), peak, bool(tracked), _source=source)
 
