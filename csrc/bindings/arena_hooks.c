@@ -45,7 +45,7 @@ static void publish_peak(pa_arena *core) {
 }
 
 /* The library raises an error of its own, whose traceback will lead to the frame and line that are
- * noted here. The caller expects no Python to run, so the collector stays off. */
+ * noted here. */
 static void note_refusal(pa_arena *core, size_t nbytes) {
     pa_refusal it;
     pa_stats stats;
@@ -53,12 +53,9 @@ static void note_refusal(pa_arena *core, size_t nbytes) {
     pa_get_stats(core, &stats);
     if (!stats.refusals || pa_is_closed(core)) return;
     if (core == published_core) published->refused_bytes = nbytes;
-    if (!Py_IsInitialized() || !PyGILState_GetThisThreadState()) return;
 
-    PyGILState_STATE gil = PyGILState_Ensure();
-    PyObject *type, *value, *traceback;
-    PyErr_Fetch(&type, &value, &traceback);
-    int collects = PyGC_Disable();
+    shim_visit visit;
+    if (!shim_begin_visit(&visit)) return;
     PyFrameObject *frame = PyEval_GetFrame();
     if (frame) {
         PyObject *note = Py_BuildValue(
@@ -70,9 +67,7 @@ static void note_refusal(pa_arena *core, size_t nbytes) {
             PyList_SetSlice(refusals, 0, PyList_GET_SIZE(refusals) - KEPT_REFUSALS, NULL);
         Py_XDECREF(note);
     }
-    if (collects) PyGC_Enable();
-    PyErr_Restore(type, value, traceback);
-    PyGILState_Release(gil);
+    shim_end_visit(&visit);
 }
 
 static inline void *watched(void *core, size_t nbytes, void *ptr) {

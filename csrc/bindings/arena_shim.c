@@ -43,6 +43,20 @@ PyObject *shim_raise(Heap *heap, const char *method, PyObject *argument) {
     return shim_raise_result(PyObject_CallMethod((PyObject *)heap, method, "(O)", argument));
 }
 
+bool shim_begin_visit(shim_visit *visit) {
+    if (!Py_IsInitialized() || !PyGILState_GetThisThreadState()) return false;
+    visit->gil = PyGILState_Ensure();
+    PyErr_Fetch(&visit->type, &visit->value, &visit->traceback);
+    visit->collects = PyGC_Disable();
+    return true;
+}
+
+void shim_end_visit(shim_visit *visit) {
+    if (visit->collects) PyGC_Enable();
+    PyErr_Restore(visit->type, visit->value, visit->traceback);
+    PyGILState_Release(visit->gil);
+}
+
 static PyMethodDef functions[] = {
     {"set_numpy_handler", shim_set_numpy_handler, METH_O,
      "Sets NumPy's allocator for the current context, and returns the one before."},

@@ -81,6 +81,18 @@ PyObject *shim_raise_result(PyObject *error);
 /* Raises the exception that the Python method `method(argument)` returns. Gives NULL. */
 PyObject *shim_raise(Heap *heap, const char *method, PyObject *argument);
 
+/* A visit to Python from a library's allocator, which may not hold the GIL and expects no Python to
+ * run. So the collector stays off, and any error is dropped in favour of the one from before. */
+typedef struct {
+    PyGILState_STATE gil;
+    PyObject *type, *value, *traceback;
+    int collects;
+} shim_visit;
+
+/* Returns false, and begins nothing, in a thread that Python does not know. */
+bool shim_begin_visit(shim_visit *visit);
+void shim_end_visit(shim_visit *visit);
+
 /* An object for a block that the caller then fills in. */
 Block *block_new(Heap *heap, PyObject *label);
 

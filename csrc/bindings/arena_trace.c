@@ -5,23 +5,16 @@
 /* The core may outlive its Heap, so the labeller looks the Heap up here, under the GIL. */
 static Heap *traced_heaps;
 
-/* PyTorch allocates with the GIL released, and NumPy sometimes does. The caller expects no Python
- * to run, so the collector stays off, and a failure only costs the block its line. */
+/* PyTorch allocates with the GIL released, and NumPy sometimes does. A failure only costs the block
+ * its line. */
 static uint32_t label_running_line(pa_arena *core) {
-    if (!Py_IsInitialized() || !PyGILState_GetThisThreadState()) return 0;
-    PyGILState_STATE gil = PyGILState_Ensure();
+    shim_visit visit;
+    if (!shim_begin_visit(&visit)) return 0;
     Heap *heap = traced_heaps;
     while (heap && heap->core != core) heap = heap->next_traced;
     uint32_t label = 0;
-    if (heap) {
-        PyObject *type, *value, *traceback;
-        PyErr_Fetch(&type, &value, &traceback);
-        int collects = PyGC_Disable();
-        if (heap_label_id(heap, Py_None, &label) < 0) label = 0;
-        if (collects) PyGC_Enable();
-        PyErr_Restore(type, value, traceback);
-    }
-    PyGILState_Release(gil);
+    if (heap && heap_label_id(heap, Py_None, &label) < 0) label = 0;
+    shim_end_visit(&visit);
     return label;
 }
 
