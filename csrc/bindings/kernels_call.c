@@ -13,6 +13,9 @@ PyArray_Descr *numpy_dtype(int dtype) {
 }
 
 int binding_init(void) {
+    PyObject *ml_dtypes = PyImport_ImportModule("ml_dtypes"); /* it gives NumPy bfloat16 */
+    if (!ml_dtypes) return -1;
+    Py_DECREF(ml_dtypes);
     for (int dtype = 0; dtype < PK_DTYPE_COUNT; dtype++) {
         PyObject *name = PyUnicode_FromString(pk_dtypes[dtype].name);
         bool found = name && PyArray_DescrConverter(name, &numpy_dtypes[dtype]);

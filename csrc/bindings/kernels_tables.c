@@ -32,7 +32,7 @@ static PyObject *make_argument(const void *table, int index) {
                                         [PK_MODE] = "mode",     [PK_PROGRAM] = "program"};
     const pk_argument *it = (const pk_argument *)table + index;
     // clang-format off
-    return Py_BuildValue("{ss ss ss sz sO sO sO sO}",
+    return Py_BuildValue("{ss ss ss sz sO sO sO sO sO}",
         "name", it->name,
         "group", groups[it->group],
         "type", types[it->type],
@@ -40,6 +40,7 @@ static PyObject *make_argument(const void *table, int index) {
         "repeated", truth(it->repeated),
         "optional", truth(it->marks & PK_OPTIONAL),
         "in_place", truth(it->marks & PK_IN_PLACE),
+        "narrow", truth(it->marks & PK_NARROW),
         "addend", truth(it->marks & PK_ADDEND));
     // clang-format on
 }

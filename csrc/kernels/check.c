@@ -104,7 +104,15 @@ static bool append_dtypes(pk_error *error, unsigned allowed, int given) {
     return append(error, ", not the unknown dtype %d", given);
 }
 
-/* The first tensor of dtype T narrows `shared` to its own dtype. */
+/* These dtypes, and the narrow floats that compute in one of them. */
+static unsigned with_narrow(unsigned dtypes) {
+    for (int dtype = 0; dtype < PK_DTYPE_COUNT; dtype++)
+        if (pk_dtypes[dtype].is_float && has_dtype(dtypes, pk_dtypes[dtype].compute))
+            dtypes |= 1u << dtype;
+    return dtypes;
+}
+
+/* The first tensor of dtype T leaves in `shared` only the dtype that it computes in. */
 static bool check_tensors(const pk_signature *kernel, const pk_layout *layout,
                           const pk_tensor *tensors, int count, unsigned *shared, pk_error *error) {
     for (int i = 0; i < count; i++) {
@@ -114,13 +122,15 @@ static bool check_tensors(const pk_signature *kernel, const pk_layout *layout,
             return pk_refuse(error, kernel, layout, i, "is not optional");
         }
         unsigned allowed = marks & PK_SHARED_DTYPE ? *shared : marks;
+        if (marks & PK_NARROW && !has_dtype(allowed, tensors[i].dtype))
+            allowed = with_narrow(allowed);
         if (!has_dtype(allowed, tensors[i].dtype)) {
-            bool narrowed = marks & PK_SHARED_DTYPE && allowed != kernel->dtypes;
+            bool is_settled = marks & PK_SHARED_DTYPE && *shared != kernel->dtypes;
             pk_refuse(error, kernel, layout, i, "must%s be ",
-                      narrowed ? ", like the operands before it," : "");
+                      is_settled ? ", like the operands before it," : "");
             return append_dtypes(error, allowed, tensors[i].dtype);
         }
-        if (marks & PK_SHARED_DTYPE) *shared = 1u << tensors[i].dtype;
+        if (marks & PK_SHARED_DTYPE) *shared = 1u << pk_dtypes[tensors[i].dtype].compute;
     }
     return true;
 }
@@ -144,10 +154,10 @@ static bool check_program(const pk_signature *kernel, const pk_call *call, const
         return append_dtypes(error, *shared, program->dtype);
     }
     if (program) *shared = 1u << program->dtype;
-    /* The first output holds the partial results before the epilogue runs. */
-    if (kernel->takes_epilogue && !has_dtype(*shared, call->out[0].dtype)) {
+    /* The first output holds the partial results before the epilogue runs, unless it is narrow. */
+    if (kernel->takes_epilogue && !has_dtype(with_narrow(*shared), call->out[0].dtype)) {
         pk_refuse(error, kernel, &layouts[PK_GROUP_out], 0, "must be ");
-        return append_dtypes(error, *shared, call->out[0].dtype);
+        return append_dtypes(error, with_narrow(*shared), call->out[0].dtype);
     }
     return true;
 }

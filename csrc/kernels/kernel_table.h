@@ -10,9 +10,11 @@
  * arguments  OUT and IN are tensors. Their dtype is T, FLOAT64, INT64, BOOLEAN, ANY_FLOAT or
  *            ANY_DTYPE, which `|` may join to these marks:
  *              OPTIONAL  it may be None;
+ *              NARROW    where T is float32 it may be bfloat16, whatever the other operands are.
+ *                        The kernel computes as if in float32, and rounds an output once;
  *              IN_PLACE  it may be the same memory as the first output, if their layouts are equal;
- *              ADDEND    the kernel adds it to the first output, so the compiler may put there the
- *                        other operand of an addition that follows.
+ *              ADDEND    the kernel adds it to the first output, as that would be stored, so the
+ *                        compiler may put there the other operand of an addition that follows.
  *            INT, FLOAT, FLAG, MODE (of shared/modes.h) and PROGRAM are params.
  *            A run of EACH_OUT, EACH_IN or EACH_FLAG repeats, as a whole, any number of times.
  * traits     fields of pk_signature in signatures.h, such as `.updates = true`.
@@ -44,33 +46,35 @@ KERNEL(random_bits, EVERY_ENGINE, ONLY_INT64, OUT(out, T) IN(key, INT64) INT(str
 /* a (..., m, k) @ b (..., k, n), with any strides; leading axes broadcast. Each element is one
  * chain of fused multiply-adds from zero, in the order of k. With a program, the product is its
  * first input, the extras (as in map) are the others, and outs are its outputs; without one there
- * is one out. Outs have unit stride in their last axis, and the first has dtype T. No out overlaps
- * any input. */
+ * is one out. Outs have unit stride in their last axis, and the first is T or narrow. No out
+ * overlaps any input. */
 KERNEL(matmul, EVERY_ENGINE, FLOATS,
-       EACH_OUT(outs, ANY_DTYPE) IN(a, T) IN(b, T) EACH_IN(extras, ANY_DTYPE) PROGRAM(program),
+       EACH_OUT(outs, ANY_DTYPE) IN(a, T | NARROW) IN(b, T | NARROW) EACH_IN(extras, ANY_DTYPE)
+       PROGRAM(program),
        .primitive = true, .takes_epilogue = true, .strided_rows = true)
 
 /* x (outer, n, inner), any strides -> out (outer, inner). SUM divides by divisor, which is 1 for
  * int64. NaN propagates. A result depends only on its n values and their order. */
 KERNEL(reduce, EVERY_ENGINE, FLOATS_OR_INT64,
-       OUT(out, T) IN(x, T) MODE(kind, reduce_kind) FLOAT(divisor),
+       OUT(out, T | NARROW) IN(x, T | NARROW) MODE(kind, reduce_kind) FLOAT(divisor),
        .primitive = true)
 
 /* out[o, j, i] = x[o, indices[o, j, i], i], for x (outer, n, inner). The inputs have any strides.
  * An index from -n to -1 counts from the end. */
-KERNEL(gather, EVERY_ENGINE, FLOATS_OR_INT64, OUT(out, T) IN(indices, INT64) IN(x, T),
+KERNEL(gather, EVERY_ENGINE, FLOATS_OR_INT64,
+       OUT(out, T | NARROW) IN(indices, INT64) IN(x, T | NARROW),
        .primitive = true, .checks = "index")
 
 /* Scatter-add: dx[o, indices[o, j, i], i] += g[o, j, i], in the order of j. The inputs have any
  * strides. */
-KERNEL(gather_grad, EVERY_ENGINE, FLOATS_OR_INT64, OUT(dx, T) IN(indices, INT64) IN(g, T),
+KERNEL(gather_grad, EVERY_ENGINE, FLOATS_OR_INT64, OUT(dx, T) IN(indices, INT64) IN(g, T | NARROW),
        .primitive = true, .updates = true, .checks = "index")
 
 /* out[o, indices[o, j, i], i] = values[o, j, i], in the order of j, so that the last of equal
  * indices wins. It touches no other element of out, and none if any index is bad. An index from -n
  * to -1 counts from the end with `from_end`, and is bad without it. Any strides. */
 KERNEL(scatter, EVERY_ENGINE, FLOATS_OR_INT64,
-       OUT(out, T) IN(indices, INT64) IN(values, T) FLAG(from_end),
+       OUT(out, T | NARROW) IN(indices, INT64) IN(values, T | NARROW) FLAG(from_end),
        .primitive = true, .updates = true, .checks = "index")
 
 /* A prefix scan along the middle axis of x (outer, n, inner), or with `reverse` from its end. Each
@@ -93,37 +97,40 @@ KERNEL(sort, EVERY_ENGINE, FLOATS_OR_INT64,
 
 /* Over the rows of x (rows, n). PLAIN is softmax, LOG is log_softmax, and for LOGSUMEXP y is
  * (rows,). */
-KERNEL(softmax, EVERY_ENGINE, FLOATS, OUT(y, T) IN(x, T | IN_PLACE) MODE(kind, softmax_kind))
+KERNEL(softmax, EVERY_ENGINE, FLOATS,
+       OUT(y, T | NARROW) IN(x, T | NARROW | IN_PLACE) MODE(kind, softmax_kind))
 
 /* `saved` is y, or x for LOGSUMEXP. */
 KERNEL(softmax_grad, EVERY_ENGINE, FLOATS,
-       OUT(dx, T) IN(g, T | IN_PLACE) IN(saved, T) MODE(kind, softmax_kind))
+       OUT(dx, T | NARROW) IN(g, T | NARROW | IN_PLACE) IN(saved, T | NARROW)
+       MODE(kind, softmax_kind))
 
 /* x (rows, n); weight and bias (n,); stats (rows, 2) holds mean and 1 / sqrt(variance + eps).
  * Without `center` the mean is taken as zero, which makes it RMS norm. */
 KERNEL(norm, EVERY_ENGINE, FLOATS,
-       OUT(y, T) OUT(stats, T) IN(x, T) IN(weight, T | OPTIONAL) IN(bias, T | OPTIONAL)
-       FLOAT(eps) FLAG(center),
+       OUT(y, T | NARROW) OUT(stats, T) IN(x, T | NARROW) IN(weight, T | NARROW | OPTIONAL)
+       IN(bias, T | NARROW | OPTIONAL) FLOAT(eps) FLAG(center),
        .cheap_to_repeat = true)
 
 /* `addend` (rows, n) is the gradient that a residual connection brings. */
 KERNEL(norm_grad, EVERY_ENGINE, FLOATS,
-       OUT(dx, T | OPTIONAL) OUT(dweight, T | OPTIONAL) OUT(dbias, T | OPTIONAL)
-       IN(g, T | IN_PLACE) IN(x, T) IN(weight, T | OPTIONAL) IN(stats, T)
-       IN(addend, T | OPTIONAL | IN_PLACE | ADDEND) FLAG(center))
+       OUT(dx, T | NARROW | OPTIONAL) OUT(dweight, T | NARROW | OPTIONAL)
+       OUT(dbias, T | NARROW | OPTIONAL)
+       IN(g, T | NARROW | IN_PLACE) IN(x, T | NARROW) IN(weight, T | NARROW | OPTIONAL) IN(stats, T)
+       IN(addend, T | NARROW | OPTIONAL | IN_PLACE | ADDEND) FLAG(center))
 
 /* logits (rows, n), targets (rows,). loss is (rows,) for NONE, and () otherwise. stats (rows, 2)
  * holds each row's max and the log of its shifted sum. count () is the number of targets that are
  * not ignored. */
 KERNEL(cross_entropy, EVERY_ENGINE, FLOATS,
-       OUT(loss, T) OUT(stats, T) OUT(count, INT64) IN(logits, T) IN(targets, INT64)
+       OUT(loss, T | NARROW) OUT(stats, T) OUT(count, INT64) IN(logits, T | NARROW) IN(targets, INT64)
        INT(ignore_index) MODE(reduction, loss_reduction),
        .checks = "target")
 
 /* g has the shape of the loss. */
 KERNEL(cross_entropy_grad, EVERY_ENGINE, FLOATS,
-       OUT(dlogits, T) IN(logits, T | IN_PLACE) IN(targets, INT64) IN(stats, T) IN(count, INT64)
-       IN(g, T) INT(ignore_index) MODE(reduction, loss_reduction))
+       OUT(dlogits, T | NARROW) IN(logits, T | NARROW | IN_PLACE) IN(targets, INT64) IN(stats, T)
+       IN(count, INT64) IN(g, T | NARROW) INT(ignore_index) MODE(reduction, loss_reduction))
 
 /* Over the rows of x (rows, n), n a power of two. For half = 1, 2, 4...: each pair (a, b) that is
  * half apart becomes (a + b, a - b). Last, every element is multiplied by scale. */
@@ -152,11 +159,11 @@ KERNEL(recurrence_grad, CPU_ONLY, FLOATS,
 /* y = x / (1 - p) where kept, else x * 0. An element is kept if its number from random_bits is at
  * least p * 2^24, rounded to the nearest integer. */
 KERNEL(dropout, EVERY_ENGINE, FLOATS,
-       OUT(y, T) IN(x, T | IN_PLACE) IN(key, INT64) FLOAT(p) INT(stream),
+       OUT(y, T | NARROW) IN(x, T | NARROW | IN_PLACE) IN(key, INT64) FLOAT(p) INT(stream),
        .cheap_to_repeat = true)
 
 #define ATTENTION_OPTIONS                                                                          \
-    IN(mask, BOOLEAN | OPTIONAL) IN(bias, T | OPTIONAL) IN(key, INT64 | OPTIONAL)                  \
+    IN(mask, BOOLEAN | OPTIONAL) IN(bias, T | NARROW | OPTIONAL) IN(key, INT64 | OPTIONAL)         \
     INT(heads) INT(kv_heads) FLAG(causal) FLOAT(scale) FLOAT(p) INT(stream)
 
 /* q (batch, queries, heads * dim), k (batch, keys, kv_heads * dim), v (batch, keys,
@@ -166,20 +173,23 @@ KERNEL(dropout, EVERY_ENGINE, FLOATS,
  * the engine. mask has any strides, and the floats but stats need unit stride only in their last
  * axis. key, p and stream are dropout's, over a tensor of the mask's shape. */
 KERNEL(attention, EVERY_ENGINE, FLOATS,
-       OUT(out, T) OUT(stats, T) IN(q, T) IN(k, T) IN(v, T) ATTENTION_OPTIONS)
+       OUT(out, T | NARROW) OUT(stats, T) IN(q, T | NARROW) IN(k, T | NARROW) IN(v, T | NARROW)
+       ATTENTION_OPTIONS)
 
 KERNEL(attention_grad, EVERY_ENGINE, FLOATS,
-       OUT(dq, T) OUT(dk, T) OUT(dv, T) OUT(dbias, T | OPTIONAL)
-       IN(g, T) IN(q, T) IN(k, T) IN(v, T) IN(stats, T) ATTENTION_OPTIONS,
+       OUT(dq, T | NARROW) OUT(dk, T | NARROW) OUT(dv, T | NARROW) OUT(dbias, T | OPTIONAL)
+       IN(g, T | NARROW) IN(q, T | NARROW) IN(k, T | NARROW) IN(v, T | NARROW) IN(stats, T)
+       ATTENTION_OPTIONS,
        .strided_rows = true)
 
 #undef ATTENTION_OPTIONS
 
 /* out[i] = table[ids[i]], for ids (n,) and table (rows, width). */
-KERNEL(embedding, EVERY_ENGINE, FLOATS, OUT(out, T) IN(ids, INT64) IN(table, T), .checks = "id")
+KERNEL(embedding, EVERY_ENGINE, FLOATS, OUT(out, T | NARROW) IN(ids, INT64) IN(table, T | NARROW),
+       .checks = "id")
 
 /* dtable[ids[i]] += g[i], in the order of i. */
-KERNEL(embedding_grad, EVERY_ENGINE, FLOATS, OUT(dtable, T) IN(ids, INT64) IN(g, T),
+KERNEL(embedding_grad, EVERY_ENGINE, FLOATS, OUT(dtable, T) IN(ids, INT64) IN(g, T | NARROW),
        .updates = true, .checks = "id")
 
 /* ---- Fused kernels of images ---- */
@@ -214,19 +224,20 @@ KERNEL(pool2d_grad, EVERY_ENGINE, FLOATS,
 #undef WINDOW
 
 /* x (outer, channels, inner), not empty -> each channel's mean and biased variance. */
-KERNEL(batch_stats, EVERY_ENGINE, FLOATS, OUT(mean, T) OUT(variance, T) IN(x, T))
+KERNEL(batch_stats, EVERY_ENGINE, FLOATS, OUT(mean, T) OUT(variance, T) IN(x, T | NARROW))
 
 /* g and x are as above, but may be empty; the others are (channels,). With z = (x - mean) * rstd,
  * and sums over a channel's n elements: dbias = sum(g), dweight = sum(g * z), and
  * dx = (g - dbias / n - z * dweight / n) * scale. */
 KERNEL(batch_norm_grad, EVERY_ENGINE, FLOATS,
-       OUT(dx, T | OPTIONAL) OUT(dweight, T | OPTIONAL) OUT(dbias, T | OPTIONAL)
-       IN(g, T | IN_PLACE) IN(x, T) IN(mean, T) IN(rstd, T) IN(scale, T))
+       OUT(dx, T | NARROW | OPTIONAL) OUT(dweight, T | OPTIONAL) OUT(dbias, T | OPTIONAL)
+       IN(g, T | NARROW | IN_PLACE) IN(x, T | NARROW) IN(mean, T) IN(rstd, T) IN(scale, T))
 
 /* ---- Fused kernels over many tensors ---- */
 
 /* targets[i] += sources[i] where adds[i], and else targets[i] = sources[i]. */
-KERNEL(accumulate, EVERY_ENGINE, FLOATS, EACH_OUT(targets, T) EACH_IN(sources, T) EACH_FLAG(adds),
+KERNEL(accumulate, EVERY_ENGINE, FLOATS,
+       EACH_OUT(targets, T | NARROW) EACH_IN(sources, T | NARROW) EACH_FLAG(adds),
        .updates = true)
 
 /* total () is the sum of the squares of every element. */

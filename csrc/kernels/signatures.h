@@ -13,7 +13,8 @@ enum {
     PK_SHARED_DTYPE = 1 << 16, /* its dtype is T, the one that selects the kernel's build */
     PK_OPTIONAL = 1 << 17,
     PK_IN_PLACE = 1 << 18,
-    PK_ADDEND = 1 << 19
+    PK_ADDEND = 1 << 19,
+    PK_NARROW = 1 << 20
 };
 
 typedef struct {

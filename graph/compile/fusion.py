@@ -1,7 +1,8 @@
 """Joins an elementwise launch to the launch that feeds it, so that the values between them stay in
 cache. That launch is another elementwise one, or one that takes an epilogue or an addend.
 
-The joined program runs the same steps on the same values, so no bit changes.
+The joined program runs the same steps on the same values, so no bit changes. Where a value would
+have passed through a narrow dtype, a step rounds it as the store would have.
 """
 
 from __future__ import annotations
@@ -25,6 +26,7 @@ from graph.compile.ir import (
     writes_state,
 )
 from graph.engines import program as limits
+from graph.engines.dtypes import is_narrow, widened
 from graph.engines.kernels import KERNELS, Kernel
 from graph.engines.launch import Launch
 from graph.engines.program import Program
@@ -86,7 +88,7 @@ def _end_of_run(code: list[Launch], start: int, uses: Uses) -> int:
         fed = [t for t in it.ins if t.buffer in held]
         if not all(held[t.buffer] and fills(t) and t.shape == shape for t in fed):
             return at
-        held |= {t.buffer: program.stores_exactly(i, t.dtype) for i, t in enumerate(it.outs)}
+        held |= {t.buffer: _can_forward(program, i, t) for i, t in enumerate(it.outs)}
     return stop
 
 
@@ -94,7 +96,10 @@ def _join_run(run: list[Launch], stop: int, uses: Uses) -> Launch | None:
     joined = _ProgramBuilder()
     made: dict[Buffer, tuple[Tensor, _Register]] = {}
     for it in run:
-        inputs = [made[t.buffer][1] if t.buffer in made else joined.input(t) for t in it.ins]
+        inputs = [
+            joined.as_stored(*made[t.buffer]) if t.buffer in made else joined.input(t)
+            for t in it.ins
+        ]
         made |= {t.buffer: (t, r) for t, r in zip(it.outs, joined.append(it.params[0], inputs))}
     stores = [made[buffer] for buffer in made if uses.reads.get(buffer, [0])[-1] >= stop]
     program = joined.build(run[0].params[0].dtype, [register for _, register in stores])
@@ -113,6 +118,13 @@ def _join(first: Launch, second: Launch, uses: Uses, readers: Counter[Buffer]) -
     if kernel.elementwise or kernel.takes_epilogue:
         return _join_programs(first, kernel, second, readers)
     return None
+
+
+def _can_forward(program: Program, output: int, t: Tensor) -> bool:
+    """Whether a register can stand for what a later map would load from this output."""
+    if is_narrow(t.dtype):
+        return widened(t.dtype) == program.dtype
+    return program.stores_exactly(output, t.dtype)
 
 
 def _movable(it: Launch, uses: Uses) -> bool:
@@ -145,7 +157,7 @@ def _join_programs(
     first: Launch, kernel: Kernel, second: Launch, readers: Counter[Buffer]
 ) -> Launch | None:
     """Appends the program of `second` to that of `first`, which may have none yet."""
-    head: Program = first.params[0] or Program(first.outs[0].dtype, 1, (), (), (0,))
+    head: Program = first.params[0] or Program(widened(first.outs[0].dtype), 1, (), (), (0,))
     tail: Program = second.params[0]
     shape, tail_shape = first.outs[0].shape, second.outs[0].shape
     if head.dtype != tail.dtype or first.outs[0].size != second.outs[0].size:
@@ -155,15 +167,14 @@ def _join_programs(
     head_inputs = [joined.input(None)] if kernel.takes_epilogue else []
     head_inputs += map(joined.input, first.ins[kernel.own_inputs :])
     made = {out.buffer: (out, r) for out, r in zip(first.outs, joined.append(head, head_inputs))}
-    exact = {t.buffer for at, t in enumerate(first.outs) if head.stores_exactly(at, t.dtype)}
+    exact = {t.buffer for at, t in enumerate(first.outs) if _can_forward(head, at, t)}
     tail_inputs = []
     for t in second.ins:
         if t.buffer in made:
             out, register = made[t.buffer]
-            # The register holds the stored value only if the store did not change it.
             if not fills(t) or t.size != out.size or t.buffer not in exact:
                 return None
-            tail_inputs.append(register)
+            tail_inputs.append(joined.as_stored(out, register))
         elif (view := _in_shape(t, tail_shape, shape)) is not None:
             tail_inputs.append(joined.input(view))
         else:
@@ -193,6 +204,14 @@ class _ProgramBuilder:
         """None stands for the result of the kernel whose epilogue this is."""
         key = None if t is None else (id(t.buffer), t.offset, t.shape, t.strides, t.dtype)
         return _INPUTS, self._inputs.setdefault(key, (len(self._inputs), t))[0]
+
+    def as_stored(self, t: Tensor, register: _Register) -> _Register:
+        """A register with the value that `t` would hold if this one were stored there."""
+        if (formula := limits.ROUNDINGS.get(t.dtype)) is None:
+            return register
+        if (formula, [register]) not in self._steps:
+            self._steps.append((formula, [register]))
+        return _STEPS, self._steps.index((formula, [register]))
 
     def tensors(self) -> list[Tensor]:
         return [t for _, t in self._inputs.values() if t is not None]

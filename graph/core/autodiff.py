@@ -35,6 +35,7 @@ class GradientFor(Op):
     stands for zeros. `what` is its name in an error."""
 
     name = "gradient"
+    narrow = True
 
     def __init__(self, what: str) -> None:
         self.what = what
@@ -63,6 +64,7 @@ class AddGradients(Op):
     """The sum of two gradients of one value."""
 
     name = "add_gradients"
+    narrow = True
 
     def infer(self, a: Tensor, b: Tensor) -> Spec:
         return a.spec

@@ -10,6 +10,14 @@ import numpy as np
 from graph.core.journal import Journal
 from graph.core.saver import Saver
 from graph.core.scope import Scope
+from graph.core.widening import (
+    is_narrow_tensor,
+    narrow_saves,
+    round_results,
+    widen,
+    widen_saves,
+    widening_casts,
+)
 from graph.engines.arrays import check_shape
 from graph.engines.base import Engine
 from graph.engines.dtypes import BOOL, INT64
@@ -25,6 +33,10 @@ class Rules(Protocol):
     draws: bool
 
     def casts(self, operands: Sequence[Any]) -> dict[int, np.dtype]: ...
+
+    def takes_narrow(self, ctx: Context) -> bool: ...
+
+    def stored_type(self, operands: Sequence[Any]) -> np.dtype: ...
 
     def infer(self, *operands: Any) -> Spec | list[Spec] | None: ...
 
@@ -105,6 +117,8 @@ class Context:
         """For whatever the op works out from `inputs`. It is emptied when they change."""
         self._casts: dict[int, np.dtype] = {}
         self._types: list[Any] | None = None  # of the operands that `_casts` is for
+        self._widens = False  # those operands are narrow, and the op does not take them so
+        self._widened_saves: tuple[Any, ...] | None = None
         self._implementation, self._draws = op, op.draws
 
     def forward(self, operands: list[Any]) -> Any:
@@ -115,7 +129,14 @@ class Context:
             self.memo.clear()
             types = [t.dtype.char if isinstance(t, Tensor) else type(t) for t in operands]
             if types != self._types:
-                self._casts, self._types = self.op.casts(operands), types
+                self._widens = any(map(is_narrow_tensor, operands)) and not self.op.takes_narrow(
+                    self
+                )
+                casts = (
+                    widening_casts(self.op, operands) if self._widens else self.op.casts(operands)
+                )
+                self._casts, self._types = casts, types
+        narrow = list(operands) if self._widens else None
         for position, dtype in self._casts.items():
             operand = operands[position]
             if isinstance(operand, Tensor):
@@ -134,10 +155,31 @@ class Context:
                 self.spec = self.specs[0]
             self._implementation = self.op.implementation(self)
             self.given = given
+        if narrow is not None:
+            return self._forward_widened(narrow, operands)
         return self._implementation.forward(self, *operands)
 
+    def _forward_widened(self, narrow: list[Any], operands: list[Any]) -> Any:
+        saves: list[Any] = []
+        save, self.save = self.save, lambda *items: saves.extend(items)
+        try:
+            result = self._implementation.forward(self, *operands)
+        finally:
+            self.save = save
+        wide = result if isinstance(result, tuple) else (result,)
+        results = round_results(self.cast, wide, self.op.stored_type(narrow))
+        if saves and True in self.needs:
+            save(*narrow_saves(saves, [*wide, *operands], [*results, *narrow], self.snapshot))
+        return tuple(results) if isinstance(result, tuple) else results[0]
+
     def backward(self, grad: Any) -> Sequence[Any]:
-        return self._implementation.backward(self, grad)
+        if not self._widens:
+            return self._implementation.backward(self, grad)
+        try:
+            self._widened_saves = self.saver.saved and widen_saves(self.cast, self.saver.saved)
+            return self._implementation.backward(self, widen(self.cast, grad))
+        finally:
+            self._widened_saves = None
 
     def restore(self, other: Context) -> None:
         """Goes on from the forward that `other`, a context of the same node, ran last."""
@@ -145,7 +187,7 @@ class Context:
         self.specs, self.spec = other.specs, other.spec
         self.inputs, self.given = other.inputs, other.given
         self.memo, self._casts, self._types = dict(other.memo), other._casts, other._types
-        self._implementation = other._implementation
+        self._implementation, self._widens = other._implementation, other._widens
 
     def nested(self, op: Rules, needs: tuple[bool, ...]) -> Context:
         """A context for one op of this node's definition. It shares the node's name, mode and
@@ -157,7 +199,7 @@ class Context:
 
     @property
     def saved(self) -> tuple[Any, ...]:
-        return self.saver.saved
+        return self._widened_saves or self.saver.saved
 
     @property
     def training(self) -> bool:

@@ -25,6 +25,7 @@ from graph.engines.tensor import Spec, Tensor
 
 class CustomOp(BuildsGradients):
     numbers = True
+    narrow = True
 
     def __init__(self, node: Node, outputs: int = 1) -> None:
         self.node, self.name, self.outputs = node, node.name, outputs

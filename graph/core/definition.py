@@ -15,6 +15,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from graph.core.autodiff import AddGradients, BuildsGradients, GradientFor, Zeros
 from graph.core.context import Context
 from graph.core.expansion import Operand, cast, evaluate
@@ -22,7 +24,8 @@ from graph.core.leaves import apply, outputs_of
 from graph.core.op import Gradients, Op, Output
 from graph.core.schedule import reachable
 from graph.core.value import Literal, Value
-from graph.engines.dtypes import is_float
+from graph.core.widening import widening_casts
+from graph.engines.dtypes import FLOAT32, is_float, widened
 from graph.engines.errors import GraphError
 from graph.engines.launch import running_definition
 from graph.engines.tensor import Spec, Tensor
@@ -43,9 +46,15 @@ class Composite(Op):
         effect."""
         raise NotImplementedError
 
+    def takes_narrow(self, ctx: Context) -> bool:
+        """A definition gets widened operands, or each of its ops would round."""
+        return self.narrow and self._has_kernels(ctx, FLOAT32)
+
     def implementation(self, ctx: Context) -> Op:
-        supported = all(ctx.engine.supports(kernel, ctx.spec.dtype) for kernel in self.kernels)
-        return self if supported else ByDefinition(self)
+        return self if self._has_kernels(ctx, widened(ctx.spec.dtype)) else ByDefinition(self)
+
+    def _has_kernels(self, ctx: Context, dtype: np.dtype) -> bool:
+        return all(ctx.engine.supports(kernel, dtype) for kernel in self.kernels)
 
     def vjp(self, ctx: Context, grad: Any, *operands: Any) -> Sequence[Value | None]:
         results = _as_list(self.define(ctx, *operands))[: self.outputs]
@@ -104,7 +113,8 @@ class Vjp(Composite):
     own, which is how gradients nest.
     """
 
-    numbers = True
+    numbers = narrow = True
+    widens_in_vjp = False  # `_rule` does it
 
     def __init__(self, op: Op, wanted: Sequence[int]) -> None:
         self.op, self.wanted = op, wanted
@@ -128,6 +138,8 @@ class Vjp(Composite):
         given = operands[count:]
         rule: dict[int, Value | None] = {}
         if any(g is not None for g in grads):
+            if self.op.widens_in_vjp:
+                grads = [g if g is None else _widened(g) for g in grads]
             rule.update(enumerate(self._rule(ctx, grads[0] if count == 1 else grads, given)))
         results: list[Value] = []
         for position in self.wanted:
@@ -140,7 +152,9 @@ class Vjp(Composite):
     def _rule(self, ctx: Context, grad: Any, given: Sequence[Any]) -> Sequence[Value | None]:
         operands = list(given)
         tensors = [x.tensor if isinstance(x, Operand) else x for x in given]
-        for position, dtype in self.op.casts(tensors).items():
+        widens = self.op.widens_in_vjp
+        casts = widening_casts(self.op, tensors) if widens else self.op.casts(tensors)
+        for position, dtype in casts.items():
             operands[position] = cast(operands[position], dtype)
         needs = tuple([position in self.wanted for position in range(len(given))])
         return self.op.vjp(ctx.nested(self.op, needs), grad, *operands)
@@ -209,6 +223,10 @@ def _as_list(items: Any) -> list[Any]:
 
 def _as_operands(items: Sequence[Any]) -> list[Any]:
     return [Operand(x) if isinstance(x, Tensor) else x for x in items]
+
+
+def _widened(x: Operand) -> Operand:
+    return x if widened(x.dtype) == x.dtype else cast(x, widened(x.dtype))
 
 
 def _is_float_tensor(operand: Any) -> bool:

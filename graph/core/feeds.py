@@ -12,7 +12,7 @@ from graph.core.leaves import Placeholder
 from graph.core.schedule import Schedule
 from graph.engines.arrays import check_cast, has_own_dtype, held_as
 from graph.engines.base import Engine
-from graph.engines.dtypes import FLOAT32, FLOAT64, is_float
+from graph.engines.dtypes import BFLOAT16, FLOAT32, FLOAT64, is_float, is_narrow, promote
 from graph.engines.errors import GraphError
 from graph.engines.instructions import call_signature
 from graph.engines.tensor import Spec
@@ -35,7 +35,8 @@ class Feeds:
     """`declared` names the builder's inputs. Those that the outputs do not need may still be given.
 
     An input with no dtype of its own takes, if it is a float, the dtype that all the float
-    parameters share. Failing that an array keeps its own, and Python floats follow the arrays.
+    parameters share. Where they are of bfloat16 and float32, it is float32 unless it is given as
+    bfloat16. Failing that an array keeps its own, and Python floats follow the arrays.
     """
 
     def __init__(self, schedule: Schedule, declared: Sequence[str]) -> None:
@@ -52,7 +53,8 @@ class Feeds:
         floats = [p for p in schedule.parameters.values() if is_float(p.dtype)]
         # State such as a running total is often wider than the model.
         dtypes = {p.dtype for p in [p for p in floats if p not in schedule.updates] or floats}
-        self._model_dtype = dtypes.pop() if len(dtypes) == 1 else None
+        self._mixes_narrow = dtypes == {BFLOAT16, FLOAT32}
+        self._model_dtype = promote(*dtypes) if len(dtypes) == 1 or self._mixes_narrow else None
         self.known: dict[bytes | None, tuple[Order, Shapes]] = {}
         """By signature, the calls whose arrays are accepted whatever values they hold."""
 
@@ -78,7 +80,7 @@ class Feeds:
                 check_cast(array, dtype, f"input {leaf.name!r}")
             elif is_float(dtype) or leaf.requires_grad:
                 if self._model_dtype is not None:
-                    dtype = self._model_dtype
+                    dtype = dtype if self._mixes_narrow and is_narrow(dtype) else self._model_dtype
                 elif not is_float(dtype) or not has_own_dtype(given[leaf.name]):
                     dtype = self._widest(given, arrays)
             specs.append(Spec(array.shape, dtype))
@@ -98,8 +100,8 @@ class Feeds:
 
     def _widest(self, given: dict[str, Any], arrays: list[Any]) -> np.dtype:
         typed = [a for name, a in zip(self.names, arrays) if has_own_dtype(given[name])]
-        floats = {held_as(array.dtype) for array in typed if array.dtype.kind == "f"}
-        return FLOAT32 if floats == {FLOAT32} else FLOAT64
+        floats = [dtype for array in typed if is_float(dtype := held_as(array.dtype))]
+        return promote(*floats) if floats else FLOAT64
 
     def _by_name(self, count: int, kwargs: dict[str, Any]) -> dict[str, int]:
         """Each input's position among `count` arguments and then the keywords."""

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import Any
 
 from graph.core.context import Context
+from graph.engines.dtypes import compute_type, is_narrow, widened
 from graph.engines.tensor import Spec, Tensor
 
 
@@ -18,7 +20,8 @@ class SparseGradient(ABC):
 
     @abstractmethod
     def add_to(self, ctx: Context, total: Tensor) -> None:
-        """Adds itself, in place, to a contiguous tensor of its spec."""
+        """Adds itself, in place, to a contiguous tensor of its shape. A `Window` takes any float
+        dtype there, and the others need their compute dtype."""
 
 
 class Window(SparseGradient):
@@ -55,10 +58,15 @@ def _tiling(parts: list[SparseGradient]) -> list[Window]:
 
 
 class GradientSums:
-    """The gradients of a backward pass that have yet to be used, by slot."""
+    """The gradients of a backward pass that have yet to be used, by slot.
+
+    A sum of narrow gradients is kept in their compute dtype. Its last term waits until the sum is
+    taken, so that one launch adds it and rounds.
+    """
 
     def __init__(self) -> None:
         self._dense: dict[int, Tensor] = {}
+        self._last: dict[int, Tensor] = {}
         self._parts: dict[int, list[SparseGradient]] = {}
 
     def add(self, ctx: Context, slot: int, grad: Tensor | SparseGradient) -> None:
@@ -66,35 +74,49 @@ class GradientSums:
             self._parts.setdefault(slot, []).append(grad)
         elif (earlier := self._dense.get(slot)) is None:
             self._dense[slot] = grad
+        elif is_narrow(grad.dtype):
+            self._dense[slot], self._last[slot] = self._summed(ctx, slot, rounds=False), grad
         else:
             self._dense[slot] = ctx.map("add", ctx.empty(grad.shape, grad.dtype), earlier, grad)
 
+    def _summed(self, ctx: Context, slot: int, rounds: bool) -> Any:
+        """Removes the slot's dense gradients, and gives their sum or None."""
+        dense, last = self._dense.pop(slot, None), self._last.pop(slot, None)
+        if last is None:
+            return dense
+        dtype = last.dtype if rounds else compute_type(last.dtype)
+        return ctx.map("add", ctx.empty(last.shape, dtype), dense, last)
+
     def take(self, ctx: Context, slot: int) -> Tensor | None:
-        dense = self._dense.pop(slot, None)
+        dense = self._summed(ctx, slot, rounds=slot not in self._parts)
         if slot not in self._parts:
             return dense
         return densify(ctx, self._parts.pop(slot), dense)
 
     def add_into(self, ctx: Context, slot: int, total: Tensor) -> None:
-        """Like `take`, but adds the gradient to a contiguous tensor, in place."""
-        if (dense := self._dense.pop(slot, None)) is not None:
+        """Like `take`, but adds the gradient to a contiguous tensor of its compute dtype."""
+        if (dense := self._summed(ctx, slot, rounds=False)) is not None:
             ctx.map("add", total, total, dense)
         for part in self._parts.pop(slot, ()):
             part.add_to(ctx, total)
 
     def clear(self) -> None:
         self._dense.clear()
+        self._last.clear()
         self._parts.clear()
 
 
 def densify(ctx: Context, parts: list[SparseGradient], dense: Tensor | None = None) -> Tensor:
-    total = ctx.empty(*parts[0].spec)
+    shape, dtype = parts[0].spec
     if dense is None and (windows := _tiling(parts)):
+        total = ctx.empty(shape, dtype)
         for window in windows:
             ctx.copy(window.select(total), window.grad)
-    else:
-        # It starts as a copy, since other gradients may share `dense`.
-        ctx.copy(total, 0 if dense is None else dense)
-        for part in parts:
-            part.add_to(ctx, total)
-    return total
+        return total
+    adds_once = dense is None and len(parts) == 1 and isinstance(parts[0], Window)
+    # It starts as a copy, since other gradients may share `dense`.
+    total = ctx.empty(shape, dtype if adds_once else widened(dtype))
+    ctx.copy(total, 0 if dense is None else dense)
+    for part in parts:
+        part.add_to(ctx, total)
+    return ctx.cast(total, dtype)

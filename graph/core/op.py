@@ -10,7 +10,7 @@ import numpy as np
 from graph.core.context import Context
 from graph.core.gradients import SparseGradient
 from graph.core.scope import Scope
-from graph.engines.dtypes import BOOL, FLOAT32, INT64, is_float, promote
+from graph.engines.dtypes import BOOL, FLOAT32, INT64, is_float, is_narrow, promote, widened
 from graph.engines.tensor import Spec, Tensor
 
 Gradients = Sequence[Tensor | SparseGradient | None]
@@ -25,7 +25,13 @@ class Op:
 
     name: str
     floats: tuple[int, ...] = ()
-    """Operands that are cast to their common float dtype before any rule sees them."""
+    """Operands that are cast to their common float dtype before any rule sees them. A narrow one
+    stays as it is where that dtype is the one that it computes in."""
+    narrow = False
+    """Its rules take bfloat16 tensors, alone or among float32 ones. Any other op sees only widened
+    copies, and its results are rounded for it: see `graph/core/widening.py`."""
+    widens_in_vjp = True
+    """Its gradient rule gets widened operands, so that a rule of many ops rounds only once."""
     numbers = False
     """Python numbers, symbolic sizes among them, arrive as they are and not as 0-d tensors."""
     tensors: tuple[int, ...] = ()
@@ -54,11 +60,21 @@ class Op:
         """By position, the dtype of each operand that must be cast or made a tensor."""
         floats = [i for i in self.floats if i < len(operands) and operands[i] is not None]
         dtype = float_type(*[operands[i] for i in floats])
-        casts = {i: dtype for i in floats if getattr(operands[i], "dtype", BOOL) != dtype}
+        casts = {i: dtype for i in floats if not _serves_as(operands[i], dtype)}
         for i in self.tensors if self.numbers else range(len(operands)):
             if isinstance(operands[i], int | float):
-                casts.setdefault(i, result_type(operands[i]))
+                stays_narrow = type(operands[i]) is float and is_narrow(result_type(*operands))
+                casts.setdefault(i, result_type(*operands if stays_narrow else [operands[i]]))
         return casts
+
+    def takes_narrow(self, ctx: Context) -> bool:
+        """Whether narrow operands reach its rules as they are, on this context's engine."""
+        return self.narrow
+
+    def stored_type(self, operands: Sequence[Any]) -> np.dtype:
+        """For an op that does not take narrow operands: its float32 results are rounded to this
+        dtype, if that is narrow."""
+        return result_type(*operands)
 
     def implementation(self, ctx: Context) -> Op:
         """The op whose `forward` and `backward` run for the specs that `infer` has just given."""
@@ -99,25 +115,29 @@ class Output(Op):
 
 
 class Weak(Tensor):
-    """A constant that was a list of Python floats: like a Python float, it never makes a result
-    float64."""
+    """A constant that was a list of Python floats: like a Python float, it takes the dtype of
+    the floats that it meets."""
 
     __slots__ = ()
+
+
+def _serves_as(operand: Any, dtype: np.dtype) -> bool:
+    own = getattr(operand, "dtype", BOOL)
+    return dtype in (own, widened(own))
 
 
 def result_type(*operands: Any) -> np.dtype:
     """The widest float tensor's dtype. With none: float32 if a Python float takes part, else int64,
     else bool."""
-    found = BOOL
+    found, has_weak = BOOL, False
     for operand in operands:
         if isinstance(operand, Weak | float):
-            dtype = FLOAT32
+            has_weak = True
         elif isinstance(operand, Tensor | Spec):
-            dtype = operand.dtype
-        else:
-            dtype = INT64 if type(operand) is int else BOOL
-        found = promote(found, dtype)
-    return found
+            found = promote(found, operand.dtype)
+        elif type(operand) is int:
+            found = promote(found, INT64)
+    return FLOAT32 if has_weak and not is_float(found) else found
 
 
 def float_type(*operands: Any) -> np.dtype:

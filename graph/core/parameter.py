@@ -13,7 +13,7 @@ from graph.core.transaction import Access, transaction
 from graph.core.value import Value
 from graph.engines.arrays import as_array, check_cast, has_own_dtype, held_as
 from graph.engines.base import Counter
-from graph.engines.dtypes import FLOAT32, is_float
+from graph.engines.dtypes import FLOAT32, is_float, kind_of
 from graph.engines.errors import GraphError
 from graph.engines.tensor import Shape
 
@@ -21,7 +21,7 @@ from graph.engines.tensor import Shape
 class Parameter(Value):
     """A copy of `data` that graphs share and optimizers update.
 
-    A float32 or float64 array keeps its dtype; lists, integers and narrower floats become float32.
+    A bfloat16, float32 or float64 array keeps its dtype, and anything else becomes float32.
     """
 
     def __init__(self, data: Any, name: str | None = None, requires_grad: bool = True) -> None:
@@ -45,7 +45,7 @@ class Parameter(Value):
 
     @staticmethod
     def _keeps_dtype(dtype: np.dtype, from_array: bool) -> bool:
-        return dtype.kind == "f" and from_array
+        return kind_of(dtype) == "f" and from_array
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name} {self.shape} {self.dtype}>"
@@ -153,4 +153,4 @@ class Buffer(Parameter):
 
     @staticmethod
     def _keeps_dtype(dtype: np.dtype, from_array: bool) -> bool:
-        return dtype.kind != "f" or from_array
+        return kind_of(dtype) != "f" or from_array

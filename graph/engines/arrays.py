@@ -10,7 +10,16 @@ from typing import Any
 import numpy as np
 
 from arena import devices
-from graph.engines.dtypes import BOOL, FLOAT32, FLOAT64, INT64, is_float
+from graph.engines.dtypes import (
+    BFLOAT16,
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    INT64,
+    is_float,
+    is_narrow,
+    kind_of,
+)
 from graph.engines.errors import GraphError
 from graph.engines.tensor import MAX_ELEMENTS, MAX_RANK, Shape
 
@@ -21,7 +30,7 @@ def as_array(given: Any, what: str) -> np.ndarray:
     """A real-valued NumPy array in any layout, without a copy where none is needed."""
     if type(given) is not np.ndarray:
         given = _convert(given, what)
-    if given.dtype.isbuiltin == _REGISTERED:
+    if given.dtype.isbuiltin == _REGISTERED and not is_narrow(given.dtype):
         given = _widened(given)
     check_array(given, what)
     return given
@@ -41,7 +50,7 @@ def _convert(given: Any, what: str) -> np.ndarray:
     given = devices.to_host(given)
     try:
         if (torch := sys.modules.get("torch")) and isinstance(given, torch.Tensor):
-            return _values_of_tensor(given)
+            return _values_of_tensor(torch, given)
         if hasattr(type(given), "toarray"):  # a sparse array of SciPy's
             return np.asarray(given.toarray())
         # DLPack comes last: it has no way to give shards, packed bits or most narrow floats.
@@ -53,16 +62,18 @@ def _convert(given: Any, what: str) -> np.ndarray:
         raise GraphError(f"{what} (a {kind}) cannot be read as an array: {error}") from error
 
 
-def _values_of_tensor(t: Any) -> np.ndarray:
+def _values_of_tensor(torch: Any, t: Any) -> np.ndarray:
     t = t.detach()
     t = t.dequantize() if t.is_quantized else t.to_dense()
+    if t.dtype == torch.bfloat16:
+        return t.resolve_neg().view(torch.int16).numpy(force=True).view(BFLOAT16)
     if t.is_floating_point() and t.element_size() < 4:
         t = t.float()
     return t.numpy(force=True)  # which applies the negative and conjugate bits
 
 
 def _widened(array: np.ndarray) -> np.ndarray:
-    """A dtype of another library's, such as bfloat16 or int4, as one that holds all its values."""
+    """A dtype of another library's, such as float8 or int4, as one that holds all its values."""
     for dtype in (INT64, FLOAT32, FLOAT64):
         if np.can_cast(array.dtype, dtype):
             return array.astype(dtype)
@@ -70,7 +81,7 @@ def _widened(array: np.ndarray) -> np.ndarray:
 
 
 def check_array(array: Any, what: str) -> None:
-    if array.dtype.kind not in "fiub":
+    if kind_of(array.dtype) not in "fiub":
         raise GraphError(f"{what} has dtype {array.dtype}: it must hold floats, integers or bools")
     check_shape(array.shape, what)
     if array.dtype.kind == "u" and array.itemsize == 8 and array.size and array.max() >= 2**63:
@@ -88,11 +99,13 @@ def check_shape(shape: Shape, what: str) -> None:
 
 
 def held_as(dtype: Any, what: str = "dtype") -> np.dtype:
-    """Engines have four dtypes: narrow floats widen to float32, and all integers become int64."""
+    """The engines' dtype for it: float16 widens to float32, and all integers become int64."""
     try:
         dtype = np.dtype(dtype)
     except (TypeError, ValueError, SyntaxError) as error:
         raise GraphError(f"{what}: {dtype!r} is not a dtype") from error
+    if is_narrow(dtype):
+        return dtype
     if dtype.kind == "f":
         return FLOAT32 if dtype.itemsize <= 4 else FLOAT64
     if dtype.kind not in "iub":

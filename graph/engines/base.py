@@ -73,7 +73,8 @@ class Engine(ABC):
 
     def supports(self, kernel: str, dtype: np.dtype) -> bool:
         """Whether it has this kernel for this dtype. If not, an op runs by its definition.
-        The default is all that the kernel table allows."""
+        `dtype` is never narrow: a kernel for float32 also takes the bfloat16 operands that the
+        table allows. The default is all that the kernel table allows."""
         return kernel in KERNELS and dtype in KERNELS[kernel].dtypes
 
     @abstractmethod

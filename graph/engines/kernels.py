@@ -34,6 +34,8 @@ class Argument(NamedTuple):
     repeated: bool
     optional: bool
     in_place: bool
+    narrow: bool
+    """It may be a narrow float whose compute dtype is the one that the operands share."""
     addend: bool
 
 
@@ -45,7 +47,7 @@ class Kernel:
     ins: tuple[Argument, ...]
     params: tuple[Argument, ...]
     dtypes: frozenset[np.dtype]
-    """What the dtype that its operands share may be."""
+    """What the dtype that its operands share may be. Narrow operands share their compute dtype."""
     cpu_only: bool
     """Only the native engine has it. The others run the definition of the op that launches it."""
 

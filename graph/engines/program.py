@@ -12,7 +12,7 @@ from functools import lru_cache
 import numpy as np
 
 from graph.engines import _kernels
-from graph.engines.dtypes import DTYPE_TABLE, INT64
+from graph.engines.dtypes import BFLOAT16, DTYPE_TABLE, INT64, widened
 
 MAX_INPUTS, MAX_CONSTANTS = _kernels.MAX_INPUTS, _kernels.MAX_CONSTANTS
 MAX_STEPS, MAX_OUTPUTS, MAX_ARITY = _kernels.MAX_STEPS, _kernels.MAX_OUTPUTS, _kernels.MAX_ARITY
@@ -23,6 +23,8 @@ _TRUTH_VALUED = frozenset(
     {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
     | {"logical_and", "logical_or", "logical_xor", "logical_not"}
 )
+ROUNDINGS = {BFLOAT16: "round_to_bfloat16"}
+"""For each narrow dtype, the formula that rounds a register as a store in that dtype would."""
 
 ProgramStep = tuple[str, tuple[int, ...]]  # a formula, and the registers that it reads
 
@@ -30,8 +32,8 @@ ProgramStep = tuple[str, tuple[int, ...]]  # a formula, and the registers that i
 class Program(bytes):
     """Registers are numbered: the inputs, then the constants, then the result of each step.
 
-    All have type `dtype` (a float, or int64); loads and stores convert, and a stored bool is
-    `register != 0`. The bytes are the `pk_program` of shared/program.h.
+    All have type `dtype` (float32, float64 or int64); loads and stores convert, and a stored bool
+    is `register != 0`. The bytes are the `pk_program` of shared/program.h.
     """
 
     dtype: np.dtype
@@ -111,7 +113,8 @@ def _padded(items: tuple, length: int) -> tuple:
 def single(formula: str | None, dtype: np.dtype, operands: tuple[float | None, ...]) -> Program:
     """One formula on operands that are constants or, where None, the next input.
 
-    With no formula the one operand is the output: a copy, a cast or a fill.
+    With no formula the one operand is the output: a copy, a cast or a fill. For a narrow `dtype`,
+    the program has its compute dtype.
     """
     # 0.0 and -0.0 are one key to a cache, so a program with a zero in it is made afresh.
     return (_single.__wrapped__ if 0 in operands else _single)(formula, dtype, operands)
@@ -119,7 +122,7 @@ def single(formula: str | None, dtype: np.dtype, operands: tuple[float | None, .
 
 @lru_cache(maxsize=4096)
 def _single(formula: str | None, dtype: np.dtype, operands: tuple[float | None, ...]) -> Program:
-    number = int if dtype == INT64 else float
+    dtype, number = widened(dtype), int if dtype == INT64 else float
     constants = tuple(number(operand) for operand in operands if operand is not None)
     inputs = len(operands) - len(constants)
     if formula is None:

@@ -32,6 +32,8 @@ class Scan(Op):
 
     name = "scan"
     numbers = loops = True
+    narrow = True
+    widens_in_vjp = False  # its body has the dtypes of its operands
 
     def __init__(self, graph: BodyGraph, reverse: bool) -> None:
         self.graph, self.reverse = graph, reverse

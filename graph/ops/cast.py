@@ -23,6 +23,7 @@ __all__ = ["astype"]
 
 class AsType(Op):
     name = "astype"
+    narrow = True
 
     def __init__(self, dtype: np.dtype) -> None:
         self.dtype = dtype

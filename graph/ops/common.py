@@ -9,6 +9,7 @@ from typing import Any
 
 from graph.core.context import Context
 from graph.core.value import Value
+from graph.engines.dtypes import widened
 from graph.engines.errors import GraphError
 from graph.engines.modes import ReduceKind
 from graph.engines.tensor import Shape, Tensor
@@ -73,9 +74,10 @@ def reduce(
 ) -> Tensor:
     """Reduces floats or int64 over sorted axes. `shape` is what is left, with any axes of 1."""
     order, sizes = _reduction_layout(x.shape, axes)
+    dtype, x = x.dtype, ctx.cast(x, widened(x.dtype))
     out = ctx.empty((sizes[0], sizes[2]), x.dtype)
     ctx.launch("reduce", (out,), (ctx.reshape(x.permute(order), sizes),), (kind, float(divisor)))
-    return ctx.reshape(out, shape)
+    return ctx.reshape(ctx.cast(out, dtype), shape)
 
 
 def _broadcast_axes(full: Shape, shape: Shape) -> tuple[int, ...]:

@@ -26,6 +26,7 @@ __all__ = ["concatenate", "split", "stack"]
 
 class Concatenate(Op):
     name = "concatenate"
+    narrow = True
 
     def __init__(self, axis: int) -> None:
         self.axis = check_int(axis, f"{self.name}: the axis")

@@ -42,6 +42,7 @@ class Full(Op):
     """The operands are what fills the result, and then its sizes."""
 
     numbers = True
+    narrow = True
 
     def __init__(self, name: str, dtype: Any, differentiable: bool = False) -> None:
         self.name, self.differentiable = name, differentiable

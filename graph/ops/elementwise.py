@@ -14,7 +14,7 @@ from graph.core.leaves import apply
 from graph.core.op import Op, float_type, result_type
 from graph.core.registry import REGISTRY, Samples, register
 from graph.core.value import Value
-from graph.engines.dtypes import BOOL, INT64, is_float
+from graph.engines.dtypes import BOOL, INT64, is_float, is_narrow, widened
 from graph.engines.errors import GraphError
 from graph.engines.program import INTEGER_FORMULAS, Program, single
 from graph.engines.tensor import Spec, Tensor
@@ -81,6 +81,7 @@ class Elementwise(Op):
     """
 
     numbers = True
+    narrow = True
 
     def __init__(self, name: str, call: str | None = None, /, **partials: Partial) -> None:
         self.name = name
@@ -118,7 +119,11 @@ class Elementwise(Op):
         for position, launch in plan.partials:
             full = grad
             if launch is not None:
-                full = ctx.output()
+                # Terms that are about to be summed are not rounded first.
+                shape, dtype = ctx.spec
+                full = ctx.empty(
+                    shape, dtype if shape == ctx.inputs[position].shape else widened(dtype)
+                )
                 ctx.launch("map", (full,), [values[place] for place in launch.reads], launch.params)
             grads[position] = unbroadcast(ctx, full, ctx.inputs[position].shape)
         return grads
@@ -154,6 +159,8 @@ class Elementwise(Op):
         # For each of (*operands, y, g), its number, or None for a tensor.
         numbers = [None if isinstance(x, Tensor) else x for x in operands] + [None, None]
         g = len(numbers) - 1
+        if ctx.spec.dtype == BOOL and is_narrow(dtype):  # so that x == 0.1 where x was set to 0.1
+            numbers = [x if x is None else float(dtype.type(x)) for x in numbers]
 
         def bind(call: _Call, places: Sequence[int | str]) -> _Launch:
             args = tuple(numbers[arg] if isinstance(arg, int) else float(arg) for arg in call.args)

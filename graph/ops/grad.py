@@ -33,6 +33,7 @@ class _Seed(Op):
 
     name = "grad"
     numbers, tensors = True, (1,)
+    narrow = True
 
     def has_gradient(self, position: int) -> bool:
         return position == 0

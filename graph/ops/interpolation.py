@@ -46,7 +46,7 @@ class Interpolate(Sized, Composite):
     """Any operands after x are the result's spatial sizes."""
 
     name = "interpolate"
-    floats = (0,)
+    floats, narrow = (0,), False
 
     def __init__(self, mode: str, factors: Sequence[float], align_corners: bool) -> None:
         self.mode, self.factors, self.align_corners = mode, factors, align_corners

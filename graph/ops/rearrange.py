@@ -29,6 +29,7 @@ __all__ = ["flip", "repeat", "tile"]
 
 class Flip(Op):
     name = "flip"
+    narrow = True
 
     def __init__(self, axis: Any) -> None:
         self.axis = axis

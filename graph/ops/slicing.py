@@ -121,6 +121,7 @@ class _Unslice(Op):
     It appears only inside gradient rules, so it has no `backward`."""
 
     name = "unslice"
+    narrow = True
 
     def __init__(self, cuts: Cuts, shape: Shape) -> None:
         self.cuts, self.shape = cuts, shape

@@ -35,6 +35,7 @@ class Sized(Op):
     """An op on one tensor whose other operands are sizes, which may be symbolic."""
 
     numbers, tensors = True, (0,)
+    narrow = True
 
     def has_gradient(self, position: int) -> bool:
         return position == 0
@@ -178,6 +179,7 @@ def expand_dims(x: Any, axis: int | Sequence[int]) -> Value:
 
 class Transpose(Op):
     name = "transpose"
+    narrow = True
 
     def __init__(self, axes: Sequence[int] | None) -> None:
         self.axes = axes
@@ -278,6 +280,7 @@ def broadcast_to(x: Any, shape: Any) -> Value:
 class StopGradient(Op):
     name = "stop_gradient"
     differentiable = False
+    narrow = True
 
     def infer(self, x: Tensor) -> Spec:
         return x.spec

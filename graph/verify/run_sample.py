@@ -34,6 +34,7 @@ class Restride(Op):
     A graph makes its inputs contiguous, so this is the only way to hand an op another layout."""
 
     name = "restride"
+    narrow = True
 
     def __init__(self, layout: str) -> None:
         self.layout = layout

@@ -203,7 +203,8 @@ static bool try_direct_copy(const interpreter *m, int64_t rows, int64_t cols) {
         return true;
     }
     const pk_operand *from = &m->ins[p->outputs[0]];
-    bool rounds_once = from->dtype == p->dtype || to->dtype == p->dtype || from->dtype == PK_BOOL;
+    bool rounds_once = pk_dtypes[from->dtype].compute == p->dtype || to->dtype == p->dtype ||
+                       from->dtype == PK_BOOL;
     if (!rounds_once || from->data == to->data) return false;
     pk_copy_block(to, from, rows, cols);
     return true;

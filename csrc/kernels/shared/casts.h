@@ -4,6 +4,7 @@
 #ifndef PK_CASTS_H
 #define PK_CASTS_H
 
+#include "bfloat16.h"
 #include "compiler.h"
 #include "dtypes.h"
 
@@ -18,12 +19,17 @@ PK_INLINE long long pk_to_integer(double x) {
 #define PK_F64_DECODE(stored) (stored)
 #define PK_I64_DECODE(stored) (stored)
 #define PK_BOOL_DECODE(stored) ((stored) != 0)
+#define PK_BF16_DECODE(stored) pk_from_bfloat16(stored)
 
 /* From a float, a double or an integer to a stored element, with one rounding. */
 #define PK_F32_ENCODE(value, is_float) ((float)(value))
 #define PK_F64_ENCODE(value, is_float) ((double)(value))
 #define PK_I64_ENCODE(value, is_float) ((is_float) ? pk_to_integer(value) : (long long)(value))
 #define PK_BOOL_ENCODE(value, is_float) ((value) != 0)
+#define PK_BF16_ENCODE(value, is_float)                                                            \
+    pk_to_bfloat16(sizeof(value) < 8 ? (float)(value)                                              \
+                   : (is_float)      ? pk_double_to_odd((double)(value))                           \
+                                     : pk_integer_to_odd((long long)(value)))
 
 /* pk_write_PK_F32 and so on store the decoded value of each dtype as to[i] of any dtype. */
 #define PK_WRITE_CASE(id, name, storage, ...)                                                      \
@@ -35,6 +41,7 @@ PK_INLINE long long pk_to_integer(double x) {
     }
 PK_DEFINE_WRITE(PK_F32, float, 1)
 PK_DEFINE_WRITE(PK_F64, double, 1)
+PK_DEFINE_WRITE(PK_BF16, float, 1)
 PK_DEFINE_WRITE(PK_I64, long long, 0)
 PK_DEFINE_WRITE(PK_BOOL, int, 0) /* as a long long, its cast to a float would not vectorise */
 #undef PK_DEFINE_WRITE

@@ -15,6 +15,14 @@
 #define PK_MEMCPY __builtin_memcpy
 #endif
 
+/* Defines a function that reads the bits of one type as another. */
+#define PK_BIT_CAST(name, to, from)                                                                \
+    PK_INLINE to name(from value) {                                                                \
+        to result;                                                                                 \
+        PK_MEMCPY(&result, &value, sizeof result);                                                 \
+        return result;                                                                             \
+    }
+
 /* Ends a GPU launch with an error. */
 #ifdef __CUDACC_RTC__
 #define PK_TRAP __trap

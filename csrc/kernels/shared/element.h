@@ -8,12 +8,9 @@
 #ifndef PK_ELEMENT_H
 #define PK_ELEMENT_H
 
-#include "dtypes.h"
-#include "scalar.h"
+#include "floats.h"
 
 typedef real element;
-
-#define PK_REAL PK_BY_TYPE(PK_F32, PK_F64) /* the dtype of `real` */
 
 PK_INLINE real pk_load(const element *from) {
     return *from;

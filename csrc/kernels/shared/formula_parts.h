@@ -3,6 +3,7 @@
 #ifndef PK_FORMULA_PARTS_H
 #define PK_FORMULA_PARTS_H
 
+#include "bfloat16.h"
 #include "elementary.h"
 
 PK_INLINE real pk_maximum(real a, real b) {

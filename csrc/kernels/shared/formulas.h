@@ -30,6 +30,8 @@ FORMULA1(floor, x, pk_floor(x))
 FORMULA1(ceil, x, -pk_floor(-x))
 FORMULA1(trunc, x, pk_copysign(pk_floor(pk_abs(x)), x))
 FORMULA1(round, x, pk_rint(x))
+/* In a fused float32 program, it stands for a store as bfloat16 and the load that follows. */
+FORMULA1(round_to_bfloat16, x, pk_round_to_bfloat16((float)x))
 
 /* Selection. A tie shares the gradient. With its operands exchanged, maximum_grad is the partial
  * for b, and that of minimum for a. */

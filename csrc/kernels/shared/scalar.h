@@ -37,12 +37,6 @@ typedef unsigned long long pk_bits;
 /* Adding this rounds a small number to an integer, which is then in the sum's low bits. */
 #define PK_ROUNDER PK_BY_TYPE(0x1.8p23f, 0x1.8p52)
 
-#define PK_BIT_CAST(name, to, from)                                                                \
-    PK_INLINE to name(from value) {                                                                \
-        to result;                                                                                 \
-        PK_MEMCPY(&result, &value, sizeof result);                                                 \
-        return result;                                                                             \
-    }
 PK_BIT_CAST(pk_to_bits, pk_bits, real)
 PK_BIT_CAST(pk_from_bits, real, pk_bits)
 PK_BIT_CAST(pk_wide_to_bits, unsigned long long, double)

@@ -11,7 +11,7 @@ import numpy as np
 
 from graph.engines import _kernels
 from graph.engines.cuda.compiler import Module
-from graph.engines.dtypes import FLOAT32, FLOAT64, INT64
+from graph.engines.dtypes import DTYPE_TABLE, FLOAT32, FLOAT64, INT64, widened
 from graph.engines.errors import GraphError
 from graph.engines.memory import address
 from graph.engines.tensor import Shape, Tensor, row_major
@@ -33,6 +33,11 @@ def view_of(t: Tensor) -> tuple[Any, ...]:
     """A tensor of at most three axes, as a View of view.cuh."""
     t = t.broadcast((1, 1, *t.shape)[-3:])
     return t, t.shape, t.strides
+
+
+def floats_of(t: Tensor | None) -> tuple[Any, ...]:
+    """An operand that may be narrow, as a pk_floats of floats.h."""
+    return t, 0 if t is None else DTYPE_TABLE[t.dtype].id
 
 
 class Grid(NamedTuple):
@@ -66,7 +71,7 @@ class Lowering:
             raise GraphError(f"it needs {count:,} blocks of threads, and a GPU takes under 2**31")
         if count:
             module, kernel = name.split(".")
-            built = Module(module, _MODULE_BITS[dtype])
+            built = Module(module, _MODULE_BITS[widened(dtype)])
             self.grids.append(Grid(built, f"{kernel}_kernel", count, threads, arguments))
 
     def threads(self, name: str, dtype: np.dtype, count: int, *arguments: Any) -> None:

@@ -4,6 +4,7 @@ Each module lists in `KERNELS` functions that take a launch's arguments by their
 kernel table, with arrays for tensors. A bad index is `IndexError(value, limit)`.
 """
 
+from graph.engines.kernels import KERNELS as _TABLE
 from graph.engines.kernels import by_position
 from graph.engines.reference import (
     attention,
@@ -17,8 +18,10 @@ from graph.engines.reference import (
     rows,
     updates,
 )
+from graph.engines.reference.narrow import with_narrow_operands
 
 _MODULES = attention, dropout, hadamard, images, indexing, lines, map, matmul, rows, updates
 
-KERNELS = by_position(function for module in _MODULES for function in module.KERNELS)
+_WIDE = by_position(function for module in _MODULES for function in module.KERNELS)
+KERNELS = {name: with_narrow_operands(_TABLE[name], run) for name, run in _WIDE.items()}
 """Functions `(outs, ins, params)`, which check the launch first."""

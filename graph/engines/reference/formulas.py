@@ -90,6 +90,7 @@ _UFUNCS = """add subtract multiply divide negative abs square reciprocal maximum
 
 FORMULAS: dict[str, Callable[..., Any]] = {name: getattr(np, name) for name in _UFUNCS.split()} | {
     "divide_grad_b": lambda g, b, y: -g * (y / b),
+    "round_to_bfloat16": lambda x: x.astype(np.float32).astype("bfloat16").astype(np.float64),
     "abs_grad": lambda g, x: g * np.sign(x),
     "square_grad": lambda g, x: g * (2 * x),
     "cube": lambda x: x**3,

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from graph.engines.dtypes import FLOAT64, INT64, is_float
+from graph.engines.dtypes import FLOAT64, INT64, is_float, widened
 from graph.engines.program import Program
 from graph.engines.reference.formulas import FORMULAS, INTEGER_FORMULAS
 
@@ -13,6 +13,7 @@ def _converted(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """A copy. As an integer NaN is zero, and whatever is out of range is the nearest int64."""
     if dtype != INT64 or not is_float(x.dtype):
         return x.astype(dtype)
+    x = x.astype(widened(x.dtype))
     limits = np.iinfo(INT64)
     inside = np.where(np.abs(x) < 2.0**63, x, 0).astype(INT64)
     return np.select([x >= 2.0**63, x <= -(2.0**63)], [limits.max, limits.min], inside)
