@@ -11,7 +11,7 @@ import argparse
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -27,7 +27,7 @@ from graph import GraphError, get_num_threads
 
 TARGET = 1.3
 PAUSE = 0.1  # seconds between runs, so that one side's threads stop spinning before the next
-Run = Callable[[list[int], int], list[int]]  # (prompt, count) -> the new tokens
+Run = Callable[[list[int], int], Iterable[int]]  # (prompt, count) -> the new tokens
 
 
 def pinarena(folder: Path) -> Run:
@@ -51,44 +51,55 @@ def loop(model: GPT2LMHeadModel, step: Callable, static: StaticCache | None = No
     """`step` is the model for the tokens after the prompt."""
 
     @torch.inference_mode()
-    def run(prompt: list[int], count: int) -> list[int]:
+    def run(prompt: list[int], count: int) -> Iterator[int]:
         ids, cache = torch.tensor([prompt]), static
-        tokens: list[int] = []
         if cache is None:
             cache = DynamicCache(config=model.config)
         else:
             cache.reset()
-        for _ in range(count):
-            ids = (step if tokens else model)(ids, cache, logits_to_keep=1).logits.argmax(-1)
-            tokens.append(ids.item())
-        return tokens
+        for at in range(count):
+            ids = (step if at else model)(ids, cache, logits_to_keep=1).logits.argmax(-1)
+            yield ids.item()
 
     return run
 
 
-def peers(folder: Path, args: argparse.Namespace) -> dict[str, Run]:
+def compiled_loop(model: GPT2LMHeadModel, length: int) -> Run:
+    return loop(model, torch.compile(model), StaticCache(model.config, max_cache_len=length))
+
+
+def load(folder: Path, dtype: str = "float32") -> GPT2LMHeadModel:
     torch.set_num_threads(get_num_threads())
-    model = GPT2LMHeadModel.from_pretrained(folder, attn_implementation="sdpa").eval()
-    for p in model.parameters():  # off the mapped file, and in memory of the kind that ours have
-        p.data = torch.from_numpy(p.detach().numpy().copy())
+    model = GPT2LMHeadModel.from_pretrained(folder, attn_implementation="sdpa", dtype=dtype)
+    for p in model.parameters():
+        p.data = copied(p.data)
+    return model.eval()
+
+
+def copied(t: torch.Tensor) -> torch.Tensor:
+    """Off any mapped file, and in memory of the kind that ours have."""
+    return torch.from_numpy(t.contiguous().view(torch.uint8).numpy().copy()).view(t.dtype)
+
+
+def peers(folder: Path, args: argparse.Namespace) -> dict[str, Run]:
+    model = load(folder)
     runs = {"transformers, generate": generate(model), "transformers, a loop": loop(model, model)}
     if args.compile:
-        cache = StaticCache(model.config, max_cache_len=args.prompt + args.tokens)
-        runs["transformers, torch.compile"] = loop(model, torch.compile(model), cache)
+        runs["transformers, torch.compile"] = compiled_loop(model, args.prompt + args.tokens)
     return runs
 
 
 def race(runs: dict[str, Run], prompt: list[int], args: argparse.Namespace) -> dict[str, float]:
     """The median seconds of each."""
-    expected = runs["pinarena"](prompt, args.tokens)
+    expected = [*runs["pinarena"](prompt, args.tokens)]
     for name, run in runs.items():
-        if run(prompt, args.tokens) != expected:
+        if [*run(prompt, args.tokens)] != expected:
             sys.exit(f"{name} gave other tokens than pinarena")
     seconds: dict[str, list[float]] = {name: [] for name in runs}
     for name in [*runs] * args.rounds:
         time.sleep(PAUSE)
         start = time.perf_counter()
-        runs[name](prompt, args.tokens)
+        list(runs[name](prompt, args.tokens))
         seconds[name].append(time.perf_counter() - start)
     return {name: statistics.median(times) for name, times in seconds.items()}
 

@@ -37,6 +37,8 @@ def arguments() -> argparse.Namespace:
     add("--lr", type=float, default=1e-4, help="the peak learning rate")
     add("--warmup", type=int, default=5, help="updates to reach it")
     add("--freeze", type=int, default=2, help="how many of the lowest blocks stay as they are")
+    add("--adapters", type=int, metavar="RANK", help="train and save only adapters of this rank")
+    add("--dtype", choices=("float32", "bfloat16"), default="float32", help="of the weights")
     add("--budget", type=parse_size, default="320MiB", help="for activations and gradients")
     add("--prompt", default="The", help="how the sample begins")
     add("--tokens", type=int, default=60, help="the sample's length")
@@ -50,6 +52,8 @@ def arguments() -> argparse.Namespace:
 
 
 def train(model: GPT2, ids: np.ndarray, args: argparse.Namespace) -> None:
+    if args.adapters:
+        model.adapt(args.adapters)
     model.freeze(args.freeze)
     b = Builder()
     g = b.build(ops.cross_entropy(model(b.input("x")), b.input("y")))
@@ -72,7 +76,8 @@ def train(model: GPT2, ids: np.ndarray, args: argparse.Namespace) -> None:
         loss = np.mean([step(ids[at], ids[at + 1]) for at in starts + np.arange(args.context)])
         bar.set_postfix_str(f"loss {loss:.3f}, peak {format_size(step.plan.peak_bytes)}")
         if (i + 1) % args.save_every == 0 or i + 1 == stop:
-            graph.save(args.checkpoint, g, opt, {"updates": i + 1, "text": text})
+            progress = {"updates": i + 1, "text": text}
+            graph.save(args.checkpoint, g, opt, progress, trainable_only=bool(args.adapters))
 
 
 def main() -> None:
@@ -80,7 +85,7 @@ def main() -> None:
     english = "\n".join(topics.values())
     text = read_text(args.text_file, args.encoding) if args.text_file else english
     folder = find_model(args.model)
-    tokenizer, model = Tokenizer.from_file(str(folder / "tokenizer.json")), GPT2(folder)
+    tokenizer, model = Tokenizer.from_file(str(folder / "tokenizer.json")), GPT2(folder, args.dtype)
     ids, prompt = np.array(tokenizer.encode(text).ids), tokenizer.encode(args.prompt).ids
     if len(ids) <= args.context:
         sys.exit(f"the text is too short: it has {len(ids)} tokens, and needs {args.context + 1}")

@@ -46,7 +46,8 @@ class Cache:
     def __init__(self, model: GPT2, ids: Value) -> None:
         shape = 1, model.context, 2 * model.config["n_embd"]
         self.length = nn.Buffer(0)
-        self.rows = {block.attn: nn.Buffer(np.zeros(shape, model.dtype)) for block in model.h}
+        empty = np.zeros(shape, model.wte.weight.dtype)
+        self.rows = {block.attn: nn.Buffer(empty) for block in model.h}
         self.places = self.length + ops.arange(ids.shape[1])
         self.visible = ops.arange(model.context) <= self.places[:, None]
         self.updates = {self.length: self.length + ids.shape[1]}
@@ -58,6 +59,19 @@ class Cache:
         return self.updates[rows]
 
 
+class Adapter(nn.Module):
+    """A low-rank change to a frozen layer (LoRA). It starts as no change at all."""
+
+    def __init__(self, weight: Parameter, rank: int, rng: np.random.Generator) -> None:
+        super().__init__()
+        inputs, outputs = weight.shape
+        self.down = nn.Linear(inputs, rank, bias=False, dtype=weight.dtype, rng=rng)
+        self.up = Parameter(np.zeros((outputs, rank), weight.dtype))
+
+    def forward(self, x: Value) -> Value:
+        return ops.linear(self.down(x), self.up)
+
+
 class Affine(nn.Module):
     """A linear layer whose weight is (inputs, outputs), as GPT-2's files have it."""
 
@@ -65,9 +79,11 @@ class Affine(nn.Module):
         super().__init__()
         self.weight = Parameter(np.zeros((inputs, outputs), dtype))
         self.bias = Parameter(np.zeros(outputs, dtype))
+        self.adapter: Adapter | None = None
 
     def forward(self, x: Value) -> Value:
-        return x @ self.weight + self.bias
+        y = x @ self.weight + self.bias
+        return y if self.adapter is None else y + self.adapter(x)
 
 
 class Attention(nn.Module):
@@ -113,7 +129,7 @@ class GPT2(nn.Module):
         for key, usual in USUAL.items():
             if config.get(key, usual) != usual:
                 sys.exit(f"{folder} is not a plain GPT-2: its {key} is {config[key]}, not {usual}")
-        self.context, self.dtype, width = config["n_positions"], dtype, config["n_embd"]
+        self.context, width = config["n_positions"], config["n_embd"]
         self.wte = nn.Embedding(config["vocab_size"], width, dtype=dtype)
         self.wpe = nn.Embedding(self.context, width, dtype=dtype)
         self.drop = nn.Dropout(config["embd_pdrop"])
@@ -138,6 +154,14 @@ class GPT2(nn.Module):
         """Stops training the lowest blocks."""
         self.h[:layers].requires_grad_(False)
 
+    def adapt(self, rank: int) -> None:
+        """Freezes all that it has, and gives each linear layer of each block an adapter."""
+        self.requires_grad_(False)
+        rng = np.random.default_rng(0)
+        for layer in self.modules():
+            if isinstance(layer, Affine):
+                layer.adapter = Adapter(layer.weight, rank, rng)
+
     def hidden(self, ids: Value, cache: Cache | None = None) -> Value:
         places = cache.places if cache else ops.arange(ids.shape[1])
         x = self.drop(self.wte(ids) + self.wpe(places))
@@ -146,7 +170,10 @@ class GPT2(nn.Module):
         return self.ln_f(x)
 
     def head(self, hidden: Value) -> Value:
-        return ops.linear(hidden, self.wte.weight)
+        """GPT-2's logits lie near -100, where bfloat16 has steps of 0.5. So they are float32,
+        which a product is if either factor is. The table is still read where it lies."""
+        table = self.wte.weight
+        return ops.linear(hidden.astype("float32") if table.dtype == "bfloat16" else hidden, table)
 
     def forward(self, ids: Value) -> Value:
         """ids (batch, time) -> logits (batch, time, vocabulary)"""

@@ -23,13 +23,14 @@ def main() -> None:
     add("--temperature", type=float, default=0.8, help="0 always takes the likeliest token")
     add("--top-k", type=int, default=40, help="draw among this many of the likeliest; 0 is all")
     add("--seed", type=int, default=0, help="the same seed gives the same text")
+    add("--dtype", choices=("float32", "bfloat16"), default="float32", help="of weights and cache")
     args = parser.parse_args()
     if args.tokens < 1:
         parser.error("--tokens must be at least 1")
 
     folder = find_model(args.model)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    sampler = Sampler(GPT2(folder), args.temperature, args.top_k or None, args.seed)
+    sampler = Sampler(GPT2(folder, args.dtype), args.temperature, args.top_k or None, args.seed)
     prompt, start = tokenizer.encode(args.prompt).ids, time.perf_counter()
     tokens = [token for token, _ in sampler.sample(prompt, args.tokens)]
     rate = len(tokens) / (time.perf_counter() - start)

@@ -30,7 +30,8 @@ def windows(ids: np.ndarray, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray
 
 def held_out_loss(evaluate: Step, ids: np.ndarray) -> float:
     starts = np.linspace(0, len(ids) - CONTEXT - 1, 8 * BATCH).astype(int)
-    return float(np.mean([evaluate(*windows(ids, batch)) for batch in starts.reshape(-1, BATCH)]))
+    losses = [evaluate(*windows(ids, batch)) for batch in starts.reshape(-1, BATCH)]
+    return float(np.mean(losses, dtype=float))
 
 
 def train(g: Graph, ids: np.ndarray, steps: int, uncompiled: int, rng: np.random.Generator) -> None:
@@ -64,6 +65,7 @@ def main() -> None:
     parser.add_argument("text_file", nargs="?", type=Path)
     parser.add_argument("--steps", type=int, default=1500)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32")
     parser.add_argument("--uncompiled", action="store_true", help="use forward/backward throughout")
     args = parse_with_encoding(parser, "text_file")
     if args.steps < 1 or args.seed < 0:
@@ -80,7 +82,7 @@ def main() -> None:
 
     b = Builder(seed=args.seed)
     x, y = b.input("x"), b.input("y")
-    logits = GPT(Config(len(alphabet), CONTEXT), args.seed)(x)
+    logits = GPT(Config(len(alphabet), CONTEXT), args.seed).to(args.dtype)(x)
     g = b.build(ops.cross_entropy(logits, y))
     evaluate, rng = g.compile(), np.random.default_rng(args.seed)
     weights = sum(p.data.size for p in g.parameters())

@@ -75,6 +75,8 @@ LAYERS = SimpleNamespace(
 
 def put(array: np.ndarray) -> Any:
     """Images and their kernels have the channels last, which is faster."""
+    if array.dtype == "bfloat16":
+        return put(array.view(np.int16)).view(torch.bfloat16)
     tensor = torch.from_numpy(array)
     return tensor.contiguous(memory_format=torch.channels_last) if array.ndim == 4 else tensor
 
@@ -92,7 +94,7 @@ def forward_of(workload: Workload, w: Mapping[str, Any]) -> Callable[[Any, Any],
 
 
 def read(result: Any) -> np.ndarray:
-    return result.detach().numpy()
+    return result.detach().float().numpy()
 
 
 def build(workload: Workload, weights: Mapping[str, np.ndarray], compiled: bool) -> Contender:

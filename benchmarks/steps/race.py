@@ -63,15 +63,16 @@ def take_turns(results: Results, rounds: int, turn: Callable[[str], float]) -> N
             results[name].rounds.append(turn(name))
 
 
-def check_agreement(workload: str, results: Results) -> None:
-    """A time counts only if every framework did the same work."""
+def check_agreement(workload: str, results: Results, rounding: float) -> None:
+    """A time counts only if every framework did the same work. `rounding` is how much further they
+    may differ, relatively, because some are not in float32."""
     (first, expected), *others = ((name, result.outputs) for name, result in results.items())
     tolerance = WORKLOADS[workload].tolerance
     start, end = expected[0], expected[CHECKED_STEPS - 1]
     if WORKLOADS[workload].trains and not end < (1 - 10 * tolerance) * start:
         raise SystemExit(f"{workload}: the loss of {first} does not fall: {expected}")
     for name, outputs in others:
-        if not np.allclose(outputs, expected, rtol=tolerance, atol=1e-5):
+        if not np.allclose(outputs, expected, rtol=tolerance + rounding, atol=1e-5):
             raise SystemExit(f"{workload}: {name} gives {outputs}, but {first} gives {expected}")
 
 
@@ -101,13 +102,17 @@ def race(
 
 
 def run(
-    workload: str, workers: Mapping[str, Worker], rounds: int, turn_seconds: float = TURN_SECONDS
+    workload: str,
+    workers: Mapping[str, Worker],
+    rounds: int,
+    turn_seconds: float = TURN_SECONDS,
+    rounding: float = 0,
 ) -> Results:
     results = {name: Result(*worker.ask(Trial.start)) for name, worker in workers.items()}
     if isinstance(WORKLOADS[workload], ChangingShapes):
         for name, it in results.items():
             it.outputs = np.append(it.outputs, workers[name].ask(Trial.results, CHECKED_STEPS))
-    check_agreement(workload, results)
+    check_agreement(workload, results, rounding)
     steps = {name: w.ask(Trial.steps_for, turn_seconds, rounds) for name, w in workers.items()}
     take_turns(results, rounds, lambda name: workers[name].ask(Trial.turn, steps[name]))
     for name, worker in workers.items():

@@ -12,7 +12,7 @@ from graph.core.state import State
 from graph.core.value import Literal, Value
 from graph.engines.arrays import as_array, has_own_dtype, held_as
 from graph.engines.base import Engine
-from graph.engines.dtypes import is_float
+from graph.engines.dtypes import is_float, kind_of
 from graph.engines.errors import GraphError
 from graph.engines.tensor import Tensor
 
@@ -47,8 +47,8 @@ class Constant(Value):
 
 def unboxed(given: Any) -> Any:
     """Converts a NumPy scalar to a Python number, and leaves anything else as it is."""
-    if isinstance(given, np.floating):
-        return float(given)
+    if isinstance(given, np.generic) and kind_of(given.dtype) == "f":
+        return float(given)  # type: ignore[arg-type]
     return given.item() if isinstance(given, np.bool_ | np.integer) else given
 
 

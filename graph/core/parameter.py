@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -134,6 +135,16 @@ class Parameter(Value):
             raise GraphError(f"{what} has shape {array.shape}, not {self.shape}")
         check_cast(array, self.dtype, what)
         return array
+
+
+def check_dtypes(made_with: Mapping[Parameter, np.dtype], what: str) -> None:
+    """Refuses to run `what` on parameters that `Module.to` has converted since it was made."""
+    for p, dtype in made_with.items():
+        if p.dtype != dtype:
+            raise GraphError(
+                f"{p.name!r} was converted from {dtype} to {p.dtype} after this {what} was made: "
+                f"make a new {what}"
+            )
 
 
 class Buffer(Parameter):

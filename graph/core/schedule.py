@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from arena import Label
 from graph.core.leaves import Constant, Input
 from graph.core.op import Op, Output
-from graph.core.parameter import Parameter
+from graph.core.parameter import Parameter, check_dtypes
 from graph.core.scope import Scope, joined, with_holders
 from graph.core.updates import PartialUpdate, check_frozen
 from graph.core.value import Literal, Value
@@ -90,6 +90,7 @@ class Schedule:
         """Those of the modules that made its nodes, and of the modules that hold them."""
         self._makers = frozenset(makers)
         self._attributes = {scope: {**scope.attributes} for scope in self.scopes}
+        self._dtypes = {p: p.dtype for p in self.parameters.values()}
         self.random_sources = tuple(streams)
         self.streams = len(streams)
         """How many independent random streams its nodes draw from."""
@@ -143,8 +144,9 @@ class Schedule:
         return longer
 
     def check_changes(self) -> None:
-        """Call it whenever a parameter may have been unfrozen, or a module changed."""
+        """Call it whenever a parameter may have been unfrozen or converted, or a module changed."""
         check_frozen(self.updates)
+        check_dtypes(self._dtypes, "graph")
         for scope, built_with in self._attributes.items():
             scope.check_attributes(built_with)
 

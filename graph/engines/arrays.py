@@ -98,12 +98,18 @@ def check_shape(shape: Shape, what: str) -> None:
         raise GraphError(f"{what} has shape {shape}, past the limit of 2**48 elements")
 
 
+def as_dtype(given: Any, what: str) -> np.dtype:
+    """It takes whatever NumPy does, and PyTorch's dtypes."""
+    of_torch = type(given).__module__ == "torch"
+    try:
+        return np.dtype(str(given).removeprefix("torch.") if of_torch else given)
+    except (TypeError, ValueError, SyntaxError) as error:
+        raise GraphError(f"{what}: {given!r} is not a dtype") from error
+
+
 def held_as(dtype: Any, what: str = "dtype") -> np.dtype:
     """The engines' dtype for it: float16 widens to float32, and all integers become int64."""
-    try:
-        dtype = np.dtype(dtype)
-    except (TypeError, ValueError, SyntaxError) as error:
-        raise GraphError(f"{what}: {dtype!r} is not a dtype") from error
+    dtype = as_dtype(dtype, what)
     if is_narrow(dtype):
         return dtype
     if dtype.kind == "f":

@@ -6,6 +6,7 @@ from typing import Any
 
 from graph import ops
 from graph.core.value import Value
+from graph.engines.dtypes import widened
 from graph.engines.errors import GraphError
 from graph.nn.initialisation import Rng, generator
 from graph.nn.module import Module
@@ -58,7 +59,7 @@ class Embedding(Module):
         if padding_idx is not None and not -rows <= check_int(padding_idx, what) < rows:
             raise GraphError(f"{what} {padding_idx} is out of range for {rows} embeddings")
         self.padding_idx = None if padding_idx is None else int(padding_idx) % rows
-        table = generator(rng).standard_normal(shape, self._dtype)
+        table = generator(rng).standard_normal(shape, widened(self._dtype))
         if self.padding_idx is not None:
             table[self.padding_idx] = 0
         self.weight = self._parameter("weight", table)

@@ -17,8 +17,9 @@ from graph.core.scope import Scope, joined
 from graph.core.transaction import Access, transaction
 from graph.core.value import Value
 from graph.engines.arrays import check_shape, held_as
-from graph.engines.dtypes import FLOAT32, is_float
+from graph.engines.dtypes import FLOAT32, is_float, widened
 from graph.engines.errors import GraphError
+from graph.nn.conversion import to, to_bfloat16, to_float32, to_float64
 from graph.nn.members import (
     COLLECTIONS,
     Places,
@@ -299,7 +300,7 @@ class Module:
         return shape
 
     def _parameter(self, field: str, data: np.ndarray, trainable: bool = True) -> Parameter:
-        array = data.astype(self._dtype, copy=False)
+        array = data.astype(widened(self._dtype), copy=False).astype(self._dtype, copy=False)
         return self._labelled(field, Parameter(array, None, trainable))
 
     def _labelled(self, field: str, p: Any) -> Any:
@@ -310,7 +311,7 @@ class Module:
         self, field: str, shape: tuple[int, ...], fan_in: float, rng: np.random.Generator
     ) -> Parameter:
         """Uniform within 1 / sqrt(fan_in) of zero."""
-        data = rng.random(shape, self._dtype)
+        data = rng.random(shape, widened(self._dtype))
         data -= 0.5
         data *= 2 / (fan_in or 1) ** 0.5
         return self._parameter(field, data)
@@ -318,3 +319,6 @@ class Module:
     def _named(self, value: Value) -> Value:
         value.name = self.name or value.name
         return value
+
+    # These come last, since `float` hides the built-in from the annotations below it.
+    to, bfloat16, float, double = to, to_bfloat16, to_float32, to_float64

@@ -24,7 +24,7 @@ from graph.core.transaction import (
 )
 from graph.engines.arrays import check_cast
 from graph.engines.base import Engine
-from graph.engines.dtypes import is_float
+from graph.engines.dtypes import is_float, is_narrow
 from graph.engines.errors import GraphError, listed, warn_user
 from graph.engines.tensor import Shape, Tensor
 from graph.executor import Graph
@@ -204,7 +204,8 @@ def _check(stored: Stored, state: State) -> None:
 def _write(engine: Engine, state: State, stored: Stored) -> None:
     array, dtype = stored.array(), state.tensor.dtype
     on_host = engine.location == state.location == "cpu"
-    if on_host and array.dtype == dtype and array.flags.aligned:  # a kernel uses every thread
+    # A kernel uses every thread, but it rounds a narrow float anew, which changes a NaN's bits.
+    if on_host and array.dtype == dtype and array.flags.aligned and not is_narrow(dtype):
         engine.launch("map", (state.tensor,), (Tensor.of(array),), (copy_program(dtype),))
     else:
         with np.errstate(all="ignore"):

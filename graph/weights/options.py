@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from graph.core.parameter import Parameter
+from graph.engines.dtypes import kind_of
 from graph.engines.errors import GraphError, warn_user
 from graph.optim.base import Optimizer
 from graph.optim.fused import Adam, AdamW
@@ -60,7 +61,7 @@ def _encoded(option: Any) -> Any:
         return {"list": [*map(_encoded, option)]}
     if type(option) is dict and all(isinstance(key, str) for key in option):
         return {"dict": {key: _encoded(it) for key, it in option.items()}}
-    if isinstance(option, np.ndarray) and option.dtype.kind in "fiub":
+    if isinstance(option, np.ndarray) and kind_of(option.dtype) in "fiub":
         return {"array": [option.dtype.name, option.shape, option.ravel().tolist()]}
     raise TypeError(f"JSON cannot hold a {type(option).__name__}")
 
@@ -74,7 +75,7 @@ def _decoded(saved: Any) -> Any:
         case {"dict": dict(fields)}:
             return {key: _decoded(it) for key, it in fields.items()}
         case {"array": [str(dtype), [*shape], [*items]]} if dtype in np.sctypeDict:
-            if np.dtype(dtype).kind in "fiub":
+            if kind_of(np.dtype(dtype)) in "fiub":
                 return np.array(items, dtype).reshape(shape)
         case str() | bool() | float() | None:
             return saved

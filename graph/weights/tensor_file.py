@@ -18,12 +18,13 @@ import numpy as np
 import safetensors
 
 from graph.checksums import bytes_of, checksum
+from graph.engines.dtypes import BFLOAT16
 from graph.engines.errors import GraphError
 from graph.engines.tensor import Shape, Spec
 
 CHECKSUMS = "pinarena/checksums"
 METADATA = "__metadata__"
-_FLOATS = {"F16": "<f2", "BF16": "<u2", "F32": "<f4", "F64": "<f8"}
+_FLOATS: dict[str, Any] = {"F16": "<f2", "BF16": BFLOAT16, "F32": "<f4", "F64": "<f8"}
 _INTEGERS = {f"{kind.upper()}{8 * n}": f"<{kind}{n}" for kind in "iu" for n in (1, 2, 4, 8)}
 _CODES = {**_FLOATS, **_INTEGERS, "BOOL": "?"}
 _STORED_AS = {np.dtype(code): name for name, code in _CODES.items()}
@@ -55,11 +56,8 @@ class Stored(NamedTuple):
         return _text(checksum(self.data, zlib.crc32(f"{self.dtype}{[*self.shape]}".encode())))
 
     def array(self) -> np.ndarray:
-        """A read-only view, but for bfloat16, which NumPy lacks: it is the top of a float32."""
-        array: np.ndarray = np.ndarray(self.shape, _CODES[self.dtype], self.data)
-        if self.dtype != "BF16":
-            return array
-        return np.left_shift(array, 16, out=np.empty(self.shape, "u4"), dtype="u4").view("f4")
+        """A read-only view."""
+        return np.ndarray(self.shape, _CODES[self.dtype], self.data)
 
 
 def read_file(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:

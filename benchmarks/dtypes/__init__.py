@@ -1,0 +1,1 @@
+"""The parts of bfloat16.py, one file each."""
