@@ -2,14 +2,14 @@
  *
  * A query's sums run over its keys one by one, in order, skipping those that it does not see, and
  * its maximum is found in a pass of its own rather than online. So its bits do not depend on
- * padding, packing or chunking. stats holds each query's maximum and its sum of exponentials. */
+ * padding, packing or chunking. Every rounding, and what stats holds, is as in cpu/attention.c. */
 #include "attention.cuh"
 
 TILED_KERNEL attention_kernel(const Status *status, BY_VALUE Attention a, BY_VALUE Sequence out,
                               Index column_tiles) {
     if (status->fault) return;
     __shared__ Weights weights;
-    __shared__ real totals[SIZE];
+    __shared__ real inv_sums[SIZE];
     const Head h(a, a.q, column_tiles);
     const Range keys = h.seen_keys();
 
@@ -19,12 +19,12 @@ TILED_KERNEL attention_kernel(const Status *status, BY_VALUE Attention a, BY_VAL
         const Visible visible = h.visible_keys(start);
         dots.each([&](int query, int key, int i, int j) {
             if (visible(i, j))
-                row_max[i] = Max<real>::combine(
+                row_max[i] = MaxScore::combine(
                     row_max[i], h.score(dots.at[i][j], h.first + query, start + key));
         });
     }
     PK_UNROLL
-    for (int i = 0; i < N; i++) row_max[i] = warp_reduce<Max<real>>(row_max[i], SIDE);
+    for (int i = 0; i < N; i++) row_max[i] = warp_reduce<MaxScore>(row_max[i], SIDE);
 
     Square sums;
     real total = 0;
@@ -44,15 +44,12 @@ TILED_KERNEL attention_kernel(const Status *status, BY_VALUE Attention a, BY_VAL
         weights.apply(sums, h, a.v, start);
     }
 
-    if (threadIdx.x < SIZE) totals[threadIdx.x] = total;
+    if (threadIdx.x < SIZE) inv_sums[threadIdx.x] = inverse(total);
     __syncthreads();
     sums.each([&](int query, int column, int i, int j) {
-        if (totals[query] != 0) sums.at[i][j] /= totals[query]; /* else it sees no key */
-        if (h.first_column + column == 0 && h.first + query < a.q.length) {
-            real *stats = a.stats + 2 * (h.row + h.first + query);
-            stats[0] = row_max[i];
-            stats[1] = totals[query];
-        }
+        sums.at[i][j] *= inv_sums[query];
+        if (h.first_column + column == 0 && h.first + query < a.q.length)
+            h.store_stats(h.first + query, row_max[i], inv_sums[query]);
     });
     h.store(out, sums);
 }
@@ -66,16 +63,17 @@ KERNEL attention_one_query_kernel(const Status *status, BY_VALUE Attention a, BY
     const Head h(a, a.q, column_tiles);
     const Range keys = h.seen_keys();
     auto score = [&](Index key) {
-        const real *q = h.at(a.q, 0), *k = h.at(a.k, key);
+        const pk_floats q = h.at(a.q, 0), k = h.at(a.k, key);
         real dot = 0;
-        for (Index d = 0; d < a.q.dim; d++) dot = pk_fma(q[d], k[d], dot);
+        for (Index d = 0; d < a.q.dim; d++)
+            dot = pk_fma(pk_get(q, d) * (real)a.q.scale, pk_get(k, d), dot);
         return h.score(dot, 0, key);
     };
 
     real max = -PK_INF;
     for (Index key = keys.begin + threadIdx.x; key < keys.end; key += THREADS)
-        if (h.sees(0, key)) max = Max<real>::combine(max, score(key));
-    max = block_reduce<Max<real>>(max);
+        if (h.sees(0, key)) max = MaxScore::combine(max, score(key));
+    max = block_reduce<MaxScore>(max);
 
     const Index column = h.first_column + threadIdx.x;
     const bool has_column = threadIdx.x < SIZE && column < a.v.dim;
@@ -91,17 +89,17 @@ KERNEL attention_one_query_kernel(const Status *status, BY_VALUE Attention a, BY
         for (int i = 0; threadIdx.x < SIZE && i < imin(THREADS, keys.end - start); i++) {
             total += terms[i];
             if (has_column && weights[i] != -1)
-                sum = pk_fma(weights[i], h.at(a.v, start + i)[column], sum);
+                sum = pk_fma(weights[i], pk_get(h.at(a.v, start + i), column), sum);
         }
     }
-    if (has_column) h.at(out, 0)[column] = total != 0 ? sum / total : sum;
-    if (column == 0) a.stats[2 * h.row] = max, a.stats[2 * h.row + 1] = total;
+    if (has_column) pk_set(h.at(out, 0), column, sum * inverse(total) + 0);
+    if (column == 0) h.store_stats(0, max, inverse(total));
 }
 
 /* Also leaves in `means` each query's mean, under its probabilities, of the gradients g . v. */
 TILED_KERNEL attention_query_grad_kernel(const Status *status, BY_VALUE Attention a,
                                          BY_VALUE Sequence g, BY_VALUE Sequence dq,
-                                         BY_VALUE Pairs<real> dbias, real *means,
+                                         BY_VALUE Pairs<real *> dbias, real *means,
                                          Index column_tiles) {
     if (status->fault) return;
     __shared__ Weights weights;
@@ -109,20 +107,22 @@ TILED_KERNEL attention_query_grad_kernel(const Status *status, BY_VALUE Attentio
     const Head h(a, a.q, column_tiles);
     const Range keys = h.seen_keys();
 
-    /* The weights become weight(probability, dweight, query, key), for the keys from `start`. */
-    auto weigh = [&](Index start, auto weight) {
-        const Square dots = h.dots(a.q, a.k, start), dweights = h.dots(g, a.v, start);
-        weights.set(h.visible_keys(start), [&](int query, int key, int i, int j) {
-            return weight(h.probability(dots.at[i][j], h.first + query, start + key),
-                          h.dropped(dweights.at[i][j], h.first + query, start + key), query,
-                          start + key);
+    /* The weights become the probabilities of the keys from `start`. */
+    Square dweights;
+    auto weigh = [&](Index start, Visible visible) {
+        const Square dots = h.dots(a.q, a.k, start);
+        dweights = h.dots(g, a.v, start);
+        weights.set(visible, [&](int query, int key, int i, int j) {
+            dweights.at[i][j] = h.dropped(dweights.at[i][j], h.first + query, start + key);
+            return h.probability(dots.at[i][j], h.first + query, start + key);
         });
     };
 
     real mean = 0;
     for (Index start = keys.begin; start < keys.end; start += SIZE) {
-        weigh(start, [](real p, real dweight, int, Index) { return p * dweight; });
-        weights.add_row(mean);
+        const Visible visible = h.visible_keys(start);
+        weigh(start, visible);
+        weights.add_row_products(mean, dweights, visible);
     }
     if (threadIdx.x < SIZE) {
         own_means[threadIdx.x] = mean;
@@ -133,18 +133,22 @@ TILED_KERNEL attention_query_grad_kernel(const Status *status, BY_VALUE Attentio
     /* The barriers in `weigh` put these zeros before the gradients of the pairs that are seen. */
     const bool stores_dbias = dbias.data && h.first_column == 0;
     for (Index query = h.first; stores_dbias && query < imin(h.first + SIZE, a.q.length); query++)
-        for (Index key = threadIdx.x; key < a.k.length; key += THREADS) h.at(dbias, query, key) = 0;
+        for (Index key = threadIdx.x; key < a.k.length; key += THREADS)
+            dbias.data[h.offset(dbias, query, key)] = 0;
 
     Square sums;
     for (Index start = keys.begin; start < keys.end; start += SIZE) {
-        weigh(start, [&](real p, real dweight, int query, Index key) {
-            const real dscore = p * (dweight - own_means[query]);
-            if (stores_dbias) h.at(dbias, h.first + query, key) = dscore + PK_R(0);
-            return dscore * (real)a.scale;
+        const Visible visible = h.visible_keys(start);
+        weigh(start, visible);
+        weights.set(visible, [&](int query, int key, int i, int j) {
+            const real dscore = weights.at[query][key] * (dweights.at[i][j] - own_means[query]);
+            if (stores_dbias)
+                dbias.data[h.offset(dbias, h.first + query, start + key)] = dscore + 0;
+            return dscore;
         });
         weights.apply(sums, h, a.k, start);
     }
-    h.store(dq, sums);
+    h.store(dq, sums, (real)a.q.scale);
 }
 
 TILED_KERNEL attention_key_grad_kernel(const Status *status, BY_VALUE Attention a,
@@ -172,7 +176,7 @@ TILED_KERNEL attention_key_grad_kernel(const Status *status, BY_VALUE Attention 
             const Square dweights = h.dots(a.v, g, start);
             weights.set(visible, [&](int key, int query, int i, int j) {
                 real dweight = h.dropped(dweights.at[i][j], start + query, h.first + key);
-                return p.at[i][j] * (dweight - means[h.row + start + query]) * (real)a.scale;
+                return p.at[i][j] * (dweight - means[h.row + start + query]);
             });
             weights.apply(dk_sums, h, a.q, start);
         }

@@ -12,25 +12,36 @@ typedef Tile<N> Square;
 
 /* (batch, time, heads * dim). Each of its heads serves `group` heads of the queries. */
 struct Sequence {
-    real *data;
+    pk_floats data;
     Index batch_stride, time_stride, length, dim, group;
+    double scale; /* multiplies each element that is read: the scale of the scores for q, else 1 */
 };
 
 /* (batch, heads, queries, keys), or no data */
-template <class T> struct Pairs {
-    T *data;
+template <class Data> struct Pairs {
+    Data data;
     Index strides[4];
 };
 
 struct Attention {
     Sequence q, k, v;
     real *stats;
-    Pairs<const unsigned char> mask;
-    Pairs<const real> bias;
+    Pairs<const unsigned char *> mask;
+    Pairs<pk_floats> bias;
     const Index *key;
     Index heads, causal, stream;
-    double p, scale;
+    double p;
 };
+
+/* The largest score that is not NaN. */
+struct MaxScore {
+    static DEVICE real combine(real max, real score) { return score > max ? score : max; }
+};
+
+/* Zero for a query that sees no key. */
+DEVICE real inverse(real sum) {
+    return sum == 0 ? 0 : 1 / sum;
+}
 
 struct Range {
     Index begin, end;
@@ -70,21 +81,29 @@ struct Head {
 
     DEVICE void next_in_group() { head++, row += a.q.length; }
 
-    DEVICE real *at(const Sequence &s, Index time) const {
+    DEVICE pk_floats at(const Sequence &s, Index time) const {
         const Index own_head = (unsigned)head / (unsigned)s.group;
-        return s.data + batch * s.batch_stride + time * s.time_stride + own_head * s.dim;
+        return pk_floats_from(s.data,
+                              batch * s.batch_stride + time * s.time_stride + own_head * s.dim);
     }
 
-    template <class T> DEVICE T &at(const Pairs<T> &pairs, Index query, Index key) const {
+    template <class Data>
+    DEVICE Index offset(const Pairs<Data> &pairs, Index query, Index key) const {
         const Index *s = pairs.strides;
-        return pairs.data[batch * s[0] + head * s[1] + query * s[2] + key * s[3]];
+        return batch * s[0] + head * s[1] + query * s[2] + key * s[3];
+    }
+
+    DEVICE bool has_bias() const { return a.bias.data.data; }
+
+    DEVICE real bias(Index query, Index key) const {
+        return pk_get(a.bias.data, offset(a.bias, query, key));
     }
 
     DEVICE bool sees(Index query, Index key) const {
         if (query >= a.q.length || key >= a.k.length) return false;
         if (a.causal && key > query + a.k.length - a.q.length) return false;
-        if (a.bias.data && at(a.bias, query, key) == -PK_INF) return false;
-        return !a.mask.data || at(a.mask, query, key);
+        if (has_bias() && bias(query, key) == -PK_INF) return false;
+        return !a.mask.data || a.mask.data[offset(a.mask, query, key)];
     }
 
     /* The keys outside it, such as the empty part of a cache, are hidden from all of the block's
@@ -92,7 +111,7 @@ struct Head {
     DEVICE Range seen_keys() const {
         const Index last_query = imin(first + SIZE, a.q.length) - 1;
         const Index limit = a.k.length - (a.causal ? a.q.length - 1 - last_query : 0);
-        if (!a.mask.data && !a.bias.data) return {0, limit};
+        if (!a.mask.data && !has_bias()) return {0, limit};
         /* If the queries share their mask, the last sees all that the others do. */
         const Index first_query = a.mask.strides[2] || a.bias.strides[2] ? first : last_query;
         Range seen = {limit, 0};
@@ -110,8 +129,7 @@ struct Head {
     }
 
     DEVICE real score(real dot, Index query, Index key) const {
-        const real scaled = dot * (real)a.scale;
-        return a.bias.data ? scaled + at(a.bias, query, key) : scaled;
+        return has_bias() ? dot + bias(query, key) : dot;
     }
 
     DEVICE real dropped(real x, Index query, Index key) const {
@@ -121,21 +139,26 @@ struct Head {
 
     DEVICE real probability(real dot, Index query, Index key) const {
         const real *stats = a.stats + 2 * (row + query);
-        return pk_exp(score(dot, query, key) - stats[0]) / stats[1];
+        return pk_exp(score(dot, query, key) - stats[0]) * stats[1];
+    }
+
+    DEVICE void store_stats(Index query, real max, real inv_sum) const {
+        a.stats[2 * (row + query)] = max + 0, a.stats[2 * (row + query) + 1] = inv_sum;
     }
 
     /* The dot products of the block's own times in x with SIZE times of y. */
     DEVICE Square dots(const Sequence &x, const Sequence &y, Index start) const {
         Square tile;
-        block_gemm(tile, Strided{at(x, first), x.length - first, x.time_stride, 1},
-                   Strided{at(y, start), y.length - start, y.time_stride, 1}, x.dim);
+        block_gemm(tile, Strided{at(x, first), x.length - first, x.time_stride, 1, (real)x.scale},
+                   Strided{at(y, start), y.length - start, y.time_stride, 1, (real)y.scale}, x.dim);
         return tile;
     }
 
-    DEVICE void store(const Sequence &s, const Square &tile) const {
+    /* Adding 0 turns -0 into +0, as on the CPU. */
+    DEVICE void store(const Sequence &s, const Square &tile, real scale = 1) const {
         tile.each([&](int time, int column, int i, int j) {
             if (first + time < s.length && first_column + column < s.dim)
-                at(s, first + time)[first_column + column] = tile.at[i][j];
+                pk_set(at(s, first + time), first_column + column, tile.at[i][j] * scale + 0);
         });
     }
 };
@@ -160,10 +183,26 @@ struct Weights {
         for (int column = 0; column < SIZE; column++) sum += at[threadIdx.x][column];
     }
 
+    /* The same for the products of the weights and `factors`, by fused multiply-adds. The factors
+     * pass through a panel, KC columns at a time, as a second tile would not fit shared memory. */
+    DEVICE void add_row_products(real &sum, const Square &factors, Visible visible) const {
+        Panel<N> &panel = *shared_panels<N>();
+        for (int start = 0; start < SIZE; start += KC) {
+            __syncthreads();
+            factors.each([&](int row, int column, int i, int j) {
+                if (column >= start && column < start + KC)
+                    panel.at[column - start][row] = visible(i, j) ? factors.at[i][j] : 0;
+            });
+            __syncthreads();
+            for (int k = 0; threadIdx.x < SIZE && k < KC; k++)
+                sum = pk_fma(at[threadIdx.x][start + k], panel.at[k][threadIdx.x], sum);
+        }
+    }
+
     /* sums += weights @ the block's columns of s, over SIZE times from `start`. */
     DEVICE void apply(Square &sums, const Head &h, const Sequence &s, Index start) const {
-        const Strided values = {h.at(s, start) + h.first_column, s.dim - h.first_column, 1,
-                                s.time_stride};
+        const Strided values = {pk_floats_from(h.at(s, start), h.first_column),
+                                s.dim - h.first_column, 1, s.time_stride, (real)s.scale};
         const int times = imin(s.length - start, SIZE);
         Panel<N> &panel = *shared_panels<N>();
         PanelLoader<N> loader(false);

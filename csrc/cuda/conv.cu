@@ -72,7 +72,8 @@ DEVICE void forward(const Convolution &c, real *y, const real *x, const real *we
     const Index inner = c.in_channels * c.h.taps * c.w.taps;
     const TileOrigin at(c, c.out_channels, pixels, Tile<N>::SIZE);
     const Index first = at.group * c.out_channels + at.top;
-    const Strided filters = {weight + first * inner, c.out_channels - at.top, inner, 1};
+    const Strided filters = {
+        {(real *)weight + first * inner, PK_REAL}, c.out_channels - at.top, inner, 1};
     const auto patches = gathered(pixels - at.left, false, [&](int pixel, Index tap) {
         return patch(c, x, at.group, tap, at.left + pixel);
     });

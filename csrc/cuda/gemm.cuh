@@ -7,6 +7,7 @@
 #define PK_GEMM_CUH
 
 #include "common.cuh"
+#include "floats.h"
 
 /* Leaves registers for two blocks on a multiprocessor, so that one works while the other is at a
  * barrier. In float64 a block needs them all. */
@@ -42,8 +43,9 @@ template <int N> struct Tile {
  * type that gives an element as matrix(line, inner index). runs_along_inner() says which of the two
  * is contiguous, so that the loads can be coalesced. */
 struct Strided {
-    const real *data;
+    pk_floats data;
     Index lines, line_stride, inner_stride;
+    real scale = 1; /* multiplies each element as it is loaded */
 
     DEVICE bool runs_along_inner() const { return inner_stride == 1; }
 };
@@ -78,12 +80,17 @@ template <int N> struct PanelLoader {
     /* The same with one running pointer, since an address for each element would spill. */
     DEVICE void fetch(const Strided &matrix, Index start, Index inner, real padding) {
         int lines = imin(matrix.lines, SIZE) - line, depth = imin(inner - start, KC) - k;
-        const real *from =
-            matrix.data + line * matrix.line_stride + (start + k) * matrix.inner_stride;
+        const Index first = line * matrix.line_stride + (start + k) * matrix.inner_stride;
         const Index step = line_step * matrix.line_stride + k_step * matrix.inner_stride;
-        PK_UNROLL
-        for (int n = 0; n < COUNT; n++, from += step)
-            staged[n] = n * line_step < lines && n * k_step < depth ? *from : padding;
+        auto load = [&](Index dtype) {
+            pk_floats from = pk_floats_from({matrix.data.data, dtype}, first);
+            PK_UNROLL
+            for (int n = 0; n < COUNT; n++, from = pk_floats_from(from, step)) {
+                const bool inside = n * line_step < lines && n * k_step < depth;
+                staged[n] = inside ? pk_get(from, 0) * matrix.scale : padding;
+            }
+        };
+        pk_is_narrow(matrix.data) ? load(PK_BF16) : load(PK_REAL);
     }
 
     DEVICE void store(Panel<N> &panel) const {

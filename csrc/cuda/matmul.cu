@@ -17,10 +17,11 @@ DEVICE void product(const Mapping &mapping, const Operand &a, const Operand &b, 
     const Index n = mapping.shape[0], m = mapping.shape[1];
     const TileOrigin at(mapping, Tile<N>::SIZE);
     const Row first(mapping, at.batch * m);
-    const Strided rows = {(real *)a.data + first.start(a) + at.top * a.strides[1], m - at.top,
-                          a.strides[1], a.strides[0]};
-    const Strided columns = {(real *)b.data + first.start(b) + at.left * b.strides[0], n - at.left,
-                             b.strides[0], b.strides[1]};
+    const Strided rows = {pk_floats_from({a.data, a.dtype}, first.start(a) + at.top * a.strides[1]),
+                          m - at.top, a.strides[1], a.strides[0]};
+    const Strided columns = {
+        pk_floats_from({b.data, b.dtype}, first.start(b) + at.left * b.strides[0]), n - at.left,
+        b.strides[0], b.strides[1]};
     const Operand &to = mapping.ins[0];
     real *out = (real *)to.data + first.start(to) + at.top * to.strides[1] + at.left;
 

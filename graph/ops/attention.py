@@ -15,7 +15,7 @@ from graph.core.leaves import apply
 from graph.core.op import float_type
 from graph.core.registry import Sample, register
 from graph.core.value import Size, Value
-from graph.engines.dtypes import BOOL, INT64, is_float
+from graph.engines.dtypes import BOOL, INT64, is_float, widened
 from graph.engines.errors import GraphError
 from graph.engines.tensor import Shape, Spec, Tensor
 from graph.ops.arguments import check_bool, check_count, check_float, check_int, check_nonnegative
@@ -67,7 +67,7 @@ class Attention(Composite):
     """Its operands are q, k, v, the mask or None, and the scale, which is a number or None."""
 
     name = "attention"
-    floats = (0, 1, 2)
+    floats, narrow = (0, 1, 2), True
     numbers, tensors = True, (0, 1, 2, 3)
     kernels = ("attention", "attention_grad")
 
@@ -85,14 +85,17 @@ class Attention(Composite):
         self.random = self.p > 0
 
     def casts(self, operands: Sequence[Any]) -> dict[int, np.dtype]:
-        """A float mask takes the dtype of q, k and v, so NumPy's float64 does not widen them."""
-        casts, dtype = super().casts(operands), float_type(*operands[:3])
+        """A float mask takes the dtype that q, k and v compute in, so it never widens them."""
+        casts, dtype = super().casts(operands), widened(self.stored_type(operands))
         mask = operands[3]
         if isinstance(mask, float) or (
-            isinstance(mask, Tensor) and is_float(mask.dtype) and mask.dtype != dtype
+            isinstance(mask, Tensor) and is_float(mask.dtype) and widened(mask.dtype) != dtype
         ):
             casts[3] = dtype
         return casts
+
+    def stored_type(self, operands: Sequence[Any]) -> np.dtype:
+        return float_type(*operands[:3])
 
     def _kv_heads(self, q: Shape, k: Shape) -> int:
         return k[2] // (q[2] // self.heads)
@@ -122,7 +125,7 @@ class Attention(Composite):
             raise GraphError(f"widths must be positive multiples of {kv_heads} heads: {shapes}")
         if mask is not None:
             _check_mask(mask, (q.shape[0], self.heads, q.shape[1], k.shape[1]))
-        return Spec((*q.shape[:2], v.shape[2] // kv_heads * self.heads), q.dtype)
+        return Spec((*q.shape[:2], v.shape[2] // kv_heads * self.heads), float_type(q, k, v))
 
     def define(
         self, ctx: Context, q: Operand, k: Operand, v: Operand, mask: Operand | None, scale: Any
@@ -160,7 +163,7 @@ class Attention(Composite):
         elif mask is not None:
             rows = _dense_rows(ctx, mask.broadcast((*mask.shape[:-1], k.shape[1])))
             mask, bias = None, rows.broadcast(scores)
-        out, stats = ctx.output(), ctx.empty((*scores[:3], 2), q.dtype)
+        out, stats = ctx.output(), ctx.empty((*scores[:3], 2), widened(q.dtype))
         self._launch(ctx, "attention", (out, stats), (q, k, v, mask, bias))
         ctx.save(q, k, v, stats, mask, bias)
         return out
@@ -168,7 +171,9 @@ class Attention(Composite):
     def backward(self, ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad, bias = _dense_rows(ctx, grad), ctx.saved[-1]
         grads = [ctx.empty(*spec) for spec in ctx.inputs[:3]]
-        dbias = ctx.empty(*bias.spec) if bias is not None and ctx.needs[3] else None
+        dbias = None
+        if bias is not None and ctx.needs[3]:
+            dbias = ctx.empty(bias.shape, widened(bias.dtype))
         self._launch(ctx, "attention_grad", (*grads, dbias), (grad, *ctx.saved))
         return *grads, None if dbias is None else unbroadcast(ctx, dbias, ctx.inputs[3].shape), None
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from support import launch
 from support.kernel_cases import FAMILIES, Maker, cases, matmuls, run_reference
-from support.on_device import ExactEngine, Mirror
+from support.on_device import ExactEngine, Mirror, launch_on_gpu
+from support.rows import check_narrow_attention
 
 from graph.engines import _kernels, kernels
 from graph.engines.cuda.launches import LOWERINGS
@@ -75,6 +76,11 @@ def test_a_single_query_has_the_bits_that_it_has_among_others(gpu):
         out, stats = map(mirror.read, outs)
         results.append((out[:, 0].tobytes(), stats[:, :, 0].tobytes()))
     assert results[0] == results[1]
+
+
+@pytest.mark.parametrize(("queries", "narrow"), [(1, "kv"), (1, "qgb"), (3, "qvb"), (3, "kg")])
+def test_attention_reads_and_writes_bfloat16(gpu, queries, narrow):
+    check_narrow_attention(launch_on_gpu, queries, narrow)
 
 
 @pytest.mark.parametrize("n", [3, 700, 40000])

@@ -52,3 +52,12 @@ class Mirror:
 
     def read(self, array):
         return self.engine.memory.download(self.tensor(array))
+
+
+def launch_on_gpu(kernel, outs, ins, params=()):
+    """Like `launch.native`: it leaves the results in `outs`."""
+    mirror = Mirror(ExactEngine())
+    mirror.launch(kernel, outs, ins, params)
+    for out in outs:
+        if out is not None:
+            out[...] = mirror.read(out)

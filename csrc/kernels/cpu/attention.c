@@ -1,5 +1,6 @@
 /* Attention's forward pass. It saves in `stats` each query's largest score, and 1 / the sum of its
- * exponentials (0 if it sees no key). */
+ * exponentials (0 if it sees no key). Adding 0 to the first settles which of -0 and +0 is larger.
+ */
 #include "attention_mask.h"
 
 /* With fewer queries than this, it is faster to take them one by one, with keys in the lanes. */
@@ -80,7 +81,7 @@ static void attend_tile(const attention_job *job, const thread_scratch *w, query
     }
     EACH_VECTOR(h) inv_sum.vector[h] = vec_select(sum.vector[h] == 0, (vec){0}, 1 / sum.vector[h]);
     real *stats = stats_of(p, t);
-    for (int r = 0; r < t.queries; r++) *stats++ = max.lane[r], *stats++ = inv_sum.lane[r];
+    for (int r = 0; r < t.queries; r++) *stats++ = max.lane[r] + 0, *stats++ = inv_sum.lane[r];
 
     if (p->has_dropout) apply_dropout(p, t, weights);
     sum_over_keys(w->out, packed_from_row(w->v, t.key), weights, visible, t.keys);
@@ -89,20 +90,22 @@ static void attend_tile(const attention_job *job, const thread_scratch *w, query
 }
 
 /* Starts to load rows that the hardware would not foresee: those of a head lie far apart. */
-static inline void prefetch_rows(strided_rows m, int64_t begin, int64_t end, int64_t width) {
+VEC_INLINE void prefetch_rows(strided_rows m, int64_t begin, int64_t end, int64_t width) {
+    const int line = pk_is_narrow(m.data) ? CACHE_LINE_BYTES / sizeof(pk_bfloat16) : LINE_REALS;
     for (int64_t i = begin; i < end; i++)
-        for (int64_t d = 0; d < width; d += LINE_REALS) __builtin_prefetch(from_row(m, i).data + d);
+        for (int64_t d = 0; d < width; d += line)
+            __builtin_prefetch(pk_floats_from(m.data, i * m.stride + d).data);
 }
 
 /* The scores of a single query, with keys in the lanes. */
 static void score_one(const problem *p, const thread_scratch *w, query_tile t) {
     real *q = w->query;
-    const element *query = from_row(head_of(p, p->q, t.head), t.query).data;
+    const pk_floats query = from_row(head_of(p, p->q, t.head), t.query).data;
     const strided_rows k = from_row(kv_head_of(p, p->k, t.head), t.key);
-    for (int64_t d = 0; d < p->dim; d++) q[d] = pk_load(query + d) * p->scale;
+    for (int64_t d = 0; d < p->dim; d++) q[d] = pk_get(query, d) * p->scale;
     for (int64_t i = 0; i < t.keys; i += ATTN_NR) {
         pack_rows(w->packed, from_row(k, i), imin(ATTN_NR, t.keys - i), 1);
-        prefetch_rows(k, i + ATTN_NR, imin(i + 2 * ATTN_NR, t.keys), p->dim);
+        FOR_DTYPE_OF(k, prefetch_rows(k, i + ATTN_NR, imin(i + 2 * ATTN_NR, t.keys), p->dim))
         transpose_panel(w->transposed, w->packed);
         panel_row scores = {.lane = {0}};
         for (int64_t d = 0; d < p->dim; d++) {
@@ -119,7 +122,7 @@ enum { HIDDEN = -1 }; /* the weight of a key that a single query does not see */
 enum { SUM_VECTORS = 8, KEYS_AHEAD = 8 };
 
 /* `vectors` vectors of a single query's output, of `lanes` columns each, summed in registers. */
-VEC_INLINE void sum_values(element *out, strided_rows v, const real *weights, int64_t keys,
+VEC_INLINE void sum_values(pk_floats out, strided_rows v, const real *weights, int64_t keys,
                            real inv_sum, int vectors, int lanes) {
     vec sums[SUM_VECTORS] = {0};
     for (int64_t i = 0; i < keys; i++) {
@@ -127,13 +130,26 @@ VEC_INLINE void sum_values(element *out, strided_rows v, const real *weights, in
             prefetch_rows(v, i + KEYS_AHEAD, i + KEYS_AHEAD + 1, vectors * LANES);
         if (weights[i] == HIDDEN) continue;
         UNROLLED for (int j = 0; j < vectors; j++) {
-            const vec value = vec_load_elements(from_row(v, i).data + j * LANES, lanes);
+            const vec value = vec_get(from_row(v, i).data, j * LANES, lanes);
             sums[j] = vec_fma(value, vec_splat(weights[i]), sums[j]);
         }
     }
     UNROLLED for (int j = 0; j < vectors; j++) {
-        vec_store_elements(out + j * LANES, sums[j] * inv_sum + 0, lanes);
+        vec_set(out, j * LANES, sums[j] * inv_sum + 0, lanes);
     }
+}
+
+VEC_INLINE void sum_all_values(pk_floats out, strided_rows v, int64_t width, const real *weights,
+                               int64_t keys, real inv_sum) {
+    int64_t d = 0;
+    UNROLLED for (int vectors = SUM_VECTORS; vectors > 0; vectors >>= 1) {
+        for (; d + vectors * LANES <= width; d += vectors * LANES)
+            sum_values(pk_floats_from(out, d), from_column(v, d), weights, keys, inv_sum, vectors,
+                       LANES);
+    }
+    const int rest = (int)(width - d) & (LANES - 1);
+    if (rest)
+        sum_values(pk_floats_from(out, d), from_column(v, d), weights, keys, inv_sum, 1, rest);
 }
 
 /* The arithmetic of attend_tile for a single query, as when sampling a token. It reads k and v
@@ -141,13 +157,16 @@ VEC_INLINE void sum_values(element *out, strided_rows v, const real *weights, in
 static void attend_one(const attention_job *job, const thread_scratch *w, query_tile t) {
     const problem *p = &job->problem;
     const uint8_t *mask = p->mask->data ? mask_of(p, t) : NULL;
-    const element *bias = p->bias->data ? bias_of(p, p->bias, t).data : NULL;
+    const pk_floats bias = p->bias->data ? bias_of(p, p->bias, t).data : reals_at(NULL);
     real *weights = (real *)w->weights;
     bool *visible = (bool *)w->visible;
     score_one(p, w, t);
     for (int64_t i = 0; i < t.keys; i++) {
-        visible[i] = (!mask || mask[i * p->mask->strides[3]]) && !(bias && hides(bias, true, i, 1));
-        if (bias) weights[i] += pk_load(bias + i);
+        visible[i] = !mask || mask[i * p->mask->strides[3]];
+        if (bias.data) {
+            visible[i] &= pk_get(bias, i) != -INFINITY;
+            weights[i] += pk_get(bias, i);
+        }
         if (!visible[i]) weights[i] = -INFINITY;
     }
     real max = row_max(weights, t.keys), sum = 0;
@@ -162,17 +181,11 @@ static void attend_one(const attention_job *job, const thread_scratch *w, query_
         if (p->has_dropout) weights[i] *= pk_dropout_factor(p->dropout, index, index >> 32);
     }
     real inv_sum = sum == 0 ? 0 : 1 / sum, *stats = stats_of(p, t);
-    stats[0] = max, stats[1] = inv_sum;
+    stats[0] = max + 0, stats[1] = inv_sum;
 
-    element *out = from_row(head_of(p, job->out, t.head), t.query).data;
-    strided_rows v = from_row(kv_head_of(p, p->v, t.head), t.key);
-    int64_t left = p->vdim;
-    UNROLLED for (int vectors = SUM_VECTORS; vectors > 0; vectors >>= 1) {
-        const int columns = vectors * LANES;
-        for (; left >= columns; left -= columns, out += columns, v.data += columns)
-            sum_values(out, v, weights, t.keys, inv_sum, vectors, LANES);
-    }
-    if (left) sum_values(out, v, weights, t.keys, inv_sum, 1, (int)left);
+    const pk_floats out = from_row(head_of(p, job->out, t.head), t.query).data;
+    const strided_rows v = from_row(kv_head_of(p, p->v, t.head), t.key);
+    FOR_DTYPE_OF(v, sum_all_values(out, v, p->vdim, weights, t.keys, inv_sum))
 }
 
 /* The keys, of one head of k and v, that a thread has packed. */

@@ -50,7 +50,7 @@ static inline void prepare_dropout(problem *p, const pk_tensor *key, int64_t str
  */
 static inline strided_rows split_head(const pk_tensor *t, int64_t heads, int64_t head) {
     int64_t offset = head / heads * t->strides[0] + head % heads * (t->shape[2] / heads);
-    return (strided_rows){(element *)t->data + offset, t->strides[1]};
+    return (strided_rows){pk_floats_from(floats_of(t), offset), t->strides[1]};
 }
 
 /* How many heads share one head of k and v. */

@@ -4,6 +4,7 @@
 #define PK_ATTENTION_GEMM_H
 
 #include "rows.h"
+#include "vec_floats.h"
 
 /* A micro-tile is ATTN_NR columns wide. A wider one would waste more lanes on a causal mask and on
  * narrow heads. Row counts are rounded up to ATTN_MIN_MR, the fewest that fill the FMA units. */
@@ -23,15 +24,27 @@ static inline int64_t round_up_rows(int64_t rows) {
     return (rows + ATTN_MIN_MR - 1) & -ATTN_MIN_MR;
 }
 
-/* Part of a tensor: element (i, d) is data[i * stride + d]. */
+/* Part of a tensor: element (i, d) is number i * stride + d of data. */
 typedef struct {
-    element *data;
+    pk_floats data;
     int64_t stride;
 } strided_rows;
 
 static inline strided_rows from_row(strided_rows m, int64_t first) {
-    return (strided_rows){m.data + first * m.stride, m.stride};
+    return (strided_rows){pk_floats_from(m.data, first * m.stride), m.stride};
 }
+
+static inline strided_rows from_column(strided_rows m, int64_t first) {
+    return (strided_rows){pk_floats_from(m.data, first), m.stride};
+}
+
+/* Compiles the statement once for each dtype of the rows `m`, so that its loops do not test it. */
+#define FOR_DTYPE_OF(m, ...)                                                                       \
+    if (pk_is_narrow((m).data)) {                                                                  \
+        __VA_ARGS__;                                                                               \
+    } else {                                                                                       \
+        __VA_ARGS__;                                                                               \
+    }
 
 /* A matrix packed into panels of ATTN_NR columns, so that every stride in a product is a constant.
  * Element (i, d) is rows[d / ATTN_NR * height + i].lane[d % ATTN_NR]. */
@@ -49,22 +62,26 @@ static inline packed_matrix packed_from_row(packed_matrix p, int64_t first) {
     return (packed_matrix){p.rows + first, p.height, p.width};
 }
 
+VEC_INLINE void pack_row(packed_matrix to, pk_floats x, real scale) {
+    const int64_t rest = to.width % ATTN_NR, whole = to.width - rest;
+    panel_row *s = to.rows;
+    for (int64_t d = 0; d < whole; d += ATTN_NR, s += to.height)
+        EACH_VECTOR(h) s->vector[h] = vec_get(x, d + h * LANES, LANES) * scale;
+    if (!rest) return;
+    EACH_VECTOR(h) {
+        int lanes = (int)imin(LANES, rest - h * LANES);
+        s->vector[h] = lanes > 0 ? vec_get(x, whole + h * LANES, lanes) * scale : (vec){0};
+    }
+}
+
 /* Packs scale * rows `begin` to `end` of `from` into the same rows of `to`. `from` has `rows` rows,
  * and zeros stand for those past them. */
 VEC_INLINE void pack_range(packed_matrix to, strided_rows from, int64_t rows, real scale,
                            int64_t begin, int64_t end) {
-    int64_t whole = to.width / ATTN_NR, rest = to.width % ATTN_NR;
-    for (int64_t i = begin; i < imin(rows, end); i++) {
-        const element *x = from.data + i * from.stride;
-        panel_row *s = to.rows + i;
-        for (int64_t panel = 0; panel < whole; panel++, x += ATTN_NR, s += to.height)
-            EACH_VECTOR(h) s->vector[h] = vec_load_elements(x + h * LANES, LANES) * scale;
-        if (!rest) continue;
-        EACH_VECTOR(h) {
-            int lanes = (int)imin(LANES, rest - h * LANES);
-            s->vector[h] = lanes > 0 ? vec_load_elements(x + h * LANES, lanes) * scale : (vec){0};
-        }
-    }
+    FOR_DTYPE_OF(from, {
+        for (int64_t i = begin; i < imin(rows, end); i++)
+            pack_row(packed_from_row(to, i), from_row(from, i).data, scale);
+    })
     begin = imax(begin, rows);
     for (int64_t top = 0; begin < end && top < packed_size(to); top += to.height)
         memset(to.rows + top + begin, 0, (end - begin) * sizeof(panel_row));
@@ -78,13 +95,14 @@ VEC_INLINE void pack_rows(packed_matrix to, strided_rows from, int64_t rows, rea
 /* Adding 0 turns -0 into +0, as the term of a masked key would. The sign of a zero result then does
  * not depend on whether there were masked keys. */
 static inline void unpack_rows(strided_rows to, packed_matrix from, int64_t rows) {
-    for (int64_t i = 0; i < rows; i++) {
-        EACH_VEC(from.width, {
-            const panel_row *s = from.rows + (uint64_t)at / ATTN_NR * from.height + i;
-            vec_store_elements(to.data + i * to.stride + at,
-                               s->vector[(uint64_t)at / LANES % ATTN_NR_VECTORS] + 0, lanes);
-        });
-    }
+    FOR_DTYPE_OF(
+        to, for (int64_t i = 0; i < rows; i++) {
+            EACH_VEC(from.width, {
+                const panel_row *s = from.rows + (uint64_t)at / ATTN_NR * from.height + i;
+                vec_set(to.data, i * to.stride + at,
+                        s->vector[(uint64_t)at / LANES % ATTN_NR_VECTORS] + 0, lanes);
+            });
+        })
 }
 
 /* Lane r of to[d] = from(r, d), where `from` has ATTN_NR rows. It writes to[d] for d up to the next
@@ -104,17 +122,18 @@ static inline void transpose_panel(panel_row *to, packed_matrix from) {
  * up to the next multiple of LANES. */
 static inline void store_transposed(strided_rows to, const panel_row *from, const panel_row *scale,
                                     int rows, int64_t width) {
-    for (int r = 0; r < rows; r += QUAD) {
-        EACH_VEC(width, {
-            vec v[QUAD];
-            vec_load_columns(v, (const real *)(from + at) + r, ATTN_NR);
-            UNROLLED for (int c = 0; c < QUAD; c++) {
-                if (r + c >= rows) break;
-                vec scaled = vec_fill_tail(v[c], lanes, 0) * scale->lane[r + c] + 0;
-                vec_store_elements(to.data + (r + c) * to.stride + at, scaled, lanes);
-            }
-        });
-    }
+    FOR_DTYPE_OF(
+        to, for (int r = 0; r < rows; r += QUAD) {
+            EACH_VEC(width, {
+                vec v[QUAD];
+                vec_load_columns(v, (const real *)(from + at) + r, ATTN_NR);
+                UNROLLED for (int c = 0; c < QUAD; c++) {
+                    if (r + c >= rows) break;
+                    vec scaled = vec_fill_tail(v[c], lanes, 0) * scale->lane[r + c] + 0;
+                    vec_set(to.data, (r + c) * to.stride + at, scaled, lanes);
+                }
+            });
+        })
 }
 
 /* x - x is +0 for a finite x, and NaN otherwise. */

@@ -93,7 +93,7 @@ static void store_dbias(const problem *p, const pk_tensor *dbias, query_tile t,
                         const panel_row *dscores) {
     const strided_rows to = bias_of(p, dbias, t);
     for (int r = 0; r < t.queries; r++) {
-        element *row = from_row(to, r).data;
+        real *row = from_row(to, r).data.data;
         memset(row - t.key, 0, t.key * sizeof *row);
         memset(row + t.keys, 0, (p->keys - t.key - t.keys) * sizeof *row);
     }

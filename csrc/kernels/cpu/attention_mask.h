@@ -17,18 +17,19 @@ static inline const uint8_t *mask_of(const problem *p, query_tile t) {
 
 /* The tile's (queries, keys) part of the bias or of its gradient. */
 static inline strided_rows bias_of(const problem *p, const pk_tensor *bias, query_tile t) {
-    return (strided_rows){(element *)bias->data + tile_offset(p, bias, t), bias->strides[2]};
+    return (strided_rows){pk_floats_from(floats_of(bias), tile_offset(p, bias, t)),
+                          bias->strides[2]};
 }
 
 /* Whether a mask, or else a bias, hides all of `count` adjacent keys from `at` on. */
-VEC_INLINE bool hides(const void *data, bool is_bias, int64_t at, int count) {
+VEC_INLINE bool hides(const pk_tensor *mask, bool is_bias, int64_t at, int count) {
     uint8_t mask_shows = 0;
     lane_int bias_shows = 0;
     _Pragma("GCC unroll 1") for (int i = 0; i < count; i++) {
         if (is_bias)
-            bias_shows |= pk_load((const element *)data + at + i) != -INFINITY;
+            bias_shows |= pk_get(floats_of(mask), at + i) != -INFINITY;
         else
-            mask_shows |= ((const uint8_t *)data)[at + i];
+            mask_shows |= ((const uint8_t *)mask->data)[at + i];
     }
     return !mask_shows && !bias_shows;
 }
@@ -41,12 +42,11 @@ VEC_INLINE query_tile trimmed(const problem *p, query_tile t, const pk_tensor *m
     int64_t first = t.keys, end = 0, row = tile_offset(p, mask, t);
     for (int r = 0; r < (mask->strides[2] ? t.queries : 1); r++, row += mask->strides[2]) {
         int64_t low = 0, high = t.keys;
-        while (step == 1 && low + RUN <= first && hides(mask->data, is_bias, row + low, RUN))
-            low += RUN;
-        while (low < first && hides(mask->data, is_bias, row + low * step, 1)) low++;
-        while (step == 1 && high - RUN >= end && hides(mask->data, is_bias, row + high - RUN, RUN))
+        while (step == 1 && low + RUN <= first && hides(mask, is_bias, row + low, RUN)) low += RUN;
+        while (low < first && hides(mask, is_bias, row + low * step, 1)) low++;
+        while (step == 1 && high - RUN >= end && hides(mask, is_bias, row + high - RUN, RUN))
             high -= RUN;
-        while (high > end && hides(mask->data, is_bias, row + (high - 1) * step, 1)) high--;
+        while (high > end && hides(mask, is_bias, row + (high - 1) * step, 1)) high--;
         first = low, end = high;
     }
     if (first < end) t.key += first;
@@ -58,7 +58,8 @@ static inline query_tile make_tile(const problem *p, int64_t head, int64_t query
     const int64_t end = p->causal ? query + queries + p->keys - p->queries : p->keys;
     query_tile t = {head, query, 0, imax(end, 0), queries};
     if (p->mask->data) t = trimmed(p, t, p->mask, false);
-    if (p->bias->data) t = trimmed(p, t, p->bias, true);
+    if (!p->bias->data) return t;
+    FOR_DTYPE_OF(bias_of(p, p->bias, t), t = trimmed(p, t, p->bias, true))
     return t;
 }
 
@@ -90,10 +91,10 @@ static inline void mark_visible(const problem *p, query_tile t, panel_row *visib
 /* Adds the bias to the scores, and hides the keys where it is -inf. */
 static inline void add_bias(const problem *p, query_tile t, panel_row *scores, panel_row *visible) {
     panel_row by_query[ATTN_NR], by_key[ATTN_NR];
-    strided_rows bias = bias_of(p, p->bias, t);
-    for (int64_t start = 0; start < t.keys; start += ATTN_NR, bias.data += ATTN_NR) {
+    const strided_rows bias = bias_of(p, p->bias, t);
+    for (int64_t start = 0; start < t.keys; start += ATTN_NR) {
         const packed_matrix square = {by_query, ATTN_NR, imin(ATTN_NR, t.keys - start)};
-        pack_rows(square, bias, t.queries, 1);
+        pack_rows(square, from_column(bias, start), t.queries, 1);
         transpose_panel(by_key, square);
         for (int64_t i = 0; i < square.width; i++) {
             EACH_VECTOR(h) {

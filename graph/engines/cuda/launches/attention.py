@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from graph.engines.cuda.lowering import CONSTANTS, Lowering, ceil_div
+from graph.engines.cuda.lowering import CONSTANTS, Lowering, ceil_div, floats_of
 from graph.engines.tensor import Tensor
 
 _TILE = CONSTANTS["ATTENTION_TILE"]
 
 
-def _sequence(t: Tensor, heads: int, group: int = 1) -> tuple[Any, ...]:
-    return t, *t.strides[:2], t.shape[1], t.shape[2] // heads, group
+def _sequence(t: Tensor, heads: int, group: int = 1, scale: float = 1.0) -> tuple[Any, ...]:
+    return floats_of(t), *t.strides[:2], t.shape[1], t.shape[2] // heads, group, float(scale)
 
 
-def _pairs(t: Tensor | None) -> tuple[Any, ...]:
-    return t, (0,) * 4 if t is None else t.strides
+def _strides(t: Tensor | None) -> tuple[int, ...]:
+    return (0,) * 4 if t is None else t.strides
 
 
 def _problem(
@@ -34,8 +34,9 @@ def _problem(
     p: float,
     stream: int,
 ) -> tuple[Any, ...]:
-    sequences = _sequence(q, heads), *(_sequence(t, kv_heads, heads // kv_heads) for t in (k, v))
-    return *sequences, stats, _pairs(mask), _pairs(bias), key, heads, causal, stream, p, scale
+    shared = [_sequence(t, kv_heads, heads // kv_heads) for t in (k, v)]
+    pairs = (mask, _strides(mask)), (floats_of(bias), _strides(bias))
+    return _sequence(q, heads, scale=scale), *shared, stats, *pairs, key, heads, causal, stream, p
 
 
 def _add(to: Lowering, kernel: str, results: Sequence[Tensor], heads: int, *arguments: Any) -> None:
@@ -66,7 +67,7 @@ def attention_grad(
 ) -> None:
     shared = _problem(stats=stats, heads=heads, kv_heads=kv_heads, **rest), _sequence(g, heads)
     means = to.scratch(stats.shape[:3], stats.dtype)
-    results = [_sequence(dq, heads), _pairs(dbias)]
+    results = [_sequence(dq, heads), (dbias, _strides(dbias))]
     _add(to, "attention_query_grad", [dq], heads, *shared, *results, means)
     results = [_sequence(t, kv_heads, heads // kv_heads) for t in (dk, dv)]
     _add(to, "attention_key_grad", [dk, dv], kv_heads, *shared, *results, means)
