@@ -2,7 +2,7 @@
 #include "kernels_dlpack.h"
 
 enum { DLPACK_MAJOR = 1, DLPACK_CPU = 1, MAX_DEPTH = 16 };
-enum { DLPACK_INT, DLPACK_UINT, DLPACK_FLOAT, DLPACK_BOOL = 6 };
+enum { DLPACK_INT, DLPACK_UINT, DLPACK_FLOAT, DLPACK_BFLOAT = 4, DLPACK_BOOL = 6 };
 
 /* The start of DLPackExchangeAPI. */
 typedef struct {
@@ -30,6 +30,7 @@ static int numpy_type_of(const dlpack_tensor *t) {
     };
     if (t->lanes != 1) return NPY_NOTYPE;
     if (t->code == DLPACK_BOOL && t->bits == 8) return NPY_BOOL;
+    if (t->code == DLPACK_BFLOAT && t->bits == 16) return numpy_dtype(PK_BF16)->type_num;
     for (int width = 0; t->code <= DLPACK_FLOAT && width < 4; width++)
         if (t->bits == 8 << width) return types[t->code][width];
     return NPY_NOTYPE;

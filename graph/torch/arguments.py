@@ -14,7 +14,7 @@ from graph.engines import _kernels
 from graph.torch import snapshot
 from graph.torch.dtypes import autocast_objection, objection
 from graph.torch.errors import Refused
-from graph.torch.memory import array_of
+from graph.torch.memory import values_of
 from graph.torch.nesting import Nesting, flatten, is_argument
 from graph.torch.snapshot import Fact
 
@@ -41,11 +41,7 @@ def leaves_of_call(
 
 
 def arrays_of(leaves: Sequence[Any]) -> list[np.ndarray]:
-    return [_values(it) if isinstance(it, torch.Tensor) else np.array(float(it)) for it in leaves]
-
-
-def _values(t: torch.Tensor) -> np.ndarray:
-    return array_of(t.clone() if t.is_neg() or t._is_zerotensor() else t)
+    return [values_of(it) if isinstance(it, torch.Tensor) else np.array(float(it)) for it in leaves]
 
 
 def check_modes(trains: bool) -> None:

@@ -35,6 +35,7 @@ class _After(Op):
     """Its first operand. The others are there only to be a part of the graph."""
 
     name = "checked"
+    narrow = True
 
     def has_gradient(self, position: int) -> bool:
         return position == 0

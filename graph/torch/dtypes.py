@@ -8,12 +8,13 @@ import numpy as np
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
-from graph.engines.dtypes import BOOL, FLOAT32, FLOAT64, INT64
+from graph.engines.dtypes import BFLOAT16, BOOL, FLOAT32, FLOAT64, INT64
 
 NARROW_INTEGERS = (torch.int8, torch.uint8, torch.int16, torch.uint16, torch.int32, torch.uint32)
 MASKS = (torch.bool, torch.uint8)
 """As an index, a tensor of these dtypes is a mask."""
 HELD_AS: dict[torch.dtype, np.dtype] = {
+    torch.bfloat16: BFLOAT16,
     torch.float32: FLOAT32,
     torch.float64: FLOAT64,
     torch.int64: INT64,
@@ -21,6 +22,10 @@ HELD_AS: dict[torch.dtype, np.dtype] = {
     **dict.fromkeys(NARROW_INTEGERS, INT64),
 }
 _PLAIN = (torch.Tensor, torch.nn.Parameter, FakeTensor)
+
+
+def computed_in(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype == torch.bfloat16 else dtype
 
 
 def wrapped(x: Any, dtype: torch.dtype) -> Any:
@@ -42,7 +47,7 @@ def objection(t: torch.Tensor) -> str | None:
     if t.is_complex():
         return "is complex, which is not supported: keep its real and imaginary parts apart"
     if t.dtype not in HELD_AS:
-        way_out = ".float()" if t.is_floating_point() else ".long()"
+        way_out = ".float() or .bfloat16()" if t.is_floating_point() else ".long()"
         return f"is {t.dtype}, which is not supported: convert it, or its model, with {way_out}"
     if type(t) not in _PLAIN and type(t).__torch_dispatch__ != torch.Tensor.__torch_dispatch__:
         return f"is a {type(t).__name__}, which has ops of its own: pass a plain tensor"
@@ -52,4 +57,7 @@ def objection(t: torch.Tensor) -> str | None:
 def autocast_objection() -> str | None:
     if not torch.is_autocast_enabled("cpu"):
         return None
-    return "autocast is on, and is not supported: leave out torch.autocast, and train in float32"
+    return (
+        "autocast is on, and is not supported: leave out torch.autocast, and train in float32 or "
+        "convert the model with .bfloat16()"
+    )

@@ -21,6 +21,8 @@ from graph.engines.tensor import Spec, Tensor
 class _Effect(Op):
     """Its first operand, once `act` has been given the others."""
 
+    narrow = True
+
     def __init__(self, name: str, act: Callable[..., None]) -> None:
         self.name, self._act = name, act
 

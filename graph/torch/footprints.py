@@ -145,6 +145,7 @@ class Read(Op):
     """A footprint of its operand, as a view."""
 
     name = "as_strided"
+    narrow = True
 
     def __init__(self, footprint: Footprint) -> None:
         self.footprint = footprint
@@ -179,6 +180,7 @@ class Write(Op):
     """A copy of its first operand, with each of the others in a footprint. No element is in two."""
 
     name = "write"
+    narrow = True
 
     def __init__(self, footprints: Sequence[Footprint]) -> None:
         self.footprints = footprints

@@ -19,6 +19,7 @@ from graph.engines.base import Engine
 from graph.engines.errors import GraphError
 from graph.engines.tensor import Spec, Tensor
 from graph.torch.dtypes import HELD_AS
+from graph.torch.memory import tensor_of, values_of
 from graph.torch.program import Var
 
 Function = Callable[..., Sequence[torch.Tensor | None]]
@@ -30,6 +31,8 @@ class InPyTorch(BuildsGradients):
 
     All that a call leaves for its backward is in the node's saver, so calls may overlap.
     """
+
+    narrow = True
 
     def __init__(
         self,
@@ -150,7 +153,7 @@ def specs_of(variables: Sequence[Var]) -> list[Spec]:
 def borrow(engine: Engine, t: Tensor) -> torch.Tensor:
     """A tensor of PyTorch's over the memory of a contiguous one of ours."""
     array = engine.memory.view(t)
-    return torch.from_numpy(array.reshape(-1) if array.size > 1 else array.copy()).view(t.shape)
+    return tensor_of(array.reshape(-1) if array.size > 1 else array.copy()).view(t.shape)
 
 
 def upload(
@@ -166,7 +169,7 @@ def upload(
                 f"it gave the shape {tuple(t.shape)}, but {shape} when it was traced, and a "
                 "compiled step cannot have shapes that depend on values: pad the result"
             )
-        results.append(engine.memory.upload(t.to_dense().numpy(force=True), dtype, label))
+        results.append(engine.memory.upload(values_of(t.to_dense()), dtype, label))
     return results
 
 

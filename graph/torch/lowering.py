@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 from graph import ops
 from graph.core.expansion import Operand
 from graph.core.scope import Scope, open_scope
-from graph.core.value import Value, open_checkpoints
+from graph.core.value import Literal, Value, open_checkpoints
 from graph.engines.errors import GraphError
 from graph.engines.tensor import Spec
 from graph.torch import rules  # noqa: F401  (they register themselves)
@@ -24,6 +24,7 @@ from graph.torch.many_axes import merge_axes
 from graph.torch.operands import cast, constant_operand, known, leaf_operand, number_operand
 from graph.torch.program import Builtin, Call, Place, Program, Var, map_vars
 from graph.torch.rewrites import rewrite
+from graph.torch.rounding import rounds_twice, widened_call
 from graph.torch.schemas import argument_types, defaults
 from graph.torch.table import RULES, Rule, lookup
 from graph.torch.writes import merge_writes
@@ -97,8 +98,8 @@ class Lowering:
         for attempt in (self._by_rule, self._by_decomposition):
             mark = len(self.checks)
             try:
-                if (results := attempt(call, values)) is not None:
-                    return _conformed(call, results, read)
+                if (results := self._rounding_once(attempt, call, values, read)) is not None:
+                    return results
             except Refused:
                 raise
             except GraphError as error:
@@ -112,6 +113,21 @@ class Lowering:
         self.fall_back(call, reason)
         call = self._with_floats(call, ())
         return _conformed(call, run_in_pytorch(call, [values[it] for it in call.operands]), read)
+
+    def _rounding_once(
+        self, attempt: Callable[..., Any], call: Call, values: _Values, read: list[bool]
+    ) -> list[Operand | None] | None:
+        """The attempt's results. If they would be rounded to bfloat16 more than once, it is made
+        again in float32."""
+        start, mark = Literal(None).serial, len(self.checks)
+        if (results := attempt(call, values)) is None:
+            return None
+        conformed = _conformed(call, results, read)
+        if not rounds_twice(call, conformed, start):
+            return conformed
+        self.checks.forget_since(mark)
+        wide, operands = widened_call(call, values.__getitem__)
+        return _conformed(call, attempt(wide, _Values(operands)), read)
 
     def fall_back(self, call: Call, reason: str) -> None:
         """Notes that the call will run in PyTorch, or refuses that."""

@@ -12,6 +12,7 @@ from graph.core.parameter import Parameter
 from graph.core.state import State
 from graph.core.value import Value
 from graph.engines import _kernels
+from graph.engines.dtypes import BFLOAT16
 from graph.torch import snapshot
 from graph.torch.dtypes import NARROW_INTEGERS, objection
 
@@ -23,6 +24,18 @@ def array_of(t: torch.Tensor) -> np.ndarray:
     `Tensor.numpy`, it leaves the tensor free to be resized."""
     with torch._C.DisableTorchFunction():
         return _kernels.dlpack_view(t.detach())
+
+
+def values_of(t: torch.Tensor) -> np.ndarray:
+    """As `array_of`, but of a copy if the tensor's memory does not hold its values."""
+    return array_of(t.clone() if t.is_neg() or t._is_zerotensor() else t)
+
+
+def tensor_of(array: np.ndarray) -> torch.Tensor:
+    """`torch.from_numpy`, for bfloat16 too."""
+    if array.dtype == BFLOAT16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
 
 
 def dense_order(t: torch.Tensor) -> Axes | None:

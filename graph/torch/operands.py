@@ -22,12 +22,14 @@ from graph.engines.dtypes import FLOAT64, INT64
 from graph.engines.native import NativeEngine
 from graph.engines.tensor import Spec, Tensor
 from graph.torch.dtypes import HELD_AS
+from graph.torch.memory import values_of
 
 
 class _Leaf(Op):
     """Its operand as it is. A leaf must stay itself, so its `Operand` is a node over it."""
 
     name = "input"
+    narrow = True
 
     def __init__(self, kind: type[Tensor] = Tensor) -> None:
         self._kind = kind
@@ -61,7 +63,7 @@ def number_operand(value: Value) -> Operand:
 def constant_operand(t: torch.Tensor) -> Operand:
     """An axis along which the tensor is only broadcast takes no memory here either."""
     stored = t[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in t.stride())]
-    value: Value = Constant(stored.numpy(force=True), "a constant")
+    value: Value = Constant(values_of(stored), "a constant")
     value = known(value if stored.shape == t.shape else ops.broadcast_to(value, tuple(t.shape)))
     operand = _KnownConstant(value.tensor, value.op, value.inputs)
     operand.constant = t
@@ -92,7 +94,7 @@ def known(value: Any) -> Operand:
     value = as_value(value)
     if isinstance(value, Literal):
         return _named(full((), result_type(value.number), value.number or 0), "constant")
-    result = _dry_run(value, {})
+    result = dry_run(value, {})
     if value.op is None:
         return leaf_operand(value, result.spec)
     operand = _named(Operand(result, value.op, value.inputs), value.name)
@@ -105,7 +107,7 @@ def _named(operand: Operand, name: str) -> Operand:
     return operand
 
 
-def _dry_run(value: Value, results: dict[int, Any]) -> Any:
+def dry_run(value: Value, results: dict[int, Any]) -> Any:
     """Runs the ops between the value and the nearest operands, on tensors that have no memory."""
     pending = [value]
     while pending:

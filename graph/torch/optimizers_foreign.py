@@ -14,6 +14,7 @@ from graph import optim
 from graph.compile.tracer import Tracer
 from graph.core.state import State
 from graph.engines.base import Engine
+from graph.engines.dtypes import widened
 from graph.engines.launch import Launch, Phase
 from graph.engines.tensor import Tensor
 from graph.optim.base import Gradients
@@ -81,7 +82,7 @@ class HandOver(optim.Optimizer):
                 scale = float(np.minimum(self.max_grad_norm / (np.sqrt(view(squares)) + 1e-6), 1))
             for p, grad in zip(parameters, grads):
                 copy = torch.empty_like(p.tensor)
-                np.multiply(view(grad), scale, out=p.view_of(copy))
+                np.multiply(view(grad), scale, p.view_of(copy), dtype=widened(grad.dtype))
                 self._grads.append((p.tensor, copy))
         return []
 

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import torch
 
 from graph.compile.group import StepGroup
 from graph.compile.window import NUMBERS, Progress
 from graph.engines.errors import GraphError
+from graph.torch.memory import tensor_of
 from graph.torch.optimizers import parameters_of
 from graph.torch.step_options import StepOptions
 
@@ -24,9 +24,7 @@ def progress_of(group: StepGroup, optimizers: list[Any], options: StepOptions) -
     positions = {id(t): at for at, t in enumerate(parameters_of(optimizers))}
     p: Any
     for p, array in record.sums.items():
-        sums[positions[id(p.tensor)]] = torch.from_numpy(
-            array.transpose(np.argsort(p.order)).copy()
-        )
+        sums[positions[id(p.tensor)]] = tensor_of(array.transpose(np.argsort(p.order)).copy())
     return {name: getattr(record, name) for name in NUMBERS} | {"sums": sums}
 
 

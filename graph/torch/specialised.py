@@ -25,13 +25,13 @@ from graph.torch.errors import Refused
 from graph.torch.guards import Guarded
 from graph.torch.leaves import numbers_of
 from graph.torch.lowering import Lowering
-from graph.torch.memory import array_of, overlapping
+from graph.torch.memory import array_of, overlapping, tensor_of
 from graph.torch.program import Program
 from graph.torch.undo import Undo
 
 Arrays = list[np.ndarray]
 _LARGE_BYTES = 4 << 20  # a smaller output is not worth a call out of the replay
-_from_numpy, _increment_version = torch.from_numpy, torch._C._increment_version
+_increment_version = torch._C._increment_version
 
 
 class Specialised:
@@ -75,6 +75,8 @@ class Specialised:
         self.is_plain = not (self._floats_at or guarded.fed or trace.slots)
         """Whether the graph's inputs are just the call's tensors."""
         self._pack: Callable[[Any], Any] | None = None
+        has_bfloat16 = any(it.dtype == torch.bfloat16 for it in program.outputs)
+        self._to_tensor = tensor_of if has_bfloat16 else torch.from_numpy  # which is quicker
         self.step: Step
         self.group: StepGroup | None = None
         self.last_used = 0
@@ -156,12 +158,12 @@ class Specialised:
         if self._written:
             _increment_version(self._written)
         if self._pack is not None:
-            return self._pack(map(_from_numpy, results) if self._several else results)
-        tensors = [*map(_from_numpy, results if self._several else (results,))][: self._count]
+            return self._pack(map(self._to_tensor, results) if self._several else results)
+        tensors = [*map(tensor_of, results if self._several else (results,))][: self._count]
         returned = self._trace.finish(tensors, self._numbers)
         # The commonest results need no nesting to be built.
         if len(tensors) == 1 and returned is tensors[0]:
-            self._pack = _from_numpy
+            self._pack = self._to_tensor
         elif self._several and _is_tuple_of(returned, tensors):
             self._pack = tuple
         return returned
@@ -189,12 +191,12 @@ class Specialised:
             np.copyto(inputs[at], results[position], casting="unsafe")
             _increment_version([tensors[at]])
         _increment_version(self._written)
-        outputs = [*map(_from_numpy, results[: self._count])]
+        outputs = [*map(tensor_of, results[: self._count])]
         for at, dtype in self._narrow.items():
             outputs[at] = outputs[at].to(dtype)
         returned = trace.finish(outputs, self._numbers)
         if reached := [tensors[self._wanted[name]] for name in self.step.reached_inputs]:
-            torch.autograd.backward(reached, [*map(_from_numpy, results[-len(reached) :])])
+            torch.autograd.backward(reached, [*map(tensor_of, results[-len(reached) :])])
         return returned
 
     def _check_writes(self, tensors: list[Any], inputs: Arrays) -> None:

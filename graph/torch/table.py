@@ -16,6 +16,7 @@ ask for:
 
 It raises `Unsupported` for what it cannot honour. Its results are checked against PyTorch's shapes,
 cast to its dtypes, and cut off from the gradient where autograd does not track them.
+It gets bfloat16 operands as they are, and again as float32 if it would round more than once.
 """
 
 from __future__ import annotations

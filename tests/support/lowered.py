@@ -7,6 +7,7 @@ from graph import Builder, ops
 from graph.torch.dtypes import HELD_AS
 from graph.torch.leaves import numbers_of
 from graph.torch.lowering import Lowering
+from graph.torch.memory import tensor_of, values_of
 from graph.torch.nesting import flatten
 from graph.torch.tracing import trace
 
@@ -32,18 +33,20 @@ def run_lowered(fn, args, kwargs=None, *, fallback="error", static=True):
         v: it for v, it in zip(program.outputs[: traced.returned], values) if v.requires_grad
     }
     returned = [v for v in program.outputs[: traced.returned] if v.requires_grad]
-    terms = [(tracked[v] * seed.numpy()).sum() for v, seed in zip(returned, cotangents(returned))]
+    terms = [
+        (tracked[v] * values_of(seed)).sum() for v, seed in zip(returned, cotangents(returned))
+    ]
     graph = builder.build(sum(terms) if terms else ops.zeros(()), *values)
     try:
-        results = graph.forward(**{it.name: t.numpy(force=True) for it, t in zip(inputs, tensors)})
+        results = graph.forward(**{it.name: values_of(t) for it, t in zip(inputs, tensors)})
     except Exception as error:
         raise lowering.checks.explain(error) from None
     outputs = [
-        torch.from_numpy(it).to(var.dtype)
+        tensor_of(it).to(var.dtype)
         for it, var in zip(results[1:] if values else (), program.outputs)
     ]
     found = graph.backward() if terms else {}
-    grads = [torch.from_numpy(found[it.name]) if it.name in found else None for it in inputs]
+    grads = [tensor_of(found[it.name]) if it.name in found else None for it in inputs]
     last = dict(zip(traced.written[::-1], outputs[::-1]))
     after = [last.get(position, t.detach()) for position, t in enumerate(leaves)]
     return traced.finish(outputs, numbers), grads[: len(leaves)], after, lowering

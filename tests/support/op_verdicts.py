@@ -146,12 +146,13 @@ def _check_values(found, expected, in_float64):
         if not theirs.is_floating_point():
             off = ours != theirs
         else:
-            off = ~torch.isclose(ours, theirs, RTOL, ATOL, equal_nan=True)
+            rtol = max(RTOL, torch.finfo(theirs.dtype).eps)  # one unit in bfloat16's last place
+            off = ~torch.isclose(ours, theirs, rtol, ATOL, equal_nan=True)
             if name.startswith("gradient"):
                 off &= ~(theirs.isnan() | theirs.isinf() & ours.isnan())
             if off.any() and (exact := in_float64().get(name)) is not None:
                 rounding = (theirs - exact).abs().nan_to_num(0, 0).max()
-                off &= ~((ours - exact).abs() <= 4 * rounding + RTOL * exact.abs() + ATOL)
+                off &= ~((ours - exact).abs() <= 4 * rounding + rtol * exact.abs() + ATOL)
         if off.any():
             raise MismatchError(
                 f"{name} has {ours[off][:3].tolist()}, not {theirs[off][:3].tolist()}, "

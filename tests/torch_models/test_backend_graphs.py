@@ -284,7 +284,7 @@ def under_autocast(x):
     [
         (torch.sin, torch.ones(2, device="meta"), "is on meta"),
         (torch.sin, torch.ones(2, dtype=torch.complex64), "is complex"),
-        (torch.sin, torch.ones(2, dtype=torch.bfloat16), r"bfloat16.*\.float\(\)"),
+        (torch.sin, torch.ones(2, dtype=torch.float16), r"float16.*\.float\(\)"),
         (lambda x: x.half() * 2, torch.ones(2), r"half, at .*test_backend_graphs.py:\d+.*float16"),
         (under_autocast, torch.ones(2, 2), r"test_backend_graphs.py:\d+.*autocast is on"),
     ],

@@ -265,7 +265,7 @@ def under_autocast(x):
         (lambda x: torch.fft.fft(x).abs(), torch.ones(2), r"test_tracing.py:\d+.*fft.* is complex"),
         (under_autocast, torch.ones(2, 2), r"test_tracing.py:\d+.*autocast"),
         (nn.Linear(2, 2, device="meta"), torch.ones(2), "'weight' is on meta"),
-        (nn.Linear(2, 2).bfloat16(), torch.ones(2), r"'weight' is torch.bfloat16.*\.float\(\)"),
+        (nn.Linear(2, 2).half(), torch.ones(2), r"'weight' is torch.float16.*\.bfloat16\(\)"),
         (nn.LazyLinear(2), torch.ones(2), "not initialised.*call the model once"),
     ],
 )

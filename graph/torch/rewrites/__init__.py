@@ -5,7 +5,7 @@ from __future__ import annotations
 
 from graph.torch.folding import fold_constants
 from graph.torch.program import Program
-from graph.torch.rewrites import attention, heads, layers, losses, rotary  # noqa: F401  (they register)
+from graph.torch.rewrites import attention, casts, heads, layers, losses, rotary  # noqa: F401
 from graph.torch.rewrites.narrowing import narrowed
 from graph.torch.rewrites.replacing import replace_patterns
 from graph.torch.rewrites.simplify import simplified

@@ -5,7 +5,10 @@ from __future__ import annotations
 from math import inf, pi, sqrt
 from typing import Any
 
+import torch
+
 from graph.torch.program import Var
+from graph.torch.rewrites.casts import cast_from
 from graph.torch.rewrites.matching import Both, Either, Match, Named, Op, Pattern, Sum, Tensor
 from graph.torch.rewrites.replacing import Emitter, replaces
 from graph.torch.table import aten
@@ -51,6 +54,10 @@ def _normalised(values: Pattern, variance: Pattern) -> Pattern:
     return scaled * weight | scaled
 
 
+def _is_bfloat16(item: Var) -> bool:
+    return item.dtype == torch.bfloat16
+
+
 def _fits(found: Match) -> bool:
     """The weight and the bias may have leading axes of size 1, which do not broadcast x."""
     shape = tuple(found["shape"])
@@ -90,7 +97,10 @@ def layer_norm(found: Match, emit: Emitter) -> Var | None:
     return _norm(found, emit, aten.layer_norm.default)
 
 
-@replaces(_normalised(x, _mean(x**2)), *_PRODUCTS)
+# T5 scales the bfloat16 tensor of which x is a cast.
+@replaces(_normalised(x | Named("narrow", _is_bfloat16), _mean(x**2)), *_PRODUCTS)
 @replaces(Op(aten.rms_norm, **_ARGUMENTS) * weight, aten.mul)
 def rms_norm(found: Match, emit: Emitter) -> Var | None:
+    if found["narrow"] not in (None, cast_from(found["x"], torch.bfloat16)):
+        return None
     return _norm(found, emit, aten.rms_norm.default)

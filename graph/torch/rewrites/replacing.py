@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
+from graph.torch.dtypes import computed_in
 from graph.torch.program import Builtin, Call, Program, Var, leaves_of
 from graph.torch.rewrites.matching import Match, Pattern, op_of
 from graph.torch.schemas import by_name
@@ -77,7 +77,7 @@ def replace_patterns(program: Program) -> Program | None:
 
 def _replacement(root: Var, readers: Counter[Var]) -> tuple[set[Call], list[Call]]:
     """The calls to drop, and those that give `root` in their place."""
-    is_float = root.dtype in (torch.float32, torch.float64) and root.size
+    is_float = root.dtype.is_floating_point and root.size
     for pattern, replacement in _PATTERNS.get(op_of(root), ()) if is_float else ():
         for found in pattern.match(root, Match(root)):
             old, emit = set(found.calls), Emitter(root)
@@ -95,12 +95,12 @@ def _replacement(root: Var, readers: Counter[Var]) -> tuple[set[Call], list[Call
 
 def _is_private(calls: set[Call], root: Var, readers: Counter[Var]) -> bool:
     """Whether nothing else reads what the calls give on the way to `root`, and whether autograd,
-    checkpoints and dtypes are the same all through them."""
+    checkpoints and the dtype of the arithmetic are the same all through them."""
     assert root.call is not None
     inside = Counter([var for call in calls for var in call.operands])
     return all(
         (var is root or readers[var] == inside[var])
-        and var.dtype == root.dtype
+        and var.dtype in (root.dtype, computed_in(root.dtype))
         and call.place.checkpoints == root.call.place.checkpoints
         and (not root.requires_grad or var.requires_grad == _would_track(var, call.operands))
         for call in calls

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from graph.torch.folding import MAX_ELEMENTS
+from graph.torch.memory import values_of
 from graph.torch.program import Builtin, Call, Program, Var, map_leaves, map_vars
 from graph.torch.rewrites.matching import number_of, op_of
 from graph.torch.table import aten
@@ -26,7 +27,7 @@ def simplified(program: Program) -> Program:
 
     def first_equal(var: Var) -> Var:
         if var not in same and var.constant is not None and var.size <= MAX_ELEMENTS:
-            key = var.shape, var.dtype, var.constant.numpy(force=True).tobytes()
+            key = var.shape, var.dtype, values_of(var.constant).tobytes()
             same[var] = var if var.requires_grad else known.setdefault(key, [var])[0]
         return same.get(var, var)
 

@@ -18,6 +18,7 @@ from graph.torch.table import aten, rule
 
 class _Overwrite(Op):
     name = "overwrite"
+    narrow = True
 
     def has_gradient(self, position: int) -> bool:
         return position == 0

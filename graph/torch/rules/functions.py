@@ -28,6 +28,8 @@ from graph.torch.untraced import UNTRACED
 class _Outputs(BuildsGradients):
     """Its first operands, as they are. The next ones are the inputs that their gradients go to."""
 
+    narrow = True
+
     def __init__(self, name: str, outputs: int, inputs: int) -> None:
         self.name, self.outputs = name, outputs
         self._inputs = range(outputs, outputs + inputs)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import torch
 
@@ -60,13 +61,13 @@ def _slope(alpha: Value, log_x: Value) -> Value:
 def standard_gamma(alpha: Operand, result: Var) -> Value:
     fixed = cast(ops.stop_gradient(alpha), FLOAT64)
     log_x = known(ops.maximum(_log_gammas(fixed), np.log(np.finfo(FLOAT64).tiny)))
-    x = known(ops.maximum(ops.exp(log_x), float(np.finfo(alpha.dtype).tiny)))
+    x = known(ops.maximum(ops.exp(log_x), float(ml_dtypes.finfo(alpha.dtype).tiny)))
     return overwrite(known(alpha * _slope(fixed, log_x)), x) if result.requires_grad else x
 
 
 @rule(aten._sample_dirichlet)
 def sample_dirichlet(alpha: Operand) -> Value:
-    limits = np.finfo(alpha.dtype)
+    limits = ml_dtypes.finfo(alpha.dtype)
     shares = ops.softmax(_log_gammas(cast(ops.stop_gradient(alpha), FLOAT64)))
     return ops.clip(shares, float(limits.tiny), 1 - float(limits.epsneg))
 

@@ -33,6 +33,7 @@ _called_by_grad: ContextVar[frozenset[Hook]] = ContextVar("called_by_grad")
 
 class _Identity(Op):
     name = "identity"
+    narrow = True
 
     def infer(self, x: Tensor) -> Spec:
         return x.spec
@@ -86,6 +87,7 @@ class _Hook(BuildsGradients):
     """Its first operands, as they are. The tensors that the hook holds follow, and then a sink."""
 
     name = "hook"
+    narrow = True
 
     def __init__(self, call: Call) -> None:
         self._hook, self.outputs = call.args["hook"], len(call.results)

@@ -11,6 +11,7 @@ import torch
 from graph import ops
 from graph.core.expansion import Operand
 from graph.core.value import Value
+from graph.engines.dtypes import is_float
 from graph.engines.tensor import Shape
 from graph.ops.common import broadcast_shapes
 from graph.ops.view import BroadcastTo
@@ -162,7 +163,7 @@ def searchsorted(
         check_index(lowering, sorter, table.shape[-1], RuntimeError)
         table = known(ops.take_along_axis(table, sorter))
     rows = prod(table.shape[:-1])
-    keys = cast(self, table.dtype if table.dtype.kind == "f" else known(self).dtype)
+    keys = cast(self, table.dtype if is_float(table.dtype) else known(self).dtype)
     keys = known(self) if isinstance(self, Operand) and self.ndim else keys
     table = known(reshaped(table, (rows, table.shape[-1])))
     keys = known(reshaped(keys, (rows, keys.size // max(rows, 1))))

@@ -12,6 +12,7 @@ from graph import ops
 from graph.core.expansion import Operand
 from graph.core.leaves import apply
 from graph.core.value import Value
+from graph.engines.dtypes import widened
 from graph.ops.interpolation import Interpolate
 from graph.torch.program import Var
 from graph.torch.rules.linear import require_floats
@@ -57,7 +58,7 @@ def _filtered(op: Any, x: Operand, sizes: Any, scales: list[Any], align_corners:
     y: Value = x
     for axis in (3, 2):
         old, new = x.shape[axis], sizes[axis - 2]
-        impulses = torch.from_numpy(np.eye(old, dtype=x.dtype)).reshape(old, 1, 1, old)
+        impulses = torch.from_numpy(np.eye(old, dtype=widened(x.dtype))).reshape(old, 1, 1, old)
         matrix = op(impulses, (1, new), align_corners, None, scales[axis - 2]).numpy()[:, 0, 0].T
         at = np.argsort(matrix == 0, 1, kind="stable")[:, : (matrix != 0).sum(1).max(initial=1)]
         weights = np.take_along_axis(matrix, at, 1)

@@ -29,7 +29,10 @@ _FROM_SHARED_BITS = {
 
 def _comparison(function: Callable[..., Value]) -> Callable[..., Value]:
     def compare(x: Scalar, other: Scalar, lowering: Any) -> Value:
-        return function(*promoted(common_dtype(*lowering.call.args.values()), x, other))
+        dtype = common_dtype(*lowering.call.args.values())
+        if dtype == torch.bfloat16:  # our kernels would compare an integer or a float unrounded
+            return function(cast(x, dtype), cast(other, dtype))
+        return function(*promoted(dtype, x, other))
 
     return compare
 

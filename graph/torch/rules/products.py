@@ -7,6 +7,7 @@ from typing import Any
 from graph import ops
 from graph.core.expansion import Operand
 from graph.core.value import Value
+from graph.engines.dtypes import is_narrow
 from graph.torch.errors import Unsupported
 from graph.torch.operands import known
 from graph.torch.program import Var
@@ -57,6 +58,9 @@ def dot(x: Operand, tensor: Operand) -> Value:
 
 @rule(aten.addmm.default, scalars=_FACTORS)
 def addmm(x: Operand, mat1: Operand, mat2: Operand, beta: Any, alpha: Any, result: Var) -> Value:
+    is_bias = x.shape == mat2.shape[1:] and is_number(alpha, 1) and is_number(beta, 1)
+    if is_bias and is_narrow(x.dtype):  # as one op, so that the weight need not be widened
+        return ops.linear(mat1, mat2.T, x)
     return _added(x, _product(mat1, mat2, result), beta, alpha, result)
 
 

@@ -10,8 +10,7 @@ import torch
 from graph import ops
 from graph.core.expansion import Operand
 from graph.core.value import Value
-from graph.engines.dtypes import FLOAT32, FLOAT64, INT64
-from graph.torch.dtypes import HELD_AS
+from graph.engines.dtypes import FLOAT32, FLOAT64, INT64, widened
 from graph.torch.errors import Unsupported
 from graph.torch.operands import cast, known
 from graph.torch.program import Var
@@ -38,6 +37,12 @@ def exponentials(shape: Any, dtype: Any) -> Value:
 
 def _float_type(result: Var) -> Any:
     return FLOAT64 if result.dtype == torch.float64 else FLOAT32
+
+
+def _uniform(low: float, high: float, result: Var) -> Value:
+    """In [low, high). As in PyTorch, a draw that bfloat16 rounds to `high` becomes `low`."""
+    x = cast(ops.uniform(low, high, result.shape, _float_type(result)), result.dtype)
+    return ops.where(x == high, low, x) if result.dtype == torch.bfloat16 else x
 
 
 @rule(aten.dropout, aten.dropout_)
@@ -86,22 +91,22 @@ def feature_alpha_dropout(x: Operand, p: float, train: bool) -> Value:
 def rrelu(x: Operand, lower: float, upper: float, training: bool) -> Value:
     if not training:
         return ops.leaky_relu(x, (lower + upper) / 2)
-    return ops.where(x > 0, x, x * ops.uniform(lower, upper, x.shape, x.dtype))
+    return ops.where(x > 0, x, x * ops.uniform(lower, upper, x.shape, widened(x.dtype)))
 
 
 @rule(aten.rand, aten.rand_like)
 def rand(_: Any, result: Var) -> Value:
-    return _fractions(result.shape, HELD_AS[result.dtype])
+    return _uniform(0.0, 1.0, result)
 
 
 @rule(aten.uniform)
 def uniform(x: Operand, from_: float, to: float, result: Var) -> Value:
-    return replacing([x], ops.uniform(from_, to, x.shape, x.dtype), result)
+    return replacing([x], _uniform(from_, to, result), result)
 
 
 @rule(aten.randn, aten.randn_like)
 def randn(_: Any, result: Var) -> Value:
-    return ops.normal(size=result.shape, dtype=HELD_AS[result.dtype])
+    return ops.normal(size=result.shape, dtype=_float_type(result))
 
 
 @rule(aten.normal, scalars=("mean", "std"))
@@ -109,7 +114,7 @@ def normal(mean: Any, std: Any, result: Var, lowering: Lowering, size: Any = Non
     """In PyTorch its gradients are zero. `rsample` scales the noise itself."""
     if isinstance(std, Operand):
         require(lowering, std >= 0, RuntimeError, "needs every std to be at least 0")
-    drawn = ops.normal(mean, std, result.shape, HELD_AS[result.dtype])
+    drawn = ops.normal(mean, std, result.shape, _float_type(result))
     return replacing([it for it in (mean, std) if isinstance(it, Operand)], drawn, result)
 
 
@@ -120,12 +125,12 @@ def normal_like(x: Operand, mean: Any, std: Any, result: Var, lowering: Lowering
 
 @rule(aten.log_normal)
 def log_normal(x: Operand, mean: float, std: float, result: Var) -> Value:
-    return replacing([x], ops.exp(ops.normal(mean, std, x.shape, x.dtype)), result)
+    return replacing([x], ops.exp(ops.normal(mean, std, x.shape, _float_type(result))), result)
 
 
 @rule(aten.exponential)
 def exponential(x: Operand, lambd: float, result: Var) -> Value:
-    return replacing([x], exponentials(x.shape, x.dtype) / lambd, result)
+    return replacing([x], exponentials(x.shape, _float_type(result)) / lambd, result)
 
 
 @rule(aten.cauchy)
