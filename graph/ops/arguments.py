@@ -73,7 +73,7 @@ def as_sizes(given: Any, what: str) -> tuple[Any, ...]:
 def check_dtype(given: Any, what: str) -> np.dtype:
     """The dtype that an engine holds a result in. One that would have to round is refused."""
     held = held_as(given, what)
-    if held != BOOL and np.dtype(given).itemsize < 4:
+    if held != np.dtype(given) and np.dtype(given).itemsize < 4:
         raise GraphError(f"{what}: engines cannot round to {np.dtype(given)}; use {held}")
     return held
 
