@@ -1,6 +1,7 @@
 /* Exports the tables of the C headers, so that Python declares none of them a second time. */
 #include "kernels_binding.h"
 #include "signatures.h"
+#include "shared/sums.h"
 
 #define COUNT(array) (int)(sizeof(array) / sizeof *(array))
 

@@ -10,6 +10,7 @@
 #include "element.h"
 #include "index_math.h"
 #include "modes.h"
+#include "sums.h"
 
 typedef long long Index;
 
