@@ -3,8 +3,10 @@ project(pinarena VERSION 0.1.0 LANGUAGES C)
 
 option(PINARENA_PYTHON "Build the Python extension modules" OFF)
 option(PINARENA_TESTS "Build the C tests" OFF)
-option(PINARENA_AVX512 "On x86-64, build the AVX-512 kernels too" ON)
+option(PINARENA_AVX2 "On x86-64, build the AVX2 kernels beside the generic ones" ON)
+option(PINARENA_AVX512 "With those, build the AVX-512 kernels too" ON)
 option(PINARENA_WERROR "Treat warnings as errors" OFF)
+set(PINARENA_VECTOR_BYTES "" CACHE STRING "The vector width of the generic kernels: 16, 32 or 64")
 set(PINARENA_SANITIZE "" CACHE STRING "Sanitizers to build with: address,undefined or thread")
 
 set(CMAKE_C_STANDARD 11)

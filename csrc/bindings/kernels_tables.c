@@ -72,6 +72,10 @@ static PyObject *make_isa_name(const void *Py_UNUSED(table), int index) {
     return PyUnicode_FromString(pk_isa_available(index));
 }
 
+static PyObject *make_isa_has_fma(const void *Py_UNUSED(table), int index) {
+    return PyBool_FromLong(pk_isa_traits_of(index)->has_fma);
+}
+
 static PyObject *make_mode(const void *Py_UNUSED(table), int index) {
     const pk_mode *it = pk_mode_at(index);
     return Py_BuildValue("sN", it->name, tuple_of(make_string, it->values, it->count));
@@ -136,6 +140,7 @@ int add_tables(PyObject *module) {
         {"MODES", make_mode, NULL, n_modes},
         {"DTYPES", make_dtype, NULL, PK_DTYPE_COUNT},
         {"ISAS", make_isa_name, NULL, n_isas},
+        {"ISA_HAS_FMA", make_isa_has_fma, NULL, n_isas},
         {"FORMULAS", make_name, formulas, COUNT(formulas)},
         {"FORMULA_ARITIES", make_value, formulas, COUNT(formulas)},
         {"INTEGER_FORMULAS", make_name, integer_formulas, COUNT(integer_formulas)},

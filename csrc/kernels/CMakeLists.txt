@@ -3,14 +3,19 @@ target_include_directories(pinarena_kernels PUBLIC .)
 target_link_libraries(pinarena_kernels PUBLIC Threads::Threads m)
 
 set(isas generic)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND PINARENA_AVX2)
   list(APPEND isas avx2)
+  target_compile_definitions(pinarena_kernels PRIVATE PK_AVX2)
   if(PINARENA_AVX512)
     list(APPEND isas avx512)
     target_compile_definitions(pinarena_kernels PRIVATE PK_AVX512)
   endif()
   set(avx2_flags -mavx2 -mfma)
   set(avx512_flags ${avx2_flags} -mavx512f -mavx512dq -mavx512vl -mavx512bw -mprefer-vector-width=512)
+endif()
+if(PINARENA_VECTOR_BYTES)
+  # Vectors wider than the registers have another calling convention, but never leave this library.
+  set(generic_flags -DVEC_BYTES=${PINARENA_VECTOR_BYTES} -Wno-psabi)
 endif()
 
 # No contraction and no fast-math: every rounding is one that the source spells out. The other

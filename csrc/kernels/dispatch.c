@@ -18,8 +18,11 @@
     dtypes(DECLARE, name, generic) dtypes(DECLARE, name, avx2) dtypes(DECLARE, name, avx512)
 #include "kernel_table.h"
 
+extern const pk_isa_traits pk_traits_generic_64, pk_traits_avx2_64, pk_traits_avx512_64;
+
 typedef struct {
     const char *name;
+    const pk_isa_traits *traits;
     bool (*supported)(void);
     const pk_kernel *kernels[PK_KERNEL_COUNT][PK_DTYPE_COUNT];
 } isa_build;
@@ -28,7 +31,7 @@ static bool always(void) {
     return true;
 }
 
-#ifdef __x86_64__
+#ifdef PK_AVX2
 static bool has_avx2(void) {
     return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
 }
@@ -44,14 +47,16 @@ static bool has_avx512(void) {
 static const isa_build builds[] = {
 #ifdef PK_AVX512
     {"avx512",
+     &pk_traits_avx512_64,
      has_avx512,
      {
 #define KERNEL(name, engines, dtypes, ...) dtypes(ENTRY, name, avx512)
 #include "kernel_table.h"
      }},
 #endif
-#ifdef __x86_64__
+#ifdef PK_AVX2
     {"avx2",
+     &pk_traits_avx2_64,
      has_avx2,
      {
 #define KERNEL(name, engines, dtypes, ...) dtypes(ENTRY, name, avx2)
@@ -59,6 +64,7 @@ static const isa_build builds[] = {
      }},
 #endif
     {"generic",
+     &pk_traits_generic_64,
      always,
      {
 #define KERNEL(name, engines, dtypes, ...) dtypes(ENTRY, name, generic)
@@ -83,6 +89,11 @@ static const isa_build *current(void) {
 const char *pk_isa_available(int index) {
     const isa_build *build = available(index);
     return build ? build->name : NULL;
+}
+
+const pk_isa_traits *pk_isa_traits_of(int isa) {
+    const isa_build *build = isa == PK_DEFAULT_ISA ? current() : available(isa);
+    return build ? build->traits : NULL;
 }
 
 bool pk_isa_select(const char *name) {

@@ -79,6 +79,13 @@ const char *pk_kernel_name(int id);
 const char *pk_isa_available(int index);
 enum { PK_DEFAULT_ISA = -1 };
 
+/* What an available ISA's kernels were compiled with. */
+typedef struct {
+    int vector_bytes;
+    bool has_fma; /* without it, a multiply-add rounds twice, so results have other bits */
+} pk_isa_traits;
+const pk_isa_traits *pk_isa_traits_of(int isa);
+
 /* Set and get the process's default ISA, which starts as the best. */
 bool pk_isa_select(const char *name);
 const char *pk_isa(void);

@@ -12,6 +12,7 @@ FORMULAS: tuple[str, ...]
 FORMULA_ARITIES: tuple[int, ...]
 INTEGER_FORMULAS: tuple[str, ...]
 ISAS: tuple[str, ...]
+ISA_HAS_FMA: tuple[bool, ...]
 MAX_RANK: int
 MAX_INPUTS: int
 MAX_CONSTANTS: int

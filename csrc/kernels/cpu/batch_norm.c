@@ -5,9 +5,9 @@
 enum { ACCUMULATORS = 4 };
 
 VEC_INLINE vec_f64 load_as_f64(const real *from) {
-#if VEC_BYTES == 64 && PK_REAL_BITS == 32
+#if VEC_AVX512 && PK_REAL_BITS == 32
     return _mm512_cvtps_pd(_mm256_loadu_ps(from));
-#elif VEC_BYTES == 32 && PK_REAL_BITS == 32
+#elif VEC_AVX2 && PK_REAL_BITS == 32
     return _mm256_cvtps_pd(_mm_loadu_ps(from));
 #else
     vec_f64 v = {0};

@@ -30,9 +30,9 @@ VEC_INLINE vec vec_fill_tail(vec v, int lanes, real fill) {
 
 /* The larger in each lane. A NaN in x is ignored. */
 VEC_INLINE vec vec_max(vec max, vec x) {
-#if VEC_BYTES == 64
+#if VEC_AVX512
     return PK_BY_TYPE(_mm512_max_ps, _mm512_max_pd)(x, max);
-#elif VEC_BYTES == 32
+#elif VEC_AVX2
     return PK_BY_TYPE(_mm256_max_ps, _mm256_max_pd)(x, max);
 #else
     return vec_select(x > max, x, max);
@@ -87,23 +87,21 @@ VEC_INLINE void row_add(row_sum *sum, vec v, int lanes) {
     v = vec_fill_tail(v, lanes, 0);
 #if PK_REAL_BITS == 64
     sum->low += v;
-#elif VEC_BYTES == 64
+#elif VEC_AVX512
     sum->low += _mm512_cvtps_pd(_mm512_castps512_ps256(v));
     sum->high += _mm512_cvtps_pd(_mm512_extractf32x8_ps(v, 1));
-#elif VEC_BYTES == 32
+#elif VEC_AVX2
     sum->low += _mm256_cvtps_pd(_mm256_castps256_ps128(v));
     sum->high += _mm256_cvtps_pd(_mm256_extractf128_ps(v, 1));
 #else
-    sum->low += (vec_f64){v[0], v[1]};
-    sum->high += (vec_f64){v[2], v[3]};
+    for (int i = 0; i < F64_LANES; i++) sum->low[i] += v[i], sum->high[i] += v[F64_LANES + i];
 #endif
 }
 
 VEC_INLINE double row_total(row_sum sum) {
     vec_f64 v = sum.low + sum.high;
 #if VEC_BYTES == 64
-    __m256d half = _mm512_castpd512_pd256(v) + _mm512_extractf64x4_pd(v, 1);
-    return (half[0] + half[2]) + (half[1] + half[3]);
+    return ((v[0] + v[4]) + (v[2] + v[6])) + ((v[1] + v[5]) + (v[3] + v[7]));
 #elif VEC_BYTES == 32
     return (v[0] + v[2]) + (v[1] + v[3]);
 #else

@@ -1,6 +1,7 @@
 /* One SIMD register of `real`: 64 bytes with AVX-512, 32 with AVX2, else 16 (NEON, SSE2). These are
  * GCC vector types, so + - * /, comparisons and v[lane] work on them, and a scalar operand stands
- * for every lane. */
+ * for every lane. A build may set VEC_BYTES itself, to run the code of one width on a CPU of
+ * another. So a choice of sizes tests VEC_BYTES, and an intrinsic tests VEC_AVX512 or VEC_AVX2. */
 #ifndef PK_VEC_H
 #define PK_VEC_H
 
@@ -8,14 +9,20 @@
 
 #include "real.h"
 
-#if defined(__AVX512F__)
+#if defined(VEC_BYTES)
+#elif defined(__AVX512F__)
 #define VEC_BYTES 64
 #elif defined(__AVX2__)
 #define VEC_BYTES 32
 #else
 #define VEC_BYTES 16
 #endif
-#if defined(__AVX2__)
+#if VEC_BYTES == 64 && defined(__AVX512F__)
+#define VEC_AVX512 1
+#elif VEC_BYTES == 32 && defined(__AVX2__)
+#define VEC_AVX2 1
+#endif
+#if defined(VEC_AVX512) || defined(VEC_AVX2) || (VEC_BYTES == 16 && defined(__FMA__))
 #include <immintrin.h>
 #elif defined(__aarch64__)
 #include <arm_neon.h>
@@ -68,9 +75,9 @@ VEC_INLINE vec vec_select(vec_mask mask, vec yes, vec no) {
 
 /* The first `count` lanes (0 to LANES), and zero in the rest, whose memory is not touched. */
 VEC_INLINE vec vec_load_part(const real *from, int count) {
-#if VEC_BYTES == 64
+#if VEC_AVX512
     return PK_BY_TYPE(_mm512_maskz_loadu_ps, _mm512_maskz_loadu_pd)((1u << count) - 1, from);
-#elif VEC_BYTES == 32
+#elif VEC_AVX2
     return PK_BY_TYPE(_mm256_maskload_ps, _mm256_maskload_pd)(from, (__m256i)vec_first(count));
 #else
     vec v = {0};
@@ -81,7 +88,7 @@ VEC_INLINE vec vec_load_part(const real *from, int count) {
 
 /* Stores the first `count` lanes (0 to LANES). */
 VEC_INLINE void vec_store_part(real *to, vec v, int count) {
-#if VEC_BYTES == 64
+#if VEC_AVX512
     PK_BY_TYPE(_mm512_mask_storeu_ps, _mm512_mask_storeu_pd)(to, (1u << count) - 1, v);
 #else /* as a few plain stores: AVX2's masked store takes 40 micro-ops on AMD */
     real lanes[LANES];
@@ -116,15 +123,19 @@ VEC_INLINE void vec_store_elements(element *to, vec v, int lanes) {
     vec_store_n(to, v, lanes);
 }
 
-/* a * b + c. It rounds once with AVX and NEON, and twice in the generic x86-64 build, whose CPUs
- * may have no such instruction. */
+/* a * b + c. Like pk_fma, it rounds once if the build has the instruction, and else twice. */
 VEC_INLINE vec vec_fma(vec a, vec b, vec c) {
-#if VEC_BYTES == 64
+#if VEC_AVX512
     return PK_BY_TYPE(_mm512_fmadd_ps, _mm512_fmadd_pd)(a, b, c);
-#elif VEC_BYTES == 32
+#elif VEC_AVX2
     return PK_BY_TYPE(_mm256_fmadd_ps, _mm256_fmadd_pd)(a, b, c);
-#elif defined(__aarch64__)
+#elif VEC_BYTES == 16 && defined(__FMA__)
+    return PK_BY_TYPE(_mm_fmadd_ps, _mm_fmadd_pd)(a, b, c);
+#elif VEC_BYTES == 16 && defined(__aarch64__)
     return PK_BY_TYPE(vfmaq_f32, vfmaq_f64)(c, a, b);
+#elif PK_HAS_FMA
+    _Pragma("GCC unroll 1") for (int i = 0; i < LANES; i++) c[i] = pk_fma(a[i], b[i], c[i]);
+    return c;
 #else
     return a * b + c;
 #endif
@@ -173,7 +184,7 @@ VEC_INLINE void vec_transpose_quads(vec *v) {
 #endif
 }
 
-#if VEC_BYTES == 64
+#if VEC_AVX512
 /* The even quads of both go to the first, and the odd ones to the second. */
 VEC_INLINE void vec_unzip_quads(vec *first, vec *second) {
     __m512 a = (__m512)*first, b = (__m512)*second;
@@ -184,19 +195,27 @@ VEC_INLINE void vec_unzip_quads(vec *first, vec *second) {
 
 /* Transposes LANES vectors in place. */
 VEC_INLINE void vec_transpose(vec *v) {
-#if VEC_BYTES == 64
+#if VEC_AVX512
     UNROLLED for (int i = 0; i < QUAD; i++) {
         vec_unzip_quads(v + i, v + i + QUAD);
         vec_unzip_quads(v + i + 2 * QUAD, v + i + 3 * QUAD);
         vec_unzip_quads(v + i, v + i + 2 * QUAD);
         vec_unzip_quads(v + i + QUAD, v + i + 3 * QUAD);
     }
-#elif VEC_BYTES == 32
+#elif VEC_AVX2
     UNROLLED for (int i = 0; i < QUAD; i++) {
         __m256 a = (__m256)v[i], b = (__m256)v[i + QUAD];
         v[i] = (vec)_mm256_permute2f128_ps(a, b, 0x20);
         v[i + QUAD] = (vec)_mm256_permute2f128_ps(a, b, 0x31);
     }
+#elif VEC_BYTES > 16
+    for (int row = 0; row < LANES; row++)
+        for (int lane = 0; lane < row - row % QUAD; lane++) {
+            const int other_row = lane - lane % QUAD + row % QUAD;
+            const int other_lane = row - row % QUAD + lane % QUAD;
+            const real kept = v[row][lane];
+            v[row][lane] = v[other_row][other_lane], v[other_row][other_lane] = kept;
+        }
 #endif
     UNROLLED for (int i = 0; i < LANES; i += QUAD) vec_transpose_quads(v + i);
 }
@@ -206,17 +225,19 @@ VEC_INLINE void vec_transpose(vec *v) {
 VEC_INLINE void vec_load_columns(vec *columns, const real *from, int64_t stride) {
     UNROLLED for (int r = 0; r < QUAD; r++) {
 #define LOAD_QUAD(q) _mm_loadu_ps((const float *)(from + (r + q * QUAD) * stride))
-#if VEC_BYTES == 64
+#if VEC_AVX512
         /* A masked broadcast from memory leaves the one shuffle port free. */
         __m512 v = _mm512_broadcast_f32x4(LOAD_QUAD(0));
         v = _mm512_mask_broadcast_f32x4(v, 0x00f0, LOAD_QUAD(1));
         v = _mm512_mask_broadcast_f32x4(v, 0x0f00, LOAD_QUAD(2));
         columns[r] = (vec)_mm512_mask_broadcast_f32x4(v, 0xf000, LOAD_QUAD(3));
-#elif VEC_BYTES == 32
+#elif VEC_AVX2
         __m256 low = _mm256_castps128_ps256(LOAD_QUAD(0));
         columns[r] = (vec)_mm256_insertf128_ps(low, LOAD_QUAD(1), 1);
 #else
-        columns[r] = vec_load(from + r * stride);
+        real lanes[LANES];
+        for (int i = 0; i < LANES; i += QUAD) memcpy(lanes + i, from + (r + i) * stride, 16);
+        columns[r] = vec_load(lanes);
 #endif
 #undef LOAD_QUAD
     }

@@ -18,14 +18,14 @@ typedef pk_bfloat16 vec_halves __attribute__((vector_size(VEC_BYTES / 2)));
 
 /* The first `lanes` lanes, and zero in the rest, whose memory is not touched. */
 VEC_INLINE vec vec_load_bfloat16(const pk_bfloat16 *from, int lanes) {
-#if defined(__AVX512BW__)
+#if VEC_AVX512 && defined(__AVX512BW__)
     const __m256i halves = lanes == LANES ? _mm256_loadu_si256((const __m256i *)from)
                                           : _mm256_maskz_loadu_epi16((1u << lanes) - 1, from);
     return (vec)((vec_words)_mm512_cvtepu16_epi32(halves) << 16);
 #else
     vec_halves halves = {0};
     memcpy(&halves, from, lanes * sizeof *from);
-#if defined(__AVX2__) && VEC_BYTES == 32
+#if VEC_AVX2
     return (vec)((vec_words)_mm256_cvtepu16_epi32((__m128i)halves) << 16);
 #else
     return (vec)(__builtin_convertvector(halves, vec_words) << 16);
@@ -41,7 +41,7 @@ VEC_INLINE vec_words vec_carry_to_bfloat16(vec v) {
 
 VEC_INLINE void vec_store_bfloat16(pk_bfloat16 *to, vec v, int lanes) {
     const vec_halves halves = __builtin_convertvector(vec_carry_to_bfloat16(v) >> 16, vec_halves);
-#if defined(__AVX512BW__)
+#if VEC_AVX512 && defined(__AVX512BW__)
     if (lanes < LANES) {
         _mm256_mask_storeu_epi16(to, (1u << lanes) - 1, (__m256i)halves);
         return;
