@@ -5,7 +5,27 @@
 
 #define LOAD(name, k) const ELEMENT name = ((const ELEMENT *)at[k])[lane];
 
-#define STEP_LOOP(name, arity, loads, expression)                                                  \
+/* A chunk with a far angle is computed one lane at a time. Its other lanes get the same bits as
+ * they would in a vector. */
+#define TAKES_ANGLE(id) (PK_REAL_BITS == 64 && id >= PK_FORMULA_sin && id <= PK_FORMULA_tan)
+#undef PK_MAY_BE_FAR
+#define PK_MAY_BE_FAR may_be_far
+
+/* It adds to the bits, since SSE2 cannot compare 64-bit integers. */
+PK_INLINE bool any_far(const real *angles) {
+    pk_bits carries = 0;
+    for (int lane = 0; lane < PK_CHUNK; lane++)
+        carries |= pk_to_bits(pk_abs(angles[lane])) + (PK_SIGN - pk_to_bits(PK_FAR_ANGLE));
+    return carries & PK_SIGN;
+}
+
+#define EVALUATE(far, loads, expression)                                                           \
+    for (int lane = 0; lane < PK_CHUNK; lane++) {                                                  \
+        enum { may_be_far = far };                                                                 \
+        loads out[lane] = (ELEMENT)(expression);                                                   \
+    }
+
+#define STEP_LOOP(name, arity, takes_angle, loads, expression)                                     \
     static void name(const pk_register *result, const pk_register *registers, const int *args,     \
                      int64_t rows, int64_t chunks) {                                               \
         pk_register to = *result, from[arity];                                                     \
@@ -15,9 +35,10 @@
             for (int k = 0; k < arity; k++) at[k] = from[k].data + row * from[k].row_step;         \
             ELEMENT *out = (ELEMENT *)(to.data + row * to.row_step);                               \
             for (int64_t chunk = 0; chunk < chunks; chunk++, out += PK_CHUNK) {                    \
-                EACH_LANE                                                                          \
-                for (int lane = 0; lane < PK_CHUNK; lane++) {                                      \
-                    loads out[lane] = (ELEMENT)(expression);                                       \
+                if (takes_angle && any_far((const real *)at[arity - 1])) {                         \
+                    EVALUATE(1, loads, expression)                                                 \
+                } else {                                                                           \
+                    EACH_LANE EVALUATE(0, loads, expression)                                       \
                 }                                                                                  \
                 for (int k = 0; k < arity; k++) at[k] += from[k].chunk_step;                       \
             }                                                                                      \
@@ -32,7 +53,8 @@
     FORMULA(name, 4, LOAD(a, 0) LOAD(b, 1) LOAD(c, 2) LOAD(d, 3), e)
 
 #define ELEMENT real
-#define FORMULA(name, arity, loads, e) STEP_LOOP(float_##name, arity, loads, e)
+#define FORMULA(name, arity, loads, e)                                                             \
+    STEP_LOOP(float_##name, arity, TAKES_ANGLE(PK_FORMULA_##name), loads, e)
 #include "shared/formulas.h"
 #undef FORMULA
 #undef ELEMENT
@@ -45,7 +67,7 @@ const pk_instruction PK_SYMBOL(float_steps)[] = {
 
 #if PK_ONCE_PER_ISA
 #define ELEMENT int64_t
-#define FORMULA(name, arity, loads, e) STEP_LOOP(integer_##name, arity, loads, e)
+#define FORMULA(name, arity, loads, e) STEP_LOOP(integer_##name, arity, 0, loads, e)
 #include "shared/integer_formulas.h"
 #undef FORMULA
 

@@ -10,7 +10,7 @@ enum { PK_CHUNK_BYTES = 64, PK_CHUNK = PK_CHUNK_BYTES / sizeof(real) };
 
 /* The lanes of a chunk are independent, even in place. Without these pragmas clang would unroll
  * their loop first and then fail to vectorise it. It would also warn of each formula that stays
- * scalar because it calls libm. */
+ * scalar, as the float64 remainder does. */
 #ifdef __clang__
 #pragma clang diagnostic ignored "-Wpass-failed"
 #define EACH_LANE                                                                                  \

@@ -7,8 +7,10 @@
 #define PK_LOG2_E PK_R(1.4426950408889634)
 #define PK_LN2 PK_R(0.6931471805599453)
 /* The high part is short enough that its product with any exponent is exact. */
-#define PK_LN2_HIGH PK_BY_TYPE(0.693359375f, 0x1.62e42feep-1)
-#define PK_LN2_LOW PK_BY_TYPE(-2.12194440e-4f, 1.9082149292705877e-10)
+#define PK_WIDE_LN2_HIGH 0x1.62e42feep-1
+#define PK_WIDE_LN2_LOW 1.9082149292705877e-10
+#define PK_LN2_HIGH PK_BY_TYPE(0.693359375f, PK_WIDE_LN2_HIGH)
+#define PK_LN2_LOW PK_BY_TYPE(-2.12194440e-4f, PK_WIDE_LN2_LOW)
 
 /* x - k log(2), for an integer k. */
 PK_INLINE real pk_less_ln2(real x, real k) {

@@ -109,12 +109,12 @@ FORMULA2(log1p_grad, g, x, g / (1 + x))
 FORMULA1(erf, x, pk_erf(x))
 FORMULA2(erf_grad, g, x, g * (PK_R(1.1283791670955126) * pk_gaussian(x, 1)))
 
-/* Trigonometry */
-FORMULA1(sin, x, pk_sin(x))
-FORMULA2(sin_grad, g, x, g * pk_cos(x))
-FORMULA1(cos, x, pk_cos(x))
-FORMULA2(cos_grad, g, x, -g * pk_sin(x))
-FORMULA1(tan, x, pk_tan(x))
+/* Trigonometry. In those from sin to tan, the last argument is an angle. */
+FORMULA1(sin, x, pk_sin(x, PK_MAY_BE_FAR))
+FORMULA2(sin_grad, g, x, g * pk_cos(x, PK_MAY_BE_FAR))
+FORMULA1(cos, x, pk_cos(x, PK_MAY_BE_FAR))
+FORMULA2(cos_grad, g, x, -g * pk_sin(x, PK_MAY_BE_FAR))
+FORMULA1(tan, x, pk_tan(x, PK_MAY_BE_FAR))
 FORMULA2(tan_grad, g, y, g * pk_fma(y, y, 1))
 FORMULA1(arcsin, x, pk_arcsin(x))
 FORMULA2(arcsin_grad, g, x, g / pk_sqrt((1 - x) * (1 + x)))

@@ -3,7 +3,7 @@
 #define PK_UPDATES_H
 
 #include "dtypes.h"
-#include "scalar.h"
+#include "wide_power.h"
 
 /* Indices into `hyper`. */
 enum { PK_LR, PK_WEIGHT_DECAY, PK_MAX_GRAD_NORM };
@@ -37,7 +37,7 @@ typedef struct {
         bias_correction2, eps, step_size;
 } pk_adamw_factors;
 
-/* `step` counts from 1. */
+/* `step` counts from 1. The powers are those of the float64 `power` op. */
 PK_INLINE pk_adamw_factors pk_adamw_prepare(const double *hyper, real grad_scale, int decays,
                                             int coupled, long long step) {
     pk_adamw_factors f;
@@ -47,9 +47,10 @@ PK_INLINE pk_adamw_factors pk_adamw_prepare(const double *hyper, real grad_scale
     f.one_minus_beta1 = (real)(1 - hyper[PK_BETA1]);
     f.beta2 = (real)hyper[PK_BETA2];
     f.one_minus_beta2 = (real)(1 - hyper[PK_BETA2]);
-    f.bias_correction2 = (real)(1 / PK_LIBM(sqrt)(1 - PK_LIBM(pow)(hyper[PK_BETA2], (double)step)));
+    f.bias_correction2 =
+        (real)(1 / PK_LIBM(sqrt)(1 - pk_wide_power(hyper[PK_BETA2], (double)step)));
     f.eps = (real)hyper[PK_EPS];
-    f.step_size = (real)(hyper[PK_LR] / (1 - PK_LIBM(pow)(hyper[PK_BETA1], (double)step)));
+    f.step_size = (real)(hyper[PK_LR] / (1 - pk_wide_power(hyper[PK_BETA1], (double)step)));
     return f;
 }
 
