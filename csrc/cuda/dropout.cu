@@ -12,13 +12,12 @@ template <class Visit> DEVICE void each_element(Index n, Visit visit) {
     }
 }
 
-KERNEL dropout_kernel(const Status *status, element *y, const element *x, const Index *key, Index n,
+KERNEL dropout_kernel(const Status *status, pk_floats y, pk_floats x, const Index *key, Index n,
                       double p, Index stream) {
     if (status->fault) return;
     const pk_dropout dropout = pk_dropout_prepare(key[0], key[1], stream, p);
     each_element(n, [&](Index i) {
-        pk_store(y + i,
-                 pk_load(x + i) * pk_dropout_factor(dropout, (unsigned)i, (unsigned)(i >> 32)));
+        pk_set(y, i, pk_get(x, i) * pk_dropout_factor(dropout, (unsigned)i, (unsigned)(i >> 32)));
     });
 }
 

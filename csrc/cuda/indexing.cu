@@ -44,18 +44,18 @@ KERNEL check_indices_kernel(Status *status, BY_VALUE Check check, const Index *c
         *status = {fault, check.indices.at(first), check.limit};
 }
 
-KERNEL embedding_kernel(const Status *status, element *out, const Index *ids, const element *table,
+KERNEL embedding_kernel(const Status *status, pk_floats out, const Index *ids, pk_floats table,
                         Index n, Index width) {
     if (status->fault) return;
     Index row = grid_thread(), column = pop_index(row, width);
-    if (row < n) out[row * width + column] = table[ids[row] * width + column];
+    if (row < n) pk_set(out, row * width + column, pk_get(table, ids[row] * width + column));
 }
 
 /* Each warp owns 32 columns of the table rows whose number is the same modulo `owners`, a power of
  * two. It reads all the ids, 32 at a time, and adds the rows that it owns in order, with no
  * atomics. */
-KERNEL embedding_grad_kernel(const Status *status, element *dtable, const Index *ids,
-                             const element *g, Index n, Index width, Index owners) {
+KERNEL embedding_grad_kernel(const Status *status, real *dtable, const Index *ids, pk_floats g,
+                             Index n, Index width, Index owners) {
     if (status->fault) return;
     Index owner = grid_warp();
     const Index column = pop_index(owner, ceil_div(width, WARP)) * WARP + lane_id();
@@ -65,43 +65,57 @@ KERNEL embedding_grad_kernel(const Status *status, element *dtable, const Index 
         unsigned own = __ballot_sync(ALL_LANES, i < n && (ids[i] & (owners - 1)) == owner);
         for (; own && column < width; own &= own - 1) {
             i = start + __ffs(own) - 1;
-            pk_add_to(dtable + ids[i] * width + column, pk_load(g + i * width + column));
+            dtable[ids[i] * width + column] += pk_get(g, i * width + column);
         }
     }
 }
 
-template <class T> DEVICE void gather(T *out, const View<Index> &indices, const View<T> &x) {
+/* The kernels below take floats, which may be narrow, or int64s. Each operand is a pk_floats and
+ * its layout, and these say what its elements are. */
+struct Floats {
+    static DEVICE real get(pk_floats x, Index i) { return pk_get(x, i); }
+    static DEVICE void set(pk_floats x, Index i, real value) { pk_set(x, i, value); }
+};
+
+struct Integers { /* unsigned, so that an overflow wraps */
+    static DEVICE unsigned long long get(pk_floats x, Index i) { return ((Index *)x.data)[i]; }
+    static DEVICE void set(pk_floats x, Index i, Index value) { ((Index *)x.data)[i] = value; }
+};
+
+struct Elements {
+    pk_floats data;
+    Index shape[3], strides[3];
+
+    DEVICE Index offset(Index outer, Index j, Index inner) const {
+        return outer * strides[0] + (j < 0 ? j + shape[1] : j) * strides[1] + inner * strides[2];
+    }
+};
+
+template <class As>
+DEVICE void gather(pk_floats out, const View<Index> &indices, const Elements &x) {
     Index outer = grid_thread();
     const Index inner = pop_index(outer, indices.shape[2]), j = pop_index(outer, indices.shape[1]);
     if (outer >= indices.shape[0]) return;
-    Index index = indices.at(outer, j, inner);
-    out[grid_thread()] = x.at(outer, index < 0 ? index + x.shape[1] : index, inner);
+    As::set(out, grid_thread(),
+            As::get(x.data, x.offset(outer, indices.at(outer, j, inner), inner)));
 }
 
-KERNEL gather_kernel(const Status *status, element *out, BY_VALUE View<Index> indices,
-                     BY_VALUE View<element> x) {
+KERNEL gather_kernel(const Status *status, pk_floats out, BY_VALUE View<Index> indices,
+                     BY_VALUE Elements x) {
     if (status->fault) return;
-    gather(out, indices, x);
+    gather<Floats>(out, indices, x);
 }
 
-KERNEL gather_integers_kernel(const Status *status, Index *out, BY_VALUE View<Index> indices,
-                              BY_VALUE View<Index> x) {
+KERNEL gather_integers_kernel(const Status *status, pk_floats out, BY_VALUE View<Index> indices,
+                              BY_VALUE Elements x) {
     if (status->fault) return;
-    gather(out, indices, x);
-}
-
-DEVICE void add_to(element &to, element term) {
-    pk_add_to(&to, pk_load(&term));
-}
-
-DEVICE void add_to(Index &to, Index term) {
-    to = (unsigned long long)to + term;
+    gather<Integers>(out, indices, x);
 }
 
 /* As in embedding_grad, with one thread for each owner of a column. */
-template <class T>
-DEVICE void scatter(const View<T> &out, const View<Index> &indices, const View<T> &x, Index owners,
-                    bool adds) {
+template <class As>
+DEVICE void scatter(const Elements &out, const View<Index> &indices, const Elements &x,
+                    Index owners, bool adds) {
     Index outer = grid_thread();
     const Index inner = pop_index(outer, x.shape[2]), owner = pop_index(outer, owners);
     if (outer >= x.shape[0]) return;
@@ -109,23 +123,21 @@ DEVICE void scatter(const View<T> &out, const View<Index> &indices, const View<T
         Index index = indices.at(outer, j, inner);
         if (index < 0) index += out.shape[1];
         if ((index & (owners - 1)) != owner) continue;
-        if (adds)
-            add_to(out.at(outer, index, inner), x.at(outer, j, inner));
-        else
-            out.at(outer, index, inner) = x.at(outer, j, inner);
+        const Index to = out.offset(outer, index, inner);
+        const auto value = As::get(x.data, x.offset(outer, j, inner));
+        As::set(out.data, to, adds ? As::get(out.data, to) + value : value);
     }
 }
 
-KERNEL scatter_kernel(const Status *status, BY_VALUE View<element> out,
-                      BY_VALUE View<Index> indices, BY_VALUE View<element> x, Index owners,
-                      Index adds) {
+KERNEL scatter_kernel(const Status *status, BY_VALUE Elements out, BY_VALUE View<Index> indices,
+                      BY_VALUE Elements x, Index owners, Index adds) {
     if (status->fault) return;
-    scatter(out, indices, x, owners, adds);
+    scatter<Floats>(out, indices, x, owners, adds);
 }
 
-KERNEL scatter_integers_kernel(const Status *status, BY_VALUE View<Index> out,
-                               BY_VALUE View<Index> indices, BY_VALUE View<Index> x, Index owners,
+KERNEL scatter_integers_kernel(const Status *status, BY_VALUE Elements out,
+                               BY_VALUE View<Index> indices, BY_VALUE Elements x, Index owners,
                                Index adds) {
     if (status->fault) return;
-    scatter(out, indices, x, owners, adds);
+    scatter<Integers>(out, indices, x, owners, adds);
 }

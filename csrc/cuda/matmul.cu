@@ -23,13 +23,14 @@ DEVICE void product(const Mapping &mapping, const Operand &a, const Operand &b, 
         pk_floats_from({b.data, b.dtype}, first.start(b) + at.left * b.strides[0]), n - at.left,
         b.strides[0], b.strides[1]};
     const Operand &to = mapping.ins[0];
-    real *out = (real *)to.data + first.start(to) + at.top * to.strides[1] + at.left;
+    const pk_floats out =
+        pk_floats_from({to.data, to.dtype}, first.start(to) + at.top * to.strides[1] + at.left);
 
     Tile<N> tile;
     block_gemm(tile, rows, columns, inner);
     tile.each([&](int row, int column, int i, int j) {
         if (row < rows.lines && column < columns.lines)
-            out[row * to.strides[1] + column] = tile.at[i][j];
+            pk_set(out, row * to.strides[1] + column, tile.at[i][j]);
     });
 }
 

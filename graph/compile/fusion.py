@@ -183,7 +183,7 @@ def _join_programs(
     consumed = Counter(buffers(second.ins))
     stores = [(t, r) for t, r in made.values() if readers[t.buffer] > consumed[t.buffer]]
     stores += [(t.view(shape), r) for t, r in zip(second.outs, joined.append(tail, tail_inputs))]
-    if kernel.takes_epilogue and stores[0][0].dtype != head.dtype:
+    if kernel.takes_epilogue and widened(stores[0][0].dtype) != head.dtype:
         return None  # the first output also holds the kernel's partial sums
     if (program := joined.build(head.dtype, [register for _, register in stores])) is None:
         return None

@@ -66,12 +66,14 @@ def narrow_saves(
     partners = {
         id(copy.buffer): t
         for copy, t in zip(wide, narrow)
-        if is_narrow_tensor(t) and copy.dtype == compute_type(t.dtype) and _is_whole(copy)
+        if is_narrow_tensor(t) and copy.dtype == compute_type(t.dtype)
+        if copy.offset == 0 and copy.contiguous
     }
     pinned, views = list(saves), {}
     for position, item in enumerate(saves):
-        if isinstance(item, Tensor) and id(item.buffer) in partners:
-            pinned[position] = keep(partners[id(item.buffer)])
+        partner = partners.get(id(item.buffer)) if isinstance(item, Tensor) else None
+        if partner is not None and _last_element(item) < partner.size:
+            pinned[position] = keep(partner)
             views[position] = _View(item.offset, item.shape, item.strides)
     return [*pinned, views]
 
@@ -85,5 +87,6 @@ def widen_saves(cast: Cast, pinned: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(saves)
 
 
-def _is_whole(t: Tensor) -> bool:
-    return t.offset == 0 and t.contiguous and t.nbytes == t.buffer.nbytes
+def _last_element(t: Tensor) -> int:
+    """Its highest offset in its buffer."""
+    return t.offset + sum((n - 1) * max(stride, 0) for n, stride in zip(t.shape, t.strides))

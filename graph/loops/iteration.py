@@ -23,7 +23,7 @@ from graph.core.saver import SavedTensors
 from graph.core.state import State
 from graph.core.walker import Walker
 from graph.engines.base import Engine
-from graph.engines.dtypes import INT64
+from graph.engines.dtypes import INT64, widened
 from graph.engines.errors import GraphError
 from graph.engines.launch import Launch, Phase
 from graph.engines.tensor import Shape, Spec, Tensor
@@ -52,8 +52,10 @@ class Iteration:
         self.operands = {i: port_like(x) for i, x in enumerate(given) if isinstance(x, Given)}
         self.ys: dict[int, Tensor] = {}
         self.y_grads: dict[int, Tensor] = {}
-        self.grads = {i: port_like(given[i]) for i in (*wanted.carry, *wanted.xs, *wanted.outer)}
-        """By operand."""
+        self.grads = {i: port_like(given[i]) for i in (*wanted.carry, *wanted.xs)}
+        """By operand. That of an outer value is a sum over the iterations, and so is not narrow."""
+        for i in wanted.outer:
+            self.grads[i] = port_like(Spec(given[i].shape, widened(given[i].dtype)))
         saved, tracer = SavedTensors(engine.arena), Tracer(engine)
         # A tracer's saves hold no blocks, so the recording can use the set that runs will use.
         walker = (_CheckedBodyWalker if mode.checks else _BodyWalker)(graph, tracer, saved)

@@ -17,7 +17,7 @@ from graph.core.op import Op, Weak, result_type
 from graph.core.value import Value
 from graph.engines.arrays import check_shape
 from graph.engines.base import Engine
-from graph.engines.dtypes import is_float, promote
+from graph.engines.dtypes import is_float, is_narrow, promote, widened
 from graph.engines.errors import GraphError
 from graph.engines.tensor import Shape, Spec, Tensor
 from graph.loops import sweeps
@@ -102,11 +102,10 @@ class Scan(Op):
         stacking, adjoint = self._adjoints[wanted]
         carries = outputs_of(apply(stacking, *operands))[len(graph.carry) :] if stacking else ()
         sums = [
-            full(given[i].shape, given[i].dtype, 0)
-            if i in graph.outer or upstream[i] is None
-            else upstream[i]
-            for i in (*wanted.carry, *wanted.outer)
+            full(given[i].shape, given[i].dtype, 0) if upstream[i] is None else upstream[i]
+            for i in wanted.carry
         ]
+        sums += [full(given[i].shape, widened(given[i].dtype), 0) for i in wanted.outer]
         y_grads, rest = [upstream[i] for i in wanted.ys], operands[len(graph.carry) :]
         grads = dict(zip(order, outputs_of(apply(adjoint, *sums, *carries, *y_grads, *rest))))
         return [grads.get(i) if needed else None for i, needed in enumerate(ctx.needs)]
@@ -149,10 +148,13 @@ class Scan(Op):
         """What an iteration is given, and its plan with no gradients. As in a Python loop, the
         carry takes a wider dtype if the body returns one."""
         graph, given = self.graph, list(operands)
-        for i, x in enumerate(operands):
-            shape, tensor = getattr(x, "shape", ()), x.tensor if isinstance(x, Operand) else x
+        tensors = [x.tensor if isinstance(x, Operand) else x for x in operands]
+        common = result_type(*tensors)
+        for i, (x, tensor) in enumerate(zip(operands, tensors)):
+            shape = getattr(x, "shape", ())
             if i in graph.carry:
-                given[i] = Given(shape, result_type(tensor))
+                follows = isinstance(tensor, Weak | float) and is_narrow(common)
+                given[i] = Given(shape, common if follows else result_type(tensor))
             elif isinstance(tensor, Tensor | Spec):
                 given[i] = Given(shape[i in graph.xs :], x.dtype, isinstance(tensor, Weak))
         while True:

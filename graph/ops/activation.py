@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from graph.core.leaves import apply, as_value
-from graph.core.registry import REGISTRY, register
+from graph.core.registry import register
 from graph.core.value import Value
 from graph.engines.errors import GraphError
 from graph.engines.tensor import Shape
@@ -49,6 +49,17 @@ def _elu_grad(g: Value, x: Value, alpha: Value) -> Value:
 
 def _hardtanh_grad(g: Value, x: Value, low: Value, high: Value) -> Value:
     return gate(g, (x > low) & (x < high), x)
+
+
+def _hardswish_grad(g: Value, x: Value) -> Value:
+    return gate(where(x < 3, g * ((clip(x, -3, 3) + 1.5) / 3), g), x > -3, x)
+
+
+def _mish_grad(g: Value, x: Value) -> Value:
+    x = clip(x, max=21)  # as in the formula
+    e = exp(x)
+    n = e * (e + 2)
+    return g * ((n + 4 * x * (e * (e + 1) / (n + 2))) / (n + 2))
 
 
 def _silu_grad(g: Value, x: Value) -> Value:
@@ -125,6 +136,13 @@ def gelu(x: Any, approximate: str = "none") -> Value:
 
 
 _ELU = Elementwise("elu", x=("elu_grad(g, x, alpha)", _elu_grad), alpha=None)
+_SELU = Elementwise(
+    "selu",
+    "scaled_elu(x, alpha, scale)",
+    x=("scaled_elu_grad(g, x, alpha, scale)", lambda g, x, a, scale: _elu_grad(g * scale, x, a)),
+    alpha=None,
+    scale=None,
+)
 _HARDTANH = Elementwise(
     "hardtanh",
     "clip(x, low, high)",
@@ -148,14 +166,14 @@ def elu(x: Any, alpha: float = 1.0) -> Value:
 @register(unary_samples(), functional("selu"))
 def selu(x: Any) -> Value:
     """ELU, scaled so that a normal input keeps its mean and variance."""
-    return 1.0507009873554805 * elu(as_value(x, "selu"), 1.6732632423543772)
+    return apply(_SELU, x, 1.6732632423543772, 1.0507009873554805)
 
 
-@register(unary_samples(), functional("mish"))
-def mish(x: Any) -> Value:
-    """`x * tanh(softplus(x))`."""
-    x = as_value(x, "mish")
-    return x * REGISTRY["tanh"].function(softplus(x))  # the file of tanh imports this one
+mish = unary(
+    Elementwise("mish", x=("mish_grad(g, x)", _mish_grad)),
+    doc="`x * tanh(softplus(x))`.",
+    twin=functional("mish"),
+)
 
 
 @register(unary_samples(), functional("logsigmoid"))
@@ -183,19 +201,20 @@ def relu6(x: Any) -> Value:
     return hardtanh(as_value(x, "relu6"), 0, 6)
 
 
-# The gradient of PyTorch's own hardsigmoid rounds 1/6 to float32, even in float64.
-@register(
-    unary_samples(_across_kinks),
-    lambda torch, x: torch.nn.functional.relu6(x + 3) / 6,
+hardsigmoid = unary(
+    Elementwise(
+        "hardsigmoid", x=("hardsigmoid_grad(g, x)", lambda g, x: gate(g / 6, abs(x) < 3, x))
+    ),
+    _across_kinks,
+    "`relu6(x + 3) / 6`.",
+    # The gradient of PyTorch's own hardsigmoid rounds 1/6 to float32, even in float64.
+    twin=lambda torch, x: torch.nn.functional.relu6(x + 3) / 6,
     differs=_KEEPS_NAN,
 )
-def hardsigmoid(x: Any) -> Value:
-    """`relu6(x + 3) / 6`."""
-    return relu6(as_value(x, "hardsigmoid") + 3) / 6
-
-
-@register(unary_samples(_across_kinks), functional("hardswish"), differs=_KEEPS_NAN)
-def hardswish(x: Any) -> Value:
-    """`x * hardsigmoid(x)`."""
-    x = as_value(x, "hardswish")
-    return x * hardsigmoid(x)
+hardswish = unary(
+    Elementwise("hardswish", x=("hardswish_grad(g, x)", _hardswish_grad)),
+    _across_kinks,
+    "`x * hardsigmoid(x)`.",
+    twin=functional("hardswish"),
+    differs=_KEEPS_NAN,
+)

@@ -44,7 +44,7 @@ class RandomBits(Op):
 
 class Dropout(Composite):
     name = "dropout"
-    floats = (0,)
+    floats, narrow = (0,), True
     kernels = ("dropout",)
 
     def __init__(self, p: float) -> None:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from math import inf
 from typing import Any
 
 import numpy as np
 
-from graph.core.leaves import apply, as_value
+from graph.core.context import Context
+from graph.core.definition import Composite
+from graph.core.expansion import Operand
+from graph.core.leaves import apply
 from graph.core.op import float_type
 from graph.core.registry import Sample, register
 from graph.core.value import Value
@@ -17,6 +20,7 @@ from graph.engines.errors import GraphError
 from graph.engines.tensor import Shape, Spec, Tensor
 from graph.ops.activation import sigmoid, softplus
 from graph.ops.arguments import check_bool, check_nonnegative
+from graph.ops.common import broadcast_shapes
 from graph.ops.elementwise import Elementwise
 from graph.ops.exponential import exp, log
 from graph.ops.reduction import Mean
@@ -33,18 +37,22 @@ __all__ = [
 ]
 
 
+def _check_paired(shape: Shape, x: Any, targets: Any) -> None:
+    shapes = [it.shape if isinstance(it, Tensor) else () for it in (x, targets)]
+    if shape not in shapes:
+        raise GraphError(
+            f"predictions of shape {shapes[0]} and targets of shape {shapes[1]} would give "
+            f"losses of shape {shape}: reshape one to match the other"
+        )
+
+
 class Loss(Elementwise):
     def result_type(self, operands: Sequence[Any]) -> np.dtype:
         return float_type(*operands)
 
     def infer(self, *operands: Any) -> Spec:
         spec = super().infer(*operands)
-        shapes = [x.shape if isinstance(x, Tensor) else () for x in operands[:2]]
-        if spec.shape not in shapes:
-            raise GraphError(
-                f"predictions of shape {shapes[0]} and targets of shape {shapes[1]} would give "
-                f"losses of shape {spec.shape}: reshape one to match the other"
-            )
+        _check_paired(spec.shape, *operands[:2])
         return spec
 
 
@@ -132,9 +140,17 @@ def l1_loss(x: Any, targets: Any, reduction: str = "mean") -> Value:
     return reduced(abs(_difference(x, targets, "l1_loss")), reduction, "l1_loss")
 
 
-def _huber(error: Value, delta: float) -> Value:
-    slope = clip(error, -delta, delta)
-    return slope * (error - slope / 2)
+def _with_width(name: str, formula: str, grad: Callable[..., Value]) -> Loss:
+    """A loss that is a parabola up to an error of `width`."""
+    partials = {"x": f"{formula}_grad(g, x, t, width)", "t": f"{formula}_grad(g, t, x, width)"}
+    defined = {operand: (call, grad) for operand, call in partials.items()}
+    return Loss(name, f"{formula}(x, t, width)", **defined, width=None)
+
+
+_HUBER = _with_width("huber_loss", "huber", lambda g, x, t, w: g * clip(x - t, -w, w))
+_SMOOTH_L1 = _with_width(
+    "smooth_l1_loss", "smooth_l1", lambda g, x, t, w: g * (clip(x - t, -w, w) / w)
+)
 
 
 @register(
@@ -147,7 +163,7 @@ def huber_loss(x: Any, targets: Any, reduction: str = "mean", delta: float = 1.0
     """Half the squared error up to an error of `delta`, and from there a line of that slope."""
     if not (delta := check_nonnegative(delta, "huber_loss: delta")):
         raise GraphError("huber_loss: delta must be above 0")
-    return reduced(_huber(_difference(x, targets, "huber_loss"), delta), reduction, "huber_loss")
+    return reduced(apply(_HUBER, x, targets, delta), reduction, "huber_loss")
 
 
 @register(
@@ -159,8 +175,9 @@ def huber_loss(x: Any, targets: Any, reduction: str = "mean", delta: float = 1.0
 def smooth_l1_loss(x: Any, targets: Any, reduction: str = "mean", beta: float = 1.0) -> Value:
     """`huber_loss` with a delta of `beta`, divided by `beta`. At 0 it is `l1_loss`."""
     beta = check_nonnegative(beta, "smooth_l1_loss: beta")
-    error = _difference(x, targets, "smooth_l1_loss")
-    return reduced(_huber(error, beta) / beta if beta else abs(error), reduction, "smooth_l1_loss")
+    name = _SMOOTH_L1.name
+    losses = apply(_SMOOTH_L1, x, targets, beta) if beta else abs(_difference(x, targets, name))
+    return reduced(losses, reduction, name)
 
 
 class _BatchMean(Mean):
@@ -169,6 +186,28 @@ class _BatchMean(Mean):
     def layout(self, shape: Shape) -> tuple[tuple[int, ...], Shape, int]:
         axes, kept, _ = super().layout(shape)
         return axes, kept, shape[0] if shape else 1
+
+
+class _Divergence(Composite):
+    """Each element's term of `kl_div`. As one op, it rounds a narrow result only once."""
+
+    name = "kl_div"
+    floats = (0, 1)
+
+    def __init__(self, log_target: bool) -> None:
+        self.log_target = log_target
+
+    def infer(self, x: Tensor, targets: Tensor) -> Spec:
+        shape = broadcast_shapes(x.shape, targets.shape)
+        _check_paired(shape, x, targets)
+        return Spec(shape, x.dtype)
+
+    def define(self, ctx: Context, x: Operand, targets: Operand) -> Value:
+        if self.log_target:
+            absent = targets == -inf
+            return exp(targets) * where(absent, 0, targets - x)
+        absent = targets == 0
+        return targets * where(absent, 0, log(where(absent, 1, targets)) - x)
 
 
 def _divergence_samples(rng: np.random.Generator) -> Iterator[Sample]:
@@ -193,13 +232,7 @@ def kl_div(x: Any, targets: Any, reduction: str = "mean", log_target: bool = Fal
         raise GraphError(
             f"kl_div: reduction is 'none', 'sum', 'mean' or 'batchmean', not {reduction!r}"
         )
-    given = as_value(targets, "kl_div")
-    if check_bool(log_target, "kl_div: log_target"):
-        probabilities, logs, absent = exp(given), given, given == -inf
-    else:
-        absent = given == 0
-        probabilities, logs = given, log(where(absent, 1, given))
-    losses = probabilities * where(absent, 0, -_difference(x, logs, "kl_div"))
+    losses = apply(_Divergence(check_bool(log_target, "kl_div: log_target")), x, targets)
     if reduction == "batchmean":
         return apply(_BatchMean(None, False), losses)
     return reduced(losses, reduction, "kl_div")

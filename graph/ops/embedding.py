@@ -45,7 +45,7 @@ class RowGradients(SparseGradient):
 
 class Embedding(Composite):
     name = "embedding"
-    floats = (1,)
+    floats, narrow = (1,), True
     kernels = ("embedding", "embedding_grad")
 
     def __init__(self, padding_idx: int | None) -> None:

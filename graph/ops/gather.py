@@ -16,7 +16,7 @@ from graph.core.op import Op
 from graph.core.registry import Sample, register
 from graph.core.value import Value
 from graph.engines.base import Engine
-from graph.engines.dtypes import BOOL, INT64, is_float
+from graph.engines.dtypes import BOOL, INT64, is_float, widened
 from graph.engines.errors import BadIndexError, GraphError
 from graph.engines.tensor import Shape, Spec, Tensor
 from graph.ops.arguments import check_int
@@ -63,6 +63,7 @@ class Scattered(SparseGradient):
 
 class TakeAlongAxis(Op):
     name = "take_along_axis"
+    narrow = True
 
     def __init__(self, axis: int) -> None:
         self.axis = axis
@@ -95,7 +96,9 @@ class TakeAlongAxis(Op):
             return (None,)
         axis = axis_of(self.axis, shape)
         spread = resized(grad.shape, axis, shape[axis])
-        part = Scattered(Spec(spread, dtype), axis, indices, grad)
+        part = Scattered(
+            Spec(spread, dtype if spread == shape else widened(dtype)), axis, indices, grad
+        )
         return (part if spread == shape else unbroadcast(ctx, densify(ctx, [part]), shape),)
 
     def vjp(self, ctx: Context, grad: Operand, x: Operand, indices: Operand) -> tuple[Value]:

@@ -12,10 +12,10 @@ from graph.core.context import Context
 from graph.core.definition import Composite
 from graph.core.expansion import Operand
 from graph.core.leaves import apply
-from graph.core.op import Op
+from graph.core.op import Op, float_type
 from graph.core.registry import Sample, register
 from graph.core.value import Value
-from graph.engines.dtypes import FLOAT_DTYPES
+from graph.engines.dtypes import FLOAT_DTYPES, widened
 from graph.engines.errors import GraphError
 from graph.engines.program import single
 from graph.engines.tensor import Spec, Tensor
@@ -34,17 +34,19 @@ def _folded(ctx: Context, x: Tensor) -> Tensor:
     return x if len(shape) == 2 else ctx.reshape(x, (prod(shape[:-1]), shape[-1]))
 
 
-def _product(ctx: Context, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+def _product(
+    ctx: Context, a: Tensor, b: Tensor, dtype: np.dtype, bias: Tensor | None = None
+) -> Tensor:
     left, right = a.shape, b.shape
     # A few columns leave most lanes of a vector idle, as in a narrow first layer's gradient.
     if bias is None and 1 < right[-1] < _LANES <= left[-2] <= left[-1] and _is_transposed(a):
-        return _product(ctx, b.swapped(), a.swapped()).swapped()
+        return _product(ctx, b.swapped(), a.swapped(), dtype).swapped()
     batch = broadcast_shapes(left[:-2], right[:-2]) if len(left) + len(right) > 4 else ()
-    out = ctx.empty((*batch, left[-2], right[-1]), a.dtype)
+    out = ctx.empty((*batch, left[-2], right[-1]), dtype)
     if bias is None:
         ctx.launch("matmul", (out,), (a, b), (None,))
     else:
-        ctx.launch("matmul", (out,), (a, b, bias), _ADD_BIAS[a.dtype])
+        ctx.launch("matmul", (out,), (a, b, bias), _ADD_BIAS[dtype])
     return out
 
 
@@ -52,17 +54,17 @@ def _is_transposed(x: Tensor) -> bool:
     return x.strides[-2] == 1 and x.strides[-1] > 1
 
 
-def _gradient(ctx: Context, a: Tensor, b: Tensor, transposed: bool) -> Tensor:
+def _gradient(ctx: Context, a: Tensor, b: Tensor, dtype: np.dtype, transposed: bool) -> Tensor:
     """`a @ b`, laid out like the operand that it is for. The gradient of `w` in `x @ w.T` then
     arrives contiguous, with no copy. Either layout has the same bits."""
     if transposed:
-        return _product(ctx, b.swapped(), a.swapped()).swapped()
-    return _product(ctx, a, b)
+        return _product(ctx, b.swapped(), a.swapped(), dtype).swapped()
+    return _product(ctx, a, b, dtype)
 
 
 class Matmul(Op):
     name = "matmul"
-    floats = (0, 1)
+    floats, narrow = (0, 1), True
 
     def infer(self, a: Tensor, b: Tensor) -> Spec:
         if not a.ndim or not b.ndim:
@@ -80,14 +82,14 @@ class Matmul(Op):
                 f"the leading axes of shapes {a.shape} and {b.shape} do not broadcast"
             ) from None
         columns = b.shape[-1:] if b.ndim > 1 else ()
-        return Spec((*batch, *a.shape[-2:-1], *columns), a.dtype)
+        return Spec((*batch, *a.shape[-2:-1], *columns), float_type(a, b))
 
     def forward(self, ctx: Context, a: Tensor, b: Tensor) -> Tensor:
         if b.ndim == 1:
             b = ctx.reshape(b, (*b.shape, 1))
         if a.ndim == 1 or b.ndim == 2:
             a = _folded(ctx, a)
-        out = _product(ctx, a, b)
+        out = _product(ctx, a, b, ctx.spec.dtype)
         needs_a, needs_b = ctx.needs
         if needs_a or needs_b:
             layouts = (a.shape, _is_transposed(a)), (b.shape, _is_transposed(b))
@@ -103,7 +105,12 @@ class Matmul(Op):
             if ctx.needs[side]:
                 shape, transposed = layouts[side]
                 left, right = (a.swapped(), grad) if side else (grad, b.swapped())
-                summed = unbroadcast(ctx, _gradient(ctx, left, right, transposed), shape)
+                # Products that are about to be summed are not rounded first.
+                dtype, is_summed = ctx.inputs[side].dtype, shape[:-2] != out_shape[:-2]
+                full = _gradient(
+                    ctx, left, right, widened(dtype) if is_summed else dtype, transposed
+                )
+                summed = unbroadcast(ctx, full, shape)
                 grads[side] = ctx.reshape(summed, ctx.inputs[side].shape)
         return grads
 
@@ -144,7 +151,7 @@ def matmul(a: Any, b: Any) -> Value:
 
 class Linear(Composite):
     name = "linear"
-    floats = (0, 1, 2)
+    floats, narrow = (0, 1, 2), True
 
     def infer(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Spec:
         if weight.ndim != 2:
@@ -157,7 +164,7 @@ class Linear(Composite):
             )
         if bias is not None and bias.shape != (outputs,):
             raise GraphError(f"the bias must have shape {(outputs,)}, not {bias.shape}")
-        return Spec((*x.shape[:-1], outputs), x.dtype)
+        return Spec((*x.shape[:-1], outputs), float_type(x, weight, bias))
 
     def define(self, ctx: Context, x: Operand, weight: Operand, bias: Operand | None) -> Value:
         return x @ weight.T if bias is None else x @ weight.T + bias
@@ -166,16 +173,17 @@ class Linear(Composite):
         x = _folded(ctx, x)
         needs_x, needs_weight, _ = ctx.needs
         ctx.save(x if needs_weight else None, weight if needs_x else None)
-        return ctx.reshape(_product(ctx, x, weight.swapped(), bias), ctx.spec.shape)
+        return ctx.reshape(_product(ctx, x, weight.swapped(), ctx.spec.dtype, bias), ctx.spec.shape)
 
     def backward(self, ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved
         needs_x, needs_weight, needs_bias = ctx.needs
         grad = _folded(ctx, grad)
         dbias = reduce(ctx, grad, (0,), grad.shape[1:]) if needs_bias else None
-        dweight = _product(ctx, grad.swapped(), x) if needs_weight else None
+        dweight = _product(ctx, grad.swapped(), x, ctx.inputs[1].dtype) if needs_weight else None
         # dx comes last, so that x can be freed first and dx is in cache for the next node.
-        dx = ctx.reshape(_product(ctx, grad, weight), ctx.inputs[0].shape) if needs_x else None
+        shape, dtype = ctx.inputs[0]
+        dx = ctx.reshape(_product(ctx, grad, weight, dtype), shape) if needs_x else None
         return dx, dweight, dbias
 
 

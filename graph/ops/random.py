@@ -7,9 +7,10 @@ checkpoint or a replay that repeats it gets the same numbers.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from graph.core.context import Context
@@ -20,7 +21,7 @@ from graph.core.op import Op, float_type
 from graph.core.registry import Sample, register
 from graph.core.value import Literal, Value
 from graph.engines.base import Engine
-from graph.engines.dtypes import FLOAT32, FLOAT64, INT64, is_float
+from graph.engines.dtypes import FLOAT32, FLOAT64, INT64, is_float, is_narrow, widened
 from graph.engines.errors import GraphError
 from graph.engines.reference.dropout import random_bits
 from graph.engines.tensor import Shape, Spec, Tensor
@@ -54,9 +55,10 @@ def _fractions(count: int, dtype: np.dtype) -> Value:
 
 class _Noise(Composite):
     """Draws of a standard distribution. The operands are the two parameters that will shift and
-    scale them, of which only the shapes and dtypes count here, and then the sizes."""
+    scale them, of which only the shapes and dtypes count here, and then the sizes. For a narrow
+    dtype they are given in its compute dtype, so that `_Stretched` rounds only once."""
 
-    numbers = random = draws = True
+    numbers = random = draws = narrow = True
     differentiable = False
 
     def __init__(self, dtype: Any, has_size: bool) -> None:
@@ -70,11 +72,15 @@ class _Noise(Composite):
         size = tuple([check_int(n, "a size") for n in operands[2:]]) if self.has_size else shape
         if broadcast_shapes(shape, size) != size:
             raise GraphError(f"parameters of shape {shape} do not broadcast to the size {size}")
-        return Spec(size, float_type(*operands[:2]) if self.dtype is None else self.dtype)
+        return Spec(size, widened(self.stored_type(operands)))
+
+    def stored_type(self, operands: Sequence[Any]) -> np.dtype:
+        return float_type(*operands[:2]) if self.dtype is None else self.dtype
 
     def define(self, ctx: Context, *operands: Any) -> Value:
-        shape, dtype = self.infer(*[x.tensor if isinstance(x, Operand) else x for x in operands])
-        return self.standard(math.prod(shape), dtype).reshape(shape)
+        given = [x.tensor if isinstance(x, Operand) else x for x in operands]
+        shape = self.infer(*given).shape
+        return self.standard(math.prod(shape), self.stored_type(given)).reshape(shape)
 
     def standard(self, count: int, dtype: np.dtype) -> Value:
         raise NotImplementedError
@@ -84,7 +90,10 @@ class Uniform(_Noise):
     name = "uniform"
 
     def standard(self, count: int, dtype: np.dtype) -> Value:
-        return _fractions(count, dtype)
+        fractions = _fractions(count, widened(dtype))
+        if is_narrow(dtype):  # the largest would round to 1
+            return minimum(fractions, 1 - float(ml_dtypes.finfo(dtype).epsneg))
+        return fractions
 
 
 class Normal(_Noise):
@@ -92,9 +101,30 @@ class Normal(_Noise):
 
     def standard(self, count: int, dtype: np.dtype) -> Value:
         """The Box-Muller transform. Half a turn gives every sine, and keeps the angle small."""
-        bits = apply(RandomBits((count, 2))).astype(dtype)
+        bits = apply(RandomBits((count, 2))).astype(widened(dtype))
         radius = sqrt(log((bits[:, 0] + 1) * (1 / DRAWS)) * -2)
         return radius * sin((bits[:, 1] - (DRAWS - 1) / 2) * (math.pi / DRAWS))
+
+
+class _Stretched(Composite):
+    """Shifts and scales standard draws by the two parameters, which get gradients."""
+
+    numbers = True
+
+    def __init__(self, noise: _Noise) -> None:
+        self.noise, self.name = noise, noise.name
+
+    def stored_type(self, operands: Sequence[Any]) -> np.dtype:
+        return self.noise.stored_type(operands[1:])
+
+    def infer(self, draws: Tensor, first: Any, second: Any) -> Spec:
+        return Spec(draws.shape, draws.dtype if self.noise.dtype is None else self.noise.dtype)
+
+    def define(self, ctx: Context, draws: Operand, first: Any, second: Any) -> Value:
+        scale = second - first if isinstance(self.noise, Uniform) else second
+        scaled = draws * scale if isinstance(scale, Value) or scale != 1 else draws
+        result = scaled + first if isinstance(first, Value) or first != 0 else scaled
+        return result.astype(draws.dtype if self.noise.dtype is None else self.noise.dtype)
 
 
 def _parameter(given: Any, what: str) -> Any:
@@ -107,15 +137,10 @@ def _parameter(given: Any, what: str) -> Any:
     return float(value.number)
 
 
-def _noise(kind: type[_Noise], first: Any, second: Any, size: Any, dtype: Any) -> Value:
+def _draw(kind: type[_Noise], first: Any, second: Any, size: Any, dtype: Any) -> Value:
     sizes = () if size is None else as_sizes(size, f"{kind.name}: size")
-    return apply(kind(dtype, size is not None), first, second, *sizes)
-
-
-def _stretched(noise: Value, shift: Any, scale: Any, dtype: Any) -> Value:
-    scaled = noise * scale if isinstance(scale, Value) or scale != 1 else noise
-    result = scaled + shift if isinstance(shift, Value) or shift != 0 else scaled
-    return result if dtype is None or result is noise else result.astype(dtype)
+    op = kind(dtype, size is not None)
+    return apply(_Stretched(op), apply(op, first, second, *sizes), first, second)
 
 
 def _first_bits(*shape: int) -> np.ndarray:
@@ -163,7 +188,7 @@ def uniform(low: Any = 0.0, high: Any = 1.0, size: Any = None, dtype: Any = None
     low, high = _parameter(low, "uniform: low"), _parameter(high, "uniform: high")
     if not isinstance(low, Value) and not isinstance(high, Value) and low > high:
         raise GraphError(f"uniform: low {low} must be at most high {high}")
-    return _stretched(_noise(Uniform, low, high, size, dtype), low, high - low, dtype)
+    return _draw(Uniform, low, high, size, dtype)
 
 
 @register(_samples, _torch_normal, tolerance="accumulating", **_RECORD)
@@ -173,7 +198,7 @@ def normal(loc: Any = 0.0, scale: Any = 1.0, size: Any = None, dtype: Any = None
     loc, scale = _parameter(loc, "normal: loc"), _parameter(scale, "normal: scale")
     if not isinstance(scale, Value):
         check_nonnegative(scale, "normal: scale")
-    return _stretched(_noise(Normal, loc, scale, size, dtype), loc, scale, dtype)
+    return _draw(Normal, loc, scale, size, dtype)
 
 
 class _CheckPeaks(Op):

@@ -77,6 +77,8 @@ class Take(Composite):
     """The indices count through `count` neighbouring axes from `axis`, in row-major order, or
     with no axis through all of x."""
 
+    narrow = True
+
     def __init__(self, name: str, axis: int | None, count: int = 1) -> None:
         self.name, self.axis, self.count = name, axis, count
 

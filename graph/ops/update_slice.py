@@ -43,6 +43,7 @@ def _scatter(ctx: Context, out: Tensor, indices: Tensor, values: Tensor) -> None
 class UpdateSlice(PartialUpdate):
     name = "update_slice"
     numbers, tensors = True, (0, 1)
+    narrow = True
 
     def __init__(self, axis: int) -> None:
         self.axis = check_int(axis, "update_slice: axis")

@@ -15,7 +15,7 @@ INT64 = np.dtype("int64")
 EDGES = [0.0, -0.0, 0.5, -0.5, 1, -1, 2, -2, 3, -3, 1e10, -1e10, np.inf, -np.inf, np.nan]
 # These subtract terms of about the size of their operands, or magnify the rounding of one.
 CANCELLING = {"gelu", "gelu_tanh"} | {
-    f"{name}_grad" for name in ("gelu", "gelu_tanh", "silu", "logistic_loss", "softplus")
+    f"{name}_grad" for name in ("gelu", "gelu_tanh", "silu", "mish", "logistic_loss", "softplus")
 }
 CANCELLING |= {"softplus", "logistic_loss", "logistic_loss_grad_t"}
 
@@ -41,6 +41,8 @@ def grid(values, name, dtype):
 def assert_matches_reference(name, operands):
     if name == "relu_grad":
         operands[1] = np.maximum(operands[1], 0)
+    if name in ("huber", "smooth_l1"):
+        operands[2] = np.abs(operands[2])  # the width
     got, want = run(launch.native, name, operands), run(launch.numpy, name, operands)
     info = np.finfo(got.dtype)
     atol = 64 * info.eps if name in CANCELLING else info.smallest_normal

@@ -12,6 +12,7 @@ from graph.engines import reference
 from graph.engines.cuda.launches import LOWERINGS
 from graph.engines.cuda.lowering import Lowering
 from graph.engines.dtypes import (
+    BFLOAT16,
     BOOL,
     DTYPE_TABLE,
     FLOAT32,
@@ -57,7 +58,7 @@ MISFITS = [
     ("matmul", [F], [F], [None], r"its inputs are \(a, b, \*extras\), but the launch has 1"),
     ("matmul", [F], [F, F, F], [None], "param program is missing"),
     ("matmul", [D], [D, D, D], [ADD], "param program must compute in float64, not float32"),
-    ("matmul", [D], [F, F], [None], r"output outs\[0\] must be float32, not float64"),
+    ("matmul", [D], [F, F], [None], r"output outs\[0\] must be float32 or bfloat16, not float64"),
     ("accumulate", [F, F], [F], [1, 1], "the launch has 2 of targets but 1 of sources"),
     ("sgd", [F, None], [F, D, None], [0, 0], "its outputs are .*, but the launch has 2"),
     ("sgd", [F, F, IDS, F, F, F], [F, F, D, None], [0] * 3, r"output steps\[1\] must be int64"),
@@ -132,7 +133,9 @@ def test_a_row_of_the_table_is_consistent(kernel):
 
 def test_the_dtype_table():
     assert all(info.size == dtype.itemsize for dtype, info in DTYPE_TABLE.items())
-    assert all(is_float(dtype) == np.issubdtype(dtype, np.floating) for dtype in DTYPE_TABLE)
+    assert all(is_float(dtype) == ("float" in dtype.name) for dtype in DTYPE_TABLE)
+    assert compute_type(BFLOAT16) == promote(BFLOAT16, FLOAT32) == FLOAT32
+    assert promote(BFLOAT16, INT64) == BFLOAT16
     assert (compute_type(BOOL), compute_type(FLOAT32)) == (INT64, FLOAT32)
     assert (promote(BOOL, INT64), promote(INT64, FLOAT32)) == (INT64, FLOAT32)
     assert promote(FLOAT64, FLOAT32, BOOL) == FLOAT64

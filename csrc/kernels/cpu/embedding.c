@@ -1,7 +1,6 @@
 /* Looks up rows of a table, and adds their gradients back to it. */
-#include <string.h>
-
 #include "ranges.h"
+#include "runs.h"
 
 static bool check_ids(const pk_tensor *ids, int64_t limit, pk_fault *fault) {
     const int64_t *id = ids->data;
@@ -17,10 +16,9 @@ static void copy_rows(const void *context, int64_t begin, int64_t end, int worke
     (void)worker;
     const pk_embedding_args *args = context;
     const int64_t *ids = args->ids->data, width = args->table->shape[1];
-    const element *table = args->table->data;
-    element *out = args->out->data;
+    const pk_floats table = floats_of(args->table), out = floats_of(args->out);
     for (int64_t i = begin; i < end; i++)
-        memcpy(out + i * width, table + ids[i] * width, width * sizeof(element));
+        move_floats(pk_floats_from(out, i * width), pk_floats_from(table, ids[i] * width), width);
 }
 
 static pk_status embedding(const pk_embedding_args *args) {
@@ -35,12 +33,10 @@ static void add_columns(const void *context, int64_t begin, int64_t end, int wor
     (void)worker;
     const pk_embedding_grad_args *args = context;
     const int64_t *ids = args->ids->data, width = args->dtable->shape[1];
-    for (int64_t i = 0; i < args->ids->shape[0]; i++) {
-        element *restrict row = (element *)args->dtable->data + ids[i] * width;
-        const element *restrict g = (const element *)args->g->data + i * width;
-        for (int64_t column = begin; column < end; column++)
-            pk_add_to(row + column, pk_load(g + column));
-    }
+    real *dtable = (real *)args->dtable->data + begin;
+    const pk_floats g = pk_floats_from(floats_of(args->g), begin);
+    for (int64_t i = 0; i < args->ids->shape[0]; i++)
+        add_floats(dtable + ids[i] * width, pk_floats_from(g, i * width), end - begin);
 }
 
 static pk_status embedding_grad(const pk_embedding_grad_args *args) {

@@ -1,18 +1,28 @@
 /* Gather, scatter and scatter-add, along the middle axis of (outer, n, inner). Where an index is
  * broadcast along `inner`, they move a whole row for it. */
-#include <string.h>
-
 #include "lines.h"
+#include "runs.h"
 
 /* The int64 kernels are compiled with the float64 ones, and share their code that only copies. */
-_Static_assert(!PK_ONCE_PER_ISA || sizeof(element) == sizeof(int64_t), "an int64 is an element");
+_Static_assert(!PK_ONCE_PER_ISA || sizeof(real) == sizeof(int64_t), "an int64 moves as a real");
 
 static inline int64_t index_at(const pk_tensor *indices, int64_t outer, int64_t at, int64_t inner) {
     return ((const int64_t *)indices->data)[offset_of(indices, outer, at, inner)];
 }
 
-static inline element *element_at(const pk_tensor *t, int64_t outer, int64_t at, int64_t inner) {
-    return (element *)t->data + offset_of(t, outer, at < 0 ? at + t->shape[1] : at, inner);
+PK_INLINE pk_floats elements_at(const pk_tensor *t, int64_t outer, int64_t at, int64_t inner) {
+    return pk_floats_from(floats_of(t), offset_of(t, outer, at < 0 ? at + t->shape[1] : at, inner));
+}
+
+/* A copy of `t`. Where `may_be_narrow` is a constant false, its elements need no test of dtype. */
+PK_INLINE pk_tensor with_dtype_known(const pk_tensor *t, bool may_be_narrow) {
+    pk_tensor copy = *t;
+    if (!may_be_narrow) copy.dtype = PK_REAL;
+    return copy;
+}
+
+static bool either_narrow(const pk_tensor *a, const pk_tensor *b) {
+    return pk_is_narrow(floats_of(a)) || pk_is_narrow(floats_of(b));
 }
 
 /* An index that is broadcast is read once. There must be at least one. */
@@ -37,23 +47,24 @@ static bool moves_rows(const pk_tensor *indices, const pk_tensor *to, const pk_t
 }
 
 /* A row is one (outer, j) pair of the indices. A constant width of 1 removes the inner loop. */
-PK_INLINE void gather_rows_of(int64_t width, const pk_gather_args *args, int64_t begin,
+PK_INLINE void gather_rows_of(int64_t width, bool narrow, const pk_gather_args *args, int64_t begin,
                               int64_t end) {
-    const pk_tensor indices = *args->indices, x = *args->x;
+    const pk_tensor indices = *args->indices, x = with_dtype_known(args->x, narrow);
     const int64_t picks = indices.shape[1];
     const bool whole = width > 1 && moves_rows(&indices, args->out, &x);
-    element *out = (element *)args->out->data + begin * width;
+    const pk_floats out = narrow ? floats_of(args->out) : reals_at(args->out->data);
     for (int64_t outer = begin / picks; outer * picks < end; outer++) {
         const int64_t last = imin(end - outer * picks, picks);
-        for (int64_t at = imax(begin - outer * picks, 0); at < last; at++, out += width)
+        for (int64_t at = imax(begin - outer * picks, 0); at < last; at++)
             for (int64_t inner = 0; inner < width; inner++) {
-                const element *from =
-                    element_at(&x, outer, index_at(&indices, outer, at, inner), inner);
+                const pk_floats to = pk_floats_from(out, (outer * picks + at) * width + inner);
+                const pk_floats from =
+                    elements_at(&x, outer, index_at(&indices, outer, at, inner), inner);
                 if (whole) {
-                    memcpy(out, from, width * sizeof *out);
+                    move_floats(to, from, width);
                     break;
                 }
-                memcpy(out + inner, from, sizeof *out);
+                move_floats(to, from, 1);
             }
     }
 }
@@ -61,10 +72,12 @@ PK_INLINE void gather_rows_of(int64_t width, const pk_gather_args *args, int64_t
 static void gather_rows(const void *context, int64_t begin, int64_t end, int worker) {
     (void)worker;
     const pk_gather_args *args = context;
-    if (args->indices->shape[2] == 1)
-        gather_rows_of(1, args, begin, end);
+    if (either_narrow(args->out, args->x))
+        gather_rows_of(args->indices->shape[2], true, args, begin, end);
+    else if (args->indices->shape[2] == 1)
+        gather_rows_of(1, false, args, begin, end);
     else
-        gather_rows_of(args->indices->shape[2], args, begin, end);
+        gather_rows_of(args->indices->shape[2], false, args, begin, end);
 }
 
 static pk_status gather(const pk_gather_args *args) {
@@ -78,13 +91,11 @@ static pk_status gather(const pk_gather_args *args) {
 
 typedef enum { ASSIGN, ADD_FLOATS, ADD_INTEGERS } scatter_kind;
 
-PK_INLINE void put(scatter_kind kind, element *restrict to, const element *restrict from,
-                   int64_t count) {
-    if (kind == ASSIGN) memcpy(to, from, count * sizeof *to);
-    if (kind == ADD_FLOATS)
-        for (int64_t i = 0; i < count; i++) pk_add_to(to + i, pk_load(from + i));
+PK_INLINE void put(scatter_kind kind, pk_floats to, pk_floats from, int64_t count) {
+    if (kind == ASSIGN) move_floats(to, from, count);
+    if (kind == ADD_FLOATS) add_floats(to.data, from, count);
     if (kind == ADD_INTEGERS) /* unsigned, so that an overflow wraps */
-        for (int64_t i = 0; i < count; i++) ((uint64_t *)to)[i] += ((const uint64_t *)from)[i];
+        for (int64_t i = 0; i < count; i++) ((uint64_t *)to.data)[i] += ((uint64_t *)from.data)[i];
 }
 
 typedef struct {
@@ -92,25 +103,26 @@ typedef struct {
 } scatter_job;
 
 /* Each line belongs to one thread, so repeated indices write in order and with no race. */
-PK_INLINE void scatter_lines(scatter_kind kind, const scatter_job *job, int64_t begin,
-                             int64_t end) {
-    const pk_tensor out = *job->out, indices = *job->indices, values = *job->values;
+PK_INLINE void scatter_lines_of(scatter_kind kind, bool narrow, const scatter_job *job,
+                                int64_t begin, int64_t end) {
+    const pk_tensor out = with_dtype_known(job->out, narrow), indices = *job->indices;
+    const pk_tensor values = with_dtype_known(job->values, narrow);
     const bool whole = moves_rows(&indices, &out, &values);
     for (line_group lines; begin < end; begin += lines.count) {
         lines = line_group_at(begin, end, indices.shape[2], INT64_MAX);
         if (lines.count == 1) {
             for (int64_t at = 0; at < indices.shape[1]; at++) {
                 const int64_t index = index_at(&indices, lines.outer, at, lines.inner);
-                put(kind, element_at(&out, lines.outer, index, lines.inner),
-                    element_at(&values, lines.outer, at, lines.inner), 1);
+                put(kind, elements_at(&out, lines.outer, index, lines.inner),
+                    elements_at(&values, lines.outer, at, lines.inner), 1);
             }
             continue;
         }
         for (int64_t at = 0; at < indices.shape[1]; at++)
             for (int64_t inner = lines.inner; inner < lines.inner + lines.count; inner++) {
                 const int64_t index = index_at(&indices, lines.outer, at, inner);
-                element *to = element_at(&out, lines.outer, index, inner);
-                const element *from = element_at(&values, lines.outer, at, inner);
+                const pk_floats to = elements_at(&out, lines.outer, index, inner);
+                const pk_floats from = elements_at(&values, lines.outer, at, inner);
                 if (whole) {
                     put(kind, to, from, lines.count);
                     break;
@@ -118,6 +130,14 @@ PK_INLINE void scatter_lines(scatter_kind kind, const scatter_job *job, int64_t 
                 put(kind, to, from, 1);
             }
     }
+}
+
+PK_INLINE void scatter_lines(scatter_kind kind, const scatter_job *job, int64_t begin,
+                             int64_t end) {
+    if (either_narrow(job->out, job->values))
+        scatter_lines_of(kind, true, job, begin, end);
+    else
+        scatter_lines_of(kind, false, job, begin, end);
 }
 
 static pk_status check_and_scatter(scatter_job job, int64_t low, range_task *lines, int threads,
@@ -151,13 +171,13 @@ static void add_float_lines(const void *context, int64_t begin, int64_t end, int
     scatter_lines(ADD_FLOATS, context, begin, end);
 }
 
-static pk_status add_floats(const pk_gather_grad_args *args) {
+static pk_status scatter_floats(const pk_gather_grad_args *args) {
     return scatter_add(args, add_float_lines);
 }
 
 PK_KERNEL(gather, gather)
 PK_KERNEL(scatter, scatter)
-PK_KERNEL(gather_grad, add_floats)
+PK_KERNEL(gather_grad, scatter_floats)
 
 #if PK_ONCE_PER_ISA
 static void add_integer_lines(const void *context, int64_t begin, int64_t end, int worker) {
@@ -165,11 +185,11 @@ static void add_integer_lines(const void *context, int64_t begin, int64_t end, i
     scatter_lines(ADD_INTEGERS, context, begin, end);
 }
 
-static pk_status add_integers(const pk_gather_grad_args *args) {
+static pk_status scatter_integers(const pk_gather_grad_args *args) {
     return scatter_add(args, add_integer_lines);
 }
 
 PK_INT64_KERNEL(gather, gather)
 PK_INT64_KERNEL(scatter, scatter)
-PK_INT64_KERNEL(gather_grad, add_integers)
+PK_INT64_KERNEL(gather_grad, scatter_integers)
 #endif

@@ -3,11 +3,14 @@
  * into panels of MR rows, and a block of b into panels of NR columns. matmul_microkernel.c
  * multiplies one panel by another, with the MR x NR micro-tile of sums in registers.
  * matmul_skinny.c handles products with too few rows for packing to pay, and matmul_gemv.c one row
- * times a large matrix that is not transposed. */
+ * times a large matrix that is not transposed.
+ *
+ * A narrow operand is widened as it is packed or streamed, so the micro-kernel sees only `real`. */
 #ifndef PK_MATMUL_H
 #define PK_MATMUL_H
 
-#include "vec.h"
+#include "map.h"
+#include "vec_floats.h"
 
 #define NOT_UNROLLED _Pragma("GCC unroll 1")
 
@@ -78,8 +81,18 @@ static inline matrix submatrix(matrix m, int64_t i, int64_t j) {
     return m;
 }
 
-static inline matrix transposed(matrix m) {
-    return (matrix){m.data, m.col_stride, m.row_stride};
+static inline pk_operand as_operand(matrix m) {
+    return (pk_operand){m.data, PK_REAL, m.row_stride, m.col_stride};
+}
+
+static inline bool is_narrow(pk_operand x) {
+    return pk_is_narrow((pk_floats){x.data, x.dtype});
+}
+
+/* The elements of x from (i, j) on. `narrow` says what x is, as a constant. */
+VEC_INLINE pk_floats elements_from(pk_operand x, bool narrow, int64_t i, int64_t j) {
+    const pk_floats first = {x.data, narrow ? PK_BF16 : PK_REAL};
+    return pk_floats_from(first, i * x.row_stride + j * x.col_stride);
 }
 
 /* The rows in the next panel of `a`. A micro-tile of under four rows has too few independent sums
@@ -89,22 +102,26 @@ static inline int a_panel_rows(int64_t rows_left) {
     return rows_left <= 9 || rows_left == 13 || rows_left == 14 ? 4 : MR;
 }
 
-/* An odd number of cache lines, so that the panels of one block fall in different cache sets. */
+/* Up to an odd number of cache lines, so that runs of this length fall in different cache sets. */
+static inline int64_t padded_length(int64_t length) {
+    return (ceil_div(length, LINE_REALS) | 1) * LINE_REALS;
+}
+
 static inline int64_t packed_a_panel_size(int64_t depth) {
-    return (ceil_div(depth * PACK_MR, LINE_REALS) | 1) * LINE_REALS;
+    return padded_length(depth * PACK_MR);
 }
 
 /* Packs `a`, which has unit row stride, into panels of (depth, PACK_MR). */
-void PK_SYMBOL(pack_a)(real *to, matrix a, int64_t rows, int64_t depth);
+void PK_SYMBOL(pack_a)(real *to, pk_operand a, int64_t rows, int64_t depth);
 /* Packs b into panels of (depth, NR). */
-void PK_SYMBOL(pack_b)(real *to, matrix b, int64_t depth, int64_t cols);
+void PK_SYMBOL(pack_b)(real *to, pk_operand b, int64_t depth, int64_t cols);
 
 /* Runs the micro-kernel over a block. b is packed, or has unit column stride. */
 void PK_SYMBOL(gemm_macrokernel)(const gemm_block *p);
-/* Multiplies a block of up to SKINNY_ROWS rows. b has unit row stride. */
-void PK_SYMBOL(gemm_skinny)(const gemm_block *p);
-/* Multiplies a block of one row. b has unit column stride. */
-void PK_SYMBOL(gemv)(const gemm_block *p);
+/* Multiplies a block of up to SKINNY_ROWS rows. b stands for p->b, and has unit row stride. */
+void PK_SYMBOL(gemm_skinny)(const gemm_block *p, pk_operand b);
+/* Multiplies a block of one row. b stands for p->b, and has unit column stride. */
+void PK_SYMBOL(gemv)(const gemm_block *p, pk_operand b);
 
 /* Hides from the compiler where a pointer came from. It would otherwise precompute the address of
  * each row and spill those to the stack, which is slower than one addition for each row. */
@@ -113,12 +130,40 @@ VEC_INLINE real *opaque(real *pointer) {
     return pointer;
 }
 
-/* Fills LANES vectors with the columns of a `rows` by `cols` corner of m, padded with zeros. */
-VEC_INLINE void load_edge_columns(vec *columns, matrix m, int rows, int cols) {
+/* Fills LANES vectors with the columns of a `rows` by `cols` corner of a matrix whose rows are
+ * `stride` apart, padded with zeros. */
+VEC_INLINE void load_edge_columns(vec *columns, pk_floats from, int64_t stride, int rows,
+                                  int cols) {
     UNROLLED for (int r = 0; r < LANES; r++) {
-        columns[r] = r < rows ? vec_load_n(m.data + r * m.row_stride, cols) : vec_splat(0);
+        columns[r] = r < rows ? vec_get(from, r * stride, cols) : vec_splat(0);
     }
     vec_transpose(columns);
+}
+
+/* How many columns load_columns gives. */
+VEC_INLINE int columns_at_once(bool narrow) {
+    return narrow ? 2 * QUAD : QUAD;
+}
+
+VEC_INLINE bool can_load_columns(pk_floats from, int64_t stride) {
+    return !pk_is_narrow(from) || stride % 2 == 0;
+}
+
+/* vec_load_columns for either dtype. Two bfloat16s are transposed as one lane and then parted, so
+ * their stride must be even. */
+VEC_INLINE void load_columns(vec *columns, pk_floats from, int64_t stride) {
+#if PK_REAL_BITS == 32
+    if (pk_is_narrow(from)) {
+        vec pairs[QUAD];
+        vec_load_columns(pairs, from.data, stride >> 1);
+        UNROLLED for (int q = 0; q < QUAD; q++) {
+            columns[2 * q] = (vec)((vec_words)pairs[q] << 16);
+            columns[2 * q + 1] = (vec)((vec_words)pairs[q] & 0xffff0000u);
+        }
+        return;
+    }
+#endif
+    vec_load_columns(columns, from.data, stride);
 }
 
 #endif

@@ -47,17 +47,22 @@ static inline int renumbered(int reg, int sum, int dropped) {
     return reg == sum ? 0 : reg > sum ? reg - dropped : reg;
 }
 
-/* `addable` has a bit for each input that has the product's dtype and unit column stride. */
-static inline void split_epilogue(epilogue_split *e, const pk_program *program, unsigned addable) {
+/* `addable` has a bit for each input that has the product's dtype and unit column stride. If the
+ * product is `in_scratch`, there is always a rest, since that is what stores it. */
+static inline void split_epilogue(epilogue_split *e, const pk_program *program, unsigned addable,
+                                  bool in_scratch) {
+    static const pk_program store = {.dtype = PK_REAL, .n_inputs = 1, .n_outputs = 1};
     e->n_addends = 0, e->has_rest = false;
-    if (!program) return;
+    if (!program && !in_scratch) return;
+    if (!program) program = &store;
     int n = 0, sum = 0;
     for (; n < program->n_steps && n < MAX_ADDENDS; n++) {
         if (!(e->addends[n] = addend_of(program, n, sum, addable))) break;
         sum = program->n_inputs + program->n_constants + n;
     }
     e->n_addends = n;
-    e->has_rest = n < program->n_steps || program->n_outputs > 1 || program->outputs[0] != sum;
+    e->has_rest =
+        in_scratch || n < program->n_steps || program->n_outputs > 1 || program->outputs[0] != sum;
     if (!e->has_rest) return;
     e->rest = *program;
     e->rest.n_steps -= n;

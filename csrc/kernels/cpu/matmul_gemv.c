@@ -6,9 +6,9 @@
 enum { STREAMS = 8, LINE_VECTORS = LINE_REALS / LANES };
 
 /* Adds `terms` terms, from k on, to every sum. */
-VEC_INLINE void add_rows(const gemm_block *p, int64_t k, int terms) {
-    const int64_t cols = p->cols, b_step = p->b.row_stride;
-    const real *b = p->b.data + k * b_step;
+VEC_INLINE void add_rows(const gemm_block *p, pk_floats b, int64_t b_step, int64_t k, int terms) {
+    const int64_t cols = p->cols;
+    b = pk_floats_from(b, k * b_step);
     real *c = p->c.data;
     vec a[STREAMS];
     UNROLLED for (int t = 0; t < terms; t++) a[t] = vec_splat(*submatrix(p->a, 0, k + t).data);
@@ -19,7 +19,7 @@ VEC_INLINE void add_rows(const gemm_block *p, int64_t k, int terms) {
         UNROLLED for (int j = 0; j < LINE_VECTORS; j++) sums[j] = vec_load(c + col + j * LANES);
         UNROLLED for (int t = 0; t < terms; t++) {
             UNROLLED for (int j = 0; j < LINE_VECTORS; j++) {
-                sums[j] = vec_fma(a[t], vec_load(b + t * b_step + col + j * LANES), sums[j]);
+                sums[j] = vec_fma(a[t], vec_get(b, t * b_step + col + j * LANES, LANES), sums[j]);
             }
         }
         UNROLLED for (int j = 0; j < LINE_VECTORS; j++) vec_store(c + col + j * LANES, sums[j]);
@@ -28,18 +28,25 @@ VEC_INLINE void add_rows(const gemm_block *p, int64_t k, int terms) {
         const int lanes = (int)imin(LANES, cols - col);
         vec sum = vec_load_n(c + col, lanes);
         UNROLLED for (int t = 0; t < terms; t++) {
-            sum = vec_fma(a[t], vec_load_n(b + t * b_step + col, lanes), sum);
+            sum = vec_fma(a[t], vec_get(b, t * b_step + col, lanes), sum);
         }
         vec_store_n(c + col, sum, lanes);
     }
 }
 
-void PK_SYMBOL(gemv)(const gemm_block *p) {
+VEC_INLINE void add_all_rows(const gemm_block *p, pk_floats b, int64_t b_step) {
+    int64_t k = 0;
+    for (; k + STREAMS <= p->depth; k += STREAMS) add_rows(p, b, b_step, k, STREAMS);
+    for (; k < p->depth; k++) add_rows(p, b, b_step, k, 1);
+}
+
+void PK_SYMBOL(gemv)(const gemm_block *p, pk_operand b) {
     real *c = p->c.data;
     memset(c, 0, p->cols * sizeof(real));
-    int64_t k = 0;
-    for (; k + STREAMS <= p->depth; k += STREAMS) add_rows(p, k, STREAMS);
-    for (; k < p->depth; k++) add_rows(p, k, 1);
+    if (is_narrow(b))
+        add_all_rows(p, elements_from(b, true, 0, 0), b.row_stride);
+    else
+        add_all_rows(p, elements_from(b, false, 0, 0), b.row_stride);
     for (int n = 0; n < p->n_addends; n++)
         for (int64_t col = 0; col < p->cols; col++) c[col] += p->addends[n].data[col];
 }

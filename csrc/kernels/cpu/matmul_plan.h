@@ -22,7 +22,7 @@ typedef enum {
  * and its consecutive tasks reuse one packed block of b. */
 typedef struct {
     int64_t batches, m, n, k;
-    matrix a, b;
+    pk_operand a, b;
     bool swapped; /* computes the transposed product, b.T @ a.T */
     bool pack_a, prefetch;
     bool pipelined; /* each thread has its own range of k: see try_pipeline */
@@ -31,7 +31,12 @@ typedef struct {
     int64_t kc, k_step; /* a task calls the macro-kernel for k_step of its kc terms at a time */
     int64_t bands, band_rows, n_blocks, nc, m_blocks, mc;
     int64_t n_blocks_per_thread;
-    int64_t packed_b_size, thread_scratch_size; /* in elements; the second includes the first */
+    /* A thread's scratch, in elements: a packed_b_tag, then b, then `a`, packed or widened. */
+    int64_t packed_b_size, thread_scratch_size;
+    /* A narrow result cannot hold partial sums, so each task keeps them in a tile of scratch. With
+     * one pass, a thread needs one tile. With more, the tasks run in waves of `tiles` tasks, and
+     * each wave makes all its passes. */
+    int64_t tiles, tile_size, tile_stride;
 } matmul_plan;
 
 /* The part of the product that one task computes. */
@@ -46,6 +51,7 @@ enum {
     L1_ELEMENTS = (32 << 10) / sizeof(real),
     MAX_KC = VEC_BYTES == 64 ? 512 : 1024, /* leaves a packed block of b two panels wide */
     PIPELINE_K_STEP = 128, /* terms of a block of `a` and a panel of b that stay in L1 together */
+    WAVE_ELEMENTS = 1 << 19,
     TASK_CYCLES = 16000,
     MIN_SHARED_CYCLES = 32000
 };
@@ -61,10 +67,14 @@ static inline int64_t even_block_size(int64_t total, int64_t count, int64_t unit
 }
 
 /* The last two axes. One that is missing or of length 1 has stride 0, and so broadcasts. */
-static inline matrix last_axes(const pk_tensor *t) {
+static inline pk_operand last_axes(const pk_tensor *t) {
     int r = t->rank;
-    return (matrix){t->data, r > 1 && t->shape[r - 2] > 1 ? t->strides[r - 2] : 0,
-                    r > 0 && t->shape[r - 1] > 1 ? t->strides[r - 1] : 0};
+    return (pk_operand){t->data, t->dtype, r > 1 && t->shape[r - 2] > 1 ? t->strides[r - 2] : 0,
+                        r > 0 && t->shape[r - 1] > 1 ? t->strides[r - 1] : 0};
+}
+
+static inline pk_operand transposed(pk_operand x) {
+    return (pk_operand){x.data, x.dtype, x.col_stride, x.row_stride};
 }
 
 static inline void read_shapes(matmul_plan *p, const pk_matmul_args *args) {
@@ -79,7 +89,7 @@ static inline void read_shapes(matmul_plan *p, const pk_matmul_args *args) {
     /* A result of one column would use one lane of each vector. Transposed, it uses them all. */
     p->swapped = p->n == 1 && last_axes(out).row_stride == 1;
     if (p->swapped) {
-        matrix left = transposed(p->b);
+        pk_operand left = transposed(p->b);
         p->b = transposed(p->a), p->a = left;
         p->n = p->m, p->m = 1;
     }
@@ -95,7 +105,9 @@ static inline bool is_compact(int64_t k, int64_t stride) {
 /* Chooses which operands to pack, and kc. */
 static inline void choose_packing(matmul_plan *p) {
     bool small_b = is_compact(p->k, p->b.row_stride);
-    if (p->k == 0 || (p->b.col_stride == 1 && (small_b || p->m <= 2 * MR)))
+    if (p->k && is_narrow(p->b) && p->b.col_stride == 1) /* the micro-kernel cannot read it */
+        p->b_access = p->m == 1 ? B_STREAMED : B_PACKED;
+    else if (p->k == 0 || (p->b.col_stride == 1 && (small_b || p->m <= 2 * MR)))
         p->b_access = p->m == 1 && !small_b && p->n >= LINE_REALS ? B_STREAMED : B_IN_PLACE;
     else
         p->b_access = p->b.row_stride == 1 && p->m <= SKINNY_ROWS ? B_SKINNY : B_PACKED;
@@ -103,7 +115,7 @@ static inline void choose_packing(matmul_plan *p) {
      * from each of many cache lines, which a power-of-two stride maps to only a few cache sets. */
     bool worth_packing = p->n > 8 * LANES && p->k * llabs(p->a.col_stride) > L1_ELEMENTS / 2;
     p->pack_a = p->a.row_stride == 1 && p->m > 2 * MR &&
-                (worth_packing || !is_compact(p->k, p->a.col_stride));
+                (is_narrow(p->a) || worth_packing || !is_compact(p->k, p->a.col_stride));
 
     /* A larger kc means a smaller nc. That is best while `a` is read in place. But with few rows,
      * fetching b is the bottleneck, and a small nc would fetch it in short runs. */
@@ -184,23 +196,42 @@ static inline bool try_pipeline(matmul_plan *p, int threads) {
     return true;
 }
 
+static inline int64_t count_tasks(const matmul_plan *p) {
+    return p->batches * p->bands * p->n_blocks * p->m_blocks;
+}
+
+static inline void plan_scratch(matmul_plan *p, bool narrow_result) {
+    const int64_t rows = imin(p->mc + MR - 1, p->band_rows);
+    p->packed_b_size =
+        p->b_access == B_PACKED ? round_up(round_up(p->nc, NR) * p->kc, LINE_REALS) : 0;
+    p->thread_scratch_size = p->packed_b_size;
+    if (p->pack_a)
+        p->thread_scratch_size += count_blocks(rows, MR) * packed_a_panel_size(p->kc);
+    else if (is_narrow(p->a))
+        p->thread_scratch_size += rows * padded_length(p->kc);
+    if (p->thread_scratch_size) p->thread_scratch_size += LINE_REALS;
+
+    p->tiles = p->tile_size = 0;
+    if (!narrow_result) return;
+    p->tile_stride = padded_length(p->nc), p->tile_size = rows * p->tile_stride;
+    p->tiles = p->threads;
+    if (p->kc >= p->k) return;
+    const int64_t most = imax(WAVE_ELEMENTS / p->tile_size, 4 * p->threads);
+    p->tiles = count_blocks(count_tasks(p), count_blocks(count_tasks(p), most));
+}
+
 /* Returns false if the product is empty. */
 static inline bool make_plan(matmul_plan *p, const pk_matmul_args *args) {
     read_shapes(p, args);
     if (!p->batches || !p->m || !p->n) return false;
-    p->pipelined = try_pipeline(p, args->threads);
+    const bool narrow_result = is_narrow(last_axes(pk_at(args->outs, 0)));
+    const bool any_narrow = narrow_result || is_narrow(p->a) || is_narrow(p->b);
+    p->pipelined = !any_narrow && try_pipeline(p, args->threads);
     if (!p->pipelined) {
         choose_packing(p);
         partition(p, args);
     }
-    p->packed_b_size =
-        p->b_access == B_PACKED ? round_up(round_up(p->nc, NR) * p->kc, LINE_REALS) : 0;
-    p->thread_scratch_size = p->packed_b_size;
-    if (p->pack_a) {
-        int64_t rows = imin(p->mc + MR - 1, p->band_rows);
-        p->thread_scratch_size += count_blocks(rows, MR) * packed_a_panel_size(p->kc);
-    }
-    if (p->thread_scratch_size) p->thread_scratch_size += LINE_REALS; /* for the packed_b_tag */
+    plan_scratch(p, narrow_result);
     return true;
 }
 

@@ -32,31 +32,37 @@ VEC_INLINE void store_sums(const gemm_block *p, int row, int64_t col, int64_t st
 }
 
 /* Computes `groups` groups of `width` columns. The groups start at `col` and are `spacing` apart,
- * and the columns of one are `step` apart. Each holds one vector of sums for each row. */
-VEC_INLINE void skinny_microkernel(const gemm_block *p, int rows, int64_t col, int groups,
-                                   int spacing, int64_t step, int width) {
+ * and the columns of one are `step` apart. Each holds one vector of sums for each row. Column j of
+ * b starts `j * b_stride` after `b`. */
+VEC_INLINE void skinny_microkernel(const gemm_block *p, pk_floats b, int64_t b_stride, int rows,
+                                   int64_t col, int groups, int spacing, int64_t step, int width) {
     const matrix a = p->a;
-    const matrix w = {submatrix(p->b, 0, col).data, step * p->b.col_stride, p->b.row_stride};
-    const int64_t group_stride = spacing * p->b.col_stride;
+    const pk_floats w = pk_floats_from(b, col * b_stride);
+    const int64_t stride = step * b_stride, group_stride = spacing * b_stride;
+    const int at_once = columns_at_once(pk_is_narrow(w));
+    const bool whole = width == LANES && can_load_columns(w, stride);
     vec sums[MAX_GROUPS][SKINNY_ROWS];
     UNROLLED for (int g = 0; g < groups; g++) {
         UNROLLED for (int i = 0; i < rows; i++) sums[g][i] = vec_splat(0);
     }
 
     int64_t k = 0;
-    for (; width == LANES && k + QUAD <= p->depth; k += QUAD) {
+    for (; whole && k + at_once <= p->depth; k += at_once) {
         UNROLLED for (int g = 0; g < groups; g++) {
-            vec columns[QUAD];
-            vec_load_columns(columns, opaque(w.data + g * group_stride + k), w.row_stride);
-            UNROLLED for (int q = 0; q < QUAD; q++) add_term(sums[g], rows, a, k + q, columns[q]);
+            vec columns[2 * QUAD];
+            pk_floats from = pk_floats_from(w, g * group_stride + k);
+            from.data = opaque(from.data);
+            load_columns(columns, from, stride);
+            UNROLLED for (int q = 0; q < at_once; q++)
+                add_term(sums[g], rows, a, k + q, columns[q]);
         }
     }
     for (; k < p->depth; k += LANES) {
         const int steps = (int)imin(LANES, p->depth - k);
         UNROLLED for (int g = 0; g < groups; g++) {
             vec columns[LANES];
-            const matrix edge = {w.data + g * group_stride + k, w.row_stride, w.col_stride};
-            load_edge_columns(columns, edge, width, steps);
+            load_edge_columns(columns, pk_floats_from(w, g * group_stride + k), stride, width,
+                              steps);
             NOT_UNROLLED for (int q = 0; q < steps; q++)
                 add_term(sums[g], rows, a, k + q, columns[q]);
         }
@@ -69,8 +75,8 @@ VEC_INLINE void skinny_microkernel(const gemm_block *p, int rows, int64_t col, i
 
 /* An FMA has a latency of four cycles, so two groups of columns are computed together. The
  * exception is a stride that is a multiple of 4 KiB, where one group already fills a set of L1. */
-VEC_INLINE void multiply_rows(const gemm_block *p, int rows) {
-    const int64_t stride = p->b.col_stride * (int64_t)sizeof(real), cols = p->cols;
+VEC_INLINE void multiply_rows(const gemm_block *p, pk_floats b, int64_t b_stride, int rows) {
+    const int64_t stride = b_stride * (int64_t)pk_itemsize((int)b.dtype), cols = p->cols;
     int64_t col = 0;
     /* Where b comes from memory, each lane takes a range of columns, which is one long stream for
      * the hardware prefetcher. An odd length spreads the streams over the cache's sets. */
@@ -79,24 +85,32 @@ VEC_INLINE void multiply_rows(const gemm_block *p, int rows) {
         const int64_t each = (cols / lanes - 1) | 1;
         for (; col < each; col++) {
             if (lanes > LANES)
-                skinny_microkernel(p, rows, col, 2, (int)each * LANES, each, LANES);
+                skinny_microkernel(p, b, b_stride, rows, col, 2, (int)each * LANES, each, LANES);
             else
-                skinny_microkernel(p, rows, col, 1, 0, each, LANES);
+                skinny_microkernel(p, b, b_stride, rows, col, 1, 0, each, LANES);
         }
         col = each * lanes;
     }
     /* In the last step the two groups may overlap, and compute some sums twice. */
     for (; stride % 4096 && col + LANES < cols; col += 2 * LANES)
-        skinny_microkernel(p, rows, col, 2, (int)imin(LANES, cols - col - LANES), 1, LANES);
+        skinny_microkernel(p, b, b_stride, rows, col, 2, (int)imin(LANES, cols - col - LANES), 1,
+                           LANES);
     for (; col < cols; col += LANES)
-        skinny_microkernel(p, rows, col, 1, 0, 1, (int)imin(LANES, cols - col));
+        skinny_microkernel(p, b, b_stride, rows, col, 1, 0, 1, (int)imin(LANES, cols - col));
 }
 
-void PK_SYMBOL(gemm_skinny)(const gemm_block *p) {
+VEC_INLINE void multiply(const gemm_block *p, pk_floats b, int64_t b_stride) {
     switch (p->rows) {
-    case 1: multiply_rows(p, 1); break;
-    case 2: multiply_rows(p, 2); break;
-    case 3: multiply_rows(p, 3); break;
-    case 4: multiply_rows(p, 4); break;
+    case 1: multiply_rows(p, b, b_stride, 1); break;
+    case 2: multiply_rows(p, b, b_stride, 2); break;
+    case 3: multiply_rows(p, b, b_stride, 3); break;
+    case 4: multiply_rows(p, b, b_stride, 4); break;
     }
+}
+
+void PK_SYMBOL(gemm_skinny)(const gemm_block *p, pk_operand b) {
+    if (is_narrow(b))
+        multiply(p, elements_from(b, true, 0, 0), b.col_stride);
+    else
+        multiply(p, elements_from(b, false, 0, 0), b.col_stride);
 }

@@ -55,7 +55,7 @@ static inline void multiply(const recurrence *r, int64_t step, int64_t row, int6
 static inline void pack_columns(const void *context, int64_t begin, int64_t end, int worker) {
     (void)worker;
     const recurrence *r = context;
-    PK_SYMBOL(pack_b)(r->packed + begin * r->depth, submatrix(r->b, 0, begin), r->depth,
+    PK_SYMBOL(pack_b)(r->packed + begin * r->depth, as_operand(submatrix(r->b, 0, begin)), r->depth,
                       end - begin);
 }
 

@@ -30,6 +30,19 @@ PK_INLINE real pk_blocked(real g) {
     return pk_unless_nan(g, 0);
 }
 
+PK_INLINE real pk_hardsigmoid(real x) {
+    return pk_clamp_max(pk_clamp_min(x + 3, 0), 6) / 6;
+}
+
+PK_INLINE real pk_clamp_size(real x, real most) {
+    return pk_minimum(pk_maximum(x, -most), most);
+}
+
+PK_INLINE real pk_huber(real error, real width) {
+    real slope = pk_clamp_size(error, width);
+    return slope * (error - slope / 2);
+}
+
 /* b a^(b - 1). Where b - 1 is inexact, the power would magnify its rounding error, so this computes
  * b a^b / a instead. */
 PK_INLINE real pk_power_slope(real a, real b) {
@@ -55,6 +68,21 @@ PK_INLINE real pk_softplus(real x) {
 PK_INLINE real pk_silu_slope(real x) {
     real e = pk_exp(-pk_abs(x)), larger = 1 / (1 + e), smaller = e * larger;
     return pk_fma(x * smaller, larger, x < 0 ? smaller : larger);
+}
+
+/* With e = exp(x) and n = e (e + 2), tanh(softplus(x)) is n / (n + 2). Beyond the cap that is 1 in
+ * either dtype, and the square of n would overflow. */
+#define PK_MISH_CAP 21
+
+PK_INLINE real pk_mish_gate(real x) {
+    real e = pk_exp(pk_clamp_max(x, PK_MISH_CAP)), n = e * (e + 2);
+    return n / (n + 2);
+}
+
+PK_INLINE real pk_mish_slope(real x) {
+    x = pk_clamp_max(x, PK_MISH_CAP);
+    real e = pk_exp(x), n = e * (e + 2);
+    return (n + 4 * x * (e * (e + 1) / (n + 2))) / (n + 2);
 }
 
 /* The tanh form of GELU is x sigmoid(u), with u = x (LINEAR + CUBIC x^2). */

@@ -50,6 +50,16 @@ FORMULA2(relu_grad, g, y, y > 0 || g != g ? g : y)
 FORMULA2(leaky_relu, x, slope, x * (x > 0 ? 1 : slope))
 FORMULA3(leaky_relu_grad, g, x, slope, pk_unless_nan(x, g * (x > 0 ? 1 : slope)))
 FORMULA4(hardtanh_grad, g, x, low, high, pk_unless_nan(x, x > low && x < high ? g : pk_blocked(g)))
+FORMULA1(hardsigmoid, x, pk_hardsigmoid(x))
+FORMULA2(hardsigmoid_grad, g, x, pk_unless_nan(x, pk_abs(x) < 3 ? g / 6 : pk_blocked(g)))
+FORMULA1(hardswish, x, x * pk_hardsigmoid(x))
+FORMULA2(hardswish_grad, g, x, x <= -3 ? pk_blocked(g) : x >= 3 ? g : g * ((x + PK_R(1.5)) / 3))
+
+/* Losses that are a parabola near their target, and a line beyond `width`. */
+FORMULA3(huber, x, t, width, pk_huber(x - t, width))
+FORMULA4(huber_grad, g, x, t, width, g * pk_clamp_size(x - t, width))
+FORMULA3(smooth_l1, x, t, width, pk_huber(x - t, width) / width)
+FORMULA4(smooth_l1_grad, g, x, t, width, g * (pk_clamp_size(x - t, width) / width))
 
 /* The same partials as PyTorch has them. A closed gate gives zero even for a g of NaN, and an x of
  * NaN does not make the partial NaN. */
@@ -154,6 +164,10 @@ FORMULA1(gelu, x, x * pk_normal_cdf(x))
 FORMULA2(gelu_grad, g, x, g * pk_fma(x, pk_normal_pdf(x), pk_normal_cdf(x)))
 FORMULA1(gelu_tanh, x, x / pk_gelu_odds(x, 1))
 FORMULA2(gelu_tanh_grad, g, x, g * pk_gelu_tanh_slope(x))
+FORMULA3(scaled_elu, x, alpha, scale, scale * (x > 0 ? x : alpha * pk_expm1(x)))
+FORMULA4(scaled_elu_grad, g, x, alpha, scale, g * scale * (x > 0 ? 1 : alpha * pk_exp(x)))
+FORMULA1(mish, x, x * pk_mish_gate(x))
+FORMULA2(mish_grad, g, x, g * pk_mish_slope(x))
 
 /* Binary cross-entropy of a logit x and a target t, with weight w on the positive class */
 FORMULA3(logistic_loss, x, t, w, (1 - t) * pk_softplus(x) + w * t * pk_softplus(-x))

@@ -77,6 +77,16 @@ def _gelu_tanh_grad(g: Array, x: Array) -> Array:
     return g * (_sigmoid(u) + x * _sigmoid(u) * _sigmoid(-u) * du)
 
 
+def _mish_grad(g: Array, x: Array) -> Array:
+    y = _softplus(x)
+    return g * (np.tanh(y) + np.where(x < np.inf, x * _sigmoid(x) / np.cosh(y) ** 2, 0))
+
+
+def _huber(x: Array, t: Array, width: Array) -> Array:
+    slope = np.clip(x - t, -width, width)
+    return slope * (x - t - slope / 2)
+
+
 def _integer_power(a: Array, b: Array) -> Array:
     reciprocal = np.where(np.abs(a) == 1, a ** (b & 1), 0)
     return np.where(b < 0, reciprocal, a ** np.maximum(b, 0))
@@ -158,6 +168,20 @@ FORMULAS: dict[str, Callable[..., Any]] = {name: getattr(np, name) for name in _
     "gelu_grad": lambda g, x: g * (_normal_cdf(x) + x * _gaussian(x, 0.5) / math.sqrt(2 * math.pi)),
     "gelu_tanh": lambda x: x * _sigmoid(_gelu_logit(x)),
     "gelu_tanh_grad": _gelu_tanh_grad,
+    "scaled_elu": lambda x, alpha, scale: scale * FORMULAS["elu"](x, alpha),
+    "scaled_elu_grad": lambda g, x, alpha, scale: FORMULAS["elu_grad"](g * scale, x, alpha),
+    "mish": lambda x: x * np.tanh(_softplus(x)),
+    "mish_grad": _mish_grad,
+    "hardsigmoid": lambda x: np.clip(x + 3, 0, 6) / 6,
+    "hardsigmoid_grad": lambda g, x: _gate(g / 6, np.abs(x) < 3, x),
+    "hardswish": lambda x: x * (np.clip(x + 3, 0, 6) / 6),
+    "hardswish_grad": lambda g, x: _gate(
+        np.where(x < 3, g * (np.clip(x, -3, 3) + 1.5) / 3, g), x > -3, x
+    ),
+    "huber": _huber,
+    "huber_grad": lambda g, x, t, width: g * np.clip(x - t, -width, width),
+    "smooth_l1": lambda x, t, width: _huber(x, t, width) / width,
+    "smooth_l1_grad": lambda g, x, t, width: g * (np.clip(x - t, -width, width) / width),
     "logistic_loss": lambda x, t, w: (1 - t) * _softplus(x) + w * t * _softplus(-x),
     "logistic_loss_grad": lambda g, x, t, w: g * ((1 - t) * _sigmoid(x) - w * t * _sigmoid(-x)),
     "logistic_loss_grad_t": lambda g, x, w: g * ((w - 1) * _softplus(-x) - x),

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from graph.engines.cuda.lowering import WARP, Fault, Lowering, ceil_div, view_of
+from typing import Any
+
+from graph.engines.cuda.lowering import WARP, Fault, Lowering, ceil_div, floats_of, view_of
 from graph.engines.dtypes import INT64
 from graph.engines.tensor import Tensor
 
@@ -39,7 +41,8 @@ def arange(to: Lowering, out: Tensor, start: int, step: int) -> None:
 def embedding(to: Lowering, out: Tensor, ids: Tensor, table: Tensor) -> None:
     rows, width = table.shape
     check_indices(to, ids, 0, rows)
-    to.threads("indexing.embedding", out.dtype, out.size, out, ids, table, ids.size, width)
+    arguments = floats_of(out), ids, floats_of(table), ids.size, width
+    to.threads("indexing.embedding", out.dtype, out.size, *arguments)
 
 
 def embedding_grad(to: Lowering, dtable: Tensor, ids: Tensor, g: Tensor) -> None:
@@ -48,14 +51,18 @@ def embedding_grad(to: Lowering, dtable: Tensor, ids: Tensor, g: Tensor) -> None
     if g.size and rows:
         lanes = ceil_div(width, WARP) * WARP
         owners = _owners(to, rows, lanes)
-        arguments = dtable, ids, g, ids.size, width, owners
+        arguments = dtable, ids, floats_of(g), ids.size, width, owners
         to.threads("indexing.embedding_grad", g.dtype, owners * lanes, *arguments)
+
+
+def _elements(t: Tensor) -> tuple[Any, ...]:
+    return floats_of(t), *view_of(t)[1:]
 
 
 def gather(to: Lowering, out: Tensor, indices: Tensor, x: Tensor) -> None:
     check_indices(to, indices, -x.shape[1], x.shape[1])
     name = "indexing.gather_integers" if x.dtype == INT64 else "indexing.gather"
-    to.threads(name, x.dtype, out.size, out, view_of(indices), view_of(x))
+    to.threads(name, x.dtype, out.size, floats_of(out), view_of(indices), _elements(x))
 
 
 def _scatter(to: Lowering, out: Tensor, indices: Tensor, x: Tensor, low: int, adds: bool) -> None:
@@ -64,7 +71,7 @@ def _scatter(to: Lowering, out: Tensor, indices: Tensor, x: Tensor, low: int, ad
     if x.size and n:
         owners = _owners(to, min(n, x.shape[1]), outer * inner)
         name = "indexing.scatter_integers" if x.dtype == INT64 else "indexing.scatter"
-        arguments = view_of(out), view_of(indices), view_of(x), owners, int(adds)
+        arguments = _elements(out), view_of(indices), _elements(x), owners, int(adds)
         to.threads(name, x.dtype, outer * owners * inner, *arguments)
 
 

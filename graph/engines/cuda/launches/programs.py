@@ -11,7 +11,7 @@ from math import prod
 from typing import Any
 
 from graph.engines.cuda.lowering import CONSTANTS, Lowering, ceil_div
-from graph.engines.dtypes import DTYPE_TABLE, FLOAT32, INT64
+from graph.engines.dtypes import DTYPE_TABLE, FLOAT32, INT64, widened
 from graph.engines.program import MAX_INPUTS, MAX_OUTPUTS, Program
 from graph.engines.tensor import MAX_RANK, Tensor
 
@@ -85,10 +85,12 @@ def matmul(
     program: Program | None,
 ) -> None:
     *batch, m, n = shape = outs[0].shape
-    k, dtype = a.shape[-1], a.dtype
+    k, dtype = a.shape[-1], widened(a.dtype)
+    # An epilogue reads the product before it is rounded.
+    product = to.scratch(shape, dtype) if program and outs[0].dtype != dtype else outs[0]
     if program is None:
         program = Program(dtype, 1, (), (), ())
-    mapping = _mapping(program, outs, [outs[0], *[t.broadcast(shape) for t in extras]])
+    mapping = _mapping(program, outs, [product, *[t.broadcast(shape) for t in extras]])
     factors = _operand(a.broadcast((*batch, m, k))), _operand(b.broadcast((*batch, k, n)))
     # In float64, 8 x 8 results would take a thread's every register.
     size, tiles = tiling(to, prod(batch), m, n, (128, 64, 32) if dtype == FLOAT32 else (64, 32))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from graph.engines.cuda.launches.indexing import check_indices
-from graph.engines.cuda.lowering import CONSTANTS, WARP, WARPS, Lowering, ceil_div
+from graph.engines.cuda.lowering import CONSTANTS, WARP, WARPS, Lowering, ceil_div, floats_of
 from graph.engines.dtypes import INT64
 from graph.engines.modes import LossReduction, ReduceKind
 from graph.engines.tensor import Tensor
@@ -121,7 +121,9 @@ def random_bits(to: Lowering, out: Tensor, key: Tensor, stream: int) -> None:
 
 def dropout(to: Lowering, y: Tensor, x: Tensor, key: Tensor, p: float, stream: int) -> None:
     threads = ceil_div(y.size, CONSTANTS["DROPOUT_PER_THREAD"])
-    to.threads("dropout.dropout", y.dtype, threads, y, x, key, y.size, p, stream)
+    to.threads(
+        "dropout.dropout", y.dtype, threads, floats_of(y), floats_of(x), key, y.size, p, stream
+    )
 
 
 def hadamard(to: Lowering, y: Tensor, x: Tensor, scale: float) -> None:
