@@ -27,6 +27,7 @@ from graph.core.access import Versions
 from graph.core.parameter import Parameter
 from graph.core.state import State
 from graph.engines.base import Engine
+from graph.engines.dtypes import widened
 from graph.engines.launch import Phase
 from graph.engines.tensor import Tensor
 from graph.keys import Naming, look_alikes
@@ -157,8 +158,8 @@ class Ranks:
         ctx, variant, regions, views = recorder.ctx, recorder.variant, [], {}
         # The optimizer's order is the same on every rank, whatever graph it runs.
         reached = {p: i for i, p in enumerate(self._summed) if p in grads or p in variant.elsewhere}
-        for dtype in dict.fromkeys(p.dtype for p in reached):
-            sizes = {p: p.state.tensor.size for p in reached if p.dtype == dtype}
+        for dtype in dict.fromkeys(widened(p.dtype) for p in reached):
+            sizes = {p: p.state.tensor.size for p in reached if widened(p.dtype) == dtype}
             region, start = ctx.empty((sum(sizes.values()),), dtype), 0
             for p, size in sizes.items():
                 part = ctx.reshape(region.narrow(0, start, size), p.shape)

@@ -1,14 +1,15 @@
 /* Kernels over many tensors at once: gradient sums and norms, and the optimizers. */
+#include "floats.h"
 #include "reductions.cuh"
 #include "updates.h"
 
 struct TensorEntry {
     Index first_block, size;
     Index flag; /* accumulate: whether it adds; an optimizer: whether it decays */
-    const real *source;
+    pk_floats source, target;
     Index step_dtype;
     void *step;
-    real *target, *first_moment, *second_moment, *largest_second_moment;
+    real *master, *first_moment, *second_moment, *largest_second_moment;
 };
 
 static_assert(sizeof(TensorEntry) == MULTI_TENSOR_ENTRY_BYTES, "the host pads a list by this size");
@@ -42,7 +43,8 @@ KERNEL accumulate_kernel(const Status *status, BY_VALUE TensorList list) {
     if (status->fault) return;
     const TensorEntry &entry = entry_of_block(list);
     each_in_chunk(entry, [&](Index i) {
-        entry.target[i] = entry.flag ? entry.target[i] + entry.source[i] : entry.source[i];
+        const real term = pk_get(entry.source, i);
+        pk_set(entry.target, i, entry.flag ? pk_get(entry.target, i) + term : term);
     });
 }
 
@@ -50,8 +52,10 @@ KERNEL sum_squares_kernel(const Status *status, BY_VALUE TensorList list, double
     if (status->fault) return;
     const TensorEntry &entry = entry_of_block(list);
     double sum = 0;
-    each_in_chunk(entry,
-                  [&](Index i) { sum = pk_wide_fma(entry.source[i], entry.source[i], sum); });
+    each_in_chunk(entry, [&](Index i) {
+        const real x = pk_get(entry.source, i);
+        sum = pk_wide_fma(x, x, sum);
+    });
     sum = block_reduce<Sum<double>>(sum);
     if (threadIdx.x == 0) partials[blockIdx.x] = sum;
 }
@@ -63,6 +67,17 @@ KERNEL count_step_kernel(const Status *status, BY_VALUE TensorList list) {
         pk_raise_count(list.entries[threadIdx.x].step, list.entries[threadIdx.x].step_dtype);
 }
 
+/* `rule` takes an element's index, its gradient, and the parameter's value to change. */
+template <class Rule> DEVICE void update_chunk(const TensorEntry &entry, Rule rule) {
+    each_in_chunk(entry, [&](Index i) {
+        real p = pk_get(entry.target, i);
+        if (entry.master) p = pk_master_if_current(entry.master[i], p);
+        rule(i, pk_get(entry.source, i), &p);
+        if (entry.master) entry.master[i] = p;
+        pk_set(entry.target, i, p);
+    });
+}
+
 KERNEL adamw_kernel(const Status *status, BY_VALUE TensorList list, const double *hyper,
                     const double *squares, Index maximize, Index coupled) {
     if (status->fault) return;
@@ -72,9 +87,8 @@ KERNEL adamw_kernel(const Status *status, BY_VALUE TensorList list, const double
         factors = pk_adamw_prepare(hyper, pk_grad_scale(hyper, squares, maximize), entry.flag,
                                    coupled, pk_read_count(entry.step, entry.step_dtype));
     __syncthreads();
-    each_in_chunk(entry, [&](Index i) {
-        pk_amsgrad_update(factors, entry.source[i], entry.target + i, entry.first_moment + i,
-                          entry.second_moment + i,
+    update_chunk(entry, [&](Index i, real g, real *p) {
+        pk_amsgrad_update(factors, g, p, entry.first_moment + i, entry.second_moment + i,
                           entry.largest_second_moment ? entry.largest_second_moment + i : nullptr);
     });
 }
@@ -86,8 +100,7 @@ KERNEL sgd_kernel(const Status *status, BY_VALUE TensorList list, const double *
     const pk_sgd_factors factors =
         pk_sgd_prepare(hyper, pk_grad_scale(hyper, squares, maximize), entry.flag,
                        pk_read_count(entry.step, entry.step_dtype));
-    each_in_chunk(entry, [&](Index i) {
-        pk_sgd_update(factors, entry.source[i], entry.target + i,
-                      entry.first_moment ? entry.first_moment + i : nullptr);
+    update_chunk(entry, [&](Index i, real g, real *p) {
+        pk_sgd_update(factors, g, p, entry.first_moment ? entry.first_moment + i : nullptr);
     });
 }

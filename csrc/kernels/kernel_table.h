@@ -247,17 +247,20 @@ KERNEL(sum_squares, EVERY_ENGINE, ONLY_FLOAT64, OUT(total, T) EACH_IN(tensors, A
  * () count the updates, and may be floats, as PyTorch's are. hyper is (lr, weight_decay,
  * max_grad_norm, beta1, beta2, eps). With squares, the total from sum_squares, gradients count as
  * scaled by min(1, max_grad_norm / (sqrt(squares) + 1e-6)). If coupled, the decay joins the
- * gradient, as in Adam. */
+ * gradient, as in Adam. With a master, the update starts from each element of it that rounds to the
+ * parameter's as a bfloat16, and from the parameter elsewhere. It writes the result to both. */
 KERNEL(adamw, EVERY_ENGINE, FLOATS,
-       EACH_OUT(parameters, T) EACH_OUT(m, T) EACH_OUT(v, T) EACH_OUT(max_v, T | OPTIONAL)
-       EACH_OUT(steps, INT64 | ANY_FLOAT) EACH_IN(grads, T) IN(hyper, FLOAT64)
+       EACH_OUT(parameters, T | NARROW) EACH_OUT(masters, T | OPTIONAL)
+       EACH_OUT(m, T) EACH_OUT(v, T) EACH_OUT(max_v, T | OPTIONAL)
+       EACH_OUT(steps, INT64 | ANY_FLOAT) EACH_IN(grads, T | NARROW) IN(hyper, FLOAT64)
        IN(squares, FLOAT64 | OPTIONAL) FLAG(maximize) FLAG(coupled) EACH_FLAG(decays),
        .updates = true)
 
 /* Likewise, where hyper is (lr, weight_decay, max_grad_norm, momentum, dampening, nesterov). */
 KERNEL(sgd, EVERY_ENGINE, FLOATS,
-       EACH_OUT(parameters, T) EACH_OUT(buffers, T | OPTIONAL) EACH_OUT(steps, INT64)
-       EACH_IN(grads, T) IN(hyper, FLOAT64) IN(squares, FLOAT64 | OPTIONAL)
+       EACH_OUT(parameters, T | NARROW) EACH_OUT(masters, T | OPTIONAL)
+       EACH_OUT(buffers, T | OPTIONAL) EACH_OUT(steps, INT64)
+       EACH_IN(grads, T | NARROW) IN(hyper, FLOAT64) IN(squares, FLOAT64 | OPTIONAL)
        FLAG(maximize) EACH_FLAG(decays),
        .updates = true)
 

@@ -102,9 +102,11 @@ static void run_updates(int64_t a, int64_t b) {
     pk_tensor steps_a = MAKE(PK_I64, 0, 1), steps_b = MAKE(PK_I64, 0, 1);
     run("accumulate", TENSORS(OUT(a), IN(b)), TENSORS(ga, gb), PARAMS({0}, {1}));
     run("sum_squares", TENSORS(squares), TENSORS(ga, gb), NULL, 0);
-    run("sgd", TENSORS(IN(a), none, steps_a, IN(b), OUT(b), steps_b), TENSORS(ga, gb, hyper, none),
-        PARAMS({0}, {1}, {0}));
-    run("adamw", TENSORS(IN(a), IN(a), IN(a), none, steps_a, IN(b), IN(b), IN(b), none, steps_b),
+    run("sgd", TENSORS(IN(a), none, none, steps_a, IN(b), IN(b), OUT(b), steps_b),
+        TENSORS(ga, gb, hyper, none), PARAMS({0}, {1}, {0}));
+    run("adamw",
+        TENSORS(IN(a), IN(a), IN(a), IN(a), none, steps_a, IN(b), none, IN(b), IN(b), none,
+                steps_b),
         TENSORS(ga, gb, hyper, squares), PARAMS({0}, {1}, {1}, {0}));
     free_all();
 }

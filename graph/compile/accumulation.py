@@ -16,6 +16,7 @@ from graph.core.parameter import Parameter
 from graph.core.state import State
 from graph.core.transaction import begin_commit
 from graph.engines.base import Engine
+from graph.engines.dtypes import widened
 from graph.engines.launch import Launch, Phase
 from graph.engines.tensor import Tensor
 
@@ -28,10 +29,10 @@ lock comes first, since a compiled step holds that already."""
 def accumulation(
     sums: Sequence[Tensor], grads: Sequence[Tensor], adds: Sequence[bool]
 ) -> list[Launch]:
-    """Launches that assign or add each contiguous gradient to its sum: one for each dtype."""
+    """Launches that assign or add each contiguous gradient to its sum: one per compute dtype."""
     groups: dict[np.dtype, list[tuple[Tensor, Tensor, int]]] = {}
     for total, grad, add in zip(sums, grads, adds):
-        groups.setdefault(total.dtype, []).append((total, grad, int(add)))
+        groups.setdefault(widened(total.dtype), []).append((total, grad, int(add)))
     columns = [tuple(zip(*group)) for group in groups.values()]
     return [Launch("accumulate", outs, ins, params, "gradients") for outs, ins, params in columns]
 

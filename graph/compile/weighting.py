@@ -6,6 +6,8 @@ import numpy as np
 
 from graph.compile.assertions import assertion, raised_by
 from graph.compile.recorder import Gradients, Recorder
+from graph.compile.window import sum_spec
+from graph.core.context import Context
 from graph.core.parameter import Parameter
 from graph.engines.dtypes import BOOL, FLOAT64, INT64
 from graph.engines.errors import BadIndexError, GraphError
@@ -27,13 +29,10 @@ class Weighting:
         ctx, weight = recorder.ctx, _checked(recorder, recorder.weight)
         # A mean over no tokens is NaN, and in one large batch those would have added nothing.
         counts = ctx.map("not_equal", ctx.empty((), BOOL), weight, 0.0, dtype=FLOAT64)
-        factors = {
-            dtype: ctx.cast(weight, dtype) for dtype in dict.fromkeys(p.dtype for p in grads)
-        }
-        weighted = {self.total: weight}
+        factors, weighted = _for_each(ctx, grads, weight), {self.total: weight}
         for p, grad in grads.items():
-            product = ctx.map("multiply", ctx.empty(*grad.spec), grad, factors[p.dtype])
-            weighted[p] = ctx.map("where", ctx.empty(*grad.spec), counts, product, 0.0)
+            product = ctx.map("multiply", ctx.empty(*sum_spec(p)), grad, factors[p])
+            weighted[p] = ctx.map("where", ctx.empty(*product.spec), counts, product, 0.0)
         return weighted
 
     def divide(self, recorder: Recorder, grads: Gradients) -> Gradients:
@@ -42,11 +41,18 @@ class Weighting:
         ctx, total = recorder.ctx, grads.pop(self.total)
         is_zero = ctx.map("equal", ctx.empty((), BOOL), total, 0.0, dtype=FLOAT64)
         total = ctx.map("where", ctx.empty((), FLOAT64), is_zero, 1.0, total)
-        totals = {dtype: ctx.cast(total, dtype) for dtype in dict.fromkeys(p.dtype for p in grads)}
+        totals = _for_each(ctx, grads, total)
         return {
-            p: ctx.map("divide", ctx.empty(*grad.spec), grad, totals[p.dtype])
+            p: ctx.map("divide", ctx.empty(*grad.spec), grad, totals[p])
             for p, grad in grads.items()
         }
+
+
+def _for_each(ctx: Context, grads: Gradients, number: Tensor) -> dict[Parameter, Tensor]:
+    """The number in the dtype of each parameter's sum."""
+    dtypes = {p: sum_spec(p).dtype for p in grads}
+    casts = {dtype: ctx.cast(number, dtype) for dtype in dict.fromkeys(dtypes.values())}
+    return {p: casts[dtype] for p, dtype in dtypes.items()}
 
 
 def _checked(recorder: Recorder, weight: Tensor) -> Tensor:

@@ -13,9 +13,10 @@ from graph.core.context import copy_program
 from graph.core.parameter import Parameter
 from graph.core.state import State
 from graph.engines.base import Engine
+from graph.engines.dtypes import widened
 from graph.engines.errors import warn_user
 from graph.engines.launch import Launch, Phase
-from graph.engines.tensor import Tensor
+from graph.engines.tensor import Spec, Tensor
 
 
 class Progress(NamedTuple):
@@ -56,6 +57,11 @@ def drop_unclaimed(unclaimed: list[Progress]) -> None:
         )
 
 
+def sum_spec(parameter: Parameter) -> Spec:
+    """That of any sum or mean of its gradients, which is never narrow."""
+    return Spec(parameter.shape, widened(parameter.dtype))
+
+
 class SumOverCalls:
     """A stage that keeps the gradients of each call but the last, and then passes on their sum
     with that call's. A parameter that no call reached gets no gradient."""
@@ -73,13 +79,13 @@ class SumOverCalls:
             return {}
         earlier = {p: self.sum_of(p).tensor for p in self._parameters if p in waiting}
         return {
-            p: ctx.map("add", ctx.empty(*grad.spec), earlier[p], grad) if p in earlier else grad
+            p: ctx.map("add", ctx.empty(*sum_spec(p)), earlier[p], grad) if p in earlier else grad
             for p, grad in grads.items()
         } | {p: total for p, total in earlier.items() if p not in grads}
 
     def sum_of(self, parameter: Parameter) -> State:
         if parameter not in self._sums:
-            self._sums[parameter] = State(parameter.shape, parameter.dtype, self._engine)
+            self._sums[parameter] = State(*sum_spec(parameter), self._engine)
         return self._sums[parameter]
 
 
@@ -88,7 +94,7 @@ def divide_by_calls(ranks: int, recorder: Recorder, grads: Gradients) -> Gradien
     ctx, divisor = recorder.ctx, recorder.variant.calls * ranks
     if divisor <= 1:
         return grads
-    return {p: ctx.map("divide", ctx.empty(*t.spec), t, divisor) for p, t in grads.items()}
+    return {p: ctx.map("divide", ctx.empty(*sum_spec(p)), t, divisor) for p, t in grads.items()}
 
 
 class Snapshots:

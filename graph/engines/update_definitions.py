@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from graph.engines.base import Engine
-from graph.engines.dtypes import FLOAT64
+from graph.engines.dtypes import FLOAT64, widened
 from graph.engines.launch import Launch, running_definition
 from graph.engines.modes import ReduceKind
 from graph.engines.program import single
@@ -38,7 +38,7 @@ def launch_now(engine: Engine, launch: Launch) -> None:
 
 def _expanded(engine: Engine, launch: Launch) -> Iterator[Launch]:
     kernel, label = launch.kernel, launch.label
-    if kernel not in DEFINITIONS or engine.supports(kernel, launch.outs[0].dtype):
+    if kernel not in DEFINITIONS or engine.supports(kernel, widened(launch.outs[0].dtype)):
         yield launch
         return
     for part in DEFINITIONS[kernel](launch, lambda n: engine.memory.empty(n, FLOAT64, label)):

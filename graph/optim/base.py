@@ -14,15 +14,13 @@ from graph.compile.in_place import InPlace, in_turn
 from graph.compile.update import UpdateReplays
 from graph.compile.window import Progress, drop_unclaimed
 from graph.core.access import ids
-from graph.core.fixed import FixedDict, FixedList, fixed
+from graph.core.fixed import FixedList, fixed
 from graph.core.parameter import Parameter
 from graph.core.state import State
 from graph.core.transaction import Access, transaction
 from graph.core.value import Value
-from graph.engines.arrays import as_array, has_own_dtype, held_as
 from graph.engines.base import Engine
-from graph.engines.dtypes import INT64
-from graph.engines.errors import GraphError, blame
+from graph.engines.errors import GraphError
 from graph.engines.launch import Launch
 from graph.engines.tensor import Tensor
 from graph.engines.watch import Watched
@@ -38,6 +36,7 @@ from graph.optim.groups import (
     comparable,
     given_groups,
 )
+from graph.optim.state import StateByParameter
 from graph.optim.tracing import Rule, trace_update
 
 NoDecay = Iterable[Parameter | str] | Callable[[Parameter], bool]
@@ -49,15 +48,8 @@ class _Params(FixedList):
     refusal = "an optimizer's parameters are fixed: make another optimizer, or compile with a list"
 
 
-class _States(FixedDict):
-    refusal = (
-        "an optimizer's state cannot be replaced: write to it, as in "
-        'opt.state[p]["exp_avg"].write(0), or make another optimizer'
-    )
-
-
 @fixed("params param_groups", "make another optimizer")
-class Optimizer(OptionsAsAttributes, ABC):
+class Optimizer(OptionsAsAttributes, StateByParameter, ABC):
     """A subclass gives `init_state` and `update`.
 
     `params` lists parameters, or dicts that hold some as "params" beside options of their own.
@@ -100,8 +92,6 @@ class Optimizer(OptionsAsAttributes, ABC):
         """What it was loaded or copied with, for steps that have yet to be compiled."""
         self._groups = {p: group for group in self.param_groups for p in group["params"]}
         self._option_names = set(defaults)
-        self._states: dict[Parameter, dict[str, State]] = _States()
-        self._state_changes = 0
         self._replays = UpdateReplays()
 
     def __getstate__(self) -> tuple[dict[str, Any], list[State | None]]:
@@ -114,10 +104,6 @@ class Optimizer(OptionsAsAttributes, ABC):
         for p, grad in zip(self.params, state[1]):
             p.grad_state = grad
 
-    def init_state(self, p: Parameter) -> Mapping[str, Any]:
-        """The arrays that it keeps for a parameter, as they are before the first update."""
-        return {}
-
     @abstractmethod
     def update(
         self, p: Any, grad: Any, state: Values, hyper: Options
@@ -126,6 +112,7 @@ class Optimizer(OptionsAsAttributes, ABC):
 
         `p`, `grad` and the state are values of known shape and dtype. `hyper` has the group's
         options, each number as a value, and "step", which counts this parameter's updates from 1.
+        For a bfloat16 parameter, `p` is its master and `grad` is float32 too.
         """
 
     def group_of(self, p: Parameter) -> Options:
@@ -178,41 +165,6 @@ class Optimizer(OptionsAsAttributes, ABC):
     def no_decay(self, no_decay: NoDecay) -> None:
         self.set_options([{"no_decay": self._exempt(no_decay)}] * len(self.param_groups))
 
-    @property
-    def state(self) -> dict[Parameter, dict[str, State]]:
-        """By parameter, the arrays of `init_state` and the count "step". They are made on first
-        use, and a change of options adds or drops any that depend on it."""
-        for group in self.param_groups:
-            if group.state_is_stale:
-                own = {p: _States(self._state_for(p)) for p in group["params"]}
-                states = _States({**self._states, **own})
-                self._state_changes += states != self._states
-                self._states, group.state_is_stale = states, False
-        return self._states
-
-    def _state_for(self, p: Parameter) -> dict[str, State]:
-        kept, states = self._states.get(p, {}), {}
-        try:
-            arrays = self.init_state(p)
-            if not isinstance(arrays, Mapping) or not all(isinstance(key, str) for key in arrays):
-                raise GraphError(f"it must return a dict of arrays by name, not {arrays!r}")
-            if "step" in arrays:
-                raise GraphError('the name "step" is taken: hyper["step"] counts the updates')
-            for name, given in {**arrays, "step": np.zeros((), INT64)}.items():
-                array = as_array(given, f"state {name!r}")
-                weak = array.dtype.kind == "f" and not has_own_dtype(given)
-                spec = array.shape, p.dtype if weak else held_as(array.dtype)
-                if name in kept and kept[name].tensor.spec == spec:
-                    states[name] = kept[name]
-                else:
-                    states[name] = State(*spec)
-                    if array.any():  # zeros take no memory until they are first written
-                        states[name].write(array)
-        except Exception as error:
-            blame(error, f"{type(self).__name__}.init_state of {p.name!r}")
-            raise
-        return states
-
     def set_options(self, changes: Sequence[Options]) -> None:
         """Sets options for each group, `max_grad_norm` and `no_decay` among them."""
         for group, options in zip(self.param_groups, changes):
@@ -226,18 +178,13 @@ class Optimizer(OptionsAsAttributes, ABC):
         def restore() -> None:
             for restore_group in groups:
                 restore_group()
-            self._state_changes += states != self._states
-            self._states = states
+            self._change_states(states)
 
         return restore
 
     def progress(self) -> list[Progress]:
         """That of its compiled steps, and whatever is `unclaimed`."""
         return [*(step.progress() for step in self.compiled_steps), *self.unclaimed]
-
-    def moments(self) -> list[State]:
-        """All of `state`, step counts included."""
-        return [state for own in self.state.values() for state in own.values()]
 
     def watched(self) -> list[Watched]:
         """One of these changes whenever `revision` may have."""
@@ -276,9 +223,6 @@ class Optimizer(OptionsAsAttributes, ABC):
                 "the change in update, or use g.compile(backward=True) and call opt.step()"
             )
 
-    def _set_state(self, p: Parameter, own: dict[str, State]) -> None:
-        self._states = _States({**self.state, p: _States(own)})
-
     def clips(self) -> bool:
         return self.param_groups[0]["max_grad_norm"] is not None
 
@@ -289,19 +233,22 @@ class Optimizer(OptionsAsAttributes, ABC):
         whatever must come before any write. `storage` holds the state, and differs only under the
         tracer. If it clips, `squares` is the sum of the squares of the gradients."""
         calls = [
-            (self._traced_update(p, storage), [grad] if squares is None else [grad, squares])
+            (
+                self._traced_update(p, grad.dtype, storage),
+                [grad] if squares is None else [grad, squares],
+            )
             for p, grad in grads.items()
         ]
         return in_turn(engine, calls)
 
-    def _traced_update(self, p: Parameter, engine: Engine) -> InPlace:
-        group, state = self._groups[p], self.state[p]
+    def _traced_update(self, p: Parameter, grad: np.dtype, engine: Engine) -> InPlace:
+        group, state = self._groups[p], self.state_of(p)
         tensors = [it.on(engine) for it in (p.state, *state.values())]
-        key = weakref.ref(engine), group.recorded.revision, *tensors
+        key = weakref.ref(engine), group.recorded.revision, grad, *tensors
         if group.recorded.traces.get(p, (None,))[0] != key:
             with self._noting_reads():
                 rule = Rule(self.update, type(self).__name__, group, p not in group["no_decay"])
-                group.recorded.traces[p] = key, trace_update(rule, p, state, engine)
+                group.recorded.traces[p] = key, trace_update(rule, p, grad, state, engine)
         return group.recorded.traces[p][1]
 
 

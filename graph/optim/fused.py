@@ -11,14 +11,17 @@ import numpy as np
 
 from graph import ops
 from graph.core.parameter import Parameter
+from graph.core.state import State
 from graph.core.value import Value
 from graph.engines.base import Engine
+from graph.engines.dtypes import is_narrow, widened
 from graph.engines.launch import Launch
 from graph.engines.tensor import Tensor
 from graph.optim.arguments import check_adam, check_adamw, check_sgd, options_in
 from graph.optim.base import Gradients, NoDecay, Optimizer, Values
 from graph.optim.groups import Group, Options, Params
 from graph.optim.standard import decayed, lerp, zeros
+from graph.optim.state import MASTER
 
 
 class Fused(Optimizer):
@@ -50,26 +53,27 @@ class Fused(Optimizer):
     ) -> list[Launch]:
         if self._is_overridden():
             return super().updates(engine, storage, grads, squares)
-        if not all(engine.supports(self.kernel, p.dtype) for p in grads):
+        if not all(engine.supports(self.kernel, widened(p.dtype)) for p in grads):
             defined = super().updates(engine, storage, grads, squares)
             return [replace(it, definition=self.kernel) for it in defined]
-        launches, states = [], self.state
+        launches = []
         numbers = partial(_hyper, self._own_numbers)
         for group in self.param_groups:
             params = [p for p in group["params"] if p in grads]
             shared = self._flags(group)
-            for dtype in dict.fromkeys([p.dtype for p in params]):
-                alike = [p for p in params if p.dtype == dtype]
-                outs = [
-                    state.on(storage) if state else None
-                    for p in alike
-                    for state in (p.state, *map(states[p].get, self._fields))
-                ]
+            for dtype in dict.fromkeys([widened(p.dtype) for p in params]):
+                alike = [p for p in params if widened(p.dtype) == dtype]
+                outs = [it.on(storage) if it else None for p in alike for it in self._outputs(p)]
                 ins = [*[grads[p] for p in alike], group.vector(numbers, storage), squares]
                 flags = *shared, *[p not in group["no_decay"] for p in alike]
                 label = type(self).__name__
                 launches.append(Launch(self.kernel, outs, ins, tuple(map(int, flags)), label))
         return launches
+
+    def _outputs(self, p: Parameter) -> list[State | None]:
+        """The kernel's outputs for one parameter."""
+        own = self.state_of(p)
+        return [p.state, own[MASTER] if is_narrow(p.dtype) else None, *map(own.get, self._fields)]
 
 
 def _hyper(own_numbers: Any, options: Options) -> tuple[float, ...]:

@@ -102,7 +102,7 @@ class Adagrad(Optimizer):
 
 
 class Muon(Optimizer):
-    """For matrices. It orthogonalises in the parameter's dtype, where PyTorch uses bfloat16."""
+    """For matrices. It orthogonalises in float32 or float64, where PyTorch uses bfloat16."""
 
     _check_options = check_muon
 

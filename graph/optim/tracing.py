@@ -22,11 +22,13 @@ from graph.core.schedule import reachable
 from graph.core.state import State
 from graph.core.value import Literal, Value
 from graph.engines.base import Engine
-from graph.engines.dtypes import FLOAT32, FLOAT64
+from graph.engines.dtypes import FLOAT32, FLOAT64, is_narrow
 from graph.engines.errors import GraphError, blame
+from graph.engines.program import ROUNDINGS
 from graph.engines.tensor import Tensor
 from graph.ops.elementwise import Elementwise
 from graph.optim.groups import Group, map_numbers
+from graph.optim.state import MASTER
 
 
 class Rule(NamedTuple):
@@ -38,10 +40,13 @@ class Rule(NamedTuple):
     decays: bool
 
 
-def trace_update(rule: Rule, p: Parameter, state: Mapping[str, State], engine: Engine) -> InPlace:
-    """Its inputs are the gradient and, if it clips, the sum of the squares of all gradients."""
+def trace_update(
+    rule: Rule, p: Parameter, grad: np.dtype, state: Mapping[str, State], engine: Engine
+) -> InPlace:
+    """Its inputs are a gradient of this dtype and, if it clips, the sum of the squares of all."""
     try:
-        return _Tracing(rule, engine).run(p, {key: it.on(engine) for key, it in state.items()})
+        tensors = {key: it.on(engine) for key, it in state.items()}
+        return _Tracing(rule, engine).run(p, grad, tensors)
     except Exception as error:
         blame(error, f"{rule.label}.update of {p.name!r}")
         raise
@@ -101,15 +106,16 @@ class _Tracing:
         self._scalars: set[Value] = set()  # the values that come of options and numbers alone
         self._widened: dict[Tensor, Tensor] = {}
 
-    def run(self, p: Parameter, state: dict[str, Tensor]) -> InPlace:
+    def run(self, p: Parameter, grad_dtype: np.dtype, state: dict[str, Tensor]) -> InPlace:
         ctx, rule, weights, count = (
             self._ctx,
             self._rule,
             p.state.on(self._engine),
             state.pop("step"),
         )
-        inputs = [planned(*weights.spec)]
-        grad = self._leaf(Operand(inputs[0]), "grad")
+        master = state.pop(MASTER) if is_narrow(p.dtype) else weights
+        inputs = [planned(p.shape, grad_dtype)]
+        grad = self._leaf(Operand(ctx.cast(inputs[0], master.dtype)), "grad")
         if rule.group["max_grad_norm"] is not None:
             inputs.append(planned((), FLOAT64))
             norm = ops.sqrt(self._leaf(Operand(_weak(inputs[1])), "squares", scalar=True))
@@ -119,13 +125,23 @@ class _Tracing:
         self._widened[step] = ctx.cast(step, FLOAT64)  # here, it joins the launch that counts
         hyper = _Hyper(rule.group, self._leaf(Operand(step), 'hyper["step"]', True), self._option)
         olds = {key: self._leaf(Operand(t), f'state["{key}"]') for key, t in state.items()}
-        returned = rule.update(self._leaf(Operand(weights), p.name), grad, olds, hyper)
+        start = weights if master is weights else self._current(master, weights)
+        returned = rule.update(self._leaf(Operand(start), p.name), grad, olds, hyper)
 
         names = ["the parameter", *(f"state {key!r}" for key in state)]
         news = self._evaluate(list(map(as_value, _unpacked(returned, list(state)), names)))
-        targets = [weights, *state.values()]
+        targets = [master, *state.values()]
         writes = [(t, self._fitted(new, t, name)) for t, new, name in zip(targets, news, names)]
+        if master is not weights:
+            writes.append((weights, ctx.cast(writes[0][1], weights.dtype)))
         return InPlace(ctx, self._tracer.instructions, inputs, [(count, step), *writes])
+
+    def _current(self, master: Tensor, weights: Tensor) -> Tensor:
+        """The master where it still rounds to the weights, and the weights elsewhere."""
+        ctx = self._ctx
+        rounded = ctx.map(ROUNDINGS[weights.dtype], ctx.empty(*master.spec), master)
+        is_current = ctx.map("equal", ctx.empty(*master.spec), rounded, weights)
+        return ctx.map("where", ctx.empty(*master.spec), is_current, master, weights)
 
     def _leaf(self, operand: Operand, name: str, scalar: bool = False) -> Operand:
         operand.name, self._results[operand] = name, operand.tensor

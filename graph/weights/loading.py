@@ -26,9 +26,10 @@ from graph.engines.arrays import check_cast
 from graph.engines.base import Engine
 from graph.engines.dtypes import is_float, is_narrow
 from graph.engines.errors import GraphError, listed, warn_user
-from graph.engines.tensor import Shape, Tensor
+from graph.engines.tensor import Shape, Spec, Tensor
 from graph.executor import Graph
 from graph.optim import Optimizer
+from graph.optim.state import MASTER
 from graph.weights.arguments import Optimizers, checked
 from graph.weights.header import GRAD, OPTIMIZER, OWN, Header, read_header
 from graph.weights.matching import Match
@@ -83,10 +84,10 @@ def load(
             for it, options in zip(opts, options_to_load(header, opts, match.keys, strict)):
                 it.set_options(options)
             resumed = opts if header["optimizers"] else []
-            states = _match_state(match, tensors, resumed)
+            states, resets = _match_state(match, tensors, resumed)
             _report(path, match, strict)
             actions = _weight_actions(match, states, g, header, bool(resumed))
-            actions += _training_actions(match, tensors, g, header, opts)
+            actions += resets + _training_actions(match, tensors, g, header, opts)
         except GraphError as error:
             raise GraphError(f"{path}: {error}") from None
         begin_commit()
@@ -107,19 +108,27 @@ def _weights_in(tensors: Mapping[str, Stored], header: Header) -> set[str]:
 
 def _match_state(
     match: Match, tensors: Mapping[str, Stored], opts: list[Optimizer]
-) -> dict[State, Stored]:
-    """The optimizers' tensors, for the parameters that load. It adds the rest to `match`."""
-    states = {
-        f"{OPTIMIZER}{match.keys[p]}/{field}": state
-        for it in opts
-        for p, own in it.state.items()
-        for field, state in own.items()
-        if p in match.found
-    }
+) -> tuple[dict[State, Stored], list[Action]]:
+    """The optimizers' tensors, for the parameters that load, and actions that reset the state of
+    the bfloat16 ones that were saved without any. It adds the rest to `match`."""
+    states: dict[str, State] = {}
+    found: dict[State, Stored] = {}
+    resets: list[Action] = []
     loaded = {OPTIMIZER + match.keys[p] for p in match.found} if opts else set()
+    for p, opt in {p: it for it in opts for p in it.params if p in match.found}.items():
+        start = OPTIMIZER + match.keys[p]
+        count = tensors.get(f"{start}/step")
+        if not opt.state[p] and (count is None or not count.array().any()):
+            loaded.discard(start)  # it is frozen, and stays without state
+        elif is_narrow(p.dtype) and count is None:
+            resets.append(partial(opt.reset_state, p))
+        else:
+            states |= {f"{start}/{field}": it for field, it in opt.state_of(p).items()}
+            if is_narrow(p.dtype) and f"{start}/{MASTER}" not in tensors:
+                found[states.pop(f"{start}/{MASTER}")] = match.found[p]
     match.missing += [key for key in states if key not in tensors]
     match.unexpected += [k for k in tensors if k not in states and k.rpartition("/")[0] in loaded]
-    return {state: tensors[key] for key, state in states.items() if key in tensors}
+    return found | {state: tensors[key] for key, state in states.items() if key in tensors}, resets
 
 
 def _report(path: Path, match: Match, strict: bool) -> None:
@@ -153,7 +162,7 @@ def _weight_actions(
 ) -> list[Action]:
     states = states | {p.state: it for p, it in match.found.items()}
     for state, stored in states.items():
-        _check(stored, state)
+        _check(stored, state.tensor.spec)
     actions: list[Action] = [partial(_raise_version, p) for p in match.found]
     actions += [partial(_write, g.engine, state, stored) for state, stored in states.items()]
     # Weights alone are no run to resume, so a graph with another seed keeps its own draws.
@@ -167,11 +176,11 @@ def _training_actions(
 ) -> list[Action]:
     """Gradients that were waiting take the place of any that are."""
 
-    def read(key: str, like: State) -> np.ndarray | None:
+    def read(key: str, like: Spec) -> np.ndarray | None:
         if key not in tensors:
             return None
         _check(tensors[key], like)
-        return tensors[key].array().astype(like.tensor.dtype)
+        return tensors[key].array().astype(like.dtype)
 
     if not opts:
         return []
@@ -179,12 +188,14 @@ def _training_actions(
     actions: list[Action] = [partial(resume_steps, opts, records)]
     if header["format"] > 1 and header["optimizers"]:
         for p in [p for it in opts for p in it.params if p in match.found]:
-            actions.append(partial(setattr, p, "grad", read(GRAD + match.keys[p], p.state)))
+            actions.append(
+                partial(setattr, p, "grad", read(GRAD + match.keys[p], p.state.tensor.spec))
+            )
     return actions
 
 
-def _check(stored: Stored, state: State) -> None:
-    (shape, dtype), key = state.tensor.spec, stored.key
+def _check(stored: Stored, like: Spec) -> None:
+    (shape, dtype), key = like, stored.key
     if stored.shape != shape:
         raise GraphError(f"{key!r} has shape {stored.shape}, not {shape}")
     stored.verify()

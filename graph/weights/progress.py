@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from graph.compile.window import NUMBERS, Progress
+from graph.compile.window import NUMBERS, Progress, sum_spec
 from graph.core.parameter import Parameter
 from graph.core.state import State
 from graph.engines.errors import warn_user
+from graph.engines.tensor import Spec
 from graph.optim.base import Optimizer
 from graph.weights.header import RNG, STEPS
 
@@ -45,9 +46,9 @@ def steps_to_load(
     opts: Sequence[Optimizer],
     keys: Mapping[Parameter, str],
     rng: State,
-    read: Callable[[str, State], np.ndarray | None],
+    read: Callable[[str, Spec], np.ndarray | None],
 ) -> list[Progress]:
-    """`read` gives a copy of the tensor that is like this state, if the file has it."""
+    """`read` gives a copy of a tensor in this shape and dtype, if the file has it."""
     by_key = {keys[p]: p for it in opts for p in it.params if p in keys}
     states = {key: p.state for p, key in keys.items()} | {RNG: rng}
     records = []
@@ -57,8 +58,10 @@ def steps_to_load(
                 _warn(f"{entry['calls']} waiting calls are not loaded: they had other parameters")
             continue
         trainable = {by_key[key]: it for key, it in entry["trainable"].items()}
-        sums = {p: read(f"{STEPS}{at}/sum/{keys[p]}", p.state) for p in trainable}
-        before = {it: read(f"{STEPS}{at}/before/{key}", it) for key, it in states.items()}
+        sums = {p: read(f"{STEPS}{at}/sum/{keys[p]}", sum_spec(p)) for p in trainable}
+        before = {
+            it: read(f"{STEPS}{at}/before/{key}", it.tensor.spec) for key, it in states.items()
+        }
         fields = {name: entry[name] for name in NUMBERS}
         fields["sums"], fields["before"] = _present(sums), _present(before)
         records.append(Progress(step=object(), trainable=trainable, **fields))

@@ -5,7 +5,7 @@ import copy
 import numpy as np
 import pytest
 from support.models import assert_same_bits, builder, uncompiled_step
-from support.optimizers import Factored, everything
+from support.optimizers import KINDS, Factored, everything, follows_float32
 
 import graph
 from graph import GraphError, Parameter, ops, optim
@@ -32,6 +32,12 @@ def test_they_follow_the_native_engine_and_resume(kind, tmp_path):
     assert_same_bits(found := trained("cuda", True), trained("cuda", False))
     for ours, expected in zip(found, trained("native", False)):
         np.testing.assert_allclose(ours, expected, 1e-5)
+
+
+@pytest.mark.parametrize("kind", ["amsgrad", "momentum", "lion"])
+def test_a_master_has_the_bits_of_a_float32_parameter(kind):
+    follows_float32(KINDS[kind], True, "cuda")
+    follows_float32(KINDS[kind], False, "cuda")
 
 
 def test_weighted_calls_go_on_in_a_copy_and_from_a_file(tmp_path):

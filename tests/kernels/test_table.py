@@ -61,8 +61,14 @@ MISFITS = [
     ("matmul", [D], [F, F], [None], r"output outs\[0\] must be float32 or bfloat16, not float64"),
     ("accumulate", [F, F], [F], [1, 1], "the launch has 2 of targets but 1 of sources"),
     ("sgd", [F, None], [F, D, None], [0, 0], "its outputs are .*, but the launch has 2"),
-    ("sgd", [F, F, IDS, F, F, F], [F, F, D, None], [0] * 3, r"output steps\[1\] must be int64"),
-    ("sgd", [F, None, IDS], [F, F, None], [0, 0], "input hyper must be float64, not float32"),
+    (
+        "sgd",
+        [F, None, F, IDS, F, None, F, F],
+        [F, F, D, None],
+        [0] * 3,
+        r"output steps\[1\] must be int64",
+    ),
+    ("sgd", [F, None, None, IDS], [F, F, None], [0, 0], "input hyper must be float64, not float32"),
 ]
 
 
@@ -102,11 +108,12 @@ def test_the_check_needs_no_memory_and_takes_an_equal_dtype():
 
 def test_arguments_come_by_name_and_in_their_declared_types():
     a, b, steps, hyper = Spec((1,), FLOAT32), Spec((2,), FLOAT32), Spec((), INT64), D
-    outs, ins = [a, None, steps, b, b, steps], [b, a, hyper, None]
+    outs, ins = [a, None, None, steps, b, a, b, steps], [b, a, hyper, None]
     named = KERNELS["sgd"].arguments(outs, ins, [np.True_, 0, 1])
     assert named.pop("hyper") is hyper
     assert named == {
         "parameters": [a, b],
+        "masters": [None, a],
         "buffers": [None, b],
         "steps": [steps, steps],
         "grads": [b, a],

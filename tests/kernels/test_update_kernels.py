@@ -42,9 +42,9 @@ def train(run, kernel, dtype, hyper, maximize, clip):
     for p in parameters:
         if kernel != "sgd":
             count = np.array(0, dtype if clip else "int64")
-            state += [p, np.zeros_like(p), np.zeros_like(p), None, count]
+            state += [p, None, np.zeros_like(p), np.zeros_like(p), None, count]
         else:
-            state += [p, np.full_like(p, np.nan) if hyper[3] else None, np.array(0)]
+            state += [p, None, np.full_like(p, np.nan) if hyper[3] else None, np.array(0)]
     for step in range(1, 5):
         grads, squares = tensors(step, dtype), np.array(0.0) if clip else None
         if clip:
@@ -96,3 +96,43 @@ def test_optimizers_follow_pytorch(kernel, hyper, maximize, clip):
         optimizer.step()
     expected = [p.numpy() for p in parameters]
     assert_close(train(native(), kernel, "float64", hyper, maximize, clip), expected)
+
+
+MIXES = pytest.mark.parametrize(
+    "dtypes", [("bfloat16", "bfloat16"), ("bfloat16", "float32"), ("float32", "bfloat16")]
+)
+
+
+def widened(arrays):
+    return [x if x is None or x.dtype != "bfloat16" else x.astype("float32") for x in arrays]
+
+
+@MIXES
+def test_accumulate_rounds_once(dtypes):
+    targets, sources = tensors(0, dtypes[0]), tensors(1, dtypes[1])
+    expected = widened([x.copy() for x in targets])
+    native()("accumulate", expected, widened(sources), DECAYS)
+    native(3)("accumulate", targets, sources, DECAYS)
+    assert_same_bits(targets, [x.astype(dtypes[0]) for x in expected])
+
+
+@MIXES
+@pytest.mark.parametrize("kernel", ["adamw", "sgd"])
+@pytest.mark.parametrize("run", [native(3), launch.numpy])
+def test_an_update_starts_from_a_master_only_where_that_is_current(kernel, dtypes, run):
+    shape, hyper = (130, 257), np.array([0.1, 0.1, 0, 0.9, 0.5, 1e-3])
+    exact, grad = normal(0, shape, "float32"), normal(1, shape, dtypes[1])
+    rounded, is_current = exact.astype("bfloat16"), normal(2, shape, "float32") > 0
+
+    def updated(p, master, grad):
+        moments = [np.ones(shape, "float32") for _ in range(1 if kernel == "sgd" else 3)]
+        flags = (0, 1) if kernel == "sgd" else (0, 0, 1)
+        run(kernel, [p, master, *moments, np.array(1)], [grad, hyper, None], flags)
+        return [p, *moments]
+
+    for master in None, np.where(is_current, exact, np.float32(9)):
+        start = np.where(is_current & (master is not None), exact, rounded.astype("float32"))
+        p, *moments = updated(start, None, grad.astype("float32"))
+        found = updated(rounded.astype(dtypes[0]), master, grad)
+        assert_same_bits(found, [p.astype(dtypes[0]), *moments])
+        assert master is None or master.tobytes() == p.tobytes()

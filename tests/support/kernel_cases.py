@@ -254,6 +254,7 @@ def updates(m):
         states = [
             (
                 m.normal(n),
+                None,
                 m.normal(n),
                 m.normal(n) ** 2,
                 m.normal(n) ** 2 if squares else None,
@@ -263,7 +264,9 @@ def updates(m):
         ]
         coupled = (params[0], int(squares is not None), *flags)
         yield Case("adamw", [t for state in states for t in state], ins, coupled)
-        states = [(m.normal(n), m.normal(n) if squares else None, m.integers(0, 2)) for n in sizes]
+        states = [
+            (m.normal(n), None, m.normal(n) if squares else None, m.integers(0, 2)) for n in sizes
+        ]
         yield Case("sgd", [t for state in states for t in state], ins, params)
 
 

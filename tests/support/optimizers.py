@@ -1,10 +1,12 @@
 """Optimizers as users write them."""
 
+from functools import partial
+
 import numpy as np
 import pytest
-from support.models import builder
+from support.models import assert_same_bits, builder
 
-from graph import ops, optim
+from graph import Parameter, ops, optim
 
 COMPILED = pytest.mark.parametrize("compiled", [False, True], ids=["step", "compiled"])
 
@@ -71,3 +73,37 @@ def everything(opts):
     return [
         state.read() for opt in opts for state in (*(p.state for p in opt.params), *opt.moments())
     ]
+
+
+KINDS = {
+    "sgd": optim.SGD,
+    "momentum": partial(optim.SGD, momentum=0.9, weight_decay=0.1, max_grad_norm=1.0),
+    "adamw": optim.AdamW,
+    "amsgrad": partial(optim.Adam, amsgrad=True, weight_decay=0.1, max_grad_norm=1.0),
+    "rmsprop": partial(optim.RMSprop, momentum=0.5, centered=True),
+    "adagrad": partial(optim.Adagrad, initial_accumulator_value=0.1),
+    "muon": partial(optim.Muon, ns_steps=1),
+    "lion": Lion,
+    "factored": partial(Factored, max_grad_norm=1.0),
+}
+
+
+def narrow(seed, shape):
+    return np.random.default_rng(seed).normal(size=shape).astype("bfloat16")
+
+
+def follows_float32(kind, compiled, engine):
+    """In a group of mixed dtypes, a bfloat16 parameter's master and moments have the bits that a
+    float32 parameter and its moments would have, and the parameter is the master rounded."""
+    shapes, opts = [(7, 43), (2, 3)], []
+    for dtypes in ("bfloat16", "float32"), ("float32", "float32"):
+        params = [Parameter(narrow(0, shape).astype(it)) for shape, it in zip(shapes, dtypes)]
+        opts.append(kind(params, lr=1e-3))
+        step = linear(opts[-1], compiled, engine)
+        for i in range(3):
+            step(*[narrow(1 + i, shape) for shape in shapes])
+    (p, *_), (found, expected) = opts[0].params, map(everything, opts)
+    master = opts[0].state[p]["float32_master"]
+    del found[len(shapes) + opts[0].moments().index(master)]
+    assert_same_bits([master.read(), *found[1:]], expected)
+    assert_same_bits(found[0], expected[0].astype("bfloat16"))

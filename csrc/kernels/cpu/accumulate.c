@@ -2,6 +2,18 @@
 #include <string.h>
 
 #include "ranges.h"
+#include "vec_floats.h"
+
+VEC_INLINE void add_lanes(pk_floats target, pk_floats source, int64_t at, int lanes) {
+    vec_set(target, at, vec_get(target, at, lanes) + vec_get(source, at, lanes), lanes);
+}
+
+static void add_floats(pk_floats target, pk_floats source, int64_t n) {
+    int64_t at = 0;
+    for (; at + LANES <= n; at += LANES) add_lanes(target, source, at, LANES);
+    const int lanes = (int)(n - at) & (LANES - 1);
+    if (lanes) add_lanes(target, source, at, lanes);
+}
 
 static void accumulate_range(const void *context, int64_t begin, int64_t end, int worker) {
     (void)worker;
@@ -9,12 +21,14 @@ static void accumulate_range(const void *context, int64_t begin, int64_t end, in
     int64_t first, last;
     for (int t = 0; end > 0; t++) {
         if (!take_overlap(pk_size(pk_at(args->sources, t)), &begin, &end, &first, &last)) continue;
-        element *target = pk_at(args->targets, t)->data;
-        const element *source = pk_at(args->sources, t)->data;
+        const pk_floats target = pk_floats_from(floats_of(pk_at(args->targets, t)), first);
+        const pk_floats source = pk_floats_from(floats_of(pk_at(args->sources, t)), first);
         if (pk_flag_at(args->adds, t))
-            for (int64_t i = first; i < last; i++) pk_add_to(target + i, pk_load(source + i));
+            add_floats(target, source, last - first);
+        else if (target.dtype == source.dtype)
+            memmove(target.data, source.data, (last - first) * pk_itemsize((int)target.dtype));
         else
-            memmove(target + first, source + first, (last - first) * sizeof(element));
+            copy_floats(target, source, last - first);
     }
 }
 

@@ -1,6 +1,7 @@
 /* One pass over all parameters, laid end to end and shared evenly among the threads. */
 #include "ranges.h"
 #include "shared/updates.h"
+#include "vec_floats.h"
 
 /* The number, from 1, of the update that parameter i is about to get. */
 static int64_t next_step(pk_tensors steps, int i) {
@@ -13,14 +14,47 @@ static void count_steps(pk_tensors steps) {
         pk_raise_count(pk_at(steps, i)->data, pk_at(steps, i)->dtype);
 }
 
-static void adamw_elements(pk_adamw_factors f, int64_t first, int64_t last, const real *restrict g,
-                           real *restrict p, real *restrict m, real *restrict v,
-                           real *restrict max_v) {
-    if (max_v)
-        for (int64_t i = first; i < last; i++)
-            pk_amsgrad_update(f, g[i], &p[i], &m[i], &v[i], &max_v[i]);
-    else
-        for (int64_t i = first; i < last; i++) pk_adamw_update(f, g[i], &p[i], &m[i], &v[i]);
+/* Updates n elements of one parameter, from number `first` on. `g` and `p` point to the first. */
+typedef void update_rule(const void *state, int64_t first, int64_t n, const real *restrict g,
+                         real *restrict p);
+
+/* Narrow operands pass through blocks that stay in the first-level cache. */
+static void update_range(update_rule *rule, const void *state, int64_t first, int64_t last,
+                         pk_floats grad, pk_floats parameter, real *master) {
+    if (!pk_is_narrow(grad) && !pk_is_narrow(parameter) && !master) {
+        rule(state, first, last - first, (real *)grad.data + first, (real *)parameter.data + first);
+        return;
+    }
+    enum { BLOCK = 128 };
+    real g[BLOCK], stored[BLOCK];
+    for (int64_t at = first; at < last; at += BLOCK) {
+        const int64_t n = imin(BLOCK, last - at);
+        copy_floats(reals_at(g), pk_floats_from(grad, at), n);
+        copy_floats(reals_at(stored), pk_floats_from(parameter, at), n);
+        real *p = master ? master + at : stored;
+        if (master)
+            for (int64_t i = 0; i < n; i++) p[i] = pk_master_if_current(p[i], stored[i]);
+        rule(state, at, n, g, p);
+        copy_floats(pk_floats_from(parameter, at), reals_at(p), n);
+    }
+}
+
+typedef struct {
+    pk_adamw_factors factors;
+    real *m, *v, *max_v;
+} adamw_state;
+
+static void adamw_rule(const void *context, int64_t first, int64_t n, const real *restrict g,
+                       real *restrict p) {
+    const adamw_state *state = context;
+    const pk_adamw_factors f = state->factors;
+    real *restrict m = state->m + first, *restrict v = state->v + first;
+    if (state->max_v) {
+        real *restrict max_v = state->max_v + first;
+        for (int64_t i = 0; i < n; i++) pk_amsgrad_update(f, g[i], &p[i], &m[i], &v[i], &max_v[i]);
+    } else {
+        for (int64_t i = 0; i < n; i++) pk_adamw_update(f, g[i], &p[i], &m[i], &v[i]);
+    }
 }
 
 static void adamw_range(const void *context, int64_t begin, int64_t end, int worker) {
@@ -40,9 +74,10 @@ static void adamw_range(const void *context, int64_t begin, int64_t end, int wor
         if (prepared_for[decays] != step)
             factors[decays] = pk_adamw_prepare(hyper, grad_scale, decays, args->coupled, step);
         prepared_for[decays] = step;
-        adamw_elements(factors[decays], first, last, grad->data, pk_at(args->parameters, i)->data,
-                       pk_at(args->m, i)->data, pk_at(args->v, i)->data,
-                       pk_at(args->max_v, i)->data);
+        const adamw_state state = {factors[decays], pk_at(args->m, i)->data,
+                                   pk_at(args->v, i)->data, pk_at(args->max_v, i)->data};
+        update_range(adamw_rule, &state, first, last, floats_of(grad),
+                     floats_of(pk_at(args->parameters, i)), pk_at(args->masters, i)->data);
     }
 }
 
@@ -52,12 +87,21 @@ static pk_status adamw(const pk_adamw_args *args) {
     return PK_OK;
 }
 
-static void sgd_elements(pk_sgd_factors f, int64_t first, int64_t last, const real *restrict g,
-                         real *restrict p, real *restrict buffer) {
-    if (buffer)
-        for (int64_t i = first; i < last; i++) pk_sgd_update(f, g[i], &p[i], &buffer[i]);
-    else
-        for (int64_t i = first; i < last; i++) pk_sgd_update(f, g[i], &p[i], NULL);
+typedef struct {
+    pk_sgd_factors factors;
+    real *buffer;
+} sgd_state;
+
+static void sgd_rule(const void *context, int64_t first, int64_t n, const real *restrict g,
+                     real *restrict p) {
+    const sgd_state *state = context;
+    const pk_sgd_factors f = state->factors;
+    if (state->buffer) {
+        real *restrict buffer = state->buffer + first;
+        for (int64_t i = 0; i < n; i++) pk_sgd_update(f, g[i], &p[i], &buffer[i]);
+    } else {
+        for (int64_t i = 0; i < n; i++) pk_sgd_update(f, g[i], &p[i], NULL);
+    }
 }
 
 static void sgd_range(const void *context, int64_t begin, int64_t end, int worker) {
@@ -71,8 +115,9 @@ static void sgd_range(const void *context, int64_t begin, int64_t end, int worke
         if (!take_overlap(pk_size(grad), &begin, &end, &first, &last)) continue;
         const pk_sgd_factors f = pk_sgd_prepare(hyper, grad_scale, pk_flag_at(args->decays, i),
                                                 next_step(args->steps, i));
-        sgd_elements(f, first, last, grad->data, pk_at(args->parameters, i)->data,
-                     pk_at(args->buffers, i)->data);
+        const sgd_state state = {f, pk_at(args->buffers, i)->data};
+        update_range(sgd_rule, &state, first, last, floats_of(grad),
+                     floats_of(pk_at(args->parameters, i)), pk_at(args->masters, i)->data);
     }
 }
 

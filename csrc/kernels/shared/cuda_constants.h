@@ -15,6 +15,6 @@ CUDA_CONSTANT(SORT_TILE, 64)        /* elements that are sorted by counting, bef
 CUDA_CONSTANT(DROPOUT_PER_THREAD, 4)
 
 /* Kernels that go over a list of tensors in one launch, as the optimizers do. */
-CUDA_CONSTANT(MULTI_TENSOR_MAX, 48)         /* tensors in a launch: its arguments must fit 4 KiB */
-CUDA_CONSTANT(MULTI_TENSOR_CHUNK, 2048)     /* elements for each block */
-CUDA_CONSTANT(MULTI_TENSOR_ENTRY_BYTES, 80) /* the size of the struct that describes one tensor */
+CUDA_CONSTANT(MULTI_TENSOR_MAX, 36)          /* tensors in a launch: its arguments must fit 4 KiB */
+CUDA_CONSTANT(MULTI_TENSOR_CHUNK, 2048)      /* elements for each block */
+CUDA_CONSTANT(MULTI_TENSOR_ENTRY_BYTES, 104) /* the size of the struct that describes one tensor */

@@ -2,6 +2,7 @@
 #ifndef PK_UPDATES_H
 #define PK_UPDATES_H
 
+#include "bfloat16.h"
 #include "dtypes.h"
 #include "wide_power.h"
 
@@ -30,6 +31,12 @@ PK_INLINE void pk_raise_count(void *count, int dtype) {
         *(float *)count += 1;
     else
         *(double *)count += 1;
+}
+
+/* What an update starts from. A master that no longer rounds to its parameter is out of date, since
+ * something other than the update has written the parameter. */
+PK_INLINE real pk_master_if_current(real master, real parameter) {
+    return pk_round_to_bfloat16((float)master) == parameter ? master : parameter;
 }
 
 typedef struct {

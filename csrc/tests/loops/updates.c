@@ -43,24 +43,24 @@ void check_accumulate(int dtype, bool large) {
 
 void check_adamw(int dtype, bool large) {
     const double beta1 = 0.9, beta2 = 0.95, eps = 1e-3;
-    pk_tensor grads[] = {draw_vector(dtype, large), draw_vector(dtype, large)}, state[10];
+    pk_tensor grads[] = {draw_vector(dtype, large), draw_vector(dtype, large)}, state[12];
     pk_tensor squares = tensor(PK_F64, 0, NULL);
     if (!large) squares = maybe_absent(squares);
     int64_t maximize = coin(), coupled = coin();
-    int amsgrad = coin(), each = 5;
-    double scale = clipping(squares, grads) * (maximize ? -1 : 1), *wanted[10];
+    int amsgrad = coin(), each = 6;
+    double scale = clipping(squares, grads) * (maximize ? -1 : 1), *wanted[12];
     FOR (t, 2) {
         FOR (j, each) {
             state[each * t + j] = j < each - 1 ? like(grads[t]) : step_count();
-            if (j == 3 && !amsgrad) state[each * t + j] = ABSENT;
+            if (j == 1 || (j == 4 && !amsgrad)) state[each * t + j] = ABSENT;
             wanted[each * t + j] = values(state[each * t + j]);
         }
-        double *p = wanted[each * t], *m = wanted[each * t + 1], *v = wanted[each * t + 2];
-        double *max_v = amsgrad ? wanted[each * t + 3] : v;
+        double *p = wanted[each * t], *m = wanted[each * t + 2], *v = wanted[each * t + 3];
+        double *max_v = amsgrad ? wanted[each * t + 4] : v;
         double step = ++*wanted[each * t + each - 1], *gs = values(grads[t]);
         double correction1 = 1 - pow(beta1, step), correction2 = 1 - pow(beta2, step);
         FOR (i, pk_size(&grads[t])) v[i] = fabs(v[i]);
-        fill(state[each * t + 2], v);
+        fill(state[each * t + 3], v);
         FOR (i, pk_size(&grads[t])) {
             double g = gs[i] * scale + (coupled ? t * DECAY * p[i] : 0);
             m[i] = beta1 * m[i] + (1 - beta1) * g;
@@ -78,17 +78,18 @@ void check_adamw(int dtype, bool large) {
 
 void check_sgd(int dtype, bool large) {
     const double momentum = 0.8, dampening = 0.1;
-    pk_tensor grads[] = {draw_vector(dtype, large), draw_vector(dtype, large)}, state[6];
+    pk_tensor grads[] = {draw_vector(dtype, large), draw_vector(dtype, large)}, state[8];
     pk_tensor squares = maybe_absent(tensor(PK_F64, 0, NULL));
     int64_t maximize = coin(), nesterov = coin(), buffered = coin();
-    double scale = clipping(squares, grads) * (maximize ? -1 : 1), *wanted[6];
+    double scale = clipping(squares, grads) * (maximize ? -1 : 1), *wanted[8];
     FOR (t, 2) {
-        state[3 * t] = like(grads[t]);
-        state[3 * t + 1] = buffered ? like(grads[t]) : ABSENT;
-        state[3 * t + 2] = step_count();
-        FOR (j, 3) wanted[3 * t + j] = values(state[3 * t + j]);
-        double *p = wanted[3 * t], *buffer = wanted[3 * t + 1], *gs = values(grads[t]);
-        double step = ++*wanted[3 * t + 2];
+        state[4 * t] = like(grads[t]);
+        state[4 * t + 1] = ABSENT;
+        state[4 * t + 2] = buffered ? like(grads[t]) : ABSENT;
+        state[4 * t + 3] = step_count();
+        FOR (j, 4) wanted[4 * t + j] = values(state[4 * t + j]);
+        double *p = wanted[4 * t], *buffer = wanted[4 * t + 2], *gs = values(grads[t]);
+        double step = ++*wanted[4 * t + 3];
         FOR (i, pk_size(&grads[t])) {
             double g = gs[i] * scale + t * DECAY * p[i];
             if (buffer) {
@@ -99,7 +100,7 @@ void check_sgd(int dtype, bool large) {
         }
     }
     pk_tensor hyper = hyperparameters(momentum, dampening, (double)nesterov);
-    launch("sgd", 6, state, TENSORS(grads[0], grads[1], hyper, squares),
+    launch("sgd", 8, state, TENSORS(grads[0], grads[1], hyper, squares),
            PARAMS({maximize}, {0}, {1}));
-    FOR (j, 6) expect(state[j], wanted[j]);
+    FOR (j, 8) expect(state[j], wanted[j]);
 }

@@ -1,9 +1,11 @@
 """Gradient accumulation and the optimizers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy import ndarray as Array
+
+from graph.engines.dtypes import BFLOAT16, FLOAT32
 
 Arrays = Sequence[Array]
 
@@ -22,8 +24,20 @@ def _scaled(grads: Arrays, max_norm: float, squares: Array | None, maximize: boo
     return [g * (-scale if maximize else scale) for g in grads]
 
 
+def _through_masters(parameters: Arrays, masters: Sequence[Array | None]) -> Iterator[Array]:
+    """The arrays to update in place. A parameter takes its master's values once that is done."""
+    for p, master in zip(parameters, masters):
+        if master is None:
+            yield p
+        else:
+            np.copyto(master, p, where=master.astype(FLOAT32).astype(BFLOAT16) != p)
+            yield master
+            p[...] = master
+
+
 def adamw(
     parameters: Arrays,
+    masters: Sequence[Array | None],
     m: Arrays,
     v: Arrays,
     max_v: Sequence[Array | None],
@@ -38,7 +52,7 @@ def adamw(
     lr, weight_decay, max_norm, beta1, beta2, eps = hyper.tolist()
     grads = _scaled(grads, max_norm, squares, maximize)
     for p, first, second, largest, step, g, decay in zip(
-        parameters, m, v, max_v, steps, grads, decays
+        _through_masters(parameters, masters), m, v, max_v, steps, grads, decays
     ):
         step += 1
         if decay and weight_decay and coupled:
@@ -55,6 +69,7 @@ def adamw(
 
 def sgd(
     parameters: Arrays,
+    masters: Sequence[Array | None],
     buffers: Sequence[Array | None],
     steps: Arrays,
     grads: Arrays,
@@ -65,7 +80,9 @@ def sgd(
 ) -> None:
     lr, weight_decay, max_norm, momentum, dampening, nesterov = hyper.tolist()
     grads = _scaled(grads, max_norm, squares, maximize)
-    for p, buffer, step, g, decay in zip(parameters, buffers, steps, grads, decays):
+    for p, buffer, step, g, decay in zip(
+        _through_masters(parameters, masters), buffers, steps, grads, decays
+    ):
         step += 1
         if decay and weight_decay:
             g = g + weight_decay * p

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from graph.engines.cuda.launches.rows import sum_rows
-from graph.engines.cuda.lowering import CONSTANTS, Lowering, ceil_div
+from graph.engines.cuda.lowering import CONSTANTS, Lowering, ceil_div, floats_of
 from graph.engines.dtypes import DTYPE_TABLE, FLOAT64, FLOAT_DTYPES
 from graph.engines.tensor import Tensor
 
@@ -17,9 +17,10 @@ _MAX_ENTRIES, _CHUNK = CONSTANTS["MULTI_TENSOR_MAX"], CONSTANTS["MULTI_TENSOR_CH
 class _Entry(NamedTuple):
     flag: bool
     source: Tensor
+    target: Tensor | None = None
     step_dtype: int = 0
     step: Tensor | None = None
-    target: Tensor | None = None
+    master: Tensor | None = None
     first_moment: Tensor | None = None
     second_moment: Tensor | None = None
     largest_second_moment: Tensor | None = None
@@ -29,15 +30,15 @@ def _tensor_lists(entries: Sequence[_Entry]) -> Iterator[tuple[int, tuple[Any, .
     """For each grid, its number of blocks and its TensorList."""
     for start in range(0, len(entries), _MAX_ENTRIES):
         blocks, structs = 0, []
-        for entry in entries[start : start + _MAX_ENTRIES]:
-            structs.append((blocks, entry.source.size, *entry))
-            blocks += ceil_div(entry.source.size, _CHUNK)
+        for flag, source, target, *rest in entries[start : start + _MAX_ENTRIES]:
+            structs.append((blocks, source.size, flag, floats_of(source), floats_of(target), *rest))
+            blocks += ceil_div(source.size, _CHUNK)
         padding = bytes(CONSTANTS["MULTI_TENSOR_ENTRY_BYTES"] * (_MAX_ENTRIES - len(structs)))
         yield blocks, (len(structs), *structs, padding)
 
 
 def accumulate(to: Lowering, targets: Tensors, sources: Tensors, adds: Sequence[bool]) -> None:
-    entries = [_Entry(add, x, target=target) for add, x, target in zip(adds, sources, targets)]
+    entries = [*map(_Entry, adds, sources, targets)]
     for blocks, tensor_list in _tensor_lists(entries):
         to.blocks("updates.accumulate", targets[0].dtype, blocks, tensor_list)
 
@@ -57,7 +58,9 @@ def sum_squares(to: Lowering, total: Tensor, tensors: Tensors) -> None:
 def _update(
     to: Lowering,
     kernel: str,
-    state: Iterable[Sequence[Any]],
+    moments: Iterable[Sequence[Any]],
+    parameters: Tensors,
+    masters: Sequence[Tensor | None],
     steps: Tensors,
     grads: Tensors,
     hyper: Tensor,
@@ -66,25 +69,20 @@ def _update(
     **flags: bool,
 ) -> None:
     dtypes = [DTYPE_TABLE[step.dtype].id for step in steps]
-    entries = [_Entry(*fields) for fields in zip(decays, grads, dtypes, steps, *state)]
+    entries = [*map(_Entry, decays, grads, parameters, dtypes, steps, masters, *moments)]
     for blocks, tensor_list in _tensor_lists(entries):
         to.blocks("updates.count_step", grads[0].dtype, 1, tensor_list)
         to.blocks(kernel, grads[0].dtype, blocks, tensor_list, hyper, squares, *flags.values())
 
 
 def adamw(
-    to: Lowering,
-    parameters: Tensors,
-    m: Tensors,
-    v: Tensors,
-    max_v: Sequence[Tensor | None],
-    **rest: Any,
+    to: Lowering, m: Tensors, v: Tensors, max_v: Sequence[Tensor | None], **rest: Any
 ) -> None:
-    _update(to, "updates.adamw", (parameters, m, v, max_v), **rest)
+    _update(to, "updates.adamw", (m, v, max_v), **rest)
 
 
-def sgd(to: Lowering, parameters: Tensors, buffers: Sequence[Tensor | None], **rest: Any) -> None:
-    _update(to, "updates.sgd", (parameters, buffers), **rest)
+def sgd(to: Lowering, buffers: Sequence[Tensor | None], **rest: Any) -> None:
+    _update(to, "updates.sgd", (buffers,), **rest)
 
 
 LOWERINGS = [accumulate, sum_squares, adamw, sgd]
