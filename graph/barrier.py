@@ -45,7 +45,7 @@ def barrier(
     rank raised it."""
     agreed, own = hash((settings.digest, *digests.values())) >> 2, hash(item) >> 2
     votes = np.array([error is not None, agreed, -agreed, own, -own, *flags], np.int64)
-    comm.all_reduce(votes, "MAX")
+    comm.maximum(votes)
     failed, highest, lowest, highest_item, lowest_item, first, second = votes.tolist()
     if failed:
         reports = comm.all_gather(error and f"{type(error).__name__}: {error}")

@@ -5,14 +5,14 @@ from __future__ import annotations
 import pickle
 import sys
 from abc import ABC, abstractmethod
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from graph.engines.errors import GraphError
 
-Reduction = Literal["SUM", "MAX"]
 PIECE_BYTES = 1 << 30  # Open MPI counts the items of a message in a C int
+SUM_PIECE_BYTES = 1 << 20  # small enough to stay in the cache from its arrival until it is sent on
 
 
 class Communicator(ABC):
@@ -21,15 +21,29 @@ class Communicator(ABC):
 
     rank: int
     size: int
+    _received = np.empty(0, np.uint8)
 
-    def all_reduce(self, array: np.ndarray, reduction: Reduction) -> None:
-        for piece in _pieces(array):
-            self._all_reduce(piece, reduction)
+    def sum_in_rank_order(self, array: np.ndarray, divisor: int) -> None:
+        """An all-reduce that gives `((rank 0's + rank 1's) + ...) / divisor`. The library only
+        moves bytes, and each rank sums one slice. The length is a multiple of `size`."""
+        length = max(SUM_PIECE_BYTES // array.itemsize // self.size, 1) * self.size
+        for start in range(0, len(array), length):
+            piece = array[start : start + length]
+            if len(self._received) < piece.nbytes:
+                self._received = np.empty(piece.nbytes, np.uint8)
+            slices = piece.view(np.uint8).reshape(self.size, -1)
+            received = self._received[: piece.nbytes].reshape(slices.shape)
+            self._all_to_all(slices, received)
+            terms = [*received.view(array.dtype)]
+            terms[self.rank] = slices[self.rank].view(array.dtype)
+            _add_in_order(terms[self.rank], terms, divisor)
+            self._all_gather_rows(slices)
 
     def broadcast(self, array: np.ndarray) -> None:
         """From rank 0."""
-        for piece in _pieces(array):
-            self._broadcast(piece)
+        length = PIECE_BYTES // array.itemsize
+        for start in range(0, len(array), length):
+            self._broadcast(array[start : start + length])
 
     def broadcast_item(self, item: Any) -> Any:
         """Rank 0's item, which may be anything that can be pickled."""
@@ -44,17 +58,29 @@ class Communicator(ABC):
         """Each rank's item, which is small."""
 
     @abstractmethod
-    def _all_reduce(self, array: np.ndarray, reduction: Reduction) -> None: ...
+    def maximum(self, numbers: np.ndarray) -> None:
+        """An all-reduce of a few integers."""
+
+    @abstractmethod
+    def _all_to_all(self, sent: np.ndarray, received: np.ndarray) -> None:
+        """Both have a row of bytes for each rank. A rank need not receive its own."""
+
+    @abstractmethod
+    def _all_gather_rows(self, rows: np.ndarray) -> None:
+        """Each rank gives its own row of bytes to all."""
 
     @abstractmethod
     def _broadcast(self, array: np.ndarray) -> None: ...
 
 
-def _pieces(array: np.ndarray) -> list[np.ndarray]:
-    if array.nbytes <= PIECE_BYTES:
-        return [array]
-    length = PIECE_BYTES // array.itemsize
-    return [array[start : start + length] for start in range(0, len(array), length)]
+def _add_in_order(out: np.ndarray, terms: list[np.ndarray], divisor: int) -> None:
+    """It overwrites the first term. IEEE rounds each of these exactly, as every engine does."""
+    total, *others = terms
+    with np.errstate(all="ignore"):
+        for term in others:
+            total = np.add(total, term, out=out if term is others[-1] else total)
+        if divisor != 1:
+            np.divide(out, divisor, out=out)
 
 
 def communicator_of(comm: Any) -> Communicator:
@@ -78,8 +104,16 @@ class _Mpi(Communicator):
         self._mpi, self._comm = mpi, comm
         self.rank, self.size = comm.Get_rank(), comm.Get_size()
 
-    def _all_reduce(self, array: np.ndarray, reduction: Reduction) -> None:
-        self._comm.Allreduce(self._mpi.IN_PLACE, array, getattr(self._mpi, reduction))
+    def maximum(self, numbers: np.ndarray) -> None:
+        self._comm.Allreduce(self._mpi.IN_PLACE, numbers, self._mpi.MAX)
+
+    def _all_to_all(self, sent: np.ndarray, received: np.ndarray) -> None:
+        starts = range(0, sent.size, length := sent.shape[1])
+        layout = [length * (rank != self.rank) for rank in range(self.size)], [*starts]
+        self._comm.Alltoallv([sent, layout], [received, layout])
+
+    def _all_gather_rows(self, rows: np.ndarray) -> None:
+        self._comm.Allgather(self._mpi.IN_PLACE, rows)
 
     def _broadcast(self, array: np.ndarray) -> None:
         self._comm.Bcast(array)
@@ -98,9 +132,15 @@ class _ProcessGroup(Communicator):
                 'pass torch.distributed.new_group(backend="gloo")'
             )
 
-    def _all_reduce(self, array: np.ndarray, reduction: Reduction) -> None:
-        operation = getattr(self._dist.ReduceOp, reduction)
-        self._dist.all_reduce(self._tensor(array), operation, self._group)
+    def maximum(self, numbers: np.ndarray) -> None:
+        self._dist.all_reduce(self._tensor(numbers), self._dist.ReduceOp.MAX, self._group)
+
+    def _all_to_all(self, sent: np.ndarray, received: np.ndarray) -> None:
+        self._dist.all_to_all_single(self._tensor(received), self._tensor(sent), group=self._group)
+
+    def _all_gather_rows(self, rows: np.ndarray) -> None:
+        tensors = [*self._tensor(rows)]
+        self._dist.all_gather(tensors, tensors[self.rank], self._group)
 
     def _broadcast(self, array: np.ndarray) -> None:
         self._dist.broadcast(self._tensor(array), group=self._group, group_src=0)

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from operator import attrgetter
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,33 +27,15 @@ from graph.core.access import Versions
 from graph.core.parameter import Parameter
 from graph.core.state import State
 from graph.engines.base import Engine
-from graph.engines.dtypes import widened
+from graph.engines.dtypes import INT64, widened
 from graph.engines.launch import Phase
 from graph.engines.tensor import Tensor
 from graph.keys import Naming, look_alikes
+from graph.shared_state import Shared, SharedState, broadcast
 
 _CALL = "what they are doing"
 _serials = itertools.count()
 _requires_grad = attrgetter("_requires_grad")
-
-
-class Shared(Protocol):
-    """An array that each rank has a copy of."""
-
-    def layout(self) -> object:
-        """Its shape and dtype."""
-
-    def read(self) -> np.ndarray: ...
-
-    def write(self, array: np.ndarray) -> None: ...
-
-
-class SharedState:
-    def __init__(self, state: State) -> None:
-        self.state, self.read, self.write = state, state.read, state.write
-
-    def layout(self) -> object:
-        return self.state.tensor.spec
 
 
 class _Call(NamedTuple):
@@ -64,10 +46,13 @@ class _Call(NamedTuple):
     reached: tuple[int, ...]
     """The positions in the optimizer of the parameters that have gradients."""
     written: list[int]
+    divisor: int
+    draws: bool
 
 
-class _Incomplete(Exception):
-    """Other ranks have gradients for more parameters. Its argument is a set of them all."""
+class _Behind(Exception):
+    """Other ranks have gradients for more parameters, or a higher random counter. Its argument is
+    a set of the parameters that only they have gradients for."""
 
 
 class Ranks:
@@ -80,6 +65,8 @@ class Ranks:
         """The positions in the model of what forward passes have written since the last update."""
         self.edited = False
         """Whether anything but this step may have changed the optimizer's parameters or state."""
+        self.rng = State((2,), INT64)
+        """The seed and the random counter, if the ranks are to keep their counters in step."""
         self._serial, self._version = -1, 0
         self._trained = Versions(())
         self._model: Sequence[Shared] = ()
@@ -125,15 +112,15 @@ class Ranks:
         self._positions = {it.state: i for i, it in enumerate(model) if isinstance(it, SharedState)}
         for it, layout in zip((*model, *others), layouts):
             # In turn, so that there is never a second copy of them all.
-            self._broadcast([it] if layout else [])
+            broadcast(self._comm, [it] if layout else [])
         self._owes_barrier = True
 
     def together(self, function: Callable[..., Any], *args: Any) -> Any:
         with self.one_call():
             try:
                 return function(*args)
-            except _Incomplete as incomplete:
-                (elsewhere,) = incomplete.args
+            except _Behind as behind:
+                (elsewhere,) = behind.args
             return function(*args, elsewhere)
 
     def note_versions(self) -> None:
@@ -146,13 +133,14 @@ class Ranks:
         summed: Sequence[Parameter],
         options: Mapping[str, object],
         waiting: Callable[[], int],
+        averages: bool,
     ) -> GradientTransform:
         self._optimizer, self._summed, self._waiting = optimizer, summed, waiting
         self._trained = Versions(optimizer.params)
-        return partial(self._record_all_reduce, options)
+        return partial(self._record_all_reduce, options, averages)
 
     def _record_all_reduce(
-        self, options: Mapping[str, object], recorder: Recorder, grads: Gradients
+        self, options: Mapping[str, object], averages: bool, recorder: Recorder, grads: Gradients
     ) -> Gradients:
         """Gathers the gradients into one flat region for each dtype, and sums those."""
         ctx, variant, regions, views = recorder.ctx, recorder.variant, [], {}
@@ -160,11 +148,14 @@ class Ranks:
         reached = {p: i for i, p in enumerate(self._summed) if p in grads or p in variant.elsewhere}
         for dtype in dict.fromkeys(widened(p.dtype) for p in reached):
             sizes = {p: p.state.tensor.size for p in reached if widened(p.dtype) == dtype}
-            region, start = ctx.empty((sum(sizes.values()),), dtype), 0
+            padding = -(total := sum(sizes.values())) % self.size
+            region, start = ctx.empty((total + padding,), dtype), 0
             for p, size in sizes.items():
                 part = ctx.reshape(region.narrow(0, start, size), p.shape)
-                views[p] = ctx.copy(part, grads.get(p, 0.0))
+                views[p] = ctx.copy(part, grads.get(p, -0.0))  # adding -0.0 changes no bit
                 start += size
+            if padding:
+                ctx.copy(region.narrow(0, total, padding), 0.0)
             regions.append(region)
         written = [self._positions[it] for it in recorder.written if it in self._positions]
         settings = {
@@ -175,7 +166,14 @@ class Ranks:
                 scope.path() or scope.kind for scope in recorder.schedule.evaluating()
             ),
         }
-        call = _Call(Settings(settings), bool(variant.calls), (*reached.values(),), written)
+        call = _Call(
+            Settings(settings),
+            bool(variant.calls),
+            (*reached.values(),),
+            written,
+            variant.calls * self.size if averages else 1,
+            self.rng in recorder.written,
+        )
         recorder.tracer.phase = Phase.UPDATE
         recorder.tracer.call(partial(self._sum, call), regions, list, "all-reduce")
         return views
@@ -188,17 +186,24 @@ class Ranks:
         self.written.update(call.written)
         flags = call.updates and bool(self.written), self.edited
         engine.synchronize()
-        # Ranks that lack some gradients run again, with zeros for them, and the others wait.
-        while len(found := self._barrier(call.settings, digests, call.reached, flags)) > 1:
+        # A rank that lacks some gradients runs again, with zeros for them, and the others wait. So
+        # does one whose random counter lags, since it may have drawn another rank's numbers.
+        own = call.reached, (int(self.rng.on_host()[1]),) if call.draws else ()
+        while len(found := self._barrier(call.settings, digests, own, flags)) > 1:
+            reached, counters = map(_union, zip(*found))
+            if len(counters) <= 1 and all(it[0] == reached for it in found):
+                break
             self._owes_barrier = True
-            if (reached := _union(found)) != call.reached:
-                raise _Incomplete(frozenset[Parameter](self._summed[i] for i in reached))
+            if lags := call.draws and own[1] != counters[-1:]:
+                self.rng.write([self.rng.read()[0], counters[-1]])
+            if (lacking := {*reached} - {*call.reached}) or lags:
+                raise _Behind(frozenset[Parameter](self._summed[i] for i in lacking))
         if self.edited:
             self._compare_values()
         for region in regions:
             on_host = engine.memory.device.host_visible
             array = engine.memory.view(region) if on_host else engine.memory.download(region)
-            self._comm.all_reduce(array, "SUM")
+            self._comm.sum_in_rank_order(array, call.divisor)
             if not on_host:
                 engine.memory.write(region, array)
         return []
@@ -236,7 +241,7 @@ class Ranks:
         found = self._barrier(NO_SETTINGS, {}, (tuple(sorted(self.written)), resized))
         written, resized = [_union(column) for column in zip(*found)]
         self.written = set()
-        self._broadcast([model[i] for i in written if i not in resized])
+        broadcast(self._comm, [model[i] for i in written if i not in resized])
 
     def _barrier(
         self,
@@ -254,18 +259,6 @@ class Ranks:
         self.edited |= bool(edited)
         return items
 
-    def _broadcast(self, states: Sequence[Shared]) -> None:
-        """Gives every rank the values of rank 0, in one message."""
-        arrays = [state.read() for state in states]
-        parts = [array.reshape(-1).view(np.uint8) for array in arrays]
-        if not any(map(len, parts)):
-            return
-        message = parts[0] if len(parts) == 1 else np.concatenate(parts)
-        self._comm.broadcast(message)
-        received = np.split(message, np.cumsum([len(part) for part in parts[:-1]], dtype=int))
-        for state, array, part in zip(states, arrays, received) if self.rank else ():
-            state.write(part.view(array.dtype).reshape(array.shape))
-
 
 def start_graph(ranks: Ranks, group: StepGroup, naming: Naming, rng: State) -> None:
     """`naming` has the parameters of the graph and of the group's optimizer."""
@@ -279,6 +272,7 @@ def start_graph(ranks: Ranks, group: StepGroup, naming: Naming, rng: State) -> N
         ),
         "the optimizer's parameters": digest([keys[p] for p in group.optimizer.params]),
     }
+    ranks.rng = rng
     others = [rng, *group.optimizer.moments()]
     ranks.start(
         [SharedState(p.state) for p in keys], [*map(SharedState, others)], group.agreed, digests

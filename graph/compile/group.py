@@ -45,13 +45,15 @@ class Replicas(Protocol):
         summed: Sequence[Parameter],
         options: Mapping[str, object],
         waiting: Callable[[], int],
+        averages: bool,
     ) -> GradientTransform:
-        """The stage that sums their gradients of these parameters. Their `options` must be equal,
-        and so must their counts of `waiting` calls."""
+        """The stage that sums their gradients of these parameters, and if it `averages`, divides
+        by the number of all their calls. Their `options` must be equal, and so must their counts
+        of `waiting` calls."""
 
     def together(self, function: Callable[..., Any], *args: Any) -> Any:
-        """Makes a call that runs that stage. If others have gradients that it lacks, it calls
-        again, with a set of those parameters as one more argument."""
+        """Makes a call that runs that stage. If it lags behind the others, it calls again, with a
+        set of the parameters that only they have gradients for as one more argument."""
 
 
 def whole_number(given: Any, what: str) -> int:
@@ -117,11 +119,11 @@ class StepGroup(WaitingCalls):
         if optimizer:
             summed, cell = [*optimizer.params, *self._totals], self.calls.cell
             arguments = optimizer, summed, self.agreed, lambda: cell.value % accumulate
-            over_ranks = [replicas.all_reduce(*arguments)] if replicas else []
+            over_ranks = [replicas.all_reduce(*arguments, not weighting)] if replicas else []
             self.transforms = (
                 [weighting.multiply, self._sums, *over_ranks, weighting.divide]
                 if weighting
-                else [self._sums, partial(divide_by_calls, self._ranks), *over_ranks]
+                else [self._sums, *(over_ranks or [divide_by_calls])]
             )
             self.transforms.append(partial(apply_update, optimizer.members, check=check))
         self.updated = False
@@ -142,7 +144,7 @@ class StepGroup(WaitingCalls):
 
     def flush(self) -> None:
         self.updated = False
-        if self.accumulated or self._ranks > 1:  # another rank may have calls waiting
+        if self.accumulated or self.ranks > 1:  # another rank may have calls waiting
             self.run(self._flush)
 
     def plan(

@@ -96,7 +96,7 @@ class Planner:
             group.saved,
             self._rng,
             variant,
-            rank=group.rank,
+            place=(group.rank, group.ranks),
             check=self._check,
         )
         recorder.forward(lean=lean)

@@ -55,7 +55,7 @@ class Recorder:
     """Makes one trace. Call `forward`, then `backward` if there is one, then `finish`.
 
     `custom_specs` gives, by node, what each custom node is expected to return. Without it, the
-    nodes' `infer` is asked. `rank` sets this process's random streams apart from the others'.
+    nodes' `infer` is asked. `place` is this process's rank, and the number of ranks.
     """
 
     def __init__(
@@ -66,7 +66,7 @@ class Recorder:
         rng: State,
         variant: Variant,
         custom_specs: Mapping[int, Sequence[Spec]] | None = None,
-        rank: int = 0,
+        place: tuple[int, int] = (0, 1),
         check: bool = False,
     ) -> None:
         self.engine, self.variant, self.tracer = engine, variant, Tracer(engine)
@@ -74,8 +74,7 @@ class Recorder:
         self.walker = (_CheckedRecordingWalker if check else _RecordingWalker)(
             schedule, self.tracer, saved, rng, engine, custom_specs or {}
         )
-        for ctx in self.walker.contexts:
-            ctx.stream += rank * schedule.streams
+        self.walker.rank, self.walker.ranks = place
         self.updates: list[Launch] = []
         """Launches that change lasting state, which wait for `commit`."""
         self.updated: list[Parameter] = []

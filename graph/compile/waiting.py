@@ -26,7 +26,7 @@ class WaitingCalls:
         ranks: int,
     ) -> None:
         self.optimizer, self.accumulate, self._check = optimizer, accumulate, check
-        self.rank, self._ranks = rank, ranks
+        self.rank, self.ranks = rank, ranks
         self.calls = Counter()
         self.windows = [Window(), Window()]
         """After an even and an odd count of calls. A call fills in the other one before it runs,
@@ -75,7 +75,7 @@ class WaitingCalls:
             self.skipped,
             self.grad_norm,
             self.rank,
-            self._ranks,
+            self.ranks,
         )
 
     def _fits(self, record: Progress) -> bool:
@@ -106,7 +106,7 @@ class WaitingCalls:
         self.windows[record.calls & 1] = Window(frozenset(sums), frozenset(record.before))
         self._trainable = [record.trainable[p] for p in self.optimizer.params]
         self.skipped, self._check.norm = record.skipped, record.grad_norm
-        self._other_rank = bool(record.calls) and record[-2:] != (self.rank, self._ranks)
+        self._other_rank = bool(record.calls) and record[-2:] != (self.rank, self.ranks)
         self.calls.cell.value = record.calls
         self.resumed.changed()
 

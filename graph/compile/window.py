@@ -89,9 +89,9 @@ class SumOverCalls:
         return self._sums[parameter]
 
 
-def divide_by_calls(ranks: int, recorder: Recorder, grads: Gradients) -> Gradients:
-    """The stage that makes a mean of a sum over calls and ranks that all weigh the same."""
-    ctx, divisor = recorder.ctx, recorder.variant.calls * ranks
+def divide_by_calls(recorder: Recorder, grads: Gradients) -> Gradients:
+    """The stage that makes a mean of a sum over calls that all weigh the same."""
+    ctx, divisor = recorder.ctx, recorder.variant.calls
     if divisor <= 1:
         return grads
     return {p: ctx.map("divide", ctx.empty(*sum_spec(p)), t, divisor) for p, t in grads.items()}

@@ -76,6 +76,8 @@ class Walker:
         self._pass.storage, self._pass.checks = self._storage, self._checks
         self.commits_early = True
         """Whether forward's launches are committed before backward runs, or only after it."""
+        self.rank, self.ranks = 0, 1
+        """Ranks take turns at the random counter, as if one process made all their calls."""
         self.contexts = [
             Context(
                 node.op, engine, Saver(saved, node.label, index), self._pass, index, node.stream
@@ -217,11 +219,16 @@ class Walker:
         if self.schedule.draws or (training and self.schedule.streams):
             # Backward redraws the masks, from a copy that later steps cannot advance.
             own, rng = self.own, self._rng.on(self._storage)
-            self._pass.key = own.copy(own.empty((2,), INT64), rng)
+            key = self._pass.key = own.empty((2,), INT64)
+            if self.rank:
+                own.launch("arange", (turn := own.empty((2,), INT64),), (), (0, self.rank))
+                own.map("add", key, rng, turn)
+            else:
+                own.copy(key, rng)
             if any(map(any, self._needs)):
                 own.save(self._pass.key)
             counter = rng.narrow(0, 1, 1)
-            own.defer("map", (counter,), (counter,), (single("add", INT64, (None, 1)),))
+            own.defer("map", (counter,), (counter,), (single("add", INT64, (None, self.ranks)),))
 
     def _as_tensor(self, result: Any) -> Tensor:
         return (

@@ -77,8 +77,18 @@ class Evaluator:
         if self._weight is not None:
             self._weight.state.write(self._options.weight_of(args, kwargs))
         if graph.draws:
-            self._known.key.random_()
+            self._draw_key()
         return graph.run(inputs, leaves, self._undo)
+
+    def _draw_key(self) -> None:
+        """Ranks take turns at PyTorch's generator, as the calls of one process would. The counter
+        also has the call's place in its update, so no two ranks draw alike from any generators."""
+        key, ranks = self._known.key, self._ranks
+        rank, size = (ranks.rank, ranks.size) if ranks else (0, 1)
+        for turn in range(size):
+            (key if turn == rank else torch.empty_like(key)).random_()
+        if earlier := self._group.accumulated * size:  # the graph adds the rank
+            key.numpy()[1:] += earlier
 
     def _prepare(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]

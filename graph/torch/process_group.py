@@ -78,9 +78,7 @@ class TorchRanks(Ranks):
         return starts
 
     def mean(self, t: torch.Tensor) -> torch.Tensor:
-        array = t.detach().numpy().flatten()
-        self._comm.all_reduce(array, "SUM")
-        return torch.from_numpy(array / self.size).view(t.shape)
+        return torch.stack(self._comm.all_gather(t.detach().clone())).mean(0)
 
     def _start(self, trace: Trace, parameters: list[torch.Tensor]) -> None:
         modules = {it: trace.paths[id(it)] for it in trace.modules}

@@ -203,6 +203,18 @@ def other_ways_to_communicate_are_refused():
         compile_step(reduces, opt, comm=comm)(*batch(0))
 
 
+def has_the_bits_and_the_dropout_masks_of_accumulation():
+    def trained(turns, **options):
+        model = Model(seed=0, norm=lambda _: nn.Dropout(0.5))
+        step = compile_step(model, torch.optim.AdamW(model.parameters()), **options)
+        for update in range(2):
+            for turn in turns:
+                step(*batch(2 * update + turn))
+        return [*model.parameters(), torch.get_rng_state()]
+
+    assert all(map(torch.equal, trained([rank], comm=comm), trained([0, 1], accumulate=2)))
+
+
 def a_graph_takes_a_process_group_or_a_subgroup():
     only_the_last = dist.new_group([1])
     for group, members in [(comm, [0, 1]), (dist.new_group([0, 1]), [0, 1]), (only_the_last, [1])]:
@@ -228,6 +240,7 @@ if __name__ == "__main__":
         statistics_follow_rank_zero_and_all_skip_together()
         assigned_buffers_and_added_parameters_follow_rank_zero()
         a_line_search_sees_the_mean_loss()
+        has_the_bits_and_the_dropout_masks_of_accumulation()
         ranks_that_differ_are_told_so()
         later_differences_are_named()
         the_mean_by_weight_is_that_of_all_ranks_rows()

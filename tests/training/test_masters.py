@@ -101,8 +101,8 @@ def test_a_frozen_parameter_that_was_given_a_gradient_is_updated(kind):
     assert opt.state[p]["step"].read() == 3 and (p.data < 1).all()
 
 
-def started(kind=optim.AdamW, dtype="bfloat16", **options):
-    params = [Parameter(narrow(i, 5).astype(dtype), f"p{i}") for i in range(2)]
+def started(kind=optim.AdamW, dtype="bfloat16", frozen=None, **options):
+    params = [Parameter(narrow(i, 5).astype(dtype), f"p{i}", i != frozen) for i in range(2)]
     b, opt = builder(), kind(params, 1e-3)
     g = b.build(ops.sum((params[0] + params[1] * 2) * b.input("x")))
     return g, opt, g.compile(opt, **options)
@@ -123,12 +123,10 @@ def test_a_copy_and_a_file_go_on_with_the_same_bits(kind, tmp_path):
 
 
 def test_a_file_without_masters_gives_them_its_weights(tmp_path):
-    g, opt, step = started(dtype="float32")
-    opt.params[1].requires_grad = False
+    g, opt, step = started(dtype="float32", frozen=1)
     step(narrow(0, 5))
     graph.save(tmp_path / "run", g, opt)
-    *loaded, resumed = started()
-    loaded[1].params[1].requires_grad = False
+    *loaded, resumed = started(frozen=1)
     graph.load(tmp_path / "run", *loaded)
     step(narrow(1, 5)), resumed(narrow(1, 5))
     trained, frozen = loaded[1].state.values()
@@ -137,9 +135,7 @@ def test_a_file_without_masters_gives_them_its_weights(tmp_path):
 
 
 def test_a_file_loads_whichever_parameters_are_frozen(tmp_path):
-    runs = started(), started()
-    for (_, opt, _), frozen in zip(runs, (0, 1)):
-        opt.params[frozen].requires_grad = False
+    runs = started(frozen=0), started(frozen=1)
     runs[0][2](narrow(0, 5)), runs[1][2](narrow(1, 5))
     graph.save(tmp_path / "run", *runs[0][:2])
     graph.load(tmp_path / "run", *runs[1][:2])
@@ -157,7 +153,7 @@ def test_sums_over_calls_stay_in_float32(weighted):
         opt, weight = optim.SGD([p], 1), b.input("n") if weighted else None
         step = b.build(ops.sum(p * b.input("x"))).compile(opt, accumulate=3, weight=weight)
         for i in range(5):
-            step(narrow(i, 50), *[257 + i] * weighted)
+            step(x=narrow(i, 50), **({"n": 257 + i} if weighted else {}))
         step.flush()
         results.append(opt.state[p].get(MASTER, p.state).read())
     assert_same_bits(*results)
