@@ -14,6 +14,7 @@ from graph.core.op import Op
 from graph.core.registry import REGISTRY
 from graph.core.scope import open_scope
 from graph.engines.errors import GraphError
+from graph.engines.functions import evaluate_number
 from graph.engines.tensor import Tensor
 
 open_checkpoints: ContextVar[tuple[object, ...]] = ContextVar("open_checkpoints", default=())
@@ -162,6 +163,8 @@ class _NumberOp(Op):
             raise GraphError(f"{error}, on the sizes {operands}") from None
         if not isinstance(result, float) and not (type(result) is int and abs(result) < 2**63):
             raise GraphError(f"the sizes {operands} give a result that is no float and no int64")
+        if self._function is operator.pow and isinstance(result, float):
+            return evaluate_number("power", *operands)  # Python's has the platform's rounding
         return result
 
 

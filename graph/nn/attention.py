@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from math import sqrt
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,11 @@ from graph import ops
 from graph.core.leaves import apply
 from graph.core.parameter import Parameter
 from graph.core.value import Value
+from graph.engines.dtypes import FLOAT64
 from graph.engines.errors import GraphError
 from graph.engines.tensor import Shape
 from graph.nn.attention_weights import AttentionWeights, MergedMask
-from graph.nn.initialisation import Rng, generator
+from graph.nn.initialisation import Rng, generator, normal_draws
 from graph.nn.linear import Linear
 from graph.nn.module import Module
 from graph.nn.shapes import reshape_by
@@ -61,7 +63,7 @@ class MultiheadAttention(Module):
             return self._uniform(field, shape, (rows + columns) / 6, rng) if used else None
 
         def extra_row(field: str) -> Parameter:
-            return self._parameter(field, rng.normal(0, width**-0.5, (1, 1, width)))
+            return self._parameter(field, normal_draws(rng, (1, 1, width), FLOAT64) / sqrt(width))
 
         packed = self.kdim == self.vdim == width
         self.in_proj_weight = glorot("in_proj_weight", 3 * width, width, packed)

@@ -4,7 +4,7 @@ graph runs."""
 from __future__ import annotations
 
 from functools import reduce
-from math import inf
+from math import inf, sqrt
 from operator import add, and_
 from typing import Any
 
@@ -101,7 +101,7 @@ class AttentionWeights(Composite):
         dim = q.shape[2] // self.heads
         queries = q.reshape(*q.shape[:2], self.heads, dim).transpose(0, 2, 1, 3)
         keys = k.reshape(*k.shape[:2], self.heads, dim).transpose(0, 2, 3, 1)
-        scores = (queries * dim**-0.5) @ keys
+        scores = (queries * (1 / sqrt(dim))) @ keys
         seen = [ops.arange(k.shape[1]) <= ops.arange(q.shape[1])[:, None]] if self.causal else []
         if mask is not None and mask.dtype == BOOL:
             seen.append(mask)

@@ -8,7 +8,7 @@ from graph import ops
 from graph.core.value import Value
 from graph.engines.dtypes import widened
 from graph.engines.errors import GraphError
-from graph.nn.initialisation import Rng, generator
+from graph.nn.initialisation import Rng, generator, normal_draws
 from graph.nn.module import Module
 from graph.nn.signatures import also_takes
 from graph.ops.arguments import check_int
@@ -59,7 +59,7 @@ class Embedding(Module):
         if padding_idx is not None and not -rows <= check_int(padding_idx, what) < rows:
             raise GraphError(f"{what} {padding_idx} is out of range for {rows} embeddings")
         self.padding_idx = None if padding_idx is None else int(padding_idx) % rows
-        table = generator(rng).standard_normal(shape, widened(self._dtype))
+        table = normal_draws(generator(rng), shape, widened(self._dtype))
         if self.padding_idx is not None:
             table[self.padding_idx] = 0
         self.weight = self._parameter("weight", table)

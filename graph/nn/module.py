@@ -7,6 +7,7 @@ import reprlib
 import textwrap
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from math import sqrt
 from typing import Any, Self
 
 import numpy as np
@@ -313,7 +314,7 @@ class Module:
         """Uniform within 1 / sqrt(fan_in) of zero."""
         data = rng.random(shape, widened(self._dtype))
         data -= 0.5
-        data *= 2 / (fan_in or 1) ** 0.5
+        data *= 2 / sqrt(fan_in or 1)
         return self._parameter(field, data)
 
     def _named(self, value: Value) -> Value:

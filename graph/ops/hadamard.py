@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from math import sqrt
 from numbers import Real
 from typing import Any
 
@@ -36,7 +37,7 @@ class Hadamard(Composite):
         return x.spec
 
     def _scale(self, n: int) -> float:
-        return n**-0.5 if self.scale is None else self.scale
+        return sqrt(1 / n) if self.scale is None else self.scale
 
     def define(self, ctx: Context, x: Operand) -> Value:
         y: Value = x

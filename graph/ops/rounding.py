@@ -53,7 +53,7 @@ class RoundToDecimals(Composite):
 
     def infer(self, x: Tensor) -> Spec:
         dtype = INT64 if x.dtype == BOOL else x.dtype
-        most = int(np.log10((np.finfo if is_float(dtype) else np.iinfo)(dtype).max))
+        most = len(str(int((np.finfo if is_float(dtype) else np.iinfo)(dtype).max))) - 1
         if abs(self.decimals) > most:
             raise GraphError(f"decimals is {-most} to {most} for {dtype}, not {self.decimals}")
         return Spec(x.shape, dtype)
@@ -69,7 +69,7 @@ class RoundToDecimals(Composite):
         if self.decimals < 0:
             return round(x / float(scale)) * float(scale)
         # From this size on a product has no fraction to drop, and it may have overflowed.
-        scaled, whole_from = x * float(scale), 2.0 ** np.finfo(x.dtype).nmant
+        scaled, whole_from = x * float(scale), 1 / float(np.finfo(x.dtype).eps)
         return where(abs(scaled) < whole_from, round(scaled) / float(scale), x)
 
 

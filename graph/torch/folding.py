@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import reduce
 
 import torch
@@ -17,16 +18,30 @@ _SHAPE_ONLY = {
     *(aten.zeros_like, aten.ones_like, aten.full_like),
     *(aten.new_zeros, aten.new_ones, aten.new_full),
 }
+_SAME_EVERYWHERE = _SHAPE_ONLY | {
+    *(aten.zeros, aten.ones, aten.full, aten.eye, aten.scalar_tensor, aten._to_copy, aten.clone),
+    *(aten.tril, aten.triu, aten.where, aten.masked_fill, aten.cat, aten.stack, aten.index),
+}
+"""Common ops that only make or move floats."""
+
+Compute = Callable[[Call], list[torch.Tensor] | None]
 
 
-def fold_constants(program: Program, max_elements: float = MAX_ELEMENTS) -> Program:
-    """The results of the calls that it drops become constants. The program must be specialised."""
+def fold_constants(
+    program: Program, compute: Compute | None, max_elements: float = MAX_ELEMENTS
+) -> Program:
+    """The results of the calls that it drops become constants. The program must be specialised.
+
+    PyTorch's rounding differs between machines, so a call that may round goes to `compute` first.
+    """
     kept = []
     for call in program.calls:
         if call.op is WRITE_VIEW and _can_fold_write(call, max_elements):
             _fold_write(call)
         elif _can_fold(call, max_elements):
-            _fold(call)
+            results = compute(call) if compute and _may_round(call) else None
+            for var, t in zip(call.results, results or _in_pytorch(call)):
+                var.constant, var.call = t.to(var.dtype), None
         else:
             kept.append(call)
     return Program(program.inputs, kept, program.outputs).pruned()
@@ -44,15 +59,19 @@ def _can_fold(call: Call, max_elements: float) -> bool:
     return small and not tracked and all(it.constant is not None for it in read)
 
 
-def _fold(call: Call) -> None:
+def _may_round(call: Call) -> bool:
+    exact = call.op.is_view or call.op.overloadpacket in _SAME_EVERYWHERE
+    return not exact and any(it.dtype.is_floating_point for it in call.results)
+
+
+def _in_pytorch(call: Call) -> list[torch.Tensor]:
     args = map_vars(
         lambda it: (
             torch.zeros((), dtype=it.dtype).expand(it.shape) if it.constant is None else it.constant
         ),
         call.args,
     )
-    for var, t in zip(call.results, results_of(invoke(call.op, call.op, args), args, ())):
-        var.constant, var.call = t.to(var.dtype), None
+    return results_of(invoke(call.op, call.op, args), args, ())
 
 
 def _can_fold_write(call: Call, max_elements: float) -> bool:

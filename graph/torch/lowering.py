@@ -7,7 +7,10 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from graph import ops
+from graph.builder import Builder
 from graph.core.expansion import Operand
 from graph.core.scope import Scope, open_scope
 from graph.core.value import Literal, Value, open_checkpoints
@@ -21,6 +24,7 @@ from graph.torch.errors import Refused, Unsupported
 from graph.torch.fallback import run_in_pytorch
 from graph.torch.folding import fold_constants
 from graph.torch.many_axes import merge_axes
+from graph.torch.memory import tensor_of
 from graph.torch.operands import cast, constant_operand, known, leaf_operand, number_operand
 from graph.torch.program import Builtin, Call, Place, Program, Var, map_vars
 from graph.torch.rewrites import rewrite
@@ -69,9 +73,20 @@ class Lowering:
             number_operand(leaf) if var.is_number else leaf_operand(leaf, spec_of(var))
             for var, leaf in zip(program.inputs, leaves, strict=True)
         ]
-        return self.checks.attach(
-            self.run(rewrite(merge_axes(merge_writes(fold_constants(program)))), operands)
-        )
+        program = merge_axes(merge_writes(fold_constants(program, self.compute)))
+        return self.checks.attach(self.run(rewrite(program, self.compute), operands))
+
+    def compute(self, call: Call) -> list[torch.Tensor] | None:
+        """The results of a call on constants, from our own kernels, or None if they have none."""
+        lowering = Lowering("error")
+        lowering._decomposing = self._decomposing
+        try:
+            with lowering._at(Place()):
+                values = lowering._lower(call, _Values(), [True] * len(call.results))
+                arrays = Builder().build(*lowering.checks.attach(values)).forward()
+        except GraphError:
+            return None
+        return [*map(tensor_of, arrays if len(values) > 1 else [arrays])]
 
     def run(self, program: Program, operands: Sequence[Operand]) -> list[Operand]:
         """The outputs of a program, or of a part of one, for these inputs."""
@@ -164,7 +179,8 @@ class Lowering:
         program, inputs = decompose(self._with_floats(call, ()), definition)
         self._decomposing.append(call.op)
         try:
-            return self.run(fold_constants(program.pruned()), [values[it] for it in inputs])
+            program = fold_constants(program.pruned(), self.compute)
+            return self.run(program, [values[it] for it in inputs])
         finally:
             self._decomposing.pop()
 

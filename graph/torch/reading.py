@@ -40,7 +40,7 @@ def known_value(recorder: Recorder, t: torch.Tensor) -> torch.Tensor | None:
             lambda it: _number(env.evaluate_expr(it)) if is_expression(it) else it
         )
         with _disable_current_modes():
-            program = fold_constants(program, inf)
+            program = fold_constants(program, None, inf)
     return program.outputs[0].constant
 
 

@@ -57,8 +57,8 @@ def test_a_module_compiles_and_its_launches_match_its_signatures(module, arch):
     twin = launched()[module._replace(bits=96 - module.bits)]
     assert set(signatures) == {*launches, *twin}
     assert not re.search(r"\b(atom|red)\.", ptx)
-    # NVIDIA's float64 functions start from a flushed guess, which they then refine.
-    assert not re.search(r"(?<!\.approx)\.ftz", ptx)
+    # These are the marks of NVIDIA's maths library, and of rounding that is not IEEE's.
+    assert not re.search(r"\.(approx|full|ftz)\b|__internal_", ptx)
 
 
 def test_a_wrong_source_raises_with_its_file_and_line():

@@ -95,9 +95,31 @@ def test_zero_keeps_its_sign(name, dtype):
 
 
 @pytest.mark.parametrize("name", ["remainder", "hypot", "arctan2", "power"])
-def test_float32_pairs_of_any_size(name):
-    bits = np.random.default_rng(2).integers(0, 2**32, (2, 20_000), np.uint32)
-    assert_matches_reference(name, list(bits.view(np.float32)))
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_pairs_of_any_size(name, dtype):
+    drawn = np.random.default_rng(2).bytes(40_000 * dtype.itemsize)
+    pairs = np.frombuffer(drawn, dtype).reshape(2, -1)
+    assert_matches_reference(name, list(np.where(np.isnan(pairs), np.nan, pairs)))
+
+
+def test_float64_powers_are_accurate_up_to_overflow_and_exact_where_they_can_be():
+    rng = np.random.default_rng(3)
+    bases = np.concatenate([rng.uniform(0.5, 2, 2000), 1 + 2 ** rng.uniform(-52, 0, 2000)])
+    operands = [bases, rng.uniform(-708, 709, 4000) / np.log(bases)]
+    np.testing.assert_array_max_ulp(run(launch.native, "power", operands), np.power(*operands), 1)
+    whole = np.array([(a, n, a**n) for a in range(-20, 21) for n in range(13)], float).T.copy()
+    assert run(launch.native, "power", list(whole[:2])).tolist() == whole[2].tolist()
+    roots = np.arange(-1000.0, 1000)
+    assert run(launch.native, "cbrt", [roots * roots * roots]).tolist() == roots.tolist()
+
+
+def test_float64_angles_next_to_a_multiple_of_a_right_angle():
+    counts = np.round(2 ** np.random.default_rng(4).uniform(0, 50, 2000))
+    for name in ("sin", "cos", "tan"):
+        assert_matches_reference(name, [counts * (np.pi / 2)])
+    nearest_of_all = np.array([6381956970095103 * 2.0**797])
+    cosine = run(launch.native, "cos", [nearest_of_all])
+    np.testing.assert_array_max_ulp(cosine, np.array([-4.687165924254628e-19]), 2)
 
 
 @pytest.mark.parametrize("name", sorted(INTEGER_FORMULAS))

@@ -16,8 +16,8 @@ def rewritten(fn, *args, compare=assert_like_eager):
     """Checks a function against eager, and gives the calls that were lowered, by name."""
     programs, calls = [], {}
 
-    def spy(program):
-        programs.append(rewrite(program))
+    def spy(*given):
+        programs.append(rewrite(*given))
         return programs[-1]
 
     with mock.patch.object(lowering, "rewrite", spy):

@@ -74,7 +74,7 @@ def test_resizing(axes):
     modes += [{"mode": linear, "align_corners": True}]
     if axes == 2:
         modes += [{"mode": "bicubic", "align_corners": it} for it in (False, True)]
-        modes += [{"mode": it, "antialias": True} for it in ("bilinear", "bicubic")]
+        modes += [{"mode": it, "antialias": True} for it in ("bilinear", "bicubic", "lanczos")]
 
     def resized(x):
         sizes = {"size": (3, 8, 6)[:axes]}, {"scale_factor": (1.7, 0.7, 1.5)[:axes]}

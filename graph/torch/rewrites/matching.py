@@ -203,7 +203,7 @@ def _products(item: Any, most: int, depth: int) -> Iterator[_Parts]:
         for a, left, first in _products(args["self"], most, depth - 1):
             for b, right, second in _products(args["other"], most - len(left), depth - 1):
                 factors = _merged([*left, *[(var, sign * power) for var, power in right]])
-                yield a * b**sign, factors, [call, *first, *second]
+                yield a * (b if sign > 0 else 1 / b), factors, [call, *first, *second]
     elif op is aten.neg:
         for number, factors, calls in _products(args["self"], most, depth - 1):
             yield -number, factors, [call, *calls]

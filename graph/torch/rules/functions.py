@@ -134,7 +134,7 @@ def function(
     backward = _with_numbers_and_constants(backward, lowering.call.args["saved"])
     start, checks = Literal(None).serial, len(lowering.checks)
     given = [Operand(it.spec) for it in (*outputs, *outputs)]
-    results = lowering.run(fold_constants(backward), [*given, *saved])
+    results = lowering.run(fold_constants(backward, lowering.compute), [*given, *saved])
     op = _Function(name, given, results + lowering.checks.forget_since(checks), len(inputs), start)
     op.nests = nests
     return outputs_of(apply(op, *outputs, *inputs, *op.saved))

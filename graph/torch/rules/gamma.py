@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import cache
+from math import pi
 from typing import Any
 
 import ml_dtypes
@@ -12,6 +14,7 @@ from graph import ops
 from graph.core.expansion import Operand
 from graph.core.value import Value
 from graph.engines.dtypes import FLOAT64
+from graph.engines.functions import evaluate, evaluate_number
 from graph.torch.operands import cast, known
 from graph.torch.program import Var
 from graph.torch.rules.builtins import overwrite
@@ -21,6 +24,7 @@ from graph.torch.table import aten, rule, stand_in
 _TRIES = 8  # over 95% of proposals are accepted, so all of these fail less than once in 10**10
 _POINTS = 48  # of the quadrature for the gradient
 _REACH = 25.0  # it ends where the density has fallen by exp of this
+_LOG_TINY = evaluate_number("log", np.finfo(np.float64).tiny.item())
 
 
 def _log_gammas(alpha: Operand) -> Value:
@@ -42,6 +46,19 @@ def _digamma(x: Value) -> Value:
     return series - (1 / (x[..., None] + np.arange(6.0))).sum(-1)
 
 
+@cache
+def _gauss_legendre(n: int) -> tuple[np.ndarray, np.ndarray]:
+    """The points and weights, by Newton's method on the Legendre polynomial."""
+    x = -evaluate("cos", pi * (np.arange(n) + 0.75) / (n + 0.5))
+    for _ in range(5):
+        before, value = np.ones(n), x
+        for k in range(1, n):
+            before, value = value, ((2 * k + 1) * x * value - k * before) / (k + 1)
+        slope = n * (before - x * value) / (1 - x * x)
+        x = x - value / slope
+    return x, 2 / ((1 - x * x) * slope * slope)
+
+
 def _slope(alpha: Value, log_x: Value) -> Value:
     """How a draw x moves with alpha at a fixed quantile. It is the integral, over the nearer tail,
     of (log t - digamma(alpha)) * density(t) / density(x), taken in s = log(t / x)."""
@@ -50,7 +67,7 @@ def _slope(alpha: Value, log_x: Value) -> Value:
     above = ops.log1p(_REACH / x + ops.sqrt(2 * _REACH / x))
     steep = _REACH / abs(x - alpha)
     end = ops.where(x < alpha, -ops.minimum(below, steep), ops.minimum(above, steep))
-    points, weights = np.polynomial.legendre.leggauss(_POINTS)
+    points, weights = _gauss_legendre(_POINTS)
     s = end[..., None] * ((points + 1) / 2)
     density = ops.exp(alpha[..., None] * s - x[..., None] * ops.expm1(s))
     terms = ((log_x - _digamma(alpha))[..., None] + s) * density * (weights / 2)
@@ -60,7 +77,7 @@ def _slope(alpha: Value, log_x: Value) -> Value:
 @rule(aten._standard_gamma)
 def standard_gamma(alpha: Operand, result: Var) -> Value:
     fixed = cast(ops.stop_gradient(alpha), FLOAT64)
-    log_x = known(ops.maximum(_log_gammas(fixed), np.log(np.finfo(FLOAT64).tiny)))
+    log_x = known(ops.maximum(_log_gammas(fixed), _LOG_TINY))
     x = known(ops.maximum(ops.exp(log_x), float(ml_dtypes.finfo(alpha.dtype).tiny)))
     return overwrite(known(alpha * _slope(fixed, log_x)), x) if result.requires_grad else x
 

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
+from math import ceil, pi
 from typing import Any
 
 import numpy as np
-import torch
 
 from graph import ops
 from graph.core.expansion import Operand
 from graph.core.leaves import apply
 from graph.core.value import Value
 from graph.engines.dtypes import widened
+from graph.engines.functions import evaluate
 from graph.ops.interpolation import Interpolate
 from graph.torch.program import Var
 from graph.torch.rules.linear import require_floats
@@ -52,18 +54,55 @@ def _nearest_exact(x: Operand, sizes: Any, scales: list[Any], align_corners: boo
     return y
 
 
-def _filtered(op: Any, x: Operand, sizes: Any, scales: list[Any], align_corners: bool) -> Value:
-    """A filter works on each axis alone, so PyTorch's result for an identity matrix holds all of
-    its weights."""
+def _triangle(d: np.ndarray) -> np.ndarray:
+    return np.maximum(1 - d, 0)
+
+
+def _cubic(a: float, d: np.ndarray) -> np.ndarray:
+    """Keys's kernel, whose slope at a distance of 1 is `a`."""
+    near, far = ((a + 2) * d - (a + 3)) * d * d + 1, a * (((d - 5) * d + 8) * d - 4)
+    return np.where(d < 1, near, np.where(d < 2, far, 0))
+
+
+def _lanczos(d: np.ndarray) -> np.ndarray:
+    angle = pi * np.where(d == 0, 1, d)
+    lobes = 3 * evaluate("sin", angle) * evaluate("sin", angle / 3) / (angle * angle)
+    return np.where(d == 0, 1, np.where(d < 3, lobes, 0))
+
+
+def _filtered(
+    kernel: Callable[[np.ndarray], np.ndarray],
+    reach: int,
+    antialias: bool,
+    x: Operand,
+    sizes: Any,
+    scales: list[Any],
+    align_corners: bool,
+) -> Value:
+    """`kernel` gives the weight at a distance, which is zero from `reach` on. Beyond the edge, an
+    antialiasing filter has no taps, and any other repeats the last sample."""
     y: Value = x
+    dtype = widened(x.dtype)
     for axis in (3, 2):
-        old, new = x.shape[axis], sizes[axis - 2]
-        impulses = torch.from_numpy(np.eye(old, dtype=widened(x.dtype))).reshape(old, 1, 1, old)
-        matrix = op(impulses, (1, new), align_corners, None, scales[axis - 2]).numpy()[:, 0, 0].T
-        at = np.argsort(matrix == 0, 1, kind="stable")[:, : (matrix != 0).sum(1).max(initial=1)]
-        weights = np.take_along_axis(matrix, at, 1)
-        # A tap that only fills the table repeats the first, so it meets no further NaN.
-        taps = ops.take(y, np.where(weights == 0, at[:, :1], at), axis)
+        old, new, scale = x.shape[axis], sizes[axis - 2], scales[axis - 2]
+        if antialias and old == new:
+            continue
+        spacing = 1 / scale if scale else old / new
+        if align_corners:
+            spacing = (old - 1) / (new - 1) if new > 1 else 0
+        shift = 0.5 if antialias or not align_corners else 0
+        centres = spacing * (np.arange(new, dtype=dtype)[:, None] + shift) - shift
+        stretch = max(spacing, 1) if antialias else 1
+        side = ceil(reach * stretch)
+        at = np.floor(centres).astype(np.int64) + np.arange(1 - side, 1 + side)
+        weights = kernel(abs(at.astype(dtype) - centres) / stretch)
+        if antialias:
+            weights = np.where((at >= 0) & (at < old), weights, 0)
+            total = np.cumsum(weights, 1)[:, -1:]
+            weights /= np.where(total == 0, 1, total)
+        # A tap with no weight repeats the heaviest, so it meets no further NaN.
+        heaviest = np.take_along_axis(at, weights.argmax(1)[:, None], 1)
+        taps = ops.take(y, np.where(weights == 0, heaviest, at).clip(0, old - 1), axis)
         y = (taps * weights.reshape(*at.shape, *[1] * (3 - axis))).sum(axis + 1)
     return y
 
@@ -75,10 +114,10 @@ for _axes, _linear in enumerate(("linear", "bilinear", "trilinear"), 1):
         ("_upsample_nearest_exact", _nearest_exact),
     ]:
         rule(getattr(aten, f"{_name}{_axes}d"))(partial(_resize, _method))
-for _op in (
-    aten.upsample_bicubic2d,
-    aten._upsample_bilinear2d_aa,
-    aten._upsample_bicubic2d_aa,
-    aten._upsample_lanczos2d_aa,
-):
-    rule(_op)(partial(_resize, partial(_filtered, _op.default)))
+for _op, _method in [
+    (aten.upsample_bicubic2d, partial(_filtered, partial(_cubic, -0.75), 2, False)),
+    (aten._upsample_bilinear2d_aa, partial(_filtered, _triangle, 1, True)),
+    (aten._upsample_bicubic2d_aa, partial(_filtered, partial(_cubic, -0.5), 2, True)),
+    (aten._upsample_lanczos2d_aa, partial(_filtered, _lanczos, 3, True)),
+]:
+    rule(_op)(partial(_resize, _method))

@@ -11,6 +11,7 @@ from graph import ops
 from graph.core.expansion import Operand
 from graph.core.value import Value
 from graph.engines.dtypes import FLOAT32, FLOAT64, INT64, widened
+from graph.engines.functions import evaluate_number
 from graph.torch.errors import Unsupported
 from graph.torch.operands import cast, known
 from graph.torch.program import Var
@@ -32,7 +33,7 @@ def _fractions(shape: Any, dtype: Any = FLOAT32) -> Value:
 
 def exponentials(shape: Any, dtype: Any) -> Value:
     """With a mean of 1. None is zero, since Gumbel noise is their logarithm."""
-    return -ops.log1p(-ops.maximum(_fractions(shape, dtype), 2.0 ** (-6 * dtype.itemsize - 1)))
+    return -ops.log1p(-ops.maximum(_fractions(shape, dtype), math.ldexp(0.5, -6 * dtype.itemsize)))
 
 
 def _float_type(result: Var) -> Any:
@@ -79,7 +80,7 @@ def alpha_dropout(x: Operand, p: float, train: bool, shape: Any = None) -> Value
     if p == 1:
         return x * 0
     kept = ops.where(_fractions(shape or x.shape) >= p, x, _SELU_FLOOR)
-    return (kept - p * _SELU_FLOOR) * ((1 - p) * (1 + p * _SELU_FLOOR**2)) ** -0.5
+    return (kept - p * _SELU_FLOOR) * math.sqrt(1 / ((1 - p) * (1 + p * _SELU_FLOOR * _SELU_FLOOR)))
 
 
 @rule(aten.feature_alpha_dropout, aten.feature_alpha_dropout_)
@@ -141,7 +142,8 @@ def cauchy(x: Operand, median: float, sigma: float, result: Var) -> Value:
 
 @rule(aten.geometric)
 def geometric(x: Operand, p: float, result: Var) -> Value:
-    return replacing([x], ops.ceil(exponentials(x.shape, FLOAT64) / -math.log1p(-p)), result)
+    rate = -evaluate_number("log1p", -p)
+    return replacing([x], ops.ceil(exponentials(x.shape, FLOAT64) / rate), result)
 
 
 @rule(aten.bernoulli, scalars=("p",))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from math import inf, log, nan, pi, sqrt
+from math import inf, nan, pi, sqrt
 from typing import Any
 
 from graph import ops
@@ -19,6 +19,7 @@ from graph.torch.table import aten, prims, rule
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)  # B2, B4, ...
 _SHIFT = 10  # from here on, the asymptotic series of the gamma function are exact in float64
 _ERF_SLOPE = 2 / sqrt(pi)
+_LOG_ROOT_TWO_PI = 0.9189385332046728
 
 
 def _in_float64(function: Callable[[Value], Value]) -> Callable[[Operand], Value]:
@@ -45,7 +46,7 @@ def _lgamma(x: Value) -> Value:
         product = product * (small + k)
     w = ops.where(z < _SHIFT, z + _SHIFT, z)
     terms = [b / (2 * k * (2 * k - 1)) for k, b in enumerate(_BERNOULLI, 1)]
-    y = (w - 0.5) * ops.log(w) - w + log(2 * pi) / 2 + _polynomial(1 / (w * w), terms) / w
+    y = (w - 0.5) * ops.log(w) - w + _LOG_ROOT_TWO_PI + _polynomial(1 / (w * w), terms) / w
     y = ops.where((z == 1) | (z == 2), 0, y - ops.where(z < _SHIFT, ops.log(product), 0))
     y = ops.where(x > 0, y, ops.log(pi / abs(ops.sin(_angle(x)))) - y)
     return ops.where(ops.isinf(x), inf, y)
