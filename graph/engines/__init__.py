@@ -27,6 +27,6 @@ def default_engine() -> Engine:
 
 
 def provenance() -> dict[str, Any]:
-    """The `engine`, `device`, `isa` and `threads` of the engine that ran last, in any thread;
-    before that, what the native engine would use. Graphs and steps have their own."""
+    """The `engine`, `device`, `isa`, `threads` and `portable_bits` of the engine that ran last, in
+    any thread; before that, what the native engine would use. Graphs and steps have their own."""
     return dict(runs.latest or cpu_provenance())

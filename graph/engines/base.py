@@ -83,7 +83,8 @@ class Engine(ABC):
 
     @abstractmethod
     def provenance(self) -> dict[str, Any]:
-        """What runs the kernels: `engine`, `device`, `isa` and `threads`."""
+        """What runs the kernels: `engine`, `device`, `isa` and `threads`, and `portable_bits`,
+        which is True if it gives the same bits as every other machine that says so."""
 
     def machine(self) -> Machine:
         """Its settings at this moment. Another thread may change them, so whoever makes a plan asks

@@ -14,9 +14,18 @@ from graph.engines.kernels import KERNELS
 from graph.engines.launch import Launch, Machine, Operands
 from graph.engines.watch import Watched
 
+HAS_FMA = dict(zip(_kernels.ISAS, _kernels.ISA_HAS_FMA))
 
-def cpu_provenance() -> dict[str, Any]:
-    return {"engine": "native", "device": "cpu", "isa": _kernels.isa(), "threads": settings.threads}
+
+def cpu_provenance(threads: int | None = None, isa: str | None = None) -> dict[str, Any]:
+    threads, isa = threads or settings.threads, isa or _kernels.isa()
+    return {
+        "engine": "native",
+        "device": "cpu",
+        "isa": isa,
+        "threads": threads,
+        "portable_bits": HAS_FMA[isa],
+    }
 
 
 class NativeEngine(Engine):
@@ -60,8 +69,7 @@ class NativeEngine(Engine):
             raise BadIndexError(KERNELS[kernel].checks, *fault.args[:2]) from None
 
     def provenance(self) -> dict[str, Any]:
-        threads, isa = self._threads or settings.threads, self._isa or _kernels.isa()
-        return {"engine": "native", "device": "cpu", "isa": isa, "threads": threads}
+        return cpu_provenance(self._threads, self._isa)
 
     def machine(self) -> Machine:
         return self._threads or settings.threads, self._isa or _kernels.isa()

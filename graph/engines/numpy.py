@@ -31,4 +31,5 @@ class NumpyEngine(Engine):
             raise BadIndexError(KERNELS[kernel].checks, *map(int, fault.args)) from None
 
     def provenance(self) -> dict[str, Any]:
-        return {"engine": self.name, "device": "cpu", "isa": None, "threads": None}
+        facts = {"engine": self.name, "device": "cpu", "isa": None, "threads": None}
+        return facts | {"portable_bits": False}

@@ -14,7 +14,7 @@ from graph.verify.stress import StressEngine
 Facts = dict[str, Any]
 OUR_ENGINES: dict[str, type[Engine]] = {**ENGINES, StressEngine.name: StressEngine}
 _TEXTS = ("engine", "actual_engine", "device", "isa", "dtype", "fallback_reason")
-_KEYS = (*_TEXTS, "compute_capability", "threads", "emulated")
+_KEYS = (*_TEXTS, "compute_capability", "threads", "portable_bits", "emulated")
 
 
 class BadClaim(ValueError):

@@ -51,7 +51,7 @@ def test_a_step_is_one_graph_launch_and_frees_its_handles(emulator):
 def test_provenance_says_emulated(emulator):
     tiny_gpt("cuda").forward(**tokens(0))
     expected = {"engine": "cuda", "device": "emulated", "isa": "sm_80", "threads": None}
-    assert graph.provenance() == expected
+    assert graph.provenance() == expected | {"portable_bits": True}
 
 
 @pytest.mark.parametrize("change", [{"current_stream": lambda: 5}, {"index": 1}])

@@ -10,6 +10,7 @@ from support.rows import check_narrow_attention
 from graph.engines import _kernels, kernels
 from graph.engines.cuda.launches import LOWERINGS
 from graph.engines.errors import BadIndexError
+from graph.engines.native import HAS_FMA
 
 DTYPES = ("float32", "float64")
 KERNELS = [name for name, kernel in kernels.KERNELS.items() if not kernel.cpu_only]
@@ -46,7 +47,7 @@ def test_matmul_is_one_chain_of_fused_multiply_adds(gpu, dtype):
     for case in cases(matmuls, dtype):
         mirror.launch(case.kernel, case.outs, case.ins, case.params)
         launch.native(case.kernel, case.outs, case.ins, case.params)
-        if _kernels.isa() != "generic":
+        if HAS_FMA[_kernels.isa()]:
             np.testing.assert_array_equal(*mirror.whole(case.outs[0]))
     tiny = np.finfo(dtype).tiny
     out = np.ones((1, 1), dtype)

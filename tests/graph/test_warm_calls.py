@@ -21,6 +21,7 @@ import graph
 from graph import Builder, GraphError, ops, optim
 from graph.compile import cache
 from graph.engines import _kernels
+from graph.engines.native import HAS_FMA
 
 
 def python_calls(function):
@@ -147,9 +148,9 @@ def test_each_engine_has_its_own_threads_and_instruction_set():
     results = [special.forward(x), special.forward(x), step(x)]
     assert_same_bits(usual.forward(x), expected)
     assert_same_bits(results[1:], results[:1] * 2)
-    has_fma = _kernels.isa().startswith("avx")  # where the generic build rounds twice
-    assert (results[0] != expected).any() == has_fma
+    assert (results[0] != expected).any() == (HAS_FMA[_kernels.isa()] != HAS_FMA["generic"])
     ran = {"engine": "native", "device": "cpu", "isa": "generic", "threads": 3}
+    ran["portable_bits"] = HAS_FMA["generic"]
     assert special.provenance() == step.provenance() == ran
     assert usual.provenance() == graph.provenance() != ran
     with pytest.raises(GraphError, match="'sve9' is not available"):

@@ -1,7 +1,5 @@
 """The instruction sets against each other, on the launches that test the CUDA kernels."""
 
-import platform
-
 import numpy as np
 import pytest
 from support import launch
@@ -10,16 +8,13 @@ from support.kernel_cases import FAMILIES, cases
 from graph.engines import _kernels
 from graph.engines.dtypes import is_float
 from graph.engines.kernels import KERNELS
+from graph.engines.native import HAS_FMA
 
 BEST = _kernels.ISAS[0]
 # These neither multiply and add in one step, nor sum in an order that depends on the vector width.
 SAME_EVERYWHERE = {"reduce", "hadamard", "dropout", "accumulate", "pool2d", "pool2d_grad"}
 SAME_EVERYWHERE |= {"gather", "gather_grad", "scatter", "cumulate", "embedding", "embedding_grad"}
 SAME_WITH_FMA = SAME_EVERYWHERE | {"map", "matmul"}
-
-
-def has_fma(isa):
-    return isa != "generic" or platform.machine() not in ("x86_64", "AMD64")
 
 
 def results(family, dtype, isa):
@@ -41,7 +36,7 @@ def bits(x):
 @pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.__name__)
 def test_an_isa_agrees_with_the_best(isa, family, dtype):
     """One side takes the default that the fixture selects, and the other names its own."""
-    exact = SAME_WITH_FMA if has_fma(isa) else SAME_EVERYWHERE
+    exact = SAME_WITH_FMA if HAS_FMA[isa] else SAME_EVERYWHERE
     pairs = zip(results(family, dtype, None), results(family, dtype, BEST), strict=True)
     for (kernel, terms, got), (*_, want) in pairs:
         if not is_float(want.dtype):
@@ -62,7 +57,7 @@ def test_a_launch_runs_on_the_isa_that_it_names_and_leaves_the_default(isa, chos
     e, out = 2.0**-30, np.ones((1, 1))
     a, b = np.array([[-1, 1 + e]]), np.array([[1], [1 - e]])
     launch.native("matmul", [out], [a, b], [None], isa=chosen)
-    assert out.item() == (-e * e if has_fma(chosen) else 0)
+    assert out.item() == (-e * e if HAS_FMA[chosen] else 0)
     assert _kernels.isa() == isa
 
 

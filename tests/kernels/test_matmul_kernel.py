@@ -1,7 +1,6 @@
 """The matmul kernel: every element is one chain of sums in the order of k, on every path."""
 
 import itertools
-import platform
 
 import numpy as np
 import pytest
@@ -9,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from support import launch
 
 from graph.engines import _kernels
+from graph.engines.native import HAS_FMA
 from graph.engines.program import Program
 from graph.engines.tensor import Tensor
 
@@ -118,7 +118,7 @@ def test_products_are_fused_where_the_isa_can(isa, dtype):
     near_one = 1 + np.finfo(dtype).eps
     a = np.tile(np.array([-1, near_one], dtype), (9, 1))
     b = np.tile(np.array([[near_one * near_one], [near_one]], dtype), (1, 21))
-    fused = isa != "generic" or platform.machine() in ("aarch64", "arm64")
+    fused = HAS_FMA[isa]
     for rows, layout in itertools.product((1, 9), LAYOUTS.values()):
         assert_array_equal(multiply(a[:rows], layout(b)), np.finfo(dtype).eps ** 2 * fused)
 

@@ -62,7 +62,8 @@ class CudaEngine(Engine):
 
     def provenance(self) -> dict[str, Any]:
         gpu = self._gpu
-        return {"engine": self.name, "device": gpu.name, "isa": f"sm_{gpu.arch}", "threads": None}
+        facts = {"engine": self.name, "device": gpu.name, "isa": f"sm_{gpu.arch}", "threads": None}
+        return facts | {"portable_bits": True}
 
     def one_pass(self) -> AbstractContextManager[None]:
         return self._status.one_pass()
