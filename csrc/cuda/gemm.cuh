@@ -104,9 +104,9 @@ template <int N> DEVICE Panel<N> *shared_panels() {
     return panels;
 }
 
-/* tile[i][j] += the sum over k < inner of a(row i, k) * b(column j, k) */
+/* tile[i][j] += the sum over first <= k < inner of a(row i, k) * b(column j, k) */
 template <int N, class A, class B>
-DEVICE void block_gemm(Tile<N> &tile, const A &a, const B &b, Index inner) {
+DEVICE void block_gemm(Tile<N> &tile, const A &a, const B &b, Index inner, Index first = 0) {
     Panel<N> *panels = shared_panels<N>();
     PanelLoader<N> a_loader(a.runs_along_inner()), b_loader(b.runs_along_inner());
     auto fetch = [&](Index start) {
@@ -114,8 +114,8 @@ DEVICE void block_gemm(Tile<N> &tile, const A &a, const B &b, Index inner) {
         a_loader.fetch(a, start, inner, -PK_R(0));
         b_loader.fetch(b, start, inner, PK_R(0));
     };
-    fetch(0);
-    for (Index start = 0; start < inner; start += KC) {
+    fetch(first);
+    for (Index start = first; start < inner; start += KC) {
         __syncthreads();
         a_loader.store(panels[0]);
         b_loader.store(panels[1]);

@@ -77,9 +77,9 @@ KERNEL pool2d_kernel(const Status *status, BY_VALUE Pooling p, real *y, const re
         Index best = argmax(p, x, h, w);
         y[grid_thread()] = best < 0 ? -PK_INF : x[best];
     } else {
-        double sum = 0; /* a window may be a whole plane */
+        real sum = 0;
         each_input(p, h, w, [&](Index at) { sum += x[at]; });
-        y[grid_thread()] = (real)sum / divisor(p, h, w);
+        y[grid_thread()] = sum / divisor(p, h, w);
     }
 }
 

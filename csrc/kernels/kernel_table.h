@@ -144,14 +144,14 @@ KERNEL(hadamard, EVERY_ENGINE, FLOATS, OUT(y, T) IN(x, T | IN_PLACE) FLOAT(scale
  * each time; with `reverse`, time runs backward and h comes last. Where mask (time, batch) is false
  * the state stays as it was. For backward, `gates` gets the activations and `extra` (time, batch,
  * n) gets an LSTM's previous c, or the state's term of a GRU's last gate. */
-KERNEL(recurrence, CPU_ONLY, FLOATS,
+KERNEL(recurrence, EVERY_ENGINE, FLOATS,
        OUT(gates, T | OPTIONAL) OUT(extra, T | OPTIONAL) OUT(hs, T) OUT(last_c, T | OPTIONAL)
        IN(inputs, T | IN_PLACE) IN(weight, T) IN(bias, T | OPTIONAL) IN(h, T) IN(c, T | OPTIONAL)
        IN(mask, BOOLEAN | OPTIONAL) FLAG(reverse))
 
 /* gs (time, batch, n) is the gradient of the h after each time, and gh and gc are those of the last
  * state. dproducts is the gradient of a GRU's h @ weight.T; an LSTM's is dinputs. */
-KERNEL(recurrence_grad, CPU_ONLY, FLOATS,
+KERNEL(recurrence_grad, EVERY_ENGINE, FLOATS,
        OUT(dinputs, T) OUT(dproducts, T | OPTIONAL) OUT(dh, T) OUT(dc, T | OPTIONAL)
        IN(gates, T | IN_PLACE) IN(extra, T) IN(hs, T) IN(weight, T) IN(gs, T) IN(gh, T)
        IN(gc, T | OPTIONAL) IN(mask, BOOLEAN | OPTIONAL) FLAG(reverse))
@@ -169,9 +169,9 @@ KERNEL(dropout, EVERY_ENGINE, FLOATS,
 /* q (batch, queries, heads * dim), k (batch, keys, kv_heads * dim), v (batch, keys,
  * kv_heads * vdim). Each run of heads / kv_heads heads shares one head of k and v. mask and bias
  * are (batch, heads, queries, keys). A score is scale * q . k + bias, and a key is hidden where
- * mask is false or bias is -inf. stats is (batch, heads, queries, 2), and what it holds is up to
- * the engine. mask has any strides, and the floats but stats need unit stride only in their last
- * axis. key, p and stream are dropout's, over a tensor of the mask's shape. */
+ * mask is false or bias is -inf. stats (batch, heads, queries, 2) is the same on the CPU and CUDA,
+ * and NumPy leaves it zero. mask has any strides, and the floats but stats need unit stride only in
+ * their last axis. key, p and stream are dropout's, over a tensor of the mask's shape. */
 KERNEL(attention, EVERY_ENGINE, FLOATS,
        OUT(out, T | NARROW) OUT(stats, T) IN(q, T | NARROW) IN(k, T | NARROW) IN(v, T | NARROW)
        ATTENTION_OPTIONS)

@@ -1,4 +1,4 @@
-"""One direction of one layer of an LSTM or a GRU. A scan defines each, and the CPU fuses it."""
+"""One direction of one layer of an LSTM or a GRU. A scan defines each, and kernels fuse it."""
 
 from __future__ import annotations
 

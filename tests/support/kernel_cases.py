@@ -1,40 +1,14 @@
 """Launches of the kernels, at sizes that cross the edges of warps, tiles, spans and chunks."""
 
-from dataclasses import dataclass, field
 from itertools import cycle, product
 
 import numpy as np
+from support.launch_case import Case, Maker
+from support.tile_cases import attentions, convolutions, recurrences
 
 from graph.engines import _kernels, reference
 from graph.engines.dtypes import BOOL, DTYPES, INT64
 from graph.engines.program import ARITIES, Program, single
-
-
-@dataclass
-class Case:
-    """Operands are NumPy arrays, or views of them. One array may stand in two places."""
-
-    kernel: str
-    outs: list
-    ins: list
-    params: tuple = ()
-    private: list = field(default_factory=list)
-    """Outs whose contents may differ from engine to engine."""
-    then: "Case | None" = None
-
-
-class Maker:
-    def __init__(self, dtype):
-        self.dtype, self.rng = np.dtype(dtype), np.random.default_rng(0)
-
-    def normal(self, *shape):
-        return np.array(self.rng.standard_normal(shape), self.dtype)
-
-    def blank(self, *shape):
-        return np.full(shape, np.nan, self.dtype)
-
-    def integers(self, low, high, *shape):
-        return np.array(self.rng.integers(low, high, shape))
 
 
 def maps(m):
@@ -140,31 +114,6 @@ def norms(m):
             yield Case("batch_norm_grad", outs, [g, x, m.normal(c) + 5, m.normal(c), m.normal(c)])
 
 
-def attentions(m):
-    sizes = [(2, 2, 3, 5, 4, 3), (1, 2, 70, 131, 19, 8), (1, 1, 66, 20, 70, 67), (1, 1, 2, 0, 2, 2)]
-    for size, masking in product([*sizes, (1, 2, 1, 300, 3, 67)], (None, "mask", "bias")):
-        batch, heads, queries, keys, dim, vdim = size
-        scores, kv_heads = (batch, heads, queries, keys), 1 if masking == "bias" else heads
-        q = m.normal(batch, queries, heads * dim + 2)[..., 2:]
-        k, v = m.normal(batch, keys, kv_heads * dim), m.normal(batch, keys, kv_heads * vdim)
-        mask = bias = dbias = key = None
-        if masking:
-            seen, key = m.normal(batch, 1, queries, keys) > -0.5, np.array([5, 9])
-            seen[..., 1:2, :] = seen[..., :2] = seen[..., keys - 1 :] = False
-            k[:, 1:2] = v[:, 1:2] = np.nan
-        if masking == "mask":
-            mask = np.broadcast_to(seen, scores)
-        if masking == "bias":
-            bias = np.where(seen, m.normal(*scores), -np.inf)
-            dbias = m.blank(*scores[:3], keys + 1)[..., 1:]
-        params = heads, kv_heads, int(masking == "mask"), dim**-0.5, 0.25 if masking else 0.0, 3
-        out, stats = m.blank(batch, queries, heads * vdim), m.blank(*scores[:3], 2)
-        grads = [m.blank(*x.shape[:2], x.shape[2] + 1)[..., 1:] for x in (q, k, v)]
-        ins = [m.normal(*out.shape), q, k, v, stats, mask, bias, key]
-        grad = Case("attention_grad", [*grads, dbias], ins, params)
-        yield Case("attention", [out, stats], [q, k, v, mask, bias, key], params, [stats], grad)
-
-
 def indexings(m):
     for n, rows, width in [(0, 3, 2), (5, 1, 3), (70, 9, 37), (300, 200, 2), (17000, 2, 1)]:
         ids = m.integers(0, rows, n)
@@ -221,25 +170,6 @@ def sorts(m):
             yield Case("sort", [np.full((outer, k, inner), -1)], [values], flags)
 
 
-def convolutions(m):
-    for x, weight, y, params in [
-        ((0, 2, 3, 3), (2, 2, 1, 1), (3, 3), (1, 1, 0, 0, 1, 1, 1)),
-        ((2, 4, 7, 6), (6, 2, 3, 2), (4, 2), (2, 3, 1, 0, 1, 2, 2)),
-        ((3, 35, 20, 19), (34, 35, 2, 1), (20, 19), (1, 1, 1, 0, 1, 1, 1)),
-    ]:
-        g = m.normal(x[0], weight[0], *y)
-        ins = [m.normal(*x), m.normal(*weight), m.normal(weight[0]) if params[6] == 1 else None]
-        yield Case("conv2d", [m.blank(*g.shape)], ins, params)
-        yield Case("conv2d_dx", [m.blank(*x)], [g, ins[1]], params)
-        yield Case("conv2d_dw", [m.blank(*weight)], [g, ins[0]], params)
-    for kind, planes in product(range(5), (0, 9)):
-        x, params = m.normal(planes, 8, 7).round(), (kind, 3, 2, 2, 1, 1, 1, 1, 1 + (kind == 0), 5)
-        x[:1, 2, 2:5] = np.nan
-        y = planes, 5, 7
-        yield Case("pool2d", [m.blank(*y)], [x], params)
-        yield Case("pool2d_grad", [m.blank(*x.shape)], [m.normal(*y), None if kind else x], params)
-
-
 def updates(m):
     sizes = [3, 0, 4100, *range(50), 0]
     flags = tuple(int(n % 3 > 0) for n in sizes)
@@ -282,6 +212,7 @@ FAMILIES = [
     cumulations,
     sorts,
     convolutions,
+    recurrences,
     updates,
 ]
 

@@ -19,7 +19,7 @@ static conv_job complete_job(conv_job j, int max_threads, void *scratch) {
     const conv_plan *p = &j.plan;
     j.phases = p->h.phases * p->w.phases;
     j.threads = pk_threads_for(max_threads, conv_cycles(p) / (double)j.phases);
-    j.panel_splits = conv_panel_splits(p, p->tiles * p->group_blocks, j.threads);
+    j.panel_splits = conv_panel_splits(p, p->tiles.count * p->group_blocks, j.threads);
     scratch_allocator s = {scratch, 0};
     j.taps = scratch_alloc(&s, p->taps, sizeof(int64_t));
     j.in_weight = scratch_alloc(&s, p->taps, sizeof(int64_t));
@@ -69,7 +69,7 @@ static void pack_weights(void *context, int64_t panel, int worker) {
     }
 }
 
-static void compute_panel(const conv_job *j, const conv_thread_scratch *scratch, conv_tile tile,
+static void compute_panel(const conv_job *j, const conv_thread_scratch *scratch, pk_conv_tile tile,
                           int64_t panel) {
     const conv_plan *p = &j->plan;
     real bias[CONV_MAX_NR] = {0};
@@ -98,7 +98,7 @@ static void compute_tile(void *context, int64_t task, int worker) {
     const conv_plan *p = &j->plan;
     int64_t panel_split = task % j->panel_splits;
     int64_t group_block = task / j->panel_splits % p->group_blocks;
-    conv_tile tile = conv_tile_at(p, task / j->panel_splits / p->group_blocks);
+    pk_conv_tile tile = pk_conv_tile_at(p->tiles, task / j->panel_splits / p->group_blocks);
     const conv_thread_scratch scratch = conv_scratch_of_thread(p, j->thread_scratch, worker);
     conv_pad(p, scratch.padded, j->source, tile, group_block);
     for (int64_t phase = 0, end = 0; phase < j->phases; phase++) {
@@ -118,7 +118,7 @@ static pk_status run(conv_job j) {
         j.phase_ends[phase] = end;
     }
     pk_parallel(j.threads, p->group_blocks * p->panels, pack_weights, &j);
-    pk_parallel(j.threads, p->tiles * p->group_blocks * j.panel_splits, compute_tile, &j);
+    pk_parallel(j.threads, p->tiles.count * p->group_blocks * j.panel_splits, compute_tile, &j);
     return PK_OK;
 }
 

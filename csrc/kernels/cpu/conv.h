@@ -18,6 +18,7 @@
 
 #include "planes.h"
 #include "scratch.h"
+#include "shared/conv_order.h"
 
 typedef struct {
     window_steps h, w;
@@ -47,14 +48,10 @@ typedef struct {
      * group. Its output channels are divided into `panels` panels of `nr` lanes. */
     int groups_per_block, nr;
     int64_t group_blocks, panels;
-    /* A tile is up to `tile_images` whole images of the result, or up to `tile_rows` of one. */
-    int64_t tile_images, tile_rows, tile_pixels, tiles_per_image, tiles;
+    pk_conv_tiling tiles;
+    int64_t tile_pixels;                           /* at most */
     int64_t row_pitch, image_pitch, channel_pitch; /* of the padded source, in reals */
 } conv_plan;
-
-typedef struct {
-    int64_t image, images, row, rows;
-} conv_tile;
 
 /* The operands of the product at the top of this file. */
 typedef struct {
@@ -81,23 +78,16 @@ int64_t conv_list_taps(const conv_plan *plan, int64_t phase, int64_t *in_source,
 /* Lists a phase's pixels, as offsets in the padded source and in one panel of the interleaved
  * result. Returns how many there are. */
 #define conv_list_pixels PK_SYMBOL(conv_list_pixels)
-int64_t conv_list_pixels(const conv_plan *plan, conv_tile tile, int64_t phase, int64_t *in_source,
-                         int64_t *in_result);
+int64_t conv_list_pixels(const conv_plan *plan, pk_conv_tile tile, int64_t phase,
+                         int64_t *in_source, int64_t *in_result);
 
 /* Copies what a tile reads of a group block's source into `padded`, with zeros for the padding. */
 #define conv_pad PK_SYMBOL(conv_pad)
-void conv_pad(const conv_plan *plan, real *padded, real *source, conv_tile tile,
+void conv_pad(const conv_plan *plan, real *padded, real *source, pk_conv_tile tile,
               int64_t group_block);
 
 #define conv_gemm PK_SYMBOL(conv_gemm)
 void conv_gemm(const conv_plan *plan, conv_gemm_operands operands);
-
-static inline conv_tile conv_tile_at(const conv_plan *p, int64_t index) {
-    int64_t image = index / p->tiles_per_image * p->tile_images;
-    int64_t row = index % p->tiles_per_image * p->tile_rows;
-    return (conv_tile){image, imin(p->tile_images, p->batch - image), row,
-                       imin(p->tile_rows, p->h.result - row)};
-}
 
 /* A panel's planes, in an array that has `length` elements for each output channel. Panels are
  * numbered across all group blocks. */
@@ -112,7 +102,7 @@ static inline planes conv_panel(const conv_plan *p, int64_t panel, real *array, 
 
 /* The same, cut to a tile's rows in its n-th image. */
 static inline planes conv_panel_rows(const conv_plan *p, int64_t panel, real *result,
-                                     conv_tile tile, int64_t n) {
+                                     pk_conv_tile tile, int64_t n) {
     int64_t area = p->h.result * p->w.result;
     planes rows =
         conv_panel(p, panel, result + (tile.image + n) * p->groups * p->out_channels * area, area);

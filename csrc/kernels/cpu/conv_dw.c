@@ -3,9 +3,6 @@
  * changes no bit. */
 #include "conv.h"
 
-/* A large weight gets few batch splits, and its many panels keep the threads busy instead. */
-enum { MAX_BATCH_SPLITS = 64, MAX_PARTIAL_BYTES = 1 << 20 };
-
 typedef struct {
     conv_plan plan;
     real *g, *x, *dweight;
@@ -18,16 +15,11 @@ typedef struct {
 } conv_dw_job;
 
 static conv_dw_job make_job(const pk_conv2d_dw_args *args) {
-    conv_dw_job j = {.g = args->g->data,
-                     .x = args->x->data,
-                     .dweight = args->dweight->data,
-                     .batch_splits = MAX_BATCH_SPLITS};
+    conv_dw_job j = {.g = args->g->data, .x = args->x->data, .dweight = args->dweight->data};
     j.plan = conv_make_plan(args->x, args->g, args->dweight, CONV_PARAMS(args), false);
     const conv_plan *p = &j.plan;
     int64_t size = p->group_blocks * p->panels * p->taps * p->nr;
-    while (j.batch_splits > 1 &&
-           (j.batch_splits > p->tiles || j.batch_splits * size * sizeof(real) > MAX_PARTIAL_BYTES))
-        j.batch_splits /= 2;
+    j.batch_splits = pk_conv_splits(p->tiles.count, p->groups * p->out_channels, p->taps);
     j.threads = pk_threads_for(args->threads, conv_cycles(p));
     j.panel_splits = conv_panel_splits(p, j.batch_splits * p->group_blocks, j.threads);
     scratch_allocator s = {args->scratch, 0};
@@ -49,10 +41,11 @@ static void sum_batch_split(void *context, int64_t task, int worker) {
     int64_t panel_split = task % j->panel_splits;
     int64_t group_block = task / j->panel_splits % p->group_blocks;
     int64_t batch_split = task / j->panel_splits / p->group_blocks;
-    int64_t first = p->tiles * batch_split / j->batch_splits;
+    int64_t first = p->tiles.count * batch_split / j->batch_splits;
     const conv_thread_scratch scratch = conv_scratch_of_thread(p, j->thread_scratch, worker);
-    for (int64_t index = first; index < p->tiles * (batch_split + 1) / j->batch_splits; index++) {
-        conv_tile tile = conv_tile_at(p, index);
+    for (int64_t index = first; index < p->tiles.count * (batch_split + 1) / j->batch_splits;
+         index++) {
+        pk_conv_tile tile = pk_conv_tile_at(p->tiles, index);
         conv_pad(p, scratch.padded, j->x, tile, group_block);
         int64_t pixels =
             conv_list_pixels(p, tile, 0, scratch.source_offsets, scratch.result_offsets);

@@ -1,10 +1,6 @@
 /* The implicit GEMM of conv.h, in micro-tiles whose sums stay in registers. */
 #include "conv.h"
 
-/* A block of up to CONV_KC terms keeps its part of b in L1. Each block is summed from zero, in
- * order, so a result's bits depend on the number of terms and not on where the result lies. */
-enum { CONV_KC = VEC_BYTES == 64 ? 192 : 320 };
-
 /* A micro-tile needs a general register for each row, and a vector register for each sum. */
 enum { CONV_MR = 8, CONV_MR_TWO_VECTORS = VEC_BYTES == 64 ? CONV_MR : 6 };
 
@@ -47,8 +43,9 @@ VEC_INLINE void macrokernel(const conv_gemm_operands *p, conv_micro_tile t) {
     if (row < p->m) microkernel(p, row, (int)(p->m - row), t);
 }
 
+/* Each block of terms keeps its part of b in L1. It is summed from zero, and then added to c. */
 void conv_gemm(const conv_plan *plan, conv_gemm_operands p) {
-    int64_t left = p.k, kc = ceil_div(left, imax(ceil_div(left, CONV_KC), 1));
+    int64_t left = p.k, kc = pk_conv_block(left);
     do {
         p.k = imin(kc, left);
         if (plan->groups_per_block > 1)

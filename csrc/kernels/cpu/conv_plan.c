@@ -1,10 +1,6 @@
 /* Cuts a convolution into tiles, and lays out each tile's source for the GEMM. */
 #include "conv.h"
 
-/* A tile's source should leave most of L2 free, and it needs enough pixels to amortise reading the
- * weights. */
-enum { SOURCE_BYTES = 128 << 10, MIN_TILE_PIXELS = 96, MAX_TILE_PIXELS = 1024 };
-
 static conv_axis make_axis(int64_t source, int64_t result, int64_t taps, window_steps window,
                            bool backward) {
     const int64_t stride = window.stride, padding = window.padding;
@@ -50,16 +46,10 @@ static void choose_lanes(conv_plan *p) {
 }
 
 static void choose_tiles(conv_plan *p) {
-    int64_t height = p->h.result, width = p->w.result;
-    int64_t fit = SOURCE_BYTES / (int64_t)sizeof(real) / (p->in_channels * p->groups_per_block);
-    fit = fit / p->h.step / p->w.step * p->h.phases * p->w.phases;
-    int64_t pixels = imin(imax(fit, MIN_TILE_PIXELS), MAX_TILE_PIXELS);
-    int64_t rows = ceil_div(height, ceil_div(height * width, pixels));
-    p->tile_rows = imin(round_up(rows, p->h.phases), height);
-    p->tiles_per_image = ceil_div(height, p->tile_rows);
-    p->tile_images = imax(imin(pixels / (height * width), p->batch), 1);
-    p->tiles = ceil_div(p->batch, p->tile_images) * p->tiles_per_image;
-    p->tile_pixels = p->tile_images * p->tile_rows * width;
+    const int64_t pixels = pk_conv_tile_pixels(p->groups, p->in_channels, p->out_channels,
+                                               p->h.phases * p->w.phases, p->h.step * p->w.step);
+    p->tiles = pk_conv_cut(p->batch, p->h.result, p->w.result, pixels, p->h.phases);
+    p->tile_pixels = p->tiles.images * p->tiles.rows * p->w.result;
 }
 
 conv_plan conv_make_plan(const pk_tensor *source, const pk_tensor *result, const pk_tensor *weight,
@@ -73,9 +63,9 @@ conv_plan conv_make_plan(const pk_tensor *source, const pk_tensor *result, const
     choose_lanes(&p);
     choose_tiles(&p);
     p.row_pitch = source_extent(&p.w, p.w.result) * p.groups_per_block;
-    p.image_pitch = source_extent(&p.h, p.tile_rows) * p.row_pitch;
+    p.image_pitch = source_extent(&p.h, p.tiles.rows) * p.row_pitch;
     /* An odd number of cache lines, or one pixel's channels could all compete for one cache set. */
-    p.channel_pitch = (ceil_div(p.tile_images * p.image_pitch, LINE_REALS) | 1) * LINE_REALS;
+    p.channel_pitch = (ceil_div(p.tiles.images * p.image_pitch, LINE_REALS) | 1) * LINE_REALS;
     return p;
 }
 
@@ -105,8 +95,8 @@ int64_t conv_list_taps(const conv_plan *p, int64_t phase, int64_t *in_source, in
     return count * p->in_channels;
 }
 
-int64_t conv_list_pixels(const conv_plan *plan, conv_tile tile, int64_t phase, int64_t *in_source,
-                         int64_t *in_result) {
+int64_t conv_list_pixels(const conv_plan *plan, pk_conv_tile tile, int64_t phase,
+                         int64_t *in_source, int64_t *in_result) {
     const conv_plan p = *plan; /* a copy, which the stores below cannot alias */
     int64_t top = phase / p.w.phases, left = phase % p.w.phases, count = 0;
     int64_t cols = ceil_div(p.w.result - left, p.w.phases);
@@ -142,7 +132,7 @@ VEC_INLINE void overrun_copy(real *to, const real *from, int64_t count) {
     if (i < count) vec_store(to + i, vec_load_part(from + i, (int)(count - i)));
 }
 
-void conv_pad(const conv_plan *plan, real *padded, real *source, conv_tile tile,
+void conv_pad(const conv_plan *plan, real *padded, real *source, pk_conv_tile tile,
               int64_t group_block) {
     const conv_plan p = *plan;
     int64_t height = p.h.source, width = p.w.source, area = height * width;

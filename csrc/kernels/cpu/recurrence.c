@@ -18,26 +18,6 @@ static void describe(const recurrence *r, int64_t step, gemm_block *p) {
         p->addends[p->n_addends++] = (matrix){args->bias->data, 0, 1};
 }
 
-/* Each activation has a short loop of its own, so that many of its iterations overlap. */
-static void lstm_row(int64_t n, const real *sums, real *gates, real *c, real *h) {
-    EACH_LANE for (int64_t j = 0; j < 2 * n; j++) gates[j] = pk_sigmoid(sums[j]);
-    EACH_LANE for (int64_t j = 2 * n; j < 3 * n; j++) gates[j] = pk_tanh(sums[j]);
-    EACH_LANE for (int64_t j = 3 * n; j < 4 * n; j++) gates[j] = pk_sigmoid(sums[j]);
-    const real *input = gates, *forget = gates + n, *candidate = gates + 2 * n;
-    EACH_LANE for (int64_t j = 0; j < n; j++) c[j] = forget[j] * c[j] + input[j] * candidate[j];
-    EACH_LANE for (int64_t j = 0; j < n; j++) h[j] = gates[3 * n + j] * pk_tanh(c[j]);
-}
-
-static void gru_row(int64_t n, const real *inputs, const real *products, real *gates,
-                    const real *previous, real *h) {
-    EACH_LANE for (int64_t j = 0; j < 2 * n; j++) gates[j] = pk_sigmoid(inputs[j] + products[j]);
-    real *candidate = gates + 2 * n;
-    EACH_LANE for (int64_t j = 0; j < n; j++) candidate[j] =
-        pk_tanh(inputs[2 * n + j] + gates[j] * products[2 * n + j]);
-    EACH_LANE for (int64_t j = 0; j < n; j++) h[j] =
-        candidate[j] + gates[n + j] * (previous[j] - candidate[j]);
-}
-
 static void cell(const recurrence *r, int64_t step, int64_t row) {
     const arguments *args = r->args;
     const int64_t t = time_of(r, step), n = r->width;
@@ -46,15 +26,8 @@ static void cell(const recurrence *r, int64_t step, int64_t row) {
     real *products = r->work + row * r->cols;
     real *gates = args->gates->data ? row_at(args->gates, t, row) : products;
     real *c = args->c->data ? (real *)args->last_c->data + row * n : NULL;
-    if (extra) copy_reals(extra, c ? c : products + 2 * n, n);
-    if (is_padding(args->mask, t, row)) {
-        copy_reals(h, previous, n);
-        memset(gates, 0, r->cols * sizeof(real));
-    } else if (c) {
-        lstm_row(n, products, gates, c, h);
-    } else {
-        gru_row(n, row_at(args->inputs, t, row), products, gates, previous, h);
-    }
+    pk_cell(n, is_padding(args->mask, t, row), gates, extra, h, c, products,
+            row_at(args->inputs, t, row), previous);
 }
 
 static recurrence plan(const arguments *args, scratch_allocator *scratch) {

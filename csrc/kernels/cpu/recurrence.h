@@ -9,7 +9,9 @@
 #include "matmul.h"
 #include "ranges.h"
 #include "scratch.h"
-#include "shared/formula_parts.h"
+
+#define EACH_UNIT(j, begin, end) EACH_LANE for (int64_t j = begin; j < end; j++)
+#include "shared/cells.h"
 
 enum {
     CACHED_ELEMENTS = (256 << 10) / sizeof(real), /* of the matrix: half of a small L2 cache */

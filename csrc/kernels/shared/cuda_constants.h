@@ -11,6 +11,9 @@ CUDA_CONSTANT(ATTENTION_TILE, 64)   /* queries, keys or output columns in a bloc
 CUDA_CONSTANT(HADAMARD_CHUNK, 2048) /* elements that a block transforms in shared memory */
 CUDA_CONSTANT(SORT_TILE, 64)        /* elements that are sorted by counting, before any merge */
 
+CUDA_CONSTANT(CONV_MAX_SPLITS, PK_CONV_MAX_SPLITS)
+CUDA_CONSTANT(CONV_SPLIT_BYTES, PK_CONV_SPLIT_BYTES)
+
 /* Mixing the key costs more than drawing for one element, so a thread draws for several. */
 CUDA_CONSTANT(DROPOUT_PER_THREAD, 4)
 

@@ -23,4 +23,17 @@ enum {
     PK_NORM_BLOCK_ROWS = 32,
 };
 
+/* A convolution adds blocks of products, and its weight's gradient also tiles of pixels and splits
+ * of the tiles: see conv_order.h. On a CPU a block's weights stay in L1, and a tile's source leaves
+ * most of L2 free but has enough pixels to amortise reading the weights. */
+enum {
+    PK_CONV_BLOCK = 192,
+    PK_CONV_SOURCE_BYTES = 128 << 10,
+    PK_CONV_MIN_PIXELS = 96,
+    PK_CONV_MAX_PIXELS = 1024,
+    PK_CONV_MAX_SPLITS = 64,
+    PK_CONV_SPLIT_BYTES = 1 << 20, /* for the partial sums of all splits */
+    PK_CONV_LANE_BYTES = 64,       /* these sizes count channels as padded to vectors this wide */
+};
+
 #endif

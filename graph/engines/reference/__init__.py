@@ -15,12 +15,25 @@ from graph.engines.reference import (
     lines,
     map,
     matmul,
+    recurrence,
     rows,
     updates,
 )
 from graph.engines.reference.narrow import with_narrow_operands
 
-_MODULES = attention, dropout, hadamard, images, indexing, lines, map, matmul, rows, updates
+_MODULES = (
+    attention,
+    dropout,
+    hadamard,
+    images,
+    indexing,
+    lines,
+    map,
+    matmul,
+    recurrence,
+    rows,
+    updates,
+)
 
 _WIDE = by_position(function for module in _MODULES for function in module.KERNELS)
 KERNELS = {name: with_narrow_operands(_TABLE[name], run) for name, run in _WIDE.items()}

@@ -1,10 +1,19 @@
 """For each kernel, a function that adds its grids to a `Lowering`. It takes that, and then the
 launch's arguments by their names in the kernel table."""
 
-from graph.engines.cuda.launches import attention, images, indexing, lines, programs, rows, updates
+from graph.engines.cuda.launches import (
+    attention,
+    images,
+    indexing,
+    lines,
+    programs,
+    recurrence,
+    rows,
+    updates,
+)
 from graph.engines.kernels import by_position
 
-_MODULES = attention, images, indexing, lines, programs, rows, updates
+_MODULES = attention, images, indexing, lines, programs, recurrence, rows, updates
 
 LOWERINGS = by_position(function for module in _MODULES for function in module.LOWERINGS)
 """Functions `(lowering, outs, ins, params)`, which check the launch first."""

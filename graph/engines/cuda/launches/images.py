@@ -7,14 +7,13 @@ from typing import Any
 
 from graph.engines.cuda.launches.programs import tiling
 from graph.engines.cuda.launches.rows import CHUNK, reduce, sum_rows
-from graph.engines.cuda.lowering import WARP, Lowering, ceil_div
+from graph.engines.cuda.lowering import CONSTANTS, WARP, Lowering, ceil_div
 from graph.engines.errors import GraphError
 from graph.engines.modes import ReduceKind
 from graph.engines.tensor import Tensor, row_major
 from graph.engines.windows import window_axes
 
 _TILES = (64, 32)
-_MAX_PARTIALS = 1 << 22  # elements of scratch for a weight's gradient, unless it is itself larger
 
 
 def _as(t: Tensor, *shape: int) -> Tensor:
@@ -54,7 +53,9 @@ def conv2d(
 def conv2d_dx(
     to: Lowering, dx: Tensor, g: Tensor, weight: Tensor, groups: int, **window: int
 ) -> None:
-    size, tiles = tiling(to, groups, weight.shape[1], _pixels(dx), _TILES)
+    axes = [(n, axis.stride) for n, axis in zip(dx.shape[2:], window_axes(**window))]
+    phases, pixels = prod(map(min, axes)), dx.shape[0] * prod(ceil_div(*axis) for axis in axes)
+    size, tiles = tiling(to, phases * groups, weight.shape[1], pixels, _TILES)
     problem = _convolution(dx, weight, g, groups, **window)
     to.blocks("conv.conv2d_dx", g.dtype, tiles, problem, size, dx, g, weight)
 
@@ -62,15 +63,16 @@ def conv2d_dx(
 def conv2d_dw(
     to: Lowering, dweight: Tensor, g: Tensor, x: Tensor, groups: int, **window: int
 ) -> None:
-    # Few weights make few tiles, so the pixels are split too: by the shapes alone, not by the GPU.
-    chunks = max(min(ceil_div(_pixels(g), CHUNK), _MAX_PARTIALS // dweight.size), 1)
-    partials = dweight if chunks == 1 else to.scratch((chunks, dweight.size), g.dtype)
+    # At least pk_conv_splits of conv_order.h. The kernels leave the others unused.
+    fit = CONSTANTS["CONV_SPLIT_BYTES"] // dweight.nbytes
+    splits = max(min(CONSTANTS["CONV_MAX_SPLITS"], fit, g.shape[0] * g.shape[2]), 1)
+    partials = dweight if splits == 1 else to.scratch((splits, dweight.size), g.dtype)
     rows, columns = dweight.shape[0] // groups, prod(dweight.shape[1:])
-    size, tiles = tiling(to, chunks * groups, rows, columns, _TILES)
-    problem, pixels = _convolution(x, dweight, g, groups, **window), ceil_div(_pixels(g), chunks)
-    to.blocks("conv.conv2d_dw", g.dtype, tiles, problem, size, partials, g, x, pixels)
-    if chunks > 1:
-        sum_rows(to, dweight, partials)
+    size, tiles = tiling(to, splits * groups, rows, columns, _TILES)
+    problem = _convolution(x, dweight, g, groups, **window)
+    to.blocks("conv.conv2d_dw", g.dtype, tiles, problem, size, partials, g, x)
+    if splits > 1:
+        to.threads("conv.add_splits", g.dtype, dweight.size, problem, dweight, partials)
 
 
 def _pooling(
