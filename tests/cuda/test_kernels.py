@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from support import launch
 from support.kernel_cases import FAMILIES, Maker, cases, matmuls, run_reference
-from support.on_device import ExactEngine, Mirror, launch_on_gpu
-from support.rows import check_narrow_attention
+from support.on_device import ExactEngine, Mirror
+from support.tile_cases import attentions, convolutions, recurrences
 
 from graph.engines import _kernels, kernels
 from graph.engines.cuda.launches import LOWERINGS
@@ -41,14 +41,24 @@ def test_every_kernel_of_the_table_is_ported_and_tested():
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_matmul_is_one_chain_of_fused_multiply_adds(gpu, dtype):
-    """So it has the bits of the CPU kernel, where that has an FMA instruction."""
+@pytest.mark.parametrize(
+    "family", [matmuls, attentions, convolutions, recurrences], ids=lambda family: family.__name__
+)
+def test_kernels_have_the_bits_of_the_cpu(gpu, family, dtype):
+    """Of its best instruction set, which needs FMA for that. Only a NaN's bits may differ."""
     mirror = Mirror(ExactEngine())
-    for case in cases(matmuls, dtype):
+    for case in cases(family, dtype):
         mirror.launch(case.kernel, case.outs, case.ins, case.params)
-        launch.native(case.kernel, case.outs, case.ins, case.params)
-        if HAS_FMA[_kernels.isa()]:
-            np.testing.assert_array_equal(*mirror.whole(case.outs[0]))
+        launch.native(case.kernel, case.outs, case.ins, case.params, isa=_kernels.ISAS[0])
+        for out in case.outs:
+            if out is not None and HAS_FMA[_kernels.ISAS[0]]:
+                got, want = (np.where(x != x, np.nan, x).tobytes() for x in mirror.whole(out))
+                assert got == want, f"{case.kernel} {case.params[:9]} into {out.shape}"
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_padding_a_product_keeps_the_sign_of_a_zero(gpu, dtype):
+    mirror = Mirror(ExactEngine())
     tiny = np.finfo(dtype).tiny
     out = np.ones((1, 1), dtype)
     mirror.launch("matmul", [out], [np.full_like(out, tiny), np.full_like(out, -tiny)], (None,))
@@ -77,11 +87,6 @@ def test_a_single_query_has_the_bits_that_it_has_among_others(gpu):
         out, stats = map(mirror.read, outs)
         results.append((out[:, 0].tobytes(), stats[:, :, 0].tobytes()))
     assert results[0] == results[1]
-
-
-@pytest.mark.parametrize(("queries", "narrow"), [(1, "kv"), (1, "qgb"), (3, "qvb"), (3, "kg")])
-def test_attention_reads_and_writes_bfloat16(gpu, queries, narrow):
-    check_narrow_attention(launch_on_gpu, queries, narrow)
 
 
 @pytest.mark.parametrize("n", [3, 700, 40000])

@@ -3,15 +3,7 @@
 import numpy as np
 import pytest
 from support import launch
-from support.rows import (
-    FLOATS,
-    assert_close,
-    assert_same_bits,
-    attention,
-    check_narrow_attention,
-    native,
-    normal,
-)
+from support.rows import FLOATS, assert_close, assert_same_bits, attention, native, normal
 
 pytestmark = pytest.mark.usefixtures("isa")
 BOTH = pytest.mark.parametrize("run", [native(), launch.numpy], ids=["native", "numpy"])
@@ -145,9 +137,3 @@ def test_a_cache_of_fixed_capacity_changes_no_bit_whatever_its_rest_holds(dtype,
 def test_a_later_tile_may_see_earlier_keys():
     args = *operands("float32", 1, 70, 70, 1, 4, 4), 1, False, np.eye(70, dtype=bool)[::-1]
     assert_close(attention(native(), *args), attention(launch.numpy, *args))
-
-
-@pytest.mark.parametrize("queries", [1, 35])
-@pytest.mark.parametrize("narrow", [*"qkvgb", "kv", "qkvgb"])
-def test_bfloat16_operands_give_the_float32_results_rounded_once(queries, narrow):
-    check_narrow_attention(native(), queries, narrow)

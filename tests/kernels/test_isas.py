@@ -15,6 +15,8 @@ BEST = _kernels.ISAS[0]
 SAME_EVERYWHERE = {"reduce", "hadamard", "dropout", "accumulate", "pool2d", "pool2d_grad"}
 SAME_EVERYWHERE |= {"gather", "gather_grad", "scatter", "cumulate", "embedding", "embedding_grad"}
 SAME_WITH_FMA = SAME_EVERYWHERE | {"map", "matmul"}
+SAME_WITH_FMA |= {"attention", "attention_grad", "recurrence", "recurrence_grad"}
+SAME_WITH_FMA |= {"conv2d", "conv2d_dx", "conv2d_dw"}
 
 
 def results(family, dtype, isa):

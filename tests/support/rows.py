@@ -6,8 +6,6 @@ import numpy as np
 import pytest
 from support import launch
 
-from graph.engines.dtypes import BFLOAT16, widened
-
 FLOATS = pytest.mark.parametrize("dtype", ["float32", "float64"])
 
 
@@ -69,29 +67,14 @@ def attention(run, q, k, v, g, heads, causal=False, mask=None, p=0.0, group=1, s
     """Gives out, dq, dk and dv, and after them the gradient of a float mask."""
     out, *grads = (poisoned(x.shape, x.dtype) for x in (g, q, k, v))
     scores = len(q), heads, q.shape[1], k.shape[1]
-    stats, bias, dbias = poisoned((*scores[:3], 2), widened(q.dtype)), None, None
+    stats, bias, dbias = poisoned((*scores[:3], 2), q.dtype), None, None
     if mask is not None and mask.dtype == bool:
         mask = np.broadcast_to(mask, scores)
     elif mask is not None:
-        bias = mask if mask.dtype == BFLOAT16 else mask.astype(stats.dtype)
-        mask, bias, dbias = None, np.broadcast_to(bias, scores), poisoned(scores, stats.dtype)
+        mask, bias = None, np.broadcast_to(mask.astype(q.dtype), scores)
+        dbias = poisoned(scores, q.dtype)
     scale = max(q.shape[2] // heads, 1) ** -0.5 if scale is None else scale
     key, params = np.array([7, 3]) if p else None, (heads, heads // group, int(causal), scale, p, 5)
     run("attention", [out, stats], [q, k, v, mask, bias, key], params)
     run("attention_grad", [*grads, dbias], [g, q, k, v, stats, mask, bias, key], params)
     return (out, *grads) if dbias is None else (out, *grads, dbias)
-
-
-def check_narrow_attention(run, queries, narrow):
-    """With those of q, k, v, g and the bias whose first letters are in `narrow` in bfloat16, each
-    result is that of float32, rounded once. Two heads share k and v."""
-    shapes = (1, queries, 2 * 37), (1, 70, 37), (1, 70, 83), (1, queries, 2 * 83), (queries, 70)
-    ins = [normal(seed, shape, "float32") for seed, shape in enumerate(shapes)]
-    ins[4][:, :65:2] = ins[4][:, :3] = -np.inf
-    ins = [x.astype(BFLOAT16) if name in narrow else x for name, x in zip("qkvgb", ins)]
-    got, want = (
-        attention(run, *operands, 2, True, bias, 0.2, group=2)
-        for *operands, bias in (ins, [x.astype("float32") for x in ins])
-    )
-    for x, wide in zip(got, want, strict=True):
-        assert np.isfinite(wide).all() and x.tobytes() == wide.astype(x.dtype).tobytes()

@@ -8,7 +8,8 @@ from support.launch_case import Case
 
 def attentions(m):
     sizes = [(2, 2, 3, 5, 4, 3), (1, 2, 70, 131, 19, 8), (1, 1, 66, 20, 70, 67), (1, 1, 2, 0, 2, 2)]
-    for size, masking in product([*sizes, (1, 2, 1, 300, 3, 67)], (None, "mask", "bias")):
+    sizes += [(1, 2, 1, 300, 3, 67), (1, 1, 1, 70, 37, 150)]
+    for size, masking in product(sizes, (None, "mask", "bias")):
         batch, heads, queries, keys, dim, vdim = size
         scores, kv_heads = (batch, heads, queries, keys), 1 if masking == "bias" else heads
         q = m.normal(batch, queries, heads * dim + 2)[..., 2:]
