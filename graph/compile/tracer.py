@@ -36,6 +36,7 @@ class Tracer(Engine):
     def __init__(self, target: Engine) -> None:
         self.arena, self.memory = target.arena, _PlannedMemory(target.arena)
         self.target: Engine = target.target if isinstance(target, Tracer) else target
+        self.fallbacks = target.fallbacks
         self.leases = False
         """Whether each buffer will be an arena block of its own, and not part of a workspace."""
         self.instructions: list[Launch] = []

@@ -102,13 +102,19 @@ class CustomOp(BuildsGradients):
         _check_not_freed(operands)
         outputs = []
         for result, what in self._results(returned):
-            array = engine.memory.as_array(result, what)
+            array = self._as_array(engine, result, what)
             weak = array.dtype.kind == "f" and not has_own_dtype(result)  # Python floats
             dtype = float_type(*operands) if weak else held_as(array.dtype)
             outputs.append(engine.memory.upload(array, dtype, saver.label))
         if first_run:
             saver.release()
         return outputs
+
+    def _as_array(self, engine: Engine, returned: Any, what: str) -> Any:
+        array = engine.memory.as_array(returned, what)
+        if engine.device != "cpu" and isinstance(array, np.ndarray):
+            engine.fallbacks.add(f"{self.name} ran on the host")
+        return array
 
     def _results(self, returned: Any) -> list[tuple[Any, str]]:
         """Each thing that forward returned, and what an error would call it."""
@@ -140,7 +146,7 @@ class CustomOp(BuildsGradients):
             if grads[position] is None:
                 array = np.broadcast_to(np.zeros((), dtype), shape)
             else:
-                array = engine.memory.as_array(grads[position], what)
+                array = self._as_array(engine, grads[position], what)
             if array.shape != shape:
                 raise GraphError(f"{what} has shape {array.shape}, but that input has {shape}")
             results.append(engine.memory.upload(array, dtype, saver.label))

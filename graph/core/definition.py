@@ -51,7 +51,10 @@ class Composite(Op):
         return self.narrow and self._has_kernels(ctx, FLOAT32)
 
     def implementation(self, ctx: Context) -> Op:
-        return self if self._has_kernels(ctx, widened(ctx.spec.dtype)) else ByDefinition(self)
+        if self._has_kernels(ctx, widened(ctx.spec.dtype)):
+            return self
+        ctx.engine.fallbacks.add(f"{self.name} ran by its definition")
+        return ByDefinition(self)
 
     def _has_kernels(self, ctx: Context, dtype: np.dtype) -> bool:
         return all(ctx.engine.supports(kernel, dtype) for kernel in self.kernels)

@@ -32,7 +32,7 @@ class Sample:
 
 
 Samples = Callable[[np.random.Generator], Iterable[Sample]]
-Tolerance = Literal["elementwise", "accumulating"]
+Tolerance = Literal["elementwise", "accumulating", "model"]
 
 
 @dataclass(frozen=True)

@@ -66,6 +66,8 @@ class Engine(ABC):
         engine = weakref.proxy(self)
         self.memory = Memory(arena, lambda *launch: engine.launch(*launch))
         self.location = self.memory.device.location
+        self.fallbacks: set[str] = set()
+        """For reports: a sentence for each op that ran in another way than by its kernels."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has an empty arena of its own."""

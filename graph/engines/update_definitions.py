@@ -41,6 +41,7 @@ def _expanded(engine: Engine, launch: Launch) -> Iterator[Launch]:
     if kernel not in DEFINITIONS or engine.supports(kernel, widened(launch.outs[0].dtype)):
         yield launch
         return
+    engine.fallbacks.add(f"{kernel} ran by its definition")
     for part in DEFINITIONS[kernel](launch, lambda n: engine.memory.empty(n, FLOAT64, label)):
         yield replace(part, label=label, phase=launch.phase, definition=kernel)
 

@@ -177,7 +177,7 @@ def _rotary_twin(
     positions = torch.arange(x.shape[-2]) if positions is None else positions
     angles = positions[..., None, None] * base ** (-torch.arange(pairs).double() / pairs)
     layout, axis = ((heads, pairs, 2), -1) if interleaved else ((heads, 2, pairs), -2)
-    turned = torch.complex(*x.unflatten(-1, layout).unbind(axis)) * torch.exp(1j * angles)
+    turned = torch.complex(*x.double().unflatten(-1, layout).unbind(axis)) * torch.exp(1j * angles)
     return torch.stack([turned.real, turned.imag], axis).flatten(-3).to(x.dtype)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from graph.executor import Graph
 from graph.verify.callables import BatchFunction, Observed, evaluate, graph_function
-from graph.verify.diff import BITWISE, Diff, compare, mismatch
+from graph.verify.diff import Diff, compare, mismatch
 from graph.verify.engine_under_test import check_seed
 from graph.verify.layouts import (
     CANONICAL,
@@ -23,7 +23,14 @@ from graph.verify.layouts import (
 from graph.verify.provenance import Profile, default_profile, find_profile
 from graph.verify.report import Report, Reports, Result, add_note, attempt
 from graph.verify.run_sample import Arrays, is_float, widened
-from graph.verify.tolerances import TOLERANCES, Limits, limits
+from graph.verify.tolerances import (
+    ROUNDED_SAVES,
+    TOLERANCES,
+    UNROUNDED_INPUTS,
+    Limits,
+    Tolerance,
+    limits,
+)
 
 _GRADIENT = "gradient of "
 Bounds = Callable[[str], Limits]
@@ -75,8 +82,12 @@ class InvarianceError(AssertionError):
         self.report = report
 
 
-def _add_rows(
-    result: Result, diffs: dict[str, Diff], configs: tuple[str, str], transform: str, place: str
+def add_rows(
+    result: Result,
+    diffs: dict[str, Diff],
+    configs: tuple[str, str],
+    transform: str,
+    place: str = "",
 ) -> None:
     for tensor, diff in diffs.items():
         gradient = tensor.removeprefix(_GRADIENT) if tensor.startswith(_GRADIENT) else None
@@ -87,15 +98,17 @@ def _add_rows(
         result.details.setdefault("rows", []).append(row._asdict() | {"configs": [*configs]})
 
 
+def limit_of(output: str, row: Limits) -> Tolerance:
+    return row.gradient if output.startswith(_GRADIENT) else row.forward
+
+
 def _diffs(workload: Workload, got: Arrays, want: Arrays, bounds: Bounds | None) -> dict[str, Diff]:
     diffs = {}
     for name in {**want, **got}:
         if name not in got or name not in want:
             diffs[name] = mismatch("only one side has this output")
             continue
-        limit = BITWISE
-        if bounds is not None:
-            limit = bounds(name).gradient if name.startswith(_GRADIENT) else bounds(name).forward
+        limit = None if bounds is None else limit_of(name, bounds(name)).over(want[name])
         diff = compare(got[name], want[name], limit)
         if not diff.ok and got[name].shape == want[name].shape:
             tokens = enumerate(zip(got[name], want[name]))
@@ -122,7 +135,7 @@ def check_invariance(
             add_note(result, f"{place}{name} has no finite value")
         for config in configs:
             diffs = _diffs(workload, evaluate(function, workload, config, seed), want, None)
-            _add_rows(result, diffs, (config.name, CANONICAL.name), config.transform, place)
+            add_rows(result, diffs, (config.name, CANONICAL.name), config.transform, place)
     except BrokenKeys as problem:
         result.faults.append(f"{place}{config.name}: {problem}")
 
@@ -142,16 +155,14 @@ def check_accuracy(
 
     want = evaluate(in_float64, workload, CANONICAL, 0)
     diffs = _diffs(workload, got, want, bounds)
-    _add_rows(result, diffs, (CANONICAL.name, "float64 reference"), "precision", "")
+    add_rows(result, diffs, (CANONICAL.name, "float64 reference"), "precision")
     return want
 
 
-def _check_reference(
-    result: Result, got: Arrays, want: Arrays, dtypes: dict[str, str], itself: bool
-) -> None:
+def _check_reference(result: Result, got: Arrays, want: Arrays, itself: bool) -> None:
     """A reference that is no more precise than the function would repeat its rounding."""
     for name in [name for name in want if name in got and is_float(got[name])]:
-        wider = want[name].itemsize > got[name].itemsize or dtypes[name] == "bfloat16"
+        wider = want[name].itemsize > got[name].itemsize
         if not wider and (itself or want[name].itemsize < 8):
             problem = "is the function itself, in" if itself else "is only"
             result.faults.append(f"{name}: the reference {problem} {want[name].dtype}")
@@ -183,7 +194,11 @@ def check_batch_invariance(
     contract = None if profile is None else find_profile(profile)
     label = name or str(getattr(function, "__name__", type(function).__name__))
     plain = graph_function(function) if isinstance(function, Graph) else function
-    call = Observed(plain, provenance, one_engine=contract is not None)
+    call = Observed(plain, provenance, contract)
+    if isinstance(function, Graph) and contract and contract.strict:
+        held = {p.dtype.name for p in function.schedule.parameters.values() if is_float(p)}
+        if held and contract.dtype not in held:
+            call.observer.fallbacks.add(f"the graph's parameters are {', '.join(sorted(held))}")
 
     def invariant(result: Result) -> None:
         check_invariance(result, call, workload, configs, seed)
@@ -194,6 +209,8 @@ def check_batch_invariance(
 
     def bounds(output: str) -> Limits:
         dtype = call.dtypes[output]
+        if dtype == "bfloat16":  # what a function saves cannot be seen
+            dtype = ROUNDED_SAVES if workload.floats <= {dtype} else UNROUNDED_INPUTS
         return limits(dtype if dtype in TOLERANCES else "float64", tolerance)
 
     def accuracy(result: Result) -> None:
@@ -202,7 +219,7 @@ def check_batch_invariance(
         want = check_accuracy(result, got, reference, workload, bounds)
         if reference == function:
             add_note(result, "the reference is the function itself: only rounding is measured")
-        _check_reference(result, got, want, call.dtypes, itself=reference == function)
+        _check_reference(result, got, want, itself=reference == function)
 
     same = attempt(label, invariant)
     close = None if reference is None else attempt(label, accuracy)

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 
 from arena import devices
 from graph.engines import observing
+from graph.engines.dtypes import kind_of
 from graph.executor import Graph
 from graph.verify.claims import BadClaim, engine_facts, function_facts, read_claims
 from graph.verify.layouts import Batch, BrokenKeys, Config, Keyed, Workload
-from graph.verify.provenance import Observer
+from graph.verify.provenance import Observer, Profile
 from graph.verify.run_sample import Arrays, as_tuple, gradients
+from graph.verify.torch_subject import as_numpy
 
 BatchFunction = Callable[[Batch], Any]
 """Returns an array (rows, time, ...) of any library, a `Keyed`, or a dict or tuple of them."""
@@ -62,16 +65,11 @@ def _library(array: Any) -> str:
 
 
 def _on_host(array: Any) -> np.ndarray:
-    """A NumPy copy, since the function may reuse its buffer. bfloat16 widens exactly to float32."""
-    if type(array) is np.ndarray and array.dtype.kind in "fiub":
-        return array.copy()
-    if _library(array) == "torch":
-        array = array.detach().cpu()
-        array = (array.float() if "bfloat16" in str(array.dtype) else array).numpy()
-    array = np.array(devices.to_host(array))
-    if array.dtype.name == "bfloat16":
-        return array.astype(np.float32)
-    if array.dtype.kind not in "fiub":
+    """A NumPy copy, since the function may reuse its buffer."""
+    if type(array) is not np.ndarray:
+        array = as_numpy(array) if _library(array) == "torch" else devices.to_host(array)
+    array = np.array(array)
+    if kind_of(array.dtype) not in "fiub":
         raise TypeError(f"the function must return arrays of real numbers, not {array.dtype}")
     return array
 
@@ -95,24 +93,30 @@ def _facts(array: Any) -> dict[str, Any]:
 
 class Observed:
     """A function whose calls leave evidence: the engines of any graphs that a call ran, else the
-    library of its outputs. `provenance` is asked after each call, for what only the function's
-    author can see."""
+    library of its outputs, and under a strict profile for Triton its launches. `provenance` is
+    asked after each call, for what only the function's author can see."""
 
     def __init__(
         self,
         function: BatchFunction,
         provenance: Callable[[], Mapping[str, Any]] | None,
-        one_engine: bool,
+        profile: Profile | None,
     ) -> None:
-        """With `one_engine`, it is a fallback if the parts of one call run in different places."""
-        self._function, self._provenance, self._one_engine = function, provenance, one_engine
+        """With a `profile`, it is a fallback if the parts of one call run in different places."""
+        self._function, self._provenance, self._profile = function, provenance, profile
         self.observer = Observer()
         self.dtypes: dict[str, str] = {}
         """By output."""
         self.bad_claim: BadClaim | None = None
 
     def __call__(self, batch: Batch) -> dict[str, Any]:
-        with observing() as engines:
+        profile, triton = self._profile, None
+        strict = profile is not None and profile.strict
+        if profile and strict and profile.family == "triton":
+            from graph.verify.triton_launches import TritonLaunches
+
+            triton = TritonLaunches()
+        with observing() as engines, triton.watching() if triton else nullcontext():
             outputs = _named(self._function(batch))
         arrays = {k: x.values if isinstance(x, Keyed) else x for k, x in outputs.items()}
         dtypes = {
@@ -127,9 +131,17 @@ class Observed:
             raise
         floats = [name for name, dtype in dtypes.items() if "float" in dtype]
         places = [*map(engine_facts, reversed(engines))]
-        places = places or [_facts(arrays[name]) for name in floats or arrays]
-        for seen in places if self._one_engine else places[:1]:
-            facts = function_facts(claims, seen, ran_a_graph=bool(engines))
+        launched = triton.facts if triton else {}
+        places = places or [_facts(arrays[name]) | launched for name in floats or arrays]
+        fallbacks = self.observer.fallbacks
+        fallbacks.update(*[engine.fallbacks for engine in engines])
+        if profile and strict:
+            fallbacks |= {f"{k} is {dtypes[k]}" for k in floats if dtypes[k] != profile.dtype}
+        if triton:
+            self.observer.launches += triton.count
+            fallbacks |= triton.fallbacks({name: arrays[name] for name in floats})
+        for seen in places if profile else places[:1]:
+            facts = function_facts(claims, seen, bool(engines), strict)
             # Among the facts, so that one call in another precision counts as a fallback.
             self.observer.saw(facts | {"floats": sorted({dtypes[name] for name in floats})})
         return outputs

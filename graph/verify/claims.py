@@ -8,13 +8,16 @@ from typing import Any
 
 from graph.engines import ENGINES
 from graph.engines.base import Engine
-from graph.verify.provenance import compute_capability
+from graph.engines.cuda import CudaEngine
+from graph.verify.provenance import compute_capability, on_host
 from graph.verify.stress import StressEngine
 
 Facts = dict[str, Any]
 OUR_ENGINES: dict[str, type[Engine]] = {**ENGINES, StressEngine.name: StressEngine}
 _TEXTS = ("engine", "actual_engine", "device", "isa", "dtype", "fallback_reason")
 _KEYS = (*_TEXTS, "compute_capability", "threads", "portable_bits", "emulated")
+_NO_CREDIT = {"dtype", "emulated", "fallback_reason"}
+"""Claims that never help a run to pass."""
 
 
 class BadClaim(ValueError):
@@ -41,19 +44,15 @@ def read_claims(given: Any) -> Facts:
     return claims
 
 
-def _on_host(device: Any) -> bool:
-    return "cpu" in str(device).lower()
-
-
 def overruled(claims: Facts, seen: Facts) -> Facts:
     """Both together. If they disagree, only what was seen counts, and the run is a fallback."""
     seen = {key: fact for key, fact in seen.items() if fact is not None}
     if capability := compute_capability(seen):
         seen["compute_capability"] = capability
     disputed = {key: seen[key] for key in claims if key in seen and claims[key] != seen[key]}
-    if "device" in disputed and _on_host(claims["device"]) == _on_host(seen["device"]):
+    if "device" in disputed and on_host(claims["device"]) == on_host(seen["device"]):
         del disputed["device"]  # a device has many names
-    if _on_host(seen.get("device")) and "compute_capability" in claims:
+    if on_host(seen.get("device")) and "compute_capability" in claims:
         disputed["compute_capability"] = "the CPU"
     disputed.pop("fallback_reason", None)
     if not disputed:
@@ -64,22 +63,30 @@ def overruled(claims: Facts, seen: Facts) -> Facts:
 
 def engine_facts(engine: Engine) -> Facts:
     """Its `provenance`, but it has a built-in engine's name only if it is one, and a GPU only if
-    its memory is there."""
+    its memory is there: the one that the driver names."""
     claims, seen = read_claims(engine.provenance()), {}
     if "device" in claims and engine.memory.device.location == "cpu":
         seen["device"] = "cpu"
+    if isinstance(engine, CudaEngine):
+        driver = CudaEngine.provenance(engine)
+        seen |= {"device": driver["device"], "isa": driver["isa"]}
     if not isinstance(engine, OUR_ENGINES.get(claims.get("engine", ""), Engine)):
         bases = [name for name, kind in OUR_ENGINES.items() if isinstance(engine, kind)]
         seen["engine"] = bases[-1] if bases else "another engine"
     return overruled(claims, seen)
 
 
-def function_facts(claims: Facts, seen: Facts, ran_a_graph: bool) -> Facts:
+def function_facts(claims: Facts, seen: Facts, ran_a_graph: bool, strict: bool) -> Facts:
     """Without a graph, only the library of the output is seen. It may hold the result of anyone's
-    kernel, so its author may name that; but a run of one of our engines would have been seen."""
+    kernel, so its author may name that; but a run of one of our engines would have been seen.
+    With `strict` a claim adds nothing, and can only fail the run."""
+    if strict:
+        facts = overruled(claims, seen)
+        observed = overruled({}, seen).keys() | _NO_CREDIT
+        return {key: fact for key, fact in facts.items() if key in observed}
     ours = claims.get("engine") in OUR_ENGINES
     if not ran_a_graph and not ours and claims.get("engine", seen["engine"]) != seen["engine"]:
         seen = {key: fact for key, fact in seen.items() if key not in ("engine", "isa", "threads")}
     facts = overruled(claims, seen)
     unobserved = claims.keys() - {key for key, fact in seen.items() if fact is not None}
-    return facts | {"claimed": sorted(unobserved - {"dtype", "emulated", "fallback_reason"})}
+    return facts | {"claimed": sorted(unobserved - _NO_CREDIT)}

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from graph.engines.dtypes import is_narrow, kind_of
 from graph.verify.tolerances import Tolerance
 
 BITWISE = None
@@ -42,7 +43,9 @@ def compare(got: Any, want: Any, tolerance: Tolerance | None, *, equal_nan: bool
     got, want = np.asarray(got), np.asarray(want)
     if got.shape != want.shape:
         return mismatch(f"shape {got.shape}, expected {want.shape}")
-    if got.dtype.kind != want.dtype.kind or (tolerance is BITWISE and got.dtype != want.dtype):
+    if kind_of(got.dtype) != kind_of(want.dtype) or (
+        tolerance is BITWISE and got.dtype != want.dtype
+    ):
         return mismatch(f"dtype {got.dtype}, expected {want.dtype}")
     if got.size == 0:
         return Diff()
@@ -61,18 +64,22 @@ def compare(got: Any, want: Any, tolerance: Tolerance | None, *, equal_nan: bool
         error = np.where(same, 0.0, np.where(finite & np.isfinite(ours), abs(ours - theirs), inf))
         relative = np.where(error == 0, 0.0, error / scale)
         mean = float(error.mean())
-    if want.dtype.kind != "f":
+    if kind_of(want.dtype) != "f":
         bad = ~same
     elif tolerance is BITWISE:
         bad = ~same | ((theirs == 0) & (np.signbit(ours) != np.signbit(theirs)))
     else:
-        bad = error > tolerance.atol + tolerance.rtol * scale
+        bad = error > tolerance.over(theirs).atol + tolerance.rtol * scale
 
     worst = ""
     if bad.any():
         index = int(np.argmax(np.where(bad, error, -1.0)))
         where = [int(i) for i in np.unravel_index(index, shape)]
         worst = f"{got[index]!s} at {where}, expected {want[index]!s}"
+        if tolerance is BITWISE and is_narrow(want.dtype):
+            worst += " (bits {:#06x} and {:#06x})".format(
+                *[x.view("u2")[index] for x in (got, want)]
+            )
     return Diff(
         float(error.max()), mean, float(relative.max()), int(finite.sum()), int(bad.sum()), worst
     )

@@ -12,6 +12,7 @@ import numpy as np
 from arena import Arena, parse_size
 from graph.builder import Builder
 from graph.engines.base import Engine
+from graph.engines.dtypes import FLOAT_DTYPES
 from graph.engines.errors import GraphError
 from graph.engines.launch import Operands
 from graph.engines.tensor import Tensor
@@ -22,6 +23,7 @@ from graph.verify.report import Report, Result, attempt, describe
 EngineChoice = str | type[Engine]
 ArenaChoice = Arena | int | str | None
 Check = tuple[str, Callable[[Result], object]]
+DTYPES = tuple(dtype.name for dtype in FLOAT_DTYPES)
 
 
 def engine_class(engine: EngineChoice) -> type[Engine]:
@@ -83,6 +85,10 @@ class Candidate:
             self._watched = _watched(engine_class(self.engine), self.observer, self._isa)
         return Builder(self.arena, self._watched, self.seed if seed is None else seed)
 
+    def unobserved(self, dtype: str) -> Candidate:
+        """The same engine and arena, for runs that are no part of this one's provenance."""
+        return Candidate(self.engine, dtype, arena=self.arena, seed=self.seed, isa=self._isa)
+
     def available(self) -> bool:
         """Whether the engine starts. If not, the report fails with the reason."""
         try:
@@ -124,6 +130,7 @@ def _watched(kind: type[Engine], observer: Observer, isa: str | None) -> type[En
 
         def __init__(self, arena: Arena) -> None:
             super().__init__(arena)
+            self.fallbacks = observer.fallbacks
             if isa is not None:
                 self.isa = isa
             upload = self.memory.upload
@@ -151,7 +158,7 @@ def chosen_dtypes(
     """The dtypes that an engine is to run in: the one asked for, else the profile's."""
     if dtype is None:
         asked = None if profile is None else find_profile(profile).dtype
-        return (asked,) if asked in ("float32", "float64") else default
-    if dtype not in ("float32", "float64"):
-        raise ValueError(f"engines compute in 'float32' and 'float64', not {dtype!r}")
+        return (asked,) if asked in DTYPES else default
+    if dtype not in DTYPES:
+        raise ValueError(f"the floats of an engine are {', '.join(DTYPES)}, not {dtype!r}")
     return (dtype,)

@@ -26,21 +26,21 @@ class Function:
     def __init__(
         self, builder: Builder, outputs: Sequence[Value], inputs: Arrays, training: bool
     ) -> None:
-        self._graph = builder.build(*outputs)
-        self._graph.training = training
-        self._rng = self._graph.rng.read()
+        self.graph = builder.build(*outputs)
+        self.graph.training = training
+        self._rng = self.graph.rng.read()
         self.outputs, self.training = outputs, training
-        self.inputs = {name: inputs[name] for name in self._graph.feeds.names}
-        self.parameters = dict(zip(parameter_names(self._graph), self._graph.parameters()))
+        self.inputs = {name: inputs[name] for name in self.graph.feeds.names}
+        self.parameters = dict(zip(parameter_names(self.graph), self.graph.parameters()))
 
     def __call__(self, g: Graph | None = None) -> tuple[np.ndarray, ...]:
-        g = g or self._graph
+        g = g or self.graph
         if g.schedule.streams:
             g.rng.write(self._rng)
         return as_tuple(g.forward(**self.inputs))
 
     def evaluate(self, values: Sequence[Value]) -> tuple[np.ndarray, ...]:
-        return self(self._graph.select(*values))
+        return self(self.graph.select(*values))
 
     def variables(self) -> Arrays:
         floats = {name: x for name, x in self.inputs.items() if is_float(x)}
@@ -48,7 +48,7 @@ class Function:
 
     def leaves(self) -> dict[str, Value]:
         """The value of each of its `variables`."""
-        inputs = {leaf.name: leaf for leaf in self._graph.schedule.inputs.values()}
+        inputs = {leaf.name: leaf for leaf in self.graph.schedule.inputs.values()}
         return {name: (inputs | self.parameters)[name] for name in self.variables()}
 
     def expects_a_gradient(self) -> bool:
@@ -80,13 +80,13 @@ class Function:
     def both_passes(self) -> tuple[tuple[np.ndarray, ...], Arrays]:
         """The outputs, and the gradient of the first, which is a scalar."""
         outputs = self()
-        return outputs, gradients(self._graph, outputs[0], np.ones(()))
+        return outputs, gradients(self.graph, outputs[0], np.ones(()))
 
     def backward(self, weights: dict[int, np.ndarray]) -> Arrays:
         """The gradient of the weighted sum of the outputs."""
         total: Arrays = {}
         for index, weight in weights.items():
-            g = self._graph.select(self.outputs[index], *self.outputs)
+            g = self.graph.select(self.outputs[index], *self.outputs)
             for name, grad in gradients(g, self(g)[0], weight).items():
-                total[name] = total.get(name, 0.0) + grad
+                total[name] = total.get(name, 0.0) + grad.astype(np.float64)
         return total

@@ -17,10 +17,11 @@ from graph.verify.diff import BITWISE, Diff, compare, merge
 from graph.verify.engine_under_test import ArenaChoice, Candidate, EngineChoice
 from graph.verify.function import STEP, Function, rise
 from graph.verify.in_a_graph import check_definitions, gradients_in_a_graph
+from graph.verify.narrow_gradients import check_narrow_gradients
 from graph.verify.op_under_test import OpSelection, records
-from graph.verify.provenance import Profile
+from graph.verify.provenance import Profile, find_profile
 from graph.verify.report import PASSED, Report, Result, add_note
-from graph.verify.rewrite import in_float64, with_stop_gradients_frozen
+from graph.verify.rewrite import in_dtype, with_stop_gradients_frozen
 from graph.verify.run_sample import LAYOUTS, Trial, is_float, note_limits, trials, upstream
 from graph.verify.second_derivatives import SecondDerivatives
 from graph.verify.tolerances import FINITE_DIFFERENCES, Tolerance, limits, limits_of
@@ -121,26 +122,55 @@ def _check(
     return largest
 
 
-def _widened(candidate: Candidate, g: Graph, given: dict[str, Any]) -> Function:
-    inputs = {}
+def _copy_of(candidate: Candidate, g: Graph, given: dict[str, Any]) -> Function:
+    """In the candidate's dtype."""
+    inputs, floats = {}, np.dtype(candidate.dtype)
     arrays, shapes = g.feeds.bind(g.engine, (), given)
     for name, array, (_, dtype) in zip(g.feeds.names, arrays, shapes.specs):
-        inputs[name] = devices.to_host(array).astype(np.float64 if dtype in FLOAT_DTYPES else dtype)
-    return Function(candidate.builder(), in_float64(g, inputs), inputs, g.training)
+        inputs[name] = devices.to_host(array).astype(floats if dtype in FLOAT_DTYPES else dtype)
+    return Function(candidate.builder(), in_dtype(g, inputs, floats), inputs, g.training)
+
+
+def _in_each_layout(
+    candidate: Candidate, trial: Trial, layouts: Sequence[str] = LAYOUTS
+) -> dict[str, Function]:
+    graphs = {it: trial.build(candidate.builder(), it, output=None) for it in layouts}
+    return {trial.place(it): _copy_of(candidate, g, trial.inputs) for it, g in graphs.items()}
+
+
+def _check_narrow(
+    result: Result,
+    candidate: Candidate,
+    variants: dict[str, Function],
+    limit: Tolerance,
+    trial: Trial | None = None,
+) -> None:
+    first = next(iter(variants.values()))
+    wide = _copy_of(candidate.unobserved("float64"), first.graph, first.inputs)
+    check_narrow_gradients(result, candidate, variants, wide, limit, trial)
 
 
 def _check_record(candidate: Candidate, record: Record, result: Result) -> None:
+    narrow = candidate.dtype != "float64"
     limit, expected, largest = limits_of(record, FINITE_DIFFERENCES).gradient, False, 0.0
     for trial in trials(record, "float64", candidate.seed):
         note_limits(result, trial, FINITE_DIFFERENCES)
-        variants = {}
-        for layout in LAYOUTS:
-            g = trial.build(candidate.builder(), layout, output=None)
-            variants[trial.place(layout)] = _widened(candidate, g, trial.inputs)
-        largest = max(largest, _check(result, candidate, variants, limit, trial))
-        function = variants[trial.place()]
-        check_definitions(result, candidate, function, limits_of(record, "float64"), trial.place())
-        expected = expected or function.expects_a_gradient()
+        if narrow:
+            wide = candidate.unobserved("float64")
+            (function,) = _in_each_layout(wide, trial, LAYOUTS[:1]).values()
+            found = _check(result, wide, {f"{trial.place()}, in float64": function}, limit)
+        else:
+            variants = _in_each_layout(candidate, trial)
+            found, function = (
+                _check(result, candidate, variants, limit, trial),
+                variants[trial.place()],
+            )
+            check_definitions(result, candidate, function, trial.limits, trial.place())
+        largest, expected = max(largest, found), expected or function.expects_a_gradient()
+    for trial in trials(record, candidate.dtype, candidate.seed) if narrow else ():
+        note_limits(result, trial, candidate.dtype)
+        variants = _in_each_layout(candidate, trial)
+        _check_narrow(result, candidate, variants, trial.limits.gradient, trial)
     if expected:
         _require_a_gradient(result, largest, limit)
     elif not result.gradients:
@@ -163,32 +193,44 @@ def _require_a_gradient(result: Result, largest: float, limit: Tolerance) -> Non
         )
 
 
+def _check_dtype(dtype: str) -> None:
+    if dtype not in ("bfloat16", "float64"):
+        raise ValueError(f"gradcheck runs in bfloat16 or float64, not {dtype}")
+
+
 def _gradcheck_ops(
     ops: OpSelection,
     *,
     engine: EngineChoice = "native",
-    dtype: str = "float64",
+    dtype: str | None = None,
     profile: str | Profile | None = None,
     arena: ArenaChoice = None,
     seed: int = 0,
 ) -> Report:
-    if dtype != "float64":
-        raise ValueError(f"gradcheck runs in float64, not {dtype}")
     chosen = records(ops)  # first, since a user's module may declare the profile
+    if dtype is None:
+        dtype = "bfloat16" if profile and find_profile(profile).dtype == "bfloat16" else "float64"
+    _check_dtype(dtype)
     candidate = Candidate(engine, dtype, arena=arena, seed=seed, profile=profile)
     checks = [(record.name, partial(_check_record, candidate, record)) for record in chosen]
     return candidate.run("gradcheck", checks)
 
 
 def _gradcheck_graph(g: Graph, inputs: dict[str, Any]) -> Report:
+    dtype = "float64" if "dtype" in g.feeds.declared else inputs.pop("dtype", "float64")
+    _check_dtype(dtype)
     g.feeds.bind(g.engine, (), inputs)  # so that bad inputs raise, instead of failing the check
-    candidate = Candidate(type(g.engine), "float64", arena=g.arena, seed=int(g.rng.read()[0]))
+    candidate = Candidate(type(g.engine), dtype, arena=g.arena, seed=int(g.rng.read()[0]))
 
     def check(result: Result) -> None:
         limit = limits(FINITE_DIFFERENCES, "model").gradient
         # A step in every variable at once would cross some of a model's many kinks.
-        variants = {"graph": _widened(candidate, g, inputs)}
-        _require_a_gradient(result, _check(result, candidate, variants, limit), limit)
+        wide = candidate if dtype == "float64" else candidate.unobserved("float64")
+        largest = _check(result, wide, {"graph": _copy_of(wide, g, inputs)}, limit)
+        if wide is not candidate:
+            variants = {f"graph in {dtype}": _copy_of(candidate, g, inputs)}
+            _check_narrow(result, candidate, variants, limits(dtype, "model").gradient)
+        _require_a_gradient(result, largest, limit)
 
     return candidate.run("gradcheck", [("graph", check)])
 
@@ -199,6 +241,8 @@ def gradcheck(target: Graph | OpSelection = None, /, **given: Any) -> Report:
     `gradcheck(g, **inputs)` checks every float input and trainable parameter of a graph, through
     all its outputs, on a float64 copy. `gradcheck(ops, engine=, profile=, arena=, seed=)` checks
     the samples of records, to the second order: by default, those of the whole registry.
+    With `dtype="bfloat16"`, either checks first derivatives, and then holds a bfloat16 backward to
+    the float64 one.
     """
     if isinstance(target, Graph):
         return _gradcheck_graph(target, given)

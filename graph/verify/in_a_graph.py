@@ -31,7 +31,7 @@ def _joint_gradients(
     # A sum hands one gradient to both of its terms.
     zeros: Arrays = {f"beside output {i}": np.zeros(weight.shape) for i, weight in weights.items()}
     terms = [
-        ((outputs[i] + b.input(name, "float64", requires_grad=True)) * weight).sum()
+        ((outputs[i] + b.input(name, weight.dtype, requires_grad=True)) * weight).sum()
         for name, (i, weight) in zip(zeros, weights.items())
     ]
     g = b.build(reduce(add, terms), *outputs, *leaves)

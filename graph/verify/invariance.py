@@ -16,13 +16,22 @@ from graph.verify.batches import check_accuracy, check_invariance
 from graph.verify.callables import evaluate
 from graph.verify.diff import BITWISE, compare
 from graph.verify.engine_under_test import ArenaChoice, Candidate, EngineChoice, chosen_dtypes
+from graph.verify.executions import check_executions
 from graph.verify.layouts import CANONICAL, Batch, Workload, build_config_matrix
 from graph.verify.op_under_test import OpSelection, as_list, records
 from graph.verify.provenance import Profile
-from graph.verify.reference import Reference, other_engine
+from graph.verify.reference import Reference, Results, other_engine
 from graph.verify.report import FAILURES, Reports, Result, add_note, attempt
-from graph.verify.run_sample import Arrays, Trial, gradients, note_limits, trials, upstream
-from graph.verify.tolerances import Tolerance, limits, limits_of
+from graph.verify.run_sample import (
+    Arrays,
+    Trial,
+    add_gradients,
+    gradients,
+    note_limits,
+    trials,
+    upstream,
+)
+from graph.verify.tolerances import Tolerance, limits
 from graph.verify.workloads import LENGTHS, MODELS, tokens
 
 _SAME_FUNCTION = Tolerance(1e-9, 1e-9)
@@ -34,7 +43,7 @@ def _batched_operands(trial: Trial) -> tuple[str, ...]:
     """The largest set of operands whose first axis is a batch axis: repeating and reordering their
     rows does the same to the outputs' rows. The test is loose and in float64, so that rounding
     cannot fail it."""
-    wide = trial.in_float64()
+    wide = trial.widened()
     g = wide.build(Builder(engine="numpy"))
     outputs = g.forward(**wide.inputs)
     rows = outputs[0].shape[:1]
@@ -115,10 +124,18 @@ def _has_two_rows(trial: Trial, batched: tuple[str, ...]) -> bool:
     return any((trial.inputs[name] != trial.inputs[name][:1]).any() for name in batched)
 
 
+def _check_accuracy(result: Result, trial: Trial, got: Results, exact: Results) -> None:
+    for index in [index for index, name in exact if name is None]:
+        place, row = trial.place(output=index), trial.limits
+        result.add(compare(got[index, None], exact[index, None], row.forward).at(place))
+        want = {name: x for (i, name), x in exact.items() if name and i == index}
+        add_gradients(result, {name: got[index, name] for name in want}, want, row.gradient, place)
+
+
 def _check_record(
-    candidate: Candidate, record: Record, accuracy: Result, invariant: Result
+    record: Record, candidate: Candidate, accuracy: Result, invariant: Result
 ) -> None:
-    seed, bounds = candidate.seed, limits_of(record, candidate.dtype)
+    seed = candidate.seed
     reference = Reference(candidate, record)
     everything, with_rows = list(trials(record, candidate.dtype, seed)), 0
     for trial in everything:
@@ -136,9 +153,7 @@ def _check_record(
                 diff = compare(again, got[index, name], BITWISE)
                 invariant.add(diff.at(f"{trial.place(output=index)}, run twice"), name)
         try:
-            for (index, name), exact in reference.expected(trial, got, accuracy).items():
-                diff = compare(got[index, name], exact, bounds.gradient if name else bounds.forward)
-                accuracy.add(diff.at(trial.place(output=index)), name)
+            _check_accuracy(accuracy, trial, got, reference.expected(trial, got, accuracy))
         except FAILURES as error:  # a fault of the reference says nothing of invariance
             accuracy.raised(error)
     if record.mixes_rows:
@@ -152,7 +167,7 @@ def _check_record(
         )
 
 
-def _check_model(candidate: Candidate, name: str, accuracy: Result, invariant: Result) -> None:
+def _check_model(name: str, candidate: Candidate, accuracy: Result, invariant: Result) -> None:
     model, seed = MODELS[name], candidate.seed
     workload = Workload(tokens(candidate.dtype, seed))
     function = model.build(candidate.builder(), candidate.dtype)
@@ -163,13 +178,18 @@ def _check_model(candidate: Candidate, name: str, accuracy: Result, invariant: R
     check_accuracy(accuracy, got, reference, workload, lambda _: limits(candidate.dtype, "model"))
 
 
-def _checks(ops: OpSelection) -> Iterator[tuple[str, Callable[..., None], Record | str]]:
-    for item in as_list([*records(None), *MODELS] if ops is None else ops):
-        if isinstance(item, str) and item in MODELS:
-            yield item, _check_model, item
+_Check = Callable[[Candidate, Result, Result], None]
+_WORKLOADS: dict[str, _Check] = {name: partial(_check_model, name) for name in MODELS}
+_WORKLOADS["gpt_step"] = check_executions
+
+
+def _checks(ops: OpSelection) -> Iterator[tuple[str, _Check]]:
+    for item in as_list([*records(None), *_WORKLOADS] if ops is None else ops):
+        if isinstance(item, str) and item in _WORKLOADS:
+            yield item, _WORKLOADS[item]
         else:
             (record,) = records([item])
-            yield record.name, _check_record, record
+            yield record.name, partial(_check_record, record)
 
 
 def invariance(
@@ -183,16 +203,17 @@ def invariance(
 ) -> Reports:
     """Outputs and input gradients have the same bits in every batch layout.
 
-    It runs ops, and the workloads "log_probabilities", "gpt" and "gpt_gradients": by default, all.
+    It runs ops, and the workloads "log_probabilities", "gpt", "gpt_gradients" and "gpt_step": by
+    default, all. The last is one training step, compiled or not and on several threads.
     The second report is their accuracy against float64: a user's twin, or another engine.
     """
     checks = list(_checks(ops))
     (dtype,) = chosen_dtypes(dtype, profile, ("float32",))
     candidate = Candidate(engine, dtype, arena=arena, seed=seed, profile=profile)
     invariant, accuracy = [], []
-    for name, check, item in checks if candidate.available() else ():
+    for name, check in checks if candidate.available() else ():
         accuracy.append(Result(name))
-        invariant.append(attempt(name, partial(check, candidate, item, accuracy[-1])))
+        invariant.append(attempt(name, partial(check, candidate, accuracy[-1])))
         accuracy[-1].error = invariant[-1].error or accuracy[-1].error
     return Reports(
         [candidate.report("invariance", invariant), candidate.report("accuracy", accuracy)]

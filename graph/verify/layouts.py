@@ -139,6 +139,11 @@ class Workload:
         self._samples = np.repeat(np.arange(len(arrays)), self._lengths)
         self._positions = np.arange(len(self._samples)) - self._starts[self._samples]
 
+    @property
+    def floats(self) -> set[str]:
+        """The float dtypes among its arrays."""
+        return {x.dtype.name for x in self._tokens.values() if "float" in x.dtype.name}
+
     def key(self, token: int) -> tuple[int, int]:
         return int(self._samples[token]), int(self._positions[token])
 

@@ -19,22 +19,20 @@ from graph.verify.run_sample import (
     gradients,
     note_limits,
     trials,
-    upstream,
 )
-from graph.verify.tolerances import limits_of
 from graph.verify.twin import Twin, check_independent, note_parameters
 
 
 def _check_trial(candidate: Candidate, trial: Trial, result: Result) -> None:
-    limits = limits_of(trial.record, candidate.dtype)
+    limits = trial.limits
     # PyTorch gives the dtypes at the run's precision, and the values in float64, so that its own
     # rounding takes none of the tolerance.
     twin = Twin(trial)
     dtypes = [output.dtype for output in twin.outputs]
     if candidate.dtype != "float64":
-        twin = Twin(trial.in_float64())
+        twin = Twin(trial.widened())
     for index, want in enumerate(twin.outputs):
-        seed = upstream(want.shape, candidate.seed, trial.number, index)
+        seed = trial.upstream(want.shape, candidate.seed, index)
         want_grads = twin.gradients(index, seed)
         for layout in LAYOUTS:
             place = trial.place(layout, index)
@@ -54,7 +52,7 @@ def _check_trial(candidate: Candidate, trial: Trial, result: Result) -> None:
 
 def _in_the_domain(trial: Trial) -> bool:
     try:
-        return all(np.isfinite(output).all() for output in Twin(trial.in_float64()).outputs)
+        return all(np.isfinite(output).all() for output in Twin(trial.widened()).outputs)
     except Exception:
         return False
 

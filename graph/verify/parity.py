@@ -6,11 +6,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import product
+from typing import Any
 
 import numpy as np
 
 from arena import Arena
 from graph.core.registry import Record
+from graph.engines.dtypes import widened
 from graph.executor import Graph
 from graph.verify.claims import OUR_ENGINES
 from graph.verify.diff import BITWISE, compare
@@ -32,9 +34,7 @@ from graph.verify.run_sample import (
     gradients,
     note_limits,
     trials,
-    upstream,
 )
-from graph.verify.tolerances import limits_of
 from graph.verify.users_function import has_infer
 
 NO_RESET, RESET = SCHEDULES = ("no-reset", "reset-between-fwd-bwd")
@@ -57,18 +57,21 @@ class _Expected:
 
 
 def _expect(reference: Candidate, trial: Trial, layouts: Sequence[str]) -> Iterator[_Expected]:
+    wide = trial.widened(reference.dtype)
     count = len(trial.values(reference.builder())[1])
     for index, layout in product(range(count), layouts):
-        g = trial.build(reference.builder(), layout, index)
-        value = g.forward(**trial.inputs)[0]
-        seed = upstream(value.shape, reference.seed, trial.number, index)
+        g = wide.build(reference.builder(), layout, index)
+        value = g.forward(**wide.inputs)[0]
+        seed = trial.upstream(value.shape, reference.seed, index)
         yield _Expected(trial, layout, index, value, seed, gradients(g, value, seed))
 
 
-def _expectations(reference: Candidate, record: Record, layouts: Sequence[str]) -> list[_Expected]:
+def _expectations(
+    reference: Candidate, record: Record, dtype: str, layouts: Sequence[str]
+) -> list[_Expected]:
     """A user's samples also run with other numbers, so that two instances never hold the same."""
     expected: list[_Expected] = []
-    for trial in trials(record, reference.dtype, reference.seed):
+    for trial in trials(record, dtype, reference.seed):
         expected += _expect(reference, trial, layouts)
         if not trial.built_in:
             with suppress(Exception):  # the op may refuse them, and then `_Run` says so
@@ -83,12 +86,10 @@ class _Run:
         self.result = Result(record.name)
         if exact:
             add_note(self.result, "the engine is its own reference: this checks that it repeats")
-        self._candidate = candidate
-        limits = limits_of(record, candidate.dtype)
-        self._forward_limit = BITWISE if exact else limits.forward
-        self._gradient_limit = BITWISE if exact else limits.gradient
+        self._candidate, self._exact = candidate, exact
         self._waiting: list[tuple[Graph, np.ndarray, _Expected]] = []
         self._pinned = 0
+        self._first: dict[tuple[int, str | None], np.ndarray] = {}
 
     @contextmanager
     def _accounted(self) -> Iterator[None]:
@@ -103,12 +104,26 @@ class _Run:
 
     def _forward(self, g: Graph, want: _Expected, place: str) -> np.ndarray:
         got = g.forward(**want.trial.inputs)[0]
-        self.result.add(compare(got, want.value, self._forward_limit).at(place))
+        self._add_forward(got, want, place)
         return got
+
+    def _add_forward(self, got: np.ndarray, want: _Expected, place: str) -> None:
+        limit = BITWISE if self._exact else want.trial.limits.forward
+        self.result.add(compare(got, want.value, limit).at(place))
+        self._hold_to_first({None: got}, want, place)
+
+    def _hold_to_first(self, found: dict[Any, np.ndarray], want: _Expected, place: str) -> None:
+        """A tolerance in bfloat16 could hide a difference between two calls of the candidate."""
+        for name, got in found.items() if want.trial.narrow else ():
+            if (first := self._first.setdefault((id(want), name), got)) is not got:
+                diff = compare(got, first, BITWISE)
+                self.result.add(diff.at(f"{place}, against its first call"), name)
 
     def _backward(self, g: Graph, got: np.ndarray, want: _Expected, place: str) -> None:
         grads = gradients(g, got, want.seed)
-        add_gradients(self.result, grads, want.grads, self._gradient_limit, place)
+        limit = BITWISE if self._exact else want.trial.limits.gradient
+        add_gradients(self.result, grads, want.grads, limit, place)
+        self._hold_to_first(grads, want, place)
 
     def _build(self, want: _Expected) -> Graph:
         return want.trial.build(self._candidate.builder(), want.layout, want.output)
@@ -163,8 +178,7 @@ class _Run:
         step = g.compile()
         for want in wants:
             g.rng.write(masks)
-            diff = compare(step(**want.trial.inputs)[0], want.value, self._forward_limit)
-            self.result.add(diff.at(f"{want.place}, compiled"))
+            self._add_forward(step(**want.trial.inputs)[0], want, f"{want.place}, compiled")
 
 
 @contextmanager
@@ -214,18 +228,22 @@ def parity(
     """An engine against a reference, in an arena that is poisoned and reset.
 
     All ops run forward in one arena; then comes the schedule's reset, if it has one; then all run
-    backward, in reverse. There is one report for each schedule.
+    backward, in reverse. There is one report for each schedule. For bfloat16, another engine
+    gives its reference in float32.
     """
     for given, known in ((schedules, SCHEDULES), (layouts, LAYOUTS)):
         if isinstance(given, str) or not given or not set(given) <= set(known):
             raise ValueError(f"parity: {given!r} is not a list drawn from {', '.join(known)}")
     chosen = records(ops)
     (dtype,) = chosen_dtypes(dtype, profile, ("float32",))
-    trusted = Candidate(reference, dtype, seed=seed)
+    kinds = {OUR_ENGINES.get(it) if isinstance(it, str) else it for it in (engine, reference)}
+    exact = len(kinds) == 1
+    # Two results that were each rounded may be a whole ULP apart, which would hide a truncation.
+    trusted = Candidate(reference, dtype if exact else widened(np.dtype(dtype)).name, seed=seed)
     expected: list[tuple[Record, list[_Expected] | BaseException]] = []
     for record in chosen:
         try:
-            expected.append((record, _expectations(trusted, record, layouts)))
+            expected.append((record, _expectations(trusted, record, dtype, layouts)))
         except FAILURES as error:
             error.add_note("(on the reference engine)")
             expected.append((record, error))
@@ -235,7 +253,6 @@ def parity(
         candidate = Candidate(engine, dtype, arena=arena, seed=seed, profile=profile)
         results = []
         if candidate.available():
-            exact = trusted.available() and engine_class(engine) is engine_class(reference)
             results = _run_schedule(candidate, schedule, expected, exact)
         reports.append(candidate.report("parity", results, schedule))
     return reports

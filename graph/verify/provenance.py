@@ -27,6 +27,10 @@ class Provenance:
     emulated: bool = False
     launches: int = 0
     fallback_reason: str | None = None
+    """Why the run as a whole was not what was asked for."""
+    fallbacks: tuple[str, ...] = ()
+    """Each part of it that ran in another way, such as an op by its definition."""
+    interpreted: bool = False
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,8 @@ class Profile:
     requires: tuple[str, ...] = ()
     """Fields of the provenance that must be known, beside the engine, device and dtype."""
     allows_emulation: bool = False
+    strict: bool = False
+    """No part of the run may fall back, and a fact counts only if it was observed."""
 
     def problems(self, seen: Provenance | None) -> list[str]:
         if seen is None:
@@ -53,23 +59,34 @@ class Profile:
             found.append(f"{seen.requested_engine} was asked for, but {seen.actual_engine} ran")
         if seen.actual_engine not in (None, self.family):
             found.append(f"profile {self.name} is for {self.family}, but {seen.actual_engine} ran")
-        if seen.dtype and "float" in seen.dtype and seen.dtype != self.dtype:
+        if seen.dtype and (self.strict or "float" in seen.dtype) and seen.dtype != self.dtype:
             found.append(f"profile {self.name} is for {self.dtype}, but {seen.dtype} ran")
-        if seen.emulated and not self.allows_emulation:
-            found.append(f"profile {self.name} is for real hardware, but the run was emulated")
+        if "compute_capability" in self.requires and on_host(seen.device):
+            found.append(f"profile {self.name} is for a GPU, but the device was {seen.device}")
+        for way in ("emulated", "interpreted"):
+            if getattr(seen, way) and not self.allows_emulation:
+                found.append(f"profile {self.name} is for real hardware, but the run was {way}")
+        if self.strict:
+            found += [f"profile {self.name} allows no fallback, but {it}" for it in seen.fallbacks]
         return found
 
 
 PROFILES: dict[str, Profile] = {}
 
 
-def declare_profile(name: str, family: str, dtype: str, requires: tuple[str, ...] = ()) -> Profile:
+def on_host(device: Any) -> bool:
+    return "cpu" in str(device).lower()
+
+
+def declare_profile(
+    name: str, family: str, dtype: str, requires: tuple[str, ...] = (), strict: bool = False
+) -> Profile:
     """Names a contract, such as `declare_profile("triton_bf16", "triton", "bfloat16")`."""
     if dtype not in _SUFFIXES:
         raise ValueError(f"profile {name!r}: dtype {dtype!r} is not one of {', '.join(_SUFFIXES)}")
     if unknown := set(requires) - set(Provenance.__dataclass_fields__):
         raise ValueError(f"profile {name!r}: provenance has no field {min(unknown)!r}")
-    profile = Profile(name, family, dtype, tuple(requires))
+    profile = Profile(name, family, dtype, tuple(requires), strict=bool(strict))
     if PROFILES.setdefault(name, profile) != profile:
         raise ValueError(f"a different profile is already named {name!r}")
     return profile
@@ -96,8 +113,10 @@ _REQUIRED = {
     "cuda": ("compute_capability",),
 }
 for _family, _fields in _REQUIRED.items():
-    for _dtype in ("float32", "float64"):
-        declare_profile(f"{_family}_{_SUFFIXES[_dtype]}", _family, _dtype, _fields)
+    for _dtype in ("bfloat16", "float32", "float64"):
+        _strict = (_family, _dtype) == ("cuda", "bfloat16")
+        declare_profile(f"{_family}_{_SUFFIXES[_dtype]}", _family, _dtype, _fields, _strict)
+declare_profile("triton_cuda_bf16", "triton", "bfloat16", ("compute_capability", "launches"), True)
 
 
 def compute_capability(facts: Mapping[str, Any]) -> str | None:
@@ -120,6 +139,7 @@ class Observer:
         self.operand_dtypes: Counter[str] = Counter()
         """Those that kernels read. They decide when a replay copied its inputs in unseen."""
         self.fallback_reason: str | None = None
+        self.fallbacks: set[str] = set()
         self.facts: dict[str, Any] | None = None
 
     def saw(self, facts: Mapping[str, Any]) -> None:
@@ -155,4 +175,6 @@ class Observer:
             emulated=bool(facts.get("emulated")) or "emulated" in str([*facts.values()]),
             launches=self.launches,
             fallback_reason=reason,
+            fallbacks=tuple(sorted(self.fallbacks)),
+            interpreted=bool(facts.get("interpreted")),
         )

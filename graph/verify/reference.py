@@ -27,7 +27,7 @@ def both_passes(builder: Callable[[], Builder], trial: Trial, seed: int) -> Resu
     while index < count:
         g = trial.build(builder(), output=index)
         output, count = g.forward(**trial.inputs)[0], len(g.outputs) - 1
-        grads = gradients(g, output, upstream(output.shape, seed, trial.number, index))
+        grads = gradients(g, output, trial.upstream(output.shape, seed, index))
         results[index, None] = output
         results.update({(index, name): grad for name, grad in grads.items()})
         index += 1
@@ -52,14 +52,14 @@ class Reference:
         self._mask_seed = 0 if self._twin else candidate.seed  # a random op's twin uses seed 0
 
     def exact(self, trial: Trial) -> Results:
-        wide, seed = trial.in_float64(), self._candidate.seed
+        wide, seed = trial.widened(), self._candidate.seed
         if not self._twin:
             engine = other_engine(self._candidate)
             return both_passes(lambda: Builder(engine=engine, seed=self._mask_seed), wide, seed)
         twin = Twin(wide)
         results: Results = {}
         for index, output in enumerate(twin.outputs):
-            grads = twin.gradients(index, upstream(output.shape, seed, trial.number, index))
+            grads = twin.gradients(index, trial.upstream(output.shape, seed, index))
             results[index, None] = output
             results.update({(index, name): grad for name, grad in grads.items()})
         return results
@@ -93,7 +93,7 @@ class Reference:
             raise ValueError(f"with {lack}, in float64 a node would be compared with itself")
         # A change too small for float32 must reach each output that has a gradient. The signs are
         # random, or a function such as a quotient would rightly stay as it is.
-        wide, seed = trial.in_float64().inputs, self._candidate.seed
+        wide, seed = trial.widened().inputs, self._candidate.seed
         nudges = {
             name: np.nan_to_num(x, posinf=0, neginf=0) * 2.0**-30 * upstream(x.shape, seed, 2, i)
             for i, (name, x) in enumerate(wide.items())

@@ -118,6 +118,8 @@ _result = _record(
     details=lambda item, place: _any_json(_object(item, place), place),
 )
 _provenance = _record(
+    "fallbacks",
+    "interpreted",
     candidate=_text,
     requested_engine=_text,
     seed=_count,
@@ -127,16 +129,20 @@ _provenance = _record(
     emulated=_flag,
     launches=_count,
     fallback_reason=_optional(_text),
+    fallbacks=lambda item, place: tuple(_list_of(_text)(item, place)),
+    interpreted=_flag,
 )
 _PARTS: dict[str, Rule] = {
     "harness": _text,
     "schedule": _optional(_text),
     "profile": _record(
+        "strict",
         name=_text,
         family=_text,
         dtype=_text,
         requires=_list_of(_field_name),
         allows_emulation=_flag,
+        strict=_flag,
     ),
     "provenance": _optional(_provenance),
     "results": _list_of(_result),

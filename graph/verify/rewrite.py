@@ -15,7 +15,7 @@ from graph.core.op import Op
 from graph.core.parameter import Buffer, Parameter
 from graph.core.schedule import reachable
 from graph.core.value import Value
-from graph.engines.dtypes import FLOAT32, FLOAT64, is_float
+from graph.engines.dtypes import FLOAT64, is_float
 from graph.engines.tensor import Spec, Tensor
 from graph.executor import Graph
 from graph.ops.cast import AsType
@@ -34,22 +34,23 @@ def _copied(outputs: Sequence[Value], change: Callable[[Value, Value], Value]) -
     return [made[id(value)] for value in outputs]
 
 
-def in_float64(g: Graph, inputs: dict[str, np.ndarray]) -> list[Value]:
-    """The outputs over float64 copies of the parameters. Every float input asks for a gradient."""
+def in_dtype(g: Graph, inputs: dict[str, np.ndarray], dtype: np.dtype) -> list[Value]:
+    """The outputs over copies of the parameters in a float dtype. Every float input asks for a
+    gradient. In float64, no cast rounds."""
 
-    def widen(_: Value, value: Value) -> Value:
+    def convert(_: Value, value: Value) -> Value:
         if isinstance(value, Parameter):
             if not is_float(value.dtype):
                 return Buffer(value.state.read(), value.name)
-            return Parameter(value.state.read().astype(FLOAT64), value.name, value.requires_grad)
+            return Parameter(value.state.read().astype(dtype), value.name, value.requires_grad)
         if isinstance(value, Input):
-            dtype = inputs[value.name].dtype
-            return Input(value.name, dtype, dtype == FLOAT64)
-        if isinstance(value.op, AsType) and value.op.dtype == FLOAT32:
+            given = inputs[value.name].dtype
+            return Input(value.name, given, given == dtype)
+        if isinstance(value.op, AsType) and is_float(value.op.dtype) and dtype == FLOAT64:
             value.op = AsType(FLOAT64)
         return value
 
-    return _copied(g.outputs, widen)
+    return _copied(g.outputs, convert)
 
 
 def by_definitions(outputs: Sequence[Value]) -> list[Value] | None:

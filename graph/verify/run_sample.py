@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from arena import Block
 from graph.builder import Builder
 from graph.core.access import custom_nodes
 from graph.core.context import Context
@@ -15,18 +16,21 @@ from graph.core.leaves import apply
 from graph.core.node import Node
 from graph.core.op import Op
 from graph.core.registry import Record, Sample
+from graph.core.saver import block_behind
 from graph.core.schedule import reachable
 from graph.core.value import Value
+from graph.engines.dtypes import is_narrow, kind_of
 from graph.engines.tensor import Spec, Tensor
 from graph.executor import Graph
 from graph.verify.diff import compare, mismatch
 from graph.verify.op_under_test import is_built_in
 from graph.verify.report import Result, add_note
-from graph.verify.tolerances import Tolerance
+from graph.verify.tolerances import Limits, Tolerance, limits_of
 from graph.verify.torch_subject import TorchNode
 
 Arrays = dict[str, Any]
 LAYOUTS = ("contiguous", "padded rows", "transposed with gaps")
+FEW = 8
 
 
 class Restride(Op):
@@ -66,10 +70,22 @@ class Trial:
     number: int
     sample: Sample
     inputs: Arrays
+    dtype: str
+    """That of the run under test, to which its floats were rounded."""
     nodes: Sequence[Node] = ()
     """Its custom nodes: the code that is the same on every engine."""
     scaled: bool = False
     """It came from `with_other_numbers`."""
+    rounded_saves: bool = False
+    """Its backward reads a value that its forward rounded to bfloat16."""
+
+    @property
+    def narrow(self) -> bool:
+        return is_narrow(np.dtype(self.dtype))
+
+    @property
+    def limits(self) -> Limits:
+        return limits_of(self.record, self.dtype, self.rounded_saves)
 
     @property
     def built_in(self) -> bool:
@@ -84,9 +100,12 @@ class Trial:
         words += f", output {output}" if output else ""
         return words if layout == LAYOUTS[0] else f"{words}, {layout}"
 
-    def in_float64(self) -> Trial:
-        """The same numbers, already rounded, in the wider type."""
-        return replace(self, inputs=widened(self.inputs))
+    def upstream(self, shape: tuple[int, ...], seed: int, output: int) -> np.ndarray:
+        return upstream(shape, seed, self.number, output, dtype=self.dtype)
+
+    def widened(self, dtype: str = "float64") -> Trial:
+        """The same numbers, already rounded, in a wider type."""
+        return replace(self, inputs=widened(self.inputs, dtype))
 
     def with_other_numbers(self) -> Trial:
         """The same shapes, to show up a result that was kept from another call. The numbers stay
@@ -130,6 +149,8 @@ def note_limits(result: Result, trial: Trial, row: str) -> None:
         add_note(result, "its own limits: " + ", ".join(f"{k}={x:g}" for k, x in own.items()))
     if trial.in_pytorch:
         add_note(result, "it runs in PyTorch, whatever the engine")
+    if trial.narrow and not trial.built_in and trial.record.tolerance != "model":
+        add_note(result, 'held to one rounding: for several, give tolerance="model"')
     given = [*trial.sample.args, *trial.sample.kwargs.values()]
     nested = [
         it.values() if isinstance(it, dict) else it for it in given if type(it) in (tuple, dict)
@@ -145,30 +166,51 @@ def trials(record: Record, dtype: str, seed: int) -> Iterator[Trial]:
         arrays: list[np.ndarray] = []
         sample.map(arrays.append)
         inputs = {f"x{i}": x.astype(dtype) if is_float(x) else x for i, x in enumerate(arrays)}
-        trial = Trial(record, number, sample, inputs)
+        trial = Trial(record, number, sample, inputs, dtype)
         if not trial.built_in:
             outputs = trial.values(Builder(engine="numpy"))[1]
             trial = replace(trial, nodes=custom_nodes(reachable(outputs)))
+        if trial.narrow:
+            g = trial.build(Builder(engine="numpy"), output=None)
+            g.forward(**trial.inputs)
+            trial = replace(trial, rounded_saves=has_rounded_saves(g))
         yield trial
 
 
+def has_rounded_saves(g: Graph) -> bool:
+    """Whether its first forward saved a bfloat16 tensor that is not an input or a parameter. What
+    PyTorch saves cannot be seen, and nor can what lies in the frame of a loop, so both count."""
+
+    def is_rounded(item: Any) -> bool:
+        if not hasattr(item, "dtype") or not is_narrow(item.dtype):
+            return isinstance(item, Block)
+        if (block := block_behind(g.arena, item)) is None:
+            return not isinstance(item, Tensor)
+        return block.label not in g.feeds.names
+
+    if any(isinstance(node, TorchNode) for node in custom_nodes(g.schedule.nodes)):
+        return True
+    return any(is_rounded(item) for kept in g._saved.sets.values() for item in kept.items())
+
+
 def is_float(array: Any) -> bool:
-    return array.dtype.kind == "f"
+    return kind_of(array.dtype) == "f"
 
 
 def as_tuple(results: Any) -> tuple[Any, ...]:
     return tuple(results) if isinstance(results, tuple | list) else (results,)
 
 
-def widened(arrays: Arrays) -> Arrays:
-    return {name: x.astype(np.float64) if is_float(x) else x for name, x in arrays.items()}
+def widened(arrays: Arrays, dtype: str = "float64") -> Arrays:
+    return {name: x.astype(dtype) if is_float(x) else x for name, x in arrays.items()}
 
 
-def upstream(shape: tuple[int, ...], *seed: int) -> np.ndarray:
-    """A seed gradient that is exact in float32. Nothing is near zero, which would hide errors."""
+def upstream(shape: tuple[int, ...], *seed: int, dtype: str = "float32") -> np.ndarray:
+    """A seed gradient that is exact in float32 and in `dtype`. Nothing is near zero, which would
+    hide errors."""
     rng = np.random.default_rng(seed)
     drawn = rng.uniform(0.5, 1.5, shape) * rng.choice([-1.0, 1.0], shape)
-    return np.asarray(drawn, np.float32).astype(np.float64)
+    return np.asarray(drawn, np.float32).astype(dtype).astype(np.float64)
 
 
 def parameter_names(g: Graph) -> list[str]:
@@ -203,6 +245,9 @@ def add_gradients(
 ) -> None:
     for name in {**got, **want}:
         if name in got and name in want:
-            result.add(compare(got[name], want[name], tolerance).at(place), name)
+            # A few sums may all cancel, so their size says nothing of that of their terms.
+            scale = [want[name]] if np.size(want[name]) >= FEW else want.values()
+            diff = compare(got[name], want[name], tolerance and tolerance.over(*scale))
+            result.add(diff.at(place), name)
         else:
             result.add(mismatch("only one side has this gradient").at(place), name)

@@ -10,13 +10,15 @@ from typing import Any
 
 import numpy as np
 
+from arena import devices
 from graph.core.custom import CustomOp
 from graph.core.leaves import Input, apply, outputs_of
 from graph.core.node import Node, NoVjpError
 from graph.core.parameter import Parameter
 from graph.core.schedule import reachable
 from graph.core.value import Value
-from graph.engines.dtypes import is_float
+from graph.engines.arrays import as_array
+from graph.engines.dtypes import BFLOAT16, is_float
 
 TensorFunction = Callable[..., Sequence[Any]]
 
@@ -24,6 +26,23 @@ TensorFunction = Callable[..., Sequence[Any]]
 def loaded_torch() -> Any:
     """None if nothing has imported it, and then no subject can be written in it."""
     return sys.modules.get("torch")
+
+
+def as_tensor(array: Any) -> Any:
+    """A copy on the host. It keeps the order of the axes in memory, so a transpose stays one."""
+    import torch
+
+    array = np.array(devices.to_host(array), order="K")
+    if array.dtype == BFLOAT16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def as_numpy(tensor: Any) -> np.ndarray:
+    """In the tensor's own dtype."""
+    tensor = tensor.detach().to_dense().cpu()
+    narrow = tensor.dtype == loaded_torch().bfloat16
+    return as_array(tensor, "a tensor") if narrow else tensor.numpy(force=True)
 
 
 def is_module(target: Any) -> bool:
@@ -76,11 +95,7 @@ class TorchNode(Node):
         self._function, self._tracked, self._outputs = function, tracked, outputs
 
     def _tensors(self, arrays: Iterable[Any]) -> list[Any]:
-        import torch
-
-        # A copy keeps the order of the axes in memory, so a transposed input stays so.
-        tensors = [torch.from_numpy(np.array(x, order="K")) for x in arrays]
-        pairs = zip(tensors, self._tracked, strict=True)
+        pairs = zip(map(as_tensor, arrays), self._tracked, strict=True)
         return [t.requires_grad_(tracked and t.is_floating_point()) for t, tracked in pairs]
 
     def forward(self, *arrays: Any) -> Any:
@@ -92,7 +107,7 @@ class TorchNode(Node):
         if len(outputs) != self._outputs:
             raise ValueError(f"it returned {len(outputs)} tensors: give outputs={len(outputs)}")
         self.save_for_backward((leaves, outputs))
-        results = tuple(output.numpy(force=True) for output in outputs)
+        results = tuple(map(as_numpy, outputs))
         return results if self._outputs > 1 else results[0]
 
     def _run(self, leaves: list[Any]) -> Sequence[Any]:
@@ -115,14 +130,12 @@ class TorchNode(Node):
 
         ((leaves, outputs),) = self.saved
         pairs = zip(outputs, grad if self._outputs > 1 else [grad])
-        seeded = [
-            (y, torch.from_numpy(np.array(g, order="K"))) for y, g in pairs if y.requires_grad
-        ]
+        seeded = [(y, as_tensor(g)) for y, g in pairs if y.requires_grad]
         if seeded:
             torch.autograd.backward(*zip(*seeded))
         if any(seed._version for _, seed in seeded):
             raise ValueError("its backward wrote to the gradient that it was given")
-        return [None if leaf.grad is None else leaf.grad.to_dense().numpy() for leaf in leaves]
+        return [None if leaf.grad is None else as_numpy(leaf.grad) for leaf in leaves]
 
     def vjp(self, grad: Any, *inputs: Value) -> tuple[Value, ...]:
         operands = [*inputs, *(grad if self._outputs > 1 else [grad])]
@@ -210,7 +223,7 @@ def _state(module: Any, values: list[Value]) -> tuple[dict[str, Parameter], dict
     weights, others = {}, dict(module.named_buffers())
     for key, t in module.named_parameters():
         if t.requires_grad:
-            array = (t if t.element_size() >= 4 else t.float()).numpy(force=True)
+            array = as_array(t, key)
             weights[key] = Parameter(array.astype(dtype or array.dtype), key)
         else:
             others[key] = t

@@ -13,7 +13,7 @@ from graph.core.access import custom_nodes
 from graph.engines import observing
 from graph.verify.report import Result, add_note
 from graph.verify.run_sample import Arrays, Trial, as_tuple, is_float
-from graph.verify.torch_subject import autograd_nodes
+from graph.verify.torch_subject import as_numpy, as_tensor, autograd_nodes
 
 
 class Twin:
@@ -24,7 +24,7 @@ class Twin:
 
         with torch.inference_mode(False), torch.enable_grad(), observing() as engines:
             leaves = {
-                name: torch.tensor(x.copy(), requires_grad=is_float(x))
+                name: as_tensor(x.copy()).requires_grad_(is_float(x))
                 for name, x in trial.inputs.items()
             }
             # A user's twin may write in place, which PyTorch does not allow of a leaf.
@@ -38,7 +38,7 @@ class Twin:
 
     @property
     def outputs(self) -> list[np.ndarray]:
-        return [t.numpy(force=True) for t in self.tensors]
+        return [as_numpy(t) for t in self.tensors]
 
     def gradients(self, index: int, seed: np.ndarray) -> Arrays:
         import torch
@@ -50,7 +50,7 @@ class Twin:
             return {name: np.zeros(leaf.shape) for name, leaf in leaves.items()}
         weight, wanted = torch.from_numpy(seed).to(output.dtype), [*leaves.values()]
         found = torch.autograd.grad(output, wanted, weight, True, materialize_grads=True)
-        return {name: grad.detach().numpy() for name, grad in zip(leaves, found)}
+        return {name: as_numpy(grad) for name, grad in zip(leaves, found)}
 
 
 def note_parameters(result: Result, trial: Trial, gradients: Iterable[str]) -> None:

@@ -11,9 +11,11 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from ml_dtypes import finfo
 
 from graph.core.registry import REGISTRY, Record
 from graph.engines import ENGINES, _kernels
+from graph.engines.dtypes import is_narrow
 from graph.engines.native import NativeEngine
 from graph.verify.diff import BITWISE, compare
 from graph.verify.engine_under_test import (
@@ -27,47 +29,15 @@ from graph.verify.op_under_test import as_list, load, records
 from graph.verify.provenance import Profile
 from graph.verify.reference import Reference, Results
 from graph.verify.report import Reports, Result, add_note
-from graph.verify.run_sample import Trial, is_float, note_limits, trials
-from graph.verify.tolerances import Tolerance
+from graph.verify.run_sample import Trial, has_rounded_saves, is_float, note_limits, trials
+from graph.verify.spacing import spacing, sweep_points, ulps
+from graph.verify.tolerances import SAVED_FACTORS, Tolerance, U, largest
 from graph.verify.ulp_cases import ULP_CASES, UlpCase
 from graph.verify.users_function import UsersFunction
 
-WIDER: dict[str, np.dtype] = {"float32": np.dtype(np.float64), "float64": np.dtype(np.longdouble)}
-SWEEP_POINTS = 2**15
+WIDER = {"bfloat16": np.float64, "float32": np.float64, "float64": np.longdouble}
 DEFAULT_BUDGET = 64
 """For an op that has no ULP case, and so no budget of its own."""
-
-
-def ulps(got: np.ndarray, exact: np.ndarray, scale: Any = None) -> np.ndarray:
-    """The error of each element, in the spacing of its dtype at `scale`, by default at `exact`.
-
-    Two NaNs match, and so do the two zeros. An infinity matches only an exact value that rounds to
-    the same one.
-    """
-    info = np.finfo(got.dtype)
-    with np.errstate(all="ignore"):
-        rounded = exact.astype(got.dtype)
-        size = np.maximum(np.abs(exact if scale is None else scale), info.smallest_normal)
-        spacing = np.ldexp(exact.dtype.type(info.eps), np.frexp(size)[1] - 1)
-        error = (np.abs(got - exact) / spacing).astype(np.float64)
-    matches = (got == rounded) | (np.isnan(got) & np.isnan(rounded))
-    return np.where(np.isfinite(got) & np.isfinite(rounded), error, np.where(matches, 0, np.inf))
-
-
-def sweep_points(dtype: str, rng: np.random.Generator, count: int = SWEEP_POINTS) -> np.ndarray:
-    """Every binade of both signs, subnormals included, and densely where functions turn, saturate,
-    overflow and underflow."""
-    info = np.finfo(dtype)
-    unsigned = np.dtype(f"u{info.bits // 8}")
-    step = 2**info.bits // count
-    patterns = np.arange(count, dtype=unsigned) * step + rng.integers(0, step, count, unsigned)
-    reach = 1.01 * (info.nmant - info.minexp)
-    dense = [rng.uniform(-edge, edge, count // 4) for edge in (1.5, 6, 30, reach)]
-    offsets = 2 ** -rng.uniform(0, info.nmant, count // 16)
-    near_one = [sign * (1 + side * offsets) for sign in (1, -1) for side in (1, -1)]
-    tiny = info.smallest_normal * offsets
-    ends = [info.smallest_subnormal, info.smallest_normal, info.max, -info.max]
-    return np.concatenate([patterns.view(dtype), *dense, *near_one, tiny, -tiny, ends], dtype=dtype)
 
 
 def _add_errors(
@@ -76,32 +46,35 @@ def _add_errors(
     got: np.ndarray,
     exact: np.ndarray,
     errors: np.ndarray,
+    budget: float,
     place: Any,
 ) -> None:
     """Adds the diff of a value or a gradient. `place(i)` says where the i-th element came from."""
-    budget = result.details["budget"]
     with np.errstate(all="ignore"):
         diff = compare(got, exact.astype(got.dtype), Tolerance(0, 0))
     most, worst = float(errors.max(initial=0)), ""
     if most > budget:
         i = int(errors.argmax())
         worst = (
-            f"{most:.3g} ULPs, over the budget of {budget}, at {place(i)}: "
+            f"{most:.3g} ULPs, over the budget of {budget:g}, at {place(i)}: "
             f"{got.flat[i]!s}, expected {exact.flat[i]!s}"
         )
     result.add(replace(diff, mismatches=int((errors > budget).sum()), worst=worst), gradient)
-    result.details["max_ulps"] = max(most, result.details.get("max_ulps", 0))
+    # The line shows the error that came nearest to its budget.
+    shown = result.details
+    if "max_ulps" not in shown or most - budget > shown["max_ulps"] - shown["budget"]:
+        shown.update(max_ulps=most, budget=budget)
 
 
 def _measured(result: Result) -> str:
     if "max_ulps" not in result.details:
         return "compared exactly"
-    return "{max_ulps:.3g} of {budget} ULPs".format(**result.details)
+    return "{max_ulps:.3g} of {budget:.4g} ULPs".format(**result.details)
 
 
 def _check_case(candidate: Candidate, case: UlpCase, swept: bool, result: Result) -> None:
-    dtype, wide = np.dtype(candidate.dtype), WIDER[candidate.dtype]
-    if np.finfo(wide).nmant < np.finfo(dtype).nmant + 8:
+    dtype, wide = np.dtype(candidate.dtype), np.dtype(WIDER[candidate.dtype])
+    if finfo(wide).nmant < finfo(dtype).nmant + 8:
         raise RuntimeError(f"this platform's long double is too narrow to judge {dtype}")
     if swept:
         columns = [sweep_points(dtype.name, np.random.default_rng(candidate.seed))]
@@ -112,9 +85,13 @@ def _check_case(candidate: Candidate, case: UlpCase, swept: bool, result: Result
     function = UsersFunction(case.function, case.name)
     g = b.build(function(*[b.input(name, dtype, requires_grad=True) for name in names]))
     value = g.forward(*columns)
+    budget = gradient_budget = case.budget
+    if is_narrow(dtype):
+        budget = case.budget if case.bfloat16_budget is None else case.bfloat16_budget
+        gradient_budget = budget + SAVED_FACTORS * has_rounded_saves(g)
     signs = np.ones_like(value)
     signs.flat[::2] = -1  # which rounds nothing, and shows a backward that ignores its gradient
-    grads = {name: grad * signs for name, grad in g.backward(signs).items()}
+    grads = {name: np.where(signs < 0, -x, x) for name, x in g.backward(signs).items()}
     if value.dtype != dtype:
         result.faults.append(f"its result is {value.dtype}, and not {dtype}")
     with np.errstate(all="ignore"):
@@ -125,19 +102,15 @@ def _check_case(candidate: Candidate, case: UlpCase, swept: bool, result: Result
     def place(i: int) -> str:
         return ", ".join(f"{name}={column[i]!s}" for name, column in zip(names, columns))
 
-    result.details.update(budget=case.budget, points=value.size)
+    result.details.update(points=value.size)
     for name, want in zip((None, *names), wanted, strict=True):
         exact = np.broadcast_to(np.asarray(want, wide), value.shape)
         got = grads[name] if name else value
         errors = ulps(got, exact)
         if swept and name:  # a sweep also leaves the domain, where there is no gradient to judge
             errors[~np.isfinite(value)] = 0
-        _add_errors(result, name, got, exact, errors, place)
+        _add_errors(result, name, got, exact, errors, gradient_budget if name else budget, place)
     add_note(result, _measured(result))
-
-
-def _largest(x: np.ndarray) -> float:
-    return float(np.abs(x[np.isfinite(x)]).max(initial=0))
 
 
 def _sizes_in_place(reference: Reference, trial: Trial, index: int, exact: np.ndarray) -> Any:
@@ -150,8 +123,20 @@ def _sizes_in_place(reference: Reference, trial: Trial, index: int, exact: np.nd
         return None
     if not compare(alone, exact.ravel()[::-2], Tolerance(0, 1e-9)).ok:
         return None
-    floats = [exact, *filter(is_float, spread.values())]
+    floats = [exact, *[x.astype(exact.dtype) for x in spread.values() if is_float(x)]]
     return np.max([np.where(np.isfinite(x), np.abs(x), 0) for x in floats], axis=0)
+
+
+def _record_errors(
+    trial: Trial, gradient: bool, got: np.ndarray, exact: np.ndarray, scale: Any
+) -> tuple[np.ndarray, float]:
+    """The errors, where the numbers behind each element are of size `scale`, and their budget."""
+    if not is_narrow(got.dtype):
+        return ulps(got, exact, scale), DEFAULT_BUDGET
+    limit = trial.limits.gradient if gradient else trial.limits.forward
+    if limit.of_largest:  # several roundings; a last place is at least U of its number
+        return ulps(got, exact, scale), round((limit.rtol + limit.of_largest) / U)
+    return ulps(got, exact, slack=DEFAULT_BUDGET * spacing(np.float32, scale)), 0.5
 
 
 def _check_record(
@@ -165,7 +150,7 @@ def _check_record(
     for trial in trials(record, candidate.dtype, candidate.seed):
         note_limits(result, trial, "ulp")
         ours = reference.run_candidate(trial)
-        inputs = max([_largest(x) for x in trial.inputs.values() if is_float(x)], default=0)
+        inputs = largest(*filter(is_float, trial.inputs.values()))
         for (index, name), exact in reference.expected(trial, ours, result).items():
             got, place = ours[index, name], trial.place(output=index)
             if not (is_float(exact) and is_float(got) and got.shape == exact.shape):
@@ -173,12 +158,14 @@ def _check_record(
                 continue
             if exact.dtype != "float64" and inputs and not (name or trial.built_in):
                 result.faults.append(f"{place}: its reference is only {exact.dtype}")
-            errors = ulps(got, exact, max(inputs, _largest(exact)))
-            in_doubt = not name and ulps(got, exact).max(initial=0) > DEFAULT_BUDGET
+            measure = partial(_record_errors, trial, bool(name), got, exact)
+            errors, budget = measure(max(inputs, largest(exact)))
+            in_doubt = not name and measure(exact)[0].max(initial=0) > budget
             if in_doubt and record.tolerance == "elementwise":
                 sizes = _sizes_in_place(reference, trial, index, exact)
-                errors = errors if sizes is None else ulps(got, exact, sizes)
-            _add_errors(result, name, got, exact, errors, partial("{}, element {}".format, place))
+                errors = errors if sizes is None else measure(sizes)[0]
+            where = partial("{}, element {}".format, place)
+            _add_errors(result, name, got, exact, errors, budget, where)
     add_note(result, f"no budget of its own: {_measured(result)}")
 
 
@@ -233,16 +220,16 @@ def ulp(
     """Values and gradients against a higher precision, within budgets of units in the last place.
 
     There is one report for each ISA and dtype: by default float32, and float64 too if any of the
-    ops has a ULP case. An op with no case runs in float32, or if it is named, in the given dtype.
+    ops has a ULP case. An op with no case runs in float64 only if it is named.
     """
     cases = _select(ops)
     has_cases = any(isinstance(case, UlpCase) for case in cases)
-    dtypes = chosen_dtypes(dtype, profile, tuple(WIDER) if has_cases else ("float32",))
+    dtypes = chosen_dtypes(dtype, profile, ("float32", "float64") if has_cases else ("float32",))
     reports = Reports()
     known: defaultdict[int, dict[int, Results]] = defaultdict(dict)
     for isa, name in itertools.product(_isas(engine), dtypes):
         candidate = Candidate(engine, name, arena=arena, seed=seed, profile=profile, isa=isa)
-        with_records = name == ("float32" if ops is None else dtypes[0])
+        with_records = name != "float64" if ops is None else name == dtypes[0]
         checks = _checks(candidate, cases, known if with_records else None)
         reports.append(candidate.run("ulp", checks))
     return reports

@@ -33,10 +33,13 @@ class UlpCase:
     """Numbers, or for several arguments tuples. Keep them away from cancellation."""
     sweep: bool = False
     """Also check it over the whole range of the dtype. Only for one argument."""
+    bfloat16_budget: float | None = None
+    """Its budget in bfloat16's ULPs, if that is not `budget`."""
 
     def __post_init__(self) -> None:
-        if not 0 <= self.budget < np.inf:
-            raise ValueError(f"{self.name}: the budget must be finite, from 0, not {self.budget!r}")
+        for budget in (self.budget, self.bfloat16_budget or 0):
+            if not 0 <= budget < np.inf:
+                raise ValueError(f"{self.name}: the budget must be finite, from 0, not {budget!r}")
 
 
 INF = np.inf
@@ -47,6 +50,13 @@ _UNIT = (0.0, 1e-20, 0.3, -0.6, 0.9, 1 - 2.0**-24, -1 + 2.0**-24, 1.0, -1.0)
 _PAIRS = tuple(itertools.product((0.0, 0.3, -1.7, 5.5, *_LARGE, *(-x for x in _LARGE)), repeat=2))
 
 
+def _one_op(
+    name: str, budget: int, function: Any, exact: Any, points: Any, sweep: bool = False
+) -> UlpCase:
+    """It computes bfloat16 in float32, whose ULP is 2**-16 of bfloat16's, and rounds once."""
+    return UlpCase(name, budget, function, exact, points, sweep, budget and 0.5 + budget * 2**-16)
+
+
 def _unary(
     name: str,
     budget: int,
@@ -55,8 +65,8 @@ def _unary(
     value: Callable[..., Any] | None = None,
 ) -> UlpCase:
     exact = value or getattr(np, name)
-    return UlpCase(
-        name, budget, getattr(ops, name), lambda x: (exact(x), derivative(x)), points, True
+    return _one_op(
+        name, budget, getattr(ops, name), lambda x: (exact(x), derivative(x)), points, sweep=True
     )
 
 
@@ -64,13 +74,13 @@ def _binary(
     name: str, budget: int, derivatives: Callable[..., Any], points: Sequence[Any] = _PAIRS
 ) -> UlpCase:
     exact = getattr(np, name)
-    return UlpCase(
+    return _one_op(
         name, budget, getattr(ops, name), lambda a, b: (exact(a, b), *derivatives(a, b)), points
     )
 
 
 def _integer_power(n: int) -> UlpCase:
-    return UlpCase(f"power x**{n}", 8, lambda x: x**n, lambda x: (x**n, n * x ** (n - 1)), _ANY)
+    return _one_op(f"power x**{n}", 8, lambda x: x**n, lambda x: (x**n, n * x ** (n - 1)), _ANY)
 
 
 def _log_of(number: int, like: Array) -> Any:
@@ -188,13 +198,21 @@ ULP_CASES = (
         _power_derivatives,
         tuple(itertools.product(_POSITIVE, (0.0, 0.3, -0.7, 1.0, 1.7, 5.5, *_LARGE, -INF))),
     ),
-    UlpCase("rosenbrock", 64, _rosenbrock, _exact_rosenbrock, ((-1.2, 1), (0.3, 2.1), (2.5, -0.7))),
+    UlpCase(
+        "rosenbrock",
+        64,
+        _rosenbrock,
+        _exact_rosenbrock,
+        ((-1.2, 1), (0.3, 2.1), (2.5, -0.7)),
+        bfloat16_budget=8,
+    ),
     UlpCase(
         "damped_wave",
         64,
         lambda x: ops.sin(x * x + 1) * ops.exp(-x),
         _exact_damped_wave,
         (-0.4, 0.1, 1.1, 1.7),
+        bfloat16_budget=8,
     ),
     UlpCase(
         "log_sum",
@@ -202,5 +220,6 @@ ULP_CASES = (
         lambda x, y: ops.log(ops.exp(x) + ops.exp(y)),
         _exact_log_sum,
         ((0.3, 1.7), (-4.1, 2.2), (20.5, 19.25), (-30, -31.5)),
+        bfloat16_budget=8,
     ),
 )

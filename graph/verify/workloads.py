@@ -11,6 +11,8 @@ from graph import ops
 from graph.builder import Builder
 from graph.core.parameter import Parameter
 from graph.core.value import Value
+from graph.engines.dtypes import BFLOAT16
+from graph.executor import Graph
 from graph.verify.callables import BatchFunction, graph_function
 from graph.verify.layouts import Batch
 from graph.verify.run_sample import Arrays
@@ -38,12 +40,12 @@ def tokens(dtype: str, seed: int) -> list[Arrays]:
     ]
 
 
-def _weights(dtype: str) -> Callable[..., Parameter]:
+def _weights(dtype: str, trainable: bool = False) -> Callable[..., Parameter]:
     rng = np.random.default_rng(0)
 
     def weight(*shape: int, mean: float = 0.0) -> Parameter:
-        drawn = rng.normal(mean, shape[-1] ** -0.5, shape).astype(np.float32)
-        return Parameter(drawn.astype(dtype), requires_grad=False)
+        drawn = rng.normal(mean, shape[-1] ** -0.5, shape).astype(BFLOAT16)  # so exact in all
+        return Parameter(drawn.astype(dtype), requires_grad=trainable)
 
     return weight
 
@@ -55,10 +57,10 @@ def _log_probabilities(b: Builder, dtype: str) -> BatchFunction:
     return graph_function(g, input_gradients=True)
 
 
-def _gpt(b: Builder, dtype: str, cached: bool) -> list[Value]:
+def _gpt(b: Builder, dtype: str, cached: bool, trainable: bool = False) -> list[Value]:
     """Log-probabilities and logits; then, if `cached`, each layer's keys and values so far.
     `hidden` is added to the embeddings, to give the input a gradient."""
-    weight = _weights(dtype)
+    weight = _weights(dtype, trainable)
     table, positions, mask = weight(VOCABULARY, WIDTH), b.input("positions"), b.input("mask")
     x = ops.embedding(b.input("ids"), table) + b.input("hidden", requires_grad=not cached)
     cache = []
@@ -94,6 +96,12 @@ def _gpt_with_cache(b: Builder, dtype: str) -> BatchFunction:
 
 def _gpt_gradients(b: Builder, dtype: str) -> BatchFunction:
     return graph_function(b.build(_gpt(b, dtype, cached=False)), input_gradients=True)
+
+
+def gpt_loss(b: Builder, dtype: str) -> Graph:
+    """A weighted sum of log-probabilities, and the logits. All the weights want gradients."""
+    log_prob, logits = _gpt(b, dtype, cached=False, trainable=True)
+    return b.build(-(log_prob * abs(b.input("upstream"))).mean(), logits)
 
 
 MODELS = {

@@ -4,14 +4,17 @@ from contextlib import nullcontext
 from dataclasses import replace
 from math import inf
 
+import numpy as np
 import pytest
 from support.models import Cube, assert_clean
 from support.processes import ROOT
 from support.subjects import KeepsAField, strip_the_save_of_exp, subject
 
 from arena import Arena
-from graph import verify
+from graph import Builder, Parameter, ops, verify
 from graph.core.registry import REGISTRY
+from graph.engines.cuda import CudaEngine
+from graph.engines.cuda.launches import LOWERINGS
 from graph.verify.parity import SCHEDULES
 from graph.verify.provenance import default_profile
 
@@ -71,7 +74,81 @@ def test_invariance(run):
     run(verify.invariance, keep_as="invariance").require()
 
 
-def test_only_a_gpu_earns_the_cuda_profile(on_gpu):
-    (report,) = verify.parity("exp", engine="cuda", schedules=SCHEDULES[:1], profile="cuda_f32")
+@pytest.mark.slow
+@pytest.mark.parametrize("harness", ["parity", "ulp", "invariance"])
+def test_bfloat16(run, on_gpu, harness):
+    """A GPU runs all of each harness. The emulator, which is slow, runs a part."""
+    chosen, options = None, {}
+    if harness == "parity" and not on_gpu:
+        options = {"schedules": SCHEDULES[1:], "layouts": ["padded rows"], "reference": "native"}
+    elif harness == "ulp" and not on_gpu:
+        chosen = ["add", "divide", "exp", "tanh", "matmul", "sum", "layer_norm", "attention"]
+    elif not on_gpu:
+        chosen = ["gpt", "gpt_step"]
+    keep_as = f"{harness}-bfloat16"
+    run(getattr(verify, harness), chosen, "bfloat16", keep_as, **options).require()
+
+
+def gate(op, profile="cuda_bf16", engine="cuda", **options):
+    return verify.parity(op, engine=engine, schedules=SCHEDULES[:1], profile=profile, **options)[0]
+
+
+class Boastful(CudaEngine):
+    def provenance(self):
+        return super().provenance() | {"device": "H100"}
+
+
+@pytest.mark.parametrize("engine", ["cuda", Boastful])
+@pytest.mark.parametrize("profile", ["cuda_f32", "cuda_bf16"])
+def test_only_a_gpu_earns_a_cuda_profile(on_gpu, profile, engine):
+    report = gate("exp", profile, engine)
     assert report["exp"].status == "passed"
     assert (report.ok, report.provenance.emulated) == (on_gpu, not on_gpu)
+
+
+@pytest.fixture
+def as_if_real(monkeypatch):
+    """Stands in for the driver's name of a GPU."""
+    provenance = CudaEngine.provenance
+    monkeypatch.setattr(CudaEngine, "provenance", lambda it: provenance(it) | {"device": "H100"})
+
+
+def test_the_bfloat16_profile_names_each_thing_that_it_refuses(as_if_real, monkeypatch):
+    def problems(*arguments, **options):
+        report = gate(*arguments, **options)
+        assert report.passed == 1
+        return " ".join(report.problems)
+
+    class OnTheHost(Cube):
+        def forward(self, x):
+            return np.ones(x.shape, x.dtype)
+
+        def backward(self, grad, x):
+            return (None,)
+
+    assert problems("softmax") == ""
+    assert "is for bfloat16, but float32 ran" in problems("softmax", dtype="float32")
+    assert "is for a GPU, but the device was cpu" in problems("softmax", engine="native")
+    assert "allows no fallback, but OnTheHost ran on the host" in problems(subject(OnTheHost))
+    monkeypatch.delitem(LOWERINGS, "softmax")
+    assert "allows no fallback, but softmax ran by its definition" in problems("softmax")
+    assert problems("softmax", "cuda_f32") == ""
+
+
+def test_the_bfloat16_profile_for_a_graph_and_a_warm_step(as_if_real, monkeypatch):
+    samples = [np.linspace(-2, 2, n * 4).reshape(n, 4).astype("bfloat16") for n in (2, 1)]
+
+    def graph(dtype="bfloat16"):
+        b = Builder(Arena("1MiB", device="cuda"), "cuda")
+        return b.build(ops.softmax(b.input("x") * Parameter(np.ones(4, dtype))).astype("bfloat16"))
+
+    def check(function):
+        options = {"profile": "cuda_bf16", "configs": [verify.Config(alone=True)]}
+        return verify.check_batch_invariance(function, samples, **options)
+
+    assert check(graph())
+    assert "the graph's parameters are float32" in str(check(graph("float32")))
+    monkeypatch.delitem(LOWERINGS, "softmax")
+    step = graph().compile()
+    for _ in range(2):
+        assert "softmax ran by its definition" in str(check(lambda batch: step(batch["x"])))

@@ -36,6 +36,10 @@ def test_a_file_of_the_first_release_opens_whole():
     again = [report.to_dict() for report in read_reports(RELEASED)]
     for result in [result for report in again for result in report["results"]]:
         assert result.pop("second_derivatives") == {}
+    for report in again:
+        assert report["profile"].pop("strict") is False
+        if seen := report["provenance"]:
+            assert (seen.pop("fallbacks"), seen.pop("interpreted")) == ([], False)
     assert again == written
     statuses = {result["status"] for report in written for result in report["results"]}
     assert statuses == {"passed", "failed", "errored"}

@@ -1,0 +1,100 @@
+"""Watches one call of a function for Triton's launches, and for PyTorch's arithmetic beside them.
+
+Triton's own launch hook gives neither the target nor the operands, and its interpreter calls no
+global hook. So the method through which each kind of launch passes is wrapped for the call.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from triton.compiler import CompiledKernel
+from triton.runtime.interpreter import GridExecutor
+
+# With the views, these are the ATen ops that only make, move or cast numbers.
+_MOVES = {
+    *("empty_like", "zeros_like", "ones_like", "full_like", "fill_", "zero_", "set_"),
+    *("new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full"),
+    *("_to_copy", "copy_", "clone", "_unsafe_view", "cat", "stack", "constant_pad_nd"),
+    *("index", "index_select", "index_put_"),
+}
+
+
+def _floats(items: Any) -> list[Any]:
+    tensors = [getattr(it, "base", it) for it in tree_leaves(items)]  # a descriptor has a base
+    return [t for t in tensors if isinstance(t, torch.Tensor) and t.is_floating_point()]
+
+
+def _memory(tensor: Any) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+class TritonLaunches(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.count = 0
+        self.facts: dict[str, Any] = {}
+        """What the launches tell of where they ran."""
+        self._fallbacks: set[str] = set()
+        self._dtypes: set[Any] = set()
+        # The operands of kernels, and copies of them. They are held, so no address is used again.
+        self._reached: dict[int, Any] = {}
+
+    def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        read, written = _floats((args, kwargs)), _floats(result)
+        name = func.overloadpacket.__name__
+        if read and written and not (func.is_view or name in _MOVES):
+            self._fallbacks.add(f"{name} ran in PyTorch")
+        if any(_memory(t) in self._reached for t in read):
+            self._reach(written)
+        return result
+
+    def _reach(self, tensors: Iterable[Any]) -> None:
+        self._reached.update({_memory(t): t for t in tensors})
+
+    def _launched(self, operands: Any, **facts: Any) -> None:
+        self.count += 1
+        self.facts |= facts
+        self._dtypes |= {t.dtype for t in _floats(operands)}
+        self._reach(_floats(operands))
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        describe, interpret = CompiledKernel.launch_metadata, GridExecutor.__call__
+
+        def compiled(kernel: Any, grid: Any, stream: Any, *args: Any) -> Any:
+            target = kernel.metadata.target
+            if target.backend == "cuda":
+                self._launched(args, engine="triton", isa=f"sm_{target.arch}")
+            else:
+                self._launched(args, engine="triton", isa=str(target.arch))
+                self._fallbacks.add(f"{kernel.name} was compiled for {target.backend}, not cuda")
+            return describe(kernel, grid, stream, *args)
+
+        def interpreted(executor: Any, *args: Any, **kwargs: Any) -> Any:
+            self._launched((args, kwargs), engine="triton", interpreted=True)
+            return interpret(executor, *args, **kwargs)
+
+        with (
+            patch.object(CompiledKernel, "launch_metadata", compiled),
+            patch.object(GridExecutor, "__call__", interpreted),
+            self,
+        ):
+            yield
+
+    def fallbacks(self, outputs: dict[str, Any]) -> set[str]:
+        """Whatever was not the kernels' work, given the call's float outputs by name."""
+        found = set(self._fallbacks)
+        for name, output in outputs.items():
+            if not isinstance(output, torch.Tensor) or _memory(output) not in self._reached:
+                found.add(f"{name} came from no Triton kernel")
+            elif output.dtype not in self._dtypes:
+                found.add(f"{name} is {output.dtype}, but no kernel had an operand of that dtype")
+        return found
