@@ -137,6 +137,7 @@ def _facts(optimizer: Any) -> Iterator[Fact]:
     for group in optimizer.param_groups:
         yield snapshot.entry(group, "params")
         yield snapshot.entry(group, "differentiable")
+        yield snapshot.entry(group, "fused")
         if isinstance(group["params"], list):
             yield snapshot.contents(group["params"])
     yield from map(snapshot.contents, _hooks_of(optimizer))

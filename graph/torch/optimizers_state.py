@@ -11,14 +11,17 @@ from torch.optim.optimizer import _get_scalar_dtype
 from graph import optim
 from graph.core.state import State
 from graph.engines.base import Engine
-from graph.engines.dtypes import INT64
+from graph.engines.dtypes import INT64, is_narrow
 from graph.engines.errors import GraphError
 from graph.engines.launch import Launch
 from graph.engines.tensor import Tensor
 from graph.optim.base import Gradients
+from graph.optim.state import MASTER
 from graph.torch import snapshot
+from graph.torch.dtypes import computed_in
 from graph.torch.memory import Borrowed, array_of, dense_order
 from graph.torch.snapshot import Fact
+from graph.torch.upper_halves import upper_halves, whole_floats
 
 Tensors = dict[str, torch.Tensor]
 _increment_version = torch._C._increment_version
@@ -90,7 +93,12 @@ class Mirror(optim.Optimizer):
     def _borrowed_state(self, p: Borrowed) -> dict[str, State]:
         own, waiting = self._theirs.state.get(p.tensor, {}), self._waiting.get(p, (0, {}))[1]
         kept, new, states = self._states.get(p, {}), {}, {}
-        for name in self._names(p):
+        names = self._names(p)
+        if is_narrow(p.dtype):
+            names.append(MASTER)
+            if (group := self._theirs_group(p)).get("fused"):
+                group["fused"] = False  # PyTorch's fused kernels would ignore the state's strides
+        for name in names:
             if (t := own.get(name)) is None:
                 t = new[name] = waiting[name] if name in waiting else self._initial(p, name)
             array = _count(p, t) if name == "step" else _moment(p, name, t)
@@ -140,10 +148,14 @@ def _moment(p: Borrowed, name: str, t: Any) -> np.ndarray:
             f"{_kind_of(t) if isinstance(t, torch.Tensor) else repr(t)}, but the parameter is "
             f"{_kind_of(like)}: make a new optimizer, or load its own state_dict() to convert it"
         )
-    if not p.view_of(t).flags.c_contiguous:  # it was saved from a model with another layout
-        with torch.inference_mode(False):
-            t.data = torch.empty_like(like).copy_(t.detach())
-    return p.view_of(t)
+    with torch.inference_mode(False):
+        whole = whole_floats(t) if is_narrow(p.dtype) else None
+        held, dtype = t if whole is None else whole, computed_in(like.dtype)
+        # It may come from a plain step in bfloat16, or from a model with another layout.
+        if held.dtype != dtype or not p.view_of(held).flags.c_contiguous:
+            held = torch.empty_like(like, dtype=dtype).copy_(held.detach())
+            t.data = upper_halves(held) if is_narrow(p.dtype) else held
+    return p.view_of(held)
 
 
 def _kind_of(t: torch.Tensor) -> str:
@@ -160,7 +172,7 @@ class SGD(Mirror, optim.SGD):
     def _borrowed_state(self, p: Borrowed) -> dict[str, State]:
         states = super()._borrowed_state(p)
         count = self._states.get(p, {}).get("step") or State((), INT64)
-        count.write(int(p not in self._waiting))
+        count.write(int("momentum_buffer" not in self._waiting.get(p, (0, {}))[1]))
         return states | {"step": count}
 
 
