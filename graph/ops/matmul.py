@@ -172,15 +172,16 @@ class Linear(Composite):
     def forward(self, ctx: Context, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         x = _folded(ctx, x)
         needs_x, needs_weight, _ = ctx.needs
-        ctx.save(x if needs_weight else None, weight if needs_x else None)
+        ctx.save(x if needs_weight else None, weight if needs_x else None, _is_transposed(weight))
         return ctx.reshape(_product(ctx, x, weight.swapped(), ctx.spec.dtype, bias), ctx.spec.shape)
 
     def backward(self, ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved
+        x, weight, transposed = ctx.saved
         needs_x, needs_weight, needs_bias = ctx.needs
         grad = _folded(ctx, grad)
         dbias = reduce(ctx, grad, (0,), grad.shape[1:]) if needs_bias else None
-        dweight = _product(ctx, grad.swapped(), x, ctx.inputs[1].dtype) if needs_weight else None
+        dtype = ctx.inputs[1].dtype
+        dweight = _gradient(ctx, grad.swapped(), x, dtype, transposed) if needs_weight else None
         # dx comes last, so that x can be freed first and dx is in cache for the next node.
         shape, dtype = ctx.inputs[0]
         dx = ctx.reshape(_product(ctx, grad, weight, dtype), shape) if needs_x else None

@@ -16,7 +16,7 @@ from graph.core.expansion import Operand
 from graph.core.leaves import apply
 from graph.core.registry import Sample, register
 from graph.core.value import Value
-from graph.engines.dtypes import FLOAT64, INT64
+from graph.engines.dtypes import FLOAT64, INT64, widened
 from graph.engines.errors import GraphError
 from graph.engines.program import Program
 from graph.engines.tensor import Spec, Tensor
@@ -118,6 +118,7 @@ class RotateHalves(Composite):
     sines for the first half of the result's last axis, and those for the second half."""
 
     name = "rotate_halves"
+    narrow = True
 
     def has_gradient(self, position: int) -> bool:
         return position == 0
@@ -147,7 +148,7 @@ class RotateHalves(Composite):
         out = ctx.empty(*x.spec)
         outs, ins = ([it.narrow(last, at, half) for at in (0, half)] for it in (out, x))
         ins += [it.broadcast((*ctx.spec.shape[:-1], half)).permute(order) for it in tables]
-        ctx.launch("map", tuple(outs), ins, (_two_tables(x.dtype, transposed),))
+        ctx.launch("map", tuple(outs), ins, (_two_tables(widened(x.dtype), transposed),))
         return out.permute([order.index(axis) for axis in range(x.ndim)])
 
 

@@ -20,7 +20,7 @@ from graph.optim.groups import Options, Params
 
 def zeros(p: Parameter, **wanted: Any) -> dict[str, np.ndarray]:
     """Views of one zero, since the state is a copy of them."""
-    zero = np.broadcast_to(p.dtype.type(), p.shape)
+    zero = np.broadcast_to(p.dtype.type(0), p.shape)
     return {name: zero for name, kept in wanted.items() if kept}
 
 

@@ -33,7 +33,7 @@ SEVERAL_OPS = {
     "dot": lambda x, y: x.flatten() @ y.flatten(),
     "addmm": lambda x, y: torch.addmm(x[0], x, y),
     "addmm with factors": lambda x, y: torch.addmm(x, x, y, beta=0.3, alpha=0.7),
-    "a decomposition": lambda x, y: F.soft_margin_loss(x, y, reduction="none"),
+    "a decomposition": lambda x, y: F.cosine_similarity(x, y),
     "rms_norm's own eps": lambda x, y: F.rms_norm(x / 64, (16,), y[0]),
 }
 
@@ -165,6 +165,10 @@ def test_a_memory_budget_changes_no_bit():
     exactly(state, expected)
 
 
+def is_large(t):
+    return t is not None and t.size >= 256 * TOKENS["vocab_size"]
+
+
 def test_float32_adapters_hold_a_frozen_base_once():
     torch.manual_seed(0)
     sizes = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 2}
@@ -180,6 +184,7 @@ def test_float32_adapters_hold_a_frozen_base_once():
     assert losses[-1] < 0.9 * losses[0]
     assert {p.dtype for p in optimizer.state} == {torch.float32}
     exactly([(p.data_ptr(), p) for p in frozen], before)
-    held = {p.state.array.ctypes.data: p.dtype.itemsize for p in step._guarded.parameters}
-    assert [held[p.data_ptr()] for p in frozen] == [2] * len(frozen)
-    assert step.plan.peak_bytes < 2 * 256 * 256  # no room for a copy of even one matrix
+    launches = step.plan.trace.instructions
+    read = {(t.buffer.ptr, t.dtype.itemsize) for it in launches for t in it.ins if is_large(t)}
+    assert read == {(p.data_ptr(), 2) for p in frozen if p.ndim == 2}
+    assert not any(is_large(t) for it in launches for t in it.outs)
