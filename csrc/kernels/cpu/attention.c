@@ -1,6 +1,5 @@
 /* Attention's forward pass. It saves in `stats` each query's largest score, and 1 / the sum of its
- * exponentials (0 if it sees no key). Adding 0 to the first settles which of -0 and +0 is larger.
- */
+ * exponentials (0 if it sees no key). Adding 0 to the first makes a tie of -0 and +0 give +0. */
 #include "attention_mask.h"
 
 /* With fewer queries than this, it is faster to take them one by one, with keys in the lanes. */

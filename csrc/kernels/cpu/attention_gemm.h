@@ -95,14 +95,15 @@ VEC_INLINE void pack_rows(packed_matrix to, strided_rows from, int64_t rows, rea
 /* Adding 0 turns -0 into +0, as the term of a masked key would. The sign of a zero result then does
  * not depend on whether there were masked keys. */
 static inline void unpack_rows(strided_rows to, packed_matrix from, int64_t rows) {
-    FOR_DTYPE_OF(
-        to, for (int64_t i = 0; i < rows; i++) {
+    FOR_DTYPE_OF(to, {
+        for (int64_t i = 0; i < rows; i++) {
             EACH_VEC(from.width, {
                 const panel_row *s = from.rows + (uint64_t)at / ATTN_NR * from.height + i;
                 vec_set(to.data, i * to.stride + at,
                         s->vector[(uint64_t)at / LANES % ATTN_NR_VECTORS] + 0, lanes);
             });
-        })
+        }
+    })
 }
 
 /* Lane r of to[d] = from(r, d), where `from` has ATTN_NR rows. It writes to[d] for d up to the next
@@ -122,8 +123,8 @@ static inline void transpose_panel(panel_row *to, packed_matrix from) {
  * up to the next multiple of LANES. */
 static inline void store_transposed(strided_rows to, const panel_row *from, const panel_row *scale,
                                     int rows, int64_t width) {
-    FOR_DTYPE_OF(
-        to, for (int r = 0; r < rows; r += QUAD) {
+    FOR_DTYPE_OF(to, {
+        for (int r = 0; r < rows; r += QUAD) {
             EACH_VEC(width, {
                 vec v[QUAD];
                 vec_load_columns(v, (const real *)(from + at) + r, ATTN_NR);
@@ -133,7 +134,8 @@ static inline void store_transposed(strided_rows to, const panel_row *from, cons
                     vec_set(to.data, (r + c) * to.stride + at, scaled, lanes);
                 }
             });
-        })
+        }
+    })
 }
 
 /* x - x is +0 for a finite x, and NaN otherwise. */
