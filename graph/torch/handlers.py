@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from graph.torch import schemas
+from graph.torch.dtypes import autocast_objection
 from graph.torch.table import lookup
 
 Handler = Callable[..., Any]
@@ -50,6 +51,8 @@ class FunctionMode(TorchFunctionMode):
         self._recorder = recorder
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if problem := autocast_objection():  # PyTorch hides it from an `OpMode`
+            raise self._recorder.refuse(problem)
         if (handler := FUNCTION_HANDLERS.get(func)) is not None:
             return handler(self._recorder, *args, **(kwargs or {}))
         outer, self._recorder.python_arguments = self._recorder.python_arguments, args

@@ -21,7 +21,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from graph.torch import schemas
 from graph.torch.aliasing import Alias, Aliases
-from graph.torch.dtypes import autocast_objection, objection
+from graph.torch.dtypes import objection
 from graph.torch.errors import Refused, ValueDependent
 from graph.torch.handlers import WHILE_RECORDING, FunctionMode, OpMode
 from graph.torch.program import (
@@ -229,8 +229,6 @@ class Recorder(Aliases):
     def record(self, op: Any, args: dict[str, Any]) -> Any:
         """Runs and records one call, whose arguments are by name."""
         self.place = self.locate()
-        if problem := autocast_objection():
-            raise self.refuse(problem)
         fakes = map_leaves(lambda it: self.fake(it) if isinstance(it, torch.Tensor) else it, args)
         operands = tensors_in(fakes)
         recorded = map_leaves(self.argument, fakes)

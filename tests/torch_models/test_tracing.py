@@ -263,7 +263,7 @@ def under_autocast(x):
         (lambda x: x.to("meta"), torch.ones(2), r"test_tracing.py:\d+.*aten.to.* is on meta"),
         (lambda x: x.to_sparse(), torch.ones(2), r"test_tracing.py:\d+.*sparse"),
         (lambda x: torch.fft.fft(x).abs(), torch.ones(2), r"test_tracing.py:\d+.*fft.* is complex"),
-        (under_autocast, torch.ones(2, 2), r"test_tracing.py:\d+.*autocast"),
+        (under_autocast, torch.ones(2, 2), r"test_tracing.py:\d+.*autocast is on"),
         (nn.Linear(2, 2, device="meta"), torch.ones(2), "'weight' is on meta"),
         (nn.Linear(2, 2).half(), torch.ones(2), r"'weight' is torch.float16.*\.bfloat16\(\)"),
         (nn.LazyLinear(2), torch.ones(2), "not initialised.*call the model once"),
