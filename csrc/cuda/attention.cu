@@ -19,12 +19,12 @@ TILED_KERNEL attention_kernel(const Status *status, BY_VALUE Attention a, BY_VAL
         const Visible visible = h.visible_keys(start);
         dots.each([&](int query, int key, int i, int j) {
             if (visible(i, j))
-                row_max[i] = MaxScore::combine(
+                row_max[i] = MaxNumber::combine(
                     row_max[i], h.score(dots.at[i][j], h.first + query, start + key));
         });
     }
     PK_UNROLL
-    for (int i = 0; i < N; i++) row_max[i] = warp_reduce<MaxScore>(row_max[i], SIDE);
+    for (int i = 0; i < N; i++) row_max[i] = warp_reduce<MaxNumber>(row_max[i], SIDE);
 
     Square sums;
     real total = 0;
@@ -72,8 +72,8 @@ KERNEL attention_one_query_kernel(const Status *status, BY_VALUE Attention a, BY
 
     real max = -PK_INF;
     for (Index key = keys.begin + threadIdx.x; key < keys.end; key += THREADS)
-        if (h.sees(0, key)) max = MaxScore::combine(max, score(key));
-    max = block_reduce<MaxScore>(max);
+        if (h.sees(0, key)) max = MaxNumber::combine(max, score(key));
+    max = block_reduce<MaxNumber>(max);
 
     const Index column = h.first_column + threadIdx.x;
     const bool has_column = threadIdx.x < SIZE && column < a.v.dim;

@@ -33,11 +33,6 @@ struct Attention {
     double p;
 };
 
-/* The largest score that is not NaN. */
-struct MaxScore {
-    static DEVICE real combine(real max, real score) { return score > max ? score : max; }
-};
-
 /* Zero for a query that sees no key. */
 DEVICE real inverse(real sum) {
     return sum == 0 ? 0 : 1 / sum;

@@ -1,41 +1,55 @@
-/* Sums, maximums and minimums of x (outer, n, inner), a chunk at a time, into out (outer, chunks,
- * inner). The two ways of reading x give the same bits. */
+/* Sums, maximums and minimums of x (outer, n, inner), by halves. One launch folds each n values to
+ * `partials`, a power of two: partial j is the fold of values j, j + partials and so on. */
 #include "reductions.cuh"
 
 struct Reduction {
-    void *out;
-    const void *x;
-    Index outer, n, inner, outer_stride, stride, inner_stride, chunks;
-    Index kind, integers, by_columns;
+    pk_floats out, x; /* or integers */
+    Index outer, n, inner, outer_stride, stride, inner_stride, partials;
+    Index kind, integers;
+    Index by_columns; /* out is (outer, partials, inner), and else (outer, inner, partials) */
+    Index threads;    /* for each partial: 1 or WARP */
     double divisor;
 };
 
-DEVICE real divided(real x, double divisor) {
-    return divisor == 1 ? x : (real)(x / divisor);
+DEVICE void load(real &value, pk_floats x, Index i) {
+    value = pk_get(x, i);
 }
 
-DEVICE Index divided(Index x, double) {
-    return x;
+DEVICE void load(Index &value, pk_floats x, Index i) {
+    value = ((const Index *)x.data)[i];
+}
+
+DEVICE void store(const Reduction &r, Index i, real value) {
+    pk_set(r.out, i, (r.n == 0 && r.kind == PK_REDUCE_SUM ? 0 : value) / (real)r.divisor);
+}
+
+DEVICE void store(const Reduction &r, Index i, Index value) {
+    ((Index *)r.out.data)[i] = value;
 }
 
 template <class Op> DEVICE void reduce(const Reduction &r) {
-    typedef typename Op::Value T;
-    Index outer = r.by_columns ? blockIdx.x : grid_warp();
-    Index first =
-        r.by_columns ? pop_index(outer, ceil_div(r.inner, WARP)) * WARP : pop_index(outer, r.inner);
-    Index chunk = pop_index(outer, r.chunks);
+    const Index at = grid_thread() / r.threads, lane = grid_thread() % r.threads;
+    Index outer = at;
+    const Index fastest = pop_index(outer, r.by_columns ? r.inner : r.partials);
+    const Index next = pop_index(outer, r.by_columns ? r.partials : r.inner);
+    const Index column = r.by_columns ? fastest : next, j = r.by_columns ? next : fastest;
     if (outer >= r.outer) return;
 
-    const T *x = (const T *)r.x + outer * r.outer_stride;
-    T *out = (T *)r.out + (outer * r.chunks + chunk) * r.inner;
-    auto term = [&](Index i, Index column) { return x[i * r.stride + column * r.inner_stride]; };
-    auto store = [&](Index column, T result) { out[column] = divided(result, r.divisor); };
-    if (r.by_columns) {
-        reduce_chunk_of_columns<Op>(chunk, r.n, first, r.inner, term, store);
-    } else {
-        T result = reduce_chunk<Op>(chunk, r.n, [&](Index i) { return term(i, first); });
-        if (lane_id() == 0) store(first, result);
+    const Index line = outer * r.outer_stride + column * r.inner_stride;
+    typename Op::Value v[REDUCE_RADIX];
+    PK_UNROLL
+    for (int k = 0; k < REDUCE_RADIX; k++) {
+        const Index i = (k * r.threads + lane) * r.partials + j;
+        v[k] = Op::identity();
+        if (i < r.n) load(v[k], r.x, line + i * r.stride);
     }
+    PK_UNROLL
+    for (int half = REDUCE_RADIX / 2; half; half /= 2) {
+        PK_UNROLL
+        for (int k = 0; k < half; k++) v[k] = Op::combine(v[k], v[k + half]);
+    }
+    if (r.threads > 1) v[0] = warp_reduce<Op>(v[0]);
+    if (lane == 0) store(r, at, v[0]);
 }
 
 template <class T> DEVICE void reduce_as(const Reduction &r) {

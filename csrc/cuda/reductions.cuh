@@ -1,4 +1,5 @@
-/* Reductions over a warp, a block, a row and a column, each in a fixed order. */
+/* Reductions over a warp, a block and a row. The last two are for results that are the same in
+ * any order: sums of floats are in sums.cuh. */
 #ifndef PK_REDUCTIONS_CUH
 #define PK_REDUCTIONS_CUH
 
@@ -17,7 +18,7 @@ template <class T> DEVICE T lowest() {
 
 template <class T> struct Sum {
     typedef T Value;
-    static DEVICE T identity() { return 0; }
+    static DEVICE T identity() { return -(T)0; } /* adding +0 would change a -0 */
     static DEVICE T combine(T a, T b) { return a + b; }
 };
 
@@ -33,7 +34,12 @@ template <class T> struct Min {
     static DEVICE T combine(T a, T b) { return a < b || a != a ? a : b; }
 };
 
-/* Every lane of each aligned group of `width` gets the group's result. */
+/* The largest value that is not NaN, if the first is not. */
+struct MaxNumber : Max<real> {
+    static DEVICE real combine(real max, real x) { return x > max ? x : max; }
+};
+
+/* By halves. Every lane of each aligned group of `width` gets the group's result. */
 template <class Op, class T> DEVICE T warp_reduce(T value, int width = WARP) {
     PK_UNROLL
     for (int distance = width / 2; distance; distance /= 2)
@@ -55,8 +61,7 @@ template <class Op, class T> DEVICE T block_reduce(T value) {
 }
 
 /* Visits a row with one block, whose warps take spans of ROW_SPAN in turn. A short row is launched
- * with only the warps that have a span, so the thread that has an element never depends on the
- * length of the row. */
+ * with only the warps that have a span. */
 template <class Visit> DEVICE void each_in_row(Index n, Visit visit) {
     for (Index start = warp_id() * ROW_SPAN; start < n; start += WARPS * ROW_SPAN) {
         PK_UNROLL
@@ -71,45 +76,6 @@ template <class Op, class Term> DEVICE typename Op::Value row_reduce(Index n, Te
     typename Op::Value result = Op::identity();
     each_in_row(n, [&](Index i) { result = Op::combine(result, term(i)); });
     return block_reduce<Op>(result);
-}
-
-/* A long reduction is cut into chunks of REDUCE_CHUNK, whose results another launch reduces. Within
- * a chunk, term i goes to partial result i % 32, and warp_reduce combines those. Both functions
- * below use that order, and so give the same bits. */
-
-/* One warp reduces a chunk whose terms are adjacent in memory. */
-template <class Op, class Term>
-DEVICE typename Op::Value reduce_chunk(Index chunk, Index n, Term term) {
-    typename Op::Value result = Op::identity();
-    Index stop = imin(n, (chunk + 1) * REDUCE_CHUNK);
-    for (Index i = chunk * REDUCE_CHUNK + lane_id(); i < stop; i += WARP)
-        result = Op::combine(result, term(i));
-    return warp_reduce<Op>(result);
-}
-
-template <class T> DEVICE auto &shared_partials() {
-    __shared__ T partials[WARP][WARP + 1];
-    return partials;
-}
-
-/* One block reduces a chunk of each of up to 32 columns that are adjacent in memory. It reads
- * term(i, column), and then calls store(column, result). */
-template <class Op, class Term, class Store>
-DEVICE void reduce_chunk_of_columns(Index chunk, Index n, Index first, Index columns, Term term,
-                                    Store store) {
-    auto &partial = shared_partials<typename Op::Value>();
-    Index stop = first + lane_id() < columns ? imin(n, (chunk + 1) * REDUCE_CHUNK) : 0;
-    for (int part = warp_id(); part < WARP; part += WARPS) {
-        typename Op::Value result = Op::identity();
-        for (Index i = chunk * REDUCE_CHUNK + part; i < stop; i += WARP)
-            result = Op::combine(result, term(i, first + lane_id()));
-        partial[part][lane_id()] = result;
-    }
-    __syncthreads();
-    for (int column = warp_id(); column < imin(WARP, columns - first); column += WARPS) {
-        typename Op::Value result = warp_reduce<Op>(partial[lane_id()][column]);
-        if (lane_id() == 0) store(first + column, result);
-    }
 }
 
 #endif

@@ -1,94 +1,102 @@
 /* Softmax, its logarithms and cross-entropy. A block has one row. */
-#include "elementary.h"
-#include "reductions.cuh"
+#include "row_scalars.h"
+#include "sums.cuh"
 
-DEVICE real row_max(const real *x, Index n) {
-    return row_reduce<Max<real>>(n, [&](Index i) { return x[i]; });
+/* A zero comes out as +0, so the order of the comparisons does not matter. */
+DEVICE real row_max(pk_floats x, Index n) {
+    return row_reduce<MaxNumber>(n, [&](Index i) { return pk_get(x, i); }) + 0;
 }
 
-DEVICE real sum_of_exps(const real *x, Index n, real shift) {
-    return row_reduce<Sum<real>>(n, [&](Index i) { return pk_exp(x[i] - shift); });
+DEVICE real exp_at(pk_floats x, Index i, real shift) {
+    return pk_exp(pk_get(x, i) - shift);
 }
 
-KERNEL softmax_kernel(const Status *status, real *y, const real *x, Index n, Index kind) {
+DEVICE double sum_of_exps(pk_floats x, Index n, real shift) {
+    return sum_by_lanes(n, [&](Index i) { return exp_at(x, i, shift); });
+}
+
+KERNEL softmax_kernel(const Status *status, pk_floats y, pk_floats x, Index n, Index kind) {
     if (status->fault) return;
-    x += blockIdx.x * n;
+    x = pk_floats_from(x, blockIdx.x * n);
     real shift = row_max(x, n);
     if (kind == PK_SOFTMAX_LOGSUMEXP && pk_abs(shift) == PK_INF) shift = 0;
-    real sum = sum_of_exps(x, n, shift), log_sum = pk_log(sum);
+    const double sum = sum_of_exps(x, n, shift);
+    const real log_sum = pk_log_of_sum(sum), factor = pk_softmax_factor(sum);
     if (kind == PK_SOFTMAX_LOGSUMEXP) {
-        if (threadIdx.x == 0) y[blockIdx.x] = shift + log_sum;
+        if (threadIdx.x == 0) pk_set(y, blockIdx.x, shift + log_sum);
         return;
     }
-    y += blockIdx.x * n;
+    y = pk_floats_from(y, blockIdx.x * n);
     each_in_row(n, [&](Index i) {
-        y[i] = kind == PK_SOFTMAX_PLAIN ? pk_exp(x[i] - shift) / sum : x[i] - shift - log_sum;
+        pk_set(y, i,
+               kind == PK_SOFTMAX_PLAIN ? exp_at(x, i, shift) * factor
+                                        : pk_get(x, i) - shift - log_sum);
     });
 }
 
-KERNEL softmax_grad_kernel(const Status *status, real *dx, const real *g, const real *saved,
+KERNEL softmax_grad_kernel(const Status *status, pk_floats dx, pk_floats g, pk_floats saved,
                            Index n, Index kind) {
     if (status->fault) return;
-    dx += blockIdx.x * n;
-    saved += blockIdx.x * n;
+    dx = pk_floats_from(dx, blockIdx.x * n);
+    saved = pk_floats_from(saved, blockIdx.x * n);
     if (kind == PK_SOFTMAX_LOGSUMEXP) {
-        real upstream = g[blockIdx.x], max = row_max(saved, n);
-        real shift = max == -PK_INF ? 0 : max, sum = sum_of_exps(saved, n, shift);
-        if (pk_abs(max) == PK_INF) sum = 1;
-        each_in_row(n, [&](Index i) { dx[i] = upstream * (pk_exp(saved[i] - shift) / sum); });
-        return;
+        const real upstream = pk_get(g, blockIdx.x), max = row_max(saved, n);
+        const real shift = pk_logsumexp_grad_shift(max);
+        const real factor = pk_logsumexp_grad_factor(upstream, max, sum_of_exps(saved, n, shift));
+        return each_in_row(n, [&](Index i) { pk_set(dx, i, exp_at(saved, i, shift) * factor); });
     }
-    g += blockIdx.x * n;
-    real sum = row_reduce<Sum<real>>(
-        n, [&](Index i) { return kind == PK_SOFTMAX_PLAIN ? g[i] * saved[i] : g[i]; });
+    g = pk_floats_from(g, blockIdx.x * n);
+    const real sum = (real)sum_by_lanes(n, [&](Index i) {
+        return kind == PK_SOFTMAX_PLAIN ? pk_get(g, i) * pk_get(saved, i) : pk_get(g, i);
+    });
     each_in_row(n, [&](Index i) {
-        dx[i] = kind == PK_SOFTMAX_PLAIN ? (g[i] - sum) * saved[i]
-                                         : pk_fma(-pk_exp(saved[i]), sum, g[i]);
+        const real own = pk_get(g, i), y = pk_get(saved, i);
+        pk_set(dx, i, kind == PK_SOFTMAX_PLAIN ? (own - sum) * y : own - pk_exp(y) * sum);
     });
 }
 
-KERNEL cross_entropy_kernel(const Status *status, real *losses, real *stats, const real *logits,
+KERNEL cross_entropy_kernel(const Status *status, pk_floats losses, real *stats, pk_floats logits,
                             const Index *targets, Index n, Index ignored) {
     if (status->fault) return;
     const Index row = blockIdx.x, target = targets[row];
     real max = 0, log_sum = 0, loss = 0;
     if (target != ignored) {
-        logits += row * n;
+        logits = pk_floats_from(logits, row * n);
         max = row_max(logits, n);
-        log_sum = pk_log(sum_of_exps(logits, n, max));
-        loss = log_sum - (logits[target] - max);
+        log_sum = pk_log_of_sum(sum_of_exps(logits, n, max));
+        loss = pk_row_loss(pk_get(logits, target), max, log_sum);
     }
     if (threadIdx.x == 0) {
-        losses[row] = loss;
+        pk_set(losses, row, loss);
         stats[2 * row] = max;
         stats[2 * row + 1] = log_sum;
     }
 }
 
 /* One block counts the targets, and adds up the losses. */
-KERNEL cross_entropy_total_kernel(const Status *status, real *loss, Index *count,
-                                  const real *losses, const Index *targets, Index rows,
-                                  Index ignored, Index reduction) {
+KERNEL cross_entropy_total_kernel(const Status *status, pk_floats loss, Index *count,
+                                  pk_floats losses, const Index *targets, Index rows, Index ignored,
+                                  Index reduction) {
     if (status->fault) return;
     Index kept = row_reduce<Sum<Index>>(rows, [&](Index i) { return targets[i] != ignored; });
-    double total = row_reduce<Sum<double>>(rows, [&](Index i) { return losses[i]; });
-    if (threadIdx.x != 0) return;
-    *count = kept;
-    if (reduction != PK_LOSS_NONE)
-        *loss = (real)(reduction == PK_LOSS_MEAN && kept ? total / kept : total);
+    if (threadIdx.x == 0) *count = kept;
+    if (reduction == PK_LOSS_NONE) return;
+    const double sum = sum_in_order(rows, [&](Index i) { return pk_get(losses, i); });
+    if (threadIdx.x == 0) pk_set(loss, 0, pk_total_loss(sum, kept, reduction));
 }
 
-KERNEL cross_entropy_grad_kernel(const Status *status, real *dlogits, const real *logits,
+KERNEL cross_entropy_grad_kernel(const Status *status, pk_floats dlogits, pk_floats logits,
                                  const Index *targets, const real *stats, const Index *count,
-                                 const real *g, Index n, Index ignored, Index reduction) {
+                                 pk_floats g, Index n, Index ignored, Index reduction) {
     if (status->fault) return;
     const Index row = blockIdx.x, target = targets[row];
-    dlogits += row * n;
-    logits += row * n;
-    if (target == ignored) return each_in_row(n, [&](Index i) { dlogits[i] = 0; });
-    real scale = reduction == PK_LOSS_NONE ? g[row] : reduction == PK_LOSS_MEAN ? *g / *count : *g;
-    real max = stats[2 * row], log_sum = stats[2 * row + 1];
+    dlogits = pk_floats_from(dlogits, row * n);
+    logits = pk_floats_from(logits, row * n);
+    if (target == ignored) return each_in_row(n, [&](Index i) { pk_set(dlogits, i, 0); });
+    const real upstream = pk_get(g, reduction == PK_LOSS_NONE ? row : 0), max = stats[2 * row];
+    const pk_loss_slopes s = pk_loss_slopes_of(upstream, stats[2 * row + 1], *count, reduction);
     each_in_row(n, [&](Index i) {
-        dlogits[i] = (pk_exp(logits[i] - max - log_sum) - (i == target ? 1 : 0)) * scale;
+        const real share = exp_at(logits, i, max) * s.factor;
+        pk_set(dlogits, i, i == target ? share - s.scale : share);
     });
 }

@@ -1,6 +1,6 @@
 /* Kernels over many tensors at once: gradient sums and norms, and the optimizers. */
-#include "floats.h"
-#include "reductions.cuh"
+#include "casts.h"
+#include "sums.cuh"
 #include "updates.h"
 
 struct TensorEntry {
@@ -48,16 +48,24 @@ KERNEL accumulate_kernel(const Status *status, BY_VALUE TensorList list) {
     });
 }
 
+static_assert(MULTI_TENSOR_CHUNK == PK_SUM_CHUNK, "a block sums one chunk of squares");
+
 KERNEL sum_squares_kernel(const Status *status, BY_VALUE TensorList list, double *partials) {
     if (status->fault) return;
     const TensorEntry &entry = entry_of_block(list);
-    double sum = 0;
-    each_in_chunk(entry, [&](Index i) {
-        const real x = pk_get(entry.source, i);
-        sum = pk_wide_fma(x, x, sum);
+    const Index start = (blockIdx.x - entry.first_block) * MULTI_TENSOR_CHUNK;
+    const double sum = sum_by_lanes(imin(entry.size - start, MULTI_TENSOR_CHUNK), [&](Index i) {
+        double x;
+        pk_cast(PK_F64, &x, 0, entry.source.dtype, entry.source.data, start + i);
+        return x * x;
     });
-    sum = block_reduce<Sum<double>>(sum);
     if (threadIdx.x == 0) partials[blockIdx.x] = sum;
+}
+
+KERNEL add_chunks_kernel(const Status *status, double *total, const double *partials, Index n) {
+    if (status->fault) return;
+    const double sum = sum_in_order(n, [&](Index i) { return partials[i]; });
+    if (threadIdx.x == 0) *total = sum;
 }
 
 /* Counting is a launch of its own, since every block of an update reads the count. */

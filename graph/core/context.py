@@ -34,7 +34,7 @@ class Rules(Protocol):
 
     def casts(self, operands: Sequence[Any]) -> dict[int, np.dtype]: ...
 
-    def takes_narrow(self, ctx: Context) -> bool: ...
+    def takes_narrow(self, ctx: Context, operands: Sequence[Any]) -> bool: ...
 
     def stored_type(self, operands: Sequence[Any]) -> np.dtype: ...
 
@@ -129,9 +129,8 @@ class Context:
             self.memo.clear()
             types = [t.dtype.char if isinstance(t, Tensor) else type(t) for t in operands]
             if types != self._types:
-                self._widens = any(map(is_narrow_tensor, operands)) and not self.op.takes_narrow(
-                    self
-                )
+                has_narrow = any(map(is_narrow_tensor, operands))
+                self._widens = has_narrow and not self.op.takes_narrow(self, operands)
                 casts = (
                     widening_casts(self.op, operands) if self._widens else self.op.casts(operands)
                 )

@@ -46,7 +46,7 @@ class Composite(Op):
         effect."""
         raise NotImplementedError
 
-    def takes_narrow(self, ctx: Context) -> bool:
+    def takes_narrow(self, ctx: Context, operands: Sequence[Any]) -> bool:
         """A definition gets widened operands, or each of its ops would round."""
         return self.narrow and self._has_kernels(ctx, FLOAT32)
 

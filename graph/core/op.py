@@ -67,8 +67,8 @@ class Op:
                 casts.setdefault(i, result_type(*operands if stays_narrow else [operands[i]]))
         return casts
 
-    def takes_narrow(self, ctx: Context) -> bool:
-        """Whether narrow operands reach its rules as they are, on this context's engine."""
+    def takes_narrow(self, ctx: Context, operands: Sequence[Any]) -> bool:
+        """Whether these operands reach its rules still narrow, on this context's engine."""
         return self.narrow
 
     def stored_type(self, operands: Sequence[Any]) -> np.dtype:

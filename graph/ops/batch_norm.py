@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 from math import prod
 from typing import Any
@@ -13,10 +13,11 @@ from graph.core.context import Context
 from graph.core.definition import Composite
 from graph.core.expansion import Operand, full
 from graph.core.leaves import apply
-from graph.core.op import Op
+from graph.core.op import Op, float_type
 from graph.core.parameter import Parameter
 from graph.core.registry import Sample, register
 from graph.core.value import Value
+from graph.engines.dtypes import widened
 from graph.engines.errors import GraphError
 from graph.engines.program import Program, single
 from graph.engines.tensor import Shape, Spec, Tensor
@@ -71,6 +72,7 @@ class _Track(Op):
 
     name = "track_statistics"
     differentiable = False
+    narrow = True  # it must update the running statistics themselves, and not widened copies
 
     def __init__(self, momentum: float | None, count: int) -> None:
         self.momentum = momentum
@@ -85,11 +87,11 @@ class _Track(Op):
         if batches is not None:
             ctx.defer("map", (batches,), (batches,), (single("add", batches.dtype, (None, 1)),))
         for total, statistic, correction in zip(running, stats, self.corrections):
-            ins = [total, statistic]
+            ins, dtype = [total, statistic], widened(total.dtype)
             if self.momentum is None:
-                ins, program = [*ins, batches], _cumulate(total.dtype, correction)
+                ins, program = [*ins, batches], _cumulate(dtype, correction)
             else:
-                program = _blend(total.dtype, 1 - self.momentum, self.momentum * correction)
+                program = _blend(dtype, 1 - self.momentum, self.momentum * correction)
             ctx.defer("map", (total,), tuple(ins), (program,))
         return stats[0]
 
@@ -100,6 +102,7 @@ class BatchNorm(Composite):
     floats = (0, 3, 4)
     kernels = ("batch_stats", "batch_norm_grad")
     mutable = (1, 2, 5)
+    narrow = True
 
     def __init__(
         self, training: bool | None, momentum: float | None, eps: float, updatable: bool
@@ -115,6 +118,9 @@ class BatchNorm(Composite):
     def _trains(self, ctx: Context) -> bool:
         return ctx.training if self.training is None else self.training
 
+    def stored_type(self, operands: Sequence[Any]) -> np.dtype:
+        return float_type(*[operands[position] for position in self.floats])
+
     def infer(self, x: Tensor, *vectors: Tensor | None) -> Any:
         if x.ndim < 2:
             raise GraphError(f"x must be (batch, channels, ...), not shape {x.shape}")
@@ -124,7 +130,7 @@ class BatchNorm(Composite):
                     f"x has shape {x.shape}, so {what} must have shape {x.shape[1:2]}, "
                     f"not {given.shape}"
                 )
-        return x.spec
+        return Spec(x.shape, self.stored_type((x, *vectors)))
 
     def _check_mode(self, ctx: Context, shape: Shape, has_running: bool) -> None:
         if ctx.needs[1] or ctx.needs[2] or ctx.needs[5]:
@@ -163,9 +169,10 @@ class BatchNorm(Composite):
     def forward(self, ctx: Context, x: Tensor, *vectors: Any) -> Any:
         *running, weight, bias, batches = vectors
         self._check_mode(ctx, x.shape, running[0] is not None)
+        dtype = widened(x.dtype)
 
         def vector() -> Tensor:
-            return ctx.empty(x.shape[1:2], x.dtype)
+            return ctx.empty(x.shape[1:2], dtype)
 
         mean, variance = vector(), vector()
         if self._trains(ctx):
@@ -178,7 +185,7 @@ class BatchNorm(Composite):
         scale = rstd if weight is None else ctx.map("multiply", vector(), rstd, weight)
         terms = [_along_channels(ctx, t) for t in (mean, scale, bias) if t is not None]
         y = ctx.output()
-        ctx.launch("map", (y,), (x, *terms), (_normalise(x.dtype, bias is not None),))
+        ctx.launch("map", (y,), (x, *terms), (_normalise(dtype, bias is not None),))
         frozen = not (self._trains(ctx) or ctx.needs[3] or ctx.needs[4])
         ctx.save(scale, *(() if frozen else (x, mean, rstd)))
         return y if self.outputs == 1 else (y, mean, variance)  # a subclass may ask for all three
@@ -194,7 +201,7 @@ class BatchNorm(Composite):
 
     def backward(self, ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         scale, *saved = ctx.saved
-        dx = ctx.output() if ctx.needs[0] else None
+        dx = ctx.empty(*ctx.inputs[0]) if ctx.needs[0] else None
         dweight, dbias = [ctx.empty(*scale.spec) if needed else None for needed in ctx.needs[3:5]]
         if saved:
             x, mean, rstd = saved

@@ -7,9 +7,10 @@ from functools import lru_cache
 from math import prod
 from typing import Any
 
+import numpy as np
+
 from graph.core.context import Context
 from graph.core.value import Value
-from graph.engines.dtypes import widened
 from graph.engines.errors import GraphError
 from graph.engines.modes import ReduceKind
 from graph.engines.tensor import Shape, Tensor
@@ -71,13 +72,14 @@ def reduce(
     shape: Shape,
     kind: int = ReduceKind.SUM,
     divisor: float = 1.0,
+    dtype: np.dtype | None = None,
 ) -> Tensor:
-    """Reduces floats or int64 over sorted axes. `shape` is what is left, with any axes of 1."""
+    """Reduces floats or int64 over sorted axes. `shape` is what is left, with any axes of 1.
+    The result has the dtype of x or, if that is narrow, may be given its compute `dtype`."""
     order, sizes = _reduction_layout(x.shape, axes)
-    dtype, x = x.dtype, ctx.cast(x, widened(x.dtype))
-    out = ctx.empty((sizes[0], sizes[2]), x.dtype)
+    out = ctx.empty((sizes[0], sizes[2]), x.dtype if dtype is None else dtype)
     ctx.launch("reduce", (out,), (ctx.reshape(x.permute(order), sizes),), (kind, float(divisor)))
-    return ctx.reshape(ctx.cast(out, dtype), shape)
+    return ctx.reshape(out, shape)
 
 
 def _broadcast_axes(full: Shape, shape: Shape) -> tuple[int, ...]:

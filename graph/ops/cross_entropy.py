@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from math import nan
 from typing import Any
 
@@ -13,7 +13,7 @@ from graph.core.leaves import apply
 from graph.core.op import Gradients
 from graph.core.registry import Sample, register
 from graph.core.value import Value
-from graph.engines.dtypes import INT64
+from graph.engines.dtypes import BOOL, INT64, widened
 from graph.engines.modes import LossReduction
 from graph.engines.tensor import Tensor
 from graph.ops.common import as_rows, flattened
@@ -26,21 +26,25 @@ class CrossEntropy(WeightedCrossEntropy):
     """The plain case, in one fused kernel for each pass. It leaves the others to its base class."""
 
     kernels = ("cross_entropy", "cross_entropy_grad")
+    narrow = True
 
     @property
     def params(self) -> tuple[int, int]:
         return self.ignored, LossReduction[self.reduction.upper()]
 
-    def _is_plain(self, ctx: Context) -> bool:
-        _, targets, weight = ctx.inputs
-        return targets.dtype == INT64 and weight is None and not self.smoothing
+    def _is_plain(self, operands: Sequence[Any]) -> bool:
+        _, targets, weight = operands
+        return getattr(targets, "dtype", BOOL) == INT64 and weight is None and not self.smoothing
+
+    def takes_narrow(self, ctx: Context, operands: Sequence[Any]) -> bool:
+        return self._is_plain(operands) and super().takes_narrow(ctx, operands)
 
     def forward(self, ctx: Context, *operands: Any) -> Tensor:
-        if not self._is_plain(ctx):
+        if not self._is_plain(ctx.inputs):
             return super().forward(ctx, *operands)
         logits, targets = as_rows(ctx, operands[0]), flattened(ctx, operands[1])
         loss = ctx.empty(() if self.reduces else targets.shape, logits.dtype)
-        stats, count = ctx.empty((logits.shape[0], 2), logits.dtype), ctx.empty((), INT64)
+        stats, count = ctx.empty((logits.shape[0], 2), widened(logits.dtype)), ctx.empty((), INT64)
         ctx.launch("cross_entropy", (loss, stats, count), (logits, targets), self.params)
         ctx.save(logits, targets, stats, count)
         if self.empty_mean_is_nan and self.reduction == "mean":
@@ -48,7 +52,7 @@ class CrossEntropy(WeightedCrossEntropy):
         return ctx.reshape(loss, ctx.spec.shape)
 
     def backward(self, ctx: Context, grad: Tensor) -> Gradients:
-        if not self._is_plain(ctx):
+        if not self._is_plain(ctx.inputs):
             return super().backward(ctx, grad)
         saved = ctx.saved
         grad = grad if self.reduces else flattened(ctx, grad)

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from math import prod
 from typing import Any
 
 import numpy as np
 
+from graph.core.context import Context
 from graph.core.leaves import apply, as_value
+from graph.core.op import float_type
 from graph.core.registry import Sample, register
 from graph.core.value import Value
+from graph.engines.dtypes import is_narrow, widened
 from graph.engines.errors import GraphError
 from graph.engines.tensor import Spec, Tensor
 from graph.ops.arguments import check_int, check_nonnegative
-from graph.ops.norm import layer_norm
+from graph.ops.norm import LayerNorm
 from graph.ops.view import Reshape
 
 __all__ = ["group_norm"]
@@ -41,6 +44,13 @@ class _IntoGroups(_Regroup):
         return Spec((x.shape[0], self.groups, prod(x.shape[1:]) // self.groups), x.dtype)
 
 
+class _NormOfGroups(LayerNorm):
+    """Its result stays wide, so that a group norm rounds only once, after its weight and bias."""
+
+    def stored_type(self, operands: Sequence[Any]) -> np.dtype:
+        return widened(super().stored_type(operands))
+
+
 class _OutOfGroups(_Regroup):
     def infer(self, *operands: Tensor) -> Spec:
         grouped, x = operands
@@ -56,6 +66,17 @@ class _AlongChannels(_Regroup):
                 f"not {vector.shape}"
             )
         return Spec((*vector.shape, *[1] * (x.ndim - 2)), vector.dtype)
+
+
+class _Round(_Regroup):
+    """Rounds its first operand, if the others make the result narrow."""
+
+    def infer(self, *operands: Tensor) -> Spec:
+        y, dtype = operands[0], float_type(*operands[1:])
+        return Spec(y.shape, dtype if is_narrow(dtype) else y.dtype)
+
+    def forward(self, ctx: Context, *operands: Any) -> Tensor:
+        return ctx.cast(operands[0], ctx.spec.dtype)
 
 
 def _samples(rng: np.random.Generator) -> Iterator[Sample]:
@@ -81,11 +102,12 @@ def group_norm(
     if check_int(num_groups, "group_norm: num_groups") < 1:
         raise GraphError(f"group_norm: num_groups must be at least 1, not {num_groups}")
     x = as_value(x, "group_norm")
-    groups = layer_norm(
-        apply(_IntoGroups(int(num_groups)), x), eps=check_nonnegative(eps, "group_norm: eps")
-    )
+    norm = _NormOfGroups(check_nonnegative(eps, "group_norm: eps"), None)
+    groups = apply(norm, apply(_IntoGroups(int(num_groups)), x), None, None, optional=(1, 2))
     groups.name = "group_norm"
     y = apply(_OutOfGroups(), groups, x)
     if weight is not None:
         y = y * apply(_AlongChannels(), weight, x)
-    return y if bias is None else y + apply(_AlongChannels(), bias, x)
+    if bias is not None:
+        y = y + apply(_AlongChannels(), bias, x)
+    return apply(_Round(), y, x, weight, bias, optional=(2, 3))

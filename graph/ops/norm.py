@@ -14,6 +14,7 @@ from graph.core.expansion import Operand
 from graph.core.leaves import apply
 from graph.core.registry import Sample, register
 from graph.core.value import Value
+from graph.engines.dtypes import widened
 from graph.engines.errors import GraphError
 from graph.engines.tensor import Spec, Tensor
 from graph.ops.arguments import check_count, check_nonnegative
@@ -26,6 +27,7 @@ __all__ = ["layer_norm", "rms_norm"]
 class LayerNorm(Composite):
     name, center = "layer_norm", 1
     floats = (0, 1, 2)
+    narrow = True
     kernels = ("norm", "norm_grad")
 
     def __init__(self, eps: float | None, normalized_shape: Any) -> None:
@@ -51,10 +53,10 @@ class LayerNorm(Composite):
                     f"x has shape {x.shape}, so the {what} must have shape {last}, "
                     f"not {given.shape}"
                 )
-        return x.spec
+        return Spec(x.shape, self.stored_type((x, weight, bias)))
 
     def _eps(self, dtype: np.dtype) -> float:
-        return float(np.finfo(dtype).eps) if self.eps is None else self.eps
+        return float(np.finfo(widened(dtype)).eps) if self.eps is None else self.eps
 
     def _rows(self, ctx: Context, x: Tensor) -> Tensor:
         shape = prod(x.shape[: -self.axes]), prod(x.shape[-self.axes :])
@@ -74,7 +76,7 @@ class LayerNorm(Composite):
     ) -> Tensor:
         x = self._rows(ctx, x)
         weight, bias = [None if t is None else flattened(ctx, t) for t in (weight, bias)]
-        y, stats = ctx.empty(x.shape, x.dtype), ctx.empty((x.shape[0], 2), x.dtype)
+        y, stats = ctx.empty(x.shape, ctx.spec.dtype), ctx.empty((x.shape[0], 2), widened(x.dtype))
         ctx.launch("norm", (y, stats), (x, weight, bias), (self._eps(x.dtype), self.center))
         ctx.save(x, weight if ctx.needs[0] else None, stats)
         return ctx.reshape(y, ctx.spec.shape)
@@ -82,9 +84,10 @@ class LayerNorm(Composite):
     def backward(self, ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, stats = ctx.saved
         ins = self._rows(ctx, grad), x, weight, stats, None
+        shapes = x.shape, x.shape[1:], x.shape[1:]
         outs = [
-            ctx.empty(shape, x.dtype) if needed else None
-            for needed, shape in zip(ctx.needs, (x.shape, x.shape[1:], x.shape[1:]))
+            ctx.empty(shape, spec.dtype) if needed else None
+            for needed, spec, shape in zip(ctx.needs, ctx.inputs, shapes)
         ]
         ctx.launch("norm_grad", tuple(outs), ins, (self.center,))
         return tuple(out and ctx.reshape(out, spec.shape) for out, spec in zip(outs, ctx.inputs))
@@ -131,6 +134,6 @@ def rms_norm(
     x: Any, weight: Any = None, eps: float | None = None, *, normalized_shape: Any = None
 ) -> Value:
     """x / sqrt(mean(x * x) + eps) * weight, over the same axes as `layer_norm`. As in PyTorch,
-    `eps` defaults to the dtype's machine epsilon."""
+    `eps` defaults to the dtype's machine epsilon, and for bfloat16 to that of float32."""
     op = RmsNorm(None if eps is None else check_nonnegative(eps, "rms_norm: eps"), normalized_shape)
     return apply(op, x, weight, None, optional=(1, 2))

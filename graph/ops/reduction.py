@@ -15,7 +15,7 @@ from graph.core.leaves import apply
 from graph.core.op import Op
 from graph.core.registry import Sample, register
 from graph.core.value import Value
-from graph.engines.dtypes import BOOL, INT64
+from graph.engines.dtypes import BOOL, INT64, widened
 from graph.engines.errors import GraphError
 from graph.engines.modes import ReduceKind
 from graph.engines.tensor import Shape, Spec, Tensor
@@ -57,6 +57,7 @@ def _as_numbers(ctx: Context, x: Tensor) -> Tensor:
 
 class Sum(Reduction):
     name = "sum"
+    narrow = True
 
     def infer(self, x: Tensor) -> Spec:
         return Spec(super().infer(x).shape, INT64 if x.dtype == BOOL else x.dtype)
@@ -75,6 +76,7 @@ class Sum(Reduction):
 class Mean(Reduction, Composite):
     name = "mean"
     floats = (0,)
+    narrow = True
 
     def define(self, ctx: Context, x: Operand) -> Value:
         return x.sum(self.axis, self.keepdims) / self.layout(x.shape)[2]
@@ -92,6 +94,7 @@ class Mean(Reduction, Composite):
 
 class Max(Reduction):
     name, kind = "max", ReduceKind.MAX
+    narrow = True
 
     def infer(self, x: Tensor) -> Spec:
         self.check_has_values(x.shape)
@@ -107,7 +110,7 @@ class Max(Reduction):
         x, extreme = ctx.saved
         axes, kept, _ = self.layout(x.shape)
         ties = ctx.map("equal", ctx.empty(x.shape, x.dtype), x, extreme)
-        share = reduce(ctx, ties, axes, kept)
+        share = reduce(ctx, ties, axes, kept, dtype=widened(x.dtype))
         ctx.map("divide", share, ctx.reshape(grad, kept), share)
         return (ctx.map("multiply", ties, ties, share),)
 

@@ -55,6 +55,7 @@ def _largest(x: Operand, axes: tuple[int, ...]) -> Value:
 class Softmax(Composite):
     name, kind = "softmax", SoftmaxKind.PLAIN
     floats = (0,)
+    narrow = True
     kernels = ("softmax", "softmax_grad")
 
     def __init__(self, axis: int) -> None:
@@ -96,6 +97,7 @@ class LogSoftmax(Softmax):
 class LogSumExp(Reduction, Composite):
     name = "logsumexp"
     floats = (0,)
+    narrow = True
     kernels = ("softmax", "softmax_grad")
 
     def rows(self, shape: Shape) -> _Rows:

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 from support import launch
-from support.kernel_cases import FAMILIES, Maker, cases, matmuls, run_reference
+from support.kernel_cases import FAMILIES, Maker, cases, run_reference
 from support.on_device import ExactEngine, Mirror
-from support.tile_cases import attentions, convolutions, recurrences
+from support.row_edges import row_edges
 
 from graph.engines import _kernels, kernels
 from graph.engines.cuda.launches import LOWERINGS
@@ -41,9 +41,7 @@ def test_every_kernel_of_the_table_is_ported_and_tested():
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(
-    "family", [matmuls, attentions, convolutions, recurrences], ids=lambda family: family.__name__
-)
+@pytest.mark.parametrize("family", [*FAMILIES, row_edges], ids=lambda family: family.__name__)
 def test_kernels_have_the_bits_of_the_cpu(gpu, family, dtype):
     """Of its best instruction set, which needs FMA for that. Only a NaN's bits may differ."""
     mirror = Mirror(ExactEngine())

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from support import launch
 from support.kernel_cases import FAMILIES, cases
+from support.row_edges import row_edges
 
 from graph.engines import _kernels
 from graph.engines.dtypes import is_float
@@ -11,12 +12,10 @@ from graph.engines.kernels import KERNELS
 from graph.engines.native import HAS_FMA
 
 BEST = _kernels.ISAS[0]
-# These neither multiply and add in one step, nor sum in an order that depends on the vector width.
-SAME_EVERYWHERE = {"reduce", "hadamard", "dropout", "accumulate", "pool2d", "pool2d_grad"}
-SAME_EVERYWHERE |= {"gather", "gather_grad", "scatter", "cumulate", "embedding", "embedding_grad"}
-SAME_WITH_FMA = SAME_EVERYWHERE | {"map", "matmul"}
-SAME_WITH_FMA |= {"attention", "attention_grad", "recurrence", "recurrence_grad"}
-SAME_WITH_FMA |= {"conv2d", "conv2d_dx", "conv2d_dw"}
+# These never multiply and add in one step, so a build without FMA has their bits too.
+NEVER_FUSE = {"reduce", "hadamard", "dropout", "accumulate", "pool2d", "pool2d_grad"}
+NEVER_FUSE |= {"gather", "gather_grad", "scatter", "cumulate", "embedding", "embedding_grad"}
+NEVER_FUSE |= {"batch_stats", "batch_norm_grad", "sum_squares"}
 
 
 def results(family, dtype, isa):
@@ -35,15 +34,14 @@ def bits(x):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.__name__)
+@pytest.mark.parametrize("family", [*FAMILIES, row_edges], ids=lambda family: family.__name__)
 def test_an_isa_agrees_with_the_best(isa, family, dtype):
     """One side takes the default that the fixture selects, and the other names its own."""
-    exact = SAME_WITH_FMA if HAS_FMA[isa] else SAME_EVERYWHERE
     pairs = zip(results(family, dtype, None), results(family, dtype, BEST), strict=True)
     for (kernel, terms, got), (*_, want) in pairs:
         if not is_float(want.dtype):
             np.testing.assert_array_equal(got, want, kernel)
-        elif kernel in exact or isa == BEST:
+        elif HAS_FMA[isa] or kernel in NEVER_FUSE or isa == BEST:
             assert bits(got) == bits(want), kernel
         else:
             scale = np.abs(want).max(where=np.isfinite(want), initial=1)

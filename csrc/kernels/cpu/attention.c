@@ -1,6 +1,7 @@
 /* Attention's forward pass. It saves in `stats` each query's largest score, and 1 / the sum of its
  * exponentials (0 if it sees no key). Adding 0 to the first makes a tie of -0 and +0 give +0. */
 #include "attention_mask.h"
+#include "row_sums.h"
 
 /* With fewer queries than this, it is faster to take them one by one, with keys in the lanes. */
 enum { MIN_TILE_QUERIES = ATTN_NR / 5 + 1 };
@@ -168,8 +169,8 @@ static void attend_one(const attention_job *job, const thread_scratch *w, query_
         }
         if (!visible[i]) weights[i] = -INFINITY;
     }
-    real max = row_max(weights, t.keys), sum = 0;
-    row_exps(weights, weights, max, 1, t.keys);
+    real max = row_max(reals_at(weights), t.keys), sum = 0;
+    row_exps(reals_at(weights), reals_at(weights), max, 1, t.keys);
     for (int64_t i = 0; i < t.keys; i++) {
         if (!visible[i]) {
             weights[i] = HIDDEN;

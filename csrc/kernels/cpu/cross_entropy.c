@@ -1,37 +1,50 @@
 /* Cross-entropy of logits, fused with their log-softmax. */
-#include "rows.h"
+#include "row_sums.h"
+#include "storage.h"
 
 /* Short rows go through each stage this many at a time, so that their latencies overlap. */
 enum { ROWS_AT_ONCE = 32 };
 
 /* Each row's loss goes to the output, or to scratch if it is to be summed. */
-static real *row_losses(const pk_cross_entropy_args *args) {
-    return args->reduction == PK_LOSS_NONE ? args->loss->data : args->scratch;
+static pk_floats row_losses(const pk_cross_entropy_args *args) {
+    return args->reduction == PK_LOSS_NONE ? floats_of(args->loss) : reals_at(args->scratch);
+}
+
+VEC_INLINE void forward_as(storage stored, const pk_cross_entropy_args *args, int64_t begin,
+                           int64_t end) {
+    const pk_floats logits = operand(stored, args->logits), losses = row_losses(args);
+    const int64_t *targets = args->targets->data;
+    const int64_t n = args->logits->shape[1], ignored = args->ignore_index;
+    const int64_t at_once = n > 256 ? 1 : ROWS_AT_ONCE;
+    real *stats = args->stats->data;
+    for (int64_t first = begin; first < end; first += at_once) {
+        const int rows = (int)imin(at_once, end - first);
+        real max[ROWS_AT_ONCE], log_sum[ROWS_AT_ONCE];
+        double sum[ROWS_AT_ONCE];
+        for (int64_t r = 0, row = first; r < rows; r++, row++)
+            max[r] = targets[row] == ignored ? 0 : row_max(pk_floats_from(logits, row * n), n);
+        for (int64_t r = 0, row = first; r < rows; r++, row++)
+            sum[r] = targets[row] == ignored
+                         ? 1
+                         : row_sum_of_exps(pk_floats_from(logits, row * n), max[r], n);
+        for (int r = 0; r < rows; r++) log_sum[r] = pk_log_of_sum(sum[r]);
+        for (int64_t r = 0, row = first; r < rows; r++, row++) {
+            real loss = 0;
+            if (targets[row] != ignored)
+                loss = pk_row_loss(pk_get(logits, row * n + targets[row]), max[r], log_sum[r]);
+            pk_set(losses, row, loss);
+            stats[2 * row] = max[r], stats[2 * row + 1] = log_sum[r];
+        }
+    }
 }
 
 static void forward_rows(const void *context, int64_t begin, int64_t end, int worker) {
     (void)worker;
     const pk_cross_entropy_args *args = context;
-    const real *logits = args->logits->data;
-    const int64_t *targets = args->targets->data;
-    int64_t n = args->logits->shape[1], ignored = args->ignore_index;
-    int64_t at_once = n > 256 ? 1 : ROWS_AT_ONCE;
-    real *stats = args->stats->data, *losses = row_losses(args);
-    for (int64_t first = begin; first < end; first += at_once) {
-        int64_t last = imin(first + at_once, end);
-        for (int64_t row = first; row < last; row++)
-            stats[2 * row] = targets[row] == ignored ? 0 : row_max(logits + row * n, n);
-        for (int64_t row = first; row < last; row++)
-            stats[2 * row + 1] = targets[row] == ignored
-                                     ? 1
-                                     : row_exps(NULL, logits + row * n, stats[2 * row], 1, n);
-        for (int64_t row = first; row < last; row++) losses[row] = pk_log(stats[2 * row + 1]);
-        for (int64_t row = first; row < last; row++) {
-            stats[2 * row + 1] = losses[row];
-            if (targets[row] != ignored)
-                losses[row] = -(logits[row * n + targets[row]] - stats[2 * row] - losses[row]);
-        }
-    }
+    if (pk_is_narrow(floats_of(args->logits)))
+        forward_as(ALL_NARROW, args, begin, end);
+    else
+        forward_as(ALL_REAL, args, begin, end);
 }
 
 static pk_status cross_entropy(const pk_cross_entropy_args *args) {
@@ -49,10 +62,10 @@ static pk_status cross_entropy(const pk_cross_entropy_args *args) {
     for_ranges(args->threads, rows, 1, 40 + 2.0 * n, forward_rows, args);
     if (args->reduction == PK_LOSS_NONE) return PK_OK;
 
-    const real *losses = row_losses(args);
-    double total = 0;
-    for (int64_t row = 0; row < rows; row++) total += losses[row];
-    *(real *)args->loss->data = args->reduction == PK_LOSS_MEAN && count ? total / count : total;
+    const real *losses = args->scratch;
+    double sum = 0;
+    for (int64_t row = 0; row < rows; row++) sum += losses[row];
+    pk_set(floats_of(args->loss), 0, pk_total_loss(sum, count, args->reduction));
     return PK_OK;
 }
 
@@ -60,27 +73,34 @@ static size_t cross_entropy_scratch(const pk_cross_entropy_args *args) {
     return args->reduction == PK_LOSS_NONE ? 0 : args->logits->shape[0] * sizeof(real);
 }
 
+VEC_INLINE void backward_as(storage stored, const pk_cross_entropy_grad_args *args, int64_t begin,
+                            int64_t end) {
+    const int64_t *targets = args->targets->data, count = *(const int64_t *)args->count->data;
+    const real *stats = args->stats->data;
+    const int64_t n = args->logits->shape[1];
+    for (int64_t row = begin; row < end; row++) {
+        const pk_floats x = elements_of(stored, args->logits, row * n);
+        const pk_floats dx = elements_of(stored, args->dlogits, row * n);
+        const int64_t target = targets[row];
+        if (target == args->ignore_index) {
+            memset(dx.data, 0, n * pk_itemsize(dx.dtype));
+            continue;
+        }
+        const real g = pk_get(floats_of(args->g), args->reduction == PK_LOSS_NONE ? row : 0);
+        const real max = stats[2 * row];
+        const pk_loss_slopes s = pk_loss_slopes_of(g, stats[2 * row + 1], count, args->reduction);
+        /* A narrow dx would round the target's term twice, so that is computed apart. */
+        const bool inside = target >= 0 && target < n, apart = inside && pk_is_narrow(dx);
+        const real term = apart ? pk_exp(pk_get(x, target) - max) * s.factor : 0;
+        row_exps(dx, x, max, s.factor, n);
+        if (inside) pk_set(dx, target, (apart ? term : pk_get(dx, target)) - s.scale);
+    }
+}
+
 static void backward_rows(const void *context, int64_t begin, int64_t end, int worker) {
     (void)worker;
     const pk_cross_entropy_grad_args *args = context;
-    const int64_t *targets = args->targets->data, count = *(const int64_t *)args->count->data;
-    const real *stats = args->stats->data, *g = args->g->data;
-    int64_t n = args->logits->shape[1], reduction = args->reduction;
-    for (int64_t row = begin; row < end; row++) {
-        const real *x = (const real *)args->logits->data + row * n;
-        real *dx = (real *)args->dlogits->data + row * n;
-        int64_t target = targets[row];
-        if (target == args->ignore_index) {
-            memset(dx, 0, n * sizeof(real));
-            continue;
-        }
-        real max = stats[2 * row], log_sum = stats[2 * row + 1];
-        real scale = reduction == PK_LOSS_NONE  ? g[row]
-                     : reduction == PK_LOSS_SUM ? g[0]
-                                                : g[0] / count;
-        row_exps(dx, x, max, scale * pk_exp(-log_sum), n);
-        if (target >= 0 && target < n) dx[target] -= scale;
-    }
+    WITH_STORAGE(STORAGE_OF(args->dlogits, args->logits), backward_as, args, begin, end);
 }
 
 static pk_status cross_entropy_grad(const pk_cross_entropy_grad_args *args) {

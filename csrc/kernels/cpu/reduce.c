@@ -1,11 +1,11 @@
-/* Sums, maxima and minima, as one fixed tree: with n rounded up to a power of two, the upper half
- * is folded onto the lower, again and again. The error grows with log n, every level is elementwise
- * and so vectorises along any axis, and zeros before or after the values change no bit of a sum.
- * Each pass here does three levels, and leaves an eighth of the values in scratch for the next. */
+/* Sums, maxima and minima, by halves (shared/sums.h). The error grows with log n, every level is
+ * elementwise and so vectorises along any axis, and zeros before or after the values change no bit
+ * of a sum. Each pass here does three levels, and leaves an eighth of the values in scratch for the
+ * next. */
 #include <math.h>
 
 #include "ranges.h"
-#include "vec.h"
+#include "vec_floats.h"
 
 enum { RADIX = 8, SHORT_ROW = 32 * LANES };
 
@@ -19,14 +19,15 @@ VEC_INLINE vec identity_of(int kind) {
 }
 
 /* Vector k of a row of n, padded with the identity. It must begin inside the row. */
-VEC_INLINE vec load_padded(int kind, const real *x, int k, int n) {
+VEC_INLINE vec load_padded(int kind, pk_floats x, int k, int n) {
     int lanes = n - k * LANES;
-    if (lanes >= LANES) return vec_load(x + k * LANES);
-    return vec_select(vec_first(lanes), vec_load_part(x + k * LANES, lanes), identity_of(kind));
+    if (lanes >= LANES) return vec_get(x, k * LANES, LANES);
+    return vec_select(vec_first(lanes), vec_get(x, k * LANES, lanes & (LANES - 1)),
+                      identity_of(kind));
 }
 
 /* The whole tree of a contiguous row of at most SHORT_ROW. */
-VEC_INLINE real fold_short_row(int kind, const real *x, int n) {
+VEC_INLINE real fold_short_row(int kind, pk_floats x, int n) {
     vec v[SHORT_ROW / LANES / 2];
     int half = 1;
     while (2 * half * LANES < n) half *= 2;
@@ -51,17 +52,17 @@ typedef struct {
     real divisor;
 } fold_layout;
 
-VEC_INLINE vec load_lanes(const real *x, int64_t step, int lanes) {
-    if (step == 1) return lanes == LANES ? vec_load(x) : vec_load_part(x, lanes);
+VEC_INLINE vec load_lanes(pk_floats x, int64_t step, int lanes) {
+    if (step == 1) return vec_get(x, 0, lanes);
     vec v = {0};
-    UNROLLED for (int i = 0; i < LANES; i++) v[i] = x[(i < lanes ? i : 0) * step];
+    UNROLLED for (int i = 0; i < LANES; i++) v[i] = pk_get(x, (i < lanes ? i : 0) * step);
     return v;
 }
 
-VEC_INLINE vec fold_lanes(int kind, const real *x, int64_t step, fold_layout l, int lanes) {
+VEC_INLINE vec fold_lanes(int kind, pk_floats x, int64_t step, fold_layout l, int lanes) {
     vec identity = identity_of(kind), v[RADIX];
     UNROLLED for (int k = 0; k < RADIX; k++) {
-        v[k] = k < l.count ? load_lanes(x + k * l.gap, step, lanes) : identity;
+        v[k] = k < l.count ? load_lanes(pk_floats_from(x, k * l.gap), step, lanes) : identity;
     }
     UNROLLED for (int half = RADIX / 2; half > 0; half >>= 1) {
         UNROLLED for (int k = 0; k < half; k++) v[k] = combine(kind, v[k], v[k + half]);
@@ -69,27 +70,31 @@ VEC_INLINE vec fold_lanes(int kind, const real *x, int64_t step, fold_layout l, 
     return l.divisor == 1 ? v[0] : v[0] / l.divisor;
 }
 
-VEC_INLINE void fold_kind(int kind, real *out, const real *x, fold_layout l) {
+VEC_INLINE void fold_kind(int kind, pk_floats out, pk_floats x, fold_layout l) {
     int64_t c = 0;
     if (l.step == 1)
         for (; c + LANES <= l.width; c += LANES)
-            vec_store(out + c, fold_lanes(kind, x + c, 1, l, LANES));
+            vec_set(out, c, fold_lanes(kind, pk_floats_from(x, c), 1, l, LANES), LANES);
     for (; c < l.width; c += LANES) {
         int lanes = (int)imin(l.width - c, LANES);
-        vec_store_part(out + c, fold_lanes(kind, x + c * l.step, l.step, l, lanes), lanes);
+        vec_set(out, c, fold_lanes(kind, pk_floats_from(x, c * l.step), l.step, l, lanes), lanes);
     }
 }
 
-static void fold(int kind, real *out, const real *x, fold_layout l) {
+VEC_INLINE void fold_as(int dtype, int kind, pk_floats out, pk_floats x, fold_layout l) {
+    x.dtype = dtype; /* a constant */
     if (kind == PK_REDUCE_SUM) fold_kind(PK_REDUCE_SUM, out, x, l);
     if (kind == PK_REDUCE_MAX) fold_kind(PK_REDUCE_MAX, out, x, l);
     if (kind == PK_REDUCE_MIN) fold_kind(PK_REDUCE_MIN, out, x, l);
 }
 
+static void fold(int kind, pk_floats out, pk_floats x, fold_layout l) {
+    pk_is_narrow(x) ? fold_as(PK_BF16, kind, out, x, l) : fold_as(PK_REAL, kind, out, x, l);
+}
+
 /* One pass: it reduces each n values of x (outer, n, inner) to `partials` values. */
 typedef struct {
-    const real *x;
-    real *out;
+    pk_floats x, out;
     int64_t outer, n, inner, partials;
     int64_t outer_stride, n_stride, inner_stride;
     int kind;
@@ -100,6 +105,11 @@ static int64_t partials_after_pass(int64_t n) {
     int64_t partials = 1;
     while (partials * RADIX < n) partials *= 2;
     return partials;
+}
+
+static inline pk_floats values_at(const pass *p, int64_t outer, int64_t j, int64_t column) {
+    return pk_floats_from(p->x,
+                          outer * p->outer_stride + j * p->n_stride + column * p->inner_stride);
 }
 
 /* Vectors run along `inner`; out is (outer, partials, inner). */
@@ -114,8 +124,7 @@ static void fold_columns(const void *context, int64_t begin, int64_t end, int wo
     for (; begin < end; begin += l.width, column = 0) {
         l.width = imin(p->inner - column, end - begin);
         l.count = (int)count + (j < longer);
-        fold(p->kind, p->out + begin,
-             p->x + outer * p->outer_stride + j * p->n_stride + column * p->inner_stride, l);
+        fold(p->kind, pk_floats_from(p->out, begin), values_at(p, outer, j, column), l);
         if (++j == p->partials) j = 0, outer++;
     }
 }
@@ -131,26 +140,30 @@ static void fold_rows(const void *context, int64_t begin, int64_t end, int worke
     for (; begin < end; begin += l.width) {
         l.width = imin((j < longer ? longer : p->partials) - j, end - begin);
         l.count = (int)count + (j < longer);
-        fold(p->kind, p->out + begin,
-             p->x + outer * p->outer_stride + j * p->n_stride + column * p->inner_stride, l);
+        fold(p->kind, pk_floats_from(p->out, begin), values_at(p, outer, j, column), l);
         if ((j += l.width) < p->partials) continue;
         j = 0;
         if (++column == p->inner) column = 0, outer++;
     }
 }
 
+VEC_INLINE real short_result(int dtype, const pass *p, pk_floats x) {
+    x.dtype = dtype; /* a constant */
+    return p->kind == PK_REDUCE_SUM   ? fold_short_row(PK_REDUCE_SUM, x, (int)p->n) / p->divisor
+           : p->kind == PK_REDUCE_MAX ? fold_short_row(PK_REDUCE_MAX, x, (int)p->n)
+                                      : fold_short_row(PK_REDUCE_MIN, x, (int)p->n);
+}
+
 /* The last pass, where each result's values lie side by side. */
 static void fold_short_rows(const void *context, int64_t begin, int64_t end, int worker) {
     (void)worker;
-    const pass *p = context;
-    int64_t outer = begin / p->inner, column = begin % p->inner;
+    const pass p = *(const pass *)context;
+    int64_t outer = begin / p.inner, column = begin % p.inner;
     for (; begin < end; begin++) {
-        const real *x = p->x + outer * p->outer_stride + column * p->inner_stride;
-        p->out[begin] = p->kind == PK_REDUCE_SUM
-                            ? fold_short_row(PK_REDUCE_SUM, x, (int)p->n) / p->divisor
-                        : p->kind == PK_REDUCE_MAX ? fold_short_row(PK_REDUCE_MAX, x, (int)p->n)
-                                                   : fold_short_row(PK_REDUCE_MIN, x, (int)p->n);
-        if (++column == p->inner) column = 0, outer++;
+        const pk_floats x = values_at(&p, outer, 0, column);
+        pk_set(p.out, begin,
+               pk_is_narrow(x) ? short_result(PK_BF16, &p, x) : short_result(PK_REAL, &p, x));
+        if (++column == p.inner) column = 0, outer++;
     }
 }
 
@@ -161,15 +174,16 @@ static bool has_short_rows(const pass *p) {
 static pk_status reduce(const pk_reduce_args *args) {
     const pk_tensor *x = args->x;
     const int64_t *shape = x->shape, *strides = x->strides, results = shape[0] * shape[2];
-    real *out = args->out->data, divisor = args->kind == PK_REDUCE_SUM ? args->divisor : 1;
-    pass p = {.x = x->data, .out = args->scratch, .kind = args->kind, .divisor = 1};
+    const pk_floats out = floats_of(args->out);
+    const real divisor = args->kind == PK_REDUCE_SUM ? args->divisor : 1;
+    pass p = {floats_of(x), reals_at(args->scratch), .kind = args->kind, .divisor = 1};
     p.outer = shape[0], p.n = shape[1], p.inner = shape[2];
     p.outer_stride = strides[0], p.n_stride = strides[1], p.inner_stride = strides[2];
     if (p.n == 0 || results == 0) {
         real nothing = p.kind == PK_REDUCE_SUM   ? 0 / divisor
                        : p.kind == PK_REDUCE_MAX ? -INFINITY
                                                  : INFINITY;
-        for (int64_t i = 0; i < results; i++) out[i] = nothing;
+        for (int64_t i = 0; i < results; i++) pk_set(out, i, nothing);
         return PK_OK;
     }
     if (p.inner == 1) p.inner = p.outer, p.inner_stride = p.outer_stride, p.outer = 1;
@@ -177,7 +191,7 @@ static pk_status reduce(const pk_reduce_args *args) {
         bool rows = p.inner == 1 || (p.inner_stride != 1 && p.n_stride == 1);
         for_ranges(args->threads, results * p.partials, 16, 2, rows ? fold_rows : fold_columns, &p);
         p.x = p.out;
-        p.out += results * p.partials;
+        p.out = pk_floats_from(p.out, results * p.partials);
         p.n = p.partials;
         p.outer_stride = p.n * p.inner;
         p.n_stride = rows ? 1 : p.inner;

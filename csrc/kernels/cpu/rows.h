@@ -1,11 +1,11 @@
-/* Loops, sums and exponentials along one contiguous row. */
+/* Loops, maxima and exponentials along one contiguous row. */
 #ifndef PK_ROWS_H
 #define PK_ROWS_H
 
 #include <math.h>
 
 #include "ranges.h"
-#include "vec.h"
+#include "vec_floats.h"
 #include "shared/exponential.h"
 #include "shared/logarithm.h"
 
@@ -50,8 +50,9 @@ VEC_INLINE vec vec_exp_poly(vec x) {
 
 enum { EXP_VECTORS = 4 }; /* as many vectors as the registers can take through vec_exps together */
 
-/* pk_exp of `count` vectors in place, for values that are at most 0 or NaN. One exponential is a
- * dependency chain too long for a CPU to overlap with the next, so their steps are interleaved. */
+/* pk_exp of `count` vectors in place, bit for bit, for values that are at most 0 or NaN. One
+ * exponential is a dependency chain too long for a CPU to overlap with the next, so their steps are
+ * interleaved. */
 VEC_INLINE void vec_exps(vec *v, int count) {
     /* The power of two is built 2^64 times too large, so that it is a normal number even where the
      * result is subnormal. The last step scales it back. */
@@ -74,75 +75,20 @@ VEC_INLINE vec vec_exp(vec x) {
     return x;
 }
 
-/* A sum in float64 for each lane, so that a row of any length stays accurate. row_total adds the
- * upper half of the lanes to the lower, repeatedly. Rotating the lanes does not change that tree's
- * result, so zero padding before or after a row's values does not change the bits of its sum. */
-typedef double vec_f64 __attribute__((vector_size(VEC_BYTES)));
-enum { F64_LANES = VEC_BYTES / 8 };
-typedef struct {
-    vec_f64 low, high;
-} row_sum;
-
-VEC_INLINE void row_add(row_sum *sum, vec v, int lanes) {
-    v = vec_fill_tail(v, lanes, 0);
-#if PK_REAL_BITS == 64
-    sum->low += v;
-#elif VEC_AVX512
-    sum->low += _mm512_cvtps_pd(_mm512_castps512_ps256(v));
-    sum->high += _mm512_cvtps_pd(_mm512_extractf32x8_ps(v, 1));
-#elif VEC_AVX2
-    sum->low += _mm256_cvtps_pd(_mm256_castps256_ps128(v));
-    sum->high += _mm256_cvtps_pd(_mm256_extractf128_ps(v, 1));
-#else
-    for (int i = 0; i < F64_LANES; i++) sum->low[i] += v[i], sum->high[i] += v[F64_LANES + i];
-#endif
-}
-
-VEC_INLINE double row_total(row_sum sum) {
-    vec_f64 v = sum.low + sum.high;
-#if VEC_BYTES == 64
-    return ((v[0] + v[4]) + (v[2] + v[6])) + ((v[1] + v[5]) + (v[3] + v[7]));
-#elif VEC_BYTES == 32
-    return (v[0] + v[2]) + (v[1] + v[3]);
-#else
-    return v[0] + v[1];
-#endif
-}
-
-/* The largest value that is not NaN; -inf if there is none. */
-VEC_INLINE real row_max(const real *x, int64_t n) {
+/* The largest value that is not NaN; -inf if there is none. A zero comes out as +0, so the order
+ * of the comparisons does not matter. */
+VEC_INLINE real row_max(pk_floats x, int64_t n) {
     vec max = vec_splat(-INFINITY), other = max;
-    for (; n >= 2 * LANES; n -= 2 * LANES, x += 2 * LANES)
-        max = vec_max(max, vec_load(x)), other = vec_max(other, vec_load(x + LANES));
+    for (; n >= 2 * LANES; n -= 2 * LANES, x = pk_floats_from(x, 2 * LANES))
+        max = vec_max(max, vec_get(x, 0, LANES)), other = vec_max(other, vec_get(x, LANES, LANES));
     max = vec_max(max, other);
-    EACH_VEC(n, max = vec_max(max, vec_fill_tail(vec_load_n(x + at, lanes), lanes, -INFINITY)));
+    EACH_VEC(n, max = vec_max(max, vec_fill_tail(vec_get(x, at, lanes), lanes, -INFINITY)));
     UNROLLED for (int half = LANES / 2; half > 0; half >>= 1) {
         vec upper = max;
         UNROLLED for (int i = 0; i < LANES; i++) upper[i] = max[i ^ half];
         max = vec_max(max, upper);
     }
-    return max[0];
-}
-
-/* The sum of exp(x - shift), where no x is above the shift. Each term, times `scale`, also goes to
- * `terms`, which may be x or NULL. */
-VEC_INLINE double row_exps(real *terms, const real *x, real shift, real scale, int64_t n) {
-    row_sum sum = {0};
-    for (; n >= EXP_VECTORS * LANES; n -= EXP_VECTORS * LANES, x += EXP_VECTORS * LANES) {
-        vec v[EXP_VECTORS];
-        UNROLLED for (int i = 0; i < EXP_VECTORS; i++) v[i] = vec_load(x + i * LANES) - shift;
-        vec_exps(v, EXP_VECTORS);
-        UNROLLED for (int i = 0; i < EXP_VECTORS; i++) {
-            if (terms) vec_store(terms, v[i] * scale), terms += LANES;
-            row_add(&sum, v[i], LANES);
-        }
-    }
-    EACH_VEC(n, {
-        vec term = vec_exp(vec_load_n(x + at, lanes) - shift);
-        if (terms) vec_store_n(terms + at, term * scale, lanes);
-        row_add(&sum, term, lanes);
-    });
-    return row_total(sum);
+    return max[0] + 0;
 }
 
 #endif

@@ -1,13 +1,11 @@
-/* The squared norm of a list of tensors. Each is cut into chunks of a fixed size, whose sums are
- * added in order, so the thread count changes no bit. */
-#include "ranges.h"
+/* The squared norm of a list of tensors. Each is summed by chunks, and threads take whole chunks.
+ */
+#include "row_sums.h"
 #include "shared/casts.h"
 
 #if PK_ONCE_PER_ISA
-enum { CHUNK_LENGTH = 4096, ACCUMULATORS = 16 };
-
 static int64_t chunks_in(const pk_tensor *t) {
-    return ceil_div(pk_size(t), CHUNK_LENGTH);
+    return ceil_div(pk_size(t), PK_SUM_CHUNK);
 }
 
 static int64_t total_chunks(pk_tensors tensors) {
@@ -25,23 +23,25 @@ PK_INLINE double square_at(int dtype, const void *data, int64_t i) {
 
 /* `dtype` is a constant. */
 PK_INLINE double sum_chunk_as(int dtype, const void *data, int64_t at, int64_t n) {
-    double sums[ACCUMULATORS] = {0}, total = 0;
-    for (; n >= ACCUMULATORS; n -= ACCUMULATORS, at += ACCUMULATORS) {
+    double lanes[PK_SUM_LANES] = {0};
+    for (; n >= PK_SUM_LANES; n -= PK_SUM_LANES, at += PK_SUM_LANES) {
 #pragma GCC unroll 1
-        for (int i = 0; i < ACCUMULATORS; i++) sums[i] += square_at(dtype, data, at + i);
+        for (int i = 0; i < PK_SUM_LANES; i++) lanes[i] += square_at(dtype, data, at + i);
     }
-    for (int i = 0; i < n; i++) total += square_at(dtype, data, at + i);
-    for (int i = 0; i < ACCUMULATORS; i++) total += sums[i];
-    return total;
+    for (int i = 0; i < n; i++) lanes[i] += square_at(dtype, data, at + i);
+    row_sum sum;
+    memcpy(&sum, lanes, sizeof sum);
+    return row_total(sum);
 }
 
 static double sum_chunk(const pk_tensor *t, int64_t chunk) {
-    const int64_t at = chunk * CHUNK_LENGTH, n = imin(pk_size(t) - at, CHUNK_LENGTH);
-#define IF_DTYPE(id, name, storage, is_float, ...)                                                 \
-    if (is_float && t->dtype == id) return sum_chunk_as(id, t->data, at, n);
-    PK_DTYPES(IF_DTYPE)
-#undef IF_DTYPE
-    return PK_NAN; /* the kernel table lets only floats through */
+    const int64_t at = chunk * PK_SUM_CHUNK, n = imin(pk_size(t) - at, PK_SUM_CHUNK);
+    if (t->dtype == PK_F64) return sum_chunk_as(PK_F64, t->data, at, n);
+    if (t->dtype == PK_F32) return sum_chunk_as(PK_F32, t->data, at, n);
+    float wide[PK_SUM_CHUNK]; /* the compiler vectorises two conversions badly in one loop */
+    for (int64_t i = 0; i < n; i++)
+        wide[i] = pk_from_bfloat16(((const pk_bfloat16 *)t->data)[at + i]);
+    return sum_chunk_as(PK_F32, wide, 0, n);
 }
 
 static void sum_chunks(const void *context, int64_t begin, int64_t end, int worker) {

@@ -16,38 +16,77 @@ static inline pk_floats reals_at(const real *data) {
 typedef uint32_t vec_words __attribute__((vector_size(VEC_BYTES)));
 typedef pk_bfloat16 vec_halves __attribute__((vector_size(VEC_BYTES / 2)));
 
-/* The first `lanes` lanes, and zero in the rest, whose memory is not touched. */
+/* The first `lanes` lanes, and zero in the rest, whose memory is not touched. On x86 one shuffle
+ * puts each element in the upper half of its lane. */
 VEC_INLINE vec vec_load_bfloat16(const pk_bfloat16 *from, int lanes) {
 #if VEC_AVX512 && defined(__AVX512BW__)
     const __m256i halves = lanes == LANES ? _mm256_loadu_si256((const __m256i *)from)
                                           : _mm256_maskz_loadu_epi16((1u << lanes) - 1, from);
-    return (vec)((vec_words)_mm512_cvtepu16_epi32(halves) << 16);
+    const vec_words places = (vec_words){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}
+                             << 16;
+    return (vec)_mm512_maskz_permutexvar_epi16(0xaaaaaaaa, (__m512i)places,
+                                               _mm512_castsi256_si512(halves));
+#elif VEC_AVX2
+    const __m128i halves =
+        lanes == LANES ? _mm_loadu_si128((const __m128i *)from)
+                       : _mm_maskload_epi32((const int *)from,
+                                            _mm256_castsi256_si128((__m256i)vec_first(lanes / 2)));
+    const vec_words places = (vec_words){0, 1, 2, 3, 4, 5, 6, 7} * 0x02020000u + 0x01008080u;
+    const vec v = (vec)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(halves), (__m256i)places);
+    if (lanes % 2 == 0) return v;
+    return vec_select(vec_first(lanes) & ~vec_first(lanes - 1),
+                      (vec)((vec_words){0} + ((uint32_t)from[lanes - 1] << 16)), v);
 #else
     vec_halves halves = {0};
-    memcpy(&halves, from, lanes * sizeof *from);
-#if VEC_AVX2
-    return (vec)((vec_words)_mm256_cvtepu16_epi32((__m128i)halves) << 16);
-#else
+    if (lanes == LANES)
+        memcpy(&halves, from, sizeof halves);
+    else
+        UNROLLED for (int i = 0; i < LANES; i++) halves[i] = i < lanes ? from[i] : 0;
     return (vec)(__builtin_convertvector(halves, vec_words) << 16);
-#endif
 #endif
 }
 
 /* pk_carry_to_bfloat16 of each lane. */
 VEC_INLINE vec_words vec_carry_to_bfloat16(vec v) {
+#if VEC_AVX512
+    const __m512i sign = _mm512_set1_epi32(INT32_MIN), quiet = _mm512_set1_epi32(0x7fc00000);
+    const __mmask16 is_nan = _mm512_cmp_ps_mask(v, v, _CMP_UNORD_Q);
+    const __m512i bits =
+        _mm512_mask_ternarylogic_epi32((__m512i)v, is_nan, sign, quiet, 0xea); /* a & b | c */
+    const __mmask16 is_odd = _mm512_test_epi32_mask(bits, _mm512_set1_epi32(0x10000));
+    return (vec_words)_mm512_mask_add_epi32((__m512i)((vec_words)bits + 0x7fffu), is_odd, bits,
+                                            _mm512_set1_epi32(0x8000));
+#else
     const vec_words bits = (vec_words)v, carried = bits + 0x7fffu + (bits >> 16 & 1);
     return (vec_words)vec_select(v != v, (vec)((bits & 0x80000000u) | 0x7fc00000u), (vec)carried);
+#endif
 }
 
 VEC_INLINE void vec_store_bfloat16(pk_bfloat16 *to, vec v, int lanes) {
-    const vec_halves halves = __builtin_convertvector(vec_carry_to_bfloat16(v) >> 16, vec_halves);
+    const vec_words words = vec_carry_to_bfloat16(v);
 #if VEC_AVX512 && defined(__AVX512BW__)
-    if (lanes < LANES) {
-        _mm256_mask_storeu_epi16(to, (1u << lanes) - 1, (__m256i)halves);
-        return;
+    const vec_words odd = (vec_words){0, 1, 2, 3, 4, 5, 6, 7} * 0x40004u + 0x30001u;
+    const __m256i halves =
+        _mm512_castsi512_si256(_mm512_permutexvar_epi16((__m512i)odd, (__m512i)words));
+    if (lanes == LANES)
+        memcpy(to, &halves, sizeof halves);
+    else
+        _mm256_mask_storeu_epi16(to, (1u << lanes) - 1, halves);
+#else
+#if VEC_AVX2
+    const __m256i packed =
+        _mm256_shuffle_epi8((__m256i)words, _mm256_set1_epi64x(0x0f0e0b0a07060302));
+    const __m128i halves = _mm256_castsi256_si128(_mm256_permute4x64_epi64(packed, 0x08));
+#else
+    const vec_halves halves = __builtin_convertvector(words >> 16, vec_halves);
+#endif
+    const char *from = (const char *)&halves;
+    UNROLLED for (int run = LANES; run > 0; run >>= 1) {
+        if (!(lanes & run)) continue;
+        memcpy(to, from, run * sizeof *to);
+        to += run, from += run * sizeof *to;
     }
 #endif
-    memcpy(to, &halves, lanes * sizeof *to);
 }
 #endif
 

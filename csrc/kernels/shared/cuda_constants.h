@@ -5,7 +5,7 @@ CUDA_CONSTANT(WARP, 32)     /* threads in a warp */
 CUDA_CONSTANT(THREADS, 256) /* threads in a block, unless a row is too short to use them all */
 
 CUDA_CONSTANT(ROW_SPAN, 256)        /* consecutive elements of a row that go to one warp */
-CUDA_CONSTANT(REDUCE_CHUNK, 1024)   /* terms that one launch reduces to one partial result */
+CUDA_CONSTANT(REDUCE_RADIX, 16)     /* values that one thread of a reduction folds */
 CUDA_CONSTANT(MAP_PACK, 4)          /* elements of an elementwise program for each thread */
 CUDA_CONSTANT(ATTENTION_TILE, 64)   /* queries, keys or output columns in a block's tile */
 CUDA_CONSTANT(HADAMARD_CHUNK, 2048) /* elements that a block transforms in shared memory */
@@ -16,6 +16,11 @@ CUDA_CONSTANT(CONV_SPLIT_BYTES, PK_CONV_SPLIT_BYTES)
 
 /* Mixing the key costs more than drawing for one element, so a thread draws for several. */
 CUDA_CONSTANT(DROPOUT_PER_THREAD, 4)
+
+/* Those of sums.h that size a grid. */
+CUDA_CONSTANT(SUM_LANES, PK_SUM_LANES)
+CUDA_CONSTANT(SUM_CHUNK, PK_SUM_CHUNK)
+CUDA_CONSTANT(NORM_BLOCK_ROWS, PK_NORM_BLOCK_ROWS)
 
 /* Kernels that go over a list of tensors in one launch, as the optimizers do. */
 CUDA_CONSTANT(MULTI_TENSOR_MAX, 36)          /* tensors in a launch: its arguments must fit 4 KiB */

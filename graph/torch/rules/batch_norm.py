@@ -12,6 +12,7 @@ from graph.core.context import Context
 from graph.core.expansion import Operand
 from graph.core.leaves import apply, outputs_of
 from graph.core.value import Value
+from graph.engines.dtypes import widened
 from graph.engines.tensor import Spec, Tensor
 from graph.ops.batch_norm import BatchNorm
 from graph.torch.errors import Unsupported
@@ -29,7 +30,7 @@ class _WithStatistics(BatchNorm):
     outputs = 3
 
     def infer(self, x: Tensor, *vectors: Tensor | None) -> list[Spec]:
-        return [super().infer(x, *vectors), *[Spec(x.shape[1:2], x.dtype)] * 2]
+        return [super().infer(x, *vectors), *[Spec(x.shape[1:2], widened(x.dtype))] * 2]
 
     def backward(self, ctx: Context, grad: Any) -> tuple[Tensor | None, ...]:
         return super().backward(ctx, grad[0])
@@ -72,7 +73,8 @@ def batch_norm(
         count = x.size // x.shape[1]
         corrections = 1, count / max(count - 1, 1)  # the running variance is unbiased
         moved: list[Any] = [
-            old * (1 - momentum) + ops.stop_gradient(new) * (momentum * correction)
+            old.astype(widened(old.dtype)) * (1 - momentum)
+            + ops.stop_gradient(new) * (momentum * correction)
             for old, new, correction in zip(running, batch, corrections)
         ]
     else:

@@ -6,6 +6,7 @@ from graph.engines.cuda.launches import (
     images,
     indexing,
     lines,
+    norms,
     programs,
     recurrence,
     rows,
@@ -13,7 +14,7 @@ from graph.engines.cuda.launches import (
 )
 from graph.engines.kernels import by_position
 
-_MODULES = attention, images, indexing, lines, programs, recurrence, rows, updates
+_MODULES = attention, images, indexing, lines, norms, programs, recurrence, rows, updates
 
 LOWERINGS = by_position(function for module in _MODULES for function in module.LOWERINGS)
 """Functions `(lowering, outs, ins, params)`, which check the launch first."""

@@ -1,4 +1,4 @@
-"""Convolution, pooling and batch norm."""
+"""Convolution and pooling."""
 
 from __future__ import annotations
 
@@ -6,18 +6,12 @@ from math import prod
 from typing import Any
 
 from graph.engines.cuda.launches.programs import tiling
-from graph.engines.cuda.launches.rows import CHUNK, reduce, sum_rows
-from graph.engines.cuda.lowering import CONSTANTS, WARP, Lowering, ceil_div
+from graph.engines.cuda.lowering import CONSTANTS, Lowering, ceil_div
 from graph.engines.errors import GraphError
-from graph.engines.modes import ReduceKind
-from graph.engines.tensor import Tensor, row_major
+from graph.engines.tensor import Tensor
 from graph.engines.windows import window_axes
 
 _TILES = (64, 32)
-
-
-def _as(t: Tensor, *shape: int) -> Tensor:
-    return Tensor(t.buffer, t.offset, shape, row_major(shape), t.dtype)
 
 
 def _pixels(t: Tensor) -> int:
@@ -92,51 +86,4 @@ def pool2d_grad(to: Lowering, dx: Tensor, g: Tensor, x: Tensor | None, **window:
     to.threads("pool.pool2d_grad", g.dtype, dx.size, _pooling(dx, g, **window), dx, g, x)
 
 
-def _channel_sums(to: Lowering, out: Tensor, x: Tensor, divisor: int = 1) -> None:
-    outer, channels, inner = x.shape
-    if outer != 1:
-        columns = to.scratch((1, channels, inner), x.dtype)
-        sum_rows(to, columns, _as(x, outer, channels * inner))
-        x = columns
-    reduce(to, out, _as(x, channels, inner, 1), ReduceKind.SUM, divisor)
-
-
-def _products(
-    to: Lowering, g: Tensor | None, x: Tensor, mean: Tensor, rstd: Tensor | None
-) -> Tensor:
-    outer, channels, inner = x.shape
-    partials = to.scratch((ceil_div(outer, CHUNK), channels, inner), x.dtype)
-    blocks = partials.shape[0] * ceil_div(channels * inner, WARP)
-    to.blocks("batch_norm.batch_products", x.dtype, blocks, partials, g, x, mean, rstd, *x.shape)
-    return partials
-
-
-def batch_stats(to: Lowering, mean: Tensor, variance: Tensor, x: Tensor) -> None:
-    _channel_sums(to, mean, x, _pixels(x))
-    _channel_sums(to, variance, _products(to, None, x, mean, None), _pixels(x))
-
-
-def batch_norm_grad(
-    to: Lowering,
-    dx: Tensor | None,
-    dweight: Tensor | None,
-    dbias: Tensor | None,
-    g: Tensor,
-    x: Tensor,
-    mean: Tensor,
-    rstd: Tensor,
-    scale: Tensor,
-) -> None:
-    if dx is not None:  # it needs both sums, whether or not they are outputs
-        dweight = to.scratch(*mean.spec) if dweight is None else dweight
-        dbias = to.scratch(*mean.spec) if dbias is None else dbias
-    if dweight is not None:
-        _channel_sums(to, dweight, _products(to, g, x, mean, rstd))
-    if dbias is not None:
-        _channel_sums(to, dbias, g)
-    if dx is not None:
-        arguments = dx, dweight, dbias, g, x, mean, rstd, scale, *x.shape
-        to.threads("batch_norm.batch_norm_grad", x.dtype, x.size, *arguments)
-
-
-LOWERINGS = [conv2d, conv2d_dx, conv2d_dw, pool2d, pool2d_grad, batch_stats, batch_norm_grad]
+LOWERINGS = [conv2d, conv2d_dx, conv2d_dw, pool2d, pool2d_grad]

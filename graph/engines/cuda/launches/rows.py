@@ -3,81 +3,42 @@
 from __future__ import annotations
 
 from graph.engines.cuda.launches.indexing import check_indices
-from graph.engines.cuda.lowering import CONSTANTS, WARP, WARPS, Lowering, ceil_div, floats_of
-from graph.engines.dtypes import INT64
+from graph.engines.cuda.lowering import CONSTANTS, WARP, Lowering, ceil_div, floats_of
+from graph.engines.dtypes import INT64, widened
 from graph.engines.modes import LossReduction, ReduceKind
 from graph.engines.tensor import Tensor
 
-CHUNK = CONSTANTS["REDUCE_CHUNK"]
+_RADIX = CONSTANTS["REDUCE_RADIX"]
 
 
 def reduce(to: Lowering, out: Tensor, x: Tensor, kind: int, divisor: float) -> None:
     outer, n, inner = x.shape
-    chunks = max(ceil_div(n, CHUNK), 1)
-    target = out if chunks == 1 else to.scratch((outer, chunks, inner), x.dtype)
     by_columns = inner >= 4 and abs(x.strides[2]) < abs(x.strides[1])
-    if by_columns:
-        blocks = outer * chunks * ceil_div(inner, WARP)
+    threads = WARP if not by_columns and _RADIX < n <= _RADIX * WARP else 1
+    partials = 1
+    while partials * threads * _RADIX < n:
+        partials *= 2
+    if partials == 1:
+        target = out
+    elif by_columns:
+        target = to.scratch((outer, partials, inner), widened(x.dtype))
     else:
-        blocks = ceil_div(outer * chunks * inner, WARPS)
-    flags = kind, x.dtype == INT64, by_columns
-    last_divisor = float(divisor if chunks == 1 and kind == ReduceKind.SUM else 1)
-    reduction = target, x, *x.shape, *x.strides, chunks, *flags, last_divisor
-    to.blocks("reduce.reduce", x.dtype, blocks, reduction)
-    if chunks > 1:
+        target = to.scratch((outer, inner, partials), widened(x.dtype)).permute((0, 2, 1))
+    flags = kind, x.dtype == INT64, by_columns, threads
+    last_divisor = float(divisor if partials == 1 and kind == ReduceKind.SUM else 1)
+    reduction = floats_of(target), floats_of(x), x.shape, x.strides, partials, *flags, last_divisor
+    to.threads("reduce.reduce", x.dtype, target.size * threads, reduction)
+    if partials > 1:
         reduce(to, out, target, kind, divisor)
 
 
-def sum_rows(to: Lowering, out: Tensor, x: Tensor) -> None:
-    """out (n,) is the sum of the rows of x (rows, n)."""
-    reduce(to, out, x.broadcast((1, *x.shape)), ReduceKind.SUM, 1)
-
-
 def softmax(to: Lowering, y: Tensor, x: Tensor, kind: int) -> None:
-    to.rows("softmax.softmax", x.dtype, x.shape, y, x, x.shape[1], kind)
+    to.rows("softmax.softmax", x.dtype, x.shape, floats_of(y), floats_of(x), x.shape[1], kind)
 
 
 def softmax_grad(to: Lowering, dx: Tensor, g: Tensor, saved: Tensor, kind: int) -> None:
-    to.rows("softmax.softmax_grad", dx.dtype, dx.shape, dx, g, saved, dx.shape[1], kind)
-
-
-def norm(
-    to: Lowering,
-    y: Tensor,
-    stats: Tensor,
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    eps: float,
-    center: bool,
-) -> None:
-    to.rows("norm.norm", x.dtype, x.shape, y, stats, x, weight, bias, x.shape[1], eps, center)
-
-
-def norm_grad(
-    to: Lowering,
-    dx: Tensor | None,
-    dweight: Tensor | None,
-    dbias: Tensor | None,
-    g: Tensor,
-    x: Tensor,
-    weight: Tensor | None,
-    stats: Tensor,
-    addend: Tensor | None,
-    center: bool,
-) -> None:
-    rows, n = x.shape
-    if dweight is not None:
-        chunks = ceil_div(rows, CHUNK)
-        partials = dweight if chunks == 1 else to.scratch((chunks, n), x.dtype)
-        blocks = chunks * ceil_div(n, WARP)
-        to.blocks("norm.norm_weight_grad", x.dtype, blocks, partials, g, x, stats, rows, n)
-        if chunks != 1:
-            sum_rows(to, dweight, partials)
-    if dbias is not None:
-        sum_rows(to, dbias, g)
-    if dx is not None:  # last, since it may overwrite g
-        to.rows("norm.norm_grad", x.dtype, x.shape, dx, g, x, weight, stats, addend, n, center)
+    operands = map(floats_of, (dx, g, saved))
+    to.rows("softmax.softmax_grad", dx.dtype, dx.shape, *operands, dx.shape[1], kind)
 
 
 def cross_entropy(
@@ -90,12 +51,12 @@ def cross_entropy(
     ignore_index: int,
     reduction: int,
 ) -> None:
-    (rows, n), dtype = logits.shape, logits.dtype
+    (rows, n), dtype = logits.shape, stats.dtype
     check_indices(to, targets, 0, n, ignore_index)
-    losses = loss if reduction == LossReduction.NONE else to.scratch((rows,), dtype)
-    each_row = losses, stats, logits, targets, n, ignore_index
+    losses = floats_of(loss if reduction == LossReduction.NONE else to.scratch((rows,), dtype))
+    each_row = losses, stats, floats_of(logits), targets, n, ignore_index
     to.rows("softmax.cross_entropy", dtype, (rows, n), *each_row)
-    totals = loss, count, losses, targets, rows, ignore_index, reduction
+    totals = floats_of(loss), count, losses, targets, rows, ignore_index, reduction
     to.rows("softmax.cross_entropy_total", dtype, (1, rows), *totals)
 
 
@@ -110,7 +71,8 @@ def cross_entropy_grad(
     ignore_index: int,
     reduction: int,
 ) -> None:
-    arguments = dlogits, logits, targets, stats, count, g, logits.shape[1], ignore_index, reduction
+    operands = floats_of(dlogits), floats_of(logits), targets, stats, count, floats_of(g)
+    arguments = *operands, logits.shape[1], ignore_index, reduction
     to.rows("softmax.cross_entropy_grad", logits.dtype, logits.shape, *arguments)
 
 
@@ -143,8 +105,6 @@ LOWERINGS = [
     reduce,
     softmax,
     softmax_grad,
-    norm,
-    norm_grad,
     cross_entropy,
     cross_entropy_grad,
     random_bits,

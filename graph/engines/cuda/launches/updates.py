@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from graph.engines.cuda.launches.rows import sum_rows
 from graph.engines.cuda.lowering import CONSTANTS, Lowering, ceil_div, floats_of
-from graph.engines.dtypes import DTYPE_TABLE, FLOAT64, FLOAT_DTYPES
+from graph.engines.dtypes import DTYPE_TABLE, FLOAT64
 from graph.engines.tensor import Tensor
 
 Tensors = Sequence[Tensor]
@@ -44,15 +43,13 @@ def accumulate(to: Lowering, targets: Tensors, sources: Tensors, adds: Sequence[
 
 
 def sum_squares(to: Lowering, total: Tensor, tensors: Tensors) -> None:
-    partials = to.scratch((sum(ceil_div(t.size, _CHUNK) for t in tensors), 1), FLOAT64)
-    done = 0
-    for dtype in FLOAT_DTYPES:
-        entries = [_Entry(False, t) for t in tensors if t.dtype == dtype]
-        for blocks, tensor_list in _tensor_lists(entries):
-            own = partials.narrow(0, done, blocks)
-            to.blocks("updates.sum_squares", dtype, blocks, tensor_list, own)
-            done += blocks
-    sum_rows(to, total, partials)
+    partials, done = to.scratch((sum(ceil_div(t.size, _CHUNK) for t in tensors),), FLOAT64), 0
+    for blocks, tensor_list in _tensor_lists([_Entry(False, t) for t in tensors]):
+        to.blocks(
+            "updates.sum_squares", FLOAT64, blocks, tensor_list, partials.narrow(0, done, blocks)
+        )
+        done += blocks
+    to.rows("updates.add_chunks", FLOAT64, (1, done), total, partials, done)
 
 
 def _update(
