@@ -10,7 +10,7 @@ import numpy as np
 
 from graph.executor import Graph
 from graph.verify.callables import BatchFunction, Observed, evaluate, graph_function
-from graph.verify.diff import Diff, compare, mismatch
+from graph.verify.diff import BITWISE, Diff, compare, mismatch
 from graph.verify.engine_under_test import check_seed
 from graph.verify.layouts import (
     CANONICAL,
@@ -108,7 +108,7 @@ def _diffs(workload: Workload, got: Arrays, want: Arrays, bounds: Bounds | None)
         if name not in got or name not in want:
             diffs[name] = mismatch("only one side has this output")
             continue
-        limit = None if bounds is None else limit_of(name, bounds(name)).over(want[name])
+        limit = BITWISE if bounds is None else limit_of(name, bounds(name)).over(want[name])
         diff = compare(got[name], want[name], limit)
         if not diff.ok and got[name].shape == want[name].shape:
             tokens = enumerate(zip(got[name], want[name]))

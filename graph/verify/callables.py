@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,7 @@ from graph.verify.claims import BadClaim, engine_facts, function_facts, read_cla
 from graph.verify.layouts import Batch, BrokenKeys, Config, Keyed, Workload
 from graph.verify.provenance import Observer, Profile
 from graph.verify.run_sample import Arrays, as_tuple, gradients
-from graph.verify.torch_subject import as_numpy
+from graph.verify.torch_subject import as_numpy, loaded_torch
 
 BatchFunction = Callable[[Batch], Any]
 """Returns an array (rows, time, ...) of any library, a `Keyed`, or a dict or tuple of them."""
@@ -54,6 +53,14 @@ def _named(returned: Any) -> dict[str, Any]:
         return dict(returned)
     parts = (returned,) if isinstance(returned, Keyed) else as_tuple(returned)
     return {"output" if len(parts) == 1 else f"output {i}": part for i, part in enumerate(parts)}
+
+
+def _arrays(outputs: dict[str, Any]) -> dict[str, Any]:
+    return {name: x.values if isinstance(x, Keyed) else x for name, x in outputs.items()}
+
+
+def _dtype(array: Any) -> str:
+    return str(getattr(array, "dtype", "unknown")).removeprefix("torch.")
 
 
 def _library(array: Any) -> str:
@@ -109,19 +116,29 @@ class Observed:
         """By output."""
         self.bad_claim: BadClaim | None = None
 
-    def __call__(self, batch: Batch) -> dict[str, Any]:
-        profile, triton = self._profile, None
-        strict = profile is not None and profile.strict
-        if profile and strict and profile.family == "triton":
-            from graph.verify.triton_launches import TritonLaunches
+    def _watched(self, batch: Batch) -> tuple[dict[str, Any], dict[str, Any]]:
+        """One call's outputs, and the facts of its Triton launches."""
+        family = self._profile.family if self._profile and self._profile.strict else None
+        if family in (None, "torch") or not (family == "triton" or loaded_torch()):
+            return _named(self._function(batch)), {}
+        from graph.verify.torch_watch import TorchWatch
 
-            triton = TritonLaunches()
-        with observing() as engines, triton.watching() if triton else nullcontext():
+        watch = TorchWatch()
+        with watch.with_triton() if family == "triton" else watch:
             outputs = _named(self._function(batch))
-        arrays = {k: x.values if isinstance(x, Keyed) else x for k, x in outputs.items()}
-        dtypes = {
-            k: str(getattr(x, "dtype", "unknown")).removeprefix("torch.") for k, x in arrays.items()
-        }
+        if family == "triton":
+            arrays = _arrays(outputs)
+            watch.trace_to_kernels({k: x for k, x in arrays.items() if "float" in _dtype(x)})
+        self.observer.launches += watch.launches
+        self.observer.fallbacks |= watch.fallbacks
+        return outputs, watch.facts
+
+    def __call__(self, batch: Batch) -> dict[str, Any]:
+        profile = self._profile
+        with observing() as engines:
+            outputs, launched = self._watched(batch)
+        arrays = _arrays(outputs)
+        dtypes = {name: _dtype(x) for name, x in arrays.items()}
         self.dtypes |= dtypes
         self.observer.dtypes.update(dtypes.values())
         try:
@@ -131,17 +148,13 @@ class Observed:
             raise
         floats = [name for name, dtype in dtypes.items() if "float" in dtype]
         places = [*map(engine_facts, reversed(engines))]
-        launched = triton.facts if triton else {}
         places = places or [_facts(arrays[name]) | launched for name in floats or arrays]
         fallbacks = self.observer.fallbacks
         fallbacks.update(*[engine.fallbacks for engine in engines])
-        if profile and strict:
+        if profile and profile.strict:
             fallbacks |= {f"{k} is {dtypes[k]}" for k in floats if dtypes[k] != profile.dtype}
-        if triton:
-            self.observer.launches += triton.count
-            fallbacks |= triton.fallbacks({name: arrays[name] for name in floats})
         for seen in places if profile else places[:1]:
-            facts = function_facts(claims, seen, bool(engines), strict)
+            facts = function_facts(claims, seen, bool(engines), bool(profile and profile.strict))
             # Among the facts, so that one call in another precision counts as a fallback.
             self.observer.saw(facts | {"floats": sorted({dtypes[name] for name in floats})})
         return outputs

@@ -29,7 +29,8 @@ def _step(g: Graph, feeds: Arrays, compiled: bool = False) -> Arrays:
     loss, logits = g.compile(backward=True)(**feeds) if compiled else g.forward(**feeds)
     if not compiled:
         g.backward()
-    grads = {f"gradient of {name}": p.grad for name, p in zip(parameter_names(g), g.parameters())}
+    named = zip(parameter_names(g), g.parameters())
+    grads = {f"gradient of {name}": p.grad_state.read() for name, p in named if p.grad_state}
     return {"loss": loss, "logits": logits, **grads}
 
 

@@ -30,6 +30,8 @@ MAX_ELEMENTS = 256
 """A larger tensor has this many elements checked one by one, and is then checked as a whole along
 `DIRECTIONS` random directions."""
 DIRECTIONS = 8
+FEW_ELEMENTS = 8
+"""In place of `MAX_ELEMENTS`, where the float64 backward is only the reference for another."""
 RESOLUTION = 100
 """Some gradient must be this many times the absolute tolerance, or a wrong one would pass."""
 
@@ -43,11 +45,12 @@ class _CentralDifferences:
         point: np.ndarray,
         weights: dict[int, np.ndarray],
         rng: np.random.Generator,
+        most: int,
     ) -> None:
         self._move, self._point, self._weights = move, point, weights
         self._elements, self._directions = np.arange(point.size), np.empty((0, point.size))
-        if point.size > MAX_ELEMENTS:
-            self._elements = np.sort(rng.choice(point.size, MAX_ELEMENTS, replace=False))
+        if point.size > most:
+            self._elements = np.sort(rng.choice(point.size, most, replace=False))
             self._directions = rng.choice([-1.0, 1.0], (DIRECTIONS, point.size)) / point.size**0.5
         self.alone = np.array([self._along_element(index) for index in self._elements.tolist()])
         self.together = np.array([self._rise(STEP * d) / (2 * STEP) for d in self._directions])
@@ -77,6 +80,7 @@ def _check(
     variants: dict[str, Function],
     limit: Tolerance,
     trial: Trial | None = None,
+    elements: int | None = None,
 ) -> float:
     """`variants` holds one function in several layouts, each under its label for messages. With
     its `trial`, it is checked to the second order. Returns the size of the largest gradient."""
@@ -102,7 +106,9 @@ def _check(
         analytic |= gradients_in_a_graph(result, candidate, trial, weights)
     largest = 0.0
     for name, point in function.variables().items():
-        numeric = _CentralDifferences(partial(smooth.moved, name), point, weights, rng)
+        numeric = _CentralDifferences(
+            partial(smooth.moved, name), point, weights, rng, elements or MAX_ELEMENTS
+        )
         largest = max(largest, np.abs(numeric.alone).max(initial=0))
         for at, grads in analytic.items():
             if at in variants or name in grads:
@@ -158,7 +164,8 @@ def _check_record(candidate: Candidate, record: Record, result: Result) -> None:
         if narrow:
             wide = candidate.unobserved("float64")
             (function,) = _in_each_layout(wide, trial, LAYOUTS[:1]).values()
-            found = _check(result, wide, {f"{trial.place()}, in float64": function}, limit)
+            variants = {f"{trial.place()}, in float64": function}
+            found = _check(result, wide, variants, limit, elements=FEW_ELEMENTS)
         else:
             variants = _in_each_layout(candidate, trial)
             found, function = (

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from support.models import Cube, assert_clean
 from support.processes import ROOT
-from support.subjects import KeepsAField, strip_the_save_of_exp, subject
+from support.subjects import KeepsAField, samples, strip_the_save_of_exp, subject
 
 from arena import Arena
 from graph import Builder, Parameter, ops, verify
@@ -17,6 +17,7 @@ from graph.engines.cuda import CudaEngine
 from graph.engines.cuda.launches import LOWERINGS
 from graph.verify.parity import SCHEDULES
 from graph.verify.provenance import default_profile
+from graph.verify.torch_subject import as_tensor
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
@@ -80,6 +81,7 @@ def test_bfloat16(run, on_gpu, harness):
     """A GPU runs all of each harness. The emulator, which is slow, runs a part."""
     chosen, options = None, {}
     if harness == "parity" and not on_gpu:
+        chosen = [name for name, record in REGISTRY.items() if record.tolerance == "accumulating"]
         options = {"schedules": SCHEDULES[1:], "layouts": ["padded rows"], "reference": "native"}
     elif harness == "ulp" and not on_gpu:
         chosen = ["add", "divide", "exp", "tanh", "matmul", "sum", "layer_norm", "attention"]
@@ -87,6 +89,15 @@ def test_bfloat16(run, on_gpu, harness):
         chosen = ["gpt", "gpt_step"]
     keep_as = f"{harness}-bfloat16"
     run(getattr(verify, harness), chosen, "bfloat16", keep_as, **options).require()
+
+
+def test_pytorch_code_runs_on_the_host_beside_the_engine(run, on_gpu, request):
+    torch = pytest.importorskip("torch")
+    record = verify.subject(torch.nn.Tanh(), samples, lambda torch, x: 2 * (2 * x).sigmoid() - 1)
+    with nullcontext() if on_gpu else request.getfixturevalue("emulator").numpy_for_nodes():
+        (report,) = run(verify.oracle, record, "bfloat16")
+    assert report.passed == 1
+    assert "allows no fallback, but Tanh ran on the host" in report.problems[0]
 
 
 def gate(op, profile="cuda_bf16", engine="cuda", **options):
@@ -148,6 +159,9 @@ def test_the_bfloat16_profile_for_a_graph_and_a_warm_step(as_if_real, monkeypatc
 
     assert check(graph())
     assert "the graph's parameters are float32" in str(check(graph("float32")))
+    g = graph()
+    pytest.importorskip("torch")
+    assert "but exp ran in PyTorch" in str(check(lambda b: g.forward(as_tensor(b["x"]).exp())))
     monkeypatch.delitem(LOWERINGS, "softmax")
     step = graph().compile()
     for _ in range(2):

@@ -70,4 +70,5 @@ def on_host(array):
                 "typestr": array.dtype.str,
             }
 
-    return np.asarray(Window()) if array.size else np.empty(array.shape, array.dtype)
+    seen = np.asarray(Window()) if array.size else np.empty(array.shape, array.dtype)
+    return seen if seen.dtype == array.dtype else seen.view(array.dtype)  # bfloat16 has no typestr

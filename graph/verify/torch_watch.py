@@ -1,8 +1,4 @@
-"""Watches one call of a function for Triton's launches, and for PyTorch's arithmetic beside them.
-
-Triton's own launch hook gives neither the target nor the operands, and its interpreter calls no
-global hook. So the method through which each kind of launch passes is wrapped for the call.
-"""
+"""Watches one call of a function for arithmetic in PyTorch, and for Triton's launches."""
 
 from __future__ import annotations
 
@@ -14,8 +10,6 @@ from unittest.mock import patch
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from triton.compiler import CompiledKernel
-from triton.runtime.interpreter import GridExecutor
 
 # With the views, these are the ATen ops that only make, move or cast numbers.
 _MOVES = {
@@ -35,13 +29,13 @@ def _memory(tensor: Any) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
-class TritonLaunches(TorchDispatchMode):
+class TorchWatch(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self.count = 0
+        self.launches = 0
         self.facts: dict[str, Any] = {}
         """What the launches tell of where they ran."""
-        self._fallbacks: set[str] = set()
+        self.fallbacks: set[str] = set()
         self._dtypes: set[Any] = set()
         # The operands of kernels, and copies of them. They are held, so no address is used again.
         self._reached: dict[int, Any] = {}
@@ -51,7 +45,7 @@ class TritonLaunches(TorchDispatchMode):
         read, written = _floats((args, kwargs)), _floats(result)
         name = func.overloadpacket.__name__
         if read and written and not (func.is_view or name in _MOVES):
-            self._fallbacks.add(f"{name} ran in PyTorch")
+            self.fallbacks.add(f"{name} ran in PyTorch")
         if any(_memory(t) in self._reached for t in read):
             self._reach(written)
         return result
@@ -60,13 +54,18 @@ class TritonLaunches(TorchDispatchMode):
         self._reached.update({_memory(t): t for t in tensors})
 
     def _launched(self, operands: Any, **facts: Any) -> None:
-        self.count += 1
+        self.launches += 1
         self.facts |= facts
         self._dtypes |= {t.dtype for t in _floats(operands)}
         self._reach(_floats(operands))
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
+    def with_triton(self) -> Iterator[None]:
+        """Triton's own launch hook gives neither the target nor the operands, and its interpreter
+        calls no global hook. So the method that each kind of launch goes through is wrapped."""
+        from triton.compiler import CompiledKernel
+        from triton.runtime.interpreter import GridExecutor
+
         describe, interpret = CompiledKernel.launch_metadata, GridExecutor.__call__
 
         def compiled(kernel: Any, grid: Any, stream: Any, *args: Any) -> Any:
@@ -75,7 +74,7 @@ class TritonLaunches(TorchDispatchMode):
                 self._launched(args, engine="triton", isa=f"sm_{target.arch}")
             else:
                 self._launched(args, engine="triton", isa=str(target.arch))
-                self._fallbacks.add(f"{kernel.name} was compiled for {target.backend}, not cuda")
+                self.fallbacks.add(f"{kernel.name} was compiled for {target.backend}, not cuda")
             return describe(kernel, grid, stream, *args)
 
         def interpreted(executor: Any, *args: Any, **kwargs: Any) -> Any:
@@ -89,12 +88,11 @@ class TritonLaunches(TorchDispatchMode):
         ):
             yield
 
-    def fallbacks(self, outputs: dict[str, Any]) -> set[str]:
-        """Whatever was not the kernels' work, given the call's float outputs by name."""
-        found = set(self._fallbacks)
+    def trace_to_kernels(self, outputs: dict[str, Any]) -> None:
+        """Notes each of the call's float outputs that was not the work of a Triton kernel."""
+        found = self.fallbacks
         for name, output in outputs.items():
             if not isinstance(output, torch.Tensor) or _memory(output) not in self._reached:
                 found.add(f"{name} came from no Triton kernel")
             elif output.dtype not in self._dtypes:
                 found.add(f"{name} is {output.dtype}, but no kernel had an operand of that dtype")
-        return found
