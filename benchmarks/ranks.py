@@ -22,6 +22,7 @@ from steps.workloads import WORKLOADS
 from tables import print_table
 
 import graph
+from graph.communicators import communicator_of
 
 NAMES = ["mlp-mnist", "gpt-tiny", "gpt-mid"]
 BURST_SECONDS = 0.4
@@ -78,10 +79,11 @@ def measure(name: str, layout: Layout) -> dict[str, float]:
             batches.append(batches.pop(0))
             step(*batches[0])
 
-    flat = np.zeros(workload.weight_bytes() // 4, "float32")
+    flat = np.zeros(workload.weight_bytes() // 4 // layout.ranks * layout.ranks, "float32")
     figures = {"call": seconds_each(update, comm) / layout.accumulate}
     if shared:
-        figures["all-reduce"] = seconds_each(partial(comm.Allreduce, MPI.IN_PLACE, flat), comm)
+        all_reduce = partial(communicator_of(comm).sum_in_rank_order, flat, layout.ranks)
+        figures["all-reduce"] = seconds_each(all_reduce, comm)
     return figures
 
 

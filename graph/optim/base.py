@@ -37,6 +37,7 @@ from graph.optim.groups import (
     given_groups,
 )
 from graph.optim.state import StateByParameter
+from graph.optim.state import _States as _States  # where earlier pickles look for it
 from graph.optim.tracing import Rule, trace_update
 
 NoDecay = Iterable[Parameter | str] | Callable[[Parameter], bool]
@@ -242,7 +243,7 @@ class Optimizer(OptionsAsAttributes, StateByParameter, ABC):
         return in_turn(engine, calls)
 
     def _traced_update(self, p: Parameter, grad: np.dtype, engine: Engine) -> InPlace:
-        group, state = self._groups[p], self.state_of(p)
+        group, state = self._groups[p], self._ensure_state(p)
         tensors = [it.on(engine) for it in (p.state, *state.values())]
         key = weakref.ref(engine), group.recorded.revision, grad, *tensors
         if group.recorded.traces.get(p, (None,))[0] != key:

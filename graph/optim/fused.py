@@ -72,7 +72,7 @@ class Fused(Optimizer):
 
     def _outputs(self, p: Parameter) -> list[State | None]:
         """The kernel's outputs for one parameter."""
-        own = self.state_of(p)
+        own = self._ensure_state(p)
         return [p.state, own[MASTER] if is_narrow(p.dtype) else None, *map(own.get, self._fields)]
 
 

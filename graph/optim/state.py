@@ -63,16 +63,16 @@ class StateByParameter:
             self._change_states({p: self._state_for(p) for p in thawed})
         return self._states
 
-    def state_of(self, p: Parameter) -> dict[str, State]:
-        """Makes it if the parameter has none, as for one that was frozen after its backward."""
+    def _ensure_state(self, p: Parameter) -> dict[str, State]:
+        """Its state. A frozen parameter that has a gradient or saved state gets some here."""
         if not self.state[p]:
             self._change_states({p: self._made(p, {})})
         return self._states[p]
 
-    def reset_state(self, p: Parameter) -> None:
+    def _restart_state(self, p: Parameter) -> None:
         """Writes over its state what that would be before a first update."""
         for name, initial in self._made(p, {}).items():
-            self.state_of(p)[name].write(initial.array)
+            self._ensure_state(p)[name].write(initial.array)
 
     def moments(self) -> list[State]:
         """All of `state`, step counts and masters included."""

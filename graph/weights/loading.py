@@ -121,9 +121,9 @@ def _match_state(
         if not opt.state[p] and (count is None or not count.array().any()):
             loaded.discard(start)  # it is frozen, and stays without state
         elif is_narrow(p.dtype) and count is None:
-            resets.append(partial(opt.reset_state, p))
+            resets.append(partial(opt._restart_state, p))
         else:
-            states |= {f"{start}/{field}": it for field, it in opt.state_of(p).items()}
+            states |= {f"{start}/{field}": it for field, it in opt._ensure_state(p).items()}
             if is_narrow(p.dtype) and f"{start}/{MASTER}" not in tensors:
                 found[states.pop(f"{start}/{MASTER}")] = match.found[p]
     match.missing += [key for key in states if key not in tensors]
