@@ -5,14 +5,15 @@ from __future__ import annotations
 import pickle
 import sys
 from abc import ABC, abstractmethod
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from graph.engines.errors import GraphError
 
-PIECE_BYTES = 1 << 30  # Open MPI counts the items of a message in a C int
-SUM_PIECE_BYTES = 1 << 20  # small enough to stay in the cache from its arrival until it is sent on
+PIECE_BYTES = 1 << 24
+"""The longest message. It bounds the memory that a sum takes, and MPI counts in a C int."""
 
 
 class Communicator(ABC):
@@ -26,7 +27,7 @@ class Communicator(ABC):
     def sum_in_rank_order(self, array: np.ndarray, divisor: int) -> None:
         """An all-reduce that gives `((rank 0's + rank 1's) + ...) / divisor`. The library only
         moves bytes, and each rank sums one slice. The length is a multiple of `size`."""
-        length = max(SUM_PIECE_BYTES // array.itemsize // self.size, 1) * self.size
+        length = max(PIECE_BYTES // array.itemsize // self.size, 1) * self.size
         for start in range(0, len(array), length):
             piece = array[start : start + length]
             if len(self._received) < piece.nbytes:
@@ -139,8 +140,10 @@ class _ProcessGroup(Communicator):
         self._dist.all_to_all_single(self._tensor(received), self._tensor(sent), group=self._group)
 
     def _all_gather_rows(self, rows: np.ndarray) -> None:
-        tensors = [*self._tensor(rows)]
-        self._dist.all_gather(tensors, tensors[self.rank], self._group)
+        # Broadcasts write in place, where gloo's own all-gather copies through a temporary.
+        start = partial(self._dist.broadcast, group=self._group, async_op=True)
+        for work in [start(row, group_src=rank) for rank, row in enumerate(self._tensor(rows))]:
+            work.wait()
 
     def _broadcast(self, array: np.ndarray) -> None:
         self._dist.broadcast(self._tensor(array), group=self._group, group_src=0)

@@ -219,9 +219,9 @@ def long_messages_go_in_pieces():
     class Limited(MPI.Intracomm):
         """Stands for a library whose counts end at 64 bytes, and not at 2**31 items."""
 
-        def Allreduce(self, source, array, operation):
+        def Allgather(self, source, array):
             assert array.nbytes <= 64
-            super().Allreduce(source, array, operation)
+            super().Allgather(source, array)
 
         def Bcast(self, array):
             assert array.nbytes <= 64

@@ -39,7 +39,7 @@ class Threads(communicators.Communicator):
 @pytest.fixture
 def on_ranks(monkeypatch):
     monkeypatch.setattr(distributed, "communicator_of", lambda comm: comm)
-    monkeypatch.setattr(communicators, "SUM_PIECE_BYTES", 100)
+    monkeypatch.setattr(communicators, "PIECE_BYTES", 100)
 
     def run(size, function):
         shared = [None] * size, threading.Barrier(size)
