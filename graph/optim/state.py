@@ -115,7 +115,8 @@ class StateByParameter:
 
     def _initial_arrays(self, p: Parameter) -> dict[str, Any]:
         narrow = is_narrow(p.dtype)
-        arrays = self.init_state(_widened_kind(type(p))(p) if narrow else p)
+        kind: type = type(p)
+        arrays = self.init_state(_widened_kind(kind)(p) if narrow else p)
         if not isinstance(arrays, Mapping) or not all(isinstance(key, str) for key in arrays):
             raise GraphError(f"it must return a dict of arrays by name, not {arrays!r}")
         if "step" in arrays:
@@ -129,10 +130,10 @@ class StateByParameter:
 class _Widened:
     """A narrow parameter as `init_state` sees it. It equals the parameter, and hashes as that."""
 
+    _narrow: Parameter
+
     def __init__(self, p: Parameter) -> None:
         vars(self).update(vars(p), _narrow=p)
-
-    _narrow: Parameter
 
     @property
     def dtype(self) -> np.dtype:
