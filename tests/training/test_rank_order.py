@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support.models import assert_same_bits, builder
+from support.models import assert_same_bits, builder, images, tiny_cnn
 from support.ranks import assert_equals_accumulation, batch, model
 
 from graph import Parameter, Step, communicators, distributed, ops, optim
@@ -82,6 +82,18 @@ def test_they_skip_the_same_updates(on_ranks):
         return assert_equals_accumulation(comm, comm.rank, 3, spoiled, on_nonfinite="skip").skipped
 
     assert on_ranks(3, run) == [1, 1, 1]
+
+
+def test_running_statistics_do_not_reach_the_weights(on_ranks):
+    def trained(turns, **options):
+        g = tiny_cnn()
+        step = g.compile(opt := optim.SGD(g.parameters(), 0.1), **options)
+        for call in [3 * update + turn for update in range(2) for turn in turns]:
+            step(**images(call))
+        return [p.data for p in opt.params if p.requires_grad]
+
+    found = on_ranks(3, lambda comm: trained([comm.rank], comm=comm))
+    assert_same_bits(found, [trained(range(3), accumulate=3)] * 3)
 
 
 def test_each_rank_sums_its_own_calls_first(on_ranks):
