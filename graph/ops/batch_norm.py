@@ -13,17 +13,18 @@ from graph.core.context import Context
 from graph.core.definition import Composite
 from graph.core.expansion import Operand, full
 from graph.core.leaves import apply
-from graph.core.op import Op, float_type
+from graph.core.op import float_type
 from graph.core.parameter import Parameter
 from graph.core.registry import Sample, register
 from graph.core.value import Value
 from graph.engines.dtypes import widened
 from graph.engines.errors import GraphError
-from graph.engines.program import Program, single
+from graph.engines.program import Program
 from graph.engines.tensor import Shape, Spec, Tensor
 from graph.ops.arguments import check_nonnegative
 from graph.ops.power import rsqrt
 from graph.ops.reduction import var
+from graph.ops.running_statistics import Track
 
 __all__ = ["batch_norm"]
 
@@ -40,18 +41,6 @@ def _normalise(dtype: np.dtype, with_bias: bool) -> Program:
     return Program(dtype, 3, (), (("subtract", (0, 1)), ("multiply", (3, 2))), (4,))
 
 
-def _blend(dtype: np.dtype, old: float, new: float) -> Program:
-    """running * old + statistic * new"""
-    steps = ("multiply", (0, 2)), ("multiply", (1, 3)), ("add", (4, 5))
-    return Program(dtype, 2, (old, new), steps, (6,))
-
-
-def _cumulate(dtype: np.dtype, correction: float) -> Program:
-    """running + (statistic * correction - running) / batches"""
-    steps = ("multiply", (1, 3)), ("subtract", (4, 0)), ("divide", (5, 2)), ("add", (0, 6))
-    return Program(dtype, 3, (correction,), steps, (7,))
-
-
 def _by_channel(ctx: Context, x: Tensor) -> Tensor:
     return ctx.reshape(ctx.contiguous(x), (*x.shape[:2], prod(x.shape[2:])))
 
@@ -64,36 +53,6 @@ def _along_channels(ctx: Context, vector: Tensor) -> Tensor:
 def _count(shape: Shape) -> int:
     """The elements of one channel."""
     return shape[0] * prod(shape[2:])
-
-
-class _Track(Op):
-    """Moves the running statistics towards the batch's and counts the batch, once, if the whole
-    pass succeeds. With no momentum, every batch so far has the same weight."""
-
-    name = "track_statistics"
-    differentiable = False
-    narrow = True  # it must update the running statistics themselves, and not widened copies
-
-    def __init__(self, momentum: float | None, count: int) -> None:
-        self.momentum = momentum
-        self.corrections = 1, count / (count - 1)  # the running variance is unbiased
-
-    def infer(self, mean: Tensor, *others: Tensor | None) -> Spec:
-        return mean.spec
-
-    def forward(self, ctx: Context, *operands: Any) -> Tensor:
-        """They are the batch's mean and variance, the running ones, and the count of batches."""
-        stats, running, batches = operands[:2], operands[2:4], operands[4]
-        if batches is not None:
-            ctx.defer("map", (batches,), (batches,), (single("add", batches.dtype, (None, 1)),))
-        for total, statistic, correction in zip(running, stats, self.corrections):
-            ins, dtype = [total, statistic], widened(total.dtype)
-            if self.momentum is None:
-                ins, program = [*ins, batches], _cumulate(dtype, correction)
-            else:
-                program = _blend(dtype, 1 - self.momentum, self.momentum * correction)
-            ctx.defer("map", (total,), tuple(ins), (program,))
-        return stats[0]
 
 
 class BatchNorm(Composite):
@@ -157,7 +116,7 @@ class BatchNorm(Composite):
         else:
             mean, variance = x.mean(axes), var(x, axes)
             if running[0] is not None:
-                track = _Track(self.momentum, count)
+                track = Track(self.momentum, count)
                 updates = [apply(track, mean, variance, *running, batches, optional=(4,))]
         scale = rsqrt(variance + self.eps)
         scale = scale if weight is None else scale * weight
@@ -197,7 +156,7 @@ class BatchNorm(Composite):
             return
         ctx.launch("batch_stats", stats, (_by_channel(ctx, x),), ())
         if running[0] is not None:
-            _Track(self.momentum, count).forward(ctx, *stats, *running)
+            Track(self.momentum, count).forward(ctx, *stats, *running)
 
     def backward(self, ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         scale, *saved = ctx.saved

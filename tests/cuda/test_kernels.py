@@ -31,7 +31,9 @@ def test_kernels_match_the_reference(gpu_in_both_orders, family, dtype):
             if want.dtype.kind != "f":
                 np.testing.assert_array_equal(got, want, what)
             else:
-                scale = np.abs(want).max(where=np.isfinite(want), initial=1)
+                # A channel's partial sums reach sqrt(terms), however small their total comes out.
+                terms = case.ins[0].size / out.size if case.kernel == "batch_norm_grad" else 1
+                scale = np.abs(want).max(where=np.isfinite(want), initial=terms**0.5)
                 np.testing.assert_allclose(got, want, 0, 32 * eps * scale, err_msg=what)
 
 
