@@ -10,16 +10,21 @@ import numpy as np
 from arena import POISON, devices
 from graph.core.saver import Saver
 from graph.engines.base import Engine
-from graph.engines.dtypes import is_float
+from graph.engines.dtypes import BFLOAT16, is_float, is_narrow
 from graph.engines.errors import GraphError
 from graph.engines.tensor import Tensor
 
 _SEALS = -1  # a key among a saver's inputs that no input has, so the seals go when the saves do
+MAY_BE_POISON = (
+    "Rounding to bfloat16 drops poison's bits, so it is either an ordinary NaN or a read of dead or "
+    "uninitialised bytes."
+)
 
 
 class NaNs(NamedTuple):
     where: str
-    poison: bool
+    poison: bool | None
+    """None if their bits cannot tell, since rounding to a narrow float makes all NaNs alike."""
 
     def __str__(self) -> str:
         return f"{'poison' if self.poison else 'NaN'} {self.where}"
@@ -34,9 +39,10 @@ def locate(mask: np.ndarray) -> str:
 def _poison_bits() -> dict[int, list[Any]]:
     """By item size, poison as it is and after casts between the float types."""
     words = np.full(2, POISON, np.uint32)
-    forms = [words.view(dtype) for dtype in ("f4", "f8", "f2")]
+    forms = [words.view(dtype) for dtype in ("f4", "f8", "f2", BFLOAT16)]
     forms.append(forms[1].astype(np.float32))
-    return {size: [f.astype(f"f{size}").view(f"u{size}")[0] for f in forms] for size in (4, 8)}
+    wide = {size: [f.astype(f"f{size}").view(f"u{size}")[0] for f in forms] for size in (4, 8)}
+    return wide | {2: [words.view("u2")[0]]}
 
 
 _POISON_BITS = _poison_bits()
@@ -52,7 +58,7 @@ def find_nans(engine: Engine, tensor: Any) -> NaNs | None:
         return None
     bits = np.abs(array[mask]).view(f"u{array.itemsize}")
     poison = bool(np.isin(bits, _POISON_BITS[array.itemsize]).any())
-    return NaNs(locate(mask), poison)
+    return NaNs(locate(mask), None if is_narrow(array.dtype) and not poison else poison)
 
 
 def seal(engine: Engine, saver: Saver) -> None:

@@ -10,17 +10,17 @@ import numpy as np
 from arena import POISON, Arena, Block
 from arena.diagnostics.holders import kind_of
 from arena.state import list_blocks
-from graph.check.contents import check_seal, find_nans, seal
+from graph.check.contents import MAY_BE_POISON, check_seal, find_nans, seal
 from graph.check.kept import Kept, kept_blocks, origin
 from graph.core.custom import CustomOp
 from graph.core.node import Node
 from graph.core.saver import Saver, block_behind
 from graph.engines.base import Engine
-from graph.engines.dtypes import FLOAT32
+from graph.engines.dtypes import BFLOAT16
 from graph.engines.errors import GraphError
 from graph.engines.tensor import Spec, Tensor
 
-_POISON = np.array(POISON, np.uint32).view(FLOAT32)
+_POISON = np.array([POISON], np.uint32).view(BFLOAT16)[:1]  # its two halves are alike
 _QUOTED = 3
 
 
@@ -78,7 +78,7 @@ class CheckedOp(CustomOp):
         """A pinned one still waits for a backward, in another graph that shares the node."""
         expired = [block for block in self._quarantined if block.alive and not block.pins]
         for block in expired:
-            engine.memory.write(Tensor(block, 0, (block.nbytes // 4,), (1,), FLOAT32), _POISON)
+            engine.memory.write(Tensor(block, 0, (block.nbytes // 2,), (1,), BFLOAT16), _POISON)
         return expired
 
     def _check_kept(
@@ -114,6 +114,9 @@ def _check_nans(
         return
     if tainted := [name for name, item in inputs.items() if find_nans(engine, item)]:
         cause = f"It came in with {tainted[0]}."
+    elif nans.poison is None:
+        cause = f"No input holds one. {MAY_BE_POISON}"
+        cause += f" {_explain_dead(engine.arena, dead)}" if dead else ""
     elif not nans.poison:
         cause = "It is an ordinary NaN, with none of poison's bits, and no input holds one."
     elif dead:

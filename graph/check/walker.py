@@ -6,7 +6,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from graph.check.contents import NaNs, checksums, compare_checksums, find_nans, saves_by_name
+from graph.check.contents import (
+    MAY_BE_POISON,
+    NaNs,
+    checksums,
+    compare_checksums,
+    find_nans,
+    saves_by_name,
+)
 from graph.check.custom import CheckedOp
 from graph.check.infinities import Origin, Source, find_infinities, origin_of
 from graph.core.context import Context
@@ -182,6 +189,8 @@ class _CheckedSums(GradientSums):
 
 
 def _own_doing(nans: NaNs) -> str:
+    if nans.poison is None:
+        return f"This is the first node to give one. {MAY_BE_POISON}"
     if nans.poison:
         return "The op read dead or uninitialised bytes."
     return (

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from graph.engines.arrays import held_as
+from graph.engines.arrays import as_dtype, held_as
 from graph.engines.dtypes import BOOL, is_float
 from graph.engines.errors import GraphError
 
@@ -72,9 +72,9 @@ def as_sizes(given: Any, what: str) -> tuple[Any, ...]:
 
 def check_dtype(given: Any, what: str) -> np.dtype:
     """The dtype that an engine holds a result in. One that would have to round is refused."""
-    held = held_as(given, what)
-    if held != np.dtype(given) and np.dtype(given).itemsize < 4:
-        raise GraphError(f"{what}: engines cannot round to {np.dtype(given)}; use {held}")
+    asked = as_dtype(given, what)
+    if (held := held_as(asked, what)) != asked and asked.itemsize < 4:
+        raise GraphError(f"{what}: engines cannot round to {asked}; use {held}")
     return held
 
 

@@ -313,3 +313,32 @@ def test_a_graph_reports_each_saved_block_once():
     assert {holder.node for holder in g.arena.report().holders} <= set(rows)
     g.backward()
     assert g.report().nodes == []
+
+
+def forward_in_bfloat16(function, calls=1):
+    b = Builder(check=True)
+    g = b.build(b.add(Calls(function), b.input("x", "bfloat16")))
+    return [g.forward(X[:3]) for _ in range(calls)]
+
+
+@pytest.mark.parametrize(
+    ("function", "pattern"),
+    [
+        (lambda node, x: -node.empty(3, x.dtype), "poison in 3 of 3 .* It read uninitialised"),
+        (lambda node, x: node.empty(3, x.dtype) * X[:3], "poison in 3 of 3 .* It read uninit"),
+        (lambda node, x: node.empty(3, x.dtype) * x, "NaN in 3 of 3 .* either an ordinary NaN or"),
+    ],
+)
+def test_poison_in_bfloat16_is_known_until_it_is_rounded(function, pattern):
+    with np.errstate(invalid="ignore"), pytest.raises(GraphError, match=pattern):
+        forward_in_bfloat16(function)
+
+
+def test_a_read_of_the_last_steps_save_in_bfloat16_names_the_field():
+    def smooth(node, x):
+        node.mean = np.add(x, getattr(node, "mean", 0), out=node.empty(3, x.dtype))
+        node.save_for_backward(node.mean)
+        return node.mean
+
+    with pytest.raises(GraphError, match=r"NaN in 3 of 3 .* self\.mean is a dead block"):
+        forward_in_bfloat16(smooth, 2)

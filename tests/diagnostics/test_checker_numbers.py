@@ -151,3 +151,18 @@ def test_a_checked_step_has_the_same_bits():
         return [step(**tokens(0)), step(**tokens(1)), *weights(g)]
 
     assert_same_bits(trained(True), trained(False))
+
+
+@pytest.mark.parametrize("way", ["uncompiled", "optimizer"])
+@pytest.mark.parametrize(
+    ("x", "pattern"),
+    [
+        (3.4e38, r"^astype#\d: its output holds inf in 3 .* the loss\.$"),  # finite in float32
+        (-1, r"^log#\d: its output holds NaN in 3 .* first node .* bfloat16"),
+        (np.nan, r"holds NaN .* came in with input 'x'"),
+    ],
+)
+def test_bfloat16(way, x, pattern):
+    assert_refused(
+        lambda b, x, w: ops.log((x * w).astype("bfloat16")).sum(), way, x * ONES, pattern
+    )

@@ -155,7 +155,9 @@ def test_arrays_of_other_libraries_wherever_an_array_goes(form):
         found = [step(given), g.forward(given), g.backward(given)["x"], constant.forward()]
         assert_same_bits(found, [VALUES] * 4)
     p.data = p.grad = given
-    assert_same_bits([p.data, p.grad, Parameter(given).data], [VALUES] * 3)
+    assert_same_bits([p.data, p.grad], [VALUES] * 2)
+    is_bfloat16 = form.startswith(("bfloat16", "list of such"))
+    assert_same_bits(Parameter(given).data, VALUES.astype("bfloat16") if is_bfloat16 else VALUES)
 
 
 @pytest.mark.parametrize("dtype", ["bool", "float32", "float64"])
@@ -170,7 +172,7 @@ def test_an_array_with_no_dtype_attribute_keeps_its_dtype(dtype):
 def test_narrow_integers_and_floats_do_not_share_a_plan():
     b = builder()
     step = b.build(b.input("x")).compile()
-    for name, held in [("int4", "int64"), ("bfloat16", "float32")] * 2:
+    for name, held in [("int4", "int64"), ("float8_e5m2", "float32"), ("bfloat16",) * 2] * 2:
         assert_same_bits(step(narrow(name)(VALUES[0])), VALUES[0].astype(held))
 
 
