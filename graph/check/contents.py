@@ -16,8 +16,8 @@ from graph.engines.tensor import Tensor
 
 _SEALS = -1  # a key among a saver's inputs that no input has, so the seals go when the saves do
 MAY_BE_POISON = (
-    "Rounding to bfloat16 drops poison's bits, so it is either an ordinary NaN or a read of dead or "
-    "uninitialised bytes."
+    "Rounding to bfloat16 drops poison's bits, so it is either an ordinary NaN or a read of dead "
+    "or uninitialised bytes."
 )
 
 

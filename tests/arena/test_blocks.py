@@ -7,6 +7,7 @@ import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import ml_dtypes
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
@@ -214,3 +215,11 @@ def test_parse_size_refuses(size):
 def test_format_size():
     sizes = [0, 1023, 1536, (1 << 20) - 1, -(3 << 29)]
     assert list(map(format_size, sizes)) == ["0 B", "1023 B", "1.5 KiB", "1.0 MiB", "-1.5 GiB"]
+
+
+def test_bfloat16_arrays(a):
+    a.poison = True
+    x = a.array([1.5, -2, 3] * 64, ml_dtypes.bfloat16, "narrow")
+    assert a.view(a.block_of(x), 2, x.dtype, 2, (4,)).tolist() == [-2, 1.5]
+    assert a.block_of(x[1:]).nbytes == 2 * x.size and "384 B" in str(a.report())
+    assert not a.zeros(3, x.dtype).any() and np.isnan(a.empty(3, x.dtype)).all()

@@ -42,6 +42,13 @@ def test_an_older_commit_sits_out_a_workload_that_it_cannot_run(part, monkeypatc
     assert not part("workers").Trial.can_run(trial)
 
 
+def test_a_tiny_gpt_in_bfloat16_ends_within_2_percent_of_float32(part):
+    sides = "pinarena float32", "pinarena bfloat16"
+    losses = import_module("dtypes.learning").held_out_losses(sides, steps=200, width=32)
+    untrained, wide, narrow = losses.values()
+    assert wide < 0.6 * untrained and narrow != wide and abs(narrow / wide - 1) < 0.02
+
+
 def in_a_worker(folder, code):
     """Runs code where a worker starts: with the benchmark's script imported."""
     start = "import sys, pathlib, train_step; from steps.commits import *"

@@ -19,6 +19,13 @@ def test_the_demo_learns_and_compiling_changes_nothing():
     assert plain.partition("speed ")[0] == printed.partition("speed ")[0]
 
 
+@pytest.mark.slow
+def test_the_demo_learns_in_bfloat16():
+    printed = output_of(example("train_gpt"), "--steps", 120, "--dtype", "bfloat16")
+    after, entropy = re.search(r"-> (\S+) nats \(unigram entropy (\S+)\)", printed).groups()
+    assert float(after) < 0.85 * float(entropy)
+
+
 def test_the_hazard():
     assert re.findall(r"variance (\S+)", output_of(example("wolf_hazard"))) == ["2.5", "nan"]
 

@@ -156,8 +156,8 @@ def test_arrays_of_other_libraries_wherever_an_array_goes(form):
         assert_same_bits(found, [VALUES] * 4)
     p.data = p.grad = given
     assert_same_bits([p.data, p.grad], [VALUES] * 2)
-    is_bfloat16 = form.startswith(("bfloat16", "list of such"))
-    assert_same_bits(Parameter(given).data, VALUES.astype("bfloat16") if is_bfloat16 else VALUES)
+    held = "bfloat16" if "bfloat16" in form else "float32"
+    assert_same_bits(Parameter(given).data, VALUES.astype(held))
 
 
 @pytest.mark.parametrize("dtype", ["bool", "float32", "float64"])

@@ -1,8 +1,10 @@
 """The GPT-2 example: on a tiny random model made here, and on the published one."""
 
+import gc
 import importlib
 import os
 import shutil
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -92,14 +94,16 @@ def scores(model, tokens):
     return g.forward([tokens])[0]
 
 
-def test_sampling_has_the_bits_of_scoring_and_plans_twice(folder):
-    model, prompt = GPT2(folder), encoded(folder)[:5]
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_sampling_has_the_bits_of_scoring_and_plans_twice(folder, dtype):
+    model, prompt = GPT2(folder, dtype), encoded(folder)[:5]
     sampler, tokens, log_probs, plans = Sampler(model), [], [], set()
     for token, log_prob in sampler.sample(prompt, 20):
         tokens.append(token)
         log_probs.append(log_prob)
         plans.add(sampler.step.plan)
     assert len(plans) == 2  # the prompt's, and one for every token after it
+    assert {str(it.dtype) for it in (*model.parameters(), *sampler.cache.rows.values())} == {dtype}
     assert_same_bits(np.array(log_probs), scores(model, prompt + tokens)[np.arange(4, 24), tokens])
 
 
@@ -149,12 +153,14 @@ def test_what_the_sampler_refuses(tiny):
     assert sampled(sampler, [1] * 60, 4) == whole
 
 
-def test_the_sampling_script(tiny, monkeypatch, capsys):
-    monkeypatch.setattr("sys.argv", ["", "It was", "--model", str(tiny), "--tokens", "9"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_sampling_script(tiny, monkeypatch, capsys, dtype):
+    options = "--model", str(tiny), "--tokens", "40", "--dtype", dtype
+    monkeypatch.setattr("sys.argv", ["", "It was", *options])
     sample_gpt2.main()
     tokenizer = tokenizers.Tokenizer.from_file(str(tiny / "tokenizer.json"))
     prompt = tokenizer.encode("It was").ids
-    expected = tokenizer.decode(prompt + sampled(Sampler(GPT2(tiny), 0.8, 40), prompt, 9))
+    expected = tokenizer.decode(prompt + sampled(Sampler(GPT2(tiny, dtype), 0.8, 40), prompt, 40))
     assert capsys.readouterr().out == f"{expected}\n"
 
 
@@ -195,6 +201,42 @@ def test_the_script_resumes_exactly_and_leaves_frozen_blocks(tiny, tmp_path):
     for name, twin in theirs.transformer.named_parameters():
         expected = first[f"transformer.{name}"]
         assert_same_bits([ours[name], twin.detach().numpy()], [expected] * 2)
+
+
+def test_the_script_trains_and_saves_only_adapters_on_a_bfloat16_base(tiny, tmp_path, monkeypatch):
+    def run(name, *options):
+        common = "--context 16 --steps 4 --tokens 2 --freeze 1 --adapters 2 --dtype bfloat16"
+        files = tmp_path / "text", "--model", tiny, "--checkpoint", tmp_path / name
+        monkeypatch.setattr("sys.argv", ["", *map(str, files), *common.split(), *options])
+        importlib.import_module("finetune_gpt2").main()
+        return safetensors.numpy.load_file(tmp_path / name)
+
+    (tmp_path / "text").write_text(TEXT)
+    run("parts", "--stop-after", "2")
+    whole, resumed = run("whole"), run("parts")
+    assert_same_bits([resumed[key] for key in whole], [*whole.values()])
+    trained = {key: it for key, it in whole.items() if not key.startswith("pinarena/")}
+    assert len(trained) == 2 * 4 * 2  # the upper blocks, their layers, and an adapter's matrices
+    assert all(
+        ".adapter." in k and it.dtype == "bfloat16" and it.any() for k, it in trained.items()
+    )
+
+
+def test_adapters_hold_a_bfloat16_base_once_at_two_bytes_a_weight(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    sizes = {"vocab_size": 4096, "n_positions": 8, "n_embd": 256, "n_layer": 1, "n_head": 2}
+    transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes)).save_pretrained(tmp_path)
+    trainer_of = importlib.import_module("dtypes.adapters").ours
+    tracemalloc.start()
+    step, base, plan_bytes = trainer_of(tmp_path, "bfloat16")
+    losses = [step(np.arange(5)[None]) for _ in range(9)]
+    gc.collect()
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    weights = sum(it.size for it in base)
+    assert losses[-1] < losses[0] and sum(it.nbytes for it in base) == 2 * weights
+    # A widened copy of the token table alone would add over two bytes for each weight.
+    assert held + plan_bytes() < 3.5 * weights
 
 
 def test_a_model_that_would_be_misread_is_refused(tiny, tmp_path):

@@ -123,5 +123,6 @@ def test_a_resumed_run_has_the_same_bits(path, way):
 def test_an_option_in_bfloat16_returns(path):
     g, scale = builder().build(zeros(2)), np.array([0.1, 2], "bfloat16")
     graph.save(path, g, optim.SGD([{"params": g.parameters(), "scale": scale}]), {"loss": scale[1]})
-    assert graph.load(path, g, opt := optim.SGD(g.parameters())) == {"loss": 2}
+    opt = optim.SGD(g.parameters())
+    assert graph.load(path, g, opt) == {"loss": 2}
     assert_same_bits(opt.scale, scale)
