@@ -15,7 +15,7 @@ from graph.compile.update import UpdateReplays
 from graph.compile.window import Progress, drop_unclaimed
 from graph.core.access import ids
 from graph.core.fixed import FixedList, fixed
-from graph.core.parameter import Parameter
+from graph.core.parameter import Parameter, check_dtypes
 from graph.core.state import State
 from graph.core.transaction import Access, transaction
 from graph.core.value import Value
@@ -93,6 +93,7 @@ class Optimizer(OptionsAsAttributes, StateByParameter, ABC):
         """What it was loaded or copied with, for steps that have yet to be compiled."""
         self._groups = {p: group for group in self.param_groups for p in group["params"]}
         self._option_names = set(defaults)
+        self._dtypes = {p: p.dtype for p in self.params}
         self._replays = UpdateReplays()
 
     def __getstate__(self) -> tuple[dict[str, Any], list[State | None]]:
@@ -193,6 +194,7 @@ class Optimizer(OptionsAsAttributes, StateByParameter, ABC):
 
     def revision(self) -> int:
         """Launches that were recorded at another revision are out of date."""
+        check_dtypes(self._dtypes, "optimizer")
         _ = self.state
         return self._state_changes + sum(group.recorded.revision for group in self.param_groups)
 

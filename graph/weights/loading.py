@@ -117,7 +117,8 @@ def _match_state(
     loaded = {OPTIMIZER + match.keys[p] for p in match.found} if opts else set()
     for p, opt in {p: it for it in opts for p in it.params if p in match.found}.items():
         start = OPTIMIZER + match.keys[p]
-        count = tensors.get(f"{start}/step")
+        if count := tensors.get(f"{start}/step"):
+            count.verify()
         if not opt.state[p] and (count is None or not count.array().any()):
             loaded.discard(start)  # it is frozen, and stays without state
         elif is_narrow(p.dtype) and count is None:

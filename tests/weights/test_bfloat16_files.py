@@ -111,7 +111,7 @@ def test_a_resumed_run_has_the_same_bits(path, way):
         step(**tokens(i))
     graph.save(path, g, opt)
     stored = safetensors.numpy.load_file(path)
-    master = stored["pinarena/optimizer/head.weight/master"]
+    master = stored["pinarena/optimizer/head.weight/float32_master"]
     assert master.dtype == "float32" and (master != stored["head.weight"]).any()
     assert_same_bits(master.astype("bfloat16"), stored["head.weight"])
 
