@@ -50,6 +50,7 @@ def main() -> None:
     # Unwind when terminated, or the stopped workers would stay behind.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # quiets PyTorch's profiler
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     print(describe_machine([name.split()[0] for name in sides(args)]), flush=True)
     if {"decoding", "adapters"} & {*args.only}:
         with gpt2_files(args.model) as folder:

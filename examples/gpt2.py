@@ -170,7 +170,7 @@ class GPT2(nn.Module):
         return self.ln_f(x)
 
     def head(self, hidden: Value) -> Value:
-        """GPT-2's logits lie near -100, where bfloat16 has steps of 0.5. So they are float32,
+        """GPT-2's logits reach -100, where bfloat16 has steps of 0.5. So they are float32,
         which a product is if either factor is. The table is still read where it lies."""
         table = self.wte.weight
         return ops.linear(hidden.astype("float32") if table.dtype == "bfloat16" else hidden, table)

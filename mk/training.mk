@@ -1,6 +1,6 @@
 .PHONY: bench-bfloat16 bench-budget bench-finetune bench-sampling bench-ranks bench-torch
 
-bench-bfloat16: setup-bench setup-examples ## bfloat16 beside float32 and PyTorch: decoding, a step, adapters and the loss
+bench-bfloat16: setup-bench ## bfloat16 beside float32 and PyTorch: decoding, a step, adapters and the loss
 	$(PY) benchmarks/bfloat16.py
 
 bench-budget: setup-bench ## Memory against time, beside torch.utils.checkpoint

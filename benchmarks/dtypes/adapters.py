@@ -46,6 +46,7 @@ def theirs(folder: Path, dtype: str) -> Trainer:
     from transformers import Conv1D
 
     model = sampling.load(folder, dtype).train().requires_grad_(False)
+    model.loss_type = "ForCausalLM"
     adapters = torch.nn.ModuleDict()
     for name, layer in model.named_modules():
         if isinstance(layer, Conv1D):
