@@ -43,7 +43,7 @@ class CrossEntropy(WeightedCrossEntropy):
         if not self._is_plain(ctx.inputs):
             return super().forward(ctx, *operands)
         logits, targets = as_rows(ctx, operands[0]), flattened(ctx, operands[1])
-        loss = ctx.empty(() if self.reduces else targets.shape, logits.dtype)
+        loss = ctx.empty(() if self.reduces else targets.shape, ctx.spec.dtype)
         stats, count = ctx.empty((logits.shape[0], 2), widened(logits.dtype)), ctx.empty((), INT64)
         ctx.launch("cross_entropy", (loss, stats, count), (logits, targets), self.params)
         ctx.save(logits, targets, stats, count)
@@ -56,7 +56,7 @@ class CrossEntropy(WeightedCrossEntropy):
             return super().backward(ctx, grad)
         saved = ctx.saved
         grad = grad if self.reduces else flattened(ctx, grad)
-        dlogits = ctx.empty(saved[0].shape, grad.dtype)
+        dlogits = ctx.empty(*saved[0].spec)
         ctx.launch("cross_entropy_grad", (dlogits,), (*saved, grad), self.params)
         return ctx.reshape(dlogits, ctx.inputs[0].shape), None, None
 

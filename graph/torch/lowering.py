@@ -82,7 +82,7 @@ class Lowering:
         lowering._decomposing = self._decomposing
         try:
             with lowering._at(Place()):
-                values = lowering._lower(call, _Values(), [True] * len(call.results))
+                values: Any = lowering._lower(call, _Values(), [True] * len(call.results))
                 arrays = Builder().build(*lowering.checks.attach(values)).forward()
         except GraphError:
             return None

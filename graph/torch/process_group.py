@@ -36,7 +36,7 @@ class _Shared:
 
     def read(self) -> np.ndarray:
         t = self.slot.get().detach().resolve_conj().resolve_neg()
-        return t.contiguous().view(-1).view(torch.uint8).numpy().copy()
+        return t.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8).numpy()
 
     def write(self, array: np.ndarray) -> None:
         if not np.array_equal(array, self.read()):  # an expanded constant cannot be written

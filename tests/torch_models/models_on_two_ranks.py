@@ -15,6 +15,7 @@ from torch.testing import assert_close
 
 from graph import GraphError, optim
 from graph.torch import compile_step
+from graph.torch.upper_halves import whole_floats
 
 if len(sys.argv) > 1:
     rank = int(os.environ["RANK"])
@@ -232,6 +233,20 @@ def a_graph_takes_a_process_group_or_a_subgroup():
         assert all(map(np.array_equal, weights(g), weights(alone)))
 
 
+def bfloat16_has_the_masters_of_accumulation():
+    def trained(calls, **options):
+        torch.manual_seed(0)
+        model = nn.Linear(5, 1).bfloat16()
+        opt = torch.optim.AdamW(model.parameters())
+        step = compile_step(lambda x: model(x).square().mean(), opt, **options)
+        for call in calls:
+            step(batch(call)[0].bfloat16())
+        return [whole_floats(own["float32_master"]) for own in opt.state.values()]
+
+    ours, alone = trained(range(rank, 6, 2), comm=comm), trained(range(6), accumulate=2)
+    assert_close(ours, alone, rtol=0, atol=0)
+
+
 if __name__ == "__main__":
     equals_one_process_on_the_whole_batch(torch.optim.AdamW)
     if dist.is_initialized():
@@ -241,6 +256,7 @@ if __name__ == "__main__":
         assigned_buffers_and_added_parameters_follow_rank_zero()
         a_line_search_sees_the_mean_loss()
         has_the_bits_and_the_dropout_masks_of_accumulation()
+        bfloat16_has_the_masters_of_accumulation()
         ranks_that_differ_are_told_so()
         later_differences_are_named()
         the_mean_by_weight_is_that_of_all_ranks_rows()

@@ -66,6 +66,16 @@ def test_results_and_gradients_have_eagers_dtypes(fn):
     assert_like_eager(fn, *leaves((3, 4)), torch.arange(12).view(3, 4) % 4, rtol=2**-6, atol=2**-8)
 
 
+@pytest.mark.parametrize("options", [{}, {"reduction": "none"}, {"label_smoothing": 0.1}])
+def test_logits_that_are_cast_for_the_loss_are_read_in_place(options):
+    def loss(x, y):
+        return F.cross_entropy(x.float().view(6, 7), y, **options)
+
+    compare = partial(assert_like_eager, rtol=1e-5, atol=1e-6)
+    calls = rewritten(loss, *leaves((2, 3, 7)), torch.arange(6), compare=compare)
+    assert [*calls] == ["reshape", "cross_entropy_loss"]
+
+
 def test_uniform_draws_stay_below_their_bound():
     def draws(x):
         return torch.rand_like(x), x.clone().uniform_(1, 2), torch.randn_like(x)
@@ -108,7 +118,7 @@ def test_an_input_is_read_and_written_where_it_lies():
 
 MODELS = {
     "bert": (ZOO["bert"], {FUSED: 2, "layer_norm": 5, "gelu": 2}),
-    "gpt2": (ZOO["gpt2"], {FUSED: 2, "layer_norm": 5, "gelu": 2}),
+    "gpt2": (ZOO["gpt2"], {FUSED: 2, "layer_norm": 5, "gelu": 2, "cross_entropy_loss": 1}),
     "llama with attention written out": (
         language_model("LlamaForCausalLM", "eager", num_key_value_heads=1),
         {FUSED: 2, "rms_norm": 5, "rotate_halves": 4, "silu": 2},

@@ -1,4 +1,4 @@
-"""Casts from bfloat16 to float32 and back, around an op that computes in float32 anyway."""
+"""Casts between bfloat16 and float32, around an op that computes in float32 anyway."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from graph.torch.program import Var
-from graph.torch.rewrites.matching import Match, Pattern, Tensor, op_of
+from graph.torch.rewrites.matching import Both, Match, Named, Op, Pattern, Tensor, op_of
 from graph.torch.rewrites.replacing import Emitter, replaces
 from graph.torch.table import aten
 
@@ -38,3 +38,28 @@ def without_casts(found: Match, emit: Emitter) -> Var:
     call = found["call"]
     options = {name: None if name == "dtype" else it for name, it in [*call.args.items()][1:]}
     return emit(call.op, found["x"], **options, shape=found.root.shape)
+
+
+class _Widened(Pattern):
+    """A cast of a bfloat16 "x"."""
+
+    def match(self, item: Any, found: Match) -> Iterator[Match]:
+        if item.dtype == torch.float32 and (x := cast_from(item, torch.bfloat16)):
+            yield found.extended([item.call], x=x)
+
+
+_RESHAPED = Op(aten.view, aten.reshape, self=_Widened(), size=Named("size"), shape=Named("size"))
+_OPTIONS = "target", "weight", "reduction", "ignore_index", "label_smoothing"
+_CROSS_ENTROPY = Op(
+    aten.cross_entropy_loss,
+    self=Both(Named("logits"), _Widened() | _RESHAPED),
+    **{name: Named(name) for name in _OPTIONS},
+)
+
+
+@replaces(_CROSS_ENTROPY, aten.cross_entropy_loss)
+def narrow_logits(found: Match, emit: Emitter) -> Var:
+    """The loss stays float32."""
+    logits = emit.reshape(found["x"], found["logits"].shape)
+    options = [found[name] for name in _OPTIONS]
+    return emit(aten.cross_entropy_loss.default, logits, *options, shape=found.root.shape)

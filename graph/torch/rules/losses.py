@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from graph import ops
@@ -13,7 +15,7 @@ from graph.core.definition import Composite
 from graph.core.expansion import Operand
 from graph.core.leaves import apply
 from graph.core.value import Value
-from graph.engines.dtypes import is_float
+from graph.engines.dtypes import is_float, widened
 from graph.engines.tensor import Spec, Tensor
 from graph.ops.common import broadcast_shapes
 from graph.ops.cross_entropy import CrossEntropy, NllLoss
@@ -27,7 +29,16 @@ _REDUCTIONS = ("none", "mean", "sum")  # ATen numbers them in this order
 
 
 class _CrossEntropy(CrossEntropy):
+    """Its loss is not rounded to bfloat16, since the call may be for float32 logits."""
+
     empty_mean_is_nan = True
+
+    def stored_type(self, operands: Sequence[Any]) -> np.dtype:
+        return widened(super().stored_type(operands))
+
+    def infer(self, logits: Tensor, targets: Tensor, weight: Tensor | None) -> Spec:
+        shape, dtype = super().infer(logits, targets, weight)
+        return Spec(shape, widened(dtype))
 
 
 class _NllLoss(NllLoss):
