@@ -10,10 +10,10 @@ import numpy as np
 from graph.core.context import Context
 from graph.core.expansion import Operand
 from graph.core.leaves import apply
-from graph.core.op import Op
+from graph.core.op import Op, float_type
 from graph.core.registry import Sample, register
 from graph.core.value import Value
-from graph.engines.dtypes import is_float
+from graph.engines.dtypes import is_float, is_narrow
 from graph.engines.tensor import Spec, Tensor
 from graph.ops.arguments import check_dtype
 from graph.ops.samples import booleans, fractions, integers
@@ -43,6 +43,35 @@ class AsType(Op):
 
     def vjp(self, ctx: Context, grad: Operand, x: Operand) -> tuple[Value]:
         return (grad,)
+
+
+class _Round(Op):
+    numbers = narrow = True
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def has_gradient(self, position: int) -> bool:
+        return position == 0
+
+    def infer(self, y: Tensor, *operands: Any) -> Spec:
+        dtype = float_type(*operands)
+        return Spec(y.shape, dtype if is_narrow(dtype) else y.dtype)
+
+    def forward(self, ctx: Context, y: Tensor, *operands: Any) -> Tensor:
+        return ctx.cast(y, ctx.spec.dtype)
+
+    def backward(self, ctx: Context, grad: Tensor) -> tuple[Tensor]:
+        return (grad,)
+
+    def vjp(self, ctx: Context, grad: Operand, *operands: Any) -> tuple[Value]:
+        return (grad,)
+
+
+def round_once(name: str, y: Value, *operands: Any) -> Value:
+    """The end of an op of several nodes, which keep their results wide. It rounds `y` if the op's
+    `operands` make its result narrow."""
+    return apply(_Round(name), y, *[x for x in operands if x is not None])
 
 
 def _samples(rng: np.random.Generator) -> Iterator[Sample]:

@@ -16,10 +16,12 @@ from graph.core.leaves import apply
 from graph.core.op import float_type
 from graph.core.registry import Sample, register
 from graph.core.value import Value
+from graph.engines.dtypes import widened
 from graph.engines.errors import GraphError
 from graph.engines.tensor import Shape, Spec, Tensor
 from graph.ops.activation import sigmoid, softplus
 from graph.ops.arguments import check_bool, check_nonnegative
+from graph.ops.cast import round_once
 from graph.ops.common import broadcast_shapes
 from graph.ops.elementwise import Elementwise
 from graph.ops.exponential import exp, log
@@ -47,8 +49,10 @@ def _check_paired(shape: Shape, x: Any, targets: Any) -> None:
 
 
 class Loss(Elementwise):
+    """Its result stays wide, so that a loss rounds only once, after its reduction."""
+
     def result_type(self, operands: Sequence[Any]) -> np.dtype:
-        return float_type(*operands)
+        return widened(float_type(*operands))
 
     def infer(self, *operands: Any) -> Spec:
         spec = super().infer(*operands)
@@ -106,6 +110,10 @@ def reduced(losses: Value, reduction: str, name: str) -> Value:
     return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.mean()
 
 
+def _finished(losses: Value, reduction: str, name: str, *operands: Any) -> Value:
+    return round_once(name, reduced(losses, reduction, name), *operands)
+
+
 def _mse_samples(rng: np.random.Generator) -> Iterator[Sample]:
     for reduction in ("mean", "sum", "none"):
         yield Sample(NONZERO(rng, (3, 7)), NONZERO(rng, (3, 7)), reduction=reduction)
@@ -123,7 +131,7 @@ def _twin(function: str) -> Any:
 @register(_mse_samples, _twin("mse_loss"), tolerance="accumulating", differs=_NO_OUTER_PAIRS)
 def mse_loss(x: Any, targets: Any, reduction: str = "mean") -> Value:
     """The squared error. `reduction` is "mean", "sum" or "none"."""
-    return reduced(apply(_SQUARED_ERROR, x, targets), reduction, "mse_loss")
+    return _finished(apply(_SQUARED_ERROR, x, targets), reduction, "mse_loss", x, targets)
 
 
 def _distance_samples(rng: np.random.Generator, **threshold: float) -> Iterator[Sample]:
@@ -137,7 +145,7 @@ def _distance_samples(rng: np.random.Generator, **threshold: float) -> Iterator[
 @register(_distance_samples, _twin("l1_loss"), tolerance="accumulating", differs=_NO_OUTER_PAIRS)
 def l1_loss(x: Any, targets: Any, reduction: str = "mean") -> Value:
     """The absolute error."""
-    return reduced(abs(_difference(x, targets, "l1_loss")), reduction, "l1_loss")
+    return _finished(abs(_difference(x, targets, "l1_loss")), reduction, "l1_loss", x, targets)
 
 
 def _with_width(name: str, formula: str, grad: Callable[..., Value]) -> Loss:
@@ -163,7 +171,7 @@ def huber_loss(x: Any, targets: Any, reduction: str = "mean", delta: float = 1.0
     """Half the squared error up to an error of `delta`, and from there a line of that slope."""
     if not (delta := check_nonnegative(delta, "huber_loss: delta")):
         raise GraphError("huber_loss: delta must be above 0")
-    return reduced(apply(_HUBER, x, targets, delta), reduction, "huber_loss")
+    return _finished(apply(_HUBER, x, targets, delta), reduction, "huber_loss", x, targets)
 
 
 @register(
@@ -177,7 +185,7 @@ def smooth_l1_loss(x: Any, targets: Any, reduction: str = "mean", beta: float = 
     beta = check_nonnegative(beta, "smooth_l1_loss: beta")
     name = _SMOOTH_L1.name
     losses = apply(_SMOOTH_L1, x, targets, beta) if beta else abs(_difference(x, targets, name))
-    return reduced(losses, reduction, name)
+    return _finished(losses, reduction, name, x, targets)
 
 
 class _BatchMean(Mean):
@@ -189,13 +197,16 @@ class _BatchMean(Mean):
 
 
 class _Divergence(Composite):
-    """Each element's term of `kl_div`. As one op, it rounds a narrow result only once."""
+    """Each element's term of `kl_div`. Its result stays wide, as that of a `Loss` does."""
 
     name = "kl_div"
     floats = (0, 1)
 
     def __init__(self, log_target: bool) -> None:
         self.log_target = log_target
+
+    def stored_type(self, operands: Sequence[Any]) -> np.dtype:
+        return widened(super().stored_type(operands))
 
     def infer(self, x: Tensor, targets: Tensor) -> Spec:
         shape = broadcast_shapes(x.shape, targets.shape)
@@ -234,8 +245,8 @@ def kl_div(x: Any, targets: Any, reduction: str = "mean", log_target: bool = Fal
         )
     losses = apply(_Divergence(check_bool(log_target, "kl_div: log_target")), x, targets)
     if reduction == "batchmean":
-        return apply(_BatchMean(None, False), losses)
-    return reduced(losses, reduction, "kl_div")
+        losses, reduction = apply(_BatchMean(None, False), losses), "none"
+    return _finished(losses, reduction, "kl_div", x, targets)
 
 
 def _logistic_samples(rng: np.random.Generator) -> Iterator[Sample]:
@@ -265,4 +276,4 @@ def binary_cross_entropy_with_logits(
     losses = apply(_LOGISTIC, logits, targets, 1 if pos_weight is None else pos_weight)
     if weight is not None:
         losses = apply(_WEIGHTED, losses, weight)
-    return reduced(losses, reduction, _LOGISTIC.name)
+    return _finished(losses, reduction, _LOGISTIC.name, logits, targets, weight, pos_weight)

@@ -8,15 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from graph.core.context import Context
 from graph.core.leaves import apply, as_value
-from graph.core.op import float_type
 from graph.core.registry import Sample, register
 from graph.core.value import Value
-from graph.engines.dtypes import is_narrow, widened
+from graph.engines.dtypes import widened
 from graph.engines.errors import GraphError
 from graph.engines.tensor import Spec, Tensor
 from graph.ops.arguments import check_int, check_nonnegative
+from graph.ops.cast import round_once
 from graph.ops.norm import LayerNorm
 from graph.ops.view import Reshape
 
@@ -68,17 +67,6 @@ class _AlongChannels(_Regroup):
         return Spec((*vector.shape, *[1] * (x.ndim - 2)), vector.dtype)
 
 
-class _Round(_Regroup):
-    """Rounds its first operand, if the others make the result narrow."""
-
-    def infer(self, *operands: Tensor) -> Spec:
-        y, dtype = operands[0], float_type(*operands[1:])
-        return Spec(y.shape, dtype if is_narrow(dtype) else y.dtype)
-
-    def forward(self, ctx: Context, *operands: Any) -> Tensor:
-        return ctx.cast(operands[0], ctx.spec.dtype)
-
-
 def _samples(rng: np.random.Generator) -> Iterator[Sample]:
     yield Sample(rng.normal(size=(2, 6, 3, 5)), 3, rng.normal(size=6), rng.normal(size=6))
     yield Sample(rng.normal(size=(3, 10)), 2, rng.normal(size=10), eps=0.1)
@@ -110,4 +98,4 @@ def group_norm(
         y = y * apply(_AlongChannels(), weight, x)
     if bias is not None:
         y = y + apply(_AlongChannels(), bias, x)
-    return apply(_Round(), y, x, weight, bias, optional=(2, 3))
+    return round_once("group_norm", y, x, weight, bias)

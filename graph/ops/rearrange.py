@@ -15,7 +15,7 @@ from graph.core.leaves import apply
 from graph.core.op import Op
 from graph.core.registry import Sample, register
 from graph.core.value import Size, Value
-from graph.engines.dtypes import is_float
+from graph.engines.dtypes import is_float, widened
 from graph.engines.errors import GraphError
 from graph.engines.tensor import Shape, Spec, Tensor
 from graph.ops.arguments import as_sizes, check_count, check_int
@@ -93,7 +93,9 @@ class _Repetition(Sized):
         if not is_float(grad.dtype):
             return (None,)
         for sizes in reversed(self.rounds(*ctx.inputs)):
-            grad = reduce(ctx, ctx.reshape(grad, sizes), (1,), sizes[::2])
+            grad = reduce(
+                ctx, ctx.reshape(grad, sizes), (1,), sizes[::2], dtype=widened(grad.dtype)
+            )
         return (ctx.reshape(grad, ctx.inputs[0].shape),)
 
     def vjp(self, ctx: Context, grad: Operand, *operands: Any) -> tuple[Value]:

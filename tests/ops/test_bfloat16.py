@@ -11,10 +11,6 @@ from graph.core.registry import REGISTRY
 from graph.engines.dtypes import BFLOAT16, FLOAT32, FLOAT64
 from graph.verify.run_sample import as_tuple, trials
 
-# These round each element's loss, as PyTorch does, before the sum that is rounded again.
-REDUCE_ROUNDED_LOSSES = {name for name in REGISTRY if name.endswith(("_loss", "_logits", "kl_div"))}
-REDUCE_ROUNDED_LOSSES -= {"nll_loss"}
-
 
 def narrow(x):
     return np.asarray(x).astype(BFLOAT16)
@@ -46,10 +42,6 @@ def results(trial, inputs):
 def test_an_op_gives_its_float32_result_rounded_once(name):
     for trial in trials(REGISTRY[name], "float32", 0):
         floats = [key for key, x in trial.inputs.items() if x.dtype == FLOAT32]
-        if name in REDUCE_ROUNDED_LOSSES:
-            trial.sample.kwargs["reduction"] = "none"
-        if "weight" in trial.sample.kwargs and name in REDUCE_ROUNDED_LOSSES:
-            continue
         rounded = trial.inputs | {key: narrow(trial.inputs[key]) for key in floats}
         wide = rounded | {key: rounded[key].astype(FLOAT32) for key in floats}
         wanted = results(trial, wide)
