@@ -56,6 +56,8 @@ test-downloads: setup-test setup-examples setup-peers
 verify: setup-peers
 	set -e; for harness in gradcheck oracle parity ulp invariance; do \
 		$(PY) -m graph.verify $$harness; done
+	set -e; for harness in oracle ulp invariance; do \
+		$(PY) -m graph.verify $$harness --dtype bfloat16; done
 
 lint: setup-lint
 	ruff check .
