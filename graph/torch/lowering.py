@@ -81,9 +81,8 @@ class Lowering:
         lowering = Lowering("error")
         lowering._decomposing = self._decomposing
         try:
-            with lowering._at(Place()):
-                values: Any = lowering._lower(call, _Values(), [True] * len(call.results))
-                arrays = Builder().build(*lowering.checks.attach(values)).forward()
+            values = lowering.run(Program([], [replace(call, place=Place())], call.results), [])
+            arrays = Builder().build(*lowering.checks.attach(values)).forward()
         except GraphError:
             return None
         return [*map(tensor_of, arrays if len(values) > 1 else [arrays])]

@@ -2,6 +2,7 @@
 #ifndef PK_UPDATES_H
 #define PK_UPDATES_H
 
+#include "casts.h"
 #include "bfloat16.h"
 #include "dtypes.h"
 #include "wide_power.h"
@@ -21,7 +22,7 @@ PK_INLINE real pk_grad_scale(const double *hyper, const double *squares, int max
 /* A count of updates is an int64, a float32 or a float64. */
 PK_INLINE long long pk_read_count(const void *count, int dtype) {
     if (dtype == PK_I64) return *(const long long *)count;
-    return (long long)(dtype == PK_F32 ? *(const float *)count : *(const double *)count);
+    return pk_to_integer(dtype == PK_F32 ? *(const float *)count : *(const double *)count);
 }
 
 PK_INLINE void pk_raise_count(void *count, int dtype) {
