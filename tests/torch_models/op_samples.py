@@ -6,8 +6,8 @@
     python tests/torch_models/op_samples.py sum 'nn.functional.conv*' --inplace --strided
 
 It forks workers of its own, so its name keeps pytest from collecting it unasked. With --dtype or
---reference, some samples differ where PyTorch promises nothing: ties in topk and kthvalue, and NaN
-or infinity as an integer.
+--reference, some samples differ where PyTorch promises nothing: ties in topk, kthvalue and msort,
+NaN or infinity as an integer, and linspace in bfloat16, which PyTorch rounds more than once.
 """
 
 import argparse

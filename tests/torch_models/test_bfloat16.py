@@ -8,7 +8,7 @@ import torch
 from support.follow_eager import plain_step, through_compile_step, through_the_backend
 from support.lowered import assert_like_eager, run_lowered
 from support.patterns import FUSED, cases, rewritten
-from support.torch_zoo import TOKENS, ZOO, hugging_face, language_model, padded_text
+from support.torch_zoo import HEADS, TOKENS, ZOO, hugging_face, language_model, padded_text
 from torch import nn
 from torch.nn import functional as F
 
@@ -76,6 +76,25 @@ def test_logits_that_are_cast_for_the_loss_are_read_in_place(options):
     assert [*calls] == ["reshape", "cross_entropy_loss"]
 
 
+def test_t5s_norm_is_one_call():
+    def norm(x, weight):
+        scale = torch.rsqrt(x.float().pow(2).mean(-1, keepdim=True) + 1e-6)
+        return weight * (x * scale).to(x.dtype)
+
+    compare = partial(assert_like_eager, rtol=2**-6, atol=2**-6)
+    assert [*rewritten(norm, *leaves((3, 4), 4), compare=compare)] == ["rms_norm"]
+
+
+def test_a_cast_that_stops_the_gradient_stays():
+    def norms(x, weight):
+        with torch.no_grad():
+            wide = x.float()
+        scaled = x * torch.rsqrt(wide.square().mean(-1, keepdim=True) + 0.1)
+        return scaled, F.layer_norm(wide, (4,), weight.float()).to(x.dtype)
+
+    assert_like_eager(norms, *leaves((3, 4), 4), rtol=2**-6, atol=2**-8)
+
+
 def test_uniform_draws_stay_below_their_bound():
     def draws(x):
         return torch.rand_like(x), x.clone().uniform_(1, 2), torch.randn_like(x)
@@ -123,7 +142,6 @@ MODELS = {
         language_model("LlamaForCausalLM", "eager", num_key_value_heads=1),
         {FUSED: 2, "rms_norm": 5, "rotate_halves": 4, "silu": 2},
     ),
-    "t5": (ZOO["t5"], {FUSED: 6, "rms_norm": 12}),
 }
 
 
@@ -157,7 +175,10 @@ def test_a_model_is_fused_and_has_nothing_widened(make, fused, monkeypatch):
 
 
 def test_the_backend_trains_a_model():
-    assert_as_near_to_float32_as_eager(ZOO["llama"], through_the_backend)
+    make = hugging_face(
+        "LlamaForCausalLM", padded_text, **HEADS | {"num_hidden_layers": 1}, **TOKENS
+    )
+    assert_as_near_to_float32_as_eager(make, through_the_backend)
 
 
 def test_a_memory_budget_changes_no_bit():

@@ -17,27 +17,9 @@ _ROW_OPS = aten.softmax, aten.log_softmax, aten.layer_norm, aten.rms_norm
 
 
 def cast_from(item: Var, dtype: torch.dtype) -> Any:
-    """The tensor of this dtype that the item is a cast of, or None."""
-    source = item.call.operands[0] if item.call and op_of(item) in _CASTS else None
-    return source if source and source.dtype == dtype else None
-
-
-class _RoundedRows(Pattern):
-    """A float32 "call" on the rows of a bfloat16 "x", whose result is cast back."""
-
-    def match(self, item: Any, found: Match) -> Iterator[Match]:
-        wide = cast_from(item, torch.float32)
-        if item.dtype != torch.bfloat16 or op_of(wide) not in _ROW_OPS:
-            return
-        x, found = wide.call.operands[0], found.extended([item.call, wide.call], call=wide.call)
-        yield from Tensor("x").match(cast_from(x, torch.bfloat16) or x, found)
-
-
-@replaces(_RoundedRows(), *_CASTS)
-def without_casts(found: Match, emit: Emitter) -> Var:
-    call = found["call"]
-    options = {name: None if name == "dtype" else it for name, it in [*call.args.items()][1:]}
-    return emit(call.op, found["x"], **options, shape=found.root.shape)
+    """The tensor of this dtype that the item is a cast of, or None. Gradients flow through it."""
+    x = item.call.operands[0] if item.call and op_of(item) in _CASTS else None
+    return x if x and (x.dtype, x.requires_grad) == (dtype, item.requires_grad) else None
 
 
 class _Widened(Pattern):
@@ -46,6 +28,23 @@ class _Widened(Pattern):
     def match(self, item: Any, found: Match) -> Iterator[Match]:
         if item.dtype == torch.float32 and (x := cast_from(item, torch.bfloat16)):
             yield found.extended([item.call], x=x)
+
+
+class _RoundedRows(Pattern):
+    """A float32 "call" on the rows of a bfloat16 "x", whose result is cast back."""
+
+    def match(self, item: Any, found: Match) -> Iterator[Match]:
+        wide = cast_from(item, torch.float32)
+        if item.dtype == torch.bfloat16 and op_of(wide) in _ROW_OPS:
+            found = found.extended([item.call, wide.call], call=wide.call)
+            yield from (Tensor("x") | _Widened()).match(wide.call.operands[0], found)
+
+
+@replaces(_RoundedRows(), *_CASTS)
+def without_casts(found: Match, emit: Emitter) -> Var:
+    call = found["call"]
+    options = {name: None if name == "dtype" else it for name, it in [*call.args.items()][1:]}
+    return emit(call.op, found["x"], **options, shape=found.root.shape)
 
 
 _RESHAPED = Op(aten.view, aten.reshape, self=_Widened(), size=Named("size"), shape=Named("size"))
