@@ -1,4 +1,5 @@
 .PHONY: test-install test-versions test-versions-quick test-aarch64 test-asan
+.PHONY: build-aarch64 test-bits golden-hashes
 
 test-install: setup-release
 	$(PY) tests/install/packages.py
@@ -9,15 +10,33 @@ test-versions: tools
 test-versions-quick: tools
 	$(PY) tests/install/versions.py --quick
 
-test-aarch64: export QEMU_LD_PREFIX ?= /usr/aarch64-linux-gnu
-test-aarch64: tools
+test-aarch64 test-bits: export QEMU_LD_PREFIX ?= /usr/aarch64-linux-gnu
+build-aarch64: tools
 	@hash aarch64-linux-gnu-gcc qemu-aarch64 || \
 		{ echo 'install gcc-aarch64-linux-gnu, libc6-dev-arm64-cross and qemu-user' >&2; exit 1; }
 	$(call c_build,aarch64,-DCMAKE_BUILD_TYPE=Release -DCMAKE_SYSTEM_NAME=Linux \
 		-DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc \
 		-DCMAKE_CROSSCOMPILING_EMULATOR=qemu-aarch64 -DCMAKE_C_FLAGS=-DIN_QEMU)
+
+test-aarch64: build-aarch64
 	$(call c_tests,aarch64)
 	$(PY) tests/install/machine_code.py build/aarch64
+
+# $(call same_bits,vector bytes) builds only the generic x86-64 kernels, with FMA, and checks them.
+same_bits = cmake -S csrc -B build/fma$(1) -G Ninja -DPINARENA_TESTS=ON -DPINARENA_AVX2=OFF \
+	-DPINARENA_VECTOR_BYTES=$(1) -DCMAKE_C_FLAGS='-O1 -mfma' -DPINARENA_WERROR=$(PINARENA_WERROR) && \
+	cmake --build build/fma$(1) --target launch_server && \
+	$(PY) tests/install/same_bits.py $(1) build/fma$(1)/launch_server
+# `make test` checks the widths that this CPU has, and these are the others.
+VECTOR_BYTES ?= 16 $(shell grep -qs avx512f /proc/cpuinfo || echo 64)
+
+test-bits: setup-test setup-cuda build-aarch64
+	$(foreach bytes,$(VECTOR_BYTES),$(call same_bits,$(bytes)) &&) true
+	$(PY) tests/install/same_bits.py 16 qemu-aarch64 build/aarch64/launch_server
+	$(PY) tests/install/same_bits.py --emulated-cuda
+
+golden-hashes: setup
+	$(PY) tests/install/same_bits.py --write
 
 # It adds the extension modules to the build of test-c, so the kernels are compiled once for both.
 test-asan: setup-test setup-cuda

@@ -56,6 +56,9 @@ if(PINARENA_TESTS)
     add_test(NAME ${name} COMMAND ${name})
   endforeach()
 
+  add_executable(launch_server ../tests/launch_server.c)
+  target_link_libraries(launch_server PRIVATE pinarena_kernels)
+
   file(GLOB loops CONFIGURE_DEPENDS ../tests/loops/*.c)
   add_executable(kernels_against_loops ${loops})
   target_link_libraries(kernels_against_loops PRIVATE pinarena_kernels)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from graph import verify
+from graph.verify.bits.command import check_bits
 from graph.verify.engine_under_test import DTYPES
 from graph.verify.report import Report, Reports, write_reports
 
@@ -36,6 +37,8 @@ def _parser() -> argparse.ArgumentParser:
         add("--arena", metavar="CAPACITY", help="a cap on the candidate's arena, such as 64MiB")
         add("--seed", type=int)
         add("--json", metavar="PATH", type=Path, help="where to write the list of reports")
+    bits = commands.add_parser("bits", help=check_bits.__doc__, description=check_bits.__doc__)
+    bits.add_argument("--engine", help="native (the default) or cuda")
     return parser
 
 
@@ -46,6 +49,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     }
     harness, ops, path = options.pop("harness"), options.pop("op", None), options.pop("json", None)
     try:
+        if harness == "bits":
+            return 0 if check_bits(**options) else 1
         if path:
             write_reports([], path)  # so a bad path fails early, and no earlier report remains
         outcome = HARNESSES[harness](ops, **options)

@@ -3,14 +3,15 @@
 import numpy as np
 import pytest
 from support import launch
-from support.kernel_cases import FAMILIES, Maker, cases, run_reference
-from support.on_device import ExactEngine, Mirror
-from support.row_edges import row_edges
+from support.on_device import ExactEngine
 
 from graph.engines import _kernels, kernels
 from graph.engines.cuda.launches import LOWERINGS
 from graph.engines.errors import BadIndexError
 from graph.engines.native import HAS_FMA
+from graph.verify.bits.edge_cases import row_edges
+from graph.verify.bits.kernel_cases import FAMILIES, cases
+from graph.verify.bits.operands import Maker, Mirror
 
 DTYPES = ("float32", "float64")
 KERNELS = [name for name, kernel in kernels.KERNELS.items() if not kernel.cpu_only]
@@ -22,9 +23,9 @@ def test_kernels_match_the_reference(gpu_in_both_orders, family, dtype):
     mirror, eps = Mirror(ExactEngine()), np.finfo(dtype).eps
     for case in cases(family, dtype):
         mirror.launch(case.kernel, case.outs, case.ins, case.params)
-        run_reference(case)
-        for out in case.outs:
-            if out is None or any(out is private for private in case.private):
+        launch.numpy(case.kernel, case.outs, case.ins, case.params)
+        for out in case.outs[:1] if case.kernel == "attention" else case.outs:  # NumPy has no stats
+            if out is None:
                 continue
             got, want = mirror.whole(out)  # so the gaps of a strided output are checked too
             what = f"{case.kernel} {case.params[:9]} into {out.shape}"

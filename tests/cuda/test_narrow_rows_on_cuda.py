@@ -1,7 +1,7 @@
 """The CUDA row kernels on bfloat16."""
 
+from support.narrow_rows import check_narrow_addend, check_narrow_rows
 from support.on_device import launch_on_gpu
-from support.row_edges import check_narrow_addend, check_narrow_rows
 
 
 def test_every_mix_of_operands_rounds_once(gpu):

@@ -5,14 +5,14 @@ from collections import defaultdict
 from functools import cache
 
 import pytest
-from support.kernel_cases import FAMILIES, cases
-from support.on_device import Mirror
 
 from arena import Arena
 from graph.engines.cuda import compiler
 from graph.engines.cuda.launches import LOWERINGS
 from graph.engines.cuda.lowering import Lowering, pack
 from graph.engines.numpy import NumpyEngine
+from graph.verify.bits.kernel_cases import FAMILIES, cases
+from graph.verify.bits.operands import Mirror
 
 pytest.importorskip("cupy")
 

@@ -21,13 +21,14 @@ from environments import (
 
 PROJECT = PYPROJECT["project"]
 PYTHONS = re.findall(r"Python :: (3\.\d+)", "\n".join(PROJECT["classifiers"]))
-# What leans most on the versions: the C APIs of Python and NumPy, signals, and the weights files.
+# What leans most on the versions: the C APIs of Python and NumPy, signals, bits and weights files.
 QUICK = (
     "tests/arena/test_blocks.py",
     "tests/arena/test_numpy.py",
     "tests/graph/test_graph.py",
     "tests/kernels/test_map.py",
     "tests/robustness/test_interrupts.py",
+    "tests/verify/test_bits.py::test_an_isa_with_fma_gives_the_golden_hashes",
     "tests/weights/test_bad_files.py",
     "tests/weights/test_format_1.py",
     "tests/weights/test_resuming.py",

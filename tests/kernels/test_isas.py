@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 from support import launch
-from support.kernel_cases import FAMILIES, cases
-from support.row_edges import row_edges
 
 from graph.engines import _kernels
 from graph.engines.dtypes import is_float
 from graph.engines.kernels import KERNELS
 from graph.engines.native import HAS_FMA
+from graph.verify.bits.edge_cases import row_edges
+from graph.verify.bits.kernel_cases import FAMILIES, cases
 
 BEST = _kernels.ISAS[0]
 # These never multiply and add in one step, so a build without FMA has their bits too.

@@ -5,7 +5,8 @@ from itertools import product
 import numpy as np
 import pytest
 from support import launch
-from support.kernel_cases import cases, cumulations, run_reference, scatters, sorts
+
+from graph.verify.bits.kernel_cases import cases, cumulations, scatters, sorts
 
 pytestmark = pytest.mark.usefixtures("isa")
 FLOATS = pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -16,7 +17,7 @@ FLOATS = pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_they_equal_the_reference(family, dtype):
     for got, want in zip(cases(family, dtype), cases(family, dtype), strict=True):
         launch.native(got.kernel, got.outs, got.ins, got.params)
-        run_reference(want)
+        launch.numpy(want.kernel, want.outs, want.ins, want.params)
         whole = [out if out.base is None else out.base for out in (*got.outs, *want.outs)]
         np.testing.assert_array_equal(*whole, f"{got.kernel} {got.params}")
 

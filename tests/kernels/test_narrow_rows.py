@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from support import rows
-from support.row_edges import check_narrow_addend, check_narrow_rows
+from support.narrow_rows import check_narrow_addend, check_narrow_rows
 
 from graph.engines.dtypes import BFLOAT16
 

@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from support import launch
-from support.kernel_cases import FAMILIES, cases
 
 from graph.engines import reference
 from graph.engines.cuda.launches import LOWERINGS
@@ -27,6 +26,7 @@ from graph.engines.modes import ReduceKind, SoftmaxKind
 from graph.engines.program import Program, single
 from graph.engines.reference.formulas import numpy_formulas
 from graph.engines.tensor import Spec
+from graph.verify.bits.kernel_cases import FAMILIES, cases
 
 
 def lower_for_cuda(kernel, outs, ins, params):

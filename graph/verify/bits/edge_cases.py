@@ -1,17 +1,16 @@
 """Launches of the row kernels on zeros of both signs, infinities and NaNs, and at sizes that cross
-the edges of lanes and chunks. And checks of those kernels on bfloat16, for any engine."""
+the edges of lanes and chunks."""
+
+from __future__ import annotations
 
 from itertools import product
 
 import numpy as np
-from support import launch
-from support.kernel_cases import Case, Maker, cases, norms, reductions, softmaxes
-from support.narrow import assert_every_mix_rounds_once
 
-from graph.engines.dtypes import BFLOAT16
+from graph.verify.bits.operands import Case, Cases, Maker
 
 
-def _special_rows(m, n):
+def _special_rows(m: Maker, n: int) -> np.ndarray:
     x = 30 * m.normal(9, n)
     x[0], x[1], x[2], x[3] = -0.0, np.copysign(0, x[1]), -np.inf, -np.abs(x[3])
     x[3, ::7], x[4, -1], x[5, n // 2], x[6, 0] = np.copysign(0, x[7, ::7]), np.nan, np.inf, -np.inf
@@ -19,7 +18,7 @@ def _special_rows(m, n):
     return x
 
 
-def row_edges(m):
+def row_edges(m: Maker) -> Cases:
     for n in (1, 11, 27, 531):
         x, g = _special_rows(m, n), m.normal(9, n)
         g[0] = -0.0
@@ -45,29 +44,8 @@ def row_edges(m):
         yield from _batch_norm(m, m.normal(outer, 2, inner), m.normal(outer, 2, inner))
 
 
-def _batch_norm(m, x, g):
+def _batch_norm(m: Maker, x: np.ndarray, g: np.ndarray) -> Cases:
     c = x.shape[1]
     mean, outs = m.blank(c), [m.blank(*x.shape), m.blank(c), m.blank(c)]
     grad = Case("batch_norm_grad", outs, [g, x, mean, m.normal(c), m.normal(c)])
     yield Case("batch_stats", [mean, m.blank(c)], [x], then=grad)
-
-
-def check_narrow_rows(run, families=(reductions, softmaxes, norms, row_edges)):
-    rng = np.random.default_rng(0)
-    for family in families:
-        for case in cases(family, "float32"):
-            assert_every_mix_rounds_once(run, case, rng)
-            launch.native(case.kernel, case.outs, case.ins, case.params)  # for the case after it
-    tensors = [Maker("float32").normal(n) for n in (2100, 5, 31)]
-    assert_every_mix_rounds_once(run, Case("sum_squares", [np.array(np.nan)], tensors), rng)
-
-
-def check_narrow_addend(run):
-    m = Maker("float32")
-    g, x, stats, dx = m.normal(5, 43), m.normal(5, 43), m.normal(5, 2), m.blank(5, 43)
-    run("norm_grad", [dx, None, None], [g, x, None, stats, None], (1,))
-    for addend in (m.normal(5, 43), m.normal(5, 43).astype(BFLOAT16)):
-        total = m.blank(5, 43).astype(BFLOAT16)
-        run("norm_grad", [total, None, None], [g, x, None, stats, addend], (1,))
-        expected = dx.astype(BFLOAT16).astype("float32") + addend
-        assert total.tobytes() == expected.astype(BFLOAT16).tobytes()

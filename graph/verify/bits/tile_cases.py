@@ -1,12 +1,15 @@
 """The families of kernel_cases.py for attention, windows and recurrences."""
 
+from __future__ import annotations
+
 from itertools import product
 
 import numpy as np
-from support.launch_case import Case
+
+from graph.verify.bits.operands import Case, Cases, Maker
 
 
-def attentions(m):
+def attentions(m: Maker) -> Cases:
     sizes = [(2, 2, 3, 5, 4, 3), (1, 2, 70, 131, 19, 8), (1, 1, 66, 20, 70, 67), (1, 1, 2, 0, 2, 2)]
     sizes += [(1, 2, 1, 300, 3, 67), (1, 1, 1, 70, 37, 150)]
     for size, masking in product(sizes, (None, "mask", "bias")):
@@ -24,15 +27,15 @@ def attentions(m):
         if masking == "bias":
             bias = np.where(seen, m.normal(*scores), -np.inf)
             dbias = m.blank(*scores[:3], keys + 1)[..., 1:]
-        params = heads, kv_heads, int(masking == "mask"), dim**-0.5, 0.25 if masking else 0.0, 3
+        params = heads, kv_heads, int(masking == "mask"), 3 / (dim + 4), 0.25 if masking else 0.0, 3
         out, stats = m.blank(batch, queries, heads * vdim), m.blank(*scores[:3], 2)
         grads = [m.blank(*x.shape[:2], x.shape[2] + 1)[..., 1:] for x in (q, k, v)]
         ins = [m.normal(*out.shape), q, k, v, stats, mask, bias, key]
         grad = Case("attention_grad", [*grads, dbias], ins, params)
-        yield Case("attention", [out, stats], [q, k, v, mask, bias, key], params, [stats], grad)
+        yield Case("attention", [out, stats], [q, k, v, mask, bias, key], params, grad)
 
 
-def convolutions(m):
+def convolutions(m: Maker) -> Cases:
     for x, weight, y, params in [
         ((0, 2, 3, 3), (2, 2, 1, 1), (3, 3), (1, 1, 0, 0, 1, 1, 1)),
         ((2, 4, 7, 6), (6, 2, 3, 2), (4, 2), (2, 3, 1, 0, 1, 2, 2)),
@@ -57,7 +60,7 @@ def convolutions(m):
         yield Case("pool2d_grad", [m.blank(*x.shape)], [m.normal(*y), None if kind else x], params)
 
 
-def recurrences(m):
+def recurrences(m: Maker) -> Cases:
     for (times, batch, n), lstm, masked in product([(2, 9, 35), (0, 2, 3)], (1, 0), (0, 1)):
         each, wide = (times, batch, n), (times, batch, (3 + lstm) * n)
         inputs, weight, h = m.normal(*wide), m.normal(wide[2], n) / n, m.normal(batch, n)

@@ -1,17 +1,22 @@
-"""Launches of the kernels, at sizes that cross the edges of warps, tiles, spans and chunks."""
+"""Launches of the kernels, at sizes that cross the edges of warps, tiles, spans and chunks.
+
+The tests also hold every engine to the NumPy one on these. To change one changes a golden hash.
+"""
+
+from __future__ import annotations
 
 from itertools import cycle, product
 
 import numpy as np
-from support.launch_case import Case, Maker
-from support.tile_cases import attentions, convolutions, recurrences
 
-from graph.engines import _kernels, reference
+from graph.engines import _kernels
 from graph.engines.dtypes import BOOL, DTYPES, INT64
 from graph.engines.program import ARITIES, Program, single
+from graph.verify.bits.operands import Case, Cases, Family, Maker
+from graph.verify.bits.tile_cases import attentions, convolutions, recurrences
 
 
-def maps(m):
+def maps(m: Maker) -> Cases:
     for shape in [(), (0, 3), (1,), (1031,), (3, 5, 7), (2, 1, 2, 1, 2, 3, 2, 3)]:
         x, y = m.normal(*shape[::-1]).T, m.normal(*shape[-1:])
         yield Case("map", [m.blank(*shape)], [x, y], (single("subtract", m.dtype, (None, None)),))
@@ -26,7 +31,7 @@ def maps(m):
         for dtype in (m.dtype, INT64):
             yield Case("map", [np.ones(len(source), to)], [source], (single(None, dtype, (None,)),))
     for name in _kernels.FORMULAS:
-        ins = [m.rng.uniform(0.1, 0.9, 21).astype(m.dtype) for _ in range(4)]
+        ins = [m.uniform(0.1, 0.9, 21) for _ in range(4)]
         program = Program(m.dtype, 4, (), ((name, (0, 1, 2, 3)[: ARITIES[name]]),), (4,))
         yield Case("map", [m.blank(21)], ins, (program,))
     for name in _kernels.INTEGER_FORMULAS:
@@ -35,7 +40,7 @@ def maps(m):
     yield Case("arange", [m.integers(0, 1, 300)], [], (7, -3))
 
 
-def matmuls(m):
+def matmuls(m: Maker) -> Cases:
     for rows, k, n in [(1, 1, 1), (0, 3, 2), (3, 0, 2), (5, 37, 33), (70, 17, 40), (130, 35, 129)]:
         for a, b in product(
             [m.normal(rows, k), m.normal(k, rows).T], [m.normal(k, n), m.normal(n, k).T]
@@ -50,7 +55,7 @@ def matmuls(m):
     yield Case("matmul", [m.blank(2, 131, 67), np.zeros((2, 131, 67), BOOL)], ins, (bias_relu,))
 
 
-def reductions(m):
+def reductions(m: Maker) -> Cases:
     for shape, kind in product(
         [(3, 1, 1), (2, 45, 3), (2, 1100, 35), (9, 2100, 1), (0, 2, 2)], range(3)
     ):
@@ -71,7 +76,7 @@ def reductions(m):
 ROWS = [(0, 4), (2, 1), (3, 33), (3, 700), (2, 2100)]
 
 
-def softmaxes(m):
+def softmaxes(m: Maker) -> Cases:
     for (rows, n), kind in product(ROWS, range(3)):
         x, out = m.normal(rows, n), (rows,) if kind == 2 else (rows, n)
         x[:1, 1::2] = -np.inf
@@ -95,7 +100,7 @@ def softmaxes(m):
         yield Case("cross_entropy", [m.blank(*loss), stats, count], ins[:2], params, then=grad)
 
 
-def norms(m):
+def norms(m: Maker) -> Cases:
     for (rows, n), center in product([*ROWS, (1030, 5)], (0, 1)):
         x, g, stats = m.normal(rows, n), m.normal(rows, n), m.blank(rows, 2)
         weight, bias = (m.normal(n), m.normal(n)) if center else (None, None)
@@ -114,7 +119,7 @@ def norms(m):
             yield Case("batch_norm_grad", outs, [g, x, m.normal(c) + 5, m.normal(c), m.normal(c)])
 
 
-def indexings(m):
+def indexings(m: Maker) -> Cases:
     for n, rows, width in [(0, 3, 2), (5, 1, 3), (70, 9, 37), (300, 200, 2), (17000, 2, 1)]:
         ids = m.integers(0, rows, n)
         yield Case("embedding", [m.blank(n, width)], [ids, m.normal(rows, width)])
@@ -136,7 +141,7 @@ def indexings(m):
         yield Case("hadamard", [m.blank(*shape)], [m.normal(*shape)], (0.3,))
 
 
-def scatters(m):
+def scatters(m: Maker) -> Cases:
     sizes = [(2, 3, 0, 2), (1, 50, 300, 1), (3, 4, 9, 40), (2, 9, 1, 5)]
     for (outer, n, picks, inner), from_end in product(sizes, (0, 1)):
         each = m.integers(-n * from_end, n, inner, picks, outer).T
@@ -150,27 +155,27 @@ def scatters(m):
         yield Case("gather_grad", [m.integers(0, 9, outer, n, inner)], ins)
 
 
-def cumulations(m):
+def cumulations(m: Maker) -> Cases:
     for shape, reverse in product([(2, 0, 3), (3, 1, 1), (2, 37, 1), (2, 5, 70)], (0, 1)):
         for x in (m.normal(*shape), m.normal(*shape[::-1]).T, m.integers(-99, 99, *shape)):
             for kind, weights in [(0, None), (1, None), (0, x[:, :0:-1])]:
                 yield Case("cumulate", [np.ones(shape, x.dtype)], [x, weights], (kind, reverse))
 
 
-def sorts(m):
+def sorts(m: Maker) -> Cases:
     edges = [np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0, 1e-40, -1e-40]
     sizes = [(2, 0, 2, 0), (2, 9, 3, 1), (2, 9, 3, 9), (2, 70, 2, 70), (1, 333, 1, 100)]
     sizes += [(2, 333, 1, 1), (1, 700, 1, 5)]
     for (outer, n, inner, k), flags in product(sizes, product((0, 1), (0, 1))):
         x, integers = m.normal(outer, n, inner).round(1), m.integers(-9, 9, inner, n, outer).T
         if n:
-            x[0, m.rng.permutation(n)[:8], 0] = edges
+            x[0, m.permutation(n)[:8], 0] = edges
             integers[0, -2:, 0] = -(2**63), 2**63 - 1
         for values in (x, integers) if m.dtype.itemsize == 8 else (x,):
             yield Case("sort", [np.full((outer, k, inner), -1)], [values], flags)
 
 
-def updates(m):
+def updates(m: Maker) -> Cases:
     sizes = [3, 0, 4100, *range(50), 0]
     flags = tuple(int(n % 3 > 0) for n in sizes)
     grads = [m.normal(n) for n in sizes]
@@ -186,8 +191,8 @@ def updates(m):
                 m.normal(n),
                 None,
                 m.normal(n),
-                m.normal(n) ** 2,
-                m.normal(n) ** 2 if squares else None,
+                abs(m.normal(n)),
+                abs(m.normal(n)) if squares else None,
                 m.integers(0, 3).astype(count),
             )
             for n, count in zip(sizes, cycle(["int64", "float32", "float64"]))
@@ -217,14 +222,6 @@ FAMILIES = [
 ]
 
 
-def cases(family, dtype):
+def cases(family: Family, dtype: str) -> Cases:
     for case in family(Maker(dtype)):
-        while case:
-            yield case
-            case = case.then
-
-
-def run_reference(case):
-    """Leaves the results in the case's outs."""
-    with np.errstate(all="ignore"):
-        reference.KERNELS[case.kernel](case.outs, case.ins, case.params)
+        yield from case.chain()
