@@ -26,13 +26,13 @@ test-aarch64: build-aarch64
 same_bits = cmake -S csrc -B build/fma$(1) -G Ninja -DPINARENA_TESTS=ON -DPINARENA_AVX2=OFF \
 	-DPINARENA_VECTOR_BYTES=$(1) -DCMAKE_C_FLAGS='-O1 -mfma' -DPINARENA_WERROR=$(PINARENA_WERROR) && \
 	cmake --build build/fma$(1) --target launch_server && \
-	$(PY) tests/install/same_bits.py $(1) build/fma$(1)/launch_server
+	$(PY) tests/install/same_bits.py $(1) build/fma$(1)/kernels/launch_server
 # `make test` checks the widths that this CPU has, and these are the others.
 VECTOR_BYTES ?= 16 $(shell grep -qs avx512f /proc/cpuinfo || echo 64)
 
 test-bits: setup-test setup-cuda build-aarch64
 	$(foreach bytes,$(VECTOR_BYTES),$(call same_bits,$(bytes)) &&) true
-	$(PY) tests/install/same_bits.py 16 qemu-aarch64 build/aarch64/launch_server
+	$(PY) tests/install/same_bits.py 16 qemu-aarch64 build/aarch64/kernels/launch_server
 	$(PY) tests/install/same_bits.py --emulated-cuda
 
 golden-hashes: setup

@@ -7,8 +7,8 @@
  * engines    EVERY_ENGINE, or CPU_ONLY for a fused kernel that only the native engine has. The
  *            others then run the definition of the op that would launch it.
  * dtypes     what T may be in a launch: FLOATS, FLOATS_OR_INT64, ONLY_INT64 or ONLY_FLOAT64.
- * arguments  OUT and IN are tensors. Their dtype is T, FLOAT64, INT64, BOOLEAN, ANY_FLOAT or
- *            ANY_DTYPE, which `|` may join to these marks:
+ * arguments  OUT and IN are tensors. Their dtype is T, FLOAT64, FLOATS, INT64, BOOLEAN, ANY_FLOAT
+ *            or ANY_DTYPE, which `|` may join to these marks:
  *              OPTIONAL  it may be None;
  *              NARROW    where T is float32 it may be bfloat16, whatever the other operands are.
  *                        The kernel computes as if in float32, and rounds an output once;
@@ -252,7 +252,7 @@ KERNEL(sum_squares, EVERY_ENGINE, ONLY_FLOAT64, OUT(total, T) EACH_IN(tensors, A
 KERNEL(adamw, EVERY_ENGINE, FLOATS,
        EACH_OUT(parameters, T | NARROW) EACH_OUT(masters, T | OPTIONAL)
        EACH_OUT(m, T) EACH_OUT(v, T) EACH_OUT(max_v, T | OPTIONAL)
-       EACH_OUT(steps, INT64 | ANY_FLOAT) EACH_IN(grads, T | NARROW) IN(hyper, FLOAT64)
+       EACH_OUT(steps, INT64 | FLOATS) EACH_IN(grads, T | NARROW) IN(hyper, FLOAT64)
        IN(squares, FLOAT64 | OPTIONAL) FLAG(maximize) FLAG(coupled) EACH_FLAG(decays),
        .updates = true)
 

@@ -68,6 +68,13 @@ MISFITS = [
         [0] * 3,
         r"output steps\[1\] must be int64",
     ),
+    (
+        "adamw",
+        [F, None, F, F, None, F.astype(BFLOAT16)],
+        [F, D, None],
+        [0] * 3,
+        r"output steps\[0\] must be .*, not bfloat16",
+    ),
     ("sgd", [F, None, None, IDS], [F, F, None], [0, 0], "input hyper must be float64, not float32"),
 ]
 
