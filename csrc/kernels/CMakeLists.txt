@@ -32,7 +32,7 @@ foreach(isa IN LISTS isas)
     target_compile_options(${build} PRIVATE ${numerics} ${${isa}_flags})
     # Parsing this header takes longer than compiling most kernels. A compiler cache does better
     # still, but cannot work with a precompiled header.
-    if(isa MATCHES avx AND NOT CMAKE_C_COMPILER_LAUNCHER)
+    if("${CMAKE_C_FLAGS} ${${isa}_flags}" MATCHES mfma AND NOT CMAKE_C_COMPILER_LAUNCHER)
       target_precompile_headers(${build} PRIVATE <immintrin.h>)
     endif()
     target_sources(pinarena_kernels PRIVATE $<TARGET_OBJECTS:${build}>)

@@ -13,7 +13,7 @@ from graph.engines import _kernels
 from graph.engines.dtypes import BOOL, DTYPES, INT64
 from graph.engines.program import ARITIES, Program, single
 from graph.verify.bits.operands import Case, Cases, Family, Maker
-from graph.verify.bits.tile_cases import attentions, convolutions, recurrences
+from graph.verify.bits.tile_cases import attentions, convolutions, poolings, recurrences
 
 
 def maps(m: Maker) -> Cases:
@@ -199,10 +199,10 @@ def updates(m: Maker) -> Cases:
         ]
         coupled = (params[0], int(squares is not None), *flags)
         yield Case("adamw", [t for state in states for t in state], ins, coupled)
-        states = [
+        momenta = [
             (m.normal(n), None, m.normal(n) if squares else None, m.integers(0, 2)) for n in sizes
         ]
-        yield Case("sgd", [t for state in states for t in state], ins, params)
+        yield Case("sgd", [t for state in momenta for t in state], ins, params)
 
 
 FAMILIES = [
@@ -217,6 +217,7 @@ FAMILIES = [
     cumulations,
     sorts,
     convolutions,
+    poolings,
     recurrences,
     updates,
 ]

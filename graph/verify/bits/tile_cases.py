@@ -50,8 +50,11 @@ def convolutions(m: Maker) -> Cases:
         yield Case("conv2d", [m.blank(*g.shape)], ins, params)
         yield Case("conv2d_dx", [m.blank(*x)], [g, ins[1]], params)
         yield Case("conv2d_dw", [m.blank(*weight)], [g, ins[0]], params)
-    g, x = m.normal(3, 1, 7, 7), m.normal(3, 4200, 7, 7)  # more tiles than splits
-    yield Case("conv2d_dw", [m.blank(1, 4200, 1, 1)], [g, x], (1, 1, 0, 0, 1, 1, 1))
+    ins = [m.normal(3, 1, 7, 7), m.normal(3, 4200, 7, 7)]  # more tiles than splits
+    yield Case("conv2d_dw", [m.blank(1, 4200, 1, 1)], ins, (1, 1, 0, 0, 1, 1, 1))
+
+
+def poolings(m: Maker) -> Cases:
     for kind, planes in product(range(5), (0, 9)):
         x, params = m.normal(planes, 8, 7).round(), (kind, 3, 2, 2, 1, 1, 1, 1, 1 + (kind == 0), 5)
         x[:1, 2, 2:5], x[5:] = np.nan, x[5:] / 3  # ties, NaNs, and sums that round
