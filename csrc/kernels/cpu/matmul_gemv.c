@@ -1,9 +1,10 @@
 /* One row times a large matrix, as in sampling from a language model. Memory sets its speed, and a
  * core fetches most when the hardware prefetcher follows several streams that advance evenly. So it
- * takes a cache line from each of a few rows of b in turn, and keeps its sums in c. */
+ * takes a cache line from each of a few rows of b in turn, and keeps its sums in c. A thread's
+ * part of a row may be too short for the prefetcher to start, so later rows are prefetched too. */
 #include "matmul.h"
 
-enum { STREAMS = 8, LINE_VECTORS = LINE_REALS / LANES };
+enum { STREAMS = 8, MAX_LINE_VECTORS = 2 * LINE_REALS / LANES };
 
 /* Adds `terms` terms, from k on, to every sum. */
 VEC_INLINE void add_rows(const gemm_block *p, pk_floats b, int64_t b_step, int64_t k, int terms) {
@@ -14,15 +15,19 @@ VEC_INLINE void add_rows(const gemm_block *p, pk_floats b, int64_t b_step, int64
     UNROLLED for (int t = 0; t < terms; t++) a[t] = vec_splat(*submatrix(p->a, 0, k + t).data);
 
     int64_t col = 0;
-    for (; col + LINE_REALS <= cols; col += LINE_REALS) {
-        vec sums[LINE_VECTORS];
-        UNROLLED for (int j = 0; j < LINE_VECTORS; j++) sums[j] = vec_load(c + col + j * LANES);
+    const int line = pk_is_narrow(b) ? 2 * LINE_REALS : LINE_REALS, vectors = line / LANES;
+    const pk_floats later =
+        pk_floats_from(b, k + 3 * STREAMS <= p->depth ? 2 * STREAMS * b_step : 0);
+    for (; col + line <= cols; col += line) {
+        vec sums[MAX_LINE_VECTORS];
+        UNROLLED for (int j = 0; j < vectors; j++) sums[j] = vec_load(c + col + j * LANES);
         UNROLLED for (int t = 0; t < terms; t++) {
-            UNROLLED for (int j = 0; j < LINE_VECTORS; j++) {
+            prefetch(pk_floats_from(later, t * b_step + col).data);
+            UNROLLED for (int j = 0; j < vectors; j++) {
                 sums[j] = vec_fma(a[t], vec_get(b, t * b_step + col + j * LANES, LANES), sums[j]);
             }
         }
-        UNROLLED for (int j = 0; j < LINE_VECTORS; j++) vec_store(c + col + j * LANES, sums[j]);
+        UNROLLED for (int j = 0; j < vectors; j++) vec_store(c + col + j * LANES, sums[j]);
     }
     for (; col < cols; col += LANES) {
         const int lanes = (int)imin(LANES, cols - col);

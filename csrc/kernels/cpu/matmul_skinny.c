@@ -2,11 +2,7 @@
  * element of b is used too few times for packing to pay, so it is transposed in registers. */
 #include "matmul.h"
 
-enum {
-    MAX_GROUPS = 2,
-    MAX_STREAMS = 16,
-    MIN_STREAMED_DEPTH = 128 /* shorter columns are read almost in order anyway */
-};
+enum { MAX_GROUPS = 2 };
 
 VEC_INLINE void add_term(vec *sums, int rows, matrix a, int64_t k, vec column) {
     UNROLLED for (int i = 0; i < rows; i++) {
@@ -14,33 +10,28 @@ VEC_INLINE void add_term(vec *sums, int rows, matrix a, int64_t k, vec column) {
     }
 }
 
-/* Adds the addends to the sums of `width` columns, which are `step` apart, and stores them. */
-VEC_INLINE void store_sums(const gemm_block *p, int row, int64_t col, int64_t step, int width,
-                           vec sums) {
-    if (step == 1) {
-        NOT_UNROLLED for (int n = 0; n < p->n_addends; n++) {
-            sums += vec_load_n(submatrix(p->addends[n], row, col).data, width);
-        }
-        vec_store_n(submatrix(p->c, row, col).data, sums, width);
-        return;
+/* Adds the addends to the sums of `width` columns, and stores them. */
+VEC_INLINE void store_sums(const gemm_block *p, int row, int64_t col, int width, vec sums) {
+    NOT_UNROLLED for (int n = 0; n < p->n_addends; n++) {
+        sums += vec_load_n(submatrix(p->addends[n], row, col).data, width);
     }
-    NOT_UNROLLED for (int lane = 0; lane < width; lane++, col += step) {
-        real sum = sums[lane];
-        for (int n = 0; n < p->n_addends; n++) sum += *submatrix(p->addends[n], row, col).data;
-        *submatrix(p->c, row, col).data = sum;
-    }
+    vec_store_n(submatrix(p->c, row, col).data, sums, width);
 }
 
-/* Computes `groups` groups of `width` columns. The groups start at `col` and are `spacing` apart,
- * and the columns of one are `step` apart. Each holds one vector of sums for each row. Column j of
- * b starts `j * b_stride` after `b`. */
-VEC_INLINE void skinny_microkernel(const gemm_block *p, pk_floats b, int64_t b_stride, int rows,
-                                   int64_t col, int groups, int spacing, int64_t step, int width) {
+/* Computes `groups` groups of `width` columns, which start at `col` and are `spacing` apart. Each
+ * holds one vector of sums for each row. Column j of b starts `j * stride` after `b`.
+ *
+ * So many columns at once are more streams than a hardware prefetcher follows. So it prefetches the
+ * next groups itself, in the order of their memory and as fast as it reads these. */
+VEC_INLINE void skinny_microkernel(const gemm_block *p, pk_floats b, int64_t stride, int rows,
+                                   int64_t col, int groups, int spacing, int width) {
     const matrix a = p->a;
-    const pk_floats w = pk_floats_from(b, col * b_stride);
-    const int64_t stride = step * b_stride, group_stride = spacing * b_stride;
+    const pk_floats w = pk_floats_from(b, col * stride);
+    const int64_t group_stride = spacing * stride;
     const int at_once = columns_at_once(pk_is_narrow(w));
     const bool whole = width == LANES && can_load_columns(w, stride);
+    const bool prefetches = p->from_memory && col + groups * LANES < p->cols;
+    uintptr_t next = (uintptr_t)pk_floats_from(w, prefetches ? groups * LANES * stride : 0).data;
     vec sums[MAX_GROUPS][SKINNY_ROWS];
     UNROLLED for (int g = 0; g < groups; g++) {
         UNROLLED for (int i = 0; i < rows; i++) sums[g][i] = vec_splat(0);
@@ -53,6 +44,10 @@ VEC_INLINE void skinny_microkernel(const gemm_block *p, pk_floats b, int64_t b_s
             pk_floats from = pk_floats_from(w, g * group_stride + k);
             from.data = opaque(from.data);
             load_columns(columns, from, stride);
+            UNROLLED for (int bytes = 0; bytes < LANES * 16; bytes += CACHE_LINE_BYTES) {
+                if (prefetches) prefetch((void *)(next + bytes));
+            }
+            next += LANES * 16;
             UNROLLED for (int q = 0; q < at_once; q++)
                 add_term(sums[g], rows, a, k + q, columns[q]);
         }
@@ -69,7 +64,7 @@ VEC_INLINE void skinny_microkernel(const gemm_block *p, pk_floats b, int64_t b_s
     }
 
     UNROLLED for (int g = 0; g < groups; g++, col += spacing) {
-        UNROLLED for (int i = 0; i < rows; i++) store_sums(p, i, col, step, width, sums[g][i]);
+        UNROLLED for (int i = 0; i < rows; i++) store_sums(p, i, col, width, sums[g][i]);
     }
 }
 
@@ -78,25 +73,12 @@ VEC_INLINE void skinny_microkernel(const gemm_block *p, pk_floats b, int64_t b_s
 VEC_INLINE void multiply_rows(const gemm_block *p, pk_floats b, int64_t b_stride, int rows) {
     const int64_t stride = b_stride * (int64_t)pk_itemsize((int)b.dtype), cols = p->cols;
     int64_t col = 0;
-    /* Where b comes from memory, each lane takes a range of columns, which is one long stream for
-     * the hardware prefetcher. An odd length spreads the streams over the cache's sets. */
-    const int lanes = stride % 4096 && 2 * LANES <= MAX_STREAMS ? 2 * LANES : LANES;
-    if (p->from_memory && p->depth >= MIN_STREAMED_DEPTH && cols >= lanes) {
-        const int64_t each = (cols / lanes - 1) | 1;
-        for (; col < each; col++) {
-            if (lanes > LANES)
-                skinny_microkernel(p, b, b_stride, rows, col, 2, (int)each * LANES, each, LANES);
-            else
-                skinny_microkernel(p, b, b_stride, rows, col, 1, 0, each, LANES);
-        }
-        col = each * lanes;
-    }
     /* In the last step the two groups may overlap, and compute some sums twice. */
     for (; stride % 4096 && col + LANES < cols; col += 2 * LANES)
-        skinny_microkernel(p, b, b_stride, rows, col, 2, (int)imin(LANES, cols - col - LANES), 1,
+        skinny_microkernel(p, b, b_stride, rows, col, 2, (int)imin(LANES, cols - col - LANES),
                            LANES);
     for (; col < cols; col += LANES)
-        skinny_microkernel(p, b, b_stride, rows, col, 1, 0, 1, (int)imin(LANES, cols - col));
+        skinny_microkernel(p, b, b_stride, rows, col, 1, 0, (int)imin(LANES, cols - col));
 }
 
 VEC_INLINE void multiply(const gemm_block *p, pk_floats b, int64_t b_stride) {
