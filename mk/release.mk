@@ -25,7 +25,7 @@ test-aarch64: build-aarch64
 # $(call same_bits,vector bytes) builds only the generic x86-64 kernels, with FMA, and checks them.
 # No other build shares these objects, so a precompiled header does more for it than a cache.
 same_bits = cmake -S csrc -B build/fma$(1) -G Ninja -DPINARENA_TESTS=ON -DPINARENA_AVX2=OFF \
-	-DPINARENA_VECTOR_BYTES=$(1) -DCMAKE_C_FLAGS='-O1 -mfma' -DCMAKE_C_COMPILER_LAUNCHER= \
+	-DPINARENA_VECTOR_BYTES=$(1) -DCMAKE_C_FLAGS='-Og -mfma' -DCMAKE_C_COMPILER_LAUNCHER= \
 	-DPINARENA_WERROR=$(PINARENA_WERROR) && cmake --build build/fma$(1) --target launch_server && \
 	$(PY) tests/install/same_bits.py $(1) build/fma$(1)/kernels/launch_server
 # `make test` checks the widths that this CPU has, and these are the others.
