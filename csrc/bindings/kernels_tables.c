@@ -1,5 +1,4 @@
 /* Exports the tables of the C headers, so that Python declares none of them a second time. */
-#include "shared/sums.h"
 #include "kernels_binding.h"
 #include "signatures.h"
 #include "shared/sums.h"

@@ -7,7 +7,7 @@
 #ifndef PK_COMMON_CUH
 #define PK_COMMON_CUH
 
-#include "element.h"
+#include "floats.h"
 #include "index_math.h"
 #include "modes.h"
 #include "sums.h"

@@ -7,7 +7,6 @@
 #define PK_GEMM_CUH
 
 #include "common.cuh"
-#include "floats.h"
 
 /* Leaves registers for two blocks on a multiprocessor, so that one works while the other is at a
  * barrier. In float64 a block needs them all. */

@@ -19,8 +19,8 @@ DEVICE void cumulate(T *out, const View<T> &x, const View<T> &weights, Index kin
     }
 }
 
-KERNEL cumulate_kernel(const Status *status, element *out, BY_VALUE View<element> x,
-                       BY_VALUE View<element> weights, Index kind, Index reverse) {
+KERNEL cumulate_kernel(const Status *status, real *out, BY_VALUE View<real> x,
+                       BY_VALUE View<real> weights, Index kind, Index reverse) {
     if (status->fault) return;
     cumulate<double>(out, x, weights, kind, reverse);
 }

@@ -19,6 +19,7 @@ from arena._shim import Heap
 from arena.diagnostics.usage import Groups, Usage
 from graph import verify
 from graph.compile import plan, profile
+from graph.optim.state import StateByParameter
 from graph.report import GraphReport
 
 LISTING = Path(__file__).with_name("public_api.txt")
@@ -53,8 +54,8 @@ INTERNAL = {
     graph.Step: "reached_inputs",
     graph.nn.Buffer: "optional",
     graph.optim.Optimizer: (
-        "check_compilable clips fingerprint kernel moments options_restorer progress revision "
-        "set_options updates watched"
+        "check_compilable clips fingerprint kernel moments options_restorer progress "
+        "reset_state revision set_options state_of updates watched"
     ),
     graph.optim.SGD: "kernel",
     graph.optim.Adam: "kernel",
@@ -64,6 +65,8 @@ INTERNAL = {
     verify.Sample: "map",
     verify.StressEngine: " ".join(vars(verify.StressEngine)),
 }
+# Their members count as those of the public class.
+PRIVATE_BASES = {arena.Arena: Heap, graph.optim.Optimizer: StateByParameter}
 
 
 def exports(module):
@@ -98,7 +101,7 @@ def written(name, item):
 
 def members(cls):
     """A class's own, but for fields that its constructor already shows."""
-    own = {*vars(cls), *inspect.get_annotations(cls), *(vars(Heap) if cls is arena.Arena else ())}
+    own = {*vars(cls), *inspect.get_annotations(cls), *vars(PRIVATE_BASES.get(cls, object))}
     shown = {p.name for p in parameters_of(cls) if p.name in inspect.get_annotations(cls)}
     return sorted(n for n in own - shown - {*INTERNAL.get(cls, "").split()} if n[0] != "_")
 

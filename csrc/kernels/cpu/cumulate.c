@@ -47,7 +47,7 @@ static pk_status cumulate(const pk_cumulate_args *args, range_task *lines) {
     return PK_OK;
 }
 
-CUMULATE_LINES(float_lines, element, double)
+CUMULATE_LINES(float_lines, real, double)
 
 static pk_status cumulate_floats(const pk_cumulate_args *args) {
     return cumulate(args, float_lines);

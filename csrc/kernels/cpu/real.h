@@ -3,7 +3,7 @@
 #define PK_REAL_H
 
 #include "kernel_args.h"
-#include "shared/element.h"
+#include "shared/floats.h"
 #include "shared/index_math.h"
 
 /* Guards code that does not depend on the float type, such as the int64 kernels, so that only one

@@ -114,15 +114,6 @@ VEC_INLINE void vec_store_n(real *to, vec v, int lanes) {
         vec_store_part(to, v, lanes);
 }
 
-/* The vector forms of pk_load and pk_store, for the first `lanes` lanes. */
-VEC_INLINE vec vec_load_elements(const element *from, int lanes) {
-    return vec_load_n(from, lanes);
-}
-
-VEC_INLINE void vec_store_elements(element *to, vec v, int lanes) {
-    vec_store_n(to, v, lanes);
-}
-
 /* a * b + c. Like pk_fma, it rounds once if the build has the instruction, and else twice. */
 VEC_INLINE vec vec_fma(vec a, vec b, vec c) {
 #if VEC_AVX512
