@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 from support import launch
-from support.kernel_cases import FAMILIES, cases
 from support.narrow import assert_every_mix_rounds_once
 from support.on_device import launch_on_gpu
+
+from graph.verify.bits.kernel_cases import FAMILIES, cases
 
 
 @pytest.mark.slow

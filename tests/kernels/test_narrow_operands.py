@@ -6,12 +6,13 @@ from itertools import product
 import numpy as np
 import pytest
 from support import launch
-from support.kernel_cases import FAMILIES, Case, Maker, cases
 from support.narrow import assert_every_mix_rounds_once, assert_rounds_once, may_be_narrow
 
 from graph.engines.dtypes import BFLOAT16, FLOAT32, INT64
 from graph.engines.kernels import KERNELS
 from graph.engines.program import Program, single
+from graph.verify.bits.kernel_cases import FAMILIES, cases
+from graph.verify.bits.operands import Case, Maker
 
 pytestmark = pytest.mark.usefixtures("isa")
 

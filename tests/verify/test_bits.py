@@ -1,5 +1,6 @@
 """python -m graph.verify bits. `make test-bits` holds other builds and CUDA to the same hashes."""
 
+import dataclasses
 import re
 
 import numpy as np
@@ -10,7 +11,7 @@ from graph.engines import _kernels, default_engine
 from graph.engines.base import Engine
 from graph.engines.dtypes import BFLOAT16
 from graph.engines.kernels import KERNELS
-from graph.engines.native import HAS_FMA
+from graph.engines.native import HAS_FMA, NativeEngine
 from graph.verify.__main__ import main
 from graph.verify.bits import hashes
 from graph.verify.bits.command import check_bits
@@ -51,7 +52,6 @@ class SumsBackward(Engine):
 
 
 @needs_fma
-@pytest.mark.slow
 def test_another_order_of_one_sum_is_named_with_the_runs_that_it_changes(capsys):
     assert not check_bits(SumsBackward)
     named = re.findall(r"^DIFFERS  (.*) in (float\d+):", capsys.readouterr().out, re.MULTILINE)
@@ -60,6 +60,28 @@ def test_another_order_of_one_sum_is_named_with_the_runs_that_it_changes(capsys)
         for name in ("GPT training", "LSTM training", "embedding_grad")
         for dtype in ("float32", "float64")
     ]
+
+
+@needs_fma
+def test_a_kernel_for_the_cpu_only_is_not_asked_of_other_engines(monkeypatch, capsys):
+    class WithoutHadamard(NativeEngine):
+        def supports(self, kernel, dtype):
+            return kernel != "hadamard"
+
+    monkeypatch.setitem(
+        KERNELS, "hadamard", dataclasses.replace(KERNELS["hadamard"], cpu_only=True)
+    )
+    assert check_bits(WithoutHadamard)
+    assert f"of {len(hashes.read_golden()) - 2} golden" in capsys.readouterr().out
+
+
+def test_an_engine_that_cannot_start_fails_and_says_why(capsys):
+    class Absent(NativeEngine):
+        def __init__(self, arena):
+            raise RuntimeError("no device")
+
+    assert not check_bits(Absent)
+    assert "did not start, so nothing was compared.\nno device" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, BFLOAT16])

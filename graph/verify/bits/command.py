@@ -6,6 +6,7 @@ import sys
 
 from arena import Arena
 from graph.engines.base import Engine
+from graph.engines.errors import GraphError
 from graph.verify.bits import hashes
 from graph.verify.engine_under_test import EngineChoice, engine_class
 
@@ -28,14 +29,18 @@ def why_excluded(engine: Engine) -> str | None:
 def check_bits(engine: EngineChoice = "native") -> bool:
     """Checks that this machine gives the same bits as every other."""
     kind = engine_class(engine)
-    candidate = kind(Arena(device=kind.device))
+    try:
+        candidate = kind(Arena(device=kind.device))
+    except (ImportError, RuntimeError, GraphError) as error:
+        print(f"{kind.name}: the engine did not start, so nothing was compared.\n{error}")
+        return False
     facts = candidate.provenance()
     where = ", ".join(str(facts[key]) for key in ("engine", "device", "isa") if facts.get(key))
     if reason := why_excluded(candidate):
         print(f"{where}: outside the promise of the same bits, so nothing was compared.\n{reason}")
         return False
     golden, got = hashes.read_golden(), hashes.compute(candidate)
-    cases = sorted(golden.keys() | got.keys())
+    cases = sorted(key for key in golden | got if not hashes.lacks(candidate, key[0]))
     different = [key for key in cases if got.get(key) != golden.get(key)]
     for key in different:
         print(f"DIFFERS  {key[0]} in {key[1]}: expected {golden.get(key)}, got {got.get(key)}")

@@ -32,6 +32,14 @@ def read_golden() -> Hashes:
     return {(name, dtype): it for name, row in rows.items() for dtype, it in row.items()}
 
 
+def lacks(engine: Engine, name: str) -> bool:
+    """Whether this is a kernel that only the native engine must have, and `engine` has not."""
+    kernel = KERNELS.get(name)
+    if kernel is None or not kernel.cpu_only:
+        return False
+    return not any(engine.supports(name, dtype) for dtype in kernel.dtypes)
+
+
 def write_golden(hashes: Hashes) -> None:
     rows: dict[str, dict[str, str]] = defaultdict(dict)
     for (name, dtype), digest in sorted(hashes.items()):
@@ -78,6 +86,8 @@ def kernel_results(engine: Engine) -> Results:
 def _launch(first: Case, engine: Engine, narrowed: set[int]) -> Results:
     mirror = Mirror(engine, narrowed)
     for case in first.chain():
+        if lacks(engine, case.kernel):
+            return
         operands = case.outs, case.ins, case.params
         dtype = BFLOAT16 if narrowed else KERNELS[case.kernel].check(*operands)
         key = f"{case.kernel} {case.formula or ''}".strip(), dtype.name
