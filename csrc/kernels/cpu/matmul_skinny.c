@@ -10,6 +10,15 @@ VEC_INLINE void add_term(vec *sums, int rows, matrix a, int64_t k, vec column) {
     }
 }
 
+/* Not inlined: a copy for each shape of tile would be most of the time that a build takes. */
+__attribute__((noinline)) static void load_edge(vec *columns, pk_floats from, int64_t stride,
+                                                int width, int steps) {
+    if (pk_is_narrow(from))
+        load_edge_columns(columns, (pk_floats){from.data, PK_BF16}, stride, width, steps);
+    else
+        load_edge_columns(columns, reals_at(from.data), stride, width, steps);
+}
+
 /* Adds the addends to the sums of `width` columns, and stores them. */
 VEC_INLINE void store_sums(const gemm_block *p, int row, int64_t col, int width, vec sums) {
     NOT_UNROLLED for (int n = 0; n < p->n_addends; n++) {
@@ -56,8 +65,7 @@ VEC_INLINE void skinny_microkernel(const gemm_block *p, pk_floats b, int64_t str
         const int steps = (int)imin(LANES, p->depth - k);
         UNROLLED for (int g = 0; g < groups; g++) {
             vec columns[LANES];
-            load_edge_columns(columns, pk_floats_from(w, g * group_stride + k), stride, width,
-                              steps);
+            load_edge(columns, pk_floats_from(w, g * group_stride + k), stride, width, steps);
             NOT_UNROLLED for (int q = 0; q < steps; q++)
                 add_term(sums[g], rows, a, k + q, columns[q]);
         }
