@@ -173,7 +173,9 @@ class GPT2(nn.Module):
         """GPT-2's logits reach -100, where bfloat16 has steps of 0.5. So they are float32,
         which a product is if either factor is. The table is still read where it lies."""
         table = self.wte.weight
-        return ops.linear(hidden.astype("float32") if table.dtype == "bfloat16" else hidden, table)
+        return ops.linear(
+            hidden.astype("float32") if table.dtype.name == "bfloat16" else hidden, table
+        )
 
     def forward(self, ids: Value) -> Value:
         """ids (batch, time) -> logits (batch, time, vocabulary)"""

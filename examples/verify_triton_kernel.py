@@ -18,6 +18,7 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
+from ml_dtypes import bfloat16
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 if DEVICE == "cpu":
@@ -82,8 +83,8 @@ def on_device(array: np.ndarray) -> torch.Tensor:
 
 def gate(kernel: Callable[..., torch.Tensor]) -> verify.ForwardInvarianceReport:
     rng = np.random.default_rng(0)
-    samples = [rng.normal(size=(n, DEPTH)).astype("bfloat16") for n in (5, 1, 3)]
-    weight = rng.normal(size=(DEPTH, WIDTH)).astype("bfloat16")
+    samples = [rng.normal(size=(n, DEPTH)).astype(bfloat16) for n in (5, 1, 3)]
+    weight = rng.normal(size=(DEPTH, WIDTH)).astype(bfloat16)
 
     def function(batch: verify.Batch) -> torch.Tensor:
         x = on_device(batch["x"])

@@ -2,6 +2,7 @@
 
 import os
 
+import ml_dtypes  # noqa: F401  (so that NumPy knows the name "bfloat16")
 import pytest
 
 from graph.engines import _kernels

@@ -11,6 +11,7 @@ from steps.workers import Trial
 from tables import print_table
 
 from dtypes.sides import BASELINE, OURS, sides, started
+from graph.engines.dtypes import named
 
 TARGET_TIME, TARGET_MEMORY = 1.1, 0.7
 # A loss in bfloat16 is rounded by up to 2**-8 of itself, and PyTorch's updates are rounded too.
@@ -21,7 +22,7 @@ class TypedTrial(Trial):
     def __init__(self, workload: str, side: str, folder: None) -> None:
         framework, dtype = side.split()
         super().__init__(workload, framework, None)
-        self.weights = {name: array.astype(dtype) for name, array in self.weights.items()}
+        self.weights = {name: array.astype(named(dtype)) for name, array in self.weights.items()}
 
 
 def run(args: argparse.Namespace) -> None:

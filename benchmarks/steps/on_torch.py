@@ -75,7 +75,7 @@ LAYERS = SimpleNamespace(
 
 def put(array: np.ndarray) -> Any:
     """Images and their kernels have the channels last, which is faster."""
-    if array.dtype == "bfloat16":
+    if array.dtype.name == "bfloat16":
         return put(array.view(np.int16)).view(torch.bfloat16)
     tensor = torch.from_numpy(array)
     return tensor.contiguous(memory_format=torch.channels_last) if array.ndim == 4 else tensor

@@ -30,7 +30,8 @@ int set_tensor_type(PyObject *type);
 int read_tensor(PyObject *tensor, pk_tensor *to);
 int read_pointer(PyObject *buffer, void **to);
 
-/* NumPy's dtype for an id of the dtype table, as a borrowed reference. */
+/* NumPy's dtype for an id of the dtype table, as a borrowed reference. For bfloat16 it may be
+ * NULL, with an exception. */
 PyArray_Descr *numpy_dtype(int dtype);
 
 /* Reads an index into ISAS, or None for the process's default. */

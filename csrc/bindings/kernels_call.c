@@ -9,19 +9,21 @@ static PyObject *field_names[FIELD_COUNT], *field_slots[FIELD_COUNT], *tensor_ty
 static PyArray_Descr *numpy_dtypes[PK_DTYPE_COUNT];
 
 PyArray_Descr *numpy_dtype(int dtype) {
+    if (numpy_dtypes[dtype]) return numpy_dtypes[dtype];
+    if (dtype == PK_BF16) { /* NumPy has it from ml_dtypes, which is slow to import */
+        PyObject *module = PyImport_ImportModule("ml_dtypes");
+        if (!module) return NULL;
+        Py_DECREF(module);
+    }
+    PyObject *name = PyUnicode_FromString(pk_dtypes[dtype].name);
+    if (name) PyArray_DescrConverter(name, &numpy_dtypes[dtype]);
+    Py_XDECREF(name);
     return numpy_dtypes[dtype];
 }
 
 int binding_init(void) {
-    PyObject *ml_dtypes = PyImport_ImportModule("ml_dtypes"); /* it gives NumPy bfloat16 */
-    if (!ml_dtypes) return -1;
-    Py_DECREF(ml_dtypes);
-    for (int dtype = 0; dtype < PK_DTYPE_COUNT; dtype++) {
-        PyObject *name = PyUnicode_FromString(pk_dtypes[dtype].name);
-        bool found = name && PyArray_DescrConverter(name, &numpy_dtypes[dtype]);
-        Py_XDECREF(name);
-        if (!found) return -1;
-    }
+    for (int dtype = 0; dtype < PK_DTYPE_COUNT; dtype++)
+        if (dtype != PK_BF16 && !numpy_dtype(dtype)) return -1;
     static const char *const names[FIELD_COUNT] = {"buffer", "offset", "shape", "strides", "dtype"};
     for (field it = 0; it < FIELD_COUNT; it++)
         if (!(field_names[it] = PyUnicode_InternFromString(names[it]))) return -1;
@@ -67,8 +69,10 @@ static int find_dtype(PyObject *dtype) {
     for (int id = 0; id < PK_DTYPE_COUNT; id++)
         if (dtype == (PyObject *)numpy_dtypes[id]) return id;
     /* An equal dtype may be another object, as it is after unpickling. */
-    for (int id = 0; PyArray_DescrCheck(dtype) && id < PK_DTYPE_COUNT; id++)
+    for (int id = 0; PyArray_DescrCheck(dtype) && id < PK_DTYPE_COUNT; id++) {
+        if (!numpy_dtype(id)) return -1;
         if (PyArray_EquivTypes((PyArray_Descr *)dtype, numpy_dtypes[id])) return id;
+    }
     PyErr_Format(PyExc_TypeError, "%S is not in the dtype table", dtype);
     return -1;
 }

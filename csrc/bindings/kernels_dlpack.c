@@ -30,7 +30,8 @@ static int numpy_type_of(const dlpack_tensor *t) {
     };
     if (t->lanes != 1) return NPY_NOTYPE;
     if (t->code == DLPACK_BOOL && t->bits == 8) return NPY_BOOL;
-    if (t->code == DLPACK_BFLOAT && t->bits == 16) return numpy_dtype(PK_BF16)->type_num;
+    if (t->code == DLPACK_BFLOAT && t->bits == 16)
+        return numpy_dtype(PK_BF16) ? numpy_dtype(PK_BF16)->type_num : NPY_NOTYPE;
     for (int width = 0; t->code <= DLPACK_FLOAT && width < 4; width++)
         if (t->bits == 8 << width) return types[t->code][width];
     return NPY_NOTYPE;
@@ -40,6 +41,7 @@ static PyObject *view_with(dlpack_reader read, PyObject *tensor) {
     dlpack_tensor t;
     if (read(tensor, &t) < 0) return NULL;
     const int type = numpy_type_of(&t);
+    if (type == NPY_NOTYPE && PyErr_Occurred()) return NULL;
     if (t.device_type != DLPACK_CPU || type == NPY_NOTYPE || t.rank > NPY_MAXDIMS)
         return PyErr_Format(PyExc_TypeError, "NumPy cannot view a tensor of this device or dtype");
     npy_intp shape[NPY_MAXDIMS], strides[NPY_MAXDIMS];

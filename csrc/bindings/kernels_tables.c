@@ -83,7 +83,7 @@ static PyObject *make_mode(const void *Py_UNUSED(table), int index) {
 
 static PyObject *make_dtype(const void *Py_UNUSED(table), int id) {
     const pk_dtype_info *it = &pk_dtypes[id];
-    return Py_BuildValue("OnOOi", numpy_dtype(id), (Py_ssize_t)it->size, truth(it->is_float),
+    return Py_BuildValue("snOOi", it->name, (Py_ssize_t)it->size, truth(it->is_float),
                          numpy_dtype(it->compute), it->rank);
 }
 

@@ -10,7 +10,7 @@ import numpy as np
 from arena import POISON, devices
 from graph.core.saver import Saver
 from graph.engines.base import Engine
-from graph.engines.dtypes import BFLOAT16, is_float, is_narrow
+from graph.engines.dtypes import is_float, is_narrow
 from graph.engines.errors import GraphError
 from graph.engines.tensor import Tensor
 
@@ -39,7 +39,8 @@ def locate(mask: np.ndarray) -> str:
 def _poison_bits() -> dict[int, list[Any]]:
     """By item size, poison as it is and after casts between the float types."""
     words = np.full(2, POISON, np.uint32)
-    forms = [words.view(dtype) for dtype in ("f4", "f8", "f2", BFLOAT16)]
+    forms = [words.view(dtype) for dtype in ("f4", "f8", "f2")]
+    forms.append((words & 0xFFFF0000).view("f4"))  # as bfloat16, widened
     forms.append(forms[1].astype(np.float32))
     wide = {size: [f.astype(f"f{size}").view(f"u{size}")[0] for f in forms] for size in (4, 8)}
     return wide | {2: [words.view("u2")[0]]}

@@ -16,11 +16,11 @@ from graph.core.custom import CustomOp
 from graph.core.node import Node
 from graph.core.saver import Saver, block_behind
 from graph.engines.base import Engine
-from graph.engines.dtypes import BFLOAT16
+from graph.engines.dtypes import FLOAT32, bfloat16
 from graph.engines.errors import GraphError
 from graph.engines.tensor import Spec, Tensor
 
-_POISON = np.array([POISON], np.uint32).view(BFLOAT16)[:1]  # its two halves are alike
+_POISON = np.array([POISON], np.uint32)  # its two halves are alike
 _QUOTED = 3
 
 
@@ -78,7 +78,9 @@ class CheckedOp(CustomOp):
         """A pinned one still waits for a backward, in another graph that shares the node."""
         expired = [block for block in self._quarantined if block.alive and not block.pins]
         for block in expired:
-            engine.memory.write(Tensor(block, 0, (block.nbytes // 2,), (1,), BFLOAT16), _POISON)
+            dtype = bfloat16() if block.nbytes % 4 else FLOAT32
+            whole = Tensor(block, 0, (block.nbytes // dtype.itemsize,), (1,), dtype)
+            engine.memory.write(whole, _POISON.view(dtype)[:1])
         return expired
 
     def _check_kept(

@@ -207,8 +207,9 @@ class _ProgramBuilder:
 
     def as_stored(self, t: Tensor, register: _Register) -> _Register:
         """A register with the value that `t` would hold if this one were stored there."""
-        if (formula := limits.ROUNDINGS.get(t.dtype)) is None:
+        if not is_narrow(t.dtype):
             return register
+        formula = limits.ROUNDINGS[t.dtype.name]
         if (formula, [register]) not in self._steps:
             self._steps.append((formula, [register]))
         return _STEPS, self._steps.index((formula, [register]))

@@ -12,7 +12,7 @@ from graph.core.leaves import Placeholder
 from graph.core.schedule import Schedule
 from graph.engines.arrays import check_cast, has_own_dtype, held_as
 from graph.engines.base import Engine
-from graph.engines.dtypes import BFLOAT16, FLOAT32, FLOAT64, is_float, is_narrow, promote
+from graph.engines.dtypes import FLOAT32, FLOAT64, is_float, is_narrow, promote, widened
 from graph.engines.errors import GraphError
 from graph.engines.instructions import call_signature
 from graph.engines.tensor import Spec
@@ -53,7 +53,7 @@ class Feeds:
         floats = [p for p in schedule.parameters.values() if is_float(p.dtype)]
         # State such as a running total is often wider than the model.
         dtypes = {p.dtype for p in [p for p in floats if p not in schedule.updates] or floats}
-        self._mixes_narrow = dtypes == {BFLOAT16, FLOAT32}
+        self._mixes_narrow = len(dtypes) > 1 and {*map(widened, dtypes)} == {FLOAT32}
         self._model_dtype = promote(*dtypes) if len(dtypes) == 1 or self._mixes_narrow else None
         self.known: dict[bytes | None, tuple[Order, Shapes]] = {}
         """By signature, the calls whose arrays are accepted whatever values they hold."""

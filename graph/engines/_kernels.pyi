@@ -6,7 +6,7 @@ import numpy as np
 KERNELS: tuple[str, ...]
 SIGNATURES: tuple[dict[str, Any], ...]
 MODES: tuple[tuple[str, tuple[str, ...]], ...]
-DTYPES: tuple[tuple[np.dtype, int, bool, np.dtype, int], ...]
+DTYPES: tuple[tuple[str, int, bool, np.dtype, int], ...]
 CUDA_CONSTANTS: tuple[tuple[str, int], ...]
 FORMULAS: tuple[str, ...]
 FORMULA_ARITIES: tuple[int, ...]

@@ -11,14 +11,15 @@ import numpy as np
 
 from arena import devices
 from graph.engines.dtypes import (
-    BFLOAT16,
     BOOL,
     FLOAT32,
     FLOAT64,
     INT64,
+    bfloat16,
     is_float,
     is_narrow,
     kind_of,
+    named,
 )
 from graph.engines.errors import GraphError
 from graph.engines.tensor import MAX_ELEMENTS, MAX_RANK, Shape
@@ -66,7 +67,7 @@ def _values_of_tensor(torch: Any, t: Any) -> np.ndarray:
     t = t.detach()
     t = t.dequantize() if t.is_quantized else t.to_dense()
     if t.dtype == torch.bfloat16:
-        return t.resolve_neg().view(torch.int16).numpy(force=True).view(BFLOAT16)
+        return t.resolve_neg().view(torch.int16).numpy(force=True).view(bfloat16())
     if t.is_floating_point() and t.element_size() < 4:
         t = t.float()
     return t.numpy(force=True)  # which applies the negative and conjugate bits
@@ -102,7 +103,7 @@ def as_dtype(given: Any, what: str) -> np.dtype:
     """It takes whatever NumPy does, and PyTorch's dtypes."""
     of_torch = type(given).__module__ == "torch"
     try:
-        return np.dtype(str(given).removeprefix("torch.") if of_torch else given)
+        return named(str(given).removeprefix("torch.") if of_torch else given)
     except (TypeError, ValueError, SyntaxError) as error:
         raise GraphError(f"{what}: {given!r} is not a dtype") from error
 

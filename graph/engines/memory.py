@@ -11,7 +11,7 @@ import numpy as np
 from arena import Arena
 from arena.devices import device_of
 from graph.engines.arrays import as_array, check_array, held_as
-from graph.engines.dtypes import BOOL, DTYPES, INT64
+from graph.engines.dtypes import BOOL, DTYPES, INT64, is_narrow
 from graph.engines.errors import GraphError
 from graph.engines.program import single
 from graph.engines.tensor import Owned, Shape, Tensor, row_major
@@ -89,7 +89,8 @@ class Memory:
     def _borrow(self, array: Any) -> Tensor:
         """A tensor over an array of the device's, or over a copy that kernels can read."""
         size = array.dtype.itemsize
-        if array.dtype not in DTYPES or any(stride % size for stride in array.strides):
+        is_held = array.dtype in DTYPES or is_narrow(array.dtype)
+        if not is_held or any(stride % size for stride in array.strides):
             with self.device.activate():
                 array = array.astype(held_as(array.dtype), order="C")
         strides = tuple([stride // array.dtype.itemsize for stride in array.strides])

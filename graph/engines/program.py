@@ -12,7 +12,7 @@ from functools import lru_cache
 import numpy as np
 
 from graph.engines import _kernels
-from graph.engines.dtypes import BFLOAT16, DTYPE_TABLE, INT64, widened
+from graph.engines.dtypes import DTYPE_TABLE, INT64, widened
 
 MAX_INPUTS, MAX_CONSTANTS = _kernels.MAX_INPUTS, _kernels.MAX_CONSTANTS
 MAX_STEPS, MAX_OUTPUTS, MAX_ARITY = _kernels.MAX_STEPS, _kernels.MAX_OUTPUTS, _kernels.MAX_ARITY
@@ -23,8 +23,8 @@ _TRUTH_VALUED = frozenset(
     {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
     | {"logical_and", "logical_or", "logical_xor", "logical_not"}
 )
-ROUNDINGS = {BFLOAT16: "round_to_bfloat16"}
-"""For each narrow dtype, the formula that rounds a register as a store in that dtype would."""
+ROUNDINGS = {"bfloat16": "round_to_bfloat16"}
+"""By a narrow dtype's name, the formula that rounds a register as a store in it would."""
 
 ProgramStep = tuple[str, tuple[int, ...]]  # a formula, and the registers that it reads
 

@@ -13,7 +13,7 @@ from graph.core.parameter import Parameter
 from graph.core.state import State
 from graph.core.transaction import Access, begin_commit, run_to_the_end, transaction
 from graph.engines.arrays import as_dtype
-from graph.engines.dtypes import BFLOAT16, FLOAT32, FLOAT64, FLOAT_DTYPES, is_float
+from graph.engines.dtypes import FLOAT32, FLOAT64, FLOAT_NAMES, bfloat16, is_float
 from graph.engines.errors import GraphError
 
 
@@ -33,7 +33,7 @@ def to(self: _Self, dtype: Any) -> _Self:
     """Converts the float parameters, gradients and buffers here and below. Graphs, steps and
     optimizers that were made with the old dtype refuse to run, so make new ones."""
     what = f"{type(self).__name__}.to"
-    if dtype is None or (dtype := as_dtype(dtype, what)) not in FLOAT_DTYPES:
+    if dtype is None or (dtype := as_dtype(dtype, what)).name not in FLOAT_NAMES:
         raise GraphError(f"{what} takes bfloat16, float32 or float64, not {dtype}")
     begin_commit()
     run_to_the_end([partial(_convert, p, dtype) for p in _floats(self) if p.dtype != dtype])
@@ -41,7 +41,7 @@ def to(self: _Self, dtype: Any) -> _Self:
 
 
 def to_bfloat16(self: _Self) -> _Self:
-    return to(self, BFLOAT16)
+    return to(self, bfloat16())
 
 
 def to_float32(self: _Self) -> _Self:

@@ -15,7 +15,7 @@ from graph.core.leaves import apply
 from graph.core.op import Op, float_type
 from graph.core.registry import Sample, register
 from graph.core.value import Value
-from graph.engines.dtypes import FLOAT_DTYPES, widened
+from graph.engines.dtypes import FLOAT32, FLOAT64, widened
 from graph.engines.errors import GraphError
 from graph.engines.program import single
 from graph.engines.tensor import Spec, Tensor
@@ -25,7 +25,7 @@ from graph.ops.view import swapaxes
 __all__ = ["linear", "matmul"]
 
 _LANES = 8  # of float32, with AVX2
-_ADD_BIAS = {dtype: (single("add", dtype, (None, None)),) for dtype in FLOAT_DTYPES}
+_ADD_BIAS = {dtype: (single("add", dtype, (None, None)),) for dtype in (FLOAT32, FLOAT64)}
 
 
 def _folded(ctx: Context, x: Tensor) -> Tensor:
@@ -46,7 +46,7 @@ def _product(
     if bias is None:
         ctx.launch("matmul", (out,), (a, b), (None,))
     else:
-        ctx.launch("matmul", (out,), (a, b, bias), _ADD_BIAS[dtype])
+        ctx.launch("matmul", (out,), (a, b, bias), _ADD_BIAS[widened(dtype)])
     return out
 
 

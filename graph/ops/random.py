@@ -10,7 +10,6 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from graph.core.context import Context
@@ -92,7 +91,7 @@ class Uniform(_Noise):
     def standard(self, count: int, dtype: np.dtype) -> Value:
         fractions = _fractions(count, widened(dtype))
         if is_narrow(dtype):  # the largest would round to 1
-            return minimum(fractions, 1 - float(ml_dtypes.finfo(dtype).epsneg))
+            return minimum(fractions, float(np.nextafter(dtype.type(1), dtype.type(0))))
         return fractions
 
 

@@ -139,7 +139,7 @@ class _Tracing:
     def _current(self, master: Tensor, weights: Tensor) -> Tensor:
         """The master where it still rounds to the weights, and the weights elsewhere."""
         ctx = self._ctx
-        rounded = ctx.map(ROUNDINGS[weights.dtype], ctx.empty(*master.spec), master)
+        rounded = ctx.map(ROUNDINGS[weights.dtype.name], ctx.empty(*master.spec), master)
         is_current = ctx.map("equal", ctx.empty(*master.spec), rounded, weights)
         return ctx.map("where", ctx.empty(*master.spec), is_current, master, weights)
 

@@ -21,13 +21,12 @@ from graph.engines.errors import BadIndexError, GraphError
 from graph.engines.tensor import row_major
 from graph.torch.backend_options import Options, Untraceable
 from graph.torch.backend_results import Results
-from graph.torch.dtypes import HELD_AS, NARROW_INTEGERS, objection
+from graph.torch.dtypes import NARROW_INTEGERS, held_as, objection
 from graph.torch.errors import Refused
 from graph.torch.lowering import Lowering
 from graph.torch.symbols import Numbers
 from graph.torch.tracing import Trace
 
-_IN_PYTORCH = {ours: theirs for theirs, ours in HELD_AS.items() if theirs not in NARROW_INTEGERS}
 with torch.inference_mode(False):
     _PLAIN_KEYS = torch._C._dispatch_keys(_empty_strided_cpu((), (), torch.float32))
 _address = torch._C.TensorBase.data_ptr
@@ -51,7 +50,7 @@ class Compiled:
         given = [*tensors, *self._extras]
         self._converted = [at for at, t in enumerate(given) if _held(t) is not t]
         given = [*map(_held, given)]
-        leaves = [Input(f"input {at}", HELD_AS[t.dtype]) for at, t in enumerate(given)]
+        leaves = [Input(f"input {at}", held_as(t.dtype)) for at, t in enumerate(given)]
         lowering = Lowering()
         try:
             values = lowering.lower(program, leaves, floats)
@@ -63,7 +62,7 @@ class Compiled:
 
         outputs, self.written = program.outputs, trace.written
         strides = [*results.strides, *[row_major(it.shape) for it in outputs[trace.returned :]]]
-        layouts = [Layout(it.shape, s, HELD_AS[it.dtype]) for it, s in zip(outputs, strides)]
+        layouts = [Layout(it.shape, s, held_as(it.dtype)) for it, s in zip(outputs, strides)]
         tracked = [at < self._count and results.tracked[at] for at in self.written]
         self._tracked = tracked
         flows = [it.requires_grad for it in outputs[: trace.returned]] + tracked
@@ -250,11 +249,11 @@ def _readable(t: torch.Tensor) -> torch.Tensor:
 
 
 def _layout_of(t: torch.Tensor) -> Layout:
-    return Layout(tuple(t.shape), t.stride(), HELD_AS[t.dtype])
+    return Layout(tuple(t.shape), t.stride(), held_as(t.dtype))
 
 
 def _allocation(layout: Layout) -> tuple[Any, ...]:
-    return layout.shape, layout.strides, _IN_PYTORCH[layout.dtype]
+    return layout.shape, layout.strides, getattr(torch, layout.dtype.name)
 
 
 def _laid_out(t: torch.Tensor, layout: Layout) -> torch.Tensor:

@@ -8,13 +8,12 @@ import numpy as np
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
-from graph.engines.dtypes import BFLOAT16, BOOL, FLOAT32, FLOAT64, INT64
+from graph.engines.dtypes import BOOL, FLOAT32, FLOAT64, INT64, bfloat16
 
 NARROW_INTEGERS = (torch.int8, torch.uint8, torch.int16, torch.uint16, torch.int32, torch.uint32)
 MASKS = (torch.bool, torch.uint8)
 """As an index, a tensor of these dtypes is a mask."""
-HELD_AS: dict[torch.dtype, np.dtype] = {
-    torch.bfloat16: BFLOAT16,
+_HELD_AS = {
     torch.float32: FLOAT32,
     torch.float64: FLOAT64,
     torch.int64: INT64,
@@ -22,6 +21,10 @@ HELD_AS: dict[torch.dtype, np.dtype] = {
     **dict.fromkeys(NARROW_INTEGERS, INT64),
 }
 _PLAIN = (torch.Tensor, torch.nn.Parameter, FakeTensor)
+
+
+def held_as(dtype: torch.dtype) -> np.dtype:
+    return bfloat16() if dtype == torch.bfloat16 else _HELD_AS[dtype]
 
 
 def computed_in(dtype: torch.dtype) -> torch.dtype:
@@ -46,7 +49,7 @@ def objection(t: torch.Tensor) -> str | None:
         return f"is sparse ({t.layout}), which is not supported: make it dense with .to_dense()"
     if t.is_complex():
         return "is complex, which is not supported: keep its real and imaginary parts apart"
-    if t.dtype not in HELD_AS:
+    if computed_in(t.dtype) not in _HELD_AS:
         way_out = ".float() or .bfloat16()" if t.is_floating_point() else ".long()"
         return f"is {t.dtype}, which is not supported: convert it, or its model, with {way_out}"
     if type(t) not in _PLAIN and type(t).__torch_dispatch__ != torch.Tensor.__torch_dispatch__:

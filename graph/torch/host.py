@@ -18,7 +18,7 @@ from graph.core.value import Value
 from graph.engines.base import Engine
 from graph.engines.errors import GraphError
 from graph.engines.tensor import Spec, Tensor
-from graph.torch.dtypes import HELD_AS
+from graph.torch.dtypes import held_as
 from graph.torch.memory import tensor_of, values_of
 from graph.torch.program import Var
 
@@ -147,7 +147,7 @@ def with_numbers(function: Callable[..., Any], items: Sequence[Any]) -> Callable
 
 
 def specs_of(variables: Sequence[Var]) -> list[Spec]:
-    return [Spec(it.shape, HELD_AS[it.dtype]) for it in variables]
+    return [Spec(it.shape, held_as(it.dtype)) for it in variables]
 
 
 def borrow(engine: Engine, t: Tensor) -> torch.Tensor:

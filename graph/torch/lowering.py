@@ -19,7 +19,7 @@ from graph.engines.tensor import Spec
 from graph.torch import rules  # noqa: F401  (they register themselves)
 from graph.torch.checks import Checks
 from graph.torch.decomposition import decompose, definition_of
-from graph.torch.dtypes import HELD_AS, NARROW_INTEGERS, wrapped
+from graph.torch.dtypes import NARROW_INTEGERS, held_as, wrapped
 from graph.torch.errors import Refused, Unsupported
 from graph.torch.fallback import run_in_pytorch
 from graph.torch.folding import fold_constants
@@ -210,7 +210,7 @@ class _Values(dict[Var, Operand]):
 
 
 def spec_of(var: Var) -> Spec:
-    return Spec(var.shape, HELD_AS[var.dtype])
+    return Spec(var.shape, held_as(var.dtype))
 
 
 def _check_nothing_is_dropped(call: Call, rule: Rule) -> None:

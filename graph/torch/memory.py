@@ -12,7 +12,7 @@ from graph.core.parameter import Parameter
 from graph.core.state import State
 from graph.core.value import Value
 from graph.engines import _kernels
-from graph.engines.dtypes import BFLOAT16
+from graph.engines.dtypes import is_narrow
 from graph.torch import snapshot
 from graph.torch.dtypes import NARROW_INTEGERS, objection
 
@@ -33,7 +33,7 @@ def values_of(t: torch.Tensor) -> np.ndarray:
 
 def tensor_of(array: np.ndarray) -> torch.Tensor:
     """`torch.from_numpy`, for bfloat16 too."""
-    if array.dtype == BFLOAT16:
+    if is_narrow(array.dtype):
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 

@@ -21,7 +21,7 @@ from graph.engines.base import Engine
 from graph.engines.dtypes import FLOAT64, INT64
 from graph.engines.native import NativeEngine
 from graph.engines.tensor import Spec, Tensor
-from graph.torch.dtypes import HELD_AS
+from graph.torch.dtypes import held_as
 from graph.torch.memory import values_of
 
 
@@ -77,7 +77,7 @@ def constant_of(x: Any) -> torch.Tensor | None:
 
 def cast(x: Any, dtype: torch.dtype | np.dtype) -> Operand:
     """A value or a Python number in a dtype of PyTorch's or of ours."""
-    held = HELD_AS[dtype] if isinstance(dtype, torch.dtype) else dtype
+    held = held_as(dtype) if isinstance(dtype, torch.dtype) else dtype
     if isinstance(x, int | float):
         return known(ops.full((), x, held))
     x = known(x)

@@ -19,7 +19,7 @@ from graph.core.value import Value
 from graph.engines.base import Engine
 from graph.engines.errors import BadIndexError
 from graph.executor import Graph
-from graph.torch.dtypes import HELD_AS, NARROW_INTEGERS
+from graph.torch.dtypes import NARROW_INTEGERS, held_as
 from graph.torch.effects import assigning, copying_out
 from graph.torch.errors import Refused
 from graph.torch.guards import Guarded
@@ -86,7 +86,7 @@ class Specialised:
         captured = dict(enumerate(guarded.borrowed, guarded.arguments))
         borrowed = {at: p for at, p in captured.items() if p is not None}
         inputs = {
-            at: Input(f"input {at}", HELD_AS[var.dtype], at in self._wanted.values())
+            at: Input(f"input {at}", held_as(var.dtype), at in self._wanted.values())
             for at, var in enumerate(program.inputs)
             if at not in borrowed
         }
@@ -99,7 +99,7 @@ class Specialised:
         for at, var in enumerate(program.outputs[:count]):
             if var.dtype in NARROW_INTEGERS:
                 self._narrow[at] = var.dtype
-            if guarded.trains and var.size * HELD_AS[var.dtype].itemsize >= _LARGE_BYTES:
+            if guarded.trains and var.size * held_as(var.dtype).itemsize >= _LARGE_BYTES:
                 outputs[0] = copying_out(outputs[0], outputs[at], self._large, at)
                 outputs[at] = ops.zeros(())
                 self._is_simple = False

@@ -12,7 +12,7 @@ import numpy as np
 from arena import Arena, parse_size
 from graph.builder import Builder
 from graph.engines.base import Engine
-from graph.engines.dtypes import FLOAT_DTYPES
+from graph.engines.dtypes import FLOAT_NAMES
 from graph.engines.errors import GraphError
 from graph.engines.launch import Operands
 from graph.engines.tensor import Tensor
@@ -23,7 +23,7 @@ from graph.verify.report import Report, Result, attempt, describe
 EngineChoice = str | type[Engine]
 ArenaChoice = Arena | int | str | None
 Check = tuple[str, Callable[[Result], object]]
-DTYPES = tuple(dtype.name for dtype in FLOAT_DTYPES)
+DTYPES = FLOAT_NAMES
 
 
 def engine_class(engine: EngineChoice) -> type[Engine]:

@@ -11,7 +11,7 @@ import numpy as np
 from arena import devices
 from graph.core.node import NoVjpError
 from graph.core.registry import Record
-from graph.engines.dtypes import FLOAT_DTYPES
+from graph.engines.dtypes import kind_of
 from graph.executor import Graph
 from graph.verify.diff import BITWISE, Diff, compare, merge
 from graph.verify.engine_under_test import ArenaChoice, Candidate, EngineChoice
@@ -133,7 +133,7 @@ def _copy_of(candidate: Candidate, g: Graph, given: dict[str, Any]) -> Function:
     inputs, floats = {}, np.dtype(candidate.dtype)
     arrays, shapes = g.feeds.bind(g.engine, (), given)
     for name, array, (_, dtype) in zip(g.feeds.names, arrays, shapes.specs):
-        inputs[name] = devices.to_host(array).astype(floats if dtype in FLOAT_DTYPES else dtype)
+        inputs[name] = devices.to_host(array).astype(floats if kind_of(dtype) == "f" else dtype)
     return Function(candidate.builder(), in_dtype(g, inputs, floats), inputs, g.training)
 
 

@@ -18,7 +18,7 @@ from graph.core.parameter import Parameter
 from graph.core.schedule import reachable
 from graph.core.value import Value
 from graph.engines.arrays import as_array
-from graph.engines.dtypes import BFLOAT16, is_float
+from graph.engines.dtypes import bfloat16, is_float
 
 TensorFunction = Callable[..., Sequence[Any]]
 
@@ -33,7 +33,7 @@ def as_tensor(array: Any) -> Any:
     import torch
 
     array = np.array(devices.to_host(array), order="K")
-    if array.dtype == BFLOAT16:
+    if array.dtype == bfloat16():
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 

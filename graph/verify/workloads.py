@@ -11,7 +11,7 @@ from graph import ops
 from graph.builder import Builder
 from graph.core.parameter import Parameter
 from graph.core.value import Value
-from graph.engines.dtypes import BFLOAT16
+from graph.engines.dtypes import bfloat16
 from graph.executor import Graph
 from graph.verify.callables import BatchFunction, graph_function
 from graph.verify.layouts import Batch
@@ -44,7 +44,7 @@ def _weights(dtype: str, trainable: bool = False) -> Callable[..., Parameter]:
     rng = np.random.default_rng(0)
 
     def weight(*shape: int, mean: float = 0.0) -> Parameter:
-        drawn = rng.normal(mean, shape[-1] ** -0.5, shape).astype(BFLOAT16)  # so exact in all
+        drawn = rng.normal(mean, shape[-1] ** -0.5, shape).astype(bfloat16())  # so exact in all
         return Parameter(drawn.astype(dtype), requires_grad=trainable)
 
     return weight

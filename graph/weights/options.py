@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from graph.core.parameter import Parameter
-from graph.engines.dtypes import kind_of
+from graph.engines.dtypes import DTYPE_NAMES, kind_of, named
 from graph.engines.errors import GraphError, warn_user
 from graph.optim.base import Optimizer
 from graph.optim.fused import Adam, AdamW
@@ -74,8 +74,8 @@ def _decoded(saved: Any) -> Any:
             return [*map(_decoded, items)]
         case {"dict": dict(fields)}:
             return {key: _decoded(it) for key, it in fields.items()}
-        case {"array": [str(dtype), [*shape], [*items]]} if dtype in np.sctypeDict:
-            if kind_of(np.dtype(dtype)) in "fiub":
+        case {"array": [str(dtype), [*shape], [*items]]} if dtype in (*np.sctypeDict, *DTYPE_NAMES):
+            if kind_of(named(dtype)) in "fiub":
                 return np.array(items, dtype).reshape(shape)
         case str() | bool() | float() | None:
             return saved

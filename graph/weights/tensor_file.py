@@ -18,16 +18,22 @@ import numpy as np
 import safetensors
 
 from graph.checksums import bytes_of, checksum
-from graph.engines.dtypes import BFLOAT16
+from graph.engines.dtypes import named
 from graph.engines.errors import GraphError
 from graph.engines.tensor import Shape, Spec
 
 CHECKSUMS = "pinarena/checksums"
 METADATA = "__metadata__"
-_FLOATS: dict[str, Any] = {"F16": "<f2", "BF16": BFLOAT16, "F32": "<f4", "F64": "<f8"}
+_FLOATS = {"F16": "<f2", "BF16": "bfloat16", "F32": "<f4", "F64": "<f8"}
 _INTEGERS = {f"{kind.upper()}{8 * n}": f"<{kind}{n}" for kind in "iu" for n in (1, 2, 4, 8)}
 _CODES = {**_FLOATS, **_INTEGERS, "BOOL": "?"}
-_STORED_AS = {np.dtype(code): name for name, code in _CODES.items()}
+_STORED_AS = {
+    "bfloat16": "BF16",
+    "float32": "F32",
+    "float64": "F64",
+    "int64": "I64",
+    "bool": "BOOL",
+}
 _EDITED = "the file is damaged or, if it was edited on purpose, must be saved without its metadata"
 
 
@@ -57,7 +63,7 @@ class Stored(NamedTuple):
 
     def array(self) -> np.ndarray:
         """A read-only view."""
-        return np.ndarray(self.shape, _CODES[self.dtype], self.data)
+        return np.ndarray(self.shape, named(_CODES[self.dtype]), self.data)
 
 
 def read_file(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:
@@ -135,7 +141,11 @@ def write_file(path: Path, tensors: Mapping[str, Source], metadata: dict[str, st
     for key in sorted(tensors, key=lambda key: -tensors[key].spec.dtype.itemsize):  # for alignment
         shape, dtype = tensors[key].spec
         start, end = end, end + prod(shape) * dtype.itemsize
-        header[key] = {"dtype": _STORED_AS[dtype], "shape": shape, "data_offsets": [start, end]}
+        header[key] = {
+            "dtype": _STORED_AS[dtype.name],
+            "shape": shape,
+            "data_offsets": [start, end],
+        }
     checksums = dict.fromkeys(header, _text(0)) | {METADATA: _of_metadata(metadata)}
 
     def encoded() -> bytes:

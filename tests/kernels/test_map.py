@@ -6,8 +6,11 @@ import numpy as np
 import pytest
 from support import launch
 
+from graph.engines.dtypes import DTYPE_NAMES, named
 from graph.engines.program import MAX_INPUTS, MAX_STEPS, Program, single
-from graph.engines.tensor import BOOL, DTYPES, FLOAT32, FLOAT64, INT64
+from graph.engines.tensor import BOOL, FLOAT32, FLOAT64, INT64
+
+DTYPES = [*map(named, DTYPE_NAMES)]
 
 # Each of these rounds once, so the two engines must agree exactly.
 EXACT = {"add": 2, "subtract": 2, "multiply": 2, "negative": 1, "maximum": 2, "less": 2, "where": 3}

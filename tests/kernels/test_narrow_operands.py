@@ -8,7 +8,7 @@ import pytest
 from support import launch
 from support.narrow import assert_every_mix_rounds_once, assert_rounds_once, may_be_narrow
 
-from graph.engines.dtypes import BFLOAT16, FLOAT32, INT64
+from graph.engines.dtypes import FLOAT32, INT64, bfloat16
 from graph.engines.kernels import KERNELS
 from graph.engines.program import Program, single
 from graph.verify.bits.kernel_cases import FAMILIES, cases
@@ -65,7 +65,7 @@ def test_matmul_keeps_its_sums_in_float32_on_every_path(sizes):
 
 
 def converted(x, program=None):
-    out = np.empty(x.shape, BFLOAT16)
+    out = np.empty(x.shape, bfloat16())
     launch.native("map", [out], [x], (program or single(None, x.dtype, (None,)),))
     return out.view(np.uint16)
 
@@ -74,7 +74,7 @@ def test_float32_rounds_to_nearest_and_ties_to_even():
     upper = np.arange(2**16, dtype=np.uint32)[:, None] << 16
     x = (upper | np.array([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF], np.uint32)).view(FLOAT32)
     with np.errstate(invalid="ignore"):
-        want = x.astype(BFLOAT16).view(np.uint16)
+        want = x.astype(bfloat16()).view(np.uint16)
     rounded_first = Program(FLOAT32, 1, (), (("round_to_bfloat16", (0,)),), (1,))
     assert np.array_equal(converted(x), want)
     assert np.array_equal(converted(x, rounded_first), want)
@@ -89,4 +89,4 @@ def test_a_wider_number_is_rounded_once_and_not_through_float32(sign):
     assert converted(integers).tolist() == [one + (60 << 7) + up for up in (0, 0, 1)]
     for x in (floats, integers):  # as arrays are cast on their way in
         with np.errstate(all="ignore"):
-            assert np.array_equal(x.astype(BFLOAT16).view(np.uint16), converted(x))
+            assert np.array_equal(x.astype(bfloat16()).view(np.uint16), converted(x))

@@ -11,12 +11,12 @@ from graph.engines import reference
 from graph.engines.cuda.launches import LOWERINGS
 from graph.engines.cuda.lowering import Lowering
 from graph.engines.dtypes import (
-    BFLOAT16,
     BOOL,
     DTYPE_TABLE,
     FLOAT32,
     FLOAT64,
     INT64,
+    bfloat16,
     compute_type,
     is_float,
     promote,
@@ -70,7 +70,7 @@ MISFITS = [
     ),
     (
         "adamw",
-        [F, None, F, F, None, F.astype(BFLOAT16)],
+        [F, None, F, F, None, F.astype(bfloat16())],
         [F, D, None],
         [0] * 3,
         r"output steps\[0\] must be .*, not bfloat16",
@@ -148,8 +148,8 @@ def test_a_row_of_the_table_is_consistent(kernel):
 def test_the_dtype_table():
     assert all(info.size == dtype.itemsize for dtype, info in DTYPE_TABLE.items())
     assert all(is_float(dtype) == ("float" in dtype.name) for dtype in DTYPE_TABLE)
-    assert compute_type(BFLOAT16) == promote(BFLOAT16, FLOAT32) == FLOAT32
-    assert promote(BFLOAT16, INT64) == BFLOAT16
+    assert compute_type(bfloat16()) == promote(bfloat16(), FLOAT32) == FLOAT32
+    assert promote(bfloat16(), INT64) == bfloat16()
     assert (compute_type(BOOL), compute_type(FLOAT32)) == (INT64, FLOAT32)
     assert (promote(BOOL, INT64), promote(INT64, FLOAT32)) == (INT64, FLOAT32)
     assert promote(FLOAT64, FLOAT32, BOOL) == FLOAT64

@@ -12,7 +12,7 @@ from support.ways import builder_for, step_of
 
 from graph import GraphError, Node, Parameter, nn, ops, optim
 
-BFLOAT16 = np.dtype("bfloat16")
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 MORE_LAYERS = [
     "LSTM(7, 5, 2, bidirectional=True, proj_size=3)",
     "GRU(7, 5)",

@@ -8,12 +8,12 @@ from support.ways import WAYS, builder_for, forward_of
 
 from graph import Builder, Parameter, nn, ops, scan
 from graph.core.registry import REGISTRY
-from graph.engines.dtypes import BFLOAT16, FLOAT32, FLOAT64
+from graph.engines.dtypes import FLOAT32, FLOAT64, bfloat16
 from graph.verify.run_sample import as_tuple, trials
 
 
 def narrow(x):
-    return np.asarray(x).astype(BFLOAT16)
+    return np.asarray(x).astype(bfloat16())
 
 
 def draw(*shape, seed=0):
@@ -55,11 +55,11 @@ def test_an_op_gives_its_float32_result_rounded_once(name):
 @pytest.mark.parametrize(
     ("other", "dtype"),
     [
-        (0.1, BFLOAT16),
-        (3, BFLOAT16),
-        ([0.5, 0.1], BFLOAT16),
-        (np.array([1, 2]), BFLOAT16),
-        (np.array([True, False]), BFLOAT16),
+        (0.1, bfloat16()),
+        (3, bfloat16()),
+        ([0.5, 0.1], bfloat16()),
+        (np.array([1, 2]), bfloat16()),
+        (np.array([True, False]), bfloat16()),
         (np.ones(2, FLOAT32), FLOAT32),
         (np.ones(2, FLOAT64), FLOAT64),
     ],
@@ -91,7 +91,7 @@ def test_a_fused_chain_rounds_after_every_op(way):
 
 def test_a_compiled_step_still_fuses_and_makes_no_widened_copy():
     b, layer = Builder(), nn.Linear(256, 512, dtype="bfloat16")
-    for dtype in (BFLOAT16, FLOAT32):
+    for dtype in (bfloat16(), FLOAT32):
         step = b.build(ops.gelu(layer(b.input(f"x_{dtype}", dtype))) * 2).compile()
         x = draw(1, 256).astype(dtype)
         assert step(x).dtype == dtype
@@ -150,14 +150,14 @@ def test_a_number_as_a_carry_does_not_widen_a_scan():
 )
 def test_what_is_pinned_is_about_half_of_what_float32_pins(function):
     pinned = {}
-    for dtype in (BFLOAT16, FLOAT32):
+    for dtype in (bfloat16(), FLOAT32):
         b = Builder()
         g = b.build(function(b.input("x", dtype, requires_grad=True)))
         for _ in range(2):
             g.forward(draw(8, 4, 64, 64))
             pinned.setdefault(dtype, []).append(b.arena.stats().pinned_bytes)
             g.release_saved()
-    assert all(0 < a <= 0.52 * b for a, b in zip(pinned[BFLOAT16], pinned[FLOAT32]))
+    assert all(0 < a <= 0.52 * b for a, b in zip(pinned[bfloat16()], pinned[FLOAT32]))
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -172,7 +172,7 @@ def test_a_narrow_cache_takes_float32_rows_in_place(way):
 
 
 @pytest.mark.parametrize(
-    ("given", "held"), [(BFLOAT16, BFLOAT16), (FLOAT32, FLOAT32), (FLOAT64, FLOAT32)]
+    ("given", "held"), [(bfloat16(), bfloat16()), (FLOAT32, FLOAT32), (FLOAT64, FLOAT32)]
 )
 def test_an_input_of_a_mixed_model_is_float32_unless_it_is_narrow(given, held):
     b = Builder()
@@ -183,4 +183,4 @@ def test_an_input_of_a_mixed_model_is_float32_unless_it_is_narrow(given, held):
 
 def test_a_narrow_uniform_draw_stays_below_one():
     draws = Builder().build(ops.uniform(size=20_000, dtype="bfloat16")).forward()
-    assert draws.dtype == BFLOAT16 and 0.99 < float(draws.max()) < 1
+    assert draws.dtype == bfloat16() and 0.99 < float(draws.max()) < 1

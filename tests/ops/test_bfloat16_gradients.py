@@ -5,7 +5,7 @@ import pytest
 from support.ways import builder_for, step_of
 
 from graph import Parameter, ops, optim
-from graph.engines.dtypes import BFLOAT16, FLOAT32
+from graph.engines.dtypes import FLOAT32, bfloat16
 from graph.loops.recurrence import gru, lstm
 
 CALLS = {
@@ -26,12 +26,14 @@ CALLS = {
 @pytest.mark.parametrize("name", CALLS)
 def test_a_step_applies_the_float32_gradient_rounded_once(name, way):
     (function, shapes), rng = CALLS[name], np.random.default_rng(0)
-    arrays = [rng.normal(size=shape).astype(BFLOAT16) for shape in shapes]
-    narrow, wide = ([Parameter(x.astype(it)) for x in arrays] for it in (BFLOAT16, FLOAT32))
+    arrays = [rng.normal(size=shape).astype(bfloat16()) for shape in shapes]
+    narrow, wide = ([Parameter(x.astype(it)) for x in arrays] for it in (bfloat16(), FLOAT32))
     g = builder_for("walked").build(function(*wide))
-    seed = rng.normal(size=g.forward().shape).astype(BFLOAT16)
+    seed = rng.normal(size=g.forward().shape).astype(bfloat16())
     g.backward(seed.astype(FLOAT32))
     g = builder_for(way).build((function(*narrow) * seed).sum())
     step_of(g, optim.SGD(narrow, lr=1.0), way)()
     for got, p in zip(narrow, wide):
-        assert got.data.tobytes() == (p.data - p.grad.astype(BFLOAT16)).astype(BFLOAT16).tobytes()
+        assert (
+            got.data.tobytes() == (p.data - p.grad.astype(bfloat16())).astype(bfloat16()).tobytes()
+        )

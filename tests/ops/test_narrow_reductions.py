@@ -5,13 +5,13 @@ import pytest
 from support.ways import WAYS, builder_for, forward_of
 
 from graph import Builder, Parameter, ops, optim
-from graph.engines.dtypes import BFLOAT16, FLOAT32
+from graph.engines.dtypes import FLOAT32, bfloat16
 
 TARGETS = np.arange(6) % 4
 
 
 def draw(*shape, seed=0):
-    return np.random.default_rng(seed).normal(size=shape).astype(BFLOAT16)
+    return np.random.default_rng(seed).normal(size=shape).astype(bfloat16())
 
 
 def same(got, want):
@@ -61,24 +61,24 @@ def test_a_step_makes_no_widened_copy(name):
     step()
     launches = [it for it in step.plan.trace.instructions if getattr(it, "kernel", "sgd") != "sgd"]
     whole = [t for it in launches for t in (*it.outs, *it.ins) if t and t.size == x.data.size]
-    assert whole and all(t.dtype == BFLOAT16 or 0 in t.strides for t in whole)
+    assert whole and all(t.dtype == bfloat16() or 0 in t.strides for t in whole)
 
 
 def test_more_ties_than_bfloat16_can_count_share_a_gradient():
-    (grad,) = gradients(lambda x: x.max(), [np.ones(259, BFLOAT16)])
-    same(grad, np.full(259, draw(seed=7).astype(FLOAT32) / 259).astype(BFLOAT16))
+    (grad,) = gradients(lambda x: x.max(), [np.ones(259, bfloat16())])
+    same(grad, np.full(259, draw(seed=7).astype(FLOAT32) / 259).astype(bfloat16()))
 
 
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT32])
+@pytest.mark.parametrize("dtype", [bfloat16(), FLOAT32])
 def test_running_statistics_move(way, dtype):
     running = [Parameter(np.ones(3, dtype), requires_grad=False) for _ in range(2)]
     b, x = builder_for(way), draw(50, 3)
-    run = forward_of(b.build(ops.batch_norm(b.input("x", BFLOAT16), *running, momentum=0.5)), way)
+    run = forward_of(b.build(ops.batch_norm(b.input("x", bfloat16()), *running, momentum=0.5)), way)
     for _ in range(2):
-        assert run(x).dtype == BFLOAT16
+        assert run(x).dtype == bfloat16()
     wide = x.astype("float64")
     for p, statistic in zip(running, (wide.mean(0), wide.var(0, ddof=1))):
         assert p.data.dtype == dtype
-        tolerance = 2**-7 if dtype == BFLOAT16 else 1e-6
+        tolerance = 2**-7 if dtype == bfloat16() else 1e-6
         np.testing.assert_allclose(p.data.astype("float64"), 0.25 + 0.75 * statistic, 0, tolerance)

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from graph import Builder, ops
-from graph.torch.dtypes import HELD_AS
+from graph.torch.dtypes import held_as
 from graph.torch.leaves import numbers_of
 from graph.torch.lowering import Lowering
 from graph.torch.memory import tensor_of, values_of
@@ -26,7 +26,7 @@ def run_lowered(fn, args, kwargs=None, *, fallback="error", static=True):
     program, builder, lowering = traced.specialise(numbers), Builder(), Lowering(fallback)
     tensors = [*leaves, *traced.captured, *traced.carried()]
     inputs = [
-        builder.input(f"x{i}", HELD_AS[t.dtype], t.requires_grad) for i, t in enumerate(tensors)
+        builder.input(f"x{i}", held_as(t.dtype), t.requires_grad) for i, t in enumerate(tensors)
     ]
     values = lowering.lower(program, inputs)
     tracked = {

@@ -3,7 +3,7 @@ numbers, with each narrow output rounded once."""
 
 import numpy as np
 
-from graph.engines.dtypes import BFLOAT16, FLOAT32
+from graph.engines.dtypes import FLOAT32, bfloat16
 from graph.engines.kernels import KERNELS
 
 
@@ -39,7 +39,7 @@ def assert_rounds_once(run, case, owners):
     operands = [it for it in (*case.outs, *case.ins) if it is not None and it.dtype == FLOAT32]
     narrow = {id(_owner(it)): _owner(it).flatten("K") for it in operands}
     with np.errstate(all="ignore"):
-        narrow |= {id(owner): owner.ravel("K").astype(BFLOAT16) for owner in owners}
+        narrow |= {id(owner): owner.ravel("K").astype(bfloat16()) for owner in owners}
     wide = {key: memory.astype(FLOAT32) for key, memory in narrow.items()}
 
     def over(memories, arrays):

@@ -4,7 +4,7 @@ import numpy as np
 from support import launch
 from support.narrow import assert_every_mix_rounds_once
 
-from graph.engines.dtypes import BFLOAT16
+from graph.engines.dtypes import bfloat16
 from graph.verify.bits.edge_cases import row_edges
 from graph.verify.bits.kernel_cases import cases, norms, reductions, softmaxes
 from graph.verify.bits.operands import Case, Maker
@@ -24,8 +24,8 @@ def check_narrow_addend(run):
     m = Maker("float32")
     g, x, stats, dx = m.normal(5, 43), m.normal(5, 43), m.normal(5, 2), m.blank(5, 43)
     run("norm_grad", [dx, None, None], [g, x, None, stats, None], (1,))
-    for addend in (m.normal(5, 43), m.normal(5, 43).astype(BFLOAT16)):
-        total = m.blank(5, 43).astype(BFLOAT16)
+    for addend in (m.normal(5, 43), m.normal(5, 43).astype(bfloat16())):
+        total = m.blank(5, 43).astype(bfloat16())
         run("norm_grad", [total, None, None], [g, x, None, stats, addend], (1,))
-        expected = dx.astype(BFLOAT16).astype("float32") + addend
-        assert total.tobytes() == expected.astype(BFLOAT16).tobytes()
+        expected = dx.astype(bfloat16()).astype("float32") + addend
+        assert total.tobytes() == expected.astype(bfloat16()).tobytes()

@@ -6,7 +6,7 @@ from support.models import Cube, builder
 from support.subjects import HARNESSES, KeepsAField, assert_caught, drawn, samples, subject
 
 from graph import Node, Parameter, ops, verify
-from graph.engines.dtypes import BFLOAT16, FLOAT32
+from graph.engines.dtypes import FLOAT32, bfloat16
 from graph.engines.native import NativeEngine
 from graph.engines.numpy import NumpyEngine
 from graph.engines.tensor import Tensor
@@ -25,12 +25,12 @@ def harness(request):
 
 
 def truncated(x):
-    return (np.asarray(x, FLOAT32).view("u4") >> 16).astype("u2").view(BFLOAT16)
+    return (np.asarray(x, FLOAT32).view("u4") >> 16).astype("u2").view(bfloat16())
 
 
 class Truncating(NumpyEngine):
     def launch(self, kernel, outs, ins, params):
-        if outs[0].dtype != BFLOAT16:
+        if outs[0].dtype != bfloat16():
             return super().launch(kernel, outs, ins, params)
         wide = np.empty(outs[0].shape, FLOAT32)
         super().launch(kernel, [Tensor.of(wide), *outs[1:]], ins, params)
@@ -55,7 +55,7 @@ class Product(Node):
         return self.product(x, w).astype(x.dtype)
 
     def backward(self, grad, x, w):
-        scale = self.scale if x.dtype == BFLOAT16 else 1.0
+        scale = self.scale if x.dtype == bfloat16() else 1.0
         return scale * self.product(grad, w.T), self.product(x.T, grad)
 
 
@@ -120,7 +120,7 @@ def test_a_rounded_save_widens_only_the_limits_of_its_gradient():
 
     class Wrong(Cube):
         def backward(self, grad, x):
-            return ((3.15 if x.dtype == BFLOAT16 else 3) * self.saved[0] * grad,)
+            return ((3.15 if x.dtype == bfloat16() else 3) * self.saved[0] * grad,)
 
     verify.gradcheck(subject(Cube), **NARROW).require()
     assert_caught(verify.gradcheck, subject(Wrong), "gradient of x0", **NARROW)
@@ -236,5 +236,5 @@ def test_a_function_of_a_batch_is_held_to_one_rounding_on_bfloat16_samples(
             tolerance="elementwise",
         ).ok
 
-    assert accurate(lambda y: y.astype(BFLOAT16))
+    assert accurate(lambda y: y.astype(bfloat16()))
     assert accurate(truncated) == truncation_passes

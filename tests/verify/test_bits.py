@@ -9,7 +9,7 @@ import pytest
 import graph
 from graph.engines import _kernels, default_engine
 from graph.engines.base import Engine
-from graph.engines.dtypes import BFLOAT16
+from graph.engines.dtypes import bfloat16
 from graph.engines.kernels import KERNELS
 from graph.engines.native import HAS_FMA, NativeEngine
 from graph.verify.__main__ import main
@@ -84,7 +84,7 @@ def test_an_engine_that_cannot_start_fails_and_says_why(capsys):
     assert "did not start, so nothing was compared.\nno device" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64, BFLOAT16])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, bfloat16()])
 def test_only_the_bits_of_a_nan_are_left_out(dtype):
     nan, zero = np.array([np.nan], dtype), np.zeros(1, dtype)
     other_nan = (nan.view(f"u{nan.itemsize}") | 1).view(dtype)

@@ -10,7 +10,8 @@ VEC_INLINE void add_term(vec *sums, int rows, matrix a, int64_t k, vec column) {
     }
 }
 
-/* Not inlined: a copy for each shape of tile would be most of the time that a build takes. */
+/* A copy for each shape of tile would be most of the time that a build takes. So only one row of
+ * `real`s, whose product may be too small to repay a call, has this inlined. */
 __attribute__((noinline)) static void load_edge(vec *columns, pk_floats from, int64_t stride,
                                                 int width, int steps) {
     if (pk_is_narrow(from))
@@ -65,7 +66,11 @@ VEC_INLINE void skinny_microkernel(const gemm_block *p, pk_floats b, int64_t str
         const int steps = (int)imin(LANES, p->depth - k);
         UNROLLED for (int g = 0; g < groups; g++) {
             vec columns[LANES];
-            load_edge(columns, pk_floats_from(w, g * group_stride + k), stride, width, steps);
+            const pk_floats from = pk_floats_from(w, g * group_stride + k);
+            if (rows == 1 && !pk_is_narrow(from))
+                load_edge_columns(columns, from, stride, width, steps);
+            else
+                load_edge(columns, from, stride, width, steps);
             NOT_UNROLLED for (int q = 0; q < steps; q++)
                 add_term(sums[g], rows, a, k + q, columns[q]);
         }

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from graph.engines import _kernels
+from graph.engines.dtypes import bfloat16
 
 Array = np.ndarray
 
@@ -100,7 +101,7 @@ _UFUNCS = """add subtract multiply divide negative abs square reciprocal maximum
 
 FORMULAS: dict[str, Callable[..., Any]] = {name: getattr(np, name) for name in _UFUNCS.split()} | {
     "divide_grad_b": lambda g, b, y: -g * (y / b),
-    "round_to_bfloat16": lambda x: x.astype(np.float32).astype("bfloat16").astype(np.float64),
+    "round_to_bfloat16": lambda x: x.astype(np.float32).astype(bfloat16()).astype(np.float64),
     "abs_grad": lambda g, x: g * np.sign(x),
     "square_grad": lambda g, x: g * (2 * x),
     "cube": lambda x: x**3,

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy import ndarray as Array
 
-from graph.engines.dtypes import BFLOAT16, FLOAT32
+from graph.engines.dtypes import FLOAT32
 
 Arrays = Sequence[Array]
 
@@ -30,7 +30,7 @@ def _through_masters(parameters: Arrays, masters: Sequence[Array | None]) -> Ite
         if master is None:
             yield p
         else:
-            np.copyto(master, p, where=master.astype(FLOAT32).astype(BFLOAT16) != p)
+            np.copyto(master, p, where=master.astype(FLOAT32).astype(p.dtype) != p)
             yield master
             p[...] = master
 

@@ -7,7 +7,7 @@ from typing import Any
 from graph import ops
 from graph.core.expansion import Operand
 from graph.core.value import Value
-from graph.torch.dtypes import HELD_AS, computed_in
+from graph.torch.dtypes import computed_in, held_as
 from graph.torch.operands import cast
 from graph.torch.program import Var
 from graph.torch.rules.views import expanded
@@ -69,7 +69,7 @@ def scalar_tensor(s: Any, result: Var) -> Value:
 
 @rule(aten.arange.default)
 def arange(_: Any, result: Var) -> Value:
-    return ops.arange(result.size, dtype=HELD_AS[computed_in(result.dtype)])
+    return ops.arange(result.size, dtype=held_as(computed_in(result.dtype)))
 
 
 @rule(aten.arange.start, aten.arange.start_step)

@@ -6,7 +6,6 @@ from functools import cache
 from math import pi
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import torch
 
@@ -78,15 +77,15 @@ def _slope(alpha: Value, log_x: Value) -> Value:
 def standard_gamma(alpha: Operand, result: Var) -> Value:
     fixed = cast(ops.stop_gradient(alpha), FLOAT64)
     log_x = known(ops.maximum(_log_gammas(fixed), _LOG_TINY))
-    x = known(ops.maximum(ops.exp(log_x), float(ml_dtypes.finfo(alpha.dtype).tiny)))
+    x = known(ops.maximum(ops.exp(log_x), torch.finfo(result.dtype).tiny))
     return overwrite(known(alpha * _slope(fixed, log_x)), x) if result.requires_grad else x
 
 
 @rule(aten._sample_dirichlet)
-def sample_dirichlet(alpha: Operand) -> Value:
-    limits = ml_dtypes.finfo(alpha.dtype)
+def sample_dirichlet(alpha: Operand, result: Var) -> Value:
+    limits = torch.finfo(result.dtype)
     shares = ops.softmax(_log_gammas(cast(ops.stop_gradient(alpha), FLOAT64)))
-    return ops.clip(shares, float(limits.tiny), 1 - float(limits.epsneg))
+    return ops.clip(shares, limits.tiny, 1 - limits.eps / 2)
 
 
 @stand_in(aten._sample_dirichlet.default, aten._dirichlet_grad.default, aten.binomial.default)

@@ -10,7 +10,7 @@ import torch
 from graph import ops
 from graph.core.expansion import Operand
 from graph.core.op import result_type
-from graph.torch.dtypes import HELD_AS, NARROW_INTEGERS, wrapped
+from graph.torch.dtypes import NARROW_INTEGERS, held_as, wrapped
 from graph.torch.operands import cast, known
 from graph.torch.program import Var
 
@@ -26,7 +26,7 @@ def promoted(dtype: torch.dtype, *operands: Any) -> list[Any]:
     if not any(isinstance(it, Operand) for it in operands):
         return [cast(it, dtype) for it in operands]
     tensors = [it.tensor if isinstance(it, Operand) else it for it in operands]
-    if result_type(*tensors) == HELD_AS[dtype]:
+    if result_type(*tensors) == held_as(dtype):
         return [*operands]
     number = float if dtype.is_floating_point else bool if dtype == torch.bool else int
     return [cast(it, dtype) if isinstance(it, Operand) else number(it) for it in operands]

@@ -13,7 +13,7 @@ import numpy as np
 
 from graph.builder import Builder
 from graph.engines.base import Engine
-from graph.engines.dtypes import BFLOAT16, FLOAT32, FLOAT64, is_float
+from graph.engines.dtypes import FLOAT32, FLOAT64, bfloat16, is_float
 from graph.engines.kernels import KERNELS
 from graph.engines.tensor import Spec
 from graph.verify.bits import hard_cases, kernel_cases, training
@@ -89,7 +89,7 @@ def _launch(first: Case, engine: Engine, narrowed: set[int]) -> Results:
         if lacks(engine, case.kernel):
             return
         operands = case.outs, case.ins, case.params
-        dtype = BFLOAT16 if narrowed else KERNELS[case.kernel].check(*operands)
+        dtype = bfloat16() if narrowed else KERNELS[case.kernel].check(*operands)
         key = f"{case.kernel} {case.formula or ''}".strip(), dtype.name
         mirror.launch(case.kernel, *operands)
         yield from ((key, mirror.whole(out)[0]) for out in case.outs if out is not None)
@@ -100,7 +100,7 @@ def _narrowable(first: Case) -> list[int]:
 
     def allowed(case: Case, owner: int) -> bool:
         outs, ins = (
-            [Spec((), BFLOAT16) if x is not None and id(owner_of(x)) == owner else x for x in xs]
+            [Spec((), bfloat16()) if x is not None and id(owner_of(x)) == owner else x for x in xs]
             for xs in (case.outs, case.ins)
         )
         try:

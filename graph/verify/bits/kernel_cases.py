@@ -10,7 +10,7 @@ from itertools import cycle, product
 import numpy as np
 
 from graph.engines import _kernels
-from graph.engines.dtypes import BOOL, DTYPES, INT64
+from graph.engines.dtypes import BOOL, DTYPE_NAMES, INT64, named
 from graph.engines.program import ARITIES, Program, single
 from graph.verify.bits.operands import Case, Cases, Family, Maker
 from graph.verify.bits.tile_cases import attentions, convolutions, poolings, recurrences
@@ -27,7 +27,9 @@ def maps(m: Maker) -> Cases:
         "map", outs, [x, m.normal(18, 1)[::-2]], (Program(m.dtype, 2, (0.5,), steps, (4, 5, 3)),)
     )
     edges = np.array([np.nan, np.inf, -1e30, -2.5, 0, 1e-40, 7], m.dtype)
-    for source, to in product([edges, m.integers(-3, 3, 9), m.normal(9) > 0], DTYPES):
+    for source, to in product(
+        [edges, m.integers(-3, 3, 9), m.normal(9) > 0], map(named, DTYPE_NAMES)
+    ):
         for dtype in (m.dtype, INT64):
             yield Case("map", [np.ones(len(source), to)], [source], (single(None, dtype, (None,)),))
     for name in _kernels.FORMULAS:

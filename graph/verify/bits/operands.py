@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from graph.engines.base import Engine
-from graph.engines.dtypes import BFLOAT16
+from graph.engines.dtypes import bfloat16
 from graph.engines.launch import Launch
 from graph.engines.tensor import Tensor
 
@@ -89,7 +89,7 @@ class Mirror:
     def tensor(self, array: np.ndarray) -> Tensor:
         owner = owner_of(array)
         if id(owner) not in self._copies:
-            dtype = BFLOAT16 if id(owner) in self._narrowed else owner.dtype
+            dtype = bfloat16() if id(owner) in self._narrowed else owner.dtype
             self._copies[id(owner)] = owner, self.engine.memory.upload(owner.ravel("K"), dtype)
         copy = self._copies[id(owner)][1]
         offset = (array.ctypes.data - owner.ctypes.data) // array.itemsize if array.size else 0
