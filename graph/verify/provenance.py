@@ -74,6 +74,10 @@ class Profile:
 PROFILES: dict[str, Profile] = {}
 
 
+_MAY_BE_DECLARED: set[str] = set()
+"""Built-in names that release 0.1 left free. A program that declares one gets its own."""
+
+
 def on_host(device: Any) -> bool:
     return "cpu" in str(device).lower()
 
@@ -87,6 +91,9 @@ def declare_profile(
     if unknown := set(requires) - set(Provenance.__dataclass_fields__):
         raise ValueError(f"profile {name!r}: provenance has no field {min(unknown)!r}")
     profile = Profile(name, family, dtype, tuple(requires), strict=bool(strict))
+    if name in _MAY_BE_DECLARED:
+        _MAY_BE_DECLARED.remove(name)
+        del PROFILES[name]
     if PROFILES.setdefault(name, profile) != profile:
         raise ValueError(f"a different profile is already named {name!r}")
     return profile
@@ -117,6 +124,7 @@ for _family, _fields in _REQUIRED.items():
         _strict = (_family, _dtype) == ("cuda", "bfloat16")
         declare_profile(f"{_family}_{_SUFFIXES[_dtype]}", _family, _dtype, _fields, _strict)
 declare_profile("triton_cuda_bf16", "triton", "bfloat16", ("compute_capability", "launches"), True)
+_MAY_BE_DECLARED.update(name for name, it in PROFILES.items() if it.dtype == "bfloat16")
 
 
 def compute_capability(facts: Mapping[str, Any]) -> str | None:

@@ -27,13 +27,7 @@ METADATA = "__metadata__"
 _FLOATS = {"F16": "<f2", "BF16": "bfloat16", "F32": "<f4", "F64": "<f8"}
 _INTEGERS = {f"{kind.upper()}{8 * n}": f"<{kind}{n}" for kind in "iu" for n in (1, 2, 4, 8)}
 _CODES = {**_FLOATS, **_INTEGERS, "BOOL": "?"}
-_STORED_AS = {
-    "bfloat16": "BF16",
-    "float32": "F32",
-    "float64": "F64",
-    "int64": "I64",
-    "bool": "BOOL",
-}
+_STORED_AS = {it if name == "BF16" else np.dtype(it).name: name for name, it in _CODES.items()}
 _EDITED = "the file is damaged or, if it was edited on purpose, must be saved without its metadata"
 
 

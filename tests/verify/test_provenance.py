@@ -231,3 +231,12 @@ def test_an_engine_cannot_pass_as_a_built_in_one_by_its_name():
 def test_a_bad_profile_is_refused(arguments, words):
     with pytest.raises(ValueError, match=words):
         declare_profile(*arguments)
+
+
+def test_a_program_may_still_declare_a_name_that_is_now_built_in(monkeypatch):
+    monkeypatch.setitem(provenance.PROFILES, "cuda_bf16", provenance.PROFILES["cuda_bf16"])
+    monkeypatch.setattr(provenance, "_MAY_BE_DECLARED", {*provenance._MAY_BE_DECLARED})
+    own = verify.declare_profile("cuda_bf16", "cupy", "bfloat16")
+    assert provenance.find_profile("cuda_bf16") is own
+    with pytest.raises(ValueError, match="already named"):
+        verify.declare_profile("cuda_bf16", "torch", "bfloat16")

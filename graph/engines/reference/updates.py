@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy import ndarray as Array
 
-from graph.engines.dtypes import FLOAT32
+from graph.engines.dtypes import FLOAT32, bfloat16
 
 Arrays = Sequence[Array]
 
@@ -30,7 +30,7 @@ def _through_masters(parameters: Arrays, masters: Sequence[Array | None]) -> Ite
         if master is None:
             yield p
         else:
-            np.copyto(master, p, where=master.astype(FLOAT32).astype(p.dtype) != p)
+            np.copyto(master, p, where=master.astype(FLOAT32).astype(bfloat16()) != p)
             yield master
             p[...] = master
 
