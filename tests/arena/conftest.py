@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -12,20 +13,23 @@ import arena
 
 @pytest.fixture
 def python(tmp_path):
+    # Not under tmp_path, which may be too long for the name of a socket of multiprocessing's.
+    temporary = tempfile.TemporaryDirectory()
+
     def run(*arguments, script="", **variables):
         (tmp_path / "folder").mkdir(exist_ok=True)
         (tmp_path / "folder/script.py").write_text(script)
         (tmp_path / "folder/__main__.py").write_text(script)
-        (tmp_path / "tmp").mkdir(exist_ok=True)
-        paths = {"PYTHONPATH": Path(arena.__file__).parents[1], "TMPDIR": tmp_path / "tmp"}
+        paths = {"PYTHONPATH": Path(arena.__file__).parents[1], "TMPDIR": temporary.name}
         environment = os.environ | paths | variables
         command = [sys.executable, *arguments]
         return subprocess.run(
             command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=60
         )
 
-    yield run
-    assert not list(tmp_path.glob("tmp/pinarena*"))
+    with temporary:
+        yield run
+        assert not list(Path(temporary.name).glob("pinarena*"))
 
 
 @pytest.fixture
