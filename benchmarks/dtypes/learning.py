@@ -13,6 +13,7 @@ from steps.workloads import BETAS, EPS, WEIGHT_DECAY, Workload
 from tables import print_table
 
 from dtypes.sides import BASELINE, OURS, sides
+from graph.engines.dtypes import named
 
 TARGET = 2
 BATCH, TIME, PEAK_LR, WARM_UP = 16, 32, 5e-3, 50
@@ -65,7 +66,7 @@ def held_out_losses(names: Iterable[str], steps: int, width: int = 64) -> dict[s
     losses = {"untrained": loss(workload.weights())}
     for name in names:
         framework, dtype = name.split()
-        weights = {key: array.astype(dtype) for key, array in workload.weights().items()}
+        weights = {key: array.astype(named(dtype)) for key, array in workload.weights().items()}
         train = ours if framework == "pinarena" else theirs
         losses[name] = loss(train(workload, weights, lessons))
     return losses
