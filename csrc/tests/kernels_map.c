@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "kernels.h"
+#include "shared/bfloat16.h"
 #include "shared/formula_ids.h"
 
 static const double FLOATS[] = {0, -1, 2.5, 0x1p63, -0x1p63, 1e300, 1e-40, INFINITY, NAN};
@@ -33,6 +34,7 @@ static pk_tensor make_matrix(int dtype, int64_t rows, int64_t cols, bool transpo
         case PK_F64: ((double *)t.data)[i] = FLOATS[pick]; break;
         case PK_I64: ((int64_t *)t.data)[i] = INTEGERS[pick]; break;
         case PK_BOOL: ((uint8_t *)t.data)[i] = pick % 2; break;
+        case PK_BF16: ((pk_bfloat16 *)t.data)[i] = pk_to_bfloat16((float)FLOATS[pick]); break;
         default: abort(); /* a new dtype needs its extreme values here */
         }
     }
