@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support import launch
 
-from graph.engines.dtypes import DTYPE_NAMES, named
+from graph.engines.dtypes import DTYPE_NAMES, kind_of, named, widened
 from graph.engines.program import MAX_INPUTS, MAX_STEPS, Program, single
 from graph.engines.tensor import BOOL, FLOAT32, FLOAT64, INT64
 
@@ -111,7 +111,7 @@ def test_transposed_copies(shape, dtype):
     ("source", "through", "target"), list(itertools.product(DTYPES, DTYPES[:3], DTYPES)), ids=str
 )
 def test_casts_pass_through_the_type_of_the_program(source, through, target):
-    if source.kind == "f":
+    if kind_of(source) == "f":
         values = [0.0, -0.0, 0.1, -2.7, 1e-40, 2**24 + 1, 1e30, -1e30, np.inf, np.nan]
     else:
         values = [0, 1, -3, 2**24 + 1, 2**53 + 1, 2**60 + 2**36 + 1, 2**63 - 1, -(2**63)]
@@ -119,7 +119,8 @@ def test_casts_pass_through_the_type_of_the_program(source, through, target):
     got, want = np.empty(x.shape, target), np.empty(x.shape, target)
     launch.native("map", [got], [x], [single(None, through, (None,))])
     launch.numpy("map", [want], [x], [single(None, through, (None,))])
-    np.testing.assert_array_equal(got, want)
+    # NumPy 2.0 does not see that two bfloat16 NaNs match.
+    np.testing.assert_array_equal(got.astype(widened(target)), want.astype(widened(target)))
 
 
 def test_floats_saturate_as_integers_and_nan_is_zero():
