@@ -5,15 +5,12 @@ import numpy as np
 
 from graph.engines.dtypes import FLOAT32, bfloat16
 from graph.engines.kernels import KERNELS
-
-
-def _owner(array):
-    return array if array.base is None else array.base
+from graph.verify.bits.operands import owner_of
 
 
 def _view_in(memory, array):
     """The same view as `array`, of other memory that is laid out as its owner is."""
-    offset = (array.ctypes.data - _owner(array).ctypes.data) // 4 if array.size else 0
+    offset = (array.ctypes.data - owner_of(array).ctypes.data) // 4 if array.size else 0
     strides = [stride // 4 * memory.itemsize for stride in array.strides]
     return np.ndarray(array.shape, memory.dtype, memory, offset * memory.itemsize, strides)
 
@@ -26,18 +23,18 @@ def may_be_narrow(case):
         for it in declared:
             for array in given[it.place] if it.repeated else [given[it.place]]:
                 if array is not None and array.dtype == FLOAT32:
-                    owner = _owner(array)
+                    owner = owner_of(array)
                     so_far = allowed.get(id(owner), (owner, True))[1]
                     allowed[id(owner)] = owner, so_far and (it.narrow or has_program)
     if kernel.addend is not None and case.ins[kernel.addend] is not None:
-        allowed.pop(id(_owner(case.outs[0])))  # it is rounded before the addition too
+        allowed.pop(id(owner_of(case.outs[0])))  # it is rounded before the addition too
     return [owner for owner, narrow in allowed.values() if narrow]
 
 
 def assert_rounds_once(run, case, owners):
     """`run` launches a kernel, and the operands that lie in `owners` are made bfloat16."""
     operands = [it for it in (*case.outs, *case.ins) if it is not None and it.dtype == FLOAT32]
-    narrow = {id(_owner(it)): _owner(it).flatten("K") for it in operands}
+    narrow = {id(owner_of(it)): owner_of(it).flatten("K") for it in operands}
     with np.errstate(all="ignore"):
         narrow |= {id(owner): owner.ravel("K").astype(bfloat16()) for owner in owners}
     wide = {key: memory.astype(FLOAT32) for key, memory in narrow.items()}
@@ -46,7 +43,7 @@ def assert_rounds_once(run, case, owners):
         return [
             it
             if it is None
-            else _view_in(memories[id(_owner(it))], it)
+            else _view_in(memories[id(owner_of(it))], it)
             if it.dtype == FLOAT32
             else it.copy()
             for it in arrays

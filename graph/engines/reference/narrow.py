@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from graph.engines.dtypes import compute_type, is_narrow
+from graph.engines.dtypes import is_narrow, widened
 from graph.engines.kernels import Kernel
 
 Arrays = Sequence[np.ndarray | None]
@@ -19,10 +19,7 @@ def _is_narrow(array: np.ndarray | None) -> bool:
 
 
 def _widened(arrays: Arrays) -> list[Any]:
-    return [
-        it.astype(compute_type(it.dtype)) if it is not None and _is_narrow(it) else it
-        for it in arrays
-    ]
+    return [it if it is None else it.astype(widened(it.dtype), copy=False) for it in arrays]
 
 
 def with_narrow_operands(kernel: Kernel, run: Callable[..., None]) -> Callable[..., None]:
