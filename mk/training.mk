@@ -1,10 +1,13 @@
-.PHONY: bench-bfloat16 bench-budget bench-finetune bench-sampling bench-ranks bench-torch
+.PHONY: bench-bfloat16 bench-budget bench-cores bench-finetune bench-sampling bench-ranks bench-torch
 
 bench-bfloat16: setup-bench ## bfloat16 beside float32 and PyTorch: decoding, a step, adapters and the loss
 	$(PY) benchmarks/bfloat16.py
 
 bench-budget: setup-bench ## Memory against time, beside torch.utils.checkpoint
 	$(PY) benchmarks/budget.py
+
+bench-cores: setup ## A model of a step on 16 cores, from the times of its tasks on one
+	$(PY) benchmarks/cores.py
 
 bench-finetune: setup-peers setup-examples ## A distilgpt2 step beside transformers; it downloads
 	$(PY) benchmarks/finetune.py

@@ -8,7 +8,7 @@ typedef struct {
     PyObject *frame;   /* list: the buffer in each register */
     PyObject *arrays;  /* tuple: what LOAD reads */
     PyObject *results; /* list: what STORE writes */
-    double *seconds;   /* NULL unless the run is timed */
+    double *times;     /* NULL, or when each instruction started, and then when the last ended */
     replay_memory memory;
     replay_failure failure;
     replay_poll poll;
@@ -20,9 +20,8 @@ static int run_launches(run_state *run, Py_ssize_t *at) {
     int status;
     run->poll.thread = PyEval_SaveThread();
     for (;; ++*at) {
-        double start = run->seconds ? monotonic_seconds() : 0;
         status = run_native(&run->memory, &self->code[*at]);
-        if (run->seconds) run->seconds[*at] = monotonic_seconds() - start;
+        if (run->times) run->times[*at + 1] = monotonic_seconds();
         if (status < 0 || *at + 1 == self->length || !is_native(&self->code[*at + 1])) break;
     }
     PyEval_RestoreThread(run->poll.thread);
@@ -160,21 +159,23 @@ static PyObject *new_results(const replay *self) {
     return results;
 }
 
-static PyObject *run_all(replay *self, PyObject *const *args, Py_ssize_t count, double *seconds) {
+static PyObject *run_all(replay *self, PyObject *const *args, Py_ssize_t count, double *times) {
     if (count != 2 || !PyList_Check(args[0]) || !PyTuple_Check(args[1]))
         return PyErr_Format(PyExc_TypeError, "expected a list of buffers and a tuple of arrays");
-    run_state run = {.replay = self, .frame = args[0], .arrays = args[1], .seconds = seconds};
+    run_state run = {.replay = self, .frame = args[0], .arrays = args[1], .times = times};
     char *room = room_for(self) ? PyMem_Malloc(room_for(self)) : NULL;
     if (room_for(self) && !room) return PyErr_NoMemory();
     run.memory = memory_in(room, self, &run.failure, &run.poll);
     run.results = new_results(self);
     for (Py_ssize_t at = 0; run.results && at < self->length; at++) {
         const instruction *it = &self->code[at];
+        if (times) times[at] = monotonic_seconds();
         if ((is_native(it) ? run_launches(&run, &at) : run_instruction(&run, it)) < 0) {
             Py_CLEAR(run.results);
             raise_explained(&run, at);
         }
     }
+    if (times) times[self->length] = monotonic_seconds();
     PyMem_Free(room);
     return run.results;
 }
@@ -184,13 +185,19 @@ static PyObject *replay_run(replay *self, PyObject *const *args, Py_ssize_t coun
 }
 
 static PyObject *replay_timed(replay *self, PyObject *const *args, Py_ssize_t count) {
-    npy_intp length = self->length;
-    PyObject *seconds = PyArray_ZEROS(1, &length, NPY_FLOAT64, 0);
-    if (!seconds) return NULL;
-    PyObject *results = run_all(self, args, count, PyArray_DATA((PyArrayObject *)seconds));
-    if (!results) Py_CLEAR(seconds);
+    npy_intp length = self->length + 1;
+    PyObject *times = PyArray_ZEROS(1, &length, NPY_FLOAT64, 0);
+    if (!times) return NULL;
+    PyObject *results = run_all(self, args, count, PyArray_DATA((PyArrayObject *)times));
+    if (!results) Py_CLEAR(times);
     Py_XDECREF(results);
-    return seconds;
+    return times;
+}
+
+static PyObject *replay_recorded(replay *self, PyObject *const *args, Py_ssize_t count) {
+    start_recording();
+    PyObject *times = replay_timed(self, args, count);
+    return Py_BuildValue("ONN", PyTuple_GET_ITEM(self->source, 0), times, stop_recording());
 }
 
 static PyObject *replay_opcodes(PyObject *Py_UNUSED(unused), PyObject *Py_UNUSED(args)) {
@@ -216,6 +223,7 @@ static int replay_traverse(replay *self, visitproc visit, void *arg) {
 static PyMethodDef methods[] = {
     {"run", FAST(replay_run), METH_FASTCALL, NULL},
     {"timed", FAST(replay_timed), METH_FASTCALL, NULL},
+    {"recorded", FAST(replay_recorded), METH_FASTCALL, NULL},
     {"signature", FAST(call_signature), METH_FASTCALL | METH_STATIC, NULL},
     {"opcodes", replay_opcodes, METH_NOARGS | METH_STATIC, NULL},
     {NULL, NULL, 0, NULL},

@@ -128,6 +128,11 @@ replay_memory memory_in(char *room, const replay *self, replay_failure *failure,
 int run_native(const replay_memory *memory, const instruction *it);
 int run_pinning_loop(const replay_memory *memory, const replay_loop *loop);
 
+/* kernels_replay_record.c. Between the two, this thread runs all tasks of its jobs itself. The
+ * result has a row for each: when it started, its seconds, its job's threads, and its number. */
+void start_recording(void);
+PyObject *stop_recording(void);
+
 /* kernels_replay_arrays.c: NumPy arrays in and out. */
 PyObject *new_array_for(const replay_transfer *transfer);
 int load_array(const replay_transfer *transfer, void *data, PyObject *array);

@@ -7,6 +7,7 @@
  * milliseconds after each of its ops, and would take the cores from workers of our own. */
 #define _GNU_SOURCE
 #include "pool.h"
+#include "pool_hooks.h"
 
 #include <fenv.h>
 #include <pthread.h>
@@ -287,9 +288,19 @@ void pk_use_openmp(const pk_openmp *library) {
     atomic_store(&openmp, library);
 }
 
+static _Thread_local pk_job_runner *diverted;
+
+void pk_divert_jobs(pk_job_runner *runner) {
+    diverted = runner;
+}
+
 void pk_parallel(int threads, int64_t count, pk_task *run, void *context) {
     if (threads > count) threads = (int)count;
     if (threads > PK_MAX_THREADS) threads = PK_MAX_THREADS;
+    if (threads > 1 && diverted) {
+        diverted(threads, count, run, context);
+        return;
+    }
     if (threads < 2 || atomic_exchange_explicit(&pool.busy, true, memory_order_acquire)) {
         for (int64_t task = 0; task < count; task++) run(context, task, 0);
         return;

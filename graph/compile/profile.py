@@ -80,7 +80,7 @@ class Profile:
         return "\n".join([*lines, f"{total * 1e3:9.4f} in {len(self.rows)} launches"])
 
 
-def _detail(it: Launch) -> str:
+def detail_of(it: Launch) -> str:
     if it.kernel == LOOP:
         return f"{it.params[0].count} times {len(it.params[0].body.launches)} launches"
     text = KERNELS[it.kernel].describe_size(it.outs, it.ins, it.params) if is_kernel(it) else ""
@@ -136,7 +136,7 @@ def measure(
                 it.label,
                 it.phase.value,
                 it.kernel,
-                _detail(it),
+                detail_of(it),
                 seconds,
                 flops_of(it),
                 bytes_moved(it),

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from arena import Arena
 from graph.engines import _kernels, settings
 from graph.engines.base import Counter, Engine, Replay
@@ -104,4 +106,4 @@ class _Replay:
         self._replay.run([], ())
 
     def timed(self) -> Sequence[float]:
-        return self._replay.timed([], ())[: self._count].tolist()
+        return np.diff(self._replay.timed([], ()))[: self._count].tolist()
