@@ -84,6 +84,38 @@ def test_random_programs_layouts_and_aliases(seed):
             np.testing.assert_array_equal(got, want)
 
 
+@pytest.mark.parametrize("dtype", [FLOAT32, FLOAT64], ids=str)
+def test_a_chain_in_registers_has_the_bits_of_its_steps_run_alone(dtype):
+    rng = np.random.default_rng(0)
+    values = np.array([0, -0.0, 1.1, -2.3, 0.7, 1e-40, np.inf, np.nan], dtype)
+    links = {"add": 2, "subtract": 2, "multiply": 2, "relu": 1, "relu_grad": 2}
+    for _ in range(60):
+        shape = int(rng.integers(1, 40)), int(rng.choice([5, 16, 49, 64, 247, 1100]))
+        shapes = shape, shape, (shape[0], 1), shape[1:]
+        ins = [rng.choice(values, it, p=[0.16] * 6 + [0.02] * 2) for it in shapes]
+        registers, steps = [*ins], []
+        for name in map(str, rng.choice(list(links), rng.integers(2, 9))):
+            args = rng.permutation(
+                [len(registers) - 1, rng.integers(len(registers))][: links[name]]
+            )
+            steps.append((name, tuple(args.tolist())))
+            operands = [registers[arg] for arg in args]
+            registers.append(np.empty(shape, dtype))
+            launch.native(
+                "map", registers[-1:], operands, [single(name, dtype, (None,) * len(args))]
+            )
+        outputs = (
+            len(registers) - 1,
+            *rng.integers(4, len(registers), size=rng.integers(2)).tolist(),
+        )
+        outs = ins[: len(outputs)]  # in place
+        launch.native("map", outs, ins, [Program(dtype, 4, (), tuple(steps), outputs)])
+        for got, output in zip(outs, outputs):
+            want = registers[output]
+            np.testing.assert_array_equal(got, want)
+            assert (np.signbit(got) == np.signbit(want))[got == got].all()
+
+
 @pytest.mark.parametrize("shape", [(100_003,), (3, 20_001), (901, 67), (5, 7, 3001)], ids=str)
 def test_any_thread_count_gives_the_same_bits(shape):
     rng = np.random.default_rng(0)
@@ -91,7 +123,7 @@ def test_any_thread_count_gives_the_same_bits(shape):
     program = Program(FLOAT32, 2, (), (("add", (0, 1)), ("gelu_tanh", (2,))), (2, 3))
     total, activated = x + bias, np.empty_like(x)
     launch.native("map", [activated], [total], [single("gelu_tanh", FLOAT32, (None,))])
-    for threads in (1, 2, 3, 7):
+    for threads in (1, 2, 3, 7, 64):
         outs = [np.full_like(x, np.nan), np.full_like(x, np.nan)]
         launch.native("map", outs, [x, bias], [program], threads)
         assert outs[0].tobytes() == total.tobytes()

@@ -4,7 +4,7 @@
 
 #include "map.h"
 #include "map_steps.h"
-#include "pool.h"
+#include "ranges.h"
 
 enum { MAX_OPERANDS = PK_MAX_OUTPUTS + PK_MAX_INPUTS, SMALL_BLOCK = 512 };
 
@@ -17,7 +17,7 @@ typedef struct {
     int operands, rank;
     axis axes[PK_MAX_RANK]; /* from the inside out: columns, rows, then the rest */
     int64_t rows;           /* of all blocks together */
-    int shares;
+    int64_t piece, pieces;  /* the threads take rows in pieces of so many columns, so many a row */
 } layout;
 
 /* The outputs, and then the inputs. */
@@ -113,17 +113,17 @@ static void run_rows(const layout *l, int64_t row, int64_t end, int64_t col, int
     }
 }
 
-/* A share is a range of rows, or of columns where the rows are too few to divide evenly. */
-static void run_share(void *context, int64_t share, int worker) {
+/* Runs pieces [begin, end): the rest of a row, whole rows, and the start of another. */
+static void run_pieces(const void *context, int64_t begin, int64_t end, int worker) {
     (void)worker;
     const layout *l = context;
-    int64_t cols = l->axes[0].length, chunks = cols / PK_CHUNK, n = l->shares;
-    if (l->rows % n == 0 || l->rows >= 8 * n || chunks < n) {
-        run_rows(l, l->rows * share / n, l->rows * (share + 1) / n, 0, cols);
-    } else {
-        int64_t first = chunks * share / n * PK_CHUNK;
-        int64_t end = share == n - 1 ? cols : chunks * (share + 1) / n * PK_CHUNK;
-        run_rows(l, 0, l->rows, first, end - first);
+    const int64_t cols = l->axes[0].length;
+    while (begin < end) {
+        const int64_t row = begin / l->pieces, first = begin % l->pieces;
+        const int64_t count = imin(end - begin, l->pieces - first), col = first * l->piece;
+        const int64_t rows = first ? 1 : (end - begin) / count;
+        run_rows(l, row, row + rows, col, imin(count * l->piece, cols - col));
+        begin += rows * count;
     }
 }
 
@@ -152,11 +152,9 @@ static pk_status map(const pk_map_args *args) {
     int64_t size = pk_size(pk_at(args->outs, 0));
     if (size == 0) return PK_OK;
     const int operands = args->outs.count + args->ins.count;
-    int shares =
-        args->threads == 1
-            ? 1
-            : pk_threads_for(args->threads, size * pk_cycles_per_element(args->program, operands));
-    if (shares == 1 && try_flat(args, size)) return PK_OK;
+    const double cycles = args->threads == 1 ? 0 : pk_cycles_per_element(args->program, operands);
+    const int threads = pk_threads_for(args->threads, size * cycles);
+    if (threads == 1 && try_flat(args, size)) return PK_OK;
     layout l; /* no initialiser: clearing its axes would cost more than a small call */
     l.args = args;
     l.operands = operands;
@@ -165,11 +163,11 @@ static pk_status map(const pk_map_args *args) {
     choose_rows(&l);
     l.rows = 1;
     for (int d = 1; d < l.rank; d++) l.rows *= l.axes[d].length;
-    l.shares = shares;
-    if (l.shares == 1)
-        run_rows(&l, 0, l.rows, 0, l.axes[0].length);
-    else
-        pk_parallel(l.shares, l.shares, run_share, &l);
+    /* Rows are cut only where they are too few to divide evenly. */
+    l.piece = threads == 1 || l.rows >= 8 * threads ? l.axes[0].length : PK_CHUNK;
+    l.pieces = ceil_div(l.axes[0].length, l.piece);
+    const int64_t count = l.rows * l.pieces;
+    for_ranges(threads, count, 1, size * cycles / count, run_pieces, &l);
     return PK_OK;
 }
 

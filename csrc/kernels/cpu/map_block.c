@@ -1,8 +1,8 @@
 /* Interprets an elementwise program a tile at a time: each step runs over the whole tile before the
  * next starts. A register is an alias of an operand's memory where dtype and layout allow, and
- * otherwise a buffer that stays in cache. */
+ * otherwise a buffer that stays in cache. The steps of a chain run as one, and need neither. */
 #include "map.h"
-#include "map_steps.h"
+#include "map_chain.h"
 
 enum {
     MAX_REGISTERS = PK_MAX_INPUTS + PK_MAX_CONSTANTS + PK_MAX_STEPS,
@@ -27,6 +27,8 @@ typedef struct {
     uint8_t slot[MAX_REGISTERS];            /* the buffer of a register that has one */
     const pk_operand *alias[MAX_REGISTERS]; /* the operand that a register aliases, if any */
     pk_register registers[MAX_REGISTERS];
+    uint32_t passed_on; /* a bit for each step whose result only the next link of a chain reads */
+    pk_link links[PK_MAX_STEPS];
 } interpreter;
 
 static int64_t chunks_in(int64_t elements) {
@@ -41,11 +43,44 @@ static const pk_instruction *instructions_of(const pk_program *program) {
     return PK_SYMBOL(float_steps);
 }
 
+static inline void fill(chunk *to, real value) {
+    for (int i = 0; i < PK_CHUNK; i++) to->floats[i] = value;
+}
+
 static void fill_constant(chunk *to, const pk_program *program, int index) {
     if (PK_ONCE_PER_ISA && program->dtype == PK_I64)
         for (int i = 0; i < PK_CHUNK; i++) to->integers[i] = program->constants[index].i;
     else
-        for (int i = 0; i < PK_CHUNK; i++) to->floats[i] = (real)program->constants[index].f;
+        fill(to, (real)program->constants[index].f);
+}
+
+/* The first link of a chain is passed its own first argument. */
+static void find_chains(interpreter *m) {
+    const pk_program *p = m->program;
+    m->passed_on = 0;
+    if (p->n_steps < 2 || p->dtype != PK_REAL) return;
+    uint8_t reads[MAX_REGISTERS] = {0};
+    for (int s = 0; s < p->n_steps; s++)
+        for (int k = 0; k < m->instructions[p->steps[s].formula].arity; k++)
+            reads[p->steps[s].args[k]]++;
+    for (int o = 0; o < p->n_outputs; o++) reads[p->outputs[o]]++;
+    for (int s = 0, before = m->first_step - 1; s < p->n_steps; s++, before++) {
+        const pk_step *step = &p->steps[s];
+        if (s && m->links[s - 1].kind && reads[before] == 1 &&
+            (m->links[s] = pk_link_of(step, before)).kind)
+            m->passed_on |= 1u << (s - 1);
+        else
+            m->links[s] = pk_link_of(step, step->args[0]);
+    }
+}
+
+static bool is_passed_on(const interpreter *m, int r) {
+    return m->passed_on >> (r - m->first_step) & 1;
+}
+
+/* Of a step's register. */
+static bool has_buffer(const interpreter *m, int r) {
+    return !m->alias[r] && !is_passed_on(m, r);
 }
 
 static bool can_alias(const interpreter *m, const pk_operand *x) {
@@ -63,6 +98,16 @@ static bool clobbers(const interpreter *m, const pk_operand *out, int step) {
     return false;
 }
 
+/* Whether an output already holds its values, since it is the memory of the input that it repeats.
+ * A matmul's epilogue leaves the product so. */
+static bool is_stored(const interpreter *m, int o) {
+    const int r = m->program->outputs[o];
+    if (r >= m->program->n_inputs) return false;
+    const pk_operand *out = &m->outs[o], *in = &m->ins[r];
+    return in->data == out->data && in->dtype == m->program->dtype && out->dtype == in->dtype &&
+           in->row_stride == out->row_stride && in->col_stride == out->col_stride;
+}
+
 /* Decides which registers alias an operand. Returns how many others need a buffer. */
 static int choose_aliases(interpreter *m) {
     const pk_program *p = m->program;
@@ -74,7 +119,7 @@ static int choose_aliases(interpreter *m) {
         const pk_operand *out = &m->outs[o];
         /* An input that is also an output is stored last. By then another output may have
          * overwritten its memory, so it is copied to a buffer first. */
-        if (r < p->n_inputs) m->alias[r] = NULL;
+        if (r < p->n_inputs && !is_stored(m, o)) m->alias[r] = NULL;
         if (r >= m->first_step && can_alias(m, out) && !clobbers(m, out, r - m->first_step))
             m->alias[r] = out;
     }
@@ -82,7 +127,7 @@ static int choose_aliases(interpreter *m) {
     for (int i = 0; i < p->n_inputs; i++)
         if (!m->alias[i] && !m->uniform[i]) m->slot[i] = (uint8_t)buffers++;
     for (int r = m->first_step; r < m->first_step + p->n_steps; r++)
-        if (!m->alias[r]) m->slot[r] = (uint8_t)buffers++;
+        if (has_buffer(m, r)) m->slot[r] = (uint8_t)buffers++;
     return buffers;
 }
 
@@ -100,11 +145,11 @@ static int share_buffers(interpreter *m) {
     for (int s = 0, r = m->first_step; s < p->n_steps; s++, r++) {
         for (int k = 0; k < m->instructions[p->steps[s].formula].arity; k++) {
             int arg = p->steps[s].args[k];
-            if (arg < m->first_step || m->alias[arg] || last_read[arg] != s) continue;
+            if (arg < m->first_step || !has_buffer(m, arg) || last_read[arg] != s) continue;
             spare[spare_count++] = m->slot[arg];
             last_read[arg] = -1; /* the step may read it twice */
         }
-        if (!m->alias[r]) m->slot[r] = spare_count ? spare[--spare_count] : (uint8_t)buffers++;
+        if (has_buffer(m, r)) m->slot[r] = spare_count ? spare[--spare_count] : (uint8_t)buffers++;
     }
     return buffers;
 }
@@ -124,7 +169,11 @@ static void load_input(interpreter *m, int i, chunk *buffer, pk_operand from, in
     if (one_chunk) cols = PK_CHUNK;
     /* The lanes past the end are computed too, so they must not hold slow subnormals. */
     if (m->flattened) buffer[chunks_in(rows * cols) - 1] = (chunk){0};
-    pk_copy_block(&(pk_operand){buffer, m->program->dtype, cols, 1}, &from, rows, cols);
+    if (one_chunk && from.dtype == PK_REAL && m->program->dtype == PK_REAL)
+        for (int64_t row = 0; row < rows; row++)
+            fill(&buffer[row], ((const real *)from.data)[row * from.row_stride]);
+    else
+        pk_copy_block(&(pk_operand){buffer, m->program->dtype, cols, 1}, &from, rows, cols);
     m->registers[i] = (pk_register){(char *)buffer, one_row ? 0 : cols * (int64_t)sizeof(real),
                                     one_chunk ? 0 : PK_CHUNK_BYTES};
 }
@@ -147,19 +196,26 @@ static void run_tile(interpreter *m, int64_t row, int64_t col, int64_t rows, int
             load_input(m, i, buffer + m->slot[i] * size, pk_operand_at(&m->ins[i], row, col), rows,
                        cols);
     }
-    for (int s = 0, r = m->first_step; s < p->n_steps; s++, r++) {
+    const int64_t height = m->flattened ? 1 : rows, chunks = m->flattened ? size : chunks_in(cols);
+    for (int s = 0, start = 0, r = m->first_step; s < p->n_steps; s++, r++) {
+        if (is_passed_on(m, r)) continue;
         if (m->alias[r])
             point_at_alias(m, r, row, col);
         else
             m->registers[r] = (pk_register){(char *)(buffer + m->slot[r] * size),
                                             cols * (int64_t)sizeof(real), PK_CHUNK_BYTES};
-        m->instructions[p->steps[s].formula].run(&m->registers[r], m->registers, p->steps[s].args,
-                                                 m->flattened ? 1 : rows,
-                                                 m->flattened ? size : chunks_in(cols));
+        const pk_step *step = &p->steps[start];
+        if (start == s)
+            m->instructions[step->formula].run(&m->registers[r], m->registers, step->args, height,
+                                               chunks);
+        else
+            PK_SYMBOL(run_chain)(&m->registers[r], &m->registers[step->args[0]], m->registers,
+                                 &m->links[start], s + 1 - start, height, chunks);
+        start = s + 1;
     }
     for (int o = 0; o < p->n_outputs; o++) {
         int r = p->outputs[o];
-        if (r < m->first_step || m->alias[r] != &m->outs[o])
+        if (r < m->first_step ? !is_stored(m, o) : m->alias[r] != &m->outs[o])
             store_output(m, r, pk_operand_at(&m->outs[o], row, col), rows, cols);
     }
 }
@@ -177,8 +233,8 @@ static void run_columns(interpreter *m, int64_t rows, int64_t first, int64_t end
     int64_t width = end - first, height = rows;
     m->flattened = width < PK_CHUNK;
     int buffers = choose_aliases(m);
-    /* One step with no buffer has nothing to keep in cache, and takes the block as one tile. */
-    bool tiled = buffers > 0 || p->n_steps > 1;
+    /* One step or chain with no buffer has nothing to keep in cache, and takes the block whole. */
+    bool tiled = buffers > 0 || p->n_steps - __builtin_popcount(m->passed_on) > 1;
     if (tiled && chunks_in(rows * width) * (buffers + 1) > BUFFER_ELEMENTS / PK_CHUNK) {
         if (p->n_steps > 2) buffers = share_buffers(m);
         int tile = BUFFER_ELEMENTS / PK_CHUNK / (buffers + 1) * PK_CHUNK;
@@ -225,6 +281,7 @@ void PK_SYMBOL(map_block)(const pk_program *program, int64_t rows, int64_t cols,
         m.registers[program->n_inputs + c] = (pk_register){(char *)&constants[c], 0, 0};
     }
     if (try_direct_copy(&m, rows, cols)) return;
+    find_chains(&m);
     chunk uniforms[PK_MAX_INPUTS];
     for (int i = 0; i < program->n_inputs; i++) {
         m.uniform[i] = ins[i].col_stride == 0 && (ins[i].row_stride == 0 || rows == 1);
