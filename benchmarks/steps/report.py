@@ -7,7 +7,7 @@ from tables import print_table
 
 from steps.race import Result, Results, median_ratio, over_best_peer, speed_up
 from steps.workers import CHECKED_STEPS, FRAMEWORKS, OLDER, PEERS
-from steps.workloads import WORKLOADS, ChangingShapes
+from steps.workloads import FIRST_RELEASE, WORKLOADS, ChangingShapes
 
 Races = Mapping[str, Results]  # by workload
 Starts = Mapping[str, Mapping[str, Sequence[float]]]  # first steps, by workload and framework
@@ -140,15 +140,17 @@ def print_races(races: Races, peak_gflops: float) -> None:
 
 def print_beside_older(revision: str, races: Races, starts: Starts) -> None:
     """Each figure is followed by the older commit's, in brackets."""
-    header = ["workload", "speed-up", "over PyTorch eager", "first step", "first step's speed-up"]
-    header += ["peak MiB, first steps", "peak MiB, whole run"]
+    header = ["workload", "speed-up", "target", "over PyTorch eager", "first step"]
+    header += ["first step's speed-up", "peak MiB, first steps", "peak MiB, whole run"]
 
     def row(name: str, ours: str, older: str) -> Row:
         now, then, torch = races[name][ours], races[name][older], races[name].get("torch")
         first_now, first_then = starts[name][ours], starts[name][older]
+        has_target = ours == "pinarena" and revision.startswith(FIRST_RELEASE)
+        target = WORKLOADS[name].release_target if has_target else None
         return (
             name,
-            f"{speed_up(now, then):.2f}x",
+            *verdict(speed_up(now, then), target, "x"),
             f"{speed_up(now, torch):.2f}x ({speed_up(then, torch):.2f}x)" if torch else "",
             f"{duration(median(first_now))} ({duration(median(first_then))})",
             f"{median_ratio(first_then, first_now):.2f}x",

@@ -11,6 +11,7 @@ import numpy as np
 from steps.models import Batch, Classifier, Gpt, Lstm, Mlp, Model, Pinn, ResNet, Weights
 
 LR, BETAS, EPS, WEIGHT_DECAY = 1e-3, (0.9, 0.999), 1e-8, 1e-2
+FIRST_RELEASE = "f9ced0e"
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,8 @@ class Workload:
     """The speed-up to reach over the best peer; for a rollout, over PyTorch eager."""
     eager_target: float | None = None
     """The speed-up for `forward` and `backward` to reach over PyTorch eager."""
+    release_target: float | None = None
+    """The speed-up for a compiled step to reach over that of `FIRST_RELEASE`."""
     trains: bool = True
     """Otherwise it is a rollout: forward only, with each result read before the next call."""
     tolerance: float = 1e-3
@@ -98,15 +101,15 @@ class ChangingShapes(Workload):
 
 
 WORKLOADS = {
-    "mlp-small": Workload(Mlp(32, (64, 64, 64, 10)), 3, 5),
-    "mlp-mnist": Workload(Mlp(128, (784, 512, 256, 10)), 1.25, 1.35),
+    "mlp-small": Workload(Mlp(32, (64, 64, 64, 10)), 4.5, 5, 1.25),
+    "mlp-mnist": Workload(Mlp(128, (784, 512, 256, 10)), 1.5, 1.35, 1.1),
     "mlp-odd": Workload(Mlp(77, (301, 203, 99, 13))),
-    "gpt-tiny": Workload(Gpt(8, 32, 64, 2, 4, 256), 2.2, 2.5),
-    "gpt-mid": Workload(Gpt(8, 128, 256, 4, 4, 1024), 1.2, 1.35),
+    "gpt-tiny": Workload(Gpt(8, 32, 64, 2, 4, 256), 3.5, 2.5, 1.2),
+    "gpt-mid": Workload(Gpt(8, 128, 256, 4, 4, 1024), 1.45, 1.35, 1.08),
     "gpt-odd": Workload(Gpt(5, 45, 105, 2, 3, 331)),
     # Training it amplifies rounding: each framework's float32 losses stray 3e-3 to 5e-3 from the
     # float64 ones, on which pinarena and PyTorch agree to 2e-14.
-    "resnet-20": Workload(ResNet(64, 32, (16, 32, 64), 3, 10), 1, tolerance=1e-2),
+    "resnet-20": Workload(ResNet(64, 32, (16, 32, 64), 3, 10), 1.7, None, 1.35, tolerance=1e-2),
     # Its loss falls slowly, so only a tighter tolerance tells a step from none.
     "lstm": Workload(Lstm(32, 50, 64, 2, 10), 2, tolerance=1e-4, needs="nn.LSTM"),
     "pinn": Workload(Pinn(1024, 256, (2, 32, 32, 32, 32, 1)), 2, needs="ops.grad"),
