@@ -13,7 +13,8 @@ struct TileOrigin {
 };
 
 template <int N>
-DEVICE void product(const Mapping &mapping, const Operand &a, const Operand &b, Index inner) {
+DEVICE void product(const Mapping &mapping, const Operand &a, const Operand &b, Index inner,
+                    bool accumulates) {
     const Index n = mapping.shape[0], m = mapping.shape[1];
     const TileOrigin at(mapping, Tile<N>::SIZE);
     const Row first(mapping, at.batch * m);
@@ -27,6 +28,11 @@ DEVICE void product(const Mapping &mapping, const Operand &a, const Operand &b, 
         pk_floats_from({to.data, to.dtype}, first.start(to) + at.top * to.strides[1] + at.left);
 
     Tile<N> tile;
+    if (accumulates)
+        tile.each([&](int row, int column, int i, int j) {
+            if (row < rows.lines && column < columns.lines)
+                tile.at[i][j] = pk_get(out, row * to.strides[1] + column);
+        });
     block_gemm(tile, rows, columns, inner);
     tile.each([&](int row, int column, int i, int j) {
         if (row < rows.lines && column < columns.lines)
@@ -46,14 +52,14 @@ DEVICE void epilogue(const Mapping &mapping, int size) {
 /* The axes of `mapping` are (n, m, batch axes...), those of a (k, m, ...) and of b (n, k, ...). The
  * product goes to the program's first input, where the epilogue finds it still in cache. */
 TILED_KERNEL matmul_kernel(const Status *status, BY_VALUE Mapping mapping, BY_VALUE Operand a,
-                           BY_VALUE Operand b, Index inner, Index size) {
+                           BY_VALUE Operand b, Index inner, Index size, Index accumulates) {
     if (status->fault) return;
     if (size == 32)
-        product<2>(mapping, a, b, inner);
+        product<2>(mapping, a, b, inner, accumulates);
     else if (size == 64 || PK_REAL_BITS == 64)
-        product<4>(mapping, a, b, inner);
+        product<4>(mapping, a, b, inner, accumulates);
     else
-        product<8>(mapping, a, b, inner);
+        product<8>(mapping, a, b, inner, accumulates);
     if (mapping.program.n_outputs == 0) return;
     __syncthreads();
     epilogue(mapping, size);

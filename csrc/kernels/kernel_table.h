@@ -95,6 +95,11 @@ KERNEL(sort, EVERY_ENGINE, FLOATS_OR_INT64,
 
 /* ---- Fused kernels along rows ---- */
 
+/* c (m, n) += a (m, k) @ b (k, n), where each element's chain starts from its value in c. So a
+ * product that is taken in ranges of k has the bits of one matmul. Strides are as in matmul. */
+KERNEL(matmul_accumulate, EVERY_ENGINE, FLOATS, OUT(c, T) IN(a, T | NARROW) IN(b, T | NARROW),
+       .updates = true)
+
 /* Over the rows of x (rows, n). PLAIN is softmax, LOG is log_softmax, and for LOGSUMEXP y is
  * (rows,). */
 KERNEL(softmax, EVERY_ENGINE, FLOATS,

@@ -25,6 +25,7 @@ def _describe_matmul(outs: list[Tensor], a: Tensor, b: Tensor, **_: Any) -> str:
 # Both take a launch's arguments by name.
 FLOPS: dict[str, Callable[..., float]] = {
     "matmul": lambda outs, a, **_: 2 * outs[0].size * a.shape[-1],
+    "matmul_accumulate": lambda c, a, **_: 2 * c.size * a.shape[-1],
     "attention": lambda q, k, causal, **_: _attention(2, q, k, causal),
     "attention_grad": lambda q, k, causal, **_: _attention(5, q, k, causal),
     "recurrence": lambda inputs, weight, **_: 2 * inputs.size * weight.shape[1],
@@ -33,4 +34,7 @@ FLOPS: dict[str, Callable[..., float]] = {
     "conv2d_dx": lambda g, weight, **_: _convolution(g, weight),
     "conv2d_dw": lambda g, dweight, **_: _convolution(g, dweight),
 }
-SIZE_DESCRIPTIONS: dict[str, Callable[..., str]] = {"matmul": _describe_matmul}
+SIZE_DESCRIPTIONS: dict[str, Callable[..., str]] = {
+    "matmul": _describe_matmul,
+    "matmul_accumulate": lambda c, a, b: _describe_matmul([c], a, b),
+}

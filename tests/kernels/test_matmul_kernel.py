@@ -81,6 +81,18 @@ def test_every_shape_and_layout_sums_in_order(dtype):
             assert np.array_equal(got, expected), (m, n, k, left, right, threads)
 
 
+def test_accumulating_continues_each_chain(dtype):
+    rng = np.random.default_rng(1)
+    for m, n, k in (1, 1043, 131), (3, 37, 40), (45, 1, 9), (70, 83, 600), (29, 31, 1600):
+        a, b = short_floats(rng, (m, k), dtype), short_floats(rng, (k, n), dtype)
+        expected, cut = chain(a, b), k // 3
+        for left, right, threads in itertools.product(LAYOUTS, LAYOUTS, (1, 3)):
+            got = multiply(a[:, :cut], b[:cut])
+            ins = [LAYOUTS[left](a[:, cut:]), LAYOUTS[right](b[cut:])]
+            launch.native("matmul_accumulate", [got], ins, [], threads)
+            assert np.array_equal(got, expected), (m, n, k, left, right, threads)
+
+
 @pytest.mark.parametrize("threads", [2, 3])
 def test_small_results_of_long_sums_pass_from_thread_to_thread(dtype, threads):
     rng = np.random.default_rng(8)

@@ -9,6 +9,7 @@ typedef struct {
     const pk_tensor *out;   /* the first output, which holds the product unless it is narrow */
     int64_t k_start, depth; /* the terms that this pass adds */
     int64_t first_task;     /* of this wave */
+    bool accumulates;       /* the chains start from the values in `out` */
     epilogue_split epilogue;
 } matmul_job;
 
@@ -160,7 +161,7 @@ static void run_task(void *context, int64_t task, int worker) {
     p.rows = at.rows, p.cols = at.cols, p.depth = job->depth;
     p.a = as_matrix(a), p.b = as_matrix(b), p.c = sums_of(job, &at, task, worker);
     p.a_panel_stride = 0, p.b_panel_stride = NR, p.n_addends = 0;
-    p.accumulate = job->k_start > 0, p.from_memory = plan->prefetch;
+    p.accumulate = job->accumulates || job->k_start > 0, p.from_memory = plan->prefetch;
     p.upcoming[0] = p.upcoming[1] = (prefetch_region){0};
     p.rows_to_prefetch = 0;
     if (plan->prefetch) plan_prefetches(job, &at, &p, a, b);
@@ -213,8 +214,9 @@ static void run_passes(matmul_job *job, int64_t tasks) {
     } while (job->k_start < plan->k);
 }
 
-static pk_status matmul(const pk_matmul_args *args) {
+static pk_status multiply(const pk_matmul_args *args, bool accumulates) {
     matmul_job job;
+    job.accumulates = accumulates;
     const matmul_plan *plan = &job.plan;
     if (!make_plan(&job.plan, args)) return PK_OK;
     job.args = args, job.out = pk_at(args->outs, 0), job.k_start = job.first_task = 0;
@@ -243,4 +245,27 @@ static size_t matmul_scratch(const pk_matmul_args *args) {
     return (p.threads * p.thread_scratch_size + p.tiles * p.tile_size) * sizeof(real);
 }
 
+static pk_status matmul(const pk_matmul_args *args) {
+    return multiply(args, false);
+}
+
+static pk_matmul_args as_matmul(const pk_matmul_accumulate_args *args) {
+    return (pk_matmul_args){.outs = {args->c, 1, 1},
+                            .a = args->a,
+                            .b = args->b,
+                            .threads = args->threads,
+                            .scratch = args->scratch};
+}
+
+static pk_status matmul_accumulate(const pk_matmul_accumulate_args *args) {
+    const pk_matmul_args product = as_matmul(args);
+    return multiply(&product, true);
+}
+
+static size_t matmul_accumulate_scratch(const pk_matmul_accumulate_args *args) {
+    const pk_matmul_args product = as_matmul(args);
+    return matmul_scratch(&product);
+}
+
 PK_KERNEL_WITH_SCRATCH(matmul, matmul, matmul_scratch)
+PK_KERNEL_WITH_SCRATCH(matmul_accumulate, matmul_accumulate, matmul_accumulate_scratch)

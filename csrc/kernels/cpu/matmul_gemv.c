@@ -47,7 +47,7 @@ VEC_INLINE void add_all_rows(const gemm_block *p, pk_floats b, int64_t b_step) {
 
 void PK_SYMBOL(gemv)(const gemm_block *p, pk_operand b) {
     real *c = p->c.data;
-    memset(c, 0, p->cols * sizeof(real));
+    if (!p->accumulate) memset(c, 0, p->cols * sizeof(real));
     if (is_narrow(b))
         add_all_rows(p, elements_from(b, true, 0, 0), b.row_stride);
     else

@@ -44,7 +44,10 @@ VEC_INLINE void skinny_microkernel(const gemm_block *p, pk_floats b, int64_t str
     uintptr_t next = (uintptr_t)pk_floats_from(w, prefetches ? groups * LANES * stride : 0).data;
     vec sums[MAX_GROUPS][SKINNY_ROWS];
     UNROLLED for (int g = 0; g < groups; g++) {
-        UNROLLED for (int i = 0; i < rows; i++) sums[g][i] = vec_splat(0);
+        UNROLLED for (int i = 0; i < rows; i++) {
+            const real *c = submatrix(p->c, i, col + g * spacing).data;
+            sums[g][i] = p->accumulate ? vec_load_n(c, width) : vec_splat(0);
+        }
     }
 
     int64_t k = 0;

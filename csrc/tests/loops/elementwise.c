@@ -63,6 +63,19 @@ void check_fused_matmul(int dtype, bool large) {
     expect(y, wanted);
 }
 
+void check_matmul_accumulate(int dtype, bool large) {
+    int64_t low = large ? 57 : 1, high = large ? 84 : 19;
+    int64_t m = between(low, high), n = between(low, high), k = between(low, high);
+    pk_tensor a = maybe_transposed(TENSOR(dtype, m, k)), b = maybe_transposed(TENSOR(dtype, k, n));
+    pk_tensor c = TENSOR(dtype, m, n);
+    double *as = values(a), *bs = values(b), *wanted = values(c);
+    FOR (i, m)
+        FOR (j, n)
+            FOR (l, k) wanted[i * n + j] += as[i * k + l] * bs[l * n + j];
+    launch("matmul_accumulate", TENSORS(c), TENSORS(a, b), NO_PARAMS);
+    expect(c, wanted);
+}
+
 void check_arange(int dtype, bool large) {
     (void)dtype;
     int64_t n = between(0, large ? 5000 : 20), start = between(-9, 9), step = between(-3, 3);

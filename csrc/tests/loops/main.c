@@ -9,7 +9,7 @@ static check *const CHECKS[] = {
     check_cross_entropy, check_attention, check_embedding,    check_gather,
     check_conv2d,        check_pool2d,    check_batch_norm,   check_adamw,
     check_accumulate,    check_sgd,       check_random_bits,  check_integer_reduce,
-    check_scatter,       check_cumulate,  check_sort,
+    check_scatter,       check_cumulate,  check_sort,         check_matmul_accumulate,
 };
 enum { SMALL_CASES = 20, LARGE_CASES = 2 };
 

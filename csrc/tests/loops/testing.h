@@ -17,7 +17,7 @@ typedef void check(int dtype, bool large);
 check check_formulas, check_arange, check_fused_matmul, check_hadamard, check_dropout;
 check check_reduce, check_softmax, check_norm, check_cross_entropy, check_attention;
 check check_embedding, check_gather, check_conv2d, check_pool2d, check_batch_norm;
-check check_scatter, check_cumulate, check_sort;
+check check_scatter, check_cumulate, check_sort, check_matmul_accumulate;
 check check_random_bits, check_integer_reduce, check_accumulate, check_adamw, check_sgd;
 
 /* A number from `low` to `high`, both included. */

@@ -17,4 +17,8 @@ def matmul(
         map_(outs, [a @ b, *extras], program)
 
 
-KERNELS = [matmul]
+def matmul_accumulate(c: Array, a: Array, b: Array) -> None:
+    c += a @ b
+
+
+KERNELS = [matmul, matmul_accumulate]

@@ -55,6 +55,9 @@ def matmuls(m: Maker) -> Cases:
         ins = [m.normal(2, rows, 9), m.normal(9, n), m.normal(n)]
         yield Case("matmul", [m.blank(2, rows, n), m.blank(2, rows, n)], ins, (bias_relu,))
     yield Case("matmul", [m.blank(2, 131, 67), np.zeros((2, 131, 67), BOOL)], ins, (bias_relu,))
+    for rows, k, n in [(3, 0, 2), (1, 70, 130), (3, 37, 33), (70, 17, 40)]:
+        for b in m.normal(k, n), m.normal(n, k).T:
+            yield Case("matmul_accumulate", [m.normal(rows, n)], [m.normal(k, rows).T, b], ())
 
 
 def reductions(m: Maker) -> Cases:

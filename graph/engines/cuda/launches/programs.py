@@ -83,6 +83,7 @@ def matmul(
     b: Tensor,
     extras: Sequence[Tensor],
     program: Program | None,
+    accumulates: bool = False,
 ) -> None:
     *batch, m, n = shape = outs[0].shape
     k, dtype = a.shape[-1], widened(a.dtype)
@@ -94,7 +95,11 @@ def matmul(
     factors = _operand(a.broadcast((*batch, m, k))), _operand(b.broadcast((*batch, k, n)))
     # In float64, 8 x 8 results would take a thread's every register.
     size, tiles = tiling(to, prod(batch), m, n, (128, 64, 32) if dtype == FLOAT32 else (64, 32))
-    to.blocks("matmul.matmul", dtype, tiles, mapping, *factors, k, size)
+    to.blocks("matmul.matmul", dtype, tiles, mapping, *factors, k, size, int(accumulates))
 
 
-LOWERINGS = [map_, matmul]
+def matmul_accumulate(to: Lowering, c: Tensor, a: Tensor, b: Tensor) -> None:
+    matmul(to, [c], a, b, (), None, accumulates=True)
+
+
+LOWERINGS = [map_, matmul, matmul_accumulate]
