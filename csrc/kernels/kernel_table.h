@@ -243,7 +243,7 @@ KERNEL(batch_norm_grad, EVERY_ENGINE, FLOATS,
 /* targets[i] += sources[i] where adds[i], and else targets[i] = sources[i]. */
 KERNEL(accumulate, EVERY_ENGINE, FLOATS,
        EACH_OUT(targets, T | NARROW) EACH_IN(sources, T | NARROW) EACH_FLAG(adds),
-       .updates = true)
+       .updates = true, .separable = true)
 
 /* total () is the sum of the squares of every element. */
 KERNEL(sum_squares, EVERY_ENGINE, ONLY_FLOAT64, OUT(total, T) EACH_IN(tensors, ANY_FLOAT))
@@ -259,7 +259,7 @@ KERNEL(adamw, EVERY_ENGINE, FLOATS,
        EACH_OUT(m, T) EACH_OUT(v, T) EACH_OUT(max_v, T | OPTIONAL)
        EACH_OUT(steps, INT64 | FLOATS) EACH_IN(grads, T | NARROW) IN(hyper, FLOAT64)
        IN(squares, FLOAT64 | OPTIONAL) FLAG(maximize) FLAG(coupled) EACH_FLAG(decays),
-       .updates = true)
+       .updates = true, .separable = true)
 
 /* Likewise, where hyper is (lr, weight_decay, max_grad_norm, momentum, dampening, nesterov). */
 KERNEL(sgd, EVERY_ENGINE, FLOATS,
@@ -267,7 +267,7 @@ KERNEL(sgd, EVERY_ENGINE, FLOATS,
        EACH_OUT(buffers, T | OPTIONAL) EACH_OUT(steps, INT64)
        EACH_IN(grads, T | NARROW) IN(hyper, FLOAT64) IN(squares, FLOAT64 | OPTIONAL)
        FLAG(maximize) EACH_FLAG(decays),
-       .updates = true)
+       .updates = true, .separable = true)
 
 #include "kernel_table_end.h"
 // clang-format on

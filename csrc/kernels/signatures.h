@@ -45,6 +45,7 @@ typedef struct {
     bool takes_epilogue;  /* it may run a program on its result, with its repeated inputs */
     bool cheap_to_repeat; /* running it again costs about one pass over memory */
     bool updates;         /* it also reads its outputs */
+    bool separable;       /* no repeat of its arguments depends on another, so it may be split */
     bool strided_rows;    /* its outputs need unit stride only in their last axis */
     const char *checks;   /* what it calls an index that it may report as out of range */
 } pk_signature;

@@ -32,6 +32,7 @@ class Commit:
         machine: Machine,
     ) -> None:
         tracer, given = Tracer(engine), [planned(*t.spec) for t in tensors]
+        tracer.leases = True
         for placeholder, tensor in zip(given, tensors):
             placeholder.offset = tensor.offset
         tracer.commit(launches(tracer, given))

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from itertools import groupby
+from itertools import dropwhile, groupby
 from typing import Any, NamedTuple
 
 from arena import Block
@@ -165,17 +165,18 @@ class Executable:
         return replay.run if self._native else partial(calls.run_as_pass, engine, replay.run)
 
     def _groups(self, body: list[Launch]) -> list[list[Launch]]:
-        """Runs of launches with nothing to lease or free between them. An update is one, so that
-        nothing can fail halfway through it. Over a device's workspace it joins those before it:
-        they are only queued, so a Ctrl-C would have no time to come in between."""
+        """Runs of launches with nothing to lease or free between them. An update is one, with any
+        of backward among it, so that nothing can fail halfway through. Over a device's workspace it
+        joins those before it: they are only queued, so a Ctrl-C would have no time to come."""
         on_host = self._engine.memory.device.host_visible
+        committed = set(dropwhile(lambda it: not _is_update(it), body))
 
         def key(it: Launch) -> object:
             if not is_kernel(it):
                 return it
             if self._workspace is None:
                 return None if _is_update(it) else it
-            return on_host and _is_update(it)
+            return on_host and it in committed
 
         return [list(group) for _, group in groupby(body, key)]
 

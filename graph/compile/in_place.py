@@ -22,6 +22,7 @@ from graph.compile.ir import (
 )
 from graph.compile.plan import pack
 from graph.compile.simplify import remove_dead
+from graph.compile.tracer import Tracer
 from graph.core.context import Context
 from graph.engines.base import Engine
 from graph.engines.dtypes import BOOL
@@ -81,12 +82,15 @@ class InPlace:
 
 def in_turn(engine: Engine, calls: Sequence[tuple[InPlace, Sequence[Tensor]]]) -> list[Launch]:
     """The launches of several, each on its inputs, none of which can fail. Those that could are
-    launched at once, and keep their results in room of their own. The others share theirs."""
+    launched at once, and keep their results in room of their own. The others share theirs, except
+    in a compiled step, whose plan may run them in any order and reuses memory by itself."""
+    planned = isinstance(engine, Tracer) and not engine.leases
     nbytes = max((it.nbytes for it, _ in calls if not it.fallible), default=0)
     shared = engine.memory.empty((nbytes,), BOOL, calls[0][0].label)
     launches = []
     for it, inputs in calls:
-        room = engine.memory.empty((it.nbytes,), BOOL, it.label) if it.fallible else shared
+        own = it.fallible or planned
+        room = engine.memory.empty((it.nbytes,), BOOL, it.label) if own else shared
         code = it.bind(inputs, room)
         for launch in code[: it.fallible]:
             engine.launch(launch.kernel, launch.outs, launch.ins, launch.params)

@@ -12,6 +12,8 @@ import numpy as np
 
 from arena import format_size
 from graph.compile import placement
+from graph.compile.early_updates import with_early_updates
+from graph.compile.failures import mark_repeated_checks
 from graph.compile.fusion import fuse
 from graph.compile.ir import Buffer, Trace
 from graph.compile.picture import timeline_of
@@ -141,13 +143,16 @@ class _Candidate(NamedTuple):
         code = [it.with_operands(it.outs, it.ins) for it in source.instructions]
         for at, it in enumerate(code):
             it.origin = at
-        return cls(source, Plan(optimize(replace(source, instructions=code), engine, (), machine)))
+        trace = with_early_updates(simplified(replace(source, instructions=code)))
+        return cls(source, Plan(with_scratch(trace, engine, machine)))
 
     def lowered(self, cuts: int, goal: int | None = None) -> Trace | None:
         """Its source with more recomputation, if there can be any."""
         origins, known = [it.origin for it in self.plan.trace.instructions], self.plan.live_bytes
         if not origins:
             return None
+        # An update that moved up counts as part of the launch that follows it.
+        origins = np.minimum.accumulate(origins[::-1])[::-1].tolist()
         live = np.zeros(len(self.source.instructions), np.int64)
         np.maximum.at(live, np.take(origins, range(len(known)), mode="clip"), known)
         recomputer = Recomputer(self.source)
@@ -157,7 +162,8 @@ class _Candidate(NamedTuple):
 def make_plan(trace: Trace, engine: Engine, budget: int | None, machine: Machine) -> Plan:
     # What a budget can reach must not depend on the threads, so its search counts on one.
     start = machine if budget is None else on_one_thread(machine)
-    first = _Candidate.of(remove_dead(share_common_subexpressions(trace)), engine, start)
+    source = mark_repeated_checks(remove_dead(share_common_subexpressions(trace)))
+    first = _Candidate.of(source, engine, start)
     phases = [it.phase for it in first.source.instructions]
     if Phase.BACKWARD in phases and first.plan.lower_bound >= _SAVE_ALL_BELOW:
         recomputer = Recomputer(first.source)

@@ -251,5 +251,5 @@ class Recomputer:
 
 def _repeated(it: Launch, outs: dict[Buffer, Buffer], ins: dict[Buffer, Buffer]) -> Launch:
     copy = it.with_operands(moved(it.outs, outs), moved(it.ins, ins))
-    copy.phase, copy.repeat = Phase.BACKWARD, True
+    copy.phase, copy.repeat, copy.checked = Phase.BACKWARD, True, True
     return copy

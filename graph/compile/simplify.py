@@ -58,7 +58,7 @@ def share_common_subexpressions(trace: Trace) -> Trace:
             known.clear()
         repeating, made = it.repeat, buffers(it.outs)
         if is_pure(it) and private.issuperset(made):
-            earlier = known.setdefault(_expression(it), it)
+            earlier = known.setdefault(expression(it), it)
             if earlier is not it and it.definition and results.isdisjoint(made):
                 merged.update(zip(made, buffers(earlier.outs)))
                 continue
@@ -66,7 +66,7 @@ def share_common_subexpressions(trace: Trace) -> Trace:
     return replace(trace, instructions=code)
 
 
-def _expression(it: Launch) -> tuple[Any, ...]:
+def expression(it: Launch) -> tuple[Any, ...]:
     """Equal for two launches that give the same bytes."""
     return (
         it.kernel,

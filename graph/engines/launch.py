@@ -22,7 +22,8 @@ class Phase(Enum):
     FORWARD = "forward"
     BACKWARD = "backward"
     UPDATE = "update"
-    """Only launches of this phase write lasting state, and they run all or not at all."""
+    """Only launches of this phase write lasting state, and they run all or not at all. A compiled
+    step may have some among those of backward, but only after the last one that can fail."""
 
 
 @dataclass(eq=False, slots=True)
@@ -48,6 +49,8 @@ class Launch:
     machine: Machine | None = None
     """What its scratch was sized for, and so what it runs on, whatever the engine's settings have
     become since. With None it follows them."""
+    checked: bool = False
+    """Its indices have passed the same check in an earlier launch, so it cannot fail."""
 
     @property
     def culprit(self) -> str:
@@ -71,4 +74,5 @@ class Launch:
             self.repeat,
             self.origin,
             self.machine,
+            self.checked,
         )
