@@ -116,7 +116,9 @@ class Kernel:
         for own, items in zip((self.outs, self.ins, self.params), (outs, ins, params)):
             if run := next((it.place for it in own if isinstance(it.place, slice)), None):
                 start, stop, step = run.indices(len(items))
-                kept = [it for i in repeats for it in items[start + i * step : start + (i + 1) * step]]
+                kept = [
+                    it for i in repeats for it in items[start + i * step : start + (i + 1) * step]
+                ]
                 items = (*items[:start], *kept, *items[stop:])
             selected.append(items)
         return selected

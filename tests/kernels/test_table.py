@@ -143,6 +143,7 @@ def test_a_row_of_the_table_is_consistent(kernel):
     assert has_program == (kernel.elementwise or kernel.takes_epilogue)
     assert kernel.addend is None or kernel.ins[kernel.addend].optional
     assert not (kernel.updates and kernel.cheap_to_repeat)
+    assert not kernel.separable or all(it.repeated for it in kernel.outs)
 
 
 def test_the_dtype_table():

@@ -217,3 +217,15 @@ def test_a_hook_on_the_accumulated_gradient_runs_before_clipping():
     for it in handles:
         it.remove()
     twins.run(2)
+
+
+def test_a_deep_model_is_updated_during_backward():
+    torch.manual_seed(0)
+    model = nn.Sequential(*[it for _ in range(12) for it in (nn.Linear(256, 256), nn.Tanh())])
+    twin, x = copy.deepcopy(model), torch.randn(4, 256)
+    step = compile_step(lambda x: model(x).square().sum(), optim.SGD(model.parameters(), 0.1))
+    step(x)
+    twin(x).square().sum().backward()
+    optim.SGD(twin.parameters(), 0.1).step()
+    torch.testing.assert_close(model.state_dict(), twin.state_dict())
+    assert step.plan.lower_bound < 0.5 * sum(p.nbytes for p in model.parameters())
