@@ -65,8 +65,8 @@ def _part(it: Launch, repeats: Sequence[int]) -> Launch:
 
 
 def _independent_runs(code: list[Launch]) -> list[list[Launch]]:
-    """Divides the end of the code into runs of which none depends on another. They have the updates,
-    and the passes over memory that finish a gradient for one run alone, such as an embedding's."""
+    """Divides the end of the code into runs of which none depends on another. A run has updates,
+    and the passes over memory that finish a gradient for them alone, such as an embedding's."""
     accesses = Accesses(code)
     runs: dict[int, list[int]] = {}  # positions, by one of them
     run_of: dict[int, int] = {}
