@@ -1,7 +1,5 @@
 #include "map_chain.h"
 
-#include "vec.h"
-
 enum {
     CHUNK_VECTORS = PK_CHUNK / LANES,
     GROUP_VECTORS = 8, /* that go through a chain together, and share the choice of each link */
@@ -19,32 +17,30 @@ VEC_INLINE pk_register from_chunk(pk_register x, int64_t row, int64_t chunk) {
     return x;
 }
 
-/* Each link has the bits of its formula in formulas.h. */
 VEC_INLINE void run_group(pk_register to, pk_register from, const pk_register *registers,
                           const pk_link *links, int length, int64_t row, int64_t chunk,
                           int chunks) {
-    const vec zero = vec_splat(0);
     vec v[GROUP_VECTORS];
     from = from_chunk(from, row, chunk), to = from_chunk(to, row, chunk);
     EACH_VECTOR v[i] = vec_load(vector_at(from, i));
     for (const pk_link *link = links; link < links + length; link++) {
         if (link->kind == PK_LINK_RELU) {
-            EACH_VECTOR v[i] = vec_select(zero > v[i], zero, v[i]);
+            EACH_VECTOR v[i] = vec_link(PK_LINK_RELU, v[i], v[i]);
             continue;
         }
         const pk_register x = from_chunk(registers[link->other], row, chunk);
-#define OTHER vec_load(vector_at(x, i))
+#define APPLY(kind) EACH_VECTOR v[i] = vec_link(kind, v[i], vec_load(vector_at(x, i)))
         if (link->kind == PK_LINK_ADD)
-            EACH_VECTOR v[i] += OTHER;
+            APPLY(PK_LINK_ADD);
         else if (link->kind == PK_LINK_MULTIPLY)
-            EACH_VECTOR v[i] *= OTHER;
+            APPLY(PK_LINK_MULTIPLY);
         else if (link->kind == PK_LINK_SUBTRACT)
-            EACH_VECTOR v[i] -= OTHER;
+            APPLY(PK_LINK_SUBTRACT);
         else if (link->kind == PK_LINK_SUBTRACT_FROM)
-            EACH_VECTOR v[i] = OTHER - v[i];
+            APPLY(PK_LINK_SUBTRACT_FROM);
         else
-            EACH_VECTOR v[i] = vec_select((OTHER > zero) | (v[i] != v[i]), v[i], OTHER);
-#undef OTHER
+            APPLY(PK_LINK_RELU_GRAD);
+#undef APPLY
     }
     EACH_VECTOR vec_store((real *)to.data + i * LANES, v[i]);
 }

@@ -4,6 +4,7 @@
 #define PK_MAP_CHAIN_H
 
 #include "map_steps.h"
+#include "vec.h"
 
 /* What a step does to the value that is passed to it, with its other argument. */
 typedef enum {
@@ -35,6 +36,19 @@ static inline pk_link pk_link_of(const pk_step *step, int passed) {
     case PK_FORMULA_relu_grad: link.kind = first ? PK_LINK_RELU_GRAD : PK_NO_LINK; break;
     }
     return link;
+}
+
+/* Each link has the bits of its formula in formulas.h. */
+VEC_INLINE vec vec_link(pk_link_kind kind, vec passed, vec other) {
+    const vec zero = vec_splat(0);
+    switch (kind) {
+    case PK_LINK_ADD: return passed + other;
+    case PK_LINK_SUBTRACT: return passed - other;
+    case PK_LINK_SUBTRACT_FROM: return other - passed;
+    case PK_LINK_MULTIPLY: return passed * other;
+    case PK_LINK_RELU: return vec_select(zero > passed, zero, passed);
+    default: return vec_select((other > zero) | (passed != passed), passed, other);
+    }
 }
 
 /* Passes `source` through the links. The result may be the same memory as any register. */

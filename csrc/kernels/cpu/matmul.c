@@ -1,248 +1,128 @@
-/* The matmul kernel: runs a plan's tasks, and the epilogue on each finished block. */
-#include "map.h"
-#include "matmul_epilogue.h"
-#include "matmul_plan.h"
+/* The matmul kernel: runs a plan's tasks on the threads, with each block's passes in order. */
+#include <stdatomic.h>
+
+#include "matmul_task.h"
+#include "pool.h"
+#include "scratch.h"
+
+/* How far a block is. Only the thread that raised `owed` from zero may touch `done`. */
+typedef struct {
+    atomic_uint owed; /* passes that were asked for and are not finished */
+    unsigned done;
+} block_progress;
 
 typedef struct {
-    matmul_plan plan;
-    const pk_matmul_args *args;
-    const pk_tensor *out;   /* the first output, which holds the product unless it is narrow */
-    int64_t k_start, depth; /* the terms that this pass adds */
-    int64_t first_task;     /* of this wave */
-    bool accumulates;       /* the chains start from the values in `out` */
-    epilogue_split epilogue;
-} matmul_job;
+    matmul_job job;
+    block_progress *progress; /* for each block of a wave */
+    int64_t first_strip;      /* of this wave */
+} matmul_wave;
 
-/* Heads each thread's scratch, and says which block of b is packed there, so that the thread's next
- * task can reuse it. */
-typedef struct {
-    const void *source;
-    int64_t cols;
-} packed_b_tag;
-
-static int64_t batch_offset(const pk_tensor *t, const pk_tensor *out, int64_t batch) {
-    int64_t offset = 0;
-    for (int d = out->rank - 3, own = t->rank - 3; own >= 0 && batch; d--, own--) {
-        if (t->shape[own] > 1) offset += batch % out->shape[d] * t->strides[own];
-        batch /= out->shape[d];
-    }
-    return offset;
-}
-
-/* The part of `t`, which broadcasts to the outputs, that starts at a task's first element. */
-static pk_operand operand_at(const matmul_job *job, const pk_tensor *t, const task_bounds *at) {
-    pk_operand m = job->plan.swapped ? transposed(last_axes(t)) : last_axes(t);
-    int64_t offset =
-        batch_offset(t, job->out, at->batch) + at->row * m.row_stride + at->col * m.col_stride;
-    char *data = (char *)t->data + offset * (int64_t)pk_itemsize(t->dtype);
-    return (pk_operand){data, t->dtype, m.row_stride, job->plan.n == 1 ? 1 : m.col_stride};
-}
-
-static matrix as_matrix(pk_operand operand) {
-    return (matrix){operand.data, operand.row_stride, operand.col_stride};
-}
-
-/* The epilogue's input 0 is the product, and the extras follow it. */
-static const pk_tensor *program_input(const pk_matmul_args *args, int input) {
-    return pk_at(args->extras, input - 1);
-}
-
-static void run_epilogue(const matmul_job *job, const task_bounds *at, matrix product) {
-    const pk_matmul_args *args = job->args;
-    pk_operand outs[PK_MAX_OUTPUTS], ins[PK_MAX_INPUTS];
-    for (int i = 0; i < args->outs.count; i++) outs[i] = operand_at(job, pk_at(args->outs, i), at);
-    ins[0] = as_operand(product);
-    for (int input = 1; input <= args->extras.count; input++)
-        ins[input] = operand_at(job, program_input(args, input), at);
-    PK_SYMBOL(map_block)(&job->epilogue.rest, at->rows, at->cols, outs, ins);
-}
-
-/* Has `p` read `a` and b from scratch, where the plan packs or widens them. */
-static void pack_operands(const matmul_plan *plan, gemm_block *p, pk_operand a, pk_operand b,
-                          real *scratch) {
-    packed_b_tag *tag = (packed_b_tag *)scratch;
-    scratch += LINE_REALS;
-    if (plan->b_access == B_PACKED) {
-        if (tag->source != b.data || tag->cols != p->cols) {
-            *tag = (packed_b_tag){b.data, p->cols};
-            PK_SYMBOL(pack_b)(scratch, b, p->depth, p->cols);
-        }
-        p->b = (matrix){scratch, NR, 1};
-        p->b_panel_stride = NR * p->depth;
-    }
-    scratch += plan->packed_b_size;
-    if (plan->pack_a) {
-        PK_SYMBOL(pack_a)(scratch, a, p->rows, p->depth);
-        p->a = (matrix){scratch, 1, PACK_MR};
-        p->a_panel_stride = packed_a_panel_size(p->depth);
-    } else if (is_narrow(a)) {
-        p->a = (matrix){scratch, padded_length(p->depth), 1};
-        const pk_operand widened = as_operand(p->a);
-        pk_copy_block(&widened, &a, p->rows, p->depth);
-    }
-}
-
-/* `rows` by `cols` of x from (i, j) on, or an empty region if neither axis has unit stride. */
-static prefetch_region region_to_prefetch(pk_operand x, int64_t i, int64_t j, int64_t rows,
-                                          int64_t cols) {
-    const int64_t size = (int64_t)pk_itemsize(x.dtype);
-    const uintptr_t first = (uintptr_t)x.data + (i * x.row_stride + j * x.col_stride) * size;
-    if (x.col_stride == 1) return (prefetch_region){first, rows, cols * size, x.row_stride * size};
-    if (x.row_stride == 1) return (prefetch_region){first, cols, rows * size, x.col_stride * size};
-    return (prefetch_region){0};
-}
-
-/* Each task prefetches the next block of `a`, and its part of the block of b that this thread will
- * pack next: the one to the right, or else the first of the next pass. */
-static void plan_prefetches(const matmul_job *job, const task_bounds *at, gemm_block *p,
-                            pk_operand a, pk_operand b) {
-    const matmul_plan *plan = &job->plan;
-    const int64_t m_block = at->m_block, n_block = at->n_block;
-    p->rows_to_prefetch = at->rows_left;
-    int64_t k_offset = 0, col_offset = p->cols, depth = p->depth;
-    if ((n_block + 1) % plan->n_blocks_per_thread == 0 || n_block + 1 == plan->n_blocks) {
-        k_offset = p->depth, col_offset = -(n_block % plan->n_blocks_per_thread) * plan->nc;
-        depth = imin(plan->kc, plan->k - job->k_start - k_offset);
-    }
-    if (p->rows < p->rows_to_prefetch) {
-        int64_t rows = imin(plan->mc, p->rows_to_prefetch - p->rows);
-        p->upcoming[0] = region_to_prefetch(a, p->rows, 0, rows, p->depth);
-    } else if (depth && (m_block || k_offset)) {
-        int64_t rows = m_block ? plan->mc : p->rows;
-        p->upcoming[0] = region_to_prefetch(a, -m_block * plan->mc, k_offset, rows, depth);
-    }
-    if (depth && plan->b_access == B_PACKED) {
-        int64_t cols = imin(plan->nc, plan->n - at->col - col_offset);
-        prefetch_region next_b = region_to_prefetch(b, k_offset, col_offset, depth, cols);
-        int64_t each = count_blocks(next_b.runs, plan->m_blocks);
-        next_b.run += m_block * each * next_b.spacing;
-        next_b.runs = imin(each, next_b.runs - m_block * each);
-        p->upcoming[1] = next_b;
-    }
-    /* Prefetch at a rate that covers both regions before this task ends. */
-    int64_t lines = 0;
-    int64_t intervals = count_blocks(p->rows, MR) * (p->cols / NR) * (p->depth / PREFETCH_INTERVAL);
-    for (int i = 0; i < 2; i++)
-        lines += p->upcoming[i].runs * (p->upcoming[i].run_bytes / CACHE_LINE_BYTES + 1);
-    p->lines_per_interval = (int)imin(PREFETCH_INTERVAL, 3 + lines / (intervals + 1));
-}
-
-static real *scratch_of(const matmul_job *job, int worker) {
-    return (real *)job->args->scratch + worker * job->plan.thread_scratch_size;
-}
-
-/* The part of a factor from (i, j) on, in the task's matrix of the batch. */
-static pk_operand factor_at(const matmul_job *job, pk_operand factor, const pk_tensor *t,
-                            int64_t batch, int64_t i, int64_t j) {
-    const int64_t offset =
-        batch_offset(t, job->out, batch) + i * factor.row_stride + j * factor.col_stride;
-    factor.data = pk_floats_from((pk_floats){factor.data, factor.dtype}, offset).data;
-    return factor;
-}
-
-/* Where a task keeps its sums: in the result, or in a tile that follows the threads' scratch. */
-static matrix sums_of(const matmul_job *job, const task_bounds *at, int64_t task, int worker) {
-    const matmul_plan *plan = &job->plan;
-    if (!plan->tiles) return as_matrix(operand_at(job, job->out, at));
-    const int64_t tile = plan->kc >= plan->k ? worker : task;
-    return (matrix){scratch_of(job, plan->threads) + tile * plan->tile_size, plan->tile_stride, 1};
-}
-
+/* Threads may take a block's tasks in any order, so each task stands for the block's next pass. If
+ * another thread is at work on the block, that thread makes this pass too. Nobody ever waits. */
 static void run_task(void *context, int64_t task, int worker) {
-    const matmul_job *job = context;
-    const matmul_plan *plan = &job->plan;
-    const task_bounds at = bounds_of_task(plan, job->first_task + task);
-    if (at.rows <= 0) return;
-    const pk_tensor *left_factor = plan->swapped ? job->args->b : job->args->a;
-    const pk_tensor *right_factor = plan->swapped ? job->args->a : job->args->b;
-    const pk_operand a = factor_at(job, plan->a, left_factor, at.batch, at.row, job->k_start);
-    const pk_operand b = factor_at(job, plan->b, right_factor, at.batch, job->k_start, at.col);
-    gemm_block p;
-    p.rows = at.rows, p.cols = at.cols, p.depth = job->depth;
-    p.a = as_matrix(a), p.b = as_matrix(b), p.c = sums_of(job, &at, task, worker);
-    p.a_panel_stride = 0, p.b_panel_stride = NR, p.n_addends = 0;
-    p.accumulate = job->accumulates || job->k_start > 0, p.from_memory = plan->prefetch;
-    p.upcoming[0] = p.upcoming[1] = (prefetch_region){0};
-    p.rows_to_prefetch = 0;
-    if (plan->prefetch) plan_prefetches(job, &at, &p, a, b);
-    if (plan->thread_scratch_size) pack_operands(plan, &p, a, b, scratch_of(job, worker));
+    const matmul_wave *wave = context;
+    const matmul_plan *plan = &wave->job.plan;
+    const int64_t m_block = next_digit(&task, plan->m_blocks);
+    next_digit(&task, plan->passes);
+    const int64_t strip = wave->first_strip + task, block = task * plan->m_blocks + m_block;
+    if (plan->passes == 1) {
+        PK_SYMBOL(matmul_task)(&wave->job, strip, 0, m_block, worker, worker);
+        return;
+    }
+    block_progress *progress = &wave->progress[block];
+    if (atomic_fetch_add(&progress->owed, 1)) return;
+    do PK_SYMBOL(matmul_task)(&wave->job, strip, progress->done++, m_block, block, worker);
+    while (atomic_fetch_sub(&progress->owed, 1) > 1);
+}
 
-    int64_t left = job->depth;
-    for (p.depth = plan->k_step; left > p.depth; left -= p.depth) {
-        PK_SYMBOL(gemm_macrokernel)(&p);
-        p.a = submatrix(p.a, 0, p.depth), p.b = submatrix(p.b, p.depth, 0), p.accumulate = true;
+static void run_waves(matmul_wave *wave) {
+    const matmul_plan *plan = &wave->job.plan;
+    for (wave->first_strip = 0; wave->first_strip < plan->strips;
+         wave->first_strip += plan->strips_per_wave) {
+        const int64_t strips = imin(plan->strips_per_wave, plan->strips - wave->first_strip);
+        const int64_t blocks = strips * plan->m_blocks;
+        if (plan->passes > 1) memset(wave->progress, 0, blocks * sizeof(block_progress));
+        pk_parallel(plan->threads, blocks * plan->passes, run_task, wave);
     }
-    p.depth = left;
-    const bool last_pass = job->k_start + job->depth == plan->k;
-    for (; last_pass && p.n_addends < job->epilogue.n_addends; p.n_addends++) {
-        const pk_tensor *addend = program_input(job->args, job->epilogue.addends[p.n_addends]);
-        p.addends[p.n_addends] = as_matrix(operand_at(job, addend, &at));
-    }
-    if (plan->b_access == B_SKINNY)
-        PK_SYMBOL(gemm_skinny)(&p, b);
-    else if (plan->b_access == B_STREAMED)
-        PK_SYMBOL(gemv)(&p, b);
-    else
-        PK_SYMBOL(gemm_macrokernel)(&p);
-    if (last_pass && job->epilogue.has_rest) run_epilogue(job, &at, p.c);
 }
 
 typedef struct {
     const matmul_job *job;
-    int64_t pass;
-} pipeline_pass;
+    int64_t round;
+} pipeline_round;
 
-/* Stage s adds the s-th range of k to the block that stage s - 1 had in the pass before. */
-static void run_stage(void *context, int64_t stage, int worker) {
-    const pipeline_pass *now = context;
-    const int64_t block = now->pass - stage;
-    if (block < 0 || block >= now->job->plan.m_blocks * now->job->plan.n_blocks) return;
-    matmul_job job = *now->job;
-    job.k_start = stage * job.plan.kc, job.depth = imin(job.plan.kc, job.plan.k - job.k_start);
-    run_task(&job, block, worker);
+/* Each pass goes over the block that the pass before it had in the last round. */
+static void run_stage(void *context, int64_t pass, int worker) {
+    const pipeline_round *now = context;
+    const matmul_plan *plan = &now->job->plan;
+    const int64_t block = now->round - pass;
+    if (block < 0 || block >= plan->strips * plan->m_blocks) return;
+    PK_SYMBOL(matmul_task)(now->job, block / plan->m_blocks, pass, block % plan->m_blocks, 0,
+                           worker);
 }
 
-static void run_passes(matmul_job *job, int64_t tasks) {
+static void run_pipeline(const matmul_job *job) {
     const matmul_plan *plan = &job->plan;
-    job->k_start = 0;
-    do {
-        job->depth = imin(plan->kc, plan->k - job->k_start);
-        for (int worker = 0; plan->b_access == B_PACKED && worker < plan->threads; worker++)
-            *(packed_b_tag *)scratch_of(job, worker) = (packed_b_tag){NULL, 0};
-        pk_parallel(plan->threads, tasks, run_task, job);
-        job->k_start += job->depth;
-    } while (job->k_start < plan->k);
+    for (int64_t round = 0; round < plan->strips * plan->m_blocks + plan->passes - 1; round++)
+        pk_parallel(plan->threads, plan->passes, run_stage, &(pipeline_round){job, round});
+}
+
+enum { SLICE_TERMS = 64 };
+
+/* A slice is SLICE_TERMS terms of one panel. They are numbered by panel, then pass. */
+static void pack_shared_slice(void *context, int64_t slice, int worker) {
+    (void)worker;
+    const matmul_job *job = context;
+    const matmul_plan *plan = &job->plan;
+    const int64_t skipped = next_digit(&slice, ceil_div(plan->kc, SLICE_TERMS)) * SLICE_TERMS;
+    task_bounds at = bounds_of(plan, 0, next_digit(&slice, plan->passes), 0);
+    at.col = slice * NR;
+    if (skipped >= at.depth) return;
+    PK_SYMBOL(pack_b)(shared_b_at(job, &at) + skipped * NR,
+                      pk_operand_at(&plan->b, at.first_term + skipped, at.col),
+                      imin(SLICE_TERMS, at.depth - skipped), imin(NR, plan->n - at.col));
+}
+
+/* Returns the bytes of scratch. With a NULL base it only counts them. */
+static size_t lay_out(matmul_wave *wave, void *base) {
+    matmul_job *job = &wave->job;
+    const matmul_plan *p = &job->plan;
+    scratch_allocator s = {base, 0};
+    const int64_t shared = p->b_access == B_SHARED ? p->k * round_up(p->n, NR) : 0;
+    const int64_t counted = p->passes > 1 && !p->pipelined ? p->strips_per_wave * p->m_blocks : 0;
+    job->shared_b = scratch_alloc(&s, shared, sizeof(real));
+    job->thread_scratch = scratch_alloc(&s, p->threads * p->thread_scratch_size, sizeof(real));
+    job->tiles = scratch_alloc(&s, p->tiles * p->tile_size, sizeof(real));
+    wave->progress = scratch_alloc(&s, counted, sizeof(block_progress));
+    return s.used;
 }
 
 static pk_status multiply(const pk_matmul_args *args, bool accumulates) {
-    matmul_job job;
-    job.accumulates = accumulates;
-    const matmul_plan *plan = &job.plan;
-    if (!make_plan(&job.plan, args)) return PK_OK;
-    job.args = args, job.out = pk_at(args->outs, 0), job.k_start = job.first_task = 0;
-    unsigned addable = 0;
-    for (int input = 1; input <= args->extras.count; input++) {
-        pk_operand extra = operand_at(&job, program_input(args, input), &(task_bounds){0});
-        addable |= (unsigned)(extra.dtype == PK_REAL && extra.col_stride == 1) << input;
-    }
-    split_epilogue(&job.epilogue, args->program, addable, plan->tiles > 0);
+    matmul_wave wave;
+    matmul_job *job = &wave.job;
+    const matmul_plan *plan = &job->plan;
+    if (!PK_SYMBOL(plan_matmul)(&job->plan, args)) return PK_OK;
+    job->args = args, job->accumulates = accumulates;
+    lay_out(&wave, args->scratch);
+    split_epilogue(&job->epilogue, args->program, PK_SYMBOL(readable_extras)(job), plan->tiles > 0);
 
-    const int64_t tasks = count_tasks(plan);
-    if (plan->pipelined) {
-        for (int64_t pass = 0; pass < tasks + plan->threads - 1; pass++)
-            pk_parallel(plan->threads, plan->threads, run_stage, &(pipeline_pass){&job, pass});
-        return PK_OK;
+    for (int worker = 0; plan->b_access == B_PACKED && worker < plan->threads; worker++)
+        ((packed_b_tag *)scratch_of(job, worker))->source = NULL;
+    if (plan->b_access == B_SHARED) {
+        const int64_t slices =
+            ceil_div(plan->n, NR) * plan->passes * ceil_div(plan->kc, SLICE_TERMS);
+        pk_parallel(plan->threads, slices, pack_shared_slice, job);
     }
-    const int64_t wave = plan->tiles && plan->kc < plan->k ? plan->tiles : tasks;
-    for (; job.first_task < tasks; job.first_task += wave)
-        run_passes(&job, imin(wave, tasks - job.first_task));
+    if (plan->pipelined)
+        run_pipeline(job);
+    else
+        run_waves(&wave);
     return PK_OK;
 }
 
 static size_t matmul_scratch(const pk_matmul_args *args) {
-    matmul_plan p;
-    if (!make_plan(&p, args)) return 0;
-    return (p.threads * p.thread_scratch_size + p.tiles * p.tile_size) * sizeof(real);
+    matmul_wave wave;
+    return PK_SYMBOL(plan_matmul)(&wave.job.plan, args) ? lay_out(&wave, NULL) : 0;
 }
 
 static pk_status matmul(const pk_matmul_args *args) {

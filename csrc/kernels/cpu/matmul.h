@@ -1,4 +1,4 @@
-/* A GEMM in the manner of GotoBLAS and BLIS, and in their words. matmul_plan.h cuts a product into
+/* A GEMM in the manner of GotoBLAS and BLIS, and in their words. matmul_plan.c cuts a product into
  * blocks of mc x nc results and kc terms, which fit the caches. matmul_pack.c packs a block of `a`
  * into panels of MR rows, and a block of b into panels of NR columns. matmul_microkernel.c
  * multiplies one panel by another, with the MR x NR micro-tile of sums in registers.
@@ -10,6 +10,7 @@
 #define PK_MATMUL_H
 
 #include "map.h"
+#include "map_chain.h"
 #include "vec_floats.h"
 
 #define NOT_UNROLLED _Pragma("GCC unroll 1")
@@ -20,7 +21,7 @@ enum {
     NR_VECTORS = VEC_BYTES == 64 ? 4 : 2,
     NR = NR_VECTORS * LANES, /* columns of a micro-tile */
     SKINNY_ROWS = 4,         /* the most rows that gemm_skinny takes */
-    MAX_ADDENDS = 2,
+    MAX_LINKS = 3,
     PREFETCH_INTERVAL = 64 / NR_VECTORS /* terms between two rounds of prefetches */
 };
 
@@ -40,38 +41,51 @@ VEC_INLINE void prefetch(const void *at) {
     __builtin_prefetch(at, 0, 2); /* into L2 */
 }
 
-/* Prefetches one region and then another, a few cache lines at a time. */
+/* Prefetches the regions from `now` to `last`, none of them empty, a few cache lines at a time. */
 typedef struct {
-    uintptr_t at, end;
-    prefetch_region now, then;
+    uintptr_t at, end; /* the rest of the current run */
+    prefetch_region *now, *last;
+    int lines_per_interval; /* for every PREFETCH_INTERVAL terms; 0 once there are none left */
 } prefetcher;
 
-/* Returns false once there is nothing left. */
-VEC_INLINE bool prefetch_some(prefetcher *p, int lines) {
-    for (; lines > 0; lines--, p->at += CACHE_LINE_BYTES) {
-        if (p->at >= p->end) {
-            if (p->now.runs <= 0) p->now = p->then, p->then.runs = 0;
-            if (p->now.runs <= 0) return false;
-            p->at = p->now.run & -(uintptr_t)CACHE_LINE_BYTES,
-            p->end = p->now.run + p->now.run_bytes;
-            p->now.run += p->now.spacing, p->now.runs--;
+VEC_INLINE void prefetch_some(prefetcher *p) {
+    uintptr_t at = p->at;
+    for (int lines = p->lines_per_interval; lines > 0; lines--, at += CACHE_LINE_BYTES) {
+        if (at >= p->end) {
+            if (!p->now->runs && p->now++ == p->last) {
+                p->lines_per_interval = 0;
+                return;
+            }
+            at = p->now->run & -(uintptr_t)CACHE_LINE_BYTES;
+            p->end = p->now->run + p->now->run_bytes;
+            p->now->run += p->now->spacing, p->now->runs--;
         }
-        prefetch((void *)p->at);
+        prefetch((void *)at);
     }
-    return true;
+    p->at = at;
 }
 
-/* c (rows, cols) = a (rows, depth) @ b (depth, cols), then plus each addend in turn. c and the
- * addends have unit column stride. */
+/* A step of the epilogue that is applied while the sums are in registers. */
+typedef struct {
+    pk_link_kind kind;
+    matrix other; /* a ReLU has none */
+} gemm_link;
+
+/* The kinds that are worth their code in every shape of micro-tile. */
+static inline bool is_gemm_link(pk_link_kind kind) {
+    return kind == PK_LINK_ADD || kind == PK_LINK_RELU || kind == PK_LINK_RELU_GRAD;
+}
+
+/* c (rows, cols) = a (rows, depth) @ b (depth, cols), passed through each link in turn. c and the
+ * links' matrices have unit column stride. */
 typedef struct {
     int64_t rows, cols, depth;
-    matrix a, b, c, addends[MAX_ADDENDS];
-    int64_t a_panel_stride;      /* between packed panels of `a`; 0 if it is not packed */
-    int64_t b_panel_stride;      /* between panels of b */
-    int64_t rows_to_prefetch;    /* rows of c, from this block to the end of its band */
-    prefetch_region upcoming[2]; /* the parts of `a` and b that the next tasks read */
-    int lines_per_interval;      /* cache lines to prefetch every PREFETCH_INTERVAL terms */
-    int n_addends;
+    matrix a, b, c;
+    gemm_link links[MAX_LINKS];
+    int64_t a_panel_stride; /* between packed panels of `a`; 0 if it is not packed */
+    int64_t b_panel_stride; /* between panels of b */
+    prefetcher *upcoming;   /* what later tasks need, or NULL */
+    int n_links;
     bool from_memory; /* the operands are too large for the nearest caches */
     bool accumulate;  /* c holds the sums of earlier terms, which this block continues */
 } gemm_block;
@@ -79,6 +93,18 @@ typedef struct {
 static inline matrix submatrix(matrix m, int64_t i, int64_t j) {
     m.data += i * m.row_stride + j * m.col_stride;
     return m;
+}
+
+/* Passes `lanes` finished sums through the links, and stores them from (row, col) of c on. */
+VEC_INLINE void store_sums(const gemm_block *p, int64_t row, int64_t col, int lanes, vec sums) {
+    NOT_UNROLLED for (const gemm_link *link = p->links; link < p->links + p->n_links; link++) {
+        const bool reads = link->kind != PK_LINK_RELU;
+        const vec other = reads ? vec_load_n(submatrix(link->other, row, col).data, lanes) : sums;
+        sums = link->kind == PK_LINK_ADD ? sums + other
+               : reads                   ? vec_link(PK_LINK_RELU_GRAD, sums, other)
+                                         : vec_link(PK_LINK_RELU, sums, sums);
+    }
+    vec_store_n(submatrix(p->c, row, col).data, sums, lanes);
 }
 
 static inline pk_operand as_operand(matrix m) {
@@ -135,7 +161,8 @@ VEC_INLINE real *opaque(real *pointer) {
 VEC_INLINE void load_edge_columns(vec *columns, pk_floats from, int64_t stride, int rows,
                                   int cols) {
     UNROLLED for (int r = 0; r < LANES; r++) {
-        columns[r] = r < rows ? vec_get(from, r * stride, cols) : vec_splat(0);
+        columns[r] = r < rows ? vec_get(from, 0, cols) : vec_splat(0);
+        if (r + 1 < rows) from.data = opaque(pk_floats_from(from, stride).data);
     }
     vec_transpose(columns);
 }

@@ -1,5 +1,5 @@
-/* Splits an epilogue into its leading additions (a bias, a residual), which the micro-kernel does
- * while the sums are still in registers, and the rest, which runs as an elementwise program. */
+/* Splits an epilogue into its leading links (a bias, a residual, a ReLU), which the micro-kernel
+ * applies while the sums are in registers, and the rest, which runs as an elementwise program. */
 #ifndef PK_MATMUL_EPILOGUE_H
 #define PK_MATMUL_EPILOGUE_H
 
@@ -7,9 +7,10 @@
 #include "shared/formula_ids.h"
 
 typedef struct {
-    int n_addends, addends[MAX_ADDENDS]; /* their numbers among the program's inputs */
-    bool has_rest;
-    pk_program rest; /* its first input is the product plus the addends */
+    int n_links;
+    pk_link links[MAX_LINKS];
+    int first_out;   /* the outputs before this one are stored by the micro-kernel */
+    pk_program rest; /* its first input is the last link's result; with no outputs, there is none */
 } epilogue_split;
 
 /* Whether a register is an output, or is read by a step from `first` on. */
@@ -33,46 +34,37 @@ static inline bool is_read(const pk_program *program, int reg, int first) {
     return false;
 }
 
-/* The input that step `s` adds to register `sum`, or 0 if the micro-kernel cannot add it. */
-static inline int addend_of(const pk_program *program, int s, int sum, unsigned addable) {
-    const pk_step *step = &program->steps[s];
-    if (step->formula != PK_FORMULA_add || (step->args[0] == sum) == (step->args[1] == sum))
-        return 0;
-    int other = step->args[step->args[0] == sum];
-    return addable >> other & 1 && !is_read(program, sum, s + 1) ? other : 0;
-}
-
 /* A register's number once the first `dropped` steps are gone, the last of which made `sum`. */
 static inline int renumbered(int reg, int sum, int dropped) {
     return reg == sum ? 0 : reg > sum ? reg - dropped : reg;
 }
 
-/* `addable` has a bit for each input that has the product's dtype and unit column stride. If the
- * product is `in_scratch`, there is always a rest, since that is what stores it. */
-static inline void split_epilogue(epilogue_split *e, const pk_program *program, unsigned addable,
+/* `readable` has a bit for each input that a link can read. Unless the sums are `in_scratch`, they
+ * lie in the first output. */
+static inline void split_epilogue(epilogue_split *e, const pk_program *program, unsigned readable,
                                   bool in_scratch) {
     static const pk_program store = {.dtype = PK_REAL, .n_inputs = 1, .n_outputs = 1};
-    e->n_addends = 0, e->has_rest = false;
-    if (!program && !in_scratch) return;
     if (!program) program = &store;
     int n = 0, sum = 0;
-    for (; n < program->n_steps && n < MAX_ADDENDS; n++) {
-        if (!(e->addends[n] = addend_of(program, n, sum, addable))) break;
+    for (; n < program->n_steps && n < MAX_LINKS; n++) {
+        const pk_link link = e->links[n] = pk_link_of(&program->steps[n], sum);
+        if (!is_gemm_link(link.kind) || is_read(program, sum, n + 1)) break;
+        if (link.kind != PK_LINK_RELU && !(readable >> link.other & 1)) break;
         sum = program->n_inputs + program->n_constants + n;
     }
-    e->n_addends = n;
-    e->has_rest =
-        in_scratch || n < program->n_steps || program->n_outputs > 1 || program->outputs[0] != sum;
-    if (!e->has_rest) return;
+    e->n_links = n;
+    e->first_out = !in_scratch && program->outputs[0] == sum;
+    e->rest.n_outputs = 0;
+    if (e->first_out == program->n_outputs) return;
     e->rest = *program;
-    e->rest.n_steps -= n;
+    e->rest.n_steps -= n, e->rest.n_outputs -= e->first_out;
     for (int s = 0; s < e->rest.n_steps; s++) {
         pk_step *step = &e->rest.steps[s];
         *step = program->steps[s + n];
         for (int i = 0; i < PK_MAX_ARITY; i++) step->args[i] = renumbered(step->args[i], sum, n);
     }
-    for (int i = 0; i < program->n_outputs; i++)
-        e->rest.outputs[i] = renumbered(program->outputs[i], sum, n);
+    for (int i = 0; i < e->rest.n_outputs; i++)
+        e->rest.outputs[i] = renumbered(program->outputs[e->first_out + i], sum, n);
 }
 
 #endif

@@ -52,6 +52,8 @@ void PK_SYMBOL(gemv)(const gemm_block *p, pk_operand b) {
         add_all_rows(p, elements_from(b, true, 0, 0), b.row_stride);
     else
         add_all_rows(p, elements_from(b, false, 0, 0), b.row_stride);
-    for (int n = 0; n < p->n_addends; n++)
-        for (int64_t col = 0; col < p->cols; col++) c[col] += p->addends[n].data[col];
+    for (int64_t col = 0; p->n_links && col < p->cols; col += LANES) {
+        const int lanes = (int)imin(LANES, p->cols - col);
+        store_sums(p, 0, col, lanes, vec_load_n(c + col, lanes));
+    }
 }

@@ -4,11 +4,10 @@
 
 enum { MAX_VECTORS = 8 };
 
-/* The current panel of `a`, its rows of c, and the state of the prefetching. */
+/* The current panel of `a` and its rows of c. */
 typedef struct {
     real *a, *c;
     int64_t row;
-    prefetcher upcoming;
 } panel_cursor;
 
 /* The shape of a micro-tile. All but `last_lanes` are compile-time constants, so the sums stay in
@@ -37,7 +36,8 @@ VEC_INLINE void store_vector(micro_tile t, int j, real *at, vec v) {
 /* The next term's operands. x86 addressing reaches three rows of `a` from one pointer, so there is
  * one for rows 0 to 2 and one for rows 3 to 5. */
 typedef struct {
-    const real *upper, *lower, *b;
+    real *upper, *lower;
+    const real *b;
 } k_cursor;
 
 VEC_INLINE void add_terms(micro_tile t, accumulators sums, const gemm_block *p, k_cursor *next,
@@ -54,7 +54,16 @@ VEC_INLINE void add_terms(micro_tile t, accumulators sums, const gemm_block *p, 
             vec a = vec_splat((i < 3 ? next->upper : next->lower)[i % 3 * a_row]);
             EACH_TILE_VECTOR sums[i][j] = vec_fma(a, b[j], sums[i][j]);
         }
-        next->upper += a_step, next->lower += a_step, next->b += b_step;
+        next->upper = opaque(next->upper + a_step), next->lower += a_step, next->b += b_step;
+    }
+}
+
+VEC_INLINE void apply_link(micro_tile t, accumulators sums, pk_link_kind kind, matrix other) {
+    EACH_TILE_ROW {
+        EACH_TILE_VECTOR {
+            sums[i][j] = vec_link(kind, sums[i][j], load_vector(t, j, other.data + j * LANES));
+        }
+        other.data = opaque(other.data + other.row_stride);
     }
 }
 
@@ -74,29 +83,24 @@ VEC_INLINE void microkernel(micro_tile t, const gemm_block *p, panel_cursor *s, 
 
     k_cursor next = {s->a, t.rows > 3 ? s->a + 3 * p->a.row_stride : s->a, b};
     int64_t left = p->depth;
-    const bool whole = t.vectors == NR_VECTORS && !t.partial;
-    if (t.rows >= 4 && whole && p->rows_to_prefetch) {
-        if (s->row + t.rows + MR <= p->rows_to_prefetch) {
-            at = s->c + col + t.rows * c_row;
-            UNROLLED for (int i = 0; i < MR; i++) {
-                UNROLLED for (int j = 0; j < NR; j += LINE_REALS) prefetch(at + j);
-                at = opaque(at + c_row);
-            }
-        }
-        /* Prefetches are spread among the arithmetic: a burst would hold up the loads of b. */
-        for (; left >= PREFETCH_INTERVAL && prefetch_some(&s->upcoming, p->lines_per_interval);
-             left -= PREFETCH_INTERVAL)
+    /* Prefetches are spread among the arithmetic: a burst would hold up the loads of b. */
+    if (t.rows >= 4 && t.vectors > 1 && p->upcoming) {
+        for (; left >= PREFETCH_INTERVAL && p->upcoming->lines_per_interval;
+             left -= PREFETCH_INTERVAL) {
+            prefetch_some(p->upcoming);
             add_terms(t, sums, p, &next, PREFETCH_INTERVAL);
+        }
     }
     add_terms(t, sums, p, &next, left);
 
-    NOT_UNROLLED for (int n = 0; n < p->n_addends; n++) {
-        const matrix addend = p->addends[n];
-        at = addend.data + s->row * addend.row_stride + col;
-        EACH_TILE_ROW {
-            EACH_TILE_VECTOR sums[i][j] += load_vector(t, j, at + j * LANES);
-            at = opaque(at + addend.row_stride);
-        }
+    NOT_UNROLLED for (const gemm_link *link = p->links; link < p->links + p->n_links; link++) {
+        if (link->kind == PK_LINK_ADD)
+            apply_link(t, sums, PK_LINK_ADD, submatrix(link->other, s->row, col));
+        else if (link->kind == PK_LINK_RELU_GRAD)
+            apply_link(t, sums, PK_LINK_RELU_GRAD, submatrix(link->other, s->row, col));
+        else
+            EACH_TILE_ROW EACH_TILE_VECTOR sums[i][j] =
+                vec_link(PK_LINK_RELU, sums[i][j], sums[i][j]);
     }
     at = s->c + col;
     EACH_TILE_ROW {
@@ -155,7 +159,7 @@ void PK_SYMBOL(gemm_macrokernel)(const gemm_block *p) {
     static void (*const by_rows[MR])(const gemm_block *, panel_cursor *) = {
         multiply_a_panel_1, multiply_a_panel_2, multiply_a_panel_3,
         multiply_a_panel_4, multiply_a_panel_5, multiply_a_panel_6};
-    panel_cursor s = {p->a.data, p->c.data, 0, {0, 0, p->upcoming[0], p->upcoming[1]}};
+    panel_cursor s = {p->a.data, p->c.data, 0};
     while (s.row < p->rows) {
         const int rows = a_panel_rows(p->rows - s.row);
         by_rows[rows - 1](p, &s);

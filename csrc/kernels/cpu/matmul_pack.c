@@ -106,12 +106,17 @@ VEC_INLINE void pack_b_by_rows(real *to, pk_operand b, bool narrow, int64_t dept
 
 /* Packs up to LANES columns of a panel, which are `width` rows of w, `stride` apart. */
 VEC_INLINE void pack_b_transposed(real *to, pk_floats w, int64_t stride, int64_t depth, int width) {
-    const int at_once = columns_at_once(pk_is_narrow(w));
+    /* Where a vector is a cache line, whole vectors take the fewest loads. */
+    const bool by_vectors = VEC_BYTES == 64 && !pk_is_narrow(w);
+    const int at_once = by_vectors ? LANES : columns_at_once(pk_is_narrow(w));
     const bool whole = width == LANES && can_load_columns(w, stride);
     vec columns[LANES > 2 * QUAD ? LANES : 2 * QUAD];
     int64_t k = 0;
     for (; whole && k + at_once <= depth; k += at_once) {
-        load_columns(columns, pk_floats_from(w, k), stride);
+        if (by_vectors)
+            load_edge_columns(columns, pk_floats_from(w, k), stride, LANES, LANES);
+        else
+            load_columns(columns, pk_floats_from(w, k), stride);
         UNROLLED for (int q = 0; q < at_once; q++) vec_store(to + (k + q) * NR, columns[q]);
     }
     for (; k < depth; k += LANES) {

@@ -20,14 +20,6 @@ __attribute__((noinline)) static void load_edge(vec *columns, pk_floats from, in
         load_edge_columns(columns, reals_at(from.data), stride, width, steps);
 }
 
-/* Adds the addends to the sums of `width` columns, and stores them. */
-VEC_INLINE void store_sums(const gemm_block *p, int row, int64_t col, int width, vec sums) {
-    NOT_UNROLLED for (int n = 0; n < p->n_addends; n++) {
-        sums += vec_load_n(submatrix(p->addends[n], row, col).data, width);
-    }
-    vec_store_n(submatrix(p->c, row, col).data, sums, width);
-}
-
 /* Computes `groups` groups of `width` columns, which start at `col` and are `spacing` apart. Each
  * holds one vector of sums for each row. Column j of b starts `j * stride` after `b`.
  *

@@ -13,9 +13,9 @@ static void describe(const recurrence *r, int64_t step, gemm_block *p) {
     p->a = (matrix){row_at(args->hs, t + args->reverse, 0), r->width, 1};
     p->c = (matrix){r->work, r->cols, 1};
     if (args->c->data)
-        p->addends[p->n_addends++] = (matrix){row_at(args->inputs, t, 0), r->cols, 1};
+        p->links[p->n_links++] = (gemm_link){PK_LINK_ADD, {row_at(args->inputs, t, 0), r->cols, 1}};
     else if (args->bias->data)
-        p->addends[p->n_addends++] = (matrix){args->bias->data, 0, 1};
+        p->links[p->n_links++] = (gemm_link){PK_LINK_ADD, {args->bias->data, 0, 1}};
 }
 
 static void cell(const recurrence *r, int64_t step, int64_t row) {

@@ -29,7 +29,7 @@ struct recurrence {
     int64_t depth, cols;
     real *packed;
     real *work; /* one row for each of the batch */
-    /* Fills in a, c and the addends of a step's product, from row 0. */
+    /* Fills in a, c and the links of a step's product, from row 0. */
     void (*describe)(const recurrence *r, int64_t step, gemm_block *product);
     void (*cell)(const recurrence *r, int64_t step, int64_t row);
     bool cell_first; /* before the product, and not after it */
@@ -48,7 +48,8 @@ static inline void multiply(const recurrence *r, int64_t step, int64_t row, int6
         gemm_block p = {.rows = rows, .cols = imin(block, end_col - col), .depth = r->depth};
         r->describe(r, step, &p);
         p.a = submatrix(p.a, row, 0), p.c = submatrix(p.c, row, col);
-        for (int i = 0; i < p.n_addends; i++) p.addends[i] = submatrix(p.addends[i], row, col);
+        for (int i = 0; i < p.n_links; i++)
+            p.links[i].other = submatrix(p.links[i].other, row, col);
         p.b = (matrix){r->packed + col * r->depth, NR, 1}, p.b_panel_stride = NR * r->depth;
         PK_SYMBOL(gemm_macrokernel)(&p);
     }

@@ -13,7 +13,7 @@ static void describe(const recurrence *r, int64_t step, gemm_block *p) {
     const pk_tensor *dproducts = args->dproducts->data ? args->dproducts : args->dinputs;
     p->a = (matrix){row_at(dproducts, time_of(r, step), 0), r->depth, 1};
     p->c = (matrix){args->dh->data, r->width, 1};
-    p->addends[p->n_addends++] = (matrix){r->work, r->width, 1};
+    p->links[p->n_links++] = (gemm_link){PK_LINK_ADD, {r->work, r->width, 1}};
 }
 
 static void cell(const recurrence *r, int64_t step, int64_t row) {
