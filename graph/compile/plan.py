@@ -15,6 +15,7 @@ from graph.compile import placement
 from graph.compile.early_updates import with_early_updates
 from graph.compile.failures import mark_repeated_checks
 from graph.compile.fusion import fuse
+from graph.compile.heads import with_tiled_heads
 from graph.compile.ir import Buffer, Trace
 from graph.compile.picture import timeline_of
 from graph.compile.recompute import Recomputer, cost_of
@@ -160,9 +161,18 @@ class _Candidate(NamedTuple):
 
 
 def make_plan(trace: Trace, engine: Engine, budget: int | None, machine: Machine) -> Plan:
+    source, errors = mark_repeated_checks(remove_dead(share_common_subexpressions(trace))), []
+    for tiled in with_tiled_heads(source, engine):
+        try:
+            return _fitted(tiled, engine, budget, machine)
+        except BudgetError as error:
+            errors.append(error)
+    raise min(errors, key=lambda it: it.least_bytes)
+
+
+def _fitted(source: Trace, engine: Engine, budget: int | None, machine: Machine) -> Plan:
     # What a budget can reach must not depend on the threads, so its search counts on one.
     start = machine if budget is None else on_one_thread(machine)
-    source = mark_repeated_checks(remove_dead(share_common_subexpressions(trace)))
     first = _Candidate.of(source, engine, start)
     phases = [it.phase for it in first.source.instructions]
     if Phase.BACKWARD in phases and first.plan.lower_bound >= _SAVE_ALL_BELOW:

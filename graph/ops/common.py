@@ -11,10 +11,15 @@ import numpy as np
 
 from graph.core.context import Context
 from graph.core.value import Value
+from graph.engines.dtypes import widened
 from graph.engines.errors import GraphError
 from graph.engines.modes import ReduceKind
 from graph.engines.tensor import Shape, Tensor
 from graph.ops.arguments import check_int
+
+# The gradient of a vector this long, such as the bias of a vocabulary, adds its rows in order, as
+# the weight's gradient does. Both can then be summed over one tile of rows after another.
+_LONG_BIAS = 2048
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
@@ -92,8 +97,14 @@ def unbroadcast(ctx: Context, grad: Tensor, shape: Shape) -> Tensor:
     """Sums a gradient back to the shape of an operand that was broadcast."""
     if grad.shape == shape:
         return grad
-    axes = _broadcast_axes(grad.shape, shape)
-    return reduce(ctx, grad, axes, shape) if axes else ctx.reshape(grad, shape)
+    if not (axes := _broadcast_axes(grad.shape, shape)):
+        return ctx.reshape(grad, shape)
+    if not (len(shape) == 1 and shape[0] >= _LONG_BIAS):
+        return reduce(ctx, grad, axes, shape)
+    rows, out = prod(grad.shape[:-1]), ctx.empty((1, *shape), grad.dtype)
+    ones = ctx.full((), widened(grad.dtype), 1.0).broadcast((1, rows))
+    ctx.launch("matmul", (out,), (ones, ctx.reshape(grad, (rows, *shape))), (None,))
+    return ctx.reshape(out, shape)
 
 
 def sum_to(grad: Value, full: Shape, shape: Shape) -> Value:

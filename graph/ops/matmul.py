@@ -19,7 +19,7 @@ from graph.engines.dtypes import FLOAT32, FLOAT64, widened
 from graph.engines.errors import GraphError
 from graph.engines.program import single
 from graph.engines.tensor import Spec, Tensor
-from graph.ops.common import broadcast_shapes, reduce, sum_to, unbroadcast
+from graph.ops.common import broadcast_shapes, sum_to, unbroadcast
 from graph.ops.view import swapaxes
 
 __all__ = ["linear", "matmul"]
@@ -179,7 +179,7 @@ class Linear(Composite):
         x, weight, transposed = ctx.saved
         needs_x, needs_weight, needs_bias = ctx.needs
         grad = _folded(ctx, grad)
-        dbias = reduce(ctx, grad, (0,), grad.shape[1:]) if needs_bias else None
+        dbias = unbroadcast(ctx, grad, grad.shape[1:]) if needs_bias else None
         dtype = ctx.inputs[1].dtype
         dweight = _gradient(ctx, grad.swapped(), x, dtype, transposed) if needs_weight else None
         # dx comes last, so that x can be freed first and dx is in cache for the next node.

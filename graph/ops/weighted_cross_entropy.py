@@ -152,7 +152,9 @@ class WeightedCrossEntropy(Composite):
         if factors is None or not classes:
             picked, spread = kept.astype(dtype), full((classes,), dtype, uniform)
         else:
-            picked, spread = where(kept, take(factors, target), 0), factors * uniform
+            # This lookup may run before the targets are checked, and must not be what refuses one.
+            inside = where((target >= 0) & (target < classes), target, 0)
+            picked, spread = where(kept, take(factors, inside), 0), factors * uniform
         divisor = picked.sum()
         divisor = divisor if self.empty_mean_is_nan else where(kept.sum() == 0, 1, divisor)
         if not self.smoothing:

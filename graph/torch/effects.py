@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from graph import ops
+from graph.compile.splitting import Piecewise
 from graph.core.context import Context, copy_program
 from graph.core.leaves import apply
 from graph.core.op import Op
@@ -53,15 +54,15 @@ def _assign(ctx: Context, parameter: Tensor, value: Tensor) -> None:
 
 def copying_out(x: Value, value: Value, to: dict[int, Any], key: int) -> Value:
     """`to[key]` gets a copy of the value before backward starts. An output would keep its place in
-    the workspace to the very end, where this lets backward use that memory again."""
+    the workspace to the very end, where this lets backward use that memory again. Logits that are
+    made in tiles are copied in tiles."""
 
-    def copy(engine: Engine, t: Tensor) -> list[Tensor]:
-        to[key] = np.empty(*t.spec)
-        engine.launch("map", (Tensor.of(to[key]),), (t,), (copy_program(t.dtype),))
-        return []
+    def copy(spec: Spec, engine: Engine, piece: Tensor, cut: Callable[[Tensor], Tensor]) -> None:
+        if key not in to:
+            to[key] = np.empty(*spec)
+        engine.launch("map", (cut(Tensor.of(to[key])),), (piece,), (copy_program(spec.dtype),))
 
-    return apply(_Effect("output", partial(_call, copy)), x, ops.stop_gradient(value))
+    def call(ctx: Context, t: Tensor) -> None:
+        ctx.engine.call(Piecewise(partial(copy, t.spec)), [t], list, ctx.label)
 
-
-def _call(function: Callable[..., Any], ctx: Context, value: Tensor) -> None:
-    ctx.engine.call(function, [value], list, ctx.label)
+    return apply(_Effect("output", call), x, ops.stop_gradient(value))

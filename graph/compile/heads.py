@@ -1,0 +1,138 @@
+"""Runs a linear head and its cross-entropy in tiles of rows, so that the logits never exist whole.
+
+This file finds the heads, sizes their tiles, and takes the sums over rows out of the loss.
+`tiling.py` does the rest.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from graph.compile.ir import Trace, Uses, buffers, flops_of
+from graph.compile.splitting import Cuts
+from graph.compile.tiling import tiled
+from graph.compile.tracer import planned
+from graph.engines.axes import CONTINUED_BY
+from graph.engines.base import Engine
+from graph.engines.dtypes import FLOAT64, INT64
+from graph.engines.launch import Launch
+from graph.engines.modes import CumulateKind, LossReduction, ReduceKind
+from graph.engines.native import NativeEngine
+from graph.engines.program import single
+from graph.engines.tensor import Tensor
+
+_LOSS = "cross_entropy"
+
+
+class Tiling(NamedTuple):
+    least_logits: int
+    """Logits of fewer bytes stay whole."""
+    least_bytes: int
+    """Of a tile."""
+    least_rows: int
+    rows_per_feature: float
+    """Each tile reads the weight twice and rewrites its gradient, and so a wider head needs more
+    rows to repay that."""
+    most_tiles: int
+
+
+TILINGS = Tiling(16 << 20, 4 << 20, 96, 1 / 2, 32), Tiling(2 << 20, 256 << 10, 24, 1 / 8, 128)
+"""The first costs no time. The second is for a budget that the first cannot meet."""
+
+
+def with_tiled_heads(trace: Trace, engine: Engine) -> Iterator[Trace]:
+    """The trace under each tiling that makes a difference, and at least under the first."""
+    last = None
+    for tiling in TILINGS:
+        heads = _heads(trace, engine, tiling)
+        if heads != last:
+            yield _tiled(trace, heads) if heads else trace
+        last = heads
+
+
+def _heads(trace: Trace, engine: Engine, tiling: Tiling) -> dict[Launch, int]:
+    """The losses whose logits are worth tiling, with the rows of a tile."""
+    code, heads = trace.instructions, {}
+    losses = [it for it in code if it.kernel == _LOSS and it.ins[0].nbytes >= tiling.least_logits]
+    uses = Uses(trace) if losses else None
+    for it in losses if uses and _keeps_bits(engine, losses[0].outs[1]) else ():
+        logits = it.ins[0]
+        if not (uses and (features := _features(logits, code, uses))):
+            continue
+        count = logits.shape[0]
+        rows = max(
+            tiling.least_rows,
+            tiling.least_bytes * count // logits.nbytes,
+            int(tiling.rows_per_feature * features),
+            -(-count // tiling.most_tiles),
+        )
+        if 2 * rows <= count:
+            heads[it] = rows
+    return heads
+
+
+def _keeps_bits(engine: Engine, stats: Tensor) -> bool:
+    """Whether its results stay the same when a launch is cut. Those of NumPy's matmul do not."""
+    ordered = isinstance(engine, NativeEngine) or engine.provenance().get("portable_bits", False)
+    return ordered and all(engine.supports(it, stats.dtype) for it in CONTINUED_BY.values())
+
+
+def _features(logits: Tensor, code: list[Launch], uses: Uses) -> int:
+    """The length of the sums in the product that the logits come of, or 0 if there is none."""
+    buffer = logits.buffer
+    while writes := uses.writes.get(buffer):
+        if flops := flops_of(writer := code[writes[0]]):
+            return int(flops) // (2 * writer.outs[0].size)
+        buffer = max(buffers(writer.ins), key=lambda it: it.nbytes, default=None)
+    return 0
+
+
+def _tiled(trace: Trace, heads: dict[Launch, int]) -> Trace:
+    code = [part for it in trace.instructions for part in (_by_rows(it) if it in heads else [it])]
+    result = trace
+    trace = replace(trace, instructions=code)
+    for it, rows in heads.items():
+        logits = it.ins[0]
+        count, classes = logits.shape
+        starts = [logits.offset + row * classes for row in range(rows, count, rows)]
+        # Another loss may have the same logits, which are then gone.
+        if logits.buffer in Uses(trace).writes:
+            if leaner := tiled(trace, logits.buffer, Cuts(classes, starts)):
+                result = trace = leaner
+    return result
+
+
+def _by_rows(it: Launch) -> list[Launch]:
+    """A cross-entropy as one with no reduction, between launches that count the targets and add up
+    the rows' losses as its kernel does. Its gradient then need not wait for the last row."""
+    (loss, stats, count), targets, (ignored, reduction) = it.outs, it.ins[1], it.params
+    rows, label, code = targets.size, loss.buffer.label, []
+
+    def launch(kernel: str, out: Tensor, ins: tuple[Any, ...], *params: Any) -> Tensor:
+        code.append(replace(it, kernel=kernel, outs=(out,), ins=ins, params=params))
+        return out
+
+    def mapped(formula: str | None, dtype: Any, *operands: Any) -> Tensor:
+        ins = tuple([t for t in operands if isinstance(t, Tensor)])
+        numbers = tuple([None if isinstance(t, Tensor) else t for t in operands])
+        return launch(
+            "map", planned(ins[0].shape, dtype, label), ins, single(formula, dtype, numbers)
+        )
+
+    kept = mapped("not_equal", INT64, targets, ignored).view((1, rows, 1))
+    launch("reduce", count.broadcast((1, 1)), (kept,), ReduceKind.SUM, 1.0)
+    losses = loss if reduction == LossReduction.NONE else planned((rows,), stats.dtype, label)
+    # Each piece counts its own targets too, at its first row, where nothing reads that.
+    outs = losses, stats, planned((rows,), INT64, label)
+    code.append(replace(it, outs=outs, params=(ignored, LossReduction.NONE)))
+    if reduction == LossReduction.NONE:
+        return code
+    terms = mapped("add", FLOAT64, losses.view((1, rows, 1)), 0.0)  # the sum starts from +0
+    sums = launch("cumulate", planned(*terms.spec, label), (terms, None), CumulateKind.SUM, False)
+    total = sums.narrow(1, rows - 1, 1).view(())
+    if reduction == LossReduction.MEAN:
+        total = mapped("divide", FLOAT64, total, mapped("maximum", FLOAT64, count, 1.0))
+    launch("map", loss, (mapped(None, stats.dtype, total),), single(None, stats.dtype, (None,)))
+    return code
