@@ -10,13 +10,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from graph.compile.ir import Trace, Uses, buffers, flops_of
+import numpy as np
+
+from graph.compile.ir import Trace, buffers
 from graph.compile.splitting import Cuts
 from graph.compile.tiling import tiled
 from graph.compile.tracer import planned
 from graph.engines.axes import CONTINUED_BY
 from graph.engines.base import Engine
-from graph.engines.dtypes import FLOAT64, INT64
+from graph.engines.dtypes import FLOAT64, INT64, widened
 from graph.engines.launch import Launch
 from graph.engines.modes import CumulateKind, LossReduction, ReduceKind
 from graph.engines.native import NativeEngine
@@ -28,7 +30,7 @@ _LOSS = "cross_entropy"
 
 class Tiling(NamedTuple):
     least_logits: int
-    """Logits of fewer bytes stay whole."""
+    """Logits of no more bytes than this stay whole."""
     least_bytes: int
     """Of a tile."""
     least_rows: int
@@ -43,65 +45,63 @@ TILINGS = Tiling(16 << 20, 4 << 20, 96, 1 / 2, 32), Tiling(2 << 20, 256 << 10, 2
 
 
 def with_tiled_heads(trace: Trace, engine: Engine) -> Iterator[Trace]:
-    """The trace under each tiling that makes a difference, and at least under the first."""
+    """The trace under the first tiling, and then under each that makes a difference."""
     last = None
     for tiling in TILINGS:
         heads = _heads(trace, engine, tiling)
-        if heads != last:
-            yield _tiled(trace, heads) if heads else trace
+        if last is None or heads != last:
+            result = _tiled(trace, heads)
+            yield from [result] if last is None or result is not trace else []
         last = heads
 
 
 def _heads(trace: Trace, engine: Engine, tiling: Tiling) -> dict[Launch, int]:
     """The losses whose logits are worth tiling, with the rows of a tile."""
-    code, heads = trace.instructions, {}
-    losses = [it for it in code if it.kernel == _LOSS and it.ins[0].nbytes >= tiling.least_logits]
-    uses = Uses(trace) if losses else None
-    for it in losses if uses and _keeps_bits(engine, losses[0].outs[1]) else ():
-        logits = it.ins[0]
-        if not (uses and (features := _features(logits, code, uses))):
+    heads = {}
+    for it in trace.instructions:
+        if it.kernel != _LOSS or (logits := it.ins[0]).nbytes <= tiling.least_logits:
             continue
-        count = logits.shape[0]
+        count, features = logits.shape[0], _features(logits, trace)
         rows = max(
             tiling.least_rows,
             tiling.least_bytes * count // logits.nbytes,
             int(tiling.rows_per_feature * features),
             -(-count // tiling.most_tiles),
         )
-        if 2 * rows <= count:
+        if features and 2 * rows <= count and _keeps_bits(engine, widened(logits.dtype)):
             heads[it] = rows
     return heads
 
 
-def _keeps_bits(engine: Engine, stats: Tensor) -> bool:
+def _keeps_bits(engine: Engine, dtype: np.dtype) -> bool:
     """Whether its results stay the same when a launch is cut. Those of NumPy's matmul do not."""
     ordered = isinstance(engine, NativeEngine) or engine.provenance().get("portable_bits", False)
-    return ordered and all(engine.supports(it, stats.dtype) for it in CONTINUED_BY.values())
+    return ordered and all(engine.supports(it, dtype) for it in CONTINUED_BY.values())
 
 
-def _features(logits: Tensor, code: list[Launch], uses: Uses) -> int:
+def _features(logits: Tensor, trace: Trace) -> int:
     """The length of the sums in the product that the logits come of, or 0 if there is none."""
     buffer = logits.buffer
-    while writes := uses.writes.get(buffer):
-        if flops := flops_of(writer := code[writes[0]]):
-            return int(flops) // (2 * writer.outs[0].size)
-        buffer = max(buffers(writer.ins), key=lambda it: it.nbytes, default=None)
+    for it in reversed(trace.instructions):
+        if buffer in buffers(it.outs) and it.kernel in CONTINUED_BY:
+            return it.ins[0].shape[-1]
+        if buffer in buffers(it.outs):
+            buffer = max(buffers(it.ins), key=lambda source: source.nbytes, default=None)
     return 0
 
 
 def _tiled(trace: Trace, heads: dict[Launch, int]) -> Trace:
+    """The trace itself, if no head can be tiled."""
+    if not heads:
+        return trace
     code = [part for it in trace.instructions for part in (_by_rows(it) if it in heads else [it])]
-    result = trace
-    trace = replace(trace, instructions=code)
+    result = start = replace(trace, instructions=code)
     for it, rows in heads.items():
         logits = it.ins[0]
         count, classes = logits.shape
         starts = [logits.offset + row * classes for row in range(rows, count, rows)]
-        # Another loss may have the same logits, which are then gone.
-        if logits.buffer in Uses(trace).writes:
-            if leaner := tiled(trace, logits.buffer, Cuts(classes, starts)):
-                result = trace = leaner
-    return result
+        result = tiled(result, logits.buffer, Cuts(classes, starts)) or result
+    return trace if result is start else result
 
 
 def _by_rows(it: Launch) -> list[Launch]:
@@ -114,7 +114,7 @@ def _by_rows(it: Launch) -> list[Launch]:
         code.append(replace(it, kernel=kernel, outs=(out,), ins=ins, params=params))
         return out
 
-    def mapped(formula: str | None, dtype: Any, *operands: Any) -> Tensor:
+    def mapped(formula: str | None, dtype: np.dtype, *operands: Any) -> Tensor:
         ins = tuple([t for t in operands if isinstance(t, Tensor)])
         numbers = tuple([None if isinstance(t, Tensor) else t for t in operands])
         return launch(

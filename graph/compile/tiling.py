@@ -34,9 +34,9 @@ _Extents = dict[Buffer, tuple[int, int]]
 
 
 def tiled(trace: Trace, buffer: Buffer, cuts: Cuts) -> Trace | None:
-    """None if a launch needs one of the region's buffers whole."""
+    """None if a launch needs one of the region's buffers whole, or if this one is tiled already."""
     code, uses = trace.instructions, Uses(trace)
-    if not (region := _find_region(code, uses, buffer, cuts)):
+    if buffer not in uses.writes or not (region := _find_region(code, uses, buffer, cuts)):
         return None
     pieces, wide = region
     tiles = range(len(cuts.starts) + 1)
