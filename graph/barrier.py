@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Generator, Mapping
 from typing import Any
 
 import numpy as np
 
-from graph.communicators import Communicator
+from graph.communicators import Communicator, Transfer, complete
 from graph.engines.errors import GraphError
 
 Digests = Mapping[str, int]
@@ -44,9 +44,11 @@ def barrier(
     It returns each rank's item, or only one if they are equal, and then for each flag whether any
     rank raised it."""
     agreed, own = hash((settings.digest, *digests.values())) >> 2, hash(item) >> 2
-    votes = np.array([error is not None, agreed, -agreed, own, -own, *flags], np.int64)
-    comm.maximum(votes)
-    failed, highest, lowest, highest_item, lowest_item, first, second = votes.tolist()
+    early = True
+    while early:  # a rank that is still in backward gives up its early sums, and then comes here
+        votes = np.array([False, agreed, -agreed, own, -own, error is not None, *flags], np.int64)
+        complete(comm.maximum(votes))
+        early, highest, lowest, highest_item, lowest_item, failed, first, second = votes.tolist()
     if failed:
         reports = comm.all_gather(error and f"{type(error).__name__}: {error}")
         if error is None:
@@ -56,6 +58,15 @@ def barrier(
     if highest != -lowest:
         raise _disagreement(comm.all_gather({**settings.shown, **digests}))
     return [item] if highest_item == -lowest_item else comm.all_gather(item), first, second
+
+
+def early_vote(comm: Communicator, item: tuple[int, ...]) -> Generator[Transfer, None, bool]:
+    """Whether every rank casts this vote with the same item. It has the form of a barrier's vote,
+    since other ranks may be at one."""
+    agreed = hash(item) >> 2
+    votes = np.array([True, agreed, -agreed, 0, 0, False, False, False], np.int64)
+    yield from comm.maximum(votes)
+    return bool(votes[1] == -votes[2])
 
 
 def _disagreement(ranks: list[dict[str, object]]) -> GraphError:

@@ -3,6 +3,7 @@
 Each call of a step passes one barrier with the other ranks before it changes anything: on its way
 to the update, or else as it fails. At the barrier the ranks vote on errors, so an error on one rank
 is an error on all, and none is left waiting. Tracing and planning involve no other rank.
+Before the barrier, `graph.overlap` may have summed some gradients, but only in the workspace.
 If forward passes wrote state, such as running statistics, a second barrier follows the update.
 """
 
@@ -18,22 +19,26 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graph.barrier import NO_SETTINGS, Digests, Settings, barrier, digest
+from graph.buckets import gather
 from graph.checksums import bytes_of, checksum
 from graph.communicators import communicator_of
 from graph.compile.group import StepGroup
+from graph.compile.ir import Trace
 from graph.compile.recorder import Gradients, GradientTransform, Recorder
 from graph.compile.update import Updaters
 from graph.core.access import Versions
 from graph.core.parameter import Parameter
 from graph.core.state import State
+from graph.core.transaction import uninterrupted
 from graph.engines.base import Engine
-from graph.engines.dtypes import INT64, widened
+from graph.engines.dtypes import INT64
 from graph.engines.launch import Phase
 from graph.engines.tensor import Tensor
 from graph.keys import Naming, look_alikes
+from graph.overlap import Overlap
 from graph.shared_state import Shared, SharedState, broadcast
 
-_CALL = "what they are doing"
+_CALL, _ALL_REDUCE = "what they are doing", "all-reduce"
 _serials = itertools.count()
 _requires_grad = attrgetter("_requires_grad")
 
@@ -48,6 +53,10 @@ class _Call(NamedTuple):
     written: list[int]
     divisor: int
     draws: bool
+    early: int
+    """How many buckets are started during backward."""
+    layout: int
+    """A digest of the buckets and of `reached`."""
 
 
 class _Behind(Exception):
@@ -68,6 +77,8 @@ class Ranks:
         self.rng = State((2,), INT64)
         """The seed and the random counter, if the ranks are to keep their counters in step."""
         self._serial, self._version = -1, 0
+        self._overlap = Overlap(self._comm)
+        self._first_uses: dict[int, int] = {}
         self._trained = Versions(())
         self._model: Sequence[Shared] = ()
         self._layouts: list[object] = []
@@ -88,7 +99,7 @@ class Ranks:
                 self._follow_rank_zero()
         except BaseException as error:
             if self._owes_barrier:
-                self._barrier(NO_SETTINGS, {}, error=error)
+                uninterrupted(self._report, error)
             raise
         finally:
             self._inside = False
@@ -100,14 +111,17 @@ class Ranks:
         others: Sequence[Shared],
         options: Mapping[str, object],
         digests: Digests,
+        used: Sequence[int],
     ) -> None:
         """Gives every rank the values of rank 0, if they agree on the layouts and all the rest.
-        Whatever forward passes write of the `model` follows rank 0 after each update."""
+        Whatever forward passes write of the `model` follows rank 0 after each update. `used` has
+        positions in the optimizer, in the order in which forward uses those parameters."""
         layouts = [it.layout() for it in (*model, *others)]
         shapes = "the shapes of their parameters, buffers and optimizer state"
         digests = {shapes: digest((len(model), layouts)), **digests}
         self._barrier(Settings({_CALL: "starting a step", **options}), digests)
-        self._serial = self._comm.broadcast_item(next(_serials))
+        self._serial, used = self._comm.broadcast_item((next(_serials), used))
+        self._first_uses = {position: turn for turn, position in enumerate(used)}
         self._model, self._layouts, self.written = model, layouts, set()
         self._positions = {it.state: i for i, it in enumerate(model) if isinstance(it, SharedState)}
         for it, layout in zip((*model, *others), layouts):
@@ -139,24 +153,25 @@ class Ranks:
         self._trained = Versions(optimizer.params)
         return partial(self._record_all_reduce, options, averages)
 
+    def overlapped(self, trace: Trace, engine: Engine) -> Trace:
+        update = [it for it in trace.instructions if it.phase is Phase.UPDATE]
+        stage: Any = next(it for it in update if it.label == _ALL_REDUCE)
+        (call,) = stage.function.args
+        if not (early := stage.ins[: call.early]):
+            return trace
+        return self._overlap.with_calls(
+            trace, engine, early, lambda: hash((call.layout, self._counter(call))), call.divisor
+        )
+
     def _record_all_reduce(
         self, options: Mapping[str, object], averages: bool, recorder: Recorder, grads: Gradients
     ) -> Gradients:
-        """Gathers the gradients into one flat region for each dtype, and sums those."""
-        ctx, variant, regions, views = recorder.ctx, recorder.variant, [], {}
+        variant, summed = recorder.variant, self._summed
         # The optimizer's order is the same on every rank, whatever graph it runs.
-        reached = {p: i for i, p in enumerate(self._summed) if p in grads or p in variant.elsewhere}
-        for dtype in dict.fromkeys(widened(p.dtype) for p in reached):
-            sizes = {p: p.state.tensor.size for p in reached if widened(p.dtype) == dtype}
-            padding = -(total := sum(sizes.values())) % self.size
-            region, start = ctx.empty((total + padding,), dtype), 0
-            for p, size in sizes.items():
-                part = ctx.reshape(region.narrow(0, start, size), p.shape)
-                views[p] = ctx.copy(part, grads.get(p, -0.0))  # adding -0.0 changes no bit
-                start += size
-            if padding:
-                ctx.copy(region.narrow(0, total, padding), 0.0)
-            regions.append(region)
+        reached = [i for i, p in enumerate(summed) if p in grads or p in variant.elsewhere]
+        order = sorted(reached, key=lambda i: self._first_uses.get(i, -1))[::-1]
+        buckets = gather(recorder, grads, [summed[i] for i in order])
+        self._comm.reserve(max([it.nbytes for it in buckets.tensors], default=0))
         written = [self._positions[it] for it in recorder.written if it in self._positions]
         settings = {
             _CALL: "calling a step" if recorder.outputs else "flushing a step",
@@ -169,17 +184,20 @@ class Ranks:
         call = _Call(
             Settings(settings),
             bool(variant.calls),
-            (*reached.values(),),
+            tuple(reached),
             written,
             variant.calls * self.size if averages else 1,
             self.rng in recorder.written,
+            0 if self._comm.blocks or self.size == 1 else buckets.early,
+            digest((order, [it.spec for it in buckets.tensors])),
         )
         recorder.tracer.phase = Phase.UPDATE
-        recorder.tracer.call(partial(self._sum, call), regions, list, "all-reduce")
-        return views
+        recorder.tracer.call(partial(self._sum, call), buckets.tensors, list, _ALL_REDUCE)
+        return buckets.views
 
-    def _sum(self, call: _Call, engine: Engine, *regions: Tensor) -> list[Tensor]:
-        """Passes the barrier, and then sums each flat region over the ranks, in place."""
+    def _sum(self, call: _Call, engine: Engine, *buckets: Tensor) -> list[Tensor]:
+        """Passes the barrier, and then sums in place the buckets that are not summed yet."""
+        summed = self._overlap.finish()
         digests = self._digests()
         digests["which step to run"] = self._serial
         digests["how many calls are waiting"] = self._waiting()
@@ -188,7 +206,7 @@ class Ranks:
         engine.synchronize()
         # A rank that lacks some gradients runs again, with zeros for them, and the others wait. So
         # does one whose random counter lags, since it may have drawn another rank's numbers.
-        own = call.reached, (int(self.rng.on_host()[1]),) if call.draws else ()
+        own = call.reached, self._counter(call)
         while len(found := self._barrier(call.settings, digests, own, flags)) > 1:
             reached, counters = map(_union, zip(*found))
             if len(counters) <= 1 and all(it[0] == reached for it in found):
@@ -200,13 +218,15 @@ class Ranks:
                 raise _Behind(frozenset[Parameter](self._summed[i] for i in lacking))
         if self.edited:
             self._compare_values()
-        for region in regions:
-            on_host = engine.memory.device.host_visible
-            array = engine.memory.view(region) if on_host else engine.memory.download(region)
-            self._comm.sum_in_rank_order(array, call.divisor)
-            if not on_host:
-                engine.memory.write(region, array)
+        self._overlap.sum_the_rest(engine, buckets, summed, call.divisor)
         return []
+
+    def _counter(self, call: _Call) -> tuple[int, ...]:
+        return (int(self.rng.on_host()[1]),) if call.draws else ()
+
+    def _report(self, error: BaseException) -> None:
+        self._overlap.finish()
+        self._barrier(NO_SETTINGS, {}, error=error)
 
     def _digests(self) -> dict[str, int]:
         """Of the settings that may change at any call."""
@@ -274,9 +294,10 @@ def start_graph(ranks: Ranks, group: StepGroup, naming: Naming, rng: State) -> N
     }
     ranks.rng = rng
     others = [rng, *group.optimizer.moments()]
-    ranks.start(
-        [SharedState(p.state) for p in keys], [*map(SharedState, others)], group.agreed, digests
-    )
+    turns = [naming.roles[keys[p]].order for p in group.optimizer.params]
+    used = sorted(range(len(turns)), key=turns.__getitem__)
+    model = [SharedState(p.state) for p in keys]
+    ranks.start(model, [*map(SharedState, others)], group.agreed, digests, used)
     for p in keys:
         p.version.cell.value += 1
 

@@ -64,6 +64,8 @@ void hold_interrupts(void);
 
 /* Holds them, and runs the handlers of the signals that came before. -1 if one of those raises. */
 int begin_commit(void);
+/* Holds them for the time of one call of a function. */
+PyObject *call_uninterrupted(PyObject *function, PyObject *argument);
 
 extern PyTypeObject replay_type, guard_type, transaction_type;
 

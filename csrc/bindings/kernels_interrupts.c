@@ -58,6 +58,13 @@ int begin_commit(void) {
     return PyErr_CheckSignals();
 }
 
+PyObject *call_uninterrupted(PyObject *function, PyObject *argument) {
+    bool releases = on_main_thread() && state != HOLDING;
+    PyObject *result = begin_commit() < 0 ? NULL : PyObject_CallOneArg(function, argument);
+    if (releases) stop_holding(true);
+    return result;
+}
+
 void interrupts_enter_call(void) {
     if (on_main_thread()) in_call = true;
 }

@@ -100,7 +100,14 @@ static PyObject *transaction_begin_commit(PyObject *Py_UNUSED(unused), PyObject 
     return begin_commit() < 0 ? NULL : Py_NewRef(Py_None);
 }
 
+static PyObject *transaction_uninterrupted(PyObject *Py_UNUSED(unused), PyObject *args) {
+    PyObject *function, *argument;
+    if (!PyArg_ParseTuple(args, "OO", &function, &argument)) return NULL;
+    return call_uninterrupted(function, argument);
+}
+
 static PyMethodDef methods[] = {
+    {"uninterrupted", transaction_uninterrupted, METH_VARARGS | METH_STATIC, NULL},
     {"begin_commit", transaction_begin_commit, METH_NOARGS | METH_STATIC, NULL},
     {NULL, NULL, 0, NULL},
 };

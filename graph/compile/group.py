@@ -11,6 +11,7 @@ from typing import Any, Protocol
 from arena import Block, parse_size
 from graph.compile.accumulation import AccumulateGrad
 from graph.compile.executable import EntryPoint, Executable, Workspace
+from graph.compile.ir import Trace
 from graph.compile.nonfinite import NormCheck, is_nonfinite
 from graph.compile.plan import Plan, make_plan
 from graph.compile.recorder import Gradients, GradientTransform, Recorder, Variant
@@ -50,6 +51,10 @@ class Replicas(Protocol):
         """The stage that sums their gradients of these parameters, and if it `averages`, divides
         by the number of all their calls. Their `options` must be equal, and so must their counts
         of `waiting` calls."""
+
+    def overlapped(self, trace: Trace, engine: Engine) -> Trace:
+        """A planned trace with that stage, with calls that start its sums during backward. They
+        take no memory of the plan's."""
 
     def together(self, function: Callable[..., Any], *args: Any) -> Any:
         """Makes a call that runs that stage. If it lags behind the others, it calls again, with a
@@ -106,7 +111,7 @@ class StepGroup(WaitingCalls):
         weighting = None if weight is None else Weighting()
         place = (replicas.rank, replicas.size) if replicas else (0, 1)
         super().__init__(engine, optimizer, accumulate, check, weighting, *place)
-        self.engine, self.weight = engine, weight
+        self.engine, self.weight, self._replicas = engine, weight, replicas
         self._budget = None if memory_budget is None else parse_size(memory_budget)
         self.saved = SavedTensors(engine.arena)
         self.guard = Guard(self.saved)
@@ -162,8 +167,9 @@ class StepGroup(WaitingCalls):
         return make_plan(recorder.finish(returned), self.engine, self._budget, machine)
 
     def bind(self, plan: Plan, counters: Sequence[Counter]) -> tuple[EntryPoint, Workspace]:
-        workspace = self.workspace(plan)
-        executable = Executable(plan.trace, self.engine, workspace=workspace, counters=counters)
+        workspace, replicas = self.workspace(plan), self._replicas
+        trace = replicas.overlapped(plan.trace, self.engine) if replicas else plan.trace
+        executable = Executable(trace, self.engine, workspace=workspace, counters=counters)
         return executable.entries[0], workspace
 
     def workspace(self, plan: Plan) -> Workspace:

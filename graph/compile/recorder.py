@@ -10,6 +10,7 @@ from graph.compile.ir import KEEP, Trace, fills, is_kernel
 from graph.compile.tracer import Tracer, planned
 from graph.core.access import written_by
 from graph.core.context import Context
+from graph.core.gradients import GradientSums
 from graph.core.parameter import Parameter
 from graph.core.saver import SavedTensors
 from graph.core.schedule import Schedule
@@ -153,9 +154,15 @@ class _RecordingWalker(Walker):
     ) -> None:
         super().__init__(schedule, tracer, saved, rng, storage)
         self._tracer, self._custom_specs = tracer, custom_specs
+        self.end_of_nodes = 0
+        """The length of the trace after the last node's backward."""
 
     def set_lean(self, lean: bool) -> None:
         self._pass.lean = lean
+
+    def _backward_range(self, sums: GradientSums, start: int, stop: int, depth: int) -> None:
+        super()._backward_range(sums, start, stop, depth)
+        self.end_of_nodes = len(self._tracer.instructions)
 
     def _run(self, slots: dict[int, Any], depth: int, index: int) -> None:
         expected = self._tracer.expected = self._custom_specs.get(index)

@@ -32,6 +32,8 @@ _calls: dict[int, _Call] = {}
 """By thread, the calls that are running or waiting, the earliest first."""
 
 begin_commit = _kernels.Transaction.begin_commit
+uninterrupted = _kernels.Transaction.uninterrupted
+"""Calls a function with one argument. Inside a transaction, Ctrl-C waits until it has returned."""
 
 
 class Access(NamedTuple):

@@ -70,6 +70,7 @@ class Evaluator:
             graph, inputs, leaves = self._prepare(args, kwargs)
             binding = self._binding
         if self._ranks is not None and self._ranks.begin(graph.guarded):
+            self._drop_plans()  # one that `profile` made does not have the buckets of rank 0
             return self._evaluate(args, kwargs)
         self._latest, graph.last_used = graph, self._calls
         if binding is not None:
@@ -175,8 +176,12 @@ class Evaluator:
             replicas=self._ranks,
         )
         group.skipped = self._group.skipped
-        self._binding, self._group, self._latest = binding, group, None
+        self._binding, self._group = binding, group
         self._kept = deque(maxlen=group.accumulate) if takes_closure else None
+        self._drop_plans()
+
+    def _drop_plans(self) -> None:
+        self._latest = None
         self._recent.clear()
         for graph in self._known.graphs.values():
             graph.leave()

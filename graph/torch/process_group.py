@@ -98,7 +98,8 @@ class TorchRanks(Ranks):
             "the optimizer's parameters": digest([trace.paths.get(id(t)) for t in parameters]),
             "the memory formats of their parameters": digest([*map(dense_order, parameters)]),
         }
-        self.start([*map(_Shared, slots)], (), {}, digests)
+        used = [positions[id(t)] for t in trace.captured if id(t) in positions]
+        self.start([*map(_Shared, slots)], (), {}, digests, used)
         for optimizer in self._optimizers:
             self._broadcast_state(optimizer)
         self._parameters, self._modules, self._slots = parameters, modules, slots

@@ -1,10 +1,12 @@
 """Training runs over ranks, beside the one process whose bits they must have."""
 
+from itertools import pairwise
+
 import numpy as np
 from support.models import assert_same_bits, builder
 from support.optimizers import everything
 
-from graph import nn, ops, optim
+from graph import Node, nn, ops, optim
 
 
 def model(dtype="float32", engine="native", weighted=False, **options):
@@ -16,6 +18,34 @@ def model(dtype="float32", engine="native", weighted=False, **options):
     g = b.build(loss)
     opt = optim.AdamW(g.parameters(), 0.01, max_grad_norm=0.1)
     return g, g.compile(opt, weight=y.shape[0] if weighted else None, **options)
+
+
+class Hook(Node):
+    """Passes a value on, and calls a function in its backward."""
+
+    def __init__(self, action):
+        self.action = action
+
+    def forward(self, x):
+        return x
+
+    def backward(self, grad, x):
+        self.action()
+        return (grad,)
+
+    def infer(self, x):
+        return x.shape, x.dtype
+
+
+def layers(action=None, engine="native", width=8):
+    """Four layers for `batch`. `action` is called just before the backward of the first."""
+    b, rng = builder(engine), np.random.default_rng(0)
+    first, *others = [nn.Linear(*it, rng=rng) for it in pairwise([5, width, width, width, 3])]
+    hidden = first(b.input("x", "float32"))
+    hidden = b.add(Hook(action), hidden) if action else hidden
+    for layer in others:
+        hidden = layer(ops.tanh(hidden))
+    return b.build(ops.cross_entropy(hidden, b.input("y")))
 
 
 def batch(call):

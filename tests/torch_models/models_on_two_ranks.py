@@ -3,6 +3,7 @@
 import copy
 import os
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
 
-from graph import GraphError, optim
+from graph import GraphError, buckets, optim, overlap
 from graph.torch import compile_step
 from graph.torch.upper_halves import whole_floats
 
@@ -247,8 +248,28 @@ def bfloat16_has_the_masters_of_accumulation():
     assert_close(ours, alone, rtol=0, atol=0)
 
 
+def buckets_follow_the_model_and_not_the_optimizer():
+    def trained(turns, **options):
+        model = Model(seed=0)
+        opt = torch.optim.AdamW([*model.parameters()][::-1])
+        step = compile_step(model, opt, **options)
+        if rank:  # it plans before the ranks have met
+            step.profile(*batch(0), repeat=1)
+        for call in [2 * update + turn for update in range(2) for turn in turns]:
+            step(*batch(call))
+        return [*model.parameters()]
+
+    start = overlap.Overlap._start
+    with mock.patch.object(overlap.Overlap, "_start", side_effect=start, autospec=True) as started:
+        ours = trained([rank], comm=comm)
+    assert [it.args[-1].size for it in started.call_args_list] == [3, 18] * 2  # a head's
+    assert all(map(torch.equal, ours, trained([0, 1], accumulate=2)))
+
+
 if __name__ == "__main__":
     equals_one_process_on_the_whole_batch(torch.optim.AdamW)
+    buckets.BUCKET_BYTES, overlap.COST_PER_POLL = 8, 1
+    buckets_follow_the_model_and_not_the_optimizer()
     if dist.is_initialized():
         equals_one_process_on_the_whole_batch(torch.optim.Adamax)  # it runs its own step()
         ranks_trace_plan_and_fail_at_different_calls()

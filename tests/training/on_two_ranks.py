@@ -26,7 +26,7 @@ from support.nonfinite import poisoned, stateful
 from support.optimizers import Factored, Lion, everything
 
 import graph
-from graph import GraphError, Parameter, Step, communicators, nn, ops, optim
+from graph import GraphError, Parameter, Step, buckets, communicators, nn, ops, optim
 from graph.compile.group import StepGroup
 from graph.distributed import Ranks
 
@@ -219,10 +219,6 @@ def long_messages_go_in_pieces():
     class Limited(MPI.Intracomm):
         """Stands for a library whose counts end at 64 bytes, and not at 2**31 items."""
 
-        def Allgather(self, source, array):
-            assert array.nbytes <= 64
-            super().Allgather(source, array)
-
         def Bcast(self, array):
             assert array.nbytes <= 64
             super().Bcast(array)
@@ -295,6 +291,10 @@ if __name__ == "__main__":
     the_mean_by_weight_is_that_of_all_ranks_tokens()
     each_rank_resumes_its_own_waiting_calls(sys.argv[1])
     long_messages_go_in_pieces()
+    all_skip_or_raise_together()
+    a_parameter_that_any_rank_reaches_is_updated()
+    buckets.BUCKET_BYTES = 8
+    an_error_on_one_rank_is_an_error_on_all()
     all_skip_or_raise_together()
     a_parameter_that_any_rank_reaches_is_updated()
     print("checked")

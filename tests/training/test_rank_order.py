@@ -1,62 +1,19 @@
 """N ranks give the bits of one process with accumulate=N. The ranks here are threads."""
 
-import threading
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 import pytest
 from support.models import assert_same_bits, builder, images, tiny_cnn
 from support.ranks import assert_equals_accumulation, batch, model
+from support.thread_ranks import on_ranks
 
-from graph import Parameter, Step, communicators, distributed, ops, optim
+from graph import Parameter, Step, buckets, communicators, distributed, ops, optim
 from graph.compile.group import StepGroup
 
 
-class Threads(communicators.Communicator):
-    def __init__(self, rank, board, barrier):
-        self.rank, self.size, self._board, self._barrier = rank, len(board), board, barrier
-
-    def all_gather(self, item):
-        self._board[self.rank] = item
-        self._barrier.wait()
-        items = [*self._board]
-        self._barrier.wait()
-        return items
-
-    def maximum(self, numbers):
-        numbers[...] = np.max(self.all_gather(numbers.copy()), 0)
-
-    def _broadcast(self, array):
-        array[...] = self.all_gather(array.copy())[0]
-
-    def _all_to_all(self, sent, received):
-        received[...] = [rows[self.rank] for rows in self.all_gather(sent.copy())]
-
-    def _all_gather_rows(self, rows):
-        rows[...] = self.all_gather(rows[self.rank].copy())
-
-
-@pytest.fixture
-def on_ranks(monkeypatch):
-    monkeypatch.setattr(distributed, "communicator_of", lambda comm: comm)
+@pytest.fixture(autouse=True, params=[buckets.BUCKET_BYTES, 8], ids=["one bucket", "many"])
+def _small_messages(request, monkeypatch):
+    monkeypatch.setattr(buckets, "BUCKET_BYTES", request.param)
     monkeypatch.setattr(communicators, "PIECE_BYTES", 100)
-
-    def run(size, function):
-        shared = [None] * size, threading.Barrier(size)
-
-        def on_rank(rank):
-            try:
-                return function(Threads(rank, *shared))
-            except threading.BrokenBarrierError:
-                return None  # the rank that broke it raises the cause
-            except BaseException:
-                shared[1].abort()
-                raise
-
-        with ThreadPoolExecutor(size) as pool:
-            return [*pool.map(on_rank, range(size))]
-
-    return run
 
 
 @pytest.mark.parametrize(
@@ -70,11 +27,11 @@ def on_ranks(monkeypatch):
     ],
     ids=str,
 )
-def test_ranks_equal_accumulation(on_ranks, size, options):
+def test_ranks_equal_accumulation(size, options):
     on_ranks(size, lambda comm: assert_equals_accumulation(comm, comm.rank, size, **options))
 
 
-def test_they_skip_the_same_updates(on_ranks):
+def test_they_skip_the_same_updates():
     def spoiled(call):
         return batch(call) | ({"x": batch(call)["x"] * np.nan} if call == 4 else {})
 
@@ -84,7 +41,7 @@ def test_they_skip_the_same_updates(on_ranks):
     assert on_ranks(3, run) == [1, 1, 1]
 
 
-def test_running_statistics_do_not_reach_the_weights(on_ranks):
+def test_running_statistics_do_not_reach_the_weights():
     def trained(turns, **options):
         g = tiny_cnn()
         step = g.compile(opt := optim.SGD(g.parameters(), 0.1), **options)
@@ -96,7 +53,7 @@ def test_running_statistics_do_not_reach_the_weights(on_ranks):
     assert_same_bits(found, [trained(range(3), accumulate=3)] * 3)
 
 
-def test_each_rank_sums_its_own_calls_first(on_ranks):
+def test_each_rank_sums_its_own_calls_first():
     grads = np.random.default_rng(0).normal(size=(3, 2, 50)).astype("float32")
 
     def run(comm):
@@ -111,7 +68,7 @@ def test_each_rank_sums_its_own_calls_first(on_ranks):
     assert_same_bits(on_ranks(3, run), [-(a + b + c) / 6] * 3)
 
 
-def test_a_rank_without_a_gradient_leaves_even_the_sign_of_a_zero(on_ranks):
+def test_a_rank_without_a_gradient_leaves_even_the_sign_of_a_zero():
     def trained(turns, **options):
         b, params = builder(), [Parameter(np.ones(2, "float32")) for _ in range(2)]
         graphs = [b.build(ops.sum(p * np.float32([-0.0, 1]))) for p in params]
@@ -125,7 +82,7 @@ def test_a_rank_without_a_gradient_leaves_even_the_sign_of_a_zero(on_ranks):
     assert_same_bits(found, [trained([0, 1], accumulate=2)] * 2)
 
 
-def test_ranks_go_on_from_the_highest_random_counter(on_ranks):
+def test_ranks_go_on_from_the_highest_random_counter():
     """Otherwise rank 0 would now draw the masks of rank 1."""
 
     def run(comm):
