@@ -81,7 +81,7 @@ def put(array: np.ndarray) -> Any:
     return tensor.contiguous(memory_format=torch.channels_last) if array.ndim == 4 else tensor
 
 
-def _profiled_peak(run: Callable[[], object]) -> int:
+def profiled_peak(run: Callable[[], object]) -> int:
     """The most bytes that were allocated at once during `run`, over those at its start."""
     with torch.profiler.profile(profile_memory=True) as profile:
         run()
@@ -116,7 +116,7 @@ def build(workload: Workload, weights: Mapping[str, np.ndarray], compiled: bool)
 
     def profiled(x: Any, y: Any) -> dict[str, int]:
         optimizer.zero_grad()
-        return {"peak": _profiled_peak(lambda: step(x, y))}
+        return {"peak": profiled_peak(lambda: step(x, y))}
 
     contender = Contender(step, put, read)
     return contender if compiled else contender._replace(memory=profiled)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from math import ceil
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,15 +34,16 @@ class Tiling(NamedTuple):
     """Logits of no more bytes than this stay whole."""
     least_bytes: int
     """Of a tile."""
-    least_rows: int
-    rows_per_feature: float
-    """Each tile reads the weight twice and rewrites its gradient, and so a wider head needs more
-    rows to repay that."""
+    rows: int
+    """A tile has a multiple of this many."""
+    features: int
+    """It has `rows` for so many features of the input. Each tile reads the weight twice and
+    rewrites its gradient, and a wider head has more of both to repay."""
     most_tiles: int
 
 
-TILINGS = Tiling(16 << 20, 4 << 20, 96, 1 / 2, 32), Tiling(2 << 20, 256 << 10, 24, 1 / 8, 128)
-"""The first costs no time. The second is for a budget that the first cannot meet."""
+TILINGS = Tiling(16 << 20, 4 << 20, 120, 256, 32), Tiling(2 << 20, 256 << 10, 24, 256, 128)
+"""The first costs little time. The second is for a budget that the first cannot meet."""
 
 
 def with_tiled_heads(trace: Trace, engine: Engine) -> Iterator[Trace]:
@@ -62,12 +64,8 @@ def _heads(trace: Trace, engine: Engine, tiling: Tiling) -> dict[Launch, int]:
         if it.kernel != _LOSS or (logits := it.ins[0]).nbytes <= tiling.least_logits:
             continue
         count, features = logits.shape[0], _features(logits, trace)
-        rows = max(
-            tiling.least_rows,
-            tiling.least_bytes * count // logits.nbytes,
-            int(tiling.rows_per_feature * features),
-            -(-count // tiling.most_tiles),
-        )
+        least = count * max(tiling.least_bytes / logits.nbytes, 1 / tiling.most_tiles)
+        rows = tiling.rows * ceil(max(least / tiling.rows, features / tiling.features))
         if features and 2 * rows <= count and _keeps_bits(engine, widened(logits.dtype)):
             heads[it] = rows
     return heads

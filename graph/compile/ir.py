@@ -1,6 +1,6 @@
 """A trace: a flat list of instructions over buffers that have no memory yet.
 
-A buffer is complete before anything but its own writers reads it. So a pass may move or repeat any
+An element is final before anything but its own writers reads it. So a pass may move or repeat any
 pure instruction, though not past a write to lasting state that it reads. The last instructions make
 nearly all such writes, until `early_updates.py` moves them up. Only a write in place, as to a
 key-value cache, is recorded earlier.

@@ -13,7 +13,7 @@ from graph.compile.plan import BudgetError
 from graph.engines.errors import BadIndexError
 
 BATCH, TIME, WIDTH, CLASSES = 3, 17, 6, 2051
-SMALL = heads.Tiling(0, 0, 7, 0, 100)
+SMALL = heads.Tiling(0, 0, 7, WIDTH, 100)
 CLASS_WEIGHTS = np.linspace(0.5, 2, CLASSES, dtype="float32")
 
 
@@ -169,7 +169,7 @@ def test_a_bad_target_in_a_late_tile_raises_as_before_and_changes_nothing(small_
 
 
 def test_a_tight_budget_takes_smaller_tiles(monkeypatch):
-    monkeypatch.setattr(heads, "TILINGS", (SMALL._replace(least_rows=25), SMALL))
+    monkeypatch.setattr(heads, "TILINGS", (SMALL._replace(rows=25), SMALL))
     g = model(head=without_bias)
     loss = (roomy := g.compile(backward=True))(**batch(0))
     with pytest.raises(BudgetError) as error:

@@ -63,7 +63,7 @@ def trained(make):
 def test_the_plan_has_no_room_for_the_logits(name, monkeypatch):
     monkeypatch.setattr(specialised, "_LARGE_BYTES", 100_000)
     expected, whole = trained(MODELS[name])
-    monkeypatch.setattr(heads, "TILINGS", (heads.Tiling(0, 0, 5, 0, 100),))
+    monkeypatch.setattr(heads, "TILINGS", (heads.Tiling(0, 0, 5, WIDTH, 100),))
     actual, tile = trained(MODELS[name])
     assert tile < whole / 3
     assert all(torch.equal(*pair) for pair in zip(actual, expected, strict=True))

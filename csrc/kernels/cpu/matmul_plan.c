@@ -65,7 +65,11 @@ static double count_cycles(const matmul_plan *p, const pk_matmul_args *args) {
  * rows. Sets the bands, and returns the number of ranges. */
 static int64_t choose_grid(matmul_plan *p, int64_t threads) {
     const int64_t most_bands = count_blocks(p->m - (MR - 1), MR);
-    const int64_t most_ranges = count_blocks(p->n, 2 * LANES);
+    /* A b that comes from memory arrives slowly in runs of under a page. So its rows are cut that
+     * short only if `a` has too few rows for the threads. */
+    const bool whole_pages =
+        p->b.col_stride == 1 && p->k * p->n > 8 * ALL_PACKED_ELEMENTS && p->m >= 8 * MR * threads;
+    const int64_t most_ranges = count_blocks(p->n, whole_pages ? PAGE_ELEMENTS : 2 * LANES);
     int64_t best = 1;
     double lowest = 0;
     for (int64_t ranges = 1; ranges <= imin(threads, most_ranges); ranges++) {

@@ -1,0 +1,1 @@
+"""What the passes that save memory gain, and what they cost in time."""
