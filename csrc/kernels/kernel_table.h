@@ -248,6 +248,12 @@ KERNEL(accumulate, EVERY_ENGINE, FLOATS,
 /* total () is the sum of the squares of every element. */
 KERNEL(sum_squares, EVERY_ENGINE, ONLY_FLOAT64, OUT(total, T) EACH_IN(tensors, ANY_FLOAT))
 
+/* The bits of sum_squares, where a tensor (n, width) that has rows (n,) stands for a table of zeros
+ * whose row rows[i] is its row i. They are not negative and never fall, and of equal ones only the
+ * last counts. */
+KERNEL(sum_row_squares, CPU_ONLY, ONLY_FLOAT64,
+       OUT(total, T) EACH_IN(tensors, ANY_FLOAT) EACH_IN(rows, INT64 | OPTIONAL))
+
 /* One update of all parameters, as PyTorch's. max_v, the largest v so far, makes it AMSGrad. steps
  * () count the updates, and may be floats, as PyTorch's are. hyper is (lr, weight_decay,
  * max_grad_norm, beta1, beta2, eps). With squares, the total from sum_squares, gradients count as

@@ -51,7 +51,8 @@ def mark_repeated_checks(trace: Trace) -> Trace:
         if _checks(it):
             t = _indices(it)
             values = same.get(t.buffer, t.buffer) if buffers([t]) else (t.buffer, changes)
-            check = KERNELS[it.kernel].checks, values, t.offset, t.shape, t.strides, _limit(it)
+            strides = tuple([stride for n, stride in zip(t.shape, t.strides) if n > 1])
+            check = KERNELS[it.kernel].checks, values, t.offset, t.shape, strides, _limit(it)
             if (*check, *it.params) in passed:
                 code[at] = replace(it, checked=True)
             passed |= {check, (*check, *it.params)}  # a param can only make a check stricter

@@ -147,6 +147,11 @@ class StepGroup(WaitingCalls):
         weights = [] if self.weight is None else [self.weight]
         return _copied, (self.engine, AfterValues(options, weights), self._token)
 
+    def takes_rows(self, p: Parameter) -> bool:
+        """Weights and sums over calls or ranks need dense gradients."""
+        alone = self.accumulate == 1 and self.options["comm"] is None and self.weight is None
+        return bool(alone and self.optimizer and self.optimizer.takes_rows(p, self._check.stops))
+
     def flush(self) -> None:
         self.updated = False
         if self.accumulated or self.ranks > 1:  # another rank may have calls waiting

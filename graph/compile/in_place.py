@@ -6,7 +6,7 @@ waits in a temporary, and is copied at the end.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from graph.compile.fusion import fuse_runs
 from graph.compile.ir import (
@@ -33,22 +33,24 @@ from graph.engines.tensor import Tensor
 
 class InPlace:
     """`code` is what `ctx` has recorded, and goes on recording. It reads the planned `inputs` and
-    lasting state. `writes` pairs whole tensors of state with their next values."""
+    lasting state. `writes` pairs whole tensors of state, or planned ones that stand for it, with
+    their next values."""
 
     def __init__(
         self,
         ctx: Context,
         code: list[Launch],
         inputs: Sequence[Tensor],
-        writes: Iterable[tuple[Tensor, Tensor]],
+        writes: Sequence[tuple[Tensor, Tensor]],
     ) -> None:
         self._inputs, self.label = inputs, ctx.label
+        given = buffers([*inputs, *(target for target, _ in writes)])
         targets: dict[Buffer, Tensor] = {}
         news = []
         for target, new in writes:
             if _same_elements(new, target):
                 continue
-            if not fills(new) or new.buffer in targets or new.buffer in buffers(inputs):
+            if not fills(new) or new.buffer in targets or new.buffer in given:
                 new = ctx.copy(ctx.empty(*new.spec), new)
             targets[new.buffer] = target
             news.append(new)
@@ -68,7 +70,7 @@ class InPlace:
         self._code = [_placed(it, direct) for it in (*trace.instructions, *code[end:])]
 
         spans = Trace(self._code, (), ()).lifetimes()
-        spans = {buffer: span for buffer, span in spans.items() if buffer not in buffers(inputs)}
+        spans = {buffer: span for buffer, span in spans.items() if buffer not in given}
         self._offsets, self.nbytes = pack(spans)
         """The room that its temporaries need."""
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import partial
 
 from graph.compile.executable import EntryPoint, Workspace
 from graph.compile.group import StepGroup
 from graph.compile.plan import BudgetError, Plan
 from graph.compile.recorder import Gradients, Recorder, Variant, Window
+from graph.compile.row_updates import coalesced
 from graph.core.schedule import Schedule
 from graph.core.state import State
 from graph.engines.base import Counter
@@ -99,6 +101,7 @@ class Planner:
             place=(group.rank, group.ranks),
             check=self._check,
         )
+        recorder.walker.coalesce = partial(coalesced, group.takes_rows)
         recorder.forward(lean=lean)
         if group.weight is not None:
             recorder.outputs, recorder.weight = recorder.outputs[:-1], recorder.outputs[-1]

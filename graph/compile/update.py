@@ -10,6 +10,7 @@ from typing import Any, Protocol
 from graph.compile.commits import CommitCache
 from graph.compile.nonfinite import NormCheck, is_nonfinite, norm_launches, warn_of_skip
 from graph.compile.recorder import Gradients, Recorder
+from graph.compile.row_updates import squared_norm
 from graph.core.parameter import Parameter
 from graph.core.state import State, StateWatcher
 from graph.engines import default_engine
@@ -18,7 +19,6 @@ from graph.engines.dtypes import FLOAT64
 from graph.engines.errors import BadIndexError, GraphError
 from graph.engines.launch import Launch
 from graph.engines.tensor import Tensor
-from graph.engines.update_definitions import launch_now
 from graph.engines.watch import Watched
 
 
@@ -36,6 +36,8 @@ class Updater(Protocol):
     def revision(self) -> int: ...
 
     def clips(self) -> bool: ...
+
+    def takes_rows(self, p: Parameter) -> bool: ...
 
     def check_compilable(self) -> None: ...
 
@@ -62,10 +64,7 @@ def _launches(
         if not (own := {p: grads[p] for p in it.params if p in grads}):
             continue
         if norm is not None or it.clips():
-            sums.append(engine.memory.empty((), FLOAT64, "gradient norm"))
-            launch_now(
-                engine, Launch("sum_squares", sums[-1:], [*own.values()], (), "gradient norm")
-            )
+            sums.append(squared_norm(engine, own))
         updates += it.updates(engine, storage, own, sums[-1] if it.clips() else None)
     return norm_launches(engine, sums, norm, stops) if norm is not None and sums else [], updates
 
@@ -89,6 +88,11 @@ class Updaters:
 
     def clips(self) -> bool:
         return any(it.clips() for it in self.members)
+
+    def takes_rows(self, p: Parameter, stops: bool = True) -> bool:
+        """Unless a norm that is NaN `stops` the update, clipping spreads it to every row."""
+        (owner,) = [it for it in self.members if p in set(it.params)]
+        return (stops or not owner.clips()) and owner.takes_rows(p)
 
     def moments(self) -> list[State]:
         return [state for it in self.members for state in it.moments()]

@@ -32,7 +32,7 @@ class Weighting:
         factors, weighted = _for_each(ctx, grads, weight), {self.total: weight}
         for p, grad in grads.items():
             product = ctx.map("multiply", ctx.empty(*sum_spec(p)), grad, factors[p])
-            weighted[p] = ctx.map("where", ctx.empty(*product.spec), counts, product, 0.0)
+            weighted[p] = ctx.map("where", ctx.empty(*product.spec), counts, product, p.no_gradient)
         return weighted
 
     def divide(self, recorder: Recorder, grads: Gradients) -> Gradients:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 from graph.core.context import Context
 from graph.engines.dtypes import compute_type, is_narrow, widened
@@ -22,6 +22,9 @@ class SparseGradient(ABC):
     def add_to(self, ctx: Context, total: Tensor) -> None:
         """Adds itself, in place, to a contiguous tensor of its shape. A `Window` takes any float
         dtype there, and the others need their compute dtype."""
+
+
+_Part = TypeVar("_Part", bound=SparseGradient)
 
 
 class Window(SparseGradient):
@@ -43,7 +46,7 @@ class Window(SparseGradient):
         ctx.map("add", view, view, self.grad)
 
 
-def _tiling(parts: list[SparseGradient]) -> list[Window]:
+def _tiling(parts: Sequence[SparseGradient]) -> list[Window]:
     """The parts, if they are windows that cover every element exactly once."""
     windows = [part for part in parts if isinstance(part, Window) and part.span]
     if len(windows) < len(parts):
@@ -93,6 +96,14 @@ class GradientSums:
             return dense
         return densify(ctx, self._parts.pop(slot), dense)
 
+    def only_parts(self, slot: int, kind: type[_Part]) -> list[_Part]:
+        """Removes and gives the slot's gradients if they are all of this kind, and else none."""
+        parts = [part for part in self._parts.get(slot, ()) if isinstance(part, kind)]
+        if not parts or slot in self._dense or len(parts) < len(self._parts[slot]):
+            return []
+        del self._parts[slot]
+        return parts
+
     def add_into(self, ctx: Context, slot: int, total: Tensor) -> None:
         """Like `take`, but adds the gradient to a contiguous tensor of its compute dtype."""
         if (dense := self._summed(ctx, slot, rounds=False)) is not None:
@@ -106,7 +117,9 @@ class GradientSums:
         self._parts.clear()
 
 
-def densify(ctx: Context, parts: list[SparseGradient], dense: Tensor | None = None) -> Tensor:
+def densify(
+    ctx: Context, parts: Sequence[SparseGradient], dense: Tensor | None = None, zero: float = 0.0
+) -> Tensor:
     shape, dtype = parts[0].spec
     if dense is None and (windows := _tiling(parts)):
         total = ctx.empty(shape, dtype)
@@ -116,7 +129,7 @@ def densify(ctx: Context, parts: list[SparseGradient], dense: Tensor | None = No
     adds_once = dense is None and len(parts) == 1 and isinstance(parts[0], Window)
     # It starts as a copy, since other gradients may share `dense`.
     total = ctx.empty(shape, dtype if adds_once else widened(dtype))
-    ctx.copy(total, 0 if dense is None else dense)
+    ctx.copy(total, zero if dense is None else dense)
     for part in parts:
         part.add_to(ctx, total)
     return ctx.cast(total, dtype)

@@ -25,6 +25,9 @@ class Parameter(Value):
     A bfloat16, float32 or float64 array keeps its dtype, and anything else becomes float32.
     """
 
+    marks_rows = False
+    """Whether its gradient is -0.0 in the rows that were not looked up, as `rows.py` explains."""
+
     def __init__(self, data: Any, name: str | None = None, requires_grad: bool = True) -> None:
         if not isinstance(name, str | None):
             raise GraphError(f"a parameter's second argument is its name, so text, not {name!r}")
@@ -54,7 +57,7 @@ class Parameter(Value):
     def __getstate__(self) -> dict[str, Any]:
         """A copy or a pickle is a new parameter with these values, and no gradient. It keeps its
         place in the order of creation."""
-        fields = vars(self) | {"grad_state": None, "spare_grad": None}
+        fields = vars(self) | {"grad_state": None, "spare_grad": None, "marks_rows": False}
         del fields["version"]
         return fields
 
@@ -126,6 +129,17 @@ class Parameter(Value):
             state.write(self._checked(given, "grad"))
             self.grad_state = self.spare_grad = state
         self.grad_waits = given is not None
+
+    @property
+    def no_gradient(self) -> float:
+        """What its gradient is where nothing has reached it."""
+        return -0.0 if self.marks_rows else 0.0
+
+    def mark_rows(self, flag: bool) -> None:
+        if flag != self.marks_rows:
+            self.marks_rows = flag
+            self.state.moves += 1  # so that every plan that uses it is made again
+            self.state.changed()
 
     def _checked(self, given: Any, field: str) -> Any:
         what = f"the new {field} of {self.name!r}"

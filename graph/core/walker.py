@@ -12,6 +12,7 @@ from graph.core.context import Context, Pass
 from graph.core.gradients import GradientSums, densify
 from graph.core.op import Op, result_type
 from graph.core.parallel import run_when_ready
+from graph.core.rows import Coalesce, leaf_gradient
 from graph.core.saver import SavedTensors, Saver
 from graph.core.schedule import Schedule, Segment, node_label
 from graph.core.state import State
@@ -61,6 +62,7 @@ class Walker:
     """
 
     _checks = False
+    coalesce: Coalesce | None = None
 
     def __init__(
         self,
@@ -164,8 +166,8 @@ class Walker:
         del seed
         try:
             self._backward_range(sums, 0, len(self.contexts), 0)
-            grads = [sums.take(self.own, slot) for slot in wanted]
-            return [None if grad is None else self.own.contiguous(grad) for grad in grads]
+            leaves = [(slot, self.schedule.parameters.get(slot)) for slot in wanted]
+            return [leaf_gradient(self.own, sums, *leaf, self.coalesce) for leaf in leaves]
         finally:
             sums.clear()
             self._pass.key = None

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from graph.core.context import Context
-from graph.core.definition import Composite
+from graph.core.definition import ByDefinition, Composite
 from graph.core.expansion import Operand
-from graph.core.gradients import SparseGradient
 from graph.core.leaves import apply
+from graph.core.op import Gradients, Op
 from graph.core.registry import Sample, register
+from graph.core.rows import RowGradients
 from graph.core.value import Value
 from graph.engines.dtypes import INT64
 from graph.engines.errors import GraphError
@@ -24,23 +25,6 @@ from graph.ops.selection import where
 from graph.ops.view import stop_gradient
 
 __all__ = ["embedding"]
-
-
-class RowGradients(SparseGradient):
-    """Row `ids[i]` of a table has the gradient `rows[i]`; repeated ids add. Row `padding` has
-    none."""
-
-    def __init__(self, spec: Spec, ids: Tensor, rows: Tensor, padding: int | None) -> None:
-        super().__init__(spec)
-        self.ids, self.rows, self.padding = ids, rows, padding
-
-    def add_to(self, ctx: Context, total: Tensor) -> None:
-        # Putting one row back as it was costs less than a masked copy of all the gradients.
-        row = None if self.padding is None else total.narrow(0, self.padding, 1)
-        before = row and ctx.copy(ctx.empty(*row.spec), row)
-        ctx.launch("embedding_grad", (total,), (self.ids, self.rows), ())
-        if row and before:
-            ctx.copy(row, before)
 
 
 class Embedding(Composite):
@@ -79,6 +63,9 @@ class Embedding(Composite):
             rows = where(column == padding, stop_gradient(rows), rows)
         return [rows.reshape((*ids.shape, table.shape[1])), check]
 
+    def implementation(self, ctx: Context) -> Op:
+        return self if super().implementation(ctx) is self else _DefinedForward(self)
+
     def forward(self, ctx: Context, ids: Tensor, table: Tensor) -> Tensor:
         ids = flattened(ctx, ids)
         out = ctx.empty((ids.shape[0], table.shape[1]), table.dtype)
@@ -86,9 +73,17 @@ class Embedding(Composite):
         ctx.save(ids)
         return ctx.reshape(out, ctx.spec.shape)
 
-    def backward(self, ctx: Context, grad: Tensor) -> tuple[None, SparseGradient]:
-        table, rows = ctx.inputs[1], as_rows(ctx, grad)
-        return None, RowGradients(table, ctx.saved[0], rows, self._padding(table.shape))
+    def backward(self, ctx: Context, grad: Tensor) -> tuple[None, RowGradients]:
+        assert ctx.given is not None
+        table, ids = Spec(*ctx.given[1]), flattened(ctx, ctx.saved[0])
+        return None, RowGradients(table, ids, as_rows(ctx, grad), self._padding(table.shape))
+
+
+class _DefinedForward(ByDefinition):
+    """On an engine without the kernels, the gradient still says which rows were looked up."""
+
+    def backward(self, ctx: Context, grad: Tensor) -> Gradients:
+        return self.op.backward(ctx, grad)
 
 
 def _samples(rng: np.random.Generator) -> Iterator[Sample]:

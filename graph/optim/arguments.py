@@ -42,7 +42,17 @@ def check_sgd(options: Options) -> None:
 
 def check_adam(options: Options) -> None:
     _check_numbers(("eps", "weight_decay"), options)
-    if _length(betas := options["betas"]) != 2:
+    _check_betas(options["betas"])
+
+
+def check_sparse_adam(options: Options) -> None:
+    if not check_nonnegative(options["eps"], "eps"):
+        raise GraphError("eps must be above 0, or a row whose gradient is zero would become NaN")
+    _check_betas(options["betas"])
+
+
+def _check_betas(betas: Any) -> None:
+    if _length(betas) != 2:
         raise GraphError(f"betas must be a pair of numbers, not {betas!r}")
     if 1 in (check_nonnegative(betas[0], "beta1", 1), check_nonnegative(betas[1], "beta2", 1)):
         raise GraphError(f"beta1 and beta2 must be below 1, not {betas!r}")

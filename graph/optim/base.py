@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from graph.compile.in_place import InPlace, in_turn
+from graph.compile.row_updates import Gathered, Rows
 from graph.compile.update import UpdateReplays
 from graph.compile.window import Progress, drop_unclaimed
 from graph.core.access import ids
@@ -43,6 +44,7 @@ from graph.optim.tracing import Rule, trace_update
 NoDecay = Iterable[Parameter | str] | Callable[[Parameter], bool]
 Values = dict[str, Value]
 Gradients = Mapping[Parameter, Tensor]
+TensorOf = Callable[[State], Tensor]
 
 
 class _Params(FixedList):
@@ -95,6 +97,8 @@ class Optimizer(OptionsAsAttributes, StateByParameter, ABC):
         self._option_names = set(defaults)
         self._dtypes = {p: p.dtype for p in self.params}
         self._replays = UpdateReplays()
+        for p in self.params:
+            p.mark_rows(self._is_lazy(p))
 
     def __getstate__(self) -> tuple[dict[str, Any], list[State | None]]:
         """A copy has its parameters' gradients, and any calls that wait in its compiled steps."""
@@ -105,6 +109,8 @@ class Optimizer(OptionsAsAttributes, StateByParameter, ABC):
         vars(self).update(state[0], compiled_steps=weakref.WeakKeyDictionary())
         for p, grad in zip(self.params, state[1]):
             p.grad_state = grad
+            if self._is_lazy(p):
+                p.mark_rows(True)
 
     @abstractmethod
     def update(
@@ -210,7 +216,7 @@ class Optimizer(OptionsAsAttributes, StateByParameter, ABC):
             if set_to_none:
                 p.grad_state = None
             elif p.grad_state is not None:
-                p.grad = np.zeros(p.shape, p.dtype)
+                p.grad = np.full(p.shape, p.no_gradient, p.dtype)
 
     @transaction(lambda self: Access(writes=ids(self.params)), one_caller=False)
     def step(self) -> None:
@@ -229,29 +235,67 @@ class Optimizer(OptionsAsAttributes, StateByParameter, ABC):
     def clips(self) -> bool:
         return self.param_groups[0]["max_grad_norm"] is not None
 
+    def takes_rows(self, p: Parameter) -> bool:
+        """Whether its rule works on each row alone, and changes no bit of one with no gradient."""
+        return False
+
+    def _is_lazy(self, p: Parameter) -> bool:
+        """Whether it leaves alone the rows that were not looked up, whatever its rule would do."""
+        return False
+
+    def _overrides(self, owner: type) -> bool:
+        """Whether its rule is another than that of this base class."""
+        return any(
+            getattr(getattr(self, name), "__func__", None) is not getattr(owner, name)
+            for name in ("init_state", "update")
+        )
+
     def updates(
         self, engine: Engine, storage: Engine, grads: Gradients, squares: Tensor | None
     ) -> list[Launch]:
         """The launches that apply contiguous gradients of its parameters. `engine` launches at once
         whatever must come before any write. `storage` holds the state, and differs only under the
         tracer. If it clips, `squares` is the sum of the squares of the gradients."""
+        rows = Gathered(engine, storage)
+        for p, grad in grads.items():
+            if isinstance(grad, Rows):
+                own = [it for name, it in self._ensure_state(p).items() if name != "step"]
+                rows.add(grad, [p.state, *own], type(self).__name__)
+        launches = self._apply_rule(engine, storage, grads, squares, rows.tensor_of)
+        return [*rows.gathers, *launches, *rows.scatters]
+
+    def _apply_rule(
+        self,
+        engine: Engine,
+        storage: Engine,
+        grads: Gradients,
+        squares: Tensor | None,
+        at: TensorOf,
+    ) -> list[Launch]:
         calls = [
             (
-                self._traced_update(p, grad.dtype, storage),
+                self._traced_update(p, grad.dtype, storage, at),
                 [grad] if squares is None else [grad, squares],
             )
             for p, grad in grads.items()
         ]
         return in_turn(engine, calls)
 
-    def _traced_update(self, p: Parameter, grad: np.dtype, engine: Engine) -> InPlace:
-        group, state = self._groups[p], self._ensure_state(p)
-        tensors = [it.on(engine) for it in (p.state, *state.values())]
-        key = weakref.ref(engine), group.recorded.revision, grad, *tensors
+    def _traced_update(self, p: Parameter, grad: np.dtype, engine: Engine, at: TensorOf) -> InPlace:
+        group, label, lazy = self._groups[p], type(self).__name__, self._is_lazy(p)
+        if lazy and not p.marks_rows:
+            raise GraphError(
+                f"{p.name!r} was given to another optimizer after this {label} was made, so its "
+                f"gradient no longer says which rows were looked up: make the {label} last"
+            )
+        state = {name: at(it) for name, it in self._ensure_state(p).items()}
+        weights = at(p.state)
+        key = weakref.ref(engine), group.recorded.revision, grad, weights, *state.values()
         if group.recorded.traces.get(p, (None,))[0] != key:
             with self._noting_reads():
-                rule = Rule(self.update, type(self).__name__, group, p not in group["no_decay"])
-                group.recorded.traces[p] = key, trace_update(rule, p, grad, state, engine)
+                rule = Rule(self.update, label, group, p not in group["no_decay"], lazy)
+                traced = trace_update(rule, p.name, weights, grad, state, engine)
+                group.recorded.traces[p] = key, traced
         return group.recorded.traces[p][1]
 
 

@@ -18,7 +18,7 @@ from graph.engines.dtypes import is_narrow, widened
 from graph.engines.launch import Launch
 from graph.engines.tensor import Tensor
 from graph.optim.arguments import check_adam, check_adamw, check_sgd, options_in
-from graph.optim.base import Gradients, NoDecay, Optimizer, Values
+from graph.optim.base import Gradients, NoDecay, Optimizer, TensorOf, Values
 from graph.optim.groups import Group, Options, Params
 from graph.optim.standard import decayed, lerp, zeros
 from graph.optim.state import MASTER
@@ -42,19 +42,20 @@ class Fused(Optimizer):
         return (bool(group["maximize"]),)
 
     def _is_overridden(self) -> bool:
-        owner = next(kind for kind in type(self).__mro__ if "kernel" in vars(kind))
-        return any(
-            getattr(getattr(self, name), "__func__", None) is not getattr(owner, name)
-            for name in ("init_state", "update")
-        )
+        return self._overrides(next(kind for kind in type(self).__mro__ if "kernel" in vars(kind)))
 
-    def updates(
-        self, engine: Engine, storage: Engine, grads: Gradients, squares: Tensor | None
+    def _apply_rule(
+        self,
+        engine: Engine,
+        storage: Engine,
+        grads: Gradients,
+        squares: Tensor | None,
+        at: TensorOf,
     ) -> list[Launch]:
         if self._is_overridden():
-            return super().updates(engine, storage, grads, squares)
+            return super()._apply_rule(engine, storage, grads, squares, at)
         if not all(engine.supports(self.kernel, widened(p.dtype)) for p in grads):
-            defined = super().updates(engine, storage, grads, squares)
+            defined = super()._apply_rule(engine, storage, grads, squares, at)
             return [replace(it, definition=self.kernel) for it in defined]
         launches = []
         numbers = partial(_hyper, self._own_numbers)
@@ -63,7 +64,7 @@ class Fused(Optimizer):
             shared = self._flags(group)
             for dtype in dict.fromkeys([widened(p.dtype) for p in params]):
                 alike = [p for p in params if widened(p.dtype) == dtype]
-                outs = [it.on(storage) if it else None for p in alike for it in self._outputs(p)]
+                outs = [at(it) if it else None for p in alike for it in self._outputs(p)]
                 ins = [*[grads[p] for p in alike], group.vector(numbers, storage), squares]
                 flags = *shared, *[p not in group["no_decay"] for p in alike]
                 label = type(self).__name__
@@ -107,6 +108,14 @@ class SGD(Fused):
     @staticmethod
     def _own_numbers(options: Options) -> tuple[float, float, float]:
         return options["momentum"], options["dampening"], bool(options["nesterov"])
+
+    def takes_rows(self, p: Parameter) -> bool:
+        """A gradient of -0.0, such as `maximize` makes of 0, would turn a weight of -0.0 into 0."""
+        group = self._groups[p]
+        moving = ["momentum", "maximize", *["weight_decay"] * (p not in group["no_decay"])]
+        for name in moving:
+            group.assume(name, bool)
+        return not (any(group[name] for name in moving) or p.marks_rows or self._is_overridden())
 
     def init_state(self, p: Parameter) -> dict[str, np.ndarray]:
         return zeros(p, momentum_buffer=self.group_of(p)["momentum"])

@@ -1,4 +1,4 @@
-"""RMSprop, Adagrad and Muon, written as a user would write them, with PyTorch's arguments.
+"""RMSprop, Adagrad, SparseAdam and Muon, written in ops, with PyTorch's arguments.
 
 `foreach`, `fused` and `capturable` change nothing.
 """
@@ -13,7 +13,7 @@ import numpy as np
 from graph import ops
 from graph.core.parameter import Parameter
 from graph.core.value import Value
-from graph.optim.arguments import check_muon, check_numbers, options_in
+from graph.optim.arguments import check_muon, check_numbers, check_sparse_adam, options_in
 from graph.optim.base import NoDecay, Optimizer, Values
 from graph.optim.groups import Options, Params
 
@@ -99,6 +99,41 @@ class Adagrad(Optimizer):
         lr = hyper["lr"] / (1 + (hyper["step"] - 1) * hyper["lr_decay"])
         total = state["sum"] = state["sum"] + grad * grad
         return p - lr * (grad / (ops.sqrt(total) + hyper["eps"])), state
+
+
+class SparseAdam(Optimizer):
+    """For the tables of embeddings. Only the rows that were looked up move, and their moments."""
+
+    _check_options = check_sparse_adam
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        maximize: bool = False,
+        *,
+        max_grad_norm: float | None = None,
+    ) -> None:
+        super().__init__(params, max_grad_norm, defaults=options_in(locals()))
+
+    def takes_rows(self, p: Parameter) -> bool:
+        return not self._overrides(SparseAdam)
+
+    def _is_lazy(self, p: Parameter) -> bool:
+        return True
+
+    def init_state(self, p: Parameter) -> dict[str, np.ndarray]:
+        return zeros(p, exp_avg=True, exp_avg_sq=True)
+
+    def update(self, p: Any, grad: Any, state: Values, hyper: Options) -> tuple[Value, Values]:
+        (beta1, beta2), step = hyper["betas"], hyper["step"]
+        size = hyper["lr"] * ops.sqrt(1 - beta2**step) / (1 - beta1**step)
+        grad = -grad if hyper["maximize"] else grad
+        m = state["exp_avg"] = lerp(state["exp_avg"], grad, 1 - beta1)
+        v = state["exp_avg_sq"] = lerp(state["exp_avg_sq"], grad * grad, 1 - beta2)
+        return p - size * (m / (ops.sqrt(v) + hyper["eps"])), state
 
 
 class Muon(Optimizer):

@@ -2,8 +2,8 @@
 
 A master is the state `MASTER`, with the parameter's shape. An update starts from each element of
 it that rounds to the parameter's, and from the parameter elsewhere, and then writes both. So
-nothing has to tell an optimizer that a parameter was assigned, and any values will do for a new
-master, zeros included.
+nothing has to tell an optimizer that a parameter was assigned. A new master is a copy of its
+parameter, since an update of a few rows of a table writes only those.
 
 To keep the state in another library's memory, override `_state_for`. For a narrow parameter, give
 float32 moments and, as `MASTER`, a `State.over` a float32 array that is laid out as the parameter
@@ -106,6 +106,8 @@ class StateByParameter:
                     states[name] = kept[name]
                 else:
                     states[name] = State(*spec)
+                    if name == MASTER and is_narrow(p.dtype):
+                        array = p.state.on_host()
                     if array.any():  # zeros take no memory until they are first written
                         states[name].write(array)
         except Exception as error:

@@ -16,16 +16,14 @@ from graph.core.context import Context, Pass
 from graph.core.expansion import Operand
 from graph.core.leaves import Constant, as_value
 from graph.core.op import Op, Output, Weak
-from graph.core.parameter import Parameter
 from graph.core.saver import SavedTensors, Saver
 from graph.core.schedule import reachable
-from graph.core.state import State
 from graph.core.value import Literal, Value
 from graph.engines.base import Engine
 from graph.engines.dtypes import FLOAT32, FLOAT64, is_narrow
 from graph.engines.errors import GraphError, blame
 from graph.engines.program import ROUNDINGS
-from graph.engines.tensor import Tensor
+from graph.engines.tensor import Shape, Tensor
 from graph.ops.elementwise import Elementwise
 from graph.optim.groups import Group, map_numbers
 from graph.optim.state import MASTER
@@ -38,17 +36,18 @@ class Rule(NamedTuple):
     label: str
     group: Group
     decays: bool
+    lazy: bool
+    """Only the rows that were looked up change."""
 
 
 def trace_update(
-    rule: Rule, p: Parameter, grad: np.dtype, state: Mapping[str, State], engine: Engine
+    rule: Rule, name: str, weights: Tensor, grad: np.dtype, state: dict[str, Tensor], engine: Engine
 ) -> InPlace:
     """Its inputs are a gradient of this dtype and, if it clips, the sum of the squares of all."""
     try:
-        tensors = {key: it.on(engine) for key, it in state.items()}
-        return _Tracing(rule, engine).run(p, grad, tensors)
+        return _Tracing(rule, engine).run(name, weights, grad, {**state})
     except Exception as error:
-        blame(error, f"{rule.label}.update of {p.name!r}")
+        blame(error, f"{rule.label}.update of {name!r}")
         raise
 
 
@@ -106,16 +105,14 @@ class _Tracing:
         self._scalars: set[Value] = set()  # the values that come of options and numbers alone
         self._widened: dict[Tensor, Tensor] = {}
 
-    def run(self, p: Parameter, grad_dtype: np.dtype, state: dict[str, Tensor]) -> InPlace:
-        ctx, rule, weights, count = (
-            self._ctx,
-            self._rule,
-            p.state.on(self._engine),
-            state.pop("step"),
-        )
-        master = state.pop(MASTER) if is_narrow(p.dtype) else weights
-        inputs = [planned(p.shape, grad_dtype)]
+    def run(
+        self, name: str, weights: Tensor, grad_dtype: np.dtype, state: dict[str, Tensor]
+    ) -> InPlace:
+        ctx, rule, count = self._ctx, self._rule, state.pop("step")
+        master = state.pop(MASTER) if is_narrow(weights.dtype) else weights
+        inputs = [planned(weights.shape, grad_dtype)]
         grad = self._leaf(Operand(ctx.cast(inputs[0], master.dtype)), "grad")
+        moves = self._evaluate([_looked_up(grad)])[0] if rule.lazy else None
         if rule.group["max_grad_norm"] is not None:
             inputs.append(planned((), FLOAT64))
             norm = ops.sqrt(self._leaf(Operand(_weak(inputs[1])), "squares", scalar=True))
@@ -126,7 +123,7 @@ class _Tracing:
         hyper = _Hyper(rule.group, self._leaf(Operand(step), 'hyper["step"]', True), self._option)
         olds = {key: self._leaf(Operand(t), f'state["{key}"]') for key, t in state.items()}
         start = weights if master is weights else self._current(master, weights)
-        returned = rule.update(self._leaf(Operand(start), p.name), grad, olds, hyper)
+        returned = rule.update(self._leaf(Operand(start), name), grad, olds, hyper)
 
         names = ["the parameter", *(f"state {key!r}" for key in state)]
         news = self._evaluate(list(map(as_value, _unpacked(returned, list(state)), names)))
@@ -134,7 +131,15 @@ class _Tracing:
         writes = [(t, self._fitted(new, t, name)) for t, new, name in zip(targets, news, names)]
         if master is not weights:
             writes.append((weights, ctx.cast(writes[0][1], weights.dtype)))
+        if moves is not None:
+            writes = [(t, self._in_rows(moves, new, t, weights.shape)) for t, new in writes]
         return InPlace(ctx, self._tracer.instructions, inputs, [(count, step), *writes])
+
+    def _in_rows(self, moves: Tensor, new: Tensor, old: Tensor, table: Shape) -> Tensor:
+        """The new value in the rows that move, if it has the rows of the table."""
+        if old.shape != table:
+            return new
+        return self._ctx.map("where", self._ctx.empty(*old.spec), moves, new, old)
 
     def _current(self, master: Tensor, weights: Tensor) -> Tensor:
         """The master where it still rounds to the weights, and the weights elsewhere."""
@@ -219,6 +224,12 @@ class _Tracing:
             raise GraphError(f"{name} is {old.dtype}, but its new value is {dtype}: use astype")
         ctx = self._ctx
         return ctx.cast(new, old.dtype) if isinstance(new, Tensor) else ctx.full((), old.dtype, new)
+
+
+def _looked_up(grad: Operand) -> Value:
+    """Whether each row has an element that is not -0.0."""
+    reached = (grad != 0) | (1 / grad > 0)
+    return ops.any(reached, tuple(range(1, grad.ndim)), keepdims=True)
 
 
 def _in_floats(op: Elementwise, operands: list[Any]) -> bool:

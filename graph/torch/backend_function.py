@@ -51,7 +51,7 @@ class Compiled:
         self._converted = [at for at, t in enumerate(given) if _held(t) is not t]
         given = [*map(_held, given)]
         leaves = [Input(f"input {at}", held_as(t.dtype)) for at, t in enumerate(given)]
-        lowering = Lowering()
+        lowering = Lowering(for_autograd=True)
         try:
             values = lowering.lower(program, leaves, floats)
         except Refused as error:

@@ -49,8 +49,8 @@ _PLACEMENT = {
 class Lowering:
     """Call `lower` once. `fallback` is "warn" or "error"; the warning is the caller's to give."""
 
-    def __init__(self, fallback: str = "warn") -> None:
-        self.fallback = fallback
+    def __init__(self, fallback: str = "warn", for_autograd: bool = False) -> None:
+        self.fallback, self.for_autograd = fallback, for_autograd
         self.fallbacks: list[tuple[Call, str]] = []
         """The calls that run in PyTorch, each with the reason."""
         self.fixed: dict[int, float] = {}

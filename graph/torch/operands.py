@@ -15,6 +15,7 @@ from graph.core.context import Context, Pass
 from graph.core.expansion import Operand, full
 from graph.core.leaves import Constant, as_value
 from graph.core.op import Op, Output, Weak, result_type
+from graph.core.parameter import Parameter
 from graph.core.saver import SavedTensors, Saver
 from graph.core.value import Literal, Value
 from graph.engines.base import Engine
@@ -53,6 +54,12 @@ class _KnownConstant(Operand):
 
 def leaf_operand(leaf: Value, spec: Spec) -> Operand:
     return _named(Operand(planned(*spec), _Leaf(), (leaf,)), _Leaf.name)
+
+
+def as_parameter(x: Operand) -> Value:
+    """The parameter that it stands for, or else itself. A node in between would make a sparse
+    gradient dense."""
+    return x.inputs[0] if isinstance(x.op, _Leaf) and isinstance(x.inputs[0], Parameter) else x
 
 
 def number_operand(value: Value) -> Operand:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -15,13 +15,14 @@ from graph.optim.groups import Group
 from graph.torch import snapshot
 from graph.torch.memory import Borrowed, Memory
 from graph.torch.optimizers_foreign import HandOver
-from graph.torch.optimizers_state import MIRRORS, Mirror
+from graph.torch.optimizers_state import MIRRORS, Mirror, SparseAdam, Together
 from graph.torch.snapshot import Fact
 
 _PYTORCH = os.path.dirname(torch.__file__) + os.sep
 _METHODS = "step", "_init_group"
-Layout = tuple[type[Mirror] | None, list[list[Borrowed]]]
-"""Our optimizer that can stand in for PyTorch's, if there is one, and each group's parameters."""
+Layout = list[tuple[type[Mirror] | None, list[list[Borrowed]]]]
+"""For each optimizer, ours that stands in for it, and each group's parameters. If they run their
+own `step`, it has only None, with all the parameters in one group."""
 
 
 def as_optimizers(given: Any) -> list[Any]:
@@ -43,11 +44,20 @@ def parameters_of(optimizers: Sequence[Any]) -> list[torch.Tensor]:
 
 def layout_of(optimizers: Sequence[Any], memory: Memory) -> Layout:
     """A parameter that no graph can use is left out. It is an error only if a function uses it."""
-    kind = _mirror_of(optimizers[0]) if len(optimizers) == 1 else None
-    groups = [group["params"] for group in optimizers[0].param_groups]
-    if kind is None:
-        groups = [[*dict.fromkeys(parameters_of(optimizers))]]
-    return kind, [[p for t in group if (p := memory.borrow(t)) is not None] for group in groups]
+
+    def borrowed(tensors: Iterable[torch.Tensor]) -> list[Borrowed]:
+        return [p for t in tensors if (p := memory.borrow(t)) is not None]
+
+    kinds, tensors = [*map(_mirror_of, optimizers)], parameters_of(optimizers)
+    distinct = dict.fromkeys(tensors)
+    # Those in a list get `.grad`, unless one is for tables, whose dense gradients would be slow.
+    inside = len(kinds) == 1 or (SparseAdam in kinds and len(distinct) == len(tensors))
+    if None in kinds or not inside:
+        return [(None, [borrowed(distinct)])]
+    return [
+        (kind, [borrowed(group["params"]) for group in it.param_groups])
+        for kind, it in zip(kinds, optimizers)
+    ]
 
 
 def _mirror_of(optimizer: Any) -> type[Mirror] | None:
@@ -57,7 +67,7 @@ def _mirror_of(optimizer: Any) -> type[Mirror] | None:
         return None
     for kind, mirror in MIRRORS.items():
         if isinstance(optimizer, kind) and all(
-            _unwrapped(getattr(optimizer, name)) is _unwrapped(getattr(kind, name))
+            _unwrapped(getattr(optimizer, name, None)) is _unwrapped(getattr(kind, name, None))
             for name in _METHODS
         ):
             return mirror
@@ -85,13 +95,17 @@ class Binding:
 
     def __init__(self, optimizers: list[Any], layout: Layout, max_grad_norm: float | None) -> None:
         self._optimizers, self._layout = optimizers, _identities(layout)
-        kind, groups = layout
-        self.parameters = [p for group in groups for p in group]
-        self.ours: Mirror | HandOver = (
-            HandOver(optimizers, self.parameters, max_grad_norm)
-            if kind is None
-            else kind(optimizers[0], groups, max_grad_norm)
-        )
+        self.parameters = [p for _, groups in layout for group in groups for p in group]
+        self._mirrors = [
+            kind(it, groups, max_grad_norm)
+            for it, (kind, groups) in zip(optimizers, layout)
+            if kind
+        ]
+        self.ours: Mirror | Together | HandOver
+        if not self._mirrors:
+            self.ours = HandOver(optimizers, self.parameters, max_grad_norm)
+        else:
+            self.ours = Together(self._mirrors) if len(layout) > 1 else self._mirrors[0]
         self._options: list[_Options] = []
         self._tensors: list[torch.Tensor] = []
         self._has_grads: Callable[[], object] | None = None
@@ -106,12 +120,14 @@ class Binding:
         compared, that is only provisional, and `changed` goes on saying so."""
         self._tensors, self._has_grads = parameters_of(self._optimizers), None
         facts = [fact for it in self._optimizers for fact in _facts(it)]
-        if isinstance(self.ours, Mirror):
-            pairs = zip(self._optimizers[0].param_groups, self.ours.param_groups)
-            self._options = [_Options(theirs, ours) for theirs, ours in pairs]
-            for it in self._options:
-                it.copy()
-            facts += self.ours.borrow_state()
+        self._options = [
+            _Options(*groups)
+            for theirs, ours in zip(self._optimizers, self._mirrors)
+            for groups in zip(theirs.param_groups, ours.param_groups)
+        ]
+        for it in self._options:
+            it.copy()
+        facts += [fact for ours in self._mirrors for fact in ours.borrow_state()]
         self.changed = snapshot.perhaps if provisionally else snapshot.snapshot(facts)
 
     def prepare(self) -> None:
@@ -128,7 +144,7 @@ class Binding:
 
 
 def _identities(layout: Layout) -> object:
-    return layout[0], [[*map(id, group)] for group in layout[1]]
+    return [(kind, [[*map(id, group)] for group in groups]) for kind, groups in layout]
 
 
 def _facts(optimizer: Any) -> Iterator[Fact]:

@@ -29,6 +29,9 @@ class HandOver(optim.Optimizer):
     def __init__(
         self, optimizers: list[Any], parameters: list[Borrowed], max_grad_norm: float | None
     ) -> None:
+        lazy = [it for it in optimizers if isinstance(it, torch.optim.SparseAdam)]
+        self._sparse = {id(t) for it in lazy for group in it.param_groups for t in group["params"]}
+        """The ids of the tensors whose `.grad` must be sparse."""
         super().__init__(parameters, max_grad_norm)
         self._optimizers = optimizers
         self._grads: list[tuple[torch.Tensor, torch.Tensor]] = []
@@ -37,6 +40,9 @@ class HandOver(optim.Optimizer):
 
     def update(self, p: Any, grad: Any, state: Any, hyper: Any) -> Any:
         return p, state
+
+    def _is_lazy(self, p: Any) -> bool:
+        return id(p.tensor) in self._sparse
 
     def trainable_changed(self) -> None:
         pass
@@ -83,8 +89,18 @@ class HandOver(optim.Optimizer):
             for p, grad in zip(parameters, grads):
                 copy = torch.empty_like(p.tensor)
                 np.multiply(view(grad), scale, p.view_of(copy), dtype=widened(grad.dtype))
+                if p.marks_rows:
+                    copy = _looked_up_rows(copy, view(grad))
                 self._grads.append((p.tensor, copy))
         return []
+
+
+def _looked_up_rows(dense: torch.Tensor, marked: np.ndarray) -> torch.Tensor:
+    """As a sparse tensor, the rows in which `marked` is not all -0.0."""
+    rows = torch.from_numpy(np.flatnonzero(((marked != 0) | ~np.signbit(marked)).any(1)))
+    return torch.sparse_coo_tensor(
+        rows[None], dense[rows], dense.shape, is_coalesced=True, check_invariants=False
+    )
 
 
 def _any_hooked(tensors: list[torch.Tensor]) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,8 @@ import torch
 from torch.optim.optimizer import _get_scalar_dtype
 
 from graph import optim
+from graph.compile.update import Updaters
+from graph.compile.window import Progress
 from graph.core.state import State
 from graph.engines.base import Engine
 from graph.engines.dtypes import INT64, is_narrow
@@ -53,9 +56,12 @@ class Mirror(optim.Optimizer):
         facts = [snapshot.attribute(self._theirs, "state"), snapshot.contents(state)]
         for own in state.values():
             if isinstance(own, dict):
-                facts.append(snapshot.contents(own))
+                facts += self._entries_of(own)
                 facts += [snapshot.memory(t) for t in own.values() if isinstance(t, torch.Tensor)]
         return facts
+
+    def _entries_of(self, own: dict[str, Any]) -> list[Fact]:
+        return [snapshot.contents(own)]
 
     def finish(self) -> None:
         """Tells PyTorch of an update that was made. The parameters get new versions, so that a
@@ -118,6 +124,8 @@ class Mirror(optim.Optimizer):
             if name == "step":
                 dtype = _get_scalar_dtype(self._theirs_group(p).get("fused"))
                 return torch.zeros((), dtype=dtype, device="cpu")
+            if name == MASTER:
+                return p.tensor.detach().clone()
             first = self._theirs.defaults["initial_accumulator_value"] if name == "sum" else 0
             return torch.full_like(p.tensor, first)
 
@@ -193,6 +201,75 @@ class Adagrad(Mirror, optim.Adagrad):
         return ["step", "sum"]  # `init_state` would fill an array for each parameter
 
 
+class SparseAdam(Mirror, optim.SparseAdam):
+    """PyTorch's count is an int. Ours follows it, and sets it after each update."""
+
+    def _names(self, p: Borrowed) -> list[str]:
+        return [*self.init_state(p)]
+
+    def _borrowed_state(self, p: Borrowed) -> dict[str, State]:
+        count = self._states.get(p, {}).get("step") or State((), INT64)
+        count.write(self._their_count(p))
+        return super()._borrowed_state(p) | {"step": count}
+
+    def _their_count(self, p: Borrowed) -> int:
+        step = self._theirs.state.get(p.tensor, {}).get("step", 0)
+        try:
+            return int(step)
+        except (TypeError, ValueError, OverflowError, RuntimeError):
+            raise GraphError(
+                f'the optimizer\'s "step" of {p.name!r} is {step!r}: make it an int'
+            ) from None
+
+    def _our_counts(self) -> dict[Borrowed, int]:
+        return {p: self._states[p]["step"].array.item() for p in self._planned}
+
+    def _counts_agree(self) -> bool:
+        return all(self._their_count(p) == count for p, count in self._our_counts().items())
+
+    def borrow_state(self) -> list[Fact]:
+        return [*super().borrow_state(), snapshot.result(self._counts_agree)]
+
+    def _entries_of(self, own: dict[str, Any]) -> list[Fact]:
+        return [snapshot.entry(own, name) for name in ("exp_avg", "exp_avg_sq", MASTER)]
+
+    def finish(self) -> None:
+        for p, count in self._our_counts().items():
+            if count:
+                self._theirs.state[p.tensor]["step"] = count
+        super().finish()
+
+
+class Together(Updaters):
+    """Several mirrors as one optimizer, so that all their gradients are clipped together."""
+
+    def __init__(self, mirrors: list[Mirror]) -> None:
+        super().__init__(mirrors)
+        self.compiled_steps = weakref.WeakKeyDictionary[Any, None]()
+        self.unclaimed: list[Progress] = []
+
+    def check_compilable(self) -> None:
+        pass
+
+    def updates(
+        self, engine: Engine, storage: Engine, grads: Gradients, squares: Tensor | None
+    ) -> list[Launch]:
+        launches = []
+        for it in self.members:
+            if own := {p: grads[p] for p in it.params if p in grads}:
+                launches += it.updates(engine, storage, own, squares)
+        return launches
+
+    def finish(self) -> None:
+        for it in self.members:
+            it.finish()
+
+    def trainable_changed(self) -> None:
+        for it in self.members:
+            it.trainable_changed()
+
+
 MIRRORS: dict[type, type[Mirror]] = {
-    getattr(torch.optim, kind.__name__): kind for kind in (SGD, AdamW, Adam, RMSprop, Adagrad)
+    getattr(torch.optim, kind.__name__): kind
+    for kind in (SGD, AdamW, Adam, RMSprop, Adagrad, SparseAdam)
 }

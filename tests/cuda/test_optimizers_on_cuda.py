@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from support.models import assert_same_bits, builder, uncompiled_step
 from support.optimizers import KINDS, Factored, everything, follows_float32
+from support.tables import is_sparse, trained
 
 import graph
 from graph import GraphError, Parameter, ops, optim
@@ -54,3 +55,10 @@ def test_weighted_calls_go_on_in_a_copy_and_from_a_file(tmp_path):
     for each in step, twin:
         each([0, 4.0], 3)
         assert each.optimizer.params[0].state.read().tolist() == [-1, -3]
+
+
+@pytest.mark.parametrize("kind", [optim.SGD, optim.SparseAdam])
+def test_an_update_of_some_rows_has_the_bits_of_the_cpu(kind):
+    step, found = trained(kind, "compiled", builder("cuda"))
+    assert_same_bits(found, trained(kind, "walked")[1])
+    assert is_sparse(step)

@@ -50,14 +50,15 @@ INTERNAL = {
     graph.Saver: "disown empty enabled frames inputs iterations journal key save_input unpin",
     plan.Plan: "fits offsets",
     graph.Graph: "rng",
-    graph.Parameter: "all_names",
+    graph.Parameter: "all_names mark_rows marks_rows no_gradient",
     graph.Step: "reached_inputs",
     graph.nn.Buffer: "optional",
     graph.optim.Optimizer: (
         "check_compilable clips fingerprint kernel moments options_restorer progress "
-        "reset_state revision set_options state_of updates watched"
+        "reset_state revision set_options state_of takes_rows updates watched"
     ),
-    graph.optim.SGD: "kernel",
+    graph.optim.SGD: "kernel takes_rows",
+    graph.optim.SparseAdam: "takes_rows",
     graph.optim.Adam: "kernel",
     verify.Diff: "at",
     verify.Profile: "problems",

@@ -10,8 +10,6 @@ from support.torch_layers import assert_module_like_eager, assert_one_trace_serv
 from torch import nn
 from torch.nn import functional as F
 
-from graph import GraphError
-
 
 @pytest.fixture(autouse=True)
 def _seed():
@@ -37,12 +35,6 @@ def test_embedding_honours_its_options():
         )
 
     assert_like_eager(lookups, torch.tensor([[0, 4, 2], [2, 2, 1]]), normal(5, 3), normal(5, 3))
-
-
-@pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])
-def test_a_sparse_gradient_is_refused(kind):
-    with pytest.raises(GraphError, match="sparse=False"):
-        run_lowered(kind(5, 3, sparse=True), (torch.tensor([[1, 2]]),), fallback="warn")
 
 
 def test_bags_may_be_empty_padded_weighted_and_tied():

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from mpi4py import MPI
 from support.models import assert_same_bits, builder, weights
+from support.optimizers import everything
+from support.tables import lookups, table_model
 
 from graph import GraphError, Parameter, nn, ops, optim
 
@@ -29,4 +31,12 @@ for accumulate in 1, 2:
             assert_same_bits(*comm.allgather(weights(g)))
     assert_same_bits([average.data, log.data], [expected, np.array([1.0, 2, 3, 4])])
     assert w.data == {1: -5, 2: -2}[accumulate]
+
+(g, opt), (alone, same) = table_model(optim.SparseAdam), table_model(optim.SparseAdam)
+step, whole = g.compile(opt, comm=comm), alone.compile(same, accumulate=2)
+for call in range(6):
+    whole(**lookups(call))
+    if call % 2 == rank:
+        step(**lookups(call))
+assert_same_bits(everything(opt), everything(same))
 print("checked")

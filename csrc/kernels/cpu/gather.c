@@ -1,58 +1,72 @@
-/* Gather, scatter and scatter-add, along the middle axis of (outer, n, inner). Where an index is
- * broadcast along `inner`, they move a whole row for it. */
-#include "lines.h"
-#include "runs.h"
+/* Checks indices, and picks the elements or rows that they name. */
+#include <stdatomic.h>
 
-/* The int64 kernels are compiled with the float64 ones, and share their code that only copies. */
-_Static_assert(!PK_ONCE_PER_ISA || sizeof(real) == sizeof(int64_t), "an int64 moves as a real");
+#include "indices.h"
 
-static inline int64_t index_at(const pk_tensor *indices, int64_t outer, int64_t at, int64_t inner) {
-    return ((const int64_t *)indices->data)[offset_of(indices, outer, at, inner)];
+typedef struct {
+    pk_tensor indices;
+    int64_t low, n;
+    atomic_int_least64_t *first_bad; /* its position in row-major order */
+} index_check;
+
+/* Without its broadcast axes and those of one element, so that the last axis is a long one. */
+static pk_tensor distinct_indices(const pk_tensor *indices) {
+    pk_tensor kept = {indices->data, indices->dtype, 3, {1, 1, 1}, {0}};
+    for (int from = 2, to = 2; from >= 0; from--)
+        if (indices->shape[from] > 1 && indices->strides[from]) {
+            kept.shape[to] = indices->shape[from];
+            kept.strides[to--] = indices->strides[from];
+        }
+    return kept;
 }
 
-PK_INLINE pk_floats elements_at(const pk_tensor *t, int64_t outer, int64_t at, int64_t inner) {
-    return pk_floats_from(floats_of(t), offset_of(t, outer, at < 0 ? at + t->shape[1] : at, inner));
+static const int64_t *address_of(const pk_tensor *indices, int64_t position) {
+    const int64_t *shape = indices->shape, row = position / shape[2];
+    return (const int64_t *)indices->data +
+           offset_of(indices, row / shape[1], row % shape[1], position % shape[2]);
 }
 
-/* A copy of `t`. Where `may_be_narrow` is a constant false, its elements need no test of dtype. */
-PK_INLINE pk_tensor with_dtype_known(const pk_tensor *t, bool may_be_narrow) {
-    pk_tensor copy = *t;
-    if (!may_be_narrow) copy.dtype = PK_REAL;
-    return copy;
+static void check_range(const void *context, int64_t begin, int64_t end, int worker) {
+    (void)worker;
+    const index_check *check = context;
+    const pk_tensor *indices = &check->indices;
+    const int64_t low = check->low, n = check->n, stride = indices->strides[2];
+    for (line_group run; begin < end; begin += run.count) {
+        run = line_group_at(begin, end, indices->shape[2], INT64_MAX);
+        const int64_t *index = address_of(indices, begin);
+        int64_t bad = 0, i = 0; /* a count has no early exit, and so vectorises */
+        for (int64_t j = 0; j < run.count; j++)
+            bad += (index[j * stride] < low) | (index[j * stride] >= n);
+        if (!bad) continue;
+        while (i < run.count - 1 && index[i * stride] >= low && index[i * stride] < n) i++;
+        int_least64_t first = atomic_load(check->first_bad);
+        while (begin + i < first &&
+               !atomic_compare_exchange_weak(check->first_bad, &first, begin + i)) {
+        }
+        return;
+    }
 }
 
-static bool either_narrow(const pk_tensor *a, const pk_tensor *b) {
-    return pk_is_narrow(floats_of(a)) || pk_is_narrow(floats_of(b));
+bool check_indices(const pk_tensor *indices, int64_t low, int64_t n, int threads, pk_fault *fault) {
+    atomic_int_least64_t first_bad = INT64_MAX;
+    const index_check check = {distinct_indices(indices), low, n, &first_bad};
+    for_ranges(threads, pk_size(&check.indices), 8, 0.5, check_range, &check);
+    if (first_bad == INT64_MAX) return true;
+    *fault = (pk_fault){*address_of(&check.indices, first_bad), n};
+    return false;
 }
 
-/* An index that is broadcast is read once. There must be at least one. */
-static bool check_indices(const pk_tensor *indices, int64_t low, int64_t n, pk_fault *fault) {
-    int64_t shape[3];
-    for (int d = 0; d < 3; d++) shape[d] = indices->strides[d] ? indices->shape[d] : 1;
-    for (int64_t outer = 0; outer < shape[0]; outer++)
-        for (int64_t at = 0; at < shape[1]; at++)
-            for (int64_t inner = 0; inner < shape[2]; inner++) {
-                int64_t index = index_at(indices, outer, at, inner);
-                if (index < low || index >= n) {
-                    *fault = (pk_fault){index, n};
-                    return false;
-                }
-            }
-    return true;
-}
-
-static bool moves_rows(const pk_tensor *indices, const pk_tensor *to, const pk_tensor *from) {
-    return indices->shape[2] > 1 && indices->strides[2] == 0 && to->strides[2] == 1 &&
-           from->strides[2] == 1;
-}
+typedef struct {
+    pk_tensor out, indices, x;
+} gather_job;
 
 /* A row is one (outer, j) pair of the indices. A constant width of 1 removes the inner loop. */
-PK_INLINE void gather_rows_of(int64_t width, bool narrow, const pk_gather_args *args, int64_t begin,
+PK_INLINE void gather_rows_of(int64_t width, bool narrow, const gather_job *job, int64_t begin,
                               int64_t end) {
-    const pk_tensor indices = *args->indices, x = with_dtype_known(args->x, narrow);
+    const pk_tensor indices = job->indices, x = with_dtype_known(&job->x, narrow);
     const int64_t picks = indices.shape[1];
-    const bool whole = width > 1 && moves_rows(&indices, args->out, &x);
-    const pk_floats out = narrow ? floats_of(args->out) : reals_at(args->out->data);
+    const bool whole = width > 1 && moves_rows(&indices, &job->out, &x);
+    const pk_floats out = narrow ? floats_of(&job->out) : reals_at(job->out.data);
     for (int64_t outer = begin / picks; outer * picks < end; outer++) {
         const int64_t last = imin(end - outer * picks, picks);
         for (int64_t at = imax(begin - outer * picks, 0); at < last; at++)
@@ -61,6 +75,9 @@ PK_INLINE void gather_rows_of(int64_t width, bool narrow, const pk_gather_args *
                 const pk_floats from =
                     elements_at(&x, outer, index_at(&indices, outer, at, inner), inner);
                 if (whole) {
+                    const int64_t ahead = imin(at + ROWS_AHEAD, last - 1);
+                    prefetch_row(elements_at(&x, outer, index_at(&indices, outer, ahead, 0), 0),
+                                 width);
                     move_floats(to, from, width);
                     break;
                 }
@@ -71,125 +88,41 @@ PK_INLINE void gather_rows_of(int64_t width, bool narrow, const pk_gather_args *
 
 static void gather_rows(const void *context, int64_t begin, int64_t end, int worker) {
     (void)worker;
-    const pk_gather_args *args = context;
-    if (either_narrow(args->out, args->x))
-        gather_rows_of(args->indices->shape[2], true, args, begin, end);
-    else if (args->indices->shape[2] == 1)
-        gather_rows_of(1, false, args, begin, end);
+    const gather_job *job = context;
+    if (either_narrow(&job->out, &job->x))
+        gather_rows_of(job->indices.shape[2], true, job, begin, end);
+    else if (job->indices.shape[2] == 1)
+        gather_rows_of(1, false, job, begin, end);
     else
-        gather_rows_of(args->indices->shape[2], false, args, begin, end);
+        gather_rows_of(job->indices.shape[2], false, job, begin, end);
+}
+
+static pk_status check_and_gather(gather_job job, int64_t low, int threads, pk_fault *fault) {
+    const int64_t *shape = job.indices.shape;
+    if (!check_indices(&job.indices, low, job.x.shape[1], threads, fault)) return PK_BAD_INDEX;
+    const bool whole = moves_rows(&job.indices, &job.out, &job.x);
+    const double cycles = whole ? 10 + 0.25 * shape[2] : 3 * shape[2];
+    for_ranges(threads, shape[0] * shape[1], whole ? 1 : 16, cycles, gather_rows, &job);
+    return PK_OK;
 }
 
 static pk_status gather(const pk_gather_args *args) {
-    const int64_t *shape = args->indices->shape, n = args->x->shape[1];
     if (pk_size(args->indices) == 0) return PK_OK;
-    if (!check_indices(args->indices, -n, n, args->fault)) return PK_BAD_INDEX;
-    const double cycles = moves_rows(args->indices, args->out, args->x) ? 0.3 : 3;
-    for_ranges(args->threads, shape[0] * shape[1], 16, cycles * shape[2], gather_rows, args);
-    return PK_OK;
+    const gather_job job = {*args->out, *args->indices, *args->x};
+    return check_and_gather(job, -args->x->shape[1], args->threads, args->fault);
 }
 
-typedef enum { ASSIGN, ADD_FLOATS, ADD_INTEGERS } scatter_kind;
-
-PK_INLINE void put(scatter_kind kind, pk_floats to, pk_floats from, int64_t count) {
-    if (kind == ASSIGN) move_floats(to, from, count);
-    if (kind == ADD_FLOATS) add_floats(to.data, from, count);
-    if (kind == ADD_INTEGERS) /* unsigned, so that an overflow wraps */
-        for (int64_t i = 0; i < count; i++) ((uint64_t *)to.data)[i] += ((uint64_t *)from.data)[i];
-}
-
-typedef struct {
-    const pk_tensor *out, *indices, *values;
-} scatter_job;
-
-/* Each line belongs to one thread, so repeated indices write in order and with no race. */
-PK_INLINE void scatter_lines_of(scatter_kind kind, bool narrow, const scatter_job *job,
-                                int64_t begin, int64_t end) {
-    const pk_tensor out = with_dtype_known(job->out, narrow), indices = *job->indices;
-    const pk_tensor values = with_dtype_known(job->values, narrow);
-    const bool whole = moves_rows(&indices, &out, &values);
-    for (line_group lines; begin < end; begin += lines.count) {
-        lines = line_group_at(begin, end, indices.shape[2], INT64_MAX);
-        if (lines.count == 1) {
-            for (int64_t at = 0; at < indices.shape[1]; at++) {
-                const int64_t index = index_at(&indices, lines.outer, at, lines.inner);
-                put(kind, elements_at(&out, lines.outer, index, lines.inner),
-                    elements_at(&values, lines.outer, at, lines.inner), 1);
-            }
-            continue;
-        }
-        for (int64_t at = 0; at < indices.shape[1]; at++)
-            for (int64_t inner = lines.inner; inner < lines.inner + lines.count; inner++) {
-                const int64_t index = index_at(&indices, lines.outer, at, inner);
-                const pk_floats to = elements_at(&out, lines.outer, index, inner);
-                const pk_floats from = elements_at(&values, lines.outer, at, inner);
-                if (whole) {
-                    put(kind, to, from, lines.count);
-                    break;
-                }
-                put(kind, to, from, 1);
-            }
-    }
-}
-
-PK_INLINE void scatter_lines(scatter_kind kind, const scatter_job *job, int64_t begin,
-                             int64_t end) {
-    if (either_narrow(job->out, job->values))
-        scatter_lines_of(kind, true, job, begin, end);
-    else
-        scatter_lines_of(kind, false, job, begin, end);
-}
-
-static pk_status check_and_scatter(scatter_job job, int64_t low, range_task *lines, int threads,
-                                   pk_fault *fault) {
-    const int64_t *shape = job.indices->shape;
-    if (pk_size(job.indices) == 0) return PK_OK;
-    if (!check_indices(job.indices, low, job.out->shape[1], fault)) return PK_BAD_INDEX;
-    const double cycles = moves_rows(job.indices, job.out, job.values) ? 0.3 : 4;
-    for_ranges(threads, shape[0] * shape[2], 16, cycles * shape[1], lines, &job);
-    return PK_OK;
-}
-
-static void assign_lines(const void *context, int64_t begin, int64_t end, int worker) {
-    (void)worker;
-    scatter_lines(ASSIGN, context, begin, end);
-}
-
-static pk_status scatter(const pk_scatter_args *args) {
-    const scatter_job job = {args->out, args->indices, args->values};
-    const int64_t low = args->from_end ? -args->out->shape[1] : 0;
-    return check_and_scatter(job, low, assign_lines, args->threads, args->fault);
-}
-
-static pk_status scatter_add(const pk_gather_grad_args *args, range_task *lines) {
-    const scatter_job job = {args->dx, args->indices, args->g};
-    return check_and_scatter(job, -args->dx->shape[1], lines, args->threads, args->fault);
-}
-
-static void add_float_lines(const void *context, int64_t begin, int64_t end, int worker) {
-    (void)worker;
-    scatter_lines(ADD_FLOATS, context, begin, end);
-}
-
-static pk_status scatter_floats(const pk_gather_grad_args *args) {
-    return scatter_add(args, add_float_lines);
+static pk_status embedding(const pk_embedding_args *args) {
+    if (pk_size(args->ids) == 0) return PK_OK;
+    const gather_job job = {as_one_table(args->out),
+                            for_each_column(args->ids, args->out->shape[1]),
+                            as_one_table(args->table)};
+    return check_and_gather(job, 0, args->threads, args->fault);
 }
 
 PK_KERNEL(gather, gather)
-PK_KERNEL(scatter, scatter)
-PK_KERNEL(gather_grad, scatter_floats)
+PK_KERNEL(embedding, embedding)
 
 #if PK_ONCE_PER_ISA
-static void add_integer_lines(const void *context, int64_t begin, int64_t end, int worker) {
-    (void)worker;
-    scatter_lines(ADD_INTEGERS, context, begin, end);
-}
-
-static pk_status scatter_integers(const pk_gather_grad_args *args) {
-    return scatter_add(args, add_integer_lines);
-}
-
 PK_INT64_KERNEL(gather, gather)
-PK_INT64_KERNEL(scatter, scatter)
-PK_INT64_KERNEL(gather_grad, scatter_integers)
 #endif

@@ -4,13 +4,24 @@
 #include "shared/casts.h"
 
 #if PK_ONCE_PER_ISA
-static int64_t chunks_in(const pk_tensor *t) {
-    return ceil_div(pk_size(t), PK_SUM_CHUNK);
+typedef struct {
+    pk_tensors tensors, rows; /* `rows` may be empty */
+    double *chunk_sums;
+} squares_job;
+
+/* NULL unless tensor i holds only some rows of a table. */
+static const int64_t *rows_of(const squares_job *job, int i) {
+    return job->rows.count ? pk_at(job->rows, i)->data : NULL;
 }
 
-static int64_t total_chunks(pk_tensors tensors) {
+/* Those that the threads share. */
+static int64_t chunks_in(const squares_job *job, int i) {
+    return rows_of(job, i) ? 0 : ceil_div(pk_size(pk_at(job->tensors, i)), PK_SUM_CHUNK);
+}
+
+static int64_t total_chunks(const squares_job *job) {
     int64_t chunks = 0;
-    for (int i = 0; i < tensors.count; i++) chunks += chunks_in(pk_at(tensors, i));
+    for (int i = 0; i < job->tensors.count; i++) chunks += chunks_in(job, i);
     return chunks;
 }
 
@@ -22,52 +33,106 @@ PK_INLINE double square_at(int dtype, const void *data, int64_t i) {
 }
 
 /* `dtype` is a constant. */
-PK_INLINE double sum_chunk_as(int dtype, const void *data, int64_t at, int64_t n) {
-    double lanes[PK_SUM_LANES] = {0};
+PK_INLINE void add_squares_as(int dtype, double *restrict lanes, const void *restrict data,
+                              int64_t at, int64_t n) {
     for (; n >= PK_SUM_LANES; n -= PK_SUM_LANES, at += PK_SUM_LANES) {
 #pragma GCC unroll 1
         for (int i = 0; i < PK_SUM_LANES; i++) lanes[i] += square_at(dtype, data, at + i);
     }
     for (int i = 0; i < n; i++) lanes[i] += square_at(dtype, data, at + i);
+}
+
+/* Of at most a chunk of elements, from number `at` on. The first goes to the first of `lanes`. */
+PK_INLINE void add_squares(double *lanes, const pk_tensor *t, int64_t at, int64_t n) {
+    if (t->dtype == PK_F64) {
+        add_squares_as(PK_F64, lanes, t->data, at, n);
+    } else if (t->dtype == PK_F32) {
+        add_squares_as(PK_F32, lanes, t->data, at, n);
+    } else {
+        float wide[PK_SUM_CHUNK]; /* the compiler vectorises two conversions badly in one loop */
+        for (int64_t i = 0; i < n; i++)
+            wide[i] = pk_from_bfloat16(((const pk_bfloat16 *)t->data)[at + i]);
+        add_squares_as(PK_F32, lanes, wide, 0, n);
+    }
+}
+
+static double total_of(const double *lanes) {
     row_sum sum;
     memcpy(&sum, lanes, sizeof sum);
     return row_total(sum);
 }
 
-static double sum_chunk(const pk_tensor *t, int64_t chunk) {
-    const int64_t at = chunk * PK_SUM_CHUNK, n = imin(pk_size(t) - at, PK_SUM_CHUNK);
-    if (t->dtype == PK_F64) return sum_chunk_as(PK_F64, t->data, at, n);
-    if (t->dtype == PK_F32) return sum_chunk_as(PK_F32, t->data, at, n);
-    float wide[PK_SUM_CHUNK]; /* the compiler vectorises two conversions badly in one loop */
-    for (int64_t i = 0; i < n; i++)
-        wide[i] = pk_from_bfloat16(((const pk_bfloat16 *)t->data)[at + i]);
-    return sum_chunk_as(PK_F32, wide, 0, n);
-}
-
 static void sum_chunks(const void *context, int64_t begin, int64_t end, int worker) {
     (void)worker;
-    const pk_sum_squares_args *args = context;
-    double *sum = (double *)args->scratch + begin;
+    const squares_job *job = context;
+    double *sum = job->chunk_sums + begin;
     int64_t first, last;
     for (int i = 0; end > 0; i++) {
-        const pk_tensor *t = pk_at(args->tensors, i);
-        if (!take_overlap(chunks_in(t), &begin, &end, &first, &last)) continue;
-        for (int64_t chunk = first; chunk < last; chunk++) *sum++ = sum_chunk(t, chunk);
+        const pk_tensor *t = pk_at(job->tensors, i);
+        if (!take_overlap(chunks_in(job, i), &begin, &end, &first, &last)) continue;
+        for (int64_t at = first * PK_SUM_CHUNK; at < last * PK_SUM_CHUNK; at += PK_SUM_CHUNK) {
+            double lanes[PK_SUM_LANES] = {0};
+            add_squares(lanes, t, at, imin(pk_size(t) - at, PK_SUM_CHUNK));
+            *sum++ = total_of(lanes);
+        }
     }
 }
 
-static pk_status sum_squares(const pk_sum_squares_args *args) {
-    int64_t chunks = total_chunks(args->tensors);
-    double cycles = chunks ? 0.4 * total_size(args->tensors) / chunks : 0, total = 0;
-    for_ranges(args->threads, chunks, 1, cycles, sum_chunks, args);
-    for (int64_t i = 0; i < chunks; i++) total += ((const double *)args->scratch)[i];
-    *(double *)args->total->data = total;
+/* Each element goes to the chunk and the lane that it has in the whole table, whose zeros would
+ * change no bit. */
+static double plus_rows(double total, const pk_tensor *t, const int64_t *rows) {
+    const int64_t count = t->shape[0], width = t->shape[1];
+    double lanes[PK_SUM_LANES] = {0};
+    uint64_t chunk = 0;
+    for (int64_t i = 0; i < count; i++) {
+        if (i + 1 < count && rows[i + 1] == rows[i]) continue;
+        for (int64_t column = 0, n; column < width; column += n) {
+            const uint64_t place = (uint64_t)rows[i] * width + column;
+            const int64_t lane = place % PK_SUM_LANES, in_chunk = place % PK_SUM_CHUNK;
+            if (place / PK_SUM_CHUNK != chunk) {
+                total += total_of(lanes);
+                memset(lanes, 0, sizeof lanes);
+                chunk = place / PK_SUM_CHUNK;
+            }
+            n = imin(width - column, lane ? PK_SUM_LANES - lane : PK_SUM_CHUNK - in_chunk);
+            add_squares(lanes + lane, t, i * width + column, n);
+        }
+    }
+    return total + total_of(lanes);
+}
+
+static pk_status sum_all(const pk_tensor *out, squares_job job, int threads) {
+    const int64_t chunks = total_chunks(&job);
+    int64_t shared = 0;
+    for (int i = 0; i < job.tensors.count; i++)
+        shared += rows_of(&job, i) ? 0 : pk_size(pk_at(job.tensors, i));
+    for_ranges(threads, chunks, 1, chunks ? 0.4 * shared / chunks : 0, sum_chunks, &job);
+    double total = 0;
+    for (int i = 0; i < job.tensors.count; i++) {
+        if (rows_of(&job, i)) total = plus_rows(total, pk_at(job.tensors, i), rows_of(&job, i));
+        for (int64_t left = chunks_in(&job, i); left; left--) total += *job.chunk_sums++;
+    }
+    *(double *)out->data = total;
     return PK_OK;
 }
 
+static pk_status sum_squares(const pk_sum_squares_args *args) {
+    return sum_all(args->total, (squares_job){args->tensors, {0}, args->scratch}, args->threads);
+}
+
 static size_t sum_squares_scratch(const pk_sum_squares_args *args) {
-    return total_chunks(args->tensors) * sizeof(double);
+    return total_chunks(&(squares_job){.tensors = args->tensors}) * sizeof(double);
+}
+
+static pk_status sum_row_squares(const pk_sum_row_squares_args *args) {
+    return sum_all(args->total, (squares_job){args->tensors, args->rows, args->scratch},
+                   args->threads);
+}
+
+static size_t sum_row_squares_scratch(const pk_sum_row_squares_args *args) {
+    return total_chunks(&(squares_job){args->tensors, args->rows, NULL}) * sizeof(double);
 }
 
 PK_KERNEL_WITH_SCRATCH(sum_squares, sum_squares, sum_squares_scratch)
+PK_KERNEL_WITH_SCRATCH(sum_row_squares, sum_row_squares, sum_row_squares_scratch)
 #endif

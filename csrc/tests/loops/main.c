@@ -4,12 +4,13 @@
 #include "testing.h"
 
 static check *const CHECKS[] = {
-    check_formulas,      check_arange,    check_fused_matmul, check_hadamard,
-    check_dropout,       check_reduce,    check_softmax,      check_norm,
-    check_cross_entropy, check_attention, check_embedding,    check_gather,
-    check_conv2d,        check_pool2d,    check_batch_norm,   check_adamw,
-    check_accumulate,    check_sgd,       check_random_bits,  check_integer_reduce,
-    check_scatter,       check_cumulate,  check_sort,         check_matmul_accumulate,
+    check_formulas,        check_arange,    check_fused_matmul, check_hadamard,
+    check_dropout,         check_reduce,    check_softmax,      check_norm,
+    check_cross_entropy,   check_attention, check_embedding,    check_gather,
+    check_conv2d,          check_pool2d,    check_batch_norm,   check_adamw,
+    check_accumulate,      check_sgd,       check_random_bits,  check_integer_reduce,
+    check_scatter,         check_cumulate,  check_sort,         check_matmul_accumulate,
+    check_sum_row_squares,
 };
 enum { SMALL_CASES = 20, LARGE_CASES = 2 };
 

@@ -19,6 +19,7 @@ check check_reduce, check_softmax, check_norm, check_cross_entropy, check_attent
 check check_embedding, check_gather, check_conv2d, check_pool2d, check_batch_norm;
 check check_scatter, check_cumulate, check_sort, check_matmul_accumulate;
 check check_random_bits, check_integer_reduce, check_accumulate, check_adamw, check_sgd;
+check check_sum_row_squares;
 
 /* A number from `low` to `high`, both included. */
 int64_t between(int64_t low, int64_t high);

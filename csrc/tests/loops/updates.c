@@ -104,3 +104,18 @@ void check_sgd(int dtype, bool large) {
            PARAMS({maximize}, {0}, {1}));
     FOR (j, 8) expect(state[j], wanted[j]);
 }
+
+void check_sum_row_squares(int dtype, bool large) {
+    const int64_t n = between(1, 20), width = between(1, 300);
+    pk_tensor whole = draw_vector(dtype, large), some = TENSOR(dtype, n, width);
+    pk_tensor rows = indices(TENSOR(PK_I64, n), 0, 3), squares = tensor(PK_F64, 0, NULL);
+    int64_t *row = rows.data;
+    FOR (i, n - 1) row[i + 1] += row[i];
+    double *xs = values(whole), *ys = values(some), total = 0;
+    FOR (i, pk_size(&whole)) total += xs[i] * xs[i];
+    FOR (i, n)
+        if (i == n - 1 || row[i] != row[i + 1])
+            FOR (j, width) total += ys[i * width + j] * ys[i * width + j];
+    launch("sum_row_squares", TENSORS(squares), TENSORS(whole, ABSENT, some, rows), NO_PARAMS);
+    expect(squares, &total);
+}

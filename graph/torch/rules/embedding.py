@@ -13,10 +13,10 @@ from graph.core.definition import Composite
 from graph.core.expansion import Operand
 from graph.core.leaves import apply
 from graph.core.value import Value
-from graph.engines.dtypes import INT64, is_float
+from graph.engines.dtypes import INT64, is_float, widened
 from graph.engines.tensor import Spec, Tensor
 from graph.torch.errors import Refused, Unsupported
-from graph.torch.operands import constant_of, known
+from graph.torch.operands import as_parameter, cast, constant_of, known
 from graph.torch.program import Var
 from graph.torch.table import aten, rule
 
@@ -42,11 +42,11 @@ class _DividedGradient(Composite):
 
 
 def _refuse_sparse(sparse: bool, lowering: Any) -> None:
-    """Without a gradient, `sparse` asks for nothing."""
-    if sparse and lowering.call.args["weight"].requires_grad:
+    """`sparse` asks for something only where a gradient goes back to PyTorch's autograd."""
+    if sparse and lowering.for_autograd and lowering.call.args["weight"].requires_grad:
         raise Refused(
-            f"{lowering.call} has sparse=True, and gradients here are dense: make the embedding "
-            "with sparse=False, and use an optimizer for dense gradients"
+            f"{lowering.call} has sparse=True, and the backend's gradients are dense: use "
+            "compile_step, or make the embedding with sparse=False"
         )
 
 
@@ -68,7 +68,8 @@ def embedding(
     if not is_float(table.dtype):
         lowering.checks.add(known(indices >= 0), lambda: IndexError("index out of range in self"))
         return ops.take(table, indices, 0)
-    rows = ops.embedding(indices, table, padding_idx if 0 <= padding_idx < table.shape[0] else None)
+    padding = padding_idx if 0 <= padding_idx < table.shape[0] else None
+    rows = ops.embedding(indices, as_parameter(table), padding)
     if not scale_grad_by_freq:
         return rows
     counts = ops.take(_counts(indices.reshape(indices.size), table.shape[0]), indices)
@@ -115,10 +116,13 @@ def embedding_bag(
     if lowering.call.op.overloadpacket is not aten.embedding_bag and padding_idx == -1:
         padding_idx = None
     (count,), (bags, width) = indices.shape, result.shape
-    rows = ops.embedding(indices, table)
+    rows = ops.embedding(indices, as_parameter(table), padding_idx)
+    even = padding_idx is None and _are_even(offsets, count, bags) and mode != _MAX
+    if per_sample_weights is not None or not even:  # or the lowering would widen the whole table
+        rows = cast(rows, widened(table.dtype))
     if per_sample_weights is not None:
         rows = rows * per_sample_weights[:, None]
-    if padding_idx is None and _are_even(offsets, count, bags) and mode != _MAX:
+    if even:
         reduce = ops.sum if mode == _SUM else ops.mean
         return [reduce(rows.reshape(bags, count // bags, width), 1), None, None, None]
     ends = ops.concatenate([offsets, ops.full((1,), count, INT64)])
@@ -133,7 +137,7 @@ def embedding_bag(
     if mode == _MAX:
         return [_bag_maxima(known(rows), bag, bags), None, None, None]
     each = ops.broadcast_to(bag[:, None], (count, width))
-    sums = ops.scatter_add(ops.zeros((bags + 1, width), table.dtype), 0, each, rows)
+    sums = ops.scatter_add(ops.zeros((bags + 1, width), widened(table.dtype)), 0, each, rows)
     if mode == _MEAN:
         sums = sums / ops.maximum(_counts(bag, bags + 1), 1)[:, None]
     return [sums[:bags], None, None, None]

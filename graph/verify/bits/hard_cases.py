@@ -5,6 +5,8 @@ No tolerance would hold another implementation to these, so only the golden hash
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from graph.engines.dtypes import FLOAT64, INT64
@@ -59,6 +61,10 @@ def long_sums(m: Maker) -> Cases:
             ins = [view, m.normal(*view.shape), m.normal(3), m.normal(3), m.normal(3)]
             yield Case("batch_norm_grad", [m.blank(*view.shape), m.blank(3), m.blank(3)], ins)
     yield Case("sum_squares", [np.array(np.nan)], [m.normal(70001), m.normal(33)])
+    for width in (1, 37, 2100):
+        whole, some, rows = m.normal(2050), m.normal(40, width), np.sort(m.integers(0, 150, 40))
+        ins: list[Any] = [whole, None, some, rows, m.normal(5), None]
+        yield Case("sum_row_squares", [np.array(np.nan)], ins)
 
 
 FAMILIES = [formulas, long_products, long_sums]
