@@ -160,8 +160,8 @@ struct Splits {
     Index taps, count;
 
     DEVICE explicit Splits(const Convolution &c) : taps(c.in_channels * c.h.taps * c.w.taps) {
-        const Index pixels = pk_conv_tile_pixels(c.groups, c.in_channels, c.out_channels, 1,
-                                                 c.h.stride * c.w.stride);
+        const Index pixels =
+            pk_conv_tile_pixels(c.groups, c.in_channels, c.out_channels, c.h.stride * c.w.stride);
         tiles = pk_conv_cut(c.batch, c.h.outputs, c.w.outputs, pixels, 1);
         count = pk_conv_splits(tiles.count, c.groups * c.out_channels, taps);
     }

@@ -1,18 +1,19 @@
-/* A convolution and both of its gradients are one implicit GEMM: its left matrix, which im2col
- * would build, is read through two tables of offsets.
+/* A convolution and both of its gradients are one implicit GEMM, whose operands are read through
+ * tables of offsets:
  *
- *     c[i][lane] += sum over k of a[a_rows[i] + a_cols[k]] * b[k][lane]
+ *     c[i][columns[j].c] += sum over k of a[i][terms[k].a] * b[columns[j].b + terms[k].b]
  *
- * `a` is a zero-padded copy of the part of the source that one tile of the result reads, and fits
- * in cache. Strides and dilations appear only in the tables. Lanes are output channels.
+ * Elements of b and c are vectors. `a` is read where it lies, so weights are never packed. b is a
+ * zero-padded copy of the part of the source that one tile reads, and fits in cache. Strides and
+ * dilations appear only in that copy and in the tables.
  *
- *     result    a (source)   a_rows    a_cols    b
- *     y         x            pixels    taps      weight
- *     dx        g            pixels    taps      weight
- *     dweight   x            taps      pixels    g
+ *     result    a        b                terms     lanes
+ *     y         weight   x, unfolded      taps      pixels
+ *     dx        weight   g, unfolded      taps      pixels
+ *     dweight   g        x, interleaved   pixels    taps
  *
- * Where a group has too few channels to fill the lanes, as in a depthwise convolution, each lane
- * takes a group of its own, and the elements of `a` are vectors too. */
+ * Where the groups have hardly any channels, as in a depthwise convolution, each lane takes a group
+ * of its own. Then all operands are interleaved, and the elements of `a` are vectors too. */
 #ifndef PK_CONV_H
 #define PK_CONV_H
 
@@ -20,137 +21,212 @@
 #include "scratch.h"
 #include "shared/conv_order.h"
 
-typedef struct {
-    window_steps h, w;
-    int64_t groups;
-} conv_params;
-
-/* From the arguments of any of the three kernels. */
-#define CONV_PARAMS(args) ((conv_params){WINDOW_H(args), WINDOW_W(args), (args)->groups})
-
-/* One spatial axis. Result q * phases + phase reads the source from origin + q * step, and up to
- * `reach` further. Only dx has several phases: with a stride, neighbouring pixels meet different
- * taps of the filter, and the pixels that meet the same ones form a phase. */
+/* One spatial axis. Result q * phases + phase, for q below `grid`, reads the source from
+ * origin + q * step, and up to `reach` further. Only dx has several phases: with a stride,
+ * neighbouring pixels meet different taps of the filter, and those that meet the same ones form a
+ * phase. */
 typedef struct {
     int64_t taps, stride, padding, dilation;
     int64_t source, result; /* their lengths along this axis */
-    int64_t phases, step, origin, reach;
+    int64_t phases, grid, step, origin, reach;
 } conv_axis;
 
-/* Everything here follows from the shapes alone, never from the thread count. */
+/* The taps that one phase meets along an axis. For result q, tap t reads the source at
+ * q * step + offset + t * offset_step, and the filter at index + t * index_step. */
+typedef struct {
+    int64_t count, offset, offset_step, index, index_step;
+} conv_taps;
+
 typedef struct {
     conv_axis h, w;
     bool backward; /* the result is dx */
+    bool group_per_lane;
     int64_t batch, groups;
     int64_t in_channels, out_channels; /* of one group, in the source and in the result */
-    int64_t taps;                      /* terms in one result: in_channels * the filter area */
-    /* A group block is the groups that are computed together: one, or LANES if each lane takes a
-     * group. Its output channels are divided into `panels` panels of `nr` lanes. */
-    int groups_per_block, nr;
-    int64_t group_blocks, panels;
-    pk_conv_tiling tiles;
-    int64_t tile_pixels;                           /* at most */
-    int64_t row_pitch, image_pitch, channel_pitch; /* of the padded source, in reals */
-} conv_plan;
+    int64_t in_step, out_step;         /* between those channels in the weight */
+    int64_t source_area, result_area, filter_area;
+    real *source, *weight, *bias, *result;
+} conv_problem;
+
+#define conv_problem_of PK_SYMBOL(conv_problem_of)
+conv_problem conv_problem_of(const pk_tensor *source, const pk_tensor *result,
+                             const pk_tensor *weight, window_steps h, window_steps w,
+                             bool backward);
+
+#define conv_taps_of PK_SYMBOL(conv_taps_of)
+conv_taps conv_taps_of(const conv_problem *p, const conv_axis *axis, int64_t phase);
+
+/* The elements of one image. */
+static inline int64_t conv_source_image(const conv_problem *p) {
+    return p->groups * p->in_channels * p->source_area;
+}
+
+static inline int64_t conv_result_image(const conv_problem *p) {
+    return p->groups * p->out_channels * p->result_area;
+}
+
+/* A channel's plane in an image, where channels are numbered across all groups. */
+static inline real *conv_source_plane(const conv_problem *p, int64_t image, int64_t channel) {
+    return p->source + image * conv_source_image(p) + channel * p->source_area;
+}
+
+static inline real *conv_result_plane(const conv_problem *p, int64_t image, int64_t channel) {
+    return p->result + image * conv_result_image(p) + channel * p->result_area;
+}
+
+/* A tile's rows of `count` planes from `channel` on, in its first image. */
+static inline planes conv_result_rows(const conv_problem *p, pk_conv_tile tile, int64_t channel,
+                                      int64_t count) {
+    return (planes){conv_result_plane(p, tile.image, channel) + tile.row * p->w.result,
+                    p->result_area, count, imin(tile.rows, p->h.result - tile.row) * p->w.result};
+}
+
+/* How many vector multiply-adds the whole product takes. */
+static inline double conv_fmas(const conv_problem *p) {
+    return (double)p->batch * p->h.grid * p->w.grid * p->groups * p->in_channels * p->out_channels *
+           p->filter_area / LANES;
+}
+
+static inline int conv_threads(const conv_problem *p, int most) {
+    const double moved = (double)p->batch * p->groups *
+                         (p->in_channels * p->source_area + p->out_channels * p->result_area);
+    return pk_threads_for(most, conv_fmas(p) / 2 + 4 * moved / LANES);
+}
+
+/* Tasks enough to keep the threads evenly busy. */
+static inline int64_t conv_tasks_wanted(int threads) {
+    return threads == 1 ? 1 : 4 * threads;
+}
+
+/* Where part `part` begins, if `count` rows of a product are divided evenly into pairs. */
+static inline int64_t conv_row_edge(int64_t count, int64_t parts, int64_t part) {
+    return imin(ceil_div(count, 2) * part / parts * 2, count);
+}
+
+static inline int64_t conv_most_rows(int64_t count, int64_t parts) {
+    return imin(ceil_div(ceil_div(count, 2), parts) * 2, count);
+}
+
+/* Elements `step` apart in the lanes that have their bit set, and zero in the rest, whose memory is
+ * not touched. */
+VEC_INLINE vec conv_load_lanes(const real *from, int64_t step, uint32_t bits) {
+    const uint32_t all = (1u << LANES) - 1;
+#if VEC_AVX512
+    if (step == 1) return PK_BY_TYPE(_mm512_maskz_loadu_ps, _mm512_maskz_loadu_pd)(bits, from);
+#elif VEC_AVX2
+#define LANE_BIT(i) 1 << (i)
+    const vec_mask mask = ((vec_mask){EACH_LANE(LANE_BIT)} & (lane_int)bits) != 0;
+    if (step == 1) return PK_BY_TYPE(_mm256_maskload_ps, _mm256_maskload_pd)(from, (__m256i)mask);
+#endif
+    if (step == 1 && (bits & all) == all) return vec_load(from);
+    vec v = {0};
+    UNROLLED for (int i = 0; i < LANES; i++) v[i] = bits >> i & 1 ? from[i * step] : 0;
+    return v;
+}
+
+/* The source of a run of `count` results, which are numbered row by row from `first` on, in images
+ * of `height` rows of the grid. */
+typedef struct {
+    const real *planes; /* the first channel, in the image that has result 0 */
+    int64_t channels, height, first, count;
+} conv_run;
+
+/* im2col. For each channel and each of these taps, copies what the tap reads for the run, with
+ * zeros for the padding and up to a whole vector. The copies of a channel lie `pitch` apart, and
+ * each needs a spare vector. */
+#define conv_unfold PK_SYMBOL(conv_unfold)
+void conv_unfold(const conv_problem *p, real *to, int64_t pitch, conv_run run, conv_taps down,
+                 conv_taps across);
+
+/* The layout of a tile's interleaved and zero-padded source: distances in reals. */
+typedef struct {
+    int64_t pixel, row, image;
+} conv_pitches;
+
+#define conv_pitches_of PK_SYMBOL(conv_pitches_of)
+conv_pitches conv_pitches_of(const conv_problem *p, int64_t tile_rows, int64_t pixel);
+
+/* The rows that a tile reads of `count` planes from `channel` on, in its first image. */
+#define conv_source_rows PK_SYMBOL(conv_source_rows)
+planes conv_source_rows(const conv_problem *p, pk_conv_tile tile, int64_t channel, int64_t count);
+
+/* Interleaves what a tile reads of `count` channels from `channel` on. A pixel has them in order,
+ * or with a group in each lane, a vector for each channel of a group. `to` needs a spare vector. */
+#define conv_interleave PK_SYMBOL(conv_interleave)
+void conv_interleave(const conv_problem *p, real *to, conv_pitches pitches, pk_conv_tile tile,
+                     int64_t channel, int64_t count);
+
+/* Memory that will be needed next. A tile touches too many planes for a CPU to foresee, so the GEMM
+ * fetches them into L2, a few lines at a time among its arithmetic. */
+typedef struct {
+    uintptr_t at, end;
+} conv_stretch;
+
+enum { CONV_MAX_STRETCHES = 1024 };
+
+typedef struct {
+    conv_stretch now;
+    int next, count;
+    int64_t lines, lines_per_turn;
+    double fmas; /* the arithmetic to spread the lines over */
+    conv_stretch stretches[CONV_MAX_STRETCHES];
+} conv_prefetcher;
+
+static inline void conv_clear_prefetches(conv_prefetcher *f, double fmas) {
+    f->now = (conv_stretch){0}, f->next = f->count = 0, f->lines = 0, f->fmas = fmas;
+}
+
+/* Adds these planes in each of `images` images, as far as there is room. */
+#define conv_prefetch PK_SYMBOL(conv_prefetch)
+void conv_prefetch(conv_prefetcher *f, planes first, int64_t images, int64_t image_step);
+
+typedef struct {
+    int64_t a, b, mask;
+} conv_term;
+
+/* Except with a group in each lane, the columns of c lie side by side. */
+typedef struct {
+    int64_t b, c;
+} conv_column;
+
+/* Where masking a load costs next to nothing, b need not be a copy: the GEMM can read the source
+ * where it lies, and mask out the padding. */
+#if VEC_AVX512
+#define CONV_CAN_MASK 1
+#else
+#define CONV_CAN_MASK 0
+#endif
 
 /* The operands of the product at the top of this file. */
 typedef struct {
     const real *a, *b;
-    const int64_t *a_rows, *a_cols;
-    int64_t m, k;
     real *c;
-    const int64_t *c_rows; /* the offset of each row in c; NULL if they are contiguous */
-    const real *initial;   /* one row that every row of c starts from; NULL to add to c */
-} conv_gemm_operands;
+    int64_t rows, a_row, c_row; /* how many there are, and the distances between them */
+    const conv_column *columns;
+    const conv_term *terms;
+    int64_t vectors, depth; /* the lengths of those tables */
+    /* If not NULL, the columns of b lie side by side too, and masks[terms[k].mask + j] has a bit
+     * for each lane that is not padding. */
+    const uint16_t *masks;
+    bool group_per_lane;
+    bool accumulate;  /* adds to c, and not to the bias */
+    const real *bias; /* an element of a's kind for each row, or NULL for zeros */
+    conv_prefetcher *upcoming;
+} conv_product;
 
-enum { CONV_MAX_NR = 2 * LANES };
+/* The largest micro-tile. Each row and each vector takes a general register. */
+enum { CONV_MR = 6, CONV_NR = VEC_BYTES == 64 ? 4 : 2 };
 
-#define conv_make_plan PK_SYMBOL(conv_make_plan)
-conv_plan conv_make_plan(const pk_tensor *source, const pk_tensor *result, const pk_tensor *weight,
-                         conv_params params, bool backward);
-
-/* Lists the taps that a phase meets, as offsets in the padded source and, unless `in_weight` is
- * NULL, from an output channel's first weight. Returns how many there are. */
-#define conv_list_taps PK_SYMBOL(conv_list_taps)
-int64_t conv_list_taps(const conv_plan *plan, int64_t phase, int64_t *in_source,
-                       int64_t *in_weight);
-
-/* Lists a phase's pixels, as offsets in the padded source and in one panel of the interleaved
- * result. Returns how many there are. */
-#define conv_list_pixels PK_SYMBOL(conv_list_pixels)
-int64_t conv_list_pixels(const conv_plan *plan, pk_conv_tile tile, int64_t phase,
-                         int64_t *in_source, int64_t *in_result);
-
-/* Copies what a tile reads of a group block's source into `padded`, with zeros for the padding. */
-#define conv_pad PK_SYMBOL(conv_pad)
-void conv_pad(const conv_plan *plan, real *padded, real *source, pk_conv_tile tile,
-              int64_t group_block);
-
+/* Sums each block of terms from zero, and adds the blocks in order. */
 #define conv_gemm PK_SYMBOL(conv_gemm)
-void conv_gemm(const conv_plan *plan, conv_gemm_operands operands);
+void conv_gemm(conv_product product);
 
-/* A panel's planes, in an array that has `length` elements for each output channel. Panels are
- * numbered across all group blocks. */
-static inline planes conv_panel(const conv_plan *p, int64_t panel, real *array, int64_t length) {
-    int64_t group = panel / p->panels * p->groups_per_block;
-    int64_t channel = panel % p->panels * (p->groups_per_block > 1 ? 1 : p->nr);
-    real *first = array + (group * p->out_channels + channel) * length;
-    if (p->groups_per_block > 1)
-        return (planes){first, p->out_channels * length, imin(p->groups - group, p->nr), length};
-    return (planes){first, length, imin(p->out_channels - channel, p->nr), length};
-}
+/* These compute y or dx, and return the bytes of scratch that they use. Unless `run` is set, they
+ * only count those. */
+#define conv_dense PK_SYMBOL(conv_dense)
+size_t conv_dense(const conv_problem *p, int max_threads, void *scratch, bool run);
 
-/* The same, cut to a tile's rows in its n-th image. */
-static inline planes conv_panel_rows(const conv_plan *p, int64_t panel, real *result,
-                                     pk_conv_tile tile, int64_t n) {
-    int64_t area = p->h.result * p->w.result;
-    planes rows =
-        conv_panel(p, panel, result + (tile.image + n) * p->groups * p->out_channels * area, area);
-    rows.data += tile.row * p->w.result;
-    rows.length = tile.rows * p->w.result;
-    return rows;
-}
-
-/* How many tasks to divide a group block's panels among, given `tasks` tasks without that. Each of
- * them pads the source again, so they are the fewest that keep the threads evenly busy. */
-static inline int64_t conv_panel_splits(const conv_plan *p, int64_t tasks, int threads) {
-    return threads == 1 ? 1 : imin(ceil_div(4 * threads, imax(tasks, 1)), p->panels);
-}
-
-static inline double conv_cycles(const conv_plan *p) {
-    double pixels = (double)p->batch * p->h.result * p->w.result;
-    return pixels * p->group_blocks * p->panels * (p->taps + 8.0);
-}
-
-/* The buffers that one thread needs for a tile. */
-typedef struct {
-    real *padded, *interleaved;
-    int64_t *source_offsets, *result_offsets; /* of each pixel, phase by phase */
-    int64_t *phase_ends;                      /* where each phase ends in those two */
-} conv_thread_scratch;
-
-static inline conv_thread_scratch conv_alloc_thread_scratch(scratch_allocator *s,
-                                                            const conv_plan *p) {
-    conv_thread_scratch scratch;
-    scratch.padded = scratch_alloc(s, p->in_channels * p->channel_pitch + LANES, sizeof(real));
-    scratch.interleaved = scratch_alloc(s, p->tile_pixels * p->nr, sizeof(real));
-    scratch.source_offsets = scratch_alloc(s, p->tile_pixels, sizeof(int64_t));
-    scratch.result_offsets = scratch_alloc(s, p->tile_pixels, sizeof(int64_t));
-    scratch.phase_ends = scratch_alloc(s, p->h.phases * p->w.phases, sizeof(int64_t));
-    return scratch;
-}
-
-static inline size_t conv_thread_scratch_bytes(const conv_plan *p) {
-    scratch_allocator counter = {0};
-    conv_alloc_thread_scratch(&counter, p);
-    return counter.used;
-}
-
-/* One thread's buffers, where those of all threads start at `base`. */
-static inline conv_thread_scratch conv_scratch_of_thread(const conv_plan *p, void *base,
-                                                         int worker) {
-    scratch_allocator s = scratch_of_thread(base, conv_thread_scratch_bytes(p), worker);
-    return conv_alloc_thread_scratch(&s, p);
-}
+#define conv_depthwise PK_SYMBOL(conv_depthwise)
+size_t conv_depthwise(const conv_problem *p, int max_threads, void *scratch, bool run);
 
 #endif

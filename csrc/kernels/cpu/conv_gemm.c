@@ -1,61 +1,165 @@
 /* The implicit GEMM of conv.h, in micro-tiles whose sums stay in registers. */
 #include "conv.h"
 
-/* A micro-tile needs a general register for each row, and a vector register for each sum. */
-enum { CONV_MR = 8, CONV_MR_TWO_VECTORS = VEC_BYTES == 64 ? CONV_MR : 6 };
+enum {
+    /* With a group in each lane, rows share nothing, so a micro-tile is one long row. */
+    GROUP_VECTORS = 9,
+    /* Prefetches take turns with this many terms: a burst of them would hold up the loads. */
+    TURN_TERMS = 16,
+    LAST_TURN_TERMS = 27,
+};
+
+void conv_prefetch(conv_prefetcher *f, planes first, int64_t images, int64_t image_step) {
+    if (first.length == first.step) first.length *= first.count, first.count = 1;
+    for (int64_t n = 0; n < images; n++)
+        for (int64_t p = 0; p < first.count && f->count < CONV_MAX_STRETCHES; p++) {
+            const uintptr_t at = (uintptr_t)(first.data + n * image_step + p * first.step);
+            const conv_stretch s = {at & -(uintptr_t)CACHE_LINE_BYTES,
+                                    at + (uintptr_t)first.length * sizeof(real)};
+            f->stretches[f->count++] = s;
+            f->lines += (int64_t)((s.end - s.at + CACHE_LINE_BYTES - 1) / CACHE_LINE_BYTES);
+        }
+}
+
+VEC_INLINE void prefetch_some(conv_prefetcher *f) {
+    for (int64_t lines = f->lines_per_turn; lines > 0; lines--) {
+        if (f->now.at >= f->now.end) {
+            if (f->next == f->count) break;
+            f->now = f->stretches[f->next++];
+        }
+        __builtin_prefetch((void *)f->now.at, 0, 2);
+        f->now.at += CACHE_LINE_BYTES;
+    }
+}
 
 typedef struct {
     int rows, vectors;
-    bool group_per_lane;
-} conv_micro_tile;
+    bool group_per_lane, masked;
+} micro_tile;
 
-VEC_INLINE void microkernel(const conv_gemm_operands *p, int64_t first, int count,
-                            conv_micro_tile t) {
-    const real *from[CONV_MR], *b = p->b;
-    vec sums[CONV_MR][CONV_MAX_NR / LANES];
+VEC_INLINE vec element(micro_tile t, const real *at) {
+    return t.group_per_lane ? vec_load(at) : vec_splat(*at);
+}
+
+/* In a register of its own, a pointer needs no addition before an indexed load. */
+VEC_INLINE const void *in_register(const void *pointer) {
+    __asm__("" : "+r"(pointer));
+    return pointer;
+}
+
+VEC_INLINE vec load_masked(const real *from, const uint16_t *mask) {
+#if VEC_AVX512
+    __mmask16 bits;
+    __asm__("kmovw %1, %0" : "=k"(bits) : "m"(*mask)); /* and never by way of a general register */
+    return conv_load_lanes(from, 1, bits);
+#else
+    return conv_load_lanes(from, 1, *mask);
+#endif
+}
+
+/* Computes the micro-tile at (row, column), of which `count` vectors are wanted. */
+VEC_INLINE void microkernel(micro_tile t, const conv_product *p, int64_t row, int64_t column,
+                            int count) {
+    const conv_column *columns = p->columns + column;
+    const uint16_t *masks = t.masked ? in_register(p->masks + column) : NULL;
+    const real *a[CONV_MR], *b[GROUP_VECTORS];
+    vec sums[CONV_MR][GROUP_VECTORS];
+    UNROLLED for (int v = 0; v < t.vectors; v++) b[v] =
+        t.masked && v ? b[0] + v * LANES : in_register(p->b + columns[v < count ? v : 0].b);
     UNROLLED for (int r = 0; r < t.rows; r++) {
-        from[r] = p->a + p->a_rows[first + (r < count ? r : 0)];
-        __asm__("" : "+r"(from[r])); /* in its own register, a load needs no addition */
+        a[r] = in_register(p->a + (row + r) * p->a_row);
         UNROLLED for (int v = 0; v < t.vectors; v++) sums[r][v] = (vec){0};
     }
-    const int64_t *term = p->a_cols, *end = term + p->k;
-#pragma GCC unroll 2
-    for (; term < end; term++, b += t.vectors * LANES) {
-        UNROLLED for (int r = 0; r < t.rows; r++) {
-            vec a = t.group_per_lane ? vec_load(from[r] + *term) : vec_splat(from[r][*term]);
-            UNROLLED for (int v = 0; v < t.vectors; v++) {
-                sums[r][v] = vec_fma(a, vec_load(b + v * LANES), sums[r][v]);
+    for (const conv_term *term = p->terms; term < p->terms + p->depth;) {
+        const conv_term *end = p->terms + p->depth;
+        if (end - term > LAST_TURN_TERMS) end = term + TURN_TERMS;
+        prefetch_some(p->upcoming);
+        do {
+            vec loaded[GROUP_VECTORS];
+            UNROLLED for (int v = 0; v < t.vectors; v++) loaded[v] =
+                t.masked ? load_masked(b[v] + term->b, masks + term->mask + v)
+                         : vec_load(b[v] + term->b);
+            UNROLLED for (int r = 0; r < t.rows; r++) {
+                const vec factor = element(t, a[r] + term->a);
+                UNROLLED for (int v = 0; v < t.vectors; v++) sums[r][v] =
+                    vec_fma(factor, loaded[v], sums[r][v]);
             }
+        } while (++term < end);
+    }
+    __asm__("" ::: "memory"); /* keeps what follows from taking registers in the loop */
+    real *c = p->c + row * p->c_row + (t.group_per_lane ? 0 : columns->c);
+    const bool accumulate = p->accumulate;
+    UNROLLED for (int r = 0; r < t.rows; r++, c += p->c_row) {
+        const vec bias =
+            p->bias ? element(t, p->bias + (row + r) * (t.group_per_lane ? LANES : 1)) : (vec){0};
+        UNROLLED for (int v = 0; v < t.vectors; v++) {
+            if (v >= count) break;
+            real *to = c + (t.group_per_lane ? columns[v].c : v * LANES);
+            vec_store(to, (accumulate ? vec_load(to) : bias) + sums[r][v]);
         }
     }
-    UNROLLED for (int r = 0; r < t.rows; r++) {
-        if (r >= count) break;
-        real *to = p->c + (p->c_rows ? p->c_rows[first + r] : (first + r) * t.vectors * LANES);
-        const real *initial = p->initial ? p->initial : to;
-        UNROLLED for (int v = 0; v < t.vectors; v++)
-            vec_store(to + v * LANES, vec_load(initial + v * LANES) + sums[r][v]);
+}
+
+/* One function for each shape, so that the compiler gives its loop all the registers. */
+#define DEFINE_TILE(rows, vectors, masked)                                                         \
+    static void tile_##rows##_##vectors##_##masked(const conv_product *p, int64_t row,             \
+                                                   int64_t column) {                               \
+        microkernel((micro_tile){rows, vectors, false, masked}, p, row, column, vectors);          \
+    }
+#define LIST_TILE(rows, vectors, masked)                                                           \
+    [masked][rows / 2][vectors - 1] = tile_##rows##_##vectors##_##masked,
+#define EACH_HEIGHT(f, ...) f(1, __VA_ARGS__) f(2, __VA_ARGS__) f(4, __VA_ARGS__) f(6, __VA_ARGS__)
+#if VEC_BYTES == 64
+#define EACH_SHAPE(f, masked)                                                                      \
+    EACH_HEIGHT(f, 1, masked)                                                                      \
+    EACH_HEIGHT(f, 2, masked) EACH_HEIGHT(f, 3, masked) EACH_HEIGHT(f, 4, masked)
+#else
+#define EACH_SHAPE(f, masked) EACH_HEIGHT(f, 1, masked) EACH_HEIGHT(f, 2, masked)
+#endif
+#if CONV_CAN_MASK
+#define EACH_TILE(f) EACH_SHAPE(f, 0) EACH_SHAPE(f, 1)
+#else
+#define EACH_TILE(f) EACH_SHAPE(f, 0)
+#endif
+
+EACH_TILE(DEFINE_TILE)
+static void (*const tiles[][CONV_MR / 2 + 1][CONV_NR])(const conv_product *, int64_t,
+                                                       int64_t) = {EACH_TILE(LIST_TILE)};
+
+/* The vectors of b that one micro-tile reads stay in cache while the rows of `a` pass them. */
+static void multiply_channels(const conv_product *p) {
+    for (int64_t column = 0, vectors; column < p->vectors; column += vectors) {
+        const int64_t rest = p->vectors - column;
+        vectors = rest <= CONV_NR ? rest : CONV_NR - (CONV_NR > 2 && rest % CONV_NR);
+        for (int64_t row = 0, rows; row < p->rows; row += rows) {
+            const int64_t left = p->rows - row; /* 8 rows go as 4 and 4, not as 6 and 2 */
+            rows = left == 1 ? 1 : left / 2 == 4 ? 4 : imin(left & ~1, CONV_MR);
+            tiles[CONV_CAN_MASK && p->masks][rows / 2][vectors - 1](p, row, column);
+        }
     }
 }
 
-VEC_INLINE void macrokernel(const conv_gemm_operands *p, conv_micro_tile t) {
-    int64_t row = 0;
-    for (; row + t.rows <= p->m; row += t.rows) microkernel(p, row, t.rows, t);
-    if (row < p->m) microkernel(p, row, (int)(p->m - row), t);
+static __attribute__((noinline)) void multiply_groups(const conv_product *p) {
+    const micro_tile t = {1, GROUP_VECTORS, true, false};
+    for (int64_t row = 0; row < p->rows; row++) {
+        int64_t column = 0;
+        for (; column + GROUP_VECTORS <= p->vectors; column += GROUP_VECTORS)
+            microkernel(t, p, row, column, GROUP_VECTORS);
+        if (column < p->vectors) microkernel(t, p, row, column, (int)(p->vectors - column));
+    }
 }
 
-/* Each block of terms keeps its part of b in L1. It is summed from zero, and then added to c. */
-void conv_gemm(const conv_plan *plan, conv_gemm_operands p) {
-    int64_t left = p.k, kc = pk_conv_block(left);
+void conv_gemm(conv_product p) {
+    int64_t left = p.depth;
+    const int64_t block = pk_conv_block(left);
+    const int64_t sums =
+        p.group_per_lane ? GROUP_VECTORS : imin(p.rows, CONV_MR) * imin(p.vectors, CONV_NR);
+    const double turn = (double)(sums * (block > LAST_TURN_TERMS ? TURN_TERMS : block));
+    p.upcoming->lines_per_turn = (int64_t)((double)p.upcoming->lines * turn / p.upcoming->fmas) + 1;
     do {
-        p.k = imin(kc, left);
-        if (plan->groups_per_block > 1)
-            macrokernel(&p, (conv_micro_tile){CONV_MR, 1, true});
-        else if (plan->nr == LANES)
-            macrokernel(&p, (conv_micro_tile){CONV_MR, 1, false});
-        else
-            macrokernel(&p, (conv_micro_tile){CONV_MR_TWO_VECTORS, 2, false});
-        p.initial = NULL;
-        p.a_cols += p.k;
-        p.b += p.k * plan->nr;
-    } while ((left -= p.k) > 0);
+        p.depth = imin(block, left);
+        (p.group_per_lane ? multiply_groups : multiply_channels)(&p);
+        p.accumulate = true;
+        p.terms += p.depth;
+    } while ((left -= p.depth) > 0);
 }

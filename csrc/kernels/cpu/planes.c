@@ -1,58 +1,74 @@
 #include "planes.h"
 
-/* to[col][row] = from[row][col], for a corner of at most LANES x LANES. The rows of `to` get
- * `stored` elements, of which those past `rows` are zero. */
-static void transpose_corner(real *to, int64_t to_step, int stored, const real *from,
-                             int64_t from_step, int rows, int cols) {
-    vec lines[LANES];
+/* Reads a square of `rows` lines of `cols` elements, with zeros beyond those, and transposes it.
+ * Each line is loaded once and whole, since planes often compete for one set of the cache. */
+VEC_INLINE void load_transposed(vec *lines, const real *from, int64_t step, int rows, int cols) {
     UNROLLED for (int r = 0; r < LANES; r++) {
-        lines[r] = r < rows ? vec_load_part(from + r * from_step, cols) : (vec){0};
+        lines[r] = r >= rows       ? (vec){0}
+                   : cols == LANES ? vec_load(from)
+                                   : vec_load_part(from, cols);
+        from += step;
+        __asm__("" : "+r"(from)); /* one pointer, where a compiler would keep one for each line */
     }
     vec_transpose(lines);
-    for (int c = 0; c < cols; c++) {
-        if (stored == LANES)
-            vec_store(to + c * to_step, lines[c]);
-        else
-            vec_store_part(to + c * to_step, lines[c], stored);
+}
+
+typedef struct {
+    real *to;
+    int64_t width, cols, gap, left; /* `left` pixels remain in the current row */
+} pixel_cursor;
+
+VEC_INLINE void interleave_square(pixel_cursor *at, const real *from, int64_t step, int count,
+                                  int pixels) {
+    vec lines[LANES];
+    load_transposed(lines, from, step, count, pixels);
+    UNROLLED for (int i = 0; i < LANES; i++) {
+        if (i >= pixels) break;
+        vec_store(at->to, lines[i]);
+        at->to += at->width;
+        if (--at->left == 0) at->to += at->gap, at->left = at->cols;
     }
 }
 
-VEC_INLINE void transpose_quad(real *to, int64_t to_step, const real *from, int64_t from_step) {
-    vec lines[QUAD];
-    vec_load_columns(lines, from, from_step);
-    UNROLLED for (int q = 0; q < QUAD; q++) vec_store(to + q * to_step, lines[q]);
-}
-
-void interleave(real *interleaved, int width, planes from) {
-    for (int p = 0; p < width; p += LANES) {
-        int count = (int)imin(from.count - p, LANES);
-        int64_t i = 0;
-        if (count <= 0) {
-            for (; i < from.length; i++) vec_store(interleaved + i * width + p, (vec){0});
-            continue;
-        }
+void interleave_rows(real *interleaved, int64_t width, planes from, int64_t cols, int64_t gap) {
+    /* The last planes go first, so that the zeros after them are overwritten. */
+    for (int64_t p = (from.count - 1) / LANES * LANES; p >= 0; p -= LANES) {
+        const int count = (int)imin(from.count - p, LANES);
         const real *first = from.data + p * from.step;
-        for (; count == LANES && i + QUAD <= from.length; i += QUAD)
-            transpose_quad(interleaved + i * width + p, width, first + i, from.step);
+        pixel_cursor at = {interleaved + p, width, cols, gap, cols};
+        int64_t i = 0;
+        for (; count == LANES && i + LANES <= from.length; i += LANES)
+            interleave_square(&at, first + i, from.step, LANES, LANES);
         for (; i < from.length; i += LANES)
-            transpose_corner(interleaved + i * width + p, width, LANES, first + i, from.step, count,
-                             (int)imin(from.length - i, LANES));
+            interleave_square(&at, first + i, from.step, count, (int)imin(from.length - i, LANES));
     }
 }
 
-void deinterleave(planes to, const real *interleaved, int width) {
+VEC_INLINE void deinterleave_square(real *to, int64_t step, const real *from, int64_t width,
+                                    int count, int pixels) {
+    vec lines[LANES];
+    load_transposed(lines, from, width, pixels, count);
+    UNROLLED for (int r = 0; r < LANES; r++) {
+        if (r >= count) break;
+        if (pixels == LANES)
+            vec_store(to, lines[r]);
+        else
+            vec_store_part(to, lines[r], pixels);
+        to += step;
+        __asm__("" : "+r"(to));
+    }
+}
+
+void deinterleave(planes to, const real *interleaved, int64_t width) {
     for (int64_t p = 0; p < to.count; p += LANES) {
-        int count = (int)imin(to.count - p, LANES);
+        const int count = (int)imin(to.count - p, LANES);
         real *first = to.data + p * to.step;
-        int64_t whole = count == LANES ? to.length / LANES * LANES : 0;
-        for (int q = 0; q < LANES; q += QUAD)
-            for (int64_t i = 0; i < whole; i += LANES)
-                transpose_quad(first + q * to.step + i, to.step, interleaved + i * width + p + q,
-                               width);
-        for (int64_t i = whole; i < to.length; i += LANES) {
-            int pixels = (int)imin(to.length - i, LANES);
-            transpose_corner(first + i, to.step, pixels, interleaved + i * width + p, width, pixels,
-                             count);
-        }
+        const real *from = interleaved + p;
+        int64_t i = 0;
+        for (; count == LANES && i + LANES <= to.length; i += LANES)
+            deinterleave_square(first + i, to.step, from + i * width, width, LANES, LANES);
+        for (; i < to.length; i += LANES)
+            deinterleave_square(first + i, to.step, from + i * width, width, count,
+                                (int)imin(to.length - i, LANES));
     }
 }

@@ -22,12 +22,31 @@ typedef struct {
 #define WINDOW_H(args) ((window_steps){(args)->stride_h, (args)->top, (args)->dilation_h})
 #define WINDOW_W(args) ((window_steps){(args)->stride_w, (args)->left, (args)->dilation_w})
 
-/* interleaved[i * width + p] = element i of plane p, or zero past the last plane. `width` is a
- * multiple of LANES. */
-#define interleave PK_SYMBOL(interleave)
-void interleave(real *interleaved, int width, planes from);
+/* f(0), f(1) and so on for every lane: the indices of a shuffle. */
+#define TWO_LANES(f, i) f(i), f(i + 1)
+#define FOUR_LANES(f, i) TWO_LANES(f, i), TWO_LANES(f, i + 2)
+#define EIGHT_LANES(f, i) FOUR_LANES(f, i), FOUR_LANES(f, i + 4)
+#if LANES == 16
+#define EACH_LANE(f) EIGHT_LANES(f, 0), EIGHT_LANES(f, 8)
+#elif LANES == 8
+#define EACH_LANE(f) EIGHT_LANES(f, 0)
+#elif LANES == 4
+#define EACH_LANE(f) FOUR_LANES(f, 0)
+#else
+#define EACH_LANE(f) TWO_LANES(f, 0)
+#endif
 
+/* interleaved[i * width + p] = element i of plane p, but `gap` reals are skipped after every `cols`
+ * elements. Whole vectors are written, with zeros past the last plane. */
+#define interleave_rows PK_SYMBOL(interleave_rows)
+void interleave_rows(real *interleaved, int64_t width, planes from, int64_t cols, int64_t gap);
+
+static inline void interleave(real *interleaved, int64_t width, planes from) {
+    interleave_rows(interleaved, width, from, from.length, 0);
+}
+
+/* The reverse of `interleave`. */
 #define deinterleave PK_SYMBOL(deinterleave)
-void deinterleave(planes to, const real *interleaved, int width);
+void deinterleave(planes to, const real *interleaved, int64_t width);
 
 #endif

@@ -23,15 +23,13 @@ typedef struct {
     long long image, images, row, rows;
 } pk_conv_tile;
 
-/* About how many pixels a tile has, where `results` of them read `sources` pixels of the source.
- * The channels are those of one group. A CPU gives each lane a group, if groups are this narrow. */
+/* About how many pixels a tile has, where each stands for `sources` pixels of the source. The
+ * channels are those of one group. A CPU may give each lane a group, if groups are this narrow. */
 PK_INLINE long long pk_conv_tile_pixels(long long groups, long long in_channels,
-                                        long long out_channels, long long results,
-                                        long long sources) {
+                                        long long out_channels, long long sources) {
     const long long pixel_size =
         in_channels * (groups > 1 && out_channels < PK_CONV_LANES ? PK_CONV_LANES : 1);
-    const long long fit =
-        PK_CONV_SOURCE_BYTES / (long long)sizeof(real) / pixel_size / sources * results;
+    const long long fit = PK_CONV_SOURCE_BYTES / (long long)sizeof(real) / pixel_size / sources;
     return imin(imax(fit, PK_CONV_MIN_PIXELS), PK_CONV_MAX_PIXELS);
 }
 
