@@ -2,10 +2,7 @@
  * deinterleaves the result. */
 #include "conv.h"
 
-#ifndef SB
-#define SB 32
-#endif
-enum { SOURCE_BYTES = SB << 10 }; /* what a tile should read, apart from its halo */
+enum { SOURCE_BYTES = 32 << 10 }; /* what a tile should read, apart from its halo */
 
 typedef struct {
     const conv_problem *p;
