@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graph.compile.ir import Trace, buffers
+from graph.compile.ir import Trace, buffers, flops_of, is_kernel
 from graph.compile.splitting import Cuts
 from graph.compile.tiling import tiled
 from graph.compile.tracer import planned
@@ -48,57 +48,62 @@ TILINGS = Tiling(16 << 20, 4 << 20, 120, 256, 32), Tiling(2 << 20, 256 << 10, 24
 
 def with_tiled_heads(trace: Trace, engine: Engine) -> Iterator[Trace]:
     """The trace under the first tiling, and then under each that makes a difference."""
+    small = min(it.least_logits for it in TILINGS) // 2  # a loss may read a slice of its logits
+    losses = [it for it in trace.instructions if it.kernel == _LOSS and it.ins[0].nbytes > small]
+    products = {it: _product_before(it, trace) for it in losses if _keeps_bits(engine, it)}
     last = None
     for tiling in TILINGS:
-        heads = _heads(trace, engine, tiling)
-        if last is None or heads != last:
-            result = _tiled(trace, heads)
-            yield from [result] if last is None or result is not trace else []
+        heads = {
+            loss: (product.outs[0], cuts)
+            for loss, product in products.items()
+            if product and (cuts := _cuts(product, tiling))
+        }
+        if heads != last and ((result := _tiled(trace, heads)) is not trace or last is None):
+            yield result
         last = heads
 
 
-def _heads(trace: Trace, engine: Engine, tiling: Tiling) -> dict[Launch, int]:
-    """The losses whose logits are worth tiling, with the rows of a tile."""
-    heads = {}
-    for it in trace.instructions:
-        if it.kernel != _LOSS or (logits := it.ins[0]).nbytes <= tiling.least_logits:
-            continue
-        count, features = logits.shape[0], _features(logits, trace)
-        least = count * max(tiling.least_bytes / logits.nbytes, 1 / tiling.most_tiles)
-        rows = tiling.rows * ceil(max(least / tiling.rows, features / tiling.features))
-        if features and 2 * rows <= count and _keeps_bits(engine, widened(logits.dtype)):
-            heads[it] = rows
-    return heads
-
-
-def _keeps_bits(engine: Engine, dtype: np.dtype) -> bool:
+def _keeps_bits(engine: Engine, loss: Launch) -> bool:
     """Whether its results stay the same when a launch is cut. Those of NumPy's matmul do not."""
     ordered = isinstance(engine, NativeEngine) or engine.provenance().get("portable_bits", False)
+    dtype = widened(loss.ins[0].dtype)
     return ordered and all(engine.supports(it, dtype) for it in CONTINUED_BY.values())
 
 
-def _features(logits: Tensor, trace: Trace) -> int:
-    """The length of the sums in the product that the logits come of, or 0 if there is none."""
-    buffer = logits.buffer
+def _product_before(loss: Launch, trace: Trace) -> Launch | None:
+    """The product that its logits come of, by way of each launch's largest input."""
+    buffer = loss.ins[0].buffer
     for it in reversed(trace.instructions):
-        if buffer in buffers(it.outs) and it.kernel in CONTINUED_BY:
-            return it.ins[0].shape[-1]
         if buffer in buffers(it.outs):
+            if it.kernel in CONTINUED_BY:
+                return it
+            if not is_kernel(it) or flops_of(it):
+                break
             buffer = max(buffers(it.ins), key=lambda source: source.nbytes, default=None)
-    return 0
+    return None
 
 
-def _tiled(trace: Trace, heads: dict[Launch, int]) -> Trace:
+def _cuts(product: Launch, tiling: Tiling) -> Cuts | None:
+    """None if its result is not worth tiling."""
+    logits, features = product.outs[0], product.ins[0].shape[-1]
+    if logits.nbytes <= tiling.least_logits:
+        return None
+    classes = logits.shape[-1]
+    count = logits.size // classes
+    least = count * max(tiling.least_bytes / logits.nbytes, 1 / tiling.most_tiles)
+    rows = tiling.rows * ceil(max(least / tiling.rows, features / tiling.features))
+    step = rows * classes
+    return Cuts(classes, range(step, logits.size, step)) if 2 * rows <= count else None
+
+
+def _tiled(trace: Trace, heads: dict[Launch, tuple[Tensor, Cuts]]) -> Trace:
     """The trace itself, if no head can be tiled."""
     if not heads:
         return trace
     code = [part for it in trace.instructions for part in (_by_rows(it) if it in heads else [it])]
     result = start = replace(trace, instructions=code)
-    for it, rows in heads.items():
-        logits = it.ins[0]
-        count, classes = logits.shape
-        starts = [logits.offset + row * classes for row in range(rows, count, rows)]
-        result = tiled(result, logits.buffer, Cuts(classes, starts)) or result
+    for logits, cuts in heads.values():
+        result = tiled(result, logits, cuts) or result
     return trace if result is start else result
 
 

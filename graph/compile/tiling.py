@@ -33,10 +33,10 @@ _Extents = dict[Buffer, tuple[int, int]]
 """The first byte that some launches touch of each buffer, and the one after the last."""
 
 
-def tiled(trace: Trace, buffer: Buffer, cuts: Cuts) -> Trace | None:
-    """None if a launch needs one of the region's buffers whole, or if this one is tiled already."""
+def tiled(trace: Trace, first: Tensor, cuts: Cuts) -> Trace | None:
+    """None if a launch needs one of the region's buffers whole, or if `first` is tiled already."""
     code, uses = trace.instructions, Uses(trace)
-    if buffer not in uses.writes or not (region := _find_region(code, uses, buffer, cuts)):
+    if first.buffer not in uses.writes or not (region := _find_region(code, uses, first, cuts)):
         return None
     pieces, wide = region
     tiles = range(len(cuts.starts) + 1)
@@ -77,11 +77,11 @@ def tiled(trace: Trace, buffer: Buffer, cuts: Cuts) -> Trace | None:
 
 
 def _find_region(
-    code: Sequence[Launch], uses: Uses, first: Buffer, cuts: Cuts
+    code: Sequence[Launch], uses: Uses, first: Tensor, cuts: Cuts
 ) -> tuple[dict[int, list[list[Launch]]], set[Buffer]] | None:
     """The pieces of its launches, by position and tile, and its buffers of long rows. It ends at
     the products, whose other operands have the short rows of the model."""
-    wide, pending, pieces = {first: cuts}, [first], {}
+    wide, pending, pieces = {first.buffer: cuts}, [first.buffer], {}
     for buffer in pending:
         for at in (*uses.writes[buffer], *uses.reads.get(buffer, ())):
             if at in pieces or at == len(code):
@@ -93,7 +93,9 @@ def _find_region(
             for t, names in () if flops_of(code[at]) else split.operands:
                 is_new = t is not None and t.buffer in uses.writes and t.buffer not in wide
                 if is_new and split.has_rows(t, names) and 2 * split.row_length(t) > cuts.pitch:
-                    wide[t.buffer] = split.cuts_of(t, names)
+                    # A launch on a slice says nothing of the other rows, as of a slice's gradient.
+                    is_alike = t.buffer.nbytes == first.size * t.dtype.itemsize
+                    wide[t.buffer] = cuts if is_alike else split.cuts_of(t, names)
                     pending.append(t.buffer)
     return pieces, set(wide)
 

@@ -94,6 +94,13 @@ ONE_STAGE = {
     "scaled and added": {"loss": lambda z, y: 0.3 * ops.cross_entropy(z, y) + y.sum()},
     "smoothed": {"loss": loss_with(label_smoothing=0.1, weight=CLASS_WEIGHTS)},
     "shifted": {"loss": lambda z, y: ops.cross_entropy(z[:, :-1], y[:, 1:])},
+    "after a prompt": {"loss": lambda z, y: ops.cross_entropy(z[:, 5:], y[:, 5:])},
+    "soft targets": {"loss": lambda z, y: ops.cross_entropy(z, ops.softmax(z / 2, -1))},
+    "two products": {
+        "head": lambda x, w, b: (
+            ops.linear(x[..., :3], w[:, :3]) + ops.linear(x[..., 3:], w[:, 3:], b)
+        )
+    },
     "capped": {"loss": lambda z, y: ops.cross_entropy(3 * ops.tanh(z / 3), y)},
     "padded classes": {"loss": lambda z, y: ops.cross_entropy(z[..., 2:-3], y % 2000)},
     "two losses": {"loss": lambda z, y: ops.cross_entropy(z, y) + ops.cross_entropy(z, y % 9)},
