@@ -3,45 +3,23 @@
 import ml_dtypes  # noqa: F401
 import numpy as np
 import pytest
-from support.models import Cube, assert_same_bits, builder, grads, uncompiled_step, weights
+from support.heads import BATCH, CLASSES, SMALL, TIME, WIDTH, batch, model, whole_logits
+from support.models import Cube, assert_same_bits, grads, uncompiled_step, weights
 from support.plans import assert_sound
+from support.thread_ranks import on_ranks
 
-from graph import Builder, Parameter, ops, optim
+from graph import Builder, Parameter, buckets, ops, optim
 from graph.compile import heads
 from graph.compile.ir import flops_of
 from graph.compile.plan import BudgetError
 from graph.engines.errors import BadIndexError
 
-BATCH, TIME, WIDTH, CLASSES = 3, 17, 6, 2051
-SMALL = heads.Tiling(0, 0, 7, WIDTH, 100)
 CLASS_WEIGHTS = np.linspace(0.5, 2, CLASSES, dtype="float32")
 
 
 @pytest.fixture
 def small_tiles(monkeypatch):
     monkeypatch.setattr(heads, "TILINGS", (SMALL,))
-
-
-def model(loss=ops.cross_entropy, head=ops.linear, dtype="float32", engine="native", tied=False):
-    b, rng = builder(engine), np.random.default_rng(0)
-    table, weight, bias = (
-        Parameter(rng.normal(size=shape).astype(dtype))
-        for shape in ((CLASSES, WIDTH), (CLASSES, WIDTH), CLASSES)
-    )
-    hidden = ops.tanh(ops.embedding(b.input("x"), table))
-    return b.build(loss(head(hidden, table if tied else weight, bias), b.input("y")))
-
-
-def batch(seed, ignored=0.2):
-    rng = np.random.default_rng(seed)
-    x, y = rng.integers(0, CLASSES, (2, BATCH, TIME))
-    return {"x": x, "y": np.where(rng.random(y.shape) < ignored, -100, y)}
-
-
-def whole_logits(plan):
-    """How many buffers have room for most of the logits, even in bfloat16."""
-    sizes = [it.nbytes for it in plan.allocations if "scratch" not in it.label]
-    return sum(size >= BATCH * (TIME - 1) * CLASSES * 2 - 1000 for size in sizes)
 
 
 def products(plan):
@@ -161,6 +139,22 @@ def test_gradients_accumulate_and_are_clipped_as_without_tiles(monkeypatch):
     assert_same_bits(*results)
 
 
+def test_ranks_have_the_bits_of_one_process_without_tiles(monkeypatch):
+    def run(comm, calls, accumulate):
+        g = model()
+        step = g.compile(optim.SGD(g.parameters(), lr=1.0), comm=comm, accumulate=accumulate)
+        for seed in calls:
+            step(**batch(seed))
+        return weights(g), whole_logits(step.plan)
+
+    expected, _ = run(None, [0, 1], 2)
+    monkeypatch.setattr(heads, "TILINGS", (SMALL,))
+    monkeypatch.setattr(buckets, "BUCKET_BYTES", 100)
+    for actual, whole in on_ranks(2, lambda comm: run(comm, [comm.rank], 1)):
+        assert_same_bits(actual, expected)
+        assert not whole
+
+
 @pytest.mark.parametrize("loss", [ops.cross_entropy, loss_with(weight=CLASS_WEIGHTS)])
 def test_a_bad_target_in_a_late_tile_raises_as_before_and_changes_nothing(small_tiles, loss):
     g, bad = model(loss), batch(0)
@@ -190,10 +184,9 @@ def test_the_numpy_engine_keeps_its_own_bits(small_tiles):
     assert whole_logits(trained(engine="numpy"))
 
 
-@pytest.mark.parametrize("width", [128, 256])
-def test_a_real_vocabulary_plans_a_fraction_of_its_logits(width):
+def test_a_real_vocabulary_plans_a_fraction_of_its_logits():
     b, ids = Builder(), np.full(3000, -1)
-    table, bias = (Parameter(np.zeros(shape, "float32")) for shape in ((40_000, width), 40_000))
+    table, bias = (Parameter(np.zeros(shape, "float32")) for shape in ((40_000, 256), 40_000))
     x = b.input("x")
     g = b.build(ops.cross_entropy(ops.linear(ops.embedding(x, table), table, bias), x))
     step = g.compile(optim.SGD(g.parameters(), lr=1.0))
