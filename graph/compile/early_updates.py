@@ -10,81 +10,103 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any
 
 from graph.compile.failures import can_fail
-from graph.compile.hoisting import Accesses, hoisted
+from graph.compile.hoisting import accesses, aliases, hoisted
 from graph.compile.ir import Trace, buffers, flops_of, is_kernel
-from graph.engines.kernels import KERNELS
+from graph.engines.kernels import KERNELS, Argument
 from graph.engines.launch import Launch, Phase
 
 # Gradients wait until they have this many bytes together, so that small ones share a launch.
 _BUCKET_BYTES = 256 << 10
 
-_Pieces = dict[Launch, tuple[Launch, int]]
-"""For a launch on one repeat of a separable launch's arguments: that launch, and which repeat."""
+
+class _Separable:
+    """A launch that may be split between the repeats of its arguments."""
+
+    def __init__(self, it: Launch) -> None:
+        kernel, self._launch = KERNELS[it.kernel], it
+        declared = kernel.outs, kernel.ins, kernel.params
+        self._groups = [*map(_repeats, declared, (it.outs, it.ins, it.params))]
+        self.count = len(self._groups[0][1])
+
+    def part(self, repeats: Sequence[int]) -> Launch:
+        outs, ins, params = [
+            (*before, *chain(*map(each.__getitem__, repeats)), *after) if each else before
+            for before, each, after in self._groups
+        ]
+        part = self._launch.with_operands(outs, ins)
+        part.params = params
+        return part
+
+
+_Pieces = dict[Launch, tuple[_Separable, int]]
+"""For a launch on one repeat: what it is a part of, and which repeat."""
 
 
 def with_early_updates(trace: Trace) -> Trace:
     code = trace.instructions
-    updates = [it for it in code if it.phase is Phase.UPDATE]
-    if _bytes_read(updates) < 2 * _BUCKET_BYTES:
+    if _bytes_read([it for it in code if it.phase is Phase.UPDATE]) < 2 * _BUCKET_BYTES:
         return trace
     start = len(code)
     while start and code[start - 1].phase is not Phase.FORWARD and not can_fail(code[start - 1]):
         start -= 1
-    pieces: _Pieces = {}
-    rest = [piece for it in code[start:] for piece in _split(it, pieces)]
-    runs = _independent_runs(rest)
+    rest, pieces = _split(code[start:])
+    runs = _independent_runs(rest, aliases(code[start:]))
     rest[len(rest) - sum(map(len, runs)) :] = [it for run in runs for it in run]
     # A piece may wait for others only if nothing waits for it.
-    last = {run[-1] for run in runs}
-    rest = [*_in_buckets(hoisted(rest, runs), {it: pieces[it] for it in last & pieces.keys()})]
-    return replace(trace, instructions=[*code[:start], *rest])
+    pieces = {run[-1]: pieces[run[-1]] for run in runs if run[-1] in pieces}
+    return replace(trace, instructions=[*code[:start], *_in_buckets(hoisted(rest, runs), pieces)])
 
 
 def _bytes_read(launches: Sequence[Launch]) -> int:
-    return sum(it.nbytes for it in set(buffers([t for it in launches for t in it.ins])))
+    return sum([it.nbytes for it in set(buffers([t for it in launches for t in it.ins]))])
 
 
-def _split(it: Launch, pieces: _Pieces) -> list[Launch]:
-    if not (it.phase is Phase.UPDATE and is_kernel(it) and KERNELS[it.kernel].separable):
-        return [it]
-    repeats = range(len(it.outs[KERNELS[it.kernel].outs[0].place]))
-    own = {_part(it, [i]): (it, i) for i in repeats}
-    pieces |= own
-    return [*own]
+def _repeats(declared: Sequence[Argument], items: Sequence[Any]) -> tuple[Any, list[Any], Any]:
+    """The items before the run that repeats, those of each repeat, and those after."""
+    items, run = tuple(items), next((it.place for it in declared if it.repeated), None)
+    if not isinstance(run, slice):
+        return items, [], ()
+    start, stop, step = run.indices(len(items))
+    return items[:start], [items[at : at + step] for at in range(start, stop, step)], items[stop:]
 
 
-def _part(it: Launch, repeats: Sequence[int]) -> Launch:
-    outs, ins, params = KERNELS[it.kernel].select(it.outs, it.ins, it.params, repeats)
-    part = it.with_operands(outs, ins)
-    part.params = params
-    return part
+def _split(code: Sequence[Launch]) -> tuple[list[Launch], _Pieces]:
+    split: list[Launch] = []
+    pieces: _Pieces = {}
+    for it in code:
+        if it.phase is Phase.UPDATE and is_kernel(it) and KERNELS[it.kernel].separable:
+            whole = _Separable(it)
+            pieces |= (own := {whole.part([i]): (whole, i) for i in range(whole.count)})
+            split += own
+        else:
+            split.append(it)
+    return split, pieces
 
 
-def _independent_runs(code: list[Launch]) -> list[list[Launch]]:
+def _independent_runs(code: list[Launch], names: dict[Any, Any]) -> list[list[Launch]]:
     """Divides the end of the code into runs of which none depends on another. A run has updates,
     and the passes over memory that finish a gradient for them alone, such as an embedding's."""
-    accesses = Accesses(code)
-    runs: dict[int, list[int]] = {}  # positions, by one of them
+    runs: dict[int, list[int]] = {}  # positions, by the first of them
     run_of: dict[int, int] = {}
     users: dict[Any, list[int]] = {}
     writer: dict[Any, int] = {}
-    for at, it in reversed([*enumerate(code)]):
-        reads, writes = accesses.of([it])
-        later = [writer[name] for name in reads if name in writer]
-        later += [user for name in writes for user in users.pop(name, ())]
-        joined = {run_of[position] for position in later}
-        finishes = len(joined) == 1 and is_kernel(it) and not flops_of(it)
-        if it.phase is not Phase.UPDATE and not finishes:
-            break
-        runs[at] = [at, *[position for run in joined for position in runs.pop(run)]]
-        run_of.update(dict.fromkeys(runs[at], at))
-        writer.update(dict.fromkeys(writes, at))
-        for name in (*reads, *writes):
+    for at in reversed(range(len(code))):
+        reads, writes = accesses([it := code[at]], names)
+        joined = {run_of[writer[name]] for name in reads if name in writer}
+        for name in writes:
+            if name in users:
+                joined.update(map(run_of.__getitem__, users[name]))
+            users[name], writer[name] = [at], at
+        for name in reads:
             users.setdefault(name, []).append(at)
+        if it.phase is not Phase.UPDATE and (len(joined) != 1 or not is_kernel(it) or flops_of(it)):
+            break
+        runs[at] = [at, *chain(*map(runs.pop, joined))]
+        run_of.update(dict.fromkeys(runs[at], at))
     # Of runs that are ready together, those that only free memory go before those that take more.
     order = sorted(runs, key=lambda first: (code[first].phase is not Phase.UPDATE, first))
     return [[code[at] for at in sorted(runs[first])] for first in order]
@@ -103,7 +125,7 @@ def _in_buckets(code: list[Launch], pieces: _Pieces) -> Iterator[Launch]:
 
 
 def _joined(launches: list[Launch], pieces: _Pieces) -> list[Launch]:
-    repeats: dict[Launch, list[int]] = {}
+    repeats: dict[_Separable, list[int]] = {}
     for whole, repeat in map(pieces.__getitem__, launches):
         repeats.setdefault(whole, []).append(repeat)
-    return [_part(whole, sorted(own)) for whole, own in repeats.items()]
+    return [whole.part(sorted(own)) for whole, own in repeats.items()]

@@ -42,7 +42,11 @@ class Buffer:
 
 def buffers(operands: Sequence[Any]) -> list[Buffer]:
     """The planned buffers under some operands, leaving out lasting state."""
-    return [t.buffer for t in operands if isinstance(t, Tensor) and type(t.buffer) is Buffer]
+    found = []  # planning calls this more than anything, and a loop is quicker than a comprehension
+    for t in operands:
+        if isinstance(t, Tensor) and type(t.buffer) is Buffer:
+            found.append(t.buffer)
+    return found
 
 
 def lasting(operands: Sequence[Any]) -> list[Any]:
@@ -75,9 +79,8 @@ def writes_state(it: Launch) -> bool:
 
 def is_pure(it: Launch) -> bool:
     """Whether its only effect is to write planned buffers, from its inputs alone."""
-    if not is_kernel(it) or it.phase is Phase.UPDATE or writes_state(it):
-        return False
-    return not KERNELS[it.kernel].updates
+    kernel = KERNELS.get(it.kernel)
+    return not (kernel is None or kernel.updates or it.phase is Phase.UPDATE or writes_state(it))
 
 
 def is_elementwise(it: Launch) -> bool:
@@ -113,7 +116,7 @@ def touched(it: Launch) -> list[Buffer]:
 
 
 def renamed(it: Launch, to: Mapping[Buffer, Buffer]) -> Launch:
-    if not any(buffer in to for buffer in touched(it)):
+    if to.keys().isdisjoint(touched(it)):
         return it
     return it.with_operands(moved(it.outs, to), moved(it.ins, to), it.scratch)
 
@@ -154,9 +157,10 @@ class Trace:
             phases = [it.phase for it in self.instructions]
             start = phases.index(Phase.BACKWARD) if Phase.BACKWARD in phases else len(phases)
             spans[self.seed.buffer] = [start, start]
-        for at, instruction in enumerate(self.instructions):
-            for buffer in touched(instruction):
-                spans.setdefault(buffer, [at, at])[1] = at
+        for at, it in enumerate(self.instructions):
+            for t in (*it.outs, *it.ins, it.scratch):
+                if isinstance(t, Tensor) and type(t.buffer) is Buffer:
+                    spans.setdefault(t.buffer, [at, at])[1] = at
         for buffer in buffers(self.results):
             spans.setdefault(buffer, [0, 0])[1] = len(self.instructions)
         return spans
@@ -168,11 +172,11 @@ class Uses:
     def __init__(self, trace: Trace) -> None:
         self.writes: dict[Buffer, list[int]] = {}
         self.reads: dict[Buffer, list[int]] = {}
-        for at, instruction in enumerate(trace.instructions):
-            for buffer in buffers(instruction.outs):
-                self.writes.setdefault(buffer, []).append(at)
-            for buffer in buffers(instruction.ins):
-                self.reads.setdefault(buffer, []).append(at)
+        for at, it in enumerate(trace.instructions):
+            for uses, operands in (self.writes, it.outs), (self.reads, it.ins):
+                for t in operands:
+                    if isinstance(t, Tensor) and type(t.buffer) is Buffer:
+                        uses.setdefault(t.buffer, []).append(at)
         for buffer in buffers(trace.results):
             self.reads.setdefault(buffer, []).append(len(trace.instructions))
 

@@ -110,19 +110,6 @@ class Kernel:
                 named[it.name] = [*map(convert, given)] if it.repeated else convert(given)
         return named
 
-    def select(self, outs: Items, ins: Items, params: Items, repeats: Items) -> list[Items]:
-        """The outs, ins and params of a launch that has only these repeats of its arguments."""
-        selected: list[Items] = []
-        for own, items in zip((self.outs, self.ins, self.params), (outs, ins, params)):
-            if run := next((it.place for it in own if isinstance(it.place, slice)), None):
-                start, stop, step = run.indices(len(items))
-                kept = [
-                    it for i in repeats for it in items[start + i * step : start + (i + 1) * step]
-                ]
-                items = (*items[:start], *kept, *items[stop:])
-            selected.append(items)
-        return selected
-
     def _by_name(self, *groups: Items) -> dict[str, Any]:
         declared = self.outs, self.ins, self.params
         return {it.name: items[it.place] for own, items in zip(declared, groups) for it in own}
