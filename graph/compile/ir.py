@@ -30,10 +30,12 @@ KEEP = "keep"
 
 
 class Buffer:
-    __slots__ = ("label", "nbytes")
+    __slots__ = ("label", "nbytes", "original")
 
-    def __init__(self, nbytes: int, label: str) -> None:
+    def __init__(self, nbytes: int, label: str, original: Buffer | None = None) -> None:
         self.nbytes, self.label = nbytes, label
+        self.original = original
+        """The buffer that first had its value, if the compiler has that made again."""
 
     @property
     def footprint(self) -> int:

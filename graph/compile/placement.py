@@ -6,8 +6,9 @@ from bisect import bisect_left, insort
 
 import numpy as np
 
-# Greedy placement is quadratic. Past this many buffers only the sweep runs.
-_GREEDY_LIMIT = 4000
+# Stacking is quadratic. Past this many buffers only the sweep runs.
+_STACKING_LIMIT = 4000
+_STACKINGS = 8
 
 
 def profile(sizes: np.ndarray, firsts: np.ndarray, lasts: np.ndarray) -> np.ndarray:
@@ -21,19 +22,14 @@ def profile(sizes: np.ndarray, firsts: np.ndarray, lasts: np.ndarray) -> np.ndar
 def place(sizes: np.ndarray, firsts: np.ndarray, lasts: np.ndarray) -> np.ndarray:
     """The tightest of a few placements. It stops at one that is within 1% of the lower bound."""
     enough = 1.01 * profile(sizes, firsts, lasts).max()
-    lengths = lasts - firsts + 1
-    orders = (
-        (-lengths, -sizes),
-        (-sizes, -lengths),
-        (firsts, -1.0 * sizes * lengths),
-        (-sizes, -lasts),
-    )
+    priorities = 1.0 * sizes * (lasts - firsts + 1)
     best = _sweep(sizes, firsts, lasts)
-    for keys in orders if len(sizes) <= _GREEDY_LIMIT else ():
+    for _ in range(_STACKINGS if len(sizes) <= _STACKING_LIMIT else 0):
         if (best + sizes).max(initial=0) <= enough:
             break
-        offsets = _greedy(sizes, firsts, lasts, np.lexsort(keys))
+        offsets = _stack(sizes, firsts, lasts, np.lexsort((firsts, -priorities)))
         best = min(best, offsets, key=lambda candidate: (candidate + sizes).max())
+        priorities[offsets + sizes > enough] *= 20  # those that stuck out go lower next time
     return best
 
 
@@ -45,20 +41,19 @@ def widest_gap(starts: np.ndarray, sizes: np.ndarray, end: int) -> tuple[int, in
     return int(floors[gaps.argmax()]), int(gaps.max())
 
 
-def _greedy(
+def _stack(
     sizes: np.ndarray, firsts: np.ndarray, lasts: np.ndarray, order: np.ndarray
 ) -> np.ndarray:
-    """Each in turn takes the lowest gap between those already placed that live when it does."""
+    """Each lies on top of those already placed that live when it does. The next is always the one
+    that would lie lowest, and of several such the first in `order`."""
     sizes, firsts, lasts = sizes[order], firsts[order], lasts[order]
-    offsets = np.zeros_like(sizes)
-    floors = np.zeros(len(sizes) + 1, np.int64)  # floors[j] is the highest end of j rivals
-    for i in range(1, len(sizes)):
-        (rivals,) = ((firsts[:i] <= lasts[i]) & (lasts[:i] >= firsts[i])).nonzero()
-        rivals = rivals[offsets[rivals].argsort()]
-        starts, count = offsets[rivals], len(rivals)
-        np.maximum.accumulate(starts + sizes[rivals], out=floors[1 : count + 1])
-        (gaps,) = (starts - floors[:count] >= sizes[i]).nonzero()
-        offsets[i] = floors[gaps[0] if len(gaps) else count]
+    offsets, floors = np.zeros_like(sizes), np.zeros_like(sizes)
+    placed = np.iinfo(floors.dtype).max
+    for _ in range(len(sizes)):
+        i = floors.argmin()
+        offsets[i], floors[i] = floors[i], placed
+        rivals = (firsts <= lasts[i]) & (lasts >= firsts[i])
+        np.maximum(floors, offsets[i] + sizes[i], out=floors, where=rivals)
     return offsets[np.argsort(order)]
 
 

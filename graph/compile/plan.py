@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
+from functools import cache, partial
 from itertools import zip_longest
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from graph.compile.failures import mark_repeated_checks
 from graph.compile.fusion import fuse
 from graph.compile.heads import with_tiled_heads
 from graph.compile.ir import Buffer, Trace
+from graph.compile.keeping import Keeper
 from graph.compile.picture import timeline_of
 from graph.compile.recompute import Recomputer, cost_of
 from graph.compile.scratch import on_one_thread, scratch_size, with_scratch, with_scratch_in_gaps
@@ -35,6 +37,7 @@ _SAVE_ALL_BELOW = 16 << 20
 # A budget is given up after this many cuts, and this many plans, that give no lower peak.
 _PATIENCE, _LEAST_PATIENCE = 24, 8
 _INSTRUCTIONS_PER_CUT = 160
+_RELAXATIONS = 6  # plans that are tried with less recomputation, once one fits
 _PLACEMENTS = 4  # that are tried with larger scratch, before it only fills the gaps of the first
 
 
@@ -147,17 +150,30 @@ class _Candidate(NamedTuple):
         trace = with_early_updates(simplified(replace(source, instructions=code)))
         return cls(source, Plan(with_scratch(trace, engine, machine)))
 
-    def lowered(self, cuts: int, goal: int | None = None) -> Trace | None:
+    def lowered(self, cuts: int) -> Trace | None:
         """Its source with more recomputation, if there can be any."""
-        origins, known = [it.origin for it in self.plan.trace.instructions], self.plan.live_bytes
-        if not origins:
+        if not self.plan.trace.instructions:
             return None
-        # An update that moved up counts as part of the launch that follows it.
-        origins = np.minimum.accumulate(origins[::-1])[::-1].tolist()
-        live = np.zeros(len(self.source.instructions), np.int64)
-        np.maximum.at(live, np.take(origins, range(len(known)), mode="clip"), known)
         recomputer = Recomputer(self.source)
-        return recomputer.trace() if recomputer.lower(live, cuts, goal) else None
+        return recomputer.trace() if recomputer.lower(self._live()[1], cuts) else None
+
+    def relaxed(self, level: int) -> Trace | None:
+        """Its source with less recomputation, if `level` bytes leave room for that."""
+        origins, live = self._live()
+        freed = {buffer: origins[last] for buffer, (_, last) in self.plan._spans.items()}
+        # A launch that was fused away counts as part of the one before it.
+        owners = np.maximum.accumulate(np.arange(len(live)) * (live > 0))
+        return Keeper(self.source, live[owners], freed).trace(level)
+
+    def _live(self) -> tuple[list[int], np.ndarray]:
+        """The position in the source of each launch, and the bytes that are live at each position.
+        An update that moved up counts as part of the launch that follows it."""
+        known, end = self.plan.live_bytes, len(self.source.instructions) - 1
+        origins = [*[it.origin for it in self.plan.trace.instructions], end]
+        origins = np.minimum.accumulate(origins[::-1])[::-1].tolist()
+        live = np.zeros(end + 1, np.int64)
+        np.maximum.at(live, origins[: len(known)], known)
+        return origins, live
 
 
 def make_plan(trace: Trace, engine: Engine, budget: int | None, machine: Machine) -> Plan:
@@ -173,14 +189,24 @@ def make_plan(trace: Trace, engine: Engine, budget: int | None, machine: Machine
 def _fitted(source: Trace, engine: Engine, budget: int | None, machine: Machine) -> Plan:
     # What a budget can reach must not depend on the threads, so its search counts on one.
     start = machine if budget is None else on_one_thread(machine)
-    first = _Candidate.of(source, engine, start)
-    phases = [it.phase for it in first.source.instructions]
-    if Phase.BACKWARD in phases and first.plan.lower_bound >= _SAVE_ALL_BELOW:
-        recomputer = Recomputer(first.source)
-        recomputer.drop_cheap(phases.index(Phase.BACKWARD), least_bytes=32 << 10)
-        leaner = _Candidate.of(recomputer.trace(), engine, start)
-        first = min(first, leaner, key=lambda it: it.plan.lower_bound)
+    first = _without_cheap_saves(source, partial(_Candidate.of, engine=engine, machine=start))
     return first.plan if budget is None else _Search(first, engine, machine, budget).plan()
+
+
+def _without_cheap_saves(source: Trace, planned: Callable[[Trace], _Candidate]) -> _Candidate:
+    """In a large step, it makes again what one pass over memory can, if that lowers the peak."""
+    phases, plain = [it.phase for it in source.instructions], cache(partial(planned, source))
+    if Phase.BACKWARD not in phases:
+        return plain()
+    # The saves alone bound the plain plan from below, and often there is no need to make that.
+    turn, spans = phases.index(Phase.BACKWARD), source.lifetimes()
+    saved = sum(it.footprint for it, (first, last) in spans.items() if first < turn <= last)
+    if saved < _SAVE_ALL_BELOW and plain().plan.lower_bound < _SAVE_ALL_BELOW:
+        return plain()
+    recomputer = Recomputer(source)
+    recomputer.drop_cheap(turn, least_bytes=32 << 10)
+    bound = (leaner := planned(recomputer.trace())).plan.lower_bound
+    return leaner if bound < saved or bound < plain().plan.lower_bound else plain()
 
 
 class _Search:
@@ -201,12 +227,12 @@ class _Search:
         for it in self._ever_leaner():
             worth_trying = not tried or it.plan.lower_bound <= budget
             if worth_trying and (full := self._with_all_threads(it.plan)).fits(budget):
-                return self._closer(tried) or full
+                return self._relaxed(it._replace(plan=full), self._machine) if tried else full
             tried.append(it)
-        possible = [it.plan for it in tried if it.plan.lower_bound <= budget]
-        for plan in sorted(possible, key=self._time):
-            if plan.fits(budget):
-                return self._widened(plan)
+        possible = [it for it in tried if it.plan.lower_bound <= budget]
+        for it in sorted(possible, key=lambda it: self._time(it.plan)):
+            if it.plan.fits(budget):
+                return self._widened(self._relaxed(it, on_one_thread(self._machine)))
         raise _no_fit([it.plan for it in tried], budget)
 
     def _ever_leaner(self) -> Iterator[_Candidate]:
@@ -221,17 +247,21 @@ class _Search:
             stalled = 0 if it.plan.lower_bound < lowest else stalled + 1
             lowest = min(lowest, it.plan.lower_bound)
 
-    def _closer(self, tried: list[_Candidate]) -> Plan | None:
-        """A plan that just missed may fit with less recomputation than those after it have."""
-        budget = self._budget
-        near = [it for it in tried[:-1] if it.plan.lower_bound - budget < it.plan.lower_bound // 8]
-        for source, plan in (*near, *tried[-1:]):
-            full = _Candidate(source, self._with_all_threads(plan))
-            if full.plan.lower_bound > budget and (leaner := full.lowered(self._cuts, budget)):
-                closer = _Candidate.of(leaner, self._engine, self._machine).plan
-                if closer.fits(budget):
-                    return closer
-        return None
+    def _relaxed(self, it: _Candidate, machine: Machine) -> Plan:
+        """From a plan that fits on `machine`, one that still does and recomputes less. It takes no
+        room that all threads would need."""
+        level = budget = self._budget
+        for _ in range(_RELAXATIONS):
+            if not (source := it._replace(plan=self._with_all_threads(it.plan)).relaxed(level)):
+                break
+            plan = (relaxed := _Candidate.of(source, self._engine, machine)).plan
+            if plan.fits(budget):
+                it = relaxed
+            elif plan.lower_bound > budget:  # fusion went another way than was expected
+                level -= plan.lower_bound - budget
+            else:  # placement lost too much in gaps, and may do better on a slightly different plan
+                level = min(level, plan.lower_bound) - (plan.peak_bytes - budget) // 4
+        return it.plan
 
     def _with_all_threads(self, plan: Plan) -> Plan:
         if self._machine == on_one_thread(self._machine):

@@ -99,18 +99,16 @@ class Recomputer:
                 dropped.add(buffer)
         self._drop(cut, dropped)
 
-    def lower(self, live: np.ndarray, cuts: int, goal: int | None = None) -> bool:
+    def lower(self, live: np.ndarray, cuts: int) -> bool:
         """Makes up to this many cuts, each at the highest point of `live`: the bytes in use at each
-        position. Going below a `goal` counts for nothing. Returns whether it dropped anything.
+        position. Returns whether it dropped anything.
 
         It keeps `live` up to date but for the temporaries of repeated launches. Only a new plan
         tells what those take, after fusion."""
         changed = False
         for _ in range(cuts):
             cut, peak = int(live.argmax()), int(live.max())
-            useful = peak - (goal or 0)
-            wanted = peak // _CUTS_TO_ZERO + 1 if goal is None else useful
-            if useful <= 0 or not (dropped := self._best(cut, wanted, useful)):
+            if not (dropped := self._best(cut, peak // _CUTS_TO_ZERO + 1)):
                 break
             for buffer, old in self._drop(cut, dropped).items():
                 live[old + 1 :] += buffer.footprint
@@ -156,15 +154,14 @@ class Recomputer:
                 chain.append(source)
         return True
 
-    def _best(self, cut: int, wanted: int, useful: int) -> set[Buffer]:
-        """About `wanted` bytes of the values that save most for their time, where saving more than
-        `useful` counts for nothing. Dropping one value can make another dearer to recompute, so
-        callers ask for a little at a time and then look again."""
+    def _best(self, cut: int, wanted: int) -> set[Buffer]:
+        """About `wanted` bytes of the values that save most for their time. Dropping one value can
+        make another dearer to recompute, so callers ask for a little at a time and look again."""
         offers = []
         for buffer, writer, when in self._idle(cut):
             cost, held = self._recipe(writer, cut, when)
             if (saved := buffer.footprint - held) > 0 and cost < inf:
-                offers.append((cost / min(saved, useful), when, saved, buffer))
+                offers.append((cost / saved, when, saved, buffer))
         offers.sort(key=lambda offer: (offer[0], -offer[1]))
         dropped: set[Buffer] = set()
         for rate, _, saved, buffer in offers:
@@ -228,7 +225,8 @@ class Recomputer:
             elif first := [buffer for buffer in writer.ins if missing(buffer)]:
                 pending += first
             else:
-                fresh = {b: Buffer(b.nbytes, b.label) for b in buffers(writer.launch.outs)}
+                outs = buffers(writer.launch.outs)
+                fresh = {b: Buffer(b.nbytes, b.label, b.original or b) for b in outs}
                 self._append(_repeated(writer.launch, fresh, edit.again), when, writer, edit)
                 edit.again.update(fresh)
                 remade += fresh
