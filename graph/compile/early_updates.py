@@ -97,14 +97,13 @@ def _independent_runs(code: list[Launch], names: dict[Any, Any]) -> list[list[La
     for at in reversed(range(len(code))):
         reads, writes = accesses([it := code[at]], names)
         joined = {run_of[writer[name]] for name in reads if name in writer}
+        joined |= {run_of[user] for name in writes if name in users for user in users[name]}
+        if it.phase is not Phase.UPDATE and (len(joined) != 1 or not is_kernel(it) or flops_of(it)):
+            break
         for name in writes:
-            if name in users:
-                joined.update(map(run_of.__getitem__, users[name]))
             users[name], writer[name] = [at], at
         for name in reads:
             users.setdefault(name, []).append(at)
-        if it.phase is not Phase.UPDATE and (len(joined) != 1 or not is_kernel(it) or flops_of(it)):
-            break
         runs[at] = [at, *chain(*map(runs.pop, joined))]
         run_of.update(dict.fromkeys(runs[at], at))
     # Of runs that are ready together, those that only free memory go before those that take more.

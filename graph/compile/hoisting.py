@@ -43,7 +43,8 @@ def aliases(code: Sequence[Launch]) -> dict[Any, Any]:
     """For each lasting buffer that overlaps others, the first of them. Two may lie over one tensor
     of PyTorch's, as a parameter and a detached view of it do."""
     states = set(lasting([t for it in code for t in (*it.outs, *it.ins)]))
-    names, first, end = {}, None, 0
+    names: dict[Any, Any] = {}
+    first, end = None, 0
     for state in sorted(states, key=attrgetter("ptr")):
         if state.ptr < end:
             names[state] = first

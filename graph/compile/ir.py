@@ -32,7 +32,7 @@ KEEP = "keep"
 class Buffer:
     __slots__ = ("label", "nbytes", "original")
 
-    def __init__(self, nbytes: int, label: str, original: Buffer | None = None) -> None:
+    def __init__(self, nbytes: int, label: str, *, original: Buffer | None = None) -> None:
         self.nbytes, self.label = nbytes, label
         self.original = original
         """The buffer that first had its value, if the compiler has that made again."""

@@ -67,7 +67,9 @@ class Keeper:
         kept = {}
         for buffer in filter(self._reads.get, buffers(self._code[at].outs)):
             copies = self._copies[buffer.original or buffer]
-            earlier = [it for it in copies if (made := self._writers[it]) < at and made in self._code]
+            earlier = [
+                it for it in copies if (made := self._writers[it]) < at and made in self._code
+            ]
             if not earlier:
                 return None
             kept[buffer] = max(earlier, key=self._last_use)

@@ -226,7 +226,7 @@ class Recomputer:
                 pending += first
             else:
                 outs = buffers(writer.launch.outs)
-                fresh = {b: Buffer(b.nbytes, b.label, b.original or b) for b in outs}
+                fresh = {b: Buffer(b.nbytes, b.label, original=b.original or b) for b in outs}
                 self._append(_repeated(writer.launch, fresh, edit.again), when, writer, edit)
                 edit.again.update(fresh)
                 remade += fresh

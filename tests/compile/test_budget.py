@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
-from support.models import assert_same_bits, builder
+from support.models import assert_same_bits, builder, tiny_gpt, tokens, weights
 from support.plans import assert_sound
 
-from graph import BudgetError, Parameter, ops, scan
+from graph import BudgetError, Parameter, ops, optim, scan
+from graph.compile import early_updates
 from graph.compile import plan as planning
 from graph.compile.scratch import sized
 
@@ -97,4 +98,30 @@ def test_a_long_trace_gets_several_cuts_for_each_plan(monkeypatch):
     (step, results), (free, expected) = run(chain, 2, least), run(chain, 2, None)
     assert step.plan.peak_bytes <= least < free.plan.peak_bytes * 0.6
     assert_sound(step.plan)
+    assert_same_bits(results, expected)
+
+
+def transformer(budget):
+    """It is gpt-mid of the benchmarks, with a quarter of its width and of its tokens."""
+    g = tiny_gpt(vocabulary=256, context=64, width=64, layers=4, heads=4)
+    g.engine.threads = 2
+    step = g.compile(optim.AdamW(g.parameters()), memory_budget=budget)
+    return step, [step(**tokens(0, 4, 64, 256)), *weights(g)]
+
+
+def test_a_transformer_trains_in_the_room_of_a_few_activations(monkeypatch):
+    monkeypatch.setattr(early_updates, "_BUCKET_BYTES", early_updates._BUCKET_BYTES // 16)
+    budget = 14 << 16
+    (step, results), (free, expected) = transformer(budget), transformer(None)
+    assert step.plan.peak_bytes <= budget < free.plan.peak_bytes / 4
+    assert_sound(step.plan)
+    assert_same_bits(results, expected)
+
+
+def test_a_value_is_not_made_again_where_there_is_room_to_keep_it(monkeypatch):
+    step, results = transformer(budget := 18 << 16)
+    monkeypatch.setattr(planning, "_RELAXATIONS", 0)
+    first_fit, expected = transformer(budget)
+    assert step.plan.recomputed < 0.8 * first_fit.plan.recomputed
+    assert step.plan.peak_bytes <= budget
     assert_same_bits(results, expected)

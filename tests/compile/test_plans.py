@@ -57,6 +57,21 @@ def test_placement_never_overlaps(count):
         assert ((offsets + sizes)[live[:-1]] <= offsets[live[1:]]).all()
 
 
+def test_placement_tries_again_with_what_stuck_out(monkeypatch):
+    def excess():
+        ratios = []
+        for rng in map(np.random.default_rng, range(10)):
+            sizes, firsts = 64 * rng.choice([1, 3, 4], 40), rng.integers(0, 60, 40)
+            spans = firsts, firsts + rng.geometric(0.15, 40)
+            peak = (placement.place(sizes, *spans) + sizes).max()
+            ratios.append(peak / placement.profile(sizes, *spans).max() - 1)
+        return np.mean(ratios)
+
+    found = excess()
+    monkeypatch.setattr(placement, "_STACKINGS", 1)
+    assert found < excess() / 2
+
+
 def test_chains_fuse_and_slices_are_views():
     b, w = builder(), Parameter(np.ones((6, 4), "float32"))
     x = b.input("x")
