@@ -52,13 +52,14 @@ static bool product_is_right(void) {
     int64_t size[3] = {1 + draw(draw(2) ? 6 : 30), 1 + draw(40), 1 + draw(40)};
     if (draw(2)) size[draw(3)] += draw(1100);
     if (draw(8) == 0) size[0] = 13 + draw(60), size[2] = 250 + draw(300);
+    if (draw(40) == 0) size[0] = 50 + draw(30), size[1] = 64 + draw(40), size[2] = 520 + draw(200);
     int64_t m = size[0], n = size[1], k = size[2];
     int dtype = draw(2) ? PK_F32 : PK_F64;
     pk_tensor out = random_matrix(dtype, m, n, false), in[2];
     in[0] = random_matrix(dtype, m, k, draw(2));
     in[1] = random_matrix(dtype, k, n, draw(2));
     pk_param no_program = {.program = NULL};
-    pk_call call = {&out, in, &no_program, 1, 2, 1, 1 + (int)draw(4), NULL, NULL};
+    pk_call call = {&out, in, &no_program, 1, 2, 1, 1 + (int)draw(draw(2) ? 4 : 16), NULL, NULL};
     const pk_kernel *kernel = pk_resolve(PK_KERNEL_matmul, &call);
     bool right = posix_memalign(&call.scratch, 64, kernel->scratch(&call)) == 0 &&
                  kernel->run(&call) == PK_OK;

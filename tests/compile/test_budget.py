@@ -25,12 +25,15 @@ def convolutions():
 
 
 def products():
-    return ops.tanh(parameter(256, 192) @ parameter(256, 192).T) @ parameter(256, 64)
+    """Each thread packs the left factor, whose columns are whole pages apart."""
+    return ops.tanh(parameter(128, 2048).T @ parameter(128, 192)) @ parameter(192, 8)
 
 
 def loop():
-    w = parameter(192, 192)
-    return scan(lambda h, x: (ops.tanh(h @ w.T + x),) * 2, parameter(96, 192), parameter(5, 192))[0]
+    w = parameter(32, 32)
+    return scan(
+        lambda h, x: (ops.tanh(w @ (h.T @ w).T + x),) * 2, parameter(32, 2048), parameter(5, 1)
+    )[0]
 
 
 def run(model, threads, budget):

@@ -10,22 +10,26 @@ from graph import Parameter, ops, optim, scan
 X = np.random.default_rng(0).normal(size=(2, 128, 64)).astype("float32")
 
 
-class Whitened(optim.Optimizer):
+def attended(x):
+    return ops.attention(*[x[None]] * 3, 2)[0]
+
+
+class Attending(optim.Optimizer):
     """Its update needs scratch."""
 
     def __init__(self, params):
         super().__init__(params, defaults={"lr": 1e-3})
 
     def update(self, p, grad, state, hyper):
-        return p - hyper["lr"] * ops.tanh(grad @ grad.T @ grad), {}
+        return p - hyper["lr"] * attended(grad), {}
 
 
 def train(compiled, looped, moment):
     b, w = builder(), Parameter(X[0, :64] / 8)
     y = ops.attention(*[b.input("x") @ w.T] * 3, 2)
     if looped:
-        y = scan(lambda h, x: (ops.tanh(h @ w.T + x),) * 2, y[0], y)[0]
-    g, opt, results = b.build(ops.square(y).mean()), Whitened([w]), []
+        y = scan(lambda h, x: (attended(h @ w.T + x),) * 2, y[0], y)[0]
+    g, opt, results = b.build(ops.square(y).mean()), Attending([w]), []
     step = g.compile(opt, accumulate=2)
     calls = (
         [lambda: step(X), step.flush] if compiled else [lambda: g.forward(X), g.backward, opt.step]

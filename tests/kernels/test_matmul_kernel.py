@@ -120,7 +120,8 @@ def test_few_rows_stream_a_large_matrix(dtype, layout):
 
 def test_a_transposed_left_side_is_packed_at_every_height(dtype):
     rng = np.random.default_rng(0)
-    a, b = short_floats(rng, (200, 115), dtype).T, short_floats(rng, (200, 130), dtype)
+    a = short_floats(rng, (40, 2048), dtype).T[:115]  # whose columns are whole pages apart
+    b = short_floats(rng, (40, 130), dtype)
     expected = chain(a, b)
     for m in range(13, len(a)):
         assert np.array_equal(multiply(a[:m], b), expected[:m]), m
@@ -148,6 +149,23 @@ def test_bits_do_not_depend_on_neighbours_or_threads(dtype, layout):
         assert_array_equal(multiply(a[31 : 31 + rows], b, 2), whole[31 : 31 + rows])
     for cols in (1, 3, 17):
         assert_array_equal(multiply(a, b[:, 5 : 5 + cols], 2), whole[:, 5 : 5 + cols])
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "k"),
+    [(200, 150, 1100), (64, 48, 3000), (2100, 70, 530)],
+    ids=["shared", "small tiles", "tall"],
+)
+def test_many_threads_give_the_bits_of_one(dtype, m, n, k):
+    rng = np.random.default_rng(9)
+    a, b, bias = (rng.standard_normal(shape, dtype) for shape in ((m, k), (k, n), n))
+    program = Program(dtype, 2, (), (("add", (0, 1)), ("relu", (2,))), (3,))
+    expected = np.maximum(multiply(a, b) + bias, 0)
+    for ins in [a, np.asfortranarray(b), bias], [np.asfortranarray(a), b, bias]:
+        for threads in 1, 2, 3, 7, 16, 64:
+            got = np.full((m, n), np.nan, dtype)
+            launch.native("matmul", [got], ins, [program], threads)
+            assert np.array_equal(got, expected), threads
 
 
 @pytest.mark.parametrize(
@@ -203,6 +221,10 @@ EPILOGUES = {
     "scaled, then sum": (["n"], (3.0,), [("add", (0, 1)), ("multiply", (3, 2))], (4, 3)),
     "product kept": (["n"], (), [("add", (0, 1))], (2, 0)),
     "product reused": (["n"], (), [("add", (0, 1)), ("multiply", (2, 0))], (3,)),
+    "relu": (["n"], (), [("add", (0, 1)), ("relu", (2,))], (3,)),
+    "relu, then sum": (["bmn"], (), [("relu", (0,)), ("add", (2, 1))], (3,)),
+    "sum and relu": (["n"], (), [("add", (0, 1)), ("relu", (2,))], (2, 3)),
+    "relu of an extra": (["mn"], (), [("relu", (1,))], (2,)),
     "gated": (["bmn"], (), [("multiply", (0, 1))], (2,)),
     "copied": ([], (), [], (0, 0)),
 }
@@ -230,6 +252,20 @@ def test_an_epilogue_gives_the_bits_of_a_separate_map(dtype, name):
         assert_allclose(got, reference, rtol=0, atol=100 * np.finfo(dtype).eps * scale)
 
 
+@pytest.mark.parametrize("step", [("relu", (0,)), ("relu_grad", (0, 1)), ("relu_grad", (1, 0))])
+def test_rectifiers_in_registers_treat_special_values_as_map_does(dtype, step):
+    special = np.array([np.nan, -np.inf, -1, -0.0, 0, 1, np.inf], dtype)
+    program = Program(dtype, 2, (), (step,), (2,))
+    for rows, layout in itertools.product((1, 3, 15), ("rows", "columns")):
+        a = np.ones((rows, 2), dtype)
+        b = LAYOUTS[layout](np.tile(np.repeat(special, 11), (2, 1)))
+        gate = np.resize(special[:-1], (rows, b.shape[1]))
+        got, expected = np.ones((2, *gate.shape), dtype)
+        launch.native("matmul", [got], [a, b, gate], [program])
+        launch.native("map", [expected], [multiply(a, b), gate], [program])
+        assert got.tobytes() == expected.tobytes()
+
+
 def test_an_epilogue_converts_other_dtypes(dtype):
     rng = np.random.default_rng(6)
     a, b = short_floats(rng, (9, 5), dtype), short_floats(rng, (5, 20), dtype)
@@ -241,9 +277,10 @@ def test_an_epilogue_converts_other_dtypes(dtype):
     assert_array_equal(nonzero, np.broadcast_to(extra != 0, (9, 20)))
 
 
-@pytest.mark.parametrize("size", [1000, 2**24])
+@pytest.mark.parametrize("size", [500, 1000, 2**24])
 def test_scratch_is_bounded(dtype, size):
-    matrix = Tensor(None, 0, (size, size), (size, 1), dtype)
+    matrix = Tensor(None, 0, (size, size), (size + 1, 1), dtype)
+    kernel = _kernels.KERNELS.index("matmul")
     for a, b in itertools.product([matrix, matrix.swapped()], repeat=2):
-        needed = _kernels.scratch(_kernels.KERNELS.index("matmul"), [matrix], [a, b], [None], 2)
-        assert 0 < needed <= 2**20
+        for threads, most in (2, 2**16), (64, 2**21 + 2**16), (256, 2**21 + 2**16):
+            assert _kernels.scratch(kernel, [matrix], [a, b], [None], threads) <= most

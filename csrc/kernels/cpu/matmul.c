@@ -14,7 +14,6 @@ typedef struct {
 typedef struct {
     matmul_job job;
     block_progress *progress; /* for each block of a wave */
-    int64_t first_strip;      /* of this wave */
 } matmul_wave;
 
 /* Threads may take a block's tasks in any order, so each task stands for the block's next pass. If
@@ -22,27 +21,29 @@ typedef struct {
 static void run_task(void *context, int64_t task, int worker) {
     const matmul_wave *wave = context;
     const matmul_plan *plan = &wave->job.plan;
-    const int64_t m_block = next_digit(&task, plan->m_blocks);
+    block_place place = {.m_block = next_digit(&task, plan->tasks_per_pass)};
     next_digit(&task, plan->passes);
-    const int64_t strip = wave->first_strip + task, block = task * plan->m_blocks + m_block;
+    place.strip = wave->job.first_strip + task;
     if (plan->passes == 1) {
-        PK_SYMBOL(matmul_task)(&wave->job, strip, 0, m_block, worker, worker);
+        PK_SYMBOL(matmul_task)(&wave->job, place, worker);
         return;
     }
-    block_progress *progress = &wave->progress[block];
+    block_progress *progress = &wave->progress[number_of(&wave->job, place)];
     if (atomic_fetch_add(&progress->owed, 1)) return;
-    do PK_SYMBOL(matmul_task)(&wave->job, strip, progress->done++, m_block, block, worker);
-    while (atomic_fetch_sub(&progress->owed, 1) > 1);
+    do {
+        place.pass = progress->done++;
+        PK_SYMBOL(matmul_task)(&wave->job, place, worker);
+    } while (atomic_fetch_sub(&progress->owed, 1) > 1);
 }
 
 static void run_waves(matmul_wave *wave) {
-    const matmul_plan *plan = &wave->job.plan;
-    for (wave->first_strip = 0; wave->first_strip < plan->strips;
-         wave->first_strip += plan->strips_per_wave) {
-        const int64_t strips = imin(plan->strips_per_wave, plan->strips - wave->first_strip);
-        const int64_t blocks = strips * plan->m_blocks;
-        if (plan->passes > 1) memset(wave->progress, 0, blocks * sizeof(block_progress));
-        pk_parallel(plan->threads, blocks * plan->passes, run_task, wave);
+    matmul_job *job = &wave->job;
+    const matmul_plan *plan = &job->plan;
+    for (; job->first_strip < plan->strips; job->first_strip += plan->strips_per_wave) {
+        const int64_t strips = imin(plan->strips_per_wave, plan->strips - job->first_strip);
+        if (plan->passes > 1)
+            memset(wave->progress, 0, strips * plan->m_blocks * sizeof(block_progress));
+        pk_parallel(plan->threads, strips * plan->passes * plan->tasks_per_pass, run_task, wave);
     }
 }
 
@@ -57,8 +58,8 @@ static void run_stage(void *context, int64_t pass, int worker) {
     const matmul_plan *plan = &now->job->plan;
     const int64_t block = now->round - pass;
     if (block < 0 || block >= plan->strips * plan->m_blocks) return;
-    PK_SYMBOL(matmul_task)(now->job, block / plan->m_blocks, pass, block % plan->m_blocks, 0,
-                           worker);
+    const block_place place = {block / plan->m_blocks, pass, block % plan->m_blocks};
+    PK_SYMBOL(matmul_task)(now->job, place, worker);
 }
 
 static void run_pipeline(const matmul_job *job) {
@@ -75,7 +76,7 @@ static void pack_shared_slice(void *context, int64_t slice, int worker) {
     const matmul_job *job = context;
     const matmul_plan *plan = &job->plan;
     const int64_t skipped = next_digit(&slice, ceil_div(plan->kc, SLICE_TERMS)) * SLICE_TERMS;
-    task_bounds at = bounds_of(plan, 0, next_digit(&slice, plan->passes), 0);
+    block_bounds at = bounds_of(plan, (block_place){.pass = next_digit(&slice, plan->passes)});
     at.col = slice * NR;
     if (skipped >= at.depth) return;
     PK_SYMBOL(pack_b)(shared_b_at(job, &at) + skipped * NR,
@@ -91,7 +92,7 @@ static size_t lay_out(matmul_wave *wave, void *base) {
     const int64_t shared = p->b_access == B_SHARED ? p->k * round_up(p->n, NR) : 0;
     const int64_t counted = p->passes > 1 && !p->pipelined ? p->strips_per_wave * p->m_blocks : 0;
     job->shared_b = scratch_alloc(&s, shared, sizeof(real));
-    job->thread_scratch = scratch_alloc(&s, p->threads * p->thread_scratch_size, sizeof(real));
+    job->packed_a = scratch_alloc(&s, p->threads * p->packed_a_size, sizeof(real));
     job->tiles = scratch_alloc(&s, p->tiles * p->tile_size, sizeof(real));
     wave->progress = scratch_alloc(&s, counted, sizeof(block_progress));
     return s.used;
@@ -102,12 +103,10 @@ static pk_status multiply(const pk_matmul_args *args, bool accumulates) {
     matmul_job *job = &wave.job;
     const matmul_plan *plan = &job->plan;
     if (!PK_SYMBOL(plan_matmul)(&job->plan, args)) return PK_OK;
-    job->args = args, job->accumulates = accumulates;
+    job->args = *args, job->accumulates = accumulates, job->first_strip = 0;
     lay_out(&wave, args->scratch);
     split_epilogue(&job->epilogue, args->program, PK_SYMBOL(readable_extras)(job), plan->tiles > 0);
 
-    for (int worker = 0; plan->b_access == B_PACKED && worker < plan->threads; worker++)
-        ((packed_b_tag *)scratch_of(job, worker))->source = NULL;
     if (plan->b_access == B_SHARED) {
         const int64_t slices =
             ceil_div(plan->n, NR) * plan->passes * ceil_div(plan->kc, SLICE_TERMS);

@@ -36,8 +36,7 @@ VEC_INLINE void store_vector(micro_tile t, int j, real *at, vec v) {
 /* The next term's operands. x86 addressing reaches three rows of `a` from one pointer, so there is
  * one for rows 0 to 2 and one for rows 3 to 5. */
 typedef struct {
-    real *upper, *lower;
-    const real *b;
+    real *upper, *lower, *b;
 } k_cursor;
 
 VEC_INLINE void add_terms(micro_tile t, accumulators sums, const gemm_block *p, k_cursor *next,
@@ -54,7 +53,9 @@ VEC_INLINE void add_terms(micro_tile t, accumulators sums, const gemm_block *p, 
             vec a = vec_splat((i < 3 ? next->upper : next->lower)[i % 3 * a_row]);
             EACH_TILE_VECTOR sums[i][j] = vec_fma(a, b[j], sums[i][j]);
         }
-        next->upper = opaque(next->upper + a_step), next->lower += a_step, next->b += b_step;
+        /* These are opaque so that the compiler makes no second loop for a step of one. */
+        next->upper = opaque(next->upper + a_step), next->b = opaque(next->b + b_step);
+        if (t.rows > 3) next->lower = opaque(next->lower + a_step);
     }
 }
 
@@ -68,7 +69,7 @@ VEC_INLINE void apply_link(micro_tile t, accumulators sums, pk_link_kind kind, m
 }
 
 /* Computes the micro-tile of the current panel of `a` that starts at column `col`. */
-VEC_INLINE void microkernel(micro_tile t, const gemm_block *p, panel_cursor *s, const real *b,
+VEC_INLINE void microkernel(micro_tile t, const gemm_block *p, panel_cursor *s, real *b,
                             int64_t col) {
     accumulators sums;
     const int64_t c_row = p->c.row_stride;
@@ -110,7 +111,7 @@ VEC_INLINE void microkernel(micro_tile t, const gemm_block *p, panel_cursor *s, 
 }
 
 VEC_INLINE void multiply_a_panel(int rows, const gemm_block *p, panel_cursor *s) {
-    const real *b = p->b.data;
+    real *b = p->b.data;
     int64_t col = 0;
     /* A micro-tile of few rows spans several panels of b, to keep eight independent sums. */
     if (rows * NR_VECTORS <= MAX_VECTORS / 2) {

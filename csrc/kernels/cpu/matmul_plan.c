@@ -7,15 +7,15 @@
 
 enum {
     L1_ELEMENTS = (32 << 10) / sizeof(real),
-    B_BLOCK_ELEMENTS = (256 << 10) / sizeof(real),  /* half of a small L2 cache */
-    ALL_PACKED_ELEMENTS = (2 << 20) / sizeof(real), /* of b, for all threads together */
-    WAVE_ELEMENTS = 1 << 19,                        /* in the tiles of a wave */
-    WAVE_BLOCKS = 4096,
+    L2_ELEMENTS = (512 << 10) / sizeof(real),
     PAGE_ELEMENTS = 4096 / sizeof(real),
-    MIN_KC = 128,
-    MAX_KC = VEC_BYTES == 64 ? 512 : 1024, /* leaves a block of b two panels wide */
+    MAX_SHARED_ELEMENTS = (2 << 20) / sizeof(real),
+    WAVE_ELEMENTS = 1 << 19, /* in the tiles of a wave */
+    WAVE_BLOCKS = 4096,
+    MAX_BAND_ROWS = 1024,
+    MAX_KC = 512,
     PIPELINE_K_STEP = 128, /* terms of a block of `a` and a panel of b that stay in L1 together */
-    TASK_CYCLES = 16000,
+    BLOCK_CYCLES = 24000,
     MIN_SHARED_CYCLES = 32000
 };
 
@@ -49,6 +49,11 @@ static bool is_compact(int64_t k, int64_t stride) {
     return span <= L1_ELEMENTS / 2 || (llabs(stride) <= 4 * LINE_REALS && span <= 2 * L1_ELEMENTS);
 }
 
+/* Of the factors and the result, for one matrix of the batch. */
+static double count_elements(const matmul_plan *p) {
+    return (double)(p->m + p->n) * p->k + (double)p->m * p->n;
+}
+
 /* A core does two vector FMAs a cycle. Fetching b costs as much as SKINNY_ROWS more rows. */
 static double count_cycles(const matmul_plan *p, const pk_matmul_args *args) {
     double cycles = (double)(p->m + SKINNY_ROWS) * round_up(p->n, LANES) * (p->k + 4) / (2 * LANES);
@@ -60,29 +65,33 @@ static double count_cycles(const matmul_plan *p, const pk_matmul_args *args) {
     return cycles * p->batches;
 }
 
-/* Arranges a matrix's threads in a grid of bands of rows by ranges of columns, so that each reads
- * the least memory. A tie goes to more bands, since the kernels before and after this one split by
- * rows. Sets the bands, and returns the number of ranges. */
+/* Arranges a matrix's threads in a grid of bands of rows by ranges of columns, so that a cell takes
+ * the least time. The grid may leave a few threads to steal. A tie goes to more bands, since the
+ * kernels before and after this one split by rows. Sets the bands, and returns the ranges. */
 static int64_t choose_grid(matmul_plan *p, int64_t threads) {
-    const int64_t most_bands = count_blocks(p->m - (MR - 1), MR);
     /* A b that comes from memory arrives slowly in runs of under a page. So its rows are cut that
      * short only if `a` has too few rows for the threads. */
     const bool whole_pages =
-        p->b.col_stride == 1 && p->k * p->n > 8 * ALL_PACKED_ELEMENTS && p->m >= 8 * MR * threads;
-    const int64_t most_ranges = count_blocks(p->n, whole_pages ? PAGE_ELEMENTS : 2 * LANES);
+        p->b.col_stride == 1 && p->k * p->n > 32 * L2_ELEMENTS && p->m >= 8 * MR * threads;
+    const int64_t most_ranges =
+        imin(threads, count_blocks(p->n, whole_pages ? PAGE_ELEMENTS : 2 * LANES));
     int64_t best = 1;
     double lowest = 0;
-    for (int64_t ranges = 1; ranges <= imin(threads, most_ranges); ranges++) {
-        const int64_t bands = imin(count_blocks(threads, ranges), most_bands);
-        const double cells = (double)bands * ranges / threads; /* for each thread */
-        double reads = (double)p->m / bands + (double)p->n / ranges;
-        /* With too few cells some threads idle, and with too many a share lies in two of them. */
-        reads *= cells < 1 ? 2 / cells / cells : cells > 1 ? 1 + cells / 2 : 1;
+    for (int64_t ranges = 1; ranges <= most_ranges; ranges++) {
+        const int64_t bands = imax(imin(threads / ranges, p->m / MR), 1);
+        const double rows = (double)p->m / bands,
+                     cols = round_up(count_blocks(p->n, ranges), LANES);
         /* What a thread writes outside its own rows will have to move to another core. */
-        reads += (double)p->m * p->n / (p->k + 1) * (threads - bands) / threads / threads;
-        if (ranges == 1 || reads < lowest) p->bands = bands, best = ranges, lowest = reads;
+        const double moved = rows * cols / (p->k + 1) * (1 - 1.0 / ranges);
+        const double cycles = rows * cols / (2 * LANES) + (rows + cols + moved) * sizeof(real) / 8;
+        if (ranges == 1 || cycles < lowest) p->bands = bands, best = ranges, lowest = cycles;
     }
     return best;
+}
+
+/* Whether a panel of `a` takes a few bytes from each of kc cache lines that are far apart. */
+static bool is_a_scattered(const matmul_plan *p) {
+    return p->a.row_stride == 1 && !is_compact(p->k, p->a.col_stride);
 }
 
 /* Chooses the thread count and the bands, and returns the number of ranges of columns. */
@@ -92,12 +101,13 @@ static int64_t divide_among_threads(matmul_plan *p, const pk_matmul_args *args) 
     /* Bands of rows each need all of b. For a small product, moving b and the results between cores
      * that share no cache takes longer than the arithmetic. */
     const double cycles = count_cycles(p, args);
-    if (p->m > 2 * MR && cycles < MIN_SHARED_CYCLES) return 1;
+    if (p->m > 2 * MR && cycles < MIN_SHARED_CYCLES && count_elements(p) < 4 * L1_ELEMENTS)
+        return 1;
     p->threads = pk_threads_for(args->threads, cycles);
     if (p->threads <= p->batches) return 1;
     const int64_t ranges = choose_grid(p, count_blocks(p->threads, p->batches));
-    p->band_rows = even_block_size(
-        p->m, p->bands, p->a.row_stride == 1 && p->m >= 4 * LINE_REALS * p->bands ? LINE_REALS : 2);
+    const bool in_lines = p->a.row_stride == 1 && p->m >= 8 * LINE_REALS * p->bands;
+    p->band_rows = even_block_size(p->m, p->bands, in_lines ? LINE_REALS : 2);
     p->bands = count_blocks(p->m, p->band_rows);
     return ranges;
 }
@@ -122,66 +132,58 @@ static void choose_packing(matmul_plan *p) {
         p->b_access = B_STREAMED;
     else
         p->b_access = is_worth_packing_b(p) ? B_PACKED : B_IN_PLACE;
-    /* A panel of a transposed `a` takes a few bytes from each of kc cache lines. A stride of
-     * several pages puts those in too few sets of L2. */
-    const bool collides =
-        p->a.col_stride % (2 * PAGE_ELEMENTS) == 0 && !is_compact(p->k, p->a.col_stride);
+    /* A stride of several pages puts the lines of a panel in too few sets of L2. */
+    const bool collides = is_a_scattered(p) && p->a.col_stride % (2 * PAGE_ELEMENTS) == 0;
     p->pack_a = p->a.row_stride == 1 && p->m > 2 * MR && (is_narrow(p->a) || collides);
+}
+
+/* Sharing costs a join, and pays once several bands would each pack the same large part of b. */
+static bool should_share_b(const matmul_plan *p, int64_t ranges) {
+    return p->bands >= 4 && p->batches == 1 && p->n >= ranges * NR &&
+           p->k * p->n >= ranges * 2 * L1_ELEMENTS &&
+           p->k * round_up(p->n, NR) <= MAX_SHARED_ELEMENTS;
 }
 
 /* Chooses kc and nc, so that a block of b stays in L2 while the rows of a band pass it. */
 static void block_b(matmul_plan *p, int64_t ranges) {
-    int64_t max_kc = p->k, max_nc = 4096;
-    const bool reused = p->b_access == B_PACKED || (p->b_access == B_IN_PLACE && p->m > 2 * MR);
-    int64_t elements = B_BLOCK_ELEMENTS;
-    if (p->b_access == B_PACKED && p->threads > 1)
-        elements = imin(elements, imax(ALL_PACKED_ELEMENTS / p->threads, MIN_KC * NR));
-    if (reused) {
-        /* A larger kc means a smaller nc, and fewer passes over the sums. But it would spread a
-         * panel of a transposed `a` over too many cache lines, and fetch b in short runs. */
-        const bool strided_a = p->a.row_stride == 1 && !is_compact(p->k, p->a.col_stride);
-        max_kc =
-            strided_a || (p->b.col_stride == 1 && p->band_rows <= 64) || p->b_access == B_IN_PLACE
-                ? 256
-                : MAX_KC;
-        max_kc = imin(max_kc, elements / NR);
-    }
+    const bool packed = p->b_access == B_PACKED || p->b_access == B_SHARED;
+    const bool reused = packed || (p->b_access == B_IN_PLACE && p->m > 2 * MR);
+    const int64_t elements = p->b_access == B_PACKED ? PACKED_B_ELEMENTS : L2_ELEMENTS / 2;
+    /* A larger kc means fewer passes over the sums, but a smaller nc. It would also scatter a panel
+     * of `a` further, or have few rows wait for b in short runs. */
+    const bool shallow = is_a_scattered(p) || (p->b.col_stride == 1 && p->band_rows <= 64);
+    const int64_t max_kc = !reused ? p->k : imin(shallow ? MAX_KC / 2 : MAX_KC, elements / NR);
     p->kc = even_block_size(p->k, count_blocks(p->k, max_kc), LINE_REALS);
     p->passes = count_blocks(p->k, p->kc);
     /* Few rows read a large b a few of its rows at a time, which a hardware prefetcher follows. */
     const bool streams = p->b_access == B_IN_PLACE && !reused && !is_compact(p->k, p->b.row_stride);
     p->k_step = streams ? 8 : p->kc;
 
-    if (reused && p->n * p->kc > elements / 2)
-        max_nc = imin(512, imax(elements / p->kc / NR, 1) * NR);
-    const int64_t unit = p->n > (ranges - 1) * NR ? NR : 2 * LANES;
-    const int64_t n_blocks = count_blocks(p->n, max_nc);
-    p->nc = even_block_size(p->n, ranges > 1 ? round_up(n_blocks, ranges) : n_blocks, unit);
+    const bool fits = !reused || round_up(p->n, NR) * p->kc <= elements;
+    const int64_t n_blocks =
+        count_blocks(p->n, fits ? 4096 : imin(512, elements / p->kc / NR * NR));
+    if (ranges == 1)
+        p->nc = even_block_size(p->n, n_blocks, NR);
+    else
+        p->nc =
+            even_block_size(p->n, round_up(n_blocks, ranges), p->b_access == B_SHARED ? NR : LANES);
     p->n_blocks = count_blocks(p->n, p->nc);
 }
 
-/* Sharing costs a join. It pays once several bands would each pack the same large blocks. */
-static bool should_share_b(const matmul_plan *p) {
-    if (p->b_access != B_PACKED || p->bands < 4 || p->batches > 1) return false;
-    if (p->n_blocks > 1 && p->nc % NR) return false;
-    return p->k * p->nc >= 2 * L1_ELEMENTS && p->k * round_up(p->n, NR) <= ALL_PACKED_ELEMENTS;
-}
-
-/* Chooses mc, and cuts the bands further where their blocks would need too much scratch. */
+/* Chooses mc. Cuts the bands further where a task would be long, or a strip need much scratch. */
 static void block_rows(matmul_plan *p, bool narrow_result) {
-    if (p->passes > 1) {
-        const int64_t in_tiles = imax(WAVE_ELEMENTS / p->threads / padded_length(p->nc), 16 * MR);
-        const int64_t cuts = count_blocks(p->band_rows, narrow_result ? in_tiles : WAVE_BLOCKS);
-        p->band_rows = even_block_size(p->band_rows, cuts, 2 * MR);
-        p->bands = count_blocks(p->m, p->band_rows);
+    int64_t max_rows = p->b_access == B_PACKED || p->passes > 1 ? MAX_BAND_ROWS : p->m;
+    if (narrow_result && p->passes > 1)
+        max_rows = imin(max_rows, imax(WAVE_ELEMENTS / p->threads / padded_length(p->nc), 16 * MR));
+    if (p->band_rows > max_rows) {
+        p->band_rows = even_block_size(p->m, p->bands * ceil_div(p->band_rows, max_rows), 2);
+        p->bands = ceil_div(p->m, p->band_rows);
     }
-    /* A block of a transposed `a` is a whole number of cache lines wide. */
-    p->mc = p->a.row_stride == 1 && p->band_rows > 2 * MR && !is_compact(p->k, p->a.col_stride)
-                ? 8 * MR
-                : 2 * MR;
+    /* A block of a scattered `a` is a whole number of cache lines wide. */
+    p->mc = is_a_scattered(p) || p->pack_a ? 8 * MR : 2 * MR;
     const int64_t area = p->nc * (p->kc + 4);
-    while (p->mc < p->band_rows && p->mc * area < TASK_CYCLES * 2 * LANES) p->mc *= 2;
-    /* The last block takes up to MR - 1 extra rows, which would be too few for a task. */
+    while (p->mc < p->band_rows && p->mc * area < BLOCK_CYCLES * 2 * LANES) p->mc *= 2;
+    /* The last block takes up to MR - 1 extra rows, which would be too few for a block. */
     p->m_blocks = count_blocks(p->band_rows - (MR - 1), p->mc);
 }
 
@@ -207,15 +209,9 @@ static bool try_pipeline(matmul_plan *p, int threads) {
 
 static void plan_scratch(matmul_plan *p, bool narrow_result) {
     const int64_t rows = imin(p->mc + MR - 1, p->band_rows);
-    p->packed_b_size =
-        p->b_access == B_PACKED ? round_up(round_up(p->nc, NR) * p->kc, LINE_REALS) : 0;
-    p->thread_scratch_size = p->packed_b_size;
-    if (p->pack_a)
-        p->thread_scratch_size += count_blocks(rows, MR) * packed_a_panel_size(p->kc);
-    else if (is_narrow(p->a))
-        p->thread_scratch_size += rows * padded_length(p->kc);
-    if (p->thread_scratch_size) p->thread_scratch_size += LINE_REALS;
-
+    p->packed_a_size = p->pack_a         ? count_blocks(rows, MR) * packed_a_panel_size(p->kc)
+                       : is_narrow(p->a) ? rows * padded_length(p->kc)
+                                         : 0;
     p->tile_stride = padded_length(p->nc);
     p->tile_size = narrow_result ? rows * p->tile_stride : 0;
     p->strips_per_wave = p->strips = p->batches * p->bands * p->n_blocks;
@@ -236,11 +232,12 @@ bool PK_SYMBOL(plan_matmul)(matmul_plan *p, const pk_matmul_args *args) {
     if (!p->pipelined) {
         const int64_t ranges = divide_among_threads(p, args);
         choose_packing(p);
+        if (p->b_access == B_PACKED && should_share_b(p, ranges)) p->b_access = B_SHARED;
         block_b(p, ranges);
-        if (should_share_b(p)) p->b_access = B_SHARED;
         block_rows(p, narrow_result);
-        p->prefetch = (double)(p->m + p->n) * p->k + (double)p->m * p->n > 2 * B_BLOCK_ELEMENTS;
+        p->prefetch = count_elements(p) > L2_ELEMENTS;
     }
+    p->tasks_per_pass = p->b_access == B_PACKED ? 1 : p->m_blocks;
     plan_scratch(p, narrow_result);
     return true;
 }

@@ -6,18 +6,23 @@
 #include "matmul.h"
 
 typedef enum {
-    B_PACKED,   /* each thread packs the block that it needs */
+    B_PACKED,   /* each task packs its block of b on the stack */
     B_SHARED,   /* the threads first pack all of b together */
     B_IN_PLACE, /* packing b would not pay */
     B_SKINNY,   /* b is transposed, and few rows of `a` use it */
     B_STREAMED  /* b is large, and one row of `a` uses it */
 } b_access_mode;
 
+/* Unlike scratch, which another core may have written last, a thread's stack is in its own cache.
+ */
+enum { PACKED_B_ELEMENTS = (128 << 10) / sizeof(real) };
+
 /* A strip is a band of rows by nc columns of one matrix of the batch. Its blocks have mc rows. A
- * pass adds kc terms to the sums of a strip, and a task is one pass over one block.
+ * pass adds kc terms to the sums of a strip. A task is one pass over one block, or over all the
+ * blocks of the strip if it has to pack b for them.
  *
  * Tasks are numbered by batch, then band, then n block, then pass, then m block. So a thread's
- * share is a few whole strips, and its consecutive tasks use the same kc x nc block of b. */
+ * share is a few whole strips, and its consecutive blocks use the same kc x nc block of b. */
 typedef struct {
     int64_t batches, m, n, k;
     pk_operand a, b;
@@ -29,24 +34,28 @@ typedef struct {
     int64_t passes, kc;
     int64_t k_step; /* a task calls the macro-kernel for this many of its terms at a time */
     int64_t bands, band_rows, n_blocks, nc, m_blocks, mc;
+    int64_t tasks_per_pass;
     /* Between its passes a block has a counter in scratch, and perhaps a tile. To bound that
      * memory, the strips run in waves of this many. */
     int64_t strips, strips_per_wave;
     /* A narrow result cannot hold partial sums, so they are in a tile of scratch: one for each
      * thread if there is one pass, or else one for each block of a wave. */
     int64_t tiles, tile_size, tile_stride;
-    /* A thread's scratch, in elements: a packed_b_tag, then b, then `a`, packed or widened. */
-    int64_t packed_b_size, thread_scratch_size;
+    int64_t packed_a_size; /* elements of scratch for each thread, where `a` is packed or widened */
 } matmul_plan;
 
 /* Returns false if the product is empty. */
 bool PK_SYMBOL(plan_matmul)(matmul_plan *p, const pk_matmul_args *args);
 
-/* The part of the product that one task computes. */
+typedef struct {
+    int64_t strip, pass, m_block;
+} block_place;
+
+/* The part of the product that one pass adds to one block. */
 typedef struct {
     int64_t batch, row, col, first_term;
-    int64_t rows, cols, depth; /* the last band may be short, and leave a task no rows */
-} task_bounds;
+    int64_t rows, cols, depth; /* the last band may be short, and leave a block no rows */
+} block_bounds;
 
 /* At least one. Most products are a single block, and skip the division. */
 static inline int64_t count_blocks(int64_t total, int64_t size) {
@@ -72,14 +81,14 @@ static inline int64_t next_digit(int64_t *task, int64_t count) {
     return digit;
 }
 
-static inline task_bounds bounds_of(const matmul_plan *p, int64_t strip, int64_t pass,
-                                    int64_t m_block) {
-    task_bounds at;
-    at.col = next_digit(&strip, p->n_blocks) * p->nc;
-    const int64_t band_start = next_digit(&strip, p->bands) * p->band_rows;
-    at.batch = strip, at.row = band_start + m_block * p->mc, at.first_term = pass * p->kc;
+static inline block_bounds bounds_of(const matmul_plan *p, block_place place) {
+    block_bounds at;
+    at.col = next_digit(&place.strip, p->n_blocks) * p->nc;
+    const int64_t band_start = next_digit(&place.strip, p->bands) * p->band_rows;
+    at.batch = place.strip, at.row = band_start + place.m_block * p->mc,
+    at.first_term = place.pass * p->kc;
     at.rows = imin(band_start + p->band_rows, p->m) - at.row;
-    if (m_block < p->m_blocks - 1) at.rows = imin(p->mc, at.rows);
+    if (place.m_block < p->m_blocks - 1) at.rows = imin(p->mc, at.rows);
     at.cols = imin(p->nc, p->n - at.col), at.depth = imin(p->kc, p->k - at.first_term);
     return at;
 }
