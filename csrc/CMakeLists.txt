@@ -19,7 +19,8 @@ if(PINARENA_WERROR)
   add_compile_options(-Werror)
 endif()
 if(PINARENA_SANITIZE)
-  add_compile_options(-fsanitize=${PINARENA_SANITIZE} -fno-sanitize-recover=all -g)
+  # A report needs only files and lines, and full debug information is slow to compile.
+  add_compile_options(-fsanitize=${PINARENA_SANITIZE} -fno-sanitize-recover=all -g1)
   add_link_options(-fsanitize=${PINARENA_SANITIZE})
 endif()
 

@@ -47,8 +47,9 @@ def lower_bounds():
 def check(scratch, version, quick):
     print(f"Python {version}", flush=True)
     python = conda_forge_python(scratch / "python", version)
-    compiler = {"CC": program("clang", "LLVM")} if version == PYTHONS[-1] else {}
-    environment = Environment(scratch, "run", python, PINARENA_WERROR="ON", **compiler)
+    # Python's own CC may name its folder, and then ccache would compile all again.
+    compiler = program("clang", "LLVM") if version == PYTHONS[-1] else program("gcc", "GCC")
+    environment = Environment(scratch, "run", python, PINARENA_WERROR="ON", CC=compiler)
     project = f"{copy_project(scratch / 'source')}[test]"
     if version == PYTHONS[0]:
         environment.install(*lower_bounds())
