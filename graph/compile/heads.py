@@ -44,6 +44,9 @@ class Tiling(NamedTuple):
 
 TILINGS = Tiling(16 << 20, 4 << 20, 120, 256, 32), Tiling(2 << 20, 256 << 10, 24, 256, 128)
 """The first costs little time. The second is for a budget that the first cannot meet."""
+_GPU_ROWS = 8
+"""A GPU first tries tiles of so many times the rows. No product splits its sums, so a short tile's
+input gradient would leave most of its multiprocessors idle."""
 
 
 def with_tiled_heads(trace: Trace, engine: Engine) -> Iterator[Trace]:
@@ -51,8 +54,9 @@ def with_tiled_heads(trace: Trace, engine: Engine) -> Iterator[Trace]:
     small = min(it.least_logits for it in TILINGS) // 2  # a loss may read a slice of its logits
     losses = [it for it in trace.instructions if it.kernel == _LOSS and it.ins[0].nbytes > small]
     products = {it: _product_before(it, trace) for it in losses if _keeps_bits(engine, it)}
+    taller = TILINGS[0]._replace(rows=_GPU_ROWS * TILINGS[0].rows)
     last = None
-    for tiling in TILINGS:
+    for tiling in TILINGS if engine.memory.device.host_visible else (taller, *TILINGS):
         heads = {
             loss: (product.outs[0], cuts)
             for loss, product in products.items()
@@ -120,9 +124,8 @@ def _by_rows(it: Launch) -> list[Launch]:
     def mapped(formula: str | None, dtype: np.dtype, *operands: Any) -> Tensor:
         ins = tuple([t for t in operands if isinstance(t, Tensor)])
         numbers = tuple([None if isinstance(t, Tensor) else t for t in operands])
-        return launch(
-            "map", planned(ins[0].shape, dtype, label), ins, single(formula, dtype, numbers)
-        )
+        out = planned(ins[0].shape, dtype, label)
+        return launch("map", out, ins, single(formula, dtype, numbers))
 
     kept = mapped("not_equal", INT64, targets, ignored).view((1, rows, 1))
     launch("reduce", count.broadcast((1, 1)), (kept,), ReduceKind.SUM, 1.0)

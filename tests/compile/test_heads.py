@@ -180,6 +180,16 @@ def test_a_tight_budget_takes_smaller_tiles(monkeypatch):
     assert tight.plan.peak_bytes < roomy.plan.peak_bytes - 10 * CLASSES * 4
 
 
+@pytest.mark.parametrize("rows", [0, 100])
+def test_the_gradient_of_a_long_bias_adds_its_rows_in_order(rows):
+    b, bias = Builder(), Parameter(np.zeros(2048, "float32"))
+    x = np.random.default_rng(0).normal(size=(rows, 2048)).astype("float32")
+    g = b.build((b.input("x") * bias).sum())
+    g.forward(x)
+    g.backward()
+    assert_same_bits(bias.grad, sum(x, np.zeros(2048, "float32")))
+
+
 def test_the_numpy_engine_keeps_its_own_bits(small_tiles):
     assert whole_logits(trained(engine="numpy"))
 

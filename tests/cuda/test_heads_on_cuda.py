@@ -15,7 +15,7 @@ pytest.importorskip("cupy")
 def test_tiles_change_no_bit_and_a_bad_target_changes_nothing(monkeypatch):
     results, bad = [], batch(1)
     bad["y"][-1, -1] = CLASSES
-    for engine, tilings in ("native", heads.TILINGS), ("cuda", (SMALL._replace(rows=20),)):
+    for engine, tilings in ("native", heads.TILINGS), ("cuda", (SMALL._replace(rows=2),)):
         monkeypatch.setattr(heads, "TILINGS", tilings)
         g = model(engine=engine)
         step = g.compile(optim.SGD(g.parameters(), lr=1.0))

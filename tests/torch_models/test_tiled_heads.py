@@ -59,6 +59,7 @@ def trained(make):
     return [*results, *model.parameters()], max(sizes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_the_plan_has_no_room_for_the_logits(name, monkeypatch):
     monkeypatch.setattr(specialised, "_LARGE_BYTES", 100_000)
