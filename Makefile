@@ -12,7 +12,7 @@ C_SOURCES := $(shell find csrc)
 C_FILES := $(shell find arena benchmarks csrc examples tests -type f \
 	\( -name '*.[ch]' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' \))
 
-.PHONY: demo test test-slow test-torch test-c test-threads test-downloads verify lint format bench bench-convolutions clean tools setup
+.PHONY: demo test test-slow test-torch test-c test-threads test-many-threads test-downloads verify lint format bench bench-convolutions clean tools setup
 .NOTPARALLEL: # the targets share one environment, and each build uses every core
 
 demo: setup-demo  ## train a small GPT; TEXT=file trains on your own text, in ENCODING=name
@@ -47,8 +47,12 @@ test-threads: tools
 	$(call c_build,tsan,$(TSAN))
 	$(call c_tests,tsan)
 	@# No sanitizer bears a fork among threads or a cap on memory, so the pool also runs without.
-	$(CC) -O2 -pthread -Icsrc/kernels csrc/tests/kernels_pool.c csrc/kernels/pool.c -lm -o build/pool
+	$(CC) -O2 -pthread -Icsrc/kernels csrc/tests/kernels_pool.c csrc/kernels/pool*.c -lm -o build/pool
 	build/pool
+
+test-many-threads: setup-test ## the quick suite with 16 threads and with 64, however few the cores
+	set -e; for threads in 16 64; do PINARENA_NUM_THREADS=$$threads $(PY) -m pytest -n auto \
+		--maxprocesses 8 -m 'not (slow or download or sanitized)' --ignore tests/torch_models; done
 
 test-downloads: setup-test setup-examples setup-peers
 	$(PY) -m pytest -m download

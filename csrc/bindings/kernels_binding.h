@@ -16,6 +16,9 @@
 
 #include "kernels.h"
 
+/* Launches overlap only if, leaving out the largest, their operands have this many elements. */
+enum { LEAST_OVERLAP = 12000 };
+
 /* A launch read from Python. It borrows the memory of its tensors and the bytes of its program. */
 typedef struct {
     const pk_kernel *kernel;

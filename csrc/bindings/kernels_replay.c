@@ -1,6 +1,9 @@
 /* Runs a replay. A run keeps its state to itself, so several threads may run one replay. */
 #include "kernels_replay.h"
 
+/* A smaller replay is not tuned, so that it never reads the clock. */
+enum { LEAST_TUNED_ELEMENTS = 1 << 15 };
+
 static PyObject *s_label, *s_replayed;
 
 typedef struct {
@@ -14,13 +17,17 @@ typedef struct {
     replay_poll poll;
 } run_state;
 
-/* Runs consecutive launches without the GIL. `*at` ends on the last one that started. */
+/* Runs consecutive launches without the GIL. `*at` ends on the last one that started. A timed
+ * run takes them one at a time. */
 static int run_launches(run_state *run, Py_ssize_t *at) {
     const replay *self = run->replay;
     int status;
     run->poll.thread = PyEval_SaveThread();
     for (;; ++*at) {
-        status = run_native(&run->memory, &self->code[*at]);
+        const instruction *it = &self->code[*at];
+        const replay_stage *stage = run->times || run->memory.threads == 1 ? NULL : stage_at(it);
+        status = (stage ? run_stage : run_native)(&run->memory, it);
+        if (stage) *at += stage->launches - 1;
         if (run->times) run->times[*at + 1] = monotonic_seconds();
         if (status < 0 || *at + 1 == self->length || !is_native(&self->code[*at + 1])) break;
     }
@@ -94,7 +101,8 @@ static int transfer(run_state *run, const instruction *it) {
                                         : PyList_GetItem(run->results, it->index);
     if (!array) return -1;
     void *data = address_of(it->transfer->start, run->memory.bases);
-    return (it->op == OP_LOAD ? load_array : store_array)(it->transfer, data, array);
+    return (it->op == OP_LOAD ? load_array : store_array)(it->transfer, data, array,
+                                                          run->memory.threads);
 }
 
 static int call_out(run_state *run, PyObject *function) {
@@ -165,7 +173,11 @@ static PyObject *run_all(replay *self, PyObject *const *args, Py_ssize_t count, 
     run_state run = {.replay = self, .frame = args[0], .arrays = args[1], .times = times};
     char *room = room_for(self) ? PyMem_Malloc(room_for(self)) : NULL;
     if (room_for(self) && !room) return PyErr_NoMemory();
-    run.memory = memory_in(room, self, &run.failure, &run.poll);
+    const bool tuned = !times && self->threads > 1 && self->elements >= LEAST_TUNED_ELEMENTS;
+    const int threads = tuned ? pk_tuner_threads(&self->tuner) : self->threads;
+    const double start = tuned ? monotonic_seconds() : 0;
+    run.memory = (replay_memory){NULL, NULL, room, &run.failure, &run.poll, threads};
+    lay_out_room(&run.memory, self);
     run.results = new_results(self);
     for (Py_ssize_t at = 0; run.results && at < self->length; at++) {
         const instruction *it = &self->code[at];
@@ -176,6 +188,7 @@ static PyObject *run_all(replay *self, PyObject *const *args, Py_ssize_t count, 
         }
     }
     if (times) times[self->length] = monotonic_seconds();
+    if (tuned && run.results) pk_tuner_record(&self->tuner, monotonic_seconds() - start);
     PyMem_Free(room);
     return run.results;
 }
@@ -224,6 +237,7 @@ static PyMethodDef methods[] = {
     {"run", FAST(replay_run), METH_FASTCALL, NULL},
     {"timed", FAST(replay_timed), METH_FASTCALL, NULL},
     {"recorded", FAST(replay_recorded), METH_FASTCALL, NULL},
+    {"stages", FAST(list_stages), METH_NOARGS, NULL},
     {"signature", FAST(call_signature), METH_FASTCALL | METH_STATIC, NULL},
     {"opcodes", replay_opcodes, METH_NOARGS | METH_STATIC, NULL},
     {NULL, NULL, 0, NULL},

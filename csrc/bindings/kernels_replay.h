@@ -4,6 +4,7 @@
 #define PK_REPLAY_H
 
 #include "kernels_binding.h"
+#include "tuner.h"
 
 // clang-format off
 #define REPLAY_OPCODES(X) \
@@ -24,9 +25,19 @@ typedef struct {
     intptr_t offset;
 } location;
 
+/* Consecutive launches that run side by side, with pk_overlap's `crew` and `threads`. */
+typedef struct {
+    int launches, crew, threads;
+    int64_t elements;
+} replay_stage;
+
 typedef struct {
     bound_call bound;
     location scratch;
+    size_t scratch_bytes;
+    replay_stage stage;     /* the one that it starts, if that has any launches */
+    unsigned fewer_threads; /* the powers of two on which its scratch is enough too, as bits */
+    bool can_fail;
     int64_t elements;    /* of all its operands: a rough measure of its time */
     bool relocates;      /* some operand is in a register */
     location operands[]; /* the outs, then the ins */
@@ -38,7 +49,6 @@ typedef struct {
     location start;
     PyArray_Descr *dtype;
     bool contiguous;
-    int threads;
 } replay_transfer;
 
 typedef struct replay replay;
@@ -76,6 +86,9 @@ struct replay {
     instruction *code;
     Py_ssize_t length, n_registers, n_stores, most_operands;
     size_t loop_room; /* the most bytes that the runs of its loops' bodies need at once */
+    int64_t elements; /* of all its launches and loops */
+    int threads;      /* the most that any of them may use */
+    pk_tuner tuner;   /* it changes only under the GIL */
 };
 
 /* The bytes that a run needs for its addresses and operands, and for those of its loops. */
@@ -90,8 +103,16 @@ static inline bool is_native(const instruction *it) {
     return it->op == OP_LAUNCH || (it->op == OP_LOOP && !it->loop->frames);
 }
 
+static inline const replay_stage *stage_at(const instruction *it) {
+    return it->op == OP_LAUNCH && it->launch->stage.launches ? &it->launch->stage : NULL;
+}
+
 PyObject *replay_new(PyTypeObject *type, PyObject *args, PyObject *kwargs);
 void replay_dealloc(replay *self);
+
+/* kernels_replay_stages.c. The list has (position, launches, threads, crew) for each stage. */
+void find_stages(replay *self);
+PyObject *list_stages(replay *self, PyObject *unused);
 
 static inline void *address_of(location where, char *const *bases) {
     return where.reg == NO_REGISTER ? (void *)where.offset : bases[where.reg] + where.offset;
@@ -112,20 +133,22 @@ typedef struct {
     double due;            /* 0 until it is first read */
 } replay_poll;
 
-/* Where the operands of one run of a replay, or of a loop's body, lie. */
+/* One run of a replay, or of a loop's body: where its operands lie, and what it runs on. */
 typedef struct {
     pk_tensor *operands; /* room for the operands of any one launch */
     char **bases;        /* the address of each register's buffer */
     char *loop_room;
     replay_failure *failure;
     replay_poll *poll;
+    int threads; /* the most for this run */
 } replay_memory;
 
 /* kernels_replay_launch.c: kernels, and loops of them. A run returns -1 with an exception set or,
  * for a bad index, with none. */
 double monotonic_seconds(void);
-replay_memory memory_in(char *room, const replay *self, replay_failure *failure, replay_poll *poll);
+void lay_out_room(replay_memory *memory, const replay *self);
 int run_native(const replay_memory *memory, const instruction *it);
+int run_stage(const replay_memory *memory, const instruction *first);
 int run_pinning_loop(const replay_memory *memory, const replay_loop *loop);
 
 /* kernels_replay_record.c. Between the two, this thread runs all tasks of its jobs itself. The
@@ -135,8 +158,8 @@ PyObject *stop_recording(void);
 
 /* kernels_replay_arrays.c: NumPy arrays in and out. */
 PyObject *new_array_for(const replay_transfer *transfer);
-int load_array(const replay_transfer *transfer, void *data, PyObject *array);
-int store_array(const replay_transfer *transfer, void *data, PyObject *array);
+int load_array(const replay_transfer *transfer, void *data, PyObject *array, int threads);
+int store_array(const replay_transfer *transfer, void *data, PyObject *array, int threads);
 PyObject *call_signature(PyObject *unused, PyObject *const *args, Py_ssize_t count);
 
 #endif

@@ -18,23 +18,6 @@ static bool has_shape(PyArrayObject *array, const replay_transfer *t) {
            PyArray_CompareLists(PyArray_DIMS(array), t->shape, t->rank);
 }
 
-int load_array(const replay_transfer *transfer, void *data, PyObject *given) {
-    PyArrayObject *array = (PyArrayObject *)given;
-    if (!PyArray_Check(given) || !has_shape(array, transfer)) {
-        PyErr_SetString(PyExc_ValueError, "a replay needs arrays of the shapes that it recorded");
-        return -1;
-    }
-    if (transfer->contiguous && PyArray_DESCR(array) == transfer->dtype &&
-        PyArray_IS_C_CONTIGUOUS(array)) {
-        memmove(data, PyArray_DATA(array), PyArray_NBYTES(array));
-        return 0;
-    }
-    PyObject *view = view_of(transfer, data);
-    int status = view ? PyArray_CopyInto((PyArrayObject *)view, array) : -1;
-    Py_XDECREF(view);
-    return status;
-}
-
 typedef struct {
     char *to;
     const char *from;
@@ -47,18 +30,39 @@ static void copy_share(void *context, int64_t task, int Py_UNUSED(worker)) {
     memcpy(job->to + start, job->from + start, Py_MIN(job->share, job->nbytes - start));
 }
 
-/* Each thread takes the part of a large result, such as logits, that it wrote and still holds in
- * its cache, and that part's page faults. */
+/* Each thread takes the part of a large batch that it will read, or the part of a large result that
+ * it wrote and still holds in its cache, with that part's page faults. */
 static void copy_in_parallel(char *to, const char *from, size_t nbytes, int max_threads) {
     const int threads = pk_threads_for(max_threads, nbytes / 8.0);
-    pk_parallel(threads, threads, copy_share,
-                &(copy_job){to, from, nbytes, (nbytes + threads - 1) / threads});
+    const uintptr_t distance = (uintptr_t)to - (uintptr_t)from;
+    if (threads == 1 || distance < nbytes || -distance < nbytes)
+        memmove(to, from, nbytes);
+    else
+        pk_parallel(threads, threads, copy_share,
+                    &(copy_job){to, from, nbytes, (nbytes + threads - 1) / threads});
 }
 
-int store_array(const replay_transfer *transfer, void *data, PyObject *given) {
+int load_array(const replay_transfer *transfer, void *data, PyObject *given, int threads) {
+    PyArrayObject *array = (PyArrayObject *)given;
+    if (!PyArray_Check(given) || !has_shape(array, transfer)) {
+        PyErr_SetString(PyExc_ValueError, "a replay needs arrays of the shapes that it recorded");
+        return -1;
+    }
+    if (transfer->contiguous && PyArray_DESCR(array) == transfer->dtype &&
+        PyArray_IS_C_CONTIGUOUS(array)) {
+        copy_in_parallel(data, PyArray_DATA(array), PyArray_NBYTES(array), threads);
+        return 0;
+    }
+    PyObject *view = view_of(transfer, data);
+    int status = view ? PyArray_CopyInto((PyArrayObject *)view, array) : -1;
+    Py_XDECREF(view);
+    return status;
+}
+
+int store_array(const replay_transfer *transfer, void *data, PyObject *given, int threads) {
     PyArrayObject *array = (PyArrayObject *)given;
     if (transfer->contiguous) {
-        copy_in_parallel(PyArray_DATA(array), data, PyArray_NBYTES(array), transfer->threads);
+        copy_in_parallel(PyArray_DATA(array), data, PyArray_NBYTES(array), threads);
         return 0;
     }
     PyObject *view = view_of(transfer, data);

@@ -1,5 +1,7 @@
 /* Reads a replay's instructions from Python. */
 #include "kernels_replay.h"
+#include "pool.h"
+#include "signatures.h"
 
 typedef struct {
     replay *self;
@@ -54,6 +56,15 @@ static int64_t count_elements(const pk_tensor *tensors, int count) {
     return total;
 }
 
+static unsigned fewer_threads_for(bound_call bound, size_t scratch_size) {
+    unsigned counts = 0;
+    for (int most = bound.call.threads, threads = 1; threads < most; threads *= 2) {
+        bound.call.threads = threads;
+        if (scratch_bytes(&bound) <= scratch_size) counts |= threads;
+    }
+    return counts;
+}
+
 static int bind_launch(const binder *b, PyObject *item, instruction *to) {
     PyObject *op, *parts[4], *scratch, *own_isa = NULL;
     Py_ssize_t scratch_size;
@@ -71,12 +82,15 @@ static int bind_launch(const binder *b, PyObject *item, instruction *to) {
         PyErr_NoMemory();
         return -1;
     }
-    launch->bound = bound;
-    launch->relocates = false;
+    *launch = (replay_launch){.bound = bound, .scratch_bytes = scratch_bytes(&bound)};
+    launch->fewer_threads = fewer_threads_for(bound, launch->scratch_bytes);
+    launch->can_fail = pk_signature_of((int)PyLong_AsLong(parts[0]))->checks != NULL;
     launch->elements = count_elements(bound.call.out, bound.call.n_out) +
                        count_elements(bound.call.in, bound.call.n_in);
+    b->self->threads = Py_MAX(b->self->threads, threads);
+    b->self->elements += launch->elements;
     if (count > b->self->most_operands) b->self->most_operands = count;
-    if (scratch_bytes(&bound) > (size_t)scratch_size) {
+    if (launch->scratch_bytes > (size_t)scratch_size) {
         PyErr_SetString(PyExc_ValueError, "a launch needs more scratch than it was given");
         return -1;
     }
@@ -105,7 +119,6 @@ static int bind_transfer(const binder *b, PyObject *item, instruction *to) {
     }
     transfer->dtype = dtype;
     transfer->contiguous = contiguous;
-    transfer->threads = b->threads;
     int rank = transfer->rank = PyArray_IntpFromSequence(shape, transfer->shape, PK_MAX_RANK);
     if (rank < 0 || rank > PK_MAX_RANK ||
         PyArray_IntpFromSequence(strides, transfer->strides, PK_MAX_RANK) != rank) {
@@ -150,6 +163,8 @@ static int bind_loop(const binder *b, PyObject *item, instruction *to) {
                           frames == Py_None ? NULL : frames,
                           {nbytes == Py_None ? NULL : nbytes, label},
                           NO_REGISTER};
+    b->self->threads = Py_MAX(b->self->threads, body->threads);
+    b->self->elements += count * body->elements;
     if (room_for(body) > b->self->loop_room) b->self->loop_room = room_for(body);
     for (Py_ssize_t i = 0; i < body->n_registers; i++) {
         PyObject *tensor;
@@ -209,6 +224,8 @@ static int bind_all(const binder *b, PyObject *items) {
         to->op = op >= 0 && op < N_OPCODES ? (opcode)op : N_OPCODES;
         if (bind_instruction(b, item, to) < 0) return -1;
     }
+    find_stages(self);
+    pk_tuner_init(&self->tuner, self->threads = Py_MIN(self->threads, PK_MAX_THREADS));
     return 0;
 }
 
@@ -224,6 +241,7 @@ PyObject *replay_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwa
                          &self->n_stores, &b.threads, &isa, &self->explain, &self->lease,
                          &self->hold, &PyDict_Type, &self->saved_sets, &self->saved_set_type)) {
         self->n_registers = PyDict_GET_SIZE(b.registers);
+        self->threads = b.threads;
         if (read_isa(isa, &b.isa) == 0 && bind_all(&b, items) == 0) return (PyObject *)self;
     }
     Py_DECREF(self);

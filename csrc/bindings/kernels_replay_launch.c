@@ -3,6 +3,8 @@
 
 #include <time.h>
 
+#include "pool_replay.h"
+
 /* A small step never reads the clock. Polls are far apart, since each may have to wait some
  * milliseconds for another thread to give up the GIL. */
 #define ELEMENTS_PER_CLOCK (1 << 20)
@@ -28,22 +30,24 @@ static int poll_signals(replay_poll *poll) {
     return status;
 }
 
-replay_memory memory_in(char *room, const replay *self, replay_failure *failure,
-                        replay_poll *poll) {
-    replay_memory memory = {.loop_room = room, .failure = failure, .poll = poll};
-    if (self->n_registers) {
-        memory.operands = (pk_tensor *)room;
-        memory.bases = (char **)(memory.operands + self->most_operands);
-        memory.loop_room = (char *)(memory.bases + self->n_registers);
-    }
-    return memory;
+/* Takes the operands and addresses of `self` from the start of the room for loops. */
+void lay_out_room(replay_memory *memory, const replay *self) {
+    if (!self->n_registers) return;
+    memory->operands = (pk_tensor *)memory->loop_room;
+    memory->bases = (char **)(memory->operands + self->most_operands);
+    memory->loop_room = (char *)(memory->bases + self->n_registers);
+}
+
+/* Counts work that is about to start, and lets signal handlers run if it is time. */
+static int count_work(replay_poll *poll, int64_t elements) {
+    poll->elements += elements + ELEMENTS_PER_LAUNCH;
+    return poll->enabled && poll->elements > ELEMENTS_PER_CLOCK ? poll_signals(poll) : 0;
 }
 
 static int run_launch(const replay_memory *memory, const replay_launch *launch) {
-    replay_poll *poll = memory->poll;
-    poll->elements += launch->elements + ELEMENTS_PER_LAUNCH;
-    if (poll->enabled && poll->elements > ELEMENTS_PER_CLOCK && poll_signals(poll) < 0) return -1;
     pk_call call = launch->bound.call;
+    if (memory->threads < call.threads && launch->fewer_threads & memory->threads)
+        call.threads = memory->threads;
     call.fault = &memory->failure->fault;
     call.scratch = address_of(launch->scratch, memory->bases);
     if (launch->relocates) {
@@ -55,14 +59,40 @@ static int run_launch(const replay_memory *memory, const replay_launch *launch) 
         call.out = operands;
         call.in = operands + call.n_out;
     }
-    return launch->bound.kernel->run(&call) == PK_OK ? 0 : -1;
+    /* With too little scratch to plan for fewer threads, it keeps its tasks and gets fewer. */
+    const bool limited = memory->threads < call.threads;
+    if (limited) pk_limit_threads(memory->threads);
+    const pk_status status = launch->bound.kernel->run(&call);
+    if (limited) pk_limit_threads(0);
+    return status == PK_OK ? 0 : -1;
+}
+
+typedef struct {
+    const replay_memory *memory;
+    const instruction *first;
+    bool failed; /* only the last launch can */
+} stage_run;
+
+static void run_in_stage(void *context, int64_t task, int Py_UNUSED(worker)) {
+    stage_run *run = context;
+    if (run_launch(run->memory, run->first[task].launch) < 0) run->failed = true;
+}
+
+int run_stage(const replay_memory *memory, const instruction *first) {
+    const replay_stage *stage = stage_at(first);
+    stage_run run = {memory, first, false};
+    if (count_work(memory->poll, stage->elements) < 0) return -1;
+    pk_overlap(Py_MIN(stage->crew, memory->threads), Py_MIN(stage->threads, memory->threads),
+               stage->launches, run_in_stage, &run);
+    return run.failed ? -1 : 0;
 }
 
 static int run_iteration(const replay_memory *outer, const replay_loop *loop, Py_ssize_t t,
                          void *frame) {
     const replay *body = loop->body;
     replay_failure *failure = outer->failure;
-    replay_memory memory = memory_in(outer->loop_room, body, failure, outer->poll);
+    replay_memory memory = *outer;
+    lay_out_room(&memory, body);
     for (Py_ssize_t i = 0; i < body->n_registers; i++) {
         char *start = address_of(loop->ports[i].start, outer->bases);
         memory.bases[i] = i == loop->frame_register ? frame : start + t * loop->ports[i].stride;
@@ -76,7 +106,9 @@ static int run_iteration(const replay_memory *outer, const replay_loop *loop, Py
 }
 
 int run_native(const replay_memory *memory, const instruction *it) {
-    if (it->op == OP_LAUNCH) return run_launch(memory, it->launch);
+    if (it->op == OP_LAUNCH)
+        return count_work(memory->poll, it->launch->elements) < 0 ? -1
+                                                                  : run_launch(memory, it->launch);
     int status = 0;
     for (Py_ssize_t t = 0; status == 0 && t < it->loop->count; t++)
         status = run_iteration(memory, it->loop, t, NULL);

@@ -1,7 +1,7 @@
 /* Runs a replay's jobs on one thread and times each task, so that a benchmark can work out how long
  * the replay would take on more cores than the machine has. */
 #include "kernels_replay.h"
-#include "pool_hooks.h"
+#include "pool_replay.h"
 
 typedef struct {
     double started, seconds, threads, task;
@@ -28,8 +28,8 @@ static void append(task_record row) {
 static void run_and_time(int threads, int64_t count, pk_task *run, void *context) {
     double started = monotonic_seconds();
     for (int worker = 0; worker < threads; worker++)
-        for (int64_t task = count * worker / threads; task < count * (worker + 1) / threads;
-             task++) {
+        for (int64_t task = pk_share_start(count, threads, worker);
+             task < pk_share_start(count, threads, worker + 1); task++) {
             run(context, task, worker);
             double ended = monotonic_seconds();
             append((task_record){started, ended - started, threads, (double)task});

@@ -1,315 +1,284 @@
-/* A work-stealing pool. A job's tasks are grouped in chunks, and each thread gets one contiguous
- * range of them. A thread takes chunks from the front of its own range, and then steals from the
- * back of the others. The caller waits for the chunks to finish and not for the threads, so a
- * worker that is asleep, descheduled or missing delays nobody.
+/* A work-stealing pool. A job's tasks are grouped in chunks, and each of its threads has one
+ * contiguous share of them. A thread takes chunks from the front of its own share, and then steals
+ * from the back of others. The job's owner waits for the chunks to finish and not for the threads,
+ * so a worker that is asleep, descheduled or missing delays nobody.
  *
- * Beside a library that uses OpenMP, jobs can run on that library's threads instead. They spin for
+ * Several jobs can be open at once: those of several callers, and those that tasks start. A caller
+ * and the workers that serve it are a crew, in which it is member 0. A job runs on consecutive
+ * members of one crew.
+ *
+ * Beside a library that uses OpenMP, the crew can be that library's threads instead. They spin for
  * milliseconds after each of its ops, and would take the cores from workers of our own. */
-#define _GNU_SOURCE
-#include "pool.h"
-#include "pool_hooks.h"
-
-#include <fenv.h>
-#include <pthread.h>
-#include <sched.h>
-#include <signal.h>
-#include <stdalign.h>
-#include <stdatomic.h>
-#include <stdbool.h>
-#include <time.h>
+#include "pool_job.h"
+#include "pool_replay.h"
 
 enum {
-    FALSE_SHARING_BYTES = 128, /* CPUs fetch cache lines in pairs */
-    SPIN_NS = 20000,           /* a waiting thread spins for this long, */
-    YIELD_NS = 400000,         /* yields its core until this long, and then sleeps */
-    RETRY_NS = 1000000000,     /* between attempts to start a thread that the system refused */
-    STACK_BYTES = 2 << 20,
-    MAX_CHUNKS = (1 << 24) - 1
+    WAKE_FANOUT = 4,    /* how many sleepers one thread wakes */
+    STEAL_PROBES = 4,   /* a worker gives up after this many empty shares in a row */
+    STEAL_STRIDE = 599, /* a prime above any thread count, so that probes reach every share */
+    OPENMP_SHIFT = PK_MAX_THREADS /* no worker is a member of such a crew */
 };
 
-typedef struct {
-    pk_task *run;
-    void *context;
-    int64_t count, chunk_size; /* a chunk is one task, unless there are millions */
-    uint64_t float_mode;
-} job;
-
-/* The chunks [front, back), in one word, so that one compare-and-swap claims a chunk. A worker that
- * is late from an earlier job may find the ranges of a newer job with fewer threads. It compares
- * its number with `threads` first, because the job has no scratch for it. */
-typedef union {
-    struct {
-        uint64_t front : 24, back : 24, threads : 16;
-    };
-    uint64_t bits;
-} chunk_range;
-
-typedef struct {
-    /* These two share a cache line, so that a worker starts after one miss. Only a thread that has
-     * claimed a chunk, and not yet counted it as finished, may read `work`: at any other time the
-     * caller may be writing the next job there. */
-    alignas(FALSE_SHARING_BYTES) _Atomic uint64_t unclaimed;
-    job work;
-    alignas(FALSE_SHARING_BYTES) atomic_bool asleep;
-    pthread_mutex_t lock;
-    pthread_cond_t wakeup;
-} worker_slot;
-
 static struct {
-    worker_slot slots[PK_MAX_THREADS];                       /* the first is the caller's */
-    alignas(FALSE_SHARING_BYTES) _Atomic int64_t unfinished; /* chunks of the current job */
-    alignas(FALSE_SHARING_BYTES)
-        atomic_bool busy; /* the caller that sets it owns the fields below */
-    int workers;
-    int64_t retry_at;
-    worker_slot team_slots[PK_MAX_THREADS]; /* for OpenMP's threads; no worker looks at these */
+    job jobs[MAX_JOBS];
+    alignas(FALSE_SHARING_BYTES) atomic_int jobs_used;
+    const pk_openmp *_Atomic openmp;
+    bool usable;
+    /* The seat of the task that a thread is running. The first use of a thread-local variable
+     * would have each worker call malloc, and abort if that fails. */
+    pthread_key_t seat;
+    atomic_uchar
+        last_job[PK_MAX_THREADS]; /* of each member's tasks, so it is in that one's cache */
+    alignas(FALSE_SHARING_BYTES) atomic_int callers;
 } pool;
 
-static const pk_openmp *_Atomic openmp;
+static _Thread_local struct {
+    pk_job_runner *runner;
+    int most_threads;
+} caller;
 
-/* The floating-point control state: rounding and flush-to-zero. */
-#if defined(__x86_64__)
-const uint32_t pk_flush_bits = 1u << 15 | 1u << 6; /* FTZ for results, DAZ for operands */
-static uint64_t float_mode(void) {
-    return __builtin_ia32_stmxcsr() & ~0x3Fu; /* without the exception flags */
-}
-static void set_float_mode(uint64_t mode) {
-    __builtin_ia32_ldmxcsr((unsigned)mode);
-}
-static void cpu_relax(void) {
-    __builtin_ia32_pause();
-}
-#elif defined(__aarch64__)
-const uint32_t pk_flush_bits = 1u << 24; /* FZ, for both */
-static uint64_t float_mode(void) {
-    uint64_t mode;
-    __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
-    return mode;
-}
-static void set_float_mode(uint64_t mode) {
-    __asm__ volatile("msr fpcr, %0" : : "r"(mode));
-}
-static void cpu_relax(void) {
-    __asm__ volatile("isb");
-}
-#else
-const uint32_t pk_flush_bits = 0;
-static uint64_t float_mode(void) {
-    return (uint64_t)fegetround();
-}
-static void set_float_mode(uint64_t mode) {
-    fesetround((int)mode);
-}
-static void cpu_relax(void) {}
-#endif
-
-uint32_t pk_swap_flush_bits(uint32_t bits) {
-    uint64_t mode = float_mode();
-    set_float_mode((mode & ~(uint64_t)pk_flush_bits) | (bits & pk_flush_bits));
-    return mode & pk_flush_bits;
+static const seat *current_seat(void) {
+    return pool.usable ? pthread_getspecific(pool.seat) : NULL;
 }
 
-static int64_t now_ns(void) {
-    struct timespec t;
-    clock_gettime(CLOCK_MONOTONIC, &t);
-    return (int64_t)t.tv_sec * 1000000000 + t.tv_nsec;
-}
-
-static bool has_tasks(worker_slot *slot) {
-    chunk_range unclaimed = {.bits = atomic_load(&slot->unclaimed)};
-    return unclaimed.front < unclaimed.back;
-}
-
-static bool job_is_done(worker_slot *slot) {
-    (void)slot;
-    return atomic_load(&pool.unfinished) == 0;
-}
-
-/* Spins, yields and then sleeps until `ready`. It may also return when it is woken for work that
- * another thread has since taken. */
-static inline void wait_for(bool (*ready)(worker_slot *), worker_slot *slot) {
-    for (int64_t start = 0, waited = 0; waited < YIELD_NS; waited = now_ns() - start) {
-        for (int i = 0; i < 64; i++) {
-            if (ready(slot)) return;
-            cpu_relax();
-        }
-        if (!start) start = now_ns();
-        if (waited > SPIN_NS) sched_yield();
+/* Runs chunks of one share until none is left, and returns whether there were any. */
+static bool run_share(const seat *at, int share) {
+    const int start = (int)pk_share_start(at->layout.chunks, at->layout.threads, share);
+    const int size = (int)pk_share_start(at->layout.chunks, at->layout.threads, share + 1) - start;
+    _Atomic uint64_t *state = &at->job->shares[share].state;
+    int done = 0;
+    for (share_state found = {.bits = size ? atomic_load(state) : 0};;) {
+        share_state rest = found.number < at->number ? (share_state){{at->number, 0, size}} : found;
+        if (rest.number != at->number || rest.front == rest.back) break;
+        int64_t chunk = start + (share == at->worker ? rest.front++ : --rest.back);
+        if (!atomic_compare_exchange_weak(state, &found.bits, rest.bits)) continue;
+        const job_tasks *tasks = &at->job->tasks;
+        if (!done++ && pk_float_mode() != tasks->float_mode) pk_set_float_mode(tasks->float_mode);
+        int64_t task = chunk * tasks->chunk_size, end = task + tasks->chunk_size;
+        for (; task < end && task < tasks->count; task++)
+            tasks->run(tasks->context, task, at->worker);
+        found = rest;
     }
-    pthread_mutex_lock(&slot->lock);
-    atomic_store(&slot->asleep, true);
-    while (atomic_load(&slot->asleep) && !ready(slot))
-        pthread_cond_wait(&slot->wakeup, &slot->lock);
-    atomic_store(&slot->asleep, false);
-    pthread_mutex_unlock(&slot->lock);
+    if (done && atomic_fetch_sub(&at->job->unfinished, done) == done) pk_wake(&at->job->owner);
+    return done;
 }
 
-static void wake(worker_slot *slot) {
-    if (!atomic_load(&slot->asleep)) return;
-    pthread_mutex_lock(&slot->lock);
-    atomic_store(&slot->asleep, false);
-    pthread_mutex_unlock(&slot->lock);
-    pthread_cond_signal(&slot->wakeup);
-}
-
-/* Runs chunks of one slot's range until none is left. Returns the job's thread count, or 0 if there
- * was nothing to run. */
-static int run_chunks_of(worker_slot *slots, int owner, int worker) {
-    worker_slot *slot = &slots[owner];
-    chunk_range unclaimed = {.bits = atomic_load(&slot->unclaimed)};
-    int64_t done = 0;
-    while (unclaimed.front < unclaimed.back && worker < unclaimed.threads) {
-        chunk_range rest = unclaimed;
-        int64_t chunk = owner == worker ? rest.front++ : --rest.back;
-        if (!atomic_compare_exchange_weak(&slot->unclaimed, &unclaimed.bits, rest.bits)) continue;
-        const job *work = &slot->work;
-        if (!done++ && worker && float_mode() != work->float_mode) set_float_mode(work->float_mode);
-        int64_t task = chunk * work->chunk_size, end = task + work->chunk_size;
-        for (; task < end && task < work->count; task++) work->run(work->context, task, worker);
-        unclaimed = rest;
+/* Sleepers are woken as a tree that has the owner at its root. */
+static void wake_children(const seat *at) {
+    const job_layout layout = at->layout;
+    const int threads = layout.threads, place = (at->worker + threads - layout.owner) % threads;
+    for (int i = place * WAKE_FANOUT + 1; i <= (place + 1) * WAKE_FANOUT && i < threads; i++) {
+        int member = layout.first + (layout.owner + i) % threads;
+        if (member == 0)
+            pk_wake(&pool.jobs[layout.root].owner);
+        else if (layout.shift != OPENMP_SHIFT)
+            pk_wake(pk_sleeper_of(member + layout.shift));
     }
-    if (!done) return 0;
-    if (atomic_fetch_sub(&pool.unfinished, done) == done) wake(&slots[0]);
-    return unclaimed.threads;
 }
 
-static void steal_from_others(worker_slot *slots, int worker, int threads) {
-    for (int i = 1; i < threads; i++) run_chunks_of(slots, (worker + i) % threads, worker);
+/* Only the owner looks at every share, so a job costs each other thread a few cache lines. */
+static void take_part(const seat *at) {
+    const seat *outer = current_seat();
+    const int threads = at->layout.threads;
+    const bool owns = at->worker == at->layout.owner;
+    pthread_setspecific(pool.seat, at);
+    wake_children(at);
+    run_share(at, at->worker);
+    for (int i = 1, empty = 0; i < threads; i++) {
+        if (!atomic_load(&at->job->unfinished) || (!owns && empty == STEAL_PROBES)) break;
+        empty = run_share(at, (at->worker + i * STEAL_STRIDE) % threads) ? 0 : empty + 1;
+    }
+    pthread_setspecific(pool.seat, outer);
 }
 
-static void *worker_main(void *slot) {
-    int worker = (int)((worker_slot *)slot - pool.slots);
-    for (;;) {
-        wait_for(has_tasks, slot);
-        steal_from_others(pool.slots, worker, run_chunks_of(pool.slots, worker, worker));
+/* A thread that looks for jobs. A worker serves any crew, and a member only the crew of `root`. */
+typedef struct {
+    int number; /* of the worker or the member */
+    job *root;
+    uint64_t seen[MAX_JOBS];
+    seat found;
+} watcher;
+
+static pk_news find_job(void *context) {
+    watcher *self = context;
+    if (self->root && !atomic_load(&self->root->unfinished)) return PK_READY;
+    pk_news news = PK_QUIET;
+    for (int i = 0, used = atomic_load(&pool.jobs_used); i < used; i++) {
+        job *it = &pool.jobs[i];
+        const uint64_t number = atomic_load(&it->number);
+        if (number == self->seen[i] || it == self->root) continue;
+        const job_layout layout = {.bits = atomic_load(&it->layouts[number & 1])};
+        if (number != atomic_load(&it->number)) return PK_READY; /* to look again */
+        self->seen[i] = number;
+        news = PK_PASSED_OVER;
+        const int member = self->root ? self->number : self->number - (int)layout.shift;
+        const int worker = member - (int)layout.first;
+        if (self->root ? self->root != &pool.jobs[layout.root] : member < 1) continue;
+        if (worker < 0 || worker >= (int)layout.threads || worker == (int)layout.owner) continue;
+        self->found = (seat){it, number, layout, worker};
+        return PK_READY;
+    }
+    return news;
+}
+
+/* Works on the jobs that it finds: a member until its root is done, and a worker for good. */
+static void serve(int number, job *root, pk_sleeper *sleeper) {
+    watcher self = {.number = number, .root = root};
+    while (!root || atomic_load(&root->unfinished)) {
+        self.found.job = NULL;
+        pk_wait(find_job, &self, sleeper);
+        if (self.found.job) take_part(&self.found);
+    }
+}
+
+static void worker_main(int worker) {
+    serve(worker, NULL, pk_sleeper_of(worker));
+}
+
+static pk_news is_done(void *it) {
+    return atomic_load(&((job *)it)->unfinished) ? PK_QUIET : PK_READY;
+}
+
+typedef struct {
+    seat owner;
+    int (*thread_number)(void);
+    bool overlaps;
+} openmp_job;
+
+static void openmp_main(void *context) {
+    openmp_job *it = context;
+    seat at = it->owner;
+    at.worker = it->thread_number();
+    const uint64_t own_mode = pk_float_mode();
+    if (at.worker < (int)at.layout.threads) take_part(&at);
+    if (it->overlaps && at.worker < (int)at.layout.crew) serve(at.worker, at.job, NULL);
+    if (pk_float_mode() != own_mode) pk_set_float_mode(own_mode);
+}
+
+/* NULL if all are in use, and then the owner runs its tasks alone. */
+static job *take_job(int preferred) {
+    for (int i = -1; i < MAX_JOBS; i++) {
+        const int index = i < 0 ? preferred : i;
+        job *it = &pool.jobs[index];
+        if (atomic_load(&it->taken) || atomic_exchange(&it->taken, true)) continue;
+        for (int used = atomic_load(&pool.jobs_used); used <= index;)
+            atomic_compare_exchange_weak(&pool.jobs_used, &used, index + 1);
+        return it;
     }
     return NULL;
 }
 
-static void init_slot(worker_slot *slot) {
-    atomic_store(&slot->unclaimed, 0);
-    atomic_store(&slot->asleep, false);
-    pthread_mutex_init(&slot->lock, NULL);
-    pthread_cond_init(&slot->wakeup, NULL);
+static int smaller(int a, int b) {
+    return a < b ? a : b;
 }
 
-static bool start_worker(worker_slot *slot) {
-    pthread_attr_t attributes;
-    if (pthread_attr_init(&attributes)) return false;
-    pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
-    pthread_attr_setstacksize(&attributes, STACK_BYTES);
-    init_slot(slot);
-    /* The worker inherits this mask, so signals go to the application's own threads. */
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    pthread_t thread;
-    bool started = pthread_create(&thread, &attributes, worker_main, slot) == 0;
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    pthread_attr_destroy(&attributes);
-    return started;
+/* A task's job runs on the block of members in which its own thread lies, so that small jobs which
+ * start together get different threads. */
+static job_layout within(const seat *outer, int threads) {
+    job_layout layout = outer->layout;
+    const int member = layout.first + outer->worker;
+    layout.threads = threads = smaller(threads, layout.crew);
+    layout.first = smaller(member - member % threads, layout.crew - threads);
+    layout.owner = member - layout.first;
+    return layout;
 }
 
-/* Starts workers until there are `threads` threads. Returns how many of those there are, which is
- * fewer if the system refuses one. */
-static int grow(int threads) {
-    while (pool.workers + 1 < threads && now_ns() >= pool.retry_at) {
-        if (start_worker(&pool.slots[pool.workers + 1]))
-            pool.workers++;
-        else
-            pool.retry_at = now_ns() + RETRY_NS;
+/* A caller that finds others at work gets other workers than they have, as far as there are any. */
+static job_layout for_caller(const job *root, int crew, int threads, bool on_openmp) {
+    const int others = atomic_fetch_add(&pool.callers, 1), spare = pk_worker_count() + 1 - crew;
+    const int shift = on_openmp   ? OPENMP_SHIFT
+                      : spare > 0 ? smaller(others * (crew - 1), spare)
+                                  : 0;
+    return (job_layout){
+        {.root = root - pool.jobs, .shift = shift, .crew = crew, .threads = threads}};
+}
+
+static seat publish(job *it, job_layout layout, job_tasks tasks) {
+    const int64_t most = (int64_t)MAX_CHUNKS_PER_SHARE * layout.threads;
+    tasks.chunk_size = tasks.count <= most ? 1 : (tasks.count - 1) / most + 1;
+    layout.chunks = tasks.count <= most ? tasks.count : (tasks.count - 1) / tasks.chunk_size + 1;
+    if (layout.shift != OPENMP_SHIFT)
+        pk_start_workers(layout.shift + layout.first + layout.threads - 1, worker_main);
+    const uint64_t number = atomic_load(&it->number) + 1;
+    it->tasks = tasks;
+    atomic_store_explicit(&it->unfinished, layout.chunks, memory_order_relaxed);
+    atomic_store_explicit(&it->layouts[number & 1], layout.bits, memory_order_release);
+    atomic_store(&it->number, number);
+    return (seat){it, number, layout, layout.owner};
+}
+
+static void run_job(int crew, int threads, int64_t count, pk_task *run, void *context,
+                    bool overlaps) {
+    const seat *outer = current_seat();
+    if (!outer && caller.runner) {
+        caller.runner(threads, count, run, context);
+        return;
     }
-    return pool.workers + 1 < threads ? pool.workers + 1 : threads;
+    if (!outer && caller.most_threads && caller.most_threads < crew)
+        threads = smaller(threads, crew = caller.most_threads);
+    atomic_uchar *last = outer ? &pool.last_job[outer->layout.first + outer->worker] : NULL;
+    job *it = pool.usable && crew > 1 ? take_job(last ? *last : 0) : NULL;
+    if (!it) {
+        for (int64_t task = 0; task < count; task++) run(context, task, 0);
+        return;
+    }
+    if (last && *last != it - pool.jobs) *last = (unsigned char)(it - pool.jobs);
+    const pk_openmp *openmp = outer ? NULL : atomic_load(&pool.openmp);
+    const bool on_openmp = openmp && openmp->max_threads() >= crew;
+    const job_layout layout =
+        outer ? within(outer, threads) : for_caller(it, crew, threads, on_openmp);
+    const seat at = publish(it, layout, (job_tasks){run, context, count, 1, pk_float_mode()});
+    if (on_openmp) /* the whole team, because libgomp ends the threads that a smaller one leaves out
+                    */
+        openmp->parallel(openmp_main, &(openmp_job){at, openmp->thread_number, overlaps}, 0, 0);
+    else
+        take_part(&at);
+    if (overlaps && !outer) serve(0, it, &it->owner);
+    while (is_done(it) != PK_READY) pk_wait(is_done, it, &it->owner);
+    if (!outer) atomic_fetch_sub(&pool.callers, 1);
+    atomic_store_explicit(&it->taken, false, memory_order_release);
+}
+
+void pk_parallel(int threads, int64_t count, pk_task *run, void *context) {
+    threads = smaller(threads > count ? (int)count : threads, PK_MAX_THREADS);
+    if (threads < 2)
+        for (int64_t task = 0; task < count; task++) run(context, task, 0);
+    else
+        run_job(threads, threads, count, run, context, false);
+}
+
+void pk_overlap(int crew, int threads, int64_t count, pk_task *run, void *context) {
+    run_job(crew, threads, count, run, context, true);
+}
+
+void pk_limit_threads(int most) {
+    if (!current_seat()) caller.most_threads = most;
+}
+
+void pk_divert_jobs(pk_job_runner *runner) {
+    caller.runner = runner;
+}
+
+void pk_use_openmp(const pk_openmp *library) {
+    atomic_store(&pool.openmp, library);
 }
 
 /* A forked child has no workers, and no part in a job that another thread was running. OpenMP would
  * hang there. */
 static void reset(void) {
-    atomic_store(&openmp, NULL);
-    for (int t = 0; t < PK_MAX_THREADS; t++) atomic_store(&pool.team_slots[t].unclaimed, 0);
-    for (int t = 0; t <= pool.workers; t++) init_slot(&pool.slots[t]);
-    pool.workers = 0;
-    atomic_store(&pool.busy, false);
+    pool.openmp = NULL;
+    pool.callers = 0;
+    pk_forget_workers();
+    for (job *it = pool.jobs; it < pool.jobs + MAX_JOBS; it++) {
+        it->layouts[0] = it->layouts[1] = 0;
+        it->unfinished = 0;
+        it->taken = false;
+        pk_init_sleeper(&it->owner);
+    }
 }
 
 __attribute__((constructor)) static void set_up(void) {
     reset();
     /* Without the handler a child could hang, so then the pool is never used. */
-    if (pthread_atfork(NULL, NULL, reset)) atomic_store(&pool.busy, true);
-}
-
-static void share_out(worker_slot *slots, int threads, job work) {
-    int64_t chunks = work.count;
-    if (chunks > MAX_CHUNKS) {
-        work.chunk_size = work.count / MAX_CHUNKS + 1;
-        chunks = (work.count - 1) / work.chunk_size + 1;
-    }
-    atomic_store_explicit(&pool.unfinished, chunks, memory_order_relaxed);
-    for (int t = threads - 1; t >= 0; t--) {
-        chunk_range share = {{chunks * t / threads, chunks * (t + 1) / threads, threads}};
-        slots[t].work = work;
-        atomic_store_explicit(&slots[t].unclaimed, share.bits, memory_order_release);
-    }
-}
-
-static void run_on_workers(int threads, job work) {
-    share_out(pool.slots, threads, work);
-    /* A full barrier, between the stores above and the loads of `asleep` in wake. Should a worker
-     * miss its wakeup anyway, the other threads steal its range. */
-    atomic_fetch_add(&pool.slots[0].unclaimed, 0);
-    for (int t = 1; t < threads; t++) wake(&pool.slots[t]);
-    run_chunks_of(pool.slots, 0, 0);
-    steal_from_others(pool.slots, 0, threads);
-    while (!job_is_done(NULL)) wait_for(job_is_done, &pool.slots[0]);
-}
-
-typedef struct {
-    int (*thread_number)(void);
-    int threads;
-} team;
-
-static void team_member_main(void *context) {
-    const team *members = context;
-    int worker = members->thread_number();
-    if (worker >= members->threads) return;
-    uint64_t own_mode = float_mode();
-    run_chunks_of(pool.team_slots, worker, worker);
-    steal_from_others(pool.team_slots, worker, members->threads);
-    if (float_mode() != own_mode) set_float_mode(own_mode);
-}
-
-/* It asks for the whole team, because libgomp ends the threads that a smaller one leaves out. */
-static void run_on_team(const pk_openmp *library, int threads, job work) {
-    share_out(pool.team_slots, threads, work);
-    library->parallel(team_member_main, &(team){library->thread_number, threads}, 0, 0);
-}
-
-void pk_use_openmp(const pk_openmp *library) {
-    atomic_store(&openmp, library);
-}
-
-static _Thread_local pk_job_runner *diverted;
-
-void pk_divert_jobs(pk_job_runner *runner) {
-    diverted = runner;
-}
-
-void pk_parallel(int threads, int64_t count, pk_task *run, void *context) {
-    if (threads > count) threads = (int)count;
-    if (threads > PK_MAX_THREADS) threads = PK_MAX_THREADS;
-    if (threads > 1 && diverted) {
-        diverted(threads, count, run, context);
-        return;
-    }
-    if (threads < 2 || atomic_exchange_explicit(&pool.busy, true, memory_order_acquire)) {
-        for (int64_t task = 0; task < count; task++) run(context, task, 0);
-        return;
-    }
-    job work = {run, context, count, 1, float_mode()};
-    const pk_openmp *library = atomic_load(&openmp);
-    if (library && library->max_threads() >= threads)
-        run_on_team(library, threads, work);
-    else
-        run_on_workers(grow(threads), work);
-    atomic_store_explicit(&pool.busy, false, memory_order_release);
+    pool.usable = !pthread_key_create(&pool.seat, NULL) && !pthread_atfork(NULL, NULL, reset);
 }

@@ -12,7 +12,7 @@ typedef void pk_task(void *context, int64_t task, int worker);
 
 /* Runs tasks 0 to count - 1 on up to `threads` threads, the caller among them, and returns when all
  * are done. Thread t starts on the t-th contiguous share, so that the rows that it wrote in one
- * kernel are in its cache for the next. A busy pool runs the tasks inline. */
+ * kernel are in its cache for the next. Any thread may call it, and so may a task. */
 void pk_parallel(int threads, int64_t count, pk_task *run, void *context);
 
 /* GOMP_parallel, omp_get_thread_num and omp_get_max_threads of an OpenMP that is already loaded. */
@@ -32,12 +32,19 @@ extern const uint32_t pk_flush_bits;
 /* Sets those bits for this thread, and so for its tasks, and returns what they were. */
 uint32_t pk_swap_flush_bits(uint32_t bits);
 
-/* How many threads, up to `max_threads`, are worth waking for about this many cycles of work on one
- * core. Each needs 6000: starting a job costs under 1000, and the rest pays for moving its data
- * between cores. */
+/* The cycles of work that make so many threads worth waking. Each of two needs 6000: starting a job
+ * costs under 1000, and the rest pays for moving its data between cores. Among more, each needs
+ * more, since they join at one counter and lie further apart. */
+static inline double pk_cycles_worth(int threads) {
+    return threads * (5500.0 + 250.0 * threads);
+}
+
+/* How many threads, up to `max_threads`, to use for about this many cycles of work on one core. */
 static inline int pk_threads_for(int max_threads, double cycles) {
-    double worth = cycles / 6000;
-    return worth < 2 ? 1 : worth < max_threads ? (int)worth : max_threads;
+    if (cycles >= pk_cycles_worth(max_threads)) return max_threads;
+    int threads = 1;
+    while (cycles >= pk_cycles_worth(threads + 1)) threads++;
+    return threads;
 }
 
 #endif

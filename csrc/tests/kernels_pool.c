@@ -6,22 +6,13 @@
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdbool.h>
-#include <stdio.h>
-#include <stdlib.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
 
-#include "pool.h"
-
-#define CHECK(condition)                                                                           \
-    do {                                                                                           \
-        if (!(condition)) {                                                                        \
-            fprintf(stderr, "%s:%d: failed: %s\n", __FILE__, __LINE__, #condition);                \
-            _exit(1);                                                                              \
-        }                                                                                          \
-    } while (0)
+#include "check.h"
+#include "pool_replay.h"
 
 /* Sanitizers can neither follow threads into a forked child nor live in a capped address space. */
 #ifndef __has_feature
@@ -34,7 +25,7 @@ enum { SANITIZED = true };
 enum { SANITIZED = false };
 #endif
 
-enum { MAX_TASKS = 40, MAX_THREADS = 5 };
+enum { MAX_TASKS = 200, MAX_THREADS = 64 };
 
 typedef struct {
     int threads, runs[MAX_TASKS];
@@ -59,7 +50,9 @@ static void run_counted(int threads, int count) {
 }
 
 static void *each_task_runs_once(void *unused) {
-    for (int round = 0; round < 300; round++) run_counted(1 + round % MAX_THREADS, round % 37);
+    for (int round = 0; round < 300; round++) run_counted(1 + round % 5, round % 37);
+    for (int round = 0; round < 30; round++)
+        run_counted(round % 3 ? 16 : 64, round * 37 % MAX_TASKS);
     return unused;
 }
 
@@ -86,29 +79,133 @@ static void more_tasks_than_a_range_can_number(void) {
 }
 
 typedef struct {
+    int threads, rounding;
     atomic_int arrived;
-    int rounding;
 } barrier;
 
-/* Ends only if three threads are in it at once. */
-static void wait_at_barrier(void *context, int64_t task, int worker) {
+/* Ends only if all its threads are in it at once. */
+static void meet(void *context, int64_t task, int worker) {
     barrier *b = context;
-    CHECK(task == worker);
+    (void)task, (void)worker;
     b->arrived++;
-    while (b->arrived < 3) sched_yield();
+    while (b->arrived < b->threads) usleep(100);
     volatile float one = 1, tiny = 1e-20f;
     CHECK((one + tiny > one) == (b->rounding == FE_UPWARD));
+}
+
+static void meet_as_worker(void *context, int64_t task, int worker) {
+    CHECK(task == worker);
+    meet(context, task, worker);
     sigset_t blocked;
     pthread_sigmask(SIG_BLOCK, NULL, &blocked);
     CHECK(sigismember(&blocked, SIGINT) == (worker != 0));
     if (worker) usleep(2000); /* long enough for the caller to fall asleep */
 }
 
-static void workers_join_in(int rounding) {
-    barrier b = {.rounding = rounding};
+static void workers_join_in(int threads, int rounding) {
     fesetround(rounding);
-    pk_parallel(3, 3, wait_at_barrier, &b);
+    pk_parallel(threads, threads, meet_as_worker, &(barrier){threads, rounding, 0});
     fesetround(FE_TONEAREST);
+}
+
+static void meet_in_a_job(void *context, int64_t task, int worker) {
+    barrier *b = context;
+    (void)worker;
+    if (task == 0) return;
+    usleep(2000); /* the threads with no launch fall asleep */
+    pk_parallel(b->threads, b->threads, meet, b);
+}
+
+/* The caller, whose launch ends at once, must work on the job of the other launch. */
+static void a_launch_gets_the_whole_crew(int crew) {
+    fesetround(FE_UPWARD);
+    pk_overlap(crew, 2, 2, meet_in_a_job, &(barrier){crew, FE_UPWARD, 0});
+    fesetround(FE_TONEAREST);
+}
+
+static void *meet_with_two_workers(void *b) {
+    pk_parallel(3, 3, meet, b);
+    return NULL;
+}
+
+static void a_second_caller_gets_idle_workers(void) {
+    barrier b = {6, FE_TONEAREST, 0};
+    pthread_t other;
+    CHECK(!pthread_create(&other, NULL, meet_with_two_workers, &b));
+    meet_with_two_workers(&b);
+    pthread_join(other, NULL);
+}
+
+static void *occupy_every_worker(void *b) {
+    pk_parallel(MAX_THREADS, MAX_THREADS, meet, b);
+    return NULL;
+}
+
+static void absent_workers_delay_nobody(void) {
+    barrier b = {MAX_THREADS + 1, FE_TONEAREST, 0};
+    pthread_t other;
+    CHECK(!pthread_create(&other, NULL, occupy_every_worker, &b));
+    while (b.arrived < MAX_THREADS) usleep(100);
+    run_counted(MAX_THREADS, MAX_TASKS);
+    pk_overlap(16, 16, 5, nest, NULL);
+    b.arrived++;
+    pthread_join(other, NULL);
+}
+
+static void a_limit_holds(int most) {
+    tally t = {.threads = most};
+    pk_limit_threads(most);
+    pk_parallel(16, MAX_TASKS, count_task, &t);
+    pk_limit_threads(0);
+    for (int task = 0; task < MAX_TASKS; task++) CHECK(t.runs[task] == 1);
+}
+
+/* An OpenMP that starts its team anew for each region. */
+enum { TEAM = 6 };
+static _Thread_local int team_number;
+static struct {
+    void (*run)(void *);
+    void *context;
+    int count;
+} region;
+
+static void *team_member(void *number) {
+    team_number = (int)(intptr_t)number;
+    region.run(region.context);
+    CHECK(!team_number || fegetround() == FE_TONEAREST);
+    return NULL;
+}
+
+static void run_team(void (*run)(void *), void *context, unsigned threads, unsigned flags) {
+    pthread_t members[TEAM];
+    const int rounding = fegetround();
+    (void)threads, (void)flags;
+    region.run = run, region.context = context, region.count++;
+    fesetround(FE_TONEAREST);
+    for (intptr_t i = 1; i < TEAM; i++)
+        CHECK(!pthread_create(&members[i], NULL, team_member, (void *)i));
+    fesetround(rounding);
+    team_member(NULL);
+    for (int i = 1; i < TEAM; i++) pthread_join(members[i], NULL);
+}
+
+static int number_in_team(void) {
+    return team_number;
+}
+
+static int team_size(void) {
+    return TEAM;
+}
+
+static void a_team_stands_in_for_the_workers(void) {
+    static const pk_openmp library = {run_team, number_in_team, team_size};
+    pk_use_openmp(&library);
+    run_counted(4, 30);
+    a_launch_gets_the_whole_crew(TEAM - 1);
+    CHECK(region.count == 2);
+    workers_join_in(TEAM + 1, FE_TONEAREST);
+    CHECK(region.count == 2);
+    pk_use_openmp(NULL);
 }
 
 static void idle_workers_sleep(void) {
@@ -132,7 +229,7 @@ static void in_child(void (*test)(void)) {
 
 static void child_has_a_pool(void) {
     run_counted(4, 30);
-    workers_join_in(FE_TONEAREST);
+    workers_join_in(3, FE_TONEAREST);
 }
 
 static atomic_bool stop;
@@ -165,9 +262,17 @@ int main(void) {
     several_callers_share_the_pool();
     pk_parallel(3, 6, nest, NULL);
     more_tasks_than_a_range_can_number();
-    workers_join_in(FE_UPWARD);
+    workers_join_in(16, FE_UPWARD);
     idle_workers_sleep();
-    workers_join_in(FE_TONEAREST);
+    workers_join_in(MAX_THREADS, FE_TONEAREST);
+    a_launch_gets_the_whole_crew(2);
+    a_launch_gets_the_whole_crew(16);
+    a_launch_gets_the_whole_crew(MAX_THREADS);
+    a_second_caller_gets_idle_workers();
+    absent_workers_delay_nobody();
+    a_limit_holds(1);
+    a_limit_holds(4);
+    a_team_stands_in_for_the_workers();
 #ifndef IN_QEMU /* which aborts when the child of a threaded process starts a thread */
     if (!SANITIZED) fork_in_the_middle_of_jobs();
 #endif

@@ -28,6 +28,7 @@ from graph.compile.simplify import (
     reuse_in_place,
     share_common_subexpressions,
 )
+from graph.compile.stages import spread_out
 from graph.engines.base import Engine
 from graph.engines.errors import GraphError
 from graph.engines.launch import Launch, Machine, Phase
@@ -95,6 +96,11 @@ class Plan:
     def recomputed(self) -> int:
         """How many launches repeat an earlier one, to save memory."""
         return sum(it.repeat for it in self.trace.instructions)
+
+    def spread_out(self) -> Plan:
+        """Lets independent launches overlap, as far as the peak leaves room."""
+        self._offsets, self._peak_bytes = spread_out(self.trace, self._spans, self.offsets), None
+        return self
 
     def fits(self, budget: int) -> bool:
         return self.lower_bound <= budget and self.peak_bytes <= budget  # placing takes longer
@@ -180,7 +186,8 @@ def make_plan(trace: Trace, engine: Engine, budget: int | None, machine: Machine
     source, errors = mark_repeated_checks(remove_dead(share_common_subexpressions(trace))), []
     for tiled in with_tiled_heads(source, engine):
         try:
-            return _fitted(tiled, engine, budget, machine)
+            plan = _fitted(tiled, engine, budget, machine)
+            return plan if machine == on_one_thread(machine) else plan.spread_out()
         except BudgetError as error:
             errors.append(error)
     raise min(errors, key=lambda it: it.least_bytes)

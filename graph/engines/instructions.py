@@ -21,8 +21,9 @@ address to the next). If `frames` is not None, one port has no tensor, and `fram
 of (pin, block). With `nbytes`, each iteration leases and pins that port's block and appends it.
 Without, each takes the last block and then drops it.
 
-Consecutive launches run without the GIL, and so do loops with no frames. Without POLL, only
-LEASE, CALL, COMMIT and a loop that leases can meet a Ctrl-C.
+Consecutive launches run without the GIL, and so do loops with no frames. Those of them that are
+independent and use no register may overlap. Without POLL, only LEASE, CALL, COMMIT and a loop that
+leases can meet a Ctrl-C.
 """
 
 from __future__ import annotations

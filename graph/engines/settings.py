@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from graph.engines import _kernels
@@ -82,11 +83,18 @@ def cgroup_cpus(
     return min(quotas)
 
 
+def physical_cores(cpus: Iterable[int], root: Path = Path("/sys/devices/system/cpu")) -> int:
+    """How many cores these CPUs lie on. Hardware threads of one core share its arithmetic units,
+    so a second one adds little to a kernel. A CPU of unknown topology counts as a core."""
+    return len({_read(root / f"cpu{n}/topology/thread_siblings_list") or n for n in cpus})
+
+
 def _default_threads() -> int:
     if given := os.environ.get("PINARENA_NUM_THREADS"):
         return check_thread_count(given, "PINARENA_NUM_THREADS")
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, int(min(cpus or 1, cgroup_cpus(), _kernels.MAX_THREADS)))
+    known = hasattr(os, "sched_getaffinity")
+    cores = physical_cores(os.sched_getaffinity(0) if known else range(os.cpu_count() or 1))
+    return max(1, int(min(cores, cgroup_cpus(), _kernels.MAX_THREADS)))
 
 
 threads = _default_threads()

@@ -5,7 +5,8 @@ import sys
 import pytest
 
 import graph
-from graph.engines.settings import cgroup_cpus
+from graph.engines import settings
+from graph.engines.settings import cgroup_cpus, physical_cores
 
 
 def provenance_with(prelude="", **environment):
@@ -24,6 +25,30 @@ def test_the_environment_chooses_isa_and_threads():
 def test_the_default_follows_affinity():
     one_cpu = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])"
     assert provenance_with(one_cpu, PINARENA_NUM_THREADS="").endswith(" 1")
+
+
+@pytest.mark.parametrize(
+    ("siblings", "allowed", "quota", "threads"),
+    [
+        (["0,2", "1,3", "0,2", "1,3"], {0, 1, 2, 3}, 9, 2),
+        (["0,2", "1,3", "0,2", "1,3"], {0, 2}, 9, 1),
+        (["0,2", "1,3", "0,2", "1,3"], {2, 3}, 9, 2),
+        (["0-1", "0-1", "2", "3"], {0, 1, 2, 3}, 9, 3),  # two kinds of core
+        (["0-1", "0-1", "2", "3"], {0, 1, 2, 3}, 2.5, 2),
+        ([], {0, 1, 2}, 9, 3),
+    ],
+)
+def test_the_default_counts_physical_cores(
+    tmp_path, monkeypatch, siblings, allowed, quota, threads
+):
+    for cpu, text in enumerate(siblings):
+        (folder := tmp_path / f"cpu{cpu}/topology").mkdir(parents=True)
+        (folder / "thread_siblings_list").write_text(text + "\n")
+    monkeypatch.delenv("PINARENA_NUM_THREADS", raising=False)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: allowed)
+    monkeypatch.setattr(settings, "physical_cores", lambda cpus: physical_cores(cpus, tmp_path))
+    monkeypatch.setattr(settings, "cgroup_cpus", lambda: quota)
+    assert settings._default_threads() == threads
 
 
 def v1_quota(folder, quota):

@@ -61,11 +61,13 @@ void launch(const char *name, int n_out, const pk_tensor *outs, int n_in, const 
     call.out = outs;
     run_on(1, call);
     call.out = copies;
-    run_on(3, call);
+    static const int thread_counts[] = {3, 16, 3, 64, 3};
+    static int launches;
+    run_on(thread_counts[launches++ % 5], call);
     FOR (i, n_out) {
         if (!outs[i].data) continue;
         require(memcmp(outs[i].data, copies[i].data, nbytes_of(&outs[i])) == 0,
-                "three threads give other bits than one");
+                "several threads give other bits than one");
         free(copies[i].data);
     }
 }
