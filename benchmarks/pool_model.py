@@ -82,6 +82,8 @@ class _Crew:
                 task = share.pop() if i else share.popleft()
                 yield from self.run(task, member) if isinstance(task, Timing) else [task]
                 job.unfinished -= 1
+                if not job.unfinished:
+                    yield 0.0  # so that whoever waits for it looks again
             if empty == STEAL_PROBES and member != job.owner:
                 return
 
