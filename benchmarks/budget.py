@@ -30,7 +30,9 @@ from graph import BudgetError
 CHART = Path(__file__).resolve().parents[1] / "docs/images/budget.svg"
 WORKLOAD = "gpt-mid"
 MODEL = cast(Gpt, WORKLOADS[WORKLOAD].model)
-TARGET_MIB, TARGET_TIME, TARGET_PLANNING = 32, 1.4, 2
+TARGET_TIMES = {32: 1.4, 14: None}
+"""The budgets in MiB that must fit, each with the most time that it may cost."""
+TARGET_PLANNING = 2
 
 
 @dataclass(frozen=True)
@@ -102,15 +104,16 @@ def report(ours: Results, theirs: Results) -> None:
     header = ["", "peak, MiB", "step", "over its own plain step", "first step"]
     print_table(f"Memory against time on {WORKLOAD}", header, rows)
 
-    fitted = ours[f"{mib(TARGET_MIB << 20)} MiB"]
-    memory = fitted.memory["peak"] / theirs["no checkpoint"].memory["peak"]
-    slower = speed_up(ours["no budget"], fitted)
-    targets = [
-        ["peak, over PyTorch's with no checkpoint", *verdict(memory, None, "x")],
-        ["time, over ours with no budget", *verdict(slower, TARGET_TIME, "x", False)],
-        ["planning and the first step", *verdict(fitted.first_step, TARGET_PLANNING, " s", False)],
-    ]
-    print_table(f"With a budget of {TARGET_MIB} MiB", ["", "measured", "target"], targets)
+    for budget, most in TARGET_TIMES.items():
+        fitted = ours[f"{mib(budget << 20)} MiB"]
+        memory = fitted.memory["peak"] / theirs["no checkpoint"].memory["peak"]
+        slower, first = speed_up(ours["no budget"], fitted), fitted.first_step
+        targets = [
+            ["peak, over PyTorch's with no checkpoint", *verdict(memory, None, "x")],
+            ["time, over ours with no budget", *verdict(slower, most, "x", False)],
+            ["planning and the first step", *verdict(first, TARGET_PLANNING, " s", False)],
+        ]
+        print_table(f"With a budget of {budget} MiB", ["", "measured", "target"], targets)
 
 
 def draw(ours: Results, theirs: Results, machine: str, path: Path) -> None:
@@ -145,7 +148,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("--budgets", type=int, nargs="*", default=[40, 26], help=f"MiB, beside {TARGET_MIB}")
+    add("--budgets", type=int, nargs="*", default=[40, 24, 18], help="MiB, beside the targets")
     add("--blocks", type=int, nargs="*", default=[1, 2, 3, 4], help="that PyTorch checkpoints")
     add("--rounds", type=int, default=9)
     add("--chart", type=Path, default=CHART)
@@ -158,7 +161,8 @@ def main() -> None:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # quiets PyTorch's profiler
     print(machine := describe_machine(["torch"]), flush=True)
     least = smallest_budget()
-    budgets = {least, TARGET_MIB << 20, *(n << 20 for n in args.budgets if n << 20 > least)}
+    budgets = {least, *(n << 20 for n in args.budgets if n << 20 > least)}
+    budgets |= {n << 20 for n in TARGET_TIMES}
     ours, theirs = measure(sorted(budgets, reverse=True), sorted(args.blocks), args.rounds)
     report(ours, theirs)
     draw(ours, theirs, machine, args.chart)
