@@ -132,8 +132,11 @@ static void choose_packing(matmul_plan *p) {
         p->b_access = B_STREAMED;
     else
         p->b_access = is_worth_packing_b(p) ? B_PACKED : B_IN_PLACE;
-    /* A stride of several pages puts the lines of a panel in too few sets of L2. */
-    const bool collides = is_a_scattered(p) && p->a.col_stride % (2 * PAGE_ELEMENTS) == 0;
+    /* A stride that is a multiple of a large power of two puts the lines of a panel in a few cache
+     * sets, so each micro-tile fetches them again. Only the widest ones have the time for that. */
+    const int64_t period =
+        VEC_BYTES == 64 ? 2 * PAGE_ELEMENTS : PAGE_ELEMENTS / (p->n > 8 * NR ? 4 : 1);
+    const bool collides = is_a_scattered(p) && p->a.col_stride % period == 0;
     p->pack_a = p->a.row_stride == 1 && p->m > 2 * MR && (is_narrow(p->a) || collides);
 }
 
