@@ -16,8 +16,10 @@
 
 #include "kernels.h"
 
-/* Launches overlap only if, leaving out the largest, their operands have this many elements. */
-enum { LEAST_OVERLAP = 12000 };
+/* Bounds on the elements of the operands of launches that overlap. Those beside the largest launch
+ * must pay for a job. Those for each thread must about fit its cache, or they would evict each
+ * other. */
+enum { LEAST_OVERLAP = 12000, MOST_OVERLAP = 1 << 18 };
 
 /* A launch read from Python. It borrows the memory of its tensors and the bytes of its program. */
 typedef struct {

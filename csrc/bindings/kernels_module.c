@@ -113,6 +113,7 @@ PyMODINIT_FUNC PyInit__kernels(void) {
         (add_tables(module) < 0 ||
          PyModule_AddIntConstant(module, "MAX_THREADS", PK_MAX_THREADS) < 0 ||
          PyModule_AddIntConstant(module, "LEAST_OVERLAP", LEAST_OVERLAP) < 0 ||
+         PyModule_AddIntConstant(module, "MOST_OVERLAP", MOST_OVERLAP) < 0 ||
          PyModule_AddIntConstant(module, "FLUSH_BITS", pk_flush_bits) < 0 ||
          PyModule_AddType(module, &replay_type) < 0 || PyModule_AddType(module, &guard_type) < 0 ||
          PyModule_AddType(module, &snapshot_type) < 0 ||

@@ -1,8 +1,6 @@
 /* Runs a replay. A run keeps its state to itself, so several threads may run one replay. */
 #include "kernels_replay.h"
-
-/* A smaller replay is not tuned, so that it never reads the clock. */
-enum { LEAST_TUNED_ELEMENTS = 1 << 15 };
+#include "pool_replay.h"
 
 static PyObject *s_label, *s_replayed;
 
@@ -158,9 +156,10 @@ static PyObject *new_results(const replay *self) {
     PyObject *results = PyList_New(self->n_stores);
     for (Py_ssize_t i = 0; results && i < self->n_stores; i++)
         PyList_SET_ITEM(results, i, Py_NewRef(Py_None));
-    for (Py_ssize_t at = 0; results && self->n_stores && at < self->length; at++) {
+    for (Py_ssize_t at = self->length, left = self->n_stores; results && left && at--;) {
         const instruction *it = &self->code[at];
         if (it->op != OP_STORE) continue;
+        left--;
         PyObject *array = new_array_for(it->transfer);
         if (!array || PyList_SetItem(results, it->index, array) < 0) Py_CLEAR(results);
     }
@@ -173,7 +172,8 @@ static PyObject *run_all(replay *self, PyObject *const *args, Py_ssize_t count, 
     run_state run = {.replay = self, .frame = args[0], .arrays = args[1], .times = times};
     char *room = room_for(self) ? PyMem_Malloc(room_for(self)) : NULL;
     if (room_for(self) && !room) return PyErr_NoMemory();
-    const bool tuned = !times && self->threads > 1 && self->elements >= LEAST_TUNED_ELEMENTS;
+    const bool tuned = self->has_jobs && !times;
+    const uint64_t jobs_before = pk_jobs_started();
     const int threads = tuned ? pk_tuner_threads(&self->tuner) : self->threads;
     const double start = tuned ? monotonic_seconds() : 0;
     run.memory = (replay_memory){NULL, NULL, room, &run.failure, &run.poll, threads};
@@ -189,6 +189,7 @@ static PyObject *run_all(replay *self, PyObject *const *args, Py_ssize_t count, 
     }
     if (times) times[self->length] = monotonic_seconds();
     if (tuned && run.results) pk_tuner_record(&self->tuner, monotonic_seconds() - start);
+    self->has_jobs |= self->threads > 1 && pk_jobs_started() != jobs_before;
     PyMem_Free(room);
     return run.results;
 }

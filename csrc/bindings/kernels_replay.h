@@ -86,9 +86,10 @@ struct replay {
     instruction *code;
     Py_ssize_t length, n_registers, n_stores, most_operands;
     size_t loop_room; /* the most bytes that the runs of its loops' bodies need at once */
-    int64_t elements; /* of all its launches and loops */
-    int threads;      /* the most that any of them may use */
-    pk_tuner tuner;   /* it changes only under the GIL */
+    int threads;      /* the most that any of its launches may use */
+    /* These two change under the GIL. A replay that starts no job is not tuned, or even timed. */
+    bool has_jobs;
+    pk_tuner tuner;
 };
 
 /* The bytes that a run needs for its addresses and operands, and for those of its loops. */

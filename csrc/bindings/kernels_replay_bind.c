@@ -88,7 +88,6 @@ static int bind_launch(const binder *b, PyObject *item, instruction *to) {
     launch->elements = count_elements(bound.call.out, bound.call.n_out) +
                        count_elements(bound.call.in, bound.call.n_in);
     b->self->threads = Py_MAX(b->self->threads, threads);
-    b->self->elements += launch->elements;
     if (count > b->self->most_operands) b->self->most_operands = count;
     if (launch->scratch_bytes > (size_t)scratch_size) {
         PyErr_SetString(PyExc_ValueError, "a launch needs more scratch than it was given");
@@ -164,7 +163,6 @@ static int bind_loop(const binder *b, PyObject *item, instruction *to) {
                           {nbytes == Py_None ? NULL : nbytes, label},
                           NO_REGISTER};
     b->self->threads = Py_MAX(b->self->threads, body->threads);
-    b->self->elements += count * body->elements;
     if (room_for(body) > b->self->loop_room) b->self->loop_room = room_for(body);
     for (Py_ssize_t i = 0; i < body->n_registers; i++) {
         PyObject *tensor;

@@ -4,9 +4,6 @@
 #include "footprint.h"
 #include "pool.h"
 
-/* Ctrl-C waits for the end of a stage, and larger launches keep every thread busy anyway. */
-enum { MOST_ELEMENTS = 1 << 23 };
-
 /* Where the buffers in registers lie is not known yet, so a launch that has any never joins. */
 static bool join(pk_footprint *stage, const replay_launch *launch) {
     if (launch->relocates || launch->scratch.reg != NO_REGISTER) return false;
@@ -24,10 +21,11 @@ static Py_ssize_t find_stage(instruction *first, const instruction *end) {
     spans.count = 0;
     for (const instruction *it = first; it < end && it->op == OP_LAUNCH; it++) {
         const replay_launch *launch = it->launch;
-        if (stage.elements + launch->elements > MOST_ELEMENTS || !join(&spans, launch)) break;
+        const int crew = Py_MAX(stage.crew, launch->bound.call.threads);
+        if (stage.elements + launch->elements > crew * MOST_OVERLAP || !join(&spans, launch)) break;
         stage.launches++;
         stage.elements += launch->elements;
-        stage.crew = Py_MAX(stage.crew, launch->bound.call.threads);
+        stage.crew = crew;
         largest = Py_MAX(largest, launch->elements);
         if (launch->can_fail) break;
     }

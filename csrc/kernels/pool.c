@@ -35,6 +35,7 @@ static struct {
 static _Thread_local struct {
     pk_job_runner *runner;
     int most_threads;
+    uint64_t jobs;
 } caller;
 
 static const seat *current_seat(void) {
@@ -185,6 +186,7 @@ static job_layout within(const seat *outer, int threads) {
 
 /* A caller that finds others at work gets other workers than they have, as far as there are any. */
 static job_layout for_caller(const job *root, int crew, int threads, bool on_openmp) {
+    caller.jobs++;
     const int others = atomic_fetch_add(&pool.callers, 1), spare = pk_worker_count() + 1 - crew;
     const int shift = on_openmp   ? OPENMP_SHIFT
                       : spare > 0 ? smaller(others * (crew - 1), spare)
@@ -253,6 +255,10 @@ void pk_overlap(int crew, int threads, int64_t count, pk_task *run, void *contex
 
 void pk_limit_threads(int most) {
     if (!current_seat()) caller.most_threads = most;
+}
+
+uint64_t pk_jobs_started(void) {
+    return caller.jobs;
 }
 
 void pk_divert_jobs(pk_job_runner *runner) {

@@ -13,6 +13,9 @@ void pk_overlap(int crew, int threads, int64_t count, pk_task *run, void *contex
  * it does nothing, since the crew is the limit there. */
 void pk_limit_threads(int most);
 
+/* How many jobs this caller has started, not counting those of their tasks. */
+uint64_t pk_jobs_started(void);
+
 /* The first task of a worker's share. */
 static inline int64_t pk_share_start(int64_t count, int threads, int worker) {
     return (count * worker + threads - 1) / threads;

@@ -97,9 +97,11 @@ class Plan:
         """How many launches repeat an earlier one, to save memory."""
         return sum(it.repeat for it in self.trace.instructions)
 
-    def spread_out(self) -> Plan:
+    def spread_out(self, threads: int) -> Plan:
         """Lets independent launches overlap, as far as the peak leaves room."""
-        self._offsets, self._peak_bytes = spread_out(self.trace, self._spans, self.offsets), None
+        if threads > 1:
+            self._offsets = spread_out(self.trace, self._spans, self.offsets, threads)
+            self._peak_bytes = None
         return self
 
     def fits(self, budget: int) -> bool:
@@ -186,8 +188,7 @@ def make_plan(trace: Trace, engine: Engine, budget: int | None, machine: Machine
     source, errors = mark_repeated_checks(remove_dead(share_common_subexpressions(trace))), []
     for tiled in with_tiled_heads(source, engine):
         try:
-            plan = _fitted(tiled, engine, budget, machine)
-            return plan if machine == on_one_thread(machine) else plan.spread_out()
+            return _fitted(tiled, engine, budget, machine).spread_out(machine[0] or 1)
         except BudgetError as error:
             errors.append(error)
     raise min(errors, key=lambda it: it.least_bytes)

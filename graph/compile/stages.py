@@ -6,12 +6,14 @@ though it needs none of its results. Such buffers move to other gaps, and the pe
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Iterator, Mapping
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
-from graph.compile.ir import Buffer, Trace, is_kernel, touched
+from graph.compile.ir import Buffer, Trace, touched
 from graph.engines import _kernels
 from graph.engines.kernels import KERNELS
 from graph.engines.launch import Launch
@@ -21,39 +23,46 @@ _MOST_BUFFERS = 4000  # each move looks at them all
 Spans = Mapping[Buffer, list[int]]
 
 
-def spread_out(trace: Trace, spans: Spans, offsets: Mapping[Buffer, int]) -> dict[Buffer, int]:
-    if len(offsets) > _MOST_BUFFERS:
-        return dict(offsets)
+def spread_out(
+    trace: Trace, spans: Spans, offsets: dict[Buffer, int], threads: int
+) -> dict[Buffer, int]:
+    code = trace.instructions
+    runs = [(first, stop) for first, stop in _independent_runs(code) if stop - first > 1]
+    stages = [(first, _worth_overlapping(code[first:stop], threads)) for first, stop in runs]
+    if len(offsets) > _MOST_BUFFERS or not any(count for _, count in stages):
+        return offsets
     layout = _Layout(trace, spans, offsets)
-    for first, stop in _stages(trace.instructions):
-        for at in range(first + 1, stop):
+    for first, count in stages:
+        for at in range(first + 1, first + count):
             if not layout.join(first, at):
                 first = at
     return layout.offsets
 
 
-def _stages(code: list[Launch]) -> Iterator[tuple[int, int]]:
-    """The runs of launches that the replay would overlap if no two buffers shared a byte."""
-    first = 0
+def _independent_runs(code: list[Launch]) -> Iterator[tuple[int, int]]:
+    """Launches that share no buffer that one of them writes, and of which only the last can fail."""
+    first, is_open = 0, False
     read: set[Any] = set()
     written: set[Any] = set()
     for at, it in enumerate(code):
-        ins = {t.buffer for t in it.ins if t is not None} if is_kernel(it) else set()
-        outs = {t.buffer for t in it.outs if t is not None} if is_kernel(it) else set()
-        may_join = outs and written and not KERNELS[code[at - 1].kernel].checks
-        if not may_join or ins & written or outs & written or outs & read:
-            if at - first > 1 and _is_worth_a_job(code[first:at]):
-                yield first, at
-            first, read, written = at, set(), set()
-        read |= ins
-        written |= outs
-    if len(code) - first > 1 and _is_worth_a_job(code[first:]):
-        yield first, len(code)
+        kernel = KERNELS.get(it.kernel)
+        ins = {t.buffer for t in it.ins if t is not None} if kernel else set()
+        outs = {t.buffer for t in it.outs if t is not None} if kernel else set()
+        if is_open and kernel and written.isdisjoint(ins | outs) and read.isdisjoint(outs):
+            read |= ins
+            written |= outs
+        else:
+            yield first, at
+            first, read, written = at, ins, outs
+        is_open = kernel is not None and not kernel.checks
+    yield first, len(code)
 
 
-def _is_worth_a_job(stage: list[Launch]) -> bool:
-    sizes = [sum([t.size for t in (*it.outs, *it.ins) if t is not None]) for it in stage]
-    return sum(sizes) - max(sizes) >= _kernels.LEAST_OVERLAP
+def _worth_overlapping(run: list[Launch], threads: int) -> int:
+    """How many of its first launches the replay would overlap."""
+    sizes = [sum([t.size for t in (*it.outs, *it.ins) if t is not None]) for it in run]
+    del sizes[bisect_right([*accumulate(sizes)], threads * _kernels.MOST_OVERLAP) :]
+    return len(sizes) if sum(sizes) - max(sizes, default=0) >= _kernels.LEAST_OVERLAP else 0
 
 
 class _Layout:
@@ -65,7 +74,7 @@ class _Layout:
         self._starts, self._sizes, self._firsts, self._lasts = (
             np.array(rows, np.int64).reshape(-1, 4).T.copy()
         )
-        self._peak = (self._starts + self._sizes).max(initial=0)
+        self._peak = int((self._starts + self._sizes).max(initial=0))
 
     def join(self, first: int, at: int) -> bool:
         """Separates the buffers that start at `at` from those that end in the launches since
@@ -91,11 +100,14 @@ class _Layout:
         i = self._numbers[buffer]
         live = (self._firsts <= self._lasts[i]) & (self._lasts >= self._firsts[i])
         live[i] = False
-        starts = self._starts[live]
-        order = starts.argsort()
-        floors = np.append(0, np.maximum.accumulate((starts + self._sizes[live])[order]))
-        gaps = np.append(starts[order], self._peak) - floors
-        (wide,) = (gaps >= buffer.footprint).nonzero()
-        if len(wide):
-            self.offsets[buffer] = self._starts[i] = int(floors[wide[gaps[wide].argmin()]])
-        return bool(len(wide))
+        starts, floor, gaps = self._starts[live], 0, []
+        rivals = sorted(zip(starts.tolist(), (starts + self._sizes[live]).tolist()))
+        size = buffer.footprint
+        for start, end in (*rivals, (self._peak, 0)):
+            if start - floor >= size:
+                gaps.append((start - floor, floor))
+            if end > floor:
+                floor = end
+        if gaps:
+            self.offsets[buffer] = self._starts[i] = min(gaps)[1]
+        return bool(gaps)

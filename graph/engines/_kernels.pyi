@@ -21,6 +21,7 @@ MAX_OUTPUTS: int
 MAX_ARITY: int
 MAX_THREADS: int
 LEAST_OVERLAP: int
+MOST_OVERLAP: int
 FLUSH_BITS: int
 
 def launch(

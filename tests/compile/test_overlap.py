@@ -115,14 +115,14 @@ def overlapped(step):
 @pytest.mark.parametrize("threads", [2, 16, 64])
 def test_a_step_that_overlaps_has_the_bits_of_one_thread(threads):
     step, results = train(threads)
-    assert overlapped(step) >= 8
+    assert overlapped(step) >= 6
     assert_sound(step.plan)
     assert_same_bits(results, train(1)[1])
 
 
 def test_buffers_move_apart_within_the_same_peak(monkeypatch):
     spread = train(2)[0]
-    monkeypatch.setattr(Plan, "spread_out", lambda plan: plan)
+    monkeypatch.setattr(Plan, "spread_out", lambda plan, threads: plan)
     packed = train(2)[0]
     assert overlapped(spread) > overlapped(packed)
     assert spread.plan.peak_bytes <= packed.plan.peak_bytes
