@@ -7,16 +7,16 @@ from support import launch
 pytestmark = pytest.mark.usefixtures("isa")
 
 
-@pytest.mark.parametrize("width", [1, 3, 70, 300])
-def test_rows_add_and_assign_in_order_on_any_number_of_threads(width):
+@pytest.mark.parametrize(("n", "width"), [(300, 1), (9000, 19), (1000, 300), (200, 2100)])
+def test_rows_add_and_assign_in_order_on_any_number_of_threads(n, width):
     rng = np.random.default_rng(0)
-    ids, rows = rng.zipf(1.3, 3000) % 200, rng.normal(size=(3000, width)).astype("f")
+    ids, rows = rng.zipf(1.3, n) % 200, rng.normal(size=(n, width)).astype("f")
     start = rng.normal(size=(200, width)).astype("f")
     sums, assigned = start.copy(), start.copy()
     np.add.at(sums, ids, rows)
     last = {id: i for i, id in enumerate(ids)}
     assigned[[*last]] = rows[[*last.values()]]
-    either_end = np.broadcast_to((ids - 200 * (np.arange(3000) % 2))[:, None], (1, *rows.shape))
+    either_end = np.broadcast_to((ids - 200 * (np.arange(n) % 2))[:, None], (1, *rows.shape))
     for threads in 1, 2, 6, 16:
         found = [start.copy() for _ in range(3)]
         launch.native("embedding_grad", [found[0]], [ids, rows], (), threads)

@@ -60,29 +60,41 @@ typedef struct {
     pk_tensor out, indices, x;
 } gather_job;
 
+/* The rows from `first` up to `last` of one outer position, which go to `out`. */
+PK_INLINE void move_rows(pk_floats out, const pk_tensor *indices, const pk_tensor *x, int64_t outer,
+                         int64_t first, int64_t last) {
+    const int64_t *index = (const int64_t *)indices->data + offset_of(indices, outer, 0, 0);
+    const int64_t step = indices->strides[1], width = indices->shape[2];
+    const int64_t prefetched = exceeds_cache(x) ? last - ROWS_AHEAD : 0;
+    const pk_floats table = elements_at(x, outer, 0, 0);
+    for (int64_t at = first; at < last; at++) {
+        if (at < prefetched)
+            prefetch_row(pk_floats_from(table, row_offset(x, index[(at + ROWS_AHEAD) * step])),
+                         width);
+        move_floats(pk_floats_from(out, at * width),
+                    pk_floats_from(table, row_offset(x, index[at * step])), width);
+    }
+}
+
 /* A row is one (outer, j) pair of the indices. A constant width of 1 removes the inner loop. */
 PK_INLINE void gather_rows_of(int64_t width, bool narrow, const gather_job *job, int64_t begin,
                               int64_t end) {
     const pk_tensor indices = job->indices, x = with_dtype_known(&job->x, narrow);
     const int64_t picks = indices.shape[1];
     const bool whole = width > 1 && moves_rows(&indices, &job->out, &x);
-    const pk_floats out = narrow ? floats_of(&job->out) : reals_at(job->out.data);
+    const pk_floats all = narrow ? floats_of(&job->out) : reals_at(job->out.data);
     for (int64_t outer = begin / picks; outer * picks < end; outer++) {
-        const int64_t last = imin(end - outer * picks, picks);
-        for (int64_t at = imax(begin - outer * picks, 0); at < last; at++)
-            for (int64_t inner = 0; inner < width; inner++) {
-                const pk_floats to = pk_floats_from(out, (outer * picks + at) * width + inner);
-                const pk_floats from =
-                    elements_at(&x, outer, index_at(&indices, outer, at, inner), inner);
-                if (whole) {
-                    const int64_t ahead = imin(at + ROWS_AHEAD, last - 1);
-                    prefetch_row(elements_at(&x, outer, index_at(&indices, outer, ahead, 0), 0),
-                                 width);
-                    move_floats(to, from, width);
-                    break;
-                }
-                move_floats(to, from, 1);
-            }
+        const int64_t first = imax(begin - outer * picks, 0),
+                      last = imin(end - outer * picks, picks);
+        const pk_floats out = pk_floats_from(all, outer * picks * width);
+        if (whole) {
+            move_rows(out, &indices, &x, outer, first, last);
+            continue;
+        }
+        for (int64_t at = first; at < last; at++)
+            for (int64_t inner = 0; inner < width; inner++)
+                move_floats(pk_floats_from(out, at * width + inner),
+                            elements_at(&x, outer, index_at(&indices, outer, at, inner), inner), 1);
     }
 }
 

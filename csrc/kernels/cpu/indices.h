@@ -22,6 +22,10 @@ PK_INLINE pk_floats elements_at(const pk_tensor *t, int64_t outer, int64_t at, i
     return pk_floats_from(floats_of(t), offset_of(t, outer, at < 0 ? at + t->shape[1] : at, inner));
 }
 
+PK_INLINE int64_t row_offset(const pk_tensor *t, int64_t index) {
+    return (index < 0 ? index + t->shape[1] : index) * t->strides[1];
+}
+
 /* A copy of `t`. Where `may_be_narrow` is a constant false, its elements need no test of dtype. */
 PK_INLINE pk_tensor with_dtype_known(const pk_tensor *t, bool may_be_narrow) {
     pk_tensor copy = *t;
@@ -51,6 +55,10 @@ static inline pk_tensor for_each_column(const pk_tensor *ids, int64_t width) {
 
 /* The CPU cannot foresee which row of a large table comes next, so we ask for it this far ahead. */
 enum { ROWS_AHEAD = 8 };
+
+static inline bool exceeds_cache(const pk_tensor *table) {
+    return table->shape[1] * table->shape[2] * sizeof(real) > 1 << 20;
+}
 
 /* The CPU's own prefetcher takes over after the first few cache lines. */
 PK_INLINE void prefetch_row(pk_floats row, int64_t width) {

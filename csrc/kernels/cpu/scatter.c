@@ -8,7 +8,7 @@ typedef enum { ASSIGN, ADD_FLOATS, ADD_INTEGERS } scatter_kind;
 typedef struct {
     scatter_kind kind;
     pk_tensor out, indices, values;
-    int64_t blocks, owners; /* where whole rows move, the parts of the columns and of the rows */
+    int64_t blocks, owners; /* the parts of the columns and of the rows; 0 unless whole rows move */
 } scatter_job;
 
 PK_INLINE void put(scatter_kind kind, pk_floats to, pk_floats from, int64_t count) {
@@ -42,83 +42,97 @@ PK_INLINE void scatter_lines_of(scatter_kind kind, bool narrow, const scatter_jo
     }
 }
 
-static void scatter_lines(const void *context, int64_t begin, int64_t end, int worker) {
-    (void)worker;
-    const scatter_job *job = context;
-    if (either_narrow(&job->out, &job->values))
-        scatter_lines_of(job->kind, true, job, begin, end);
-    else if (job->kind == ASSIGN)
-        scatter_lines_of(ASSIGN, false, job, begin, end);
-    else if (job->kind == ADD_FLOATS)
-        scatter_lines_of(ADD_FLOATS, false, job, begin, end);
-    else
-        scatter_lines_of(ADD_INTEGERS, false, job, begin, end);
-}
+enum { LINE = CACHE_LINE_BYTES / sizeof(real), PAGE = 4096 / sizeof(real), BATCH = 256 };
 
-enum { LINE = CACHE_LINE_BYTES / sizeof(real), LEAST_COLUMNS = 128, BATCH = 256 };
-
-/* Fibonacci hashing spreads both a run of ids and ids with a stride evenly. It goes by the cache
- * line in which the row starts, so that short rows that share one have one owner. */
+/* A row goes with the page in which it starts. A CPU prefetches within a page, so two threads that
+ * wrote to one would take its cache lines from each other. Fibonacci hashing spreads both a run of
+ * pages and pages with a stride evenly. */
 static inline int64_t owner_of(int64_t offset, int64_t owners) {
-    const uint32_t hash = (uint32_t)((uint64_t)offset / LINE * 0x9E3779B97F4A7C15u >> 32);
+    const uint32_t hash = (uint32_t)((uint64_t)offset / PAGE * 0x9E3779B97F4A7C15u >> 32);
     return (int64_t)(hash * (uint64_t)owners >> 32);
 }
 
-/* One block of the columns of the rows that `owner` owns. It first picks those out of a batch of
- * indices, with no branch that would often be mispredicted. */
-static void scatter_owned_rows(const scatter_job *job, int64_t outer, int64_t block,
-                               int64_t owner) {
-    const pk_tensor out = job->out, indices = job->indices, values = job->values;
-    const int64_t width = indices.shape[2], lines = ceil_div(width, LINE), owners = job->owners;
-    const int64_t first = lines * block / job->blocks * LINE;
-    const int64_t count = imin(lines * (block + 1) / job->blocks * LINE, width) - first;
-    int64_t positions[BATCH], rows[BATCH];
-    for (int64_t at = 0; at < indices.shape[1];) {
+/* A task has one block of the columns of one owner's rows. It first picks those rows out of a batch
+ * of indices, with no branch that would often be mispredicted. */
+PK_INLINE void scatter_rows_of(scatter_kind kind, bool narrow, const scatter_job *job,
+                               int64_t task) {
+    const pk_tensor out = with_dtype_known(&job->out, narrow), indices = job->indices;
+    const pk_tensor values = with_dtype_known(&job->values, narrow);
+    const int64_t owners = job->owners, blocks = job->blocks, width = indices.shape[2];
+    const int64_t owner = task % owners, block = task / owners % blocks;
+    const int64_t outer = task / owners / blocks, lines = ceil_div(width, LINE);
+    const int64_t first = lines * block / blocks * LINE;
+    const int64_t count = imin(lines * (block + 1) / blocks * LINE, width) - first;
+    const pk_floats to = elements_at(&out, outer, 0, first);
+    const pk_floats from = elements_at(&values, outer, 0, first);
+    const int64_t *index = (const int64_t *)indices.data + offset_of(&indices, outer, 0, 0);
+    const int64_t picks = indices.shape[1], step = indices.strides[1];
+    const bool prefetches = exceeds_cache(&out);
+    if (owners == 1 && !prefetches) {
+        for (int64_t at = 0; at < picks; at++)
+            put(kind, pk_floats_from(to, row_offset(&out, index[at * step])),
+                pk_floats_from(from, at * values.strides[1]), count);
+        return;
+    }
+    int64_t sources[BATCH], targets[BATCH];
+    for (int64_t at = 0; at < picks;) {
         int64_t owned = 0;
-        for (; at < indices.shape[1] && owned < BATCH; at++) {
-            const int64_t index = index_at(&indices, outer, at, 0);
-            const int64_t row = index < 0 ? index + out.shape[1] : index;
-            positions[owned] = at, rows[owned] = row;
-            owned += owners == 1 || owner_of(row * width, owners) == owner;
+        for (const int64_t stop = imin(at + BATCH, picks); at < stop; at++) {
+            const int64_t target = row_offset(&out, index[at * step]);
+            sources[owned] = at * values.strides[1], targets[owned] = target;
+            owned += owner_of(target, owners) == owner;
         }
         for (int64_t i = 0; i < owned; i++) {
-            const int64_t ahead = rows[imin(i + ROWS_AHEAD, owned - 1)];
-            prefetch_row(elements_at(&out, outer, ahead, first), count);
-            put(job->kind, elements_at(&out, outer, rows[i], first),
-                elements_at(&values, outer, positions[i], first), count);
+            if (prefetches && i + ROWS_AHEAD < owned)
+                prefetch_row(pk_floats_from(to, targets[i + ROWS_AHEAD]), count);
+            put(kind, pk_floats_from(to, targets[i]), pk_floats_from(from, sources[i]), count);
         }
     }
 }
 
-static void scatter_rows(const void *context, int64_t begin, int64_t end, int worker) {
+PK_INLINE void scatter_range_of(scatter_kind kind, bool narrow, const scatter_job *job,
+                                int64_t begin, int64_t end) {
+    if (!job->owners)
+        scatter_lines_of(kind, narrow, job, begin, end);
+    else
+        for (int64_t task = begin; task < end; task++) scatter_rows_of(kind, narrow, job, task);
+}
+
+static void scatter_range(const void *context, int64_t begin, int64_t end, int worker) {
     (void)worker;
     const scatter_job *job = context;
-    for (int64_t task = begin; task < end; task++) {
-        const int64_t part = task / job->owners;
-        scatter_owned_rows(job, part / job->blocks, part % job->blocks, task % job->owners);
-    }
+    if (either_narrow(&job->out, &job->values))
+        scatter_range_of(job->kind, true, job, begin, end);
+    else if (job->kind == ASSIGN)
+        scatter_range_of(ASSIGN, false, job, begin, end);
+    else if (job->kind == ADD_FLOATS)
+        scatter_range_of(ADD_FLOATS, false, job, begin, end);
+    else
+        scatter_range_of(ADD_INTEGERS, false, job, begin, end);
 }
 
 static pk_status check_and_scatter(scatter_job job, int64_t low, int threads, pk_fault *fault) {
-    const int64_t *shape = job.indices.shape;
-    if (!check_indices(&job.indices, low, job.out.shape[1], threads, fault)) return PK_BAD_INDEX;
+    const int64_t *shape = job.indices.shape, rows = job.out.shape[1];
+    if (!check_indices(&job.indices, low, rows, threads, fault)) return PK_BAD_INDEX;
     if (!moves_rows(&job.indices, &job.out, &job.values)) {
-        for_ranges(threads, shape[0] * shape[2], 16, 4.0 * shape[1], scatter_lines, &job);
+        for_ranges(threads, shape[0] * shape[2], 16, 4.0 * shape[1], scatter_range, &job);
         return PK_OK;
     }
-    /* Columns divide evenly however often an index repeats, so wide rows are cut first. */
-    const double cycles = shape[1] * (10 + 0.3 * shape[2]);
+    /* Every owner reads all the indices, so only the moves count as work to share. */
+    const double cycles = 0.1 * shape[1] * shape[2];
     const int64_t parts = ceil_div(pk_threads_for(threads, cycles * shape[0]), shape[0]);
-    job.blocks = imax(imin(shape[2] / LEAST_COLUMNS, parts), 1);
-    while (parts % job.blocks) job.blocks--;
-    job.owners = parts / job.blocks;
-    for_ranges(threads, shape[0] * parts, 1, cycles / parts, scatter_rows, &job);
+    const int64_t pages = imin(imin(rows, shape[1]), ceil_div(rows * shape[2], PAGE));
+    /* Columns divide evenly however often an index repeats, so rows of several pages are cut. */
+    job.blocks = imax(imin(parts, shape[2] / PAGE), 1);
+    job.owners = imin(parts / job.blocks, pages);
+    const int64_t tasks = job.owners * job.blocks;
+    for_ranges(threads, shape[0] * tasks, 1, cycles / tasks, scatter_range, &job);
     return PK_OK;
 }
 
 static pk_status scatter(const pk_scatter_args *args) {
     if (pk_size(args->indices) == 0) return PK_OK;
-    const scatter_job job = {ASSIGN, *args->out, *args->indices, *args->values, 1, 1};
+    const scatter_job job = {ASSIGN, *args->out, *args->indices, *args->values, 0, 0};
     const int64_t low = args->from_end ? -args->out->shape[1] : 0;
     return check_and_scatter(job, low, args->threads, args->fault);
 }
@@ -126,15 +140,15 @@ static pk_status scatter(const pk_scatter_args *args) {
 static pk_status gather_grad(const pk_gather_grad_args *args) {
     if (pk_size(args->indices) == 0) return PK_OK;
     const scatter_kind kind = args->dx->dtype == PK_I64 ? ADD_INTEGERS : ADD_FLOATS;
-    const scatter_job job = {kind, *args->dx, *args->indices, *args->g, 1, 1};
+    const scatter_job job = {kind, *args->dx, *args->indices, *args->g, 0, 0};
     return check_and_scatter(job, -args->dx->shape[1], args->threads, args->fault);
 }
 
 static pk_status embedding_grad(const pk_embedding_grad_args *args) {
     if (pk_size(args->ids) == 0) return PK_OK;
     const pk_tensor ids = for_each_column(args->ids, args->g->shape[1]);
-    const scatter_job job = {ADD_FLOATS, as_one_table(args->dtable), ids, as_one_table(args->g), 1,
-                             1};
+    const scatter_job job = {ADD_FLOATS, as_one_table(args->dtable), ids, as_one_table(args->g), 0,
+                             0};
     return check_and_scatter(job, 0, args->threads, args->fault);
 }
 

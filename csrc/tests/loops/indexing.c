@@ -2,7 +2,7 @@
 #include "testing.h"
 
 void check_embedding(int dtype, bool large) {
-    int64_t rows = between(1, 50), n = large ? 401 : between(1, 20);
+    int64_t rows = between(large ? 20 : 1, 50), n = large ? 601 : between(1, 20);
     int64_t width = large ? between(300, 400) : between(1, 37);
     pk_tensor ids = indices(TENSOR(PK_I64, n), 0, rows - 1), table = TENSOR(dtype, rows, width);
     pk_tensor out = TENSOR(dtype, n, width), g = like(out), dtable = like(table);
