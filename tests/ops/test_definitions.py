@@ -20,6 +20,7 @@ from graph.verify.tolerances import limits_of
 NAN, INF = np.nan, np.inf
 # The kernels that belong to no op. An optimizer's is defined by its `update`.
 NO_OPS = {*DEFINITIONS, optim.SGD.kernel, optim.AdamW.kernel}
+NO_OPS |= {"sum_row_squares"}  # elsewhere, sum_squares reads a dense copy
 
 
 def fast_paths(record):

@@ -56,6 +56,20 @@ def test_the_norm_has_the_bits_of_dense_gradients_among_other_parameters():
 
 
 @BOTH
+@pytest.mark.parametrize("ids", [[], [7], [7, 7, 7]])
+def test_a_few_ids_in_a_checkpoint(kind, ids):
+    def after(way):
+        b, table = builder(), Parameter(first_table())
+        rows = graph.checkpoint(lambda x: ops.sin(ops.embedding(x // 2, table)), b.input("a"))
+        step = step_of(b.build(rows.sum()), opt := kind([table]), way)
+        for _ in range(2):
+            step(np.array(ids, "int64"))
+        return everything(opt)
+
+    assert_same_bits(after("compiled"), after("walked"))
+
+
+@BOTH
 def test_other_parameters_are_still_updated_during_backward(kind):
     b, table = builder(), Parameter(np.ones((100, 256), "float32"))
     layers = nn.Sequential(*[nn.Linear(256, 256) for _ in range(4)])
