@@ -7,7 +7,7 @@ from support import launch
 pytestmark = pytest.mark.usefixtures("isa")
 
 
-@pytest.mark.parametrize(("n", "width"), [(300, 1), (9000, 19), (1000, 300), (200, 2100)])
+@pytest.mark.parametrize(("n", "width"), [(300, 1), (9000, 70), (1000, 300), (200, 2100)])
 def test_rows_add_and_assign_in_order_on_any_number_of_threads(n, width):
     rng = np.random.default_rng(0)
     ids, rows = rng.zipf(1.3, n) % 200, rng.normal(size=(n, width)).astype("f")

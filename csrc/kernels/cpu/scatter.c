@@ -118,8 +118,10 @@ static pk_status check_and_scatter(scatter_job job, int64_t low, int threads, pk
         for_ranges(threads, shape[0] * shape[2], 16, 4.0 * shape[1], scatter_range, &job);
         return PK_OK;
     }
-    /* Every owner reads all the indices, so only the moves count as work to share. */
-    const double cycles = 0.1 * shape[1] * shape[2];
+    /* Every owner reads all the indices, and the CPU prefetches the short rows of the others too.
+     * So there is little to share unless rows are long or must come from memory. */
+    const bool shares_well = shape[2] >= 8 * LINE || exceeds_cache(&job.out);
+    const double cycles = (shares_well ? 0.1 : 0.02) * shape[1] * shape[2];
     const int64_t parts = ceil_div(pk_threads_for(threads, cycles * shape[0]), shape[0]);
     const int64_t pages = imin(imin(rows, shape[1]), ceil_div(rows * shape[2], PAGE));
     /* Columns divide evenly however often an index repeats, so rows of several pages are cut. */
