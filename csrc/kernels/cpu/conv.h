@@ -17,7 +17,7 @@
 #ifndef PK_CONV_H
 #define PK_CONV_H
 
-#include "planes.h"
+#include "plane_prefetch.h"
 #include "scratch.h"
 #include "shared/conv_order.h"
 
@@ -56,6 +56,18 @@ conv_problem conv_problem_of(const pk_tensor *source, const pk_tensor *result,
 #define conv_taps_of PK_SYMBOL(conv_taps_of)
 conv_taps conv_taps_of(const conv_problem *p, const conv_axis *axis, int64_t phase);
 
+/* Tap (a, b) of a phase: how far from q * step it reads, and its index in the filter. */
+typedef struct {
+    int64_t row, col, index;
+} conv_tap;
+
+static inline conv_tap conv_tap_at(const conv_problem *p, conv_taps down, conv_taps across,
+                                   int64_t a, int64_t b) {
+    return (conv_tap){down.offset + a * down.offset_step, across.offset + b * across.offset_step,
+                      (down.index + a * down.index_step) * p->w.taps + across.index +
+                          b * across.index_step};
+}
+
 /* The elements of one image. */
 static inline int64_t conv_source_image(const conv_problem *p) {
     return p->groups * p->in_channels * p->source_area;
@@ -81,16 +93,17 @@ static inline planes conv_result_rows(const conv_problem *p, pk_conv_tile tile, 
                     p->result_area, count, imin(tile.rows, p->h.result - tile.row) * p->w.result};
 }
 
-/* How many vector multiply-adds the whole product takes. */
-static inline double conv_fmas(const conv_problem *p) {
-    return (double)p->batch * p->h.grid * p->w.grid * p->groups * p->in_channels * p->out_channels *
-           p->filter_area / LANES;
+/* The vector multiply-adds of the whole product, with its copies counted as some more. */
+static inline double conv_work(const conv_problem *p) {
+    const double fmas = (double)p->h.grid * p->w.grid * p->groups * p->in_channels *
+                        p->out_channels * p->filter_area;
+    const double copied = p->group_per_lane ? conv_source_image(p) + conv_result_image(p) : 0;
+    return (fmas + TRANSPOSE_WORK * copied) * p->batch / LANES;
 }
 
 static inline int conv_threads(const conv_problem *p, int most) {
-    const double moved = (double)p->batch * p->groups *
-                         (p->in_channels * p->source_area + p->out_channels * p->result_area);
-    return pk_threads_for(most, conv_fmas(p) / 2 + 4 * moved / LANES);
+    const double moved = (double)p->batch * (conv_source_image(p) + conv_result_image(p));
+    return pk_threads_for(most, conv_work(p) / 2 + 2 * moved / LANES);
 }
 
 /* Tasks enough to keep the threads evenly busy. */
@@ -150,35 +163,16 @@ conv_pitches conv_pitches_of(const conv_problem *p, int64_t tile_rows, int64_t p
 #define conv_source_rows PK_SYMBOL(conv_source_rows)
 planes conv_source_rows(const conv_problem *p, pk_conv_tile tile, int64_t channel, int64_t count);
 
-/* Interleaves what a tile reads of `count` channels from `channel` on. A pixel has them in order,
- * or with a group in each lane, a vector for each channel of a group. `to` needs a spare vector. */
+/* Zeroes the padding of one image of a tile, and returns where its first source pixel goes. `to`
+ * needs a spare vector. */
+#define conv_zero_padding PK_SYMBOL(conv_zero_padding)
+real *conv_zero_padding(const conv_problem *p, real *to, conv_pitches pitches, pk_conv_tile tile);
+
+/* Then puts those rows there. A pixel has their channels in order, or with a group in each lane, a
+ * vector for each channel of a group. */
 #define conv_interleave PK_SYMBOL(conv_interleave)
-void conv_interleave(const conv_problem *p, real *to, conv_pitches pitches, pk_conv_tile tile,
-                     int64_t channel, int64_t count);
-
-/* Memory that will be needed next. A tile touches too many planes for a CPU to foresee, so the GEMM
- * fetches them into L2, a few lines at a time among its arithmetic. */
-typedef struct {
-    uintptr_t at, end;
-} conv_stretch;
-
-enum { CONV_MAX_STRETCHES = 1024 };
-
-typedef struct {
-    conv_stretch now;
-    int next, count;
-    int64_t lines, lines_per_turn;
-    double fmas; /* the arithmetic to spread the lines over */
-    conv_stretch stretches[CONV_MAX_STRETCHES];
-} conv_prefetcher;
-
-static inline void conv_clear_prefetches(conv_prefetcher *f, double fmas) {
-    f->now = (conv_stretch){0}, f->next = f->count = 0, f->lines = 0, f->fmas = fmas;
-}
-
-/* Adds these planes in each of `images` images, as far as there is room. */
-#define conv_prefetch PK_SYMBOL(conv_prefetch)
-void conv_prefetch(conv_prefetcher *f, planes first, int64_t images, int64_t image_step);
+void conv_interleave(const conv_problem *p, real *corner, conv_pitches pitches, planes rows,
+                     plane_prefetcher *upcoming);
 
 typedef struct {
     int64_t a, b, mask;
@@ -209,9 +203,10 @@ typedef struct {
      * for each lane that is not padding. */
     const uint16_t *masks;
     bool group_per_lane;
-    bool accumulate;  /* adds to c, and not to the bias */
-    const real *bias; /* an element of a's kind for each row, or NULL for zeros */
-    conv_prefetcher *upcoming;
+    bool accumulate;            /* adds to c, and not to the bias */
+    const real *bias;           /* an element of a's kind for each row, or NULL for zeros */
+    plane_prefetcher *upcoming; /* its work counts vector multiply-adds */
+    int64_t pace;               /* conv_gemm sets this */
 } conv_product;
 
 /* The largest micro-tile. Each row and each vector takes a general register. */

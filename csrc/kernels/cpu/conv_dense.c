@@ -35,13 +35,20 @@ typedef struct {
     int64_t group, channel, channels;
 } dense_task;
 
+/* The last tiles of a span may be shorter, so that none is left with a narrow micro-tile. */
+static int64_t tile_edge(const dense_job *j, int64_t tile) {
+    const int64_t rest = (j->tiles_per_span - tile) * (CONV_NR - 1) * LANES;
+    return imin(imin(tile * j->pixels, imax(round_up(j->span, LANES) - rest, 0)), j->span);
+}
+
 static dense_task task_at(const dense_job *j, int64_t index) {
     const conv_problem *p = j->p;
     const int64_t part = index % j->parts, tile = index / j->parts / p->groups;
-    const int64_t start = tile % j->tiles_per_span * j->pixels;
+    const int64_t start = tile_edge(j, tile % j->tiles_per_span);
     const int64_t channel = conv_row_edge(p->out_channels, j->parts, part);
     return (dense_task){tile / j->tiles_per_span * j->span + start,
-                        imin(j->pixels, j->span - start), index / j->parts % p->groups, channel,
+                        tile_edge(j, tile % j->tiles_per_span + 1) - start,
+                        index / j->parts % p->groups, channel,
                         conv_row_edge(p->out_channels, j->parts, part + 1) - channel};
 }
 
@@ -84,7 +91,9 @@ static int64_t tile_pixels(const dense_job *j, int64_t copies, int64_t halo, int
 static void choose_tiles(dense_job *j, int threads) {
     const conv_problem *p = j->p;
     const int64_t area = p->h.grid * p->w.grid;
-    const bool fills = area >= 3 * LANES && round_up(area, LANES) * 15 <= area * 16;
+    /* A tile that spans images needs a copy for each tap, which costs nothing more with one tap. */
+    const int64_t spare = round_up(area, LANES) - area;
+    const bool fills = area >= 3 * LANES && spare * (p->filter_area == 1 ? 64 : 15) <= area;
     j->span = fills ? area : p->batch * area;
     const int64_t halo = p->h.reach / p->h.step * p->w.grid;
     const int64_t per_tap = block_copies(p, COPY_PER_TAP);
@@ -127,18 +136,16 @@ static void list_terms(const dense_job *j, int64_t phase) {
     const int64_t taps = down.count * across.count;
     conv_term *terms = j->terms + phase * j->terms_per_phase;
     for (int64_t k = 0; k < taps; k++) {
-        const int64_t a = k / across.count, b = k % across.count;
-        const int64_t row = down.offset + a * down.offset_step, below = row - p->h.origin;
-        const int64_t col = across.offset + b * across.offset_step;
-        const int64_t tap =
-            (down.index + a * down.index_step) * p->w.taps + across.index + b * across.index_step;
-        terms[k] = (conv_term){tap, k * j->pitch, tap * ceil_div(j->span, LANES)};
+        const int64_t b = k % across.count;
+        const conv_tap tap = conv_tap_at(p, down, across, k / across.count, b);
+        const int64_t below = tap.row - p->h.origin;
+        terms[k] = (conv_term){tap.index, k * j->pitch, tap.index * ceil_div(j->span, LANES)};
         if (j->kind == COPY_PER_COLUMN)
             terms[k].b =
                 (below % p->h.step * across.count + b) * j->pitch + below / p->h.step * p->w.grid;
         if (j->kind == IN_PLACE) {
-            terms[k].b = row * p->w.source + col;
-            list_mask(p, j->masks + terms[k].mask, row, col);
+            terms[k].b = tap.row * p->w.source + tap.col;
+            list_mask(p, j->masks + terms[k].mask, tap.row, tap.col);
         }
     }
     const int64_t copies = copied_taps(p, j->kind, down).count * across.count;
@@ -200,36 +207,45 @@ VEC_INLINE void merge_phases(real *to, int64_t count, const real *from, int64_t 
 /* Copies the rows of one phase from `staged`, which is (channels, phases across, pixels). */
 static void copy_out(const dense_job *j, dense_task t, int64_t row_phase, const real *staged) {
     const conv_problem *p = j->p;
-    const int64_t area = p->h.grid * p->w.grid, phases = p->w.phases;
+    const int64_t area = p->h.grid * p->w.grid, phases = p->w.phases, pitch = j->pixels;
+    struct {
+        int64_t to;
+        int from, count;
+    } rows[MAX_VECTORS * LANES], *end = rows; /* the same in every channel */
     for (int64_t done = 0, n; done < t.count; done += n) {
         const int64_t image = (t.first + done) / area, pixel = (t.first + done) % area;
         const int64_t row = pixel / p->w.grid * p->h.phases + row_phase, col = pixel % p->w.grid;
         const bool flat = p->h.phases * phases == 1;
         n = imin(t.count - done, flat ? area - pixel : p->w.grid - col);
         if (row >= p->h.result) continue;
-        const int64_t count = flat ? n : imin(n * phases, p->w.result - col * phases);
-        real *to = conv_result_plane(p, image, t.group * p->out_channels + t.channel) +
-                   row * p->w.result + col * phases;
-        for (int64_t c = 0; c < t.channels; c++, to += p->result_area)
-            merge_phases(to, count, staged + c * phases * j->pixels + done, phases, j->pixels);
+        end->to = image * conv_result_image(p) + row * p->w.result + col * phases;
+        end->from = (int)done;
+        end++->count = (int)(flat ? n : imin(n * phases, p->w.result - col * phases));
     }
+    real *to = conv_result_plane(p, 0, t.group * p->out_channels + t.channel);
+    for (int64_t c = 0; c < t.channels; c++, to += p->result_area, staged += phases * pitch)
+        for (int i = 0; i < end - rows; i++)
+            merge_phases(to + rows[i].to, rows[i].count, staged + rows[i].from, phases, pitch);
 }
 
-static void prefetch_task(const dense_job *j, conv_prefetcher *f, dense_task t) {
+/* Prefetches what a task reads of the channels from `begin` to `end`. With channel 0 comes what it
+ * writes. */
+static void prefetch_task(const dense_job *j, plane_prefetcher *f, dense_task t, int64_t begin,
+                          int64_t end) {
     const conv_problem *p = j->p;
     const int64_t area = p->h.grid * p->w.grid, images = ceil_div(t.first % area + t.count, area);
     const int64_t pixel = images > 1 ? 0 : t.first % area, count = images > 1 ? area : t.count;
     const int64_t row = pixel / p->w.grid, col = pixel % p->w.grid;
     const int64_t rows = ceil_div(pixel + count, p->w.grid) - row;
     const pk_conv_tile tile = {t.first / area, images, row * p->h.phases, rows * p->h.phases};
-    planes source = conv_source_rows(p, tile, t.group * p->in_channels, p->in_channels);
+    planes source = conv_source_rows(p, tile, t.group * p->in_channels + begin, end - begin);
     planes result = conv_result_rows(p, tile, t.group * p->out_channels + t.channel, t.channels);
     /* The first row and the last are only partly in the tile. */
     const int64_t unused = rows * p->w.grid - count;
     source.data += col * p->w.step, source.length = imax(source.length - unused * p->w.step, 0);
     result.data += col * p->w.phases, result.length = imax(result.length - unused * p->w.phases, 0);
-    conv_prefetch(f, source, images, conv_source_image(p));
-    conv_prefetch(f, result, images, conv_result_image(p));
+    prefetch_add(f, source, images, conv_source_image(p));
+    if (begin == 0) prefetch_add(f, result, images, conv_result_image(p));
 }
 
 static void compute_task(void *context, int64_t index, int worker) {
@@ -239,9 +255,12 @@ static void compute_task(void *context, int64_t index, int worker) {
     const int64_t filter = t.group * p->out_channels + t.channel, area = p->h.grid * p->w.grid;
     real *unfolded = (real *)((char *)j->thread_scratch + worker * j->thread_bytes);
     real *staged = unfolded + j->unfolded_size;
-    conv_prefetcher upcoming; /* for the next task, which most often runs on this thread */
-    conv_clear_prefetches(&upcoming, conv_fmas(p) / (double)j->tasks);
-    if (index + 1 < j->tasks) prefetch_task(j, &upcoming, task_at(j, index + 1));
+    /* The next task most often runs on this thread. It prefetches its later blocks itself. */
+    const int64_t early = block_channels(p, p->filter_area);
+    plane_prefetcher upcoming;
+    prefetch_begin(&upcoming, conv_work(p) / (double)j->tasks);
+    if (early < p->in_channels) prefetch_task(j, &upcoming, t, early, p->in_channels);
+    if (index + 1 < j->tasks) prefetch_task(j, &upcoming, task_at(j, index + 1), 0, early);
     conv_product product = {.a = p->weight +
                                  t.group * p->out_channels * p->in_channels * p->filter_area +
                                  t.channel * p->out_step,

@@ -1,18 +1,27 @@
-/* y or dx with a group in each lane. A task interleaves a tile of LANES groups, multiplies it, and
- * deinterleaves the result. */
+/* y or dx with a group in each lane. For each of its images, a task interleaves a band of rows of
+ * LANES groups, multiplies it, and deinterleaves the result. */
 #include "conv.h"
 
-enum { SOURCE_BYTES = 32 << 10 }; /* what a tile should read, apart from its halo */
+enum {
+    SOURCE_BYTES = 32 << 10, /* what a task should read, apart from its halo */
+    /* The results in a sliding window. Its sums, its source and a weight fit in 16 registers. */
+    SLIDE = 7,
+};
+
+typedef struct {
+    int64_t top, left, cols; /* its first pixel, and how many it has in a row */
+    conv_taps down, across;
+    conv_column *columns;
+    conv_term *terms;
+} phase;
 
 typedef struct {
     const conv_problem *p;
     pk_conv_tiling tiles;
     conv_pitches pitches;
     int64_t blocks; /* of LANES groups */
-    /* For each phase, room for all the pixels of a tile's grid, and for all the taps. */
-    conv_column *columns;
-    conv_term *terms;
-    int64_t grid_pixels, taps;
+    bool slides;    /* neighbouring results read neighbouring pixels, so no GEMM is needed */
+    phase *phases;
     void *thread_scratch;
     size_t thread_bytes;
 } depthwise_job;
@@ -23,41 +32,107 @@ typedef struct {
 
 static buffers alloc_buffers(const depthwise_job *j, scratch_allocator *s) {
     const conv_problem *p = j->p;
-    const int64_t pixels = j->tiles.images * j->tiles.rows * p->w.result;
     buffers b;
-    b.weight = scratch_alloc(s, p->out_channels * j->taps, sizeof(vec));
+    b.weight = scratch_alloc(s, p->out_channels * p->in_channels * p->filter_area, sizeof(vec));
     b.bias = scratch_alloc(s, p->out_channels, sizeof(vec));
-    b.source = scratch_alloc(s, j->tiles.images * j->pitches.image + LANES, sizeof(real));
-    b.result = scratch_alloc(s, p->out_channels * pixels, sizeof(vec));
+    b.source = scratch_alloc(s, j->pitches.image + SLIDE * LANES, sizeof(real));
+    b.result = scratch_alloc(s, p->out_channels * j->tiles.rows * p->w.result, sizeof(vec));
     return b;
 }
 
-/* A smaller tile has fewer images, or fewer rows of one, so its pixels come first in the list. */
-static void list_phase(const depthwise_job *j, int64_t top, int64_t left) {
+/* Where tap (a, b) of a phase lies in the interleaved weight and source. */
+static conv_term term_of(const depthwise_job *j, const phase *f, int64_t a, int64_t b) {
     const conv_problem *p = j->p;
-    const conv_pitches pitch = j->pitches;
-    const conv_taps down = conv_taps_of(p, &p->h, top), across = conv_taps_of(p, &p->w, left);
-    conv_term *term = j->terms + (top * p->w.phases + left) * j->taps;
+    const conv_tap tap = conv_tap_at(p, f->down, f->across, a, b);
+    return (conv_term){.a = tap.index * LANES,
+                       .b = (tap.row - p->h.origin) * j->pitches.row +
+                            (tap.col - p->w.origin) * j->pitches.pixel};
+}
+
+/* An image's last band may have fewer rows, and uses the start of `columns`. */
+static void list_offsets(const depthwise_job *j, const phase *f) {
+    const conv_problem *p = j->p;
+    conv_term *term = f->terms;
     for (int64_t c = 0; c < p->in_channels; c++)
-        for (int64_t a = 0; a < down.count; a++)
-            for (int64_t b = 0; b < across.count; b++) {
-                const int64_t row = down.offset + a * down.offset_step - p->h.origin;
-                const int64_t col = across.offset + b * across.offset_step - p->w.origin;
-                const int64_t index = (down.index + a * down.index_step) * p->w.taps +
-                                      across.index + b * across.index_step;
-                *term++ = (conv_term){.b = row * pitch.row + col * pitch.pixel + c * LANES,
-                                      .a = (c * p->in_step + index) * LANES};
+        for (int64_t a = 0; a < f->down.count; a++)
+            for (int64_t b = 0; b < f->across.count; b++, term++) {
+                *term = term_of(j, f, a, b);
+                term->a += c * p->in_step * LANES, term->b += c * LANES;
             }
-    conv_column *column = j->columns + (top * p->w.phases + left) * j->grid_pixels;
-    for (int64_t n = 0; n < j->tiles.images; n++)
-        for (int64_t row = top; row < j->tiles.rows; row += p->h.phases) {
-            int64_t from = n * pitch.image + row / p->h.phases * p->h.step * pitch.row;
-            for (int64_t col = left; col < p->w.result; col += p->w.phases) {
-                *column++ =
-                    (conv_column){from, ((n * j->tiles.rows + row) * p->w.result + col) * LANES};
-                from += p->w.step * pitch.pixel;
+    conv_column *column = f->columns;
+    for (int64_t row = f->top, from = 0; row < j->tiles.rows; row += p->h.phases) {
+        for (int64_t q = 0; q < f->cols; q++)
+            *column++ = (conv_column){from + q * p->w.step * j->pitches.pixel,
+                                      (row * p->w.result + f->left + q * p->w.phases) * LANES};
+        from += p->h.step * j->pitches.row;
+    }
+}
+
+/* Adds one row of the filter to SLIDE results. Each pixel is loaded once, and then moves through
+ * `window` as the taps go by. The taps of dx go leftwards, and so its `pixel` is negative. */
+VEC_INLINE void slide_over_row(vec *sums, const real *source, int pixel, const real *weight,
+                               int64_t weight_step, int64_t taps) {
+    vec window[SLIDE];
+    UNROLLED for (int i = 0; i < SLIDE - 1; i++) window[i] = vec_load(source + i * pixel);
+    for (;; source += SLIDE * pixel)
+        UNROLLED for (int t = 0; t < SLIDE; t++, weight += weight_step) {
+            window[(t + SLIDE - 1) % SLIDE] = vec_load(source + (t + SLIDE - 1) * pixel);
+            UNROLLED for (int i = 0; i < SLIDE; i++) sums[i] =
+                vec_fma(vec_load(weight), window[(t + i) % SLIDE], sums[i]);
+            if (--taps == 0) return;
+        }
+}
+
+VEC_INLINE void slide(const depthwise_job *j, const phase *f, const buffers *b, int64_t rows,
+                      plane_prefetcher *upcoming, bool backward) {
+    const conv_problem *p = j->p;
+    const int64_t taps = f->across.count, tap_rows = taps ? f->down.count : 0, cols = f->cols;
+    const int64_t pace = prefetch_pace(upcoming, SLIDE * tap_rows * taps);
+    const int64_t result_step = p->w.phases * LANES, weight_step = f->across.index_step * LANES;
+    const conv_term first = term_of(j, f, 0, 0), below = term_of(j, f, 1, 0);
+    const vec bias = p->bias ? vec_load(b->bias) : (vec){0};
+    const real *line = b->source + first.b + backward * (SLIDE - 1) * LANES;
+    for (int64_t row = f->top; row < rows; row += p->h.phases, line += p->h.step * j->pitches.row) {
+        real *to = b->result + (row * p->w.result + f->left) * LANES;
+        for (int64_t col = 0; col < cols; col += SLIDE) {
+            const real *source = line + col * LANES, *weight = b->weight + first.a;
+            vec sums[SLIDE] = {0};
+            prefetch_turn(upcoming, pace);
+            for (int64_t a = 0; a < tap_rows; a++) {
+                slide_over_row(sums, source, backward ? -LANES : LANES, weight, weight_step, taps);
+                source += below.b - first.b, weight += below.a - first.a;
+            }
+            const int64_t left = cols - col;
+            UNROLLED for (int i = 0; i < SLIDE; i++, to += result_step) {
+                if (i >= left) break;
+                vec_store(to, bias + sums[backward ? SLIDE - 1 - i : i]);
             }
         }
+    }
+}
+
+static __attribute__((noinline)) void compute_phase(const depthwise_job *j, const phase *f,
+                                                    const buffers *b, int64_t rows,
+                                                    plane_prefetcher *upcoming) {
+    const conv_problem *p = j->p;
+    if (j->slides && p->backward)
+        slide(j, f, b, rows, upcoming, true);
+    else if (j->slides)
+        slide(j, f, b, rows, upcoming, false);
+    else
+        conv_gemm((conv_product){.a = b->weight,
+                                 .b = b->source,
+                                 .c = b->result,
+                                 .rows = p->out_channels,
+                                 .a_row = p->out_step * LANES,
+                                 .c_row = rows * p->w.result * LANES,
+                                 .columns = f->columns,
+                                 .terms = f->terms,
+                                 .vectors = ceil_div(rows - f->top, p->h.phases) * f->cols,
+                                 .depth = p->in_channels * f->down.count * f->across.count,
+                                 .group_per_lane = true,
+                                 .bias = p->bias ? b->bias : NULL,
+                                 .upcoming = upcoming});
 }
 
 typedef struct {
@@ -65,7 +140,7 @@ typedef struct {
     int64_t group, groups;
 } depthwise_task;
 
-/* The tiles of one image follow each other, so that its planes are read from end to end. */
+/* The bands of one image follow each other, so that its planes are read from end to end. */
 static depthwise_task task_at(const depthwise_job *j, int64_t index) {
     const int64_t bands = j->tiles.per_image, group = index / bands % j->blocks * LANES;
     return (depthwise_task){
@@ -73,78 +148,76 @@ static depthwise_task task_at(const depthwise_job *j, int64_t index) {
         imin(j->p->groups - group, LANES)};
 }
 
-/* A task's rows of one channel of each group, in one of its images. */
-static planes result_rows(const conv_problem *p, depthwise_task t, int64_t n, int64_t channel) {
-    real *plane = conv_result_plane(p, t.tile.image + n, t.group * p->out_channels + channel);
-    return (planes){plane + t.tile.row * p->w.result, p->out_channels * p->result_area, t.groups,
-                    t.tile.rows * p->w.result};
+static void prefetch_task(const conv_problem *p, plane_prefetcher *f, depthwise_task t) {
+    const int64_t outs = p->out_channels, ins = p->in_channels;
+    prefetch_add(f, conv_source_rows(p, t.tile, t.group * ins, t.groups * ins), t.tile.images,
+                 conv_source_image(p));
+    prefetch_add(f, conv_result_rows(p, t.tile, t.group * outs, t.groups * outs), t.tile.images,
+                 conv_result_image(p));
 }
 
 static void compute_task(void *context, int64_t index, int worker) {
     const depthwise_job *j = context;
     const conv_problem *p = j->p;
     const depthwise_task t = task_at(j, index);
-    const int64_t outs = p->out_channels, ins = p->in_channels, weights = outs * j->taps;
-    const int64_t tasks = j->tiles.count * j->blocks, area = t.tile.rows * p->w.result;
+    const int64_t outs = p->out_channels, ins = p->in_channels, size = outs * ins * p->filter_area;
+    const int64_t tasks = j->tiles.count * j->blocks;
     scratch_allocator s = scratch_of_thread(j->thread_scratch, j->thread_bytes, worker);
     const buffers b = alloc_buffers(j, &s);
-    interleave(b.weight, LANES,
-               (planes){p->weight + t.group * weights, weights, t.groups, weights});
+    plane_prefetcher upcoming;
+    prefetch_begin(&upcoming, conv_work(p) / (double)tasks);
+    if (index + 1 < tasks) prefetch_task(p, &upcoming, task_at(j, index + 1));
+    interleave(b.weight, LANES, (planes){p->weight + t.group * size, size, t.groups, size}, NULL);
     if (p->bias)
-        interleave(b.bias, LANES, (planes){p->bias + t.group * outs, outs, t.groups, outs});
-    conv_interleave(p, b.source, j->pitches, t.tile, t.group * ins, t.groups * ins);
-    const depthwise_task next = task_at(j, imin(index + 1, tasks - 1));
-    conv_prefetcher upcoming;
-    conv_clear_prefetches(&upcoming, conv_fmas(p) / (double)tasks);
-    conv_prefetch(&upcoming, conv_result_rows(p, t.tile, t.group * outs, t.groups * outs), 1, 0);
-    conv_prefetch(&upcoming, conv_source_rows(p, next.tile, next.group * ins, next.groups * ins), 1,
-                  0);
-    for (int64_t phase = 0; phase < p->h.phases * p->w.phases; phase++) {
-        const int64_t top = phase / p->w.phases, left = phase % p->w.phases;
-        conv_gemm((conv_product){
-            .a = b.weight,
-            .b = b.source,
-            .c = b.result,
-            .rows = outs,
-            .a_row = p->out_step * LANES,
-            .c_row = t.tile.images * area * LANES,
-            .columns = j->columns + phase * j->grid_pixels,
-            .terms = j->terms + phase * j->taps,
-            .vectors = t.tile.images * ceil_div(t.tile.rows - top, p->h.phases) *
-                       ceil_div(p->w.result - left, p->w.phases),
-            .depth = ins * conv_taps_of(p, &p->h, top).count * conv_taps_of(p, &p->w, left).count,
-            .group_per_lane = true,
-            .bias = p->bias ? b.bias : NULL,
-            .upcoming = &upcoming});
+        interleave(b.bias, LANES, (planes){p->bias + t.group * outs, outs, t.groups, outs}, NULL);
+    planes from = conv_source_rows(p, t.tile, t.group * ins, t.groups * ins);
+    planes to = conv_result_rows(p, t.tile, t.group * outs, t.groups);
+    to.step *= outs;
+    real *corner = conv_zero_padding(p, b.source, j->pitches, t.tile);
+    for (int64_t n = 0; n < t.tile.images; n++) {
+        conv_interleave(p, corner, j->pitches, from, &upcoming);
+        for (int64_t i = 0; i < p->h.phases * p->w.phases; i++)
+            compute_phase(j, j->phases + i, &b, t.tile.rows, &upcoming);
+        for (int64_t c = 0; c < outs; c++, to.data += p->result_area)
+            deinterleave(to, b.result + c * to.length * LANES, LANES, &upcoming);
+        from.data += conv_source_image(p), to.data += conv_result_image(p) - to.step;
     }
-    const real *from = b.result;
-    for (int64_t c = 0; c < outs; c++)
-        for (int64_t n = 0; n < t.tile.images; n++, from += area * LANES)
-            deinterleave(result_rows(p, t, n, c), from, LANES);
 }
 
 size_t conv_depthwise(const conv_problem *p, int max_threads, void *scratch, bool run) {
-    const int64_t phases = p->h.phases * p->w.phases;
-    depthwise_job j = {
-        .p = p, .blocks = ceil_div(p->groups, LANES), .taps = p->in_channels * p->filter_area};
+    const int64_t phases = p->h.phases * p->w.phases, taps = p->in_channels * p->filter_area;
+    depthwise_job j = {.p = p, .blocks = ceil_div(p->groups, LANES)};
+    j.slides =
+        p->in_channels * p->out_channels * p->w.step * p->w.dilation == 1 && taps <= PK_CONV_BLOCK;
     int threads = conv_threads(p, max_threads);
-    /* A band has at least twice the rows of its halo, which its neighbours interleave again. */
     const int64_t fit = SOURCE_BYTES / VEC_BYTES / p->in_channels / p->h.step / p->w.step;
-    const int64_t least = ceil_div(2 * p->h.reach, p->h.step) * p->h.phases * p->w.result;
-    const int64_t pixels = p->result_area <= fit ? p->result_area : imax(imax(fit, least), 1);
-    j.tiles = pk_conv_cut(p->batch, p->h.result, p->w.result, pixels, p->h.phases);
+    const int64_t share = p->batch * p->result_area * j.blocks / conv_tasks_wanted(threads);
+    /* A band has at least twice the rows of its halo, which its neighbours interleave again. */
+    const int64_t least = (2 * p->h.reach / p->h.step + 1) * p->h.phases * p->w.result;
+    j.tiles =
+        pk_conv_cut(p->batch, p->h.result, p->w.result, imax(imin(fit, share), least), p->h.phases);
     j.pitches = conv_pitches_of(p, j.tiles.rows, p->in_channels * LANES);
-    j.grid_pixels = j.tiles.images * ceil_div(j.tiles.rows, p->h.phases) * p->w.grid;
     threads = (int)imin(threads, j.tiles.count * j.blocks);
+
     scratch_allocator s = {scratch, 0}, counter = {0};
+    const int64_t pixels = ceil_div(j.tiles.rows, p->h.phases) * p->w.grid;
+    conv_column *columns = scratch_alloc(&s, j.slides ? 0 : phases * pixels, sizeof(conv_column));
+    conv_term *terms = scratch_alloc(&s, j.slides ? 0 : phases * taps, sizeof(conv_term));
+    j.phases = scratch_alloc(&s, phases, sizeof(phase));
     alloc_buffers(&j, &counter);
     j.thread_bytes = counter.used;
-    j.columns = scratch_alloc(&s, phases * j.grid_pixels, sizeof(conv_column));
-    j.terms = scratch_alloc(&s, phases * j.taps, sizeof(conv_term));
     j.thread_scratch = scratch_alloc(&s, threads, j.thread_bytes);
     if (!run) return s.used;
-    for (int64_t phase = 0; phase < phases; phase++)
-        list_phase(&j, phase / p->w.phases, phase % p->w.phases);
+
+    for (int64_t i = 0; i < phases; i++) {
+        phase *f = j.phases + i;
+        f->top = i / p->w.phases, f->left = i % p->w.phases;
+        f->cols = ceil_div(p->w.result - f->left, p->w.phases);
+        f->down = conv_taps_of(p, &p->h, f->top), f->across = conv_taps_of(p, &p->w, f->left);
+        if (j.slides) continue;
+        f->columns = columns + i * pixels, f->terms = terms + i * taps;
+        list_offsets(&j, f);
+    }
     pk_parallel(threads, j.tiles.count * j.blocks, compute_task, &j);
     return s.used;
 }

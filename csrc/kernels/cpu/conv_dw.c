@@ -95,12 +95,13 @@ static void list_offsets(const dw_job *j, const slab_layout *l) {
 }
 
 /* Interleaves a tile of g as (out_channels, pixels, groups). */
-static void interleave_gradient(const conv_problem *p, real *to, slab s, pk_conv_tile tile) {
+static void interleave_gradient(const conv_problem *p, real *to, slab s, pk_conv_tile tile,
+                                plane_prefetcher *upcoming) {
     for (int64_t c = 0; c < p->out_channels; c++) {
         planes from = conv_result_rows(p, tile, s.group * p->out_channels + c, s.groups);
         from.step *= p->out_channels;
         for (int64_t n = 0; n < tile.images; n++, to += from.length * LANES) {
-            interleave(to, LANES, from);
+            interleave(to, LANES, from, upcoming);
             from.data += conv_result_image(p);
         }
     }
@@ -119,7 +120,8 @@ static void store_totals(const conv_problem *p, slab s, int64_t filter, real *to
     const int64_t area = p->filter_area;
     real *to = slab_weights(p, s, filter, 1).data;
     if (p->group_per_lane) {
-        deinterleave((planes){to, p->out_channels * p->out_step, s.groups, l->runs}, totals, LANES);
+        deinterleave((planes){to, p->out_channels * p->out_step, s.groups, l->runs}, totals, LANES,
+                     NULL);
     } else if (area == 1) {
         for (int64_t c = 0; c < l->run; c += LANES)
             vec_store_n(to + c, vec_load(totals + c), (int)imin(l->run - c, LANES));
@@ -127,7 +129,7 @@ static void store_totals(const conv_problem *p, slab s, int64_t filter, real *to
         for (int64_t run = 1; l->run % LANES && run < l->runs; run++)
             memmove(totals + run * l->run, totals + run * round_up(l->run, LANES),
                     (size_t)l->run * sizeof(real));
-        deinterleave((planes){to, area, l->channels, area}, totals, l->channels);
+        deinterleave((planes){to, area, l->channels, area}, totals, l->channels, NULL);
     }
 }
 
@@ -147,16 +149,16 @@ static dw_task task_at(const dw_job *j, int64_t index) {
 }
 
 /* Prefetches what a task reads in one of its tiles. */
-static void prefetch_tile(const dw_job *j, conv_prefetcher *f, dw_task t, int64_t index) {
+static void prefetch_tile(const dw_job *j, plane_prefetcher *f, dw_task t, int64_t index) {
     const conv_problem *p = &j->p;
-    conv_clear_prefetches(f, conv_fmas(p) / (double)(j->tiles.count * j->slabs * j->parts));
+    prefetch_begin(f, conv_work(p) / (double)(j->tiles.count * j->slabs * j->parts));
     if (index == j->tiles.count) return;
     const pk_conv_tile tile = pk_conv_tile_at(j->tiles, index);
     const planes x = conv_source_rows(p, tile, t.slab.channel, t.slab.channels);
     const planes g = conv_result_rows(p, tile, t.slab.group * p->out_channels + t.filter,
                                       t.slab.groups * t.filters);
-    conv_prefetch(f, x, tile.images, conv_source_image(p));
-    conv_prefetch(f, g, tile.images, conv_result_image(p));
+    prefetch_add(f, x, tile.images, conv_source_image(p));
+    prefetch_add(f, g, tile.images, conv_result_image(p));
 }
 
 static void sum_split(void *context, int64_t task, int worker) {
@@ -164,9 +166,10 @@ static void sum_split(void *context, int64_t task, int worker) {
     const conv_problem *p = &j->p;
     const dw_task t = task_at(j, task), next = task_at(j, task + 1);
     const slab_layout *layout = t.slab.layout;
+    const conv_pitches pitches = layout->pitches;
     scratch_allocator s = scratch_of_thread(j->thread_scratch, j->thread_bytes, worker);
     const buffers b = alloc_buffers(j, &s);
-    conv_prefetcher upcoming;
+    plane_prefetcher upcoming;
     conv_product product = {.b = b.x,
                             .c = j->partials ? j->partials + t.row * j->sum_row : b.sums,
                             .rows = t.filters,
@@ -182,12 +185,16 @@ static void sum_split(void *context, int64_t task, int worker) {
         const bool last = index + 1 == t.end_tile;
         prefetch_tile(j, &upcoming, last ? next : t, last ? next.first_tile : index + 1);
         if (last && !j->partials)
-            conv_prefetch(&upcoming, slab_weights(p, t.slab, t.filter, t.filters), 1, 0);
-        conv_interleave(p, b.x, layout->pitches, tile, t.slab.channel, t.slab.channels);
+            prefetch_add(&upcoming, slab_weights(p, t.slab, t.filter, t.filters), 1, 0);
+        planes x = conv_source_rows(p, tile, t.slab.channel, t.slab.channels);
+        for (int64_t n = 0; n < tile.images; n++, x.data += conv_source_image(p)) {
+            real *corner = conv_zero_padding(p, b.x + n * pitches.image, pitches, tile);
+            conv_interleave(p, corner, pitches, x, &upcoming);
+        }
         product.a = conv_result_rows(p, tile, t.slab.group * p->out_channels + t.filter, 1).data;
         product.depth = tile.images * tile.rows * p->w.result;
         if (p->group_per_lane) {
-            interleave_gradient(p, b.g, t.slab, tile);
+            interleave_gradient(p, b.g, t.slab, tile, &upcoming);
             product.a = b.g, product.a_row = product.depth * LANES;
         }
         conv_gemm(product);

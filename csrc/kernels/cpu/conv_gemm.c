@@ -4,33 +4,10 @@
 enum {
     /* With a group in each lane, rows share nothing, so a micro-tile is one long row. */
     GROUP_VECTORS = 9,
-    /* Prefetches take turns with this many terms: a burst of them would hold up the loads. */
+    /* Prefetches take turns with this many terms. */
     TURN_TERMS = 16,
     LAST_TURN_TERMS = 27,
 };
-
-void conv_prefetch(conv_prefetcher *f, planes first, int64_t images, int64_t image_step) {
-    if (first.length == first.step) first.length *= first.count, first.count = 1;
-    for (int64_t n = 0; n < images; n++)
-        for (int64_t p = 0; p < first.count && f->count < CONV_MAX_STRETCHES; p++) {
-            const uintptr_t at = (uintptr_t)(first.data + n * image_step + p * first.step);
-            const conv_stretch s = {at & -(uintptr_t)CACHE_LINE_BYTES,
-                                    at + (uintptr_t)first.length * sizeof(real)};
-            f->stretches[f->count++] = s;
-            f->lines += (int64_t)((s.end - s.at + CACHE_LINE_BYTES - 1) / CACHE_LINE_BYTES);
-        }
-}
-
-VEC_INLINE void prefetch_some(conv_prefetcher *f) {
-    for (int64_t lines = f->lines_per_turn; lines > 0; lines--) {
-        if (f->now.at >= f->now.end) {
-            if (f->next == f->count) break;
-            f->now = f->stretches[f->next++];
-        }
-        __builtin_prefetch((void *)f->now.at, 0, 2);
-        f->now.at += CACHE_LINE_BYTES;
-    }
-}
 
 typedef struct {
     int rows, vectors;
@@ -73,7 +50,7 @@ VEC_INLINE void microkernel(micro_tile t, const conv_product *p, int64_t row, in
     for (const conv_term *term = p->terms; term < p->terms + p->depth;) {
         const conv_term *end = p->terms + p->depth;
         if (end - term > LAST_TURN_TERMS) end = term + TURN_TERMS;
-        prefetch_some(p->upcoming);
+        prefetch_turn(p->upcoming, p->pace);
         do {
             vec loaded[GROUP_VECTORS];
             UNROLLED for (int v = 0; v < t.vectors; v++) loaded[v] =
@@ -154,8 +131,7 @@ void conv_gemm(conv_product p) {
     const int64_t block = pk_conv_block(left);
     const int64_t sums =
         p.group_per_lane ? GROUP_VECTORS : imin(p.rows, CONV_MR) * imin(p.vectors, CONV_NR);
-    const double turn = (double)(sums * (block > LAST_TURN_TERMS ? TURN_TERMS : block));
-    p.upcoming->lines_per_turn = (int64_t)((double)p.upcoming->lines * turn / p.upcoming->fmas) + 1;
+    p.pace = prefetch_pace(p.upcoming, sums * (block > LAST_TURN_TERMS ? TURN_TERMS : block));
     do {
         p.depth = imin(block, left);
         (p.group_per_lane ? multiply_groups : multiply_channels)(&p);

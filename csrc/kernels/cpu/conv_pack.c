@@ -115,25 +115,23 @@ VEC_INLINE void overrun_zeros(real *to, const real *end) {
     }
 }
 
-void conv_interleave(const conv_problem *p, real *to, conv_pitches pitches, pk_conv_tile tile,
-                     int64_t channel, int64_t count) {
-    planes from = conv_source_rows(p, tile, channel, count);
-    const int64_t rows = from.length / p->w.source, row_length = p->w.source * pitches.pixel;
-    const int64_t corner = imax(-top_row(p, tile), 0) * pitches.row - p->w.origin * pitches.pixel;
-    const int64_t vectors = p->group_per_lane ? p->in_channels : 1;
-    from.step *= vectors, from.count /= vectors;
-    for (int64_t n = 0; n < tile.images; n++, to += pitches.image) {
-        real *done = to;
-        for (int64_t row = 0; row < rows; row++) {
-            overrun_zeros(done, to + corner + row * pitches.row);
-            done = to + corner + row * pitches.row + row_length;
-        }
-        overrun_zeros(done, to + pitches.image);
-        for (int64_t v = 0; rows > 0 && v < vectors; v++) {
-            planes image = from;
-            image.data += n * conv_source_image(p) + v * p->source_area;
-            interleave_rows(to + corner + v * LANES, pitches.pixel, image, p->w.source,
-                            pitches.row - row_length);
-        }
+real *conv_zero_padding(const conv_problem *p, real *to, conv_pitches pitches, pk_conv_tile tile) {
+    const int64_t rows = conv_source_rows(p, tile, 0, 1).length / p->w.source;
+    real *corner = to + imax(-top_row(p, tile), 0) * pitches.row - p->w.origin * pitches.pixel;
+    real *done = to;
+    for (int64_t row = 0; row < rows; row++) {
+        overrun_zeros(done, corner + row * pitches.row);
+        done = corner + row * pitches.row + p->w.source * pitches.pixel;
     }
+    overrun_zeros(done, to + pitches.image);
+    return corner;
+}
+
+void conv_interleave(const conv_problem *p, real *corner, conv_pitches pitches, planes rows,
+                     plane_prefetcher *upcoming) {
+    const int64_t vectors = p->group_per_lane ? p->in_channels : 1, cols = p->w.source;
+    rows.step *= vectors, rows.count /= vectors;
+    for (int64_t v = 0; v < vectors; v++, rows.data += p->source_area)
+        interleave_rows(corner + v * LANES, pitches.pixel, rows, cols,
+                        pitches.row - cols * pitches.pixel, upcoming);
 }

@@ -1,4 +1,4 @@
-#include "planes.h"
+#include "plane_prefetch.h"
 
 /* Reads a square of `rows` lines of `cols` elements, with zeros beyond those, and transposes it.
  * Each line is loaded once and whole, since planes often compete for one set of the cache. */
@@ -30,17 +30,22 @@ VEC_INLINE void interleave_square(pixel_cursor *at, const real *from, int64_t st
     }
 }
 
-void interleave_rows(real *interleaved, int64_t width, planes from, int64_t cols, int64_t gap) {
+void interleave_rows(real *interleaved, int64_t width, planes from, int64_t cols, int64_t gap,
+                     plane_prefetcher *upcoming) {
+    const int64_t pace = upcoming ? prefetch_pace(upcoming, LANES * TRANSPOSE_WORK) : 0;
     /* The last planes go first, so that the zeros after them are overwritten. */
     for (int64_t p = (from.count - 1) / LANES * LANES; p >= 0; p -= LANES) {
         const int count = (int)imin(from.count - p, LANES);
         const real *first = from.data + p * from.step;
         pixel_cursor at = {interleaved + p, width, cols, gap, cols};
-        int64_t i = 0;
-        for (; count == LANES && i + LANES <= from.length; i += LANES)
-            interleave_square(&at, first + i, from.step, LANES, LANES);
-        for (; i < from.length; i += LANES)
-            interleave_square(&at, first + i, from.step, count, (int)imin(from.length - i, LANES));
+        for (int64_t i = 0; i < from.length; i += LANES) {
+            const int pixels = (int)imin(from.length - i, LANES);
+            if (upcoming) prefetch_turn(upcoming, pace);
+            if (count == LANES && pixels == LANES)
+                interleave_square(&at, first + i, from.step, LANES, LANES);
+            else
+                interleave_square(&at, first + i, from.step, count, pixels);
+        }
     }
 }
 
@@ -59,16 +64,19 @@ VEC_INLINE void deinterleave_square(real *to, int64_t step, const real *from, in
     }
 }
 
-void deinterleave(planes to, const real *interleaved, int64_t width) {
+void deinterleave(planes to, const real *interleaved, int64_t width, plane_prefetcher *upcoming) {
+    const int64_t pace = upcoming ? prefetch_pace(upcoming, LANES * TRANSPOSE_WORK) : 0;
     for (int64_t p = 0; p < to.count; p += LANES) {
         const int count = (int)imin(to.count - p, LANES);
         real *first = to.data + p * to.step;
         const real *from = interleaved + p;
-        int64_t i = 0;
-        for (; count == LANES && i + LANES <= to.length; i += LANES)
-            deinterleave_square(first + i, to.step, from + i * width, width, LANES, LANES);
-        for (; i < to.length; i += LANES)
-            deinterleave_square(first + i, to.step, from + i * width, width, count,
-                                (int)imin(to.length - i, LANES));
+        for (int64_t i = 0; i < to.length; i += LANES) {
+            const int pixels = (int)imin(to.length - i, LANES);
+            if (upcoming) prefetch_turn(upcoming, pace);
+            if (count == LANES && pixels == LANES)
+                deinterleave_square(first + i, to.step, from + i * width, width, LANES, LANES);
+            else
+                deinterleave_square(first + i, to.step, from + i * width, width, count, pixels);
+        }
     }
 }

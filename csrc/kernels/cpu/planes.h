@@ -36,17 +36,24 @@ typedef struct {
 #define EACH_LANE(f) TWO_LANES(f, 0)
 #endif
 
+/* The functions below take turns with this, unless it is NULL. Transposing a vector is as much work
+ * as TRANSPOSE_WORK multiply-adds. */
+typedef struct plane_prefetcher plane_prefetcher;
+enum { TRANSPOSE_WORK = 6 };
+
 /* interleaved[i * width + p] = element i of plane p, but `gap` reals are skipped after every `cols`
  * elements. Whole vectors are written, with zeros past the last plane. */
 #define interleave_rows PK_SYMBOL(interleave_rows)
-void interleave_rows(real *interleaved, int64_t width, planes from, int64_t cols, int64_t gap);
+void interleave_rows(real *interleaved, int64_t width, planes from, int64_t cols, int64_t gap,
+                     plane_prefetcher *upcoming);
 
-static inline void interleave(real *interleaved, int64_t width, planes from) {
-    interleave_rows(interleaved, width, from, from.length, 0);
+static inline void interleave(real *interleaved, int64_t width, planes from,
+                              plane_prefetcher *upcoming) {
+    interleave_rows(interleaved, width, from, from.length, 0, upcoming);
 }
 
 /* The reverse of `interleave`. */
 #define deinterleave PK_SYMBOL(deinterleave)
-void deinterleave(planes to, const real *interleaved, int64_t width);
+void deinterleave(planes to, const real *interleaved, int64_t width, plane_prefetcher *upcoming);
 
 #endif

@@ -110,7 +110,7 @@ VEC_INLINE vec_mask beats(vec value, vec best) {
 static void pool_planes(void *context, int64_t task, int worker) {
     const pool2d_job j = *(pool2d_job *)context;
     vec *x = j.interleaved + worker * j.thread_vectors, *y = x + j.h.length * j.w.length;
-    interleave((real *)x, LANES, planes_of(j.x, task));
+    interleave((real *)x, LANES, planes_of(j.x, task), NULL);
     for (int64_t row = 0; row < j.h.windows; row++)
         for (int64_t col = 0; col < j.w.windows; col++) {
             window_range rows = j.row_ranges[row], cols = j.col_ranges[col];
@@ -125,7 +125,7 @@ static void pool_planes(void *context, int64_t task, int worker) {
             }
             y[row * j.w.windows + col] = result;
         }
-    deinterleave(planes_of(j.y, task), (real *)y, LANES);
+    deinterleave(planes_of(j.y, task), (real *)y, LANES, NULL);
 }
 
 /* Adds g to dx at the maximum of a window, in each lane. `chosen` is its position in the window. */
@@ -150,8 +150,8 @@ static void unpool_planes(void *context, int64_t task, int worker) {
     vec *dx = j.interleaved + worker * j.thread_vectors, *g = dx + j.h.length * j.w.length;
     vec *x = g + j.h.windows * j.w.windows;
     memset(dx, 0, (size_t)(j.h.length * j.w.length) * sizeof(vec));
-    interleave((real *)g, LANES, planes_of(j.g, task));
-    if (j.kind == PK_POOL_MAX) interleave((real *)x, LANES, planes_of(j.x, task));
+    interleave((real *)g, LANES, planes_of(j.g, task), NULL);
+    if (j.kind == PK_POOL_MAX) interleave((real *)x, LANES, planes_of(j.x, task), NULL);
     for (int64_t row = 0; row < j.h.windows; row++)
         for (int64_t col = 0; col < j.w.windows; col++, g++) {
             window_range rows = j.row_ranges[row], cols = j.col_ranges[col];
@@ -162,7 +162,7 @@ static void unpool_planes(void *context, int64_t task, int worker) {
                 EACH_IN_WINDOW(j, rows, cols, at) dx[at] += share;
             }
         }
-    deinterleave(planes_of(j.dx, task), (real *)dx, LANES);
+    deinterleave(planes_of(j.dx, task), (real *)dx, LANES, NULL);
 }
 
 static pk_status pool2d(const pk_pool2d_args *args) {
