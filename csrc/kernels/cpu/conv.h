@@ -106,6 +106,20 @@ static inline int conv_threads(const conv_problem *p, int most) {
     return pk_threads_for(most, conv_work(p) / 2 + 2 * moved / LANES);
 }
 
+typedef struct {
+    char *base;
+    size_t bytes_each;
+} conv_thread_buffers;
+
+/* A CPU prefetches far past the end of a buffer. If that took lines from another core, which
+ * rewrites its own small buffers for every tile, two threads could be slower than one. */
+static inline conv_thread_buffers conv_alloc_threads(scratch_allocator *s, int threads,
+                                                     size_t bytes) {
+    enum { GAP_BYTES = 16 << 10 };
+    if (threads > 1 && bytes > 0) bytes = round_up(bytes, CACHE_LINE_BYTES) + GAP_BYTES;
+    return (conv_thread_buffers){scratch_alloc(s, threads, bytes), bytes};
+}
+
 /* Tasks enough to keep the threads evenly busy. */
 static inline int64_t conv_tasks_wanted(int threads) {
     return threads == 1 ? 1 : 4 * threads;

@@ -26,8 +26,7 @@ typedef struct {
     conv_term *terms; /* for each phase, those of channels 0, 1 and so on */
     int64_t terms_per_phase;
     uint16_t *masks; /* (taps of the filter, vectors of an image) */
-    void *thread_scratch;
-    size_t thread_bytes;
+    conv_thread_buffers buffers;
 } dense_job;
 
 typedef struct {
@@ -253,7 +252,7 @@ static void compute_task(void *context, int64_t index, int worker) {
     const conv_problem *p = j->p;
     const dense_task t = task_at(j, index);
     const int64_t filter = t.group * p->out_channels + t.channel, area = p->h.grid * p->w.grid;
-    real *unfolded = (real *)((char *)j->thread_scratch + worker * j->thread_bytes);
+    real *unfolded = (real *)(j->buffers.base + worker * j->buffers.bytes_each);
     real *staged = unfolded + j->unfolded_size;
     /* The next task most often runs on this thread. It prefetches its later blocks itself. */
     const int64_t early = block_channels(p, p->filter_area);
@@ -297,13 +296,13 @@ size_t conv_dense(const conv_problem *p, int max_threads, void *scratch, bool ru
     threads = (int)imin(threads, j.tasks);
     j.unfolded_size = j.kind == IN_PLACE ? 0 : block_copies(p, j.kind) * j.pitch;
     const bool stages = phases > 1 || j.span % LANES || j.span != p->result_area;
-    const int64_t rows = stages ? conv_most_rows(p->out_channels, j.parts) * p->w.phases : 0;
-    j.thread_bytes = round_up(j.unfolded_size + rows * j.pixels + LANES, LINE_REALS) * sizeof(real);
+    const int64_t rows = conv_most_rows(p->out_channels, j.parts) * p->w.phases;
+    const int64_t size = j.unfolded_size + (stages ? rows * j.pixels + LANES : 0);
     scratch_allocator s = {scratch, 0};
+    j.buffers = conv_alloc_threads(&s, threads, (size_t)size * sizeof(real));
     j.terms = scratch_alloc(&s, phases * j.terms_per_phase, sizeof(conv_term));
     if (j.kind == IN_PLACE)
         j.masks = scratch_alloc(&s, p->filter_area * ceil_div(j.span, LANES), sizeof(uint16_t));
-    j.thread_scratch = scratch_alloc(&s, threads, j.thread_bytes);
     if (!run) return s.used;
     for (int v = 0; v < MAX_VECTORS; v++) j.columns[v] = (conv_column){v * LANES, v * LANES};
     for (int64_t phase = 0; phase < phases; phase++) list_terms(&j, phase);

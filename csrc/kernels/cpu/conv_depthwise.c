@@ -22,8 +22,7 @@ typedef struct {
     int64_t blocks; /* of LANES groups */
     bool slides;    /* neighbouring results read neighbouring pixels, so no GEMM is needed */
     phase *phases;
-    void *thread_scratch;
-    size_t thread_bytes;
+    conv_thread_buffers buffers;
 } depthwise_job;
 
 typedef struct {
@@ -162,7 +161,7 @@ static void compute_task(void *context, int64_t index, int worker) {
     const depthwise_task t = task_at(j, index);
     const int64_t outs = p->out_channels, ins = p->in_channels, size = outs * ins * p->filter_area;
     const int64_t tasks = j->tiles.count * j->blocks;
-    scratch_allocator s = scratch_of_thread(j->thread_scratch, j->thread_bytes, worker);
+    scratch_allocator s = scratch_of_thread(j->buffers.base, j->buffers.bytes_each, worker);
     const buffers b = alloc_buffers(j, &s);
     plane_prefetcher upcoming;
     prefetch_begin(&upcoming, conv_work(p) / (double)tasks);
@@ -200,13 +199,12 @@ size_t conv_depthwise(const conv_problem *p, int max_threads, void *scratch, boo
     threads = (int)imin(threads, j.tiles.count * j.blocks);
 
     scratch_allocator s = {scratch, 0}, counter = {0};
+    alloc_buffers(&j, &counter);
+    j.buffers = conv_alloc_threads(&s, threads, counter.used);
     const int64_t pixels = ceil_div(j.tiles.rows, p->h.phases) * p->w.grid;
     conv_column *columns = scratch_alloc(&s, j.slides ? 0 : phases * pixels, sizeof(conv_column));
     conv_term *terms = scratch_alloc(&s, j.slides ? 0 : phases * taps, sizeof(conv_term));
     j.phases = scratch_alloc(&s, phases, sizeof(phase));
-    alloc_buffers(&j, &counter);
-    j.thread_bytes = counter.used;
-    j.thread_scratch = scratch_alloc(&s, threads, j.thread_bytes);
     if (!run) return s.used;
 
     for (int64_t i = 0; i < phases; i++) {

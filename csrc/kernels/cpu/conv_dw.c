@@ -23,8 +23,7 @@ typedef struct {
     slab_layout layouts[2]; /* of a whole slab, and of a group's last */
     int64_t sum_row;        /* the reals that one filter's sums take for a slab */
     real *partials; /* (splits, slabs, out_channels, sum_row), or NULL if there is one split */
-    void *thread_scratch;
-    size_t thread_bytes;
+    conv_thread_buffers buffers;
 } dw_job;
 
 typedef struct {
@@ -167,7 +166,7 @@ static void sum_split(void *context, int64_t task, int worker) {
     const dw_task t = task_at(j, task), next = task_at(j, task + 1);
     const slab_layout *layout = t.slab.layout;
     const conv_pitches pitches = layout->pitches;
-    scratch_allocator s = scratch_of_thread(j->thread_scratch, j->thread_bytes, worker);
+    scratch_allocator s = scratch_of_thread(j->buffers.base, j->buffers.bytes_each, worker);
     const buffers b = alloc_buffers(j, &s);
     plane_prefetcher upcoming;
     conv_product product = {.b = b.x,
@@ -257,8 +256,7 @@ static size_t weight_gradient(const pk_conv2d_dw_args *a, bool run) {
     if (j.splits > 1)
         j.partials = scratch_alloc(&s, j.splits * j.slabs * outs * j.sum_row, sizeof(real));
     alloc_buffers(&j, &counter);
-    j.thread_bytes = counter.used;
-    j.thread_scratch = scratch_alloc(&s, threads, j.thread_bytes);
+    j.buffers = conv_alloc_threads(&s, threads, counter.used);
     if (!run) return s.used;
 
     list_offsets(&j, j.layouts);
