@@ -63,8 +63,8 @@ def long_sums(m: Maker) -> Cases:
     yield Case("sum_squares", [np.array(np.nan)], [m.normal(70001), m.normal(33)])
     for width in (1, 37, 2100):
         whole, some, rows = m.normal(2050), m.normal(40, width), np.sort(m.integers(0, 150, 40))
-        ins: list[Any] = [whole, None, some, rows, m.normal(5), None]
-        yield Case("sum_row_squares", [np.array(np.nan)], ins)
+        tensors: list[Any] = [whole, None, some, rows, m.normal(5), None]
+        yield Case("sum_row_squares", [np.array(np.nan)], tensors)
 
 
 FAMILIES = [formulas, long_products, long_sums]
