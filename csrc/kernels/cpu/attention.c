@@ -1,92 +1,91 @@
 /* Attention's forward pass. It saves in `stats` each query's largest score, and 1 / the sum of its
  * exponentials (0 if it sees no key). Adding 0 to the first makes a tie of -0 and +0 give +0. */
-#include "attention_mask.h"
+#include "attention_keys.h"
 #include "row_sums.h"
 
 /* With fewer queries than this, it is faster to take them one by one, with keys in the lanes. */
-enum { MIN_TILE_QUERIES = ATTN_NR / 5 + 1 };
+enum { MIN_TILE_QUERIES = 3 };
 
 typedef struct {
     problem problem;
     const pk_tensor *out;
+    int threads;
+    bool shares_keys; /* then a task is a tile, and else a group */
+    int64_t key_slots;
 } attention_job;
 
 typedef struct {
-    packed_matrix k, v;           /* of the current head */
-    packed_matrix packed;         /* ATTN_NR rows of q or k */
-    panel_row *transposed;        /* `packed`, with one of its rows in each lane */
-    panel_row *weights, *visible; /* one panel row for each key */
-    panel_row *out;               /* one panel row for each column of v */
+    packed_matrix packed;  /* TILE_QUERIES rows of q or k */
+    panel_row *transposed; /* `packed`, with one of its rows in each lane */
+    panel_row *weights;    /* one for each key */
+    key_viewers *viewers;
+    vec *out;
     real *query;
 } thread_scratch;
 
-/* Inlined, so that the loops over these buffers know which of their sizes are constant. */
-VEC_INLINE thread_scratch alloc_thread_scratch(const problem *p, scratch_allocator *s) {
+static thread_scratch alloc_thread_scratch(const problem *p, scratch_allocator *s) {
     thread_scratch w = {0};
-    int64_t packed = p->queries >= MIN_TILE_QUERIES ? padded_keys(p) : 0;
-    w.packed = alloc_packed(s, ATTN_NR, p->dim);
-    w.transposed = alloc_transposed(s, p->dim);
-    w.query = (real *)alloc_rows(s, ceil_div(p->dim, ATTN_NR));
-    w.out = alloc_transposed(s, p->vdim);
-    w.weights = alloc_rows(s, padded_keys(p));
-    w.visible = alloc_rows(s, padded_keys(p));
-    w.k = alloc_packed(s, packed, p->dim);
-    w.v = alloc_packed(s, packed, p->vdim);
+    w.packed = alloc_packed(s, TILE_QUERIES, p->dim);
+    w.transposed = alloc_panel(s, p->dim);
+    w.query = (real *)alloc_packed(s, 1, p->dim).data;
+    w.out = alloc_packed(s, TILE_QUERIES, p->vdim).data;
+    w.weights = alloc_panel(s, p->queries < MIN_TILE_QUERIES ? ceil_div(p->keys, TILE_QUERIES)
+                                                             : round_up(p->keys, ATTN_MR));
+    w.viewers = alloc_viewers(s, p->keys);
     return w;
 }
 
-static size_t thread_scratch_bytes(const problem *p) {
+/* Where a thread's scratch begins, which is where that of the threads before it ends. */
+static size_t scratch_before(const attention_job *job, int worker) {
     scratch_allocator counter = {0};
-    alloc_thread_scratch(p, &counter);
-    return counter.used;
+    alloc_thread_scratch(&job->problem, &counter);
+    return job->key_slots * keys_bytes(&job->problem) + worker * counter.used;
 }
 
-VEC_INLINE panel_row max_visible(const panel_row *scores, const panel_row *visible, int64_t keys) {
-    const vec lowest = vec_splat(-INFINITY);
-    panel_row max;
-    EACH_VECTOR(h) max.vector[h] = lowest;
-    for (int64_t i = 0; i < keys; i += ATTN_MIN_MR) {
-        EACH_VECTOR(h) {
-            vec best = lowest;
-            UNROLLED for (int j = 0; j < ATTN_MIN_MR; j++) {
-                best = vec_max(best,
-                               vec_select(visible[i + j].mask[h], scores[i + j].vector[h], lowest));
-            }
-            max.vector[h] = vec_max(max.vector[h], best);
+/* Turns vector h of the scores into exponentials, and gives their statistics. */
+VEC_INLINE void softmax_vector(panel_row *max, panel_row *inv_sum, const thread_scratch *w, int h,
+                               int64_t keys) {
+    panel_row *weights = w->weights;
+    const key_viewers *viewers = w->viewers;
+    const vec_bits queries = query_bits(h);
+    vec top = vec_splat(-INFINITY), terms[EXP_VECTORS], sum = {0};
+    UNROLLED for (int j = 0; j < EXP_VECTORS; j++) terms[j] = top;
+    for (int64_t i = 0; i < keys; i += EXP_VECTORS) {
+        UNROLLED for (int j = 0; j < EXP_VECTORS; j++) {
+            terms[j] = where_seen(viewers[i + j], queries,
+                                  vec_max(terms[j], weights[i + j].vector[h]), terms[j]);
         }
     }
-    return max;
+    UNROLLED for (int j = 0; j < EXP_VECTORS; j++) top = vec_max(top, terms[j]);
+    for (int64_t i = 0; i < keys; i += EXP_VECTORS) {
+        exponentiate(terms, weights + i, h, top);
+        UNROLLED for (int j = 0; j < EXP_VECTORS; j++) {
+            sum += weights[i + j].vector[h] =
+                where_seen(viewers[i + j], queries, terms[j], (vec){0});
+        }
+    }
+    max->vector[h] = top + 0, inv_sum->vector[h] = vec_select(sum == 0, (vec){0}, 1 / sum);
 }
 
-static void attend_tile(const attention_job *job, const thread_scratch *w, query_tile t) {
+static void attend_tile(const attention_job *job, const thread_scratch *w, const packed_keys *keys,
+                        const query_tile *t) {
     const problem *p = &job->problem;
-    panel_row *weights = w->weights, *visible = w->visible, sum = {.lane = {0}}, inv_sum;
-    const packed_matrix k = packed_from_row(w->k, t.key);
-    mark_visible(p, t, visible);
-    pack_rows(w->packed, from_row(head_of(p, p->q, t.head), t.query), t.queries, p->scale);
-    transpose_panel(w->transposed, w->packed);
-    attention_gemm_nn(weights, &k, t.keys, w->transposed, false);
-    if (p->bias->data) add_bias(p, t, weights, visible);
+    const int vectors = query_vectors(t);
+    const strided_rows q = queries_of(p, p->q, t);
+    find_viewers(p, t, w->viewers);
+    attention_pack(w->packed, &q, t->queries, vectors * LANES, p->scale);
+    attention_transpose(w->transposed, w->packed, vectors);
+    attention_score(w->weights, packed_from_row(keys->k, t->key), w->transposed, t);
+    if (p->bias->data) add_bias(p, t, w->weights, w->viewers);
 
-    const panel_row max = max_visible(weights, visible, t.keys);
-    for (int64_t i = 0; i < t.keys; i += KEYS_AT_ONCE) {
-        vec terms[KEYS_AT_ONCE][ATTN_NR_VECTORS];
-        exponentiate(terms, weights + i, &max);
-        UNROLLED for (int j = 0; j < KEYS_AT_ONCE; j++) {
-            EACH_VECTOR(h) {
-                weights[i + j].vector[h] = if_visible(&visible[i + j], h, terms[j][h]);
-                sum.vector[h] += weights[i + j].vector[h];
-            }
-        }
-    }
-    EACH_VECTOR(h) inv_sum.vector[h] = vec_select(sum.vector[h] == 0, (vec){0}, 1 / sum.vector[h]);
+    panel_row max, inv_sum;
+    for (int h = 0; h < vectors; h++) softmax_vector(&max, &inv_sum, w, h, scored_keys(t, h));
     real *stats = stats_of(p, t);
-    for (int r = 0; r < t.queries; r++) *stats++ = max.lane[r] + 0, *stats++ = inv_sum.lane[r];
+    for (int r = 0; r < t->queries; r++) *stats++ = max.lane[r], *stats++ = inv_sum.lane[r];
 
-    if (p->has_dropout) apply_dropout(p, t, weights);
-    sum_over_keys(w->out, packed_from_row(w->v, t.key), weights, visible, t.keys);
-    strided_rows out = from_row(head_of(p, job->out, t.head), t.query);
-    store_transposed(out, w->out, &inv_sum, t.queries, p->vdim);
+    if (p->has_dropout) apply_dropout(p, t, w->weights);
+    store_key_sums(queries_of(p, job->out, t), w->out, w->weights, w->viewers,
+                   packed_from_row(keys->v, t->key), t, inv_sum.lane, 1);
 }
 
 /* Starts to load rows that the hardware would not foresee: those of a head lie far apart. */
@@ -98,23 +97,32 @@ VEC_INLINE void prefetch_rows(strided_rows m, int64_t begin, int64_t end, int64_
 }
 
 /* The scores of a single query, with keys in the lanes. */
-static void score_one(const problem *p, const thread_scratch *w, query_tile t) {
+static void score_one(const problem *p, const thread_scratch *w, const query_tile *t) {
     real *q = w->query;
-    const pk_floats query = from_row(head_of(p, p->q, t.head), t.query).data;
-    const strided_rows k = from_row(kv_head_of(p, p->k, t.head), t.key);
+    const pk_floats query = queries_of(p, p->q, t).data;
+    strided_rows k = keys_of(p, p->k, t->head / group_size(p), t->key);
     for (int64_t d = 0; d < p->dim; d++) q[d] = pk_get(query, d) * p->scale;
-    for (int64_t i = 0; i < t.keys; i += ATTN_NR) {
-        pack_rows(w->packed, from_row(k, i), imin(ATTN_NR, t.keys - i), 1);
-        FOR_DTYPE_OF(k, prefetch_rows(k, i + ATTN_NR, imin(i + 2 * ATTN_NR, t.keys), p->dim))
-        transpose_panel(w->transposed, w->packed);
+    for (int64_t i = 0; i < t->keys; i += TILE_QUERIES, k = from_row(k, TILE_QUERIES)) {
+        const real *rows = k.data.data;
+        int64_t stride = k.stride;
+        if (pk_is_narrow(k.data) || p->dim % QUAD || t->keys - i < TILE_QUERIES) {
+            attention_pack(w->packed, &k, imin(TILE_QUERIES, t->keys - i), TILE_QUERIES, 1);
+            rows = (const real *)w->packed.data, stride = row_vectors(w->packed) * LANES;
+        }
+        FOR_DTYPE_OF(k, prefetch_rows(k, TILE_QUERIES, imin(2 * TILE_QUERIES, t->keys - i), p->dim))
         panel_row scores = {.lane = {0}};
-        for (int64_t d = 0; d < p->dim; d++) {
-            const panel_row *keys = &w->transposed[d];
-            EACH_VECTOR(h) {
-                scores.vector[h] = vec_fma(vec_splat(q[d]), keys->vector[h], scores.vector[h]);
+        for (int64_t d = 0; d < p->dim; d += QUAD) {
+            UNROLLED for (int h = 0; h < TILE_VECTORS; h++) {
+                vec columns[QUAD];
+                vec_load_columns(columns, rows + h * LANES * stride + d, stride);
+                UNROLLED for (int c = 0; c < QUAD; c++) {
+                    if (d + c < p->dim)
+                        scores.vector[h] =
+                            vec_fma(vec_splat(q[d + c]), columns[c], scores.vector[h]);
+                }
             }
         }
-        w->weights[i / ATTN_NR] = scores;
+        w->weights[i / TILE_QUERIES] = scores;
     }
 }
 
@@ -154,14 +162,14 @@ VEC_INLINE void sum_all_values(pk_floats out, strided_rows v, int64_t width, con
 
 /* The arithmetic of attend_tile for a single query, as when sampling a token. It reads k and v
  * where they lie. */
-static void attend_one(const attention_job *job, const thread_scratch *w, query_tile t) {
+static void attend_one(const attention_job *job, const thread_scratch *w, const query_tile *t) {
     const problem *p = &job->problem;
     const uint8_t *mask = p->mask->data ? mask_of(p, t) : NULL;
     const pk_floats bias = p->bias->data ? bias_of(p, p->bias, t).data : reals_at(NULL);
     real *weights = (real *)w->weights;
-    bool *visible = (bool *)w->visible;
+    bool *visible = (bool *)w->viewers;
     score_one(p, w, t);
-    for (int64_t i = 0; i < t.keys; i++) {
+    for (int64_t i = 0; i < t->keys; i++) {
         visible[i] = !mask || mask[i * p->mask->strides[3]];
         if (bias.data) {
             visible[i] &= pk_get(bias, i) != -INFINITY;
@@ -169,9 +177,9 @@ static void attend_one(const attention_job *job, const thread_scratch *w, query_
         }
         if (!visible[i]) weights[i] = -INFINITY;
     }
-    real max = row_max(reals_at(weights), t.keys), sum = 0;
-    row_exps(reals_at(weights), reals_at(weights), max, 1, t.keys);
-    for (int64_t i = 0; i < t.keys; i++) {
+    real max = row_max(reals_at(weights), t->keys), sum = 0;
+    row_exps(reals_at(weights), reals_at(weights), max, 1, t->keys);
+    for (int64_t i = 0; i < t->keys; i++) {
         if (!visible[i]) {
             weights[i] = HIDDEN;
             continue;
@@ -183,73 +191,72 @@ static void attend_one(const attention_job *job, const thread_scratch *w, query_
     real inv_sum = sum == 0 ? 0 : 1 / sum, *stats = stats_of(p, t);
     stats[0] = max + 0, stats[1] = inv_sum;
 
-    const pk_floats out = from_row(head_of(p, job->out, t.head), t.query).data;
-    const strided_rows v = from_row(kv_head_of(p, p->v, t.head), t.key);
-    FOR_DTYPE_OF(v, sum_all_values(out, v, p->vdim, weights, t.keys, inv_sum))
+    const pk_floats out = queries_of(p, job->out, t).data;
+    const strided_rows v = keys_of(p, p->v, t->head / group_size(p), t->key);
+    FOR_DTYPE_OF(v, sum_all_values(out, v, p->vdim, weights, t->keys, inv_sum))
 }
 
-/* The keys, of one head of k and v, that a thread has packed. */
-typedef struct {
-    int64_t kv_head, begin, end;
-} packed_keys;
-
-static void pack_keys(const problem *p, const thread_scratch *w, int64_t head, int64_t begin,
-                      int64_t end) {
-    if (begin >= end) return;
-    pack_range(w->k, kv_head_of(p, p->k, head), p->keys, 1, begin, end);
-    pack_range(w->v, kv_head_of(p, p->v, head), p->keys, 1, begin, end);
-}
-
-/* Keys are packed when a tile first needs them, so the empty part of a cache never is. */
-static void pack_for_tile(const problem *p, const thread_scratch *w, query_tile t,
-                          packed_keys *done) {
-    if (t.keys == 0) return;
-    const int64_t kv_head = t.head / group_size(p), end = t.key + round_up_rows(t.keys);
-    if (done->kv_head != kv_head) *done = (packed_keys){kv_head, t.key, t.key};
-    pack_keys(p, w, t.head, t.key, done->begin);
-    pack_keys(p, w, t.head, done->end, end);
-    done->begin = imin(done->begin, t.key), done->end = imax(done->end, end);
-}
-
-/* Tiles are numbered by head, and then by query. */
+/* Tiles are numbered by group. */
 static void attend_tiles(const void *context, int64_t begin, int64_t end, int worker) {
     const attention_job *job = context;
     const problem *p = &job->problem;
-    scratch_allocator s = scratch_of_thread(p->scratch, thread_scratch_bytes(p), worker);
+    scratch_allocator s = {p->scratch, scratch_before(job, worker)};
     const thread_scratch w = alloc_thread_scratch(p, &s);
-    packed_keys packed = {.kv_head = -1};
-    int64_t per_head = ceil_div(p->queries, ATTN_NR);
+    packed_keys keys = {.group = -1};
+    prefetch_queue ahead = {.count = 0};
     for (int64_t item = begin; item < end; item++) {
-        int64_t head = item / per_head, query = item % per_head * ATTN_NR;
-        int queries = (int)imin(ATTN_NR, p->queries - query);
-        if (queries < MIN_TILE_QUERIES) {
-            for (int r = 0; r < queries; r++) attend_one(job, &w, make_tile(p, head, query + r, 1));
+        const int64_t group = item / tiles_in_group(p);
+        query_tile t = tile_of_group(p, group, item % tiles_in_group(p));
+        if (t.queries < MIN_TILE_QUERIES) {
+            for (int r = 0; r < t.queries; r++) {
+                query_tile one = {t.head, t.query + r, .keys = t.keys, .queries = 1};
+                keep_seen_keys(p, &one);
+                attend_one(job, &w, &one);
+            }
             continue;
         }
-        const query_tile t = make_tile(p, head, query, queries);
-        pack_for_tile(p, &w, t, &packed);
-        attend_tile(job, &w, t);
+        keep_seen_keys(p, &t);
+        if (keys.group != group) {
+            keys = keys_in_slot(p, job->shares_keys ? group : worker, group);
+            ahead.count = 0;
+            if (!job->shares_keys) will_read_group(p, &ahead, group + 1);
+            will_write(&ahead, queries_of(p, job->out, &t), p->queries - t.query, p->vdim);
+        }
+        t.ahead = &ahead;
+        if (!job->shares_keys) pack_for_tile(p, &keys, &t);
+        attend_tile(job, &w, &keys, &t);
     }
 }
 
 static int64_t count_tiles(const problem *p) {
-    return p->batch * p->heads * ceil_div(p->queries, ATTN_NR);
+    return count_groups(p) * tiles_in_group(p);
+}
+
+static attention_job job_of(const pk_attention_args *args) {
+    attention_job job = {PROBLEM_OF(args), .out = args->out};
+    const problem *p = &job.problem;
+    job.threads = threads_for(p, count_tiles(p), tile_cycles(p, 2));
+    if (job.threads == 0 || p->queries < MIN_TILE_QUERIES) return job;
+    /* Sharing costs one more join, so it must shorten the busiest thread's work by a fifth. */
+    job.shares_keys = busiest(p, tiles_in_group(p), job.threads) < 0.8 * busiest(p, 1, job.threads);
+    if (!job.shares_keys) job.threads = (int)imin(job.threads, count_groups(p));
+    job.key_slots = job.shares_keys ? count_groups(p) : job.threads;
+    return job;
 }
 
 static pk_status attention(const pk_attention_args *args) {
-    attention_job job = {PROBLEM_OF(args), args->out};
+    attention_job job = job_of(args);
     problem *p = &job.problem;
     prepare_dropout(p, args->key, args->stream, args->p);
-    const int64_t tiles = count_tiles(p);
-    const double cycles = tile_cycles(p, 2);
-    for_ranges(threads_for(p, tiles, cycles), tiles, 1, cycles, attend_tiles, &job);
+    if (job.shares_keys) pack_shared_keys(p, job.threads);
+    const int64_t grain = job.key_slots && !job.shares_keys ? tiles_in_group(p) : 1;
+    for_ranges(job.threads, count_tiles(p), grain, tile_cycles(p, 2), attend_tiles, &job);
     return PK_OK;
 }
 
 static size_t attention_scratch(const pk_attention_args *args) {
-    problem p = PROBLEM_OF(args);
-    int threads = threads_for(&p, count_tiles(&p), tile_cycles(&p, 2));
-    return threads * thread_scratch_bytes(&p);
+    const attention_job job = job_of(args);
+    return scratch_before(&job, job.threads);
 }
 
 PK_KERNEL_WITH_SCRATCH(attention, attention, attention_scratch)

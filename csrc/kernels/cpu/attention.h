@@ -53,105 +53,92 @@ static inline strided_rows split_head(const pk_tensor *t, int64_t heads, int64_t
     return (strided_rows){pk_floats_from(floats_of(t), offset), t->strides[1]};
 }
 
-/* How many heads share one head of k and v. */
+/* A group is the heads that share one head of k and v. Groups too are numbered across the batch. */
+static inline int64_t count_groups(const problem *p) {
+    return p->batch * p->kv_heads;
+}
+
 static inline int64_t group_size(const problem *p) {
     return p->heads / p->kv_heads;
 }
 
-/* A head's part of q, of out or of their gradients. */
-static inline strided_rows head_of(const problem *p, const pk_tensor *t, int64_t head) {
-    return split_head(t, p->heads, head);
+/* A tile's rows of q, of out or of their gradients. */
+static inline strided_rows queries_of(const problem *p, const pk_tensor *t,
+                                      const query_tile *tile) {
+    return from_row(split_head(t, p->heads, tile->head), tile->query);
 }
 
-/* The part of k, of v or of their gradients that a head shares with its group. */
-static inline strided_rows kv_head_of(const problem *p, const pk_tensor *t, int64_t head) {
-    return split_head(t, p->kv_heads, head / group_size(p));
+/* A group's part of k, of v or of their gradients, from key `first` on. */
+static inline strided_rows keys_of(const problem *p, const pk_tensor *t, int64_t group,
+                                   int64_t first) {
+    return from_row(split_head(t, p->kv_heads, group), first);
 }
 
-static inline panel_row *alloc_rows(scratch_allocator *s, int64_t count) {
-    return scratch_alloc(s, count, sizeof(panel_row));
+/* Queues the first rows of a head, up to as many as L2 can keep until they are needed. */
+static inline void will_read(prefetch_queue *queue, strided_rows m, int64_t rows, int64_t width) {
+    const int64_t size = pk_itemsize(m.data.dtype);
+    queue->runs[queue->count++] =
+        (struct prefetch_run){m.data.data, imin(rows, 256), m.stride * size, width * size, false};
+}
+
+static inline void will_write(prefetch_queue *queue, strided_rows m, int64_t rows, int64_t width) {
+    will_read(queue, m, rows, width);
+    queue->runs[queue->count - 1].is_output = true;
+}
+
+static inline panel_row *alloc_panel(scratch_allocator *s, int64_t rows) {
+    return scratch_alloc(s, round_up(rows, LANES), sizeof(panel_row));
 }
 
 static inline packed_matrix alloc_packed(scratch_allocator *s, int64_t height, int64_t width) {
-    packed_matrix p = {NULL, height, width};
-    p.rows = alloc_rows(s, packed_size(p));
-    return p;
+    packed_matrix m = {NULL, width};
+    m.data = scratch_alloc(s, height * row_vectors(m), sizeof(vec));
+    return m;
 }
 
-/* Room for transpose_panel and store_transposed: one panel row for each of `width` columns. */
-static inline panel_row *alloc_transposed(scratch_allocator *s, int64_t width) {
-    return alloc_rows(s, round_up(width, ATTN_NR));
+/* A count of keys, plus room for a whole last micro-tile wherever a tile's first key is. */
+static inline int64_t padded(int64_t keys) {
+    return keys + ATTN_MR - 1;
 }
 
-/* The keys, plus room to round a tile's key count up wherever its first key is. */
-static inline int64_t padded_keys(const problem *p) {
-    return p->keys + ATTN_MIN_MR - 1;
+static inline int64_t tiles_in_head(const problem *p) {
+    return ceil_div(p->queries, TILE_QUERIES);
 }
 
-/* Up to ATTN_NR queries of one head, and the `keys` keys from `key` on, which include every key
- * that any of them sees. The keys that round_up_rows adds to those count as masked. */
-typedef struct {
-    int64_t head, query, key, keys;
-    int queries;
-} query_tile;
+/* They are numbered by head, and then by query. */
+static inline int64_t tiles_in_group(const problem *p) {
+    return group_size(p) * tiles_in_head(p);
+}
 
 /* The two saved statistics of each of a tile's queries. */
-static inline real *stats_of(const problem *p, query_tile t) {
-    return (real *)p->stats->data + 2 * (t.head * p->queries + t.query);
+static inline real *stats_of(const problem *p, const query_tile *t) {
+    return (real *)p->stats->data + 2 * (t->head * p->queries + t->query);
 }
 
-enum { KEYS_AT_ONCE = EXP_VECTORS / ATTN_NR_VECTORS };
-
-/* terms[i][h] = exp(score - max) for the next KEYS_AT_ONCE keys. Masked lanes hold garbage. */
-VEC_INLINE void exponentiate(vec terms[][ATTN_NR_VECTORS], const panel_row *scores,
-                             const panel_row *max) {
-    vec v[EXP_VECTORS];
-    UNROLLED for (int i = 0; i < EXP_VECTORS; i++) {
-        v[i] = scores[i / ATTN_NR_VECTORS].vector[i % ATTN_NR_VECTORS] -
-               max->vector[i % ATTN_NR_VECTORS];
-    }
-    vec_exps(v, EXP_VECTORS);
-    UNROLLED for (int i = 0; i < EXP_VECTORS; i++) terms[i / ATTN_NR_VECTORS][i % ATTN_NR_VECTORS] =
-        v[i];
+/* terms[j] = exp(score - max) for vector h of the next EXP_VECTORS keys. Masked lanes hold garbage.
+ */
+VEC_INLINE void exponentiate(vec *terms, const panel_row *scores, int h, vec max) {
+    UNROLLED for (int j = 0; j < EXP_VECTORS; j++) terms[j] = scores[j].vector[h] - max;
+    vec_exps(terms, EXP_VECTORS);
 }
 
-VEC_INLINE vec if_visible(const panel_row *visible, int h, vec x) {
-    return (vec)((vec_mask)x & visible->mask[h]);
+static inline uint64_t dropout_index(const problem *p, const query_tile *t) {
+    return ((uint64_t)t->head * p->queries + t->query) * p->keys + t->key;
 }
 
-static inline uint64_t dropout_index(const problem *p, query_tile t) {
-    return ((uint64_t)t.head * p->queries + t.query) * p->keys + t.key;
-}
-
-static inline void apply_dropout(const problem *p, query_tile t, panel_row *weights) {
-    uint32_t low[ATTN_NR], high[ATTN_NR];
-    for (int r = 0; r < ATTN_NR; r++) {
-        uint64_t index = dropout_index(p, t) + r * p->keys;
-        low[r] = (uint32_t)index, high[r] = (uint32_t)(index >> 32);
-    }
+static inline void apply_dropout(const problem *p, const query_tile *t, panel_row *weights) {
+    enum { AT_ONCE = QUERY_GRAIN };
     const pk_dropout d = p->dropout;
-    for (int64_t i = 0; i < t.keys; i++) {
-        _Pragma("GCC unroll 1") for (int r = 0; r < ATTN_NR; r++) {
-            weights[i].lane[r] *= pk_dropout_factor(d, low[r], high[r]);
-            high[r] += ++low[r] == 0;
+    for (int first = 0; first < t->queries; first += AT_ONCE) {
+        uint32_t low[AT_ONCE], high[AT_ONCE];
+        for (int r = 0; r < AT_ONCE; r++) {
+            uint64_t index = dropout_index(p, t) + (first + r) * p->keys;
+            low[r] = (uint32_t)index, high[r] = (uint32_t)(index >> 32);
         }
-    }
-}
-
-/* sums[d] = the sum over visible keys i of x(i, d) * weights[i]. A masked key has weight 0, which
- * removes it unless its row of x holds an infinity or a NaN. So if a sum is not finite, all are
- * computed again with the masked keys skipped. */
-static inline void sum_over_keys(panel_row *sums, packed_matrix x, const panel_row *weights,
-                                 const panel_row *visible, int64_t keys) {
-    attention_gemm_tn(sums, &x, keys, weights);
-    if (all_finite(sums, x.width)) return;
-    memset(sums, 0, x.width * sizeof(panel_row));
-    for (int64_t i = 0; i < keys; i++) {
-        for (int64_t d = 0; d < x.width; d++) {
-            vec factor = vec_splat(x.rows[d / ATTN_NR * x.height + i].lane[d % ATTN_NR]);
-            EACH_VECTOR(h) {
-                vec more = vec_fma(factor, weights[i].vector[h], sums[d].vector[h]);
-                sums[d].vector[h] = vec_select(visible[i].mask[h], more, sums[d].vector[h]);
+        for (int64_t i = 0, keys = keys_before(t, first + AT_ONCE); i < keys; i++) {
+            _Pragma("GCC unroll 1") for (int r = 0; r < AT_ONCE; r++) {
+                weights[i].lane[first + r] *= pk_dropout_factor(d, low[r], high[r]);
+                high[r] += ++low[r] == 0;
             }
         }
     }
@@ -160,7 +147,7 @@ static inline void sum_over_keys(panel_row *sums, packed_matrix x, const panel_r
 /* The rough cost, for one tile, of the exponentials and of `products` matrix products. */
 static inline double tile_cycles(const problem *p, int products) {
     double keys = p->keys - (p->causal ? imin(p->queries, p->keys) / 2 : 0);
-    return 300 + keys * ATTN_NR_VECTORS * (15 + products * (p->dim + p->vdim) / 4);
+    return 300 + keys * TILE_VECTORS * (15 + products * (p->dim + p->vdim) / 4);
 }
 
 /* The threads that the work can keep busy, and so the ones that need scratch. */

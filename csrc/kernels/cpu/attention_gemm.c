@@ -1,59 +1,162 @@
-/* The products of attention_gemm.h, in micro-tiles whose sums stay in registers. */
+/* The functions of attention_gemm.h. The sums of a micro-tile stay in registers. */
 #include "attention_gemm.h"
+#include "prefetch.h"
 
-enum { ATTN_MR = VEC_BYTES == 64 ? 8 : 6 };
+/* Not zero in the lanes where x is an infinity or a NaN. */
+VEC_INLINE vec_mask unless_finite(vec x) {
+    return (vec_mask)(x - x);
+}
 
-/* Runs the statement for micro-tiles that cover round_up_rows(count) rows. `at` is the first row of
- * each, and `rows` its height, a compile-time constant. If ATTN_MR is 6, 8 rows go as 4 + 4. */
-#define EACH_MICRO_TILE(count, statement)                                                          \
-    for (int64_t at = 0, end = round_up_rows(count); at < end;) {                                  \
-        if (end - at == ATTN_MR || end - at >= ATTN_MR + ATTN_MIN_MR) {                            \
-            const int rows = ATTN_MR;                                                              \
-            statement;                                                                             \
-            at += rows;                                                                            \
-        } else {                                                                                   \
-            const int rows = ATTN_MIN_MR;                                                          \
-            statement;                                                                             \
-            at += rows;                                                                            \
-        }                                                                                          \
+VEC_INLINE bool all_zero(vec_mask mask) {
+    lane_int any = 0;
+    _Pragma("GCC unroll 1") for (int i = 0; i < LANES; i++) any |= mask[i];
+    return !any;
+}
+
+/* Runs the statements for each vector of `rows` rows of `width`, as EACH_VEC does, with `i` its
+ * row. Rows are few vectors long, so the inner loop goes down a run of rows. */
+#define EACH_ROW_VEC(rows, width, ...)                                                             \
+    for (int64_t top = 0; top < (rows); top += TILE_QUERIES) {                                     \
+        const int64_t bottom = imin(top + TILE_QUERIES, rows);                                     \
+        EACH_VEC(width,                                                                            \
+                 _Pragma("GCC unroll 2") for (int64_t i = top; i < bottom; i++) __VA_ARGS__);      \
     }
 
-/* sums[i] += a[i * row + k * column] * b[k], for each k < depth in turn. */
-VEC_INLINE void add_products(int rows, vec sums[][ATTN_NR_VECTORS], const real *a, int row,
-                             int column, const panel_row *b, int64_t depth) {
-    _Pragma("GCC unroll 2") for (const panel_row *end = b + depth; b < end; b++, a += column) {
-        UNROLLED for (int i = 0; i < rows; i++) {
-            EACH_VECTOR(h) sums[i][h] = vec_fma(vec_splat(a[i * row]), b->vector[h], sums[i][h]);
+bool attention_pack(packed_matrix to, const strided_rows *from, int64_t rows, int64_t height,
+                    real scale) {
+    const strided_rows x = *from;
+    const int64_t step = row_vectors(to) * LANES;
+    vec_mask bad = {0};
+    FOR_DTYPE_OF(x, EACH_ROW_VEC(rows, to.width, {
+                     const vec v = vec_get(x.data, i * x.stride + at, lanes) * scale;
+                     vec_store((real *)to.data + i * step + at, v);
+                     bad |= unless_finite(v);
+                 }))
+    if (height > rows)
+        memset(packed_from_row(to, rows).data, 0, (height - rows) * step * sizeof(real));
+    return all_zero(bad);
+}
+
+bool attention_unpack(const strided_rows *to, packed_matrix from, int64_t rows, const real *scales,
+                      int step) {
+    const strided_rows y = *to;
+    const int64_t stride = row_vectors(from) * LANES;
+    vec_mask bad = {0};
+    FOR_DTYPE_OF(y, EACH_ROW_VEC(rows, from.width, {
+                     const vec v = vec_load((const real *)from.data + i * stride + at);
+                     vec_set(y.data, i * y.stride + at, v * scales[i * step] + 0, lanes);
+                     bad |= unless_finite(v);
+                 }))
+    return all_zero(bad);
+}
+
+void attention_transpose(panel_row *to, packed_matrix from, int vectors) {
+    const int64_t stride = row_vectors(from) * LANES;
+    for (int h = 0; h < vectors; h++) {
+        for (int64_t d = 0; d < from.width; d += QUAD) {
+            vec columns[QUAD];
+            vec_load_columns(columns, (const real *)from.data + h * LANES * stride + d, stride);
+            UNROLLED for (int c = 0; c < QUAD; c++) to[d + c].vector[h] = columns[c];
         }
     }
 }
 
-VEC_INLINE void microkernel_nn(int rows, panel_row *c, packed_matrix a, const panel_row *b,
-                               bool add) {
-    vec sums[ATTN_MR][ATTN_NR_VECTORS];
-    UNROLLED for (int i = 0; i < rows; i++) EACH_VECTOR(h) sums[i][h] =
-        add ? c[i].vector[h] : (vec){0};
-    for (int64_t d = 0; d < a.width; d += ATTN_NR, a.rows += a.height)
-        add_products(rows, sums, (real *)a.rows, ATTN_NR, 1, b + d, imin(ATTN_NR, a.width - d));
-    UNROLLED for (int i = 0; i < rows; i++) EACH_VECTOR(h) c[i].vector[h] = sums[i][h];
+enum { FMAS_PER_PREFETCH = 32 };
+
+/* Prefetches about this many cache lines. */
+static inline void prefetch_lines(prefetch_queue *queue, int64_t lines) {
+    if (!queue->count) return;
+    struct prefetch_run *run = &queue->runs[queue->count - 1];
+    const char *row = run->row;
+    int64_t rows = run->rows;
+    const int64_t each = ceil_div(run->bytes, CACHE_LINE_BYTES);
+    for (; rows && lines > 0; rows--, row += run->stride, lines -= each)
+        prefetch_bytes(row, run->bytes, run->is_output);
+    run->row = row, run->rows = rows;
+    queue->count -= !rows;
 }
 
-VEC_INLINE void microkernel_tn(int rows, panel_row *c, const real *a, const panel_row *b,
-                               int64_t depth) {
-    vec sums[ATTN_MR][ATTN_NR_VECTORS];
-    UNROLLED for (int i = 0; i < rows; i++) EACH_VECTOR(h) sums[i][h] = (vec){0};
-    add_products(rows, sums, a, 1, ATTN_NR, b, depth);
-    UNROLLED for (int i = 0; i < rows; i++) EACH_VECTOR(h) c[i].vector[h] = sums[i][h];
+/* ATTN_MR rows of a product: c(i, j) = the sum over k < depth of a(i, k) * b(k, j), where a(i, k)
+ * is a[i * a_row + k * a_column], and the rows of b and c are `stride` vectors apart. */
+typedef struct {
+    vec *c;
+    const real *a;
+    const vec *b;
+    int64_t a_row, a_column, stride, depth;
+    bool adds_to_c;
+    prefetch_queue *ahead;
+} gemm_rows;
+
+VEC_INLINE void microkernel(int vectors, gemm_rows g, int64_t first) {
+    vec sums[ATTN_MR][ATTN_NR_VECTORS], *c = g.c + first;
+    const vec *b = g.b + first;
+    prefetch_lines(g.ahead, g.depth * vectors * ATTN_MR / FMAS_PER_PREFETCH);
+#define EACH_SUM                                                                                   \
+    UNROLLED for (int i = 0; i < ATTN_MR; i++) UNROLLED for (int j = 0; j < vectors; j++)
+    EACH_SUM sums[i][j] = g.adds_to_c ? c[i * g.stride + j] : (vec){0};
+    for (int64_t k = 0; k < g.depth; k++, b += g.stride) {
+        EACH_SUM sums[i][j] =
+            vec_fma(vec_splat(g.a[i * g.a_row + k * g.a_column]), b[j], sums[i][j]);
+    }
+    EACH_SUM c[i * g.stride + j] = sums[i][j];
+#undef EACH_SUM
 }
 
-void attention_gemm_nn(panel_row *c, const packed_matrix *a, int64_t count, const panel_row *b,
-                       bool add) {
-    EACH_MICRO_TILE(count, microkernel_nn(rows, c + at, packed_from_row(*a, at), b, add))
+/* Vectors `first` to `end` of the rows. Four go as 2 + 2, since one alone leaves FMA units idle. */
+VEC_INLINE void multiply_rows(gemm_rows g, int64_t first, int64_t end) {
+    for (; end - first == 3 || end - first > 4; first += 3) microkernel(3, g, first);
+    for (; end - first >= 2; first += 2) microkernel(2, g, first);
+    if (first < end) microkernel(1, g, first);
 }
 
-void attention_gemm_tn(panel_row *c, const packed_matrix *a, int64_t count, const panel_row *b) {
-    const panel_row *panel = a->rows;
-    for (int64_t d = 0; d < a->width; d += ATTN_NR, panel += a->height)
-        EACH_MICRO_TILE(imin(ATTN_NR, a->width - d),
-                        microkernel_tn(rows, c + d + at, (const real *)panel + at, b, count))
+void attention_score(panel_row *scores, packed_matrix x, const panel_row *columns,
+                     const query_tile *t) {
+    const int64_t stride = row_vectors(x), keys = t->keys, diagonal = t->diagonal;
+    const int vectors = query_vectors(t);
+    for (int64_t i = 0; i < keys; i += ATTN_MR) {
+        const gemm_rows g = {scores[i].vector,
+                             (const real *)(x.data + i * stride),
+                             columns->vector,
+                             stride * LANES,
+                             1,
+                             TILE_VECTORS,
+                             x.width,
+                             false,
+                             t->ahead};
+        multiply_rows(g, (imax(i - diagonal, 0) & -QUERY_GRAIN) / LANES, vectors);
+    }
+}
+
+void attention_sum_keys(vec *sums, const panel_row *weights, packed_matrix x, const query_tile *t) {
+    const int64_t stride = row_vectors(x);
+    for (int r = 0; r < t->queries; r += ATTN_MR) {
+        const gemm_rows g = {sums + r * stride,
+                             (const real *)weights + r,
+                             x.data,
+                             1,
+                             TILE_QUERIES,
+                             stride,
+                             keys_before(t, r + ATTN_MR),
+                             false,
+                             t->ahead};
+        multiply_rows(g, 0, stride);
+    }
+}
+
+void attention_sum_queries(vec *sums, const panel_row *weights, packed_matrix x,
+                           const query_tile *t) {
+    const int64_t stride = row_vectors(x), keys = t->keys;
+    for (int64_t i = 0; i < keys; i += ATTN_MR) {
+        const int64_t first = imax(i - t->diagonal, 0);
+        const gemm_rows g = {sums + i * stride,
+                             (const real *)(weights + i) + first,
+                             x.data + first * stride,
+                             TILE_QUERIES,
+                             1,
+                             stride,
+                             t->queries - first,
+                             true,
+                             t->ahead};
+        multiply_rows(g, 0, stride);
+    }
 }

@@ -1,0 +1,29 @@
+/* Hints that start to bring a cache line to this core. The address need not be valid. */
+#ifndef PK_PREFETCH_H
+#define PK_PREFETCH_H
+
+#include "vec_floats.h"
+
+VEC_INLINE void prefetch_to_read(const void *address) {
+    __builtin_prefetch(address);
+}
+
+/* This also takes the line from the caches of other cores, for which a store would have to wait.
+ * Every x86 with AVX2 accepts the instruction, but compilers emit it only with a flag of its own.
+ */
+VEC_INLINE void prefetch_to_write(const void *address) {
+#if VEC_AVX512 || VEC_AVX2
+    __asm__("prefetchw %a0" : : "p"(address));
+#else
+    __builtin_prefetch(address, 1);
+#endif
+}
+
+/* Either of those, for each line of a run of bytes. */
+VEC_INLINE void prefetch_bytes(const void *start, int64_t bytes, bool to_write) {
+    const uintptr_t end = (uintptr_t)start + bytes;
+    for (uintptr_t at = (uintptr_t)start & -CACHE_LINE_BYTES; at < end; at += CACHE_LINE_BYTES)
+        to_write ? prefetch_to_write((const void *)at) : prefetch_to_read((const void *)at);
+}
+
+#endif
