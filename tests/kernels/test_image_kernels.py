@@ -3,7 +3,15 @@
 import numpy as np
 import pytest
 from support import launch
-from support.rows import FLOATS, assert_close, assert_same_bits, native, normal, poisoned
+from support.rows import (
+    FLOATS,
+    assert_close,
+    assert_same_bits,
+    batch_norm,
+    native,
+    normal,
+    poisoned,
+)
 
 # (batch, groups, ins, outs, (h, w), kernel, stride, padding, dilation)
 CONVOLUTIONS = {
@@ -107,14 +115,6 @@ def test_max_pooling_picks_the_last_nan_or_the_first_maximum(isa):
     x = np.random.default_rng(0).choice(values, (40, 6, 6)).astype("float32")
     g, params = normal(1, (40, 3, 3), "float32"), (0, 2, 2, 2, 2, 0, 0, 1, 1, 0)
     assert_close(pool(native(), x, g, params), pool(launch.numpy, x, g, params))
-
-
-def batch_norm(run, x, g):
-    mean, variance, dweight, dbias = (poisoned(x.shape[1], x.dtype) for _ in range(4))
-    dx, scale = poisoned(x.shape, x.dtype), normal(2, x.shape[1], x.dtype)
-    run("batch_stats", [mean, variance], [x], ())
-    run("batch_norm_grad", [dx, dweight, dbias], [g, x, mean, (variance + 1) ** -0.5, scale], ())
-    return mean, variance, dx, dweight, dbias
 
 
 @FLOATS

@@ -55,6 +55,14 @@ def norm(run, x, g, weight, bias, center):
     return y, dx, dweight, dbias
 
 
+def batch_norm(run, x, g):
+    mean, variance, dweight, dbias = (poisoned(x.shape[1], x.dtype) for _ in range(4))
+    dx, scale = poisoned(x.shape, x.dtype), normal(2, x.shape[1], x.dtype)
+    run("batch_stats", [mean, variance], [x], ())
+    run("batch_norm_grad", [dx, dweight, dbias], [g, x, mean, (variance + 1) ** -0.5, scale], ())
+    return mean, variance, dx, dweight, dbias
+
+
 def cross_entropy(run, logits, targets, g, reduction):
     loss, dlogits = poisoned(g.shape, g.dtype), poisoned(logits.shape, g.dtype)
     stats, count = poisoned((len(logits), 2), g.dtype), np.array(-1)

@@ -1,20 +1,32 @@
-/* Batch norm's sums over (outer, channels, inner). A task takes one channel, and adds it by
- * chunks, as one row in which each run of `inner` is padded to a multiple of PK_SUM_LANES. */
+/* Batch norm's sums over (outer, channels, inner). A channel is added by chunks, as one row in
+ * which each run of `inner` is padded to a multiple of PK_SUM_LANES. Threads share out the chunks
+ * by sample and then by channel, so each reads one stretch of memory, as in the kernels around this
+ * one. */
+#include "prefetch.h"
 #include "row_sums.h"
+#include "scratch.h"
 #include "storage.h"
-
-typedef struct {
-    int64_t outer, inner, step; /* a channel is `outer` runs of `inner`, which are `step` apart */
-    int64_t count;
-} channel;
 
 typedef struct {
     double sum, product;
 } sums;
 
-static channel channel_of(const pk_tensor *x) {
-    int64_t outer = x->shape[0], inner = x->shape[2];
-    return (channel){outer, inner, x->shape[1] * inner, outer * inner};
+typedef struct {
+    const void *args;
+    int64_t outer, channels, inner, chunks; /* `chunks` are in each channel */
+    sums *partial;                          /* (chunks, channels) */
+    pk_norm_slopes *slopes;                 /* (channels,) */
+    size_t scratch_bytes;
+} batch_job;
+
+static batch_job job_of(const void *args, const pk_tensor *x, void *scratch) {
+    batch_job job = {args, x->shape[0], x->shape[1], .inner = x->shape[2]};
+    scratch_allocator s = {.base = scratch};
+    job.chunks = ceil_div(job.outer * round_up(job.inner, PK_SUM_LANES), PK_SUM_CHUNK);
+    job.partial = scratch_alloc(&s, job.chunks * job.channels, sizeof(sums));
+    job.slopes = scratch_alloc(&s, job.channels, sizeof(pk_norm_slopes));
+    job.scratch_bytes = s.used;
+    return job;
 }
 
 /* vec_widen of the `lanes` elements from `at` on. */
@@ -59,97 +71,174 @@ VEC_INLINE void add_terms(chunk_sums *it, int64_t offset, int count) {
     }
 }
 
-/* sum_channel for runs of one element, which leave all lanes but the first empty. */
-VEC_INLINE sums sum_column(channel c, pk_floats a, pk_floats x, double shift, bool squares) {
-    enum { RUNS_IN_CHUNK = PK_SUM_CHUNK / PK_SUM_LANES };
-    sums total = {0, 0};
-    for (int64_t first = 0; first < c.outer; first += RUNS_IN_CHUNK) {
-        double sum = 0, product = 0;
-        for (int64_t run = first; run < imin(first + RUNS_IN_CHUNK, c.outer); run++) {
-            const double right = pk_get(x, run * c.step) - shift;
-            const double left = squares ? right : pk_get(a, run * c.step);
-            sum += left, product += left * right;
+/* One chunk of the channel at which a and x begin. It prefetches that of the next channel. */
+VEC_INLINE sums sum_chunk(const batch_job *job, int64_t chunk, pk_floats a, pk_floats x,
+                          double shift, bool squares) {
+    const int64_t inner = job->inner, step = job->channels * inner,
+                  padded = round_up(inner, PK_SUM_LANES);
+    int64_t run = chunk * PK_SUM_CHUNK / padded, i = chunk * PK_SUM_CHUNK % padded;
+    if (inner == 1) { /* all lanes but the first stay empty */
+        sums total = {0, 0};
+        for (const int64_t end = imin(run + PK_SUM_CHUNK / PK_SUM_LANES, job->outer); run < end;
+             run++) {
+            const double right = pk_get(x, run * step) - shift;
+            const double left = squares ? right : pk_get(a, run * step);
+            total.sum += left, total.product += left * right;
         }
-        total.sum += sum, total.product += product;
+        return total;
+    }
+    chunk_sums it = {.a = a, .x = x, .shift = shift, .squares = squares};
+    for (int64_t room = PK_SUM_CHUNK; room && run < job->outer; run++, i = 0) {
+        const int64_t stop = imin(i + room, padded), whole = imin(stop, inner & -PK_SUM_LANES);
+        room -= stop - i;
+        for (; i < whole; i += PK_SUM_LANES) {
+            prefetch_to_read(pk_floats_from(x, run * step + i + inner).data);
+            if (!squares) prefetch_to_read(pk_floats_from(a, run * step + i + inner).data);
+            add_terms(&it, run * step + i, PK_SUM_LANES);
+        }
+        if (i < stop) add_terms(&it, run * step + i, inner & (PK_SUM_LANES - 1));
+    }
+    return (sums){row_total(it.sum), row_total(it.product)};
+}
+
+static sums channel_total(const batch_job *job, int64_t channel) {
+    sums total = {0, 0};
+    for (int64_t chunk = 0; chunk < job->chunks; chunk++) {
+        const sums *s = &job->partial[chunk * job->channels + channel];
+        total.sum += s->sum, total.product += s->product;
     }
     return total;
 }
 
-VEC_INLINE sums sum_channel(channel c, pk_floats a, pk_floats x, double shift, bool squares) {
-    if (c.inner == 1) return sum_column(c, a, x, shift, squares);
-    sums total = {0, 0};
-    const int64_t padded = round_up(c.inner, PK_SUM_LANES);
-    for (int64_t run = 0, i = 0; run < c.outer && c.inner;) {
-        chunk_sums it = {.a = a, .x = x, .shift = shift, .squares = squares};
-        for (int64_t room = PK_SUM_CHUNK; room && run < c.outer;) {
-            const int64_t stop = imin(i + room, padded),
-                          whole = imin(stop, c.inner & -PK_SUM_LANES);
-            room -= stop - i;
-            for (; i < whole; i += PK_SUM_LANES) add_terms(&it, run * c.step + i, PK_SUM_LANES);
-            if (i < stop) add_terms(&it, run * c.step + i, c.inner & (PK_SUM_LANES - 1));
-            if (stop == padded) run++, i = 0;
-        }
-        total.sum += row_total(it.sum), total.product += row_total(it.product);
-    }
-    return total;
+/* Runs `sum_chunks`, which costs `cycles` for each element, and then `finish_channels`. */
+static void sum_channels(const batch_job *job, int threads, double cycles, range_task *sum_chunks,
+                         range_task *finish_channels) {
+    const double chunk_cycles = 30 + cycles * job->outer * job->inner / imax(job->chunks, 1);
+    for_ranges(threads, job->chunks * job->channels, 1, chunk_cycles, sum_chunks, job);
+    for_ranges(threads, job->channels, 4, 20 + 4.0 * job->chunks, finish_channels, job);
 }
 
-VEC_INLINE void stats_as(storage stored, const pk_batch_stats_args *args, int64_t index) {
-    const channel c = channel_of(args->x);
-    const pk_floats x = elements_of(stored, args->x, index * c.inner);
-    const real first = pk_get(x, 0);
-    const sums s = sum_channel(c, x, x, first, true);
-    pk_batch_stats((real *)args->mean->data + index, (real *)args->variance->data + index, first,
-                   s.sum, s.product, c.count);
+VEC_INLINE void stats_as(storage stored, const batch_job *job, int64_t item) {
+    const pk_batch_stats_args *args = job->args;
+    const pk_floats x = elements_of(stored, args->x, item % job->channels * job->inner);
+    job->partial[item] = sum_chunk(job, item / job->channels, x, x, pk_get(x, 0), true);
 }
 
-static void channel_stats(void *context, int64_t index, int worker) {
+static void stats_chunks(const void *context, int64_t begin, int64_t end, int worker) {
     (void)worker;
-    const pk_batch_stats_args *args = context;
-    if (pk_is_narrow(floats_of(args->x)))
-        stats_as(ALL_NARROW, args, index);
-    else
-        stats_as(ALL_REAL, args, index);
+    const batch_job *job = context;
+    const pk_batch_stats_args *args = job->args;
+    for (int64_t item = begin; item < end; item++)
+        pk_is_narrow(floats_of(args->x)) ? stats_as(ALL_NARROW, job, item)
+                                         : stats_as(ALL_REAL, job, item);
 }
 
-VEC_INLINE void grad_as(storage stored, const pk_batch_norm_grad_args *args, int64_t index) {
-    const channel c = channel_of(args->g);
-    const pk_floats g = elements_of(stored, args->g, index * c.inner);
-    const pk_floats x = elements_of(stored, args->x, index * c.inner);
-    const real mean = ((const real *)args->mean->data)[index];
-    const real rstd = ((const real *)args->rstd->data)[index];
-    const real scale = ((const real *)args->scale->data)[index];
-    real *dweight = args->dweight->data, *dbias = args->dbias->data;
-    const sums s = sum_channel(c, g, x, mean, false);
-    if (dweight) dweight[index] = (real)(s.product * rstd);
-    if (dbias) dbias[index] = (real)s.sum;
-    if (!args->dx->data) return;
-    const pk_floats dx = elements_of(stored, args->dx, index * c.inner);
-    const pk_norm_slopes slopes = pk_batch_norm_slopes(s.sum, s.product, c.count, rstd);
-    for (int64_t run = c.outer - 1; run >= 0; run--) { /* the last runs are still in cache */
-#pragma omp simd
-        for (int64_t i = run * c.step; i < run * c.step + c.inner; i++)
-            pk_set(dx, i, pk_batch_norm_dx(pk_get(g, i), pk_get(x, i) - mean, slopes, scale));
-    }
-}
-
-static void channel_grad(void *context, int64_t index, int worker) {
+static void finish_stats(const void *context, int64_t begin, int64_t end, int worker) {
     (void)worker;
-    const pk_batch_norm_grad_args *args = context;
-    WITH_STORAGE(STORAGE_OF(args->dx, args->g, args->x), grad_as, args, index);
+    const batch_job *job = context;
+    const pk_batch_stats_args *args = job->args;
+    for (int64_t c = begin; c < end; c++) {
+        const sums s = channel_total(job, c);
+        pk_batch_stats((real *)args->mean->data + c, (real *)args->variance->data + c,
+                       pk_get(floats_of(args->x), c * job->inner), s.sum, s.product,
+                       job->outer * job->inner);
+    }
 }
 
 static pk_status batch_stats(const pk_batch_stats_args *args) {
-    int threads = pk_threads_for(args->threads, 0.25 * pk_size(args->x));
-    pk_parallel(threads, args->x->shape[1], channel_stats, (void *)args);
+    const batch_job job = job_of(args, args->x, args->scratch);
+    sum_channels(&job, args->threads, 0.4, stats_chunks, finish_stats);
     return PK_OK;
+}
+
+static size_t batch_stats_scratch(const pk_batch_stats_args *args) {
+    return job_of(args, args->x, NULL).scratch_bytes;
+}
+
+static real at_channel(const pk_tensor *vector, int64_t channel) {
+    return ((const real *)vector->data)[channel];
+}
+
+VEC_INLINE void grad_as(storage stored, const batch_job *job, int64_t item) {
+    const pk_batch_norm_grad_args *args = job->args;
+    const int64_t c = item % job->channels;
+    job->partial[item] =
+        sum_chunk(job, item / job->channels, elements_of(stored, args->g, c * job->inner),
+                  elements_of(stored, args->x, c * job->inner), at_channel(args->mean, c), false);
+}
+
+static void grad_chunks(const void *context, int64_t begin, int64_t end, int worker) {
+    (void)worker;
+    const batch_job *job = context;
+    const pk_batch_norm_grad_args *args = job->args;
+    const storage stored = STORAGE_OF(args->g, args->x);
+    for (int64_t item = begin; item < end; item++) WITH_STORAGE(stored, grad_as, job, item);
+}
+
+static void finish_grads(const void *context, int64_t begin, int64_t end, int worker) {
+    (void)worker;
+    const batch_job *job = context;
+    const pk_batch_norm_grad_args *args = job->args;
+    real *dweight = args->dweight->data, *dbias = args->dbias->data;
+    for (int64_t c = begin; c < end; c++) {
+        const sums s = channel_total(job, c);
+        const real rstd = at_channel(args->rstd, c);
+        if (dweight) dweight[c] = (real)(s.product * rstd);
+        if (dbias) dbias[c] = (real)s.sum;
+        job->slopes[c] = pk_batch_norm_slopes(s.sum, s.product, job->outer * job->inner, rstd);
+    }
+}
+
+VEC_INLINE void store_dx(pk_floats dx, pk_floats g, pk_floats x, int64_t i, real mean,
+                         pk_norm_slopes slopes, real scale) {
+    pk_set(dx, i, pk_batch_norm_dx(pk_get(g, i), pk_get(x, i) - mean, slopes, scale));
+}
+
+/* dx for a range of elements. A run is those of one sample and channel or, where that is one
+ * element, of one sample. */
+VEC_INLINE void input_grad_as(storage stored, const batch_job *job, int64_t begin, int64_t end) {
+    const pk_batch_norm_grad_args *args = job->args;
+    const pk_floats g = operand(stored, args->g), x = operand(stored, args->x),
+                    dx = operand(stored, args->dx);
+    const real *mean = args->mean->data, *scale = args->scale->data;
+    const pk_norm_slopes *slopes = job->slopes;
+    const int64_t length = job->inner == 1 ? job->channels : job->inner;
+    int64_t c = begin / length % job->channels;
+    for (int64_t run = begin - begin % length; run < end; run += length) {
+        const int64_t first = imax(run, begin), last = imin(run + length, end);
+        if (job->inner == 1) {
+#pragma omp simd
+            for (int64_t i = first; i < last; i++)
+                store_dx(dx, g, x, i, mean[i - run], slopes[i - run], scale[i - run]);
+            continue;
+        }
+        const real own_mean = mean[c], own_scale = scale[c];
+        const pk_norm_slopes own_slopes = slopes[c];
+#pragma omp simd
+        for (int64_t i = first; i < last; i++)
+            store_dx(dx, g, x, i, own_mean, own_slopes, own_scale);
+        if (++c == job->channels) c = 0;
+    }
+}
+
+static void input_grad(const void *context, int64_t begin, int64_t end, int worker) {
+    (void)worker;
+    const batch_job *job = context;
+    const pk_batch_norm_grad_args *args = job->args;
+    WITH_STORAGE(STORAGE_OF(args->dx, args->g, args->x), input_grad_as, job, begin, end);
 }
 
 static pk_status batch_norm_grad(const pk_batch_norm_grad_args *args) {
-    int threads = pk_threads_for(args->threads, 1.25 * pk_size(args->g));
-    pk_parallel(threads, args->g->shape[1], channel_grad, (void *)args);
+    const batch_job job = job_of(args, args->g, args->scratch);
+    sum_channels(&job, args->threads, 0.6, grad_chunks, finish_grads);
+    if (args->dx->data)
+        for_ranges(args->threads, pk_size(args->g), LINE_REALS, 0.6, input_grad, &job);
     return PK_OK;
 }
 
-PK_KERNEL(batch_stats, batch_stats)
-PK_KERNEL(batch_norm_grad, batch_norm_grad)
+static size_t batch_norm_grad_scratch(const pk_batch_norm_grad_args *args) {
+    return job_of(args, args->g, NULL).scratch_bytes;
+}
+
+PK_KERNEL_WITH_SCRATCH(batch_stats, batch_stats, batch_stats_scratch)
+PK_KERNEL_WITH_SCRATCH(batch_norm_grad, batch_norm_grad, batch_norm_grad_scratch)

@@ -1,66 +1,68 @@
 /* Layer norm, and RMS norm where the mean is taken as zero. */
-#include "row_sums.h"
+#include "prefetch.h"
+#include "row_batches.h"
 #include "storage.h"
 
-/* Rows go through each step in groups. A short group repeats its last row. */
-enum { GROUP_ROWS = PK_NORM_GROUP_ROWS };
-#define EACH_ROW(r) UNROLLED for (int r = 0; r < GROUP_ROWS; r++)
+enum { GROUP_ROWS = PK_NORM_GROUP_ROWS, BLOCK_ROWS = PK_NORM_BLOCK_ROWS };
 
-/* This many rows of a group are summed side by side, so that four chains of additions overlap. */
+/* This many rows are summed side by side, so that four chains of additions overlap. */
 enum { SIDE_BY_SIDE = (GROUP_ROWS + VECS_IN_SUM - 1) / VECS_IN_SUM };
 #define EACH_SUM(k) UNROLLED for (int k = 0; k < SIDE_BY_SIDE; k++)
 
-/* The sum of each row's values or, given their centers, of their squared deviations. */
-VEC_INLINE void group_sums(double *totals, pk_floats x, int64_t rows, const real *centers,
-                           int64_t n) {
-    UNROLLED for (int r = 0; r < GROUP_ROWS; r += SIDE_BY_SIDE) {
-        EACH_SUM(k) totals[r + k] = 0;
-        for (int64_t start = 0; r < rows && start < n; start += PK_NORM_CHUNK) {
-            short_sum sums[SIDE_BY_SIDE] = {0};
+/* Operands of fewer elements than this are taken to be in a core's own caches. */
+enum { CACHED_ELEMENTS = 1 << 16 };
+
+/* Prefetches the start of the rows from `begin` to `end`. A batch reads or writes each operand in
+ * only some of its steps, and the hardware would fetch nothing during the others. */
+static OUT_OF_LINE void prefetch_rows(const pk_tensor *t, int64_t begin, int64_t end,
+                                      bool to_write) {
+    const int64_t n = t->shape[1], size = pk_itemsize(t->dtype);
+    if (t->data && begin < end)
+        prefetch_bytes((char *)t->data + begin * n * size,
+                       imin((end - begin) * n, BATCH_ELEMENTS) * size, to_write);
+}
+
+/* The sum of each row's values or, given their means, of their squared deviations. */
+VEC_INLINE void sum_rows_as(int dtype, batch_sums *sums, pk_floats x, int rows, int64_t n,
+                            bool squares, const real *means) {
+    x.dtype = dtype; /* a constant */
+    clear_sums(sums, rows);
+    for (int64_t start = 0; start < n; start += PK_NORM_CHUNK) {
+        for (int r = 0; r < rows; r += SIDE_BY_SIDE) {
+            short_sum partial[SIDE_BY_SIDE] = {0};
             EACH_TERM_VEC(
                 imin(PK_NORM_CHUNK, n - start), EACH_SUM(k) {
                     vec v = vec_get(x, imin(r + k, rows - 1) * n + start + at, lanes);
-                    if (centers) v = vec_fill_tail(v - centers[r + k], lanes, 0);
-                    centers ? short_add_product(sums + k, v, v) : short_add(sums + k, v);
+                    if (squares) v = vec_fill_tail(v - means[r + k], lanes, 0);
+                    squares ? short_add_product(partial + k, v, v) : short_add(partial + k, v);
                 });
-            EACH_SUM(k) totals[r + k] += short_total(sums[k]);
+            EACH_SUM(k) sums->chunk[r + k] = short_folded(partial[k]);
         }
+        add_chunk(sums, rows);
     }
 }
 
-VEC_INLINE void group_stats(real *stats, pk_floats x, int64_t rows, int64_t n, double eps,
-                            bool center) {
-    double sums[GROUP_ROWS];
-    real means[GROUP_ROWS] = {0}, rstds[GROUP_ROWS];
-    if (center) {
-        group_sums(sums, x, rows, NULL, n);
-        EACH_ROW(r) means[r] = pk_norm_mean(sums[r], n);
-    }
-    group_sums(sums, x, rows, means, n);
-    EACH_ROW(r) rstds[r] = pk_norm_rstd(sums[r], n, eps);
-    for (int r = 0; r < rows; r++) stats[2 * r] = means[r], stats[2 * r + 1] = rstds[r];
+VEC_INLINE void sum_rows(batch_sums *sums, pk_floats x, int rows, int64_t n, bool squares,
+                         const real *means) {
+    pk_is_narrow(x) ? sum_rows_as(PK_BF16, sums, x, rows, n, squares, means)
+                    : sum_rows_as(PK_REAL, sums, x, rows, n, squares, means);
 }
 
-VEC_INLINE void forward_as(storage stored, const pk_norm_args *args, int64_t begin, int64_t end) {
+VEC_INLINE void normalise_as(storage stored, const pk_norm_args *args, int64_t first, int rows,
+                             const real *means, const real *rstds) {
     const pk_floats weight = operand(stored, args->weight), bias = operand(stored, args->bias);
-    real *stats = args->stats->data;
-    const int64_t n = args->x->shape[1], at_once = n > 256 ? GROUP_ROWS : 4 * GROUP_ROWS;
-    for (int64_t first = begin; first < end; first += at_once) {
-        int64_t last = imin(first + at_once, end);
-        for (int64_t row = first; row < last; row += GROUP_ROWS)
-            group_stats(stats + 2 * row, elements_of(stored, args->x, row * n),
-                        imin(GROUP_ROWS, last - row), n, args->eps, args->center);
-        for (int64_t row = first; row < last; row++) {
-            const pk_floats x = elements_of(stored, args->x, row * n);
-            const pk_floats y = elements_of(stored, args->y, row * n);
-            real mean = stats[2 * row], rstd = stats[2 * row + 1];
-            EACH_VEC(n, {
-                vec v = (vec_get(x, at, lanes) - mean) * rstd;
-                if (weight.data) v *= vec_get(weight, at, lanes);
-                if (bias.data) v += vec_get(bias, at, lanes);
-                vec_set(y, at, v, lanes);
-            });
-        }
+    const int64_t n = args->x->shape[1];
+    pk_floats x = elements_of(stored, args->x, first * n),
+              y = elements_of(stored, args->y, first * n);
+    real *stats = (real *)args->stats->data + 2 * first;
+    for (int r = 0; r < rows; r++, x = pk_floats_from(x, n), y = pk_floats_from(y, n)) {
+        const real mean = stats[2 * r] = means[r], rstd = stats[2 * r + 1] = rstds[r];
+        EACH_VEC(n, {
+            vec v = (vec_get(x, at, lanes) - mean) * rstd;
+            if (weight.data) v *= vec_get(weight, at, lanes);
+            if (bias.data) v += vec_get(bias, at, lanes);
+            vec_set(y, at, v, lanes);
+        });
     }
 }
 
@@ -68,7 +70,25 @@ static void forward_rows(const void *context, int64_t begin, int64_t end, int wo
     (void)worker;
     const pk_norm_args *args = context;
     const storage stored = STORAGE_OF(args->y, args->x, args->weight, args->bias);
-    WITH_STORAGE(stored, forward_as, args, begin, end);
+    const int64_t n = args->x->shape[1], batch = rows_in_batch(n, GROUP_ROWS);
+    const bool large = pk_size(args->x) > CACHED_ELEMENTS, shared = end - begin < args->x->shape[0];
+    const double eps = args->eps;
+    real means[BATCH_ROWS] = {0}, rstds[BATCH_ROWS];
+    batch_sums sums;
+    for (int64_t first = begin; first < end; first += batch) {
+        const int rows = (int)imin(batch, end - first);
+        const pk_floats x = pk_floats_from(floats_of(args->x), first * n);
+        const int64_t next = first + rows, next_end = imin(next + batch, end);
+        if (large || shared) prefetch_rows(args->y, first, next, true);
+        if (args->center) {
+            sum_rows(&sums, x, rows, n, false, NULL);
+            EACH_LANE(rows, means[r] = pk_norm_mean(sums.of[r], n))
+        }
+        if (large) prefetch_rows(args->x, next, next_end, false);
+        sum_rows(&sums, x, rows, n, true, means);
+        EACH_LANE(rows, rstds[r] = pk_norm_rstd(sums.of[r], n, eps))
+        WITH_STORAGE(stored, normalise_as, args, first, rows, means, rstds);
+    }
 }
 
 static pk_status norm(const pk_norm_args *args) {
@@ -81,91 +101,136 @@ static bool has_parameter_grads(const pk_norm_grad_args *args) {
     return args->dweight->data || args->dbias->data;
 }
 
-/* The inputs of the backward pass, and one group of their rows. */
-typedef struct {
-    pk_floats g, x, weight;
-    int64_t rows, n, offsets[GROUP_ROWS];
-    real means[GROUP_ROWS], rstds[GROUP_ROWS];
-} row_group;
-
-VEC_INLINE vec centered_at(const row_group *it, int r, int64_t at, int lanes) {
-    return vec_get(it->x, it->offsets[r] + at, lanes) - it->means[r];
+static double grad_cycles(int64_t n) {
+    return 40 + 1.5 * n;
 }
 
-/* Adds the sums over the rows of g * normalised x to `sums`, and those of g to the next n. */
-VEC_INLINE void add_parameter_grads(real *restrict sums, const row_group *it) {
-    EACH_VEC(it->n, {
+/* A part is the rows whose sums for the parameters' gradients lie together in scratch, and so
+ * belong to one task. It is a block, or a group where blocks would leave threads idle. */
+static int rows_in_part(const pk_norm_grad_args *args) {
+    const int64_t rows = args->x->shape[0];
+    const int threads = pk_threads_for(args->threads, rows * grad_cycles(args->x->shape[1]));
+    return 2 * rows <= threads * BLOCK_ROWS ? GROUP_ROWS : BLOCK_ROWS;
+}
+
+/* A batch of rows in the backward pass. Each operand begins at its first. */
+typedef struct {
+    pk_floats g, x, weight, dx, addend;
+    const real *stats;
+    int64_t n;
+    int rows;
+} row_batch;
+
+/* Sums over the group of rows from `first` on: of g * normalised x into `sums`, and of g into the
+ * next n. */
+VEC_INLINE void sum_group(real *restrict sums, bool adds, const row_batch *it, int first) {
+    const int64_t n = it->n;
+    real means[GROUP_ROWS], rstds[GROUP_ROWS];
+    UNROLLED for (int r = 0; r < GROUP_ROWS; r++) {
+        const real *stats = it->stats + 2 * imin(first + r, it->rows - 1);
+        means[r] = stats[0], rstds[r] = stats[1];
+    }
+    EACH_VEC(n, {
         vec dweight = {0}, dbias = {0};
-        EACH_ROW(r) {
-            if (r >= it->rows) break;
-            vec grad = vec_get(it->g, it->offsets[r] + at, lanes);
-            dweight = vec_fma(grad, centered_at(it, r, at, lanes) * it->rstds[r], dweight);
+        UNROLLED for (int r = 0; r < GROUP_ROWS; r++) {
+            if (first + r >= it->rows) break;
+            const vec grad = vec_get(it->g, (first + r) * n + at, lanes);
+            const vec centered = vec_get(it->x, (first + r) * n + at, lanes) - means[r];
+            dweight = vec_fma(grad, centered * rstds[r], dweight);
             dbias += grad;
         }
-        vec_store_n(sums + at, dweight + vec_load_n(sums + at, lanes), lanes);
-        vec_store_n(sums + it->n + at, dbias + vec_load_n(sums + it->n + at, lanes), lanes);
+        if (adds)
+            dweight += vec_load_n(sums + at, lanes), dbias += vec_load_n(sums + n + at, lanes);
+        vec_store_n(sums + at, dweight, lanes);
+        vec_store_n(sums + n + at, dbias, lanes);
     });
 }
 
-VEC_INLINE vec weighted_at(const row_group *it, int r, int64_t at, int lanes) {
-    vec grad = vec_get(it->g, it->offsets[r] + at, lanes);
+VEC_INLINE vec weighted_at(const row_batch *it, int64_t row, int64_t at, int lanes) {
+    vec grad = vec_get(it->g, row + at, lanes);
     return it->weight.data ? grad * vec_get(it->weight, at, lanes) : grad;
 }
 
-VEC_INLINE void group_slopes(pk_norm_slopes *slopes, const row_group *it, bool center) {
-    for (int r = 0; r < it->rows; r += SIDE_BY_SIDE) {
-        double sum[SIDE_BY_SIDE] = {0}, dot[SIDE_BY_SIDE] = {0};
-        for (int64_t start = 0; start < it->n; start += PK_NORM_CHUNK) {
-            short_sum sums[SIDE_BY_SIDE] = {0}, dots[SIDE_BY_SIDE] = {0};
+/* Each row's sum of u = g * weight, and of u * (x - mean). */
+VEC_INLINE void sum_gradients(batch_sums *sums, batch_sums *dots, const row_batch *it) {
+    const int64_t n = it->n;
+    clear_sums(sums, it->rows), clear_sums(dots, it->rows);
+    for (int64_t start = 0; start < n; start += PK_NORM_CHUNK) {
+        for (int r = 0; r < it->rows; r += SIDE_BY_SIDE) {
+            short_sum sum[SIDE_BY_SIDE] = {0}, dot[SIDE_BY_SIDE] = {0};
             EACH_TERM_VEC(
-                imin(PK_NORM_CHUNK, it->n - start), EACH_SUM(k) {
-                    vec u = weighted_at(it, r + k, start + at, lanes);
-                    short_add(sums + k, u);
-                    short_add_product(dots + k, u, centered_at(it, r + k, start + at, lanes));
+                imin(PK_NORM_CHUNK, n - start), EACH_SUM(k) {
+                    const int64_t own = imin(r + k, it->rows - 1);
+                    const vec u = weighted_at(it, own * n, start + at, lanes);
+                    const vec x = vec_get(it->x, own * n + start + at, lanes);
+                    short_add(sum + k, u);
+                    short_add_product(dot + k, u, x - it->stats[2 * own]);
                 });
-            EACH_SUM(k) sum[k] += short_total(sums[k]), dot[k] += short_total(dots[k]);
+            EACH_SUM(k) sums->chunk[r + k] = short_folded(sum[k]);
+            EACH_SUM(k) dots->chunk[r + k] = short_folded(dot[k]);
         }
-        EACH_SUM(k) {
-            slopes[r + k] = pk_layer_norm_slopes(sum[k], dot[k], it->n, it->rstds[r + k], center);
-        }
+        add_chunk(sums, it->rows), add_chunk(dots, it->rows);
     }
 }
 
-/* dx = (u - mean(u) - z * mean(u * z)) * rstd + addend, where u = g * weight and z is the
- * normalised x. dx may be the same memory as g or the addend. */
-VEC_INLINE void input_grad(pk_floats dx, pk_floats addend, const row_group *it, bool center) {
-    pk_norm_slopes slopes[GROUP_ROWS];
-    group_slopes(slopes, it, center);
-    for (int r = 0; r < it->rows; r++) {
-        const real shift = slopes[r].shift, slope = slopes[r].slope, rstd = it->rstds[r];
+static OUT_OF_LINE void find_slopes(pk_norm_slopes *restrict slopes, const batch_sums *sums,
+                                    const batch_sums *dots, const real *stats, int rows, int64_t n,
+                                    bool center) {
+    real rstds[BATCH_ROWS] = {0};
+    for (int r = 0; r < rows; r++) rstds[r] = stats[2 * r + 1];
+    EACH_LANE(rows, slopes[r] = pk_layer_norm_slopes(sums->of[r], dots->of[r], n, rstds[r], center))
+}
+
+/* dx = (u - mean(u) - z * mean(u * z)) * rstd + addend, where z is the normalised x. dx may be the
+ * same memory as g or the addend. */
+VEC_INLINE void input_grad(const row_batch *it, const pk_norm_slopes *slopes) {
+    for (int64_t r = 0, row = 0; r < it->rows; r++, row += it->n) {
+        const real shift = slopes[r].shift, slope = slopes[r].slope;
+        const real mean = it->stats[2 * r], rstd = it->stats[2 * r + 1];
         EACH_VEC(it->n, {
-            vec u = weighted_at(it, r, at, lanes) - shift;
-            vec v = vec_fma(centered_at(it, r, at, lanes) * rstd, vec_splat(-slope), u) * rstd;
-            if (addend.data) v = vec_as_stored(dx, v) + vec_get(addend, it->offsets[r] + at, lanes);
-            vec_set(dx, it->offsets[r] + at, v, lanes);
+            const vec z = (vec_get(it->x, row + at, lanes) - mean) * rstd;
+            vec v = vec_fma(z, vec_splat(-slope), weighted_at(it, row, at, lanes) - shift) * rstd;
+            if (it->addend.data)
+                v = vec_as_stored(it->dx, v) + vec_get(it->addend, row + at, lanes);
+            vec_set(it->dx, row + at, v, lanes);
         });
     }
 }
 
+/* The rows of an optional operand from element `first` on. */
+VEC_INLINE pk_floats rows_from(storage stored, const pk_tensor *t, int64_t first) {
+    return elements_of(stored, t, t->data ? first : 0);
+}
+
 VEC_INLINE void backward_as(storage stored, const pk_norm_grad_args *args, int64_t begin,
                             int64_t end) {
-    const int64_t n = args->x->shape[1];
-    const real *stats = args->stats->data;
-    const pk_floats dx = operand(stored, args->dx), addend = operand(stored, args->addend);
-    row_group it = {operand(stored, args->g), operand(stored, args->x),
-                    operand(stored, args->weight), .n = n};
-    for (int64_t row = begin; row < end; row += GROUP_ROWS) {
-        it.rows = imin(GROUP_ROWS, end - row);
-        EACH_ROW(r) {
-            const int64_t own = row + imin(r, it.rows - 1);
-            it.offsets[r] = own * n, it.means[r] = stats[2 * own], it.rstds[r] = stats[2 * own + 1];
+    const int64_t n = args->x->shape[1], batch = rows_in_batch(n, GROUP_ROWS);
+    const int part_rows = rows_in_part(args);
+    const bool large = pk_size(args->x) > CACHED_ELEMENTS, shared = end - begin < args->x->shape[0];
+    for (int64_t first = begin; first < end; first += batch) {
+        const row_batch it = {.g = elements_of(stored, args->g, first * n),
+                              .x = elements_of(stored, args->x, first * n),
+                              .weight = operand(stored, args->weight),
+                              .dx = rows_from(stored, args->dx, first * n),
+                              .addend = rows_from(stored, args->addend, first * n),
+                              .stats = (const real *)args->stats->data + 2 * first,
+                              .n = n,
+                              .rows = (int)imin(batch, end - first)};
+        const int64_t next = first + it.rows, next_end = imin(next + batch, end);
+        if (large || shared) prefetch_rows(args->dx, first, next, true);
+        if (large) prefetch_rows(args->addend, first, next, false);
+        for (int r = 0; has_parameter_grads(args) && r < it.rows; r += GROUP_ROWS) {
+            real *sums = (real *)args->scratch + ((first + r) >> __builtin_ctz(part_rows)) * 2 * n;
+            sum_group(sums, (first + r) & (part_rows - 1), &it, r);
         }
-        if (has_parameter_grads(args)) {
-            real *sums = (real *)args->scratch + row / PK_NORM_BLOCK_ROWS * 2 * n;
-            if (row % PK_NORM_BLOCK_ROWS == 0) memset(sums, 0, 2 * n * sizeof(real));
-            add_parameter_grads(sums, &it);
-        }
-        if (dx.data) input_grad(dx, addend, &it, args->center);
+        if (!it.dx.data) continue;
+        batch_sums sums, dots;
+        pk_norm_slopes slopes[BATCH_ROWS];
+        if (large) prefetch_rows(args->g, next, next_end, false);
+        sum_gradients(&sums, &dots, &it);
+        find_slopes(slopes, &sums, &dots, it.stats, it.rows, n, args->center);
+        if (large) prefetch_rows(args->x, next, next_end, false);
+        input_grad(&it, slopes);
     }
 }
 
@@ -176,39 +241,54 @@ static void backward_rows(const void *context, int64_t begin, int64_t end, int w
     WITH_STORAGE(stored, backward_as, args, begin, end);
 }
 
-static void add_blocks(const void *context, int64_t begin, int64_t end, int worker) {
+/* Adds up the parts for some columns: those of a block in `real`, and the blocks in float64. */
+static void add_parts(const void *context, int64_t begin, int64_t end, int worker) {
     (void)worker;
-    enum { COLUMNS_AT_ONCE = 128 };
+    enum { COLUMNS_AT_ONCE = 256 };
     const pk_norm_grad_args *args = context;
-    const int64_t n = args->x->shape[1], blocks = ceil_div(args->x->shape[0], PK_NORM_BLOCK_ROWS);
+    const int64_t n = args->x->shape[1], parts = ceil_div(args->x->shape[0], rows_in_part(args));
+    const int in_block = BLOCK_ROWS / rows_in_part(args);
     for (int which = 0; which < 2; which++) {
         const pk_floats out = floats_of(which ? args->dbias : args->dweight);
-        for (int64_t at = begin; out.data && at < end; at += COLUMNS_AT_ONCE) {
-            int64_t width = imin(COLUMNS_AT_ONCE, end - at);
-            double totals[COLUMNS_AT_ONCE] = {0};
-            for (int64_t block = 0; block < blocks; block++) {
-                const real *sums = (const real *)args->scratch + (2 * block + which) * n + at;
-                for (int64_t i = 0; i < width; i++) totals[i] += sums[i];
+        for (int64_t start = begin; out.data && start < end; start += COLUMNS_AT_ONCE) {
+            const int64_t width = imin(COLUMNS_AT_ONCE, end - start);
+            vec_f64 totals[COLUMNS_AT_ONCE / F64_LANES];
+            memset(totals, 0, round_up(width, LANES) * sizeof(double));
+            for (int64_t first = 0; first < parts; first += in_block) {
+                const real *sums = (const real *)args->scratch + (2 * first + which) * n + start;
+                EACH_VEC(width, {
+                    vec block = vec_load_n(sums + at, lanes);
+                    _Pragma("GCC unroll 1") for (int64_t k = 1; k < imin(in_block, parts - first);
+                                                 k++) block +=
+                        vec_load_n(sums + 2 * k * n + at, lanes);
+                    UNROLLED for (int k = 0; k < F64_PER_VEC; k++) totals[at / F64_LANES + k] +=
+                        vec_widen(block, k);
+                });
             }
-            for (int64_t i = 0; i < width; i++) pk_set(out, at + i, (real)totals[i]);
+            EACH_VEC(width, {
+                vec v = {0};
+                UNROLLED for (int i = 0; i < LANES; i++) v[i] =
+                    totals[at / F64_LANES + i / F64_LANES][i % F64_LANES];
+                vec_set(out, start + at, v, lanes);
+            });
         }
     }
 }
 
 static pk_status norm_grad(const pk_norm_grad_args *args) {
-    int64_t rows = args->x->shape[0], n = args->x->shape[1];
+    const int64_t rows = args->x->shape[0], n = args->x->shape[1];
+    const int grain = has_parameter_grads(args) ? rows_in_part(args) : 1;
     if (n == 0) return PK_OK;
-    for_ranges(args->threads, rows, has_parameter_grads(args) ? PK_NORM_BLOCK_ROWS : 1,
-               40 + 1.5 * n, backward_rows, args);
+    for_ranges(args->threads, rows, grain, grad_cycles(n), backward_rows, args);
     if (has_parameter_grads(args))
-        for_ranges(args->threads, n, 16, 1.0 * rows / PK_NORM_BLOCK_ROWS, add_blocks, args);
+        for_ranges(args->threads, n, LINE_REALS, 3.0 * rows / grain, add_parts, args);
     return PK_OK;
 }
 
 static size_t norm_grad_scratch(const pk_norm_grad_args *args) {
     const int64_t *shape = args->x->shape;
     return has_parameter_grads(args)
-               ? ceil_div(shape[0], PK_NORM_BLOCK_ROWS) * 2 * shape[1] * sizeof(real)
+               ? ceil_div(shape[0], rows_in_part(args)) * 2 * shape[1] * sizeof(real)
                : 0;
 }
 

@@ -121,11 +121,13 @@ static void fold_columns(const void *context, int64_t begin, int64_t end, int wo
     int64_t longer = p->n % p->partials;
     fold_layout l = {
         .step = p->inner_stride, .gap = p->partials * p->n_stride, .divisor = p->divisor};
+    const bool dense = p->n_stride == p->inner * p->inner_stride; /* a vector may span rows */
     for (; begin < end; begin += l.width, column = 0) {
-        l.width = imin(p->inner - column, end - begin);
+        const int64_t rows = dense ? (j < longer ? longer : p->partials) - j : 1;
+        l.width = imin(rows * p->inner - column, end - begin);
         l.count = (int)count + (j < longer);
         fold(p->kind, pk_floats_from(p->out, begin), values_at(p, outer, j, column), l);
-        if (++j == p->partials) j = 0, outer++;
+        if ((j += rows) == p->partials) j = 0, outer++;
     }
 }
 

@@ -54,11 +54,16 @@ VEC_INLINE void row_add(row_sum *sum, vec terms, int lanes) {
     UNROLLED for (int i = 0; i < F64_PER_VEC; i++) row_add_f64(sum, vec_widen(terms, i));
 }
 
-VEC_INLINE double row_total(row_sum sum) {
+/* The first levels of a sum's total, which leave one vector. */
+VEC_INLINE vec_f64 row_folded(row_sum sum) {
     UNROLLED for (int half = F64_VECS_IN_SUM / 2; half > 0; half >>= 1) {
         UNROLLED for (int i = 0; i < half; i++) sum.vectors[i] += sum.vectors[i + half];
     }
-    vec_f64 v = sum.vectors[0];
+    return sum.vectors[0];
+}
+
+VEC_INLINE double row_total(row_sum sum) {
+    const vec_f64 v = row_folded(sum);
 #if VEC_BYTES == 64
     typedef double halved __attribute__((vector_size(32)));
     const halved half = (halved){v[0], v[1], v[2], v[3]} + (halved){v[4], v[5], v[6], v[7]};
@@ -78,12 +83,12 @@ VEC_INLINE void short_add_product(short_sum *sum, vec a, vec b) {
     REPLACE_FIRST(sum, VECS_IN_SUM, vec_fma(a, b, sum->vectors[0]));
 }
 
-VEC_INLINE double short_total(short_sum sum) {
+VEC_INLINE vec_f64 short_folded(short_sum sum) {
     row_sum wide;
     UNROLLED for (int i = 0; i < F64_VECS_IN_SUM; i++) {
         wide.vectors[i] = vec_widen(sum.vectors[i / F64_PER_VEC], i % F64_PER_VEC);
     }
-    return row_total(wide);
+    return row_folded(wide);
 }
 
 /* EACH_VEC for statements that add to a sum. It takes a whole rotation at a time, so that the
@@ -106,8 +111,10 @@ VEC_INLINE double short_total(short_sum sum) {
     } while (0)
 
 /* The sum of exp(x - shift), where no x is above the shift. Each term, times `scale`, also goes to
- * `terms`, which may be x or have no data. */
-VEC_INLINE double row_exps(pk_floats terms, pk_floats x, real shift, real scale, int64_t n) {
+ * `terms`, which may be x or have no data. Unless `ahead` is 0, it prefetches the row that begins
+ * that many elements after x. */
+VEC_INLINE row_sum add_exps(pk_floats terms, pk_floats x, real shift, real scale, int64_t n,
+                            int64_t ahead) {
     enum { STEP = EXP_VECTORS * LANES };
     row_sum sum = {0};
     int64_t done = 0;
@@ -115,6 +122,8 @@ VEC_INLINE double row_exps(pk_floats terms, pk_floats x, real shift, real scale,
         vec v[EXP_VECTORS];
         UNROLLED for (int i = 0; i < EXP_VECTORS; i++) {
             v[i] = vec_get(x, done + i * LANES, LANES) - shift;
+            if (ahead && i * LANES % LINE_REALS == 0)
+                __builtin_prefetch(pk_floats_from(x, ahead + done + i * LANES).data, 0, 2);
         }
         vec_exps(v, EXP_VECTORS);
         UNROLLED for (int i = 0; i < EXP_VECTORS; i++) {
@@ -127,7 +136,11 @@ VEC_INLINE double row_exps(pk_floats terms, pk_floats x, real shift, real scale,
         if (terms.data) vec_set(terms, done + at, term * scale, lanes);
         row_add(&sum, term, lanes);
     });
-    return row_total(sum);
+    return sum;
+}
+
+VEC_INLINE double row_exps(pk_floats terms, pk_floats x, real shift, real scale, int64_t n) {
+    return row_total(add_exps(terms, x, shift, scale, n, 0));
 }
 
 VEC_INLINE double row_sum_of_exps(pk_floats x, real shift, int64_t n) {
