@@ -4,7 +4,7 @@
 #include "tuner.h"
 
 #define WINDOW_SECONDS 4e-3
-#define LEAST_GAIN 1.03
+#define LEAST_GAIN 1.03 /* for more threads to win; fewer need only be as fast */
 enum { LEAST_WINDOWS = 8, MOST_WINDOWS = 256 };
 
 void pk_tuner_init(pk_tuner *tuner, int most_threads) {
@@ -31,7 +31,8 @@ static bool is_due(pk_tuner *tuner, int level) {
 }
 
 static void end_trial(pk_tuner *tuner, double run_seconds) {
-    const bool wins = run_seconds * LEAST_GAIN < tuner->levels[tuner->best].run_seconds;
+    const double margin = tuner->current > tuner->best ? LEAST_GAIN : 1;
+    const bool wins = run_seconds * margin < tuner->levels[tuner->best].run_seconds;
     const int loser = wins ? tuner->best : tuner->current;
     tuner->levels[tuner->current].run_seconds = run_seconds;
     /* A level that was unlucky once gets another trial soon. */

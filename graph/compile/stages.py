@@ -40,7 +40,7 @@ def spread_out(
 
 
 def _independent_runs(code: list[Launch]) -> Iterator[tuple[int, int]]:
-    """Launches that share no buffer that one of them writes, and of which only the last can fail."""
+    """Launches that share no buffer that one of them writes. Only the last of a run can fail."""
     first, is_open = 0, False
     read: set[Any] = set()
     written: set[Any] = set()
