@@ -99,8 +99,8 @@ static int transfer(run_state *run, const instruction *it) {
                                         : PyList_GetItem(run->results, it->index);
     if (!array) return -1;
     void *data = address_of(it->transfer->start, run->memory.bases);
-    return (it->op == OP_LOAD ? load_array : store_array)(it->transfer, data, array,
-                                                          run->memory.threads);
+    const int threads = run->memory.threads;
+    return (it->op == OP_LOAD ? load_array : store_array)(it->transfer, data, array, threads);
 }
 
 static int call_out(run_state *run, PyObject *function) {

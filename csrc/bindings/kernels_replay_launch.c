@@ -106,9 +106,10 @@ static int run_iteration(const replay_memory *outer, const replay_loop *loop, Py
 }
 
 int run_native(const replay_memory *memory, const instruction *it) {
-    if (it->op == OP_LAUNCH)
-        return count_work(memory->poll, it->launch->elements) < 0 ? -1
-                                                                  : run_launch(memory, it->launch);
+    if (it->op == OP_LAUNCH) {
+        if (count_work(memory->poll, it->launch->elements) < 0) return -1;
+        return run_launch(memory, it->launch);
+    }
     int status = 0;
     for (Py_ssize_t t = 0; status == 0 && t < it->loop->count; t++)
         status = run_iteration(memory, it->loop, t, NULL);

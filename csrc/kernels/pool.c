@@ -27,8 +27,8 @@ static struct {
     /* The seat of the task that a thread is running. The first use of a thread-local variable
      * would have each worker call malloc, and abort if that fails. */
     pthread_key_t seat;
-    atomic_uchar
-        last_job[PK_MAX_THREADS]; /* of each member's tasks, so it is in that one's cache */
+    /* The job that each member last started within a task, whose lines its cache still has. */
+    atomic_uchar last_job[PK_MAX_THREADS];
     alignas(FALSE_SHARING_BYTES) atomic_int callers;
 } pool;
 
@@ -185,12 +185,10 @@ static job_layout within(const seat *outer, int threads) {
 }
 
 /* A caller that finds others at work gets other workers than they have, as far as there are any. */
-static job_layout for_caller(const job *root, int crew, int threads, bool on_openmp) {
+static job_layout for_caller(const job *root, int crew, int threads) {
     caller.jobs++;
     const int others = atomic_fetch_add(&pool.callers, 1), spare = pk_worker_count() + 1 - crew;
-    const int shift = on_openmp   ? OPENMP_SHIFT
-                      : spare > 0 ? smaller(others * (crew - 1), spare)
-                                  : 0;
+    const int shift = spare > 0 ? smaller(others * (crew - 1), spare) : 0;
     return (job_layout){
         {.root = root - pool.jobs, .shift = shift, .crew = crew, .threads = threads}};
 }
@@ -227,11 +225,12 @@ static void run_job(int crew, int threads, int64_t count, pk_task *run, void *co
     if (last && *last != it - pool.jobs) *last = (unsigned char)(it - pool.jobs);
     const pk_openmp *openmp = outer ? NULL : atomic_load(&pool.openmp);
     const bool on_openmp = openmp && openmp->max_threads() >= crew;
-    const job_layout layout =
-        outer ? within(outer, threads) : for_caller(it, crew, threads, on_openmp);
+    job_layout layout = outer ? within(outer, threads) : for_caller(it, crew, threads);
+    if (on_openmp) layout.shift = OPENMP_SHIFT;
     const seat at = publish(it, layout, (job_tasks){run, context, count, 1, pk_float_mode()});
-    if (on_openmp) /* the whole team, because libgomp ends the threads that a smaller one leaves out
-                    */
+    /* It asks for the whole team, because libgomp ends the threads that a smaller one leaves out.
+     */
+    if (on_openmp)
         openmp->parallel(openmp_main, &(openmp_job){at, openmp->thread_number, overlaps}, 0, 0);
     else
         take_part(&at);
