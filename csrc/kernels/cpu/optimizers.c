@@ -18,17 +18,32 @@ static void count_steps(pk_tensors steps) {
 typedef void update_rule(const void *state, int64_t first, int64_t n, const real *restrict g,
                          real *restrict p);
 
-/* Narrow operands pass through blocks that stay in the first-level cache. */
-static void update_range(update_rule *rule, const void *state, int64_t first, int64_t last,
-                         pk_floats grad, pk_floats parameter, real *master) {
-    if (!pk_is_narrow(grad) && !pk_is_narrow(parameter) && !master) {
-        rule(state, first, last - first, (real *)grad.data + first, (real *)parameter.data + first);
-        return;
+/* Backward has just read the weights on other cores too, and a store waits until their copies are
+ * invalidated. Asking for the lines early overlaps those waits. */
+static inline void prefetch_to_write(pk_floats parameter, int64_t first, int64_t last) {
+    for (int64_t i = first; i < last; i += LINE_REALS) {
+        const char *at = pk_floats_from(parameter, i).data;
+#ifdef __AVX2__ /* the builtin would prefetch it only to read */
+        __asm__("prefetchw %0" : : "m"(*at));
+#else
+        __builtin_prefetch(at, 1);
+#endif
     }
-    enum { BLOCK = 128 };
+}
+
+/* Narrow operands pass through blocks that stay in the first-level cache. */
+VEC_INLINE void update_range(update_rule *rule, const void *state, int64_t first, int64_t last,
+                             pk_floats grad, pk_floats parameter, real *master) {
+    enum { BLOCK = 128, AHEAD = 4 * BLOCK };
+    const bool in_place = !pk_is_narrow(grad) && !pk_is_narrow(parameter) && !master;
     real g[BLOCK], stored[BLOCK];
     for (int64_t at = first; at < last; at += BLOCK) {
         const int64_t n = imin(BLOCK, last - at);
+        prefetch_to_write(parameter, at + AHEAD, imin(at + AHEAD + BLOCK, last));
+        if (in_place) {
+            rule(state, at, n, (real *)grad.data + at, (real *)parameter.data + at);
+            continue;
+        }
         copy_floats(reals_at(g), pk_floats_from(grad, at), n);
         copy_floats(reals_at(stored), pk_floats_from(parameter, at), n);
         real *p = master ? master + at : stored;
@@ -44,8 +59,8 @@ typedef struct {
     real *m, *v, *max_v;
 } adamw_state;
 
-static void adamw_rule(const void *context, int64_t first, int64_t n, const real *restrict g,
-                       real *restrict p) {
+static inline void adamw_rule(const void *context, int64_t first, int64_t n, const real *restrict g,
+                              real *restrict p) {
     const adamw_state *state = context;
     const pk_adamw_factors f = state->factors;
     real *restrict m = state->m + first, *restrict v = state->v + first;
@@ -92,8 +107,8 @@ typedef struct {
     real *buffer;
 } sgd_state;
 
-static void sgd_rule(const void *context, int64_t first, int64_t n, const real *restrict g,
-                     real *restrict p) {
+static inline void sgd_rule(const void *context, int64_t first, int64_t n, const real *restrict g,
+                            real *restrict p) {
     const sgd_state *state = context;
     const pk_sgd_factors f = state->factors;
     if (state->buffer) {
