@@ -13,8 +13,9 @@ from graph.compile.accumulation import AccumulateGrad
 from graph.compile.executable import EntryPoint, Executable, Workspace
 from graph.compile.ir import Trace
 from graph.compile.nonfinite import NormCheck, is_nonfinite
-from graph.compile.plan import Plan, make_plan
+from graph.compile.plan import Plan
 from graph.compile.recorder import Gradients, GradientTransform, Recorder, Variant
+from graph.compile.search import make_plan
 from graph.compile.update import Updater, Updaters, apply_update
 from graph.compile.waiting import WaitingCalls
 from graph.compile.weighting import Weighting

@@ -7,7 +7,7 @@ from support.plans import assert_sound
 
 from graph import BudgetError, Parameter, ops, optim, scan
 from graph.compile import early_updates
-from graph.compile import plan as planning
+from graph.compile import search as planning
 from graph.compile.scratch import sized
 
 

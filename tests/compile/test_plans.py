@@ -23,8 +23,8 @@ from graph import Builder, GraphError, Parameter, ops, optim
 from graph.compile import cache, placement
 from graph.compile.cache import MAX_PLANS
 from graph.compile.executable import Executable, Workspace
-from graph.compile.plan import make_plan
 from graph.compile.recorder import Recorder, Variant
+from graph.compile.search import make_plan
 from graph.compile.update import apply_update
 from graph.core.saver import SavedTensors
 from graph.engines.kernels import KERNELS
