@@ -16,7 +16,7 @@ from graph.engines.tensor import Tensor
 # column blocks and chunks, and nothing at all.
 SHAPES = [
     *[(m, 75, 37) for m in range(1, 16)],
-    *[(7, n, 9) for n in range(1, 18)],
+    *[(15, n, 9) for n in range(1, 18)],
     (1, 1, 1),
     (1, 1100, 131),
     (3, 200, 700),

@@ -2,7 +2,11 @@
  * while the panels of b stream past it. */
 #include "matmul.h"
 
-enum { MAX_VECTORS = 8 };
+enum {
+    MAX_VECTORS = 8,
+    TALL_ROWS =
+        8 /* of a micro-tile of one vector, which needs that many sums to keep the FMAs busy */
+};
 
 /* The current panel of `a` and its rows of c. */
 typedef struct {
@@ -17,7 +21,7 @@ typedef struct {
     bool partial;
 } micro_tile;
 
-typedef vec accumulators[MR][MAX_VECTORS];
+typedef vec accumulators[TALL_ROWS][MAX_VECTORS];
 
 #define EACH_TILE_ROW UNROLLED for (int i = 0; i < t.rows; i++)
 #define EACH_TILE_VECTOR UNROLLED for (int j = 0; j < t.vectors; j++)
@@ -33,10 +37,9 @@ VEC_INLINE void store_vector(micro_tile t, int j, real *at, vec v) {
         vec_store(at, v);
 }
 
-/* The next term's operands. x86 addressing reaches three rows of `a` from one pointer, so there is
- * one for rows 0 to 2 and one for rows 3 to 5. */
+/* The next term's operands. x86 addressing reaches three rows of `a` from one pointer. */
 typedef struct {
-    real *upper, *lower, *b;
+    real *a[(TALL_ROWS + 2) / 3], *b;
 } k_cursor;
 
 VEC_INLINE void add_terms(micro_tile t, accumulators sums, const gemm_block *p, k_cursor *next,
@@ -50,12 +53,13 @@ VEC_INLINE void add_terms(micro_tile t, accumulators sums, const gemm_block *p, 
             b[j] = load_vector(t, j, panel + j % NR_VECTORS * LANES);
         }
         EACH_TILE_ROW {
-            vec a = vec_splat((i < 3 ? next->upper : next->lower)[i % 3 * a_row]);
+            vec a = vec_splat(next->a[i / 3][i % 3 * a_row]);
             EACH_TILE_VECTOR sums[i][j] = vec_fma(a, b[j], sums[i][j]);
         }
         /* These are opaque so that the compiler makes no second loop for a step of one. */
-        next->upper = opaque(next->upper + a_step), next->b = opaque(next->b + b_step);
-        if (t.rows > 3) next->lower = opaque(next->lower + a_step);
+        UNROLLED for (int i = 0; i < t.rows; i += 3) next->a[i / 3] =
+            opaque(next->a[i / 3] + a_step);
+        next->b = opaque(next->b + b_step);
     }
 }
 
@@ -82,7 +86,8 @@ VEC_INLINE void microkernel(micro_tile t, const gemm_block *p, panel_cursor *s, 
         }
     }
 
-    k_cursor next = {s->a, t.rows > 3 ? s->a + 3 * p->a.row_stride : s->a, b};
+    k_cursor next = {.b = b};
+    UNROLLED for (int i = 0; i < t.rows; i += 3) next.a[i / 3] = s->a + i * p->a.row_stride;
     int64_t left = p->depth;
     /* Prefetches are spread among the arithmetic: a burst would hold up the loads of b. */
     if (t.rows >= 4 && t.vectors > 1 && p->upcoming) {
@@ -156,14 +161,22 @@ DEFINE_FOR_ROWS(4)
 DEFINE_FOR_ROWS(5)
 DEFINE_FOR_ROWS(6)
 
+static void multiply_tall_panel(const gemm_block *p, panel_cursor *s) {
+    if (p->cols == LANES)
+        microkernel((micro_tile){TALL_ROWS, 1, LANES, false}, p, s, p->b.data, 0);
+    else
+        microkernel((micro_tile){TALL_ROWS, 1, (int)p->cols % LANES, true}, p, s, p->b.data, 0);
+}
+
 void PK_SYMBOL(gemm_macrokernel)(const gemm_block *p) {
     static void (*const by_rows[MR])(const gemm_block *, panel_cursor *) = {
         multiply_a_panel_1, multiply_a_panel_2, multiply_a_panel_3,
         multiply_a_panel_4, multiply_a_panel_5, multiply_a_panel_6};
     panel_cursor s = {p->a.data, p->c.data, 0};
     while (s.row < p->rows) {
-        const int rows = a_panel_rows(p->rows - s.row);
-        by_rows[rows - 1](p, &s);
+        const bool tall = p->cols <= LANES && !p->a_panel_stride && p->rows - s.row >= TALL_ROWS;
+        const int rows = tall ? TALL_ROWS : a_panel_rows(p->rows - s.row);
+        (tall ? multiply_tall_panel : by_rows[rows - 1])(p, &s);
         s.a += p->a_panel_stride ? p->a_panel_stride : rows * p->a.row_stride;
         s.c += rows * p->c.row_stride, s.row += rows;
     }

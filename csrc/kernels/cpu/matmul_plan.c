@@ -140,11 +140,22 @@ static void choose_packing(matmul_plan *p) {
     p->pack_a = p->a.row_stride == 1 && p->m > 2 * MR && (is_narrow(p->a) || collides);
 }
 
-/* Sharing costs a join, and pays once several bands would each pack the same large part of b. */
-static bool should_share_b(const matmul_plan *p, int64_t ranges) {
-    return p->bands >= 4 && p->batches == 1 && p->n >= ranges * NR &&
-           p->k * p->n >= ranges * 2 * L1_ELEMENTS &&
-           p->k * round_up(p->n, NR) <= MAX_SHARED_ELEMENTS;
+/* Whether every matrix of the batch has the same b. */
+static bool is_b_broadcast(const matmul_plan *p, const pk_matmul_args *args) {
+    const pk_tensor *b = p->swapped ? args->a : args->b;
+    for (int d = 0; d < b->rank - 2; d++)
+        if (b->shape[d] > 1 && b->strides[d]) return false;
+    return true;
+}
+
+/* Sharing costs a join and scratch. It pays if each matrix of a batch would pack the same b, or
+ * several bands the same large part of it. */
+static bool should_share_b(const matmul_plan *p, const pk_matmul_args *args, int64_t ranges) {
+    const bool repeated =
+        p->batches > 1 || (p->bands >= 4 && p->k * p->n >= ranges * 2 * L1_ELEMENTS);
+    const int64_t room = imin(p->threads * L2_ELEMENTS / 2, MAX_SHARED_ELEMENTS);
+    return repeated && (ranges == 1 || p->n >= ranges * NR) && p->k * round_up(p->n, NR) <= room &&
+           is_b_broadcast(p, args);
 }
 
 /* Chooses kc and nc, so that a block of b stays in L2 while the rows of a band pass it. */
@@ -210,6 +221,7 @@ static bool try_pipeline(matmul_plan *p, int threads) {
     return true;
 }
 
+/* Also cuts the strips into waves. */
 static void plan_scratch(matmul_plan *p, bool narrow_result) {
     const int64_t rows = imin(p->mc + MR - 1, p->band_rows);
     p->packed_a_size = p->pack_a         ? count_blocks(rows, MR) * packed_a_panel_size(p->kc)
@@ -218,7 +230,9 @@ static void plan_scratch(matmul_plan *p, bool narrow_result) {
     p->tile_stride = padded_length(p->nc);
     p->tile_size = narrow_result ? rows * p->tile_stride : 0;
     p->strips_per_wave = p->strips = p->batches * p->bands * p->n_blocks;
-    if (p->passes > 1) {
+    if (p->passes > 1 && !p->pipelined) {
+        /* Threads in one strip would keep finding each other at work on their blocks. */
+        p->threads = (int)imin(p->threads, p->strips);
         const int64_t blocks = narrow_result ? WAVE_ELEMENTS / p->tile_size : WAVE_BLOCKS;
         const int64_t each = imax(blocks / p->m_blocks / p->threads, 1);
         p->strips_per_wave = imin(p->strips, each * p->threads);
@@ -235,7 +249,7 @@ bool PK_SYMBOL(plan_matmul)(matmul_plan *p, const pk_matmul_args *args) {
     if (!p->pipelined) {
         const int64_t ranges = divide_among_threads(p, args);
         choose_packing(p);
-        if (p->b_access == B_PACKED && should_share_b(p, ranges)) p->b_access = B_SHARED;
+        if (p->b_access == B_PACKED && should_share_b(p, args, ranges)) p->b_access = B_SHARED;
         block_b(p, ranges);
         block_rows(p, narrow_result);
         p->prefetch = count_elements(p) > L2_ELEMENTS;
