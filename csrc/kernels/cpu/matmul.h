@@ -1,9 +1,10 @@
 /* A GEMM in the manner of GotoBLAS and BLIS, and in their words. matmul_plan.c cuts a product into
- * blocks of mc x nc results and kc terms, which fit the caches. matmul_pack.c packs a block of `a`
- * into panels of MR rows, and a block of b into panels of NR columns. matmul_microkernel.c
- * multiplies one panel by another, with the MR x NR micro-tile of sums in registers.
- * matmul_skinny.c handles products with too few rows for packing to pay, and matmul_gemv.c one row
- * times a large matrix that is not transposed.
+ * blocks of mc x nc results and kc terms, which fit the caches. matmul.c gives them to the threads,
+ * and matmul_task.c runs them. Where it pays, matmul_pack.c packs a block of `a` into panels of MR
+ * rows, and a block of b into panels of NR columns. matmul_microkernel.c multiplies one panel by
+ * another, with the MR x NR micro-tile of sums in registers. matmul_skinny.c handles products with
+ * too few rows for packing to pay, and matmul_gemv.c one row times a large matrix that is not
+ * transposed.
  *
  * A narrow operand is widened as it is packed or streamed, so the micro-kernel sees only `real`. */
 #ifndef PK_MATMUL_H
@@ -31,7 +32,7 @@ typedef struct {
     int64_t row_stride, col_stride;
 } matrix;
 
-/* Memory that a later task will read: `runs` runs of `run_bytes`, which start `spacing` apart. */
+/* Memory that a later block needs: `runs` runs of `run_bytes`, which start `spacing` apart. */
 typedef struct {
     uintptr_t run; /* the address of the next run */
     int64_t runs, run_bytes, spacing;
@@ -84,7 +85,7 @@ typedef struct {
     gemm_link links[MAX_LINKS];
     int64_t a_panel_stride; /* between packed panels of `a`; 0 if it is not packed */
     int64_t b_panel_stride; /* between panels of b */
-    prefetcher *upcoming;   /* what later tasks need, or NULL */
+    prefetcher *upcoming;   /* what later blocks need, or NULL */
     int n_links;
     bool from_memory; /* the operands are too large for the nearest caches */
     bool accumulate;  /* c holds the sums of earlier terms, which this block continues */

@@ -79,10 +79,11 @@ static int64_t choose_grid(matmul_plan *p, int64_t threads) {
     double lowest = 0;
     for (int64_t ranges = 1; ranges <= most_ranges; ranges++) {
         const int64_t bands = imax(imin(threads / ranges, p->m / MR), 1);
-        const double rows = (double)p->m / bands,
-                     cols = round_up(count_blocks(p->n, ranges), LANES);
+        const double rows = (double)p->m / bands;
+        const double cols = round_up(count_blocks(p->n, ranges), LANES);
         /* What a thread writes outside its own rows will have to move to another core. */
         const double moved = rows * cols / (p->k + 1) * (1 - 1.0 / ranges);
+        /* For each term. Memory arrives at about 8 bytes a cycle. */
         const double cycles = rows * cols / (2 * LANES) + (rows + cols + moved) * sizeof(real) / 8;
         if (ranges == 1 || cycles < lowest) p->bands = bands, best = ranges, lowest = cycles;
     }
@@ -106,18 +107,20 @@ static int64_t divide_among_threads(matmul_plan *p, const pk_matmul_args *args) 
     p->threads = pk_threads_for(args->threads, cycles);
     if (p->threads <= p->batches) return 1;
     const int64_t ranges = choose_grid(p, count_blocks(p->threads, p->batches));
+    /* The bands of a transposed `a` share no cache line, unless that would make them uneven. */
     const bool in_lines = p->a.row_stride == 1 && p->m >= 8 * LINE_REALS * p->bands;
     p->band_rows = even_block_size(p->m, p->bands, in_lines ? LINE_REALS : 2);
     p->bands = count_blocks(p->m, p->band_rows);
     return ranges;
 }
 
-/* The micro-kernel reads b nearly as fast in place, unless its rows fall in a few cache sets. So a
- * copy has to serve many rows, and gains nothing if the rows are aligned and close together. */
+/* The micro-kernel reads b nearly as fast in place, unless its rows fall in a few cache sets, or a
+ * panel is narrower than a cache line. So a copy has to serve many rows, and gains nothing if the
+ * rows of b are aligned and close together. */
 static bool is_worth_packing_b(const matmul_plan *p) {
     const int64_t stride = llabs(p->b.row_stride);
     if (p->m <= 2 * MR || is_compact(p->k, stride)) return false;
-    if (stride % PAGE_ELEMENTS == 0) return true;
+    if (stride % PAGE_ELEMENTS == 0 || NR * sizeof(real) < CACHE_LINE_BYTES) return true;
     return p->band_rows > 256 && (stride % LINE_REALS || stride > PAGE_ELEMENTS / 4);
 }
 
@@ -133,7 +136,7 @@ static void choose_packing(matmul_plan *p) {
     else
         p->b_access = is_worth_packing_b(p) ? B_PACKED : B_IN_PLACE;
     /* A stride that is a multiple of a large power of two puts the lines of a panel in a few cache
-     * sets, so each micro-tile fetches them again. Only the widest ones have the time for that. */
+     * sets, so each micro-tile fetches them again. Only the largest micro-tiles can hide that. */
     const int64_t period =
         VEC_BYTES == 64 ? 2 * PAGE_ELEMENTS : PAGE_ELEMENTS / (p->n > 8 * NR ? 4 : 1);
     const bool collides = is_a_scattered(p) && p->a.col_stride % period == 0;
