@@ -54,6 +54,10 @@ class Processes:
             theirs.close()
             self._pipes.append(ours)
 
+    def close(self) -> None:
+        for pipe in self._pipes:
+            pipe.send(None)
+
     def rate(self, works: Sequence[Work]) -> float:
         """The steps a second, in all, of one process for each work."""
         for pipe, work in zip(self._pipes, works):
@@ -91,6 +95,7 @@ def main() -> None:
         rows = [[name, f"{a:.0f}", f"{b:.0f}", f"{r:.2f}"] for name, (a, b, r) in results.items()]
         print_table("Steps a second", ["", base, other, "ratio"], rows)
         failed += [f"{name} ({part})" for name, (*_, ratio) in results.items() if ratio < floor]
+    processes.close()
     if failed:
         sys.exit(f"below the floor: {', '.join(failed)}")
 

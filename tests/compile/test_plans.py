@@ -201,6 +201,7 @@ def test_a_large_resnet_recomputes_its_activations_with_the_same_bits():
     g.backward()
     expected = [p.grad for p in g.parameters()]
     optim.SGD(g.parameters()).zero_grad()
+    g.engine.threads = 2  # each one adds scratch to the peak
     step = g.compile(backward=True)
     step(images)
     assert_same_bits([p.grad for p in g.parameters()], expected)

@@ -42,6 +42,31 @@ def test_an_older_commit_sits_out_a_workload_that_it_cannot_run(part, monkeypatc
     assert not part("workers").Trial.can_run(trial)
 
 
+def test_the_model_of_many_cores_schedules_as_the_pool_does(part):
+    model = import_module("pool_model")
+
+    def launch(serial, threads, tasks):
+        return model.Timing("", serial, [model.Job(threads, tasks)])
+
+    def path(it, cores):
+        return pytest.approx(model.critical_path(it, cores), abs=1e-4)
+
+    assert path(launch(1, 4, [2] * 8), 16) == 5
+    assert path(launch(0, 2, [5, 1, 1, 1, 1, 1]), 2) == 5  # the second thread steals two
+    serial, shared = model.Timing("", 2, []), launch(0, 2, [1] * 6)
+    assert path(launch(0, 2, [serial, shared]), 2) == 4  # the first thread helps with two
+
+
+def test_the_model_of_many_cores_gets_every_task_of_a_step(part):
+    recorder = import_module("cores").Recorder("mlp-mnist", 16)
+    recorder.record()
+    timings = recorder.timings()
+    jobs = [job for it in timings for job in it.jobs]
+    assert max(job.threads for job in jobs) == 16
+    assert all(len(job.tasks) >= job.threads and min(job.tasks) >= 0 for job in jobs)
+    assert min(it.serial for it in timings) >= 0
+
+
 def test_a_tiny_gpt_in_bfloat16_ends_within_2_percent_of_float32(part):
     sides = "pinarena float32", "pinarena bfloat16"
     losses = import_module("dtypes.learning").held_out_losses(sides, steps=200, width=32)
