@@ -21,6 +21,14 @@ CONVOLUTIONS = {
     "several blocks of taps": (3, 1, 75, 40, (5, 4), (3, 3), (1, 1), (1, 1), (1, 1)),
     "phases with no taps": (3, 1, 9, 17, (8, 7), (1, 1), (2, 3), (0, 0), (1, 1)),
     "depthwise": (5, 19, 1, 1, (35, 33), (3, 3), (2, 1), (1, 1), (1, 1)),
+    "depthwise bands": (2, 7, 1, 1, (45, 23), (3, 9), (1, 1), (1, 4), (2, 1)),
+    "depthwise images": (13, 21, 1, 1, (7, 10), (5, 5), (2, 2), (2, 2), (1, 1)),
+    "depthwise blocks of taps": (2, 6, 1, 1, (5, 6), (15, 15), (1, 1), (7, 7), (1, 1)),
+    "a group in each lane": (3, 11, 2, 2, (6, 10), (3, 2), (1, 2), (2, 0), (2, 3)),
+    "rows of whole vectors": (2, 1, 23, 7, (9, 34), (3, 3), (1, 1), (0, 0), (1, 1)),
+    "phases with rows of whole vectors": (2, 1, 98, 50, (7, 32), (3, 3), (2, 2), (1, 1), (1, 1)),
+    "1x1 across images": (9, 1, 203, 70, (7, 7), (1, 1), (1, 1), (0, 0), (1, 1)),
+    "one split": (1, 1, 37, 9, (8, 8), (3, 3), (1, 1), (2, 2), (2, 2)),
     "narrow groups": (3, 11, 3, 2, (6, 10), (3, 2), (1, 2), (2, 0), (2, 3)),
     "wide groups": (3, 2, 17, 18, (6, 5), (2, 3), (1, 1), (0, 1), (1, 1)),
     "only padding": (2, 1, 2, 3, (1, 1), (1, 1), (5, 5), (3, 3), (1, 1)),
@@ -77,19 +85,33 @@ def test_random_convolutions_match_the_reference():
 def test_convolutions_ignore_the_threads_and_the_batch(name):
     x, g, *rest = conv_operands(CONVOLUTIONS[name], "float32")
     whole = convolve(native(1), x, g, *rest)
-    for threads in (2, 7):
+    for threads in (2, 7, 64):
         assert_same_bits(convolve(native(threads), x, g, *rest), whole)
     last = convolve(native(2), x[-1:], g[-1:], *rest)
     assert_same_bits(last[:2], [result[-1:] for result in whole[:2]])
 
 
-@pytest.mark.parametrize("name", ["bundled images", "depthwise", "narrow groups"])
+@pytest.mark.parametrize(
+    "name", ["bundled images", "depthwise", "depthwise images", "narrow groups"]
+)
 def test_a_nan_spreads_only_through_its_windows(name):
     x, g, *rest = conv_operands(CONVOLUTIONS[name], "float32")
     x[1, 0, 2, -1] = g[2, -1, 3, 0] = np.nan
     got, want = (convolve(run, x, g, *rest) for run in (native(), launch.numpy))
     for ours, theirs in zip(got[:2], want):
         np.testing.assert_array_equal(np.isnan(ours), np.isnan(theirs))
+
+
+@pytest.mark.parametrize("name", ["bands", "depthwise bands", "rows of whole vectors"])
+def test_the_padding_hides_an_infinite_neighbour(name):
+    """In memory, the padding of a row or a plane is where its neighbours' pixels lie."""
+    x, g, *rest = conv_operands(CONVOLUTIONS[name], "float32")
+    for array in (x, g):
+        array[0, -1, -1], array[1, :, :, -1] = np.inf, np.inf
+    with np.errstate(invalid="ignore"):
+        got, want = (convolve(run, x, g, *rest) for run in (native(), launch.numpy))
+    for ours, theirs in zip(got[:2], want):
+        np.testing.assert_array_equal(np.isfinite(ours), np.isfinite(theirs))
 
 
 def pool(run, x, g, params):

@@ -48,14 +48,21 @@ conv_problem conv_problem_of(const pk_tensor *source, const pk_tensor *result,
     return p;
 }
 
-conv_taps conv_taps_of(const conv_problem *p, const conv_axis *a, int64_t phase) {
-    if (!p->backward) return (conv_taps){a->taps, -a->padding, a->dilation, 0, 1};
+static conv_taps backward_taps(const conv_axis *a, int64_t phase) {
     int64_t first = 0, step = 1;
     while (first < a->taps && (phase + a->padding - first * a->dilation) % a->stride) first++;
     while (step < a->taps && step * a->dilation % a->stride) step++;
     return (conv_taps){ceil_div(a->taps - first, step),
                        (phase + a->padding - first * a->dilation) / a->stride,
                        -step * a->dilation / a->stride, first, step};
+}
+
+conv_window conv_window_of(const conv_problem *p, int64_t phase) {
+    if (p->backward)
+        return (conv_window){backward_taps(&p->h, phase / p->w.phases),
+                             backward_taps(&p->w, phase % p->w.phases)};
+    return (conv_window){{p->h.taps, -p->h.padding, p->h.dilation, 0, 1},
+                         {p->w.taps, -p->w.padding, p->w.dilation, 0, 1}};
 }
 
 static size_t convolve(const conv_problem *p, int threads, void *scratch, bool run) {

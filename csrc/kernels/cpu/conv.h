@@ -3,13 +3,13 @@
  *
  *     c[i][columns[j].c] += sum over k of a[i][terms[k].a] * b[columns[j].b + terms[k].b]
  *
- * Elements of b and c are vectors. `a` is read where it lies, so weights are never packed. b is a
- * zero-padded copy of the part of the source that one tile reads, and fits in cache. Strides and
- * dilations appear only in that copy and in the tables.
+ * Elements of b and c are vectors. `a` is read where it lies, so weights are never packed. b is the
+ * part of the source that one tile reads, most often as a zero-padded copy that fits in cache.
+ * Strides and dilations appear only in that copy and in the tables.
  *
  *     result    a        b                terms     lanes
- *     y         weight   x, unfolded      taps      pixels
- *     dx        weight   g, unfolded      taps      pixels
+ *     y         weight   x                taps      pixels
+ *     dx        weight   g                taps      pixels
  *     dweight   g        x, interleaved   pixels    taps
  *
  * Where the groups have hardly any channels, as in a depthwise convolution, each lane takes a group
@@ -38,6 +38,14 @@ typedef struct {
 } conv_taps;
 
 typedef struct {
+    conv_taps down, across;
+} conv_window;
+
+static inline int64_t conv_area(conv_window w) {
+    return w.down.count * w.across.count;
+}
+
+typedef struct {
     conv_axis h, w;
     bool backward; /* the result is dx */
     bool group_per_lane;
@@ -53,19 +61,24 @@ conv_problem conv_problem_of(const pk_tensor *source, const pk_tensor *result,
                              const pk_tensor *weight, window_steps h, window_steps w,
                              bool backward);
 
-#define conv_taps_of PK_SYMBOL(conv_taps_of)
-conv_taps conv_taps_of(const conv_problem *p, const conv_axis *axis, int64_t phase);
+static inline int64_t conv_phases(const conv_problem *p) {
+    return p->h.phases * p->w.phases;
+}
 
-/* Tap (a, b) of a phase: how far from q * step it reads, and its index in the filter. */
+/* The taps that a phase meets. Phases are numbered row by row. */
+#define conv_window_of PK_SYMBOL(conv_window_of)
+conv_window conv_window_of(const conv_problem *p, int64_t phase);
+
+/* Tap (a, b) of a window: how far from q * step it reads, and its index in the filter. */
 typedef struct {
     int64_t row, col, index;
 } conv_tap;
 
-static inline conv_tap conv_tap_at(const conv_problem *p, conv_taps down, conv_taps across,
-                                   int64_t a, int64_t b) {
-    return (conv_tap){down.offset + a * down.offset_step, across.offset + b * across.offset_step,
-                      (down.index + a * down.index_step) * p->w.taps + across.index +
-                          b * across.index_step};
+static inline conv_tap conv_tap_at(const conv_problem *p, conv_window w, int64_t a, int64_t b) {
+    const int64_t filter_row = w.down.index + a * w.down.index_step;
+    return (conv_tap){w.down.offset + a * w.down.offset_step,
+                      w.across.offset + b * w.across.offset_step,
+                      filter_row * p->w.taps + w.across.index + b * w.across.index_step};
 }
 
 /* The elements of one image. */
@@ -137,33 +150,32 @@ static inline int64_t conv_most_rows(int64_t count, int64_t parts) {
 /* Elements `step` apart in the lanes that have their bit set, and zero in the rest, whose memory is
  * not touched. */
 VEC_INLINE vec conv_load_lanes(const real *from, int64_t step, uint32_t bits) {
-    const uint32_t all = (1u << LANES) - 1;
 #if VEC_AVX512
     if (step == 1) return PK_BY_TYPE(_mm512_maskz_loadu_ps, _mm512_maskz_loadu_pd)(bits, from);
-#elif VEC_AVX2
+#endif
+    if (step == 1 && (~bits & ((1u << LANES) - 1)) == 0) return vec_load(from);
+#if VEC_AVX2
 #define LANE_BIT(i) 1 << (i)
     const vec_mask mask = ((vec_mask){EACH_LANE(LANE_BIT)} & (lane_int)bits) != 0;
     if (step == 1) return PK_BY_TYPE(_mm256_maskload_ps, _mm256_maskload_pd)(from, (__m256i)mask);
 #endif
-    if (step == 1 && (bits & all) == all) return vec_load(from);
     vec v = {0};
     UNROLLED for (int i = 0; i < LANES; i++) v[i] = bits >> i & 1 ? from[i * step] : 0;
     return v;
 }
 
 /* The source of a run of `count` results, which are numbered row by row from `first` on, in images
- * of `height` rows of the grid. */
+ * of `height` by `width`. */
 typedef struct {
     const real *planes; /* the first channel, in the image that has result 0 */
-    int64_t channels, height, first, count;
+    int64_t channels, height, width, first, count;
 } conv_run;
 
 /* im2col. For each channel and each of these taps, copies what the tap reads for the run, with
  * zeros for the padding and up to a whole vector. The copies of a channel lie `pitch` apart, and
  * each needs a spare vector. */
 #define conv_unfold PK_SYMBOL(conv_unfold)
-void conv_unfold(const conv_problem *p, real *to, int64_t pitch, conv_run run, conv_taps down,
-                 conv_taps across);
+void conv_unfold(const conv_problem *p, real *to, int64_t pitch, conv_run run, conv_window w);
 
 /* The layout of a tile's interleaved and zero-padded source: distances in reals. */
 typedef struct {

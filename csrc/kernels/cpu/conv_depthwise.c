@@ -10,7 +10,7 @@ enum {
 
 typedef struct {
     int64_t top, left, cols; /* its first pixel, and how many it has in a row */
-    conv_taps down, across;
+    conv_window window;
     conv_column *columns;
     conv_term *terms;
 } phase;
@@ -42,7 +42,7 @@ static buffers alloc_buffers(const depthwise_job *j, scratch_allocator *s) {
 /* Where tap (a, b) of a phase lies in the interleaved weight and source. */
 static conv_term term_of(const depthwise_job *j, const phase *f, int64_t a, int64_t b) {
     const conv_problem *p = j->p;
-    const conv_tap tap = conv_tap_at(p, f->down, f->across, a, b);
+    const conv_tap tap = conv_tap_at(p, f->window, a, b);
     return (conv_term){.a = tap.index * LANES,
                        .b = (tap.row - p->h.origin) * j->pitches.row +
                             (tap.col - p->w.origin) * j->pitches.pixel};
@@ -53,8 +53,8 @@ static void list_offsets(const depthwise_job *j, const phase *f) {
     const conv_problem *p = j->p;
     conv_term *term = f->terms;
     for (int64_t c = 0; c < p->in_channels; c++)
-        for (int64_t a = 0; a < f->down.count; a++)
-            for (int64_t b = 0; b < f->across.count; b++, term++) {
+        for (int64_t a = 0; a < f->window.down.count; a++)
+            for (int64_t b = 0; b < f->window.across.count; b++, term++) {
                 *term = term_of(j, f, a, b);
                 term->a += c * p->in_step * LANES, term->b += c * LANES;
             }
@@ -85,9 +85,11 @@ VEC_INLINE void slide_over_row(vec *sums, const real *source, int pixel, const r
 VEC_INLINE void slide(const depthwise_job *j, const phase *f, const buffers *b, int64_t rows,
                       plane_prefetcher *upcoming, bool backward) {
     const conv_problem *p = j->p;
-    const int64_t taps = f->across.count, tap_rows = taps ? f->down.count : 0, cols = f->cols;
+    const int64_t taps = f->window.across.count, tap_rows = taps ? f->window.down.count : 0,
+                  cols = f->cols;
     const int64_t pace = prefetch_pace(upcoming, SLIDE * tap_rows * taps);
-    const int64_t result_step = p->w.phases * LANES, weight_step = f->across.index_step * LANES;
+    const int64_t result_step = p->w.phases * LANES,
+                  weight_step = f->window.across.index_step * LANES;
     const conv_term first = term_of(j, f, 0, 0), below = term_of(j, f, 1, 0);
     const vec bias = p->bias ? vec_load(b->bias) : (vec){0};
     const real *line = b->source + first.b + backward * (SLIDE - 1) * LANES;
@@ -128,7 +130,7 @@ static __attribute__((noinline)) void compute_phase(const depthwise_job *j, cons
                                  .columns = f->columns,
                                  .terms = f->terms,
                                  .vectors = ceil_div(rows - f->top, p->h.phases) * f->cols,
-                                 .depth = p->in_channels * f->down.count * f->across.count,
+                                 .depth = p->in_channels * conv_area(f->window),
                                  .group_per_lane = true,
                                  .bias = p->bias ? b->bias : NULL,
                                  .upcoming = upcoming});
@@ -175,7 +177,7 @@ static void compute_task(void *context, int64_t index, int worker) {
     real *corner = conv_zero_padding(p, b.source, j->pitches, t.tile);
     for (int64_t n = 0; n < t.tile.images; n++) {
         conv_interleave(p, corner, j->pitches, from, &upcoming);
-        for (int64_t i = 0; i < p->h.phases * p->w.phases; i++)
+        for (int64_t i = 0; i < conv_phases(p); i++)
             compute_phase(j, j->phases + i, &b, t.tile.rows, &upcoming);
         for (int64_t c = 0; c < outs; c++, to.data += p->result_area)
             deinterleave(to, b.result + c * to.length * LANES, LANES, &upcoming);
@@ -184,7 +186,7 @@ static void compute_task(void *context, int64_t index, int worker) {
 }
 
 size_t conv_depthwise(const conv_problem *p, int max_threads, void *scratch, bool run) {
-    const int64_t phases = p->h.phases * p->w.phases, taps = p->in_channels * p->filter_area;
+    const int64_t phases = conv_phases(p), taps = p->in_channels * p->filter_area;
     depthwise_job j = {.p = p, .blocks = ceil_div(p->groups, LANES)};
     j.slides =
         p->in_channels * p->out_channels * p->w.step * p->w.dilation == 1 && taps <= PK_CONV_BLOCK;
@@ -211,7 +213,7 @@ size_t conv_depthwise(const conv_problem *p, int max_threads, void *scratch, boo
         phase *f = j.phases + i;
         f->top = i / p->w.phases, f->left = i % p->w.phases;
         f->cols = ceil_div(p->w.result - f->left, p->w.phases);
-        f->down = conv_taps_of(p, &p->h, f->top), f->across = conv_taps_of(p, &p->w, f->left);
+        f->window = conv_window_of(p, i);
         if (j.slides) continue;
         f->columns = columns + i * pixels, f->terms = terms + i * taps;
         list_offsets(&j, f);

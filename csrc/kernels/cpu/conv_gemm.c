@@ -2,11 +2,12 @@
 #include "conv.h"
 
 enum {
+    SHORT_NR = VEC_BYTES == 64 ? 4 : 3, /* the vectors of a micro-tile of up to 4 rows */
     /* With a group in each lane, rows share nothing, so a micro-tile is one long row. */
     GROUP_VECTORS = 9,
     /* Prefetches take turns with this many terms. */
-    TURN_TERMS = 16,
-    LAST_TURN_TERMS = 27,
+    TURN_TERMS = 1024 / VEC_BYTES,
+    LAST_TURN_TERMS = 27 * TURN_TERMS / 16,
 };
 
 typedef struct {
@@ -85,14 +86,15 @@ VEC_INLINE void microkernel(micro_tile t, const conv_product *p, int64_t row, in
     }
 #define LIST_TILE(rows, vectors, masked)                                                           \
     [masked][rows / 2][vectors - 1] = tile_##rows##_##vectors##_##masked,
-#define EACH_HEIGHT(f, ...) f(1, __VA_ARGS__) f(2, __VA_ARGS__) f(4, __VA_ARGS__) f(6, __VA_ARGS__)
+#define EACH_SHORT(f, ...) f(1, __VA_ARGS__) f(2, __VA_ARGS__) f(4, __VA_ARGS__)
+#define EACH_HEIGHT(f, ...) EACH_SHORT(f, __VA_ARGS__) f(6, __VA_ARGS__)
 #if VEC_BYTES == 64
-#define EACH_SHAPE(f, masked)                                                                      \
-    EACH_HEIGHT(f, 1, masked)                                                                      \
-    EACH_HEIGHT(f, 2, masked) EACH_HEIGHT(f, 3, masked) EACH_HEIGHT(f, 4, masked)
+#define EACH_WIDE(f, masked) EACH_HEIGHT(f, 3, masked) EACH_HEIGHT(f, 4, masked)
 #else
-#define EACH_SHAPE(f, masked) EACH_HEIGHT(f, 1, masked) EACH_HEIGHT(f, 2, masked)
+#define EACH_WIDE(f, masked) EACH_SHORT(f, 3, masked)
 #endif
+#define EACH_SHAPE(f, masked)                                                                      \
+    EACH_HEIGHT(f, 1, masked) EACH_HEIGHT(f, 2, masked) EACH_WIDE(f, masked)
 #if CONV_CAN_MASK
 #define EACH_TILE(f) EACH_SHAPE(f, 0) EACH_SHAPE(f, 1)
 #else
@@ -100,20 +102,27 @@ VEC_INLINE void microkernel(micro_tile t, const conv_product *p, int64_t row, in
 #endif
 
 EACH_TILE(DEFINE_TILE)
-static void (*const tiles[][CONV_MR / 2 + 1][CONV_NR])(const conv_product *, int64_t,
-                                                       int64_t) = {EACH_TILE(LIST_TILE)};
+static void (*const tiles[][CONV_MR / 2 + 1][SHORT_NR])(const conv_product *, int64_t,
+                                                        int64_t) = {EACH_TILE(LIST_TILE)};
 
 /* The vectors of b that one micro-tile reads stay in cache while the rows of `a` pass them. */
-static void multiply_channels(const conv_product *p) {
-    for (int64_t column = 0, vectors; column < p->vectors; column += vectors) {
-        const int64_t rest = p->vectors - column;
-        vectors = rest <= CONV_NR ? rest : CONV_NR - (CONV_NR > 2 && rest % CONV_NR);
-        for (int64_t row = 0, rows; row < p->rows; row += rows) {
-            const int64_t left = p->rows - row; /* 8 rows go as 4 and 4, not as 6 and 2 */
-            rows = left == 1 ? 1 : left / 2 == 4 ? 4 : imin(left & ~1, CONV_MR);
+VEC_INLINE void multiply_rows(const conv_product *p, int64_t begin, int64_t end, int mr, int nr) {
+    for (int64_t column = 0, vectors; begin < end && column < p->vectors; column += vectors) {
+        const int64_t rest =
+            p->vectors - column; /* several narrower tiles beat a very narrow one */
+        vectors = rest <= nr ? rest : nr - (nr > 2 && rest % nr);
+        for (int64_t row = begin, rows; row < end; row += rows) {
+            rows = end - row == 1 ? 1 : imin((end - row) & ~1, mr);
             tiles[CONV_CAN_MASK && p->masks][rows / 2][vectors - 1](p, row, column);
         }
     }
+}
+
+static void multiply_channels(const conv_product *p) {
+    int64_t tall = p->rows / CONV_MR * CONV_MR;
+    if (tall > 0 && (p->rows - tall) / 2 == 1) tall -= CONV_MR; /* 4 and 4 beat 6 and 2 */
+    multiply_rows(p, 0, tall, CONV_MR, CONV_NR);
+    multiply_rows(p, tall, p->rows, 4, SHORT_NR);
 }
 
 static __attribute__((noinline)) void multiply_groups(const conv_product *p) {

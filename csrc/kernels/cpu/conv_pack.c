@@ -40,33 +40,31 @@ static void copy_pieces(const conv_problem *p, real *to, int64_t channel_pitch, 
 /* A piece takes in the next row of results if that goes on in the source where it left off, as in
  * a convolution that keeps the width. Else it ends early, and the next overwrites its last lanes.
  */
-void conv_unfold(const conv_problem *p, real *to, int64_t pitch, conv_run run, conv_taps down,
-                 conv_taps across) {
-    const int64_t step = p->w.step, cols = p->w.grid, width = p->w.source;
+void conv_unfold(const conv_problem *p, real *to, int64_t pitch, conv_run run, conv_window w) {
+    const int64_t step = p->w.step, cols = run.width, width = p->w.source;
     const int64_t image_step = conv_source_image(p);
     const int64_t first_image = run.first / cols / run.height;
     const int64_t first_row = run.first / cols % run.height, first_col = run.first % cols;
-    const int64_t channel_pitch = down.count * across.count * pitch;
+    const int64_t channel_pitch = conv_area(w) * pitch;
     const int shift = step == 2;
     piece pieces[MAX_PIECES];
     int count = 0;
-    for (int64_t a = 0, copy = 0; a < down.count; a++)
-        for (int64_t b = 0; b < across.count; b++, copy += pitch) {
-            const int64_t top = down.offset + a * down.offset_step;
-            const int64_t left = across.offset + b * across.offset_step;
+    for (int64_t a = 0, copy = 0; a < w.down.count; a++)
+        for (int64_t b = 0; b < w.across.count; b++, copy += pitch) {
+            const conv_tap tap = conv_tap_at(p, w, a, b);
             /* The columns of results for which this tap is inside the source. */
-            const int64_t begin = ceil_div(-left, step), end = ceil_div(width - left, step);
+            const int64_t begin = ceil_div(-tap.col, step), end = ceil_div(width - tap.col, step);
             int64_t image = first_image, row = first_row, col = first_col;
             for (int64_t done = 0; done < run.count;) {
                 piece next = {copy + done, 0, 0};
                 int64_t lane = 0;
                 while (lane < LANES && done + lane < run.count) {
-                    const int64_t y = row * p->h.step + top;
+                    const int64_t y = row * p->h.step + tap.row;
                     const int64_t n = imin(imin(LANES, run.count - done) - lane, cols - col);
                     const int64_t low = imax(begin - col, 0), high = imin(end - col, n);
                     if (y >= 0 && y < p->h.source && low < high) {
                         const int64_t from =
-                            image * image_step + y * width + left + (col - lane) * step;
+                            image * image_step + y * width + tap.col + (col - lane) * step;
                         if (next.inside && from != next.from) break;
                         next.from = from;
                         next.inside |=

@@ -34,7 +34,9 @@ void check_conv2d(int dtype, bool large) {
     int64_t batch = between(large ? 2 : 1, 3), groups = between(1, large ? 2 : 3);
     int64_t in_channels = between(large ? 7 : 1, 9),
             out_channels = between(large ? 17 : 1, large ? 21 : 9);
-    if (!large && between(0, 3) == 0) in_channels = out_channels = 1; /* depthwise */
+    if (between(0, 2) == 0) /* depthwise, or nearly so */
+        groups = between(2, 19), in_channels = between(1, 2),
+        out_channels = coin() ? in_channels : 1;
     int64_t plane = vertical.length * horizontal.length,
             windows = vertical.count * horizontal.count;
     int64_t taps = vertical.size * horizontal.size;
