@@ -6,7 +6,7 @@ The same launch on the same inputs gives the same bits, dropout included.
 from __future__ import annotations
 
 from bisect import bisect_right, insort
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from heapq import heappop, heappush
 from math import inf
@@ -99,16 +99,17 @@ class Recomputer:
                 dropped.add(buffer)
         self._drop(cut, dropped)
 
-    def lower(self, live: np.ndarray, cuts: int) -> bool:
+    def lower(self, live: np.ndarray, fused: Mapping[int, Launch], cuts: int) -> bool:
         """Makes up to this many cuts, each at the highest point of `live`: the bytes in use at each
-        position. Returns whether it dropped anything.
+        position. `fused` has what the plan launches at each. Returns whether it dropped anything.
 
         It keeps `live` up to date but for the temporaries of repeated launches. Only a new plan
         tells what those take, after fusion."""
         changed = False
         for _ in range(cuts):
             cut, peak = int(live.argmax()), int(live.max())
-            if not (dropped := self._best(cut, peak // _CUTS_TO_ZERO + 1)):
+            busy = touched(fused[cut]) if cut in fused else []
+            if not (dropped := self._best(cut, peak // _CUTS_TO_ZERO + 1, busy)):
                 break
             for buffer, old in self._drop(cut, dropped).items():
                 live[old + 1 :] += buffer.footprint
@@ -130,9 +131,11 @@ class Recomputer:
     def _last_use(self, buffer: Buffer) -> int:
         return reads[-1] if (reads := self._reads.get(buffer)) else self._writers[buffer].at
 
-    def _idle(self, cut: int) -> Iterator[tuple[Buffer, _Writer, int]]:
+    def _idle(
+        self, cut: int, busy: Collection[Buffer] = ()
+    ) -> Iterator[tuple[Buffer, _Writer, int]]:
         """Values that wait across the cut, each with its writer and its next read."""
-        busy = {buffer for it in self._code[cut] for buffer in touched(it)}
+        busy = {*busy, *[buffer for it in self._code[cut] for buffer in touched(it)]}
         for buffer, reads in self._reads.items():
             if reads and reads[-1] > cut and buffer not in busy:
                 when = reads[bisect_right(reads, cut)]
@@ -154,11 +157,11 @@ class Recomputer:
                 chain.append(source)
         return True
 
-    def _best(self, cut: int, wanted: int) -> set[Buffer]:
+    def _best(self, cut: int, wanted: int, busy: Collection[Buffer]) -> set[Buffer]:
         """About `wanted` bytes of the values that save most for their time. Dropping one value can
         make another dearer to recompute, so callers ask for a little at a time and look again."""
         offers = []
-        for buffer, writer, when in self._idle(cut):
+        for buffer, writer, when in self._idle(cut, busy):
             cost, held = self._recipe(writer, cut, when)
             if (saved := buffer.footprint - held) > 0 and cost < inf:
                 offers.append((cost / saved, when, saved, buffer))

@@ -54,7 +54,8 @@ class _Candidate(NamedTuple):
         if not self.plan.trace.instructions:
             return None
         recomputer = Recomputer(self.source)
-        return recomputer.trace() if recomputer.lower(self._live()[1], cuts) else None
+        fused = {it.origin: it for it in self.plan.trace.instructions}
+        return recomputer.trace() if recomputer.lower(self._live()[1], fused, cuts) else None
 
     def relaxed(self, level: int) -> Trace | None:
         """Its source with less recomputation, if `level` bytes leave room for that."""
@@ -150,16 +151,15 @@ class _Search:
         """From a plan that fits on `machine`, one that still does and recomputes less. It takes no
         room that all threads would need."""
         level = budget = self._budget
-        for _ in range(_RELAXATIONS):
+        for attempt in range(_RELAXATIONS):
             if not (source := it._replace(plan=self._with_all_threads(it.plan)).relaxed(level)):
                 break
             plan = (relaxed := _Candidate.of(source, self._engine, machine)).plan
             if plan.fits(budget):
                 it = relaxed
-            elif plan.lower_bound > budget:  # fusion went another way than was expected
-                level -= plan.lower_bound - budget
-            else:  # placement lost too much in gaps, and may do better on a slightly different plan
-                level = min(level, plan.lower_bound) - (plan.peak_bytes - budget) // 4
+            else:  # placement lost too much in gaps, or fusion went another way than was expected
+                excess = (plan.peak_bytes - budget) * 2**attempt // 4
+                level = min(level, plan.lower_bound) - excess
         return it.plan
 
     def _with_all_threads(self, plan: Plan) -> Plan:

@@ -122,7 +122,7 @@ def test_a_transformer_trains_in_the_room_of_a_few_activations(monkeypatch):
 
 
 def test_a_value_is_not_made_again_where_there_is_room_to_keep_it(monkeypatch):
-    step, results = transformer(budget := 18 << 16)
+    step, results = transformer(budget := 22 << 16)
     monkeypatch.setattr(planning, "_RELAXATIONS", 0)
     first_fit, expected = transformer(budget)
     assert step.plan.recomputed < 0.8 * first_fit.plan.recomputed

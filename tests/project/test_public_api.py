@@ -48,7 +48,7 @@ INTERNAL = {
     arena.Recording: "events notes timeline tracked",
     Usage: "shares since",
     graph.Saver: "disown empty enabled frames inputs iterations journal key save_input unpin",
-    plan.Plan: "fits offsets",
+    plan.Plan: "fits offsets spread_out",
     graph.Graph: "rng",
     graph.Parameter: "all_names mark_rows marks_rows no_gradient",
     graph.Step: "reached_inputs",

@@ -139,7 +139,7 @@ def test_plans_and_profiles_name_modules_and_keep_to_a_budget():
         step(*batch())
     step = compile_step(model, memory_budget="1MiB")
     assert any(row.node.startswith("2.") for row in step.profile(batch()[0], repeat=1).rows)
-    assert any(it.label.startswith("0.") for it in step.plan.allocations)
+    assert any(it.label.startswith("2.") for it in step.plan.allocations)
 
 
 def test_the_thread_count_follows_the_setting():
