@@ -10,13 +10,13 @@ typedef struct {
     problem problem;
     const pk_tensor *out;
     int threads;
-    bool shares_keys; /* then a task is a tile, and else a group */
-    int64_t key_slots;
+    bool shares_keys;  /* then a task is a tile, and else a group */
+    int64_t key_slots; /* the packed copies; none if all queries go one by one */
 } attention_job;
 
 typedef struct {
     packed_matrix packed;  /* TILE_QUERIES rows of q or k */
-    panel_row *transposed; /* `packed`, with one of its rows in each lane */
+    panel_row *transposed; /* q, with a query in each lane */
     panel_row *weights;    /* one for each key */
     key_viewers *viewers;
     vec *out;
@@ -203,7 +203,7 @@ static void attend_tiles(const void *context, int64_t begin, int64_t end, int wo
     scratch_allocator s = {p->scratch, scratch_before(job, worker)};
     const thread_scratch w = alloc_thread_scratch(p, &s);
     packed_keys keys = {.group = -1};
-    prefetch_queue ahead = {.count = 0};
+    prefetch_queue ahead = new_queue(p, job->threads);
     for (int64_t item = begin; item < end; item++) {
         const int64_t group = item / tiles_in_group(p);
         query_tile t = tile_of_group(p, group, item % tiles_in_group(p));

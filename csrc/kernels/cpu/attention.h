@@ -5,6 +5,7 @@
 #define PK_ATTENTION_H
 
 #include "attention_gemm.h"
+#include "prefetch.h"
 #include "scratch.h"
 #include "shared/dropout.h"
 
@@ -74,16 +75,30 @@ static inline strided_rows keys_of(const problem *p, const pk_tensor *t, int64_t
     return from_row(split_head(t, p->kv_heads, group), first);
 }
 
+/* An empty queue. A head takes at least keys / 4 FMAs for each vector that it reads or writes.
+ * Small inputs are in the caches already, and so are small outputs, unless other cores have read
+ * them. */
+static inline prefetch_queue new_queue(const problem *p, int threads) {
+    const bool large = imax(pk_size(p->q), pk_size(p->k)) > CACHED_ELEMENTS;
+    return (prefetch_queue){.pace = 63 - __builtin_clzll(p->keys / 4 * (LINE_REALS / LANES) | 4),
+                            .takes_inputs = large,
+                            .takes_outputs = large || threads > 1};
+}
+
 /* Queues the first rows of a head, up to as many as L2 can keep until they are needed. */
-static inline void will_read(prefetch_queue *queue, strided_rows m, int64_t rows, int64_t width) {
+static inline void enqueue(prefetch_queue *queue, strided_rows m, int64_t rows, int64_t width,
+                           bool is_output) {
     const int64_t size = pk_itemsize(m.data.dtype);
-    queue->runs[queue->count++] =
-        (struct prefetch_run){m.data.data, imin(rows, 256), m.stride * size, width * size, false};
+    queue->runs[queue->count++] = (struct prefetch_run){m.data.data, imin(rows, 256),
+                                                        m.stride * size, width * size, is_output};
+}
+
+static inline void will_read(prefetch_queue *queue, strided_rows m, int64_t rows, int64_t width) {
+    if (queue->takes_inputs) enqueue(queue, m, rows, width, false);
 }
 
 static inline void will_write(prefetch_queue *queue, strided_rows m, int64_t rows, int64_t width) {
-    will_read(queue, m, rows, width);
-    queue->runs[queue->count - 1].is_output = true;
+    if (queue->takes_outputs) enqueue(queue, m, rows, width, true);
 }
 
 static inline panel_row *alloc_panel(scratch_allocator *s, int64_t rows) {

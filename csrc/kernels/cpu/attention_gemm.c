@@ -61,8 +61,6 @@ void attention_transpose(panel_row *to, packed_matrix from, int vectors) {
     }
 }
 
-enum { FMAS_PER_PREFETCH = 32 };
-
 /* Prefetches about this many cache lines. */
 static inline void prefetch_lines(prefetch_queue *queue, int64_t lines) {
     if (!queue->count) return;
@@ -90,7 +88,7 @@ typedef struct {
 VEC_INLINE void microkernel(int vectors, gemm_rows g, int64_t first) {
     vec sums[ATTN_MR][ATTN_NR_VECTORS], *c = g.c + first;
     const vec *b = g.b + first;
-    prefetch_lines(g.ahead, g.depth * vectors * ATTN_MR / FMAS_PER_PREFETCH);
+    prefetch_lines(g.ahead, g.depth * vectors * ATTN_MR >> g.ahead->pace);
 #define EACH_SUM                                                                                   \
     UNROLLED for (int i = 0; i < ATTN_MR; i++) UNROLLED for (int j = 0; j < vectors; j++)
     EACH_SUM sums[i][j] = g.adds_to_c ? c[i * g.stride + j] : (vec){0};

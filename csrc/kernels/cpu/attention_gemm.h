@@ -27,6 +27,8 @@ typedef struct {
         bool is_output;
     } runs[7];
     int count;
+    int pace; /* a line is prefetched for every 2^pace FMAs */
+    bool takes_inputs, takes_outputs;
 } prefetch_queue;
 
 /* Up to TILE_QUERIES queries of one head, and the `keys` keys from `key` on. The tile's query r

@@ -176,16 +176,16 @@ static void backward_keys(const attention_grad_job *job, const thread_scratch *w
     memset(w->dv.data, 0, padded(count) * row_vectors(w->dv) * sizeof(vec));
     const strided_rows dk = keys_of(p, job->args->dk, keys.group, first);
     const strided_rows dv = keys_of(p, job->args->dv, keys.group, first);
-    prefetch_queue ahead = {.count = 0};
+    prefetch_queue ahead = new_queue(p, job->threads);
+    const int64_t head = keys.group * group_size(p), next = head + group_size(p);
+    if (pass == FOR_BOTH && keys.group + 1 < count_groups(p)) {
+        will_read(&ahead, split_head(job->args->g, p->heads, next), p->queries, p->vdim);
+        will_read_group(p, &ahead, keys.group + 1);
+    }
     will_write(&ahead, dv, count, p->vdim);
     will_write(&ahead, dk, count, p->dim);
-    if (pass == FOR_BOTH) {
-        const int64_t head = keys.group * group_size(p), next = head + group_size(p);
-        if (keys.group + 1 < count_groups(p))
-            will_read(&ahead, split_head(job->args->g, p->heads, next), p->queries, p->vdim);
-        will_read_group(p, &ahead, keys.group + 1);
+    if (pass == FOR_BOTH)
         will_write(&ahead, split_head(job->args->dq, p->heads, head), p->queries, p->dim);
-    }
     for (int64_t number = 0; number < tiles_in_group(p); number++) {
         query_tile t = tile_of_group(p, keys.group, number);
         t.key = first, t.keys = count, t.ahead = &ahead;

@@ -33,8 +33,8 @@ static inline void pack_keys(const problem *p, const packed_keys *keys, int64_t 
                              int64_t end) {
     if (begin >= end) return;
     const int64_t rows = imax(imin(end, p->keys) - begin, 0), first = imin(begin, p->keys);
-    const strided_rows k = keys_of(p, p->k, keys->group, first),
-                       v = keys_of(p, p->v, keys->group, first);
+    const strided_rows k = keys_of(p, p->k, keys->group, first);
+    const strided_rows v = keys_of(p, p->v, keys->group, first);
     attention_pack(packed_from_row(keys->k, begin), &k, rows, end - begin, 1);
     attention_pack(packed_from_row(keys->v, begin), &v, rows, end - begin, 1);
 }
@@ -64,14 +64,13 @@ static inline void pack_groups(const void *context, int64_t begin, int64_t end, 
     const problem *p = context;
     for (int64_t group = begin; group < end; group++) {
         packed_keys keys = keys_in_slot(p, group, group);
-        for (int64_t number = tiles_in_group(p);
-             number-- && (keys.begin > 0 || keys.end < p->keys);) {
+        for (int64_t number = tiles_in_group(p) - 1; number >= 0; number--) {
+            if (keys.begin == 0 && keys.end >= p->keys) break;
             query_tile t = tile_of_group(p, group, number);
             keep_seen_keys(p, &t);
             pack_for_tile(p, &keys, &t);
         }
-        /* A part of a tile's keys may begin anywhere, and its last micro-tile end after the tile's.
-         */
+        /* A run of a tile's keys may begin anywhere, so its micro-tiles may end later. */
         if (keys.end) pack_keys(p, &keys, keys.end, padded(imin(keys.end, p->keys)));
     }
 }

@@ -1,6 +1,7 @@
 /* Layer norm, and RMS norm where the mean is taken as zero. */
 #include "prefetch.h"
 #include "row_batches.h"
+#include "runs.h"
 #include "storage.h"
 
 enum { GROUP_ROWS = PK_NORM_GROUP_ROWS, BLOCK_ROWS = PK_NORM_BLOCK_ROWS };
@@ -9,8 +10,11 @@ enum { GROUP_ROWS = PK_NORM_GROUP_ROWS, BLOCK_ROWS = PK_NORM_BLOCK_ROWS };
 enum { SIDE_BY_SIDE = (GROUP_ROWS + VECS_IN_SUM - 1) / VECS_IN_SUM };
 #define EACH_SUM(k) UNROLLED for (int k = 0; k < SIDE_BY_SIDE; k++)
 
-/* Operands of fewer elements than this are taken to be in a core's own caches. */
-enum { CACHED_ELEMENTS = 1 << 16 };
+/* Whether these rows of x may be outside this core's caches, as it is large or others work on it.
+ */
+static bool is_far(const pk_tensor *x, int64_t begin, int64_t end) {
+    return pk_size(x) > CACHED_ELEMENTS || end - begin < x->shape[0];
+}
 
 /* Prefetches the start of the rows from `begin` to `end`. A batch reads or writes each operand in
  * only some of its steps, and the hardware would fetch nothing during the others. */
@@ -71,7 +75,7 @@ static void forward_rows(const void *context, int64_t begin, int64_t end, int wo
     const pk_norm_args *args = context;
     const storage stored = STORAGE_OF(args->y, args->x, args->weight, args->bias);
     const int64_t n = args->x->shape[1], batch = rows_in_batch(n, GROUP_ROWS);
-    const bool large = pk_size(args->x) > CACHED_ELEMENTS, shared = end - begin < args->x->shape[0];
+    const bool prefetches = is_far(args->x, begin, end);
     const double eps = args->eps;
     real means[BATCH_ROWS] = {0}, rstds[BATCH_ROWS];
     batch_sums sums;
@@ -79,12 +83,13 @@ static void forward_rows(const void *context, int64_t begin, int64_t end, int wo
         const int rows = (int)imin(batch, end - first);
         const pk_floats x = pk_floats_from(floats_of(args->x), first * n);
         const int64_t next = first + rows, next_end = imin(next + batch, end);
-        if (large || shared) prefetch_rows(args->y, first, next, true);
+        if (prefetches && first == begin) prefetch_rows(args->x, first, next, false);
+        if (prefetches) prefetch_rows(args->y, first, next, true);
         if (args->center) {
             sum_rows(&sums, x, rows, n, false, NULL);
             EACH_LANE(rows, means[r] = pk_norm_mean(sums.of[r], n))
         }
-        if (large) prefetch_rows(args->x, next, next_end, false);
+        if (prefetches) prefetch_rows(args->x, next, next_end, false);
         sum_rows(&sums, x, rows, n, true, means);
         EACH_LANE(rows, rstds[r] = pk_norm_rstd(sums.of[r], n, eps))
         WITH_STORAGE(stored, normalise_as, args, first, rows, means, rstds);
@@ -199,14 +204,14 @@ VEC_INLINE void input_grad(const row_batch *it, const pk_norm_slopes *slopes) {
 
 /* The rows of an optional operand from element `first` on. */
 VEC_INLINE pk_floats rows_from(storage stored, const pk_tensor *t, int64_t first) {
-    return elements_of(stored, t, t->data ? first : 0);
+    return t->data ? elements_of(stored, t, first) : operand(stored, t);
 }
 
 VEC_INLINE void backward_as(storage stored, const pk_norm_grad_args *args, int64_t begin,
                             int64_t end) {
     const int64_t n = args->x->shape[1], batch = rows_in_batch(n, GROUP_ROWS);
     const int part_rows = rows_in_part(args);
-    const bool large = pk_size(args->x) > CACHED_ELEMENTS, shared = end - begin < args->x->shape[0];
+    const bool prefetches = is_far(args->x, begin, end);
     for (int64_t first = begin; first < end; first += batch) {
         const row_batch it = {.g = elements_of(stored, args->g, first * n),
                               .x = elements_of(stored, args->x, first * n),
@@ -217,8 +222,8 @@ VEC_INLINE void backward_as(storage stored, const pk_norm_grad_args *args, int64
                               .n = n,
                               .rows = (int)imin(batch, end - first)};
         const int64_t next = first + it.rows, next_end = imin(next + batch, end);
-        if (large || shared) prefetch_rows(args->dx, first, next, true);
-        if (large) prefetch_rows(args->addend, first, next, false);
+        if (prefetches) prefetch_rows(args->dx, first, next, true);
+        if (prefetches) prefetch_rows(args->addend, first, next, false);
         for (int r = 0; has_parameter_grads(args) && r < it.rows; r += GROUP_ROWS) {
             real *sums = (real *)args->scratch + ((first + r) >> __builtin_ctz(part_rows)) * 2 * n;
             sum_group(sums, (first + r) & (part_rows - 1), &it, r);
@@ -226,10 +231,10 @@ VEC_INLINE void backward_as(storage stored, const pk_norm_grad_args *args, int64
         if (!it.dx.data) continue;
         batch_sums sums, dots;
         pk_norm_slopes slopes[BATCH_ROWS];
-        if (large) prefetch_rows(args->g, next, next_end, false);
+        if (prefetches) prefetch_rows(args->g, next, next_end, false);
         sum_gradients(&sums, &dots, &it);
         find_slopes(slopes, &sums, &dots, it.stats, it.rows, n, args->center);
-        if (large) prefetch_rows(args->x, next, next_end, false);
+        if (prefetches) prefetch_rows(args->x, next, next_end, false);
         input_grad(&it, slopes);
     }
 }
@@ -250,27 +255,17 @@ static void add_parts(const void *context, int64_t begin, int64_t end, int worke
     const int in_block = BLOCK_ROWS / rows_in_part(args);
     for (int which = 0; which < 2; which++) {
         const pk_floats out = floats_of(which ? args->dbias : args->dweight);
-        for (int64_t start = begin; out.data && start < end; start += COLUMNS_AT_ONCE) {
-            const int64_t width = imin(COLUMNS_AT_ONCE, end - start);
-            vec_f64 totals[COLUMNS_AT_ONCE / F64_LANES];
-            memset(totals, 0, round_up(width, LANES) * sizeof(double));
+        for (int64_t at = begin; out.data && at < end; at += COLUMNS_AT_ONCE) {
+            const int64_t width = imin(COLUMNS_AT_ONCE, end - at);
+            double totals[COLUMNS_AT_ONCE];
+            memset(totals, 0, width * sizeof *totals);
             for (int64_t first = 0; first < parts; first += in_block) {
-                const real *sums = (const real *)args->scratch + (2 * first + which) * n + start;
-                EACH_VEC(width, {
-                    vec block = vec_load_n(sums + at, lanes);
-                    _Pragma("GCC unroll 1") for (int64_t k = 1; k < imin(in_block, parts - first);
-                                                 k++) block +=
-                        vec_load_n(sums + 2 * k * n + at, lanes);
-                    UNROLLED for (int k = 0; k < F64_PER_VEC; k++) totals[at / F64_LANES + k] +=
-                        vec_widen(block, k);
-                });
+                real *block = (real *)args->scratch + (2 * first + which) * n + at;
+                for (int64_t k = 1; k < imin(in_block, parts - first); k++)
+                    add_floats(block, reals_at(block + 2 * k * n), width);
+                for (int64_t i = 0; i < width; i++) totals[i] += block[i];
             }
-            EACH_VEC(width, {
-                vec v = {0};
-                UNROLLED for (int i = 0; i < LANES; i++) v[i] =
-                    totals[at / F64_LANES + i / F64_LANES][i % F64_LANES];
-                vec_set(out, start + at, v, lanes);
-            });
+            for (int64_t i = 0; i < width; i++) pk_set(out, at + i, (real)totals[i]);
         }
     }
 }

@@ -2,18 +2,20 @@
 #ifndef PK_PREFETCH_H
 #define PK_PREFETCH_H
 
-#include "vec_floats.h"
+#include "vec.h"
+
+/* Operands of at most this many elements are taken to be in the caches of the cores. */
+enum { CACHED_ELEMENTS = 1 << 16 };
 
 VEC_INLINE void prefetch_to_read(const void *address) {
     __builtin_prefetch(address);
 }
 
 /* This also takes the line from the caches of other cores, for which a store would have to wait.
- * Every x86 with AVX2 accepts the instruction, but compilers emit it only with a flag of its own.
- */
+ * Every x86 with AVX2 accepts the instruction, but compilers need a flag to emit it. */
 VEC_INLINE void prefetch_to_write(const void *address) {
 #if VEC_AVX512 || VEC_AVX2
-    __asm__("prefetchw %a0" : : "p"(address));
+    __asm__("prefetchw (%0)" : : "r"(address));
 #else
     __builtin_prefetch(address, 1);
 #endif

@@ -5,6 +5,7 @@
 #include <math.h>
 
 #include "ranges.h"
+#include "scratch.h"
 #include "vec_floats.h"
 
 enum { RADIX = 8, SHORT_ROW = 32 * LANES };
@@ -112,22 +113,43 @@ static inline pk_floats values_at(const pass *p, int64_t outer, int64_t j, int64
                           outer * p->outer_stride + j * p->n_stride + column * p->inner_stride);
 }
 
-/* Vectors run along `inner`; out is (outer, partials, inner). */
-static void fold_columns(const void *context, int64_t begin, int64_t end, int worker) {
-    (void)worker;
-    const pass *p = context;
+/* Vectors run along `inner`. Gives a span of the results (outer, partials, inner). */
+static void fold_span(const pass *p, pk_floats out, int64_t begin, int64_t end) {
     int64_t column = begin % p->inner, j = begin / p->inner % p->partials;
     int64_t outer = begin / p->inner / p->partials, count = p->n / p->partials;
     int64_t longer = p->n % p->partials;
     fold_layout l = {
         .step = p->inner_stride, .gap = p->partials * p->n_stride, .divisor = p->divisor};
     const bool dense = p->n_stride == p->inner * p->inner_stride; /* a vector may span rows */
-    for (; begin < end; begin += l.width, column = 0) {
+    for (; begin < end; begin += l.width, out = pk_floats_from(out, l.width), column = 0) {
         const int64_t rows = dense ? (j < longer ? longer : p->partials) - j : 1;
         l.width = imin(rows * p->inner - column, end - begin);
         l.count = (int)count + (j < longer);
-        fold(p->kind, pk_floats_from(p->out, begin), values_at(p, outer, j, column), l);
+        fold(p->kind, out, values_at(p, outer, j, column), l);
         if ((j += rows) == p->partials) j = 0, outer++;
+    }
+}
+
+static void fold_columns(const void *context, int64_t begin, int64_t end, int worker) {
+    (void)worker;
+    const pass *p = context;
+    fold_span(p, pk_floats_from(p->out, begin), begin, end);
+}
+
+/* Two passes in one, where `outer` is 1. The results of the first stay on the stack, so they need
+ * not be taken from the caches of other cores. */
+static void fold_columns_twice(const void *context, int64_t begin, int64_t end, int worker) {
+    (void)worker;
+    enum { WIDTH = 4096 / sizeof(real), GAP = WIDTH + LINE_REALS };
+    const pass *p = context;
+    const int64_t left = partials_after_pass(p->partials);
+    _Alignas(vec) real firsts[RADIX * GAP];
+    fold_layout l = {.step = 1, .gap = GAP, .count = (int)(p->partials / left), .divisor = 1};
+    for (; begin < end; begin += l.width) {
+        l.width = imin(WIDTH, end - begin);
+        for (int64_t k = 0, at = begin; k < l.count; k++, at += left * p->inner)
+            fold_span(p, reals_at(firsts + k * GAP), at, at + l.width);
+        fold(p->kind, pk_floats_from(p->out, begin), reals_at(firsts), l);
     }
 }
 
@@ -173,46 +195,57 @@ static bool has_short_rows(const pass *p) {
     return p->n_stride == 1 && p->n > RADIX && p->n <= SHORT_ROW;
 }
 
-static pk_status reduce(const pk_reduce_args *args) {
+/* Two passes in one read x in short runs, which only a cache can deliver quickly. */
+static bool folds_twice(const pass *p) {
+    return p->outer == 1 && p->partials > RADIX && p->n * p->inner <= (4 << 20) / (int)sizeof(real);
+}
+
+/* Runs the passes or, without `runs`, only counts their scratch. Returns its bytes. */
+static size_t run_passes(const pk_reduce_args *args, bool runs) {
     const pk_tensor *x = args->x;
     const int64_t *shape = x->shape, *strides = x->strides, results = shape[0] * shape[2];
-    const pk_floats out = floats_of(args->out);
-    const real divisor = args->kind == PK_REDUCE_SUM ? args->divisor : 1;
-    pass p = {floats_of(x), reals_at(args->scratch), .kind = args->kind, .divisor = 1};
+    scratch_allocator s = {.base = runs ? args->scratch : NULL};
+    pass p = {floats_of(x), .kind = args->kind, .divisor = 1};
     p.outer = shape[0], p.n = shape[1], p.inner = shape[2];
     p.outer_stride = strides[0], p.n_stride = strides[1], p.inner_stride = strides[2];
-    if (p.n == 0 || results == 0) {
-        real nothing = p.kind == PK_REDUCE_SUM   ? 0 / divisor
-                       : p.kind == PK_REDUCE_MAX ? -INFINITY
-                                                 : INFINITY;
-        for (int64_t i = 0; i < results; i++) pk_set(out, i, nothing);
-        return PK_OK;
-    }
     if (p.inner == 1) p.inner = p.outer, p.inner_stride = p.outer_stride, p.outer = 1;
     while (!has_short_rows(&p) && (p.partials = partials_after_pass(p.n)) > 1) {
-        bool rows = p.inner == 1 || (p.inner_stride != 1 && p.n_stride == 1);
-        for_ranges(args->threads, results * p.partials, 16, 2, rows ? fold_rows : fold_columns, &p);
+        const bool rows = p.inner == 1 || (p.inner_stride != 1 && p.n_stride == 1);
+        const bool twice = !rows && folds_twice(&p);
+        const int64_t left = twice ? partials_after_pass(p.partials) : p.partials;
+        range_task *task = rows ? fold_rows : twice ? fold_columns_twice : fold_columns;
+        p.out = reals_at(scratch_alloc(&s, results * left, sizeof(real)));
+        if (runs) for_ranges(args->threads, results * left, 16, twice ? 2 * RADIX : 2, task, &p);
         p.x = p.out;
-        p.out = pk_floats_from(p.out, results * p.partials);
-        p.n = p.partials;
+        p.n = left;
         p.outer_stride = p.n * p.inner;
         p.n_stride = rows ? 1 : p.inner;
         p.inner_stride = rows ? p.n : 1;
     }
-    p.out = out;
-    p.divisor = divisor;
+    if (!runs) return s.used;
+    p.out = floats_of(args->out);
+    p.divisor = args->kind == PK_REDUCE_SUM ? args->divisor : 1;
     if (has_short_rows(&p))
         for_ranges(args->threads, results, 16, 15 + p.n / 4, fold_short_rows, &p);
     else
         for_ranges(args->threads, results, 16, p.inner_stride == 1 ? 2 : p.n, fold_columns, &p);
+    return s.used;
+}
+
+static pk_status reduce(const pk_reduce_args *args) {
+    if (pk_size(args->x)) {
+        run_passes(args, true);
+        return PK_OK;
+    }
+    const real nothing = args->kind == PK_REDUCE_SUM   ? 0 / (real)args->divisor
+                         : args->kind == PK_REDUCE_MAX ? -INFINITY
+                                                       : INFINITY;
+    for (int64_t i = 0; i < pk_size(args->out); i++) pk_set(floats_of(args->out), i, nothing);
     return PK_OK;
 }
 
 static size_t reduce_scratch(const pk_reduce_args *args) {
-    const int64_t *shape = args->x->shape;
-    int64_t values = 0;
-    for (int64_t n = shape[1]; (n = partials_after_pass(n)) > 1;) values += n;
-    return values * shape[0] * shape[2] * sizeof(real);
+    return pk_size(args->x) ? run_passes(args, false) : 0;
 }
 
 PK_KERNEL_WITH_SCRATCH(reduce, reduce, reduce_scratch)

@@ -1,6 +1,5 @@
 /* A short row is one long chain of dependent steps. So rows go through each step in batches that
- * fit in L1, and their totals, and what follows from those, are worked out with a row in each lane.
- */
+ * fit in L1, and what follows from their sums is worked out with a row in each lane. */
 #ifndef PK_ROW_BATCHES_H
 #define PK_ROW_BATCHES_H
 
