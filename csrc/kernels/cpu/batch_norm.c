@@ -190,8 +190,10 @@ static void finish_grads(const void *context, int64_t begin, int64_t end, int wo
 }
 
 VEC_INLINE void store_dx(pk_floats dx, pk_floats g, pk_floats x, int64_t i, real mean,
-                         pk_norm_slopes slopes, real scale) {
-    pk_set(dx, i, pk_batch_norm_dx(pk_get(g, i), pk_get(x, i) - mean, slopes, scale));
+                         const pk_norm_slopes *slopes, real scale) {
+    const pk_norm_slopes own = {slopes->shift,
+                                slopes->slope}; /* clang vectorises no struct's load */
+    pk_set(dx, i, pk_batch_norm_dx(pk_get(g, i), pk_get(x, i) - mean, own, scale));
 }
 
 /* dx for a range of elements. A run is those of one sample and channel or, where that is one
@@ -209,14 +211,14 @@ VEC_INLINE void input_grad_as(storage stored, const batch_job *job, int64_t begi
         if (job->inner == 1) {
 #pragma omp simd
             for (int64_t i = first; i < last; i++)
-                store_dx(dx, g, x, i, mean[i - run], slopes[i - run], scale[i - run]);
+                store_dx(dx, g, x, i, mean[i - run], &slopes[i - run], scale[i - run]);
             continue;
         }
         const real own_mean = mean[c], own_scale = scale[c];
         const pk_norm_slopes own_slopes = slopes[c];
 #pragma omp simd
         for (int64_t i = first; i < last; i++)
-            store_dx(dx, g, x, i, own_mean, own_slopes, own_scale);
+            store_dx(dx, g, x, i, own_mean, &own_slopes, own_scale);
         if (++c == job->channels) c = 0;
     }
 }

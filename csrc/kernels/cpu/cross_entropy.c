@@ -71,7 +71,7 @@ static void forward_rows(const void *context, int64_t begin, int64_t end, int wo
         else
             sum_long_rows(ALL_REAL, sums.chunk, max, args, first, rows);
         add_chunk(&sums, rows);
-        EACH_LANE(rows, log_sum[r] = pk_log_of_sum(sums.of[r]))
+        ROWS_IN_LANES(rows, log_sum[r] = pk_log_of_sum(sums.of[r]))
         const int64_t *targets = (const int64_t *)args->targets->data + first;
         const pk_floats losses = pk_floats_from(row_losses(args), first);
         real *stats = (real *)args->stats->data + 2 * first;
@@ -152,7 +152,7 @@ static void backward_rows(const void *context, int64_t begin, int64_t end, int w
             shifted[r] = is_class(targets[r], n) ? pk_get(x, r * n + targets[r]) - max[r] : 0;
         }
         /* The target's gradient is computed apart, so that a narrow dx rounds it only once. */
-        EACH_LANE(rows, {
+        ROWS_IN_LANES(rows, {
             const pk_loss_slopes slopes = pk_loss_slopes_of(g[r], log_sum[r], count, reduction);
             factor[r] = slopes.factor;
             at_target[r] = pk_exp(shifted[r]) * slopes.factor - slopes.scale;

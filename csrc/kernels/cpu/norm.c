@@ -87,11 +87,11 @@ static void forward_rows(const void *context, int64_t begin, int64_t end, int wo
         if (prefetches) prefetch_rows(args->y, first, next, true);
         if (args->center) {
             sum_rows(&sums, x, rows, n, false, NULL);
-            EACH_LANE(rows, means[r] = pk_norm_mean(sums.of[r], n))
+            ROWS_IN_LANES(rows, means[r] = pk_norm_mean(sums.of[r], n))
         }
         if (prefetches) prefetch_rows(args->x, next, next_end, false);
         sum_rows(&sums, x, rows, n, true, means);
-        EACH_LANE(rows, rstds[r] = pk_norm_rstd(sums.of[r], n, eps))
+        ROWS_IN_LANES(rows, rstds[r] = pk_norm_rstd(sums.of[r], n, eps))
         WITH_STORAGE(stored, normalise_as, args, first, rows, means, rstds);
     }
 }
@@ -115,7 +115,7 @@ static double grad_cycles(int64_t n) {
 static int rows_in_part(const pk_norm_grad_args *args) {
     const int64_t rows = args->x->shape[0];
     const int threads = pk_threads_for(args->threads, rows * grad_cycles(args->x->shape[1]));
-    return 2 * rows <= threads * BLOCK_ROWS ? GROUP_ROWS : BLOCK_ROWS;
+    return ceil_div(rows, BLOCK_ROWS) <= threads / 2 ? GROUP_ROWS : BLOCK_ROWS;
 }
 
 /* A batch of rows in the backward pass. Each operand begins at its first. */
@@ -183,7 +183,8 @@ static OUT_OF_LINE void find_slopes(pk_norm_slopes *restrict slopes, const batch
                                     bool center) {
     real rstds[BATCH_ROWS] = {0};
     for (int r = 0; r < rows; r++) rstds[r] = stats[2 * r + 1];
-    EACH_LANE(rows, slopes[r] = pk_layer_norm_slopes(sums->of[r], dots->of[r], n, rstds[r], center))
+    ROWS_IN_LANES(rows,
+                  slopes[r] = pk_layer_norm_slopes(sums->of[r], dots->of[r], n, rstds[r], center))
 }
 
 /* dx = (u - mean(u) - z * mean(u * z)) * rstd + addend, where z is the normalised x. dx may be the

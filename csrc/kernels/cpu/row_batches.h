@@ -18,9 +18,9 @@ static inline int rows_in_batch(int64_t n, int fewest) {
 }
 
 /* Runs the statement for at least `rows` values of r, in whole vectors. */
-#define EACH_LANE(rows, ...)                                                                       \
+#define ROWS_IN_LANES(rows, ...)                                                                   \
     for (int lane_0 = 0; lane_0 < (rows); lane_0 += LANES) {                                       \
-        _Pragma("omp simd") for (int r = lane_0; r < lane_0 + LANES; r++) __VA_ARGS__;             \
+        _Pragma("GCC unroll 1") for (int r = lane_0; r < lane_0 + LANES; r++) __VA_ARGS__;         \
     }
 
 /* Interleaves the lanes of a and b, and adds the upper half of those to the lower. */
