@@ -80,9 +80,9 @@ def ours(layer: Layer, operands: list[torch.Tensor], threads: int) -> tuple[list
     results = [torch.empty_like(operand).numpy() for operand in operands]
     g, x, weight = (Tensor.of(operand.numpy()) for operand in operands)
     params = *[layer.stride] * 2, *[layer.size // 2] * 2, 1, 1, layer.groups
-    kernels = {"conv2d": [x, weight, None], "conv2d_dx": [g, weight], "conv2d_dw": [g, x]}
+    inputs = (x, weight, None), (g, weight), (g, x)
     runs: list[Run] = []
-    for result, (kernel, ins) in zip(results, kernels.items()):
+    for kernel, result, ins in zip(("conv2d", "conv2d_dx", "conv2d_dw"), results, inputs):
         launch = Launch(kernel, [Tensor.of(result)], ins, params)
         launch.scratch = Tensor.of(torch.empty(engine.scratch_bytes(launch) // 4).numpy())
         runs.append(engine.replay([launch]).run)

@@ -1,5 +1,7 @@
 """The convolution, pooling and batch norm kernels, against their NumPy references."""
 
+import itertools
+
 import numpy as np
 import pytest
 from support import launch
@@ -12,6 +14,9 @@ from support.rows import (
     normal,
     poisoned,
 )
+
+from graph.engines import _kernels
+from graph.engines.tensor import Tensor
 
 # (batch, groups, ins, outs, (h, w), kernel, stride, padding, dilation)
 CONVOLUTIONS = {
@@ -112,6 +117,24 @@ def test_the_padding_hides_an_infinite_neighbour(name):
         got, want = (convolve(run, x, g, *rest) for run in (native(), launch.numpy))
     for ours, theirs in zip(got[:2], want):
         np.testing.assert_array_equal(np.isfinite(ours), np.isfinite(theirs))
+
+
+@pytest.mark.parametrize("groups", [1, 512])
+@pytest.mark.parametrize("side", [7, 100])
+def test_convolution_scratch_is_bounded(groups, side):
+    """The largest weight here has 9 MiB, and the largest image 20 MiB."""
+    image, weight = (
+        Tensor.of(np.empty(shape, "float32"))
+        for shape in [(2, 512, side, side), (512, 512 // groups, 3, 3)]
+    )
+    launches = {
+        "conv2d": ([image], [image, weight, None]),
+        "conv2d_dx": ([image], [image, weight]),
+        "conv2d_dw": ([weight], [image, image]),
+    }
+    for (name, operands), threads in itertools.product(launches.items(), (1, 64)):
+        kernel, params = _kernels.KERNELS.index(name), (1, 1, 1, 1, 1, 1, groups)
+        assert _kernels.scratch(kernel, *operands, params, threads) <= 2**20 + threads * 2**18
 
 
 def pool(run, x, g, params):

@@ -138,6 +138,16 @@ static inline int64_t conv_tasks_wanted(int threads) {
     return threads == 1 ? 1 : 4 * threads;
 }
 
+/* How many parts, at least `least`, to divide the rows of each of so many tasks into. Every part
+ * copies the source again, so they are the fewest that the threads can share evenly. */
+static inline int64_t conv_parts(int64_t rows, int64_t least, int64_t tasks, int threads) {
+    const int64_t most = ceil_div(rows, tasks * ceil_div(rows, 4) < threads ? 2 : 4);
+    int64_t parts = imin(imax(least, 1), most);
+    while (parts < most && tasks * parts % threads && tasks * parts < conv_tasks_wanted(threads))
+        parts++;
+    return parts;
+}
+
 /* Where part `part` begins, if `count` rows of a product are divided evenly into pairs. */
 static inline int64_t conv_row_edge(int64_t count, int64_t parts, int64_t part) {
     return imin(ceil_div(count, 2) * part / parts * 2, count);
@@ -196,9 +206,14 @@ real *conv_zero_padding(const conv_problem *p, real *to, conv_pitches pitches, p
 
 /* Then puts those rows there. A pixel has their channels in order, or with a group in each lane, a
  * vector for each channel of a group. */
-#define conv_interleave PK_SYMBOL(conv_interleave)
-void conv_interleave(const conv_problem *p, real *corner, conv_pitches pitches, planes rows,
-                     plane_prefetcher *upcoming);
+static inline void conv_interleave(const conv_problem *p, real *corner, conv_pitches pitches,
+                                   planes rows, plane_prefetcher *upcoming) {
+    const int64_t vectors = p->group_per_lane ? p->in_channels : 1, cols = p->w.source;
+    rows.step *= vectors, rows.count /= vectors;
+    for (int64_t v = 0; v < vectors; v++, rows.data += p->source_area)
+        interleave_rows(corner + v * LANES, pitches.pixel, &rows, cols,
+                        pitches.row - cols * pitches.pixel, upcoming);
+}
 
 typedef struct {
     int64_t a, b, mask;

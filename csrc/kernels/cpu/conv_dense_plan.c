@@ -71,9 +71,8 @@ dense_job conv_plan_dense(const conv_problem *p, int max_threads, scratch_alloca
     j.tiles_per_span = ceil_div(j.span, j.source.pixels);
     const int64_t tiles = spans * j.tiles_per_span * p->groups;
     const int64_t results = p->w.phases * j.source.pixels; /* of one channel */
-    j.parts = imax(ceil_div(p->out_channels * results * size, RESULT_BYTES),
-                   ceil_div(conv_tasks_wanted(j.threads), tiles));
-    j.parts = imin(j.parts, ceil_div(p->out_channels, 4));
+    const int64_t least = ceil_div(p->out_channels * results * size, RESULT_BYTES);
+    j.parts = conv_parts(p->out_channels, least, tiles, j.threads);
     j.tasks = tiles * j.parts;
     j.threads = (int)imin(j.threads, j.tasks);
 

@@ -218,7 +218,7 @@ static void add_splits(const void *context, int64_t begin, int64_t end, int work
     }
 }
 
-/* More slabs cost little, while each part of the filters interleaves x again. */
+/* More slabs cost little, so the threads get those before the filters are divided. */
 static void choose_tasks(dw_job *j, int threads) {
     const conv_problem *p = &j->p;
     const int64_t ins = p->in_channels, size = sizeof(real);
@@ -232,9 +232,8 @@ static void choose_tasks(dw_job *j, int threads) {
     j->width = ins < 2 * LANES ? ins : imin(imax(most / unit * unit, unit), ins);
     j->slabs_per_group = ceil_div(ins, j->width);
     j->slabs = p->groups * j->slabs_per_group;
-    j->parts = imax(ceil_div(wanted, j->slabs_per_group),
-                    p->out_channels * j->width * p->filter_area * size / SUM_BYTES);
-    j->parts = imin(j->parts, ceil_div(p->out_channels, 4));
+    const int64_t least = p->out_channels * j->width * p->filter_area * size / SUM_BYTES;
+    j->parts = conv_parts(p->out_channels, least, j->splits * j->slabs, threads);
 }
 
 /* Returns the bytes of scratch, and computes the gradient only if `run` is set. */

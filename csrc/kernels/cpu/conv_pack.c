@@ -124,12 +124,3 @@ real *conv_zero_padding(const conv_problem *p, real *to, conv_pitches pitches, p
     overrun_zeros(done, to + pitches.image);
     return corner;
 }
-
-void conv_interleave(const conv_problem *p, real *corner, conv_pitches pitches, planes rows,
-                     plane_prefetcher *upcoming) {
-    const int64_t vectors = p->group_per_lane ? p->in_channels : 1, cols = p->w.source;
-    rows.step *= vectors, rows.count /= vectors;
-    for (int64_t v = 0; v < vectors; v++, rows.data += p->source_area)
-        interleave_rows(corner + v * LANES, pitches.pixel, rows, cols,
-                        pitches.row - cols * pitches.pixel, upcoming);
-}

@@ -30,8 +30,9 @@ VEC_INLINE void interleave_square(pixel_cursor *at, const real *from, int64_t st
     }
 }
 
-void interleave_rows(real *interleaved, int64_t width, planes from, int64_t cols, int64_t gap,
-                     plane_prefetcher *upcoming) {
+void interleave_rows(real *interleaved, int64_t width, const planes *source, int64_t cols,
+                     int64_t gap, plane_prefetcher *upcoming) {
+    const planes from = *source;
     const int64_t pace = upcoming ? prefetch_pace(upcoming, LANES * TRANSPOSE_WORK) : 0;
     /* The last planes go first, so that the zeros after them are overwritten. */
     for (int64_t p = (from.count - 1) / LANES * LANES; p >= 0; p -= LANES) {
@@ -64,7 +65,9 @@ VEC_INLINE void deinterleave_square(real *to, int64_t step, const real *from, in
     }
 }
 
-void deinterleave(planes to, const real *interleaved, int64_t width, plane_prefetcher *upcoming) {
+void deinterleave_into(const planes *target, const real *interleaved, int64_t width,
+                       plane_prefetcher *upcoming) {
+    const planes to = *target;
     const int64_t pace = upcoming ? prefetch_pace(upcoming, LANES * TRANSPOSE_WORK) : 0;
     for (int64_t p = 0; p < to.count; p += LANES) {
         const int count = (int)imin(to.count - p, LANES);

@@ -42,18 +42,27 @@ typedef struct plane_prefetcher plane_prefetcher;
 enum { TRANSPOSE_WORK = 6 };
 
 /* interleaved[i * width + p] = element i of plane p, but `gap` reals are skipped after every `cols`
- * elements. Whole vectors are written, with zeros past the last plane. */
+ * elements. Whole vectors are written, with zeros past the last plane.
+ *
+ * The planes go by address. To pass them by value, a compiler copies them with wide loads, which
+ * wait for every earlier store that has missed the cache. */
 #define interleave_rows PK_SYMBOL(interleave_rows)
-void interleave_rows(real *interleaved, int64_t width, planes from, int64_t cols, int64_t gap,
-                     plane_prefetcher *upcoming);
+void interleave_rows(real *interleaved, int64_t width, const planes *from, int64_t cols,
+                     int64_t gap, plane_prefetcher *upcoming);
 
 static inline void interleave(real *interleaved, int64_t width, planes from,
                               plane_prefetcher *upcoming) {
-    interleave_rows(interleaved, width, from, from.length, 0, upcoming);
+    interleave_rows(interleaved, width, &from, from.length, 0, upcoming);
 }
 
 /* The reverse of `interleave`. */
-#define deinterleave PK_SYMBOL(deinterleave)
-void deinterleave(planes to, const real *interleaved, int64_t width, plane_prefetcher *upcoming);
+#define deinterleave_into PK_SYMBOL(deinterleave_into)
+void deinterleave_into(const planes *to, const real *interleaved, int64_t width,
+                       plane_prefetcher *upcoming);
+
+static inline void deinterleave(planes to, const real *interleaved, int64_t width,
+                                plane_prefetcher *upcoming) {
+    deinterleave_into(&to, interleaved, width, upcoming);
+}
 
 #endif

@@ -24,8 +24,8 @@ enum {
 };
 
 /* A convolution adds blocks of products, and its weight's gradient also tiles of pixels and splits
- * of the tiles: see conv_order.h. On a CPU a block's weights stay in L1, and a tile's source leaves
- * most of L2 free but has enough pixels to amortise reading the weights. */
+ * of the tiles: see conv_order.h. On a CPU what a block reads stays in cache, and a tile's source
+ * leaves most of L2 free. */
 enum {
     PK_CONV_BLOCK = 192,
     PK_CONV_SOURCE_BYTES = 128 << 10,
