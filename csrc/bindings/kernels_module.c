@@ -27,6 +27,7 @@ static PyObject *raise_fault(const pk_fault *fault) {
 
 /* launch(id, outs, ins, params, threads, lease, isa=None) */
 static PyObject *launch(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
+    if (!pk_thread_buffer()) return PyErr_NoMemory();
     bound_call bound;
     if (bind_arguments(args, count, 6, true, &bound) < 0) return NULL;
     PyObject *scratch = NULL, *result = NULL;

@@ -169,6 +169,7 @@ static PyObject *new_results(const replay *self) {
 static PyObject *run_all(replay *self, PyObject *const *args, Py_ssize_t count, double *times) {
     if (count != 2 || !PyList_Check(args[0]) || !PyTuple_Check(args[1]))
         return PyErr_Format(PyExc_TypeError, "expected a list of buffers and a tuple of arrays");
+    if (!pk_thread_buffer()) return PyErr_NoMemory();
     run_state run = {.replay = self, .frame = args[0], .arrays = args[1], .times = times};
     char *room = room_for(self) ? PyMem_Malloc(room_for(self)) : NULL;
     if (room_for(self) && !room) return PyErr_NoMemory();

@@ -1,5 +1,6 @@
 add_library(pinarena_kernels STATIC
-  check.c dispatch.c footprint.c pool.c pool_float_mode.c pool_threads.c signatures.c tuner.c)
+  check.c dispatch.c footprint.c pool.c pool_buffer.c pool_float_mode.c pool_threads.c
+  signatures.c tuner.c)
 target_include_directories(pinarena_kernels PUBLIC .)
 target_link_libraries(pinarena_kernels PUBLIC Threads::Threads m)
 

@@ -82,8 +82,9 @@ static void take_part(const seat *at) {
     const seat *outer = current_seat();
     const int threads = at->layout.threads;
     const bool owns = at->worker == at->layout.owner;
-    pthread_setspecific(pool.seat, at);
     wake_children(at);
+    if (!owns && !pk_thread_buffer()) return;
+    pthread_setspecific(pool.seat, at);
     run_share(at, at->worker);
     for (int i = 1, empty = 0; i < threads; i++) {
         if (!atomic_load(&at->job->unfinished) || (!owns && empty == STEAL_PROBES)) break;

@@ -15,6 +15,13 @@ typedef void pk_task(void *context, int64_t task, int worker);
  * kernel are in its cache for the next. Any thread may call it, and so may a task. */
 void pk_parallel(int threads, int64_t count, pk_task *run, void *context);
 
+/* Memory of this thread's own, for a task that starts no job. Unlike scratch, which another core
+ * may have written last, it is in this core's cache. The first call allocates it, and gives NULL if
+ * that fails. So a thread must get it before it runs a kernel, and one without it takes no tasks.
+ */
+enum { PK_THREAD_BUFFER_BYTES = 128 << 10 };
+void *pk_thread_buffer(void);
+
 /* GOMP_parallel, omp_get_thread_num and omp_get_max_threads of an OpenMP that is already loaded. */
 typedef struct {
     void (*parallel)(void (*run)(void *), void *context, unsigned threads, unsigned flags);

@@ -131,5 +131,18 @@ def test_a_fork_in_the_middle_leaves_a_child_that_works(scene):
     assert output_of(__file__, scene.__name__, PINARENA_NUM_THREADS="3") == "forked\n"
 
 
+def train_on_a_small_stack():
+    expected = train(Arena(), True)
+    threading.stack_size(96 << 10)
+    with ThreadPoolExecutor(1) as pool:
+        assert_same_bits(pool.submit(train, Arena(), True).result(), expected)
+    print("trained")
+
+
+@pytest.mark.slow
+def test_a_thread_with_a_small_stack_can_train():
+    assert output_of(__file__, "train_on_a_small_stack") == "trained\n"
+
+
 if __name__ == "__main__":
     globals()[sys.argv[1]]()

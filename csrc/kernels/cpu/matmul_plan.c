@@ -3,8 +3,6 @@
 
 #include <stdlib.h>
 
-#include "pool.h"
-
 enum {
     L1_ELEMENTS = (32 << 10) / sizeof(real),
     L2_ELEMENTS = (512 << 10) / sizeof(real),

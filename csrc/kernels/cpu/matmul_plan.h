@@ -4,18 +4,17 @@
 #define PK_MATMUL_PLAN_H
 
 #include "matmul.h"
+#include "pool.h"
 
 typedef enum {
-    B_PACKED,   /* each task packs its block of b on the stack */
+    B_PACKED,   /* each task packs its block of b in its thread's buffer */
     B_SHARED,   /* the threads first pack all of b together */
     B_IN_PLACE, /* packing b would not pay */
     B_SKINNY,   /* b is transposed, and few rows of `a` use it */
     B_STREAMED  /* b is large, and one row of `a` uses it */
 } b_access_mode;
 
-/* Unlike scratch, which another core may have written last, a thread's stack is in its own cache.
- */
-enum { PACKED_B_ELEMENTS = (128 << 10) / sizeof(real) };
+enum { PACKED_B_ELEMENTS = PK_THREAD_BUFFER_BYTES / sizeof(real) };
 
 /* A strip is a band of rows by nc columns of one matrix of the batch. Its blocks have mc rows. A
  * pass adds kc terms to the sums of a strip. A task is one pass over one block, or over all the

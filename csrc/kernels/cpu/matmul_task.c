@@ -198,10 +198,8 @@ static void run_block(const matmul_job *job, block_place place, real *packed_b, 
     if (last_pass && job->epilogue.rest.n_outputs) run_epilogue(job, &at, p.c);
 }
 
-/* It is not inlined, so that other tasks do not take its stack. */
-__attribute__((noinline)) static void pack_and_run_strip(const matmul_job *job, block_place place,
-                                                         int worker) {
-    _Alignas(CACHE_LINE_BYTES) real packed_b[PACKED_B_ELEMENTS];
+static void pack_and_run_strip(const matmul_job *job, block_place place, int worker) {
+    real *packed_b = pk_thread_buffer();
     const block_bounds at = bounds_of(&job->plan, place);
     PK_SYMBOL(pack_b)(packed_b, b_at(job, &at), at.depth, at.cols);
     for (; place.m_block < job->plan.m_blocks; place.m_block++)
