@@ -35,7 +35,7 @@ void check_conv2d(int dtype, bool large) {
     int64_t in_channels = between(large ? 7 : 1, 9),
             out_channels = between(large ? 17 : 1, large ? 21 : 9);
     if (between(0, 2) == 0) /* depthwise, or nearly so */
-        groups = between(2, 19), in_channels = between(1, 2),
+        groups = large ? 75 : between(2, 19), in_channels = between(1, 2),
         out_channels = coin() ? in_channels : 1;
     int64_t plane = vertical.length * horizontal.length,
             windows = vertical.count * horizontal.count;
