@@ -12,7 +12,7 @@ C_SOURCES := $(shell find csrc)
 C_FILES := $(shell find arena benchmarks csrc examples tests -type f \
 	\( -name '*.[ch]' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' \))
 
-.PHONY: demo test test-slow test-torch test-c test-threads test-many-threads test-downloads verify lint format bench bench-convolutions clean tools setup
+.PHONY: demo test test-slow test-torch test-c test-threads test-many-threads test-downloads verify lint format bench clean tools setup
 .NOTPARALLEL: # the targets share one environment, and each build uses every core
 
 demo: setup-demo  ## train a small GPT; TEXT=file trains on your own text, in ENCODING=name
@@ -76,9 +76,6 @@ format: setup-lint
 
 bench: setup-bench  ## AGAINST=commit adds that commit to the contenders
 	$(PY) benchmarks/train_step.py $${AGAINST:+--against "$$AGAINST"}
-
-bench-convolutions: setup-bench  ## depthwise and 1x1 layers beside PyTorch; CASES="3x3s2 1x1" picks some
-	$(PY) benchmarks/convolutions.py $$CASES
 
 clean:
 	rm -rf build dist reports $(VENV)

@@ -1,10 +1,13 @@
-.PHONY: bench-bfloat16 bench-budget bench-cores bench-finetune bench-sampling bench-ranks bench-torch
+.PHONY: bench-bfloat16 bench-budget bench-convolutions bench-cores bench-finetune bench-sampling bench-ranks bench-torch
 
 bench-bfloat16: setup-bench ## bfloat16 beside float32 and PyTorch: decoding, a step, adapters and the loss
 	$(PY) benchmarks/bfloat16.py
 
 bench-budget: setup-bench ## Memory against time, beside torch.utils.checkpoint
 	$(PY) benchmarks/budget.py
+
+bench-convolutions: setup-bench ## Depthwise and 1x1 layers beside PyTorch; CASES="3x3s2 1x1" picks some
+	$(PY) benchmarks/convolutions.py $$CASES
 
 bench-cores: setup ## A model of a step on 16 cores, from the times of its tasks on one
 	$(PY) benchmarks/cores.py

@@ -76,8 +76,9 @@ VEC_INLINE void slide_over_row(vec *sums, const real *source, int pixel, const r
     for (;; source += SLIDE * pixel)
         UNROLLED for (int t = 0; t < SLIDE; t++, weight += weight_step) {
             window[(t + SLIDE - 1) % SLIDE] = vec_load(source + (t + SLIDE - 1) * pixel);
-            UNROLLED for (int i = 0; i < SLIDE; i++) sums[i] =
-                vec_fma(vec_load(weight), window[(t + i) % SLIDE], sums[i]);
+            UNROLLED for (int i = 0; i < SLIDE; i++) {
+                sums[i] = vec_fma(vec_load(weight), window[(t + i) % SLIDE], sums[i]);
+            }
             if (--taps == 0) return;
         }
 }

@@ -5,7 +5,8 @@ enum {
     SHORT_NR = VEC_BYTES == 64 ? 4 : 3, /* the vectors of a micro-tile of up to 4 rows */
     /* With a group in each lane, rows share nothing, so a micro-tile is one long row. */
     GROUP_VECTORS = 9,
-    /* Prefetches take turns with this many terms. */
+    /* Prefetches take turns with this many terms. The last turn is longer, so that none is short.
+     */
     TURN_TERMS = 1024 / VEC_BYTES,
     LAST_TURN_TERMS = 27 * TURN_TERMS / 16,
 };
@@ -42,8 +43,9 @@ VEC_INLINE void microkernel(micro_tile t, const conv_product *p, int64_t row, in
     const uint16_t *masks = t.masked ? in_register(p->masks + column) : NULL;
     const real *a[CONV_MR], *b[GROUP_VECTORS];
     vec sums[CONV_MR][GROUP_VECTORS];
-    UNROLLED for (int v = 0; v < t.vectors; v++) b[v] =
-        t.masked && v ? b[0] + v * LANES : in_register(p->b + columns[v < count ? v : 0].b);
+    UNROLLED for (int v = 0; v < t.vectors; v++) {
+        b[v] = t.masked && v ? b[0] + v * LANES : in_register(p->b + columns[v < count ? v : 0].b);
+    }
     UNROLLED for (int r = 0; r < t.rows; r++) {
         a[r] = in_register(p->a + (row + r) * p->a_row);
         UNROLLED for (int v = 0; v < t.vectors; v++) sums[r][v] = (vec){0};
@@ -54,13 +56,15 @@ VEC_INLINE void microkernel(micro_tile t, const conv_product *p, int64_t row, in
         prefetch_turn(p->upcoming, p->pace);
         do {
             vec loaded[GROUP_VECTORS];
-            UNROLLED for (int v = 0; v < t.vectors; v++) loaded[v] =
-                t.masked ? load_masked(b[v] + term->b, masks + term->mask + v)
-                         : vec_load(b[v] + term->b);
+            UNROLLED for (int v = 0; v < t.vectors; v++) {
+                loaded[v] = t.masked ? load_masked(b[v] + term->b, masks + term->mask + v)
+                                     : vec_load(b[v] + term->b);
+            }
             UNROLLED for (int r = 0; r < t.rows; r++) {
                 const vec factor = element(t, a[r] + term->a);
-                UNROLLED for (int v = 0; v < t.vectors; v++) sums[r][v] =
-                    vec_fma(factor, loaded[v], sums[r][v]);
+                UNROLLED for (int v = 0; v < t.vectors; v++) {
+                    sums[r][v] = vec_fma(factor, loaded[v], sums[r][v]);
+                }
             }
         } while (++term < end);
     }
@@ -108,8 +112,8 @@ static void (*const tiles[][CONV_MR / 2 + 1][SHORT_NR])(const conv_product *, in
 /* The vectors of b that one micro-tile reads stay in cache while the rows of `a` pass them. */
 VEC_INLINE void multiply_rows(const conv_product *p, int64_t begin, int64_t end, int mr, int nr) {
     for (int64_t column = 0, vectors; begin < end && column < p->vectors; column += vectors) {
-        const int64_t rest =
-            p->vectors - column; /* several narrower tiles beat a very narrow one */
+        /* Several tiles that are a little narrower beat one that is very narrow. */
+        const int64_t rest = p->vectors - column;
         vectors = rest <= nr ? rest : nr - (nr > 2 && rest % nr);
         for (int64_t row = begin, rows; row < end; row += rows) {
             rows = end - row == 1 ? 1 : imin((end - row) & ~1, mr);

@@ -64,7 +64,7 @@ void check_fused_matmul(int dtype, bool large) {
 }
 
 void check_matmul_accumulate(int dtype, bool large) {
-    int64_t low = large ? 57 : 1, high = large ? 84 : 19;
+    int64_t low = large ? 91 : 1, high = large ? 110 : 19;
     int64_t m = between(low, high), n = between(low, high), k = between(low, high);
     pk_tensor a = maybe_transposed(TENSOR(dtype, m, k)), b = maybe_transposed(TENSOR(dtype, k, n));
     pk_tensor c = TENSOR(dtype, m, n);
