@@ -216,7 +216,8 @@ static inline void conv_interleave(const conv_problem *p, real *corner, conv_pit
 }
 
 typedef struct {
-    int64_t a, b, mask;
+    int64_t a, b;
+    int64_t mask, ahead; /* if b is masked: its masks, and a line of b to prefetch into L1 */
 } conv_term;
 
 /* Except with a group in each lane, the columns of c lie side by side. */

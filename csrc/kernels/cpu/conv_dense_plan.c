@@ -118,13 +118,20 @@ void conv_list_terms(const dense_job *j, int64_t phase) {
     const int64_t taps = conv_area(w), copies = conv_area(copied_taps(p, j->source.kind, w));
     conv_term *terms = j->terms + phase * j->terms_per_phase;
     for (int64_t k = 0; k < taps; k++) {
-        const conv_tap tap = conv_tap_at(p, w, k / w.across.count, k % w.across.count);
-        terms[k] = (conv_term){tap.index, source_offset(j, w, k, tap),
-                               tap.index * ceil_div(j->span, LANES)};
-        if (j->masks) list_mask(p, j->masks + terms[k].mask, tap);
+        const int64_t a = k / w.across.count, b = k % w.across.count;
+        const conv_tap tap = conv_tap_at(p, w, a, b);
+        terms[k] = (conv_term){.a = tap.index, .b = source_offset(j, w, k, tap)};
+        if (j->source.kind != IN_PLACE) continue;
+        terms[k].mask = tap.index * ceil_div(j->span, LANES);
+        list_mask(p, j->masks + terms[k].mask, tap);
+        /* Planes may evict each other from L1, so the taps sweep over the lines of a later one. */
+        const int64_t sweep = imax(p->w.source * p->h.dilation, w.across.count * LANES);
+        terms[k].ahead =
+            2 * p->source_area + p->h.origin * p->w.source + p->w.origin + a * sweep + b * LANES;
     }
     const int64_t next_a = p->in_step;
-    const int64_t next_b = j->masks ? p->source_area : copies * j->source.pitch;
+    const int64_t next_b = j->source.kind == IN_PLACE ? p->source_area : copies * j->source.pitch;
     for (int64_t k = 0, end = (block_channels(p, taps) - 1) * taps; k < end; k++)
-        terms[k + taps] = (conv_term){terms[k].a + next_a, terms[k].b + next_b, terms[k].mask};
+        terms[k + taps] = (conv_term){terms[k].a + next_a, terms[k].b + next_b, terms[k].mask,
+                                      terms[k].ahead + next_b};
 }

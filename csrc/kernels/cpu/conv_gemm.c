@@ -56,6 +56,7 @@ VEC_INLINE void microkernel(micro_tile t, const conv_product *p, int64_t row, in
         prefetch_turn(p->upcoming, p->pace);
         do {
             vec loaded[GROUP_VECTORS];
+            if (t.masked) __builtin_prefetch(b[0] + term->ahead);
             UNROLLED for (int v = 0; v < t.vectors; v++) {
                 loaded[v] = t.masked ? load_masked(b[v] + term->b, masks + term->mask + v)
                                      : vec_load(b[v] + term->b);
