@@ -1,4 +1,4 @@
-.PHONY: bench-bfloat16 bench-budget bench-convolutions bench-cores bench-finetune bench-sampling bench-ranks bench-torch
+.PHONY: bench-bfloat16 bench-budget bench-convolutions bench-cores bench-finetune bench-memory bench-sampling bench-ranks bench-torch
 
 bench-bfloat16: setup-bench ## bfloat16 beside float32 and PyTorch: decoding, a step, adapters and the loss
 	$(PY) benchmarks/bfloat16.py
@@ -14,6 +14,9 @@ bench-cores: setup ## A model of a step on 16 cores, from the times of its tasks
 
 bench-finetune: setup-peers setup-examples ## A distilgpt2 step beside transformers; it downloads
 	$(PY) benchmarks/finetune.py
+
+bench-memory: setup-bench ## A tiled head, updates during backward, and large tables, beside PyTorch
+	$(PY) benchmarks/saving_memory.py
 
 bench-sampling: setup-peers setup-examples ## distilgpt2's tokens a second beside transformers; it downloads
 	$(PY) benchmarks/sampling.py

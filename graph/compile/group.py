@@ -207,9 +207,10 @@ class StepGroup(WaitingCalls):
     def _flush(self, elsewhere: frozenset[Parameter] = frozenset()) -> None:
         """It is the last call of a graph that has no nodes."""
         self.begin()
+        machine = self.engine.machine()
         variant = Variant((), True, frozenset(), self.window, self.accumulated, elsewhere)
         recorder = Recorder(Schedule(()), self.engine, self.saved, State((2,), INT64), variant)
-        plan, done = self.plan(recorder, {}, {}, self.engine.machine()), Counter()
+        plan, done = self.plan(recorder, {}, {}, machine), Counter()
         try:
             self.bind(plan, [done, *(p.version for p in recorder.updated)])[0]([], ())
         except BadIndexError as error:

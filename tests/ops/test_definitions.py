@@ -21,6 +21,7 @@ NAN, INF = np.nan, np.inf
 # The kernels that belong to no op. An optimizer's is defined by its `update`.
 NO_OPS = {*DEFINITIONS, optim.SGD.kernel, optim.AdamW.kernel}
 NO_OPS |= {"sum_row_squares"}  # elsewhere, sum_squares reads a dense copy
+NO_OPS |= {"matmul_accumulate"}  # elsewhere, a head is not tiled
 
 
 def fast_paths(record):
