@@ -10,8 +10,7 @@ typedef struct {
     problem problem;
     const pk_tensor *out;
     int threads;
-    bool shares_keys;  /* then a task is a tile, and else a group */
-    int64_t key_slots; /* the packed copies; none if all queries go one by one */
+    key_copies copies; /* a task is a group if they are its own, and else a tile */
 } attention_job;
 
 typedef struct {
@@ -35,11 +34,10 @@ static thread_scratch alloc_thread_scratch(const problem *p, scratch_allocator *
     return w;
 }
 
-/* Where a thread's scratch begins, which is where that of the threads before it ends. */
-static size_t scratch_before(const attention_job *job, int worker) {
+static thread_memory memory_of(const attention_job *job, int worker, void *buffer) {
     scratch_allocator counter = {0};
     alloc_thread_scratch(&job->problem, &counter);
-    return job->key_slots * keys_bytes(&job->problem) + worker * counter.used;
+    return place_thread(&job->problem, job->copies, counter.used, job->threads, worker, buffer);
 }
 
 /* Turns vector h of the scores into exponentials, and gives their statistics. */
@@ -200,8 +198,9 @@ static void attend_one(const attention_job *job, const thread_scratch *w, const 
 static void attend_tiles(const void *context, int64_t begin, int64_t end, int worker) {
     const attention_job *job = context;
     const problem *p = &job->problem;
-    scratch_allocator s = {p->scratch, scratch_before(job, worker)};
-    const thread_scratch w = alloc_thread_scratch(p, &s);
+    thread_memory memory = memory_of(job, worker, pk_thread_buffer());
+    const thread_scratch w = alloc_thread_scratch(p, &memory.tile);
+    const bool packs = job->copies == KEYS_OWN;
     packed_keys keys = {.group = -1};
     prefetch_queue ahead = new_queue(p, job->threads);
     for (int64_t item = begin; item < end; item++) {
@@ -217,13 +216,13 @@ static void attend_tiles(const void *context, int64_t begin, int64_t end, int wo
         }
         keep_seen_keys(p, &t);
         if (keys.group != group) {
-            keys = keys_in_slot(p, job->shares_keys ? group : worker, group);
+            keys = packs ? own_keys(p, memory, group) : shared_keys(p, group);
             ahead.count = 0;
-            if (!job->shares_keys) will_read_group(p, &ahead, group + 1);
+            if (packs) will_read_group(p, &ahead, group + 1);
             will_write(&ahead, queries_of(p, job->out, &t), p->queries - t.query, p->vdim);
         }
         t.ahead = &ahead;
-        if (!job->shares_keys) pack_for_tile(p, &keys, &t);
+        if (packs) pack_for_tile(p, &keys, &t);
         attend_tile(job, &w, &keys, &t);
     }
 }
@@ -238,9 +237,10 @@ static attention_job job_of(const pk_attention_args *args) {
     job.threads = threads_for(p, count_tiles(p), tile_cycles(p, 2));
     if (job.threads == 0 || p->queries < MIN_TILE_QUERIES) return job;
     /* Sharing costs one more join, so it must shorten the busiest thread's work by a fifth. */
-    job.shares_keys = busiest(p, tiles_in_group(p), job.threads) < 0.8 * busiest(p, 1, job.threads);
-    if (!job.shares_keys) job.threads = (int)imin(job.threads, count_groups(p));
-    job.key_slots = job.shares_keys ? count_groups(p) : job.threads;
+    const bool shares =
+        busiest(p, tiles_in_group(p), job.threads) < 0.8 * busiest(p, 1, job.threads);
+    if (!shares) job.threads = (int)imin(job.threads, count_groups(p));
+    job.copies = shares ? KEYS_SHARED : KEYS_OWN;
     return job;
 }
 
@@ -248,15 +248,15 @@ static pk_status attention(const pk_attention_args *args) {
     attention_job job = job_of(args);
     problem *p = &job.problem;
     prepare_dropout(p, args->key, args->stream, args->p);
-    if (job.shares_keys) pack_shared_keys(p, job.threads);
-    const int64_t grain = job.key_slots && !job.shares_keys ? tiles_in_group(p) : 1;
+    if (job.copies == KEYS_SHARED) pack_shared_keys(p, job.threads);
+    const int64_t grain = job.copies == KEYS_OWN ? tiles_in_group(p) : 1;
     for_ranges(job.threads, count_tiles(p), grain, tile_cycles(p, 2), attend_tiles, &job);
     return PK_OK;
 }
 
 static size_t attention_scratch(const pk_attention_args *args) {
     const attention_job job = job_of(args);
-    return scratch_before(&job, job.threads);
+    return memory_of(&job, 0, NULL).end;
 }
 
 PK_KERNEL_WITH_SCRATCH(attention, attention, attention_scratch)

@@ -125,8 +125,49 @@ void attention_score(panel_row *scores, packed_matrix x, const panel_row *column
     }
 }
 
-void attention_sum_keys(vec *sums, const panel_row *weights, packed_matrix x, const query_tile *t) {
+/* attention_sum_keys for vector j of the rows, with a query in each lane. It skips the padding. */
+static void sum_keys_transposed(vec *sums, const panel_row *weights, packed_matrix x, int64_t j,
+                                const query_tile *t) {
     const int64_t stride = row_vectors(x);
+    const int vectors = query_vectors(t), width = (int)imin(x.width - j * LANES, LANES);
+    panel_row columns[QUERY_GRAIN];
+    int d = 0;
+    for (; d < width; d += ATTN_MR) {
+        /* Under a causal mask, each later vector of queries has more keys. */
+        for (int64_t h = 0, done = 0; h < vectors && (h == 0 || done < t->keys); h++) {
+            const int64_t keys = keys_before(t, (int)(h + 1) * LANES);
+            const gemm_rows g = {columns[d].vector,
+                                 (const real *)(x.data + done * stride + j) + d,
+                                 weights[done].vector,
+                                 1,
+                                 stride * LANES,
+                                 TILE_VECTORS,
+                                 keys - done,
+                                 h > 0,
+                                 t->ahead};
+            multiply_rows(g, h, vectors);
+            done = keys;
+        }
+    }
+    for (int h = 0; h < vectors; h++) {
+        vec rows[LANES];
+        UNROLLED for (int c = 0; c < LANES; c++) rows[c] = c < d ? columns[c].vector[h] : (vec){0};
+        vec_transpose(rows);
+        UNROLLED for (int r = 0; r < LANES; r++) sums[(h * LANES + r) * stride + j] = rows[r];
+    }
+}
+
+/* Whether the last vector of x's rows is better summed transposed: if half of it is padding, or if
+ * it is the only one, and gives a micro-tile too few sums to hide the latency of many FMAs. */
+static bool transposes_last(packed_matrix x, const query_tile *t) {
+    const int64_t padding = row_vectors(x) * LANES - x.width;
+    const bool few_sums = row_vectors(x) == 1 && ATTN_MR < 8 && t->keys > 2 * TILE_QUERIES;
+    return LANES >= ATTN_MR && t->queries > TILE_QUERIES / 2 && (padding >= ATTN_MR || few_sums);
+}
+
+void attention_sum_keys(vec *sums, const panel_row *weights, packed_matrix x, const query_tile *t) {
+    const int64_t stride = row_vectors(x), end = stride - transposes_last(x, t);
+    if (end < stride) sum_keys_transposed(sums, weights, x, end, t);
     for (int r = 0; r < t->queries; r += ATTN_MR) {
         const gemm_rows g = {sums + r * stride,
                              (const real *)weights + r,
@@ -137,7 +178,7 @@ void attention_sum_keys(vec *sums, const panel_row *weights, packed_matrix x, co
                              keys_before(t, r + ATTN_MR),
                              false,
                              t->ahead};
-        multiply_rows(g, 0, stride);
+        multiply_rows(g, 0, end);
     }
 }
 

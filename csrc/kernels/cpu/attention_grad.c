@@ -26,7 +26,7 @@ typedef struct {
 
 static thread_scratch alloc_thread_scratch(const attention_grad_job *job, scratch_allocator *s) {
     const problem *p = &job->problem;
-    const int64_t own_keys = padded(job->in_two_passes ? KEYS_IN_RUN : p->keys);
+    const int64_t key_rows = padded(job->in_two_passes ? KEYS_IN_RUN : p->keys);
     thread_scratch w = {0};
     w.q = alloc_packed(s, TILE_QUERIES, p->dim);
     w.g = alloc_packed(s, TILE_QUERIES, p->vdim);
@@ -34,22 +34,21 @@ static thread_scratch alloc_thread_scratch(const attention_grad_job *job, scratc
     w.weights = alloc_panel(s, round_up(p->keys, ATTN_MR));
     w.dweights = alloc_panel(s, round_up(p->keys, ATTN_MR));
     w.viewers = alloc_viewers(s, p->keys);
-    w.dk = alloc_packed(s, own_keys, p->dim);
-    w.dv = alloc_packed(s, own_keys, p->vdim);
+    w.dk = alloc_packed(s, key_rows, p->dim);
+    w.dv = alloc_packed(s, key_rows, p->vdim);
     return w;
 }
 
-/* Where a thread's scratch begins, which is where that of the threads before it ends. */
-static size_t scratch_before(const attention_grad_job *job, int worker) {
-    const int64_t key_slots = job->in_two_passes ? count_groups(&job->problem) : job->threads;
+static thread_memory memory_of(const attention_grad_job *job, int worker, void *buffer) {
     scratch_allocator counter = {0};
     alloc_thread_scratch(job, &counter);
-    return key_slots * keys_bytes(&job->problem) + worker * counter.used;
+    return place_thread(&job->problem, job->in_two_passes ? KEYS_SHARED : KEYS_OWN, counter.used,
+                        job->threads, worker, buffer);
 }
 
 static thread_scratch scratch_of(const attention_grad_job *job, int worker) {
-    scratch_allocator s = {job->problem.scratch, scratch_before(job, worker)};
-    return alloc_thread_scratch(job, &s);
+    thread_memory memory = memory_of(job, worker, pk_thread_buffer());
+    return alloc_thread_scratch(job, &memory.tile);
 }
 
 /* Turns vector h of the weights from scores into probabilities. Returns their sum of products with
@@ -201,9 +200,10 @@ static void backward_keys(const attention_grad_job *job, const thread_scratch *w
 static void backward_groups(const void *context, int64_t begin, int64_t end, int worker) {
     const attention_grad_job *job = context;
     const problem *p = &job->problem;
-    const thread_scratch w = scratch_of(job, worker);
+    thread_memory memory = memory_of(job, worker, pk_thread_buffer());
+    const thread_scratch w = alloc_thread_scratch(job, &memory.tile);
     for (int64_t group = begin; group < end; group++)
-        backward_keys(job, &w, keys_in_slot(p, worker, group), 0, p->keys, FOR_BOTH);
+        backward_keys(job, &w, own_keys(p, memory, group), 0, p->keys, FOR_BOTH);
 }
 
 static void backward_tiles(const void *context, int64_t begin, int64_t end, int worker) {
@@ -212,7 +212,7 @@ static void backward_tiles(const void *context, int64_t begin, int64_t end, int 
     const thread_scratch w = scratch_of(job, worker);
     for (int64_t item = begin; item < end; item++) {
         const int64_t group = item / tiles_in_group(p);
-        const packed_keys keys = keys_in_slot(p, group, group);
+        const packed_keys keys = shared_keys(p, group);
         query_tile t = tile_of_group(p, group, item % tiles_in_group(p));
         t.ahead = &(prefetch_queue){.count = 0};
         keep_seen_keys(p, &t);
@@ -231,8 +231,8 @@ static void backward_runs(const void *context, int64_t begin, int64_t end, int w
     for (int64_t item = begin; item < end; item++) {
         const int64_t group = item / runs_in_group(p),
                       first = item % runs_in_group(p) * KEYS_IN_RUN;
-        backward_keys(job, &w, keys_in_slot(p, group, group), first,
-                      imin(KEYS_IN_RUN, p->keys - first), FOR_KEYS);
+        backward_keys(job, &w, shared_keys(p, group), first, imin(KEYS_IN_RUN, p->keys - first),
+                      FOR_KEYS);
     }
 }
 
@@ -267,7 +267,7 @@ static pk_status attention_grad(const pk_attention_grad_args *args) {
         for_ranges(job.threads, groups, 1, group_cycles(p), backward_groups, &job);
         return PK_OK;
     }
-    job.means = (real *)((char *)p->scratch + scratch_before(&job, job.threads));
+    job.means = (real *)((char *)p->scratch + memory_of(&job, 0, NULL).end);
     pack_shared_keys(p, job.threads);
     for_ranges(job.threads, groups * tiles, 1, QUERIES_SHARE * group_cycles(p) / tiles,
                backward_tiles, &job);
@@ -280,7 +280,7 @@ static size_t attention_grad_scratch(const pk_attention_grad_args *args) {
     const attention_grad_job job = job_of(args);
     const problem *p = &job.problem;
     const int64_t means = job.in_two_passes ? p->batch * p->heads * p->queries : 0;
-    return scratch_before(&job, job.threads) + means * sizeof(real);
+    return memory_of(&job, 0, NULL).end + means * sizeof(real);
 }
 
 PK_KERNEL_WITH_SCRATCH(attention_grad, attention_grad, attention_grad_scratch)

@@ -23,10 +23,39 @@ static inline size_t keys_bytes(const problem *p) {
     return counter.used;
 }
 
-/* The copies lie at the start of the scratch. */
-static inline packed_keys keys_in_slot(const problem *p, int64_t slot, int64_t group) {
-    scratch_allocator s = {p->scratch, slot * keys_bytes(p)};
+/* Shared copies lie at the start of the scratch. */
+static inline packed_keys shared_keys(const problem *p, int64_t group) {
+    scratch_allocator s = {p->scratch, group * keys_bytes(p)};
     return alloc_keys(p, &s, group);
+}
+
+/* What one thread keeps to itself, and where the scratch of all threads ends. */
+typedef struct {
+    scratch_allocator tile, keys;
+    size_t end;
+} thread_memory;
+
+typedef enum { KEYS_IN_PLACE, KEYS_OWN, KEYS_SHARED } key_copies;
+
+/* Each part lies in the thread's `buffer` if it fits, since that is in this core's cache. Otherwise
+ * it lies in scratch, after any shared keys. Only to find the end, the buffer may be NULL. */
+static inline thread_memory place_thread(const problem *p, key_copies copies, size_t tile_bytes,
+                                         int threads, int worker, void *buffer) {
+    const size_t sizes[] = {tile_bytes, copies == KEYS_OWN ? keys_bytes(p) : 0};
+    size_t kept = 0, end = copies == KEYS_SHARED ? count_groups(p) * keys_bytes(p) : 0;
+    scratch_allocator parts[2];
+    for (int i = 0; i < 2; i++) {
+        if (kept + sizes[i] <= PK_THREAD_BUFFER_BYTES)
+            parts[i] = (scratch_allocator){buffer, kept}, kept += sizes[i];
+        else
+            parts[i] = (scratch_allocator){p->scratch, end + worker * sizes[i]},
+            end += threads * sizes[i];
+    }
+    return (thread_memory){parts[0], parts[1], end};
+}
+
+static inline packed_keys own_keys(const problem *p, thread_memory memory, int64_t group) {
+    return alloc_keys(p, &memory.keys, group);
 }
 
 static inline void pack_keys(const problem *p, const packed_keys *keys, int64_t begin,
@@ -63,7 +92,7 @@ static inline void pack_groups(const void *context, int64_t begin, int64_t end, 
     (void)worker;
     const problem *p = context;
     for (int64_t group = begin; group < end; group++) {
-        packed_keys keys = keys_in_slot(p, group, group);
+        packed_keys keys = shared_keys(p, group);
         for (int64_t number = tiles_in_group(p) - 1; number >= 0; number--) {
             if (keys.begin == 0 && keys.end >= p->keys) break;
             query_tile t = tile_of_group(p, group, number);

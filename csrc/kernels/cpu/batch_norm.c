@@ -77,16 +77,6 @@ VEC_INLINE sums sum_chunk(const batch_job *job, int64_t chunk, pk_floats a, pk_f
     const int64_t inner = job->inner, step = job->channels * inner,
                   padded = round_up(inner, PK_SUM_LANES);
     int64_t run = chunk * PK_SUM_CHUNK / padded, i = chunk * PK_SUM_CHUNK % padded;
-    if (inner == 1) { /* all lanes but the first stay empty */
-        sums total = {0, 0};
-        for (const int64_t end = imin(run + PK_SUM_CHUNK / PK_SUM_LANES, job->outer); run < end;
-             run++) {
-            const double right = pk_get(x, run * step) - shift;
-            const double left = squares ? right : pk_get(a, run * step);
-            total.sum += left, total.product += left * right;
-        }
-        return total;
-    }
     chunk_sums it = {.a = a, .x = x, .shift = shift, .squares = squares};
     for (int64_t room = PK_SUM_CHUNK; room && run < job->outer; run++, i = 0) {
         const int64_t stop = imin(i + room, padded), whole = imin(stop, inner & -PK_SUM_LANES);
@@ -99,6 +89,47 @@ VEC_INLINE sums sum_chunk(const batch_job *job, int64_t chunk, pk_floats a, pk_f
         if (i < stop) add_terms(&it, run * step + i, inner & (PK_SUM_LANES - 1));
     }
     return (sums){row_total(it.sum), row_total(it.product)};
+}
+
+/* sum_chunk for `count` channels from c on, where `inner` is 1. All lanes of such a sum but the
+ * first stay empty, so here a lane holds a channel. */
+VEC_INLINE void sum_columns(const batch_job *job, int64_t chunk, int64_t c, int count, pk_floats a,
+                            pk_floats x, vec shifts, bool squares) {
+    enum { RUNS = PK_SUM_CHUNK / PK_SUM_LANES };
+    vec_f64 sum[F64_PER_VEC] = {0}, product[F64_PER_VEC] = {0};
+    for (int64_t run = chunk * RUNS; run < imin((chunk + 1) * RUNS, job->outer); run++) {
+        const int64_t at = run * job->channels + c;
+        UNROLLED for (int k = 0; k < F64_PER_VEC; k++) {
+            const vec_f64 right = wide_at(x, at, k, count) - vec_widen(shifts, k);
+            const vec_f64 left = squares ? right : wide_at(a, at, k, count);
+            sum[k] += left, product[k] += left * right;
+        }
+    }
+    sums *partial = job->partial + chunk * job->channels + c;
+    for (int i = 0; i < count; i++)
+        partial[i] =
+            (sums){sum[i / F64_LANES][i % F64_LANES], product[i / F64_LANES][i % F64_LANES]};
+}
+
+/* A range of the partial sums. A channel's shift is its mean or, with `squares`, its first
+ * element. */
+VEC_INLINE void sum_chunks_as(storage stored, const batch_job *job, int64_t begin, int64_t end,
+                              const pk_tensor *a, const pk_tensor *x, const real *means,
+                              bool squares) {
+    for (int64_t item = begin, count = 1; item < end; item += count) {
+        const int64_t chunk = item / job->channels, c = item % job->channels;
+        const pk_floats own_x = elements_of(stored, x, c * job->inner);
+        if (job->inner != 1) {
+            job->partial[item] = sum_chunk(job, chunk, elements_of(stored, a, c * job->inner),
+                                           own_x, squares ? pk_get(own_x, 0) : means[c], squares);
+            continue;
+        }
+        count = imin(LANES, imin(job->channels - c, end - item));
+        const vec shifts =
+            squares ? vec_get(own_x, 0, (int)count) : vec_load_n(means + c, (int)count);
+        sum_columns(job, chunk, c, (int)count, operand(stored, a), operand(stored, x), shifts,
+                    squares);
+    }
 }
 
 static sums channel_total(const batch_job *job, int64_t channel) {
@@ -118,19 +149,13 @@ static void sum_channels(const batch_job *job, int threads, double cycles, range
     for_ranges(threads, job->channels, 4, 20 + 4.0 * job->chunks, finish_channels, job);
 }
 
-VEC_INLINE void stats_as(storage stored, const batch_job *job, int64_t item) {
-    const pk_batch_stats_args *args = job->args;
-    const pk_floats x = elements_of(stored, args->x, item % job->channels * job->inner);
-    job->partial[item] = sum_chunk(job, item / job->channels, x, x, pk_get(x, 0), true);
-}
-
 static void stats_chunks(const void *context, int64_t begin, int64_t end, int worker) {
     (void)worker;
     const batch_job *job = context;
     const pk_batch_stats_args *args = job->args;
-    for (int64_t item = begin; item < end; item++)
-        pk_is_narrow(floats_of(args->x)) ? stats_as(ALL_NARROW, job, item)
-                                         : stats_as(ALL_REAL, job, item);
+    pk_is_narrow(floats_of(args->x))
+        ? sum_chunks_as(ALL_NARROW, job, begin, end, args->x, args->x, NULL, true)
+        : sum_chunks_as(ALL_REAL, job, begin, end, args->x, args->x, NULL, true);
 }
 
 static void finish_stats(const void *context, int64_t begin, int64_t end, int worker) {
@@ -159,20 +184,12 @@ static real at_channel(const pk_tensor *vector, int64_t channel) {
     return ((const real *)vector->data)[channel];
 }
 
-VEC_INLINE void grad_as(storage stored, const batch_job *job, int64_t item) {
-    const pk_batch_norm_grad_args *args = job->args;
-    const int64_t c = item % job->channels;
-    job->partial[item] =
-        sum_chunk(job, item / job->channels, elements_of(stored, args->g, c * job->inner),
-                  elements_of(stored, args->x, c * job->inner), at_channel(args->mean, c), false);
-}
-
 static void grad_chunks(const void *context, int64_t begin, int64_t end, int worker) {
     (void)worker;
     const batch_job *job = context;
     const pk_batch_norm_grad_args *args = job->args;
     const storage stored = STORAGE_OF(args->g, args->x);
-    for (int64_t item = begin; item < end; item++) WITH_STORAGE(stored, grad_as, job, item);
+    WITH_STORAGE(stored, sum_chunks_as, job, begin, end, args->g, args->x, args->mean->data, false);
 }
 
 static void finish_grads(const void *context, int64_t begin, int64_t end, int worker) {

@@ -36,8 +36,10 @@ static void sum_short_rows(vec_f64 *folded, real *max, pk_floats logits, int row
     }
 }
 
+/* It prefetches no row past `end`, which another core will soon write its gradient over. */
 VEC_INLINE void sum_long_rows(storage stored, vec_f64 *folded, real *max,
-                              const pk_cross_entropy_args *args, int64_t first, int rows) {
+                              const pk_cross_entropy_args *args, int64_t first, int rows,
+                              int64_t end) {
     const int64_t n = args->logits->shape[1], batch = rows_in_batch(n, 1);
     const int64_t *targets = (const int64_t *)args->targets->data + first,
                   ignored = args->ignore_index;
@@ -47,10 +49,11 @@ VEC_INLINE void sum_long_rows(storage stored, vec_f64 *folded, real *max,
         for (int64_t r = top; r < bottom; r++)
             max[r] = targets[r] == ignored ? 0 : row_max(pk_floats_from(logits, r * n), n);
         for (int64_t r = top; r < bottom; r++)
-            folded[r] = targets[r] == ignored
-                            ? (vec_f64){1}
-                            : row_folded(add_exps(reals_at(NULL), pk_floats_from(logits, r * n),
-                                                  max[r], 1, n, batch * n));
+            folded[r] =
+                targets[r] == ignored
+                    ? (vec_f64){1}
+                    : row_folded(add_exps(reals_at(NULL), pk_floats_from(logits, r * n), max[r], 1,
+                                          n, first + r + batch < end ? batch * n : 0));
     }
 }
 
@@ -67,9 +70,9 @@ static void forward_rows(const void *context, int64_t begin, int64_t end, int wo
         if (n < LANES)
             sum_short_rows(sums.chunk, max, logits, rows, (int)n);
         else if (pk_is_narrow(logits))
-            sum_long_rows(ALL_NARROW, sums.chunk, max, args, first, rows);
+            sum_long_rows(ALL_NARROW, sums.chunk, max, args, first, rows, end);
         else
-            sum_long_rows(ALL_REAL, sums.chunk, max, args, first, rows);
+            sum_long_rows(ALL_REAL, sums.chunk, max, args, first, rows, end);
         add_chunk(&sums, rows);
         ROWS_IN_LANES(rows, log_sum[r] = pk_log_of_sum(sums.of[r]))
         const int64_t *targets = (const int64_t *)args->targets->data + first;

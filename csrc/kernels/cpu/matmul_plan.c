@@ -11,7 +11,8 @@ enum {
     WAVE_ELEMENTS = 1 << 19, /* in the tiles of a wave */
     WAVE_BLOCKS = 4096,
     MAX_BAND_ROWS = 1024,
-    MAX_KC = 512,
+    SHALLOW_KC = 256,
+    MAX_KC = VEC_BYTES == 64 ? 2 * SHALLOW_KC : SHALLOW_KC,
     PIPELINE_K_STEP = 128, /* terms of a block of `a` and a panel of b that stay in L1 together */
     BLOCK_CYCLES = 24000,
     MIN_SHARED_CYCLES = 32000
@@ -167,7 +168,7 @@ static void block_b(matmul_plan *p, int64_t ranges) {
     /* A larger kc means fewer passes over the sums, but a smaller nc. It would also scatter a panel
      * of `a` further, or have few rows wait for b in short runs. */
     const bool shallow = is_a_scattered(p) || (p->b.col_stride == 1 && p->band_rows <= 64);
-    const int64_t max_kc = !reused ? p->k : imin(shallow ? MAX_KC / 2 : MAX_KC, elements / NR);
+    const int64_t max_kc = !reused ? p->k : imin(shallow ? SHALLOW_KC : MAX_KC, elements / NR);
     p->kc = even_block_size(p->k, count_blocks(p->k, max_kc), LINE_REALS);
     p->passes = count_blocks(p->k, p->kc);
     /* Few rows read a large b a few of its rows at a time, which a hardware prefetcher follows. */

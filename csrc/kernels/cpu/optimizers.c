@@ -1,4 +1,5 @@
 /* One pass over all parameters, laid end to end and shared evenly among the threads. */
+#include "prefetch.h"
 #include "ranges.h"
 #include "shared/updates.h"
 #include "vec_floats.h"
@@ -18,28 +19,20 @@ static void count_steps(pk_tensors steps) {
 typedef void update_rule(const void *state, int64_t first, int64_t n, const real *restrict g,
                          real *restrict p);
 
-/* Backward has just read the weights on other cores too, and a store waits until their copies are
- * invalidated. Asking for the lines early overlaps those waits. */
-static inline void prefetch_to_write(pk_floats parameter, int64_t first, int64_t last) {
-    for (int64_t i = first; i < last; i += LINE_REALS) {
-        const char *at = pk_floats_from(parameter, i).data;
-#ifdef __AVX2__ /* the builtin would prefetch it only to read */
-        __asm__("prefetchw %0" : : "m"(*at));
-#else
-        __builtin_prefetch(at, 1);
-#endif
-    }
-}
-
-/* Narrow operands pass through blocks that stay in the first-level cache. */
+/* Narrow operands pass through blocks that stay in the first-level cache. A `shared` parameter is
+ * in the caches of other cores too, since backward has just read it there, and a store waits until
+ * their copies are invalidated. Asking for the lines early overlaps those waits. */
 VEC_INLINE void update_range(update_rule *rule, const void *state, int64_t first, int64_t last,
-                             pk_floats grad, pk_floats parameter, real *master) {
+                             pk_floats grad, pk_floats parameter, real *master, bool shared) {
     enum { BLOCK = 128, AHEAD = 4 * BLOCK };
     const bool in_place = !pk_is_narrow(grad) && !pk_is_narrow(parameter) && !master;
+    const int64_t block = in_place && !shared ? last - first : BLOCK;
     real g[BLOCK], stored[BLOCK];
-    for (int64_t at = first; at < last; at += BLOCK) {
-        const int64_t n = imin(BLOCK, last - at);
-        prefetch_to_write(parameter, at + AHEAD, imin(at + AHEAD + BLOCK, last));
+    for (int64_t at = first; at < last; at += block) {
+        const int64_t n = imin(block, last - at);
+        if (shared && at + AHEAD < last)
+            prefetch_bytes(pk_floats_from(parameter, at + AHEAD).data,
+                           imin(BLOCK, last - at - AHEAD) * pk_itemsize(parameter.dtype), true);
         if (in_place) {
             rule(state, at, n, (real *)grad.data + at, (real *)parameter.data + at);
             continue;
@@ -77,6 +70,7 @@ static void adamw_range(const void *context, int64_t begin, int64_t end, int wor
     const pk_adamw_args *args = context;
     const double *hyper = args->hyper->data;
     const real grad_scale = pk_grad_scale(hyper, args->squares->data, args->maximize);
+    const bool shared = end - begin < total_size(args->grads);
     /* The factors take two calls of pow, which cost as much as updating a small tensor. Parameters
      * nearly always share a step count, so they are cached, with and without decay. */
     pk_adamw_factors factors[2] = {0};
@@ -92,7 +86,7 @@ static void adamw_range(const void *context, int64_t begin, int64_t end, int wor
         const adamw_state state = {factors[decays], pk_at(args->m, i)->data,
                                    pk_at(args->v, i)->data, pk_at(args->max_v, i)->data};
         update_range(adamw_rule, &state, first, last, floats_of(grad),
-                     floats_of(pk_at(args->parameters, i)), pk_at(args->masters, i)->data);
+                     floats_of(pk_at(args->parameters, i)), pk_at(args->masters, i)->data, shared);
     }
 }
 
@@ -124,6 +118,7 @@ static void sgd_range(const void *context, int64_t begin, int64_t end, int worke
     const pk_sgd_args *args = context;
     const double *hyper = args->hyper->data;
     const real grad_scale = pk_grad_scale(hyper, args->squares->data, args->maximize);
+    const bool shared = end - begin < total_size(args->grads);
     int64_t first, last;
     for (int i = 0; end > 0; i++) {
         const pk_tensor *grad = pk_at(args->grads, i);
@@ -132,7 +127,7 @@ static void sgd_range(const void *context, int64_t begin, int64_t end, int worke
                                                 next_step(args->steps, i));
         const sgd_state state = {f, pk_at(args->buffers, i)->data};
         update_range(sgd_rule, &state, first, last, floats_of(grad),
-                     floats_of(pk_at(args->parameters, i)), pk_at(args->masters, i)->data);
+                     floats_of(pk_at(args->parameters, i)), pk_at(args->masters, i)->data, shared);
     }
 }
 

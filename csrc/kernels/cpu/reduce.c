@@ -8,7 +8,7 @@
 #include "scratch.h"
 #include "vec_floats.h"
 
-enum { RADIX = 8, SHORT_ROW = 32 * LANES };
+enum { RADIX = 8, SHORT_ROW = 32 * LANES, L1_ELEMENTS = (32 << 10) / sizeof(real) };
 
 VEC_INLINE vec combine(int kind, vec a, vec b) {
     if (kind == PK_REDUCE_SUM) return a + b;
@@ -89,8 +89,8 @@ VEC_INLINE void fold_as(int dtype, int kind, pk_floats out, pk_floats x, fold_la
     if (kind == PK_REDUCE_MIN) fold_kind(PK_REDUCE_MIN, out, x, l);
 }
 
-static void fold(int kind, pk_floats out, pk_floats x, fold_layout l) {
-    pk_is_narrow(x) ? fold_as(PK_BF16, kind, out, x, l) : fold_as(PK_REAL, kind, out, x, l);
+static void fold(int kind, pk_floats out, pk_floats x, const fold_layout *l) {
+    pk_is_narrow(x) ? fold_as(PK_BF16, kind, out, x, *l) : fold_as(PK_REAL, kind, out, x, *l);
 }
 
 /* One pass: it reduces each n values of x (outer, n, inner) to `partials` values. */
@@ -125,7 +125,7 @@ static void fold_span(const pass *p, pk_floats out, int64_t begin, int64_t end) 
         const int64_t rows = dense ? (j < longer ? longer : p->partials) - j : 1;
         l.width = imin(rows * p->inner - column, end - begin);
         l.count = (int)count + (j < longer);
-        fold(p->kind, out, values_at(p, outer, j, column), l);
+        fold(p->kind, out, values_at(p, outer, j, column), &l);
         if ((j += rows) == p->partials) j = 0, outer++;
     }
 }
@@ -136,20 +136,20 @@ static void fold_columns(const void *context, int64_t begin, int64_t end, int wo
     fold_span(p, pk_floats_from(p->out, begin), begin, end);
 }
 
-/* Two passes in one, where `outer` is 1. The results of the first stay on the stack, so they need
- * not be taken from the caches of other cores. */
+/* Two passes in one, where `outer` is 1. The results of the first stay in the thread's buffer, so
+ * they need not be taken from the caches of other cores. */
 static void fold_columns_twice(const void *context, int64_t begin, int64_t end, int worker) {
     (void)worker;
-    enum { WIDTH = 4096 / sizeof(real), GAP = WIDTH + LINE_REALS };
+    enum { GAP = PK_THREAD_BUFFER_BYTES / RADIX / sizeof(real) - LINE_REALS };
     const pass *p = context;
     const int64_t left = partials_after_pass(p->partials);
-    _Alignas(vec) real firsts[RADIX * GAP];
+    real *firsts = pk_thread_buffer();
     fold_layout l = {.step = 1, .gap = GAP, .count = (int)(p->partials / left), .divisor = 1};
     for (; begin < end; begin += l.width) {
-        l.width = imin(WIDTH, end - begin);
+        l.width = imin(GAP, end - begin);
         for (int64_t k = 0, at = begin; k < l.count; k++, at += left * p->inner)
             fold_span(p, reals_at(firsts + k * GAP), at, at + l.width);
-        fold(p->kind, pk_floats_from(p->out, begin), reals_at(firsts), l);
+        fold(p->kind, pk_floats_from(p->out, begin), reals_at(firsts), &l);
     }
 }
 
@@ -164,7 +164,7 @@ static void fold_rows(const void *context, int64_t begin, int64_t end, int worke
     for (; begin < end; begin += l.width) {
         l.width = imin((j < longer ? longer : p->partials) - j, end - begin);
         l.count = (int)count + (j < longer);
-        fold(p->kind, pk_floats_from(p->out, begin), values_at(p, outer, j, column), l);
+        fold(p->kind, pk_floats_from(p->out, begin), values_at(p, outer, j, column), &l);
         if ((j += l.width) < p->partials) continue;
         j = 0;
         if (++column == p->inner) column = 0, outer++;
@@ -191,6 +191,34 @@ static void fold_short_rows(const void *context, int64_t begin, int64_t end, int
     }
 }
 
+/* The last two passes of a sum in one, with the results of the first in L1. */
+static void sum_short_columns(const void *context, int64_t begin, int64_t end, int worker) {
+    (void)worker;
+    const pass p = *(const pass *)context;
+    const pk_floats x = reals_at(p.x.data);
+    fold_layout first = {.gap = p.partials * p.n_stride, .divisor = 1};
+    const fold_layout second = {.gap = LANES, .count = (int)p.partials, .divisor = p.divisor};
+    for (; begin < end; begin += LANES) {
+        const int lanes = (int)imin(end - begin, LANES);
+        vec firsts[RADIX];
+        for (int j = 0; j < p.partials; j++) {
+            first.count = (int)(p.n - j + p.partials - 1) >> __builtin_ctzll(p.partials);
+            const pk_floats from = pk_floats_from(x, j * p.n_stride + begin);
+            firsts[j] = lanes == LANES ? fold_lanes(PK_REDUCE_SUM, from, 1, first, LANES)
+                                       : fold_lanes(PK_REDUCE_SUM, from, 1, first, lanes);
+        }
+        vec_set(p.out, begin, fold_lanes(PK_REDUCE_SUM, reals_at((real *)firsts), 1, second, LANES),
+                lanes);
+    }
+}
+
+/* Such as the gradient of a bias. Reading so many rows at once is fast only from a cache. */
+static bool sums_short_columns(const pass *p) {
+    return p->kind == PK_REDUCE_SUM && p->outer == 1 && p->inner_stride == 1 &&
+           !pk_is_narrow(p->x) && p->n > RADIX && p->n <= RADIX * RADIX &&
+           p->n * p->inner <= L1_ELEMENTS;
+}
+
 static bool has_short_rows(const pass *p) {
     return p->n_stride == 1 && p->n > RADIX && p->n <= SHORT_ROW;
 }
@@ -209,7 +237,8 @@ static size_t run_passes(const pk_reduce_args *args, bool runs) {
     p.outer = shape[0], p.n = shape[1], p.inner = shape[2];
     p.outer_stride = strides[0], p.n_stride = strides[1], p.inner_stride = strides[2];
     if (p.inner == 1) p.inner = p.outer, p.inner_stride = p.outer_stride, p.outer = 1;
-    while (!has_short_rows(&p) && (p.partials = partials_after_pass(p.n)) > 1) {
+    while (!has_short_rows(&p) && (p.partials = partials_after_pass(p.n)) > 1 &&
+           !sums_short_columns(&p)) {
         const bool rows = p.inner == 1 || (p.inner_stride != 1 && p.n_stride == 1);
         const bool twice = !rows && folds_twice(&p);
         const int64_t left = twice ? partials_after_pass(p.partials) : p.partials;
@@ -227,6 +256,8 @@ static size_t run_passes(const pk_reduce_args *args, bool runs) {
     p.divisor = args->kind == PK_REDUCE_SUM ? args->divisor : 1;
     if (has_short_rows(&p))
         for_ranges(args->threads, results, 16, 15 + p.n / 4, fold_short_rows, &p);
+    else if (p.partials > 1)
+        for_ranges(args->threads, results, 16, p.n / 8.0, sum_short_columns, &p);
     else
         for_ranges(args->threads, results, 16, p.inner_stride == 1 ? 2 : p.n, fold_columns, &p);
     return s.used;

@@ -62,8 +62,7 @@ VEC_INLINE vec_f64 row_folded(row_sum sum) {
     return sum.vectors[0];
 }
 
-VEC_INLINE double row_total(row_sum sum) {
-    const vec_f64 v = row_folded(sum);
+VEC_INLINE double folded_total(vec_f64 v) {
 #if VEC_BYTES == 64
     typedef double halved __attribute__((vector_size(32)));
     const halved half = (halved){v[0], v[1], v[2], v[3]} + (halved){v[4], v[5], v[6], v[7]};
@@ -73,6 +72,10 @@ VEC_INLINE double row_total(row_sum sum) {
 #else
     return v[0] + v[1];
 #endif
+}
+
+VEC_INLINE double row_total(row_sum sum) {
+    return folded_total(row_folded(sum));
 }
 
 VEC_INLINE void short_add(short_sum *sum, vec terms) {

@@ -65,8 +65,12 @@ VEC_INLINE void vec_exps(vec *v, int count) {
     STEP(v[i] = vec_fma(k[i], vec_splat(-PK_LN2_HIGH), v[i]));
     STEP(v[i] = vec_fma(k[i], vec_splat(-PK_LN2_LOW), v[i]));
     STEP(v[i] = vec_fma(vec_exp_poly(v[i]), v[i], vec_splat(1)));
+#if VEC_AVX512 /* this rounds once too */
+    STEP(v[i] = PK_BY_TYPE(_mm512_scalef_ps, _mm512_scalef_pd)(v[i], k[i]));
+#else
     STEP(v[i] *= (vec)((vec_bits)rounded[i] << PK_MANTISSA));
     STEP(v[i] *= PK_R(0x1p-64));
+#endif
 #undef STEP
 }
 
