@@ -45,6 +45,14 @@ def test_attention_follows_the_reference_on_any_threads(dtype, sizes, causal, ma
     assert_same_bits(attention(native(3), *args), result)
 
 
+@pytest.mark.parametrize("keys", [300, 2800], ids=["packed keys", "tiles too"])
+def test_what_does_not_fit_the_buffer_of_a_thread_lies_in_scratch(keys):
+    args = (*operands("float32", 1, 20, keys, 3, 72, 56), 3, False)
+    result = attention(native(3), *args)
+    assert_close(result, attention(launch.numpy, *args))
+    assert_same_bits(attention(native(), *args), result)
+
+
 @FLOATS
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("padding", [(0, 11), (5, 0), (19, 30)])

@@ -76,8 +76,9 @@ static void forward_rows(const void *context, int64_t begin, int64_t end, int wo
     (void)worker;
     const pk_norm_args *args = context;
     const storage stored = STORAGE_OF(args->y, args->x, args->weight, args->bias);
-    const int64_t n = args->x->shape[1], batch = rows_in_batch(n, GROUP_ROWS);
     const bool prefetches = is_far(args->x, begin, end);
+    /* Larger batches fill more lanes, but would need too long a burst of prefetches. */
+    const int64_t n = args->x->shape[1], batch = rows_in_batch(prefetches ? n : n / 2, GROUP_ROWS);
     const double eps = args->eps;
     real means[BATCH_ROWS] = {0}, rstds[BATCH_ROWS];
     batch_sums sums;
