@@ -170,22 +170,13 @@ VEC_INLINE vec conv_load_lanes(const real *from, int64_t step, uint32_t bits) {
     if (step == 1) return PK_BY_TYPE(_mm256_maskload_ps, _mm256_maskload_pd)(from, (__m256i)mask);
 #endif
     vec v = {0};
+    if ((~bits & ((1u << LANES) - 1)) == 0) {
+        UNROLLED for (int i = 0; i < LANES; i++) v[i] = from[i * step];
+        return v;
+    }
     UNROLLED for (int i = 0; i < LANES; i++) v[i] = bits >> i & 1 ? from[i * step] : 0;
     return v;
 }
-
-/* The source of a run of `count` results, which are numbered row by row from `first` on, in images
- * of `height` by `width`. */
-typedef struct {
-    const real *planes; /* the first channel, in the image that has result 0 */
-    int64_t channels, height, width, first, count;
-} conv_run;
-
-/* im2col. For each channel and each of these taps, copies what the tap reads for the run, with
- * zeros for the padding and up to a whole vector. The copies of a channel lie `pitch` apart, and
- * each needs a spare vector. */
-#define conv_unfold PK_SYMBOL(conv_unfold)
-void conv_unfold(const conv_problem *p, real *to, int64_t pitch, conv_run run, conv_window w);
 
 /* The layout of a tile's interleaved and zero-padded source: distances in reals. */
 typedef struct {
@@ -225,6 +216,12 @@ typedef struct {
     int64_t b, c;
 } conv_column;
 
+/* A column of c that lies apart from the others. */
+typedef struct {
+    real *c;
+    int64_t c_row;
+} conv_target;
+
 /* Where masking a load costs next to nothing, b need not be a copy: the GEMM can read the source
  * where it lies, and mask out the padding. */
 #if VEC_AVX512
@@ -244,6 +241,7 @@ typedef struct {
     /* If not NULL, the columns of b lie side by side too, and masks[terms[k].mask + j] has a bit
      * for each lane that is not padding. */
     const uint16_t *masks;
+    const conv_target *targets; /* if not NULL, one for each column, in place of c and c_row */
     bool group_per_lane;
     bool accumulate;            /* adds to c, and not to the bias */
     const real *bias;           /* an element of a's kind for each row, or NULL for zeros */

@@ -2,9 +2,10 @@
 #include "conv_dense.h"
 
 enum {
-    COPIED_BYTES = 128 << 10, /* what a tile should copy for one block of terms */
-    RESULT_BYTES = 96 << 10,  /* what a task should compute */
-    MAX_ROWS_IN_PLACE = 96,   /* with more output channels, an aligned copy pays for itself */
+    COPIED_BYTES = 64 << 10, /* what a tile should copy for one block of terms */
+    MAX_PIECES = 512,        /* of an unfold_list */
+    RESULT_BYTES = 96 << 10, /* what a task should compute */
+    MAX_ROWS_IN_PLACE = 96,  /* with more output channels, an aligned copy pays for itself */
 };
 
 static int64_t block_copies(const conv_problem *p, source_kind kind) {
@@ -25,14 +26,17 @@ static source_layout layout_of(const dense_job *j, source_kind kind) {
     l.row = p->w.grid + gap;
     l.halo = kind == COPY_PER_TAP ? 0 : p->h.reach / p->h.step * l.row + gap;
     int64_t most = RESULT_BYTES / (int64_t)sizeof(real) / p->out_channels / p->w.phases;
-    if (l.copies) most = imin(most, COPIED_BYTES / (int64_t)sizeof(real) / l.copies - l.halo);
+    const int64_t copied = l.halo ? 2 * COPIED_BYTES : COPIED_BYTES; /* every tile copies a halo */
+    if (l.copies) most = imin(most, copied / (int64_t)sizeof(real) / l.copies - l.halo);
     most = imin(most, total / conv_tasks_wanted(j->threads) + unit - 1);
     most = imin(imax(most / unit * unit, unit), MAX_TILE_VECTORS * LANES);
     l.pixels =
         imin(round_up(ceil_div(j->span, ceil_div(j->span, most)), unit), round_up(j->span, LANES));
-    /* An odd number of vectors, or the copies could all compete for a few cache sets. */
-    const int64_t length = l.pixels + ceil_div(l.pixels, p->w.grid) * gap + l.halo;
-    l.pitch = ((ceil_div(length, LANES) + 1) | 1) * LANES;
+    /* Unless a micro-tile reads them whole, the copies have an odd number of vectors. Else its
+     * parts of them could all compete for a few cache sets. */
+    const int64_t vectors =
+        ceil_div(l.pixels + ceil_div(l.pixels, p->w.grid) * gap + l.halo, LANES);
+    l.pitch = (vectors <= CONV_NR ? vectors : vectors | 1) * LANES;
     return l;
 }
 
@@ -78,8 +82,13 @@ dense_job conv_plan_dense(const conv_problem *p, int max_threads, scratch_alloca
 
     const bool stages = conv_phases(p) > 1 || j.span % LANES || j.span != p->result_area;
     const int64_t staged = stages ? conv_most_rows(p->out_channels, j.parts) * results + LANES : 0;
-    j.buffers =
-        conv_alloc_threads(s, j.threads, (j.source.copies * j.source.pitch + staged) * size);
+    const int64_t copied = j.source.copies * j.source.pitch;
+    const int64_t per_copy = j.source.pitch / LANES + j.source.pitch / j.source.row + 2;
+    j.max_pieces = copied ? imin(imin(j.source.copies, p->filter_area) * per_copy, MAX_PIECES) : 0;
+    j.list_bytes =
+        round_up(sizeof(unfold_list) + j.max_pieces * sizeof(unfold_piece), CACHE_LINE_BYTES);
+    j.buffers = conv_alloc_threads(s, j.threads, j.list_bytes + (copied + staged) * size);
+    j.windows = scratch_alloc(s, conv_phases(p), sizeof(conv_window));
     j.terms = scratch_alloc(s, conv_phases(p) * j.terms_per_phase, sizeof(conv_term));
     if (j.source.kind == IN_PLACE)
         j.masks = scratch_alloc(s, p->filter_area * ceil_div(j.span, LANES), sizeof(uint16_t));
@@ -114,7 +123,7 @@ static int64_t source_offset(const dense_job *j, conv_window w, int64_t k, conv_
 
 void conv_list_terms(const dense_job *j, int64_t phase) {
     const conv_problem *p = j->p;
-    const conv_window w = conv_window_of(p, phase);
+    const conv_window w = j->windows[phase] = conv_window_of(p, phase);
     const int64_t taps = conv_area(w), copies = conv_area(copied_taps(p, j->source.kind, w));
     conv_term *terms = j->terms + phase * j->terms_per_phase;
     for (int64_t k = 0; k < taps; k++) {

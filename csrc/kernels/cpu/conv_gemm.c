@@ -3,6 +3,8 @@
 
 enum {
     SHORT_NR = VEC_BYTES == 64 ? 4 : 3, /* the vectors of a micro-tile of up to 4 rows */
+    /* A micro-tile of three vectors may be this tall, which takes the fewest masks for its sums. */
+    TALL_MR = 8,
     /* With a group in each lane, rows share nothing, so a micro-tile is one long row. */
     GROUP_VECTORS = 9,
     /* Prefetches take turns with this many terms. The last turn is longer, so that none is short.
@@ -41,8 +43,8 @@ VEC_INLINE void microkernel(micro_tile t, const conv_product *p, int64_t row, in
                             int count) {
     const conv_column *columns = p->columns + column;
     const uint16_t *masks = t.masked ? in_register(p->masks + column) : NULL;
-    const real *a[CONV_MR], *b[GROUP_VECTORS];
-    vec sums[CONV_MR][GROUP_VECTORS];
+    const real *a[TALL_MR], *b[GROUP_VECTORS];
+    vec sums[TALL_MR][GROUP_VECTORS];
     UNROLLED for (int v = 0; v < t.vectors; v++) {
         b[v] = t.masked && v ? b[0] + v * LANES : in_register(p->b + columns[v < count ? v : 0].b);
     }
@@ -70,15 +72,21 @@ VEC_INLINE void microkernel(micro_tile t, const conv_product *p, int64_t row, in
         } while (++term < end);
     }
     __asm__("" ::: "memory"); /* keeps what follows from taking registers in the loop */
-    real *c = p->c + row * p->c_row + (t.group_per_lane ? 0 : columns->c);
+    conv_target to[GROUP_VECTORS];
+    UNROLLED for (int v = 0; v < t.vectors; v++) {
+        const int64_t at = t.group_per_lane ? columns[v < count ? v : 0].c : columns->c + v * LANES;
+        to[v] = (conv_target){p->c + at, p->c_row};
+        if (!t.group_per_lane && p->targets) to[v] = p->targets[column + v];
+        to[v].c += row * to[v].c_row;
+    }
     const bool accumulate = p->accumulate;
-    UNROLLED for (int r = 0; r < t.rows; r++, c += p->c_row) {
+    UNROLLED for (int r = 0; r < t.rows; r++) {
         const vec bias =
             p->bias ? element(t, p->bias + (row + r) * (t.group_per_lane ? LANES : 1)) : (vec){0};
         UNROLLED for (int v = 0; v < t.vectors; v++) {
             if (v >= count) break;
-            real *to = c + (t.group_per_lane ? columns[v].c : v * LANES);
-            vec_store(to, (accumulate ? vec_load(to) : bias) + sums[r][v]);
+            vec_store(to[v].c, (accumulate ? vec_load(to[v].c) : bias) + sums[r][v]);
+            to[v].c += to[v].c_row;
         }
     }
 }
@@ -101,18 +109,19 @@ VEC_INLINE void microkernel(micro_tile t, const conv_product *p, int64_t row, in
 #define EACH_SHAPE(f, masked)                                                                      \
     EACH_HEIGHT(f, 1, masked) EACH_HEIGHT(f, 2, masked) EACH_WIDE(f, masked)
 #if CONV_CAN_MASK
-#define EACH_TILE(f) EACH_SHAPE(f, 0) EACH_SHAPE(f, 1)
+#define EACH_TILE(f) EACH_SHAPE(f, 0) EACH_SHAPE(f, 1) f(8, 3, 1)
 #else
 #define EACH_TILE(f) EACH_SHAPE(f, 0)
 #endif
 
 EACH_TILE(DEFINE_TILE)
-static void (*const tiles[][CONV_MR / 2 + 1][SHORT_NR])(const conv_product *, int64_t,
+static void (*const tiles[][TALL_MR / 2 + 1][SHORT_NR])(const conv_product *, int64_t,
                                                         int64_t) = {EACH_TILE(LIST_TILE)};
 
 /* The vectors of b that one micro-tile reads stay in cache while the rows of `a` pass them. */
-VEC_INLINE void multiply_rows(const conv_product *p, int64_t begin, int64_t end, int mr, int nr) {
-    for (int64_t column = 0, vectors; begin < end && column < p->vectors; column += vectors) {
+VEC_INLINE void multiply_rows(const conv_product *p, int64_t begin, int64_t end, int64_t column,
+                              int mr, int nr) {
+    for (int64_t vectors; begin < end && column < p->vectors; column += vectors) {
         /* Several tiles that are a little narrower beat one that is very narrow. */
         const int64_t rest = p->vectors - column;
         vectors = rest <= nr ? rest : nr - (nr > 2 && rest % nr);
@@ -124,10 +133,17 @@ VEC_INLINE void multiply_rows(const conv_product *p, int64_t begin, int64_t end,
 }
 
 static void multiply_channels(const conv_product *p) {
+    int64_t column = 0;
+    if (CONV_CAN_MASK && p->masks && p->rows % TALL_MR == 0) {
+        /* What remains is one or two micro-tiles of four vectors, or none. */
+        for (; column + 3 + p->vectors % 3 * 4 <= p->vectors; column += 3)
+            for (int64_t row = 0; row < p->rows; row += TALL_MR)
+                tiles[CONV_CAN_MASK][TALL_MR / 2][2](p, row, column);
+    }
     int64_t tall = p->rows / CONV_MR * CONV_MR;
     if (tall > 0 && (p->rows - tall) / 2 == 1) tall -= CONV_MR; /* 4 and 4 beat 6 and 2 */
-    multiply_rows(p, 0, tall, CONV_MR, CONV_NR);
-    multiply_rows(p, tall, p->rows, 4, SHORT_NR);
+    multiply_rows(p, 0, tall, column, CONV_MR, CONV_NR);
+    multiply_rows(p, tall, p->rows, column, 4, SHORT_NR);
 }
 
 static __attribute__((noinline)) void multiply_groups(const conv_product *p) {
