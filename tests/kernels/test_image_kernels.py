@@ -34,6 +34,9 @@ CONVOLUTIONS = {
     "phases with rows of whole vectors": (2, 1, 98, 50, (7, 32), (3, 3), (2, 2), (1, 1), (1, 1)),
     "1x1 across images": (9, 1, 203, 70, (7, 7), (1, 1), (1, 1), (0, 0), (1, 1)),
     "one split": (1, 1, 37, 9, (8, 8), (3, 3), (1, 1), (2, 2), (2, 2)),
+    "whole vectors of channels": (5, 1, 32, 14, (6, 5), (3, 3), (1, 1), (1, 1), (1, 1)),
+    "half a vector of channels": (3, 1, 40, 103, (9, 9), (1, 1), (1, 1), (0, 0), (1, 1)),
+    "patches": (2, 1, 3, 56, (20, 24), (4, 4), (4, 4), (0, 0), (1, 1)),
     "narrow groups": (3, 11, 3, 2, (6, 10), (3, 2), (1, 2), (2, 0), (2, 3)),
     "wide groups": (3, 2, 17, 18, (6, 5), (2, 3), (1, 1), (0, 1), (1, 1)),
     "only padding": (2, 1, 2, 3, (1, 1), (1, 1), (5, 5), (3, 3), (1, 1)),
@@ -117,6 +120,20 @@ def test_the_padding_hides_an_infinite_neighbour(name):
         got, want = (convolve(run, x, g, *rest) for run in (native(), launch.numpy))
     for ours, theirs in zip(got[:2], want):
         np.testing.assert_array_equal(np.isfinite(ours), np.isfinite(theirs))
+
+
+@pytest.mark.parametrize("corner", [1, np.inf])
+@pytest.mark.parametrize("name", ["bundled images", "bands", "whole vectors of channels"])
+def test_the_weight_gradient_treats_padding_as_zeros(name, corner, isa):
+    """The kernel skips padding where it can, but zero times infinity is NaN."""
+    x, g, weight, _, params = conv_operands(CONVOLUTIONS[name], "float32")
+    g[-1, -1, 0, 0] = corner
+    padded = np.pad(x, [(0, 0), (0, 0), (1, 1), (1, 1)])
+    got, want = (poisoned(weight.shape, weight.dtype) for _ in range(2))
+    native(2)("conv2d_dw", [got], [g, x], params)
+    native(2)("conv2d_dw", [want], [g, padded], (1, 1, 0, 0, 1, 1, 1))
+    np.testing.assert_array_equal(got, want)
+    assert np.isnan(got).sum() == (5 * x.shape[1] if corner == np.inf else 0)
 
 
 @pytest.mark.parametrize("groups", [1, 512])

@@ -1,4 +1,4 @@
-/* A convolution and both of its gradients are one implicit GEMM, whose operands are read through
+/* A convolution and its input's gradient are one implicit GEMM, whose operands are read through
  * tables of offsets:
  *
  *     c[i][columns[j].c] += sum over k of a[i][terms[k].a] * b[columns[j].b + terms[k].b]
@@ -10,7 +10,6 @@
  *     result    a        b                terms     lanes
  *     y         weight   x                taps      pixels
  *     dx        weight   g                taps      pixels
- *     dweight   g        x, interleaved   pixels    taps
  *
  * Where the groups have hardly any channels, as in a depthwise convolution, each lane takes a group
  * of its own. Then all operands are interleaved, and the elements of `a` are vectors too. */

@@ -1,268 +1,160 @@
 /* A convolution's weight gradient. The batch is split into a number of parts that depends on the
  * shapes alone. Each has its own partial sums, which are then added in order, so the thread count
- * changes no bit. A task takes one split, one slab of x's channels, and some of the filters. */
-#include "conv.h"
+ * changes no bit. */
+#include "conv_dw.h"
 
-/* A slab should not have more channels, nor a tile of it or a task's sums more bytes. */
-enum { MAX_SLAB = 64, SOURCE_BYTES = 96 << 10, SUM_BYTES = 256 << 10 };
+static int64_t slab_edge(const dw_job *j, int64_t slab) {
+    return imin(ceil_div(j->channels, LANES) * slab / j->slabs_per_group * LANES, j->channels);
+}
 
-/* Once x is interleaved, a row of the window is one run of (column, channel), which the lanes
- * cover. A dilation, or a group in each lane, makes each tap a run of its own. */
-typedef struct {
-    int64_t channels, runs, run, vectors;
-    conv_pitches pitches;
-    conv_column *columns;
-    conv_term *terms;
-} slab_layout;
+/* Slabs may differ by a vector, so a thread gets all those of a part before it gets the next. */
+static dw_task task_at(const dw_job *j, int64_t index) {
+    const int64_t slab = index % j->slabs, part = index / j->slabs % j->parts;
+    const int64_t split = index / j->slabs / j->parts, tiles = j->tiles.count;
+    const int64_t groups = j->kind == GROUPS ? LANES : 1, within = slab % j->slabs_per_group;
+    dw_task t = {.tiles = {tiles * split / j->splits, tiles * (split + 1) / j->splits},
+                 .row = conv_row_edge(j->rows, j->parts, part),
+                 .group = slab / j->slabs_per_group * groups,
+                 .channel = slab_edge(j, within)};
+    t.rows = conv_row_edge(j->rows, j->parts, part + 1) - t.row;
+    t.groups = imin(j->p->groups - t.group, groups);
+    t.slab = slab_layout_of(j->p, j->kind, slab_edge(j, within + 1) - t.channel);
+    t.partial_row = (split * j->slabs + slab) * j->rows + t.row;
+    return t;
+}
 
-typedef struct {
-    conv_problem p;
-    pk_conv_tiling tiles;
-    /* A slab has `width` channels of one group, or all those of LANES groups. */
-    int64_t width, slabs, slabs_per_group, splits, parts;
-    slab_layout layouts[2]; /* of a whole slab, and of a group's last */
-    int64_t sum_row;        /* the reals that one filter's sums take for a slab */
-    real *partials; /* (splits, slabs, out_channels, sum_row), or NULL if there is one split */
-    conv_thread_buffers buffers;
-} dw_job;
-
-typedef struct {
-    real *x, *g, *sums;
-} buffers;
-
-static buffers alloc_buffers(const dw_job *j, scratch_allocator *s) {
-    const conv_problem *p = &j->p;
-    const int64_t pixels = j->tiles.images * j->tiles.rows * p->w.result;
-    const int64_t filters = conv_most_rows(p->out_channels, j->parts);
-    buffers b;
-    b.x = scratch_alloc(s, j->tiles.images * j->layouts->pitches.image + LANES, sizeof(real));
-    b.g = scratch_alloc(s, p->group_per_lane ? filters * pixels : 0, sizeof(vec));
-    b.sums = scratch_alloc(s, j->splits == 1 ? filters * j->sum_row : 0, sizeof(real));
+static dw_buffers alloc_buffers(const dw_job *j, scratch_allocator *s) {
+    const int64_t rows = conv_most_rows(j->rows, j->parts), images = j->tiles.images;
+    const int64_t channels = imin(ceil_div(rows - 1, j->p->filter_area) + 1, j->p->in_channels);
+    const int64_t copy = j->kind == GROUPS ? images * j->x_pitches.image : channels * j->x_channel;
+    dw_buffers b;
+    b.a = scratch_alloc(s, j->copies_x ? copy + LANES : 0, sizeof(real));
+    b.b = scratch_alloc(s, images * pitches_of_b(j, j->widest.pixel).image + LANES, sizeof(real));
+    b.sums = scratch_alloc(s, j->splits == 1 ? rows * j->sum_row : 0, sizeof(real));
     return b;
 }
 
-typedef struct {
-    const slab_layout *layout;
-    int64_t group, groups;
-    int64_t channel, channels; /* numbered across all groups */
-} slab;
-
-static slab slab_at(const dw_job *j, int64_t index) {
-    const int64_t ins = j->p.in_channels;
-    if (j->p.group_per_lane) {
-        const int64_t group = index * LANES, groups = imin(j->p.groups - group, LANES);
-        return (slab){j->layouts, group, groups, group * ins, groups * ins};
-    }
-    const int64_t group = index / j->slabs_per_group, at = index % j->slabs_per_group;
-    const slab_layout *layout = j->layouts + (at == j->slabs_per_group - 1);
-    return (slab){layout, group, 1, group * ins + at * j->width, layout->channels};
+static void list_rows(const dw_job *j) {
+    const conv_problem *p = j->p;
+    const bool filters = holds_taps(j->kind);
+    const int64_t area = filters ? 1 : p->filter_area, rows = j->rows;
+    const int64_t channel = filters ? p->result_area : j->x_channel;
+    int64_t *offsets = j->a_rows;
+    for (int64_t i = 0; i < area; i++)
+        offsets[i] = i / p->w.taps * p->h.dilation * j->x_pitches.row +
+                     i % p->w.taps * p->w.dilation * j->x_pitches.pixel;
+    for (int64_t i = area; i < rows; i++) offsets[i] = offsets[i - area] + channel;
 }
 
-static slab_layout alloc_layout(const dw_job *j, scratch_allocator *s, int64_t channels) {
-    const conv_problem *p = &j->p;
-    const int64_t taps = channels * p->filter_area, lanes = p->group_per_lane ? LANES : 1;
-    slab_layout l = {.channels = channels,
-                     .pitches = conv_pitches_of(p, j->tiles.rows, channels * lanes)};
-    l.runs = p->group_per_lane ? taps : p->w.dilation == 1 ? p->h.taps : p->filter_area;
-    l.run = taps / l.runs * lanes;
-    l.vectors = l.runs * ceil_div(l.run, LANES);
-    l.columns = scratch_alloc(s, l.vectors, sizeof(conv_column));
-    l.terms = scratch_alloc(s, j->tiles.images * j->tiles.rows * p->w.result, sizeof(conv_term));
-    return l;
+/* A task's part of the gradient, with a plane for each filter. */
+static planes planes_of_weight(const dw_job *j, const dw_task *t) {
+    const conv_problem *p = j->p;
+    const int64_t step = p->out_step, area = p->filter_area, channels = t->slab.channels;
+    real *first = p->weight + t->group * p->out_channels * step;
+    if (holds_taps(j->kind))
+        return (planes){first + t->row * step + t->channel * area, step, t->rows, channels * area};
+    return (planes){first + t->channel * step + t->row, step, t->groups * channels, t->rows};
 }
 
-/* A smaller tile has fewer images, or fewer rows of one, so its pixels come first in `terms`. */
-static void list_offsets(const dw_job *j, const slab_layout *l) {
-    const conv_problem p = j->p; /* a copy, which the stores below cannot alias */
-    const conv_pitches pitch = l->pitches;
-    for (int64_t run = 0, v = 0; run < l->runs; run++) {
-        const int64_t tap = p.group_per_lane ? run % p.filter_area : run * p.filter_area / l->runs;
-        const int64_t start = tap / p.w.taps * p.h.dilation * pitch.row +
-                              tap % p.w.taps * p.w.dilation * pitch.pixel +
-                              run / p.filter_area * LANES;
-        for (int64_t lane = 0; lane < l->run; lane += LANES, v++)
-            l->columns[v] = (conv_column){start + lane, v * LANES};
-    }
-    for (int64_t n = 0, k = 0; n < j->tiles.images; n++)
-        for (int64_t row = 0; row < j->tiles.rows; row++) {
-            const int64_t x = n * pitch.image + row * p.h.step * pitch.row;
-            const int64_t g = n * conv_result_image(&p) + row * p.w.result;
-            for (int64_t col = 0; col < p.w.result; col++, k++)
-                l->terms[k] = (conv_term){.a = p.group_per_lane ? k * LANES : g + col,
-                                          .b = x + col * p.w.step * pitch.pixel};
+/* Stores a task's totals in the weight's order. It overwrites `totals`. */
+static void store_totals(const dw_job *j, const dw_task *t, real *totals) {
+    const planes to = planes_of_weight(j, t);
+    const int64_t area = j->p->filter_area, channels = t->slab.channels;
+    if (!holds_taps(j->kind)) {
+        const int64_t vectors = j->kind == GROUPS ? channels : 1;
+        for (int64_t v = 0; v < vectors; v++) {
+            const planes filters = {to.data + v * to.step, to.step * vectors, to.count / vectors,
+                                    to.length};
+            deinterleave(filters, totals + v * LANES, j->sum_row, NULL);
         }
+        return;
+    }
+    const int64_t tap = j->kind == ONE_TAP ? round_up(channels, LANES) : channels;
+    const int64_t run = tap * j->p->w.taps;
+    for (int64_t f = 0; f < to.count; f++, totals += j->sum_row) {
+        real *filter = to.data + f * to.step;
+        for (int64_t row = 1; run % LANES && row < j->p->h.taps; row++)
+            memmove(totals + row * run, totals + row * round_up(run, LANES),
+                    (size_t)run * sizeof(real));
+        if (area > 1)
+            deinterleave((planes){filter, area, channels, area}, totals, tap, NULL);
+        else
+            for (int64_t c = 0; c < channels; c += LANES)
+                vec_store_n(filter + c, vec_load(totals + c), (int)imin(channels - c, LANES));
+    }
 }
 
-/* Interleaves a tile of g as (out_channels, pixels, groups). */
-static void interleave_gradient(const conv_problem *p, real *to, slab s, pk_conv_tile tile,
-                                plane_prefetcher *upcoming) {
-    for (int64_t c = 0; c < p->out_channels; c++) {
-        planes from = conv_result_rows(p, tile, s.group * p->out_channels + c, s.groups);
-        from.step *= p->out_channels;
-        for (int64_t n = 0; n < tile.images; n++, to += from.length * LANES) {
-            interleave(to, LANES, from, upcoming);
-            from.data += conv_result_image(p);
+static void add_tiles(const dw_job *j, const dw_task *t, const dw_task *next, const dw_buffers *b,
+                      bool skip_padding) {
+    const double work = conv_work(j->p) / (double)(j->tiles.count * j->slabs * j->parts);
+    plane_prefetcher upcoming;
+    for (int64_t tile = t->tiles.begin; tile < t->tiles.end; tile++) {
+        prefetch_begin(&upcoming, work);
+        if (tile + 1 < t->tiles.end) {
+            conv_dw_prefetch(j, t, tile + 1, &upcoming);
+        } else {
+            if (next->tiles.begin < j->tiles.count)
+                conv_dw_prefetch(j, next, next->tiles.begin, &upcoming);
+            if (!j->partials) prefetch_add(&upcoming, planes_of_weight(j, t), 1, 0);
         }
+        conv_dw_add_tile(j, t, tile, b, skip_padding, &upcoming);
     }
 }
 
-/* The weights that some filters have for a slab, in its first group. */
-static planes slab_weights(const conv_problem *p, slab s, int64_t filter, int64_t filters) {
-    real *first = p->weight + (s.group * p->out_channels + filter) * p->out_step;
-    return (planes){first + (s.channel - s.group * p->in_channels) * p->filter_area, p->out_step,
-                    filters, s.layout->channels * p->filter_area};
-}
-
-/* Stores one filter's totals for a slab in the weight's order. It overwrites `totals`. */
-static void store_totals(const conv_problem *p, slab s, int64_t filter, real *totals) {
-    const slab_layout *l = s.layout;
-    const int64_t area = p->filter_area;
-    real *to = slab_weights(p, s, filter, 1).data;
-    if (p->group_per_lane) {
-        deinterleave((planes){to, p->out_channels * p->out_step, s.groups, l->runs}, totals, LANES,
-                     NULL);
-    } else if (area == 1) {
-        for (int64_t c = 0; c < l->run; c += LANES)
-            vec_store_n(to + c, vec_load(totals + c), (int)imin(l->run - c, LANES));
-    } else {
-        for (int64_t run = 1; l->run % LANES && run < l->runs; run++)
-            memmove(totals + run * l->run, totals + run * round_up(l->run, LANES),
-                    (size_t)l->run * sizeof(real));
-        deinterleave((planes){to, area, l->channels, area}, totals, l->channels, NULL);
-    }
-}
-
-typedef struct {
-    slab slab;
-    int64_t filter, filters, first_tile, end_tile;
-    int64_t row; /* its first in the partial sums */
-} dw_task;
-
-static dw_task task_at(const dw_job *j, int64_t index) {
-    const int64_t outs = j->p.out_channels, part = index % j->parts;
-    const int64_t split = index / j->parts / j->slabs, filter = conv_row_edge(outs, j->parts, part);
-    return (dw_task){
-        slab_at(j, index / j->parts % j->slabs),          filter,
-        conv_row_edge(outs, j->parts, part + 1) - filter, j->tiles.count * split / j->splits,
-        j->tiles.count * (split + 1) / j->splits,         index / j->parts * outs + filter};
-}
-
-/* Prefetches what a task reads in one of its tiles. */
-static void prefetch_tile(const dw_job *j, plane_prefetcher *f, dw_task t, int64_t index) {
-    const conv_problem *p = &j->p;
-    prefetch_begin(f, conv_work(p) / (double)(j->tiles.count * j->slabs * j->parts));
-    if (index == j->tiles.count) return;
-    const pk_conv_tile tile = pk_conv_tile_at(j->tiles, index);
-    const planes x = conv_source_rows(p, tile, t.slab.channel, t.slab.channels);
-    const planes g = conv_result_rows(p, tile, t.slab.group * p->out_channels + t.filter,
-                                      t.slab.groups * t.filters);
-    prefetch_add(f, x, tile.images, conv_source_image(p));
-    prefetch_add(f, g, tile.images, conv_result_image(p));
-}
-
+/* Skipping the padding changes no sum, unless g is infinite or NaN, whose product with zero is NaN.
+ * The product that skips nothing shows whether it may be, and the task then starts over. */
 static void sum_split(void *context, int64_t task, int worker) {
     const dw_job *j = context;
-    const conv_problem *p = &j->p;
     const dw_task t = task_at(j, task), next = task_at(j, task + 1);
-    const slab_layout *layout = t.slab.layout;
-    const conv_pitches pitches = layout->pitches;
     scratch_allocator s = scratch_of_thread(j->buffers.base, j->buffers.bytes_each, worker);
-    const buffers b = alloc_buffers(j, &s);
-    plane_prefetcher upcoming;
-    conv_product product = {.b = b.x,
-                            .c = j->partials ? j->partials + t.row * j->sum_row : b.sums,
-                            .rows = t.filters,
-                            .a_row = p->result_area,
-                            .c_row = j->sum_row,
-                            .columns = layout->columns,
-                            .terms = layout->terms,
-                            .vectors = layout->vectors,
-                            .group_per_lane = p->group_per_lane,
-                            .upcoming = &upcoming};
-    for (int64_t index = t.first_tile; index < t.end_tile; index++, product.accumulate = true) {
-        const pk_conv_tile tile = pk_conv_tile_at(j->tiles, index);
-        const bool last = index + 1 == t.end_tile;
-        prefetch_tile(j, &upcoming, last ? next : t, last ? next.first_tile : index + 1);
-        if (last && !j->partials)
-            prefetch_add(&upcoming, slab_weights(p, t.slab, t.filter, t.filters), 1, 0);
-        planes x = conv_source_rows(p, tile, t.slab.channel, t.slab.channels);
-        for (int64_t n = 0; n < tile.images; n++, x.data += conv_source_image(p)) {
-            real *corner = conv_zero_padding(p, b.x + n * pitches.image, pitches, tile);
-            conv_interleave(p, corner, pitches, x, &upcoming);
-        }
-        product.a = conv_result_rows(p, tile, t.slab.group * p->out_channels + t.filter, 1).data;
-        product.depth = tile.images * tile.rows * p->w.result;
-        if (p->group_per_lane) {
-            interleave_gradient(p, b.g, t.slab, tile, &upcoming);
-            product.a = b.g, product.a_row = product.depth * LANES;
-        }
-        conv_gemm(product);
+    dw_buffers b = alloc_buffers(j, &s);
+    if (j->partials) b.sums = j->partials + t.partial_row * j->sum_row;
+    bool done = j->whole_product >= 0;
+    if (done) {
+        add_tiles(j, &t, &next, &b, true);
+        const real *whole = b.sums + j->whole_product * t.slab.vectors * LANES;
+        for (int64_t f = 0; f < t.rows; f++) done &= __builtin_isfinite(whole[f * j->sum_row]);
     }
-    for (int64_t f = 0; !j->partials && f < t.filters; f++)
-        store_totals(p, t.slab, t.filter + f, b.sums + f * j->sum_row);
+    if (!done) add_tiles(j, &t, &next, &b, false);
+    if (!j->partials) store_totals(j, &t, b.sums);
 }
 
-/* An item is one filter's sums for one slab. */
+/* An item is one row's sums for one slab. */
 static void add_splits(const void *context, int64_t begin, int64_t end, int worker) {
     (void)worker;
     const dw_job *j = context;
-    const int64_t outs = j->p.out_channels, split_size = j->slabs * outs * j->sum_row;
-    for (int64_t row = begin; row < end; row++) {
-        const slab s = slab_at(j, row / outs);
-        real *totals = j->partials + row * j->sum_row;
+    const int64_t split_size = j->slabs * j->rows * j->sum_row;
+    while (begin < end) {
+        dw_task t = task_at(j, begin / j->rows);
+        const int64_t length = t.slab.products * t.slab.vectors * LANES;
+        t.row = begin % j->rows;
+        t.rows = imin(imin(end - begin, j->rows - t.row), round_up(4096 / length + 1, LANES));
+        real *totals = j->partials + begin * j->sum_row;
         for (int64_t split = 1; split < j->splits; split++)
-            for (int64_t i = 0; i < s.layout->vectors * LANES; i += LANES)
-                vec_store(totals + i,
-                          vec_load(totals + i) + vec_load(totals + split * split_size + i));
-        store_totals(&j->p, s, row % outs, totals);
+            for (real *row = totals; row < totals + t.rows * j->sum_row; row += j->sum_row)
+                for (real *at = row; at < row + length; at += LANES)
+                    vec_store(at, vec_load(at) + vec_load(at + split * split_size));
+        store_totals(j, &t, totals);
+        begin += t.rows;
     }
-}
-
-/* More slabs cost little, so the threads get those before the filters are divided. */
-static void choose_tasks(dw_job *j, int threads) {
-    const conv_problem *p = &j->p;
-    const int64_t ins = p->in_channels, size = sizeof(real);
-    j->width = ins, j->slabs = ceil_div(p->groups, LANES), j->slabs_per_group = j->parts = 1;
-    if (p->group_per_lane) return;
-    const int64_t wanted = ceil_div(conv_tasks_wanted(threads), j->splits * p->groups);
-    const int64_t pixels = j->tiles.images * conv_pitches_of(p, j->tiles.rows, 1).image;
-    const int64_t unit = p->filter_area == 1 ? CONV_NR * LANES : LANES;
-    int64_t most = imin(MAX_SLAB, imin(SOURCE_BYTES / size / pixels, ceil_div(ins, wanted)));
-    most = imin(most, SUM_BYTES / size / p->out_channels / p->filter_area);
-    j->width = ins < 2 * LANES ? ins : imin(imax(most / unit * unit, unit), ins);
-    j->slabs_per_group = ceil_div(ins, j->width);
-    j->slabs = p->groups * j->slabs_per_group;
-    const int64_t least = p->out_channels * j->width * p->filter_area * size / SUM_BYTES;
-    j->parts = conv_parts(p->out_channels, least, j->splits * j->slabs, threads);
 }
 
 /* Returns the bytes of scratch, and computes the gradient only if `run` is set. */
 static size_t weight_gradient(const pk_conv2d_dw_args *a, bool run) {
-    dw_job j = {.p = conv_problem_of(a->x, a->g, a->dweight, WINDOW_H(a), WINDOW_W(a), false)};
-    const conv_problem *p = &j.p;
-    const int64_t ins = p->in_channels, outs = p->out_channels;
-    const int64_t pixels = pk_conv_tile_pixels(p->groups, ins, outs, p->h.step * p->w.step);
-    j.tiles = pk_conv_cut(p->batch, p->h.result, p->w.result, pixels, 1);
-    j.splits = pk_conv_splits(j.tiles.count, p->groups * outs, ins * p->filter_area);
-    int threads = conv_threads(p, a->threads);
-    choose_tasks(&j, threads);
-    threads = (int)imin(threads, j.splits * j.slabs * j.parts);
-
+    const conv_problem p = conv_problem_of(a->x, a->g, a->dweight, WINDOW_H(a), WINDOW_W(a), false);
+    dw_job j = conv_plan_dw(&p, a->threads);
     scratch_allocator s = {a->scratch, 0}, counter = {0};
-    j.layouts[0] = alloc_layout(&j, &s, j.width);
-    j.layouts[1] = ins % j.width ? alloc_layout(&j, &s, ins % j.width) : j.layouts[0];
-    j.sum_row = j.layouts->vectors * LANES;
+    j.a_rows = scratch_alloc(&s, j.rows, sizeof(int64_t));
     if (j.splits > 1)
-        j.partials = scratch_alloc(&s, j.splits * j.slabs * outs * j.sum_row, sizeof(real));
+        j.partials = scratch_alloc(&s, j.splits * j.slabs * j.rows * j.sum_row, sizeof(real));
     alloc_buffers(&j, &counter);
-    j.buffers = conv_alloc_threads(&s, threads, counter.used);
+    j.buffers = conv_alloc_threads(&s, j.threads, counter.used);
     if (!run) return s.used;
 
-    list_offsets(&j, j.layouts);
-    if (ins % j.width) list_offsets(&j, j.layouts + 1);
-    pk_parallel(threads, j.splits * j.slabs * j.parts, sum_split, &j);
-    const double cycles = (double)(j.layouts->vectors * (8 * j.splits + 16));
-    if (j.partials) for_ranges(a->threads, j.slabs * outs, 1, cycles, add_splits, &j);
+    list_rows(&j);
+    pk_parallel(j.threads, j.splits * j.slabs * j.parts, sum_split, &j);
+    const double cycles = (double)(j.sum_row / LANES * (8 * j.splits + 16));
+    if (j.partials) for_ranges(a->threads, j.slabs * j.rows, 1, cycles, add_splits, &j);
     return s.used;
 }
 
