@@ -158,11 +158,14 @@ DEVICE void input_grad(const Convolution &c, real *dx, const real *g, const real
 struct Splits {
     pk_conv_tiling tiles;
     Index taps, count;
+    bool by_columns;
 
     DEVICE explicit Splits(const Convolution &c) : taps(c.in_channels * c.h.taps * c.w.taps) {
         const Index pixels =
             pk_conv_tile_pixels(c.groups, c.in_channels, c.out_channels, c.h.stride * c.w.stride);
-        tiles = pk_conv_cut(c.batch, c.h.outputs, c.w.outputs, pixels, 1);
+        by_columns = PK_CONV_IS_SMALL_DEPTHWISE(c);
+        tiles = by_columns ? pk_conv_column_tiles(c.batch, c.h.outputs)
+                           : pk_conv_cut(c.batch, c.h.outputs, c.w.outputs, pixels, 1);
         count = pk_conv_splits(tiles.count, c.groups * c.out_channels, taps);
     }
 
@@ -177,17 +180,21 @@ DEVICE void weight_grad(const Convolution &c, real *partials, const real *g, con
     const Index taps = splits.taps;
     const TileOrigin at(c, c.out_channels, taps, Tile<N>::SIZE);
     if (at.part >= splits.count) return;
-    const auto grads = gathered(c.out_channels - at.top, true, [&](int out, Index pixel) {
-        return g[output_at(c, at.group, at.top + out, pixel)];
+    /* A row has `per_row` terms in each of `columns` sums. Term k is pixel k * columns + column. */
+    const Index columns = splits.by_columns ? c.w.outputs : 1, per_row = c.w.outputs / columns;
+    Index column = 0;
+    const auto grads = gathered(c.out_channels - at.top, true, [&](int out, Index k) {
+        return g[output_at(c, at.group, at.top + out, k * columns + column)];
     });
-    const auto patches = gathered(taps - at.left, true, [&](int tap, Index pixel) {
-        return patch(c, x, at.group, at.left + tap, pixel);
+    const auto patches = gathered(taps - at.left, true, [&](int tap, Index k) {
+        return patch(c, x, at.group, at.left + tap, k * columns + column);
     });
     Tile<N> tile;
     for (Index i = splits.first_tile(at.part); i < splits.first_tile(at.part + 1); i++) {
         const pk_conv_tile t = pk_conv_tile_at(splits.tiles, i);
-        add_blocks(tile, grads, patches, (t.image * c.h.outputs + t.row) * c.w.outputs,
-                   t.images * t.rows * c.w.outputs);
+        for (column = 0; column < columns; column++)
+            add_blocks(tile, grads, patches, (t.image * c.h.outputs + t.row) * per_row,
+                       t.images * t.rows * per_row);
     }
     partials += ((at.part * c.groups + at.group) * c.out_channels + at.top) * taps + at.left;
     tile.each([&](int out, int tap, int i, int j) {

@@ -29,6 +29,9 @@ CONVOLUTIONS = {
     "depthwise bands": (2, 7, 1, 1, (45, 23), (3, 9), (1, 1), (1, 4), (2, 1)),
     "depthwise images": (13, 21, 1, 1, (7, 10), (5, 5), (2, 2), (2, 2), (1, 1)),
     "depthwise blocks of taps": (2, 6, 1, 1, (5, 6), (15, 15), (1, 1), (7, 7), (1, 1)),
+    "strips": (3, 5, 1, 1, (131, 37), (3, 3), (1, 1), (1, 1), (1, 1)),
+    "strided strips": (3, 7, 1, 1, (41, 63), (3, 3), (2, 2), (1, 1), (1, 1)),
+    "paired strips": (67, 7, 1, 1, (9, 7), (3, 3), (1, 1), (1, 1), (1, 1)),
     "a group in each lane": (3, 11, 2, 2, (6, 10), (3, 2), (1, 2), (2, 0), (2, 3)),
     "rows of whole vectors": (2, 1, 23, 7, (9, 34), (3, 3), (1, 1), (0, 0), (1, 1)),
     "phases with rows of whole vectors": (2, 1, 98, 50, (7, 32), (3, 3), (2, 2), (1, 1), (1, 1)),
@@ -89,6 +92,28 @@ def test_random_convolutions_match_the_reference():
         assert_convolves((rng.integers(1, 4), *map(int, channels), *pairs), "float32")
 
 
+@FLOATS
+@pytest.mark.parametrize("stride", [1, 2])
+def test_3x3_depthwise_layers_of_every_width_match_the_reference(stride, dtype, isa):
+    rng = np.random.default_rng(0)
+    for width in range(1, 36):
+        padding = rng.integers(width < 3, 4, 2).tolist()
+        size = max(int(rng.integers(1, 8)), 3 - 2 * padding[0]), width
+        assert_convolves((3, 3, 1, 1, size, (3, 3), (stride, stride), padding, (1, 1)), dtype)
+
+
+@pytest.mark.parametrize("name", ["strips", "strided strips", "paired strips"])
+def test_the_padding_of_strips_is_multiplied_like_any_zero(name, isa):
+    x, g, weight, *rest = conv_operands(CONVOLUTIONS[name], "float32")
+    weight[1, 0, 0, 0] = g[0, 2, 0, 0] = np.inf
+    y, _, dweight = convolve(native(), x, g, weight, *rest)
+    padded = np.zeros(y.shape, bool)
+    padded[:, 1, 0] = padded[:, 1, :, 0] = True
+    np.testing.assert_array_equal(np.isnan(y), padded)
+    np.testing.assert_array_equal(np.isnan(dweight[2, 0]), [[1, 1, 1], [1, 0, 0], [1, 0, 0]])
+    assert np.isfinite(np.delete(dweight, 2, axis=0)).all()
+
+
 @pytest.mark.parametrize("name", CONVOLUTIONS)
 def test_convolutions_ignore_the_threads_and_the_batch(name):
     x, g, *rest = conv_operands(CONVOLUTIONS[name], "float32")
@@ -100,7 +125,7 @@ def test_convolutions_ignore_the_threads_and_the_batch(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["bundled images", "depthwise", "depthwise images", "narrow groups"]
+    "name", ["bundled images", "depthwise", "depthwise images", "narrow groups", "paired strips"]
 )
 def test_a_nan_spreads_only_through_its_windows(name):
     x, g, *rest = conv_operands(CONVOLUTIONS[name], "float32")
@@ -110,7 +135,17 @@ def test_a_nan_spreads_only_through_its_windows(name):
         np.testing.assert_array_equal(np.isnan(ours), np.isnan(theirs))
 
 
-@pytest.mark.parametrize("name", ["bands", "depthwise bands", "rows of whole vectors"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "bands",
+        "depthwise bands",
+        "rows of whole vectors",
+        "strips",
+        "strided strips",
+        "paired strips",
+    ],
+)
 def test_the_padding_hides_an_infinite_neighbour(name):
     """In memory, the padding of a row or a plane is where its neighbours' pixels lie."""
     x, g, *rest = conv_operands(CONVOLUTIONS[name], "float32")

@@ -12,7 +12,8 @@
  *     dx        weight   g                taps      pixels
  *
  * Where the groups have hardly any channels, as in a depthwise convolution, each lane takes a group
- * of its own. Then all operands are interleaved, and the elements of `a` are vectors too. */
+ * of its own. Then all operands are interleaved, and the elements of `a` are vectors too.
+ * Most 3x3 depthwise layers take no GEMM at all: see conv_strips.h. */
 #ifndef PK_CONV_H
 #define PK_CONV_H
 
@@ -262,5 +263,15 @@ size_t conv_dense(const conv_problem *p, int max_threads, void *scratch, bool ru
 
 #define conv_depthwise PK_SYMBOL(conv_depthwise)
 size_t conv_depthwise(const conv_problem *p, int max_threads, void *scratch, bool run);
+
+/* The kernels of conv_strips.h: y or dx where they suit, and the weight's gradient. */
+#define conv_strips_suit PK_SYMBOL(conv_strips_suit)
+bool conv_strips_suit(const conv_problem *p);
+
+#define conv_strips PK_SYMBOL(conv_strips)
+void conv_strips(const conv_problem *p, int max_threads);
+
+#define conv_strips_dw PK_SYMBOL(conv_strips_dw)
+size_t conv_strips_dw(const conv_problem *p, int max_threads, void *scratch, bool run);
 
 #endif

@@ -142,6 +142,7 @@ static void add_splits(const void *context, int64_t begin, int64_t end, int work
 /* Returns the bytes of scratch, and computes the gradient only if `run` is set. */
 static size_t weight_gradient(const pk_conv2d_dw_args *a, bool run) {
     const conv_problem p = conv_problem_of(a->x, a->g, a->dweight, WINDOW_H(a), WINDOW_W(a), false);
+    if (PK_CONV_IS_SMALL_DEPTHWISE(p)) return conv_strips_dw(&p, a->threads, a->scratch, run);
     dw_job j = conv_plan_dw(&p, a->threads);
     scratch_allocator s = {a->scratch, 0}, counter = {0};
     j.a_rows = scratch_alloc(&s, j.rows, sizeof(int64_t));

@@ -52,6 +52,21 @@ PK_INLINE pk_conv_tile pk_conv_tile_at(pk_conv_tiling t, long long index) {
     return tile;
 }
 
+enum { PK_CONV_SMALL_FILTER = 3, PK_CONV_COLUMN_ROWS = 64 /* no more than a block */ };
+
+/* Whether a layer is depthwise and 3x3, with no dilation and a stride of 1 or 2. This takes the
+ * description that either engine has of it. */
+#define PK_CONV_IS_SMALL_DEPTHWISE(c)                                                              \
+    ((c).in_channels * (c).out_channels * (c).h.dilation * (c).w.dilation == 1 &&                  \
+     (c).h.taps == PK_CONV_SMALL_FILTER && (c).w.taps == PK_CONV_SMALL_FILTER &&                   \
+     (c).h.stride == (c).w.stride && (c).w.stride <= 2)
+
+/* The tiles of such a layer's weight gradient. Their blocks are their columns, so that a CPU can
+ * give each column a lane. */
+PK_INLINE pk_conv_tiling pk_conv_column_tiles(long long batch, long long height) {
+    return pk_conv_cut(batch, height, 1, PK_CONV_COLUMN_ROWS, 1);
+}
+
 /* The number of runs of tiles that have partial sums of their own in the gradient of a weight
  * (filters, taps). A large weight gets few, and its many filters keep the threads busy instead. */
 PK_INLINE long long pk_conv_splits(long long tiles, long long filters, long long taps) {

@@ -6,9 +6,10 @@ typedef struct {
     int64_t length, count, size, stride, padding, dilation;
 } axis;
 
-static axis draw_axis(bool large, bool dilated) {
-    axis a = {.size = large ? 3 : between(1, 4)};
-    a.stride = between(1, large ? 2 : 3);
+/* A `stride` that is not 0 asks for that one, and for windows of 3. */
+static axis draw_axis(bool large, bool dilated, int64_t stride) {
+    axis a = {.size = large || stride ? 3 : between(1, 4)};
+    a.stride = stride ? stride : between(1, large ? 2 : 3);
     a.dilation = dilated ? between(1, 2) : 1;
     a.padding = between(0, a.size / 2);
     int64_t reach = (a.size - 1) * a.dilation + 1;
@@ -30,13 +31,16 @@ static int64_t tap_place(axis vertical, axis horizontal, int64_t window, int64_t
 }
 
 void check_conv2d(int dtype, bool large) {
-    axis vertical = draw_axis(large, true), horizontal = draw_axis(large, true);
+    int64_t strips = between(0, 3) == 0 ? between(1, 2) : 0; /* a 3x3 depthwise layer's stride */
+    axis vertical = draw_axis(large, !strips, strips),
+         horizontal = draw_axis(large, !strips, strips);
     int64_t batch = between(large ? 2 : 1, 3), groups = between(1, large ? 2 : 3);
     int64_t in_channels = between(large ? 7 : 1, 9),
             out_channels = between(large ? 17 : 1, large ? 21 : 9);
     if (between(0, 2) == 0) /* depthwise, or nearly so */
         groups = large ? 75 : between(2, 19), in_channels = between(1, 2),
         out_channels = coin() ? in_channels : 1;
+    if (strips) groups = large ? 75 : between(1, 5), in_channels = out_channels = 1;
     int64_t plane = vertical.length * horizontal.length,
             windows = vertical.count * horizontal.count;
     int64_t taps = vertical.size * horizontal.size;
@@ -110,8 +114,8 @@ static int64_t window_places(int64_t kind, axis vertical, axis horizontal, int64
 void check_pool2d(int dtype, bool large) {
     int64_t kind = between(PK_POOL_MAX, PK_POOL_ADAPTIVE), planes = large ? 101 : between(1, 11),
             divisor = 5;
-    axis vertical = draw_axis(large, kind == PK_POOL_MAX),
-         horizontal = draw_axis(large, kind == PK_POOL_MAX);
+    axis vertical = draw_axis(large, kind == PK_POOL_MAX, 0),
+         horizontal = draw_axis(large, kind == PK_POOL_MAX, 0);
     int64_t plane = vertical.length * horizontal.length,
             windows = vertical.count * horizontal.count;
     pk_tensor x = TENSOR(dtype, planes, vertical.length, horizontal.length), dx = like(x);

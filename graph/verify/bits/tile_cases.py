@@ -43,10 +43,13 @@ def convolutions(m: Maker) -> Cases:
         # Several blocks of terms in y, and in a phase of dx. Then several tiles in an image.
         ((1, 44, 5, 4), (2, 44, 3, 3), (3, 2), (1, 1, 0, 0, 1, 1, 1)),
         ((1, 2, 5, 9), (90, 2, 3, 4), (3, 3), (2, 4, 1, 3, 1, 2, 1)),
-        ((1, 2, 70, 40), (2, 1, 3, 3), (35, 20), (2, 2, 1, 1, 1, 1, 2)),
+        ((1, 2, 70, 40), (2, 1, 3, 2), (35, 20), (2, 2, 1, 0, 1, 1, 2)),
         # A group in each lane, and rows that are whole vectors.
-        ((2, 7, 4, 9), (7, 1, 3, 3), (4, 9), (1, 1, 1, 1, 1, 1, 7)),
+        ((2, 7, 4, 9), (7, 1, 2, 3), (5, 9), (1, 1, 1, 1, 1, 1, 7)),
         ((1, 2, 5, 18), (3, 2, 3, 3), (3, 16), (1, 1, 0, 0, 1, 1, 1)),
+        # Sums by columns: in bands of wide planes, and over the images of narrow ones.
+        ((1, 2, 67, 18), (2, 1, 3, 3), (67, 18), (1, 1, 1, 1, 1, 1, 2)),
+        ((3, 3, 7, 6), (3, 1, 3, 3), (4, 3), (2, 2, 1, 1, 1, 1, 3)),
     ]:
         g = m.normal(x[0], weight[0], *y)
         ins = [m.normal(*x), m.normal(*weight), m.normal(weight[0]) if params[6] == 1 else None]
