@@ -98,9 +98,9 @@ VEC_INLINE void microkernel(micro_tile t, const conv_product *p, int64_t row, in
         microkernel((micro_tile){rows, vectors, false, masked}, p, row, column, vectors);          \
     }
 #define LIST_TILE(rows, vectors, masked)                                                           \
-    [masked][rows / 2][vectors - 1] = tile_##rows##_##vectors##_##masked,
+    [masked][rows - 1][vectors - 1] = tile_##rows##_##vectors##_##masked,
 #define EACH_SHORT(f, ...) f(1, __VA_ARGS__) f(2, __VA_ARGS__) f(4, __VA_ARGS__)
-#define EACH_HEIGHT(f, ...) EACH_SHORT(f, __VA_ARGS__) f(6, __VA_ARGS__)
+#define EACH_HEIGHT(f, ...) EACH_SHORT(f, __VA_ARGS__) f(5, __VA_ARGS__) f(6, __VA_ARGS__)
 #if VEC_BYTES == 64
 #define EACH_WIDE(f, masked) EACH_HEIGHT(f, 3, masked) EACH_HEIGHT(f, 4, masked)
 #else
@@ -115,7 +115,7 @@ VEC_INLINE void microkernel(micro_tile t, const conv_product *p, int64_t row, in
 #endif
 
 EACH_TILE(DEFINE_TILE)
-static void (*const tiles[][TALL_MR / 2 + 1][SHORT_NR])(const conv_product *, int64_t,
+static void (*const tiles[][TALL_MR][SHORT_NR])(const conv_product *, int64_t,
                                                         int64_t) = {EACH_TILE(LIST_TILE)};
 
 /* The vectors of b that one micro-tile reads stay in cache while the rows of `a` pass them. */
@@ -126,8 +126,8 @@ VEC_INLINE void multiply_rows(const conv_product *p, int64_t begin, int64_t end,
         const int64_t rest = p->vectors - column;
         vectors = rest <= nr ? rest : nr - (nr > 2 && rest % nr);
         for (int64_t row = begin, rows; row < end; row += rows) {
-            rows = end - row == 1 ? 1 : imin((end - row) & ~1, mr);
-            tiles[CONV_CAN_MASK && p->masks][rows / 2][vectors - 1](p, row, column);
+            rows = end - row == 3 ? 2 : imin(end - row, mr);
+            tiles[CONV_CAN_MASK && p->masks][rows - 1][vectors - 1](p, row, column);
         }
     }
 }
@@ -138,10 +138,12 @@ static void multiply_channels(const conv_product *p) {
         /* What remains is one or two micro-tiles of four vectors, or none. */
         for (; column + 3 + p->vectors % 3 * 4 <= p->vectors; column += 3)
             for (int64_t row = 0; row < p->rows; row += TALL_MR)
-                tiles[CONV_CAN_MASK][TALL_MR / 2][2](p, row, column);
+                tiles[CONV_CAN_MASK][TALL_MR - 1][2](p, row, column);
     }
-    int64_t tall = p->rows / CONV_MR * CONV_MR;
-    if (tall > 0 && (p->rows - tall) / 2 == 1) tall -= CONV_MR; /* 4 and 4 beat 6 and 2 */
+    /* The tall micro-tiles have 6 rows, but the last has 5 if that leaves an even number. */
+    const int64_t five = p->rows % 2 && p->rows >= 5 ? 5 : 0;
+    int64_t tall = (p->rows - five) / CONV_MR * CONV_MR + five;
+    if (tall >= CONV_MR && p->rows - tall == 2) tall -= CONV_MR; /* 4 and 4 beat 6 and 2 */
     multiply_rows(p, 0, tall, column, CONV_MR, CONV_NR);
     multiply_rows(p, tall, p->rows, column, 4, SHORT_NR);
 }
