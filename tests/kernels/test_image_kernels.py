@@ -36,6 +36,8 @@ CONVOLUTIONS = {
     "rows of whole vectors": (2, 1, 23, 7, (9, 34), (3, 3), (1, 1), (0, 0), (1, 1)),
     "phases with rows of whole vectors": (2, 1, 98, 50, (7, 32), (3, 3), (2, 2), (1, 1), (1, 1)),
     "1x1 across images": (9, 1, 203, 70, (7, 7), (1, 1), (1, 1), (0, 0), (1, 1)),
+    "strided rows of half a vector": (3, 1, 6, 8, (16, 16), (3, 3), (2, 2), (1, 1), (1, 1)),
+    "more pieces than a list holds": (2, 2, 5, 3, (20, 3), (5, 31), (1, 1), (2, 16), (1, 1)),
     "one split": (1, 1, 37, 9, (8, 8), (3, 3), (1, 1), (2, 2), (2, 2)),
     "whole vectors of channels": (5, 1, 32, 14, (6, 5), (3, 3), (1, 1), (1, 1), (1, 1)),
     "half a vector of channels": (3, 1, 40, 103, (9, 9), (1, 1), (1, 1), (0, 0), (1, 1)),

@@ -49,8 +49,8 @@ static real *copies_of(const dense_job *j, unfold_list *list) {
 
 /* Copies each block of terms just before it is multiplied, so that it is still in cache. `held` is
  * what the copies have now. */
-static void compute_phase(const dense_job *j, const real *source, conv_run *held, int64_t phase,
-                          unfold_list *list, conv_product product) {
+static void compute_phase(const dense_job *j, conv_run *held, int64_t phase, unfold_list *list,
+                          conv_product product) {
     const conv_problem *p = j->p;
     const conv_window w = j->windows[phase];
     const int64_t taps = conv_area(w), depth = p->in_channels * taps, block = pk_conv_block(depth);
@@ -61,18 +61,16 @@ static void compute_phase(const dense_job *j, const real *source, conv_run *held
     for (int64_t k = 0; k < depth; k += block, product.accumulate = true) {
         product.depth = imin(block, depth - k);
         const int64_t channel = k / taps, channels = (k + product.depth - 1) / taps + 1 - channel;
-        const real *first = source + channel * p->source_area;
         if (j->source.kind == IN_PLACE) {
-            product.b = first + held->first, product.masks = j->masks + held->first / LANES;
+            product.b = held->planes + channel * p->source_area + held->first;
+            product.masks = j->masks + held->first / LANES;
         } else {
             const conv_window copied = copied_taps(p, j->source.kind, w);
-            if (first < held->planes || first + channels * p->source_area >
-                                            held->planes + held->channels * p->source_area) {
-                held->planes = first, held->channels = channels;
+            if (channel < held->channel || channel + channels > held->channel + held->channels) {
+                held->channel = channel, held->channels = channels;
                 conv_unfold(j, copies, list, held, copied);
             }
-            product.b = copies + (first - held->planes) / p->source_area * conv_area(copied) *
-                                     j->source.pitch;
+            product.b = copies + (channel - held->channel) * conv_area(copied) * j->source.pitch;
         }
         product.a = weight + channel * p->in_step;
         product.terms = j->terms + phase * j->terms_per_phase + k % taps;
@@ -80,8 +78,7 @@ static void compute_phase(const dense_job *j, const real *source, conv_run *held
     }
 }
 
-/* Prefetches what a task reads of the channels from `begin` to `end`, and if asked, what it writes.
- */
+/* Prefetches what a task reads of the channels from `begin` to `end`, and maybe what it writes. */
 static void prefetch_task(const dense_job *j, plane_prefetcher *f, dense_task t, int64_t begin,
                           int64_t end, bool written) {
     const conv_problem *p = j->p;
@@ -147,12 +144,11 @@ static void compute_task(void *context, int64_t index, int worker) {
     real *staged = copies_of(j, list) + j->source.copies * j->source.pitch;
     conv_column columns[MAX_TILE_VECTORS];
     conv_run run = list_columns(j, t, columns);
-    const real *source = run.planes;
     plane_prefetcher upcoming;
     plan_prefetches(j, &upcoming, t, index);
     const real *weight = p->weight + t.group * p->out_channels * p->in_channels * p->filter_area;
     conv_product product = {.a = weight + t.channel * p->out_step,
-                            .b = source,
+                            .b = run.planes,
                             .rows = t.channels,
                             .a_row = p->out_step,
                             .c_row = p->w.phases * j->source.pixels,
@@ -170,7 +166,7 @@ static void compute_task(void *context, int64_t index, int worker) {
             end = list_targets(j, t, result, staged, targets, pieces);
             product.targets = targets;
         }
-        compute_phase(j, source, &run, 0, list, product);
+        compute_phase(j, &run, 0, list, product);
         if (end > pieces) conv_copy_staged(j, &t, 0, staged, pieces, end);
         return;
     }
@@ -178,7 +174,7 @@ static void compute_task(void *context, int64_t index, int worker) {
         for (int64_t across = 0; across < p->w.phases; across++, phase++) {
             product.c = staged + across * j->source.pixels;
             product.rows = staged_pitch(j, phase) ? t.channels : 1;
-            compute_phase(j, source, &run, phase, list, product);
+            compute_phase(j, &run, phase, list, product);
         }
         end = conv_list_staged(p, pieces, t.first, 0, t.count, down);
         conv_copy_staged(j, &t, down, staged, pieces, end);

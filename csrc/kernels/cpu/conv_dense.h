@@ -28,8 +28,8 @@ typedef struct {
 /* The source of a run of `count` results, which are numbered row by row from `first` on, in images
  * of `height` by `width`. */
 typedef struct {
-    const real *planes; /* the first channel, in the image of the first result */
-    int64_t channels, height, width, first, count;
+    const real *planes; /* channel 0, in the image of the first result */
+    int64_t channel, channels, height, width, first, count;
 } conv_run;
 
 /* Part of an unfolded copy, which is the same in every channel: up to one vector, or several whole

@@ -30,7 +30,7 @@ VEC_INLINE void copy_channels(int channels, int64_t step, real *to, int64_t pitc
 static void copy_pieces(const conv_problem *p, real *to, int64_t pitch, const conv_run *run,
                         const unfold_list *list) {
     const int64_t step = p->w.step, area = p->source_area;
-    const real *from = run->planes;
+    const real *from = run->planes + run->channel * area;
     for (int64_t left = run->channels, n; left > 0; left -= n, to += n * pitch, from += n * area) {
         n = left >= CHANNELS_AT_ONCE && step <= 2 ? CHANNELS_AT_ONCE : 1;
         if (n > 1 && step == 1)

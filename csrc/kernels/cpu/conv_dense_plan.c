@@ -58,7 +58,7 @@ static source_layout choose_layout(const dense_job *j) {
 }
 
 /* Whether an image fills its vectors well enough to have tiles of its own. A tile that spans images
- * needs a copy for each tap, and its results are copied too, which matters least for a deep 1x1. */
+ * needs a copy for each tap, which matters least for a deep 1x1. */
 static bool fills_vectors(const conv_problem *p) {
     const int64_t area = p->h.grid * p->w.grid, spare = round_up(area, LANES) - area;
     const int64_t pixels_per_spare = imax(p->filter_area == 1 ? p->in_channels / 4 : 0, 15);

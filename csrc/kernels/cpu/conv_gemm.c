@@ -116,7 +116,7 @@ VEC_INLINE void microkernel(micro_tile t, const conv_product *p, int64_t row, in
 
 EACH_TILE(DEFINE_TILE)
 static void (*const tiles[][TALL_MR][SHORT_NR])(const conv_product *, int64_t,
-                                                        int64_t) = {EACH_TILE(LIST_TILE)};
+                                                int64_t) = {EACH_TILE(LIST_TILE)};
 
 /* The vectors of b that one micro-tile reads stay in cache while the rows of `a` pass them. */
 VEC_INLINE void multiply_rows(const conv_product *p, int64_t begin, int64_t end, int64_t column,
