@@ -23,14 +23,21 @@ static dw_task task_at(const dw_job *j, int64_t index) {
     return t;
 }
 
-static dw_buffers alloc_buffers(const dw_job *j, scratch_allocator *s) {
+/* Scratch may be in another core's cache, so what fits in the thread's own buffer goes there. */
+static real *alloc_reals(scratch_allocator *own, scratch_allocator *s, int64_t count) {
+    const bool fits = own->used + (size_t)count * sizeof(real) <= PK_THREAD_BUFFER_BYTES;
+    return scratch_alloc(fits ? own : s, count, sizeof(real));
+}
+
+static dw_buffers alloc_buffers(const dw_job *j, void *thread_buffer, scratch_allocator *s) {
     const int64_t rows = conv_most_rows(j->rows, j->parts), images = j->tiles.images;
     const int64_t channels = imin(ceil_div(rows - 1, j->p->filter_area) + 1, j->p->in_channels);
     const int64_t copy = j->kind == GROUPS ? images * j->x_pitches.image : channels * j->x_channel;
+    scratch_allocator own = {thread_buffer, 0};
     dw_buffers b;
-    b.a = scratch_alloc(s, j->copies_x ? copy + LANES : 0, sizeof(real));
-    b.b = scratch_alloc(s, images * pitches_of_b(j, j->widest.pixel).image + LANES, sizeof(real));
-    b.sums = scratch_alloc(s, j->splits == 1 ? rows * j->sum_row : 0, sizeof(real));
+    b.b = alloc_reals(&own, s, reals_of_b(j, j->widest.pixel));
+    b.a = alloc_reals(&own, s, j->copies_x ? copy + LANES : 0);
+    b.sums = alloc_reals(&own, s, j->splits == 1 ? rows * j->sum_row : 0);
     return b;
 }
 
@@ -107,7 +114,7 @@ static void sum_split(void *context, int64_t task, int worker) {
     const dw_job *j = context;
     const dw_task t = task_at(j, task), next = task_at(j, task + 1);
     scratch_allocator s = scratch_of_thread(j->buffers.base, j->buffers.bytes_each, worker);
-    dw_buffers b = alloc_buffers(j, &s);
+    dw_buffers b = alloc_buffers(j, pk_thread_buffer(), &s);
     if (j->partials) b.sums = j->partials + t.partial_row * j->sum_row;
     bool done = j->whole_product >= 0;
     if (done) {
@@ -129,11 +136,16 @@ static void add_splits(const void *context, int64_t begin, int64_t end, int work
         const int64_t length = t.slab.products * t.slab.vectors * LANES;
         t.row = begin % j->rows;
         t.rows = imin(imin(end - begin, j->rows - t.row), round_up(4096 / length + 1, LANES));
-        real *totals = j->partials + begin * j->sum_row;
-        for (int64_t split = 1; split < j->splits; split++)
-            for (real *row = totals; row < totals + t.rows * j->sum_row; row += j->sum_row)
-                for (real *at = row; at < row + length; at += LANES)
-                    vec_store(at, vec_load(at) + vec_load(at + split * split_size));
+        const int64_t size = t.rows * j->sum_row;
+        real *first = j->partials + begin * j->sum_row, *totals = first;
+        /* A write to the first split would have to take its lines from another core. */
+        if (size * sizeof(real) <= PK_THREAD_BUFFER_BYTES) totals = pk_thread_buffer();
+        for (int64_t split = 1; split < j->splits; split++) {
+            const real *so_far = split == 1 ? first : totals, *next = first + split * split_size;
+            for (int64_t row = 0; row < size; row += j->sum_row)
+                for (int64_t i = row; i < row + length; i += LANES)
+                    vec_store(totals + i, vec_load(so_far + i) + vec_load(next + i));
+        }
         store_totals(j, &t, totals);
         begin += t.rows;
     }
@@ -148,7 +160,7 @@ static size_t weight_gradient(const pk_conv2d_dw_args *a, bool run) {
     j.a_rows = scratch_alloc(&s, j.rows, sizeof(int64_t));
     if (j.splits > 1)
         j.partials = scratch_alloc(&s, j.splits * j.slabs * j.rows * j.sum_row, sizeof(real));
-    alloc_buffers(&j, &counter);
+    alloc_buffers(&j, NULL, &counter);
     j.buffers = conv_alloc_threads(&s, j.threads, counter.used);
     if (!run) return s.used;
 

@@ -88,6 +88,9 @@ typedef struct {
     int64_t splits, parts, slabs, slabs_per_group;
     int threads;
     slab_layout widest;
+    /* b keeps only the images that a block of pixels can span. They take turns in this many slots,
+     * a power of two. */
+    int64_t slots;
     int64_t sum_row;       /* the reals that one row's sums take for a slab */
     int64_t whole_product; /* one that meets no padding, if others are to skip it, or else -1 */
     /* The layout of x, if that is `a`. */
@@ -107,6 +110,15 @@ static inline conv_pitches pitches_of_b(const dw_job *j, int64_t pixel) {
     if (holds_taps(j->kind)) return conv_pitches_of(j->p, j->tiles.rows, pixel);
     const int64_t row = j->p->w.result * pixel;
     return (conv_pitches){pixel, row, j->tiles.rows * row};
+}
+
+/* A slot has a spare vector, since the copy of an image may write that far. */
+static inline int64_t slot_reals(conv_pitches b) {
+    return b.image + LANES;
+}
+
+static inline int64_t reals_of_b(const dw_job *j, int64_t pixel) {
+    return imin(j->tiles.images, j->slots) * slot_reals(pitches_of_b(j, pixel));
 }
 
 typedef struct {

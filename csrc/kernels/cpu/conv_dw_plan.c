@@ -2,8 +2,7 @@
 #include "conv_dw.h"
 
 enum {
-    SLAB_BYTES = 128 << 10, /* what a tile of b should take at most */
-    SUM_BYTES = 128 << 10,  /* and a task's sums */
+    SUM_BYTES = 128 << 10, /* what a task's sums should take at most */
     /* What it takes to copy a vector, in vector multiply-adds. */
     COPY_WORK = 4,
     INTERLEAVE_WORK = VEC_BYTES / 4,
@@ -83,8 +82,9 @@ static int64_t count_slabs(const dw_job *j, int threads) {
     const int64_t vectors = ceil_div(j->channels, LANES),
                   area = holds_taps(j->kind) ? p->filter_area : 1;
     const int64_t least = j->kind == WINDOW_ROW ? 1 : CONV_NR;
-    const int64_t pixels = j->tiles.images * pitches_of_b(j, 1).image;
-    const int64_t fit = imin(SLAB_BYTES / pixels, SUM_BYTES / j->rows / area) / VEC_BYTES;
+    const int64_t reals = reals_of_b(j, LANES);
+    const int64_t fit = imin(PK_THREAD_BUFFER_BYTES / reals, SUM_BYTES / (j->rows * area * LANES)) /
+                        (int64_t)sizeof(real);
     const int64_t most = imax(imin(ceil_div(vectors, least), j->channels / LANES), 1);
     int64_t slabs = imin(ceil_div(vectors, imax(fit, 1)), most);
     while (slabs < most && !shares_evenly(j->splits * p->groups * slabs, threads)) slabs++;
@@ -131,6 +131,7 @@ dw_job conv_plan_dw(const conv_problem *p, int max_threads) {
     dw_job j = {.p = p, .kind = choose_kind(p), .rows = outs, .channels = ins};
     j.tiles = pk_conv_cut(p->batch, p->h.result, p->w.result, pixels, 1);
     j.splits = pk_conv_splits(j.tiles.count, p->groups * outs, taps);
+    for (j.slots = 1; (j.slots - 1) * p->result_area < PK_CONV_BLOCK - 1;) j.slots *= 2;
     j.whole_product = whole_product(p, j.kind);
     if (!holds_taps(j.kind)) {
         j.rows = taps, j.channels = outs;

@@ -27,21 +27,18 @@ void conv_dw_prefetch(const dw_job *j, const dw_task *t, int64_t index, plane_pr
 }
 
 static void interleave_x(const conv_problem *p, real *to, conv_pitches pitches, planes x,
-                         pk_conv_tile tile, plane_prefetcher *upcoming) {
-    for (int64_t n = 0; n < tile.images; n++, to += pitches.image, x.data += conv_source_image(p))
-        conv_interleave(p, conv_zero_padding(p, to, pitches, tile), pitches, x, upcoming);
+                         pk_conv_tile tile, int64_t image, plane_prefetcher *upcoming) {
+    x.data += image * conv_source_image(p);
+    conv_interleave(p, conv_zero_padding(p, to, pitches, tile), pitches, x, upcoming);
 }
 
 /* With a group in each lane, a pixel has a vector for each filter of a group. */
 static void interleave_g(const conv_problem *p, real *to, conv_pitches pitches, planes g,
-                         pk_conv_tile tile, plane_prefetcher *upcoming) {
+                         int64_t image, plane_prefetcher *upcoming) {
     const int64_t vectors = p->group_per_lane ? p->out_channels : 1;
-    for (int64_t n = 0; n < tile.images; n++, to += pitches.image, g.data += conv_result_image(p))
-        for (int64_t v = 0; v < vectors; v++) {
-            const planes from = {g.data + v * g.step, g.step * vectors, g.count / vectors,
-                                 g.length};
-            interleave(to + v * LANES, pitches.pixel, from, upcoming);
-        }
+    g.data += image * conv_result_image(p), g.step *= vectors, g.count /= vectors;
+    for (int64_t v = 0; v < vectors; v++, g.data += p->result_area)
+        interleave(to + v * LANES, pitches.pixel, g, upcoming);
 }
 
 static void pad_x(const dw_job *j, real *to, planes x, pk_conv_tile tile) {
@@ -61,31 +58,22 @@ static conv_pitches strided(const conv_problem *p, conv_pitches x) {
     return (conv_pitches){x.pixel * p->w.step, x.row * p->h.step, x.image};
 }
 
-/* Makes a tile's copies, and fills in where the operands lie. */
-static void pack_operands(const dw_job *j, const dw_task *t, pk_conv_tile tile,
-                          const dw_buffers *buffers, conv_pitches b, dw_product *q) {
-    const conv_problem *p = j->p;
-    const planes x = planes_of_x(j, t, tile), g = planes_of_g(j, t, tile);
-    /* Only with a group in each lane are the products too short to hide all prefetches. */
-    plane_prefetcher *f = j->kind == GROUPS ? q->upcoming : NULL;
-    if (holds_taps(j->kind)) {
-        interleave_x(p, buffers->b, b, x, tile, f);
-        q->a = g.data - t->row * g.step;
-        q->a_step = (conv_pitches){1, p->w.result, conv_result_image(p)}, q->b_step = strided(p, b);
-        return;
-    }
-    interleave_g(p, buffers->b, b, g, tile, f);
+/* Returns where the offsets of a_rows count from, after making the tile's copy if there is one. */
+static const real *prepare_a(const dw_job *j, const dw_task *t, pk_conv_tile tile, real *copy,
+                             plane_prefetcher *upcoming) {
+    if (holds_taps(j->kind)) return planes_of_g(j, t, tile).data - t->row * j->p->result_area;
+    const planes x = planes_of_x(j, t, tile);
     if (j->kind == GROUPS)
-        interleave_x(p, buffers->a, j->x_pitches, x, tile, f);
+        for (int64_t n = 0; n < tile.images; n++)
+            interleave_x(j->p, copy + n * j->x_pitches.image, j->x_pitches, x, tile, n, upcoming);
     else if (j->copies_x)
-        pad_x(j, buffers->a, x, tile);
-    q->a = (j->copies_x ? buffers->a : x.data) - channels_of_x(j, t).begin * j->x_channel;
-    q->a_step = strided(p, j->x_pitches), q->b_step = b;
+        pad_x(j, copy, x, tile);
+    return (j->copies_x ? copy : x.data) - channels_of_x(j, t).begin * j->x_channel;
 }
 
 /* A tile's results, and those among them that a product adds. */
 typedef struct {
-    int64_t height, width;
+    int64_t height, width, slots;
     dw_range rows, cols;
 } pixel_grid;
 
@@ -106,7 +94,8 @@ static pixel list_segments(dw_product *q, dw_segment *list, const pixel_grid *gr
         const int64_t across = imin(at.col + cols, grid->cols.end) - left;
         if (down > 0 && across > 0)
             *list++ = (dw_segment){at.image * a.image + top * a.row + left * a.pixel,
-                                   at.image * b.image + top * b.row + left * b.pixel,
+                                   (at.image & (grid->slots - 1)) * b.image + top * b.row +
+                                       left * b.pixel,
                                    down,
                                    across,
                                    a.row - across * a.pixel,
@@ -133,21 +122,36 @@ void conv_dw_add_tile(const dw_job *j, const dw_task *t, int64_t index, const dw
                     .accumulate = index > t->tiles.begin,
                     .group_per_lane = p->group_per_lane,
                     .upcoming = upcoming};
-    pack_operands(j, t, tile, buffers, b, &q);
+    const bool taps = holds_taps(j->kind);
+    const planes source_of_b = taps ? planes_of_x(j, t, tile) : planes_of_g(j, t, tile);
+    q.a = prepare_a(j, t, tile, buffers->a, upcoming);
+    q.a_step =
+        taps ? (conv_pitches){1, p->w.result, conv_result_image(p)} : strided(p, j->x_pitches);
+    q.b_step = taps ? strided(p, b) : b;
+    q.b_step.image = slot_reals(b);
 
     const int64_t width = p->w.result, area = tile.rows * width;
     const bool one_row = !skip_padding && q.a_step.row == width * q.a_step.pixel &&
                          q.b_step.row == width * q.b_step.pixel;
-    pixel_grid grid = {.height = one_row ? 1 : tile.rows, .width = one_row ? area : width};
+    pixel_grid grid = {
+        .height = one_row ? 1 : tile.rows, .width = one_row ? area : width, .slots = j->slots};
     grid.rows.end = grid.height, grid.cols.end = grid.width;
     const int64_t sums = imin(q.rows, CONV_MR) * imin(q.vectors, CONV_NR);
     q.pace = prefetch_pace(upcoming, sums * imin(area, MAX_SEGMENT_PIXELS / 2));
 
-    const int64_t block = pk_conv_block(tile.images * area);
+    const int64_t pixels = tile.images * area, block = pk_conv_block(pixels);
     const int64_t across = j->kind == ONE_TAP ? p->w.taps : 1;
     dw_segment segments[PK_CONV_BLOCK];
     pixel first = {0}, next = {0};
-    for (int64_t left = tile.images * area; left > 0; left -= block, first = next) {
+    for (int64_t done = 0, image = 0; done < pixels; done += block, first = next) {
+        const int64_t count = imin(block, pixels - done);
+        for (; image * area < done + count; image++) {
+            real *slot = buffers->b + (image & (j->slots - 1)) * slot_reals(b);
+            if (taps)
+                interleave_x(p, slot, b, source_of_b, tile, image, NULL);
+            else
+                interleave_g(p, slot, b, source_of_b, image, p->group_per_lane ? upcoming : NULL);
+        }
         for (int64_t i = 0; i < t->slab.products; i++) {
             const int64_t row = i / across, col = i % across;
             if (skip_padding) {
@@ -155,7 +159,7 @@ void conv_dw_add_tile(const dw_job *j, const dw_task *t, int64_t index, const dw
                 grid.rows.begin -= tile.row, grid.rows.end -= tile.row;
                 if (j->kind == ONE_TAP) grid.cols = results_inside(&p->w, col);
             }
-            next = list_segments(&q, segments, &grid, first, imin(block, left));
+            next = list_segments(&q, segments, &grid, first, count);
             q.b = buffers->b + row * p->h.dilation * b.row + col * p->w.dilation * b.pixel;
             q.c = buffers->sums + i * q.vectors * LANES;
             conv_dw_gemm(&q);
