@@ -79,12 +79,11 @@ static bool shares_evenly(int64_t tasks, int threads) {
 /* The slabs of a group. More cost little, so the threads get those before the rows are divided. */
 static int64_t count_slabs(const dw_job *j, int threads) {
     const conv_problem *p = j->p;
-    const int64_t vectors = ceil_div(j->channels, LANES),
-                  area = holds_taps(j->kind) ? p->filter_area : 1;
+    const int64_t vectors = ceil_div(j->channels, LANES), size = sizeof(real);
     const int64_t least = j->kind == WINDOW_ROW ? 1 : CONV_NR;
-    const int64_t reals = reals_of_b(j, LANES);
-    const int64_t fit = imin(PK_THREAD_BUFFER_BYTES / reals, SUM_BYTES / (j->rows * area * LANES)) /
-                        (int64_t)sizeof(real);
+    const int64_t sums = j->rows * (holds_taps(j->kind) ? p->filter_area : 1) * LANES;
+    const int64_t fit =
+        imin(PK_THREAD_BUFFER_BYTES / reals_of_b(j, LANES), SUM_BYTES / sums) / size;
     const int64_t most = imax(imin(ceil_div(vectors, least), j->channels / LANES), 1);
     int64_t slabs = imin(ceil_div(vectors, imax(fit, 1)), most);
     while (slabs < most && !shares_evenly(j->splits * p->groups * slabs, threads)) slabs++;
@@ -131,7 +130,8 @@ dw_job conv_plan_dw(const conv_problem *p, int max_threads) {
     dw_job j = {.p = p, .kind = choose_kind(p), .rows = outs, .channels = ins};
     j.tiles = pk_conv_cut(p->batch, p->h.result, p->w.result, pixels, 1);
     j.splits = pk_conv_splits(j.tiles.count, p->groups * outs, taps);
-    for (j.slots = 1; (j.slots - 1) * p->result_area < PK_CONV_BLOCK - 1;) j.slots *= 2;
+    j.slots = 1;
+    while ((j.slots - 1) * p->result_area < PK_CONV_BLOCK - 1) j.slots *= 2;
     j.whole_product = whole_product(p, j.kind);
     if (!holds_taps(j.kind)) {
         j.rows = taps, j.channels = outs;

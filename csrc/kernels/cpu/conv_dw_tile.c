@@ -86,20 +86,20 @@ static pixel list_segments(dw_product *q, dw_segment *list, const pixel_grid *gr
                            int64_t count) {
     const conv_pitches a = q->a_step, b = q->b_step;
     for (q->segments = list; count > 0;) {
-        const int64_t most = imin(count, MAX_SEGMENT_PIXELS),
-                      cols = imin(grid->width - at.col, most);
+        const int64_t most = imin(count, MAX_SEGMENT_PIXELS);
+        const int64_t cols = imin(grid->width - at.col, most);
         const int64_t rows = cols < grid->width ? 1 : imin(grid->height - at.row, most / cols);
         const int64_t top = imax(at.row, grid->rows.begin), left = imax(at.col, grid->cols.begin);
         const int64_t down = imin(at.row + rows, grid->rows.end) - top;
         const int64_t across = imin(at.col + cols, grid->cols.end) - left;
+        const int64_t slot = at.image & (grid->slots - 1);
         if (down > 0 && across > 0)
-            *list++ = (dw_segment){at.image * a.image + top * a.row + left * a.pixel,
-                                   (at.image & (grid->slots - 1)) * b.image + top * b.row +
-                                       left * b.pixel,
-                                   down,
-                                   across,
-                                   a.row - across * a.pixel,
-                                   b.row - across * b.pixel};
+            *list++ = (dw_segment){.a = at.image * a.image + top * a.row + left * a.pixel,
+                                   .b = slot * b.image + top * b.row + left * b.pixel,
+                                   .rows = down,
+                                   .cols = across,
+                                   .a_gap = a.row - across * a.pixel,
+                                   .b_gap = b.row - across * b.pixel};
         count -= rows * cols, at.col += cols;
         if (at.col == grid->width) at.col = 0, at.row += rows;
         if (at.row == grid->height) at.row = 0, at.image++;
@@ -108,36 +108,45 @@ static pixel list_segments(dw_product *q, dw_segment *list, const pixel_grid *gr
     return at;
 }
 
-void conv_dw_add_tile(const dw_job *j, const dw_task *t, int64_t index, const dw_buffers *buffers,
-                      bool skip_padding, plane_prefetcher *upcoming) {
+/* All that a tile's products have in common. */
+static dw_product product_of(const dw_job *j, const dw_task *t, conv_pitches b,
+                             plane_prefetcher *upcoming) {
     const conv_problem *p = j->p;
-    const pk_conv_tile tile = pk_conv_tile_at(j->tiles, index);
-    const conv_pitches b = pitches_of_b(j, t->slab.pixel);
+    const conv_pitches g = {1, p->w.result, conv_result_image(p)};
     dw_product q = {.a_rows = j->a_rows + t->row,
                     .rows = t->rows,
                     .vectors = t->slab.vectors,
                     .b_vector = j->kind == WHOLE_WINDOW ? p->h.dilation * b.row : LANES,
                     .c_row = j->sum_row,
+                    .a_step = holds_taps(j->kind) ? g : strided(p, j->x_pitches),
+                    .b_step = holds_taps(j->kind) ? strided(p, b) : b,
                     .ends_in_half = t->slab.ends_in_half,
-                    .accumulate = index > t->tiles.begin,
                     .group_per_lane = p->group_per_lane,
                     .upcoming = upcoming};
+    q.b_step.image = slot_reals(b);
+    const int64_t sums = imin(q.rows, CONV_MR) * imin(q.vectors, CONV_NR);
+    const int64_t segment = imin(j->tiles.rows * p->w.result, MAX_SEGMENT_PIXELS / 2);
+    q.pace = prefetch_pace(upcoming, sums * segment);
+    return q;
+}
+
+void conv_dw_add_tile(const dw_job *j, const dw_task *t, int64_t index, const dw_buffers *buffers,
+                      bool skip_padding, plane_prefetcher *upcoming) {
+    const conv_problem *p = j->p;
+    const pk_conv_tile tile = pk_conv_tile_at(j->tiles, index);
+    const conv_pitches b = pitches_of_b(j, t->slab.pixel);
     const bool taps = holds_taps(j->kind);
     const planes source_of_b = taps ? planes_of_x(j, t, tile) : planes_of_g(j, t, tile);
+    dw_product q = product_of(j, t, b, upcoming);
     q.a = prepare_a(j, t, tile, buffers->a, upcoming);
-    q.a_step =
-        taps ? (conv_pitches){1, p->w.result, conv_result_image(p)} : strided(p, j->x_pitches);
-    q.b_step = taps ? strided(p, b) : b;
-    q.b_step.image = slot_reals(b);
+    q.accumulate = index > t->tiles.begin;
 
+    /* Rows with no gap between them in either operand count as one. */
     const int64_t width = p->w.result, area = tile.rows * width;
-    const bool one_row = !skip_padding && q.a_step.row == width * q.a_step.pixel &&
-                         q.b_step.row == width * q.b_step.pixel;
-    pixel_grid grid = {
-        .height = one_row ? 1 : tile.rows, .width = one_row ? area : width, .slots = j->slots};
-    grid.rows.end = grid.height, grid.cols.end = grid.width;
-    const int64_t sums = imin(q.rows, CONV_MR) * imin(q.vectors, CONV_NR);
-    q.pace = prefetch_pace(upcoming, sums * imin(area, MAX_SEGMENT_PIXELS / 2));
+    const bool joined = !skip_padding && q.a_step.row == width * q.a_step.pixel &&
+                        q.b_step.row == width * q.b_step.pixel;
+    const int64_t rows = joined ? 1 : tile.rows, cols = joined ? area : width;
+    pixel_grid grid = {rows, cols, j->slots, {0, rows}, {0, cols}};
 
     const int64_t pixels = tile.images * area, block = pk_conv_block(pixels);
     const int64_t across = j->kind == ONE_TAP ? p->w.taps : 1;
