@@ -88,9 +88,7 @@ typedef struct {
     int64_t splits, parts, slabs, slabs_per_group;
     int threads;
     slab_layout widest;
-    /* b keeps only the images that a block of pixels can span. They take turns in this many slots,
-     * a power of two. */
-    int64_t slots;
+    int64_t slots;         /* a power of two; the images of x take turns in these, if that is b */
     int64_t sum_row;       /* the reals that one row's sums take for a slab */
     int64_t whole_product; /* one that meets no padding, if others are to skip it, or else -1 */
     /* The layout of x, if that is `a`. */
@@ -117,8 +115,11 @@ static inline int64_t slot_reals(conv_pitches b) {
     return b.image + LANES;
 }
 
+/* b keeps only what one block of pixels reads: whole images of x, or those pixels of g. */
 static inline int64_t reals_of_b(const dw_job *j, int64_t pixel) {
-    return imin(j->tiles.images, j->slots) * slot_reals(pitches_of_b(j, pixel));
+    const conv_pitches b = pitches_of_b(j, pixel);
+    if (holds_taps(j->kind)) return imin(j->tiles.images, j->slots) * slot_reals(b);
+    return imin(j->tiles.images * b.image, PK_CONV_BLOCK * pixel);
 }
 
 typedef struct {

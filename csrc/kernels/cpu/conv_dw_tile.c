@@ -32,13 +32,21 @@ static void interleave_x(const conv_problem *p, real *to, conv_pitches pitches, 
     conv_interleave(p, conv_zero_padding(p, to, pitches, tile), pitches, x, upcoming);
 }
 
-/* With a group in each lane, a pixel has a vector for each filter of a group. */
-static void interleave_g(const conv_problem *p, real *to, conv_pitches pitches, planes g,
-                         int64_t image, plane_prefetcher *upcoming) {
-    const int64_t vectors = p->group_per_lane ? p->out_channels : 1;
-    g.data += image * conv_result_image(p), g.step *= vectors, g.count /= vectors;
-    for (int64_t v = 0; v < vectors; v++, g.data += p->result_area)
-        interleave(to + v * LANES, pitches.pixel, g, upcoming);
+/* Copies pixels [first, first + count) of a tile. With a group in each lane, a pixel has a vector
+ * for each filter of a group. */
+static void interleave_g(const conv_problem *p, real *to, int64_t pitch, planes g, int64_t first,
+                         int64_t count, plane_prefetcher *upcoming) {
+    const int64_t vectors = p->group_per_lane ? p->out_channels : 1, area = g.length;
+    real *image = g.data + first / area * conv_result_image(p);
+    g.step *= vectors, g.count /= vectors;
+    for (first %= area; count > 0; first = 0, image += conv_result_image(p)) {
+        g.length = imin(area - first, count);
+        for (int64_t v = 0; v < vectors; v++) {
+            g.data = image + v * p->result_area + first;
+            interleave(to + v * LANES, pitch, g, upcoming);
+        }
+        to += g.length * pitch, count -= g.length;
+    }
 }
 
 static void pad_x(const dw_job *j, real *to, planes x, pk_conv_tile tile) {
@@ -73,7 +81,7 @@ static const real *prepare_a(const dw_job *j, const dw_task *t, pk_conv_tile til
 
 /* A tile's results, and those among them that a product adds. */
 typedef struct {
-    int64_t height, width, slots;
+    int64_t height, width, slot_mask;
     dw_range rows, cols;
 } pixel_grid;
 
@@ -92,7 +100,7 @@ static pixel list_segments(dw_product *q, dw_segment *list, const pixel_grid *gr
         const int64_t top = imax(at.row, grid->rows.begin), left = imax(at.col, grid->cols.begin);
         const int64_t down = imin(at.row + rows, grid->rows.end) - top;
         const int64_t across = imin(at.col + cols, grid->cols.end) - left;
-        const int64_t slot = at.image & (grid->slots - 1);
+        const int64_t slot = at.image & grid->slot_mask;
         if (down > 0 && across > 0)
             *list++ = (dw_segment){.a = at.image * a.image + top * a.row + left * a.pixel,
                                    .b = slot * b.image + top * b.row + left * b.pixel,
@@ -106,6 +114,11 @@ static pixel list_segments(dw_product *q, dw_segment *list, const pixel_grid *gr
     }
     q->end = list;
     return at;
+}
+
+static dw_range rows_inside(const conv_problem *p, pk_conv_tile tile, int64_t tap) {
+    const dw_range rows = results_inside(&p->h, tap);
+    return (dw_range){rows.begin - tile.row, rows.end - tile.row};
 }
 
 /* All that a tile's products have in common. */
@@ -123,7 +136,7 @@ static dw_product product_of(const dw_job *j, const dw_task *t, conv_pitches b,
                     .ends_in_half = t->slab.ends_in_half,
                     .group_per_lane = p->group_per_lane,
                     .upcoming = upcoming};
-    q.b_step.image = slot_reals(b);
+    if (holds_taps(j->kind)) q.b_step.image = slot_reals(b);
     const int64_t sums = imin(q.rows, CONV_MR) * imin(q.vectors, CONV_NR);
     const int64_t segment = imin(j->tiles.rows * p->w.result, MAX_SEGMENT_PIXELS / 2);
     q.pace = prefetch_pace(upcoming, sums * segment);
@@ -146,30 +159,34 @@ void conv_dw_add_tile(const dw_job *j, const dw_task *t, int64_t index, const dw
     const bool joined = !skip_padding && q.a_step.row == width * q.a_step.pixel &&
                         q.b_step.row == width * q.b_step.pixel;
     const int64_t rows = joined ? 1 : tile.rows, cols = joined ? area : width;
-    pixel_grid grid = {rows, cols, j->slots, {0, rows}, {0, cols}};
+    pixel_grid grid = {rows, cols, taps ? j->slots - 1 : -1, {0, rows}, {0, cols}};
 
     const int64_t pixels = tile.images * area, block = pk_conv_block(pixels);
     const int64_t across = j->kind == ONE_TAP ? p->w.taps : 1;
+    const dw_range inner = {rows_inside(p, tile, 0).begin, rows_inside(p, tile, p->h.taps - 1).end};
     dw_segment segments[PK_CONV_BLOCK];
     pixel first = {0}, next = {0};
     for (int64_t done = 0, image = 0; done < pixels; done += block, first = next) {
         const int64_t count = imin(block, pixels - done);
-        for (; image * area < done + count; image++) {
-            real *slot = buffers->b + (image & (j->slots - 1)) * slot_reals(b);
-            if (taps)
-                interleave_x(p, slot, b, source_of_b, tile, image, NULL);
-            else
-                interleave_g(p, slot, b, source_of_b, image, p->group_per_lane ? upcoming : NULL);
+        for (; taps && image * area < done + count; image++) {
+            real *slot = buffers->b + (image & grid.slot_mask) * q.b_step.image;
+            interleave_x(p, slot, b, source_of_b, tile, image, NULL);
         }
+        if (!taps)
+            interleave_g(p, buffers->b, b.pixel, source_of_b, done, count,
+                         p->group_per_lane ? upcoming : NULL);
+        const real *corner = buffers->b - (taps ? 0 : done * b.pixel);
+        bool same_pixels = false; /* in all products */
         for (int64_t i = 0; i < t->slab.products; i++) {
             const int64_t row = i / across, col = i % across;
-            if (skip_padding) {
-                grid.rows = results_inside(&p->h, row);
-                grid.rows.begin -= tile.row, grid.rows.end -= tile.row;
-                if (j->kind == ONE_TAP) grid.cols = results_inside(&p->w, col);
+            if (!same_pixels) {
+                if (skip_padding) grid.rows = rows_inside(p, tile, row);
+                if (skip_padding && across > 1) grid.cols = results_inside(&p->w, col);
+                next = list_segments(&q, segments, &grid, first, count);
+                same_pixels = !skip_padding || (across == 1 && next.image == first.image &&
+                                                first.row >= inner.begin && next.row < inner.end);
             }
-            next = list_segments(&q, segments, &grid, first, count);
-            q.b = buffers->b + row * p->h.dilation * b.row + col * p->w.dilation * b.pixel;
+            q.b = corner + row * p->h.dilation * b.row + col * p->w.dilation * b.pixel;
             q.c = buffers->sums + i * q.vectors * LANES;
             conv_dw_gemm(&q);
         }
