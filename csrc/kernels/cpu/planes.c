@@ -23,7 +23,7 @@ VEC_INLINE void interleave_square(pixel_cursor *at, const real *from, int64_t st
     vec lines[LANES];
     load_transposed(lines, from, step, count, pixels);
     UNROLLED for (int i = 0; i < LANES; i++) {
-        if (i >= pixels) break;
+        if (i >= pixels) continue;
         vec_store(at->to, lines[i]);
         at->to += at->width;
         if (--at->left == 0) at->to += at->gap, at->left = at->cols;
@@ -55,7 +55,7 @@ VEC_INLINE void deinterleave_square(real *to, int64_t step, const real *from, in
     vec lines[LANES];
     load_transposed(lines, from, width, pixels, count);
     UNROLLED for (int r = 0; r < LANES; r++) {
-        if (r >= count) break;
+        if (r >= count) continue;
         if (pixels == LANES)
             vec_store(to, lines[r]);
         else
