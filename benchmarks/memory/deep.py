@@ -7,6 +7,7 @@ from statistics import median
 from unittest import mock
 
 import numpy as np
+from matmul import wait_until_idle
 from steps import on_pinarena
 from steps.models import Mlp
 from steps.race import median_ratio, rotated
@@ -37,6 +38,7 @@ def measure(layers: int, width: int, rounds: int = ROUNDS) -> list[str]:
         for name in rotated([*sides], turn):
             bucket = size if name == "late" else early_updates._BUCKET_BYTES
             with mock.patch.object(early_updates, "_BUCKET_BYTES", bucket):
+                wait_until_idle()
                 start = time.perf_counter()
                 losses[name] = sides[name].read(sides[name].step(*inputs[name]))
                 times[name] += [time.perf_counter() - start] if turn else []

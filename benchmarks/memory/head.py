@@ -10,6 +10,7 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
+from matmul import wait_until_idle
 from steps.race import median_ratio, rotated
 from steps.report import duration, mib, verdict
 from tables import print_table
@@ -68,6 +69,7 @@ def measure(width: int, rounds: int = ROUNDS) -> list[str]:
     for turn in range(rounds):
         losses = {}
         for name in rotated([*sides], turn):
+            wait_until_idle()
             start = time.perf_counter()
             losses[name] = sides[name][0]()
             times[name].append(time.perf_counter() - start)
