@@ -25,6 +25,7 @@ from graph.compile.ir import (
 from graph.compile.simplify import remove_dead
 from graph.compile.splitting import Cuts, Split, has_pieces
 from graph.engines.launch import Launch, Phase
+from graph.engines.memory import extent
 from graph.engines.tensor import Tensor
 
 _MOST_STAGES = 2
@@ -103,16 +104,10 @@ def _find_region(
 def _extents(launches: Iterable[Launch]) -> _Extents:
     extents: _Extents = {}
     for t in [t for it in launches for t in (*it.outs, *it.ins) if buffers([t])]:
-        low, high = _extent(t)
+        low, high = extent(t)
         known = extents.get(t.buffer, (low, high))
         extents[t.buffer] = min(low, known[0]), max(high, known[1])
     return extents
-
-
-def _extent(t: Tensor) -> tuple[int, int]:
-    reaches = [(n - 1) * stride for n, stride in zip(t.shape, t.strides)]
-    low, high = (t.offset + sum(end(reach, 0) for reach in reaches) for end in (min, max))
-    return low * t.dtype.itemsize, (high + 1) * t.dtype.itemsize
 
 
 def _local_to_tiles(extents: Sequence[_Extents]) -> set[Buffer]:

@@ -114,12 +114,13 @@ class Memory:
 
 
 def _overlap(a: Tensor, b: Tensor) -> bool:
-    (a_start, a_stop), (b_start, b_stop) = _byte_range(a), _byte_range(b)
-    return a_start < b_stop and b_start < a_stop
+    (a_start, a_stop), (b_start, b_stop) = extent(a), extent(b)
+    shift = b.buffer.ptr - a.buffer.ptr
+    return a_start < b_stop + shift and b_start + shift < a_stop
 
 
-def _byte_range(tensor: Tensor) -> tuple[int, int]:
-    size, first = tensor.dtype.itemsize, address(tensor)
-    reaches = [(n - 1) * stride * size for n, stride in zip(tensor.shape, tensor.strides)]
+def extent(t: Tensor) -> tuple[int, int]:
+    """The first byte of its buffer that it touches, and the one after the last."""
+    reaches = [(n - 1) * stride for n, stride in zip(t.shape, t.strides)]
     below, above = sum(it for it in reaches if it < 0), sum(it for it in reaches if it > 0)
-    return first + below, first + above + size
+    return (t.offset + below) * t.dtype.itemsize, (t.offset + above + 1) * t.dtype.itemsize
