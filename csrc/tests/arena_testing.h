@@ -2,19 +2,12 @@
 #ifndef ARENA_TESTING_H
 #define ARENA_TESTING_H
 
+#include "expect.h"
 #include "pinarena.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-
-#define EXPECT(condition)                                                                          \
-    do {                                                                                           \
-        if (!(condition)) {                                                                        \
-            fprintf(stderr, "%s:%d: expected %s\n", __FILE__, __LINE__, #condition);               \
-            abort();                                                                               \
-        }                                                                                          \
-    } while (0)
 
 static inline void expect_sound(pa_arena *arena) {
     const char *broken = pa_check(arena);

@@ -3,7 +3,7 @@
 #include <sched.h>
 #include <string.h>
 
-#include "check.h"
+#include "expect.h"
 #include "footprint.h"
 #include "pool_replay.h"
 
@@ -23,7 +23,7 @@ static int64_t *element(const pk_tensor *t, int64_t i) {
 
 static void to_scratch(void *context, int64_t i, int worker) {
     const pk_call *call = context;
-    CHECK(worker < call->threads);
+    EXPECT(worker < call->threads);
     ((int64_t *)call->scratch)[i] = *element(call->in, i) + i;
     if (i % 16 == 3) sched_yield();
 }
@@ -75,8 +75,8 @@ static void overlapped_launches_give_the_same(int crew) {
             it->call.threads = 1 + rand() % crew;
         pk_overlap(crew, 2 + rand() % (crew - 1), it - first, run_launch, first);
     }
-    CHECK(memcmp(expected, workspace, sizeof workspace) == 0);
-    CHECK(stages > LAUNCHES / 20 && stages < LAUNCHES / 2);
+    EXPECT(memcmp(expected, workspace, sizeof workspace) == 0);
+    EXPECT(stages > LAUNCHES / 20 && stages < LAUNCHES / 2);
 }
 
 int main(void) {

@@ -11,7 +11,7 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "check.h"
+#include "expect.h"
 #include "pool_replay.h"
 
 /* Sanitizers can neither follow threads into a forked child nor live in a capped address space. */
@@ -34,7 +34,7 @@ typedef struct {
 
 static void count_task(void *context, int64_t task, int worker) {
     tally *t = context;
-    CHECK(worker >= 0 && worker < t->threads);
+    EXPECT(worker >= 0 && worker < t->threads);
     t->runs[task % MAX_TASKS]++;
     t->by_worker[worker]++;
     if (task % 7 == 3) sched_yield(); /* lets other threads in, however few the cores */
@@ -45,8 +45,8 @@ static void run_counted(int threads, int count) {
     pk_parallel(threads, count, count_task, &t);
     int64_t total = 0;
     for (int worker = 0; worker < threads; worker++) total += t.by_worker[worker];
-    CHECK(total == count);
-    for (int task = 0; task < MAX_TASKS; task++) CHECK(t.runs[task] == (task < count));
+    EXPECT(total == count);
+    for (int task = 0; task < MAX_TASKS; task++) EXPECT(t.runs[task] == (task < count));
 }
 
 static void *each_task_runs_once(void *unused) {
@@ -59,7 +59,7 @@ static void *each_task_runs_once(void *unused) {
 static void several_callers_share_the_pool(void) {
     pthread_t callers[3];
     for (int i = 0; i < 3; i++)
-        CHECK(!pthread_create(&callers[i], NULL, each_task_runs_once, NULL));
+        EXPECT(!pthread_create(&callers[i], NULL, each_task_runs_once, NULL));
     for (int i = 0; i < 3; i++) pthread_join(callers[i], NULL);
 }
 
@@ -75,7 +75,7 @@ static void add_task(void *context, int64_t task, int worker) {
 static void more_tasks_than_a_range_can_number(void) {
     int64_t sums[32] = {0}, count = (1 << 24) + 3;
     pk_parallel(2, count, add_task, sums);
-    CHECK(sums[0] + sums[16] == count * (count - 1) / 2);
+    EXPECT(sums[0] + sums[16] == count * (count - 1) / 2);
 }
 
 typedef struct {
@@ -90,15 +90,15 @@ static void meet(void *context, int64_t task, int worker) {
     b->arrived++;
     while (b->arrived < b->threads) usleep(100);
     volatile float one = 1, tiny = 1e-20f;
-    CHECK((one + tiny > one) == (b->rounding == FE_UPWARD));
+    EXPECT((one + tiny > one) == (b->rounding == FE_UPWARD));
 }
 
 static void meet_as_worker(void *context, int64_t task, int worker) {
-    CHECK(task == worker);
+    EXPECT(task == worker);
     meet(context, task, worker);
     sigset_t blocked;
     pthread_sigmask(SIG_BLOCK, NULL, &blocked);
-    CHECK(sigismember(&blocked, SIGINT) == (worker != 0));
+    EXPECT(sigismember(&blocked, SIGINT) == (worker != 0));
     if (worker) usleep(2000); /* long enough for the caller to fall asleep */
 }
 
@@ -131,7 +131,7 @@ static void *meet_with_two_workers(void *b) {
 static void a_second_caller_gets_idle_workers(void) {
     barrier b = {6, FE_TONEAREST, 0};
     pthread_t other;
-    CHECK(!pthread_create(&other, NULL, meet_with_two_workers, &b));
+    EXPECT(!pthread_create(&other, NULL, meet_with_two_workers, &b));
     meet_with_two_workers(&b);
     pthread_join(other, NULL);
 }
@@ -144,7 +144,7 @@ static void *occupy_every_worker(void *b) {
 static void absent_workers_delay_nobody(void) {
     barrier b = {MAX_THREADS + 1, FE_TONEAREST, 0};
     pthread_t other;
-    CHECK(!pthread_create(&other, NULL, occupy_every_worker, &b));
+    EXPECT(!pthread_create(&other, NULL, occupy_every_worker, &b));
     while (b.arrived < MAX_THREADS) usleep(100);
     run_counted(MAX_THREADS, MAX_TASKS);
     pk_overlap(16, 16, 5, nest, NULL);
@@ -157,7 +157,7 @@ static void a_limit_holds(int most) {
     pk_limit_threads(most);
     pk_parallel(16, MAX_TASKS, count_task, &t);
     pk_limit_threads(0);
-    for (int task = 0; task < MAX_TASKS; task++) CHECK(t.runs[task] == 1);
+    for (int task = 0; task < MAX_TASKS; task++) EXPECT(t.runs[task] == 1);
 }
 
 /* An OpenMP that starts its team anew for each region. */
@@ -172,7 +172,7 @@ static struct {
 static void *team_member(void *number) {
     team_number = (int)(intptr_t)number;
     region.run(region.context);
-    CHECK(!team_number || fegetround() == FE_TONEAREST);
+    EXPECT(!team_number || fegetround() == FE_TONEAREST);
     return NULL;
 }
 
@@ -183,7 +183,7 @@ static void run_team(void (*run)(void *), void *context, unsigned threads, unsig
     region.run = run, region.context = context, region.count++;
     fesetround(FE_TONEAREST);
     for (intptr_t i = 1; i < TEAM; i++)
-        CHECK(!pthread_create(&members[i], NULL, team_member, (void *)i));
+        EXPECT(!pthread_create(&members[i], NULL, team_member, (void *)i));
     fesetround(rounding);
     team_member(NULL);
     for (int i = 1; i < TEAM; i++) pthread_join(members[i], NULL);
@@ -202,9 +202,9 @@ static void a_team_stands_in_for_the_workers(void) {
     pk_use_openmp(&library);
     run_counted(4, 30);
     a_launch_gets_the_whole_crew(TEAM - 1);
-    CHECK(region.count == 2);
+    EXPECT(region.count == 2);
     workers_join_in(TEAM + 1, FE_TONEAREST);
-    CHECK(region.count == 2);
+    EXPECT(region.count == 2);
     pk_use_openmp(NULL);
 }
 
@@ -212,19 +212,19 @@ static void idle_workers_sleep(void) {
     usleep(50000);
     clock_t before = clock();
     usleep(100000);
-    CHECK(clock() - before < CLOCKS_PER_SEC / 50);
+    EXPECT(clock() - before < CLOCKS_PER_SEC / 50);
 }
 
 static void in_child(void (*test)(void)) {
     pid_t child = fork();
-    CHECK(child >= 0);
+    EXPECT(child >= 0);
     if (!child) {
         alarm(60);
         test();
         _exit(0);
     }
     int status;
-    CHECK(waitpid(child, &status, 0) == child && status == 0);
+    EXPECT(waitpid(child, &status, 0) == child && status == 0);
 }
 
 static void child_has_a_pool(void) {
@@ -241,14 +241,14 @@ static void *keep_busy(void *unused) {
 
 __attribute__((unused)) static void fork_in_the_middle_of_jobs(void) {
     pthread_t other;
-    CHECK(!pthread_create(&other, NULL, keep_busy, NULL));
+    EXPECT(!pthread_create(&other, NULL, keep_busy, NULL));
     for (int i = 0; i < 20; i++) in_child(child_has_a_pool);
     stop = true;
     pthread_join(other, NULL);
 }
 
 static void no_room_for_threads(void) {
-    CHECK(!setrlimit(RLIMIT_AS, &(struct rlimit){1 << 20, 1 << 20}));
+    EXPECT(!setrlimit(RLIMIT_AS, &(struct rlimit){1 << 20, 1 << 20}));
     each_task_runs_once(NULL);
 }
 

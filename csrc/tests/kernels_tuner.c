@@ -1,5 +1,5 @@
 /* The tuner, on made-up times. */
-#include "check.h"
+#include "expect.h"
 #include "tuner.h"
 
 typedef double machine(int threads);
@@ -31,7 +31,7 @@ static double regret(pk_tuner *tuner, machine *seconds_on, int runs, int best) {
     double spent = 0, least = 0;
     for (int run = 0; run < runs; run++) {
         const int threads = pk_tuner_threads(tuner);
-        CHECK(threads >= 1 && threads <= tuner->most_threads);
+        EXPECT(threads >= 1 && threads <= tuner->most_threads);
         const double seconds = seconds_on(threads);
         pk_tuner_record(tuner, seconds);
         spent += seconds;
@@ -44,17 +44,17 @@ int main(void) {
     pk_tuner tuner;
     srand(1);
     pk_tuner_init(&tuner, 24);
-    CHECK(regret(&tuner, scales, 100000, 24) < 1.01);
-    CHECK(regret(&tuner, best_on_four, 20000, 4) < 1.03);
-    CHECK(regret(&tuner, scales, 100000, 24) < 1.3);
-    CHECK(regret(&tuner, scales, 100000, 24) < 1.01);
+    EXPECT(regret(&tuner, scales, 100000, 24) < 1.01);
+    EXPECT(regret(&tuner, best_on_four, 20000, 4) < 1.03);
+    EXPECT(regret(&tuner, scales, 100000, 24) < 1.3);
+    EXPECT(regret(&tuner, scales, 100000, 24) < 1.01);
 
     pk_tuner_init(&tuner, 2);
-    CHECK(regret(&tuner, scales_long, 150, 2) == 1);
-    CHECK(regret(&tuner, scales_long, 5000, 2) < 1.01);
+    EXPECT(regret(&tuner, scales_long, 150, 2) == 1);
+    EXPECT(regret(&tuner, scales_long, 5000, 2) < 1.01);
 
     pk_tuner_init(&tuner, 2);
-    CHECK(regret(&tuner, seldom_stalls, 200000, 2) < 1.03);
-    CHECK(regret(&tuner, shares_a_core, 200000, 1) < 1.1);
+    EXPECT(regret(&tuner, seldom_stalls, 200000, 2) < 1.03);
+    EXPECT(regret(&tuner, shares_a_core, 200000, 1) < 1.1);
     return 0;
 }
