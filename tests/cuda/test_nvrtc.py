@@ -69,6 +69,12 @@ def test_a_wrong_source_raises_with_its_file_and_line():
         compiler.compile_source(text, 35)
 
 
+def test_a_binary_depends_on_the_headers_that_it_includes_and_on_no_others():
+    included = compiler.headers(compiler.source(compiler.Module("dropout", 32)))
+    assert {b"dropout.h", b"common.cuh", b"cuda_constants.h"} <= included.keys()
+    assert b"gemm.cuh" not in included
+
+
 def test_binaries_are_cached_and_a_damaged_one_is_built_again(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     text = compiler.source(compiler.Module("dropout", 32))

@@ -5,6 +5,7 @@ CuPy's own compile step is not used, because it always flushes subnormal numbers
 
 from __future__ import annotations
 
+import re
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from arena.devices.cuda import import_nvrtc
 
 # No contraction and no fast-math: every rounding is one that the source spells out.
 OPTIONS = ("--std=c++17", "--fmad=false", "--ftz=false", "--prec-div=true", "--prec-sqrt=true")
+_INCLUDE = re.compile(r'^#\s*include "(.+)"', re.MULTILINE)
 
 
 class Module(NamedTuple):
@@ -39,23 +41,30 @@ def source_files() -> dict[str, Path]:
 
 
 @cache
-def headers() -> dict[bytes, bytes]:
-    """The text of everything that a module may include, by name, as NVRTC takes it."""
-    files = sorted(source_files().items())
-    return {
-        name.encode(): path.read_bytes() for name, path in files if path.suffix in (".h", ".cuh")
-    }
+def _text_of(name: str) -> str:
+    return source_files()[name].read_text("utf-8")
+
+
+def headers(text: str) -> dict[bytes, bytes]:
+    """Our files that a source includes, directly or not, by name, as NVRTC takes them."""
+    found: dict[str, str] = {}
+    unread = [text]
+    while unread:
+        for name in _INCLUDE.findall(unread.pop()):
+            if name in source_files() and name not in found:
+                found[name] = _text_of(name)
+                unread.append(found[name])
+    return {name.encode(): found[name].encode() for name in sorted(found)}
 
 
 def source(module: Module) -> str:
     name = f"{module.name}.cu"
-    text = source_files()[name].read_text("utf-8")
-    return f'#define PK_REAL_BITS {module.bits}\n#line 1 "{name}"\n{text}'
+    return f'#define PK_REAL_BITS {module.bits}\n#line 1 "{name}"\n{_text_of(name)}'
 
 
 def binary(text: str, arch: int) -> bytes:
     """The cubin of a source for sm_`arch`, kept on disk for later processes."""
-    key = disk_cache.key(text, headers(), arch, OPTIONS, import_nvrtc().getVersion())
+    key = disk_cache.key(text, headers(text), arch, OPTIONS, import_nvrtc().getVersion())
     return disk_cache.cached_bytes(f"{key}.cubin", lambda: compile_source(text, arch)[0])
 
 
@@ -65,7 +74,8 @@ def compile_source(text: str, arch: int) -> tuple[bytes, str]:
     if arch not in nvrtc.getSupportedArchs():
         known = ", ".join(f"sm_{known}" for known in nvrtc.getSupportedArchs())
         raise RuntimeError(f"this GPU is sm_{arch}, and the installed NVRTC compiles for {known}")
-    program = nvrtc.createProgram(text, "pinarena.cu", [*headers().values()], [*headers()])
+    included = headers(text)
+    program = nvrtc.createProgram(text, "pinarena.cu", [*included.values()], [*included])
     try:
         nvrtc.compileProgram(program, (*OPTIONS, f"--gpu-architecture=sm_{arch}"))
         # CuPy takes the cubin's last byte, a zero, for the end of a string, and drops it.

@@ -61,4 +61,4 @@ def module(text):
     # Without the last option, modules would share the __shared__ arrays of like-named templates.
     flags = [*options, str(driver()), "-fno-gnu-unique"]
     flags += sorted({f"-iquote{path.parent}" for path in compiler.source_files().values()})
-    return _build(f'#include "shim.h"\n{text}\n{exports}', flags, compiler.headers())
+    return _build(f'#include "shim.h"\n{text}\n{exports}', flags, compiler.headers(text))
