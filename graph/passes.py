@@ -155,8 +155,8 @@ class Passes:
     def _end_walk(
         self, outputs: list[Tensor], updates: list[Launch]
     ) -> tuple[list[Any], Spec | None]:
-        self.engine.synchronize()
-        results = [self.engine.memory.download(output) for output in outputs]
+        results = [np.empty(*output.spec) for output in outputs]
+        self.engine.fetch([*zip(results, outputs)])
         if updates or self.schedule.updates:
             begin_commit()
             self.engine.commit(updates, [p.version for p in written_by(self.schedule, updates)])

@@ -1,7 +1,7 @@
 """The Device interface. A device holds memory and moves bytes, and runs no kernels."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
@@ -63,7 +63,7 @@ class Device(ABC):
     def zeros(self, shape: tuple[int, ...], dtype: np.dtype) -> Any:
         """A contiguous array outside every slab, which lasts until it is dropped."""
 
-    # ---- Copies and fills. Only `download` and `synchronize` wait for the queue. ----
+    # ---- Copies and fills. Only downloads and `synchronize` wait for the queue. ----
 
     @abstractmethod
     def upload(self, target: int, source: np.ndarray) -> None:
@@ -73,6 +73,11 @@ class Device(ABC):
     @abstractmethod
     def download(self, target: np.ndarray, source: int) -> None:
         """Copies out into a contiguous array, and waits."""
+
+    def download_all(self, copies: Sequence[tuple[np.ndarray, int]]) -> None:
+        """`download` of each (target, source). A device with a queue waits only once."""
+        for target, source in copies:
+            self.download(target, source)
 
     @abstractmethod
     def copy(self, target: int, source: int, nbytes: int) -> None:

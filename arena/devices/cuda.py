@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
@@ -104,8 +104,12 @@ class CudaDevice(Device):
             self._enqueue("cuMemcpyHtoDAsync_v2", target, source.ctypes.data, source.nbytes)
 
     def download(self, target: np.ndarray, source: int) -> None:
-        if target.nbytes:
-            self._enqueue("cuMemcpyDtoHAsync_v2", target.ctypes.data, source, target.nbytes)
+        self.download_all([(target, source)])
+
+    def download_all(self, copies: Sequence[tuple[np.ndarray, int]]) -> None:
+        for target, source in copies:
+            if target.nbytes:
+                self._enqueue("cuMemcpyDtoHAsync_v2", target.ctypes.data, source, target.nbytes)
         self.synchronize()
 
     def copy(self, target: int, source: int, nbytes: int) -> None:

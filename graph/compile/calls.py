@@ -14,7 +14,6 @@ import numpy as np
 from graph.engines.base import Counter, Engine, Replay
 from graph.engines.errors import GraphError
 from graph.engines.launch import Launch, Phase
-from graph.engines.memory import address
 from graph.engines.tensor import Owned, Tensor
 
 Registers = Mapping[Any, int]
@@ -81,23 +80,20 @@ def load(
     engine.memory.write(bind(t, registers, frame), run[0][position])
 
 
-def reserve(position: int, t: Tensor, frame: Frame, *run: Any) -> None:
-    """Makes the array that `store` will fill from a workspace."""
-    run[1][position] = np.empty(*t.spec)
+def reserve(tensors: Sequence[Tensor], frame: Frame, *run: Any) -> None:
+    """Makes the arrays that `store` will fill, since that must not fail after an update."""
+    run[1][:] = [np.empty(*t.spec) for t in tensors]
 
 
 def store(
-    engine: Engine, registers: Registers, position: int, t: Tensor, frame: Frame, *run: Any
+    engine: Engine,
+    registers: Registers,
+    tensors: Sequence[Tensor],
+    after: Replay | None,
+    frame: Frame,
+    *run: Any,
 ) -> None:
-    results, memory = run[1], engine.memory
-    if registers and position == 0:  # a replay over a workspace has already waited
-        engine.synchronize()
-    if results[position] is None or not t.contiguous:
-        results[position] = memory.download(bind(t, registers, frame))
-    elif memory.device.host_visible:
-        np.copyto(results[position], memory.view(t))
-    else:
-        memory.device.download(results[position], address(t))
+    engine.fetch([(array, bind(t, registers, frame)) for array, t in zip(run[1], tensors)], after)
 
 
 class HostCall:

@@ -119,7 +119,9 @@ class Executable:
                 )
                 seed = Launch(_LOAD, (trace.seed,), (), (len(loaded),), "", Phase.BACKWARD)
                 code.insert(len(code) if turn is None else turn, seed)
-        stores = [Launch(_STORE, (), (t,), (i,), "", Phase.FORWARD) for i, t in enumerate(stored)]
+        # A device stores all in one download. The host frees each block once it is copied.
+        parts = [(t,) for t in stored] if self._native else [tuple(stored)] * bool(stored)
+        stores = [Launch(_STORE, (), ts, (i,), "", Phase.FORWARD) for i, ts in enumerate(parts)]
         if self._workspace is not None:
             return [self._workspace.bind_launch(it) for it in (*loads, *code, *stores)]
         # A leased output may view state, such as running statistics, that the update changes.
@@ -134,21 +136,28 @@ class Executable:
             if buffer in self._live:
                 code.add(op.BIND, self.registers[buffer])
         code.add(op.POLL)
-        for it in () if leased or self._native else body:
-            if it.kernel == _STORE:  # it comes after the update, and must not fail then
-                code.add(op.CALL, partial(calls.reserve, *it.params, *it.ins))
+        stored = [t for it in body if it.kernel == _STORE for t in it.ins]
+        if stored and not self._native:
+            code.add(op.CALL, partial(calls.reserve, stored))
         groups = self._groups(body)
         # The counters rise with the last kernel, or once the last call has returned.
         work = [at for at, group in enumerate(groups) if not group or group[0].kernel != _STORE]
         if counters and not (work and is_kernel(groups[work[-1]][0])):
             groups.insert(work[-1] + 1 if work else 0, [])
             work.append(work[-1] + 1 if work else 0)
+        # A device's last replay reads the results in the same download as its status.
+        fetches = bool(stored and work) and not (leased or self._native)
+        fetches = fetches and all(map(is_kernel, groups[work[-1]]))
         updates = [at for at, group in enumerate(groups) if any(map(_is_update, group))]
         for at, group in enumerate(groups):
             if [at] == updates[:1]:
                 code.add(op.COMMIT)
             if leased:
                 self._lease(code, group)
+            if fetches and at == work[-1]:
+                last = engine.replay(group, counters)
+                code.add(op.CALL, partial(calls.store, engine, self.registers, stored, last))
+                break
             if group and not is_kernel(group[0]):
                 self._add_special(code, group[0])
             else:
@@ -159,9 +168,10 @@ class Executable:
         threads, isa = (
             (engine.threads, engine.isa) if isinstance(engine, NativeEngine) else (1, None)
         )
-        results = sum(it.kernel == _STORE for it in body)
         sets = None if self._saved is None else self._saved.sets
-        replay = code.finish(threads, isa, self.registers, results, engine.arena, sets, SavedSet)
+        replay = code.finish(
+            threads, isa, self.registers, len(stored), engine.arena, sets, SavedSet
+        )
         return replay.run if self._native else partial(calls.run_as_pass, engine, replay.run)
 
     def _groups(self, body: list[Launch]) -> list[list[Launch]]:
@@ -243,13 +253,14 @@ class Executable:
             code.add(op.PIN, it.params[0].key, it.label, blocks, culprit=it)
         elif it.kernel == UNPIN:
             code.add(op.UNPIN, it.params[0].key)
+        elif it.kernel == _STORE and not self._native:
+            code.add(op.CALL, partial(calls.store, engine, registers, it.ins, None))
         elif it.kernel != KEEP:
             (tensor,), (position,) = (*it.outs, *it.ins), it.params
             if self._native:
                 code.transfer(op.LOAD if it.kernel == _LOAD else op.STORE, position, tensor)
             else:
-                copy = calls.load if it.kernel == _LOAD else calls.store
-                code.add(op.CALL, partial(copy, engine, registers, position, tensor))
+                code.add(op.CALL, partial(calls.load, engine, registers, position, tensor))
 
 
 def _is_update(it: Launch) -> bool:

@@ -20,7 +20,7 @@ from graph.engines.dtypes import BOOL
 from graph.engines.errors import BadIndexError, blame
 from graph.engines.kernels import KERNELS
 from graph.engines.launch import Launch, Machine, Operands, Phase
-from graph.engines.memory import Memory
+from graph.engines.memory import Copies, Memory
 from graph.engines.tensor import Owned, Shape, Spec, Tensor
 from graph.engines.watch import Watched
 
@@ -104,6 +104,13 @@ class Engine(ABC):
 
     def synchronize(self) -> None:  # noqa: B027
         """Waits for all launches, and raises any fault that they reported."""
+
+    def fetch(self, copies: Copies, after: Replay | None = None) -> None:
+        """Ends a pass: runs `after`, synchronizes, and copies the results to the host."""
+        if after is not None:
+            after.run()
+        self.synchronize()
+        self.memory.download_all(copies)
 
     def view(self, tensor: Tensor) -> Any:
         """`memory.view`, for a `launch` that computes with the arrays of the device's library."""

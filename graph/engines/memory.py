@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any
 
@@ -15,6 +15,9 @@ from graph.engines.dtypes import BOOL, DTYPES, INT64, is_narrow
 from graph.engines.errors import GraphError
 from graph.engines.program import single
 from graph.engines.tensor import Owned, Shape, Tensor, row_major
+
+Copies = Sequence[tuple[np.ndarray, Tensor]]
+"""Contiguous arrays on the host, each with the tensor that it is to be filled from."""
 
 
 def address(tensor: Tensor) -> int:
@@ -80,11 +83,21 @@ class Memory:
         """Copies a tensor into a NumPy array that belongs to the caller."""
         if self._host_visible:
             return self.view(tensor).copy()
-        if not tensor.contiguous:
-            tensor = self._map(self.empty(*tensor.spec, "staging"), tensor)
         array = np.empty(*tensor.spec)
-        self.device.download(array, address(tensor))
+        self.download_all([(array, tensor)])
         return array
+
+    def download_all(self, copies: Copies) -> None:
+        """Makes all the copies with one wait."""
+        if self._host_visible:
+            for array, tensor in copies:
+                np.copyto(array, self.view(tensor))
+            return
+        dense = [(array, self._dense(tensor)) for array, tensor in copies]
+        self.device.download_all([(array, address(tensor)) for array, tensor in dense])
+
+    def _dense(self, t: Tensor) -> Tensor:
+        return t if t.contiguous else self._map(self.empty(*t.spec, "staging"), t)
 
     def _borrow(self, array: Any) -> Tensor:
         """A tensor over an array of the device's, or over a copy that kernels can read."""

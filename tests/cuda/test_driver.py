@@ -30,7 +30,7 @@ def test_a_pass_waits_only_at_its_end_however_deep_it_is(emulator):
         g.forward(**tokens(0))
         g.backward()
         waits.append(counts.waits)
-    assert waits == [3, 3]  # the status word after each pass, and the loss
+    assert waits == [2, 2]
 
 
 def test_a_step_is_one_graph_launch_and_frees_its_handles(emulator):
@@ -40,7 +40,7 @@ def test_a_step_is_one_graph_launch_and_frees_its_handles(emulator):
     step(**tokens(0))
     counts, allocations = Counts(emulator), g.arena.stats().allocs
     step(**tokens(1))
-    assert (counts.graph_launches, counts.kernel_launches, counts.waits) == (1, 0, 2)
+    assert (counts.graph_launches, counts.kernel_launches, counts.waits) == (1, 0, 1)
     assert g.arena.stats().allocs == allocations
     step.profile(**tokens(0), repeat=1)
     del step

@@ -7,9 +7,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+import numpy as np
+
 from graph.engines.dtypes import INT64
 from graph.engines.errors import BadIndexError, blame
-from graph.engines.memory import Memory, address
+from graph.engines.kernels import KERNELS
+from graph.engines.launch import Launch
+from graph.engines.memory import Copies, Memory, address
 
 # The status words that this context has locked. The threads of a parallel pass inherit it.
 _locked: ContextVar[tuple[StatusWord, ...]] = ContextVar("locked", default=())
@@ -20,17 +24,22 @@ class StatusWord:
 
     def __init__(self, memory: Memory) -> None:
         self._memory = memory
-        self.tensor = memory.persistent((3,), INT64)  # a Status of common.cuh
+        self.tensor = memory.persistent((3,), INT64)
+        """Zero or the number of the launch at fault, the bad index, and its limit."""
         self.unchecked = False
         """Whether a kernel may have set it since it was last read."""
+        self._copies: Copies = ()
         self._faults: dict[tuple[str, str], int] = {}
         self._faults_lock = threading.Lock()
         self._lock = threading.Lock()
 
-    def number(self, what: str, label: str) -> int:
-        """What a kernel writes to say that the node `label` met a bad `what`."""
+    def number(self, launch: Launch) -> int:
+        """What a launch's kernel writes when it meets a bad index, or 0 if it checks none."""
+        if not (what := KERNELS[launch.kernel].checks):
+            return 0
         with self._faults_lock:
-            return self._faults.setdefault((what, label), len(self._faults) + 1)
+            fault = what, launch.label or launch.kernel
+            return self._faults.setdefault(fault, len(self._faults) + 1)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -59,11 +68,24 @@ class StatusWord:
                 if self.unchecked:
                     self._clear()
 
+    @contextmanager
+    def read_with(self, copies: Copies) -> Iterator[None]:
+        """Makes the copies in one download with the word: the first inside, or one at the end."""
+        with self.locked():
+            self._copies = copies
+            try:
+                yield
+                self.raise_fault()
+            finally:
+                self._copies = ()
+
     def raise_fault(self) -> None:
         """Waits for the word if any kernel can have set it, and raises what it reports."""
-        if not self.unchecked:
+        if not (self.unchecked or self._copies):
             return
-        fault, value, limit = self._memory.download(self.tensor).tolist()
+        word, copies, self._copies = np.empty(*self.tensor.spec), self._copies, ()
+        self._memory.download_all([(word, self.tensor), *copies])
+        fault, value, limit = word.tolist()
         if not fault:
             self.unchecked = False
             return
