@@ -25,7 +25,7 @@ from graph.compile.ir import (
     is_kernel,
     touched,
 )
-from graph.compile.loop import add_loop, interpret
+from graph.compile.loop import add_loop, interpret, unrolled
 from graph.core.saver import SavedSet, SavedTensors
 from graph.engines import instructions as op
 from graph.engines.base import Counter, Engine
@@ -123,7 +123,8 @@ class Executable:
         parts = [(t,) for t in stored] if self._native else [tuple(stored)] * bool(stored)
         stores = [Launch(_STORE, (), ts, (i,), "", Phase.FORWARD) for i, ts in enumerate(parts)]
         if self._workspace is not None:
-            return [self._workspace.bind_launch(it) for it in (*loads, *code, *stores)]
+            bound = map(self._workspace.bind_launch, (*loads, *code, *stores))
+            return [inner for it in bound for inner in unrolled(it)]
         # A leased output may view state, such as running statistics, that the update changes.
         end = next((at for at, it in enumerate(code) if it.phase is Phase.UPDATE), len(code))
         return [*loads, *code[:end], *stores, *code[end:]]

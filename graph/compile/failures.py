@@ -18,6 +18,7 @@ from graph.compile.ir import (
     renamed,
     writes_state,
 )
+from graph.compile.loop import can_unroll
 from graph.compile.simplify import expression
 from graph.engines.dtypes import INT64
 from graph.engines.kernels import KERNELS
@@ -30,7 +31,8 @@ def can_fail(it: Launch) -> bool:
     if it.kernel == LOOP:
         body = it.params[0].body
         leases = any(t is None for t in it.ins)
-        return leases or body.replay is None or any(map(can_fail, body.launches))
+        in_python = not (body.replay or can_unroll(it))
+        return leases or in_python or any(map(can_fail, body.launches))
     if not is_kernel(it):
         return it.kernel != KEEP
     return _checks(it) and not (it.checked or (it.phase is Phase.UPDATE and writes_state(it)))

@@ -1,12 +1,14 @@
 """The LOOP instruction: a body of launches that runs many times, each time at other addresses.
 
-The C replay runs a body that has only native kernels. Any other runs here, launch by launch.
+The C replay runs a body that has only native kernels. In a compiled step, a body of another
+engine's kernels is unrolled, and so joins that engine's replay. Any other runs here, launch by
+launch.
 """
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -25,6 +27,8 @@ from graph.engines.native import NativeEngine, watches_launches
 from graph.engines.tensor import Shape, Tensor, row_major
 
 _MAX_REPLAYS = 8
+_MAX_UNROLLED = 1 << 16
+"""The most launches that a loop may become. Each takes some KiB for as long as its plan lasts."""
 
 
 class Port:
@@ -54,7 +58,8 @@ class Body:
         self.written = _ports([t for it in launches for t in it.outs])
         self.ports = [*dict.fromkeys(self.written + _ports([t for it in launches for t in it.ins]))]
         self.saved, self.keeps, self.replay = saved, keeps, None
-        if isinstance(engine, NativeEngine) and all(map(_is_native, launches)):
+        self.only_kernels = all(map(_has_only_kernels, launches))
+        if isinstance(engine, NativeEngine) and self.only_kernels:
             assemble = partial(_assemble, launches, self.ports, weakref.proxy(engine))
             self.replay = lru_cache(_MAX_REPLAYS)(assemble)
 
@@ -129,6 +134,29 @@ def add_loop(code: Assembler, it: Launch, blamed: bool = True) -> None:
     code.add(op.LOOP, replay, count, ports, frames, nbytes, it.label, culprit=culprit)
 
 
+def can_unroll(it: Launch) -> bool:
+    """Whether it is a loop that `unrolled` writes out."""
+    if it.kernel != LOOP or it.params[0].body.replay:
+        return False
+    return _has_only_kernels(it) and _launch_count(it) <= _MAX_UNROLLED
+
+
+def unrolled(it: Launch) -> Iterator[Launch]:
+    """The launches of every iteration of a loop over a workspace, or else the instruction."""
+    if not can_unroll(it):
+        yield it
+        return
+    body, count, *_ = it.params[0]
+    labels = [": ".join(filter(None, (it.label, inner.label))) for inner in body.launches]
+    for t in range(count):
+        starts = _starts(it, t)
+        for inner, label in zip(body.launches, labels):
+            inner = relocated(inner, starts)
+            inner.label, inner.phase = label, it.phase
+            inner.scratch, inner.machine = it.scratch, it.machine
+            yield from unrolled(inner)
+
+
 def run_loop(engine: Engine, it: Launch) -> None:
     """Runs a loop whose tensors have memory. The caller names the node in an error."""
     if it.params[0].body.replay and not watches_launches(engine):
@@ -147,14 +175,10 @@ def run_loop(engine: Engine, it: Launch) -> None:
 def interpret(engine: Engine, registers: Registers, it: Launch, frame: Frame, *_: Any) -> None:
     """What the C replay does, for a body or an engine that needs Python."""
     it = bind_launch(it, registers, frame)
-    body, count, strides, saver, backward = it.params[0]
+    body, count, _, saver, backward = it.params[0]
     arena, frame_port = engine.arena, _frame_port(it)
     for t in range(count):
-        starts = {
-            port: (x.buffer, x.offset * x.dtype.itemsize + t * stride)
-            for port, x, stride in zip(body.ports, it.ins, strides)
-            if x is not None
-        }
+        starts = _starts(it, t)
         if frame_port and not backward:
             block = arena.lease(frame_port.nbytes, it.label)
             saver.frames().append((arena.hold(block, it.label), block))
@@ -173,6 +197,16 @@ def interpret(engine: Engine, registers: Registers, it: Launch, frame: Frame, *_
                 body.saved.release()
         if frame_port and backward:
             saver.frames().pop()
+
+
+def _starts(it: Launch, t: int) -> dict[Port, tuple[Any, int]]:
+    """For each port, the buffer and the byte at which iteration `t` finds it."""
+    loop = it.params[0]
+    return {
+        port: (x.buffer, x.offset * x.dtype.itemsize + t * stride)
+        for port, x, stride in zip(loop.body.ports, it.ins, loop.strides)
+        if x is not None
+    }
 
 
 def _run(engine: Engine, it: Launch) -> None:
@@ -197,5 +231,11 @@ def _frame_port(it: Launch) -> Port | None:
     return next((port for port, t in zip(it.params[0].body.ports, it.ins) if t is None), None)
 
 
-def _is_native(it: Launch) -> bool:
-    return is_kernel(it) or (it.kernel == LOOP and it.params[0].body.replay is not None)
+def _has_only_kernels(it: Launch) -> bool:
+    return is_kernel(it) or (it.kernel == LOOP and it.params[0].body.only_kernels)
+
+
+def _launch_count(it: Launch) -> int:
+    if it.kernel != LOOP:
+        return 1
+    return it.params[0].count * sum(map(_launch_count, it.params[0].body.launches))

@@ -15,7 +15,7 @@ from arena import format_size
 from graph.compile.calls import HostCall
 from graph.compile.executable import Workspace
 from graph.compile.ir import LOOP, Buffer, Trace, bytes_moved, flops_of, is_kernel
-from graph.compile.loop import run_loop
+from graph.compile.loop import can_unroll, run_loop, unrolled
 from graph.core.transaction import begin_commit
 from graph.engines.base import Engine
 from graph.engines.errors import blame
@@ -90,6 +90,14 @@ def detail_of(it: Launch) -> str:
     return " ".join(words).strip()
 
 
+def _timer(engine: Engine, it: Launch) -> Callable[[], Sequence[float]]:
+    """For an instruction that is no kernel."""
+    if not can_unroll(it):
+        return partial(_time_call, engine, it)
+    replay = engine.replay([*unrolled(it)])
+    return lambda: [sum(replay.timed())]
+
+
 def _time_call(engine: Engine, it: Launch) -> list[float]:
     start = time.perf_counter()
     try:
@@ -100,6 +108,7 @@ def _time_call(engine: Engine, it: Launch) -> list[float]:
     except Exception as error:
         blame(error, it.label)
         raise
+    engine.synchronize()  # a device has only been given the work
     return [time.perf_counter() - start]
 
 
@@ -113,7 +122,7 @@ def measure(
         if kernels:
             parts.append(engine.replay(list(run)).timed)
         else:
-            parts += [partial(_time_call, engine, it) for it in run]
+            parts += [_timer(engine, it) for it in run]
 
     lasting = [t for it in code for t in it.outs if t is not None and type(t.buffer) is not Buffer]
     before = [engine.memory.download(t) for t in lasting]

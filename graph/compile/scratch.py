@@ -55,7 +55,7 @@ def with_scratch_in_gaps(
 def sized(it: Launch, engine: Engine, machine: Machine, room: float = inf) -> Launch:
     """A copy on the most threads whose scratch fits in `room`, or else on one. The launches of a
     loop's body share the loop's scratch, and each takes the threads that fit in it."""
-    if not is_kernel(it) and not (it.kernel == LOOP and it.params[0].body.replay):
+    if not is_kernel(it) and not (it.kernel == LOOP and it.params[0].body.only_kernels):
         return it
     it = it.with_operands(it.outs, it.ins)
     threads, isa = it.machine = machine
