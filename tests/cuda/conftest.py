@@ -1,33 +1,17 @@
 """These tests run on the emulator, or with PINARENA_TEST_GPU=1 on a GPU."""
 
-import os
-
 import pytest
+from support.gpu import ON_GPU, computing_nodes, emulator, gpu, on_gpu, parametrize_gpu
 
-ON_GPU = os.environ.get("PINARENA_TEST_GPU") == "1"
-
-
-@pytest.fixture
-def emulator():
-    from support.emulator import device  # skips without CuPy
-
-    with device.emulated():
-        yield device
+__all__ = ["computing_nodes", "emulator", "gpu", "on_gpu"]
 
 
-@pytest.fixture
-def on_gpu():
-    return ON_GPU
-
-
-@pytest.fixture
-def gpu(request):
-    if not ON_GPU:
-        request.getfixturevalue("emulator")
+def pytest_generate_tests(metafunc):
+    parametrize_gpu(metafunc)
 
 
 @pytest.fixture(params=["gpu"] if ON_GPU else ["forwards", "backwards"])
-def gpu_in_both_orders(request):
+def gpu_in_both_orders(request, gpu):
     if not ON_GPU:
         request.getfixturevalue("emulator").variable("backwards").value = (
             request.param == "backwards"

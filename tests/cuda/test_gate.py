@@ -1,6 +1,5 @@
 """The harnesses on the CUDA engine, in a small poisoned arena. A GPU's reports go to reports/."""
 
-from contextlib import nullcontext
 from dataclasses import replace
 from math import inf
 
@@ -47,8 +46,8 @@ def test_every_op_agrees_with_the_cpu(run, schedule):
     assert report.passed == len(REGISTRY)
 
 
-def test_a_field_is_red_only_after_a_reset_and_a_save_is_green(run, on_gpu, request):
-    with nullcontext() if on_gpu else request.getfixturevalue("emulator").numpy_for_nodes():
+def test_a_field_is_red_only_after_a_reset_and_a_save_is_green(run, computing_nodes):
+    with computing_nodes():
         plain, reset = run(verify.parity, [subject(KeepsAField), subject(Cube)])
     plain.require()
     assert (reset["KeepsAField"].status, reset["Cube"].status) == ("failed", "passed")
@@ -91,10 +90,10 @@ def test_bfloat16(run, on_gpu, harness):
     run(getattr(verify, harness), chosen, "bfloat16", keep_as, **options).require()
 
 
-def test_pytorch_code_runs_on_the_host_beside_the_engine(run, on_gpu, request):
+def test_pytorch_code_runs_on_the_host_beside_the_engine(run, computing_nodes):
     torch = pytest.importorskip("torch")
     record = verify.subject(torch.nn.Tanh(), samples, lambda torch, x: 2 * (2 * x).sigmoid() - 1)
-    with nullcontext() if on_gpu else request.getfixturevalue("emulator").numpy_for_nodes():
+    with computing_nodes():
         (report,) = run(verify.oracle, record, "bfloat16")
     assert report.passed == 1
     assert "allows no fallback, but Tanh ran on the host" in report.problems[0]

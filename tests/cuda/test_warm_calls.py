@@ -1,7 +1,5 @@
 """Uncompiled calls on the CUDA engine replay once they are warm, with the walker's results."""
 
-from contextlib import nullcontext
-
 import numpy as np
 import pytest
 from support.models import (
@@ -61,8 +59,8 @@ def test_a_warm_gpt_has_the_bits_and_the_pins_of_the_walker(monkeypatch):
     compare(WARM)
 
 
-def test_a_warm_custom_node_has_them_too(monkeypatch, on_gpu, request):
-    with nullcontext() if on_gpu else request.getfixturevalue("emulator").numpy_for_nodes():
+def test_a_warm_custom_node_has_them_too(monkeypatch, computing_nodes):
+    with computing_nodes():
         _, compare = warm_pair(lambda: tiny_mlp(Cube, "cuda"), rows, monkeypatch)
         compare(WARM)
 

@@ -9,19 +9,21 @@ from graph import optim
 from graph.compile import early_updates
 from graph.engines.errors import BadIndexError
 
-pytestmark = pytest.mark.usefixtures("gpu")
-pytest.importorskip("cupy")
 
-
-def test_a_bad_index_changes_nothing_and_a_good_step_has_the_bits_of_the_cpu(monkeypatch):
+def test_a_bad_index_changes_nothing_and_a_good_step_follows_the_cpu(
+    assert_follows_cpu, monkeypatch
+):
     monkeypatch.setattr(early_updates, "_BUCKET_BYTES", 128)
-    states = []
-    for engine in "cuda", "native":
+
+    def run(engine):
         g = busy_model(engine)
         step = g.compile(opt := optim.AdamW(g.parameters(), 0.1))
         step(**ids(0))
-        states.append(state_of(g, [opt]))
+        state = state_of(g, [opt])
         with pytest.raises(BadIndexError):
             step(**ids(1) | {"y": np.full(6, VOCABULARY)})
         assert updates_early(step)
-        assert_same_bits(state_of(g, [opt]), states[0])
+        assert_same_bits(state_of(g, [opt]), state)
+        return state
+
+    assert_follows_cpu(run)
