@@ -1,186 +1,234 @@
-/* Fused attention. Scores exist only as tiles of 64 x 64, in registers and shared memory.
- *
- * A query's sums run over its keys one by one, in order, skipping those that it does not see, and
- * its maximum is found in a pass of its own rather than online. So its bits do not depend on
- * padding, packing or chunking. Every rounding, and what stats holds, is as in cpu/attention.c. */
+/* Attention's softmax and its gradient, and all of attention for one query. See attention.cuh. */
 #include "attention.cuh"
+#include "elementary.h"
 
-TILED_KERNEL attention_kernel(const Status *status, BY_VALUE Attention a, BY_VALUE Sequence out,
-                              Index column_tiles) {
-    if (status->fault) return;
-    __shared__ Weights weights;
-    __shared__ real inv_sums[SIZE];
-    const Head h(a, a.q, column_tiles);
-    const Range keys = h.seen_keys();
+constexpr int QUAD = 4, SPAN = WARP * QUAD; /* the keys that a thread, and a warp, take at once */
+typedef Scores<QUAD> Quad;
 
-    real row_max[N] = {-PK_INF, -PK_INF, -PK_INF, -PK_INF};
-    for (Index start = keys.begin; start < keys.end; start += SIZE) {
-        const Square dots = h.dots(a.q, a.k, start);
-        const Visible visible = h.visible_keys(start);
-        dots.each([&](int query, int key, int i, int j) {
-            if (visible(i, j))
-                row_max[i] = MaxNumber::combine(
-                    row_max[i], h.score(dots.at[i][j], h.first + query, start + key));
-        });
-    }
-    PK_UNROLL
-    for (int i = 0; i < N; i++) row_max[i] = warp_reduce<MaxNumber>(row_max[i], SIDE);
-
-    Square sums;
-    real total = 0;
-    for (Index start = keys.begin; start < keys.end; start += SIZE) {
-        Square terms = h.dots(a.q, a.k, start);
-        const Visible visible = h.visible_keys(start);
-        weights.set(visible, [&](int query, int key, int i, int j) {
-            const real score = h.score(terms.at[i][j], h.first + query, start + key);
-            return terms.at[i][j] = pk_exp(score - row_max[i]);
-        });
-        weights.add_row(total);
-        if (a.key) {
-            weights.set(visible, [&](int query, int key, int i, int j) {
-                return h.dropped(terms.at[i][j], h.first + query, start + key);
-            });
-        }
-        weights.apply(sums, h, a.v, start);
-    }
-
-    if (threadIdx.x < SIZE) inv_sums[threadIdx.x] = inverse(total);
-    __syncthreads();
-    sums.each([&](int query, int column, int i, int j) {
-        sums.at[i][j] *= inv_sums[query];
-        if (h.first_column + column == 0 && h.first + query < a.q.length)
-            h.store_stats(h.first + query, row_max[i], inv_sums[query]);
-    });
-    h.store(out, sums);
+/* Zero for a query that sees no key. */
+DEVICE real inverse(real sum) {
+    return sum == 0 ? 0 : 1 / sum;
 }
 
-/* The same arithmetic where there is a single query, as when sampling a token. A thread has a key
- * while the weights are computed, and then a column of v. */
-KERNEL attention_one_query_kernel(const Status *status, BY_VALUE Attention a, BY_VALUE Sequence out,
-                                  Index column_tiles) {
+DEVICE void store_stats(real *stats, real max, real sum) {
+    stats[0] = max + 0, stats[1] = inverse(sum);
+}
+
+/* Dropout along one query's keys. */
+struct Dropout {
+    bool active;
+    Index first;
+    pk_dropout dropout = {};
+
+    DEVICE Dropout(const Head &h, Index query)
+        : active(h.a.key), first((h.row + query) * h.a.keys) {
+        if (active) dropout = pk_dropout_prepare(h.a.key[0], h.a.key[1], h.a.stream, h.a.p);
+    }
+
+    DEVICE real operator()(real x, Index key) const {
+        const Index i = first + key;
+        return active ? x * pk_dropout_factor(dropout, (unsigned)i, (unsigned)(i >> 32)) : x;
+    }
+};
+
+/* A warp's row of a slice's scores. A block's WARPS rows lie in one tile of queries, so all its
+ * warps go over the same keys. */
+struct ScoreRow {
+    Index head, query, offset;
+    bool exists;
+    TileLine keys;
+
+    DEVICE ScoreRow(const Attention &a, const Slice &slice) {
+        Index own_head = blockIdx.x;
+        const Index top = pop_index(own_head, ceil_div(slice.queries, WARPS)) * WARPS;
+        const Index row = imin(top + warp_id(), slice.queries - 1);
+        head = slice.first_head + own_head, query = slice.first_query + row;
+        offset = slice.row_offset(own_head, row), exists = top + warp_id() < slice.queries;
+        keys = {slice.seen_by(own_head, top / slice.tile), 1, slice.key_tiles, slice.tile, a.keys};
+    }
+
+    DEVICE Quad &quad(real *scores, Index key) const { return *(Quad *)(scores + offset + key); }
+
+    /* visit(key) with the first key of each of this thread's quads. */
+    template <class Visit> DEVICE void each_quad(Visit visit) const {
+        keys.each_run([&](Index begin, Index end) {
+            for (Index key = begin + lane_id() * QUAD; exists && key < end; key += SPAN) visit(key);
+        });
+    }
+
+    /* The row's sum in the order of the keys, where terms(key) gives a quad's Terms. All threads
+     * compute the terms. One warp then adds them, with a row in each of its first lanes. */
+    template <class Terms, class Compute> DEVICE real sum_in_order(Compute terms) const {
+        __shared__ Terms staged[WARPS][WARP + 1]; /* the padding avoids bank conflicts */
+        __shared__ real sums[WARPS];
+        real sum = 0;
+        keys.each_run([&](Index begin, Index end) {
+            for (Index start = begin; start < end; start += SPAN) {
+                const int quads = ceil_div(imin(end - start, SPAN), QUAD);
+                Terms own = {};
+                if (exists && lane_id() < quads) own = terms(start + lane_id() * QUAD);
+                __syncthreads();
+                staged[warp_id()][lane_id()] = own;
+                __syncthreads();
+                if (threadIdx.x < WARPS)
+                    for (int i = 0; i < quads; i++) sum = staged[threadIdx.x][i].added_to(sum);
+            }
+        });
+        if (threadIdx.x < WARPS) sums[threadIdx.x] = sum;
+        __syncthreads();
+        return sums[warp_id()];
+    }
+};
+
+struct Addends {
+    Quad x;
+
+    DEVICE real added_to(real sum) const {
+        PK_UNROLL
+        for (int j = 0; j < QUAD; j++) sum += x.at[j];
+        return sum;
+    }
+};
+
+struct Products {
+    Quad x, y;
+
+    DEVICE real added_to(real sum) const {
+        PK_UNROLL
+        for (int j = 0; j < QUAD; j++) sum = pk_fma(x.at[j], y.at[j], sum);
+        return sum;
+    }
+};
+
+/* The scores become the weights of the values: exp(score - max), after dropout. */
+KERNEL attention_softmax_kernel(const Status *status, BY_VALUE Attention a, BY_VALUE Slice slice,
+                                real *scores) {
     if (status->fault) return;
-    __shared__ real terms[THREADS], weights[THREADS]; /* a weight is -1 for a hidden key */
-    const Head h(a, a.q, column_tiles);
-    const Range keys = h.seen_keys();
-    auto score = [&](Index key) {
-        const pk_floats q = h.at(a.q, 0), k = h.at(a.k, key);
-        real dot = 0;
-        for (Index d = 0; d < a.q.dim; d++)
-            dot = pk_fma(pk_get(q, d) * (real)a.q.scale, pk_get(k, d), dot);
-        return h.score(dot, 0, key);
-    };
+    const ScoreRow row(a, slice);
+    const Head h(a, row.head);
+    const Query query(h, row.query);
 
     real max = -PK_INF;
-    for (Index key = keys.begin + threadIdx.x; key < keys.end; key += THREADS)
-        if (h.sees(0, key)) max = MaxNumber::combine(max, score(key));
+    row.each_quad([&](Index key) {
+        Quad dots = row.quad(scores, key);
+        PK_UNROLL
+        for (int j = 0; j < QUAD; j++)
+            if (query.sees(key + j, dots.at[j])) max = MaxNumber::combine(max, dots.at[j]);
+    });
+    max = warp_reduce<MaxNumber>(max);
+
+    const Dropout dropped(h, row.query);
+    const real sum = row.sum_in_order<Addends>([&](Index key) {
+        Quad terms = row.quad(scores, key), weights;
+        PK_UNROLL
+        for (int j = 0; j < QUAD; j++) {
+            const bool seen = query.sees(key + j, terms.at[j]);
+            const real term = pk_exp(terms.at[j] - max);
+            terms.at[j] = seen ? term : 0;
+            weights.at[j] = mark(seen, dropped(term, key + j));
+        }
+        row.quad(scores, key) = weights;
+        return Addends{terms};
+    });
+    if (row.exists && lane_id() == 0) store_stats(h.stats(row.query), max, sum);
+}
+
+/* The scores become the probabilities after dropout. `grads` has the gradients of those, g . v,
+ * and they become the gradients of the scores. */
+KERNEL attention_softmax_grad_kernel(const Status *status, BY_VALUE Attention a,
+                                     BY_VALUE Slice slice, real *scores, real *grads,
+                                     BY_VALUE Pairs<real *> dbias) {
+    if (status->fault) return;
+    const ScoreRow row(a, slice);
+    const Head h(a, row.head);
+    const Query query(h, row.query);
+    const Dropout dropped(h, row.query);
+    const real max = h.stats(row.query)[0], inv_sum = h.stats(row.query)[1];
+
+    /* The barriers of the sum put these zeros before the gradients of the tiles that are seen. */
+    real *own_dbias = dbias.data + h.offset(dbias, row.query);
+    if (dbias.data && row.exists)
+        for (Index key = lane_id(); key < a.keys; key += WARP)
+            own_dbias[key * dbias.strides[3]] = 0;
+
+    const real mean = row.sum_in_order<Products>([&](Index key) {
+        Quad p = row.quad(scores, key), dp = row.quad(grads, key);
+        PK_UNROLL
+        for (int j = 0; j < QUAD; j++) {
+            const bool seen = query.sees(key + j, p.at[j]);
+            p.at[j] = mark(seen, pk_exp(p.at[j] - max) * inv_sum);
+            dp.at[j] = seen ? dropped(dp.at[j], key + j) : 0;
+        }
+        row.quad(scores, key) = p;
+        if (dropped.active) row.quad(grads, key) = dp;
+        return Products{p, dp};
+    });
+
+    row.each_quad([&](Index key) {
+        Quad p = row.quad(scores, key), dp = row.quad(grads, key);
+        PK_UNROLL
+        for (int j = 0; j < QUAD; j++) {
+            const bool seen = !is_hidden(p.at[j]);
+            dp.at[j] = mark(seen, p.at[j] * (dp.at[j] - mean));
+            p.at[j] = mark(seen, dropped(p.at[j], key + j));
+            if (dbias.data && seen) own_dbias[(key + j) * dbias.strides[3]] = dp.at[j];
+        }
+        row.quad(grads, key) = dp;
+        if (dropped.active) row.quad(scores, key) = p;
+    });
+}
+
+/* The same arithmetic in one grid where there is a single query, as when sampling a token. A block
+ * has a head. A thread has a key while the weights are computed, and then a column of v. */
+KERNEL attention_one_query_kernel(const Status *status, BY_VALUE Attention a, BY_VALUE Slice slice,
+                                  real *scores, BY_VALUE Sequence q, BY_VALUE Sequence k,
+                                  BY_VALUE Sequence v, BY_VALUE Sequence out) {
+    if (status->fault) return;
+    __shared__ real terms[THREADS], weights[THREADS];
+    const Head h(a, slice.first_head + blockIdx.x);
+    const Query query(h, 0);
+    scores += slice.row_offset(blockIdx.x, 0);
+
+    /* The keys outside the range, such as the empty part of a cache, are all hidden. */
+    real max = -PK_INF;
+    Index begin = a.keys, end = 0;
+    for (Index key = threadIdx.x; key < a.keys; key += THREADS) {
+        if (!query.sees(key)) continue;
+        const pk_floats x = h.at(q, 0), y = h.at(k, key);
+        real score = 0;
+        for (Index d = 0; d < q.dim; d++)
+            score = pk_fma(pk_get(x, d) * (real)q.scale, pk_get(y, d), score);
+        query.sees(key, score);
+        max = MaxNumber::combine(max, scores[key] = score);
+        begin = imin(begin, key), end = key + 1;
+    }
     max = block_reduce<MaxNumber>(max);
+    begin = block_reduce<Min<Index>>(begin), end = block_reduce<Max<Index>>(end);
 
-    const Index column = h.first_column + threadIdx.x;
-    const bool has_column = threadIdx.x < SIZE && column < a.v.dim;
-    real sum = 0, total = 0;
-    for (Index start = keys.begin; start < keys.end; start += THREADS) {
-        const Index key = start + threadIdx.x;
-        const bool seen = h.sees(0, key);
-        const real term = seen ? pk_exp(score(key) - max) : 0;
-        __syncthreads();
-        terms[threadIdx.x] = term;
-        weights[threadIdx.x] = seen ? h.dropped(term, 0, key) : -1;
-        __syncthreads();
-        for (int i = 0; threadIdx.x < SIZE && i < imin(THREADS, keys.end - start); i++) {
-            total += terms[i];
-            if (has_column && weights[i] != -1)
-                sum = pk_fma(weights[i], pk_get(h.at(a.v, start + i), column), sum);
+    const Dropout dropped(h, 0);
+    for (Index left = 0; left < imax(v.dim, 1); left += THREADS) {
+        const Index column = left + threadIdx.x;
+        real sum = 0, total = 0;
+        for (Index start = begin; start < end; start += THREADS) {
+            const Index key = start + threadIdx.x;
+            const bool seen = query.sees(key);
+            const real term = seen ? pk_exp(scores[key] - max) : 0;
+            __syncthreads();
+            terms[threadIdx.x] = term;
+            weights[threadIdx.x] = mark(seen, dropped(term, key));
+            __syncthreads();
+            const int count = imin(end - start, THREADS);
+            if (column >= imax(v.dim, 1)) continue;
+            for (int i = 0; i < count; i++) total += terms[i];
+            if (column >= v.dim) continue;
+            /* A hidden key's value is loaded too, so that no load waits for a branch. */
+            const pk_floats values = pk_floats_from(h.at(v, start), column);
+            for (int i = 0; i < count; i++) {
+                const real next = pk_fma(weights[i], pk_get(values, i * v.time_stride), sum);
+                sum = is_hidden(weights[i]) ? sum : next;
+            }
         }
+        if (column < v.dim) pk_set(h.at(out, 0), column, sum * inverse(total) + 0);
+        if (column == 0) store_stats(h.stats(0), max, total);
     }
-    if (has_column) pk_set(h.at(out, 0), column, sum * inverse(total) + 0);
-    if (column == 0) h.store_stats(0, max, inverse(total));
-}
-
-/* Also leaves in `means` each query's mean, under its probabilities, of the gradients g . v. */
-TILED_KERNEL attention_query_grad_kernel(const Status *status, BY_VALUE Attention a,
-                                         BY_VALUE Sequence g, BY_VALUE Sequence dq,
-                                         BY_VALUE Pairs<real *> dbias, real *means,
-                                         Index column_tiles) {
-    if (status->fault) return;
-    __shared__ Weights weights;
-    __shared__ real own_means[SIZE];
-    const Head h(a, a.q, column_tiles);
-    const Range keys = h.seen_keys();
-
-    /* The weights become the probabilities of the keys from `start`. */
-    Square dweights;
-    auto weigh = [&](Index start, Visible visible) {
-        const Square dots = h.dots(a.q, a.k, start);
-        dweights = h.dots(g, a.v, start);
-        weights.set(visible, [&](int query, int key, int i, int j) {
-            dweights.at[i][j] = h.dropped(dweights.at[i][j], h.first + query, start + key);
-            return h.probability(dots.at[i][j], h.first + query, start + key);
-        });
-    };
-
-    real mean = 0;
-    for (Index start = keys.begin; start < keys.end; start += SIZE) {
-        const Visible visible = h.visible_keys(start);
-        weigh(start, visible);
-        weights.add_row_products(mean, dweights, visible);
-    }
-    if (threadIdx.x < SIZE) {
-        own_means[threadIdx.x] = mean;
-        Index query = h.first + threadIdx.x;
-        if (h.first_column == 0 && query < a.q.length) means[h.row + query] = mean;
-    }
-
-    /* The barriers in `weigh` put these zeros before the gradients of the pairs that are seen. */
-    const bool stores_dbias = dbias.data && h.first_column == 0;
-    for (Index query = h.first; stores_dbias && query < imin(h.first + SIZE, a.q.length); query++)
-        for (Index key = threadIdx.x; key < a.k.length; key += THREADS)
-            dbias.data[h.offset(dbias, query, key)] = 0;
-
-    Square sums;
-    for (Index start = keys.begin; start < keys.end; start += SIZE) {
-        const Visible visible = h.visible_keys(start);
-        weigh(start, visible);
-        weights.set(visible, [&](int query, int key, int i, int j) {
-            const real dscore = weights.at[query][key] * (dweights.at[i][j] - own_means[query]);
-            if (stores_dbias)
-                dbias.data[h.offset(dbias, h.first + query, start + key)] = dscore + 0;
-            return dscore;
-        });
-        weights.apply(sums, h, a.k, start);
-    }
-    h.store(dq, sums, (real)a.q.scale);
-}
-
-TILED_KERNEL attention_key_grad_kernel(const Status *status, BY_VALUE Attention a,
-                                       BY_VALUE Sequence g, BY_VALUE Sequence dk,
-                                       BY_VALUE Sequence dv, const real *means,
-                                       Index column_tiles) {
-    if (status->fault) return;
-    __shared__ Weights weights;
-    Head h(a, a.k, column_tiles);
-    const Index earliest = a.causal ? h.first - (a.k.length - a.q.length) : 0;
-
-    Square dk_sums, dv_sums;
-    for (Index member = 0; member < a.k.group; member++) {
-        if (member) h.next_in_group();
-        for (Index start = imax(earliest, 0); start < a.q.length; start += SIZE) {
-            const Visible visible(
-                [&](int key, int query) { return h.sees(start + query, h.first + key); });
-            Square p = h.dots(a.k, a.q, start);
-            weights.set(visible, [&](int key, int query, int i, int j) {
-                p.at[i][j] = h.probability(p.at[i][j], start + query, h.first + key);
-                return h.dropped(p.at[i][j], start + query, h.first + key);
-            });
-            weights.apply(dv_sums, h, g, start);
-
-            const Square dweights = h.dots(a.v, g, start);
-            weights.set(visible, [&](int key, int query, int i, int j) {
-                real dweight = h.dropped(dweights.at[i][j], start + query, h.first + key);
-                return p.at[i][j] * (dweight - means[h.row + start + query]);
-            });
-            weights.apply(dk_sums, h, a.q, start);
-        }
-    }
-    h.store(dk, dk_sums);
-    h.store(dv, dv_sums);
 }

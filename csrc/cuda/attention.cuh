@@ -1,20 +1,26 @@
-/* What the kernels of attention.cu share: their arguments, a block's place, and its weights. */
+/* What attention's kernels share.
+ *
+ * A query's sums run over its keys one by one, in order, and its maximum is found before them
+ * rather than online. So its bits do not depend on padding, packing or chunking. To compute each
+ * product only once under that rule, the scores lie in scratch between three grids:
+ *
+ *     dots      scores = q k^T                    and in backward, dweights = g v^T
+ *     softmax   scores become weights             or weights and dscores
+ *     sums      out = weights v                   or dq, dk and dv
+ *
+ * The host bounds the scratch by running these over one slice of the queries after another. Every
+ * rounding, and what stats holds, is as in cpu/attention.c and cpu/attention_grad.c. */
 #ifndef PK_ATTENTION_CUH
 #define PK_ATTENTION_CUH
 
 #include "dropout.h"
-#include "elementary.h"
 #include "reductions.cuh"
-#include "gemm.cuh"
-
-constexpr int SIZE = ATTENTION_TILE, N = SIZE / SIDE;
-typedef Tile<N> Square;
 
 /* (batch, time, heads * dim). Each of its heads serves `group` heads of the queries. */
 struct Sequence {
     pk_floats data;
-    Index batch_stride, time_stride, length, dim, group;
-    double scale; /* multiplies each element that is read: the scale of the scores for q, else 1 */
+    Index batch_stride, time_stride, head_stride, dim, group;
+    double scale; /* multiplies each element that is read or written */
 };
 
 /* (batch, heads, queries, keys), or no data */
@@ -24,197 +30,128 @@ template <class Data> struct Pairs {
 };
 
 struct Attention {
-    Sequence q, k, v;
     real *stats;
     Pairs<const unsigned char *> mask;
     Pairs<pk_floats> bias;
     const Index *key;
-    Index heads, causal, stream;
+    Index heads, queries, keys, causal, stream;
     double p;
 };
 
-/* Zero for a query that sees no key. */
-DEVICE real inverse(real sum) {
-    return sum == 0 ? 0 : 1 / sum;
+/* Some queries of some heads, which are numbered across the batch. It has either whole groups of
+ * heads, or a part of one group. Its scores are (heads, queries, key_tiles * tile). */
+struct Slice {
+    Index first_head, heads, first_query, queries;
+    Index tile, query_tiles, key_tiles;
+    /* (heads, query_tiles, key_tiles): whether any pair in a tile is seen. If none is, the tile's
+     * scores are neither written nor read. */
+    unsigned char *seen;
+
+    DEVICE Index row_stride() const { return key_tiles * tile; }
+
+    /* In these two, heads and queries are counted from the slice's first. */
+    DEVICE Index row_offset(Index head, Index query) const {
+        return (head * queries + query) * row_stride();
+    }
+
+    DEVICE unsigned char *seen_by(Index head, Index query_tile) const {
+        return seen + (head * query_tiles + query_tile) * key_tiles;
+    }
+};
+
+/* A row or a column of a slice's tiles. */
+struct TileLine {
+    const unsigned char *seen;
+    Index step, tiles, tile, length;
+
+    /* The first tile from `from` on that is seen, or that is not. A whole warp calls it. */
+    DEVICE Index find(Index from, bool is_seen) const {
+        for (; from < tiles; from += WARP) {
+            const Index own = from + lane_id();
+            const bool found = own < tiles && (seen[own * step] != 0) == is_seen;
+            if (const unsigned lanes = __ballot_sync(ALL_LANES, found))
+                return from + __ffs(lanes) - 1;
+        }
+        return tiles;
+    }
+
+    /* visit(begin, end) with the keys, or the queries, of each run of tiles that are seen. */
+    template <class Visit> DEVICE void each_run(Visit visit) const {
+        for (Index first = find(0, true), last; first < tiles; first = find(last, true)) {
+            last = find(first, false);
+            visit(first * tile, imin(last * tile, length));
+        }
+    }
+};
+
+/* Adjacent scores, which a thread moves with one instruction. Rows of scores are whole tiles, so
+ * these are aligned, and never pass a row's end. */
+template <int COUNT> struct alignas(COUNT * sizeof(real) < 16 ? 8 : 16) Scores {
+    real at[COUNT];
+};
+
+/* In scratch a hidden pair is -0, and so a pair that is seen is never -0. */
+DEVICE real mark(bool seen, real x) {
+    return seen ? x + 0 : -PK_R(0);
 }
 
-struct Range {
-    Index begin, end;
-};
+DEVICE bool is_hidden(real weight) {
+    return pk_to_bits(weight) == PK_SIGN;
+}
 
-/* Which of a thread's pairs in a tile are seen: those for which sees(row, column). The loop stays
- * rolled, since sixteen copies of the test at each use take long to compile. */
-struct Visible {
-    unsigned bits = 0;
-
-    template <class Sees> DEVICE explicit Visible(Sees sees) {
-        _Pragma("unroll 1") for (int pair = 0; pair < N * N; pair++) bits |=
-            (unsigned)sees(Square::row(pair / N), Square::column(pair % N)) << pair;
-    }
-
-    DEVICE bool operator()(int i, int j) const { return bits >> (i * N + j) & 1; }
-};
-
-/* A block has one head of `own`, SIZE of its times from `first`, and SIZE of the result's columns
- * from `first_column`. */
+/* One head of the queries. */
 struct Head {
     const Attention &a;
-    Index first_column, first, batch;
-    Index head; /* of the queries */
-    Index row;  /* of its query 0, in (batch, heads, queries) */
-    pk_dropout dropout = {};
+    Index batch, head;
+    Index row; /* of its query 0, in (batch, heads, queries) */
 
-    DEVICE Head(const Attention &attention, const Sequence &own, Index column_tiles)
-        : a(attention) {
-        batch = blockIdx.x;
-        first_column = pop_index(batch, column_tiles) * SIZE;
-        first = pop_index(batch, ceil_div(own.length, SIZE)) * SIZE;
-        row = batch * own.group * a.q.length;
-        head = pop_index(batch, a.heads / own.group) * own.group;
-        if (a.key) dropout = pk_dropout_prepare(a.key[0], a.key[1], a.stream, a.p);
+    DEVICE Head(const Attention &attention, Index number)
+        : a(attention), batch(number), row(number * attention.queries) {
+        head = pop_index(batch, a.heads);
     }
-
-    DEVICE void next_in_group() { head++, row += a.q.length; }
 
     DEVICE pk_floats at(const Sequence &s, Index time) const {
         const Index own_head = (unsigned)head / (unsigned)s.group;
-        return pk_floats_from(s.data,
-                              batch * s.batch_stride + time * s.time_stride + own_head * s.dim);
+        return pk_floats_from(s.data, batch * s.batch_stride + time * s.time_stride +
+                                          own_head * s.head_stride);
     }
 
-    template <class Data>
-    DEVICE Index offset(const Pairs<Data> &pairs, Index query, Index key) const {
+    template <class Data> DEVICE Index offset(const Pairs<Data> &pairs, Index query) const {
         const Index *s = pairs.strides;
-        return batch * s[0] + head * s[1] + query * s[2] + key * s[3];
+        return batch * s[0] + head * s[1] + query * s[2];
     }
 
-    DEVICE bool has_bias() const { return a.bias.data.data; }
-
-    DEVICE real bias(Index query, Index key) const {
-        return pk_get(a.bias.data, offset(a.bias, query, key));
+    /* The number of keys that the causal order lets a query see. It may be negative. */
+    DEVICE Index keys_before(Index query) const {
+        return a.keys - (a.causal ? a.queries - 1 - query : 0);
     }
 
-    DEVICE bool sees(Index query, Index key) const {
-        if (query >= a.q.length || key >= a.k.length) return false;
-        if (a.causal && key > query + a.k.length - a.q.length) return false;
-        if (has_bias() && bias(query, key) == -PK_INF) return false;
-        return !a.mask.data || a.mask.data[offset(a.mask, query, key)];
-    }
-
-    /* The keys outside it, such as the empty part of a cache, are hidden from all of the block's
-     * queries. */
-    DEVICE Range seen_keys() const {
-        const Index last_query = imin(first + SIZE, a.q.length) - 1;
-        const Index limit = a.k.length - (a.causal ? a.q.length - 1 - last_query : 0);
-        if (!a.mask.data && !has_bias()) return {0, limit};
-        /* If the queries share their mask, the last sees all that the others do. */
-        const Index first_query = a.mask.strides[2] || a.bias.strides[2] ? first : last_query;
-        Range seen = {limit, 0};
-        for (Index key = threadIdx.x; key < limit; key += THREADS) {
-            Index query = last_query;
-            while (query >= first_query && !sees(query, key)) query--;
-            if (query >= first_query) seen = {imin(seen.begin, key), key + 1};
-        }
-        return {block_reduce<Min<Index>>(seen.begin), block_reduce<Max<Index>>(seen.end)};
-    }
-
-    /* Of the block's queries against SIZE keys from `start`. */
-    DEVICE Visible visible_keys(Index start) const {
-        return Visible([&](int query, int key) { return sees(first + query, start + key); });
-    }
-
-    DEVICE real score(real dot, Index query, Index key) const {
-        return has_bias() ? dot + bias(query, key) : dot;
-    }
-
-    DEVICE real dropped(real x, Index query, Index key) const {
-        Index i = (row + query) * a.k.length + key;
-        return a.key ? x * pk_dropout_factor(dropout, (unsigned)i, (unsigned)(i >> 32)) : x;
-    }
-
-    DEVICE real probability(real dot, Index query, Index key) const {
-        const real *stats = a.stats + 2 * (row + query);
-        return pk_exp(score(dot, query, key) - stats[0]) * stats[1];
-    }
-
-    DEVICE void store_stats(Index query, real max, real inv_sum) const {
-        a.stats[2 * (row + query)] = max + 0, a.stats[2 * (row + query) + 1] = inv_sum;
-    }
-
-    /* The dot products of the block's own times in x with SIZE times of y. */
-    DEVICE Square dots(const Sequence &x, const Sequence &y, Index start) const {
-        Square tile;
-        block_gemm(tile, Strided{at(x, first), x.length - first, x.time_stride, 1, (real)x.scale},
-                   Strided{at(y, start), y.length - start, y.time_stride, 1, (real)y.scale}, x.dim);
-        return tile;
-    }
-
-    /* Adding 0 turns -0 into +0, as on the CPU. */
-    DEVICE void store(const Sequence &s, const Square &tile, real scale = 1) const {
-        tile.each([&](int time, int column, int i, int j) {
-            if (first + time < s.length && first_column + column < s.dim)
-                pk_set(at(s, first + time), first_column + column, tile.at[i][j] * scale + 0);
-        });
-    }
+    DEVICE real *stats(Index query) const { return a.stats + 2 * (row + query); }
 };
 
-/* A tile of weights in shared memory. -0 marks a masked pair: its terms are skipped,
- * since zero times a NaN would be NaN. */
-struct Weights {
-    real at[SIZE][SIZE + 1];
+/* One query's row of the mask and of the bias. */
+struct Query {
+    const Attention &a;
+    const unsigned char *mask;
+    pk_floats bias;
+    Index keys;
 
-    /* weight(row, column, i, j) is asked only of pairs that are visible. */
-    template <class Weight> DEVICE void set(Visible visible, Weight weight) {
-        __syncthreads();
-        Square::each([&](int row, int column, int i, int j) {
-            at[row][column] = visible(i, j) ? weight(row, column, i, j) + PK_R(0) : -PK_R(0);
-        });
-        __syncthreads();
+    DEVICE Query(const Head &h, Index query)
+        : a(h.a), mask(a.mask.data + h.offset(a.mask, query)),
+          bias(pk_floats_from(a.bias.data, h.offset(a.bias, query))), keys(h.keys_before(query)) {}
+
+    /* Whether it sees the key. If so, this adds the key's bias to `score`. */
+    DEVICE bool sees(Index key, real &score) const {
+        if (key >= keys || (a.mask.data && !mask[key * a.mask.strides[3]])) return false;
+        if (!a.bias.data.data) return true;
+        const real addend = pk_get(bias, key * a.bias.strides[3]);
+        score += addend;
+        return addend != -PK_INF;
     }
 
-    /* Thread t carries the sum of row t. */
-    DEVICE void add_row(real &sum) const {
-        if (threadIdx.x >= SIZE) return;
-        for (int column = 0; column < SIZE; column++) sum += at[threadIdx.x][column];
-    }
-
-    /* The same for the products of the weights and `factors`, by fused multiply-adds. The factors
-     * pass through a panel, KC columns at a time, as a second tile would not fit shared memory. */
-    DEVICE void add_row_products(real &sum, const Square &factors, Visible visible) const {
-        Panel<N> &panel = *shared_panels<N>();
-        for (int start = 0; start < SIZE; start += KC) {
-            __syncthreads();
-            factors.each([&](int row, int column, int i, int j) {
-                if (column >= start && column < start + KC)
-                    panel.at[column - start][row] = visible(i, j) ? factors.at[i][j] : 0;
-            });
-            __syncthreads();
-            for (int k = 0; threadIdx.x < SIZE && k < KC; k++)
-                sum = pk_fma(at[threadIdx.x][start + k], panel.at[k][threadIdx.x], sum);
-        }
-    }
-
-    /* sums += weights @ the block's columns of s, over SIZE times from `start`. */
-    DEVICE void apply(Square &sums, const Head &h, const Sequence &s, Index start) const {
-        const Strided values = {pk_floats_from(h.at(s, start), h.first_column),
-                                s.dim - h.first_column, 1, s.time_stride, (real)s.scale};
-        const int times = imin(s.length - start, SIZE);
-        Panel<N> &panel = *shared_panels<N>();
-        PanelLoader<N> loader(false);
-        for (int time = 0; time < times; time += KC) {
-            loader.fetch(values, time, times, 0);
-            __syncthreads();
-            loader.store(panel);
-            __syncthreads();
-            PK_UNROLL
-            for (int k = 0; k < KC; k++) {
-                sums.each([&](int row, int column, int i, int j) {
-                    real weight = at[row][time + k];
-                    if (pk_to_bits(weight) != PK_SIGN)
-                        sums.at[i][j] = pk_fma(weight, panel.at[k][column], sums.at[i][j]);
-                });
-            }
-        }
+    DEVICE bool sees(Index key) const {
+        real unused = 0;
+        return sees(key, unused);
     }
 };
 

@@ -3,12 +3,11 @@
 import numpy as np
 import pytest
 from support import launch
-from support.on_device import ExactEngine
+from support.on_device import ExactEngine, assert_bits_of_the_cpu
 
-from graph.engines import _kernels, kernels
+from graph.engines import kernels
 from graph.engines.cuda.launches import LOWERINGS
 from graph.engines.errors import BadIndexError
-from graph.engines.native import HAS_FMA
 from graph.verify.bits.edge_cases import row_edges
 from graph.verify.bits.kernel_cases import FAMILIES, cases
 from graph.verify.bits.operands import Maker, Mirror
@@ -46,15 +45,7 @@ def test_every_kernel_of_the_table_is_ported_and_tested():
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("family", [*FAMILIES, row_edges], ids=lambda family: family.__name__)
 def test_kernels_have_the_bits_of_the_cpu(gpu, family, dtype):
-    """Of its best instruction set, which needs FMA for that. Only a NaN's bits may differ."""
-    mirror = Mirror(ExactEngine())
-    for case in cases(family, dtype):
-        mirror.launch(case.kernel, case.outs, case.ins, case.params)
-        launch.native(case.kernel, case.outs, case.ins, case.params, isa=_kernels.ISAS[0])
-        for out in case.outs:
-            if out is not None and HAS_FMA[_kernels.ISAS[0]]:
-                got, want = (np.where(x != x, np.nan, x).tobytes() for x in mirror.whole(out))
-                assert got == want, f"{case.kernel} {case.params[:9]} into {out.shape}"
+    assert_bits_of_the_cpu(cases(family, dtype))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -1,9 +1,12 @@
 """Launches kernels on a CUDA engine, with copies of NumPy operands in the same layouts."""
 
 import numpy as np
+from support import launch
 
 from arena import Arena
+from graph.engines import _kernels
 from graph.engines.cuda import CudaEngine
+from graph.engines.native import HAS_FMA
 from graph.verify.bits.operands import Mirror
 
 
@@ -27,3 +30,15 @@ def launch_on_gpu(kernel, outs, ins, params=()):
     for out in outs:
         if out is not None:
             out[...] = mirror.read(out)
+
+
+def assert_bits_of_the_cpu(cases):
+    """Of its best instruction set, which needs FMA for that. Only a NaN's bits may differ."""
+    mirror = Mirror(ExactEngine())
+    for case in cases:
+        mirror.launch(case.kernel, case.outs, case.ins, case.params)
+        launch.native(case.kernel, case.outs, case.ins, case.params, isa=_kernels.ISAS[0])
+        for out in case.outs:
+            if out is not None and HAS_FMA[_kernels.ISAS[0]]:
+                got, want = (np.where(x != x, np.nan, x).tobytes() for x in mirror.whole(out))
+                assert got == want, f"{case.kernel} {case.params[:9]} into {out.shape}"

@@ -7,7 +7,6 @@ CUDA_CONSTANT(THREADS, 256) /* threads in a block, unless a row is too short to 
 CUDA_CONSTANT(ROW_SPAN, 256)        /* consecutive elements of a row that go to one warp */
 CUDA_CONSTANT(REDUCE_RADIX, 16)     /* values that one thread of a reduction folds */
 CUDA_CONSTANT(MAP_PACK, 4)          /* elements of an elementwise program for each thread */
-CUDA_CONSTANT(ATTENTION_TILE, 64)   /* queries, keys or output columns in a block's tile */
 CUDA_CONSTANT(HADAMARD_CHUNK, 2048) /* elements that a block transforms in shared memory */
 CUDA_CONSTANT(SORT_TILE, 64)        /* elements that are sorted by counting, before any merge */
 

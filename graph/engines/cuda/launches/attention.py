@@ -1,56 +1,158 @@
-"""Attention and its gradients. The tuples here fill the structs of attention.cuh."""
+"""Attention and its gradients. The tuples here fill the structs of csrc/cuda/attention*."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from itertools import product
+from typing import Any, NamedTuple
 
-from graph.engines.cuda.lowering import CONSTANTS, Lowering, ceil_div, floats_of
+from graph.engines.cuda.lowering import WARPS, Lowering, ceil_div, floats_of
+from graph.engines.dtypes import BOOL
 from graph.engines.tensor import Tensor
 
-_TILE = CONSTANTS["ATTENTION_TILE"]
+SLICE_SCORES = 2**24
+"""The most scores that lie in scratch at once, unless one tile of queries has more."""
+TILES = (64, 32)
 
 
-def _sequence(t: Tensor, heads: int, group: int = 1, scale: float = 1.0) -> tuple[Any, ...]:
-    return floats_of(t), *t.strides[:2], t.shape[1], t.shape[2] // heads, group, float(scale)
+class _Sequence(NamedTuple):
+    data: tuple[Any, ...] = floats_of(None)
+    batch_stride: int = 0
+    time_stride: int = 0
+    head_stride: int = 0
+    dim: int = 0
+    group: int = 1
+    scale: float = 1.0
+
+
+class _Slice(NamedTuple):
+    first_head: int
+    heads: int
+    first_query: int
+    queries: int
+    tile: int
+    query_tiles: int
+    key_tiles: int
+    seen: Tensor | None = None
+
+
+class _Sums(NamedTuple):
+    blocks: int = 0
+    over_queries: bool = False
+    members: int = 1
+    normalizes: bool = False
+    weights: Tensor | None = None
+    values: _Sequence = _Sequence()
+    result: _Sequence = _Sequence()
+    carried: _Sequence = _Sequence()
+
+
+def _sequence(t: Tensor, heads: int, group: int = 1, scale: float = 1.0) -> _Sequence:
+    dim = t.shape[2] // heads
+    return _Sequence(floats_of(t), t.strides[0], t.strides[1], dim, dim, group, float(scale))
 
 
 def _strides(t: Tensor | None) -> tuple[int, ...]:
     return (0,) * 4 if t is None else t.strides
 
 
-def _problem(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    stats: Tensor,
-    mask: Tensor | None,
-    bias: Tensor | None,
-    key: Tensor | None,
-    heads: int,
-    kv_heads: int,
-    causal: bool,
-    scale: float,
-    p: float,
-    stream: int,
-) -> tuple[Any, ...]:
-    shared = [_sequence(t, kv_heads, heads // kv_heads) for t in (k, v)]
-    pairs = (mask, _strides(mask)), (floats_of(bias), _strides(bias))
-    return _sequence(q, heads, scale=scale), *shared, stats, *pairs, key, heads, causal, stream, p
+def _ranges(first: int, count: int, most: int, unit: int = 1) -> Iterator[tuple[int, int]]:
+    """The starts and lengths of as few ranges as can be, of about one length in whole units."""
+    units = ceil_div(count, unit)
+    step = unit * ceil_div(units, ceil_div(units, max(most // unit, 1))) if count else 1
+    for start in range(0, count, step):
+        yield first + start, min(step, count - start)
 
 
-def _add(to: Lowering, kernel: str, results: Sequence[Tensor], heads: int, *arguments: Any) -> None:
-    """Adds a block for each head and each tile of the results' times and columns. Results with no
-    columns still get one tile, which writes the statistics."""
-    batch, times, width = max(t.shape for t in results)
-    column_tiles = max(ceil_div(width // heads, _TILE), 1)
-    blocks = batch * heads * ceil_div(times, _TILE) * column_tiles
-    to.blocks(f"attention.{kernel}", results[0].dtype, blocks, *arguments, column_tiles)
+class _Problem:
+    """What forward and backward share: the operands, and the grids over one slice."""
+
+    def __init__(
+        self,
+        to: Lowering,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        stats: Tensor,
+        mask: Tensor | None,
+        bias: Tensor | None,
+        key: Tensor | None,
+        heads: int,
+        kv_heads: int,
+        causal: bool,
+        scale: float,
+        p: float,
+        stream: int,
+    ) -> None:
+        self.to, self.dtype, self.group = to, stats.dtype, heads // kv_heads
+        self.all_heads, self.queries, self.keys = q.shape[0] * heads, q.shape[1], k.shape[1]
+        self.q = _sequence(q, heads, scale=scale)
+        self.k, self.v = (_sequence(t, kv_heads, self.group) for t in (k, v))
+        pairs = (mask, _strides(mask)), (floats_of(bias), _strides(bias))
+        self.struct = stats, *pairs, key, heads, self.queries, self.keys, causal, stream, p
+
+    def _parts(self) -> Iterator[tuple[int, int, int, int]]:
+        """Each slice's heads and queries. They come in the order of the sums of dk and dv."""
+        rows = SLICE_SCORES // max(ceil_div(self.keys, TILES[0]) * TILES[0], 1)
+        heads = rows // max(self.queries, 1)
+        if heads >= self.group:
+            for part in _ranges(0, self.all_heads, heads, self.group):
+                yield *part, 0, self.queries
+            return
+        cuts = heads == 0 < self.queries
+        ranges = [*_ranges(0, self.queries, rows, TILES[0])] if cuts else [(0, self.queries)]
+        for first in range(0, self.all_heads, self.group):
+            for part, queries in product(_ranges(first, self.group, heads), ranges):
+                yield *part, *queries
+
+    def slices(self, products: int, widths: Sequence[int]) -> tuple[list[_Slice], list[Tensor]]:
+        """The slices, and scratch for each product's scores. The tile is the largest that is
+        mostly used, and gives each multiprocessor a block of scores and one of the results, which
+        have these widths."""
+        parts = list(self._parts())
+        _, heads, _, queries = parts[0] if parts else (0, 0, 0, 0)  # the first is the largest
+        for tile in TILES:
+            rows, key_tiles = heads * ceil_div(queries, tile), ceil_div(self.keys, tile)
+            columns = min(products * key_tiles, sum(ceil_div(width, tile) for width in widths))
+            mostly_used = 2 * min(queries, self.keys, max(widths)) > tile
+            if rows * columns >= self.to.multiprocessors and mostly_used:
+                break
+        shape = heads, queries, key_tiles * tile
+        scores = [self.to.scratch(shape, self.dtype) for _ in range(products)]
+        seen = self.to.scratch((rows, key_tiles), BOOL)
+        return [_Slice(*it, tile, ceil_div(it[3], tile), key_tiles, seen) for it in parts], scores
+
+    def add(self, kernel: str, blocks: int, part: _Slice, *arguments: Any) -> None:
+        self.to.blocks(kernel, self.dtype, blocks, self.struct, part, *arguments)
+
+    def dots(self, part: _Slice, *products: tuple[Tensor, _Sequence, _Sequence]) -> None:
+        blocks = len(products) * part.heads * part.query_tiles * part.key_tiles
+        self.add("attention_products.attention_dots", blocks, part, (*products, products[0])[:2])
+
+    def rows(self, kernel: str, part: _Slice, *arguments: Any) -> None:
+        self.add(kernel, part.heads * ceil_div(part.queries, WARPS), part, *arguments)
+
+    def sums(self, part: _Slice, *products: _Sums) -> None:
+        listed = []
+        for it in products:
+            tiles = part.key_tiles if it.over_queries else part.query_tiles
+            blocks = part.heads // it.members * tiles * ceil_div(it.result.dim, part.tile)
+            listed.append(it._replace(blocks=blocks))
+        blocks, padded = sum(it.blocks for it in listed), (*listed, _Sums(), _Sums())[:3]
+        self.add("attention_products.attention_sums", blocks, part, padded)
 
 
 def attention(to: Lowering, out: Tensor, heads: int, **rest: Any) -> None:
-    kernel = "attention_one_query" if out.shape[1] == 1 else "attention"
-    _add(to, kernel, [out], heads, _problem(heads=heads, **rest), _sequence(out, heads))
+    it, result = _Problem(to, heads=heads, **rest), _sequence(out, heads)
+    slices, (scores,) = it.slices(1, [result.dim])
+    for part in slices:
+        if it.queries == 1:
+            operands = scores, it.q, it.k, it.v, result
+            it.add("attention.attention_one_query", part.heads, part, *operands)
+            continue
+        it.dots(part, (scores, it.q, it.k))
+        it.rows("attention.attention_softmax", part, scores)
+        it.sums(part, _Sums(normalizes=True, weights=scores, values=it.v, result=result))
 
 
 def attention_grad(
@@ -60,17 +162,35 @@ def attention_grad(
     dv: Tensor,
     dbias: Tensor | None,
     g: Tensor,
-    stats: Tensor,
     heads: int,
     kv_heads: int,
     **rest: Any,
 ) -> None:
-    shared = _problem(stats=stats, heads=heads, kv_heads=kv_heads, **rest), _sequence(g, heads)
-    means = to.scratch(stats.shape[:3], stats.dtype)
-    results = [_sequence(dq, heads), (dbias, _strides(dbias))]
-    _add(to, "attention_query_grad", [dq], heads, *shared, *results, means)
-    results = [_sequence(t, kv_heads, heads // kv_heads) for t in (dk, dv)]
-    _add(to, "attention_key_grad", [dk, dv], kv_heads, *shared, *results, means)
+    it = _Problem(to, heads=heads, kv_heads=kv_heads, **rest)
+    upstream, query_grad = _sequence(g, heads), _sequence(dq, heads, scale=it.q.scale)
+    key_grads = [_sequence(t, kv_heads, it.group) for t in (dk, dv)]
+    slices, (scores, grads) = it.slices(2, [it.q.dim, it.k.dim, it.v.dim])
+
+    # Where a group takes several slices, its dk and dv wait in scratch, and are rounded only once.
+    carries = [_Sequence(), _Sequence()]
+    if any(part.heads < it.group or part.queries < it.queries for part in slices):
+        waiting = [to.scratch((it.keys, grad.dim), it.dtype) for grad in key_grads]
+        carries = [_Sequence(floats_of(t), time_stride=t.shape[1], dim=t.shape[1]) for t in waiting]
+
+    for part in slices:
+        it.dots(part, (scores, it.q, it.k), (grads, upstream, it.v))
+        it.rows("attention.attention_softmax_grad", part, scores, grads, (dbias, _strides(dbias)))
+        starts = part.first_head % it.group == 0 and part.first_query == 0
+        last_head = (part.first_head + part.heads) % it.group == 0
+        ends = last_head and part.first_query + part.queries == it.queries
+        sums = [_Sums(weights=grads, values=it.k, result=query_grad)]
+        for weights, values, grad, carry in zip(
+            (grads, scores), (it.q, upstream), key_grads, carries
+        ):
+            members, result = min(it.group, part.heads), grad if ends else carry
+            carried = _Sequence() if starts else carry
+            sums.append(_Sums(0, True, members, False, weights, values, result, carried))
+        it.sums(part, *sums)
 
 
 LOWERINGS = [attention, attention_grad]

@@ -1,0 +1,198 @@
+"""Attention's tiles and slices on CUDA: their bits, their count of products, and their grids."""
+
+import ctypes
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+from support import launch
+from support.on_device import assert_bits_of_the_cpu, launch_on_gpu
+
+from graph.engines.cuda import compiler, engine
+from graph.engines.cuda.driver import Gpu
+from graph.engines.cuda.launches import LOWERINGS, attention
+from graph.engines.cuda.lowering import Lowering
+from graph.engines.dtypes import bfloat16
+from graph.engines.tensor import Tensor, row_major
+from graph.verify.bits.operands import Case, Maker
+
+MIB = 2**20
+
+
+class Sizes(NamedTuple):
+    batch: int
+    heads: int
+    kv_heads: int
+    queries: int
+    keys: int
+    dim: int
+    vdim: int
+
+    def scores(self):
+        return self.batch, self.heads, self.queries, self.keys
+
+    def operands(self):
+        """The shapes of q, k, v and the result."""
+        times = self.queries, self.keys, self.keys, self.queries
+        heads = self.heads, self.kv_heads, self.kv_heads, self.heads
+        dims = self.dim, self.dim, self.vdim, self.vdim
+        return [(self.batch, time, n * dim) for time, n, dim in zip(times, heads, dims)]
+
+
+def both_passes(sizes, given, blank, causal=False, mask=None, bias=None, p=0.0):
+    """Forward, and then backward. given(*shape) makes an input, and blank(*shape) an output."""
+    q, k, v, g = (given(*shape) for shape in sizes.operands())
+    dq, dk, dv, out = (blank(*shape) for shape in sizes.operands())
+    stats = blank(*sizes.scores()[:3], 2)
+    dbias = None if bias is None else blank(*sizes.scores())
+    options = mask, bias, np.array([5, 9]) if p else None
+    params = sizes.heads, sizes.kv_heads, int(causal), 0.3, p, 3
+    return (
+        Case("attention", [out, stats], [q, k, v, *options], params),
+        Case("attention_grad", [dq, dk, dv, dbias], [g, q, k, v, stats, *options], params),
+    )
+
+
+def with_holes(m, sizes):
+    """A mask that hides single pairs, and whole tiles between tiles that are seen."""
+    seen = m.normal(*sizes.scores()) > -1
+    seen[:, :, :64, 64:128] = seen[:, :, 64:128, :64] = seen[:, 0, 3:4] = seen[..., 5:6] = False
+    return seen
+
+
+def hard_passes(dtype, sizes, hiding):
+    m = Maker(dtype)
+    options = {
+        "causal": {"causal": True},
+        "mask": {"mask": with_holes(m, sizes), "p": 0.25},
+        "padding": {"mask": np.broadcast_to(np.arange(sizes.keys) > 69, sizes.scores())},
+        "bias": {"bias": np.where(with_holes(m, sizes), m.normal(*sizes.scores()), -np.inf)},
+    }[hiding]
+    forward, backward = both_passes(sizes, m.normal, m.blank, **options)
+    g, q, k, v = backward.ins[:4]
+    # Each of these must reach the sums of the pairs that are seen, and no others.
+    v[0, 5:6, 0] = v[0, -2:-1, -1] = g[0, 3:4, 0] = np.inf
+    if hiding != "causal":
+        k[0, 5:6, 0] = np.nan
+    if hiding in ("mask", "bias"):
+        q[0, 3:4, 0] = np.nan
+    return forward, backward
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tile", "hiding"),
+    [
+        ("float32", 64, "causal"),
+        ("float32", 64, "mask"),
+        ("float32", 32, "bias"),
+        ("float32", 32, "padding"),
+        ("float64", 64, "bias"),
+        ("float64", 32, "mask"),
+    ],
+)
+def test_each_tile_has_the_bits_of_the_cpu(gpu_in_both_orders, monkeypatch, dtype, tile, hiding):
+    monkeypatch.setattr(attention, "TILES", (tile,))
+    assert_bits_of_the_cpu(hard_passes(dtype, Sizes(2, 2, 1, 131, 141, 5, 66), hiding))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "rows", "slices"),
+    [
+        (Sizes(3, 2, 1, 9, 70, 3, 4), 40, 2),  # two groups, and then one
+        (Sizes(2, 3, 1, 9, 70, 3, 4), 20, 4),  # two heads of a group, and then its third
+        (Sizes(1, 4, 2, 135, 70, 3, 35), 64, 12),  # a head in three parts
+        (Sizes(1, 2, 1, 70, 9, 3, 4), 0, 4),  # too little room for one tile
+        (Sizes(2, 2, 1, 1, 300, 3, 260), 1, 4),
+        (Sizes(1, 2, 1, 0, 5, 3, 4), 0, 2),  # dk and dv are still written
+    ],
+)
+@pytest.mark.parametrize("hiding", ["causal", "mask", "bias"])
+def test_slices_have_the_bits_of_the_cpu(gpu, monkeypatch, sizes, rows, slices, hiding):
+    monkeypatch.setattr(attention, "SLICE_SCORES", rows * -(-sizes.keys // 64) * 64)
+    kernels = [grid.kernel for grid in lowered(sizes)[1].grids]
+    assert kernels.count("attention_sums_kernel") == slices
+    assert_bits_of_the_cpu(hard_passes("float32", sizes, hiding))
+
+
+def test_a_narrow_gradient_is_rounded_once_over_all_slices(gpu, monkeypatch):
+    monkeypatch.setattr(attention, "SLICE_SCORES", 0)
+    m = Maker("float32")
+    passes = both_passes(Sizes(1, 2, 1, 70, 9, 3, 4), m.normal, m.blank)
+    for case in passes:
+        launch.native(case.kernel, case.outs, case.ins, case.params)
+    narrow = [np.empty_like(grad, bfloat16()) for grad in case.outs[:3]]
+    launch_on_gpu(case.kernel, [*narrow, None], case.ins, case.params)
+    for got, wide in zip(narrow, case.outs):
+        assert got.tobytes() == wide.astype(bfloat16()).tobytes()
+
+
+@pytest.fixture
+def count_fmas(emulator, monkeypatch):
+    """Gives a function that runs a case, and returns the multiply-adds of all its threads."""
+    counters, build = set(), compiler.binary
+    counting = "long fmas;\n#define fmaf(a, b, c) (fmas++, fmaf(a, b, c))\n"
+
+    def binary(text, arch):
+        counters.add(path := build(counting + text, arch))
+        return path
+
+    def total():
+        return sum(ctypes.c_long.in_dll(ctypes.CDLL(it.decode()), "fmas").value for it in counters)
+
+    def count(case):
+        before = total()
+        launch_on_gpu(case.kernel, case.outs, case.ins, case.params)
+        return total() - before
+
+    monkeypatch.setattr(compiler, "binary", binary)
+    monkeypatch.setattr(engine, "gpu_of", cache(Gpu))  # one that has loaded no module yet
+    return count
+
+
+def test_forward_takes_two_products_and_backward_five(count_fmas):
+    """The exponentials do not depend on a head's width, so two widths tell the products apart."""
+    m = Maker("float32")
+
+    def products(queries=128, **options):
+        counts = []
+        for dim in (64, 192):
+            passes = both_passes(
+                Sizes(1, 1, 1, queries, 128, dim, dim), m.normal, m.blank, **options
+            )
+            counts.append([count_fmas(case) for case in passes])
+        return list((np.array(counts[1]) - counts[0]) / (queries * 128 * (192 - 64)))
+
+    assert products() == [2, 5]
+    assert products(queries=1)[0] == 2
+    assert products(causal=True) == [2 * 3 / 4, 5 * 3 / 4]  # three tiles of four
+    halves = np.arange(128) // 64
+    assert products(mask=(halves[:, None] == halves)[None, None]) == [2 / 2, 5 / 2]
+
+
+def lowered(sizes):
+    """The lowerings of forward and backward for an H100."""
+
+    def tensor(*shape):
+        return Tensor(None, 0, shape, row_major(shape), np.dtype("float32"))
+
+    lowerings = Lowering(132), Lowering(132)
+    for to, case in zip(lowerings, both_passes(sizes, tensor, tensor, causal=True)):
+        LOWERINGS[case.kernel](to, case.outs, case.ins, case.params)
+    return lowerings
+
+
+@pytest.mark.parametrize(
+    "sizes", [Sizes(8, 4, 4, 128, 128, 64, 64), Sizes(8, 12, 12, 1024, 1024, 64, 64)]
+)
+def test_every_grid_of_a_gpt_fills_the_multiprocessors(sizes):
+    for to in lowered(sizes):
+        assert min(grid.blocks for grid in to.grids) >= to.multiprocessors
+
+
+@pytest.mark.parametrize("length", [1024, 5000, 16384])
+def test_scratch_does_not_grow_with_the_square_of_the_length(length):
+    forward, backward = lowered(Sizes(2, 16, 4, length, length, 128, 128))
+    carried = length * (128 + 128) * 4
+    assert forward.scratch_bytes <= 65 * MIB
+    assert backward.scratch_bytes <= 129 * MIB + carried
