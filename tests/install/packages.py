@@ -37,6 +37,7 @@ def expected_in_wheel():
         f".cpython-{sys.version_info[0]}{sys.version_info[1]}-{platform.machine()}-linux-gnu.so"
     )
     expected = {"arena/lib/libpinarena.a", "arena/lib/libpinarena_core.so"}
+    expected.add("graph/engines/library.wgsl")
     expected |= {f"{package}/py.typed" for package in PACKAGES}
     for path in map(Path, project_files()):
         if path.parts[0] in PACKAGES:
