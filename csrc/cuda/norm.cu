@@ -61,36 +61,55 @@ KERNEL norm_grad_kernel(const Status *status, pk_floats dx, pk_floats g, pk_floa
     });
 }
 
-/* A thread sums one column of a block of rows. sums is (blocks, 2, n): dweight's, then dbias's. */
+static_assert(PK_NORM_BLOCK_ROWS == WARPS * PK_NORM_GROUP_ROWS, "a warp has one group of rows");
+
+/* A block sums WARP columns of a block of rows. sums is (blocks, 2, n): dweight's, then dbias's. */
 KERNEL norm_block_sums_kernel(const Status *status, real *sums, pk_floats g, pk_floats x,
                               const real *stats, Index rows, Index n) {
     if (status->fault) return;
-    Index block = grid_thread();
-    const Index column = pop_index(block, n), start = block * PK_NORM_BLOCK_ROWS;
-    const Index stop = imin(start + PK_NORM_BLOCK_ROWS, rows);
-    if (start >= rows) return;
-    real dweight = 0, dbias = 0;
-    for (Index first = start; first < stop; first += PK_NORM_GROUP_ROWS) {
-        real products = 0, grads = 0;
-        for (Index row = first; row < imin(first + PK_NORM_GROUP_ROWS, stop); row++) {
-            const real grad = pk_get(g, row * n + column),
-                       centered = pk_get(x, row * n + column) - stats[2 * row];
-            products = pk_fma(grad, centered * stats[2 * row + 1], products);
-            grads += grad;
-        }
-        dweight += products, dbias += grads;
+    __shared__ real of_group[2][WARPS][WARP];
+    Index block = blockIdx.x;
+    const Index column = pop_index(block, ceil_div(n, WARP)) * WARP + lane_id();
+    const Index first = block * PK_NORM_BLOCK_ROWS + warp_id() * PK_NORM_GROUP_ROWS;
+    real products = 0, grads = 0;
+    PK_UNROLL
+    for (int i = 0; i < PK_NORM_GROUP_ROWS; i++) {
+        /* Every load is inside the tensors, so that none waits for a branch. */
+        const Index row = imin(first + i, rows - 1), at = row * n + imin(column, n - 1);
+        const real grad = pk_get(g, at);
+        const real normalised = (pk_get(x, at) - stats[2 * row]) * stats[2 * row + 1];
+        if (first + i < rows) products = pk_fma(grad, normalised, products), grads += grad;
     }
-    sums[2 * block * n + column] = dweight;
-    sums[(2 * block + 1) * n + column] = dbias;
+    of_group[0][warp_id()][lane_id()] = products;
+    of_group[1][warp_id()][lane_id()] = grads;
+    __syncthreads();
+    if (warp_id() >= 2 || column >= n) return;
+    real sum = 0;
+    for (int group = 0; group < WARPS; group++) sum += of_group[warp_id()][group][lane_id()];
+    sums[(2 * block + warp_id()) * n + column] = sum;
 }
 
+/* A block has WARP of the 2 * n columns. All its warps load their terms, and the first adds them.
+ */
 KERNEL norm_add_blocks_kernel(const Status *status, pk_floats dweight, pk_floats dbias,
                               const real *sums, Index blocks, Index n) {
     if (status->fault) return;
-    const Index i = grid_thread();
-    const pk_floats out = i < n ? dweight : dbias;
-    if (i >= 2 * n || !out.data) return;
+    constexpr int STAGED = 8 * WARPS;
+    __shared__ real terms[STAGED][WARP];
+    const Index i = (Index)blockIdx.x * WARP + lane_id();
     double total = 0;
-    for (Index block = 0; block < blocks; block++) total += sums[2 * block * n + i];
-    pk_set(out, i % n, (real)total);
+    for (Index start = 0; start < blocks; start += STAGED) {
+        const int count = imin(blocks - start, STAGED);
+        PK_UNROLL
+        for (int turn = 0; turn < STAGED / WARPS; turn++) {
+            const int own = turn * WARPS + warp_id();
+            terms[own][lane_id()] = own < count && i < 2 * n ? sums[2 * (start + own) * n + i] : 0;
+        }
+        __syncthreads();
+        if (warp_id() == 0)
+            for (int block = 0; block < count; block++) total += terms[block][lane_id()];
+        __syncthreads();
+    }
+    const pk_floats out = i < n ? dweight : dbias;
+    if (warp_id() == 0 && i < 2 * n && out.data) pk_set(out, i < n ? i : i - n, (real)total);
 }

@@ -4,7 +4,7 @@
 
 #include "reductions.cuh"
 
-constexpr int SUM_TILE = 1024;
+constexpr int SUM_TILE = 1024, TERMS_AT_ONCE = SUM_TILE / THREADS;
 static_assert(SUM_TILE % PK_SUM_LANES == 0 && WARP % PK_SUM_LANES == 0, "lanes must line up");
 
 struct SumTile {
@@ -23,7 +23,16 @@ template <int LANES, class Term> DEVICE double sum_of_tiles(Index n, Term term) 
     double sum = 0;
     for (Index start = 0; start < n; start += SUM_TILE) {
         const int count = imin(n - start, SUM_TILE);
-        for (int i = threadIdx.x; i < count; i += blockDim.x) tile.terms[i] = term(start + i);
+        for (int first = threadIdx.x; first < count; first += TERMS_AT_ONCE * blockDim.x) {
+            /* A term past the end repeats the last, so that no load waits for a branch. */
+            double terms[TERMS_AT_ONCE];
+            PK_UNROLL
+            for (int j = 0; j < TERMS_AT_ONCE; j++)
+                terms[j] = term(start + (int)imin(first + j * (int)blockDim.x, count - 1));
+            PK_UNROLL
+            for (int j = 0; j < TERMS_AT_ONCE; j++)
+                if (first + j * blockDim.x < count) tile.terms[first + j * blockDim.x] = terms[j];
+        }
         __syncthreads();
         if (threadIdx.x < LANES)
             for (int i = threadIdx.x; i < count; i += LANES) sum += tile.terms[i];

@@ -15,50 +15,63 @@ struct TensorEntry {
 static_assert(sizeof(TensorEntry) == MULTI_TENSOR_ENTRY_BYTES, "the host pads a list by this size");
 
 struct TensorList {
-    Index count;
+    Index count, chunk; /* of entries, and of elements for each block */
     TensorEntry entries[MULTI_TENSOR_MAX];
 };
 
 /* The last entry that starts at or before this block. An empty tensor has the same first block as
  * the next, and so is never chosen. */
-DEVICE const TensorEntry &entry_of_block(const TensorList &list) {
+DEVICE int entry_of_block(const TensorList &list) {
     int low = 0, high = list.count;
     while (high - low > 1) {
         int middle = (low + high) / 2;
         (list.entries[middle].first_block <= blockIdx.x ? low : high) = middle;
     }
-    return list.entries[low];
+    return low;
 }
 
-template <class Visit> DEVICE void each_in_chunk(const TensorEntry &entry, Visit visit) {
-    PK_UNROLL
-    for (int turn = 0; turn < MULTI_TENSOR_CHUNK / THREADS; turn++) {
-        Index i =
-            (blockIdx.x - entry.first_block) * MULTI_TENSOR_CHUNK + turn * THREADS + threadIdx.x;
-        if (i < entry.size) visit(i);
+/* The elements of one tensor that a block has. */
+struct Chunk {
+    int number;
+    const TensorEntry &entry;
+    Index start, stop;
+
+    DEVICE explicit Chunk(const TensorList &list)
+        : number(entry_of_block(list)), entry(list.entries[number]),
+          start((blockIdx.x - entry.first_block) * list.chunk),
+          stop(imin(start + list.chunk, entry.size)) {}
+
+    template <class Visit> DEVICE void each(Visit visit) const {
+        for (Index i = start + threadIdx.x; i < stop; i += THREADS) visit(i);
     }
-}
+};
 
 KERNEL accumulate_kernel(const Status *status, BY_VALUE TensorList list) {
     if (status->fault) return;
-    const TensorEntry &entry = entry_of_block(list);
-    each_in_chunk(entry, [&](Index i) {
+    const Chunk chunk(list);
+    const TensorEntry &entry = chunk.entry;
+    chunk.each([&](Index i) {
         const real term = pk_get(entry.source, i);
         pk_set(entry.target, i, entry.flag ? pk_get(entry.target, i) + term : term);
     });
 }
 
-static_assert(MULTI_TENSOR_CHUNK == PK_SUM_CHUNK, "a block sums one chunk of squares");
-
+/* The list's chunk is that of the sum's order, PK_SUM_CHUNK. */
 KERNEL sum_squares_kernel(const Status *status, BY_VALUE TensorList list, double *partials) {
     if (status->fault) return;
-    const TensorEntry &entry = entry_of_block(list);
-    const Index start = (blockIdx.x - entry.first_block) * MULTI_TENSOR_CHUNK;
-    const double sum = sum_by_lanes(imin(entry.size - start, MULTI_TENSOR_CHUNK), [&](Index i) {
-        double x;
-        pk_cast(PK_F64, &x, 0, entry.source.dtype, entry.source.data, start + i);
-        return x * x;
-    });
+    const Chunk chunk(list);
+    const pk_floats &source = chunk.entry.source;
+    /* With the dtype as a constant, a thread's loads are in flight together. */
+    auto sum_as = [&](int dtype) {
+        return sum_by_lanes(chunk.stop - chunk.start, [&](Index i) {
+            double x;
+            pk_cast(PK_F64, &x, 0, dtype, source.data, chunk.start + i);
+            return x * x;
+        });
+    };
+    const double sum = source.dtype == PK_F32    ? sum_as(PK_F32)
+                       : source.dtype == PK_BF16 ? sum_as(PK_BF16)
+                                                 : sum_as(PK_F64);
     if (threadIdx.x == 0) partials[blockIdx.x] = sum;
 }
 
@@ -68,16 +81,21 @@ KERNEL add_chunks_kernel(const Status *status, double *total, const double *part
     if (threadIdx.x == 0) *total = sum;
 }
 
-/* Counting is a launch of its own, since every block of an update reads the count. */
-KERNEL count_step_kernel(const Status *status, BY_VALUE TensorList list) {
-    if (status->fault) return;
-    if (threadIdx.x < list.count)
-        pk_raise_count(list.entries[threadIdx.x].step, list.entries[threadIdx.x].step_dtype);
+/* An update is two grids. In the first, a thread counts one tensor's step and works out its
+ * factors, which for Adam takes two float64 powers. */
+template <class Factors, class Prepare>
+DEVICE void count_step(const TensorList &list, Factors *factors, Prepare prepare) {
+    static_assert(sizeof(Factors) <= sizeof(TensorEntry), "the host gives each an entry's bytes");
+    if (threadIdx.x >= list.count) return;
+    const TensorEntry &entry = list.entries[threadIdx.x];
+    pk_raise_count(entry.step, entry.step_dtype);
+    factors[threadIdx.x] = prepare(entry.flag, pk_read_count(entry.step, entry.step_dtype));
 }
 
 /* `rule` takes an element's index, its gradient, and the parameter's value to change. */
-template <class Rule> DEVICE void update_chunk(const TensorEntry &entry, Rule rule) {
-    each_in_chunk(entry, [&](Index i) {
+template <class Rule> DEVICE void update(const Chunk &chunk, Rule rule) {
+    const TensorEntry &entry = chunk.entry;
+    chunk.each([&](Index i) {
         real p = pk_get(entry.target, i);
         if (entry.master) p = pk_master_if_current(entry.master[i], p);
         rule(i, pk_get(entry.source, i), &p);
@@ -86,29 +104,42 @@ template <class Rule> DEVICE void update_chunk(const TensorEntry &entry, Rule ru
     });
 }
 
-KERNEL adamw_kernel(const Status *status, BY_VALUE TensorList list, const double *hyper,
-                    const double *squares, Index maximize, Index coupled) {
+KERNEL adamw_factors_kernel(const Status *status, BY_VALUE TensorList list,
+                            pk_adamw_factors *factors, const double *hyper, const double *squares,
+                            Index maximize, Index coupled) {
     if (status->fault) return;
-    const TensorEntry &entry = entry_of_block(list);
-    __shared__ pk_adamw_factors factors; /* two float64 powers: once for the block */
-    if (threadIdx.x == 0)
-        factors = pk_adamw_prepare(hyper, pk_grad_scale(hyper, squares, maximize), entry.flag,
-                                   coupled, pk_read_count(entry.step, entry.step_dtype));
-    __syncthreads();
-    update_chunk(entry, [&](Index i, real g, real *p) {
-        pk_amsgrad_update(factors, g, p, entry.first_moment + i, entry.second_moment + i,
+    count_step(list, factors, [&](int decays, Index step) {
+        return pk_adamw_prepare(hyper, pk_grad_scale(hyper, squares, maximize), decays, coupled,
+                                step);
+    });
+}
+
+KERNEL adamw_kernel(const Status *status, BY_VALUE TensorList list,
+                    const pk_adamw_factors *factors) {
+    if (status->fault) return;
+    const Chunk chunk(list);
+    const TensorEntry &entry = chunk.entry;
+    const pk_adamw_factors own = factors[chunk.number];
+    update(chunk, [&](Index i, real g, real *p) {
+        pk_amsgrad_update(own, g, p, entry.first_moment + i, entry.second_moment + i,
                           entry.largest_second_moment ? entry.largest_second_moment + i : nullptr);
     });
 }
 
-KERNEL sgd_kernel(const Status *status, BY_VALUE TensorList list, const double *hyper,
-                  const double *squares, Index maximize) {
+KERNEL sgd_factors_kernel(const Status *status, BY_VALUE TensorList list, pk_sgd_factors *factors,
+                          const double *hyper, const double *squares, Index maximize) {
     if (status->fault) return;
-    const TensorEntry &entry = entry_of_block(list);
-    const pk_sgd_factors factors =
-        pk_sgd_prepare(hyper, pk_grad_scale(hyper, squares, maximize), entry.flag,
-                       pk_read_count(entry.step, entry.step_dtype));
-    update_chunk(entry, [&](Index i, real g, real *p) {
-        pk_sgd_update(factors, g, p, entry.first_moment ? entry.first_moment + i : nullptr);
+    count_step(list, factors, [&](int decays, Index step) {
+        return pk_sgd_prepare(hyper, pk_grad_scale(hyper, squares, maximize), decays, step);
+    });
+}
+
+KERNEL sgd_kernel(const Status *status, BY_VALUE TensorList list, const pk_sgd_factors *factors) {
+    if (status->fault) return;
+    const Chunk chunk(list);
+    const pk_sgd_factors own = factors[chunk.number];
+    real *buffer = chunk.entry.first_moment;
+    update(chunk, [&](Index i, real g, real *p) {
+        pk_sgd_update(own, g, p, buffer ? buffer + i : nullptr);
     });
 }

@@ -7,14 +7,13 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 from support import launch
+from support.grids import lowered, shaped
 from support.on_device import assert_bits_of_the_cpu, launch_on_gpu
 
 from graph.engines.cuda import compiler, engine
 from graph.engines.cuda.driver import Gpu
-from graph.engines.cuda.launches import LOWERINGS, attention
-from graph.engines.cuda.lowering import Lowering
+from graph.engines.cuda.launches import attention
 from graph.engines.dtypes import bfloat16
-from graph.engines.tensor import Tensor, row_major
 from graph.verify.bits.operands import Case, Maker
 
 MIB = 2**20
@@ -110,7 +109,7 @@ def test_each_tile_has_the_bits_of_the_cpu(gpu_in_both_orders, monkeypatch, dtyp
 @pytest.mark.parametrize("hiding", ["causal", "mask", "bias"])
 def test_slices_have_the_bits_of_the_cpu(gpu, monkeypatch, sizes, rows, slices, hiding):
     monkeypatch.setattr(attention, "SLICE_SCORES", rows * -(-sizes.keys // 64) * 64)
-    kernels = [grid.kernel for grid in lowered(sizes)[1].grids]
+    kernels = [grid.kernel for grid in both_lowered(sizes)[1].grids]
     assert kernels.count("attention_sums_kernel") == slices
     assert_bits_of_the_cpu(hard_passes("float32", sizes, hiding))
 
@@ -170,29 +169,21 @@ def test_forward_takes_two_products_and_backward_five(count_fmas):
     assert products(mask=(halves[:, None] == halves)[None, None]) == [2 / 2, 5 / 2]
 
 
-def lowered(sizes):
-    """The lowerings of forward and backward for an H100."""
-
-    def tensor(*shape):
-        return Tensor(None, 0, shape, row_major(shape), np.dtype("float32"))
-
-    lowerings = Lowering(132), Lowering(132)
-    for to, case in zip(lowerings, both_passes(sizes, tensor, tensor, causal=True)):
-        LOWERINGS[case.kernel](to, case.outs, case.ins, case.params)
-    return lowerings
+def both_lowered(sizes):
+    return [lowered(case) for case in both_passes(sizes, shaped, shaped, causal=True)]
 
 
 @pytest.mark.parametrize(
     "sizes", [Sizes(8, 4, 4, 128, 128, 64, 64), Sizes(8, 12, 12, 1024, 1024, 64, 64)]
 )
 def test_every_grid_of_a_gpt_fills_the_multiprocessors(sizes):
-    for to in lowered(sizes):
+    for to in both_lowered(sizes):
         assert min(grid.blocks for grid in to.grids) >= to.multiprocessors
 
 
 @pytest.mark.parametrize("length", [1024, 5000, 16384])
 def test_scratch_does_not_grow_with_the_square_of_the_length(length):
-    forward, backward = lowered(Sizes(2, 16, 4, length, length, 128, 128))
+    forward, backward = both_lowered(Sizes(2, 16, 4, length, length, 128, 128))
     carried = length * (128 + 128) * 4
     assert forward.scratch_bytes <= 65 * MIB
     assert backward.scratch_bytes <= 129 * MIB + carried

@@ -23,5 +23,4 @@ CUDA_CONSTANT(NORM_BLOCK_ROWS, PK_NORM_BLOCK_ROWS)
 
 /* Kernels that go over a list of tensors in one launch, as the optimizers do. */
 CUDA_CONSTANT(MULTI_TENSOR_MAX, 36)          /* tensors in a launch: its arguments must fit 4 KiB */
-CUDA_CONSTANT(MULTI_TENSOR_CHUNK, 2048)      /* elements for each block */
 CUDA_CONSTANT(MULTI_TENSOR_ENTRY_BYTES, 104) /* the size of the struct that describes one tensor */

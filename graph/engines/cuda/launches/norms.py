@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from graph.engines.cuda.lowering import CONSTANTS, Lowering, ceil_div, floats_of
+from graph.engines.cuda.lowering import CONSTANTS, WARP, Lowering, ceil_div, floats_of
 from graph.engines.dtypes import FLOAT64
 from graph.engines.tensor import Tensor
 
@@ -37,8 +37,10 @@ def norm_grad(
     if dweight is not None or dbias is not None:
         blocks = ceil_div(rows, CONSTANTS["NORM_BLOCK_ROWS"])
         sums, outs = to.scratch((blocks, 2, n), dtype), map(floats_of, (dweight, dbias))
-        to.threads("norm.norm_block_sums", dtype, blocks * n, sums, *ins, stats, rows, n)
-        to.threads("norm.norm_add_blocks", dtype, 2 * n, *outs, sums, blocks, n)
+        to.blocks(
+            "norm.norm_block_sums", dtype, blocks * ceil_div(n, WARP), sums, *ins, stats, rows, n
+        )
+        to.blocks("norm.norm_add_blocks", dtype, ceil_div(2 * n, WARP), *outs, sums, blocks, n)
     if dx is not None:  # last, since it may overwrite g
         operands = floats_of(dx), *ins, floats_of(weight), stats, floats_of(addend)
         to.rows("norm.norm_grad", dtype, x.shape, *operands, n, center)

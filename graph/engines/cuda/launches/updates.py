@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from graph.engines.cuda.lowering import CONSTANTS, Lowering, ceil_div, floats_of
-from graph.engines.dtypes import DTYPE_TABLE, FLOAT64
+from graph.engines.cuda.lowering import CONSTANTS, THREADS, Lowering, ceil_div, floats_of
+from graph.engines.dtypes import BOOL, DTYPE_TABLE, FLOAT64
 from graph.engines.tensor import Tensor
 
 Tensors = Sequence[Tensor]
-_MAX_ENTRIES, _CHUNK = CONSTANTS["MULTI_TENSOR_MAX"], CONSTANTS["MULTI_TENSOR_CHUNK"]
+_MAX_ENTRIES, _ENTRY_BYTES = CONSTANTS["MULTI_TENSOR_MAX"], CONSTANTS["MULTI_TENSOR_ENTRY_BYTES"]
+_SUM_CHUNK = CONSTANTS["SUM_CHUNK"]
+_RESIDENT_BLOCKS = 8  # on one multiprocessor
+_MAX_TURNS = 8  # elements for each thread
 
 
 class _Entry(NamedTuple):
@@ -25,26 +28,36 @@ class _Entry(NamedTuple):
     largest_second_moment: Tensor | None = None
 
 
-def _tensor_lists(entries: Sequence[_Entry]) -> Iterator[tuple[int, tuple[Any, ...]]]:
+def _chunk(to: Lowering, entries: Sequence[_Entry]) -> int:
+    """A thread takes its elements in turn, so it gets several only once the GPU is full."""
+    threads = to.multiprocessors * _RESIDENT_BLOCKS * THREADS
+    turns = sum(entry.source.size for entry in entries) // threads
+    return THREADS * min(max(turns, 1), _MAX_TURNS)
+
+
+def _tensor_lists(
+    to: Lowering, entries: Sequence[_Entry], fixed_chunk: int | None = None
+) -> Iterator[tuple[int, tuple[Any, ...]]]:
     """For each grid, its number of blocks and its TensorList."""
     for start in range(0, len(entries), _MAX_ENTRIES):
-        blocks, structs = 0, []
-        for flag, source, target, *rest in entries[start : start + _MAX_ENTRIES]:
+        listed = entries[start : start + _MAX_ENTRIES]
+        blocks, structs, chunk = 0, [], fixed_chunk or _chunk(to, listed)
+        for flag, source, target, *rest in listed:
             structs.append((blocks, source.size, flag, floats_of(source), floats_of(target), *rest))
-            blocks += ceil_div(source.size, _CHUNK)
-        padding = bytes(CONSTANTS["MULTI_TENSOR_ENTRY_BYTES"] * (_MAX_ENTRIES - len(structs)))
-        yield blocks, (len(structs), *structs, padding)
+            blocks += ceil_div(source.size, chunk)
+        padding = bytes(_ENTRY_BYTES * (_MAX_ENTRIES - len(structs)))
+        yield blocks, (len(structs), chunk, *structs, padding)
 
 
 def accumulate(to: Lowering, targets: Tensors, sources: Tensors, adds: Sequence[bool]) -> None:
     entries = [*map(_Entry, adds, sources, targets)]
-    for blocks, tensor_list in _tensor_lists(entries):
+    for blocks, tensor_list in _tensor_lists(to, entries):
         to.blocks("updates.accumulate", targets[0].dtype, blocks, tensor_list)
 
 
 def sum_squares(to: Lowering, total: Tensor, tensors: Tensors) -> None:
-    partials, done = to.scratch((sum(ceil_div(t.size, _CHUNK) for t in tensors),), FLOAT64), 0
-    for blocks, tensor_list in _tensor_lists([_Entry(False, t) for t in tensors]):
+    partials, done = to.scratch((sum(ceil_div(t.size, _SUM_CHUNK) for t in tensors),), FLOAT64), 0
+    for blocks, tensor_list in _tensor_lists(to, [_Entry(False, t) for t in tensors], _SUM_CHUNK):
         to.blocks(
             "updates.sum_squares", FLOAT64, blocks, tensor_list, partials.narrow(0, done, blocks)
         )
@@ -67,9 +80,11 @@ def _update(
 ) -> None:
     dtypes = [DTYPE_TABLE[step.dtype].id for step in steps]
     entries = [*map(_Entry, decays, grads, parameters, dtypes, steps, masters, *moments)]
-    for blocks, tensor_list in _tensor_lists(entries):
-        to.blocks("updates.count_step", grads[0].dtype, 1, tensor_list)
-        to.blocks(kernel, grads[0].dtype, blocks, tensor_list, hyper, squares, *flags.values())
+    factors = to.scratch((min(len(entries), _MAX_ENTRIES), _ENTRY_BYTES), BOOL)
+    for blocks, tensor_list in _tensor_lists(to, entries):
+        dtype, shared = grads[0].dtype, (tensor_list, factors)
+        to.blocks(f"{kernel}_factors", dtype, 1, *shared, hyper, squares, *flags.values())
+        to.blocks(kernel, dtype, blocks, *shared)
 
 
 def adamw(

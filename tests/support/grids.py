@@ -1,0 +1,20 @@
+"""What a launch becomes on a GPU, from shapes alone."""
+
+import numpy as np
+
+from graph.engines.cuda.launches import LOWERINGS
+from graph.engines.cuda.lowering import Lowering
+from graph.engines.tensor import Tensor, row_major
+
+H100_MULTIPROCESSORS = 132
+
+
+def shaped(*shape, dtype="float32"):
+    """A tensor with no memory."""
+    return Tensor(None, 0, shape, row_major(shape), np.dtype(dtype))
+
+
+def lowered(case):
+    to = Lowering(H100_MULTIPROCESSORS)
+    LOWERINGS[case.kernel](to, case.outs, case.ins, case.params)
+    return to
