@@ -6,10 +6,11 @@ endif()
 set(shared ${PROJECT_SOURCE_DIR}/kernels/shared)
 file(GLOB headers CONFIGURE_DEPENDS ${shared}/*.h)
 file(GLOB generator CONFIGURE_DEPENDS *.py *.wgsl)
+separate_arguments(compiler_words UNIX_COMMAND "${CMAKE_C_COMPILER_ARG1}") # as in CC="ccache gcc"
 
 foreach(bits 32 64)
   add_custom_command(OUTPUT library${bits}.i
-    COMMAND ${CMAKE_C_COMPILER} -E -DPK_REAL_BITS=${bits} -I${shared}
+    COMMAND ${CMAKE_C_COMPILER} ${compiler_words} -E -DPK_REAL_BITS=${bits} -I${shared}
             ${CMAKE_CURRENT_SOURCE_DIR}/library.c -o library${bits}.i
     DEPENDS library.c ${headers} VERBATIM)
 endforeach()

@@ -15,10 +15,10 @@ from pathlib import Path
 
 from expressions import SCALAR_TYPES, Scope
 from pycparser import CParser, c_ast
-from statements import Body, indented, walk
+from statements import Body, indented, located, walk
 from values import INT, VOID, Type, Unsupported, Value, bit_cast, call, constant, convert
 
-BASE_FILES = ("int64.wgsl", "float32.wgsl", "float64.wgsl")
+BASE_FILES = ("int64.wgsl", "float32.wgsl", "subnormals.wgsl", "float64.wgsl")
 
 
 class Build:
@@ -32,10 +32,12 @@ class Build:
         self.prototypes: dict[str, c_ast.FuncDecl] = {}
         self._open: set[str] = set()
         for node in CParser().parse(source).ext:
-            self._declare(node)
-        for name in self.functions:
+            with located(node):
+                self._declare(node)
+        for name, node in self.functions.items():
             if not any(map(_is_void_pointer, walk(self.prototypes[name]))):
-                self._define(name, ())
+                with located(node):
+                    self._define(name, ())
 
     def _declare(self, node: c_ast.Node) -> None:
         match node:
@@ -54,7 +56,7 @@ class Build:
             case c_ast.Typedef():
                 self.scope.types[node.name] = self.scope.type_of(node.type)
             case _:
-                raise Unsupported(f"a global of the kind {type(node).__name__}", node.coord)
+                raise Unsupported(f"a global of the kind {type(node).__name__}")
 
     def _enum(self, node: c_ast.Enum) -> None:
         number = -1
@@ -103,6 +105,7 @@ class Build:
         self._open.add(name)
         node, result = self.functions[name].body, self.scope.type_of(self.prototypes[name].type)
         body, scope = Body(node, result), self.scope.inner()
+        _check_effects(self.prototypes[name], result)
         declared, lines = [], []
         for parameter, type_ in self._parameters(name).items():
             given = f"{parameter}_given" if parameter in body.assigned else f"{parameter}_"
@@ -122,6 +125,16 @@ class Build:
         return full_name
 
 
+def _check_effects(prototype: c_ast.FuncDecl, result: Type) -> None:
+    """Both sides of a select are evaluated, and an array is passed as a copy."""
+    for parameter in prototype.args or ():
+        if isinstance(parameter.type, c_ast.ArrayDecl) and "const" not in parameter.quals:
+            raise Unsupported("an array parameter that is not const", parameter.coord)
+        is_output = isinstance(parameter.type, c_ast.PtrDecl) and "const" not in parameter.quals
+        if is_output and result != VOID:
+            raise Unsupported("a function with both a result and an output", parameter.coord)
+
+
 def _is_void_pointer(node: c_ast.Node) -> bool:
     match node:
         case c_ast.PtrDecl(type=c_ast.TypeDecl(type=c_ast.IdentifierType(names=["void"]))):
@@ -139,7 +152,9 @@ def main(float32_build: str, float64_build: str, output: str) -> None:
     translated: dict[str, str] = {}
     try:
         for path, suffix in ((float32_build, ""), (float64_build, "_f64")):
-            translated |= Build(Path(path).read_text(), suffix).definitions
+            for name, text in Build(Path(path).read_text(), suffix).definitions.items():
+                if translated.setdefault(name, text) != text:
+                    raise Unsupported(f"{name}, which differs between the two builds")
     except Unsupported as error:
         construct, *place = error.args
         sys.exit(f"{place[0] if place else path}: error: WGSL has no translation of {construct}")

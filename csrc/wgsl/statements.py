@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 from expressions import Scope
 from operators import binary
@@ -17,6 +18,17 @@ def walk(node: c_ast.Node) -> Iterator[c_ast.Node]:
     yield node
     for child in node:
         yield from walk(child)
+
+
+@contextmanager
+def located(node: c_ast.Node) -> Iterator[None]:
+    """Gives an error the node's place in the source, unless it has a more exact one."""
+    try:
+        yield
+    except Unsupported as error:
+        if len(error.args) == 1 and node.coord:
+            error.args += (node.coord,)
+        raise
 
 
 def _change(node: c_ast.Node) -> tuple[c_ast.Node, str, c_ast.Node] | None:
@@ -75,12 +87,8 @@ class Body:
         return lines
 
     def statement(self, node: c_ast.Node, scope: Scope) -> list[str]:
-        try:
+        with located(node):
             return self._statement(node, scope)
-        except Unsupported as error:
-            if len(error.args) == 1 and node.coord:
-                error.args += (node.coord,)
-            raise
 
     def _statement(self, node: c_ast.Node, scope: Scope) -> list[str]:
         if _change(node):
@@ -158,10 +166,6 @@ class Body:
 
     def _loop(self, node: c_ast.For, scope: Scope) -> list[str]:
         start = self.statement(node.init, scope) if node.init else []
-        # A driver that knew the counter's first value would unroll the loop itself.
-        for counter in node.init.decls if isinstance(node.init, c_ast.DeclList) else ():
-            if scope.type_of(counter) == INT and counter.name in self.assigned:
-                start.append(f"{counter.name}_ += i32(opaque_zero);")
         body = ["{", *indented(self.block(node.stmt, scope)), "}"]
         body += self.statement(node.next, scope)
         loop = [f"while {scope.condition(node.cond).text} {{", *indented(body), "}"]

@@ -10,7 +10,7 @@ import numpy as np
 
 
 class Unsupported(Exception):
-    """Some C that has no translation. Its argument names the construct."""
+    """Some C that has no translation. Its arguments are the construct and then its place."""
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,12 @@
 import functools
 
 import numpy as np
+import pytest
 import wgpu
 from ml_dtypes import bfloat16
 from support.launch import native
 
+from graph.engines import _kernels
 from graph.engines.program import ARITIES, single
 from graph.engines.wgpu.library import link
 
@@ -18,24 +20,40 @@ STORES = {"f32": "vec2(bitcast<u32>({}), 0u)", "bool": "vec2(u32({}), 0u)", "bf1
 
 
 @functools.cache
-def _device():
+def open_device():
     return wgpu.gpu.request_adapter_sync().request_device_sync()
+
+
+def flushing(source):
+    """A driver that flushes subnormals. Whatever it adds, multiplies or compares, and each result,
+    passes through `opaque`."""
+    flushed = """fn opaque(x: f32) -> f32 {
+        let bits = bitcast<u32>(x);
+        return barrier(select(bits, bits & 0x80000000u, (bits & 0x7f800000u) == 0u));
+    }
+    fn barrier(bits: u32) -> f32 { let x = bitcast<f32>(bits);"""
+    return source.replace("fn opaque(x: f32) -> f32 {", flushed)
 
 
 def bits_of(array):
     return array.view(f"u{array.itemsize}")
 
 
-def evaluate(results, *columns, definitions="", edit=lambda source: source):
+def evaluate(
+    results, *columns, definitions="", first="", unflushed=False, edit=lambda source: source
+):
     """`results` are (type, expression) pairs, in which the columns are named a, b, c and d.
 
-    `edit` may change the linked source, to stand for another driver.
+    The statements in `first` run before them. `edit` may change the linked source, to stand for
+    another driver.
     """
     count, rows = len(columns[0]), len(columns) + len(results)
     lines = [
         f"let {name} = {LOADS.get(NAMES[column.dtype], '{}').format(f'cells[at + {row}u]')};"
         for row, (name, column) in enumerate(zip("abcd", columns))
-    ] + [
+    ]
+    lines.append(first)
+    lines += [
         f"cells[at + {row}u] = {STORES.get(type_, '{}').format(expression)};"
         for row, (type_, expression) in enumerate(results, len(columns))
     ]
@@ -50,13 +68,14 @@ def evaluate(results, *columns, definitions="", edit=lambda source: source):
     groups = -(-count // 64)
     cells = np.zeros((groups * 64, rows), np.uint64)
     cells[:count, : len(columns)] = np.stack([bits_of(column) for column in columns], 1)
-    cells = _dispatch(edit(link(source)), cells, groups)[:count, len(columns) :]
+    cells = _dispatch(open_device(), edit(link(source, unflushed)), cells, groups)[
+        :count, len(columns) :
+    ]
     dtypes = [np.dtype(DTYPES[type_]) for type_, _ in results]
     return [it.astype(f"u{dtype.itemsize}").view(dtype) for it, dtype in zip(cells.T, dtypes)]
 
 
-def _dispatch(source, cells, groups):
-    device = _device()
+def _dispatch(device, source, cells, groups):
     stage = {"module": device.create_shader_module(code=source), "entry_point": "main"}
     pipeline = device.create_compute_pipeline(layout="auto", compute=stage)
     buffers = (
@@ -143,3 +162,26 @@ def on_cpu(formula, dtype, *columns):
 def formula_call(name, t):
     """A result for `evaluate`."""
     return t, f"formula_{name}_{t}({', '.join('abcd'[: ARITIES[name]])})"
+
+
+def check(expected, *columns, **options):
+    """`expected` gives the array for each result of `evaluate`."""
+    found = evaluate(list(expected), *columns, **options)
+    for result, ((_, expression), wanted) in zip(found, expected.items()):
+        assert_same_bits(result, wanted, expression, *columns)
+
+
+def check_formulas(names, t, **options):
+    """Against the CPU, with several formulas of one arity in each shader."""
+    for arity in sorted({ARITIES[name] for name in names}):
+        columns, group = samples(DTYPES[t], arity), [it for it in names if ARITIES[it] == arity]
+        for start in range(0, len(group), 8):
+            some = group[start : start + 8]
+            expected = {formula_call(it, t): on_cpu(it, DTYPES[t], *columns) for it in some}
+            check(expected, *columns, **options)
+
+
+needs_unfused_cpu = pytest.mark.skipif(
+    _kernels.ISA_HAS_FMA[_kernels.ISAS.index("generic")],
+    reason="this CPU's generic kernels fuse multiply-adds, so their last bits differ from WGSL's",
+)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.wgsl import DTYPES, assert_same_bits, bits_of, evaluate, samples
+from support.wgsl import DTYPES, bits_of, check, flushing, samples
 
 COUNT = 200_000
 
@@ -29,15 +29,13 @@ def float_pairs(dtype):
     return np.concatenate([a, a[::2]]), np.concatenate([b, near[::2]])
 
 
-def check(expected, *columns, **options):
-    found = evaluate(list(expected), *columns, **options)
-    for result, ((_, expression), wanted) in zip(found, expected.items()):
-        assert_same_bits(result, wanted, expression, *columns)
-
-
-@pytest.mark.parametrize("t", ["f32", "f64"])
+@pytest.mark.parametrize(
+    ("t", "options"),
+    [("f32", {}), ("f32", {"unflushed": True, "edit": flushing}), ("f64", {"edit": flushing})],
+    ids=["f32", "f32 unflushed", "f64"],
+)
 @np.errstate(all="ignore")
-def test_sums_products_and_comparisons_are_those_of_ieee_754(t):
+def test_sums_products_and_comparisons_are_those_of_ieee_754(t, options):
     a, b = float_pairs(DTYPES[t])
     expected = {
         (t, f"{t}_add(a, b)"): a + b,
@@ -47,7 +45,7 @@ def test_sums_products_and_comparisons_are_those_of_ieee_754(t):
         ("bool", f"{t}_less(a, b)"): a < b,
         ("bool", f"{t}_less_equal(a, b)"): a <= b,
     }
-    check(expected, a, b)
+    check(expected, a, b, **options)
 
 
 @pytest.mark.parametrize("ulps", [0, -5, 5])
@@ -65,6 +63,8 @@ def test_a_driver_cannot_simplify_float32_arithmetic():
     (a,) = samples(np.float32, 1)
     rounder = np.float32(3 * 2**22)
     expected = {
+        # Loops come first, since one that depended on `opaque_zero` would give its value away.
+        ("bool", "is_nan(pk_sin(a, 1))"): ~np.isfinite(a),
         ("f32", f"f32_subtract(f32_add(a, {rounder}), {rounder})"): (a + rounder) - rounder,
         ("f32", "f32_subtract(a, a)"): a - a,
         ("f32", "f32_divide(a, a)"): a / a,
