@@ -51,25 +51,6 @@ KERNEL embedding_kernel(const Status *status, pk_floats out, const Index *ids, p
     if (row < n) pk_set(out, row * width + column, pk_get(table, ids[row] * width + column));
 }
 
-/* Each warp owns 32 columns of the table rows whose number is the same modulo `owners`, a power of
- * two. It reads all the ids, 32 at a time, and adds the rows that it owns in order, with no
- * atomics. */
-KERNEL embedding_grad_kernel(const Status *status, real *dtable, const Index *ids, pk_floats g,
-                             Index n, Index width, Index owners) {
-    if (status->fault) return;
-    Index owner = grid_warp();
-    const Index column = pop_index(owner, ceil_div(width, WARP)) * WARP + lane_id();
-    if (owner >= owners) return;
-    for (Index start = 0; start < n; start += WARP) {
-        Index i = start + lane_id();
-        unsigned own = __ballot_sync(ALL_LANES, i < n && (ids[i] & (owners - 1)) == owner);
-        for (; own && column < width; own &= own - 1) {
-            i = start + __ffs(own) - 1;
-            dtable[ids[i] * width + column] += pk_get(g, i * width + column);
-        }
-    }
-}
-
 /* The kernels below take floats, which may be narrow, or int64s. Each operand is a pk_floats and
  * its layout, and these say what its elements are. */
 struct Floats {
@@ -112,32 +93,82 @@ KERNEL gather_integers_kernel(const Status *status, pk_floats out, BY_VALUE View
     gather<Integers>(out, indices, x);
 }
 
-/* As in embedding_grad, with one thread for each owner of a column. */
-template <class As>
-DEVICE void scatter(const Elements &out, const View<Index> &indices, const Elements &x,
-                    Index owners, bool adds) {
+/* out[outer, indices[outer, j, inner], inner] takes x[outer, j, inner], or adds it, in the order of
+ * j. One thread does all that is done to an element of out, so there are no atomics. */
+struct Scatter {
+    Elements out, x;
+    View<Index> indices;
+    Index adds;
+
+    DEVICE Index target(Index outer, Index j, Index inner) const {
+        const Index index = indices.at(outer, j, inner);
+        return index < 0 ? index + out.shape[1] : index;
+    }
+};
+
+/* For short lines. Each has `owners` threads, a power of two. A thread reads all of the line's
+ * indices, and takes those that equal its own number modulo `owners`. */
+template <class As> DEVICE void scatter(const Scatter &s, Index owners) {
     Index outer = grid_thread();
-    const Index inner = pop_index(outer, x.shape[2]), owner = pop_index(outer, owners);
-    if (outer >= x.shape[0]) return;
-    for (Index j = 0; j < x.shape[1]; j++) {
-        Index index = indices.at(outer, j, inner);
-        if (index < 0) index += out.shape[1];
-        if ((index & (owners - 1)) != owner) continue;
-        const Index to = out.offset(outer, index, inner);
-        const auto value = As::get(x.data, x.offset(outer, j, inner));
-        As::set(out.data, to, adds ? As::get(out.data, to) + value : value);
+    const Index inner = pop_index(outer, s.x.shape[2]), owner = pop_index(outer, owners);
+    if (outer >= s.x.shape[0]) return;
+    for (Index j = 0; j < s.x.shape[1]; j++) {
+        const Index target = s.target(outer, j, inner);
+        if ((target & (owners - 1)) != owner) continue;
+        const Index to = s.out.offset(outer, target, inner);
+        const auto value = As::get(s.x.data, s.x.offset(outer, j, inner));
+        As::set(s.out.data, to, s.adds ? As::get(s.out.data, to) + value : value);
     }
 }
 
-KERNEL scatter_kernel(const Status *status, BY_VALUE Elements out, BY_VALUE View<Index> indices,
-                      BY_VALUE Elements x, Index owners, Index adds) {
+KERNEL scatter_kernel(const Status *status, BY_VALUE Scatter s, Index owners) {
     if (status->fault) return;
-    scatter<Floats>(out, indices, x, owners, adds);
+    scatter<Floats>(s, owners);
 }
 
-KERNEL scatter_integers_kernel(const Status *status, BY_VALUE Elements out,
-                               BY_VALUE View<Index> indices, BY_VALUE Elements x, Index owners,
-                               Index adds) {
+KERNEL scatter_integers_kernel(const Status *status, BY_VALUE Scatter s, Index owners) {
     if (status->fault) return;
-    scatter<Integers>(out, indices, x, owners, adds);
+    scatter<Integers>(s, owners);
+}
+
+/* For long lines. `order` has each line's positions after a stable sort by target, so those of one
+ * target are a run in the order of j. There is a thread for each slot of `order`, and the first of
+ * a run takes all of it. */
+template <class As> DEVICE void scatter_runs(const Scatter &s, const View<Index> &order) {
+    Index outer = grid_thread();
+    const Index n = s.x.shape[1];
+    const Index inner = pop_index(outer, s.x.shape[2]), first = pop_index(outer, n);
+    if (outer >= s.x.shape[0]) return;
+    auto position = [&](Index slot) { return order.at(outer, slot, inner); };
+    auto target_at = [&](Index slot) { return s.target(outer, position(slot), inner); };
+    auto value_at = [&](Index slot) {
+        return As::get(s.x.data, s.x.offset(outer, position(slot), inner));
+    };
+    const Index target = target_at(first);
+    if (first > 0 && target_at(first - 1) == target) return;
+
+    /* The run's end is found first, by steps that double and then halve, so that no load of a long
+     * sum waits for a comparison. */
+    auto in_run = [&](Index slot) { return slot < n && target_at(slot) == target; };
+    Index last = first, step = 1;
+    for (; in_run(last + step); step *= 2) last += step;
+    while (step /= 2)
+        if (in_run(last + step)) last += step;
+
+    const Index to = s.out.offset(outer, target, inner);
+    if (!s.adds) return As::set(s.out.data, to, value_at(last));
+    auto total = As::get(s.out.data, to);
+    for (Index slot = first; slot <= last; slot++) total += value_at(slot);
+    As::set(s.out.data, to, total);
+}
+
+KERNEL scatter_runs_kernel(const Status *status, BY_VALUE Scatter s, BY_VALUE View<Index> order) {
+    if (status->fault) return;
+    scatter_runs<Floats>(s, order);
+}
+
+KERNEL scatter_runs_integers_kernel(const Status *status, BY_VALUE Scatter s,
+                                    BY_VALUE View<Index> order) {
+    if (status->fault) return;
+    scatter_runs<Integers>(s, order);
 }

@@ -37,11 +37,13 @@ KERNEL cumulate_integers_kernel(const Status *status, Index *out, BY_VALUE View<
 struct Sort {
     View<pk_bits> x;
     Index k, integers, descending, nan_first;
+    Index end; /* is added to a negative integer, for indices that count from the end */
 
     DEVICE pk_bits key(Index outer, Index j, Index inner) const {
         const pk_sort_order order = pk_sort_order_of(descending, nan_first);
         const pk_bits bits = x.at(outer, j, inner);
-        return integers ? pk_integer_key(bits, order) : pk_float_key(bits, order);
+        if (!integers) return pk_float_key(bits, order);
+        return pk_integer_key((Index)bits < 0 ? bits + end : bits, order);
     }
 
     /* How many positions a run holds. It is at most 0 for a run past the end of the line. */
@@ -50,24 +52,75 @@ struct Sort {
     }
 };
 
-/* The runs of SORT_TILE. An element's place is the count of those in its tile that go before it. */
-KERNEL sort_tiles_kernel(const Status *status, BY_VALUE View<Index> runs, BY_VALUE Sort s) {
-    if (status->fault) return;
-    Index outer = grid_thread();
-    const Index inner = pop_index(outer, s.x.shape[2]), j = pop_index(outer, s.x.shape[1]);
-    if (outer >= s.x.shape[0]) return;
-    const Index run = j / SORT_TILE, stop = imin((run + 1) * SORT_TILE, s.x.shape[1]);
-    const pk_bits key = s.key(outer, j, inner);
-    Index place = 0;
-    for (Index other = run * SORT_TILE; other < stop && place < s.k; other++) {
-        const pk_bits other_key = s.key(outer, other, inner);
-        place += other_key < key || (other_key == key && other < j);
+/* How many of a sorted run's keys go before `key`. Equal ones do if their run is the earlier. */
+template <class Count, class KeyAt>
+DEVICE Count count_before(pk_bits key, Count length, bool is_earlier, KeyAt key_at) {
+    Count before = 0;
+    for (Count stop = length; before < stop;) {
+        const Count middle = (before + stop) / 2;
+        const pk_bits other = key_at(middle);
+        if (other < key || (other == key && is_earlier))
+            before = middle + 1;
+        else
+            stop = middle;
     }
-    if (place < s.k) runs.at(outer, run * imin(SORT_TILE, s.k) + place, inner) = j;
+    return before;
 }
 
-/* Merges pairs of runs of `width`. An element finds by bisection how many of the other run go
- * before it. */
+/* Makes the runs of `width`, a power of two up to SORT_TILE, by merges in shared memory. A block
+ * takes as many runs as fill its tile, of one line or of several. A thread keeps its elements in
+ * registers, and follows their slots in the tile from merge to merge. */
+KERNEL sort_tiles_kernel(const Status *status, BY_VALUE View<Index> runs, BY_VALUE Sort s,
+                         Index width) {
+    if (status->fault) return;
+    constexpr int EACH = SORT_TILE / THREADS;
+    __shared__ pk_bits sorted[SORT_TILE];
+    struct Element {
+        Index outer, inner, run;
+        pk_bits key;
+        int slot, length; /* the length is that of its run before any is dropped */
+        bool kept;
+    } own[EACH];
+    const int mask = width - 1, k = imin(s.k, width);
+    PK_UNROLL
+    for (int i = 0; i < EACH; i++) {
+        Element &e = own[i];
+        e.slot = threadIdx.x + i * THREADS;
+        e.outer = ((Index)blockIdx.x * SORT_TILE + e.slot) / width;
+        e.inner = pop_index(e.outer, s.x.shape[2]);
+        e.run = pop_index(e.outer, ceil_div(s.x.shape[1], width));
+        e.length = imin(s.x.shape[1] - e.run * width, width);
+        e.kept = e.outer < s.x.shape[0] && (e.slot & mask) < e.length;
+        e.key = e.kept ? s.key(e.outer, e.run * width + (e.slot & mask), e.inner) : 0;
+    }
+    for (int half = 1; half < width; half *= 2) {
+        __syncthreads();
+        PK_UNROLL
+        for (int i = 0; i < EACH; i++)
+            if (own[i].kept) sorted[own[i].slot] = own[i].key;
+        __syncthreads();
+        PK_UNROLL
+        for (int i = 0; i < EACH; i++) {
+            Element &e = own[i];
+            if (!e.kept) continue;
+            const int first = e.slot & -half, other = first ^ half;
+            const int length = imin(imin(half, k), e.length - (other & mask));
+            const int before = count_before(e.key, length, other < first,
+                                            [&](int j) { return sorted[other + j]; });
+            const int place = e.slot - first + before;
+            e.slot = (first & ~half) + place;
+            e.kept = place < k;
+        }
+    }
+    PK_UNROLL
+    for (int i = 0; i < EACH; i++) {
+        const Element &e = own[i];
+        const Index j = e.run * width + ((threadIdx.x + i * THREADS) & mask);
+        if (e.kept) runs.at(e.outer, e.run * k + (e.slot & mask), e.inner) = j;
+    }
+}
+
+/* Merges pairs of runs of `width`, with a thread for each element. */
 KERNEL merge_runs_kernel(const Status *status, BY_VALUE View<Index> merged,
                          BY_VALUE View<Index> runs, BY_VALUE Sort s, Index width) {
     if (status->fault) return;
@@ -76,17 +129,10 @@ KERNEL merge_runs_kernel(const Status *status, BY_VALUE View<Index> merged,
     const Index pitch = imin(width, s.k), run = slot / pitch, other = run ^ 1;
     if (outer >= runs.shape[0] || slot % pitch >= s.length(run, width)) return;
     const Index j = runs.at(outer, slot, inner);
-    const pk_bits key = s.key(outer, j, inner);
-    Index before = 0;
-    for (Index stop = s.length(other, width); before < stop;) {
-        const Index middle = (before + stop) / 2;
-        const pk_bits other_key =
-            s.key(outer, runs.at(outer, other * pitch + middle, inner), inner);
-        if (other_key < key || (other_key == key && other < run))
-            before = middle + 1;
-        else
-            stop = middle;
-    }
+    const Index before =
+        count_before(s.key(outer, j, inner), s.length(other, width), other < run, [&](Index i) {
+            return s.key(outer, runs.at(outer, other * pitch + i, inner), inner);
+        });
     const Index place = slot % pitch + before;
     if (place < s.k) merged.at(outer, run / 2 * imin(2 * width, s.k) + place, inner) = j;
 }

@@ -1,17 +1,14 @@
 """Attention's tiles and slices on CUDA: their bits, their count of products, and their grids."""
 
-import ctypes
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 import pytest
 from support import launch
+from support.counting import counter
 from support.grids import lowered, shaped
 from support.on_device import assert_bits_of_the_cpu, launch_on_gpu
 
-from graph.engines.cuda import compiler, engine
-from graph.engines.cuda.driver import Gpu
 from graph.engines.cuda.launches import attention
 from graph.engines.dtypes import bfloat16
 from graph.verify.bits.operands import Case, Maker
@@ -129,24 +126,8 @@ def test_a_narrow_gradient_is_rounded_once_over_all_slices(gpu, monkeypatch):
 @pytest.fixture
 def count_fmas(emulator, monkeypatch):
     """Gives a function that runs a case, and returns the multiply-adds of all its threads."""
-    counters, build = set(), compiler.binary
-    counting = "long fmas;\n#define fmaf(a, b, c) (fmas++, fmaf(a, b, c))\n"
-
-    def binary(text, arch):
-        counters.add(path := build(counting + text, arch))
-        return path
-
-    def total():
-        return sum(ctypes.c_long.in_dll(ctypes.CDLL(it.decode()), "fmas").value for it in counters)
-
-    def count(case):
-        before = total()
-        launch_on_gpu(case.kernel, case.outs, case.ins, case.params)
-        return total() - before
-
-    monkeypatch.setattr(compiler, "binary", binary)
-    monkeypatch.setattr(engine, "gpu_of", cache(Gpu))  # one that has loaded no module yet
-    return count
+    counting = "#define fmaf(a, b, c) (events++, fmaf(a, b, c))\n"
+    return counter(monkeypatch, lambda text: counting + text)
 
 
 def test_forward_takes_two_products_and_backward_five(count_fmas):

@@ -7,7 +7,7 @@ from graph.engines.kernels import KERNELS
 from graph.engines.tensor import Owned, Tensor
 
 
-def _tensor(array):
+def tensor_of(array):
     if array is None:
         return None
     strides = tuple(stride // array.itemsize for stride in array.strides)
@@ -21,7 +21,7 @@ def _poisoned(nbytes, label):
 
 def native(kernel, outs, ins, params=(), threads=1, isa=None):
     """`isa` names an instruction set, to use in place of the process's default."""
-    outs, ins = [_tensor(a) for a in outs], [_tensor(a) for a in ins]
+    outs, ins = [tensor_of(a) for a in outs], [tensor_of(a) for a in ins]
     isa = None if isa is None else _kernels.ISAS.index(isa)
     _kernels.launch(KERNELS[kernel].id, outs, ins, params, threads, _poisoned, isa)
 

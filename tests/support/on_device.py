@@ -2,10 +2,13 @@
 
 import numpy as np
 from support import launch
+from support.gpu import MANY
 
 from arena import Arena
 from graph.engines import _kernels
 from graph.engines.cuda import CudaEngine
+from graph.engines.cuda.launches import LOWERINGS
+from graph.engines.cuda.lowering import Lowering
 from graph.engines.native import HAS_FMA
 from graph.verify.bits.operands import Mirror
 
@@ -30,6 +33,14 @@ def launch_on_gpu(kernel, outs, ins, params=()):
     for out in outs:
         if out is not None:
             out[...] = mirror.read(out)
+
+
+def grids_of(case, multiprocessors=MANY):
+    """From the layouts alone: no operand's memory is touched."""
+    to = Lowering(multiprocessors)
+    operands = ([*map(launch.tensor_of, arrays)] for arrays in (case.outs, case.ins))
+    LOWERINGS[case.kernel](to, *operands, case.params)
+    return to.grids
 
 
 def assert_bits_of_the_cpu(cases):

@@ -8,7 +8,7 @@ CUDA_CONSTANT(ROW_SPAN, 256)        /* consecutive elements of a row that go to 
 CUDA_CONSTANT(REDUCE_RADIX, 16)     /* values that one thread of a reduction folds */
 CUDA_CONSTANT(MAP_PACK, 4)          /* elements of an elementwise program for each thread */
 CUDA_CONSTANT(HADAMARD_CHUNK, 2048) /* elements that a block transforms in shared memory */
-CUDA_CONSTANT(SORT_TILE, 64)        /* elements that are sorted by counting, before any merge */
+CUDA_CONSTANT(SORT_TILE, 1024)      /* elements that a block sorts in shared memory */
 
 CUDA_CONSTANT(CONV_MAX_SPLITS, PK_CONV_MAX_SPLITS)
 CUDA_CONSTANT(CONV_SPLIT_BYTES, PK_CONV_SPLIT_BYTES)

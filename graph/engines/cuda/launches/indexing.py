@@ -2,22 +2,31 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
-from graph.engines.cuda.lowering import WARP, Fault, Lowering, ceil_div, floats_of, view_of
+from graph.engines.cuda.launches.lines import sort_positions
+from graph.engines.cuda.lowering import Fault, Lowering, ceil_div, floats_of, view_of
 from graph.engines.dtypes import INT64
 from graph.engines.tensor import Tensor
 
 _CHUNK = 16384  # indices that one block checks
+SHORT_LINE = 128  # indices that a thread of a scatter may read one by one. More are sorted first.
+
+
+def _without_repeats(t: Tensor, axes: Iterable[int]) -> Tensor:
+    """With each of these axes cut to one element, if it is broadcast."""
+    for axis in axes:
+        if t.strides[axis] == 0:
+            t = t.narrow(axis, 0, min(t.shape[axis], 1))
+    return t
 
 
 def check_indices(
     to: Lowering, indices: Tensor, low: int, limit: int, ignored: int | None = None
 ) -> None:
     """No later grid runs unless every index is in [low, limit), or is `ignored`."""
-    for axis, stride in enumerate(indices.strides):
-        if stride == 0:  # an index that is broadcast is read once
-            indices = indices.narrow(axis, 0, min(indices.shape[axis], 1))
+    indices = _without_repeats(indices, range(indices.ndim))
     rule = view_of(indices), low, limit, ignored or 0, int(ignored is not None)
     count, suspects = indices.size, None
     if count > _CHUNK:
@@ -26,12 +35,6 @@ def check_indices(
         to.rows("indexing.find_suspects", INT64, (count, _CHUNK), rule, suspects, _CHUNK)
     if count:
         to.rows("indexing.check_indices", INT64, (1, count), rule, suspects, count, Fault)
-
-
-def _owners(to: Lowering, rows: int, threads_each: int) -> int:
-    """How many groups of threads divide the rows of a scatter: a power of two. Each group reads
-    all the indices, so there are no more groups than can run at once."""
-    return 1 << min(rows - 1, 1024 * to.multiprocessors // threads_each).bit_length()
 
 
 def arange(to: Lowering, out: Tensor, start: int, step: int) -> None:
@@ -45,16 +48,6 @@ def embedding(to: Lowering, out: Tensor, ids: Tensor, table: Tensor) -> None:
     to.threads("indexing.embedding", out.dtype, out.size, *arguments)
 
 
-def embedding_grad(to: Lowering, dtable: Tensor, ids: Tensor, g: Tensor) -> None:
-    rows, width = dtable.shape
-    check_indices(to, ids, 0, rows)
-    if g.size and rows:
-        lanes = ceil_div(width, WARP) * WARP
-        owners = _owners(to, rows, lanes)
-        arguments = dtable, ids, floats_of(g), ids.size, width, owners
-        to.threads("indexing.embedding_grad", g.dtype, owners * lanes, *arguments)
-
-
 def _elements(t: Tensor) -> tuple[Any, ...]:
     return floats_of(t), *view_of(t)[1:]
 
@@ -66,13 +59,31 @@ def gather(to: Lowering, out: Tensor, indices: Tensor, x: Tensor) -> None:
 
 
 def _scatter(to: Lowering, out: Tensor, indices: Tensor, x: Tensor, low: int, adds: bool) -> None:
-    outer, n, inner = out.shape
-    check_indices(to, indices, low, n)
-    if x.size and n:
-        owners = _owners(to, min(n, x.shape[1]), outer * inner)
-        name = "indexing.scatter_integers" if x.dtype == INT64 else "indexing.scatter"
-        arguments = _elements(out), view_of(indices), _elements(x), owners, int(adds)
-        to.threads(name, x.dtype, outer * owners * inner, *arguments)
+    (outer, n, inner), rows = x.shape, out.shape[1]
+    check_indices(to, indices, low, rows)
+    if not (x.size and rows):
+        return
+    suffix = "_integers" if x.dtype == INT64 else ""
+    problem = _elements(out), _elements(x), view_of(indices), int(adds)
+    # Each owner reads all of a line's indices, so there are no more owners than can run at once.
+    room = 1024 * to.multiprocessors // (outer * inner)
+    if n <= SHORT_LINE or room == 0:
+        owners = 1 << min(rows - 1, n - 1, room).bit_length()
+        to.threads(f"indexing.scatter{suffix}", x.dtype, outer * owners * inner, problem, owners)
+        return
+    lines = _without_repeats(indices, (0, 2))
+    order = to.scratch(lines.shape, INT64)
+    sort_positions(to, order, lines, end=rows)
+    arguments = problem, view_of(order.broadcast(x.shape))
+    to.threads(f"indexing.scatter_runs{suffix}", x.dtype, x.size, *arguments)
+
+
+def embedding_grad(to: Lowering, dtable: Tensor, ids: Tensor, g: Tensor) -> None:
+    if not g.size:  # ids that are spread over no columns would go unchecked
+        return check_indices(to, ids, 0, dtable.shape[0])
+    dtable, g = (t.broadcast((1, *t.shape)) for t in (dtable, g))
+    indices = ids.broadcast((1, g.shape[2], ids.size)).permute((0, 2, 1))
+    _scatter(to, dtable, indices, g, 0, adds=True)
 
 
 def gather_grad(to: Lowering, dx: Tensor, indices: Tensor, g: Tensor) -> None:

@@ -7,6 +7,7 @@ from graph.engines.dtypes import INT64
 from graph.engines.tensor import Tensor
 
 _NO_VIEW = None, (0, 0, 0), (0, 0, 0)
+_SORT_TILE = CONSTANTS["SORT_TILE"]
 
 
 def cumulate(
@@ -17,22 +18,35 @@ def cumulate(
     to.threads(name, x.dtype, x.shape[0] * x.shape[2], out, *views, kind, int(reverse))
 
 
-def sort(to: Lowering, indices: Tensor, x: Tensor, descending: bool, nan_first: bool) -> None:
+def sort_positions(
+    to: Lowering,
+    indices: Tensor,
+    x: Tensor,
+    descending: bool = False,
+    nan_first: bool = False,
+    end: int = 0,
+) -> None:
+    """A stable sort, in which a negative integer counts from `end`."""
     if not indices.size:
         return
     (outer, n, inner), k = x.shape, indices.shape[1]
-    rule = view_of(x), k, int(x.dtype == INT64), int(descending), int(nan_first)
-    widths = [CONSTANTS["SORT_TILE"]]
+    rule = view_of(x), k, int(x.dtype == INT64), int(descending), int(nan_first), end
+    widths = [min(1 << (n - 1).bit_length(), _SORT_TILE)]
     while widths[-1] < n:
         widths.append(2 * widths[-1])
     # The merges go back and forth between two buffers, and the last leaves one run in `indices`.
     slots = [min(n, ceil_div(n, width) * min(width, k)) for width in widths[:-1]]
     buffers = [to.scratch((outer, max(slots), inner), INT64) for _ in slots[:2]]
     levels = [*(buffers[i % 2].narrow(1, 0, count) for i, count in enumerate(slots)), indices]
-    to.threads("lines.sort_tiles", x.dtype, x.size, view_of(levels[0]), rule)
+    tiles = ceil_div(outer * inner * ceil_div(n, widths[0]) * widths[0], _SORT_TILE)
+    to.blocks("lines.sort_tiles", x.dtype, tiles, view_of(levels[0]), rule, widths[0])
     for runs, merged, width in zip(levels, levels[1:], widths):
         arguments = view_of(merged), view_of(runs), rule, width
         to.threads("lines.merge_runs", x.dtype, runs.size, *arguments)
+
+
+def sort(to: Lowering, indices: Tensor, x: Tensor, descending: bool, nan_first: bool) -> None:
+    sort_positions(to, indices, x, descending, nan_first)
 
 
 LOWERINGS = [cumulate, sort]
