@@ -11,6 +11,7 @@ from graph.engines.cuda import compiler
 from graph.engines.cuda.launches import LOWERINGS
 from graph.engines.cuda.lowering import Lowering, pack
 from graph.engines.numpy import NumpyEngine
+from graph.verify.bits.hard_cases import long_sums
 from graph.verify.bits.kernel_cases import FAMILIES, cases
 from graph.verify.bits.operands import Mirror
 
@@ -37,7 +38,8 @@ def launched():
     """By module and kernel, each list of arguments that the kernel cases give rise to."""
     mirror, found = Mirror(NumpyEngine(Arena())), defaultdict(lambda: defaultdict(set))
     for dtype in ("float32", "float64"):
-        for case in (case for family in FAMILIES for case in cases(family, dtype)):
+        every = (case for family in (*FAMILIES, long_sums) for case in cases(family, dtype))
+        for case in (case for case in every if case.kernel in LOWERINGS):
             launch, lowering = mirror.launch_of(case.kernel, case.outs, case.ins), Lowering(108)
             LOWERINGS[case.kernel](lowering, launch.outs, launch.ins, case.params)
             for grid in lowering.grids:

@@ -10,11 +10,16 @@ CUDA_CONSTANT(MAP_PACK, 4)          /* elements of an elementwise program for ea
 CUDA_CONSTANT(HADAMARD_CHUNK, 2048) /* elements that a block transforms in shared memory */
 CUDA_CONSTANT(SORT_TILE, 1024)      /* elements that a block sorts in shared memory */
 
+CUDA_CONSTANT(CONV_PHASES, 8) /* phases of a stride, along each axis, that one grid takes */
+CUDA_CONSTANT(CONV_GROUPS, 8) /* groups of a depthwise convolution for each thread */
 CUDA_CONSTANT(CONV_MAX_SPLITS, PK_CONV_MAX_SPLITS)
 CUDA_CONSTANT(CONV_SPLIT_BYTES, PK_CONV_SPLIT_BYTES)
 
 /* Mixing the key costs more than drawing for one element, so a thread draws for several. */
 CUDA_CONSTANT(DROPOUT_PER_THREAD, 4)
+
+/* In the same way, finding an element's channel costs more than its gradient in a batch norm. */
+CUDA_CONSTANT(BATCH_NORM_PER_THREAD, 8)
 
 /* Those of sums.h that size a grid. */
 CUDA_CONSTANT(SUM_LANES, PK_SUM_LANES)

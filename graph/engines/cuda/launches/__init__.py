@@ -3,10 +3,11 @@ launch's arguments by their names in the kernel table."""
 
 from graph.engines.cuda.launches import (
     attention,
-    images,
+    convolution,
     indexing,
     lines,
     norms,
+    pooling,
     programs,
     recurrence,
     rows,
@@ -14,7 +15,18 @@ from graph.engines.cuda.launches import (
 )
 from graph.engines.kernels import by_position
 
-_MODULES = attention, images, indexing, lines, norms, programs, recurrence, rows, updates
+_MODULES = (
+    attention,
+    convolution,
+    indexing,
+    lines,
+    norms,
+    pooling,
+    programs,
+    recurrence,
+    rows,
+    updates,
+)
 
 LOWERINGS = by_position(function for module in _MODULES for function in module.LOWERINGS)
 """Functions `(lowering, outs, ins, params)`, which check the launch first."""

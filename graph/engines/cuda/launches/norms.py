@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from graph.engines.cuda.lowering import CONSTANTS, WARP, Lowering, ceil_div, floats_of
+from typing import Any
+
+from graph.engines.cuda.lowering import CONSTANTS, THREADS, WARP, Lowering, ceil_div, floats_of
 from graph.engines.dtypes import FLOAT64
 from graph.engines.tensor import Tensor
 
@@ -46,19 +48,24 @@ def norm_grad(
         to.rows("norm.norm_grad", dtype, x.shape, *operands, n, center)
 
 
-def _chunk_sums(to: Lowering, g: Tensor | None, x: Tensor, mean: Tensor | None) -> Tensor:
+def _by_channel(
+    to: Lowering, name: str, g: Tensor | None, x: Tensor, mean: Tensor | None, *arguments: Any
+) -> None:
+    """A grid with a block for each channel, which adds the sums of its chunks. Where channels are
+    few and long, an earlier grid spreads the chunks over the multiprocessors."""
     outer, channels, inner = x.shape
     lanes = CONSTANTS["SUM_LANES"]
     chunks = ceil_div(outer * ceil_div(inner, lanes) * lanes, CONSTANTS["SUM_CHUNK"])
-    sums = to.scratch((chunks, channels, 2), FLOAT64)
-    threads, ins = chunks * channels * lanes, (floats_of(g), floats_of(x), mean)
-    to.threads("batch_norm.batch_chunk_sums", x.dtype, threads, sums, *ins, x.shape)
-    return sums
+    terms, sums = (x.shape, floats_of(g), floats_of(x), mean), None
+    if chunks * lanes > 2 * THREADS and channels < 2 * to.multiprocessors:
+        sums = to.scratch((chunks, channels, 2), FLOAT64)
+        to.threads("batch_norm.batch_chunk_sums", x.dtype, chunks * channels * lanes, sums, terms)
+    threads = min(max(ceil_div(chunks * lanes, WARP), 1) * WARP, THREADS)
+    to.blocks(name, x.dtype, channels, *arguments, sums, terms, threads=threads)
 
 
 def batch_stats(to: Lowering, mean: Tensor, variance: Tensor, x: Tensor) -> None:
-    ins = _chunk_sums(to, None, x, None), floats_of(x)
-    to.threads("batch_norm.batch_stats", x.dtype, mean.size, mean, variance, *ins, x.shape)
+    _by_channel(to, "batch_norm.batch_stats", None, x, None, mean, variance)
 
 
 def batch_norm_grad(
@@ -72,12 +79,13 @@ def batch_norm_grad(
     rstd: Tensor,
     scale: Tensor,
 ) -> None:
-    sums, slopes = _chunk_sums(to, g, x, mean), to.scratch((mean.size, 2), mean.dtype)
-    outs = slopes, dweight, dbias
-    to.threads("batch_norm.batch_slopes", x.dtype, mean.size, *outs, sums, rstd, x.shape)
+    slopes = to.scratch((mean.size, 2), mean.dtype)
+    _by_channel(to, "batch_norm.batch_slopes", g, x, mean, slopes, dweight, dbias, rstd)
     if dx is not None:
-        operands = *map(floats_of, (dx, g, x)), mean, slopes, scale
-        to.threads("batch_norm.batch_norm_grad", x.dtype, x.size, *operands, x.shape)
+        terms = x.shape, floats_of(g), floats_of(x), mean
+        threads = ceil_div(x.size, CONSTANTS["BATCH_NORM_PER_THREAD"])
+        arguments = floats_of(dx), slopes, scale, terms
+        to.threads("batch_norm.batch_norm_grad", x.dtype, threads, *arguments)
 
 
 LOWERINGS = [norm, norm_grad, batch_stats, batch_norm_grad]
