@@ -196,6 +196,16 @@ class CudaDevice(Device):
         return f"sm_{array.device.compute_capability}"
 
 
+def array_over(
+    memory: Any, index: int, shape: tuple[int, ...], dtype: np.dtype, strides: tuple[int, ...]
+) -> Any:
+    """An array over another library's `memory` on a GPU, which has a `ptr` and `nbytes` as a Block
+    does. The array keeps it alive, and `owner_of` gives it back."""
+    cupy = import_cupy()
+    start = cupy.cuda.MemoryPointer(_memory_class()(memory, index), 0)
+    return cupy.ndarray(shape, dtype, start, strides)
+
+
 @functools.cache
 def _memory_class() -> Any:
     base: Any = import_cupy().cuda.BaseMemory

@@ -37,9 +37,7 @@ static int numpy_type_of(const dlpack_tensor *t) {
     return NPY_NOTYPE;
 }
 
-static PyObject *view_with(dlpack_reader read, PyObject *tensor) {
-    dlpack_tensor t;
-    if (read(tensor, &t) < 0) return NULL;
+static PyObject *view_of(PyObject *tensor, dlpack_tensor t) {
     const int type = numpy_type_of(&t);
     if (type == NPY_NOTYPE && PyErr_Occurred()) return NULL;
     if (t.device_type != DLPACK_CPU || type == NPY_NOTYPE || t.rank > NPY_MAXDIMS)
@@ -62,7 +60,8 @@ static PyObject *view_with(dlpack_reader read, PyObject *tensor) {
 /* view(tensor): an array over its memory, which keeps the tensor alive. */
 PyObject *dlpack_view(PyObject *Py_UNUSED(module), PyObject *tensor) {
     dlpack_reader read = dlpack_reader_of(Py_TYPE(tensor));
-    return read ? view_with(read, tensor) : NULL;
+    dlpack_tensor t;
+    return read && read(tensor, &t) >= 0 ? view_of(tensor, t) : NULL;
 }
 
 typedef struct {
@@ -84,6 +83,21 @@ static int require_false(PyObject *answer) {
     return status;
 }
 
+/* NumPy cannot view a tensor on another device, so it stands for itself. */
+static int add_device_tensor(call_walk *walk, PyObject *tensor, const dlpack_tensor *t) {
+    if (t->rank > NPY_MAXDIMS) return 0;
+    /* The first number is no type of NumPy's, so this is never the key of an array. */
+    npy_intp spec[5 + NPY_MAXDIMS] = {-1, t->device_type, t->device_id, t->code, t->bits};
+    int64_t dense = 1;
+    for (int axis = t->rank - 1; axis >= 0; axis--) {
+        if (t->strides && t->shape[axis] > 1 && t->strides[axis] != dense) return 0;
+        dense *= spec[5 + axis] = t->shape[axis];
+    }
+    if (PyList_Append(walk->arrays, tensor) < 0) return -1;
+    return append_new(walk->key,
+                      PyBytes_FromStringAndSize((char *)spec, (5 + t->rank) * sizeof *spec));
+}
+
 static int add_tensor(call_walk *walk, PyObject *tensor) {
     /* DLPack has no word for PyTorch's negative bit, and would give the values without their sign.
      */
@@ -92,7 +106,10 @@ static int add_tensor(call_walk *walk, PyObject *tensor) {
     int status = require_false(PyObject_GetAttr(tensor, walk->flag));
     if (status == 1) status = require_false(PyObject_CallMethodNoArgs(tensor, is_neg));
     if (status != 1) return status;
-    PyArrayObject *array = (PyArrayObject *)view_with(walk->read, tensor);
+    dlpack_tensor t;
+    const bool readable = walk->read(tensor, &t) >= 0;
+    if (readable && t.device_type != DLPACK_CPU) return add_device_tensor(walk, tensor, &t);
+    PyArrayObject *array = readable ? (PyArrayObject *)view_of(tensor, t) : NULL;
     if (!array) {
         PyErr_Clear();
         return 0;
@@ -138,7 +155,8 @@ static int add_item(call_walk *walk, PyObject *item, int depth) {
 }
 
 /* arguments(tensor type, flag, args, kwargs): a key that is equal for calls that differ only in the
- * values of their tensors and floats, and a list of an array for each of those, depth first.
+ * values of their tensors and floats, and a list of an array for each of those, depth first. A
+ * tensor that is not on the CPU is in that list itself.
  *
  * It knows contiguous tensors of exactly that type whose attribute `flag` is False, floats, ints,
  * bools, text and None, in tuples, lists and dicts. For a call with anything else it gives None. */

@@ -80,9 +80,9 @@ def load(
     engine.memory.write(bind(t, registers, frame), run[0][position])
 
 
-def reserve(tensors: Sequence[Tensor], frame: Frame, *run: Any) -> None:
+def reserve(engine: Engine, tensors: Sequence[Tensor], frame: Frame, *run: Any) -> None:
     """Makes the arrays that `store` will fill, since that must not fail after an update."""
-    run[1][:] = [np.empty(*t.spec) for t in tensors]
+    run[1][:] = [engine.memory.new_result(*t.spec) for t in tensors]
 
 
 def store(

@@ -139,7 +139,7 @@ class Executable:
         code.add(op.POLL)
         stored = [t for it in body if it.kernel == _STORE for t in it.ins]
         if stored and not self._native:
-            code.add(op.CALL, partial(calls.reserve, stored))
+            code.add(op.CALL, partial(calls.reserve, engine, stored))
         groups = self._groups(body)
         # The counters rise with the last kernel, or once the last call has returned.
         work = [at for at, group in enumerate(groups) if not group or group[0].kernel != _STORE]

@@ -193,7 +193,9 @@ class Step:
                 raise
             group.skip()
             results = *entry.plan.trace.outputs, *entry.plan.trace.input_gradients
-            return [self._engine.memory.download(workspace.bind(t)) for t in results]
+            outputs = [self._engine.memory.new_result(*t.spec) for t in results]
+            self._engine.fetch([*zip(outputs, map(workspace.bind, results))])
+            return outputs
         group.updated = self._updates and entry.window is None
         if saved.sets or saved.blocks:
             saved.release()

@@ -37,17 +37,21 @@ class State(Watched):
         return state
 
     @staticmethod
-    def over(array: np.ndarray) -> State:
-        """One that shares the memory of a contiguous array on the host."""
+    def over(array: Any, engine: Engine | None = None) -> State:
+        """One that shares the memory of a contiguous array, on the engine's device or the host."""
         state = State((), array.dtype)
-        state.tensor = Tensor.of(array)
+        state._lie_over(array, engine)
         return state
 
-    def move_to(self, array: np.ndarray) -> None:
-        """From now on it is this contiguous array on the host, with the values that are there."""
+    def move_to(self, array: Any, engine: Engine | None = None) -> None:
+        """From now on it is an array as `over` takes it, with the values that are there."""
         self.moves += 1
         self.changed()
-        self.tensor, self.location, self.engine = Tensor.of(array), "cpu", None
+        self._lie_over(array, engine)
+
+    def _lie_over(self, array: Any, engine: Engine | None) -> None:
+        self.tensor, self.engine = Tensor.of(array), engine
+        self.location = engine.location if engine else "cpu"
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Copied field by field, the new tensor would keep the address of the old memory.

@@ -33,6 +33,8 @@ class Memory:
         self.arena, self.device = arena, device_of(arena)
         self._host_visible = self.device.host_visible
         self._launch = launch
+        self.new_result: Callable[[Shape, np.dtype], Any] = np.empty
+        """Makes the contiguous array in which a replay returns a result. It may be the device's."""
 
     def empty(self, shape: Shape, dtype: np.dtype, label: str | None = None) -> Tensor:
         """A step block, freed when the last tensor over it goes."""
@@ -86,6 +88,10 @@ class Memory:
         array = np.empty(*tensor.spec)
         self.download_all([(array, tensor)])
         return array
+
+    def deliver(self, array: Any, tensor: Tensor) -> None:
+        """Queues a copy into a contiguous array of the device's."""
+        self._copy_on_device(Tensor.of(array), tensor)
 
     def download_all(self, copies: Copies) -> None:
         """Makes all the copies with one wait."""

@@ -73,9 +73,13 @@ class QueuedEngine(Engine):
                 self.memory.device.synchronize()
 
     def fetch(self, copies: Copies, after: Replay | None = None) -> None:
-        with self.status.read_with(copies):
+        stays = self.memory.device.is_array  # such a result needs no wait
+        with self.status.read_with([it for it in copies if not stays(it[0])]):
             if after is not None:
                 after.run()
+        for array, tensor in copies:
+            if stays(array):
+                self.memory.deliver(array, tensor)
 
     def call(
         self,

@@ -40,8 +40,13 @@ def leaves_of_call(
     return leaves, nesting
 
 
-def arrays_of(leaves: Sequence[Any]) -> list[np.ndarray]:
-    return [values_of(it) if isinstance(it, torch.Tensor) else np.array(float(it)) for it in leaves]
+def arrays_of(leaves: Sequence[Any]) -> list[Any]:
+    return [as_input(it) if isinstance(it, torch.Tensor) else np.array(float(it)) for it in leaves]
+
+
+def as_input(t: torch.Tensor) -> Any:
+    """An array, or for a tensor on a GPU the tensor itself, until a graph is about to read it."""
+    return values_of(t) if t.is_cpu else t
 
 
 def check_modes(trains: bool) -> None:
@@ -61,11 +66,11 @@ def check_modes(trains: bool) -> None:
         )
 
 
-def mode_facts(trains: bool) -> Iterator[Fact]:
+def mode_facts(trains: bool, device: torch.device) -> Iterator[Fact]:
     """While these hold, so does a trace, and `check_modes` need not be asked again."""
     any_device = torch._C._is_any_autocast_enabled  # it is quicker to ask
     yield snapshot.result(
-        partial(torch.is_autocast_enabled, "cpu") if any_device() else any_device, "autocast"
+        partial(autocast_objection, device) if any_device() else any_device, "autocast"
     )
     yield snapshot.entry(vars(forward_ad), "_current_level", "forward-mode AD")
     yield snapshot.result(torch.get_default_dtype, "the default dtype")

@@ -21,7 +21,7 @@ from graph.engines.errors import BadIndexError, GraphError
 from graph.engines.tensor import row_major
 from graph.torch.backend_options import Options, Untraceable
 from graph.torch.backend_results import Results
-from graph.torch.dtypes import NARROW_INTEGERS, held_as, objection
+from graph.torch.dtypes import NARROW_INTEGERS, backend_objection, held_as, torch_dtype
 from graph.torch.errors import Refused
 from graph.torch.lowering import Lowering
 from graph.torch.symbols import Numbers
@@ -243,7 +243,7 @@ def _readable(t: torch.Tensor) -> torch.Tensor:
             "is_grads_batched=True or vectorize=True"
         )
     t = t.to_dense()
-    if problem := objection(t):
+    if problem := backend_objection(t):
         raise GraphError(f"a gradient {problem}")
     return t.clone() if t._is_zerotensor() else t.resolve_neg()
 
@@ -253,7 +253,7 @@ def _layout_of(t: torch.Tensor) -> Layout:
 
 
 def _allocation(layout: Layout) -> tuple[Any, ...]:
-    return layout.shape, layout.strides, getattr(torch, layout.dtype.name)
+    return layout.shape, layout.strides, torch_dtype(layout.dtype)
 
 
 def _laid_out(t: torch.Tensor, layout: Layout) -> torch.Tensor:

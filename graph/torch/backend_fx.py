@@ -15,7 +15,7 @@ from torch import fx
 from torch._functorch.predispatch import lazy_load_decompositions
 from torch._ops import HigherOrderOperator
 
-from graph.torch.dtypes import autocast_objection, objection
+from graph.torch.dtypes import autocast_objection, backend_objection
 from graph.torch.errors import Refused
 from graph.torch.modules import Modules
 from graph.torch.program import Place, tensors_in
@@ -85,7 +85,7 @@ def check_tensors(module: fx.GraphModule) -> None:
             with torch.autocast("cpu"):
                 raise Refused(f"at {_place_from(node)}: {autocast_objection()}")
         for t in tensors_in(example_of(node)):
-            if problem := objection(t):
+            if problem := backend_objection(t):
                 raise Refused(f"{_tensor_name(node)} {problem}")
 
 

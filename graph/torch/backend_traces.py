@@ -17,7 +17,7 @@ from graph.torch.backend_function import Compiled
 from graph.torch.backend_fx import TracedEvaluator, example_of, is_wrapped_number
 from graph.torch.backend_options import Options, Untraceable
 from graph.torch.backend_results import Results, describe_results
-from graph.torch.dtypes import objection
+from graph.torch.dtypes import backend_objection
 from graph.torch.errors import Refused, ValueDependent
 from graph.torch.leaves import memory_orders, numbers_of
 from graph.torch.modules import Modules
@@ -144,7 +144,7 @@ class Region:
     def _trace_for(self, leaves: list[Any]) -> _Traced:
         tensors = [leaves[at] for at in self._tensors]
         for at, t in zip(self._tensors, tensors):
-            if problem := objection(t):
+            if problem := backend_objection(t):
                 raise Refused(f"the input {self._stretch.inputs[at].name} {problem}")
         nesting = flatten((leaves, {}), lambda it: isinstance(it, torch.Tensor | int | float))[1]
         assumed = memory_orders(tensors), _modes()

@@ -10,7 +10,7 @@ import torch
 from torch._decomp import decomposition_table
 
 from graph.torch.errors import Unsupported
-from graph.torch.program import Call, Program, Var, invoke, map_vars, results_of
+from graph.torch.program import Call, Program, Var, for_cpu, invoke, map_vars, results_of
 from graph.torch.recording import Recorder
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -29,7 +29,9 @@ def _composite(op: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def decompose(call: Call, definition: Callable[..., Any]) -> tuple[Program, list[Var]]:
-    """A program with the call's results, and the operands of the call that are its inputs."""
+    """A program with the call's results, and the operands of the call that are its inputs.
+
+    It is traced on the CPU, since a definition may choose other ops for a GPU."""
     recorder = Recorder(lambda: call.place)
     fakes: dict[Var, torch.Tensor] = {}
     tracked = any(it.requires_grad for it in call.results)
@@ -41,7 +43,7 @@ def decompose(call: Call, definition: Callable[..., Any]) -> tuple[Program, list
                 )
                 recorder.alias(fakes[var]).var.constant = var.constant
             inputs = [*recorder.inputs]
-            args = map_vars(fakes.__getitem__, call.args)
+            args = map_vars(fakes.__getitem__, for_cpu(call.args))
             returned = invoke(definition, call.op, args)
             if returned is NotImplemented:
                 raise Unsupported("its decomposition does not take these arguments")

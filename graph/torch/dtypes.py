@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 
 from graph.engines.dtypes import BOOL, FLOAT32, FLOAT64, INT64, bfloat16
 
+CPU = torch.device("cpu")
 NARROW_INTEGERS = (torch.int8, torch.uint8, torch.int16, torch.uint16, torch.int32, torch.uint32)
 MASKS = (torch.bool, torch.uint8)
 """As an index, a tensor of these dtypes is a mask."""
@@ -27,6 +29,17 @@ def held_as(dtype: torch.dtype) -> np.dtype:
     return bfloat16() if dtype == torch.bfloat16 else _HELD_AS[dtype]
 
 
+@cache
+def torch_dtype(dtype: np.dtype) -> torch.dtype:
+    return getattr(torch, dtype.name)
+
+
+@cache
+def numpy_dtype(dtype: torch.dtype) -> np.dtype:
+    """The very same one, where `held_as` may give a wider."""
+    return bfloat16() if dtype == torch.bfloat16 else np.dtype(str(dtype).removeprefix("torch."))
+
+
 def computed_in(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype == torch.bfloat16 else dtype
 
@@ -41,8 +54,11 @@ def objection(t: torch.Tensor) -> str | None:
     """Why no graph can hold this tensor, and the way out. It follows the tensor's name."""
     if torch.nn.parameter.is_lazy(t):
         return "is not initialised yet: call the model once before it is compiled"
-    if t.device.type != "cpu":
-        return f"is on {t.device}, and only CPU tensors are supported: move it with .cpu()"
+    if t.device.type not in ("cpu", "cuda"):
+        return (
+            f"is on {t.device}, and only CPU and CUDA tensors are supported: move it with .cpu() "
+            "or .cuda()"
+        )
     if t.is_nested:
         return "is a nested tensor, which is not supported: pad it, and pass a mask"
     if t.layout != torch.strided:
@@ -57,8 +73,27 @@ def objection(t: torch.Tensor) -> str | None:
     return None
 
 
-def autocast_objection() -> str | None:
-    if not torch.is_autocast_enabled("cpu"):
+def backend_objection(t: torch.Tensor) -> str | None:
+    """As `objection`, for `torch.compile`, whose plans give bare addresses to the CPU's kernels."""
+    if t.is_cpu:
+        return objection(t)
+    return (
+        f'is on {t.device}, and backend="pinarena" runs only on the CPU: move it with .cpu(), or '
+        "for a model on a CUDA device use graph.torch.compile_step"
+    )
+
+
+def on_two_devices(device: torch.device, other: torch.device) -> str:
+    """It follows the name of a tensor on `device`."""
+    return (
+        f"is on {device}, but the step also uses {other}, and a compiled step runs on one device: "
+        "move the whole model there with model.to(...)"
+    )
+
+
+def autocast_objection(device: torch.device = CPU) -> str | None:
+    """For a step on this device, which may have tensors on the CPU too."""
+    if not (torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled(device.type)):
         return None
     return (
         "autocast is on, and is not supported: leave out torch.autocast, and train in float32 or "

@@ -6,8 +6,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from graph import ops
 from graph.compile.splitting import Piecewise
 from graph.core.context import Context, copy_program
@@ -59,7 +57,7 @@ def copying_out(x: Value, value: Value, to: dict[int, Any], key: int) -> Value:
 
     def copy(spec: Spec, engine: Engine, piece: Tensor, cut: Callable[[Tensor], Tensor]) -> None:
         if key not in to:
-            to[key] = np.empty(*spec)
+            to[key] = engine.memory.new_result(*spec)
         engine.launch("map", (cut(Tensor.of(to[key])),), (piece,), (copy_program(spec.dtype),))
 
     def call(ctx: Context, t: Tensor) -> None:

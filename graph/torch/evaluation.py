@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import deque
 from collections.abc import Callable
 from operator import call
@@ -10,14 +11,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from arena import Arena
 from graph.compile.group import StepGroup
 from graph.core.parameter import Buffer
 from graph.core.transaction import wait_again
 from graph.engines.errors import GraphError
-from graph.engines.native import NativeEngine
 from graph.torch.arguments import arrays_of, check_modes, describe, leaves_of_call
+from graph.torch.devices import engine_for
+from graph.torch.dtypes import CPU
 from graph.torch.guards import Guarded
+from graph.torch.memory import Memory, array_of
 from graph.torch.optimizers import Binding, layout_of, parameters_of
 from graph.torch.optimizers_foreign import Call, HandOver
 from graph.torch.process_group import TorchRanks
@@ -40,11 +42,18 @@ class Evaluator:
         self._weight = None if options.weight is None else Buffer(np.zeros(()), "weight")
         self._loaded: dict[str, Any] | None = None
         """What `load_state_dict` was given, until there is a group to take it."""
-        self._engine = NativeEngine(Arena())
-        self._known = Specialisations(fn, bool(optimizers), options.fallback, self._engine)
-        self._memory, self._recent = self._known.memory, self._known.recent
+        self._memory = Memory(CPU, engine_for(CPU))
+        # A strong reference would make a cycle, and keep the workspace until the collector runs.
+        this = weakref.proxy(self)
+        self._known = Specialisations(
+            fn, bool(optimizers), options.fallback, lambda device: this._memory_on(device)
+        )
+        self._recent = self._known.recent
+        with torch.inference_mode(False):
+            self._key = torch.zeros(2, dtype=torch.int64, device="cpu")
+        self._key_array = array_of(self._key)
         self._binding: Binding | None = None
-        self._group = StepGroup(self._engine, memory_budget=options.memory_budget)
+        self._group = StepGroup(self._memory.engine, memory_budget=options.memory_budget)
         self._guarded: Guarded | None = None
         """The trace for which the parameters and the optimizer were last looked at."""
         self._latest: Specialised | None = None
@@ -84,12 +93,13 @@ class Evaluator:
     def _draw_key(self) -> None:
         """Ranks take turns at PyTorch's generator, as the calls of one process would. The counter
         also has the call's place in its update, so no two ranks draw alike from any generators."""
-        key, ranks = self._known.key, self._ranks
+        key, ranks = self._key, self._ranks
         rank, size = (ranks.rank, ranks.size) if ranks else (0, 1)
         for turn in range(size):
             (key if turn == rank else torch.empty_like(key)).random_()
         if earlier := self._group.accumulated * size:  # the graph adds the rank
-            key.numpy()[1:] += earlier
+            self._key_array[1:] += earlier
+        self._known.rng.write(self._key_array)
 
     def _prepare(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -116,6 +126,23 @@ class Evaluator:
         if key is not None and len(arrays) == len(leaves) and not graph.needs_leaves:
             self._recent[key] = graph
         return graph, inputs, leaves
+
+    def _memory_on(self, device: torch.device) -> Memory:
+        """On another device than before, it starts afresh with another engine."""
+        if device == self._memory.device:
+            return self._memory
+        if self._group.accumulated:
+            raise GraphError(
+                f"the step has moved from {self._memory.device} to {device} while gradients were "
+                "being accumulated: call step.flush() before the move, or step.drop_accumulated()"
+            )
+        memory, skipped = Memory(device, engine_for(device)), self._group.skipped
+        self._drop_plans()
+        self._known.clear()
+        self._memory, self._binding, self._guarded, self._kept = memory, None, None, None
+        self._group = StepGroup(memory.engine, memory_budget=self._options.memory_budget)
+        self._group.skipped = skipped
+        return memory
 
     def _resume(self) -> None:
         if self._loaded:
@@ -167,7 +194,7 @@ class Evaluator:
                 "weight, or come from load_state_dict"
             )
         group = StepGroup(
-            self._engine,
+            self._memory.engine,
             binding.ours,
             accumulate=options.accumulate,
             memory_budget=options.memory_budget,

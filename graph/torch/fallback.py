@@ -22,16 +22,23 @@ def run_in_pytorch(call: Call, operands: Sequence[Operand]) -> list[Operand]:
     op = call.op
     # An op of the user's need not say that it draws random numbers.
     random = torch.Tag.nondeterministic_seeded in op.tags or op.namespace != "aten"
-    function = partial(_run, op, map_vars(lambda _: _TENSOR, call.args), call.written)
+    function = partial(_run, op, map_vars(lambda _: _TENSOR, call.args), call.written, call.on_cpu)
     node = InPyTorch(op.overloadpacket.__name__, function, call.operands, call.results, random)
     return [*map(known, outputs_of(apply(node, *operands)))]
 
 
 def _run(
-    op: Any, template: dict[str, Any], written: tuple[str, ...], *tensors: torch.Tensor
+    op: Any,
+    template: dict[str, Any],
+    written: tuple[str, ...],
+    on_cpu: frozenset[str],
+    *tensors: torch.Tensor,
 ) -> list[torch.Tensor]:
     given = iter(tensors)
     args = map_leaves(lambda it: next(given) if it is _TENSOR else it, template)
+    if tensors and not tensors[0].is_cpu:
+        for name in on_cpu.intersection(args):
+            args[name] = map_leaves(lambda it: it.cpu() if torch.is_tensor(it) else it, args[name])
     for name in written:
         args[name] = map_leaves(lambda it: it if it is None else it.clone(), args[name])
     return results_of(invoke(op, op, args), args, written)

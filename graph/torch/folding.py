@@ -8,7 +8,16 @@ from functools import reduce
 import torch
 
 from graph.torch.footprints import footprint_of
-from graph.torch.program import WRITE_VIEW, Builtin, Call, Program, invoke, map_vars, results_of
+from graph.torch.program import (
+    WRITE_VIEW,
+    Builtin,
+    Call,
+    Program,
+    for_cpu,
+    invoke,
+    map_vars,
+    results_of,
+)
 from graph.torch.table import aten
 
 MAX_ELEMENTS = 2**18
@@ -69,7 +78,7 @@ def _in_pytorch(call: Call) -> list[torch.Tensor]:
         lambda it: (
             torch.zeros((), dtype=it.dtype).expand(it.shape) if it.constant is None else it.constant
         ),
-        call.args,
+        for_cpu(call.args),
     )
     return results_of(invoke(call.op, call.op, args), args, ())
 

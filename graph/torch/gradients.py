@@ -12,6 +12,7 @@ from torch._C._functorch import is_functorch_wrapped_tensor
 from torch.autograd import forward_ad
 from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 
+from graph.torch.dtypes import CPU
 from graph.torch.handlers import FUNCTION_HANDLERS, OP_HANDLERS, WHILE_RECORDING, handles
 from graph.torch.hooks import GRAD, registered_hooks
 from graph.torch.interception import intercepts
@@ -123,7 +124,7 @@ def _set_grad(recorder: Recorder, t: torch.Tensor, grad: torch.Tensor | None) ->
 
 @intercepts(saved_tensors_hooks, "__enter__")
 def _saved_tensors_hooks(recorder: Recorder, enter: Any, hooks: Any) -> None:
-    if type(hooks) is not save_on_cpu:  # all that a graph saves is on the CPU already
+    if type(hooks) is not save_on_cpu or recorder.device != CPU:  # or that changes nothing
         raise recorder.refuse(
             "a compiled step plans for itself what backward keeps, and would not call these "
             "saved-tensor hooks: to save memory, use memory_budget or torch.utils.checkpoint"

@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from graph.torch import snapshot
-from graph.torch.arguments import mode_facts
+from graph.torch.arguments import as_input, mode_facts
 from graph.torch.errors import Refused
-from graph.torch.memory import Borrowed, Memory, array_of
+from graph.torch.memory import Borrowed, Memory
 from graph.torch.nesting import Nesting
 from graph.torch.snapshot import Fact
 from graph.torch.tracing import Trace
@@ -42,7 +42,7 @@ class Guarded:
         self.fed_tensors = fed = [t for t, p in zip(trace.captured, self.borrowed) if p is None]
         if negated := [t for t in fed if t.is_neg()]:
             raise Refused(f"{self.name(negated[0])} is a negated view: use its resolve_neg()")
-        self.fed = [*map(array_of, fed)]
+        self.fed = [*map(as_input, fed)]
         self.fixed: list[int] = []
         """The positions of the floats whose values its graphs contain."""
         lasting = [snapshot.memory(t, f"the memory of {self.name(t)}") for t in fed]
@@ -57,7 +57,7 @@ class Guarded:
         if (fact := self.broken()) and id(fact) not in self._mode_ids:
             return f"{fact.what} changed"
         if outdated := [p for p in self.parameters if p.outdated]:
-            return f"the shape, layout or dtype of {self.name(outdated[0].tensor)} changed"
+            return f"the shape, layout, dtype or device of {self.name(outdated[0].tensor)} changed"
         return None
 
     def mismatch(self, nesting: Nesting, leaves: Sequence[Any]) -> str | None:
@@ -76,7 +76,7 @@ class Guarded:
         return "the function depends on a size, a dtype or a float of its arguments, which changed"
 
     def _modes(self) -> Iterator[Fact]:
-        yield from mode_facts(self.trains)
+        yield from mode_facts(self.trains, self.trace.device)
         for module in self.trace.modules:
             what = f"the mode of {self._path(module)}"
             if isinstance(module, torch.jit.ScriptModule):  # it keeps its attributes in C++

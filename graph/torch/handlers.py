@@ -51,7 +51,7 @@ class FunctionMode(TorchFunctionMode):
         self._recorder = recorder
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if problem := autocast_objection():  # PyTorch hides it from an `OpMode`
+        if problem := autocast_objection(self._recorder.device):  # an `OpMode` cannot see it
             raise self._recorder.refuse(problem)
         if (handler := FUNCTION_HANDLERS.get(func)) is not None:
             return handler(self._recorder, *args, **(kwargs or {}))

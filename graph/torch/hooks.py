@@ -142,7 +142,7 @@ class _ModuleNode:
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         self._tracked = [t.requires_grad for t in tensors]
-        self._specs = [(tuple(t.shape), t.dtype) for t in tensors]
+        self._specs = [(tuple(t.shape), t.dtype, t.device) for t in tensors]
 
     def name(self) -> str:
         return "BackwardHookFunctionBackward"
@@ -154,8 +154,8 @@ class _ModuleNode:
         given = iter(grads)
         each = tuple([next(given) if it else None for it in self._tracked])
         filled = [
-            torch.zeros(shape, dtype=dtype) if grad is None else grad
-            for grad, (shape, dtype) in zip(each, self._specs)
+            torch.zeros(shape, dtype=dtype, device=device) if grad is None else grad
+            for grad, (shape, dtype, device) in zip(each, self._specs)
         ]
         changed = self._function(tuple(filled), each) or each
         return [grad for grad, it in zip(changed, self._tracked) if it]

@@ -17,8 +17,11 @@ from graph.core.saver import Saver
 from graph.core.value import Value
 from graph.engines.base import Engine
 from graph.engines.errors import GraphError
+from graph.engines.memory import address
+from graph.engines.queued import QueuedEngine
 from graph.engines.tensor import Spec, Tensor
-from graph.torch.dtypes import held_as
+from graph.torch.devices import forked_generators, make_pytorch_wait, torch_device, wait_for_pytorch
+from graph.torch.dtypes import held_as, torch_dtype
 from graph.torch.memory import tensor_of, values_of
 from graph.torch.program import Var
 
@@ -152,8 +155,16 @@ def specs_of(variables: Sequence[Var]) -> list[Spec]:
 
 def borrow(engine: Engine, t: Tensor) -> torch.Tensor:
     """A tensor of PyTorch's over the memory of a contiguous one of ours."""
-    array = engine.memory.view(t)
-    return tensor_of(array.reshape(-1) if array.size > 1 else array.copy()).view(t.shape)
+    if not isinstance(engine, QueuedEngine):
+        array = engine.memory.view(t)
+        return tensor_of(array.reshape(-1) if array.size > 1 else array.copy()).view(t.shape)
+    # After a bad index the memory holds garbage, on which a kernel of PyTorch's may kill the GPU.
+    engine.status.raise_fault()
+    make_pytorch_wait(engine.memory.device)
+    device = torch_device(engine.memory.device)
+    storage: Any = torch._C._construct_storage_from_data_pointer(address(t), device, t.nbytes)
+    storage.owner = t.buffer  # PyTorch keeps this object for as long as it uses the memory
+    return torch.empty(0, dtype=torch_dtype(t.dtype), device=device).set_(storage, 0, t.shape)
 
 
 def upload(
@@ -161,22 +172,31 @@ def upload(
 ) -> list[Tensor]:
     if len(tensors) != len(variables):
         raise GraphError(f"it gave {len(tensors)} tensors, but {len(variables)} when it was traced")
-    results = []
-    for t, (shape, dtype) in zip(tensors, specs_of(variables)):
+    arrays, specs, memory = [], specs_of(variables), engine.memory
+    for t, (shape, _) in zip(tensors, specs):
         t = torch.zeros(()).expand(shape) if t is None else t
         if t.shape != shape:
             raise GraphError(
                 f"it gave the shape {tuple(t.shape)}, but {shape} when it was traced, and a "
                 "compiled step cannot have shapes that depend on values: pad the result"
             )
-        results.append(engine.memory.upload(values_of(t.to_dense()), dtype, label))
-    return results
+        arrays.append(values_of(t.to_dense()))
+    wait_for_pytorch(memory.device)
+    try:
+        return [memory.upload(array, spec.dtype, label) for array, spec in zip(arrays, specs)]
+    finally:
+        make_pytorch_wait(memory.device)
 
 
 @contextmanager
 def plain_pytorch(tracks: bool) -> Iterator[None]:
-    """Whatever mode the graph's caller is in, autograd records if and only if `tracks`."""
-    with torch.inference_mode(False), torch.set_grad_enabled(tracks):
+    """Whatever mode the graph's caller is in, autograd records if and only if `tracks`. A backward
+    stays on this thread, where for a GPU it would be handed to another and back."""
+    with (
+        torch.inference_mode(False),
+        torch.set_grad_enabled(tracks),
+        torch.autograd.set_multithreading_enabled(False),
+    ):
         yield
 
 
@@ -186,13 +206,11 @@ def _seeded(engine: Engine, key: Tensor | None, stream: int) -> Iterator[None]:
     if key is None:
         yield
         return
-    generator = torch.default_generator
-    before = generator.get_state()
-    generator.manual_seed(hash((*engine.memory.view(key).tolist(), stream)))
-    try:
+    seed = hash((*engine.memory.download(key).tolist(), stream))
+    with forked_generators([torch_device(engine.memory.device)]) as generators:
+        for generator in generators:
+            generator.manual_seed(seed)
         yield
-    finally:
-        generator.set_state(before)
 
 
 def _vjp(

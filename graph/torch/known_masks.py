@@ -31,7 +31,7 @@ def _index(recorder: Recorder, op: Any, args: dict[str, Any]) -> torch.Tensor:
                 f"The shape of the mask {[*mask.shape]} does not match the shape of the indexed "
                 f"tensor {[*x.shape]} from index {len(indices)}"
             )
-        indices += [constant(recorder, along) for along in mask.nonzero().unbind(1)]
+        indices += [constant(recorder, along, it.device) for along in mask.nonzero().unbind(1)]
     return recorder.record(op, {"self": x, "indices": indices})
 
 
@@ -40,7 +40,7 @@ def _masked_select(recorder: Recorder, op: Any, args: dict[str, Any]) -> torch.T
     mask = value_of(recorder, args["mask"], op)
     x, _ = dispatch(recorder, aten.broadcast_tensors.default, [*args.values()])
     positions = torch.arange(int(x.numel())).view(x.shape).masked_select(mask)
-    return dispatch(recorder, aten.take.default, x, constant(recorder, positions))
+    return dispatch(recorder, aten.take.default, x, constant(recorder, positions, x.device))
 
 
 @handles(OP_HANDLERS, aten.nonzero.default, aten.nonzero_numpy, aten.argwhere, aten.where.default)
@@ -48,8 +48,8 @@ def _nonzero(recorder: Recorder, op: Any, args: dict[str, Any]) -> Any:
     (mask,) = args.values()
     found = op(value_of(recorder, mask, op))
     if isinstance(found, torch.Tensor):
-        return constant(recorder, found)
-    return [constant(recorder, it) for it in found]
+        return constant(recorder, found, mask.device)
+    return [constant(recorder, it, mask.device) for it in found]
 
 
 @handles(OP_HANDLERS, aten.repeat_interleave.self_Tensor, aten.repeat_interleave.Tensor)

@@ -23,7 +23,7 @@ def numbers_of(leaves: Sequence[Any]) -> list[float]:
 def kinds_of(leaves: Sequence[Any]) -> list[Any]:
     """What a trace assumes of the leaves, apart from their numbers."""
     return [
-        (it.ndim, it.dtype, it.requires_grad)
+        (it.ndim, it.dtype, it.requires_grad, it.device)
         if isinstance(it, torch.Tensor)
         else isinstance(it, int)
         for it in leaves
@@ -49,13 +49,15 @@ def traced_leaf(recorder: Recorder, leaf: Any, varies: bool) -> Any:
     """A fake tensor or a number, which is symbolic if it `varies`."""
     if not isinstance(leaf, torch.Tensor):
         return recorder.symbols.add(_number(leaf), varies)
+    if problem := recorder.objection(leaf):
+        raise recorder.refuse(f"a tensor of the arguments {problem}")
     shape = [recorder.symbols.add(n, varies) for n in leaf.shape]
     strides, span = [0] * leaf.ndim, 1
     for axis, gap in memory_order(leaf):
         strides[axis] = span = span * 2 if gap else span
         span *= shape[axis]
     layout = None if leaf.is_contiguous() else strides
-    return recorder.input(shape, leaf.dtype, leaf.requires_grad, layout, leaf.is_leaf)
+    return recorder.input(shape, leaf.dtype, leaf.requires_grad, layout, leaf.is_leaf, leaf.device)
 
 
 @contextmanager

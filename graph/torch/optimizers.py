@@ -131,10 +131,14 @@ class Binding:
         self.changed = snapshot.perhaps if provisionally else snapshot.snapshot(facts)
 
     def prepare(self) -> None:
-        """Copies the options that have changed, and does what `zero_grad` would."""
+        """Copies the options and the counts that have changed, and does what `zero_grad` would."""
         for it in self._options:
             if it.read(it.theirs) != it.seen:
                 it.copy()
+        for ours in self._mirrors:
+            if ours.counts:
+                for count in ours.counts.values():
+                    count.before_update()
         if self._has_grads is None or self._has_grads():
             for t in self._tensors:
                 t.grad = None

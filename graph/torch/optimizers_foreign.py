@@ -18,6 +18,8 @@ from graph.engines.dtypes import widened
 from graph.engines.launch import Launch, Phase
 from graph.engines.tensor import Tensor
 from graph.optim.base import Gradients
+from graph.torch.devices import wait_for_pytorch
+from graph.torch.host import borrow
 from graph.torch.memory import Borrowed
 from graph.torch.nesting import flatten
 
@@ -81,23 +83,30 @@ class HandOver(optim.Optimizer):
     def _copy(
         self, parameters: list[Borrowed], engine: Engine, squares: Tensor | None, *grads: Tensor
     ) -> list[Tensor]:
-        view, scale, self._grads = engine.memory.view, 1.0, []
+        memory, scale, self._grads = engine.memory, 1.0, []
         with torch.inference_mode(False), np.errstate(all="ignore"):
             # Hooks see the gradients before they are clipped, and may change them.
             if squares is not None and not _any_hooked([p.tensor for p in parameters]):
-                scale = float(np.minimum(self.max_grad_norm / (np.sqrt(view(squares)) + 1e-6), 1))
+                norm = np.sqrt(memory.download(squares))
+                scale = float(np.minimum(self.max_grad_norm / (norm + 1e-6), 1))
             for p, grad in zip(parameters, grads):
                 copy = torch.empty_like(p.tensor)
-                np.multiply(view(grad), scale, p.view_of(copy), dtype=widened(grad.dtype))
+                if copy.is_cpu:  # PyTorch's threads would take the cores from ours
+                    np.multiply(
+                        memory.view(grad), scale, p.view_of(copy), dtype=widened(grad.dtype)
+                    )
+                else:
+                    torch.mul(borrow(engine, grad), scale, out=copy.permute(p.order))
                 if p.marks_rows:
-                    copy = _looked_up_rows(copy, view(grad))
+                    copy = _looked_up_rows(copy, borrow(engine, grad))
                 self._grads.append((p.tensor, copy))
+        wait_for_pytorch(memory.device)
         return []
 
 
-def _looked_up_rows(dense: torch.Tensor, marked: np.ndarray) -> torch.Tensor:
+def _looked_up_rows(dense: torch.Tensor, marked: torch.Tensor) -> torch.Tensor:
     """As a sparse tensor, the rows in which `marked` is not all -0.0."""
-    rows = torch.from_numpy(np.flatnonzero(((marked != 0) | ~np.signbit(marked)).any(1)))
+    rows = ((marked != 0) | ~marked.signbit()).any(1).nonzero()[:, 0]
     return torch.sparse_coo_tensor(
         rows[None], dense[rows], dense.shape, is_coalesced=True, check_invariants=False
     )

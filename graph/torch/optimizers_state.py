@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch.optim.optimizer import _get_scalar_dtype
 
+from arena.devices import address_of
 from graph import optim
 from graph.compile.update import Updaters
 from graph.compile.window import Progress
@@ -21,7 +23,9 @@ from graph.engines.tensor import Tensor
 from graph.optim.base import Gradients
 from graph.optim.state import MASTER
 from graph.torch import snapshot
-from graph.torch.dtypes import computed_in
+from graph.torch.counts import Count
+from graph.torch.devices import wait_for_pytorch
+from graph.torch.dtypes import CPU, computed_in
 from graph.torch.memory import Borrowed, array_of, dense_order
 from graph.torch.snapshot import Fact
 from graph.torch.upper_halves import upper_halves, whole_floats
@@ -44,6 +48,8 @@ class Mirror(optim.Optimizer):
         self._planned: set[Borrowed] = set()
         self._waiting: dict[Borrowed, tuple[int, Tensors]] = {}
         self._written: list[torch.Tensor] | None = None
+        self.counts: dict[Borrowed, Count] = {}
+        """Those that PyTorch keeps where the update cannot reach them."""
 
     def borrow_state(self) -> list[Fact]:
         """Looks at PyTorch's state again. It returns the facts that it then relies on."""
@@ -66,6 +72,9 @@ class Mirror(optim.Optimizer):
     def finish(self) -> None:
         """Tells PyTorch of an update that was made. The parameters get new versions, so that a
         backward that has saved one raises. The moments keep theirs, as under `fused=True`."""
+        if self.counts:
+            for count in self.counts.values():
+                count.after_update()
         if self._waiting:
             self._publish()
         if self._written is None:
@@ -91,6 +100,7 @@ class Mirror(optim.Optimizer):
                 self._set_state(p, self._borrowed_state(p))
                 self._planned.add(p)
                 self._written = None
+        wait_for_pytorch(storage.memory.device)  # it may have made new state just now
         return super().updates(engine, storage, grads, squares)
 
     def _state_for(self, p: Any) -> dict[str, State]:
@@ -108,12 +118,24 @@ class Mirror(optim.Optimizer):
             if (t := own.get(name)) is None:
                 t = new[name] = waiting[name] if name in waiting else self._initial(p, name)
             array = _count(p, t) if name == "step" else _moment(p, name, t)
+            if t.device != p.device:
+                states[name] = self._copied_count(p, array.item, array.fill)
+                continue
+            if name == "step":
+                self.counts.pop(p, None)
             same = name in kept and _is_over(kept[name], array)
-            states[name] = kept[name] if same else State.over(array)
+            states[name] = kept[name] if same else State.over(array, p.engine)
         self._waiting.pop(p, None)
         if new:
             self._waiting[p] = p.version.cell.value, new
         return states
+
+    def _copied_count(
+        self, p: Borrowed, get: Callable[[], Any], set_: Callable[[Any], Any]
+    ) -> State:
+        state = self.counts[p].state if p in self.counts else State((), INT64, p.engine)
+        self.counts[p] = Count(p, state, get, set_)
+        return state
 
     def _names(self, p: Borrowed) -> list[str]:
         """Those of PyTorch's state, in its order."""
@@ -122,8 +144,9 @@ class Mirror(optim.Optimizer):
     def _initial(self, p: Borrowed, name: str) -> torch.Tensor:
         with torch.inference_mode(False):
             if name == "step":
-                dtype = _get_scalar_dtype(self._theirs_group(p).get("fused"))
-                return torch.zeros((), dtype=dtype, device="cpu")
+                group = self._theirs_group(p)
+                device = p.device if group.get("capturable") or group.get("fused") else CPU
+                return torch.zeros((), dtype=_get_scalar_dtype(group.get("fused")), device=device)
             if name == MASTER:
                 return p.tensor.detach().clone()
             first = self._theirs.defaults["initial_accumulator_value"] if name == "sum" else 0
@@ -134,13 +157,13 @@ class Mirror(optim.Optimizer):
         return next(theirs for ours, theirs in pairs if ours is self._groups[p])
 
 
-def _is_over(state: State, array: np.ndarray) -> bool:
-    there = state.tensor.buffer.ptr == array.ctypes.data or not array.size
+def _is_over(state: State, array: Any) -> bool:
+    there = state.tensor.buffer.ptr == address_of(array) or not array.size
     return there and state.tensor.spec == (array.shape, array.dtype)
 
 
-def _count(p: Borrowed, t: Any) -> np.ndarray:
-    numeric = isinstance(t, torch.Tensor) and t.dtype != torch.bool
+def _count(p: Borrowed, t: Any) -> Any:
+    numeric = isinstance(t, torch.Tensor) and t.dtype != torch.bool and t.device in (CPU, p.device)
     if not numeric or t.numel() != 1 or dense_order(t) is None:
         raise GraphError(
             f'the optimizer\'s "step" of {p.name!r} is {t!r}: make it a float32 tensor on the CPU'
@@ -148,7 +171,7 @@ def _count(p: Borrowed, t: Any) -> np.ndarray:
     return array_of(t).reshape(())
 
 
-def _moment(p: Borrowed, name: str, t: Any) -> np.ndarray:
+def _moment(p: Borrowed, name: str, t: Any) -> Any:
     like = p.tensor
     if not isinstance(t, torch.Tensor) or _kind_of(t) != _kind_of(like):
         raise GraphError(
@@ -202,42 +225,31 @@ class Adagrad(Mirror, optim.Adagrad):
 
 
 class SparseAdam(Mirror, optim.SparseAdam):
-    """PyTorch's count is an int. Ours follows it, and sets it after each update."""
+    """PyTorch's count is an int."""
 
     def _names(self, p: Borrowed) -> list[str]:
         return [*self.init_state(p)]
 
     def _borrowed_state(self, p: Borrowed) -> dict[str, State]:
-        count = self._states.get(p, {}).get("step") or State((), INT64)
-        count.write(self._their_count(p))
-        return super()._borrowed_state(p) | {"step": count}
-
-    def _their_count(self, p: Borrowed) -> int:
-        step = self._theirs.state.get(p.tensor, {}).get("step", 0)
-        try:
-            return int(step)
-        except (TypeError, ValueError, OverflowError, RuntimeError):
-            raise GraphError(
-                f'the optimizer\'s "step" of {p.name!r} is {step!r}: make it an int'
-            ) from None
-
-    def _our_counts(self) -> dict[Borrowed, int]:
-        return {p: self._states[p]["step"].array.item() for p in self._planned}
-
-    def _counts_agree(self) -> bool:
-        return all(self._their_count(p) == count for p, count in self._our_counts().items())
-
-    def borrow_state(self) -> list[Fact]:
-        return [*super().borrow_state(), snapshot.result(self._counts_agree)]
+        get, set_ = partial(_int_count, self._theirs, p), partial(_set_int_count, self._theirs, p)
+        return super()._borrowed_state(p) | {"step": self._copied_count(p, get, set_)}
 
     def _entries_of(self, own: dict[str, Any]) -> list[Fact]:
         return [snapshot.entry(own, name) for name in ("exp_avg", "exp_avg_sq", MASTER)]
 
-    def finish(self) -> None:
-        for p, count in self._our_counts().items():
-            if count:
-                self._theirs.state[p.tensor]["step"] = count
-        super().finish()
+
+def _int_count(optimizer: Any, p: Borrowed) -> int:
+    step = optimizer.state.get(p.tensor, {}).get("step", 0)
+    try:
+        return int(step)
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        raise GraphError(
+            f'the optimizer\'s "step" of {p.name!r} is {step!r}: make it an int'
+        ) from None
+
+
+def _set_int_count(optimizer: Any, p: Borrowed, count: int) -> None:
+    optimizer.state[p.tensor]["step"] = count
 
 
 class Together(Updaters):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -36,7 +37,8 @@ class _Shared:
 
     def read(self) -> np.ndarray:
         t = self.slot.get().detach().resolve_conj().resolve_neg()
-        return t.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8).numpy()
+        t = t.to("cpu", memory_format=torch.contiguous_format, copy=True)
+        return t.view(-1).view(torch.uint8).numpy()
 
     def write(self, array: np.ndarray) -> None:
         if not np.array_equal(array, self.read()):  # an expanded constant cannot be written
@@ -45,7 +47,7 @@ class _Shared:
 
 
 def _is_plain(t: Any) -> bool:
-    dense = isinstance(t, torch.Tensor) and t.layout == torch.strided and t.is_cpu
+    dense = isinstance(t, torch.Tensor) and t.layout == torch.strided and (t.is_cpu or t.is_cuda)
     return dense and not nn.parameter.is_lazy(t) and t.numel() > 0
 
 
@@ -78,7 +80,7 @@ class TorchRanks(Ranks):
         return starts
 
     def mean(self, t: torch.Tensor) -> torch.Tensor:
-        return torch.stack(self._comm.all_gather(t.detach().clone())).mean(0)
+        return torch.stack(self._comm.all_gather(t.detach().to("cpu", copy=True))).mean(0).to(t)
 
     def _start(self, trace: Trace, parameters: list[torch.Tensor]) -> None:
         modules = {it: trace.paths[id(it)] for it in trace.modules}
@@ -110,9 +112,10 @@ class TorchRanks(Ranks):
         parameters, state = parameters_of([optimizer]), optimizer.state
         present = self._comm.broadcast_item([bool(state.get(t)) for t in parameters])
         for t, has_state in zip(parameters, present):
-            own = self._comm.broadcast_item(state.get(t)) if has_state else None
-            if self.rank and has_state:
-                state[t] = own
+            saved = None if self.rank or not has_state else _saved(state[t])
+            saved = self._comm.broadcast_item(saved) if has_state else None
+            if self.rank and saved:
+                state[t] = _loaded(saved, t.device)
             elif self.rank:
                 state.pop(t, None)
 
@@ -155,6 +158,21 @@ class TorchRanks(Ranks):
             "requires_grad": hash((*[t.requires_grad for t in self._parameters],)),
             "the optimizer or its options": digest((self._optimizer.fingerprint(), options)),
         }
+
+
+def _saved(item: Any) -> bytes:
+    torch.save(item, file := io.BytesIO())
+    return file.getvalue()
+
+
+def _loaded(saved: bytes, device: torch.device) -> Any:
+    """What was on the GPU of rank 0 goes to this rank's."""
+
+    def move(storage: torch.UntypedStorage, location: str) -> Any:
+        held = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+        return storage if location == "cpu" else held.to(device).untyped_storage()
+
+    return torch.load(io.BytesIO(saved), map_location=move, weights_only=False)
 
 
 def _slots_of(module: nn.Module) -> list[Slot]:

@@ -97,6 +97,8 @@ class Call:
     place: Place = field(default_factory=Place)
     written: tuple[str, ...] = ()
     """The arguments that the op itself writes in place, if it has no functional form."""
+    on_cpu: frozenset[str] = frozenset()
+    """The arguments that PyTorch had on the CPU. A graph has them all on its one device."""
 
     def __post_init__(self) -> None:
         for result in self.results:
@@ -143,7 +145,7 @@ class Program:
             return copies[item]
 
         calls = [
-            Call(it.op, map_leaves(copy, it.args), [*map(copy, it.results)], it.place, it.written)
+            replace(it, args=map_leaves(copy, it.args), results=[*map(copy, it.results)])
             for it in self.calls
         ]
         return Program([*map(copy, self.inputs)], calls, [*map(copy, self.outputs)])
@@ -179,6 +181,11 @@ def map_leaves(function: Callable[[Any], Any], item: Any) -> Any:
 
 def map_vars(function: Callable[[Var], Any], item: Any) -> Any:
     return map_leaves(lambda it: function(it) if isinstance(it, Var) else it, item)
+
+
+def for_cpu(args: dict[str, Any]) -> dict[str, Any]:
+    """A call's arguments with the CPU as any device that they name."""
+    return map_leaves(lambda it: torch.device("cpu") if type(it) is torch.device else it, args)
 
 
 def leaves_of(item: Any) -> Iterator[Any]:

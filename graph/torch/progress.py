@@ -54,7 +54,7 @@ def resume(group: StepGroup, state: dict[str, Any], optimizers: list[Any]) -> No
     assert group.optimizer is not None
     tensors, params = parameters_of(optimizers), list[Any](group.optimizer.params)
     totals = {id(tensors[at]): total for at, total in state["sums"].items()}
-    sums = {p: p.view_of(totals[id(p.tensor)]) for p in params if id(p.tensor) in totals}
+    sums = {p: p.view_of(totals[id(p.tensor)].cpu()) for p in params if id(p.tensor) in totals}
     trainable = {p: p.tensor.requires_grad for p in params}
     if any(not trainable[p] for p in sums):
         raise GraphError("requires_grad changed while gradients were being accumulated")

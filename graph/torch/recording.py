@@ -21,7 +21,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from graph.torch import schemas
 from graph.torch.aliasing import Alias, Aliases
-from graph.torch.dtypes import objection
+from graph.torch.dtypes import CPU, objection, on_two_devices
 from graph.torch.errors import Refused, ValueDependent
 from graph.torch.handlers import WHILE_RECORDING, FunctionMode, OpMode
 from graph.torch.program import (
@@ -65,6 +65,8 @@ class Recorder(Aliases):
         self.symbols, self.locate, self._describe = Symbols(), locate, describe
         # It finds the shapes of an ATen op that has no rule for them by running the op on zeros.
         self.fake_mode = fake_tensor.FakeTensorMode(shape_env=self.symbols.env, static_shapes=True)
+        self.device = CPU
+        """The GPU, once it has met a tensor there."""
         self.captured: dict[Var, torch.Tensor] = {}
         """The real tensors that it has met, such as parameters."""
         self.numbers: dict[Any, Var] = {}
@@ -115,6 +117,15 @@ class Recorder(Aliases):
             place,
         )
 
+    def objection(self, t: torch.Tensor) -> str | None:
+        """Why the program cannot have this tensor. If it can, it runs on the tensor's GPU."""
+        if (problem := objection(t)) or t.device in (CPU, self.device):
+            return problem
+        if self.device != CPU:
+            return on_two_devices(t.device, self.device)
+        self.device = t.device
+        return None
+
     def input(
         self,
         shape: Any,
@@ -122,13 +133,15 @@ class Recorder(Aliases):
         requires_grad: bool,
         strides: Any = None,
         is_leaf: bool = True,
+        device: torch.device = CPU,
     ) -> Any:
         """A fake tensor that is an input of the program. Autograd lets nobody write to a leaf."""
         with self.unrecorded(), torch.enable_grad():
+            options: Any = {"dtype": dtype, "device": device, "requires_grad": requires_grad}
             if strides is None:
-                t = torch.empty(shape, dtype=dtype, requires_grad=requires_grad)
+                t = torch.empty(shape, **options)
             else:
-                t = torch.empty_strided(shape, strides, dtype=dtype, requires_grad=requires_grad)
+                t = torch.empty_strided(shape, strides, **options)
             t = t if is_leaf else t.clone()
             var = self.new_var(t)
         self.inputs[var] = self.bind(t, Alias(var))
@@ -145,9 +158,10 @@ class Recorder(Aliases):
             )
         with torch._C.DisableTorchFunction():
             if id(t) not in self._fakes:
-                if problem := objection(t):
+                if problem := self.objection(t):
                     raise self.refuse(f"{self._describe(t)} {problem}")
-                self._fakes[id(t)] = fake = self.input(t.shape, t.dtype, False, t.stride())
+                fake = self.input(t.shape, t.dtype, False, t.stride(), device=t.device)
+                self._fakes[id(t)] = fake
                 self.captured[self.alias(fake).var] = t
             fake = self._fakes[id(t)]
             if fake.is_leaf:  # the function may freeze a parameter for a while
@@ -256,7 +270,7 @@ class Recorder(Aliases):
             written += hidden(fakes)
         results = results_of(returned, fakes, written)
         for t in results:
-            if problem := objection(t):
+            if problem := self.objection(t):
                 raise self.refuse(f"the result of {op} {problem}")
             self.symbols.keep_simple(t.shape)
         changed = len(tensors_in([fakes[name] for name in written]))
@@ -265,6 +279,7 @@ class Recorder(Aliases):
                 op, written = functional, ()
                 recorded = {n: recorded[n] for n in schemas.argument_types(op) if n in recorded}
             call = Call(op, recorded, [*map(self.new_var, results)], self.place, written)
+            call.on_cpu = frozenset(n for n in fakes if all(t.is_cpu for t in tensors_in(fakes[n])))
             self.calls.append(call)
             self._bind_results(call, fakes, results, len(results) - changed)
         given = dict(zip(map(id, operands), tensors_in(args)))

@@ -92,7 +92,7 @@ def repeated(calls: Sequence[Call], renamed: dict[Var, Var]) -> list[Call]:
     for call in calls:
         args = map_vars(lambda it: renamed.get(it, it), call.args)
         results = [*map(replace, call.results)]
-        copies.append(Call(call.op, args, results, call.place, call.written))
+        copies.append(replace(call, args=args, results=results))
         renamed.update(zip(call.results, results))
     return copies
 

@@ -12,12 +12,12 @@ from torch._subclasses.fake_tensor import FakeTensor
 
 from graph.compile.cache import RecentPlans
 from graph.core.state import State
-from graph.engines.base import Engine
+from graph.engines.dtypes import INT64
 from graph.engines.errors import warn_user
 from graph.torch.errors import FallbackWarning, TracingWarning
 from graph.torch.guards import Guarded
 from graph.torch.leaves import numbers_of
-from graph.torch.memory import Memory, array_of
+from graph.torch.memory import Memory
 from graph.torch.nesting import Nesting
 from graph.torch.specialised import Specialised
 from graph.torch.tracing import trace
@@ -32,13 +32,19 @@ class _RecentGraphs(RecentPlans):
 
 
 class Specialisations:
-    def __init__(self, fn: Callable[..., Any], trains: bool, fallback: str, engine: Engine) -> None:
-        self._fn, self._trains, self._fallback, self._engine = fn, trains, fallback, engine
-        self.memory = Memory()
-        with torch.inference_mode(False):
-            self.key = torch.zeros(2, dtype=torch.int64, device="cpu")
+    """All its traces are for one device. `memory_on` gives the memory for that of a new one."""
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        trains: bool,
+        fallback: str,
+        memory_on: Callable[[torch.device], Memory],
+    ) -> None:
+        self._fn, self._trains, self._fallback = fn, trains, fallback
+        self._memory_on = memory_on
+        self.rng = State((2,), INT64)
         """Where the graphs find the seed and the counter of their random numbers."""
-        self._rng = State.over(array_of(self.key))
         self.traces: list[Guarded] = []
         """The most recently used first."""
         self.count = 0
@@ -74,7 +80,7 @@ class Specialisations:
                 stack.enter_context(torch.enable_grad())
             traced = trace(self._fn, nesting, leaves)
         arguments = sum(isinstance(it, torch.Tensor) for it in leaves)
-        guarded = Guarded(traced, arguments, self.memory, self._trains)
+        guarded = Guarded(traced, arguments, self._memory_on(traced.device), self._trains)
         if len(self.traces) == MAX_TRACES:
             self._drop(self.traces[-1])
         self.traces.insert(0, guarded)
@@ -92,7 +98,8 @@ class Specialisations:
             return found
         if guarded.fixed and any(it[0] == sizes for it in self.graphs):  # type: ignore[index]
             self.note_rebuild("an op needs the value of a float argument, which changed", call)
-        found = Specialised(guarded, leaves, self._fallback, self._engine, self._rng)
+        engine = self._memory_on(guarded.trace.device).engine
+        found = Specialised(guarded, leaves, self._fallback, engine, self.rng)
         self._report(found)
         guarded.fixed = sorted({*guarded.fixed, *found.fixed})
         if self.graphs.add(key(), found):

@@ -19,17 +19,19 @@ from graph.core.value import Value
 from graph.engines.base import Engine
 from graph.engines.errors import BadIndexError
 from graph.executor import Graph
-from graph.torch.dtypes import NARROW_INTEGERS, held_as
+from graph.torch.arguments import as_input
+from graph.torch.devices import in_order
+from graph.torch.dtypes import CPU, NARROW_INTEGERS, held_as
 from graph.torch.effects import assigning, copying_out
 from graph.torch.errors import Refused
 from graph.torch.guards import Guarded
 from graph.torch.leaves import numbers_of
 from graph.torch.lowering import Lowering
-from graph.torch.memory import array_of, overlapping, tensor_of
+from graph.torch.memory import array_of, overlapping, overwrite, result_tensor, values_of
 from graph.torch.program import Program
 from graph.torch.undo import Undo
 
-Arrays = list[np.ndarray]
+Arrays = list[Any]
 _LARGE_BYTES = 4 << 20  # a smaller output is not worth a call out of the replay
 _increment_version = torch._C._increment_version
 
@@ -58,9 +60,10 @@ class Specialised:
         self._written: list[torch.Tensor] = []
         """The captured tensors that the graph itself writes."""
         self._narrow: dict[int, torch.dtype] = {}
-        self._large: dict[int, np.ndarray] = {}
+        self._large: dict[int, Any] = {}
         """By position, the outputs that the running call has copied out early."""
-        self._is_simple = True
+        self._on_gpu, self._device = trace.device != CPU, engine.memory.device
+        self._is_simple = not trace.on_cpu
         program, lowering = trace.specialise(self._numbers), Lowering(fallback)
         self._graph = self._build(program, lowering, engine, rng)
         self.fallbacks, self._checks = lowering.fallbacks, lowering.checks
@@ -69,14 +72,16 @@ class Specialised:
         """By position among the trace's floats, those that are a part of the graph."""
         self.draws = bool(self._graph.schedule.streams or self._graph.schedule.draws)
         self.needs_leaves = bool(self._wanted) or any(at < len(tensors) for at in self._copied_back)
+        self.needs_leaves |= self._on_gpu and bool(self._copied_back)  # an input may be a copy
         self._several = len(self._graph.outputs) > 1 or bool(self._wanted)
         self._is_simple &= not (self._wanted or self._copied_back or self._narrow or trace.slots)
         """Whether the graph's outputs are all that a call has to deal with, as they are."""
-        self.is_plain = not (self._floats_at or guarded.fed or trace.slots)
+        self.is_plain = not (self._floats_at or guarded.fed or trace.slots or self._on_gpu)
         """Whether the graph's inputs are just the call's tensors."""
         self._pack: Callable[[Any], Any] | None = None
         has_bfloat16 = any(it.dtype == torch.bfloat16 for it in program.outputs)
-        self._to_tensor = tensor_of if has_bfloat16 else torch.from_numpy  # which is quicker
+        # `from_numpy` is quicker.
+        self._to_tensor = result_tensor if has_bfloat16 or self._on_gpu else torch.from_numpy
         self.step: Step
         self.group: StepGroup | None = None
         self.last_used = 0
@@ -110,6 +115,7 @@ class Specialised:
                 outputs.append(value)
                 continue
             self._written.append(p.tensor)
+            p.is_assigned = True
             if p.tensor.requires_grad:
                 outputs[0] = assigning(outputs[0], p, p.as_stored(value))
             else:
@@ -118,7 +124,8 @@ class Specialised:
 
     def join(self, group: StepGroup) -> None:
         self.step, self.group = Step(self._graph, group, input_gradients=True), group
-        self._replay = self.step.__call__  # calling a method is quicker than calling its object
+        # Calling a method is quicker than calling its object.
+        self._replay = in_order(self._device, self.step.__call__)
 
     def leave(self) -> None:
         """Lets go of its group, and so of that one's workspace."""
@@ -134,7 +141,7 @@ class Specialised:
         if trace.slots:
             if (carried := trace.carried()) is None:
                 return None
-            inputs += [array_of(t.resolve_neg()) for t in carried]
+            inputs += map(as_input, carried)
         if self._floats_at:
             numbers = self._numbers
             for at, position in self._floats_at:
@@ -145,6 +152,8 @@ class Specialised:
             if self.fixed and any(repr(floats[at]) != it for at, it in self.fixed.items()):
                 return None
             inputs += map(np.array, floats)
+        if self._on_gpu:
+            return [it if type(it) is np.ndarray else values_of(it) for it in inputs]
         return inputs
 
     def run(self, inputs: Arrays, leaves: Sequence[Any] | None, undo: Undo) -> Any:
@@ -159,7 +168,7 @@ class Specialised:
             _increment_version(self._written)
         if self._pack is not None:
             return self._pack(map(self._to_tensor, results) if self._several else results)
-        tensors = [*map(tensor_of, results if self._several else (results,))][: self._count]
+        tensors = [*map(result_tensor, results if self._several else (results,))][: self._count]
         returned = self._trace.finish(tensors, self._numbers)
         # The commonest results need no nesting to be built.
         if len(tensors) == 1 and returned is tensors[0]:
@@ -171,7 +180,7 @@ class Specialised:
     def _run_in_full(self, inputs: Arrays, leaves: Sequence[Any] | None, undo: Undo) -> Any:
         assert self.group is not None
         trace, arguments = self._trace, [leaves and leaves[at] for at in self._tensors_at]
-        tensors = [*arguments, *self.guarded.fed_tensors, *(trace.carried() or ())]
+        tensors: list[Any] = [*arguments, *self.guarded.fed_tensors, *(trace.carried() or ())]
         if self._copied_back:
             self._check_writes(tensors, inputs)
         if self.guarded.trains:
@@ -188,15 +197,18 @@ class Specialised:
             self._large.clear()
         begin_commit()  # the replay has not, if only Python writes
         for at, position in self._copied_back.items():
-            np.copyto(inputs[at], results[position], casting="unsafe")
+            overwrite(tensors[at], result_tensor(results[position]))
             _increment_version([tensors[at]])
         _increment_version(self._written)
-        outputs = [*map(tensor_of, results[: self._count])]
+        outputs = [*map(result_tensor, results[: self._count])]
         for at, dtype in self._narrow.items():
             outputs[at] = outputs[at].to(dtype)
+        for at in trace.on_cpu:
+            outputs[at] = outputs[at].cpu()
         returned = trace.finish(outputs, self._numbers)
         if reached := [tensors[self._wanted[name]] for name in self.step.reached_inputs]:
-            torch.autograd.backward(reached, [*map(tensor_of, results[-len(reached) :])])
+            grads = map(result_tensor, results[-len(reached) :])
+            torch.autograd.backward(reached, [it.to(t.device) for t, it in zip(reached, grads)])
         return returned
 
     def _check_writes(self, tensors: list[Any], inputs: Arrays) -> None:
@@ -206,8 +218,9 @@ class Specialised:
                     "the function writes in place to a tensor that is expanded or negated: "
                     "give it a clone()"
                 )
+        given = map(array_of, tensors) if self._on_gpu else inputs[: len(tensors)]
         state = [p.state.array for p in self.guarded.parameters]
-        if overlapping([*inputs[: len(tensors)], *state], self._copied_back):
+        if overlapping([*given, *state], self._copied_back):
             raise Refused(
                 "the function writes in place to a tensor that shares its memory with an argument "
                 "or with a tensor of the model: give it a clone()"

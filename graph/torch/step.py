@@ -15,6 +15,8 @@ from graph.core.fixed import fixed
 from graph.core.transaction import Access, already_running, transaction
 from graph.engines.errors import GraphError
 from graph.torch.access import access_of_traces
+from graph.torch.devices import in_order
+from graph.torch.dtypes import objection
 from graph.torch.evaluation import Evaluator
 from graph.torch.optimizers import parameters_of
 from graph.torch.optimizers_foreign import Closure, kept_call, loss_in
@@ -94,7 +96,10 @@ class CompiledStep(Evaluator):
 
     def provenance(self) -> dict[str, Any]:
         """The `engine`, `device`, `isa` and `threads` of its last call, or else of its next."""
-        return dict((self._latest.step if self._latest else self._engine).provenance())
+        if self._latest is None and self._optimizers:
+            with self._alone():
+                self._follow_optimizer()
+        return dict((self._latest.step if self._latest else self._memory.engine).provenance())
 
     def state_dict(self) -> dict[str, Any]:
         """Its counters and the gradients of its waiting calls, which the optimizer lacks."""
@@ -136,7 +141,7 @@ class CompiledStep(Evaluator):
             if self._binding is not None:
                 self._binding.refresh()  # for its options, since `prepare` would clear `.grad`
             self._latest = graph
-            return graph.step.profile(*inputs, repeat=repeat)
+            return self._in_order(graph.step.profile)(*inputs, repeat=repeat)
 
     @contextmanager
     def _alone(self) -> Iterator[None]:
@@ -152,6 +157,7 @@ class CompiledStep(Evaluator):
 
     def _flush(self) -> bool:
         self._follow_memory()
+        self._follow_optimizer()
         if self._binding is None:
             self._bind_optimizer()
         assert self._binding is not None
@@ -159,8 +165,17 @@ class CompiledStep(Evaluator):
         if self._binding.changed():
             self._binding.refresh(provisionally=True)
         self._binding.prepare()
-        self._group.flush()
+        self._in_order(self._group.flush)()
         return self._group.updated
+
+    def _follow_optimizer(self) -> None:
+        """With no trace to tell the device, it is one that has parameters of the optimizer's."""
+        devices = [t.device for t in parameters_of(self._optimizers) if not objection(t)]
+        if devices and self._memory.device not in devices:
+            self._memory_on(devices[0])
+
+    def _in_order(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return in_order(self._memory.engine.memory.device, function)
 
     def _finish(self, calls: int) -> None:
         """Follows an update from so many calls."""

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from graph.torch import schemas
 from graph.torch.aliasing import PICK, Alias
-from graph.torch.dtypes import objection
+from graph.torch.dtypes import CPU
 from graph.torch.handlers import FUNCTION_HANDLERS, OP_HANDLERS, handles
 from graph.torch.program import Var, invoke, tensors_in
 from graph.torch.recording import Recorder
@@ -26,20 +26,24 @@ def _lift(recorder: Recorder, op: Any, args: dict[str, Any]) -> torch.Tensor:
     return real if isinstance(real, torch._subclasses.FakeTensor) else constant(recorder, real)
 
 
-def constant(recorder: Recorder, real: torch.Tensor) -> torch.Tensor:
-    """A fake tensor that stands for what a real one holds now."""
-    if problem := objection(real):
+def constant(
+    recorder: Recorder, real: torch.Tensor, device: torch.device | None = None
+) -> torch.Tensor:
+    """A fake tensor that stands for what a real one holds now, on its device or on this one."""
+    if problem := recorder.objection(real):
         raise recorder.refuse(f"the new tensor {problem}")
     with recorder.unrecorded():
-        t = torch.empty(real.shape, dtype=real.dtype)
-    recorder.bind(t, Alias(Var(tuple(real.shape), real.dtype, constant=real.clone())))
+        t = torch.empty(real.shape, dtype=real.dtype, device=device or real.device)
+    recorder.bind(t, Alias(Var(tuple(real.shape), real.dtype, constant=real.to(CPU, copy=True))))
     return t
 
 
 def _tensor_from(make: Any) -> Any:
     def handler(recorder: Recorder, data: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
         if isinstance(data, list | tuple) and tensors_in(data) and not args:
-            t = _stacked(data).to(kwargs.get("device"), kwargs.get("dtype"))
+            device = kwargs.get("device")
+            device = torch.get_default_device() if device is None else device
+            t = _stacked(data).to(device, kwargs.get("dtype"))
             return t.requires_grad_(kwargs.get("requires_grad", False))
         if args or not isinstance(data, SYMBOLIC):
             return make(data, *args, **kwargs)
@@ -51,7 +55,9 @@ def _tensor_from(make: Any) -> Any:
 def _stacked(data: Any) -> torch.Tensor:
     """From nested lists of numbers and of tensors with one element, which PyTorch would read."""
     if isinstance(data, list | tuple):
-        return torch.stack([*map(_stacked, data)])
+        items = [*map(_stacked, data)]
+        device = next((it.device for it in items if not it.is_cpu), CPU)
+        return torch.stack([it.to(device) for it in items])
     return data.detach().reshape(()) if isinstance(data, torch.Tensor) else torch.full((), data)
 
 

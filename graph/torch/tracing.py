@@ -20,7 +20,7 @@ from graph.torch import (  # noqa: F401  (for their handlers)
     storage,
     torchscript,
 )
-from graph.torch.dtypes import autocast_objection, objection
+from graph.torch.dtypes import autocast_objection, objection, on_two_devices
 from graph.torch.errors import Refused
 from graph.torch.hooks import retained_outputs
 from graph.torch.leaves import kinds_of, memory_orders, numbers_of, symbolic_len, traced_leaf
@@ -116,6 +116,9 @@ class Trace:
         # Whether an op gives a view or a copy matters only if something is written in place.
         self._orders = memory_orders(leaves) if recorder.writes else None
 
+        self.device = recorder.device
+        """Where it runs: on the GPU if any of its tensors is there."""
+        _check_device(recorder, modules)
         self.modules, self.paths = modules.used, modules.paths
         self.slots = [slot for slot, _ in assigned]
         """The attributes of modules to which each call assigns tensors."""
@@ -130,7 +133,7 @@ class Trace:
 
         read = {id(t): (var, t) for var, t in recorder.captured.items() if var in used}
         carried = {at: read.pop(id(t)) for at, t in enumerate(held) if id(t) in read}
-        self._carried = {at: (t.shape, t.dtype) for at, (_, t) in carried.items()}
+        self._carried = {at: _kind(t) for at, (_, t) in carried.items()}
         self.captured = [t for _, t in read.values()]
         """The tensors that it reads and that are no arguments, such as parameters and buffers."""
         floats = {it: var for it, var in recorder.numbers.items() if var in used}
@@ -170,6 +173,9 @@ class Trace:
             assigned += [it for it in modules.changed() if _is_traced(it[0].get())]
             kept, self._assigned = flatten([slot.get() for slot, _ in assigned], _is_result)
             results = [_result(recorder, it) for it in (*found, *kept)]
+            tensors = filter(_is_tensor, (*found, *kept))
+            self.on_cpu = [at for at, t in enumerate(tensors) if t.device != recorder.device]
+            """The positions of the outputs that the function has on the CPU, if it uses a GPU."""
             returned = {s for it in results if is_expression(it) for s in it.free_symbols}
             for symbol in recorder.items.keys() - returned:
                 raise recorder.refuse_reading("this .item()", recorder.items[symbol][1])
@@ -190,7 +196,7 @@ class Trace:
         held, nesting = flatten([slot.get() for slot in self.slots], _is_tensor)
         if nesting != self._held:
             return None
-        fits = all((held[at].shape, held[at].dtype) == spec for at, spec in self._carried.items())
+        fits = all(_kind(held[at]) == kind for at, kind in self._carried.items())
         return [held[at] for at in self._carried] if fits else None
 
     def specialise(self, numbers: Sequence[float]) -> Program:
@@ -209,6 +215,19 @@ class Trace:
         for slot, item in zip(self.slots, self._assigned.build(leaves)):
             slot.set(item)
         return returned
+
+
+def _check_device(recorder: Recorder, modules: Modules) -> None:
+    """A step on a GPU copies the CPU's tensors there at each call, which is no way for a model."""
+    if problem := autocast_objection(recorder.device):
+        raise Refused(problem)
+    for t in recorder.captured.values():
+        if isinstance(t, torch.nn.Parameter) and t.device != recorder.device:
+            raise Refused(f"{modules.describe(t)} {on_two_devices(t.device, recorder.device)}")
+
+
+def _kind(t: torch.Tensor) -> tuple[Any, ...]:
+    return t.shape, t.dtype, t.device
 
 
 def _is_tensor(item: Any) -> bool:

@@ -7,9 +7,10 @@ from collections.abc import Container, Iterable
 
 import torch
 
+from graph.torch.dtypes import on_two_devices
 from graph.torch.errors import Refused, TracingWarning
 from graph.torch.guards import Guarded
-from graph.torch.memory import overlapping
+from graph.torch.memory import array_of, overlapping
 
 
 def check_loss(guarded: Guarded, optimized: Container[int]) -> None:
@@ -35,6 +36,8 @@ def check_loss(guarded: Guarded, optimized: Container[int]) -> None:
         )
     for t, p in zip(trace.captured, guarded.borrowed):
         if p is None and t.requires_grad and id(t) in optimized:
+            if t.device != trace.device:
+                raise Refused(f"{guarded.name(t)} {on_two_devices(t.device, trace.device)}")
             raise Refused(
                 f"{guarded.name(t)} trains, but its elements do not fill its memory (its strides "
                 f"are {t.stride()}): give it memory of its own with p.data = p.data.contiguous()"
@@ -87,8 +90,7 @@ def check_history(tensors: Iterable[torch.Tensor], optimized: Container[int]) ->
 
 def check_overlaps(guarded: Guarded, optimized: Container[int]) -> None:
     """A graph takes two tensors for two values, and so cannot show one a write to the other."""
-    trace, fed = guarded.trace, iter(guarded.fed)
-    arrays = [next(fed) if p is None else p.state.array for p in guarded.borrowed]
+    trace, arrays = guarded.trace, [*map(array_of, guarded.trace.captured)]
     written = {at - guarded.arguments for at in trace.written}
     trained = {at for at, t in enumerate(trace.captured) if t.requires_grad and id(t) in optimized}
     if pair := overlapping(arrays, written, trained):

@@ -6,11 +6,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
 import torch
 
 from graph.compile.group import StepGroup
-from graph.torch.memory import array_of
+from graph.torch.memory import overwrite
 from graph.torch.modules import Slot
 
 
@@ -19,7 +18,7 @@ class Undo:
         self.is_open = False
         """Whether it has noted anything since the last update."""
         self._slots: dict[tuple[int, str], tuple[Slot, Any]] = {}
-        self._tensors: dict[int, tuple[torch.Tensor, np.ndarray]] = {}
+        self._tensors: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._skipped = 0
 
     def note(self, group: StepGroup, slots: Iterable[Slot], tensors: Iterable[Any]) -> None:
@@ -30,14 +29,14 @@ class Undo:
             self._slots.setdefault((id(slot.holder), slot.name), (slot, slot.get()))
         for t in tensors:
             if id(t) not in self._tensors:
-                self._tensors[id(t)] = t, array_of(t).copy()
+                self._tensors[id(t)] = t, t.detach().clone()
 
     def settle(self, group: StepGroup) -> None:
         """Comes after each call or flush, also after one that raised."""
         if group.skipped > self._skipped:
             for slot, item in self._slots.values():
                 slot.set(item)
-            for t, array in self._tensors.values():
-                np.copyto(array_of(t), array)
+            for t, before in self._tensors.values():
+                overwrite(t, before)
         if not group.accumulated:
             self.is_open, self._slots, self._tensors = False, {}, {}

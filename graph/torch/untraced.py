@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from graph.engines.errors import GraphError
 from graph.torch import schemas
 from graph.torch.closures import Closure
+from graph.torch.devices import forked_generators
 from graph.torch.dtypes import objection
 from graph.torch.handlers import WHILE_RECORDING
 from graph.torch.program import Builtin, tensors_in
@@ -60,7 +61,7 @@ def record_untraced(
             "register_fake and register_autograd"
         ) from error
     with recorder.unrecorded():
-        likes = [torch.empty(shape, dtype=dtype) for shape, dtype, _ in results]
+        likes = [torch.empty(shape, dtype=dtype, device=at) for shape, dtype, _, at in results]
     held = [*map(recorder.argument, traced)]
     call_args = {"held": held, "function": call, "name": function.__name__, "reason": reason}
     tensors = record_builtin(recorder, UNTRACED, call_args, likes, [it[2] for it in results])
@@ -89,7 +90,7 @@ def _recipe(recorder: Recorder, item: Any) -> Any:
     if not isinstance(item, torch.Tensor):
         return bool(item) if isinstance(item, torch.SymBool) else int(item)
     real = recorder.captured.get(recorder.alias(item).var)
-    return [*map(int, item.shape)], item.dtype, item.requires_grad, real
+    return [*map(int, item.shape)], item.dtype, item.requires_grad, real, item.device
 
 
 class _Application:
@@ -101,14 +102,16 @@ class _Application:
         self._function, self._args, self._kwargs = _guarded(function), args, kwargs
         self._tracks, self.closure = tracks, Closure([args, kwargs, function.forward])
         self._buffers: dict[int, torch.Tensor] = {}
+        self._devices: dict[int, torch.device] = {}
         self.outputs: list[int | None] = []
         """For each thing that it returns, the position among the results."""
         self.written: dict[int, int] = {}
         """The same for each tensor that it writes in place, by its position among the held."""
         self.returns_tuple = False
 
-    def learn(self, recipes: list[Any]) -> list[tuple[torch.Size, torch.dtype, bool]]:
-        with _undone(), torch.set_grad_enabled(self._tracks):
+    def learn(self, recipes: list[Any]) -> list[tuple[torch.Size, torch.dtype, bool, torch.device]]:
+        self._devices = {at: it[-1] for at, it in enumerate(recipes) if isinstance(it, tuple)}
+        with _undone({*self._devices.values()}), torch.set_grad_enabled(self._tracks):
             held = [_made_up(*it) if isinstance(it, tuple) else it for it in recipes]
             copies, returned = self._apply(held)
         self.returns_tuple = isinstance(returned, tuple)
@@ -129,7 +132,7 @@ class _Application:
                 self._buffers[position] = real  # backward may write to it
         for problem in filter(None, map(objection, results)):
             raise GraphError(f"its result {problem}")
-        return [(t.shape, t.dtype, t.requires_grad) for t in results]
+        return [(t.shape, t.dtype, t.requires_grad, t.device) for t in results]
 
     def __call__(self, *held: Any) -> list[torch.Tensor]:
         copies, returned = self._apply(held)
@@ -143,17 +146,20 @@ class _Application:
 
     def _apply(self, held: Sequence[Any]) -> tuple[list[Any], Any]:
         """It gets copies, which it may keep or write."""
-        copies = [it.clone() if isinstance(it, torch.Tensor) else it for it in held]
+        devices = self._devices
+        copies = [it.to(devices[n], copy=True) if n in devices else it for n, it in enumerate(held)]
         copies = [self._buffers.get(position, it) for position, it in enumerate(copies)]
         with self.closure.holding(copies):
             return copies, self._function.apply(*self._args, **self._kwargs)
 
 
-def _made_up(shape: list[int], dtype: torch.dtype, tracked: bool, real: Any) -> torch.Tensor:
+def _made_up(
+    shape: list[int], dtype: torch.dtype, tracked: bool, real: Any, device: torch.device
+) -> torch.Tensor:
     """Floats in (0, 1) and indices of 0 suit the most functions."""
     if real is None:
         real = torch.rand(shape) * 0.8 + 0.1 if dtype.is_floating_point else torch.zeros(shape)
-    return real.detach().to(dtype).requires_grad_(tracked)
+    return real.detach().to(device, dtype).requires_grad_(tracked)
 
 
 def _same(a: torch.Tensor, b: torch.Tensor) -> bool:
@@ -161,11 +167,11 @@ def _same(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 
 @contextmanager
-def _undone() -> Iterator[None]:
+def _undone(devices: set[torch.device]) -> Iterator[None]:
     """Puts back the random generators, and the tensors that PyTorch's ops write."""
     states, journal = (random.getstate(), np.random.get_state()), _Journal()
     try:
-        with torch.random.fork_rng(devices=[]), journal:
+        with forked_generators(devices), journal:
             yield
     finally:
         random.setstate(states[0])

@@ -189,7 +189,7 @@ def test_a_step_frees_its_memory_and_lets_go_of_replaced_parameters():
     optimizer = optim.AdamW(model.parameters())
     step = compile_step(partial(regression, model), optimizer)
     step(*batch())
-    held = [weakref.ref(it) for it in (step, step.plan, step._engine.arena, optimizer)]
+    held = [weakref.ref(it) for it in (step, step.plan, step._memory.engine.arena, optimizer)]
     evaluate = compile_step(model)
     evaluate(batch()[0])
     held.append(weakref.ref(model[0].weight))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -33,7 +34,7 @@ def simplified(program: Program) -> Program:
 
     calls = []
     for old in program.calls:
-        call = Call(old.op, map_vars(first_equal, old.args), old.results, old.place, old.written)
+        call = replace(old, args=map_vars(first_equal, old.args))
         calls.append(call)
         if _is_pure(call) and not any(it.requires_grad and it in apart for it in call.results):
             operand = _unchanged_operand(call, apart)

@@ -132,7 +132,8 @@ def _for_any_batch(op: Any, x: torch.Tensor, weight: torch.Tensor, *args: Any) -
         return op(x, weight, *args)
     y = op(x[:2], weight, *args)
     layout = suggest_memory_format(y)
-    return torch.empty((x.shape[0], *y.shape[1:]), dtype=y.dtype, memory_format=layout).copy_(y[0])
+    shape = x.shape[0], *y.shape[1:]
+    return torch.empty(shape, dtype=y.dtype, device=y.device, memory_format=layout).copy_(y[0])
 
 
 for _op in (aten.conv1d, aten.conv2d, aten.conv3d, aten.convolution, aten._convolution):

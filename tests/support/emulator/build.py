@@ -52,6 +52,12 @@ def driver():
     )
 
 
+def for_pytorch(root):
+    """`root` is the folder of the installed package."""
+    flags = ["-std=c++20", f"-isystem{root}/include", f"-L{root}/lib", "-lc10", "-ltorch_cpu"]
+    return _build((HERE / "pytorch.cpp").read_text(), flags, (root / "version.py").read_text())
+
+
 def module(text):
     """Under AddressSanitizer if the process has it preloaded."""
     names = re.findall(r"^\w*KERNEL (\w+)\(", text, re.MULTILINE)
