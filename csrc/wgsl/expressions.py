@@ -86,7 +86,7 @@ class Scope:
     def value(self, node: c_ast.Node) -> Value:
         match node:
             case c_ast.Constant():
-                return _literal(node.value, node.type)
+                return _literal(node.value.lower())
             case c_ast.ID():
                 if node.name not in self.names:
                     raise Unsupported(f"the undeclared name {node.name}")
@@ -177,17 +177,20 @@ def _element(array: Value, index: Value) -> Value:
     return chosen
 
 
-def _literal(text: str, kind: str) -> Value:
-    text = text.lower()
+def _literal(text: str) -> Value:
+    """The text gives the type, since pycparser 2 calls every hexadecimal double a float."""
     is_hex = text.startswith("0x")
-    if kind == "double":
+    is_float = "p" in text if is_hex else "." in text or "e" in text
+    if text[-1] in "'\"" or (text.endswith("l") and is_float):
+        raise Unsupported(f"the literal {text}")
+    if is_float and not text.endswith("f"):
         return constant(DOUBLE, float.fromhex(text) if is_hex else float(text))
-    if kind == "float":
+    if is_float:
         exact = Fraction(float.fromhex(text[:-1]) if is_hex else text[:-1])
         return constant(FLOAT, _nearest_float32(exact))
     digits = text.rstrip("ul")
     suffix = text[len(digits) :]
-    if not kind.endswith("int") or suffix.count("l") == 1 or text[0] == "'":
+    if suffix.count("l") == 1:
         raise Unsupported(f"the literal {text}")
     number = int(digits, 16 if is_hex else 8 if digits[0] == "0" else 10)
     for type_ in (LONG, ULONG) if "l" in suffix else (INT, UINT, LONG, ULONG):

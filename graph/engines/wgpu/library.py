@@ -18,7 +18,7 @@ uniforms alone, and then the barrier is gone. The library offers:
 
 Mesa's lavapipe ends all loops of an invocation after 65,535 iterations in total. Arithmetic, casts
 and most float32 formulas have no loop. A formula that works in double and an int64 division or
-power take under 100 iterations, but a float64 remainder up to 3,000.
+power take under 150 iterations, but a float64 remainder up to 3,000.
 """
 
 from __future__ import annotations
