@@ -1,4 +1,4 @@
-/* The block-level GEMM that matmul, attention and convolution are made of.
+/* The block-level GEMM of attention's products. Convolution shares its Tile.
  *
  * A block is a square of 16 x 16 threads, each with an N x N micro-tile of results in registers. A
  * result is one chain of fused multiply-adds in the order of the inner index, so its bits depend

@@ -5,15 +5,21 @@ from collections import defaultdict
 from functools import cache
 
 import pytest
+from support.forms import chained, each_tile, use_tile
+from support.grids import lowered, shaped
 
 from arena import Arena
+from graph.engines import _kernels
 from graph.engines.cuda import compiler
 from graph.engines.cuda.launches import LOWERINGS
+from graph.engines.cuda.launches.matmul import TILES
 from graph.engines.cuda.lowering import Lowering, pack
+from graph.engines.dtypes import FLOAT32
 from graph.engines.numpy import NumpyEngine
+from graph.engines.program import ARITIES, MAX_STEPS, Program, single
 from graph.verify.bits.hard_cases import long_sums
 from graph.verify.bits.kernel_cases import FAMILIES, cases
-from graph.verify.bits.operands import Mirror
+from graph.verify.bits.operands import Case, Mirror
 
 pytest.importorskip("cupy")
 
@@ -58,9 +64,105 @@ def test_a_module_compiles_and_its_launches_match_its_signatures(module, arch):
     # A kernel that moves only integers is taken from one of the two modules.
     twin = launched()[module._replace(bits=96 - module.bits)]
     assert set(signatures) == {*launches, *twin}
+    assert_portable_bits(ptx)
+
+
+def assert_portable_bits(ptx):
     assert not re.search(r"\b(atom|red)\.", ptx)
     # These are the marks of NVIDIA's maths library, and of rounding that is not IEEE's.
     assert not re.search(r"\.(approx|full|ftz)\b|__internal_", ptx)
+
+
+def local_bytes(cubin):
+    """The largest stack frame, spills included: attribute 0x11 of a cubin's .nv.info section."""
+    sizes = re.findall(rb"\x04\x11\x08\x00.{4}(.{4})", cubin, re.S)
+    return max(int.from_bytes(size, "little") for size in sizes)
+
+
+def test_local_memory_shows():
+    text = """extern "C" __global__ void k(int *x) {
+        int table[100];
+        for (int i = 0; i < 100; i++) table[x[i]] = i;
+        *x = table[*x];
+    }"""
+    assert local_bytes(compiler.compile_source(text, 90)[0]) == 400
+
+
+def straight_code(case, arch=90):
+    """The PTX of a map or a matmul, which must keep all in registers and divide no index."""
+    (grid,) = lowered(case).grids
+    cubin, ptx = compiler.compile_source(compiler.source(grid.module), arch)
+    assert declared(ptx) == {grid.kernel: tuple(map(packed_as, grid.arguments))}
+    assert local_bytes(cubin) == 0 and ".local" not in ptx
+    assert_portable_bits(ptx)
+    formulas = " ".join(map(str, case.params))
+    assert re.search("remainder|floor_divide", formulas) or not re.search(r"(div|rem)\.[su]", ptx)
+    return ptx
+
+
+def accesses(ptx, kind):
+    """The sizes in bits of the loads ("ld") or the stores ("st") of global memory, in order."""
+    found = re.findall(rf"\b{kind}\.global\S*?(?:\.v(\d))?\.[a-z](\d+)\s", ptx)
+    return [int(count or 1) * int(bits) for count, bits in found]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int64"])
+def test_every_formula_compiles_to_straight_code(dtype):
+    names = _kernels.INTEGER_FORMULAS if dtype == "int64" else _kernels.FORMULAS
+    x = shaped(64, dtype=dtype)
+    for first in range(0, len(names), MAX_STEPS // 2):
+        steps = []  # the results are added up, so that the compiler can drop none
+        for name in names[first : first + MAX_STEPS // 2]:
+            last = 3 + len(steps)
+            steps += (name, (0, 1, 2, 3)[: ARITIES[name]]), ("add", (last, last + 1))
+        program = Program(x.dtype, 4, (), tuple(steps), (3 + len(steps),))
+        straight_code(Case("map", [x], [x] * 4, (program,)))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "wide"), [("float32", [128]), ("float64", [128, 128]), ("bfloat16", [64])]
+)
+def test_a_map_moves_four_elements_at_once_where_the_layout_allows(dtype, wide):
+    x, per_channel = shaped(8, 16, 64, dtype=dtype), shaped(16, 1, dtype=dtype)
+    program, element = single("add", x.dtype, (None, None)), 8 * x.dtype.itemsize
+    ptx = straight_code(Case("map", [x], [x, per_channel], (program,)))
+    # One more of each serves the odd end of a row, and the first load is of the status word.
+    assert sorted(accesses(ptx, "ld")[1:]) == [element] * 3 + wide
+    assert sorted(accesses(ptx, "st")) == [element, *wide]
+    odd = x.narrow(2, 1, 63)
+    ptx = straight_code(Case("map", [odd], [odd, per_channel], (program,)), 80)
+    assert accesses(ptx, "st") == [element] * 4
+
+
+def linear(dtype, program, transposed=True):
+    """A layer with a bias and a residual."""
+    x, weight, y = (shaped(*it, dtype=dtype) for it in [(512, 256), (256, 256), (512, 256)])
+    ins = [x, weight.swapped() if transposed else weight, shaped(256, dtype=dtype)]
+    return Case("matmul", [y] * len(program.outputs), ins + [y] * (program.inputs - 2), (program,))
+
+
+@pytest.mark.slow
+@each_tile
+def test_a_matmul_has_wide_loads_and_its_epilogue_in_registers(dtype, tile, monkeypatch):
+    use_tile(monkeypatch, dtype, tile)
+    for arch, transposed in (90, True), (80, False):
+        case = linear(dtype, chained(dtype, 3, ["add", "gelu_tanh", "add"], 2), transposed)
+        ptx = straight_code(case, arch)
+        run = min(tile.nr * case.outs[0].dtype.itemsize * 8, 128)
+        assert set(accesses(ptx, "ld")[1:]) == {128, run} and set(accesses(ptx, "st")) == {run}
+        assert ptx.rindex("bar.sync") < ptx.index("st.global")
+
+
+@pytest.mark.slow
+def test_the_largest_tile_spills_for_no_layout_and_no_epilogue(monkeypatch):
+    use_tile(monkeypatch, "float32", TILES[FLOAT32][0])
+    ptx = straight_code(linear("bfloat16", chained("float32", 2, ["add", "relu"], 1)))
+    assert set(accesses(ptx, "ld") + accesses(ptx, "st")) == {64}
+    straight_code(linear("float32", chained("float32", 16, ["power", "sin", "add", "gelu"] * 8)))
+    odd, even = shaped(255, 255), shaped(256, 256)
+    straight_code(Case("matmul", [shaped(3, 255, 255)], [shaped(3, 255, 255), odd], (None,)))
+    straight_code(Case("matmul_accumulate", [even], [even.swapped(), even]))
 
 
 def test_a_wrong_source_raises_with_its_file_and_line():

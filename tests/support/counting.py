@@ -15,8 +15,9 @@ def counter(monkeypatch, instrument):
     libraries, build = set(), compiler.binary
 
     def binary(text, arch):
-        libraries.add(path := build("long events;\n" + instrument(text), arch))
-        return path
+        image = build("long events;\n" + instrument(text), arch)
+        libraries.add(image.splitlines()[0])  # the path, without the numbers of a form
+        return image
 
     def count(case):
         launch_on_gpu(case.kernel, case.outs, case.ins, case.params)

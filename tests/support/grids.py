@@ -1,9 +1,10 @@
 """What a launch becomes on a GPU, from shapes alone."""
 
-import numpy as np
+from types import SimpleNamespace
 
 from graph.engines.cuda.launches import LOWERINGS
 from graph.engines.cuda.lowering import Lowering
+from graph.engines.dtypes import named
 from graph.engines.tensor import Tensor, row_major
 
 H100_MULTIPROCESSORS = 132
@@ -11,7 +12,7 @@ H100_MULTIPROCESSORS = 132
 
 def shaped(*shape, dtype="float32"):
     """A tensor with no memory."""
-    return Tensor(None, 0, shape, row_major(shape), np.dtype(dtype))
+    return Tensor(SimpleNamespace(ptr=0), 0, shape, row_major(shape), named(dtype))
 
 
 def lowered(case):

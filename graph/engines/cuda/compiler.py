@@ -23,10 +23,14 @@ class Module(NamedTuple):
 
     name: str
     bits: int
+    form: str = ""
+    """For a file that runs an elementwise program, the macros that forms.py has made of it."""
 
 
 def modules() -> list[Module]:
-    names = sorted(path.stem for path in source_files().values() if path.suffix == ".cu")
+    """Those that take no form."""
+    files = [path for path in source_files().values() if path.suffix == ".cu"]
+    names = sorted(it.stem for it in files if b"elementwise.cuh" not in headers(_text_of(it.name)))
     return [Module(name, bits) for name in names for bits in (32, 64)]
 
 
@@ -59,7 +63,7 @@ def headers(text: str) -> dict[bytes, bytes]:
 
 def source(module: Module) -> str:
     name = f"{module.name}.cu"
-    return f'#define PK_REAL_BITS {module.bits}\n#line 1 "{name}"\n{_text_of(name)}'
+    return f'#define PK_REAL_BITS {module.bits}\n{module.form}#line 1 "{name}"\n{_text_of(name)}'
 
 
 def binary(text: str, arch: int) -> bytes:

@@ -29,6 +29,12 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def misalignment(t: Tensor, alignment: int) -> int:
+    """The bytes by which its first element misses an alignment of at most 64. Scratch and a plan's
+    buffers may have no address yet, but will start at a multiple of that."""
+    return (getattr(t.buffer, "ptr", 0) + t.offset * t.dtype.itemsize) % alignment
+
+
 def view_of(t: Tensor) -> tuple[Any, ...]:
     """A tensor of at most three axes, as a View of view.cuh."""
     t = t.broadcast((1, 1, *t.shape)[-3:])
@@ -56,7 +62,7 @@ class Fault:
 
 
 class Lowering:
-    """Collects the grids of one launch, from shapes and strides alone."""
+    """Collects the grids of one launch, from its operands' shapes, strides and alignments."""
 
     def __init__(self, multiprocessors: int) -> None:
         self.multiprocessors = multiprocessors
@@ -64,19 +70,27 @@ class Lowering:
         self.scratch_bytes = 0
 
     def blocks(
-        self, name: str, dtype: np.dtype, count: int, *arguments: Any, threads: int = THREADS
+        self,
+        name: str,
+        dtype: np.dtype,
+        count: int,
+        *arguments: Any,
+        threads: int = THREADS,
+        form: str = "",
     ) -> None:
         """`name` is "module.kernel", where the source calls the function `kernel_kernel`."""
         if count >= 2**31:
             raise GraphError(f"it needs {count:,} blocks of threads, and a GPU takes under 2**31")
         if count:
             module, kernel = name.split(".")
-            built = Module(module, _MODULE_BITS[widened(dtype)])
+            built = Module(module, _MODULE_BITS[widened(dtype)], form)
             self.grids.append(Grid(built, f"{kernel}_kernel", count, threads, arguments))
 
-    def threads(self, name: str, dtype: np.dtype, count: int, *arguments: Any) -> None:
+    def threads(
+        self, name: str, dtype: np.dtype, count: int, *arguments: Any, form: str = ""
+    ) -> None:
         """At least `count` threads."""
-        self.blocks(name, dtype, ceil_div(count, THREADS), *arguments)
+        self.blocks(name, dtype, ceil_div(count, THREADS), *arguments, form=form)
 
     def rows(self, name: str, dtype: np.dtype, shape: Shape, *arguments: Any) -> None:
         """A block for each row, with the warps that `each_in_row` gives work to."""

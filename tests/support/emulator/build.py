@@ -15,6 +15,8 @@ HERE = Path(__file__).parent
 CACHE = HERE.parents[2] / "build" / "emulator"
 FLAGS = ["-std=c++17", "-shared", "-fPIC", "-ffp-contract=off", "-fno-math-errno", f"-I{HERE}"]
 FLAGS += ["-mfma"] if "avx2" in _kernels.ISAS else []
+# Any build checks the alignment of what `vector_at` gives. This one checks that of every access.
+SANITIZERS = ["-fsanitize=address,alignment", "-fsanitize-undefined-trap-on-error"]
 
 
 def _build(text, flags, included=None):
@@ -58,13 +60,13 @@ def for_pytorch(root):
     return _build((HERE / "pytorch.cpp").read_text(), flags, (root / "version.py").read_text())
 
 
-def module(text):
+def module(text, *libraries):
     """Under AddressSanitizer if the process has it preloaded."""
     names = re.findall(r"^\w*KERNEL (\w+)\(", text, re.MULTILINE)
     exports = "".join(f"EXPORT({name})\n" for name in names)
     sanitized = "libasan" in os.environ.get("LD_PRELOAD", "")
-    options = ["-Og", "-g1", "-fsanitize=address"] if sanitized else ["-O1"]
+    options = ["-Og", "-g1", *SANITIZERS] if sanitized else ["-O1"]
     # Without the last option, modules would share the __shared__ arrays of like-named templates.
-    flags = [*options, str(driver()), "-fno-gnu-unique"]
+    flags = [*options, *map(str, (driver(), *libraries)), "-fno-gnu-unique"]
     flags += sorted({f"-iquote{path.parent}" for path in compiler.source_files().values()})
     return _build(f'#include "shim.h"\n{text}\n{exports}', flags, compiler.headers(text))

@@ -7,7 +7,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from support.emulator import build
+from support.emulator import build, forms
 from support.host_device import HostAsCuda, host_as_device, on_host
 
 from arena import Arena
@@ -53,7 +53,7 @@ def emulated(backwards=False):
     before, order.value = order.value, backwards
     with (
         host_as_device(emulated_device),
-        mock.patch.object(compiler, "binary", lambda text, arch: bytes(build.module(text))),
+        mock.patch.object(compiler, "binary", lambda text, arch: forms.bound_image(text)),
     ):
         try:
             yield

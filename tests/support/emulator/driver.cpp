@@ -14,6 +14,11 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
+struct Module {
+    void *library;
+    std::vector<int> form;
+};
+
 struct Launch {
     const EmulatedKernel *kernel;
     unsigned blocks, threads;
@@ -91,15 +96,23 @@ int cuDeviceGetAttribute(int *value, int attribute, int) {
     return 0;
 }
 
-/* The image is the path of a shared library. */
-int cuModuleLoadData(void **module, const char *image) {
+/* The image is the path of a shared library, and may have the numbers of a form on a second line.
+ */
+int cuModuleLoadData(Module **module, const char *image) {
     REQUIRE(contexts > 0);
-    return (*module = dlopen(image, RTLD_NOW)) ? 0 : fail(dlerror());
+    const char *rest = strchrnul(image, '\n');
+    void *library = dlopen(std::string(image, rest).c_str(), RTLD_NOW);
+    if (!library) return fail(dlerror());
+    *module = new Module{library, {}};
+    for (char *end; *rest; rest = end) (*module)->form.push_back(strtol(rest, &end, 10));
+    return 0;
 }
 
-int cuModuleGetFunction(void **function, void *module, const char *name) {
-    *function = dlsym(module, (std::string("emulated_") + name).c_str());
-    return *function ? 0 : fail(dlerror());
+int cuModuleGetFunction(EmulatedKernel **function, Module *module, const char *name) {
+    auto *it = (EmulatedKernel *)dlsym(module->library, (std::string("emulated_") + name).c_str());
+    if (!it) return fail(dlerror());
+    *function = new EmulatedKernel{it->run, it->argument_bytes, module->form.data()};
+    return 0;
 }
 
 int cuLaunchKernel(const EmulatedKernel *kernel, unsigned blocks, unsigned grid_y, unsigned grid_z,

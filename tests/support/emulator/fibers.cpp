@@ -5,6 +5,7 @@
 #include "emulator.h"
 
 Dim threadIdx, blockIdx, blockDim;
+const int *bound_form;
 
 namespace {
 
@@ -22,7 +23,7 @@ struct Fiber {
 Fiber fibers[MAX_THREADS];
 void *scheduler[5];
 const EmulatedKernel *kernel;
-const char *arguments;
+const char *arguments, *thread_fault;
 
 /* Two sets of words, since a lane may give its next before the others have read its last. */
 uint64_t words[2][MAX_THREADS];
@@ -79,6 +80,7 @@ const char *run_block(bool backwards) {
             do {
                 for (unsigned lane = 0; lane < WARP; lane++)
                     advance(first + in_order(lane, WARP, backwards));
+                if (thread_fault) return thread_fault;
                 if (!agree(first, WARP))
                     return "only some lanes of a warp reach a shuffle or barrier";
             } while (fibers[first].state == AT_EXCHANGE);
@@ -89,6 +91,12 @@ const char *run_block(bool backwards) {
 }
 
 } // namespace
+
+void kernel_fault(const char *why) {
+    thread_fault = why;
+    pause(FINISHED);
+    __builtin_unreachable(); /* after a fault every fiber starts afresh */
+}
 
 void block_barrier() {
     pause(AT_BARRIER);
@@ -106,6 +114,8 @@ const char *run_grid(const EmulatedKernel &its_kernel, const char *its_arguments
                      unsigned threads, bool backwards) {
     kernel = &its_kernel;
     arguments = its_arguments;
+    bound_form = its_kernel.form;
+    thread_fault = nullptr;
     blockDim.x = threads;
     for (unsigned turn = 0; turn < blocks; turn++) {
         blockIdx.x = in_order(turn, blocks, backwards);

@@ -15,6 +15,28 @@
 #define __syncthreads block_barrier
 #define __ffs __builtin_ffs
 
+struct alignas(8) uint2 {
+    unsigned x, y;
+};
+struct alignas(16) uint4 {
+    unsigned x, y, z, w;
+};
+
+/* A host would load a misaligned vector all the same. */
+#define __builtin_assume_aligned checked_alignment
+inline void *checked_alignment(const void *address, size_t alignment) {
+    if ((uintptr_t)address % alignment) kernel_fault("misaligned address");
+    return (void *)address;
+}
+
+template <class T> void __stwb(T *address, T value) {
+    *address = value;
+}
+
+template <class T> T __umul64hi(T a, T b) {
+    return (unsigned __int128)a * b >> 64;
+}
+
 template <class T> T __shfl_xor_sync(unsigned, T value, int distance) {
     uint64_t word = 0;
     memcpy(&word, &value, sizeof value);

@@ -1,40 +1,63 @@
-"""The kernels that run elementwise programs: map, and matmul with its epilogue.
+"""The map kernel, and the arguments of any kernel that runs an elementwise program.
 
-The tuples here fill the structs of interpreter.cuh.
+The tuples here fill the structs of elementwise.cuh.
 """
 
 from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
+from functools import lru_cache
 from math import prod
 from typing import Any
 
+import numpy as np
+
+from graph.engines.cuda.forms import access, macros, program_form
 from graph.engines.cuda.lowering import CONSTANTS, Lowering, ceil_div
-from graph.engines.dtypes import DTYPE_TABLE, FLOAT32, INT64, widened
-from graph.engines.program import MAX_INPUTS, MAX_OUTPUTS, Program
-from graph.engines.tensor import MAX_RANK, Tensor
+from graph.engines.program import MAX_CONSTANTS, MAX_INPUTS, MAX_OUTPUTS, Program
+from graph.engines.tensor import MAX_RANK, Shape, Tensor
 
-_AXES = struct.Struct(f"{MAX_RANK}q")
-_NO_OPERAND = bytes(struct.calcsize("qq") + _AXES.size)
-
-
-def _axes(numbers: Sequence[int]) -> bytes:
-    return _AXES.pack(*reversed(numbers), *[0] * (MAX_RANK - len(numbers)))
+_RUN = CONSTANTS["MAP_PACK"]
+_STRIDES, _GRID_AXIS = struct.Struct(f"{MAX_RANK}q"), struct.Struct("qQq")
+_NO_OPERAND = bytes(struct.calcsize("q") + _STRIDES.size)
 
 
-def _operand(t: Tensor) -> tuple[Any, ...]:
-    return t, DTYPE_TABLE[t.dtype].id, _axes(t.strides)
+def operand(t: Tensor) -> tuple[Any, ...]:
+    return t, _STRIDES.pack(*reversed(t.strides), *[0] * (MAX_RANK - t.ndim))
 
 
 def _operands(tensors: Sequence[Tensor], room: int) -> tuple[Any, ...]:
-    return *map(_operand, tensors), _NO_OPERAND * (room - len(tensors))
+    return *map(operand, tensors), _NO_OPERAND * (room - len(tensors))
 
 
-def _mapping(program: Program, outs: Sequence[Tensor], ins: Sequence[Tensor]) -> tuple[Any, ...]:
-    shape = outs[0].shape
+def reciprocal(n: int) -> tuple[int, int]:
+    """A multiplier of 64 bits and a shift, with which `x // n` is `x * multiplier >> 63 + shift`
+    for any x below 2**63. The method is Granlund and Montgomery's."""
+    shift = (n - 1).bit_length()
+    return (1 << 63 + shift) // n + 1, shift
+
+
+@lru_cache(maxsize=1024)
+def _axes(grid: Shape) -> bytes:
+    axes = b"".join(_GRID_AXIS.pack(n, *reciprocal(n)) for n in reversed(grid))
+    return axes.ljust(MAX_RANK * _GRID_AXIS.size, b"\0")
+
+
+@lru_cache(maxsize=1024)
+def _constants(program: Program) -> bytes:
+    values = np.zeros(MAX_CONSTANTS, program.dtype)
+    with np.errstate(all="ignore"):  # one that is out of range rounds as it does in C
+        values[: len(program.constants)] = program.constants
+    return values.tobytes()
+
+
+def mapping(
+    program: Program, grid: Shape, outs: Sequence[Tensor], ins: Sequence[Tensor]
+) -> tuple[Any, ...]:
+    """`grid` has the number of threads or of blocks along each axis of the operands."""
     operands = _operands(ins, MAX_INPUTS), _operands(outs, MAX_OUTPUTS)
-    return program, len(shape), _axes(shape), *operands
+    return _constants(program), _axes(grid), *operands
 
 
 def _merged(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -51,55 +74,27 @@ def _merged(tensors: Sequence[Tensor]) -> list[Tensor]:
         else:
             shape.append(n)
             kept.append(axis)
+    if not kept:  # one element, in the form that any number of contiguous ones have
+        return [Tensor(t.buffer, t.offset, (1,), (1,), t.dtype) for t in tensors]
     return [
-        Tensor(t.buffer, t.offset, (*shape,) or (1,), tuple(t.strides[a] for a in kept), t.dtype)
+        Tensor(t.buffer, t.offset, (*shape,), tuple(t.strides[a] for a in kept), t.dtype)
         for t in tensors
     ]
 
 
 def map_(to: Lowering, outs: Sequence[Tensor], ins: Sequence[Tensor], program: Program) -> None:
+    if not outs[0].size:
+        return
     tensors = _merged([*outs, *[t.broadcast(outs[0].shape) for t in ins]])
     *rows, columns = tensors[0].shape
-    threads = prod(rows) * ceil_div(columns, CONSTANTS["MAP_PACK"])
-    mapping = _mapping(program, tensors[: len(outs)], tensors[len(outs) :])
-    name = "map.map_integers" if program.dtype == INT64 else "map.map"
-    to.threads(name, program.dtype, threads, mapping, threads)
+    grid, first_input = (*rows, ceil_div(columns, _RUN)), len(outs)
+    wide = access(tensors[0], _RUN, True).wide
+    accesses = tuple([access(t, _RUN, wide) for t in tensors])
+    form = program_form(program, len(grid), accesses[:first_input], accesses[first_input:])
+    form += macros(SPREAD=not wide)
+    threads, operands = prod(grid), (tensors[:first_input], tensors[first_input:])
+    arguments = mapping(program, grid, *operands), columns, threads
+    to.threads("map.map", program.dtype, threads, *arguments, form=form)
 
 
-def tiling(to: Lowering, batch: int, m: int, n: int, sizes: Sequence[int]) -> tuple[int, int]:
-    """The largest size of tile that is mostly used and keeps every multiprocessor busy, and the
-    number of tiles. No result depends on the choice."""
-    for size in sizes:
-        tiles = batch * ceil_div(m, size) * ceil_div(n, size)
-        if tiles >= to.multiprocessors and 2 * min(m, n) > size:
-            break
-    return size, tiles
-
-
-def matmul(
-    to: Lowering,
-    outs: Sequence[Tensor],
-    a: Tensor,
-    b: Tensor,
-    extras: Sequence[Tensor],
-    program: Program | None,
-    accumulates: bool = False,
-) -> None:
-    *batch, m, n = shape = outs[0].shape
-    k, dtype = a.shape[-1], widened(a.dtype)
-    # An epilogue reads the product before it is rounded.
-    product = to.scratch(shape, dtype) if program and outs[0].dtype != dtype else outs[0]
-    if program is None:
-        program = Program(dtype, 1, (), (), ())
-    mapping = _mapping(program, outs, [product, *[t.broadcast(shape) for t in extras]])
-    factors = _operand(a.broadcast((*batch, m, k))), _operand(b.broadcast((*batch, k, n)))
-    # In float64, 8 x 8 results would take a thread's every register.
-    size, tiles = tiling(to, prod(batch), m, n, (128, 64, 32) if dtype == FLOAT32 else (64, 32))
-    to.blocks("matmul.matmul", dtype, tiles, mapping, *factors, k, size, int(accumulates))
-
-
-def matmul_accumulate(to: Lowering, c: Tensor, a: Tensor, b: Tensor) -> None:
-    matmul(to, [c], a, b, (), None, accumulates=True)
-
-
-LOWERINGS = [map_, matmul, matmul_accumulate]
+LOWERINGS = [map_]

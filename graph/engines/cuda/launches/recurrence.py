@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from graph.engines.cuda.launches.programs import map_, matmul
+from graph.engines.cuda.launches.matmul import matmul
+from graph.engines.cuda.launches.programs import map_
 from graph.engines.cuda.lowering import Lowering
 from graph.engines.program import single
 from graph.engines.tensor import Tensor
