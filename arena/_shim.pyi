@@ -111,7 +111,9 @@ class Heap:
     def _reset(self, retain: bool, /) -> None: ...
     def _numpy_handler(self) -> object: ...
 
+CUDA_COMMIT: int
 CUDA_FILL: int
+CUDA_GRANULES_PER_PIECE: int
 TORCH_MALLOC: int
 UPDATE_ROUTE: int
 refusals: list[tuple[tuple[int, CodeType, int], int, int, tuple[int, int, int, int, int]]]

@@ -115,7 +115,6 @@ class Arena(Heap):
             out[...] = source
         else:
             device.upload(device.address_of(out), source)
-            device.synchronize()
         return out
 
     def _new_array(
@@ -123,6 +122,7 @@ class Arena(Heap):
     ) -> Any:
         dims = _dimensions(shape)
         dtype = np.dtype(dtype)
+        self._device.check_queue()
         block = alloc(math.prod(dims) * dtype.itemsize, label)
         try:
             return self.view(block, dims, dtype)

@@ -99,4 +99,4 @@ def _with_holders(arena: Any, refusal: state.Refusal) -> ArenaExhausted:
     held: Counter[str] = Counter()
     for holder in list_holders(arena).holders:
         held[holder.name] += holder.nbytes
-    return state.exhausted(arena, refusal, held.most_common())
+    return state.exhausted(arena, refusal, held.most_common(), arena._device.shortage)

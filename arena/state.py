@@ -1,6 +1,7 @@
 """Reads the C core's state: its totals, its blocks, and why it refused a request."""
 
 import resource
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -96,14 +97,17 @@ def latest_refusal(heap: Heap) -> Refusal:
     return Refusal._make(getattr(out, name) for name in Refusal._fields)
 
 
-def exhausted(heap: Heap, refusal: Refusal, holders: list[tuple[str, int]]) -> ArenaExhausted:
-    """The error for a request that `heap` has refused. `holders` come largest first."""
+def exhausted(
+    heap: Heap, refusal: Refusal, holders: list[tuple[str, int]], shortage: Callable[[], str | None]
+) -> ArenaExhausted:
+    """The error for a request that `heap` has refused. `holders` come largest first, and `shortage`
+    is its device's."""
     error = ArenaExhausted()
     error.request, _, error.retained_bytes, error.free_bytes, error.largest_hole = refusal
     error.capacity = raw_stats(heap).capacity
     error.holders = tuple(holders[:_QUOTED_HOLDERS])
     grows = lib.pa_mapped_bytes(core_of(heap)) < error.capacity
-    error.args = (_explain(error, refusal.live_bytes, grows),)
+    error.args = (_explain(error, refusal.live_bytes, grows, shortage() if grows else None),)
     return error
 
 
@@ -123,7 +127,7 @@ def _system_refusal() -> str:
     )
 
 
-def _explain(error: ArenaExhausted, live_bytes: int, grows: bool) -> str:
+def _explain(error: ArenaExhausted, live_bytes: int, grows: bool, shortage: str | None) -> str:
     def size(nbytes: int) -> str:
         """A size that rounds to the request's is given exactly, or it would seem to be enough."""
         text = format_size(nbytes)
@@ -139,11 +143,13 @@ def _explain(error: ArenaExhausted, live_bytes: int, grows: bool) -> str:
     if error.holders:
         lines.append("Top holders:")
         lines += [f"  {format_size(nbytes):>10}  {name}" for name, nbytes in error.holders]
-    lines.append(f"The arena cannot grow: {_system_refusal()}." if grows else _cause(error))
+    cannot_grow = f"The arena cannot grow: {shortage or _system_refusal()}."
+    lines.append(cannot_grow if grows else _cause(error))
     if error.retained_bytes:
         lines.append("The next reset releases the retained bytes.")
     bound = "limit" if grows else "capacity"
-    lines.append(f"Use a smaller batch, hold fewer arrays, or raise the {bound}.")
+    remedy = "trim the device's other arenas and pools" if shortage else f"raise the {bound}"
+    lines.append(f"Use a smaller batch, hold fewer arrays, or {remedy}.")
     return "\n".join(lines)
 
 

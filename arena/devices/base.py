@@ -26,6 +26,9 @@ class Slab:
     fill_context: int = 0
     owner: object = None
     """Whatever keeps all these addresses valid. It lives as long as any block of the slab."""
+    commit: int = 0
+    """For addresses that get their memory as the arena fills: the address of a C function, which
+    also takes `fill_context`."""
 
 
 class Device(ABC):
@@ -59,6 +62,10 @@ class Device(ABC):
     def allocate_slab(self, capacity: int | None) -> Slab:
         """New memory for an arena. With no capacity, the device chooses the size."""
 
+    def shortage(self) -> str | None:
+        """Why a slab with a `commit` cannot grow now."""
+        return None
+
     @abstractmethod
     def zeros(self, shape: tuple[int, ...], dtype: np.dtype) -> Any:
         """A contiguous array outside every slab, which lasts until it is dropped."""
@@ -67,8 +74,7 @@ class Device(ABC):
 
     @abstractmethod
     def upload(self, target: int, source: np.ndarray) -> None:
-        """Copies a contiguous array in. Ordinary memory has been read on return; page-locked memory
-        must stay as it is until `synchronize`."""
+        """Copies a contiguous array in. The caller may change it as soon as this returns."""
 
     @abstractmethod
     def download(self, target: np.ndarray, source: int) -> None:
@@ -112,6 +118,10 @@ class Device(ABC):
     def activate(self) -> AbstractContextManager[object]:
         """Inside, the library's own work goes to this device's queue."""
         return nullcontext()
+
+    def check_queue(self) -> None:
+        """Raises RuntimeError if the library's work in this thread goes to another queue."""
+        return
 
     def refusal(self, array: Any) -> str | None:
         """Why the queue cannot read this array of the library now, as "is ...". None if it can."""

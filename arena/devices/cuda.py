@@ -3,28 +3,24 @@
 import ctypes
 import functools
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
 
-from arena._shim import CUDA_FILL, Block, Heap
+from arena._shim import Block, Heap
 from arena.adapters import per_thread
+from arena.devices import cuda_driver, cuda_slab
 from arena.devices.base import Device, Slab
-from arena.devices.cuda_driver import CU_STREAM_PER_THREAD, DriverContext, FillContext
+from arena.devices.cuda_driver import CU_STREAM_LEGACY, CU_STREAM_PER_THREAD
+from arena.devices.cuda_staging import Staging
 from arena.sizes import format_size
 
-_ALIGNMENT = 512
-# Device memory cannot be reserved without being committed, so with no capacity an arena leaves
-# the rest to cuBLAS, to CuPy's own pool and to other processes.
-_DEFAULT_SHARE_OF_FREE_MEMORY = 0.5
 
-_driver_context = functools.cache(DriverContext)
-
-
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class CudaDevice(Device):
     name = "cuda"
     libraries = ("cupy",)
@@ -35,17 +31,25 @@ class CudaDevice(Device):
     stream: int
     cupy_stream: Any = None
     """It keeps `stream` alive."""
+    thread: threading.Thread = field(default_factory=threading.current_thread)
+    """Whose stream it is, if it is a per-thread default stream. Those all have one handle."""
+
+    def __post_init__(self) -> None:
+        self._gpu = cuda_driver.context_of(self.driver, self.context)
+        # Any thread may fill or copy. The legacy stream is in order with every thread's default.
+        self._queue = CU_STREAM_LEGACY if self.stream == CU_STREAM_PER_THREAD else self.stream
+        self._staging = Staging(self._gpu, self._queue)
 
     @classmethod
     def open(cls, index: int | None) -> Self:
         """Its queue is the stream that is current on that GPU now."""
         cuda = import_cupy().cuda
         try:
-            with cuda.Device(index) as gpu:
-                _ = gpu.mem_info  # the first call on a GPU makes its context current
-                stream, context = cuda.get_current_stream(), cuda.driver.ctxGetCurrent()
-            return cls(gpu.id, _load_driver(), context, stream.ptr, stream)
-        except (RuntimeError, OSError) as error:
+            driver = cuda_driver.load_library()
+            index, context = cuda_driver.open_gpu(driver, index)
+            stream = cuda.get_current_stream(index)
+            return cls(index, driver, context, stream.ptr, stream)
+        except (RuntimeError, OSError, AttributeError) as error:  # an old driver lacks a function
             raise RuntimeError(
                 f"Arena(device='cuda') found no usable GPU ({error}). It needs an NVIDIA GPU that "
                 "`nvidia-smi` lists, and a driver as new as CuPy's CUDA. Without one, use "
@@ -56,9 +60,28 @@ class CudaDevice(Device):
     def location(self) -> str:
         return f"cuda:{self.index} stream {self.stream}"
 
+    def current_gpu(self) -> int:
+        """The GPU to which CuPy sends this thread's work."""
+        return import_cupy().cuda.get_device_id()
+
     def current_stream(self) -> int:
-        """The stream to which CuPy sends this thread's work."""
-        return import_cupy().cuda.get_current_stream().ptr
+        """The stream to which CuPy sends this thread's work for this GPU."""
+        return import_cupy().cuda.get_current_stream(self.index).ptr
+
+    def check_queue(self) -> None:
+        # A freed block is issued again at once, which is safe only in the order of one stream.
+        if not self._is_stream_current():
+            whose = f", the default stream of thread {self.thread.name!r}"
+            raise RuntimeError(
+                "this arena is bound to the CUDA stream that was current when it was made"
+                f"{whose if self.stream == CU_STREAM_PER_THREAD else ''}; "
+                "make one arena for each stream"
+            )
+
+    def _is_stream_current(self) -> bool:
+        if self.stream == CU_STREAM_PER_THREAD and threading.current_thread() is not self.thread:
+            return False
+        return self.current_stream() == self.stream
 
     def missing_for_engine(self) -> str | None:
         """What an engine, which launches from any thread, needs and this device lacks."""
@@ -72,24 +95,11 @@ class CudaDevice(Device):
     # ---- Memory ----
 
     def allocate_slab(self, capacity: int | None) -> Slab:
-        ptr, nbytes, memory = self.allocate(capacity)
-        fill = FillContext.of(self.driver, self.context, self.stream)
-        owner = memory, fill, self
-        return Slab(nbytes, ptr, _ALIGNMENT, CUDA_FILL, ctypes.addressof(fill), owner)
+        return cuda_slab.allocate_slab(self._gpu, self.index, self._queue, capacity, self)
 
-    def allocate(self, capacity: int | None) -> tuple[int, int, object]:
-        """Memory straight from the driver: its address, its size and its owner."""
-        cuda = import_cupy().cuda
-        with cuda.Device(self.index) as gpu:
-            free_bytes, _ = gpu.mem_info
-            nbytes = capacity or int(free_bytes * _DEFAULT_SHARE_OF_FREE_MEMORY)
-            if nbytes > free_bytes:
-                raise MemoryError(
-                    f"Arena: a capacity of {format_size(nbytes)} is more than the "
-                    f"{format_size(free_bytes)} that is free on GPU {self.index}"
-                )
-            memory = cuda.Memory(nbytes)
-        return memory.ptr, nbytes, memory
+    def shortage(self) -> str:
+        free, total = map(format_size, self._gpu.memory_info())
+        return f"GPU {self.index} has only {free} free, of {total}"
 
     def zeros(self, shape: tuple[int, ...], dtype: np.dtype) -> Any:
         with self.activate():
@@ -100,31 +110,24 @@ class CudaDevice(Device):
     # ---- Copies and fills ----
 
     def upload(self, target: int, source: np.ndarray) -> None:
-        if source.nbytes:
-            self._enqueue("cuMemcpyHtoDAsync_v2", target, source.ctypes.data, source.nbytes)
+        self._staging.upload(target, source)
 
     def download(self, target: np.ndarray, source: int) -> None:
-        self.download_all([(target, source)])
+        self._staging.download_all([(target, source)])
 
     def download_all(self, copies: Sequence[tuple[np.ndarray, int]]) -> None:
-        for target, source in copies:
-            if target.nbytes:
-                self._enqueue("cuMemcpyDtoHAsync_v2", target.ctypes.data, source, target.nbytes)
-        self.synchronize()
+        self._staging.download_all(copies)
 
     def copy(self, target: int, source: int, nbytes: int) -> None:
         if nbytes:
-            self._enqueue("cuMemcpyDtoDAsync_v2", target, source, nbytes)
+            self._gpu.call("cuMemcpyDtoDAsync_v2", target, source, nbytes, self._queue)
 
     def fill(self, target: int, nbytes: int, byte: int) -> None:
         if nbytes:
-            self._enqueue("cuMemsetD8Async", target, byte, nbytes)
+            self._gpu.call("cuMemsetD8Async", target, byte, nbytes, self._queue)
 
     def synchronize(self) -> None:
-        self._enqueue("cuStreamSynchronize")
-
-    def _enqueue(self, function: str, *arguments: int) -> None:
-        _driver_context(self.driver, self.context).call(function, *arguments, self.stream)
+        self._gpu.call("cuStreamSynchronize", self._queue)
 
     # ---- CuPy's arrays ----
 
@@ -143,12 +146,12 @@ class CudaDevice(Device):
         memory = import_cupy().cuda.memory
 
         def allocate(nbytes: int) -> Any:
-            # A freed block is issued again at once, which is safe only in the order of one stream.
-            if self.current_stream() != self.stream:
+            if (current := self.current_gpu()) != self.index:
                 raise RuntimeError(
-                    "this arena is bound to the CUDA stream that was current when it was made; "
-                    "make one arena for each stream"
+                    f"this arena is on GPU {self.index}, but CuPy is working on GPU {current}; "
+                    f"use it inside `with cupy.cuda.Device({self.index}):`"
                 )
+            self.check_queue()
             return self._pointer_to(heap.adopt(nbytes))
 
         # cupy.cuda.using_allocator calls these too, but its blocks can only end in order.
@@ -161,12 +164,17 @@ class CudaDevice(Device):
 
     @contextmanager
     def activate(self) -> Iterator[None]:
-        # CuPy's Device objects cannot be shared between threads, so each call makes one.
-        with import_cupy().cuda.Device(self.index), self.cupy_stream:
-            yield
+        # Leaving a cupy.cuda.Device would make a context on GPU 0 for a thread that had none.
+        with self._gpu:
+            before = import_cupy().cuda.get_current_stream()
+            try:
+                with self.cupy_stream:  # so that a `with` of another stream inside returns to ours
+                    yield
+            finally:
+                before.use()  # the end of a `with` forgets a stream that `use` had made current
 
     def refusal(self, array: Any) -> str | None:
-        if array.data.device_id == self.index and self.current_stream() == self.stream:
+        if array.data.device_id == self.index and self._is_stream_current():
             return None
         return (
             f"is a CuPy array, so it must be on GPU {self.index}, and the current stream must be "
@@ -220,11 +228,6 @@ def _memory_class() -> Any:
             self.device_id = device_id
 
     return BlockMemory
-
-
-@functools.cache
-def _load_driver() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
 
 
 @functools.cache

@@ -35,7 +35,7 @@ if(PINARENA_PYTHON)
   set_target_properties(arena_ffi PROPERTIES OUTPUT_NAME _ffi INSTALL_RPATH $ORIGIN/lib)
 
   python_add_library(arena_shim MODULE WITH_SOABI
-    ${bindings}/arena_block.c ${bindings}/arena_cuda_fill.c ${bindings}/arena_heap.c
+    ${bindings}/arena_block.c ${bindings}/arena_cuda.c ${bindings}/arena_heap.c
     ${bindings}/arena_hooks.c ${bindings}/arena_label.c ${bindings}/arena_no_reset.c
     ${bindings}/arena_pins.c ${bindings}/arena_route.c ${bindings}/arena_saved.c
     ${bindings}/arena_shim.c ${bindings}/arena_slab.c ${bindings}/arena_stack.c

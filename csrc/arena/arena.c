@@ -57,7 +57,7 @@ static void free_arena(pa_arena *a) {
 static bool is_valid(const pa_config *config) {
     size_t alignment = config->alignment;
     if (alignment < 16 || alignment > 4096 || (alignment & (alignment - 1))) return false;
-    if (!config->slab) return !config->fill;
+    if (!config->slab) return !config->fill && !config->commit;
     return config->capacity && (uintptr_t)config->slab % alignment == 0;
 }
 

@@ -131,7 +131,8 @@ static const char *check_ring(const pa_arena *a, totals *seen) {
 static const char *check_totals(const pa_arena *a, const totals *seen) {
     const pa_stats *stats = &a->stats;
     REQUIRE(stats->floor <= stats->offset && stats->offset <= stats->high_water &&
-                stats->high_water <= a->mapped && a->mapped <= stats->capacity,
+                stats->high_water <= (a->config.commit ? stats->capacity : a->mapped) &&
+                stats->offset <= a->mapped && a->mapped <= stats->capacity,
             "floor, offset, high water, mapping and capacity are out of order");
     REQUIRE(stats->offset <= a->warm_end && a->warm_end <= a->touched, "the warm range is wrong");
     REQUIRE(seen->live_bytes == stats->live_bytes, "live_bytes is wrong");

@@ -191,6 +191,8 @@ void pa_unmap_slab(pa_arena *a);
 /* Raises `mapped` until `size` more bytes fit above the offset, if the capacity and system allow.
  */
 bool pa_grow_slab(pa_arena *a, size_t size);
+/* Lowers `mapped` towards the offset, in a slab that has a `commit`. Returns by how much. */
+size_t pa_shrink_slab(pa_arena *a);
 
 static inline bool has_room(pa_arena *a, size_t size) {
     return LIKELY(size <= a->mapped - a->stats.offset) || pa_grow_slab(a, size);

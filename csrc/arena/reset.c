@@ -84,8 +84,16 @@ void pa_mark_step_boundary(pa_arena *a) {
     lock_release(&a->lock);
 }
 
+/* Under poison a stale read must find NaN, and not an address with no memory. */
+static size_t trim_callers_slab(pa_arena *a) {
+    lock_acquire(&a->lock);
+    size_t returned = a->config.commit && !a->poison ? pa_shrink_slab(a) : 0;
+    lock_release(&a->lock);
+    return returned;
+}
+
 size_t pa_trim(pa_arena *a) {
-    if (a->config.slab) return 0;
+    if (a->config.slab) return trim_callers_slab(a);
     size_t returned = 0, page = pa_os_page_size();
     lock_acquire(&a->lock);
     size_t touched = a->touched;

@@ -56,6 +56,7 @@ static bool map_slab_and_table(pa_arena *a, const pa_arena *others) {
     a->mapped = a->stats.capacity = cap ? cap : pa_os_default_capacity();
     a->base = a->config.slab ? a->config.slab : pa_os_map_slab(a->mapped);
     a->adopted = pa_os_map(table_size(a, a->mapped));
+    if (a->config.commit) a->mapped = 0;
     return a->base && a->adopted;
 }
 
@@ -68,12 +69,29 @@ bool pa_map_slab(pa_arena *a, const pa_arena *others) {
 void pa_unmap_slab(pa_arena *a) {
     pa_os_unmap(a->chunks, chunks_size(a));
     if (!a->config.slab) pa_os_unmap(a->base, a->mapped);
-    pa_os_unmap(a->adopted, table_size(a, a->mapped));
+    pa_os_unmap(a->adopted, table_size(a, a->config.commit ? a->stats.capacity : a->mapped));
+}
+
+static void commit(pa_arena *a, size_t nbytes) {
+    size_t committed = a->config.commit(a->config.context, nbytes);
+    a->mapped = committed < a->stats.capacity ? committed : a->stats.capacity;
+}
+
+size_t pa_shrink_slab(pa_arena *a) {
+    size_t before = a->mapped;
+    pa_flush_cache(a);
+    commit(a, a->stats.offset);
+    a->touched = a->warm_start = a->warm_end = a->stats.offset;
+    return before - a->mapped;
 }
 
 bool pa_grow_slab(pa_arena *a, size_t size) {
     if (size > a->stats.capacity - a->stats.offset) return false;
     size_t end = a->stats.offset + size;
+    if (a->config.commit) {
+        commit(a, end);
+        return end <= a->mapped;
+    }
     size_t old = a->mapped, grown = round_up(end, end < HUGE_PAGE ? SMALL_STEP : HUGE_PAGE);
     size_t table = table_size(a, old);
     if (!pa_os_map_at(a->base + old, grown - old)) return false;

@@ -2,6 +2,8 @@
 #define ARENA_SHIM_IMPORTS_NUMPY
 #include "arena_shim.h"
 
+#include "arena_cuda.h"
+
 int shim_parse(const char *function, const char *const *names, PyObject **values, FAST_ARGS) {
     Py_ssize_t count = 0;
     while (names[count]) count++;
@@ -82,7 +84,9 @@ PyMODINIT_FUNC PyInit__shim(void) {
          PyModule_AddType(module, &NoResetType) < 0 || PyModule_AddType(module, &HooksType) < 0 ||
          PyModule_AddType(module, &SavedType) < 0 ||
          PyModule_AddIntConstant(module, "CUDA_FILL", (long)(uintptr_t)cuda_fill) < 0 ||
-         stack_init(module) < 0 || route_init(module) < 0 || hooks_init(module) < 0))
+         PyModule_AddIntConstant(module, "CUDA_COMMIT", (long)(uintptr_t)cuda_commit) < 0 ||
+         PyModule_AddIntMacro(module, CUDA_GRANULES_PER_PIECE) < 0 || stack_init(module) < 0 ||
+         route_init(module) < 0 || hooks_init(module) < 0))
         Py_CLEAR(module);
     return module;
 }

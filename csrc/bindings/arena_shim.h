@@ -109,7 +109,6 @@ PyObject *heap_numpy_handler(Heap *heap, PyObject *unused);
 PyObject *shim_set_numpy_handler(PyObject *module, PyObject *handler);
 /* Points `config` at the memory that an arena.devices.Slab describes. */
 int slab_configure(pa_config *config, PyObject *slab);
-void cuda_fill(void *context, void *start, size_t nbytes, uint32_t word);
 
 /* Returns 0 if the heap may be reset, and else raises the error of the latest NoReset entered. */
 int no_reset_check(Heap *heap);

@@ -5,11 +5,17 @@ typedef struct {
     PyObject *slab; /* keeps the memory allocated, and `context` valid */
     void *context;
     void (*fill)(void *context, void *start, size_t nbytes, uint32_t word);
+    size_t (*commit)(void *context, size_t nbytes);
 } device_slab;
 
 static void fill(void *context, void *start, size_t nbytes, uint32_t word) {
     const device_slab *device = context;
     device->fill(device->context, start, nbytes, word);
+}
+
+static size_t commit(void *context, size_t nbytes) {
+    const device_slab *device = context;
+    return device->commit(device->context, nbytes);
 }
 
 /* Only Python objects refer to an arena on a device, so the GIL is held. */
@@ -32,6 +38,7 @@ int slab_configure(pa_config *config, PyObject *slab) {
     config->alignment = field(slab, "alignment");
     found.context = (void *)field(slab, "fill_context");
     found.fill = (void (*)(void *, void *, size_t, uint32_t))field(slab, "fill");
+    found.commit = (size_t (*)(void *, size_t))field(slab, "commit");
     if (PyErr_Occurred()) return -1;
     if (!config->slab != !found.fill) {
         PyErr_SetString(PyExc_ValueError, "Arena: a Slab has both `ptr` and `fill`, or neither");
@@ -48,6 +55,7 @@ int slab_configure(pa_config *config, PyObject *slab) {
     Py_INCREF(slab);
     config->context = device;
     config->fill = fill;
+    config->commit = found.commit ? commit : NULL;
     config->destroy = destroy;
     return 0;
 }

@@ -1,22 +1,25 @@
 """What is particular to a device arena."""
 
-import ctypes
-import weakref
+import gc
+from pathlib import Path
 
 import numpy as np
 import pytest
-from support.host_device import (
-    HostAsCuda,
-    device_arena,
-    fill_driver,
-    host_as_device,
-    host_device,
-    on_host,
-)
+from support.emulator.device import Counts, cupy, setting, variable  # skips without CuPy
+from support.host_device import device_arena, on_host
+from support.processes import output_of
 
-from arena import POISON, Arena
+from arena import POISON, Arena, ArenaExhausted
+from arena.devices import device_of
 
-cupy = pytest.importorskip("cupy")
+MIB = 1 << 20
+
+
+@pytest.fixture
+def gpu_of_256_mib():
+    gc.collect()
+    with setting(gpu_mebibytes=variable("used_mebibytes").value + 256):
+        yield Counts()
 
 
 def test_the_real_device_works_or_says_why_not():
@@ -49,44 +52,80 @@ def test_view_takes_an_offset_and_strides():
     assert on_host(a.view(block, (2, 2), "int32", 4, (4, 16))).tolist() == [[1, 5], [2, 6]]
 
 
-def test_the_host_never_touches_the_slab_and_fills_go_to_its_stream(monkeypatch):
-    calls = []
-    pointer = ctypes.c_size_t
-    push = ctypes.CFUNCTYPE(ctypes.c_int, pointer)(lambda context: calls.append(context) or 0)
-    pop = ctypes.CFUNCTYPE(ctypes.c_int, pointer)(lambda _: calls.append("pop") or 0)
-    memset = ctypes.CFUNCTYPE(ctypes.c_int, pointer, ctypes.c_uint, pointer, pointer)(
-        lambda *arguments: calls.append(arguments) or 0
-    )
-    unmapped = 4096
-    monkeypatch.setattr(HostAsCuda, "allocate", lambda *_: (unmapped, 4096, None))
-    a = Arena(
-        device=HostAsCuda(0, fill_driver(push, pop, memset), context=7, stream=9), poison=True
-    )
+def test_the_host_never_touches_the_slab_and_fills_go_to_its_stream():
+    a = device_arena(poison=True)
     x = a.zeros(200)
-    a.free(x)
-    assert calls == [7, (unmapped, 0, 256, 9), "pop", 7, (unmapped, POISON, 256, 9), "pop"]
-    assert a.trim() == 0
+    with setting(behind=True):
+        a.free(x)
+        assert not on_host(x).any()
+        device_of(a).synchronize()
+        assert (on_host(x).view("uint32") == POISON).all()
     with pytest.raises(BufferError, match="in device memory"):
         memoryview(a.block_of(x))
 
 
-def test_another_stream_is_refused():
-    with host_as_device(lambda *_: host_device(current_stream=lambda: 5)):
-        a = Arena(device="cuda")
-    with a.use(), pytest.raises(RuntimeError, match="stream"):
-        cupy.empty(3)
+@pytest.mark.parametrize("capacity", [None, "2MiB"])
+def test_the_slab_goes_with_its_last_array_once_the_stream_is_done_with_it(capacity):
+    gc.collect()
+    with setting(behind=True):
+        counts, a = Counts(), device_arena(capacity)
+        x = a.zeros(3)
+        del a
+        assert counts.used_mebibytes == 2
+        del x
+        assert counts.used_mebibytes == 0
 
 
-def test_the_slab_goes_with_its_last_array(monkeypatch):
-    slabs = [host_device().allocate_slab(None)]
-    slab = weakref.ref(slabs[0])
-    monkeypatch.setattr(HostAsCuda, "allocate_slab", lambda *_: slabs.pop())
+def test_arenas_with_no_capacity_take_only_what_they_fill(gpu_of_256_mib):
+    arenas = [device_arena() for _ in range(5)]
+    assert gpu_of_256_mib.used_mebibytes == 0  # so all of it is left for lasting state
+    for a in arenas:
+        a.zeros(1)
+    assert gpu_of_256_mib.used_mebibytes == 5 * 2
+    x = arenas[-1].empty(200 * MIB, "uint8")
+    on_host(x)[::MIB] = 7
+    assert gpu_of_256_mib.used_mebibytes == 4 * 2 + 224
+    assert len({a.stats().capacity for a in arenas}) == 1
+
+
+def test_a_full_gpu_is_an_error_that_costs_no_memory(gpu_of_256_mib):
+    a, other = device_arena(), device_arena("128MiB")
+    kept = a.array([1.0, 2.0])
+    with pytest.raises(ArenaExhausted, match=r"no cap(?s:.*)GPU 0 has only 126.0 MiB free, of"):
+        a.alloc(150 * MIB)
+    assert gpu_of_256_mib.used_mebibytes == 128 + 2
+    with pytest.raises(MemoryError, match=r"more than the 126\.0 MiB that is free on GPU 0"):
+        device_arena("127MiB")
+    del other
+    a.alloc(150 * MIB)
+    assert on_host(kept).tolist() == [1, 2]
+    a.check()
+
+
+def test_trim_gives_back_what_lies_above_the_offset_but_not_under_poison(gpu_of_256_mib):
     a = device_arena()
-    x = a.empty(3)
-    del a
-    assert slab() is not None
-    del x
-    assert slab() is None
+    kept = a.zeros(3 * MIB, "uint8")
+    with setting(behind=True):
+        for _ in range(2):
+            a.free(a.zeros(40 * MIB, "uint8"))
+            assert gpu_of_256_mib.used_mebibytes == 64
+            assert a.trim() == 60 * MIB and gpu_of_256_mib.used_mebibytes == 4
+            a.check()
+    assert a.trim() == 0 and not on_host(kept).any()
+    a.poison = True
+    a.free(stale := a.empty(MIB))
+    assert a.trim() == 0 and np.isnan(on_host(stale)).all()
+
+
+def test_a_gpu_with_no_virtual_memory_needs_a_capacity():
+    with setting(has_virtual_memory=False):
+        with pytest.raises(RuntimeError, match="Give a capacity"):
+            device_arena()
+        assert device_arena("1MiB").zeros(3).size == 3
+
+
+def test_cupys_own_streams_and_devices_are_respected():
+    output_of("-m", "pytest", "-q", Path(__file__).with_name("cupy_runtime_cases.py"))
 
 
 def test_numpy_is_refused():

@@ -2,31 +2,31 @@
 
 import dataclasses
 import gc
+from unittest import mock
 
 import numpy as np
 import pytest
 from support.host_device import host_as_device
-from support.models import builder, tiny_gpt, tokens
+from support.models import (
+    assert_same_bits,
+    builder,
+    rows,
+    tiny_gpt,
+    tiny_mlp,
+    tokens,
+    uncompiled_step,
+)
 from support.processes import output_of
 
 import graph
-from graph import Builder, GraphError, optim
-
-
-class Counts:
-    def __init__(self, emulator):
-        names = ("waits", "kernel_launches", "graph_launches", "live_handles")
-        self._start = {name: emulator.variable(name).value for name in names}
-        self._variable = emulator.variable
-
-    def __getattr__(self, name):
-        return self._variable(name).value - self._start[name]
+from graph import Builder, GraphError, Parameter, ops, optim
+from graph.engines.cuda.driver import Gpu, Stream
 
 
 def test_a_pass_waits_only_at_its_end_however_deep_it_is(emulator):
     waits = []
     for layers in (1, 3):
-        g, counts = tiny_gpt("cuda", layers=layers), Counts(emulator)
+        g, counts = tiny_gpt("cuda", layers=layers), emulator.Counts()
         g.forward(**tokens(0))
         g.backward()
         waits.append(counts.waits)
@@ -35,10 +35,10 @@ def test_a_pass_waits_only_at_its_end_however_deep_it_is(emulator):
 
 def test_a_step_is_one_graph_launch_and_frees_its_handles(emulator):
     gc.collect()
-    whole, g = Counts(emulator), tiny_gpt("cuda")
+    whole, g = emulator.Counts(), tiny_gpt("cuda")
     step = g.compile(optim.AdamW(g.parameters()))
     step(**tokens(0))
-    counts, allocations = Counts(emulator), g.arena.stats().allocs
+    counts, allocations = emulator.Counts(), g.arena.stats().allocs
     step(**tokens(1))
     assert (counts.graph_launches, counts.kernel_launches, counts.waits) == (1, 0, 1)
     assert g.arena.stats().allocs == allocations
@@ -46,6 +46,51 @@ def test_a_step_is_one_graph_launch_and_frees_its_handles(emulator):
     del step
     gc.collect()
     assert whole.live_handles == 0
+
+
+def test_a_step_with_several_outputs_is_one_download_and_one_wait(emulator):
+    def build(engine):
+        b = builder(engine)
+        logits = b.input("x") @ Parameter(np.arange(6.0).reshape(2, 3))
+        g = b.build(ops.cross_entropy(logits, b.input("y")), logits, ops.argmax(logits, -1))
+        return g.compile(optim.SGD(g.parameters(), 0.1))
+
+    step, native, batch = build("cuda"), build("native"), {"x": np.eye(2), "y": np.array([0, 2])}
+    step(**batch), native(**batch)
+    counts = emulator.Counts()
+    assert_same_bits(step(**batch), native(**batch))
+    assert (counts.downloads, counts.waits, counts.pageable_copies) == (1, 1, 0)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_training_has_the_same_bits_when_the_stream_runs_behind_the_host(emulator, compiled):
+    losses = []
+    for behind in (False, True):
+        with emulator.setting(behind=behind):
+            g = tiny_gpt("cuda", dropout=0.1)
+            g.arena.poison = True
+            opt = optim.AdamW(g.parameters())
+            step = g.compile(opt) if compiled else uncompiled_step(g, opt)
+            losses.append([step(**tokens(turn)) for turn in range(3)])
+    assert_same_bits(*losses)
+
+
+def test_a_graph_is_built_with_no_capture_which_another_threads_wait_would_end(emulator):
+    with mock.patch.object(Gpu, "call", autospec=True, side_effect=Gpu.call) as call:
+        tiny_mlp(engine="cuda").compile()(**rows(0))
+    names = {it.args[1] for it in call.call_args_list}
+    assert "cuGraphAddKernelNode_v2" in names and not any("Capture" in name for name in names)
+
+
+def test_a_profile_counts_no_time_in_which_the_gpu_waits_for_the_host(emulator):
+    g = tiny_mlp(engine="cuda")
+    step = g.compile(optim.SGD(g.parameters(), 0.1))
+    step(**rows(0))
+    with mock.patch.object(Stream, "timed", autospec=True, side_effect=Stream.timed) as timed:
+        profile = step.profile(**rows(0), repeat=1)
+    kernels = [len(group) for it in timed.call_args_list for group in it.args[1]]
+    # On the emulator's clock a kernel takes a microsecond, and the host takes five to queue it.
+    assert kernels and [round(row.seconds * 1e6) for row in profile.rows] == kernels
 
 
 def test_provenance_says_emulated(emulator):
@@ -56,7 +101,7 @@ def test_provenance_says_emulated(emulator):
 
 @pytest.mark.parametrize("change", [{"current_stream": lambda: 5}, {"index": 1}])
 def test_a_cupy_input_that_is_out_of_order_with_the_engine_is_refused(emulator, change):
-    with host_as_device(lambda *it: dataclasses.replace(emulator.emulated_device(*it), **change)):
+    with host_as_device(lambda _: emulator.emulated_device(**change)):
         b = builder("cuda")
     step = b.build(b.input("x") + 1).compile()
     step(np.ones(3))

@@ -1,51 +1,50 @@
 """A device arena over host memory, on CuPy's real classes, for machines with no GPU.
 
-Everything but the allocation of the slab is the code that a GPU would run. CuPy cannot run a kernel
-or a copy without a driver, so read and write such arrays through `on_host`.
+It is the code that a GPU would run, over the emulated driver. CuPy cannot run a kernel or a copy
+without a real one, so read and write such arrays through `on_host`.
 """
 
 import ctypes
-import mmap
 from collections.abc import Callable
 from contextlib import contextmanager
 from dataclasses import dataclass
-from types import SimpleNamespace
+from functools import cache
 from unittest import mock
 
 import numpy as np
+from support.emulator import build
 
 from arena import Arena
 from arena.devices.cuda import CudaDevice
-
-_LIBC = ctypes.CDLL(None)
-
-
-def fill_driver(push, pop, memset32):
-    """The part of the driver that an arena's fills call."""
-    return SimpleNamespace(
-        cuCtxPushCurrent_v2=push, cuCtxPopCurrent_v2=pop, cuMemsetD32Async=memset32
-    )
+from arena.devices.cuda_driver import open_gpu
 
 
-@dataclass(frozen=True)
+@cache
+def library():
+    return ctypes.CDLL(str(build.driver()))
+
+
+def arena_stream():
+    return ctypes.c_void_p.in_dll(library(), "emulated_stream").value
+
+
+@dataclass(eq=False)
 class HostAsCuda(CudaDevice):
-    current_stream: Callable = lambda: 0
+    """It answers what CuPy would ask of the CUDA runtime."""
 
-    def allocate(self, capacity):
-        nbytes = capacity or 1 << 30
-        memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
-        return ctypes.addressof(ctypes.c_char.from_buffer(memory)), nbytes, memory
+    current_stream: Callable = arena_stream
 
+    @classmethod
+    def emulated(cls, index=None, **fields):
+        index, context = open_gpu(library(), index or 0)
+        return cls(index, library(), context, arena_stream(), **fields)
 
-def host_device(index=None, **fields):
-    # Fills run under the arena's lock, so the stand-ins must be C. abs(0) reports success, and
-    # wmemset takes the first three arguments of cuMemsetD32Async.
-    driver = fill_driver(_LIBC.abs, _LIBC.abs, _LIBC.wmemset)
-    return HostAsCuda(index or 0, driver, context=0, stream=0, **fields)
+    def current_gpu(self):
+        return self.index
 
 
 @contextmanager
-def host_as_device(open_device=host_device):
+def host_as_device(open_device=HostAsCuda.emulated):
     """Inside, `Arena(device="cuda")` works, whoever calls it."""
     with mock.patch.object(CudaDevice, "open", open_device):
         yield

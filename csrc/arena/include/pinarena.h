@@ -56,6 +56,10 @@ typedef struct {
      * arena's lock, so it must not call the arena. */
     void (*fill)(void *context, void *start, size_t nbytes, uint32_t word);
     void (*destroy)(void *context); /* runs at the last pa_release */
+    /* For a slab whose addresses start with no memory. Gives memory to its first `nbytes`, may take
+     * it from the rest, and returns how many bytes now have it: fewer than `nbytes` if there is too
+     * little. It runs under the arena's lock, when the offset grows and at pa_trim. */
+    size_t (*commit)(void *context, size_t nbytes);
 } pa_config;
 
 /* The new arena has one reference. A NULL config takes every default. */
@@ -128,7 +132,8 @@ void pa_mark_step_boundary(pa_arena *arena);
  * caller's own slab, and an arena that poisons. */
 pa_status pa_set_decay(pa_arena *arena, double seconds);
 double pa_get_decay(pa_arena *arena);
-/* Hands whole unused pages back to the system now, and returns their size in bytes. */
+/* Hands whole unused pages back to the system now, and returns their size in bytes. The caller's
+ * own slab gives only what its `commit` takes from above the offset, and nothing under poison. */
 size_t pa_trim(pa_arena *arena);
 /* Says that the arena's owner is done with it, though some blocks may live on and be resized. As
  * after pa_close, dead pages are purged now, and from now on as they die. */
@@ -174,8 +179,8 @@ uint64_t pa_epoch(const pa_arena *arena);
 bool pa_poisons(pa_arena *arena);
 bool pa_is_closed(pa_arena *arena);
 void pa_get_stats(pa_arena *arena, pa_stats *out);
-/* The capacity, but for an arena that has no cap in a process whose address space is limited. That
- * maps its slab as it fills, and gives PA_EXHAUSTED when the system refuses it more. */
+/* The capacity, but for an arena that has a `commit`, or no cap in a process whose address space is
+ * limited. That maps its slab as it fills, and gives PA_EXHAUSTED when it is refused more. */
 size_t pa_mapped_bytes(pa_arena *arena);
 /* The largest request that would succeed now, within the bytes that are mapped. */
 size_t pa_largest_hole(pa_arena *arena);

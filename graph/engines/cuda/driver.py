@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import threading
-import weakref
 from collections.abc import Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -14,39 +13,57 @@ from functools import cache
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from arena.devices.cuda_driver import DriverContext
+from arena.devices.cuda_driver import DriverContext, release_with
 from graph.engines.cuda import compiler
 from graph.engines.cuda.compiler import Module
 
 PROTOTYPES: dict[str, tuple[Any, ...]] = {
     **DriverContext.prototypes,
-    "cuCtxGetDevice": (POINTER(c_int),),
     "cuDeviceGetName": (c_char_p, c_int, c_int),
-    "cuDeviceGetAttribute": (POINTER(c_int), c_int, c_int),
     "cuModuleLoadData": (POINTER(handle), c_char_p),
     "cuModuleGetFunction": (POINTER(handle), handle, c_char_p),
-    "cuLaunchKernel": (handle, *[c_uint] * 7, handle, POINTER(handle), POINTER(handle)),
-    "cuStreamCreate": (POINTER(handle), c_uint),
-    "cuStreamDestroy_v2": (handle,),
-    "cuStreamBeginCapture_v2": (handle, c_int),
-    "cuStreamEndCapture": (handle, POINTER(handle)),
+    "cuLaunchKernel": (handle, *[c_uint] * 7, handle, handle, handle),
+    "cuGraphCreate": (POINTER(handle), c_uint),
+    "cuGraphAddKernelNode_v2": (POINTER(handle), handle, POINTER(handle), c_size_t, handle),
+    "cuGraphAddEventRecordNode": (POINTER(handle), handle, POINTER(handle), c_size_t, handle),
     "cuGraphInstantiateWithFlags": (POINTER(handle), handle, c_uint64),
     "cuGraphDestroy": (handle,),
+    "cuGraphUpload": (handle, handle),
     "cuGraphLaunch": (handle, handle),
     "cuGraphExecDestroy": (handle,),
-    "cuEventCreate": (POINTER(handle), c_uint),
-    "cuEventRecord": (handle, handle),
-    "cuEventElapsedTime": (POINTER(c_float), handle, handle),
-    "cuEventDestroy_v2": (handle,),
+    "cuEventElapsedTime_v2": (POINTER(c_float), handle, handle),
 }
 
 # As in cuda.h.
 CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT = 16
 CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR = 75
 CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR = 76
-CU_STREAM_NON_BLOCKING = 1
-CU_STREAM_CAPTURE_MODE_RELAXED = 2
-CU_LAUNCH_PARAM_END, CU_LAUNCH_PARAM_BUFFER_POINTER, CU_LAUNCH_PARAM_BUFFER_SIZE = 0, 1, 2
+CU_LAUNCH_PARAM_BUFFER_POINTER, CU_LAUNCH_PARAM_BUFFER_SIZE = 1, 2
+
+
+class _Extra(ctypes.Structure):
+    """The `extra` of a launch, which gives the arguments as one buffer, and after it their size."""
+
+    _fields_ = [
+        ("pointer_key", c_size_t),
+        ("pointer", c_char_p),
+        ("size_key", c_size_t),
+        ("size_address", c_size_t),
+        ("end", c_size_t),
+        ("size", c_size_t),
+    ]
+
+
+class CUDA_KERNEL_NODE_PARAMS(ctypes.Structure):
+    _fields_ = [
+        ("func", handle),
+        *[(f"{part}Dim{axis}", c_uint) for part in ("grid", "block") for axis in "XYZ"],
+        ("sharedMemBytes", c_uint),
+        ("kernelParams", handle),
+        ("extra", ctypes.POINTER(_Extra)),
+        ("kern", handle),
+        ("ctx", handle),
+    ]
 
 
 class Command(NamedTuple):
@@ -73,7 +90,7 @@ class Gpu(DriverContext):
         self.call("cuDeviceGetName", name_buffer, len(name_buffer), ordinal)
         self.name = name_buffer.value.decode()
         self.multiprocessors, major, minor = (
-            self.new(c_int, "cuDeviceGetAttribute", attribute, ordinal).value
+            self.attribute(attribute)
             for attribute in (
                 CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
                 CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
@@ -112,51 +129,61 @@ class Stream:
 
     def launch(self, command: Command) -> None:
         function, blocks, threads, arguments = command
-        buffer, size = ctypes.create_string_buffer(arguments), c_size_t(len(arguments))
-        extra = (handle * 5)(
-            CU_LAUNCH_PARAM_BUFFER_POINTER,
-            ctypes.addressof(buffer),
-            CU_LAUNCH_PARAM_BUFFER_SIZE,
-            ctypes.addressof(size),
-            CU_LAUNCH_PARAM_END,
-        )
-        geometry = blocks, 1, 1, threads, 1, 1
+        geometry, extra = (blocks, 1, 1, threads, 1, 1), _extra(arguments)
         self.gpu.call("cuLaunchKernel", function, *geometry, 0, self.pointer, None, extra)
 
     def timed(self, groups: Sequence[Sequence[Command]]) -> list[float]:
-        """Runs the commands, and returns the seconds that the GPU took over each group."""
-        gpu, events = self.gpu, []
+        """Runs the commands, and returns the seconds that the GPU took over each group. They run as
+        one graph, or the GPU would wait for the host between small kernels."""
+        gpu, events, nodes = self.gpu, [], list[Command | handle]()
         with ExitStack() as cleanup:
             for group in ((), *groups):
                 events.append(gpu.new(handle, "cuEventCreate", 0))
                 cleanup.callback(gpu.call, "cuEventDestroy_v2", events[-1])
-                for command in group:
-                    self.launch(command)
-                gpu.call("cuEventRecord", events[-1], self.pointer)
+                nodes += *group, events[-1]
+            graph = CudaGraph(gpu, nodes)
+            graph.upload(self)
+            graph.launch(self)
             gpu.call("cuStreamSynchronize", self.pointer)
-            spans = [gpu.new(c_float, "cuEventElapsedTime", *pair) for pair in pairwise(events)]
+            spans = [gpu.new(c_float, "cuEventElapsedTime_v2", *pair) for pair in pairwise(events)]
+            del graph  # before the events that it records
         return [milliseconds.value / 1e3 for milliseconds in spans]
 
 
-class CapturedGraph:
-    """Commands as one CUDA graph, which a single call launches."""
+class CudaGraph:
+    """A chain of commands and of events to record, which a single call launches.
 
-    def __init__(self, gpu: Gpu, commands: Sequence[Command]) -> None:
-        # The default stream cannot be captured, and the arena's may get a poison fill from any
-        # thread at any time. So the capture has a stream of its own, on which nothing ever runs.
-        with ExitStack() as cleanup:
-            stream = gpu.new(handle, "cuStreamCreate", CU_STREAM_NON_BLOCKING)
-            cleanup.callback(gpu.call, "cuStreamDestroy_v2", stream)
-            graph = handle()
-            gpu.call("cuStreamBeginCapture_v2", stream, CU_STREAM_CAPTURE_MODE_RELAXED)
-            try:
-                for command in commands:
-                    Stream(gpu, stream.value).launch(command)
-            finally:
-                gpu.call("cuStreamEndCapture", stream, byref(graph))
-                cleanup.callback(gpu.call, "cuGraphDestroy", graph)
+    It is built node by node. A capture would fail if any thread waited for the device meanwhile."""
+
+    def __init__(self, gpu: Gpu, nodes: Sequence[Command | handle]) -> None:
+        graph, last = gpu.new(handle, "cuGraphCreate", 0), None
+        try:
+            for node in nodes:
+                after = (None, 0) if last is None else (byref(last), 1)
+                if isinstance(node, Command):
+                    params = byref(_node_params(node))
+                    last = gpu.new(handle, "cuGraphAddKernelNode_v2", graph, *after, params)
+                else:
+                    last = gpu.new(handle, "cuGraphAddEventRecordNode", graph, *after, node)
             self._executable = gpu.new(handle, "cuGraphInstantiateWithFlags", graph, 0)
-        weakref.finalize(self, gpu.call, "cuGraphExecDestroy", self._executable).atexit = False
+            release_with(self, gpu.call, "cuGraphExecDestroy", self._executable)
+        finally:
+            gpu.call("cuGraphDestroy", graph)
+
+    def upload(self, stream: Stream) -> None:
+        """Does ahead of time what would slow its first launch."""
+        stream.gpu.call("cuGraphUpload", self._executable, stream.pointer)
 
     def launch(self, stream: Stream) -> None:
         stream.gpu.call("cuGraphLaunch", self._executable, stream.pointer)
+
+
+def _extra(arguments: bytes) -> Any:
+    extra = _Extra(CU_LAUNCH_PARAM_BUFFER_POINTER, arguments, CU_LAUNCH_PARAM_BUFFER_SIZE)
+    extra.size_address, extra.size = ctypes.addressof(extra) + _Extra.size.offset, len(arguments)
+    return ctypes.pointer(extra)
+
+
+def _node_params(command: Command) -> CUDA_KERNEL_NODE_PARAMS:
+    function, blocks, threads, arguments = command
+    return CUDA_KERNEL_NODE_PARAMS(function, blocks, 1, 1, threads, 1, 1, extra=_extra(arguments))

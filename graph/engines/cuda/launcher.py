@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from graph.engines.cuda.driver import CapturedGraph, Command, Stream
+from graph.engines.cuda.driver import Command, CudaGraph, Stream
 from graph.engines.cuda.launches import LOWERINGS
 from graph.engines.cuda.lowering import Lowering, pack
 from graph.engines.dtypes import BOOL
@@ -30,7 +30,7 @@ class Commands:
         self._commands = [command for it in prepared for command in it.commands]
         self._graph = None
         if as_graph and self._commands:
-            self._graph = CapturedGraph(stream.gpu, self._commands)
+            self._graph = CudaGraph(stream.gpu, self._commands)
 
     def queue(self) -> None:
         if self._graph:

@@ -40,18 +40,17 @@ def _env():
 
 
 @cache
+def fibers():
+    """A library of its own, so that a change to the driver rebuilds no module."""
+    flags = ["-fno-omit-frame-pointer", "-fcf-protection=none", "-fno-semantic-interposition"]
+    return _build((HERE / "fibers.cpp").read_text(), ["-O2", *flags])
+
+
+@cache
 def driver():
-    text = "".join((HERE / name).read_text() for name in ("fibers.cpp", "driver.cpp"))
-    return _build(
-        text,
-        [
-            "-O2",
-            "-fno-omit-frame-pointer",
-            "-fcf-protection=none",
-            "-fno-semantic-interposition",
-            "-ldl",
-        ],
-    )
+    parts = "driver.cpp", "driver_memory.cpp", "driver_launches.cpp"
+    text = "".join((HERE / name).read_text() for name in parts)
+    return _build(text, ["-O1", str(fibers()), "-ldl"])
 
 
 def for_pytorch(root):
@@ -67,6 +66,6 @@ def module(text, *libraries):
     sanitized = "libasan" in os.environ.get("LD_PRELOAD", "")
     options = ["-Og", "-g1", *SANITIZERS] if sanitized else ["-O1"]
     # Without the last option, modules would share the __shared__ arrays of like-named templates.
-    flags = [*options, *map(str, (driver(), *libraries)), "-fno-gnu-unique"]
+    flags = [*options, *map(str, (fibers(), *libraries)), "-fno-gnu-unique"]
     flags += sorted({f"-iquote{path.parent}" for path in compiler.source_files().values()})
     return _build(f'#include "shim.h"\n{text}\n{exports}', flags, compiler.headers(text))

@@ -2,13 +2,12 @@
 
 import ctypes
 from contextlib import contextmanager
-from functools import cache
 from unittest import mock
 
 import numpy as np
 import pytest
-from support.emulator import build, forms
-from support.host_device import HostAsCuda, host_as_device, on_host
+from support.emulator import forms
+from support.host_device import HostAsCuda, host_as_device, library, on_host
 
 from arena import Arena
 from arena.devices import owner_of
@@ -18,22 +17,55 @@ from graph.engines.cuda import compiler
 cupy = pytest.importorskip("cupy")
 
 
-@cache
-def library():
-    return ctypes.CDLL(str(build.driver()))
-
-
 def variable(name):
     """One of the integers that driver.cpp exports."""
     return ctypes.c_int.in_dll(library(), name)
 
 
+@contextmanager
+def setting(**values):
+    """Gives some of those integers other values, for the length of a `with`."""
+    before = {name: variable(name).value for name in values}
+    try:
+        for name, value in values.items():
+            variable(name).value = value
+        yield
+    finally:
+        library().emulated_catch_up()
+        for name, value in before.items():
+            variable(name).value = value
+
+
+class Counts:
+    """By how much each of those integers has grown since this was made."""
+
+    _NAMES = "waits kernel_launches graph_launches downloads pageable_copies"
+    _NAMES += " live_handles used_mebibytes"
+
+    def __init__(self):
+        self._start = {name: variable(name).value for name in self._NAMES.split()}
+
+    def __getattr__(self, name):
+        return variable(name).value - self._start[name]
+
+
+class _Allocation:
+    """As in CuPy's pool, work that is queued may still use it after it has been dropped."""
+
+    def __init__(self, nbytes):
+        self.memory = np.full(nbytes, 0xFF, np.uint8)
+        self._catch_up = library().emulated_catch_up if variable("behind") else None
+
+    def __del__(self):
+        if self._catch_up:
+            self._catch_up()
+
+
 def _allocate(nbytes):
     """Uninitialised, and of the exact size, so that AddressSanitizer sees a step past the end."""
-    memory = np.full(nbytes, 0xFF, np.uint8)
-    return cupy.cuda.MemoryPointer(
-        cupy.cuda.UnownedMemory(memory.ctypes.data, nbytes, memory, 0), 0
-    )
+    owner = _Allocation(nbytes)
+    memory = cupy.cuda.UnownedMemory(owner.memory.ctypes.data, nbytes, owner, 0)
+    return cupy.cuda.MemoryPointer(memory, 0)
 
 
 class EmulatedDevice(HostAsCuda):
@@ -41,24 +73,18 @@ class EmulatedDevice(HostAsCuda):
         return cupy.cuda.using_allocator(_allocate)
 
 
-def emulated_device(index=None):
-    stream = ctypes.c_void_p.in_dll(library(), "emulated_stream").value
-    return EmulatedDevice(index or 0, library(), 0, stream, current_stream=lambda: stream)
+emulated_device = EmulatedDevice.emulated
 
 
 @contextmanager
 def emulated(backwards=False):
     """Inside, `Builder(engine="cuda")` works. `backwards` runs blocks and threads from the last."""
-    order = variable("backwards")
-    before, order.value = order.value, backwards
     with (
+        setting(backwards=backwards),
         host_as_device(emulated_device),
         mock.patch.object(compiler, "binary", lambda text, arch: forms.bound_image(text)),
     ):
-        try:
-            yield
-        finally:
-            order.value = before
+        yield
 
 
 @contextmanager
