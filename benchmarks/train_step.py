@@ -6,7 +6,9 @@ draws docs/images/train_step.svg. It needs Linux and the `bench` extra. To time 
     python benchmarks/train_step.py --only gpt-tiny --frameworks pinarena
 
 With `--against COMMIT`, that commit is built once under build/commits/ and joins the contenders.
-With `--engine cuda` it runs on the GPU, beside a CUDA build of PyTorch and beside CuPy's pool.
+With `--engine cuda` it runs on the GPU, beside a CUDA build of PyTorch, eager and in a CUDA graph,
+each with TF32 off and on, and writes profiles to reports/. Its case `pool` is the arena beside
+CuPy's pool.
 """
 
 import argparse
@@ -22,7 +24,7 @@ from pathlib import Path
 
 from steps.commits import ROOT, build_commit, write_bytecode
 from steps.race import TURN_SECONDS, first_steps, race
-from steps.report import mib, print_beside_older, print_races
+from steps.report import has_one_step, mib, print_beside_older, print_races
 from steps.workers import FRAMEWORKS, OLDER
 from steps.workloads import WORKLOADS
 from tables import print_table
@@ -31,7 +33,10 @@ from tables import print_table
 # above may import it.
 
 CHART = ROOT / "docs/images/train_step.svg"
-CASES = [*WORKLOADS, "planning", "shapes"]
+CASES = {
+    "native": [*WORKLOADS, "planning", "shapes"],
+    "cuda": [*filter(has_one_step, WORKLOADS), "pool"],
+}
 
 
 def describe_machine(frameworks: list[str]) -> str:
@@ -69,8 +74,8 @@ def parse_arguments() -> argparse.Namespace:
     )
     choices = [name for name in FRAMEWORKS if name not in OLDER.values()]
     add = parser.add_argument
-    add("--only", nargs="+", choices=CASES, default=CASES)
-    add("--engine", choices=("native", "cuda"), default="native")
+    add("--only", nargs="+", choices=dict.fromkeys(chain(*CASES.values())))
+    add("--engine", choices=CASES, default="native")
     add("--frameworks", nargs="+", choices=choices, help="default: the engine's")
     add("--against", metavar="COMMIT", help="also run the pinarena contenders of this commit")
     add("--rounds", type=int, default=20)
@@ -83,13 +88,17 @@ def parse_arguments() -> argparse.Namespace:
             parser.error(f"--{name} must be at least 1")
     if not 0 < args.turn <= 60:
         parser.error("--turn must be more than 0 and at most 60 seconds")
+    cases = CASES[args.engine]
+    args.only = args.only or cases
+    if not set(args.only) <= set(cases):
+        parser.error(f"the cases of --engine {args.engine} are {', '.join(cases)}")
     known = [name for name in choices if FRAMEWORKS[name].engine == args.engine]
     if not set(args.frameworks or known) <= set(known):
         parser.error(f"the frameworks of --engine {args.engine} are {', '.join(known)}")
     args.frameworks = [name for name in known if name in (args.frameworks or known)]
     if args.against and not OLDER.keys() & args.frameworks:
         parser.error(f"--against needs {' or '.join(OLDER)} among the frameworks")
-    if set(args.only) == set(CASES) and args.frameworks == known:
+    if set(args.only) == set(cases) and args.frameworks == known:
         args.chart = args.chart or CHART
     return args
 

@@ -1,79 +1,118 @@
 """The benchmark on a GPU: training steps beside PyTorch, and the arena beside CuPy's pool."""
 
-import time
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from statistics import median
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
 
-import numpy as np
-from allocator_workloads import LOOPS, Model, make_batch
 from tables import print_table
 
 from arena import Arena
-from graph import Builder, provenance
-from steps.race import Results, race, speed_up
-from steps.report import Row, duration, has_one_step, print_times, verdict
+from graph import Builder
+from steps import race
+from steps.commits import ROOT
+from steps.report import (
+    Races,
+    duration,
+    mib,
+    print_by_framework,
+    print_first_steps,
+    print_times,
+    verdict,
+)
+from steps.workers import FRAMEWORKS, Failure, Trial
 from steps.workloads import WORKLOADS
 
-AIMS = {"mlp-small": 3, "gpt-tiny": 3, "gpt-mid": 1}  # compiled, over PyTorch eager
-CALLS = 20
+REPORTS = ROOT / "reports"
+OURS = "pinarena-cuda"
+PEERS = [name for name, it in FRAMEWORKS.items() if it.module == "on_torch_cuda"]
+OVER_EAGER, OVER_A_GRAPH = {"mlp-small": 3, "gpt-tiny": 3}, {"gpt-mid": 1}
+"""The speed-ups that a compiled step aims for."""
+METHOD = """\
+Every contender is warm, and takes batches that are on the GPU already. pinarena waits for the loss
+of every step, and PyTorch only for the last of a turn. pinarena never uses TF32."""
 
 
-def _speed_ups(name: str, results: Results) -> Row:
-    eager, captured = (
-        speed_up(results["pinarena-cuda"], results[peer])
-        for peer in ("torch-cuda", "torch-cuda-graph")
-    )
-    return name, *verdict(eager, AIMS.get(name), "x"), f"{captured:.2f}x"
-
-
-def _beside_the_pool(name: str, work: Callable[[], object], arena: Arena, rounds: int) -> Row:
-    import cupy
-
-    def seconds(on_arena: bool) -> float:
-        with arena.use() if on_arena else nullcontext():
-            work()  # fills the pool, and the cache of kernels
-            cupy.cuda.Device().synchronize()
-            began = time.perf_counter()
-            for _ in range(CALLS):
-                work()
-            cupy.cuda.Device().synchronize()
-            return (time.perf_counter() - began) / CALLS
-
-    pool, ours = map(median, zip(*[(seconds(False), seconds(True)) for _ in range(rounds)]))
-    return name, duration(pool), duration(ours), f"{pool / ours:.2f}x"
-
-
-def _print_allocators(rounds: int) -> None:
-    import cupy
-
-    def training(batch: int, width: int) -> Callable[[], object]:
-        model, data = Model(width), [*map(cupy.asarray, make_batch(batch, width))]
-        for arrays in (model.params, model.means, model.variances):
-            arrays[:] = map(cupy.asarray, arrays)  # NumPy's functions then hand over to CuPy's
-        return lambda: model.train_step(*data)
-
-    sizes = np.random.default_rng(0).integers(1, 1 << 20, 1000).tolist()
-    works: dict[str, Callable[[], object]] = {
-        "1,000 arrays made and dropped": lambda: [cupy.empty(n, "uint8") for n in sizes],
-        **{f"{batch}x{width} loop": training(batch, width) for batch, width in LOOPS},
-    }
-    arena = Arena(device="cuda")
-    rows = [_beside_the_pool(name, work, arena, rounds) for name, work in works.items()]
-    print_table("CuPy on its own pool and on the arena", ["", "pool", "arena", "speed-up"], rows)
-
-
-def run(cases: Sequence[str], frameworks: Sequence[str], rounds: int, turn: float) -> None:
+def describe_gpu() -> str:
     try:
         b = Builder(Arena("1MiB", device="cuda"), "cuda")
     except RuntimeError as error:
         raise SystemExit(str(error)) from None
-    b.build(b.input("x") + 1).forward(np.ones(1))
-    print(provenance(), flush=True)
-    names = [name for name in WORKLOADS if name in cases and has_one_step(name)]
-    races = {name: race(name, frameworks, rounds, turn) for name in names}
+    facts = b.build(b.input("x") + 1).compile().provenance()
+    if facts["device"] == "emulated":
+        raise SystemExit("this GPU is emulated, so its times would say nothing about a real one")
+    return f"{facts['device']}, {facts['isa']}"
+
+
+def describe_pytorch() -> str:
+    import torch
+
+    if torch.version.cuda is None:
+        raise SystemExit(
+            f"PyTorch {torch.__version__} is a CPU build, and pip takes it to meet the pin of the "
+            f"`bench` extra. Replace it by a CUDA build:\n  {sys.executable} -m pip install "
+            f"--force-reinstall torch=={version('torch').partition('+')[0]} --index-url "
+            f"https://download.pytorch.org/whl/cu130\nOr leave it out, with --frameworks {OURS}"
+        )
+    if not torch.cuda.is_available():
+        raise SystemExit(
+            f"PyTorch {torch.__version__} sees no GPU: it needs a driver for CUDA "
+            f"{torch.version.cuda}"
+        )
+    return f"torch {torch.__version__} for CUDA {torch.version.cuda}"
+
+
+def print_speed_ups(races: Races, peers: Sequence[str]) -> None:
+    def cell(name: str, peer: str) -> str:
+        aims = OVER_A_GRAPH if FRAMEWORKS[peer].compiled else OVER_EAGER
+        speed_up = race.speed_up(races[name][OURS], races[name][peer])
+        figure, aim = verdict(speed_up, aims.get(name), "x")
+        return f"{figure} ({aim})" if aim else figure
+
+    print_table(
+        "The speed-up of our compiled step over each peer: the median of the rounds' ratios",
+        ["workload", *(FRAMEWORKS[peer].label for peer in peers)],
+        [[name, *(cell(name, peer) for peer in peers)] for name in races],
+    )
+
+
+def print_races(races: Races, frameworks: Sequence[str]) -> None:
     print_times(races)
-    if {"pinarena-cuda", "torch-cuda", "torch-cuda-graph"} <= set(frameworks):
-        header = ["workload", "over PyTorch eager", "aim", "over its CUDA graph"]
-        print_table("The compiled step", header, [_speed_ups(*it) for it in races.items()])
-    _print_allocators(rounds)
+    peers = [name for name in PEERS if name in frameworks]
+    if races and peers and OURS in frameworks:
+        print_speed_ups(races, peers)
+    print_first_steps(races)
+    print_by_framework(
+        "MiB of activations, gradients and scratch: our plan, and the peak of PyTorch's allocator",
+        races,
+        lambda _, r: mib(r.memory["peak"]) if "peak" in r.memory else "",
+    )
+
+
+def run(cases: Sequence[str], frameworks: Sequence[str], rounds: int, turn: float) -> None:
+    """A workload that fails stops no other, so that one run shows all."""
+    machine = describe_gpu()
+    if not set(PEERS).isdisjoint(frameworks):
+        machine += f", {describe_pytorch()}"
+    print(machine, METHOD, sep="\n", flush=True)
+    REPORTS.mkdir(exist_ok=True)
+    races, failures = {}, []
+    for name in (name for name in WORKLOADS if name in cases):
+        try:
+            with race.ready_workers(name, frameworks) as workers:
+                races[name] = results = race.run(name, workers, rounds, turn)
+                times = [f"{key} {duration(it.seconds)}" for key, it in results.items()]
+                print(f"{name}: {', '.join(times)}", file=sys.stderr)
+                for framework, worker in workers.items():
+                    if table := worker.ask(Trial.profile):
+                        path = REPORTS / f"profile-{name}-{framework}.txt"
+                        path.write_text(f"{machine}\n{table}\n", "utf-8")
+        except Failure as failure:
+            failures.append(str(failure))
+            print(failure, file=sys.stderr)
+    print_races(races, frameworks)
+    if "pool" in cases:
+        from steps.cupy_pool import print_beside_the_pool
+
+        print_beside_the_pool(rounds)
+    if failures:
+        raise SystemExit("\n".join(failures))

@@ -49,9 +49,9 @@ LAYERS = SimpleNamespace(
 
 
 def make_graph(
-    workload: Workload, weights: Mapping[str, np.ndarray], engine: str = "native"
+    workload: Workload, weights: Mapping[str, np.ndarray], b: Builder | None = None
 ) -> Graph:
-    b = Builder(engine=engine)
+    b = b or Builder()
     parameters = {name: Parameter(array, name) for name, array in weights.items()}
     x, y = b.input("x"), b.input("y") if workload.trains else None
     return b.build(workload.forward(LAYERS, parameters, x, y))
@@ -78,7 +78,7 @@ def contender_of(g: Graph, workload: Workload, compiled: bool, **options: Any) -
         def planned(x: Any, y: Any) -> dict[str, int]:
             return {"peak": step.plan.peak_bytes, "lower_bound": step.plan.lower_bound}
 
-        return Contender(step, np.asarray, np.asarray, planned)
+        return Contender(step, np.asarray, np.asarray, planned, lambda *it: repr(step.profile(*it)))
 
     def eager(x: Any, y: Any) -> Any:
         optimizer.zero_grad()

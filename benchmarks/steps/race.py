@@ -4,18 +4,29 @@ A core's speed can drift by half within seconds. So two contenders are compared 
 their ratio is the median of the rounds' ratios.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
 
 import numpy as np
 
-from steps.workers import CHECKED_STEPS, FIXED_SHAPES, OLDER, PEERS, Trial, Worker
+from steps.workers import (
+    CHECKED_STEPS,
+    FIXED_SHAPES,
+    FRAMEWORKS,
+    OLDER,
+    PEERS,
+    Failure,
+    Trial,
+    Worker,
+)
 from steps.workloads import WORKLOADS, ChangingShapes
 
 TURN_SECONDS = 0.15
+TF32_ROUNDING = 2e-2
+"""The same code is held to the workload's own tolerance where it runs with TF32 off."""
 
 
 @dataclass
@@ -70,14 +81,30 @@ def check_agreement(workload: str, results: Results, rounding: float) -> None:
     tolerance = WORKLOADS[workload].tolerance
     start, end = expected[0], expected[CHECKED_STEPS - 1]
     if WORKLOADS[workload].trains and not end < (1 - 10 * tolerance) * start:
-        raise SystemExit(f"{workload}: the loss of {first} does not fall: {expected}")
+        raise Failure(f"{workload}: the loss of {first} does not fall: {expected}")
     for name, outputs in others:
-        if not np.allclose(outputs, expected, rtol=tolerance + rounding, atol=1e-5):
-            raise SystemExit(f"{workload}: {name} gives {outputs}, but {first} gives {expected}")
+        tf32 = any(FRAMEWORKS[it].tf32 for it in (first, name) if it in FRAMEWORKS)
+        rtol = tolerance + rounding + TF32_ROUNDING * tf32
+        if not np.allclose(outputs, expected, rtol=rtol, atol=1e-5):
+            raise Failure(f"{workload}: {name} gives {outputs}, but {first} gives {expected}")
 
 
 def _worker(workload: str, framework: str, commit: Path | None) -> closing[Worker]:
     return closing(Worker(workload, framework, commit if framework in OLDER.values() else None))
+
+
+@contextmanager
+def ready_workers(
+    workload: str, frameworks: Sequence[str], commit: Path | None = None
+) -> Iterator[dict[str, Worker]]:
+    """They start side by side, and have done their imports."""
+    with ExitStack() as stack:
+        workers = {
+            name: stack.enter_context(_worker(workload, name, commit)) for name in frameworks
+        }
+        for worker in workers.values():
+            worker.wait()
+        yield workers
 
 
 def race(
@@ -91,12 +118,7 @@ def race(
         frameworks = [name for name in frameworks if name not in FIXED_SHAPES]
     if not frameworks:
         return {}
-    with ExitStack() as stack:
-        workers = {
-            name: stack.enter_context(_worker(workload, name, commit)) for name in frameworks
-        }
-        for worker in workers.values():
-            worker.wait()
+    with ready_workers(workload, frameworks, commit) as workers:
         able = {name: worker for name, worker in workers.items() if worker.ask(Trial.can_run)}
         return run(workload, able, rounds, turn_seconds)
 
@@ -127,13 +149,7 @@ def first_steps(
     new ones."""
     seconds: dict[str, list[float]] = {name: [] for name in frameworks}
     for index in range(starts):
-        with ExitStack() as stack:
-            workers = {
-                name: stack.enter_context(_worker(workload, name, commit))
-                for name in rotated(frameworks, index)
-            }
-            for worker in workers.values():
-                worker.wait()
+        with ready_workers(workload, rotated(frameworks, index), commit) as workers:
             for name, worker in workers.items():
                 seconds[name].append(worker.ask(Trial.start)[0])
     return seconds

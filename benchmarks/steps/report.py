@@ -33,7 +33,7 @@ def verdict(value: float, target: float | None, unit: str, at_least: bool = True
     return f"{value:.2f}{unit}", f"{bound}: {'met' if met else 'MISSED'}"
 
 
-def _by_framework(title: str, races: Races, cell: Callable[[str, Result], str]) -> None:
+def print_by_framework(title: str, races: Races, cell: Callable[[str, Result], str]) -> None:
     ran = [name for name in FRAMEWORKS if any(name in race for race in races.values())]
     rows = [
         [workload, *(cell(workload, race[name]) if name in race else "" for name in ran)]
@@ -87,10 +87,23 @@ def has_one_step(workload: str) -> bool:
 
 
 def print_times(races: Races) -> None:
-    _by_framework(
+    print_by_framework(
         "One step: the median of the rounds, ± half the distance between their quartiles",
         races,
         lambda _, r: f"{duration(r.seconds)} ± {r.spread:.0%}",
+    )
+
+
+def print_first_steps(races: Races) -> None:
+    print_by_framework(
+        f"Loss at steps 1 and {CHECKED_STEPS}, from the same weights",
+        {name: results for name, results in races.items() if has_one_step(name)},
+        lambda _, r: f"{r.outputs[0]:.4f}, {r.outputs[CHECKED_STEPS - 1]:.4f}",
+    )
+    print_by_framework(
+        "Seconds to build, compile and take the first step, with imports left out",
+        races,
+        lambda _, r: f"{r.first_step:.3f}",
     )
 
 
@@ -105,22 +118,13 @@ def print_races(races: Races, peak_gflops: float) -> None:
             [*header, "compiled over the best peer", "target"],
             [_speed_ups(name, results) for name, results in races.items()],
         )
-    _by_framework(
+    print_by_framework(
         f"Share of the measured FMA peak, {peak_gflops:.0f} GFLOP/s",
         trained,
         lambda name, r: f"{WORKLOADS[name].model.flops() / r.seconds / 1e9 / peak_gflops:.0%}",
     )
-    _by_framework(
-        f"Loss at steps 1 and {CHECKED_STEPS}, from the same weights",
-        trained,
-        lambda _, r: f"{r.outputs[0]:.4f}, {r.outputs[CHECKED_STEPS - 1]:.4f}",
-    )
-    _by_framework(
-        "Seconds to build, compile and take the first step, with imports left out",
-        races,
-        lambda _, r: f"{r.first_step:.3f}",
-    )
-    _by_framework(
+    print_first_steps(races)
+    print_by_framework(
         "Peak growth of the process in MiB, with weights, optimizer state and any compiler",
         trained,
         lambda _, r: mib(r.memory["process"]),

@@ -27,6 +27,8 @@ class Framework(NamedTuple):
     module: str
     compiled: bool
     engine: str = "native"
+    tf32: bool = False
+    """Its products keep 10 of the 23 bits of each float32 factor."""
 
 
 FRAMEWORKS = {
@@ -40,7 +42,9 @@ FRAMEWORKS = {
     "pinarena-cuda": Framework("pinarena compiled", "on_pinarena_cuda", True, "cuda"),
     "pinarena-cuda-eager": Framework("pinarena eager", "on_pinarena_cuda", False, "cuda"),
     "torch-cuda": Framework("PyTorch eager", "on_torch_cuda", False, "cuda"),
-    "torch-cuda-graph": Framework("PyTorch, CUDA graph", "on_torch_cuda", True, "cuda"),
+    "torch-cuda-tf32": Framework("PyTorch eager, TF32", "on_torch_cuda", False, "cuda", True),
+    "torch-cuda-graph": Framework("CUDA graph", "on_torch_cuda", True, "cuda"),
+    "torch-cuda-graph-tf32": Framework("CUDA graph, TF32", "on_torch_cuda", True, "cuda", True),
 }
 PEERS = ("torch", "torch-compile", "jax")
 OLDER = {"pinarena-eager": "older-eager", "pinarena": "older"}
@@ -48,6 +52,10 @@ OLDER = {"pinarena-eager": "older-eager", "pinarena": "older"}
 FIXED_SHAPES = ("torch-compile", "jax")
 """These compile for seconds at each new shape, so they sit out the loops whose shapes change."""
 CHECKED_STEPS = 10
+
+
+class Failure(SystemExit):
+    """A contender died, or did other work than the rest."""
 
 
 def resident_bytes(field: str = "VmRSS") -> int:
@@ -84,9 +92,10 @@ class Trial:
     def start(self) -> tuple[float, np.ndarray]:
         """The seconds from having the weights to the end of the first step, and the results of the
         first few steps, all on one batch."""
+        options = {"tf32": True} if self.framework.tf32 else {}
         began = time.perf_counter()
         self.contender = it = self.module.build(
-            self.workload, self.weights, self.framework.compiled
+            self.workload, self.weights, self.framework.compiled, **options
         )
         batch = [it.put(array) for array in self.batches[0]]
         results = [it.read(it.step(*batch))]
@@ -137,6 +146,9 @@ class Trial:
         growth = {"process": self.growth, "run": resident_bytes("VmHWM") - self.baseline}
         return growth | self.contender.memory(*map(self.contender.put, self.batches[0]))
 
+    def profile(self) -> str:
+        return self.contender.profile(*map(self.contender.put, self.batches[0]))
+
 
 def _serve(pipe: Connection, make_trial: Callable[..., Any], *arguments: Any) -> None:
     trial = make_trial(*arguments)
@@ -172,7 +184,7 @@ class Worker:
         try:
             answer = self._pipe.recv()
         except (EOFError, ConnectionResetError):
-            raise SystemExit(f"{self._name} failed") from None
+            raise Failure(f"{self._name} failed") from None
         self._signal(signal.SIGSTOP)
         return answer
 

@@ -130,3 +130,5 @@ class Contender(NamedTuple):
     """Waits for a step's result."""
     memory: Callable[[Any, Any], dict[str, int]] = lambda x, y: {}
     """The framework's own account of a step's activations, gradients and scratch."""
+    profile: Callable[[Any, Any], str] = lambda x, y: ""
+    """The times of a step's kernels, as a table."""
