@@ -31,6 +31,47 @@ static void realloc_grows_in_place(void) {
     pa_release(arena);
 }
 
+typedef struct {
+    size_t committed, limit;
+} pages;
+
+static size_t commit_pages(void *context, size_t nbytes) {
+    pages *it = context;
+    if (nbytes <= it->limit) it->committed = round_up(nbytes, 4096);
+    return it->committed;
+}
+
+static void fill_committed(void *context, void *start, size_t nbytes, uint32_t word) {
+    (void)word;
+    EXPECT((uintptr_t)start + nbytes <= 4096 + ((pages *)context)->committed);
+}
+
+static void a_slab_gets_its_memory_as_it_fills(void) {
+    pages memory = {.limit = 16384};
+    pa_config config = {.capacity = 1 << 20, .context = &memory, .commit = commit_pages};
+    pa_arena *arena;
+    EXPECT(pa_create(&config, &arena) == PA_INVALID);
+    config.slab = (void *)4096;
+    config.fill = fill_committed;
+    arena = create(config);
+    EXPECT(pa_mapped_bytes(arena) == 0 && pa_trim(arena) == 0);
+
+    void *kept = pa_calloc(arena, 1, 100);
+    EXPECT(pa_realloc(arena, kept, 5000) == kept && memory.committed == 8192);
+    pa_block block;
+    for (int turn = 0; turn < 2; turn++) { /* the second must not take the trimmed bytes for warm */
+        EXPECT(pa_alloc(arena, 12000, 0, 0, &block) == PA_EXHAUSTED);
+        EXPECT(pa_alloc(arena, 11000, 0, 0, &block) == PA_OK && memory.committed == 16384);
+        pa_reset(arena, false);
+        EXPECT(pa_trim(arena) == 8192 && pa_mapped_bytes(arena) == 8192);
+        expect_sound(arena);
+    }
+    pa_mfree(arena, kept); /* into the cache */
+    EXPECT(pa_trim(arena) == 8192 && memory.committed == 0);
+    expect_sound(arena);
+    pa_release(arena);
+}
+
 /* Any step that scanned the blocks would make this take hours. */
 static void a_million_blocks(void) {
     enum { COUNT = 1000000 };
@@ -76,6 +117,7 @@ static void the_sanitizer_knows_which_bytes_are_live(void) {
 int main(void) {
     bad_configs_are_refused();
     realloc_grows_in_place();
+    a_slab_gets_its_memory_as_it_fills();
     a_million_blocks();
     check_sees_corruption();
     the_sanitizer_knows_which_bytes_are_live();
