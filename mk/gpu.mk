@@ -1,12 +1,36 @@
-.PHONY: test-gpu bench-gpu
+.PHONY: test-gpu bench-gpu setup-gpu
 
-GPU_TESTS := $(addprefix tests/cuda/,test_gate.py test_kernels.py test_engine.py test_warm_calls.py)
+# OFFLINE=1 is for a machine that reaches no package registry. It builds the checkout into $(PYTHON),
+# which must have the packages of pyproject.toml's build system, dependencies and `cuda` extra.
+# test-gpu also needs pytest, pytest-xdist and PyTorch there, and bench-gpu needs PyTorch.
+ifdef OFFLINE
+GPU_PY := $(PYTHON)
+setup-gpu:
+	$(GPU_PY) -m pip install --quiet --no-index --no-build-isolation --editable .
+else
+GPU_PY := $(PY)
+# PyTorch comes before CuPy, since a CUDA build of it pins NVIDIA's libraries.
+setup-gpu: setup-test setup-bench setup-cuda
+endif
 
-test-gpu: setup-test setup-cuda ## The CUDA engine on a real GPU; with none, it fails
-	rm -f reports/*.json
-	$(PY) -c 'import graph; graph.Builder(engine="cuda")' # says what is missing
-	PINARENA_TEST_GPU=1 PINARENA_NO_SKIPS=1 $(PY) -m pytest $(GPU_TESTS) tests/arena/test_device.py
-	$(PY) -m graph.verify bits --engine cuda
+test-gpu bench-gpu: SHELL := bash
+test-gpu bench-gpu: .SHELLFLAGS := -o pipefail -c
+test-gpu bench-gpu: export PYTHONUNBUFFERED := 1
 
-bench-gpu: setup-bench setup-cuda ## Beside PyTorch and CuPy's pool; PyTorch must be a CUDA build
-	$(PY) benchmarks/train_step.py --engine cuda
+# A kernel that never ends stops its worker after half an hour, and xdist starts another.
+GPU_PYTEST := -m pytest -n auto --maxprocesses 8 --dist worksteal --max-worker-restart 1000 \
+	--continue-on-collection-errors --durations 20 --junitxml reports/test-gpu.xml \
+	-o faulthandler_timeout=1800 -o faulthandler_exit_on_timeout=true
+
+test-gpu: setup-gpu ## The CUDA engine on a real GPU; with none, it fails. ARGS go to pytest
+	mkdir -p reports && rm -f reports/*.json reports/test-gpu.*
+	$(GPU_PY) -c 'import graph; graph.Builder(engine="cuda")' # says what is missing
+	$(GPU_PY) -m graph.verify bits --engine cuda 2>&1 | tee reports/test-gpu.txt; bits=$$?; \
+	PINARENA_TEST_GPU=1 PINARENA_NO_SKIPS=1 $(GPU_PY) $(GPU_PYTEST) $(ARGS) 2>&1 | \
+		tee -a reports/test-gpu.txt; tests=$$?; \
+	echo "exit status of the golden hashes: $$bits, and of the tests: $$tests"; \
+	exit $$((bits || tests))
+
+bench-gpu: setup-gpu ## Beside a CUDA build of PyTorch, and CuPy's pool. ARGS go to train_step.py
+	mkdir -p reports
+	$(GPU_PY) benchmarks/train_step.py --engine cuda $(ARGS) | tee reports/bench-gpu.md

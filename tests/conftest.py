@@ -7,6 +7,8 @@ import pytest
 
 from graph.engines import _kernels
 
+pytest_plugins = ["support.gpu_run"] if os.environ.get("PINARENA_TEST_GPU") == "1" else []
+
 
 @pytest.fixture(params=_kernels.ISAS)
 def isa(request):

@@ -22,6 +22,7 @@ def gpu_of_256_mib():
         yield Counts()
 
 
+@pytest.mark.gpu
 def test_the_real_device_works_or_says_why_not():
     try:
         cupy.cuda.runtime.getDeviceCount()

@@ -5,6 +5,7 @@ from math import inf
 
 import numpy as np
 import pytest
+from support.gpu import use_gpu
 from support.models import Cube, assert_clean
 from support.processes import ROOT
 from support.subjects import KeepsAField, samples, strip_the_save_of_exp, subject
@@ -18,7 +19,11 @@ from graph.verify.parity import SCHEDULES
 from graph.verify.provenance import default_profile
 from graph.verify.torch_subject import as_tensor
 
-pytestmark = pytest.mark.usefixtures("gpu")
+
+@pytest.fixture(autouse=True)
+def gpu_as_it_is(request, monkeypatch):
+    """The reports are of the GPU with its own count of multiprocessors."""
+    use_gpu(request, monkeypatch)
 
 
 @pytest.fixture

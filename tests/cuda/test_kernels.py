@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from support import launch
 from support.on_device import ExactEngine, assert_bits_of_the_cpu
+from support.variants import VARIANT_FAMILIES
 
 from graph.engines import kernels
 from graph.engines.cuda.launches import LOWERINGS
 from graph.engines.errors import BadIndexError
-from graph.verify.bits.edge_cases import row_edges
 from graph.verify.bits.kernel_cases import FAMILIES, cases
 from graph.verify.bits.operands import Maker, Mirror
 
@@ -42,8 +42,9 @@ def test_every_kernel_of_the_table_is_ported_and_tested():
     assert set(KERNELS) == set(LOWERINGS) == tested
 
 
+@pytest.mark.every_variant
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("family", [*FAMILIES, row_edges], ids=lambda family: family.__name__)
+@pytest.mark.parametrize("family", VARIANT_FAMILIES, ids=lambda family: family.__name__)
 def test_kernels_have_the_bits_of_the_cpu(gpu, family, dtype):
     assert_bits_of_the_cpu(cases(family, dtype))
 

@@ -2,12 +2,14 @@
 
 from types import SimpleNamespace
 
+from support.gpu import MANY
+
 from graph.engines.cuda.launches import LOWERINGS
 from graph.engines.cuda.lowering import Lowering
 from graph.engines.dtypes import named
 from graph.engines.tensor import Tensor, row_major
 
-H100_MULTIPROCESSORS = 132
+H100_MULTIPROCESSORS = MANY
 
 
 def shaped(*shape, dtype="float32"):
