@@ -16,7 +16,7 @@ from arena.adapters import per_thread
 from arena.devices import cuda_driver, cuda_slab
 from arena.devices.base import Device, Slab
 from arena.devices.cuda_driver import CU_STREAM_LEGACY, CU_STREAM_PER_THREAD
-from arena.devices.cuda_staging import Staging
+from arena.devices.cuda_staging import CU_EVENT_DISABLE_TIMING, Staging
 from arena.sizes import format_size
 
 
@@ -128,6 +128,17 @@ class CudaDevice(Device):
 
     def synchronize(self) -> None:
         self._gpu.call("cuStreamSynchronize", self._queue)
+
+    def order(self, first: int, then: int) -> None:
+        """What is queued on the stream `then` from now on runs after what `first` has now. Either
+        may be another library's. The host does not wait."""
+        gpu = self._gpu
+        event = gpu.new(ctypes.c_void_p, "cuEventCreate", CU_EVENT_DISABLE_TIMING)
+        try:
+            gpu.call("cuEventRecord", event, first)
+            gpu.call("cuStreamWaitEvent", then, event, 0)
+        finally:
+            gpu.call("cuEventDestroy_v2", event)  # the driver keeps it for the wait
 
     # ---- CuPy's arrays ----
 

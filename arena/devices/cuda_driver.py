@@ -54,6 +54,7 @@ class Driver:
         "cuMemcpyDtoDAsync_v2": (c_uint64, c_uint64, c_size_t, handle),
         "cuMemsetD8Async": (c_uint64, c_ubyte, c_size_t, handle),
         "cuStreamSynchronize": (handle,),
+        "cuStreamWaitEvent": (handle, handle, c_uint),
         "cuEventCreate": (POINTER(handle), c_uint),
         "cuEventRecord": (handle, handle),
         "cuEventQuery": (handle,),

@@ -19,7 +19,6 @@ import torch
 from arena import Arena
 from arena.devices import Device
 from arena.devices.cuda import CudaDevice
-from arena.devices.cuda_order import order
 from graph.engines.base import Engine
 from graph.engines.cuda import CudaEngine
 from graph.engines.native import NativeEngine
@@ -60,13 +59,13 @@ def wait_for_pytorch(device: Device) -> None:
     """The device's later work comes after all that is queued on PyTorch's current stream. Call it
     before using memory that PyTorch has written, or has only just allocated."""
     if isinstance(device, CudaDevice) and (theirs := _other_stream(device)) is not None:
-        order(device, theirs, device.stream)
+        device.order(theirs, device.stream)
 
 
 def make_pytorch_wait(device: Device) -> None:
     """The opposite. Call it before PyTorch reads, writes or frees memory that the device uses."""
     if isinstance(device, CudaDevice) and (theirs := _other_stream(device)) is not None:
-        order(device, device.stream, theirs)
+        device.order(device.stream, theirs)
 
 
 def in_order(device: Device, function: Callable[..., Any]) -> Callable[..., Any]:

@@ -19,7 +19,7 @@ from graph.torch.arguments import arrays_of, check_modes, describe, leaves_of_ca
 from graph.torch.devices import engine_for
 from graph.torch.dtypes import CPU
 from graph.torch.guards import Guarded
-from graph.torch.memory import Memory, array_of
+from graph.torch.memory import Memory
 from graph.torch.optimizers import Binding, layout_of, parameters_of
 from graph.torch.optimizers_foreign import Call, HandOver
 from graph.torch.process_group import TorchRanks
@@ -49,9 +49,6 @@ class Evaluator:
             fn, bool(optimizers), options.fallback, lambda device: this._memory_on(device)
         )
         self._recent = self._known.recent
-        with torch.inference_mode(False):
-            self._key = torch.zeros(2, dtype=torch.int64, device="cpu")
-        self._key_array = array_of(self._key)
         self._binding: Binding | None = None
         self._group = StepGroup(self._memory.engine, memory_budget=options.memory_budget)
         self._guarded: Guarded | None = None
@@ -93,13 +90,14 @@ class Evaluator:
     def _draw_key(self) -> None:
         """Ranks take turns at PyTorch's generator, as the calls of one process would. The counter
         also has the call's place in its update, so no two ranks draw alike from any generators."""
-        key, ranks = self._key, self._ranks
+        key, ranks = self._known.key, self._ranks
         rank, size = (ranks.rank, ranks.size) if ranks else (0, 1)
         for turn in range(size):
             (key if turn == rank else torch.empty_like(key)).random_()
         if earlier := self._group.accumulated * size:  # the graph adds the rank
-            self._key_array[1:] += earlier
-        self._known.rng.write(self._key_array)
+            key.numpy()[1:] += earlier
+        if self._known.rng.moves:
+            self._known.rng.write(key.numpy())
 
     def _prepare(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -106,6 +106,7 @@ class Binding:
             self.ours = HandOver(optimizers, self.parameters, max_grad_norm)
         else:
             self.ours = Together(self._mirrors) if len(layout) > 1 else self._mirrors[0]
+        self._counts = [it.counts for it in self._mirrors if it.may_copy_counts()]
         self._options: list[_Options] = []
         self._tensors: list[torch.Tensor] = []
         self._has_grads: Callable[[], object] | None = None
@@ -135,10 +136,9 @@ class Binding:
         for it in self._options:
             if it.read(it.theirs) != it.seen:
                 it.copy()
-        for ours in self._mirrors:
-            if ours.counts:
-                for count in ours.counts.values():
-                    count.before_update()
+        for counts in self._counts:
+            for count in counts.values():
+                count.before_update()
         if self._has_grads is None or self._has_grads():
             for t in self._tensors:
                 t.grad = None

@@ -51,6 +51,9 @@ class Mirror(optim.Optimizer):
         self.counts: dict[Borrowed, Count] = {}
         """Those that PyTorch keeps where the update cannot reach them."""
 
+    def may_copy_counts(self) -> bool:
+        return any(p.device != CPU for p in self.params)
+
     def borrow_state(self) -> list[Fact]:
         """Looks at PyTorch's state again. It returns the facts that it then relies on."""
         self._publish()
@@ -226,6 +229,9 @@ class Adagrad(Mirror, optim.Adagrad):
 
 class SparseAdam(Mirror, optim.SparseAdam):
     """PyTorch's count is an int."""
+
+    def may_copy_counts(self) -> bool:
+        return True
 
     def _names(self, p: Borrowed) -> list[str]:
         return [*self.init_state(p)]

@@ -12,12 +12,11 @@ from torch._subclasses.fake_tensor import FakeTensor
 
 from graph.compile.cache import RecentPlans
 from graph.core.state import State
-from graph.engines.dtypes import INT64
 from graph.engines.errors import warn_user
 from graph.torch.errors import FallbackWarning, TracingWarning
 from graph.torch.guards import Guarded
 from graph.torch.leaves import numbers_of
-from graph.torch.memory import Memory
+from graph.torch.memory import Memory, array_of
 from graph.torch.nesting import Nesting
 from graph.torch.specialised import Specialised
 from graph.torch.tracing import trace
@@ -43,8 +42,11 @@ class Specialisations:
     ) -> None:
         self._fn, self._trains, self._fallback = fn, trains, fallback
         self._memory_on = memory_on
-        self.rng = State((2,), INT64)
-        """Where the graphs find the seed and the counter of their random numbers."""
+        with torch.inference_mode(False):
+            self.key = torch.zeros(2, dtype=torch.int64, device="cpu")
+        """The seed and the counter of the graphs' random numbers."""
+        self.rng = State.over(array_of(self.key))
+        """Where the graphs find them: in the memory of `key`, until it first moves to a GPU."""
         self.traces: list[Guarded] = []
         """The most recently used first."""
         self.count = 0

@@ -177,6 +177,19 @@ def test_a_step_follows_its_model_between_devices_and_to_other_memory():
     assert_as_on_cpu(scenario)
 
 
+def test_parameters_may_lie_at_any_offset_of_one_buffer():
+    """So do those of an `nn.LSTM` on a GPU."""
+
+    def scenario(device):
+        model = mlp(device)
+        flat = nn.utils.parameters_to_vector([torch.zeros(1, device=device), *model.parameters()])
+        nn.utils.vector_to_parameters(flat.detach()[1:], model.parameters())
+        step = classifying(model, torch.optim.SGD(model.parameters(), lr=0.1))
+        return [step(*batch(device)) for _ in range(2)], flat
+
+    assert_as_on_cpu(scenario)
+
+
 def test_a_move_that_would_lose_state_is_refused():
     model = mlp("cpu")
     step = classifying(model, torch.optim.AdamW(model.parameters()), accumulate=2)
