@@ -38,7 +38,7 @@ def plain(model):
 
 def hooked(model):
     model[0].weight.register_hook(late)
-    return classifying(model, torch.optim.AdamW(model.parameters(), 0.1))
+    return plain(model)
 
 
 def handing_over(model):
@@ -67,6 +67,9 @@ def test_each_call_is_in_order_with_the_stream_that_is_current(make):
             with torch.cuda.stream(stream):
                 x, y = batch(device, seed)
                 loss = step(late(x), y)
+            if seed == 1:
+                torch.ones(1, device=device).item()  # this time the default stream runs first
+            with torch.cuda.stream(stream):
                 torch.full_like(x, torch.nan)  # it may get the memory that the input had
                 found.append(on_cpu((loss, model.state_dict())))
         return found
