@@ -29,6 +29,31 @@ struct Dropout {
         const Index i = first + key;
         return active ? x * pk_dropout_factor(dropout, (unsigned)i, (unsigned)(i >> 32)) : x;
     }
+
+    /* Hidden pairs keep their mark. */
+    DEVICE Quad operator()(Quad x, Index key) const {
+        if (!active) return x;
+        PK_UNROLL
+        for (int j = 0; j < QUAD; j++)
+            x.at[j] = mark(!is_hidden(x.at[j]), (*this)(x.at[j], key + j));
+        return x;
+    }
+};
+
+/* Which of a quad's keys a query sees. It adds their bias to the scores. */
+struct Visible {
+    unsigned bits = 0;
+
+    DEVICE Visible(const Query &query, Index key, Quad &scores) {
+        if (query.a.has_mask_or_bias()) {
+            PK_UNROLL
+            for (int j = 0; j < QUAD; j++) bits |= query.sees(key + j, scores.at[j]) << j;
+        } else {
+            bits = (1u << imin(imax(query.keys - key, 0), QUAD)) - 1;
+        }
+    }
+
+    DEVICE bool operator[](int j) const { return bits >> j & 1; }
 };
 
 /* A warp's row of a slice's scores. A block's WARPS rows lie in one tile of queries, so all its
@@ -70,8 +95,9 @@ struct ScoreRow {
                 __syncthreads();
                 staged[warp_id()][lane_id()] = own;
                 __syncthreads();
-                if (threadIdx.x < WARPS)
-                    for (int i = 0; i < quads; i++) sum = staged[threadIdx.x][i].added_to(sum);
+                if (threadIdx.x >= WARPS) continue;
+#pragma unroll 4 /* more would take the registers that let several blocks run at once */
+                for (int i = 0; i < quads; i++) sum = staged[threadIdx.x][i].added_to(sum);
             }
         });
         if (threadIdx.x < WARPS) sums[threadIdx.x] = sum;
@@ -111,23 +137,20 @@ KERNEL attention_softmax_kernel(const Status *status, BY_VALUE Attention a, BY_V
     real max = -PK_INF;
     row.each_quad([&](Index key) {
         Quad dots = row.quad(scores, key);
+        const Visible seen(query, key, dots);
         PK_UNROLL
         for (int j = 0; j < QUAD; j++)
-            if (query.sees(key + j, dots.at[j])) max = MaxNumber::combine(max, dots.at[j]);
+            if (seen[j]) max = MaxNumber::combine(max, dots.at[j]);
     });
     max = warp_reduce<MaxNumber>(max);
 
     const Dropout dropped(h, row.query);
     const real sum = row.sum_in_order<Addends>([&](Index key) {
-        Quad terms = row.quad(scores, key), weights;
+        Quad terms = row.quad(scores, key);
+        const Visible seen(query, key, terms);
         PK_UNROLL
-        for (int j = 0; j < QUAD; j++) {
-            const bool seen = query.sees(key + j, terms.at[j]);
-            const real term = pk_exp(terms.at[j] - max);
-            terms.at[j] = seen ? term : 0;
-            weights.at[j] = mark(seen, dropped(term, key + j));
-        }
-        row.quad(scores, key) = weights;
+        for (int j = 0; j < QUAD; j++) terms.at[j] = mark(seen[j], pk_exp(terms.at[j] - max));
+        row.quad(scores, key) = dropped(terms, key);
         return Addends{terms};
     });
     if (row.exists && lane_id() == 0) store_stats(h.stats(row.query), max, sum);
@@ -153,12 +176,13 @@ KERNEL attention_softmax_grad_kernel(const Status *status, BY_VALUE Attention a,
 
     const real mean = row.sum_in_order<Products>([&](Index key) {
         Quad p = row.quad(scores, key), dp = row.quad(grads, key);
+        const Visible seen(query, key, p);
         PK_UNROLL
         for (int j = 0; j < QUAD; j++) {
-            const bool seen = query.sees(key + j, p.at[j]);
-            p.at[j] = mark(seen, pk_exp(p.at[j] - max) * inv_sum);
-            dp.at[j] = seen ? dropped(dp.at[j], key + j) : 0;
+            p.at[j] = mark(seen[j], pk_exp(p.at[j] - max) * inv_sum);
+            dp.at[j] = mark(seen[j], dp.at[j]);
         }
+        dp = dropped(dp, key);
         row.quad(scores, key) = p;
         if (dropped.active) row.quad(grads, key) = dp;
         return Products{p, dp};
@@ -167,14 +191,14 @@ KERNEL attention_softmax_grad_kernel(const Status *status, BY_VALUE Attention a,
     row.each_quad([&](Index key) {
         Quad p = row.quad(scores, key), dp = row.quad(grads, key);
         PK_UNROLL
-        for (int j = 0; j < QUAD; j++) {
-            const bool seen = !is_hidden(p.at[j]);
-            dp.at[j] = mark(seen, p.at[j] * (dp.at[j] - mean));
-            p.at[j] = mark(seen, dropped(p.at[j], key + j));
-            if (dbias.data && seen) own_dbias[(key + j) * dbias.strides[3]] = dp.at[j];
-        }
+        for (int j = 0; j < QUAD; j++)
+            dp.at[j] = mark(!is_hidden(p.at[j]), p.at[j] * (dp.at[j] - mean));
         row.quad(grads, key) = dp;
-        if (dropped.active) row.quad(scores, key) = p;
+        if (dropped.active) row.quad(scores, key) = dropped(p, key);
+        if (!dbias.data) return;
+        PK_UNROLL
+        for (int j = 0; j < QUAD; j++)
+            if (!is_hidden(dp.at[j])) own_dbias[(key + j) * dbias.strides[3]] = dp.at[j];
     });
 }
 

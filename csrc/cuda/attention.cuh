@@ -36,6 +36,8 @@ struct Attention {
     const Index *key;
     Index heads, queries, keys, causal, stream;
     double p;
+
+    DEVICE bool has_mask_or_bias() const { return mask.data || bias.data.data; }
 };
 
 /* Some queries of some heads, which are numbered across the batch. It has either whole groups of

@@ -17,7 +17,7 @@ DEVICE bool sees_any(const Head &h, Index first_query, int queries, Index first_
     const Attention &a = h.a;
     const Index last_query = first_query + queries - 1;
     if (first_key >= h.keys_before(last_query)) return false;
-    if (!a.mask.data && !a.bias.data.data) return true;
+    if (!a.has_mask_or_bias()) return true;
     /* If the queries share their mask, the last sees all that the others do. */
     if (!a.mask.strides[2] && !a.bias.strides[2]) queries = 1;
     int found = 0;
