@@ -2,8 +2,7 @@
 #include "attention.cuh"
 #include "elementary.h"
 
-constexpr int QUAD = 4, SPAN = WARP * QUAD; /* the keys that a thread, and a warp, take at once */
-typedef Scores<QUAD> Quad;
+constexpr int SPAN = WARP * QUAD; /* the keys that a warp takes at once */
 
 /* Zero for a query that sees no key. */
 DEVICE real inverse(real sum) {
@@ -72,7 +71,13 @@ struct ScoreRow {
         keys = {slice.seen_by(own_head, top / slice.tile), 1, slice.key_tiles, slice.tile, a.keys};
     }
 
-    DEVICE Quad &quad(real *scores, Index key) const { return *(Quad *)(scores + offset + key); }
+    DEVICE Quad load(const real *scores, Index key) const {
+        return vector_at<real, QUAD>(scores + offset + key);
+    }
+
+    DEVICE void store(real *scores, Index key, const Quad &quad) const {
+        store_vector(scores + offset + key, quad);
+    }
 
     /* visit(key) with the first key of each of this thread's quads. */
     template <class Visit> DEVICE void each_quad(Visit visit) const {
@@ -95,9 +100,8 @@ struct ScoreRow {
                 __syncthreads();
                 staged[warp_id()][lane_id()] = own;
                 __syncthreads();
-                if (threadIdx.x >= WARPS) continue;
-#pragma unroll 4 /* more would take the registers that let several blocks run at once */
-                for (int i = 0; i < quads; i++) sum = staged[threadIdx.x][i].added_to(sum);
+                if (threadIdx.x < WARPS)
+                    for (int i = 0; i < quads; i++) sum = staged[threadIdx.x][i].added_to(sum);
             }
         });
         if (threadIdx.x < WARPS) sums[threadIdx.x] = sum;
@@ -136,7 +140,7 @@ KERNEL attention_softmax_kernel(const Status *status, BY_VALUE Attention a, BY_V
 
     real max = -PK_INF;
     row.each_quad([&](Index key) {
-        Quad dots = row.quad(scores, key);
+        Quad dots = row.load(scores, key);
         const Visible seen(query, key, dots);
         PK_UNROLL
         for (int j = 0; j < QUAD; j++)
@@ -146,11 +150,11 @@ KERNEL attention_softmax_kernel(const Status *status, BY_VALUE Attention a, BY_V
 
     const Dropout dropped(h, row.query);
     const real sum = row.sum_in_order<Addends>([&](Index key) {
-        Quad terms = row.quad(scores, key);
+        Quad terms = row.load(scores, key);
         const Visible seen(query, key, terms);
         PK_UNROLL
         for (int j = 0; j < QUAD; j++) terms.at[j] = mark(seen[j], pk_exp(terms.at[j] - max));
-        row.quad(scores, key) = dropped(terms, key);
+        row.store(scores, key, dropped(terms, key));
         return Addends{terms};
     });
     if (row.exists && lane_id() == 0) store_stats(h.stats(row.query), max, sum);
@@ -175,7 +179,7 @@ KERNEL attention_softmax_grad_kernel(const Status *status, BY_VALUE Attention a,
             own_dbias[key * dbias.strides[3]] = 0;
 
     const real mean = row.sum_in_order<Products>([&](Index key) {
-        Quad p = row.quad(scores, key), dp = row.quad(grads, key);
+        Quad p = row.load(scores, key), dp = row.load(grads, key);
         const Visible seen(query, key, p);
         PK_UNROLL
         for (int j = 0; j < QUAD; j++) {
@@ -183,18 +187,18 @@ KERNEL attention_softmax_grad_kernel(const Status *status, BY_VALUE Attention a,
             dp.at[j] = mark(seen[j], dp.at[j]);
         }
         dp = dropped(dp, key);
-        row.quad(scores, key) = p;
-        if (dropped.active) row.quad(grads, key) = dp;
+        row.store(scores, key, p);
+        if (dropped.active) row.store(grads, key, dp);
         return Products{p, dp};
     });
 
     row.each_quad([&](Index key) {
-        Quad p = row.quad(scores, key), dp = row.quad(grads, key);
+        Quad p = row.load(scores, key), dp = row.load(grads, key);
         PK_UNROLL
         for (int j = 0; j < QUAD; j++)
             dp.at[j] = mark(!is_hidden(p.at[j]), p.at[j] * (dp.at[j] - mean));
-        row.quad(grads, key) = dp;
-        if (dropped.active) row.quad(scores, key) = dropped(p, key);
+        row.store(grads, key, dp);
+        if (dropped.active) row.store(scores, key, dropped(p, key));
         if (!dbias.data) return;
         PK_UNROLL
         for (int j = 0; j < QUAD; j++)

@@ -15,11 +15,18 @@
 
 #include "dropout.h"
 #include "reductions.cuh"
+#include "vectors.cuh"
+
+/* Adjacent elements, which a thread moves with one instruction. Rows of scores are whole tiles, so
+ * their quads are aligned, and never pass a row's end. */
+constexpr int QUAD = 4;
+typedef Vector<real, QUAD> Quad;
 
 /* (batch, time, heads * dim). Each of its heads serves `group` heads of the queries. */
 struct Sequence {
     pk_floats data;
     Index batch_stride, time_stride, head_stride, dim, group;
+    Index wide;   /* whether a head's columns come in aligned quads */
     double scale; /* multiplies each element that is read or written */
 };
 
@@ -84,12 +91,6 @@ struct TileLine {
             visit(first * tile, imin(last * tile, length));
         }
     }
-};
-
-/* Adjacent scores, which a thread moves with one instruction. Rows of scores are whole tiles, so
- * these are aligned, and never pass a row's end. */
-template <int COUNT> struct alignas(COUNT * sizeof(real) < 16 ? 8 : 16) Scores {
-    real at[COUNT];
 };
 
 /* In scratch a hidden pair is -0, and so a pair that is seen is never -0. */

@@ -37,7 +37,7 @@ DEVICE void by_tiles(const Product &p, const Sweep &s, const real *bias) {
     if (tile.left >= part.pixels.size()) return;
     tile.locate(part.pixels);
     if (bias) {
-        tile.total.each([&](int, int, int i, int j) {
+        tile.total.each([&](int i, int j) {
             if (tile.row(i) < p.rows) tile.total.at[i][j] = bias[tile.group * p.rows + tile.row(i)];
         });
     }

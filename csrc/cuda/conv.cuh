@@ -100,13 +100,6 @@ template <class Offset> struct Window {
     }
 };
 
-/* Removes the innermost coordinate from the number of a block, and returns it. */
-DEVICE unsigned pop_block(unsigned &flat, unsigned extent) {
-    const unsigned coordinate = flat % extent;
-    flat /= extent;
-    return coordinate;
-}
-
 static_assert(PK_CONV_BLOCK <= THREADS, "a thread fills one entry of the table");
 
 template <class Offset> DEVICE Point<Offset> *shared_terms() {

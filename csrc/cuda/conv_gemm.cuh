@@ -5,9 +5,23 @@
 #include "conv.cuh"
 #include "gemm.cuh"
 
+constexpr int SIDE = 16;         /* a block is a square of SIDE x SIDE threads */
 constexpr int CONV_DEPTH = SIDE; /* terms that are in shared memory at once */
 constexpr int CONV_PAD = 4;      /* after each line of a panel, against bank conflicts */
 static_assert(PK_CONV_BLOCK % CONV_DEPTH == 0, "the table of terms must end with a whole panel");
+
+/* A thread's N x N results. */
+template <int N> struct Tile {
+    real at[N][N] = {};
+
+    template <class Visit> static DEVICE void each(Visit visit) {
+        PK_UNROLL
+        for (int i = 0; i < N; i++) {
+            PK_UNROLL
+            for (int j = 0; j < N; j++) visit(i, j);
+        }
+    }
+};
 
 /* The host's choice of a block's tile. No result depends on it. */
 struct TileShape {
@@ -27,8 +41,8 @@ DEVICE real *shared_conv_panels() {
     return panels.at;
 }
 
-/* A block's tile of one group's product. Each thread has N x N results, as in gemm.cuh, but the
- * square of threads is folded FOLD times to a flat oblong, so that few channels fill it.
+/* A block's tile of one group's product. Each thread has N x N results, and the square of threads
+ * is folded FOLD times to a flat oblong, so that few channels fill it.
  *
  * The threads of one row of the oblong take the columns in turn, which keeps their loads and stores
  * coalesced. In a panel each thread's columns lie together, so that it moves them as one vector.
@@ -119,7 +133,7 @@ template <int N, int FOLD, class Offset, bool ALONG_TERMS> struct ConvTile {
             if (next < n) fetch(table + next); /* these loads are in flight during the arithmetic */
             PK_UNROLL
             for (int k = 0; k < CONV_DEPTH; k++) {
-                chain.each([&](int, int, int i, int j) {
+                chain.each([&](int i, int j) {
                     chain.at[i][j] =
                         pk_fma(a[k * DENSE_PITCH + i], b[k * SOURCE_PITCH + j], chain.at[i][j]);
                 });
@@ -127,7 +141,7 @@ template <int N, int FOLD, class Offset, bool ALONG_TERMS> struct ConvTile {
             if (next >= n) break; /* each_block has the barrier before the next store */
             __syncthreads();
         }
-        total.each([&](int, int, int i, int j) { total.at[i][j] += chain.at[i][j]; });
+        total.each([&](int i, int j) { total.at[i][j] += chain.at[i][j]; });
     }
 
     DEVICE void add(const Lattice &terms, unsigned first, unsigned count) {

@@ -28,6 +28,7 @@ template <int LINES, int KC, int BLOCK> class Factor {
     const FactorForm form;
     const Index line_stride, inner_stride;
     const int lines_left; /* from this thread's first line on */
+    const real scale;     /* multiplies each element */
     pk_floats next;
 
     /* As they were loaded. To widen them at once would be to wait for the loads. */
@@ -63,10 +64,10 @@ template <int LINES, int KC, int BLOCK> class Factor {
   public:
     /* The tile's first line starts at element `start` of `data`, and `lines` are left from it. */
     DEVICE Factor(FactorForm form, void *data, Index start, Index lines, Index between_lines,
-                  Index between_ks)
+                  Index between_ks, real scale = 1)
         : form(form), line_stride(form.wide && !form.along_inner ? 1 : between_lines),
           inner_stride(form.wide && form.along_inner ? 1 : between_ks),
-          lines_left(imin(lines, LINES) - line_of(threadIdx.x)),
+          lines_left(imin(lines, LINES) - line_of(threadIdx.x)), scale(scale),
           next(moved(pk_floats_from({data, form.dtype}, start), line_of(threadIdx.x),
                      k_of(threadIdx.x))) {}
 
@@ -102,7 +103,7 @@ template <int LINES, int KC, int BLOCK> class Factor {
             real *to = first + panel.offset(k_of(n * BLOCK), line_of(n * BLOCK));
             Vector<real, 4> values;
             PK_UNROLL
-            for (int j = 0; j < 4; j++) values.at[j] = widened(staged[n], j);
+            for (int j = 0; j < 4; j++) values.at[j] = widened(staged[n], j) * scale;
             if (form.along_inner) {
                 PK_UNROLL
                 for (int j = 0; j < 4; j++) to[j * LINES] = values.at[j];

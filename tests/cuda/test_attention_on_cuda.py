@@ -87,9 +87,12 @@ def hard_passes(dtype, sizes, hiding):
         ("float64", 32, "mask"),
     ],
 )
-def test_each_tile_has_the_bits_of_the_cpu(gpu_in_both_orders, monkeypatch, dtype, tile, hiding):
+@pytest.mark.parametrize("ends", [(141, 5, 66), (140, 20, 68)], ids=["ragged", "quads"])
+def test_each_tile_has_the_bits_of_the_cpu(
+    gpu_in_both_orders, monkeypatch, dtype, tile, hiding, ends
+):
     monkeypatch.setattr(attention, "TILES", (tile,))
-    assert_bits_of_the_cpu(hard_passes(dtype, Sizes(2, 2, 1, 131, 141, 5, 66), hiding))
+    assert_bits_of_the_cpu(hard_passes(dtype, Sizes(2, 2, 1, 131, *ends), hiding))
 
 
 @pytest.mark.parametrize(
@@ -111,14 +114,19 @@ def test_slices_have_the_bits_of_the_cpu(gpu, monkeypatch, sizes, rows, slices, 
     assert_bits_of_the_cpu(hard_passes("float32", sizes, hiding))
 
 
-def test_a_narrow_gradient_is_rounded_once_over_all_slices(gpu, monkeypatch):
+@pytest.mark.parametrize("dim", [3, 20])
+def test_a_narrow_gradient_is_rounded_once_over_all_slices(gpu, monkeypatch, dim):
     monkeypatch.setattr(attention, "SLICE_SCORES", 0)
     m = Maker("float32")
-    passes = both_passes(Sizes(1, 2, 1, 70, 9, 3, 4), m.normal, m.blank)
-    for case in passes:
+
+    def given(*shape):
+        return m.normal(*shape).astype(bfloat16()).astype("float32")
+
+    for case in both_passes(Sizes(1, 2, 1, 70, 9, dim, dim), given, m.blank):
         launch.native(case.kernel, case.outs, case.ins, case.params)
     narrow = [np.empty_like(grad, bfloat16()) for grad in case.outs[:3]]
-    launch_on_gpu(case.kernel, [*narrow, None], case.ins, case.params)
+    ins = [*(x.astype(bfloat16()) for x in case.ins[:4]), *case.ins[4:]]
+    launch_on_gpu(case.kernel, [*narrow, None], ins, case.params)
     for got, wide in zip(narrow, case.outs):
         assert got.tobytes() == wide.astype(bfloat16()).tobytes()
 
@@ -130,8 +138,9 @@ def count_fmas(emulator, monkeypatch):
     return counter(monkeypatch, lambda text: counting + text)
 
 
-def test_forward_takes_two_products_and_backward_five(count_fmas):
+def test_forward_takes_two_products_and_backward_five(count_fmas, monkeypatch):
     """The exponentials do not depend on a head's width, so two widths tell the products apart."""
+    monkeypatch.setattr(attention, "TILES", (64,))
     m = Maker("float32")
 
     def products(queries=128, **options):

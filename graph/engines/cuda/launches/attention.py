@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
+from graph.engines.cuda.forms import is_wide
 from graph.engines.cuda.lowering import WARPS, Lowering, ceil_div, floats_of
 from graph.engines.dtypes import BOOL
 from graph.engines.tensor import Tensor
@@ -13,6 +14,7 @@ from graph.engines.tensor import Tensor
 SLICE_SCORES = 2**24
 """The most scores that lie in scratch at once, unless one tile of queries has more."""
 TILES = (64, 32)
+_QUAD = 4  # a thread has this many rows and columns of a tile
 
 
 class _Sequence(NamedTuple):
@@ -22,6 +24,7 @@ class _Sequence(NamedTuple):
     head_stride: int = 0
     dim: int = 0
     group: int = 1
+    wide: bool = False
     scale: float = 1.0
 
 
@@ -49,7 +52,8 @@ class _Sums(NamedTuple):
 
 def _sequence(t: Tensor, heads: int, group: int = 1, scale: float = 1.0) -> _Sequence:
     dim = t.shape[2] // heads
-    return _Sequence(floats_of(t), t.strides[0], t.strides[1], dim, dim, group, float(scale))
+    wide = dim % _QUAD == 0 and is_wide(t, -1, _QUAD)
+    return _Sequence(floats_of(t), t.strides[0], t.strides[1], dim, dim, group, wide, float(scale))
 
 
 def _strides(t: Tensor | None) -> tuple[int, ...]:
@@ -107,15 +111,15 @@ class _Problem:
 
     def slices(self, products: int, widths: Sequence[int]) -> tuple[list[_Slice], list[Tensor]]:
         """The slices, and scratch for each product's scores. The tile is the largest that is
-        mostly used, and gives each multiprocessor a block of scores and one of the results, which
-        have these widths."""
+        mostly used, and gives each multiprocessor two blocks of scores and two of the results,
+        which have these widths."""
         parts = list(self._parts())
         _, heads, _, queries = parts[0] if parts else (0, 0, 0, 0)  # the first is the largest
         for tile in TILES:
             rows, key_tiles = heads * ceil_div(queries, tile), ceil_div(self.keys, tile)
             columns = min(products * key_tiles, sum(ceil_div(width, tile) for width in widths))
             mostly_used = 2 * min(queries, self.keys, max(widths)) > tile
-            if rows * columns >= self.to.multiprocessors and mostly_used:
+            if rows * columns >= 2 * self.to.multiprocessors and mostly_used:
                 break
         shape = heads, queries, key_tiles * tile
         scores = [self.to.scratch(shape, self.dtype) for _ in range(products)]
@@ -125,9 +129,13 @@ class _Problem:
     def add(self, kernel: str, blocks: int, part: _Slice, *arguments: Any) -> None:
         self.to.blocks(kernel, self.dtype, blocks, self.struct, part, *arguments)
 
+    def _tiles(self, kernel: str, blocks: int, part: _Slice, listed: tuple[Any, ...]) -> None:
+        name, threads = f"attention_products.attention_{kernel}", (part.tile // _QUAD) ** 2
+        self.to.blocks(name, self.dtype, blocks, self.struct, part, listed, threads=threads)
+
     def dots(self, part: _Slice, *products: tuple[Tensor, _Sequence, _Sequence]) -> None:
         blocks = len(products) * part.heads * part.query_tiles * part.key_tiles
-        self.add("attention_products.attention_dots", blocks, part, (*products, products[0])[:2])
+        self._tiles("dots", blocks, part, (*products, products[0])[:2])
 
     def rows(self, kernel: str, part: _Slice, *arguments: Any) -> None:
         self.add(kernel, part.heads * ceil_div(part.queries, WARPS), part, *arguments)
@@ -139,7 +147,7 @@ class _Problem:
             blocks = part.heads // it.members * tiles * ceil_div(it.result.dim, part.tile)
             listed.append(it._replace(blocks=blocks))
         blocks, padded = sum(it.blocks for it in listed), (*listed, _Sums(), _Sums())[:3]
-        self.add("attention_products.attention_sums", blocks, part, padded)
+        self._tiles("sums", blocks, part, padded)
 
 
 def attention(to: Lowering, out: Tensor, heads: int, **rest: Any) -> None:
@@ -174,8 +182,8 @@ def attention_grad(
     # Where a group takes several slices, its dk and dv wait in scratch, and are rounded only once.
     carries = [_Sequence(), _Sequence()]
     if any(part.heads < it.group or part.queries < it.queries for part in slices):
-        waiting = [to.scratch((it.keys, grad.dim), it.dtype) for grad in key_grads]
-        carries = [_Sequence(floats_of(t), time_stride=t.shape[1], dim=t.shape[1]) for t in waiting]
+        waiting = [to.scratch((1, it.keys, grad.dim), it.dtype) for grad in key_grads]
+        carries = [_sequence(t, 1)._replace(batch_stride=0, head_stride=0) for t in waiting]
 
     for part in slices:
         it.dots(part, (scores, it.q, it.k), (grads, upstream, it.v))
