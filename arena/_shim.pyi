@@ -53,6 +53,14 @@ class NoReset:
     def call(self, function: Callable[..., _Result], /, *args: Any) -> _Result: ...
 
 @final
+class FillLog:
+    @property
+    def total(self) -> int: ...
+    @property
+    def hook(self) -> tuple[int, int]: ...
+    def take(self) -> bytes: ...
+
+@final
 class Saved:
     pin: Pin | None
     tensor: Any

@@ -38,6 +38,8 @@ def _checked(arena: Any, library: str | None) -> str:
     if lib.pa_is_closed(arena._core):
         raise RuntimeError("use: the arena is closed")
     device = arena._device
+    if not device.libraries:
+        raise ValueError(f"use: no library allocates on a {device.name} device")
     if library is not None and library not in device.libraries:
         place = "a host" if device.host_visible else "a device"
         names = " or ".join(map(repr, device.libraries))

@@ -31,9 +31,9 @@ _SEED_STRIDE = (
 
 @fixed("arena engine seed check", "make another Builder")
 class Builder:
-    """`engine` is "native", "numpy", "cuda" or an Engine subclass. With no `arena` it makes one of
-    its own. `seed` fixes every mask and draw. `check` turns on the arena's poison and trace, and
-    stops at the first NaN, at an infinite loss or gradient, at a step block that a node keeps
+    """`engine` is "native", "numpy", "cuda", "wgpu" or an Engine subclass. With no `arena` it makes
+    one of its own. `seed` fixes every mask and draw. `check` turns on the arena's poison and trace,
+    and stops at the first NaN, at an infinite loss or gradient, at a step block that a node keeps
     without saving, and at a save that was changed."""
 
     def __init__(

@@ -58,6 +58,10 @@ class Passes:
                 self._custom[index] = ctx.op.node
         parameters = self.schedule.parameters.values()
         for parameter in parameters:
+            engine.check_dtype(parameter.dtype, f"parameter {parameter.name!r}")
+        for constant in self.schedule.constants.values():
+            constant.check_for(engine)
+        for parameter in parameters:
             parameter.state.on(engine)
         leaves: tuple[Any, ...] = (*parameters, *self.schedule.constants.values())
         self._watcher = StateWatcher([rng, *(leaf.state for leaf in leaves)], self.schedule.scopes)

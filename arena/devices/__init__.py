@@ -7,6 +7,7 @@ from arena import adapters
 from arena.devices.base import Device, Slab
 from arena.devices.cuda import CudaDevice
 from arena.devices.host import HOST, HostDevice
+from arena.devices.wgpu import WgpuDevice
 
 __all__ = [
     "HOST",
@@ -21,7 +22,7 @@ __all__ = [
     "to_host",
 ]
 
-KINDS: list[type[Device]] = [HostDevice, CudaDevice]
+KINDS: list[type[Device]] = [HostDevice, CudaDevice, WgpuDevice]
 
 
 def open_device(device: str | Device) -> Device:

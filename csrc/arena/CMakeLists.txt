@@ -39,7 +39,7 @@ if(PINARENA_PYTHON)
     ${bindings}/arena_hooks.c ${bindings}/arena_label.c ${bindings}/arena_no_reset.c
     ${bindings}/arena_pins.c ${bindings}/arena_route.c ${bindings}/arena_saved.c
     ${bindings}/arena_shim.c ${bindings}/arena_slab.c ${bindings}/arena_stack.c
-    ${bindings}/arena_trace.c ${bindings}/arena_view.c)
+    ${bindings}/arena_fill_log.c ${bindings}/arena_trace.c ${bindings}/arena_view.c)
   target_link_libraries(arena_shim PRIVATE pinarena_core Python::NumPy)
   set_target_properties(arena_shim PROPERTIES OUTPUT_NAME _shim INSTALL_RPATH $ORIGIN/lib)
 

@@ -82,7 +82,7 @@ PyMODINIT_FUNC PyInit__shim(void) {
         (PyModule_AddType(module, &HeapType) < 0 || PyModule_AddType(module, &BlockType) < 0 ||
          PyModule_AddType(module, &PinType) < 0 || PyModule_AddType(module, &LabelType) < 0 ||
          PyModule_AddType(module, &NoResetType) < 0 || PyModule_AddType(module, &HooksType) < 0 ||
-         PyModule_AddType(module, &SavedType) < 0 ||
+         PyModule_AddType(module, &SavedType) < 0 || PyModule_AddType(module, &FillLogType) < 0 ||
          PyModule_AddIntConstant(module, "CUDA_FILL", (long)(uintptr_t)cuda_fill) < 0 ||
          PyModule_AddIntConstant(module, "CUDA_COMMIT", (long)(uintptr_t)cuda_commit) < 0 ||
          PyModule_AddIntMacro(module, CUDA_GRANULES_PER_PIECE) < 0 || stack_init(module) < 0 ||

@@ -63,6 +63,7 @@ typedef struct {
 } Label;
 
 extern PyTypeObject HeapType, BlockType, PinType, LabelType, NoResetType, HooksType, SavedType;
+extern PyTypeObject FillLogType;
 
 /* What tells a label from all others. As a str, a Label equals any other with the same text. */
 static inline PyObject *label_key(PyObject *label) {

@@ -12,7 +12,7 @@ from graph.core.leaves import Placeholder
 from graph.core.schedule import Schedule
 from graph.engines.arrays import check_cast, has_own_dtype, held_as
 from graph.engines.base import Engine
-from graph.engines.dtypes import FLOAT32, FLOAT64, is_float, is_narrow, promote, widened
+from graph.engines.dtypes import FLOAT32, is_float, is_narrow, promote, widened
 from graph.engines.errors import GraphError
 from graph.engines.instructions import call_signature
 from graph.engines.tensor import Spec
@@ -82,7 +82,8 @@ class Feeds:
                 if self._model_dtype is not None:
                     dtype = dtype if self._mixes_narrow and is_narrow(dtype) else self._model_dtype
                 elif not is_float(dtype) or not has_own_dtype(given[leaf.name]):
-                    dtype = self._widest(given, arrays)
+                    dtype = self._widest(given, arrays, engine)
+            engine.check_dtype(dtype, f"input {leaf.name!r}")
             specs.append(Spec(array.shape, dtype))
         shapes = Shapes(tuple(specs), "".join([f"{shape}{dtype.char}" for shape, dtype in specs]))
         as_given = all(array is given[name] for name, array in zip(self.names, arrays))
@@ -98,10 +99,10 @@ class Feeds:
             self.known[signature] = order, shapes
         return tuple(arrays), shapes
 
-    def _widest(self, given: dict[str, Any], arrays: list[Any]) -> np.dtype:
+    def _widest(self, given: dict[str, Any], arrays: list[Any], engine: Engine) -> np.dtype:
         typed = [a for name, a in zip(self.names, arrays) if has_own_dtype(given[name])]
         floats = [dtype for array in typed if is_float(dtype := held_as(array.dtype))]
-        return promote(*floats) if floats else FLOAT64
+        return promote(*floats) if floats else engine.widest_float
 
     def _by_name(self, count: int, kwargs: dict[str, Any]) -> dict[str, int]:
         """Each input's position among `count` arguments and then the keywords."""

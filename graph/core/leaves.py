@@ -40,6 +40,10 @@ class Constant(Value):
         self.state = State.of(array, held_as(array.dtype))
         self._weak = array.dtype.kind == "f" and not has_own_dtype(given)
 
+    def check_for(self, engine: Engine) -> None:
+        if not self._weak:  # Python's floats take the dtype of what they meet
+            engine.check_dtype(self.state.tensor.dtype, "an array that is used as a constant")
+
     def on(self, engine: Engine) -> Tensor:
         t = self.state.on(engine)
         return t.retyped(Weak) if self._weak else t

@@ -12,11 +12,13 @@ from graph.engines.cuda import CudaEngine
 from graph.engines.native import NativeEngine, cpu_provenance
 from graph.engines.numpy import NumpyEngine
 from graph.engines.runs import observing as observing
+from graph.engines.wgpu import WgpuEngine
 
 ENGINES: dict[str, type[Engine]] = {
     "native": NativeEngine,
     "numpy": NumpyEngine,
     "cuda": CudaEngine,
+    "wgpu": WgpuEngine,
 }
 
 

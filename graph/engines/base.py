@@ -16,8 +16,8 @@ import numpy as np
 
 from arena import Arena
 from graph.engines import runs
-from graph.engines.dtypes import BOOL
-from graph.engines.errors import BadIndexError, blame
+from graph.engines.dtypes import BOOL, FLOAT64
+from graph.engines.errors import BadIndexError, GraphError, blame
 from graph.engines.kernels import KERNELS
 from graph.engines.launch import Launch, Machine, Operands, Phase
 from graph.engines.memory import Copies, Memory
@@ -57,6 +57,8 @@ class Engine(ABC):
     """The name of the kind of device that its arena must be on."""
     location = "cpu"
     """Engines in one location can use each other's lasting state where it lies."""
+    widest_float = FLOAT64
+    """It refuses inputs, parameters and constants of a wider dtype."""
     settings: Sequence[Watched] = ()
     """Whatever changes when its `provenance` does, so that a compiled step plans again."""
 
@@ -78,6 +80,14 @@ class Engine(ABC):
         `dtype` is never narrow: a kernel for float32 also takes the bfloat16 operands that the
         table allows. The default is all that the kernel table allows."""
         return kernel in KERNELS and dtype in KERNELS[kernel].dtypes
+
+    def check_dtype(self, dtype: np.dtype, what: str) -> None:
+        """Refuses a user's tensor in a float that is too wide."""
+        if dtype.kind == "f" and dtype.itemsize > self.widest_float.itemsize:
+            raise GraphError(
+                f"{what} is {dtype}, which the {self.name} engine lacks: "
+                f"convert it to {self.widest_float}, or use another engine"
+            )
 
     @abstractmethod
     def launch(self, kernel: str, outs: Operands, ins: Operands, params: Sequence[Any]) -> None:

@@ -31,7 +31,7 @@ def _parser() -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=summary, description=summary)
         add = command.add_argument
         add("--op", action="extend", nargs="+", help="an op's name, or module:record; default all")
-        add("--engine", help="native (the default), numpy, stress or cuda")
+        add("--engine", help="native (the default), numpy, stress, cuda or wgpu")
         add("--dtype", choices=DTYPES)
         add("--profile", help="the contract that provenance must meet, such as native_f32")
         add("--arena", metavar="CAPACITY", help="a cap on the candidate's arena, such as 64MiB")

@@ -9,14 +9,15 @@ from typing import Any
 from graph.engines import ENGINES
 from graph.engines.base import Engine
 from graph.engines.cuda import CudaEngine
+from graph.engines.wgpu import WgpuEngine
 from graph.verify.provenance import compute_capability, on_host
 from graph.verify.stress import StressEngine
 
 Facts = dict[str, Any]
 OUR_ENGINES: dict[str, type[Engine]] = {**ENGINES, StressEngine.name: StressEngine}
 _TEXTS = ("engine", "actual_engine", "device", "isa", "dtype", "fallback_reason")
-_KEYS = (*_TEXTS, "compute_capability", "threads", "portable_bits", "emulated")
-_NO_CREDIT = {"dtype", "emulated", "fallback_reason"}
+_KEYS = (*_TEXTS, "compute_capability", "threads", "portable_bits", "emulated", "software")
+_NO_CREDIT = {"dtype", "emulated", "software", "fallback_reason"}
 """Claims that never help a run to pass."""
 
 
@@ -64,12 +65,14 @@ def overruled(claims: Facts, seen: Facts) -> Facts:
 def engine_facts(engine: Engine) -> Facts:
     """Its `provenance`, but it has a built-in engine's name only if it is one, and a GPU only if
     its memory is there: the one that the driver names."""
-    claims, seen = read_claims(engine.provenance()), {}
+    claims = read_claims(engine.provenance())
+    seen: Facts = {}
     if "device" in claims and engine.memory.device.location == "cpu":
         seen["device"] = "cpu"
-    if isinstance(engine, CudaEngine):
-        driver = CudaEngine.provenance(engine)
-        seen |= {"device": driver["device"], "isa": driver["isa"]}
+    for kind in (CudaEngine, WgpuEngine):
+        if isinstance(engine, kind):
+            driver = kind.provenance(engine)  # type: ignore[arg-type]
+            seen |= {key: driver.get(key) or None for key in ("device", "isa", "software")}
     if not isinstance(engine, OUR_ENGINES.get(claims.get("engine", ""), Engine)):
         bases = [name for name, kind in OUR_ENGINES.items() if isinstance(engine, kind)]
         seen["engine"] = bases[-1] if bases else "another engine"

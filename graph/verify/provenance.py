@@ -31,6 +31,8 @@ class Provenance:
     fallbacks: tuple[str, ...] = ()
     """Each part of it that ran in another way, such as an op by its definition."""
     interpreted: bool = False
+    software: bool = False
+    """The device is a real driver that computes on the CPU, so its times say nothing of a GPU."""
 
 
 @dataclass(frozen=True)
@@ -123,8 +125,12 @@ for _family, _fields in _REQUIRED.items():
     for _dtype in ("bfloat16", "float32", "float64"):
         _strict = (_family, _dtype) == ("cuda", "bfloat16")
         declare_profile(f"{_family}_{_SUFFIXES[_dtype]}", _family, _dtype, _fields, _strict)
+for _dtype in ("bfloat16", "float32"):
+    declare_profile(f"wgpu_{_SUFFIXES[_dtype]}", "wgpu", _dtype, ("isa",))
 declare_profile("triton_cuda_bf16", "triton", "bfloat16", ("compute_capability", "launches"), True)
-_MAY_BE_DECLARED.update(name for name, it in PROFILES.items() if it.dtype == "bfloat16")
+_MAY_BE_DECLARED.update(
+    name for name, it in PROFILES.items() if it.dtype == "bfloat16" or it.family == "wgpu"
+)
 
 
 def compute_capability(facts: Mapping[str, Any]) -> str | None:
@@ -185,4 +191,5 @@ class Observer:
             fallback_reason=reason,
             fallbacks=tuple(sorted(self.fallbacks)),
             interpreted=bool(facts.get("interpreted")),
+            software=bool(facts.get("software")),
         )

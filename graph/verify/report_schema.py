@@ -120,6 +120,7 @@ _result = _record(
 _provenance = _record(
     "fallbacks",
     "interpreted",
+    "software",
     candidate=_text,
     requested_engine=_text,
     seed=_count,
@@ -131,6 +132,7 @@ _provenance = _record(
     fallback_reason=_optional(_text),
     fallbacks=lambda item, place: tuple(_list_of(_text)(item, place)),
     interpreted=_flag,
+    software=_flag,
 )
 _PARTS: dict[str, Rule] = {
     "harness": _text,

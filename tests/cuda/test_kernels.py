@@ -2,8 +2,7 @@
 
 import numpy as np
 import pytest
-from support import launch
-from support.on_device import ExactEngine, assert_bits_of_the_cpu
+from support.on_device import ExactEngine, assert_bits_of_the_cpu, assert_near_the_reference
 from support.variants import VARIANT_FAMILIES
 
 from graph.engines import kernels
@@ -19,22 +18,7 @@ KERNELS = [name for name, kernel in kernels.KERNELS.items() if not kernel.cpu_on
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.__name__)
 def test_kernels_match_the_reference(gpu_in_both_orders, family, dtype):
-    mirror, eps = Mirror(ExactEngine()), np.finfo(dtype).eps
-    for case in cases(family, dtype):
-        mirror.launch(case.kernel, case.outs, case.ins, case.params)
-        launch.numpy(case.kernel, case.outs, case.ins, case.params)
-        for out in case.outs[:1] if case.kernel == "attention" else case.outs:  # NumPy has no stats
-            if out is None:
-                continue
-            got, want = mirror.whole(out)  # so the gaps of a strided output are checked too
-            what = f"{case.kernel} {case.params[:9]} into {out.shape}"
-            if want.dtype.kind != "f":
-                np.testing.assert_array_equal(got, want, what)
-            else:
-                # A channel's partial sums reach sqrt(terms), however small their total comes out.
-                terms = case.ins[0].size / out.size if case.kernel == "batch_norm_grad" else 1
-                scale = np.abs(want).max(where=np.isfinite(want), initial=terms**0.5)
-                np.testing.assert_allclose(got, want, 0, 32 * eps * scale, err_msg=what)
+    assert_near_the_reference(ExactEngine(), cases(family, dtype), dtype)
 
 
 def test_every_kernel_of_the_table_is_ported_and_tested():

@@ -53,3 +53,22 @@ def assert_bits_of_the_cpu(cases):
             if out is not None and HAS_FMA[_kernels.ISAS[0]]:
                 got, want = (np.where(x != x, np.nan, x).tobytes() for x in mirror.whole(out))
                 assert got == want, f"{case.kernel} {case.params[:9]} into {out.shape}"
+
+
+def assert_near_the_reference(engine, cases, dtype):
+    mirror, eps = Mirror(engine), np.finfo(dtype).eps
+    for case in cases:
+        mirror.launch(case.kernel, case.outs, case.ins, case.params)
+        launch.numpy(case.kernel, case.outs, case.ins, case.params)
+        for out in case.outs[:1] if case.kernel == "attention" else case.outs:  # NumPy has no stats
+            if out is None:
+                continue
+            got, want = mirror.whole(out)  # so the gaps of a strided output are checked too
+            what = f"{case.kernel} {case.params[:9]} into {out.shape}"
+            if want.dtype.kind != "f":
+                np.testing.assert_array_equal(got, want, what)
+            else:
+                # A channel's partial sums reach sqrt(terms), however small their total comes out.
+                terms = case.ins[0].size / out.size if case.kernel == "batch_norm_grad" else 1
+                scale = np.abs(want).max(where=np.isfinite(want), initial=terms**0.5)
+                np.testing.assert_allclose(got, want, 0, 32 * eps * scale, err_msg=what)

@@ -39,7 +39,8 @@ def test_a_file_of_the_first_release_opens_whole():
     for report in again:
         assert report["profile"].pop("strict") is False
         if seen := report["provenance"]:
-            assert (seen.pop("fallbacks"), seen.pop("interpreted")) == ([], False)
+            added = [seen.pop(key) for key in ("fallbacks", "interpreted", "software")]
+            assert added == [[], False, False]
     assert again == written
     statuses = {result["status"] for report in written for result in report["results"]}
     assert statuses == {"passed", "failed", "errored"}

@@ -1,1 +1,5 @@
-"""The wgpu engine: WGSL kernels, on any GPU that has a Vulkan, Metal or Direct3D 12 driver."""
+"""The wgpu engine: WGSL kernels, on a GPU of any maker. Importing it does not need wgpu."""
+
+from graph.engines.wgpu.engine import WgpuEngine
+
+__all__ = ["WgpuEngine"]

@@ -24,6 +24,7 @@ power take under 150 iterations, but a float64 remainder up to 3,000.
 from __future__ import annotations
 
 import re
+from collections.abc import Callable, Iterable, Set
 from functools import cache, lru_cache
 from pathlib import Path
 
@@ -31,14 +32,41 @@ from graph.engines import _kernels
 
 _ALWAYS = ("opaque_zero", "I64", "F64")
 _NAME = re.compile(r"(?<![\w.])[A-Za-z]\w*")
+_COMMENT = re.compile("//.*")
+_DEFINITION = re.compile(r"^(?=(?:fn|const|struct|alias|var<\w+>) )", re.MULTILINE)
 _UNFLUSHED = "_unflushed"
+
+
+def split(text: str) -> dict[str, str]:
+    """The definitions in some WGSL, with no comments, by name. Each begins a line."""
+    named = {}
+    for definition in _DEFINITION.split(_COMMENT.sub("", text))[1:]:
+        name = _NAME.findall(definition.split(None, 2)[1])[0]
+        if name in named:
+            raise ValueError(f"the WGSL defines {name} twice")
+        named[name] = definition.strip()
+    return named
+
+
+def closure(roots: Iterable[str], names: Set[str], text_of: Callable[[str], str]) -> set[str]:
+    """The roots, and all of `names` that their definitions lead to."""
+    found, waiting = set(), [*roots]
+    while waiting:
+        if (name := waiting.pop()) not in found:
+            found.add(name)
+            waiting += names & _mentions(text_of(name))
+    return found
+
+
+@lru_cache(maxsize=4096)
+def _mentions(text: str) -> frozenset[str]:
+    return frozenset(_NAME.findall(_COMMENT.sub("", text)))
 
 
 @cache
 def definitions(unflushed: bool = False) -> dict[str, str]:
-    """The whole library, by name, which is a definition's second word."""
-    text = Path(_kernels.__file__).with_name("library.wgsl").read_text()
-    named = {_NAME.findall(it.split(None, 2)[1])[0]: it for it in text.strip().split("\n\n")}
+    """The whole library."""
+    named = split(Path(_kernels.__file__).with_name("library.wgsl").read_text("utf-8"))
     for name in [name for name in named if name.endswith(_UNFLUSHED)]:
         variant = named.pop(name)
         if unflushed:
@@ -46,23 +74,12 @@ def definitions(unflushed: bool = False) -> dict[str, str]:
     return named
 
 
-def _mentions(source: str) -> set[str]:
-    return definitions().keys() & _NAME.findall(re.sub("//.*", "", source))
-
-
-@cache
-def _needs(name: str, unflushed: bool) -> frozenset[str]:
-    """A definition and all that it depends on."""
-    others = _mentions(definitions(unflushed)[name]) - {name}
-    return frozenset([name]).union(*(_needs(other, unflushed) for other in others))
-
-
-@lru_cache(maxsize=256)
 def link(source: str, unflushed: bool = False) -> str:
     """The source, followed by the definitions that it needs. So its lines keep their numbers.
 
     With `unflushed`, float32 keeps its subnormals even where the driver flushes them to zero, at
     the price of a test and a rarely taken branch in each addition and multiplication.
     """
-    names = {it for name in _mentions(source).union(_ALWAYS) for it in _needs(name, unflushed)}
-    return "\n\n".join([source, *(definitions(unflushed)[name] for name in sorted(names))]) + "\n"
+    named = definitions(unflushed)
+    names = closure([*_ALWAYS, *named.keys() & _mentions(source)], named.keys(), named.__getitem__)
+    return "\n\n".join([source, *(named[name] for name in sorted(names))]) + "\n"

@@ -1,0 +1,65 @@
+"""What the GPU engines share as they turn a launch into grids of threads."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+
+import numpy as np
+
+from graph.engines.memory import address
+from graph.engines.tensor import Shape, Tensor, row_major
+
+_SCRATCH = object()  # the buffer of a tensor in scratch, which has no address yet
+
+
+class Fault:
+    """An argument that becomes the engine's number for the launch that is being checked."""
+
+
+class ScratchUser:
+    """Lays out the temporary tensors of one launch."""
+
+    scratch_bytes = 0
+
+    def scratch(self, shape: Shape, dtype: np.dtype) -> Tensor:
+        offset = ceil_div(self.scratch_bytes, 64) * 64
+        self.scratch_bytes = offset + prod(shape) * dtype.itemsize
+        return Tensor(_SCRATCH, offset // dtype.itemsize, shape, row_major(shape), dtype)
+
+
+def address_with(scratch: int, t: Tensor) -> int:
+    """Its address, given that of the launch's scratch."""
+    return scratch + t.offset * t.dtype.itemsize if t.buffer is _SCRATCH else address(t)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def unbroadcast(t: Tensor) -> Tensor:
+    """With one element along each axis that only repeats it."""
+    shape = tuple([n if stride else min(n, 1) for n, stride in zip(t.shape, t.strides)])
+    return Tensor(t.buffer, t.offset, shape, t.strides, t.dtype)
+
+
+def merged(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """The same elements in the first tensor's memory order, under as few axes as all allow."""
+    first = tensors[0]
+    shape: list[int] = []
+    kept: list[int] = []  # of each merged run of axes, the innermost
+    for axis in sorted(range(first.ndim), key=lambda axis: -abs(first.strides[axis])):
+        n = first.shape[axis]
+        if n == 1:
+            continue
+        if kept and all(t.strides[kept[-1]] == n * t.strides[axis] for t in tensors):
+            shape[-1], kept[-1] = shape[-1] * n, axis
+        else:
+            shape.append(n)
+            kept.append(axis)
+    if not kept:  # one element, in the form that any number of contiguous ones have
+        return [Tensor(t.buffer, t.offset, (1,), (1,), t.dtype) for t in tensors]
+    return [
+        Tensor(t.buffer, t.offset, (*shape,), tuple(t.strides[a] for a in kept), t.dtype)
+        for t in tensors
+    ]

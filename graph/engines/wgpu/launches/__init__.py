@@ -1,0 +1,10 @@
+"""For each kernel, a function that adds its grids to a `Lowering`. It takes that, and then the
+launch's arguments by their names in the kernel table."""
+
+from graph.engines.kernels import by_position
+from graph.engines.wgpu.launches import indexing, lines, matmul, programs, random
+
+_MODULES = indexing, lines, matmul, programs, random
+
+LOWERINGS = by_position(function for module in _MODULES for function in module.LOWERINGS)
+"""Functions `(lowering, outs, ins, params)`, which check the launch first."""

@@ -1,0 +1,141 @@
+"""The WGSL of a grid: its function, the accessors of its operands, and an entry point.
+
+Every buffer is bound once, whole and writable, as an array of words. WebGPU forbids two writable
+bindings that overlap, and operands often share a buffer. An operand that lies across several pages
+chooses among them at each access.
+"""
+
+from __future__ import annotations
+
+import re
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from graph.engines.wgpu import library
+
+TYPES = {"float32": "f32", "float64": "f64", "int64": "i64", "bool": "bool", "bfloat16": "bf16"}
+"""By a dtype's name, what the library's functions call it."""
+_MACRO = re.compile(r"\b[A-Z][A-Z_]*\b")
+
+
+class Operand(NamedTuple):
+    name: str
+    dtype: str
+    bindings: tuple[int, ...] | None
+    """Of the pages that it touches, in order. None if it was left out."""
+
+
+class Form(NamedTuple):
+    """All that a grid's source depends on. The first operand is the status word."""
+
+    function: str
+    by_groups: bool
+    operands: tuple[Operand, ...]
+    fields: tuple[tuple[str, str], ...]
+    """The names and types of `args`."""
+    macros: tuple[tuple[str, str], ...]
+
+
+class _Storage(NamedTuple):
+    """How an element `at` is read from the words of a page, and how `value` is written there."""
+
+    type: str
+    load: str
+    store: str
+
+
+def _part_of_a_word(bits: int, kind: str, decoded: str, encoded: str) -> _Storage:
+    """Other threads write the rest of the word, so a store takes atomics."""
+    word, shift = f"at / {32 // bits}u", f"(at % {32 // bits}u * {bits}u)"
+    load = decoded.format(f"extractBits(READ({word}), {shift}, {bits}u)")
+    clear = f"atomicAnd(&PAGE[{word}], ~({2**bits - 1}u << {shift}));"
+    return _Storage(kind, load, f"{clear} atomicOr(&PAGE[{word}], {encoded} << {shift});")
+
+
+_PAIR = (
+    "vec2(READ(2u * at), READ(2u * at + 1u))",
+    "WRITE(2u * at, value.x); WRITE(2u * at + 1u, value.y);",
+)
+_STORAGE = {
+    "float32": _Storage("f32", "bitcast<f32>(READ(at))", "WRITE(at, bitcast<u32>(value));"),
+    "float64": _Storage("F64", *_PAIR),
+    "int64": _Storage("I64", *_PAIR),
+    "bool": _part_of_a_word(8, "bool", "{} != 0u", "u32(value)"),
+    "bfloat16": _part_of_a_word(16, "f32", "pk_from_bfloat16({})", "pk_to_bfloat16(value)"),
+}
+
+# The status word stays zero in its last half, which the driver cannot know.
+_MAIN = """
+@compute @workgroup_size(THREADS)
+fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) lane: u32) {{
+    opaque_zero = load_status(2).y;
+    let group = args.first_group + i32(id.x);
+    {}
+}}"""
+_BY_THREADS = """let thread = u32(group) * u32(THREADS) + lane;
+    if (load_status(0).x == 0u && thread < u32(args.threads)) {{ {}(i32(thread)); }}"""
+_BY_GROUPS = """if (lane == 0u) {{ fault_seen = load_status(0).x; }}
+    if (workgroupUniformLoad(&fault_seen) == 0u) {{ {}(group, i32(lane)); }}"""
+
+
+@cache
+def _kernels() -> dict[str, str]:
+    """The definitions of all files in shaders/, which share one namespace."""
+    paths = sorted(Path(__file__).with_name("shaders").glob("*.wgsl"))
+    return library.split("\n".join(path.read_text("utf-8") for path in paths))
+
+
+def source(form: Form, unflushed: bool) -> str:
+    main = _MAIN.format((_BY_GROUPS if form.by_groups else _BY_THREADS).format(form.function))
+    named = {**_kernels(), "main": main}
+    for operand in form.operands:
+        named |= _accessors(operand)
+    macros = dict(form.macros)
+
+    def expanded(name: str) -> str:
+        return _MACRO.sub(lambda word: macros.get(word[0], word[0]), named[name])
+
+    used = sorted(library.closure(["main", "Axes"], named.keys(), expanded))
+    text = "\n".join(map(expanded, used))
+    pages = sorted({page for operand in form.operands for page in operand.bindings or ()})
+    fields = "".join(f"    {name}: {kind},\n" for name, kind in form.fields)
+    head = f"struct Args {{\n{fields}}}\n@group(0) @binding(0) var<uniform> args: Args;\n"
+    return library.link("\n".join([head, *(_page(page, text) for page in pages), text]), unflushed)
+
+
+def _page(number: int, text: str) -> str:
+    """Its binding, and the functions that read and write a word of it."""
+    word, page = "u32", f"page{number}"
+    read, write = f"{page}[at]", f"{page}[at] = value"
+    if f"(&{page}[" in text:
+        word = "atomic<u32>"
+        read, write = f"atomicLoad(&{page}[at])", f"atomicStore(&{page}[at], value)"
+    return (
+        f"@group(0) @binding({number + 1}) var<storage, read_write> {page}: array<{word}>;\n"
+        f"fn read{number}(at: u32) -> u32 {{ return {read}; }}\n"
+        f"fn write{number}(at: u32, value: u32) {{ {write}; }}"
+    )
+
+
+def _accessors(operand: Operand) -> dict[str, str]:
+    name, storage, pages = operand.name, _STORAGE[operand.dtype], operand.bindings or ()
+
+    def in_its_page(statement: str) -> str:
+        lines = [f"var at = u32(args.{name}_start + i);"] if pages else []
+        for n, page in enumerate(pages):
+            line = statement.replace("PAGE", f"page{page}")
+            line = line.replace("READ", f"read{page}").replace("WRITE", f"write{page}")
+            size = f"u32(args.{name}_page{n})"
+            last = n + 1 == len(pages)
+            lines.append(line if last else f"if (at < {size}) {{ {line} }} at -= {size};")
+        return "\n    ".join(lines)
+
+    load = in_its_page(f"return {storage.load};") or f"return {storage.type}();"
+    raising = in_its_page("atomicMax(&PAGE[2u * at + 1u], value); return;")
+    return library.split(f"""
+const has_{name} = {str(operand.bindings is not None).lower()};
+alias Type_{name} = {storage.type};
+fn load_{name}(i: i32) -> {storage.type} {{\n    {load}\n}}
+fn store_{name}(i: i32, value: {storage.type}) {{\n    {in_its_page(f"{storage.store} return;")}\n}}
+fn raise_high_word_{name}(i: i32, value: u32) {{\n    {raising}\n}}""")

@@ -1,0 +1,35 @@
+// What the kernels share. All files here have one namespace, and a grid's shader gets only the
+// definitions that its function needs. lowering.py says how a kernel reaches its arguments.
+
+var<workgroup> fault_seen: u32;
+
+// A number for each axis of a tensor, from the innermost.
+struct Axes {
+    low: vec4i,
+    high: vec4i,
+}
+
+// Removes the innermost coordinate from a flat index, and returns it.
+fn pop_index(flat: ptr<function, i32>, extent: i32) -> i32 {
+    let outer = i32(u32(*flat) / u32(extent));
+    let coordinate = *flat - outer * extent;
+    *flat = outer;
+    return coordinate;
+}
+
+fn ceil_div(a: i32, b: i32) -> i32 {
+    return i32((u32(a) + u32(b) - 1u) / u32(b));
+}
+
+// The coordinates of an element of `args.shape`, which is (outer, n, inner).
+fn place_in_lines(element: i32) -> vec4i {
+    var outer = element;
+    let inner = pop_index(&outer, args.shape.z);
+    let j = pop_index(&outer, args.shape.y);
+    return vec4(outer, j, inner, 0);
+}
+
+// Element j of the same line.
+fn along(place: vec4i, j: i32) -> vec4i {
+    return vec4(place.x, j, place.z, 0);
+}
