@@ -15,8 +15,12 @@ from arena._shim import Block, Heap
 from arena.adapters import per_thread
 from arena.devices import cuda_driver, cuda_slab
 from arena.devices.base import Device, Slab
-from arena.devices.cuda_driver import CU_STREAM_LEGACY, CU_STREAM_PER_THREAD
-from arena.devices.cuda_staging import CU_EVENT_DISABLE_TIMING, Staging
+from arena.devices.cuda_driver import (
+    CU_EVENT_DISABLE_TIMING,
+    CU_STREAM_LEGACY,
+    CU_STREAM_PER_THREAD,
+)
+from arena.devices.cuda_staging import Staging
 from arena.sizes import format_size
 
 
@@ -182,7 +186,7 @@ class CudaDevice(Device):
                 with self.cupy_stream:  # so that a `with` of another stream inside returns to ours
                     yield
             finally:
-                before.use()  # the end of a `with` forgets a stream that `use` had made current
+                before.use()  # before CuPy 14.3, the end of a `with` undoes an earlier `use`
 
     def refusal(self, array: Any) -> str | None:
         if array.data.device_id == self.index and self._is_stream_current():

@@ -10,6 +10,7 @@ from ctypes import c_void_p as handle
 from typing import Any, ClassVar
 
 # As in cuda.h.
+CU_EVENT_DISABLE_TIMING = 2
 CU_STREAM_LEGACY, CU_STREAM_PER_THREAD = 1, 2
 CUDA_ERROR_OUT_OF_MEMORY, CUDA_ERROR_NOT_READY = 2, 600
 
@@ -94,12 +95,14 @@ class DriverContext(Driver):
     def __init__(self, library: ctypes.CDLL, context: int) -> None:
         super().__init__(library)
         self.context = context
-        self._push, self._pop = self._api["cuCtxPushCurrent_v2"], self._api["cuCtxPopCurrent_v2"]
-        self._popped = byref(handle())
+        # These two never block, so they keep the GIL, which a busy thread would be slow to return.
+        self._push = ctypes.PYFUNCTYPE(c_int, handle)(("cuCtxPushCurrent_v2", library))
+        self._pop = ctypes.PYFUNCTYPE(c_int, POINTER(handle))(("cuCtxPopCurrent_v2", library))
+        self._handle, self._popped = handle(context), ctypes.pointer(handle())
 
     def __enter__(self) -> None:
         """Makes it current, and with it its GPU for all users of the CUDA runtime."""
-        if status := self._push(self.context):
+        if status := self._push(self._handle):
             raise self.error("cuCtxPushCurrent_v2", status)
 
     def __exit__(self, *_: object) -> None:
@@ -108,6 +111,11 @@ class DriverContext(Driver):
     def status_of(self, name: str, *arguments: Any) -> int:
         with self:
             return self._api[name](*arguments)
+
+    def call_inside(self, name: str, *arguments: Any) -> None:
+        """As `call`, for several calls that share one `with` of the context."""
+        if status := self._api[name](*arguments):
+            raise self.error(name, status)
 
     def attribute(self, attribute: int) -> int:
         device = self.new(c_int, "cuCtxGetDevice")

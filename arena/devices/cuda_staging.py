@@ -13,9 +13,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from arena.devices.cuda_driver import CUDA_ERROR_NOT_READY, DriverContext, release_with
-
-CU_EVENT_DISABLE_TIMING = 2  # as in cuda.h
+from arena.devices.cuda_driver import (
+    CU_EVENT_DISABLE_TIMING,
+    CUDA_ERROR_NOT_READY,
+    DriverContext,
+    release_with,
+)
 
 UPLOAD_BUFFER_BYTES = 1 << 20
 MAX_UPLOAD_BUFFERS = 128
@@ -49,18 +52,19 @@ class Staging:
 
     def upload(self, target: int, source: np.ndarray) -> None:
         """It waits only if the stream has yet to read every one of the most buffers allowed."""
-        rest = _bytes_of(source)
+        whole = np.frombuffer(source, np.uint8)
         with self._uploading:
-            while rest.size:
-                if self._used + rest.size > UPLOAD_BUFFER_BYTES and self._used:
-                    self._next_buffer()
-                piece, rest = rest[:UPLOAD_BUFFER_BYTES], rest[UPLOAD_BUFFER_BYTES:]
-                start, nbytes = self._used, piece.size
-                self._used += _aligned(nbytes)
-                self._buffer.bytes[start : start + nbytes] = piece
-                staged = self._buffer.address + start
-                self._gpu.call("cuMemcpyHtoDAsync_v2", target, staged, nbytes, self._stream)
-                target += nbytes
+            for offset in range(0, whole.size, UPLOAD_BUFFER_BYTES):
+                self._upload_piece(target + offset, whole[offset : offset + UPLOAD_BUFFER_BYTES])
+
+    def _upload_piece(self, target: int, piece: np.ndarray) -> None:
+        nbytes = piece.size
+        if self._used + nbytes > UPLOAD_BUFFER_BYTES:
+            self._next_buffer()
+        (address, memory), start = self._buffer, self._used
+        self._used += _aligned(nbytes)
+        memory[start : start + nbytes] = piece
+        self._gpu.call("cuMemcpyHtoDAsync_v2", target, address + start, nbytes, self._stream)
 
     def _next_buffer(self) -> None:
         gpu, full = self._gpu, self._full
@@ -90,10 +94,10 @@ class Staging:
             if used + target.nbytes > DOWNLOAD_BUFFER_BYTES:
                 large.append((target, source))
             elif target.nbytes:
-                small.append((_bytes_of(target), source, used))
+                small.append((np.frombuffer(target, np.uint8), source, used))
                 used += _aligned(target.nbytes)
-        call, stream = self._gpu.call, self._stream
-        with self._downloading:
+        call, stream = self._gpu.call_inside, self._stream
+        with self._downloading, self._gpu:
             try:
                 self._queue_small(small)
                 for target, source in large:
@@ -106,7 +110,7 @@ class Staging:
     def _queue_small(self, small: Sequence[tuple[np.ndarray, int, int]]) -> None:
         if not small:
             return
-        call, stream = self._gpu.call, self._stream
+        call, stream = self._gpu.call_inside, self._stream
         last, whole, last_start = small[-1]
         if len(small) > 1:
             whole = self._gathered
@@ -130,10 +134,6 @@ def _release(gpu: DriverContext, resources: list[tuple[str, Any]]) -> None:
     gpu.call("cuCtxSynchronize")
     for free, resource in resources:
         gpu.call(free, resource)
-
-
-def _bytes_of(array: np.ndarray) -> np.ndarray:
-    return np.frombuffer(array, np.uint8)
 
 
 def _aligned(nbytes: int) -> int:

@@ -71,9 +71,7 @@ class Memory:
         elif not tensor.contiguous:
             self._map(tensor, self.upload(array, tensor.dtype, "staging"))
         else:
-            staged = np.empty(tensor.shape, tensor.dtype)  # the caller's may be page-locked
-            np.copyto(staged, array, casting="unsafe")
-            self.device.upload(address(tensor), staged)
+            self.device.upload(address(tensor), _laid_out_as(tensor, array))
 
     def upload(self, array: Any, dtype: np.dtype | None = None, label: str | None = None) -> Tensor:
         """Copies an array into a step block."""
@@ -130,6 +128,16 @@ class Memory:
         dtype = INT64 if source.dtype == BOOL else source.dtype
         self._launch("map", (target,), (source,), (single(None, dtype, (None,)),))
         return target
+
+
+def _laid_out_as(tensor: Tensor, array: Any) -> np.ndarray:
+    """The array's values as the bytes of a contiguous tensor, with no copy if they are so."""
+    is_alike = type(array) is np.ndarray and (array.shape, array.dtype) == tensor.spec
+    if is_alike and array.flags.c_contiguous:
+        return array
+    copy = np.empty(tensor.shape, tensor.dtype)
+    np.copyto(copy, array, casting="unsafe")
+    return copy
 
 
 def _overlap(a: Tensor, b: Tensor) -> bool:

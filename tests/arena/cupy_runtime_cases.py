@@ -28,8 +28,17 @@ def in_another_thread(function, *arguments):
         return pool.submit(function, *arguments).result()
 
 
-def test_the_engine_leaves_current_the_stream_that_was_current():
-    stream = Stream(non_blocking=True).use()
+class ForgetfulStream(Stream):
+    """As before CuPy 14.3, the end of its `with` undoes an earlier `use`."""
+
+    def __exit__(self, *error):
+        super().__exit__(*error)
+        Stream.null.use()
+
+
+@pytest.mark.parametrize("kind", [Stream, ForgetfulStream])
+def test_the_engine_leaves_current_the_stream_that_was_current(kind):
+    stream = kind(non_blocking=True).use()
     memory = Builder(engine="cuda")._engine.memory
     assert cupy.cuda.get_current_stream() is stream
     assert memory.as_array(given := cupy.empty(3), "x") is given

@@ -9,14 +9,14 @@ import tomllib
 import pytest
 from support.processes import ROOT
 
-from arena.devices import cuda_driver, cuda_slab, cuda_staging
+from arena.devices import cuda_driver, cuda_slab
 from graph.engines.cuda import driver
 
 cupy = pytest.importorskip("cupy")
 
 NAMES = {
     name: value
-    for module in (cuda_driver, cuda_slab, cuda_staging, driver)
+    for module in (cuda_driver, cuda_slab, driver)
     for name, value in vars(module).items()
 }
 
