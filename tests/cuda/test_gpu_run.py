@@ -1,21 +1,18 @@
 """The run of `make test-gpu`, here with every GPU hidden."""
 
-import os
 import re
-import subprocess
-import sys
 
 import pytest
-from support.processes import ROOT
+from support.processes import ROOT, python
 
 pytest.importorskip("cupy")
 
 
 def gpu_run(*arguments):
-    own = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
-    variables = own | {"PINARENA_TEST_GPU": "1", "CUDA_VISIBLE_DEVICES": ""}
-    command = sys.executable, "-m", "pytest", "-p", "no:cacheprovider", *arguments
-    return subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True).stdout
+    variables = {"PINARENA_TEST_GPU": "1", "CUDA_VISIBLE_DEVICES": ""}
+    return python(
+        "-m", "pytest", "-p", "no:cacheprovider", *arguments, cwd=ROOT, **variables
+    ).stdout
 
 
 @pytest.mark.slow

@@ -19,5 +19,5 @@ def test_tiles_and_a_bad_target_change_nothing(engine, assert_agree, monkeypatch
         with pytest.raises(BadIndexError, match=f"target {CLASSES} "):
             step(**bad)
         results.append([loss, *[p.state.read() for p in g.parameters()]])
-    assert not whole_logits(step.plan)
+    assert bool(whole_logits(step.plan)) != step.provenance()["portable_bits"]  # tiles need them
     assert_agree(results[1], results[0])

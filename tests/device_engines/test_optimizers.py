@@ -1,22 +1,32 @@
 """Optimizers and weighted steps, on a device."""
 
 import copy
+from functools import partial
 
 import numpy as np
 import pytest
 from support.models import assert_same_bits, builder, rows, tiny_mlp, uncompiled_step
-from support.optimizers import KINDS, Lion, everything, follows_float32
+from support.optimizers import KINDS, Factored, Lion, everything, follows_float32
 from support.tables import is_sparse, trained
 
 import graph
 from graph import GraphError, Parameter, ops, optim
 
 
-@pytest.mark.parametrize("kind", KINDS)
+class FactoredInFloat32(Factored):
+    def init_state(self, p):
+        state = super().init_state(p)
+        return state | {key: np.float32(state[key]) for key in ("rows", "norm")}
+
+
+OWN_KINDS = KINDS | {"factored": partial(FactoredInFloat32, max_grad_norm=1.0)}
+
+
+@pytest.mark.parametrize("kind", OWN_KINDS)
 def test_they_follow_the_native_engine_and_resume(engine, assert_agree, kind, tmp_path):
     def trained(engine, compiled):
         w = Parameter(np.linspace(-1, 2, 15, dtype="f").reshape(3, 5))
-        g, opt = builder(engine).build(ops.sum(w * w)), KINDS[kind]([w], 0.1)
+        g, opt = builder(engine).build(ops.sum(w * w)), OWN_KINDS[kind]([w], 0.1)
         step = g.compile(opt) if compiled else uncompiled_step(g, opt)
         for turn in range(4):
             group = opt.param_groups[0]
