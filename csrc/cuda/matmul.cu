@@ -7,8 +7,10 @@
  *   MR, NR           the size of a thread's micro-tile
  *   DEPTH            the inner indices in a panel
  *   A_FORM, B_FORM   the fields of each factor's FactorForm
- *   ACCUMULATES      whether the chains start from the first output, which is then WIDE_START or
- * not RUNS_AT_ONCE     the runs whose inputs the epilogue loads together */
+ *   ACCUMULATES      whether the chains start from the values in the first output
+ *   WIDE_START       whether the loads of those are wide
+ *   RUNS_AT_ONCE     the runs whose inputs the epilogue loads together
+ *   RESIDENT         the blocks that must fit in a multiprocessor's registers */
 #include "elementwise.cuh"
 #include "gemm.cuh"
 
@@ -59,8 +61,6 @@ DEVICE void epilogue(const Mapping &mapping, const Window &window, Results &tile
     }
 }
 
-/* Leaves registers for RESIDENT blocks on a multiprocessor, so that one works while another is at a
- * barrier. */
 #define MATMUL_KERNEL extern "C" __global__ void __launch_bounds__(BLOCK, RESIDENT)
 
 /* The axes of `mapping` are (n, m, batch axes...), those of a (k, m, ...) and of b (n, k, ...). */

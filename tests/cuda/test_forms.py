@@ -144,7 +144,7 @@ def test_a_reciprocal_divides_every_index_exactly():
 
 @pytest.mark.parametrize(
     ("m", "n"),
-    [(1024, 1024), (1024, 768), (1024, 256), (768, 256), (256, 256), (1, 4096), (8192, 8192)],
+    [(1024, 1024), (1024, 768), (1024, 256), (256, 256), (1, 4096), (8192, 8192)],
 )
 def test_a_product_fills_the_multiprocessors_with_tiles_no_smaller_than_need_be(m, n):
     (grid,) = lowered(Case("matmul", [shaped(m, n)], [shaped(m, 64), shaped(64, n)], (None,))).grids

@@ -16,6 +16,7 @@ from environments import HERE, PYPROJECT, ROOT, Environment, require, run, scrat
 
 SUITES = ("tests/graph", "tests/compile", "tests/loops", "tests/ops")
 SUITES += ("tests/cuda/test_kernels.py", "tests/cuda/test_emulator.py")
+SUITES += ("tests/cuda/test_forms.py::test_every_tile_has_the_bits_of_the_cpu",)
 # The modes of stray_kernel.py, and the report that each must get. AddressSanitizer names a fault by
 # the start of the access, so a 64-byte load that begins in a block and ends in poison is an
 # "unknown-crash".

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from graph.engines.cuda.lowering import misalignment
 from graph.engines.dtypes import DTYPE_TABLE, INT64
 from graph.engines.program import MAX_ARITY, Program
-from graph.engines.tensor import Tensor
+from graph.engines.tensor import Shape, Tensor
 
 _WIDEST_ACCESS = 16  # bytes
 
@@ -31,20 +31,23 @@ class Access(NamedTuple):
 def is_wide(t: Tensor, axis: int, run: int) -> bool:
     """Whether the runs of that length along an axis are contiguous and aligned, as a Vector of
     vectors.cuh must be."""
-    size, axis = t.dtype.itemsize, axis % t.ndim
+    size = t.dtype.itemsize
     alignment = min(run * size, _WIDEST_ACCESS)
-    if t.strides[axis] != 1 or misalignment(t, alignment):
-        return False
-    return not any(
-        stride * size % alignment and t.shape[other] > 1 and other != axis
-        for other, stride in enumerate(t.strides)
-    )
+    return _has_runs(t.shape, t.strides, axis, alignment // size) and not misalignment(t, alignment)
+
+
+@lru_cache(maxsize=4096)
+def _has_runs(shape: Shape, strides: Shape, axis: int, multiple: int) -> bool:
+    """Whether an axis has unit stride, and every other moves by a multiple of so many elements."""
+    others = [it for other, it in enumerate(zip(shape, strides)) if other != axis % len(shape)]
+    return strides[axis] == 1 and all(n == 1 or stride % multiple == 0 for n, stride in others)
 
 
 def access(t: Tensor, run: int, may_be_wide: bool) -> Access:
     return Access(DTYPE_TABLE[t.dtype].id, may_be_wide and is_wide(t, -1, run), not t.strides[-1])
 
 
+@lru_cache(maxsize=1024)
 def macros(**values: int | tuple[int, ...]) -> str:
     return "".join(
         f"#define {name} {_listed(value if isinstance(value, tuple) else [value])}\n"

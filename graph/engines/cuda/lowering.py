@@ -13,7 +13,6 @@ from graph.engines import _kernels
 from graph.engines.cuda.compiler import Module
 from graph.engines.dtypes import DTYPE_TABLE, FLOAT32, FLOAT64, INT64, widened
 from graph.engines.errors import GraphError
-from graph.engines.memory import address
 from graph.engines.tensor import Shape, Tensor, row_major
 
 CONSTANTS = dict(_kernels.CUDA_CONSTANTS)  # of csrc/kernels/shared/cuda_constants.h
@@ -22,6 +21,7 @@ WARPS = THREADS // WARP
 # The build of a module that holds each dtype's kernels. Those for int64 are code of their own, the
 # same in both builds.
 _MODULE_BITS = {FLOAT32: 32, FLOAT64: 64, INT64: 64}
+_INDEX, _DOUBLE = struct.Struct("q"), struct.Struct("d")
 _SCRATCH = object()  # the buffer of a tensor in scratch, which has no address yet
 
 
@@ -30,7 +30,7 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def misalignment(t: Tensor, alignment: int) -> int:
-    """The bytes by which its first element misses an alignment of at most 64. Scratch and a plan's
+    """The bytes by which its first element misses an alignment of at most 16. Scratch and a plan's
     buffers may have no address yet, but will start at a multiple of that."""
     return (getattr(t.buffer, "ptr", 0) + t.offset * t.dtype.itemsize) % alignment
 
@@ -106,16 +106,19 @@ class Lowering:
 def pack(arguments: Iterable[Any], scratch: int, fault: int) -> bytes:
     """Arguments as a kernel reads them, given the address of the scratch."""
     parts = []
-    for it in arguments:
-        if isinstance(it, Tensor):
-            in_scratch = it.buffer is _SCRATCH
-            it = scratch + it.offset * it.dtype.itemsize if in_scratch else address(it)
-        if isinstance(it, tuple):
-            parts.append(pack(it, scratch, fault))
-        elif isinstance(it, bytes):
+    for it in arguments:  # an uncompiled call packs every launch, so the common kinds come first
+        kind = type(it)
+        if kind is bytes:
             parts.append(it)
+        elif kind is int:
+            parts.append(_INDEX.pack(it))
+        elif isinstance(it, Tensor):
+            start = scratch if it.buffer is _SCRATCH else it.buffer.ptr
+            parts.append(_INDEX.pack(start + it.offset * it.dtype.itemsize))
+        elif isinstance(it, tuple):
+            parts.append(pack(it, scratch, fault))
         elif isinstance(it, float):
-            parts.append(struct.pack("d", it))
+            parts.append(_DOUBLE.pack(it))
         else:
-            parts.append(struct.pack("q", fault if it is Fault else it or 0))
+            parts.append(_INDEX.pack(fault if it is Fault else it or 0))
     return b"".join(parts)

@@ -40,7 +40,7 @@ TILES = {
     FLOAT64: (_MEDIUM, *[it._replace(depth=it.depth // 2) for it in _SMALL]),
 }
 
-_LINE_COST = 10  # about what it takes to bring one element of a factor to a block, in multiply-adds
+_LINE_COST = 12  # about what it takes to bring one element of a factor to a block, in multiply-adds
 
 
 @lru_cache(maxsize=1024)
@@ -98,7 +98,11 @@ def matmul(
     is_plain = is_short and is_wide_only and not accumulates
     is_largest = tile == _LARGEST
     form = program_form(program, len(shape), stores, loads) + macros(
-        **{field.upper(): size for field, size in tile._asdict().items()},
+        ROWS=tile.rows,
+        COLUMNS=tile.columns,
+        MR=tile.mr,
+        NR=tile.nr,
+        DEPTH=tile.depth,
         A_FORM=factors[0],
         B_FORM=factors[1],
         ACCUMULATES=accumulates,

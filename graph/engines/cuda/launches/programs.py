@@ -23,12 +23,17 @@ _STRIDES, _GRID_AXIS = struct.Struct(f"{MAX_RANK}q"), struct.Struct("qQq")
 _NO_OPERAND = bytes(struct.calcsize("q") + _STRIDES.size)
 
 
-def operand(t: Tensor) -> tuple[Any, ...]:
-    return t, _STRIDES.pack(*reversed(t.strides), *[0] * (MAX_RANK - t.ndim))
+@lru_cache(maxsize=1024)
+def _strides(strides: Shape) -> bytes:
+    return _STRIDES.pack(*reversed(strides), *[0] * (MAX_RANK - len(strides)))
 
 
-def _operands(tensors: Sequence[Tensor], room: int) -> tuple[Any, ...]:
-    return *map(operand, tensors), _NO_OPERAND * (room - len(tensors))
+def operand(t: Tensor) -> tuple[Tensor, bytes]:
+    return t, _strides(t.strides)
+
+
+def _operands(tensors: Sequence[Tensor], room: int) -> list[Any]:
+    return [part for t in tensors for part in operand(t)] + [_NO_OPERAND * (room - len(tensors))]
 
 
 def reciprocal(n: int) -> tuple[int, int]:
@@ -56,7 +61,7 @@ def mapping(
     program: Program, grid: Shape, outs: Sequence[Tensor], ins: Sequence[Tensor]
 ) -> tuple[Any, ...]:
     """`grid` has the number of threads or of blocks along each axis of the operands."""
-    operands = _operands(ins, MAX_INPUTS), _operands(outs, MAX_OUTPUTS)
+    operands = _operands(ins, MAX_INPUTS) + _operands(outs, MAX_OUTPUTS)
     return _constants(program), _axes(grid), *operands
 
 
