@@ -1,6 +1,7 @@
 """The shipped sources compile for real GPUs, and the host packs what each kernel declares."""
 
 import re
+import struct
 from collections import defaultdict
 from functools import cache
 
@@ -14,9 +15,10 @@ from graph.engines.cuda import compiler
 from graph.engines.cuda.launches import LOWERINGS
 from graph.engines.cuda.launches.matmul import TILES
 from graph.engines.cuda.lowering import Lowering, pack
-from graph.engines.dtypes import FLOAT32
+from graph.engines.dtypes import DTYPE_NAMES, FLOAT32
 from graph.engines.numpy import NumpyEngine
 from graph.engines.program import ARITIES, MAX_STEPS, Program, single
+from graph.engines.tensor import MAX_RANK
 from graph.verify.bits.hard_cases import long_sums
 from graph.verify.bits.kernel_cases import FAMILIES, cases
 from graph.verify.bits.operands import Case, Mirror
@@ -73,9 +75,16 @@ def assert_portable_bits(ptx):
     assert not re.search(r"\.(approx|full|ftz)\b|__internal_", ptx)
 
 
+def elf_section(cubin, name):
+    table, size, count, of_names = struct.unpack_from("<40xQ10xHHH", cubin)
+    sections = [struct.unpack_from("<I20xQQ", cubin, table + n * size) for n in range(count)]
+    names = cubin[sections[of_names][1] :]
+    return next(cubin[at : at + n] for label, at, n in sections if names.startswith(name, label))
+
+
 def local_bytes(cubin):
-    """The largest stack frame, spills included: attribute 0x11 of a cubin's .nv.info section."""
-    sizes = re.findall(rb"\x04\x11\x08\x00.{4}(.{4})", cubin, re.S)
+    """The largest stack frame, spills included, which is attribute 0x11 of each function."""
+    sizes = re.findall(rb"\x04\x11\x08\x00.{4}(.{4})", elf_section(cubin, b".nv.info\0"), re.S)
     return max(int.from_bytes(size, "little") for size in sizes)
 
 
@@ -118,6 +127,17 @@ def test_every_formula_compiles_to_straight_code(dtype):
             steps += (name, (0, 1, 2, 3)[: ARITIES[name]]), ("add", (last, last + 1))
         program = Program(x.dtype, 4, (), tuple(steps), (3 + len(steps),))
         straight_code(Case("map", [x], [x] * 4, (program,)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int64"])
+def test_every_cast_and_the_most_axes_compile_to_straight_code(dtype):
+    x = shaped(*[4] * MAX_RANK, dtype=dtype)
+    every = [shaped(*x.shape, dtype=name) for name in DTYPE_NAMES]
+    ins = [*every, x.permute(range(MAX_RANK)[::-1])]
+    program = chained(dtype, len(ins), ["add"] * len(every))
+    straight_code(Case("map", [it for it in every if it.dtype != x.dtype], ins, (program,)))
+    straight_code(Case("map", [x], [], (single(None, x.dtype, (1,)),)), 80)
 
 
 @pytest.mark.parametrize(

@@ -17,8 +17,8 @@ struct EmulatedKernel {
 };
 extern const int *bound_form; /* that of the running kernel */
 
-/* Ends the launch with this error. */
-[[noreturn]] void kernel_fault(const char *why);
+/* Ends the launch with this error. The thread is never resumed. */
+void kernel_fault(const char *why);
 
 void block_barrier();
 

@@ -95,7 +95,6 @@ const char *run_block(bool backwards) {
 void kernel_fault(const char *why) {
     thread_fault = why;
     pause(FINISHED);
-    __builtin_unreachable(); /* after a fault every fiber starts afresh */
 }
 
 void block_barrier() {
@@ -120,7 +119,8 @@ const char *run_grid(const EmulatedKernel &its_kernel, const char *its_arguments
     for (unsigned turn = 0; turn < blocks; turn++) {
         blockIdx.x = in_order(turn, blocks, backwards);
         if (const char *fault = run_block(backwards)) {
-            for (Fiber &fiber : fibers) fiber.started = false, fiber.exchanges = 0;
+            /* New stacks too, or AddressSanitizer would remember the frames that were left. */
+            for (Fiber &fiber : fibers) delete[] fiber.stack, fiber = {};
             return fault;
         }
     }
