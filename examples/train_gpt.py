@@ -66,6 +66,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=1500)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32")
+    parser.add_argument("--engine", choices=("native", "cuda", "wgpu"), default="native")
     parser.add_argument("--uncompiled", action="store_true", help="use forward/backward throughout")
     args = parse_with_encoding(parser, "text_file")
     if args.steps < 1 or args.seed < 0:
@@ -80,7 +81,7 @@ def main() -> None:
     training, held_out = np.split(ids, [len(ids) - len(ids) // 10])
     entropy = np.sum(counts / len(ids) * np.log(len(ids) / counts))
 
-    b = Builder(seed=args.seed)
+    b = Builder(engine=args.engine, seed=args.seed)
     x, y = b.input("x"), b.input("y")
     logits = GPT(Config(len(alphabet), CONTEXT), args.seed).to(args.dtype)(x)
     g = b.build(ops.cross_entropy(logits, y))
@@ -101,12 +102,14 @@ def main() -> None:
         + "".join(c if c.isprintable() or c == "\n" else " " for c in map(chr, alphabet[written]))
     )
     print(f"\nheld-out loss  {before:.3f} -> {after:.3f} nats (unigram entropy {entropy:.3f})")
-    print(f"speed          {rate:,.0f} tokens/s")
+    in_software = " in software, which says nothing of a GPU" if ran.get("software") else ""
+    print(f"speed          {rate:,.0f} tokens/s{in_software}")
     print(
         f"arena          peak {format_size(stats.high_water)}; pinned "
         f"{format_size(stats.pinned_high_water)} at most, {format_size(stats.pinned_bytes)} now"
     )
-    print(f"kernels        {ran['engine']} engine, {ran['isa']}, {ran['threads']} threads")
+    where = f"{ran['threads']} threads" if ran["threads"] else ran["device"]
+    print(f"kernels        {ran['engine']} engine, {ran['isa']}, {where}")
 
 
 if __name__ == "__main__":

@@ -46,6 +46,8 @@ class Profile:
     """`rows` has each launch in order, with its median time. Printing sums like launches."""
 
     rows: list[Row]
+    software: bool = False
+    """Whether a GPU's driver ran them on the CPU."""
 
     @property
     def seconds(self) -> float:
@@ -77,7 +79,8 @@ class Profile:
                 f"{row.seconds * 1e3:9.4f} {row.seconds / (total or 1):6.1%} {row.launches:5} "
                 f"{rate:>8} {format_size(row.nbytes):>11}  {row.kernel} {row.detail}"
             )
-        return "\n".join([*lines, f"{total * 1e3:9.4f} in {len(self.rows)} launches"])
+        where = ", in software: these are not a GPU's times" if self.software else ""
+        return "\n".join([*lines, f"{total * 1e3:9.4f} in {len(self.rows)} launches{where}"])
 
 
 def detail_of(it: Launch) -> str:
@@ -151,5 +154,6 @@ def measure(
                 bytes_moved(it),
             )
             for it, seconds in zip(code, times)
-        ]
+        ],
+        bool(engine.provenance().get("software")),
     )

@@ -81,12 +81,13 @@ class Engine(ABC):
         table allows. The default is all that the kernel table allows."""
         return kernel in KERNELS and dtype in KERNELS[kernel].dtypes
 
-    def check_dtype(self, dtype: np.dtype, what: str) -> None:
+    @classmethod
+    def check_dtype(cls, dtype: np.dtype, what: str) -> None:
         """Refuses a user's tensor in a float that is too wide."""
-        if dtype.kind == "f" and dtype.itemsize > self.widest_float.itemsize:
+        if dtype.kind == "f" and dtype.itemsize > cls.widest_float.itemsize:
             raise GraphError(
-                f"{what} is {dtype}, which the {self.name} engine lacks: "
-                f"convert it to {self.widest_float}, or use another engine"
+                f"{what} is {dtype}, which the {cls.name} engine lacks: "
+                f"convert it to {cls.widest_float}, or use another engine"
             )
 
     @abstractmethod

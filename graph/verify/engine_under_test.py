@@ -12,7 +12,7 @@ import numpy as np
 from arena import Arena, parse_size
 from graph.builder import Builder
 from graph.engines.base import Engine
-from graph.engines.dtypes import FLOAT_NAMES
+from graph.engines.dtypes import FLOAT_NAMES, named
 from graph.engines.errors import GraphError
 from graph.engines.launch import Operands
 from graph.engines.tensor import Tensor
@@ -31,6 +31,12 @@ def engine_class(engine: EngineChoice) -> type[Engine]:
     if not (isinstance(kind, type) and issubclass(kind, Engine)):
         raise GraphError(f"there is no engine {engine!r}: choose from {', '.join(OUR_ENGINES)}")
     return kind
+
+
+def widest_float(engine: EngineChoice) -> np.dtype:
+    """A name that is no engine's is left for the report to refuse."""
+    kind = OUR_ENGINES.get(engine) if isinstance(engine, str) else engine
+    return getattr(kind, "widest_float", Engine.widest_float)
 
 
 def check_seed(seed: int) -> None:
@@ -86,12 +92,16 @@ class Candidate:
         return Builder(self.arena, self._watched, self.seed if seed is None else seed)
 
     def unobserved(self, dtype: str) -> Candidate:
-        """The same engine and arena, for runs that are no part of this one's provenance."""
+        """For runs that are no part of this one's provenance. It has the same engine and arena,
+        unless that engine lacks the dtype: then it is the native one."""
+        if named(dtype).itemsize > widest_float(self.engine).itemsize:
+            return Candidate("native", dtype, seed=self.seed)
         return Candidate(self.engine, dtype, arena=self.arena, seed=self.seed, isa=self._isa)
 
     def available(self) -> bool:
         """Whether the engine starts. If not, the report fails with the reason."""
         try:
+            engine_class(self.engine).check_dtype(named(self.dtype), "the dtype")
             self.builder()
         except Exception as error:
             self.observer.fallback_reason = describe(error)
@@ -159,6 +169,10 @@ def chosen_dtypes(
     if dtype is None:
         asked = None if profile is None else find_profile(profile).dtype
         return (asked,) if asked in DTYPES else default
+    check_float(dtype)
+    return (dtype,)
+
+
+def check_float(dtype: str) -> None:
     if dtype not in DTYPES:
         raise ValueError(f"the floats of an engine are {', '.join(DTYPES)}, not {dtype!r}")
-    return (dtype,)

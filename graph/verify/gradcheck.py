@@ -14,7 +14,13 @@ from graph.core.registry import Record
 from graph.engines.dtypes import kind_of
 from graph.executor import Graph
 from graph.verify.diff import BITWISE, Diff, compare, merge
-from graph.verify.engine_under_test import ArenaChoice, Candidate, EngineChoice
+from graph.verify.engine_under_test import (
+    ArenaChoice,
+    Candidate,
+    EngineChoice,
+    check_float,
+    widest_float,
+)
 from graph.verify.function import STEP, Function, rise
 from graph.verify.in_a_graph import check_definitions, gradients_in_a_graph
 from graph.verify.narrow_gradients import check_narrow_gradients
@@ -200,11 +206,6 @@ def _require_a_gradient(result: Result, largest: float, limit: Tolerance) -> Non
         )
 
 
-def _check_dtype(dtype: str) -> None:
-    if dtype not in ("bfloat16", "float64"):
-        raise ValueError(f"gradcheck runs in bfloat16 or float64, not {dtype}")
-
-
 def _gradcheck_ops(
     ops: OpSelection,
     *,
@@ -216,16 +217,18 @@ def _gradcheck_ops(
 ) -> Report:
     chosen = records(ops)  # first, since a user's module may declare the profile
     if dtype is None:
-        dtype = "bfloat16" if profile and find_profile(profile).dtype == "bfloat16" else "float64"
-    _check_dtype(dtype)
+        narrow = profile and find_profile(profile).dtype == "bfloat16"
+        dtype = "bfloat16" if narrow else widest_float(engine).name
+    check_float(dtype)
     candidate = Candidate(engine, dtype, arena=arena, seed=seed, profile=profile)
     checks = [(record.name, partial(_check_record, candidate, record)) for record in chosen]
     return candidate.run("gradcheck", checks)
 
 
 def _gradcheck_graph(g: Graph, inputs: dict[str, Any]) -> Report:
-    dtype = "float64" if "dtype" in g.feeds.declared else inputs.pop("dtype", "float64")
-    _check_dtype(dtype)
+    widest = g.engine.widest_float.name
+    dtype = widest if "dtype" in g.feeds.declared else inputs.pop("dtype", widest)
+    check_float(dtype)
     g.feeds.bind(g.engine, (), inputs)  # so that bad inputs raise, instead of failing the check
     candidate = Candidate(type(g.engine), dtype, arena=g.arena, seed=int(g.rng.read()[0]))
 
@@ -248,8 +251,9 @@ def gradcheck(target: Graph | OpSelection = None, /, **given: Any) -> Report:
     `gradcheck(g, **inputs)` checks every float input and trainable parameter of a graph, through
     all its outputs, on a float64 copy. `gradcheck(ops, engine=, profile=, arena=, seed=)` checks
     the samples of records, to the second order: by default, those of the whole registry.
-    With `dtype="bfloat16"`, either checks first derivatives, and then holds a bfloat16 backward to
-    the float64 one.
+    With a `dtype` of "float32" or "bfloat16", either checks first derivatives, and then holds the
+    backward in that dtype to the float64 one. An engine with no float64 is checked so by default,
+    and the native engine gives its float64 results.
     """
     if isinstance(target, Graph):
         return _gradcheck_graph(target, given)

@@ -1,8 +1,8 @@
-"""The part of gradcheck that runs backward in bfloat16.
+"""The part of gradcheck that runs backward in float32 or bfloat16.
 
-No step is both small enough for a difference and large enough for bfloat16, and rounding moves
+No step is both small enough for a difference and large enough for these, and rounding moves
 samples onto ties and kinks. So differences check the float64 backward, and that backward, on the
-rounded numbers, checks the bfloat16 one.
+rounded numbers, checks the narrower one.
 """
 
 from __future__ import annotations

@@ -24,6 +24,7 @@ from graph.verify.engine_under_test import (
     Check,
     EngineChoice,
     chosen_dtypes,
+    widest_float,
 )
 from graph.verify.op_under_test import as_list, load, records
 from graph.verify.provenance import Profile
@@ -224,7 +225,8 @@ def ulp(
     """
     cases = _select(ops)
     has_cases = any(isinstance(case, UlpCase) for case in cases)
-    dtypes = chosen_dtypes(dtype, profile, ("float32", "float64") if has_cases else ("float32",))
+    both = has_cases and widest_float(engine) == np.float64
+    dtypes = chosen_dtypes(dtype, profile, ("float32", "float64") if both else ("float32",))
     reports = Reports()
     known: defaultdict[int, dict[int, Results]] = defaultdict(dict)
     for isa, name in itertools.product(_isas(engine), dtypes):
