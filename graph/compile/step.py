@@ -14,7 +14,7 @@ from graph.compile.profile import Profile, measure
 from graph.compile.recorder import Variant
 from graph.compile.weighting import explain_negative_weight
 from graph.core.access import access_of
-from graph.core.feeds import Feeds, Order
+from graph.core.feeds import Feeds, Order, device_signature
 from graph.core.fixed import fixed
 from graph.core.journal import Journal
 from graph.core.parameter import Parameter
@@ -168,7 +168,9 @@ class Step:
             count = self._calls.cell.value % self._accumulate
             turn = group.windows[count & 1] if count else None, count + 1 == self._accumulate
         # Nearly every call is like an earlier one, and then it is enough to look that one up.
-        call = call_signature(args, kwargs), self._graph.training, turn, elsewhere
+        if (signature := call_signature(args, kwargs)) is None:
+            signature = device_signature(self._engine, args, kwargs)
+        call = signature, self._graph.training, turn, elsewhere
         order, entry = self._entry_of_call.get(call, _UNKNOWN)
         if entry is not None and self._watcher.version == self._version and not saved.sets:
             arrays = (*args, *kwargs.values()) if kwargs else args

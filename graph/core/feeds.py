@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -55,14 +55,15 @@ class Feeds:
         dtypes = {p.dtype for p in [p for p in floats if p not in schedule.updates] or floats}
         self._mixes_narrow = len(dtypes) > 1 and {*map(widened, dtypes)} == {FLOAT32}
         self._model_dtype = promote(*dtypes) if len(dtypes) == 1 or self._mixes_narrow else None
-        self.known: dict[bytes | None, tuple[Order, Shapes]] = {}
+        self.known: dict[Hashable, tuple[Order, Shapes]] = {}
         """By signature, the calls whose arrays are accepted whatever values they hold."""
 
     def bind(
         self, engine: Engine, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], Shapes]:
         """Each input's array, and the spec that it is to be cast to."""
-        signature = call_signature(args, kwargs)
+        if (signature := call_signature(args, kwargs)) is None:
+            signature = device_signature(engine, args, kwargs)
         if (known := self.known.get(signature)) is not None:
             order, shapes = known
             passed = (*args, *kwargs.values()) if kwargs else args
@@ -121,6 +122,17 @@ class Feeds:
         if problem:
             raise GraphError(f"{problem}: this graph takes ({', '.join(self.names)})")
         return given | {name: position for position, name in enumerate(kwargs, count)}
+
+
+def device_signature(engine: Engine, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """As `call_signature`, for a call that also has arrays which the device can read now."""
+    device, arrays = engine.memory.device, (*args, *kwargs.values())
+    for it in arrays:
+        if type(it) is not np.ndarray and (
+            device.host_visible or not device.is_array(it) or device.refusal(it)
+        ):
+            return None
+    return *kwargs, *[(it.shape, it.dtype) for it in arrays]
 
 
 def as_seed(engine: Engine, grad: Any, output: Spec) -> Any:

@@ -76,7 +76,9 @@ def _may_round(call: Call) -> bool:
 def _in_pytorch(call: Call) -> list[torch.Tensor]:
     args = map_vars(
         lambda it: (
-            torch.zeros((), dtype=it.dtype).expand(it.shape) if it.constant is None else it.constant
+            torch.zeros((), dtype=it.dtype, device="cpu").expand(it.shape)
+            if it.constant is None
+            else it.constant
         ),
         for_cpu(call.args),
     )

@@ -39,8 +39,9 @@ Gradients = Sequence[torch.Tensor | None]
 class Hook:
     """`function` takes a gradient, or None, for each of some tensors, and returns the same."""
 
-    def __init__(self, function: Callable[[Gradients], Gradients]) -> None:
+    def __init__(self, function: Callable[[Gradients], Gradients], *tensors: torch.Tensor) -> None:
         self.function, self.closure = function, Closure(function)
+        self.devices = [t.device for t in tensors]
         self.handles: dict[int, Any] | None = None
         """It is empty once the user has removed the hook."""
         self.in_backward = True
@@ -88,7 +89,7 @@ def _register_hook(recorder: Recorder, t: torch.Tensor, hook: Any) -> RemovableH
             "register_multi_grad_hook works only inside PyTorch's own backward: use "
             "Tensor.register_hook on each of the tensors"
         )
-    noted = Hook(partial(_in_turn, {0: hook}))
+    noted = Hook(partial(_in_turn, {0: hook}), t)
     noted.handles = OrderedDict()
     handle = RemovableHandle(noted.handles)
     noted.handles[handle.id] = hook
@@ -121,7 +122,7 @@ class Retained:
 def _retain_grad(recorder: Recorder, t: torch.Tensor) -> None:
     t.retain_grad()
     if recorder.fake(t) is t:
-        hook = Hook(Retained())
+        hook = Hook(Retained(), t)
         hook.retains = t
         _note(recorder, t, hook)
 
@@ -165,7 +166,7 @@ def hook_module(recorder: Recorder, *tensors: torch.Tensor) -> tuple[torch.Tenso
     """In place of the function through which `nn.Module` passes its inputs, and its outputs."""
     tracked = [t for t in tensors if t.requires_grad]
     node = _ModuleNode(tensors)
-    args = {"tensors": [*map(recorder.var, tracked)], "hook": Hook(node), "held": []}
+    args = {"tensors": [*map(recorder.var, tracked)], "hook": Hook(node, *tracked), "held": []}
     hooked = iter(record_builtin(recorder, HOOK, args, tracked, [True] * len(tracked)))
     return tuple([next(hooked) if t.requires_grad else t for t in tensors])
 
@@ -201,7 +202,7 @@ def _placing_hooks(recorder: Recorder) -> Iterator[None]:
     yield
     for var, t in recorder.captured.items():
         if t._backward_hooks and var.requires_grad:
-            hook = Hook(partial(_in_turn, t._backward_hooks))
+            hook = Hook(partial(_in_turn, t._backward_hooks), t)
             for call in recorder.calls:
                 if call.op is GRAD:
                     call.args["hooks"] |= {hook}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from graph.compile.cache import RecentPlans
 from graph.core.state import State
 from graph.engines.errors import warn_user
+from graph.torch.dtypes import CPU
 from graph.torch.errors import FallbackWarning, TracingWarning
 from graph.torch.guards import Guarded
 from graph.torch.leaves import numbers_of
@@ -101,7 +102,9 @@ class Specialisations:
         if guarded.fixed and any(it[0] == sizes for it in self.graphs):  # type: ignore[index]
             self.note_rebuild("an op needs the value of a float argument, which changed", call)
         engine = self._memory_on(guarded.trace.device).engine
-        found = Specialised(guarded, leaves, self._fallback, engine, self.rng)
+        # Constants are made and folded on the CPU, whatever the user's default device.
+        with nullcontext() if torch.get_default_device() == CPU else torch.device("cpu"):
+            found = Specialised(guarded, leaves, self._fallback, engine, self.rng)
         self._report(found)
         guarded.fixed = sorted({*guarded.fixed, *found.fixed})
         if self.graphs.add(key(), found):

@@ -8,6 +8,7 @@ from support.cuda_steps import assert_as_on_cpu, batch, classifying, mlp, nn, py
 import graph.torch
 from arena.devices.cuda import CudaDevice
 from graph import GraphError
+from graph.core.feeds import Feeds
 from graph.torch import FallbackWarning, compile_step
 from graph.torch.evaluation import Evaluator
 
@@ -30,9 +31,10 @@ def test_a_warm_step_copies_only_its_inputs_and_its_loss_and_those_on_the_device
         spy(CudaDevice, "download_all") as down,
         spy(CudaDevice, "copy") as across,
         spy(Evaluator, "_prepare") as prepare,
+        spy(Feeds, "bind") as bind,
     ):
         loss = step(x, y)
-    assert not up.called and not prepare.called
+    assert not (up.called or prepare.called or bind.called)
     (((_, copies), _),) = down.call_args_list
     assert [array.nbytes for array, _ in copies] == [24], "the status word alone"
     (_, _, from_x, _), (_, _, from_y, _), (_, to_loss, _, _) = [c.args for c in across.mock_calls]
@@ -88,6 +90,22 @@ def test_constants_buffers_draws_and_results_are_those_of_the_cpu():
     assert_as_on_cpu(scenario)
 
 
+def test_the_default_device_may_be_the_gpu():
+    def scenario(device):
+        model, (x, _) = mlp(device), batch(device)
+
+        def loss_of(x):
+            y = model(x)
+            future = torch.ones(len(x), len(x), dtype=torch.bool).triu(1)
+            weights = (y @ y.T).masked_fill(future, -torch.inf).softmax(-1)
+            return (weights @ y + torch.zeros_like(y)).sum()
+
+        with torch.device(device):
+            return compile_step(loss_of)(x)
+
+    assert_as_on_cpu(scenario)
+
+
 def test_inputs_may_be_strided_written_on_the_cpu_or_want_gradients():
     def scenario(device):
         model, (x, _) = mlp(device), batch(device)
@@ -138,13 +156,15 @@ def test_fallbacks_and_hooks_run_in_pytorch_on_the_device():
         model[0].weight.register_hook(lambda grad: seen.append(grad.device.type) or 2 * grad)
 
         def loss_of(x):
-            y = ThroughNumpy.apply(model(x), factor)
+            host = ThroughNumpy.apply(model(x), factor).cpu()
+            host.register_hook(lambda grad: seen.append(grad.device.type))
+            y = host.to(x.device)
             return torch.linalg.inv(y.T @ y + torch.eye(3, device=x.device)).sum()
 
         step = compile_step(loss_of, torch.optim.SGD(model.parameters(), lr=0.1))
         with pytest.warns(FallbackWarning, match="inv"):
             losses = [step(batch(device, seed)[0]) for seed in range(2)]
-        assert seen == [device] * 2
+        assert seen == ["cpu", device] * 2
         return losses, model.state_dict()
 
     assert_as_on_cpu(scenario, exactly=False)

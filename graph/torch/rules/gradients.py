@@ -142,6 +142,7 @@ class _Hook(BuildsGradients):
 
     def _call(self, reached: list[int], *tensors: torch.Tensor) -> Sequence[torch.Tensor | None]:
         copies = [t.clone() for t in tensors]  # the hook may keep them, or write to them
+        copies[: len(reached)] = [t.to(self._hook.devices[at]) for at, t in zip(reached, copies)]
         grads = [*map(dict(zip(reached, copies)).get, range(self.outputs))]
         with self._hook.closure.holding(self._values(*copies[len(reached) :])):
             results = self._hook.function(grads)
