@@ -33,7 +33,7 @@ class Arena(Heap):
     """A slab of memory that hands out blocks, and takes back the unpinned ones at each reset.
 
     `capacity` is a hard cap, in bytes or as text such as "64MiB". None reserves address space and
-    commits pages as they are touched. `device` is "cpu", "cuda" or "wgpu", or a GPU by its number,
+    commits memory as the arena fills. `device` is "cpu", "cuda" or "wgpu", or a GPU by its number,
     as in "cuda:1". `poison` fills dead and uninitialised bytes with NaN. `trace` notes the user's
     line and call stack for each block and pin. `on_warning(message)` hears of unbalanced calls.
     `decay` is the seconds after which unused pages go back to the system, or None for never.

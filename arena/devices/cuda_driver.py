@@ -109,8 +109,12 @@ class DriverContext(Driver):
         self._pop(self._popped)
 
     def status_of(self, name: str, *arguments: Any) -> int:
-        with self:
+        if status := self._push(self._handle):  # `with self` would add two Python calls
+            return status
+        try:
             return self._api[name](*arguments)
+        finally:
+            self._pop(self._popped)
 
     def call_inside(self, name: str, *arguments: Any) -> None:
         """As `call`, for several calls that share one `with` of the context."""

@@ -51,9 +51,10 @@ class Staging:
         self._gathered = self._new("cuMemFree_v2", c_uint64, "cuMemAlloc_v2", DOWNLOAD_BUFFER_BYTES)
 
     def upload(self, target: int, source: np.ndarray) -> None:
-        """It waits only if the stream has yet to read every one of the most buffers allowed."""
+        """It waits only if there are as many buffers as allowed, and all are still unread."""
         whole = np.frombuffer(source, np.uint8)
-        with self._uploading:
+        # The context comes first: in a forked child, which may not have the buffers, it fails.
+        with self._gpu, self._uploading:
             for offset in range(0, whole.size, UPLOAD_BUFFER_BYTES):
                 self._upload_piece(target + offset, whole[offset : offset + UPLOAD_BUFFER_BYTES])
 
@@ -64,7 +65,7 @@ class Staging:
         (address, memory), start = self._buffer, self._used
         self._used += _aligned(nbytes)
         memory[start : start + nbytes] = piece
-        self._gpu.call("cuMemcpyHtoDAsync_v2", target, address + start, nbytes, self._stream)
+        self._gpu.call_inside("cuMemcpyHtoDAsync_v2", target, address + start, nbytes, self._stream)
 
     def _next_buffer(self) -> None:
         gpu, full = self._gpu, self._full
@@ -97,7 +98,7 @@ class Staging:
                 small.append((np.frombuffer(target, np.uint8), source, used))
                 used += _aligned(target.nbytes)
         call, stream = self._gpu.call_inside, self._stream
-        with self._downloading, self._gpu:
+        with self._gpu, self._downloading:
             try:
                 self._queue_small(small)
                 for target, source in large:

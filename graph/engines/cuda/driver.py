@@ -129,7 +129,7 @@ class Stream:
 
     def launch(self, command: Command) -> None:
         function, blocks, threads, arguments = command
-        geometry, extra = (blocks, 1, 1, threads, 1, 1), _extra(arguments)
+        geometry, extra = (blocks, 1, 1, threads, 1, 1), byref(_extra(arguments))
         self.gpu.call("cuLaunchKernel", function, *geometry, 0, self.pointer, None, extra)
 
     def timed(self, groups: Sequence[Sequence[Command]]) -> list[float]:
@@ -178,12 +178,13 @@ class CudaGraph:
         stream.gpu.call("cuGraphLaunch", self._executable, stream.pointer)
 
 
-def _extra(arguments: bytes) -> Any:
+def _extra(arguments: bytes) -> _Extra:
     extra = _Extra(CU_LAUNCH_PARAM_BUFFER_POINTER, arguments, CU_LAUNCH_PARAM_BUFFER_SIZE)
     extra.size_address, extra.size = ctypes.addressof(extra) + _Extra.size.offset, len(arguments)
-    return ctypes.pointer(extra)
+    return extra
 
 
 def _node_params(command: Command) -> CUDA_KERNEL_NODE_PARAMS:
     function, blocks, threads, arguments = command
-    return CUDA_KERNEL_NODE_PARAMS(function, blocks, 1, 1, threads, 1, 1, extra=_extra(arguments))
+    extra = ctypes.pointer(_extra(arguments))
+    return CUDA_KERNEL_NODE_PARAMS(function, blocks, 1, 1, threads, 1, 1, extra=extra)
