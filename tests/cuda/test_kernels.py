@@ -2,12 +2,16 @@
 
 import numpy as np
 import pytest
-from support.on_device import ExactEngine, assert_bits_of_the_cpu, assert_near_the_reference
+from support.on_device import (
+    ExactEngine,
+    assert_bits_of_the_cpu,
+    assert_near_the_reference,
+    assert_stops_at_a_bad_index,
+)
 from support.variants import VARIANT_FAMILIES
 
 from graph.engines import kernels
 from graph.engines.cuda.launches import LOWERINGS
-from graph.engines.errors import BadIndexError
 from graph.verify.bits.kernel_cases import FAMILIES, cases
 from graph.verify.bits.operands import Maker, Mirror
 
@@ -68,17 +72,4 @@ def test_a_single_query_has_the_bits_that_it_has_among_others(gpu):
 
 @pytest.mark.parametrize("n", [3, 700, 40000])
 def test_the_first_bad_index_is_reported_and_nothing_is_written(gpu_in_both_orders, n):
-    mirror, ids = Mirror(ExactEngine()), np.zeros(n, "int64")
-    ids[n // 2], ids[n // 2 + 1 :] = 2**40, -5
-    table, g = np.ones((4, 1), "float32"), np.full((n, 1), 2, "float32")
-    for kernel, outs, ins, params in [
-        ("embedding", [g], [ids, table], ()),
-        ("embedding_grad", [table], [ids, g], ()),
-        ("gather", [g[None]], [ids[None, :, None], table[None]], ()),
-        ("gather_grad", [table[None]], [ids[None, :, None], g[None]], ()),
-        ("scatter", [table[None]], [ids[None, :, None], g[None]], (1,)),
-    ]:
-        with pytest.raises(BadIndexError) as caught:
-            mirror.launch(kernel, outs, ins, params)
-        assert (caught.value.value, caught.value.limit) == (2**40, 4)
-        np.testing.assert_array_equal(*mirror.whole(outs[0]))
+    assert_stops_at_a_bad_index(ExactEngine(), n)

@@ -7,7 +7,7 @@ from support.models import assert_same_bits, builder
 
 __all__ = ["computing_nodes", "emulator"]
 
-ENGINES = ["cuda"]
+ENGINES = ["cuda", pytest.param("wgpu", marks=pytest.mark.wgpu)]
 TOLERANCES = {"float32": 1e-4, "bfloat16": 2**-6}
 """As shares of an array's largest magnitude, for an engine that does not promise the CPU's bits."""
 

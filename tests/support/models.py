@@ -1,15 +1,21 @@
 """Small graphs, and the ways of comparing runs, that many tests share."""
 
+from types import FunctionType
+
 import numpy as np
 from gpt import GPT, Config
 
 from arena import Arena
 from graph import Builder, Node, nn, ops
+from graph.engines import ENGINES
 
 
 def builder(engine="native", seed=0, capacity=None):
-    device = "cuda" if engine == "cuda" else "cpu"
-    capacity = capacity or ("64MiB" if engine == "cuda" else None)
+    """`engine` may also be a function that makes a Builder, for an arena of its own choice."""
+    if isinstance(engine, FunctionType):
+        return engine(seed)
+    device = ENGINES[engine].device if engine in ENGINES else "cpu"
+    capacity = capacity or {"cuda": "64MiB", "wgpu": "16MiB"}.get(device)
     return Builder(Arena(capacity, device=device, poison=True), engine, seed)
 
 

@@ -1,6 +1,7 @@
 """Launches kernels on a CUDA engine, with copies of NumPy operands in the same layouts."""
 
 import numpy as np
+import pytest
 from support import launch
 from support.gpu import MANY
 
@@ -9,6 +10,7 @@ from graph.engines import _kernels
 from graph.engines.cuda import CudaEngine
 from graph.engines.cuda.launches import LOWERINGS
 from graph.engines.cuda.lowering import Lowering
+from graph.engines.errors import BadIndexError
 from graph.engines.native import HAS_FMA
 from graph.verify.bits.operands import Mirror
 
@@ -72,3 +74,21 @@ def assert_near_the_reference(engine, cases, dtype):
                 terms = case.ins[0].size / out.size if case.kernel == "batch_norm_grad" else 1
                 scale = np.abs(want).max(where=np.isfinite(want), initial=terms**0.5)
                 np.testing.assert_allclose(got, want, 0, 32 * eps * scale, err_msg=what)
+
+
+def assert_stops_at_a_bad_index(engine, n):
+    """The first of n is reported, and nothing is written."""
+    mirror, ids = Mirror(engine), np.zeros(n, "int64")
+    ids[n // 2], ids[n // 2 + 1 :] = 2**40, -5
+    table, g = np.ones((4, 1), "float32"), np.full((n, 1), 2, "float32")
+    for kernel, outs, ins, params in [
+        ("embedding", [g], [ids, table], ()),
+        ("embedding_grad", [table], [ids, g], ()),
+        ("gather", [g[None]], [ids[None, :, None], table[None]], ()),
+        ("gather_grad", [table[None]], [ids[None, :, None], g[None]], ()),
+        ("scatter", [table[None]], [ids[None, :, None], g[None]], (1,)),
+    ]:
+        with pytest.raises(BadIndexError) as caught:
+            mirror.launch(kernel, outs, ins, params)
+        assert (caught.value.value, caught.value.limit) == (2**40, 4)
+        np.testing.assert_array_equal(*mirror.whole(outs[0]))

@@ -4,6 +4,7 @@ import pytest
 
 from arena import Arena
 from arena.devices.wgpu import WgpuDevice
+from graph import Builder
 from graph.engines.wgpu import WgpuEngine
 
 pytest.importorskip("wgpu")
@@ -25,6 +26,11 @@ SMALL_LIMITS = {
 
 def small_device():
     return WgpuDevice.open(0, SMALL_LIMITS)
+
+
+def within_small_limits(seed=0):
+    """A Builder, which `support.models` takes in place of an engine's name."""
+    return Builder(Arena(device=small_device(), poison=True), "wgpu", seed)
 
 
 def new_engine(small=False):

@@ -1,13 +1,13 @@
 """Evaluates WGSL expressions over arrays, with no engine between the test and the driver."""
 
-import functools
-
 import numpy as np
 import pytest
-import wgpu
 from ml_dtypes import bfloat16
 from support.launch import native
+from support.on_wgpu import WgpuDevice
 
+from arena.devices.wgpu.adapter import Dispatch, Read
+from arena.devices.wgpu.array import flat_bytes
 from graph.engines import _kernels
 from graph.engines.program import ARITIES, single
 from graph.engines.wgpu.library import link
@@ -19,9 +19,8 @@ LOADS = {"f32": "bitcast<f32>({}.x)", "bool": "{}.x != 0u", "bf16": "{}.x"}
 STORES = {"f32": "vec2(bitcast<u32>({}), 0u)", "bool": "vec2(u32({}), 0u)", "bf16": "vec2({}, 0u)"}
 
 
-@functools.cache
-def open_device():
-    return wgpu.gpu.request_adapter_sync().request_device_sync()
+def open_adapter():
+    return WgpuDevice.open(0).adapter
 
 
 def flushing(source):
@@ -58,8 +57,8 @@ def evaluate(
         for row, (type_, expression) in enumerate(results, len(columns))
     ]
     source = f"""{definitions}
-        @group(0) @binding(0) var<storage, read_write> cells: array<vec2<u32>>;
-        @group(0) @binding(1) var<uniform> zero: u32;
+        @group(0) @binding(1) var<storage, read_write> cells: array<vec2<u32>>;
+        @group(0) @binding(0) var<uniform> zero: u32;
         @compute @workgroup_size(64) fn main(@builtin(global_invocation_id) id: vec3<u32>) {{
             opaque_zero = zero;
             let at = id.x * {rows}u;
@@ -68,30 +67,17 @@ def evaluate(
     groups = -(-count // 64)
     cells = np.zeros((groups * 64, rows), np.uint64)
     cells[:count, : len(columns)] = np.stack([bits_of(column) for column in columns], 1)
-    cells = _dispatch(open_device(), edit(link(source, unflushed)), cells, groups)[
-        :count, len(columns) :
-    ]
+    cells = _dispatch(edit(link(source, unflushed)), cells, groups)[:count, len(columns) :]
     dtypes = [np.dtype(DTYPES[type_]) for type_, _ in results]
     return [it.astype(f"u{dtype.itemsize}").view(dtype) for it, dtype in zip(cells.T, dtypes)]
 
 
-def _dispatch(device, source, cells, groups):
-    stage = {"module": device.create_shader_module(code=source), "entry_point": "main"}
-    pipeline = device.create_compute_pipeline(layout="auto", compute=stage)
-    buffers = (
-        device.create_buffer_with_data(data=cells, usage="STORAGE|COPY_SRC"),
-        device.create_buffer(size=4, usage="UNIFORM"),
-    )
-    entries = [{"binding": i, "resource": {"buffer": it}} for i, it in enumerate(buffers)]
-    encoder = device.create_command_encoder()
-    compute = encoder.begin_compute_pass()
-    compute.set_pipeline(pipeline)
-    layout = pipeline.get_bind_group_layout(0)
-    compute.set_bind_group(0, device.create_bind_group(layout=layout, entries=entries))
-    compute.dispatch_workgroups(groups)
-    compute.end()
-    device.queue.submit([encoder.finish()])
-    return np.frombuffer(device.queue.read_buffer(buffers[0]), np.uint64).reshape(cells.shape)
+def _dispatch(source, cells, groups):
+    adapter = open_adapter()
+    buffer = adapter.buffer_of(cells.tobytes(), "STORAGE|COPY_SRC")
+    dispatch = Dispatch(adapter.pipeline(source, 1), (buffer,), bytes(4), groups)
+    adapter.submit([dispatch], [Read(flat_bytes(cells), buffer, 0)])
+    return cells
 
 
 def edges(dtype):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from support.launch import native
-from support.wgsl import check, needs_unfused_cpu, open_device
+from support.wgsl import check, needs_unfused_cpu, open_adapter
 
 from graph.engines.program import ARITIES, INTEGER_FORMULAS
 from graph.engines.wgpu.library import definitions, link
@@ -31,7 +31,8 @@ def test_every_formula_is_there_and_every_definition_is_valid(unflushed):
     formulas = {f"formula_{name}_{t}" for name in ARITIES for t in ("f32", "f64")}
     formulas |= {f"formula_{name}_i64" for name in INTEGER_FORMULAS}
     assert {name for name in definitions(unflushed) if name.startswith("formula_")} == formulas
-    open_device().create_shader_module(code=link(" ".join(["/*", *definitions(), "*/"]), unflushed))
+    source = f"/* {' '.join(definitions())} */ @compute @workgroup_size(1) fn main() {{}}"
+    open_adapter().pipeline(link(source, unflushed), 0)
 
 
 def wide(number):

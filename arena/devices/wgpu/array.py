@@ -106,6 +106,13 @@ class WgpuArray(NDArrayOperatorsMixin):
     def fill(self, value: Any) -> None:
         self[...] = value
 
+    def astype(self, dtype: Any, **options: Any) -> WgpuArray:
+        """A contiguous copy on the device."""
+        converted = np.asarray(self.get().astype(dtype, **options), order="C")
+        array = self.device.zeros(self.shape, converted.dtype)
+        self.device.upload(array.ptr, converted)
+        return array
+
     def __getattr__(self, name: str) -> Any:
         """NumPy's other attributes."""
         if name[0] == "_" or name in ("base", "ctypes", "data") or not hasattr(np.ndarray, name):

@@ -58,6 +58,9 @@ class Launcher:
 
     def lower(self, launch: Launch) -> Lowering:
         lowering = Lowering(self._limits)
+        for t in filter(None, (*launch.outs, *launch.ins)):
+            start, stop = extent(t)
+            fitted(max(t.size, (stop - start) // t.dtype.itemsize))
         LOWERINGS[launch.kernel](lowering, launch.outs, launch.ins, launch.params)
         return lowering
 
@@ -160,7 +163,6 @@ def _name_of(dtype: np.dtype) -> str:
 def _span(t: Tensor, scratch: int) -> _Span:
     (start, stop), first = extent(t), address_with(scratch, t)
     shift = first - t.offset * t.dtype.itemsize
-    fitted(max(t.size, (stop - start) // t.dtype.itemsize))
     return _Span(start + shift, stop + shift, first)
 
 

@@ -16,12 +16,15 @@ ends a long dispatch. So no thread may take more than `MAX_STEPS`: longer work t
 
 from __future__ import annotations
 
+from math import prod
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from arena.devices.wgpu.adapter import Limits
 from graph.engines.errors import GraphError
 from graph.engines.lowering import ScratchUser, ceil_div
-from graph.engines.tensor import Tensor
+from graph.engines.tensor import Shape, Tensor
 
 MAX_STEPS = 1 << 15
 MAX_INDEX = 2**31 - 1
@@ -42,6 +45,10 @@ class Lowering(ScratchUser):
         self.group_size = limits.threads
         """`THREADS` in WGSL: 64, 128 or 256. A workgroup may share 64 bytes for each thread."""
         self.grids: list[Grid] = []
+
+    def scratch(self, shape: Shape, dtype: np.dtype) -> Tensor:
+        fitted(prod(shape))
+        return super().scratch(shape, dtype)
 
     def threads(self, function: str, count: int, /, **arguments: Any) -> None:
         """Calls `fn function(thread: i32)` for each number below `count`."""
