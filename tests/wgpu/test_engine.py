@@ -84,9 +84,9 @@ def test_a_step_is_one_submission_and_one_read(monkeypatch):
     step(**tokens(0))
     for kind, name in [(native.GPUQueue, "submit"), (native.GPUBuffer, "map_async")]:
 
-        def counted(*arguments, name=name, method=getattr(kind, name)):
+        def counted(*arguments, name=name, method=getattr(kind, name), **options):
             calls.append(name)
-            return method(*arguments)
+            return method(*arguments, **options)
 
         monkeypatch.setattr(kind, name, counted)
     allocations = g.arena.stats().allocs
