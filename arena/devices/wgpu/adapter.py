@@ -11,8 +11,8 @@ import numpy as np
 from arena.sizes import format_size
 
 Buffer = Any
-ARGUMENT_BYTES = 2048
-"""The most that a dispatch may have. Every adapter allows a uniform binding of 16 KiB."""
+ARGUMENT_BYTES = 16 << 10
+"""The most that a dispatch may have. Every adapter allows a uniform binding of this size."""
 _MAX_QUERIES = 4096
 _BY_PREFERENCE = "DiscreteGPU", "IntegratedGPU", "VirtualGPU", "Unknown", "CPU"
 _LEAST = {"buffer_bytes": 1 << 16, "bindings": 2, "threads": 64}

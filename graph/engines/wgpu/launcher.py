@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Iterable, Sequence
-from functools import cache
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any
 
 from arena import format_size
 from arena.devices.wgpu import WgpuDevice
-from arena.devices.wgpu.adapter import Adapter, Buffer, Dispatch
-from arena.devices.wgpu.regions import Region, pieces_of
+from arena.devices.wgpu.adapter import Buffer, Dispatch
+from arena.devices.wgpu.regions import Piece, Region
 from graph.engines.dtypes import BOOL
 from graph.engines.errors import GraphError
 from graph.engines.launch import Launch
@@ -20,20 +17,10 @@ from graph.engines.lowering import Fault, address_with
 from graph.engines.memory import Memory, address, extent
 from graph.engines.status import StatusWord
 from graph.engines.tensor import Tensor
-from graph.engines.wgpu import shader
+from graph.engines.wgpu.arguments import Field, Placed, Span, dispatches
+from graph.engines.wgpu.bundles import Bundler
 from graph.engines.wgpu.launches import LOWERINGS
-from graph.engines.wgpu.lowering import Grid, Lowering, fitted
-from graph.engines.wgpu.shader import Form, Operand
-
-_Field = tuple[str, str, bytes]  # its name, its type and its value
-
-
-class _Span(NamedTuple):
-    """The addresses that an operand touches, and that of its first element."""
-
-    start: int
-    stop: int
-    first: int
+from graph.engines.wgpu.lowering import Bundle, Grid, Lowering, fitted
 
 
 class Dispatches:
@@ -54,7 +41,7 @@ class Dispatches:
 class Launcher:
     def __init__(self, memory: Memory, device: WgpuDevice, status: StatusWord) -> None:
         self._memory, self._device, self._status = memory, device, status
-        self._limits = device.adapter.limits
+        self._limits, self._bundler = device.adapter.limits, Bundler(device.adapter)
 
     def lower(self, launch: Launch) -> Lowering:
         lowering = Lowering(self._limits)
@@ -76,23 +63,29 @@ class Launcher:
             batch.groups.append([it for grid in lowering.grids for it in self._bound(grid, *place)])
         return batch
 
-    def _bound(self, grid: Grid, scratch: int, fault: int) -> list[Dispatch]:
+    def _bound(self, work: Grid | Bundle, scratch: int, fault: int) -> list[Dispatch]:
+        grids = [work] if isinstance(work, Grid) else work
+        run = self._each if isinstance(work, Grid) else self._bundler.dispatches
+        direct, staged = [], []
+        for grid in grids:
+            placed = self._placed(grid, scratch, fault)
+            if len(placed.pages) <= self._limits.bindings:
+                direct.append(placed)
+            else:
+                before, moved, after = self._staged(placed)
+                staged += [*before, *run([moved]), *after]
+        return run(direct) + staged
+
+    def _placed(self, grid: Grid, scratch: int, fault: int) -> Placed:
         arguments = {"status": self._status.tensor, **grid.arguments}
         arguments = {name: fault if it is Fault else it for name, it in arguments.items()}
         tensors = {name: it for name, it in arguments.items() if isinstance(it, Tensor)}
         spans = {name: _span(t, scratch) for name, t in tensors.items() if t.size}
-        pages = {
-            it.buffer for start, stop, _ in spans.values() for it in pieces_of(start, stop - start)
-        }
-        if len(pages) <= self._limits.bindings:
-            return self._dispatches(grid, arguments, spans)
-        return self._staged(grid, arguments, spans)
+        return Placed(grid._replace(arguments=arguments), spans)
 
-    def _staged(
-        self, grid: Grid, arguments: dict[str, Any], spans: dict[str, _Span]
-    ) -> list[Dispatch]:
+    def _staged(self, placed: Placed) -> tuple[list[Dispatch], Placed, list[Dispatch]]:
         """Operands that lie in too many pages are copied together for the grid, and back."""
-        runs = _joined(spans.values())
+        runs = _joined(placed.spans.values())
         total, room = sum(stop - start for start, stop in runs), self._limits.buffer_bytes
         if total > self._limits.bindings * room:
             raise GraphError(
@@ -105,68 +98,36 @@ class Launcher:
         for start, stop in runs:
             before += copy(at, start, stop - start)
             after += copy(start, at, stop - start)
-            for name, span in spans.items():
+            for name, span in placed.spans.items():
                 if start <= span.start < stop:
-                    moved[name] = _Span(*[it + at - start for it in span])
+                    moved[name] = Span(*[it + at - start for it in span])
             at += stop - start
-        return [*before, *self._dispatches(grid, arguments, moved), *after]
+        return before, Placed(placed.grid, moved), after
 
-    def _dispatches(
-        self, grid: Grid, arguments: dict[str, Any], spans: dict[str, _Span]
-    ) -> list[Dispatch]:
+    def _each(self, grids: Sequence[Placed]) -> list[Dispatch]:
+        return [it for grid in grids for it in self._alone(grid)]
+
+    def _alone(self, placed: Placed) -> list[Dispatch]:
+        """Its shader knows the pages of each operand."""
         pages: dict[Buffer, int] = {}
-        operands, fields, macros = [], [], [("THREADS", str(self._limits.threads))]
-        for name, it in arguments.items():
-            if name.isupper():
-                macros.append((name, str(it).lower() if type(it) is bool else str(it)))
-            elif it is None:
-                operands.append(Operand(name, "float32", None))
-            elif isinstance(it, Tensor):
-                start, stop, first = spans.get(name, _Span(0, 0, 0))
-                pieces, size = pieces_of(start, stop - start), it.dtype.itemsize
-                bindings = [pages.setdefault(piece.buffer, len(pages)) for piece in pieces]
-                operands.append(Operand(name, _name_of(it.dtype), tuple(bindings)))
-                if pieces:
-                    fields.append(
-                        _field(f"{name}_start", (pieces[0].offset + first - start) // size)
-                    )
-                for n, piece in enumerate(pieces[:-1]):
-                    fields.append(_field(f"{name}_page{n}", piece.buffer.size // size))
-            else:
-                fields.append(_field(name, it))
-        fields.append(_field("threads", grid.threads or 0))
-        fields.sort(key=lambda field: -len(field[2]))  # so that none needs padding
-        types = (*[field[:2] for field in fields], ("first_group", "i32"))
-        form = Form(grid.function, grid.threads is None, tuple(operands), types, tuple(macros))
-        pipeline, packed = _pipeline(self._device.adapter, form), b"".join(it[2] for it in fields)
-        most = self._limits.groups
-        return [
-            Dispatch(
-                pipeline, (*pages,), packed + struct.pack("i", at), min(most, grid.groups - at)
-            )
-            for at in range(0, grid.groups, most)
-        ]
+
+        def bind(name: str, pieces: list[Piece]) -> tuple[Any, list[Field]]:
+            return tuple([pages.setdefault(piece.buffer, len(pages)) for piece in pieces]), []
+
+        form, packed = placed.packed(bind, self._limits.threads)
+        adapter, groups = self._device.adapter, placed.grid.groups
+        return dispatches(
+            adapter, form, (*pages,), groups, lambda at: packed + struct.pack("i", at)
+        )
 
 
-@cache
-def _pipeline(adapter: Adapter, form: Form) -> Any:
-    # GPUs may flush subnormals, and the software drivers do not.
-    text = shader.source(form, unflushed=not adapter.software)
-    return adapter.pipeline(text, len({page for it in form.operands for page in it.bindings or ()}))
-
-
-@cache
-def _name_of(dtype: np.dtype) -> str:
-    return dtype.name  # which takes NumPy several microseconds
-
-
-def _span(t: Tensor, scratch: int) -> _Span:
+def _span(t: Tensor, scratch: int) -> Span:
     (start, stop), first = extent(t), address_with(scratch, t)
     shift = first - t.offset * t.dtype.itemsize
-    return _Span(start + shift, stop + shift, first)
+    return Span(start + shift, stop + shift, first)
 
 
-def _joined(spans: Iterable[_Span]) -> list[tuple[int, int]]:
+def _joined(spans: Iterable[Span]) -> list[tuple[int, int]]:
     """The ranges that they cover, widened to the size of any element."""
     runs: list[tuple[int, int]] = []
     for start, stop in sorted((it.start // 8 * 8, -(-it.stop // 8) * 8) for it in spans):
@@ -175,19 +136,3 @@ def _joined(spans: Iterable[_Span]) -> list[tuple[int, int]]:
         else:
             runs.append((start, stop))
     return runs
-
-
-def _field(name: str, value: Any) -> _Field:
-    if isinstance(value, np.generic):
-        return name, {"i": "I64", "f": "F64"}[value.dtype.kind], value.tobytes()
-    if isinstance(value, float):
-        with np.errstate(all="ignore"):  # one that is out of range rounds as it does in C
-            return name, "f32", np.float32(value).tobytes()
-    if isinstance(value, tuple):
-        kind, count = ("vec4i", 4) if len(value) <= 4 else ("Axes", 8)
-        return (
-            name,
-            kind,
-            struct.pack(f"{count}i", *map(fitted, value), *[0] * (count - len(value))),
-        )
-    return name, "i32", struct.pack("i", fitted(value))

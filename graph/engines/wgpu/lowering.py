@@ -16,8 +16,10 @@ ends a long dispatch. So no thread may take more than `MAX_STEPS`: longer work t
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -38,13 +40,28 @@ class Grid(NamedTuple):
     arguments: dict[str, Any]
 
 
+Bundle = list[Grid]
+
+
 class Lowering(ScratchUser):
     """Collects the grids of one launch, from shapes and strides alone."""
 
     def __init__(self, limits: Limits) -> None:
         self.group_size = limits.threads
         """`THREADS` in WGSL: 64, 128 or 256. A workgroup may share 64 bytes for each thread."""
-        self.grids: list[Grid] = []
+        self.slice_size = min(limits.buffer_bytes >> 16, 2048) * 2048
+        """A grid can always bind a few slices of so many elements, however long their tensors are.
+        It is a multiple of 2,048."""
+        self.grids: list[Grid | Bundle] = []
+
+    @contextmanager
+    def bundle(self) -> Iterator[None]:
+        """The grids that are added inside must not depend on one another. Those with the same
+        function, macros and dtypes then share dispatches, hundreds to each. To WGSL their `args`
+        and `group` are not uniform, so no barrier may depend on those."""
+        start = len(self.grids)
+        yield
+        self.grids[start:] = [cast(Bundle, self.grids[start:])]
 
     def scratch(self, shape: Shape, dtype: np.dtype) -> Tensor:
         fitted(prod(shape))
@@ -57,7 +74,7 @@ class Lowering(ScratchUser):
 
     def groups(self, function: str, count: int, /, **arguments: Any) -> None:
         """Calls `fn function(group: i32, lane: i32)` in each thread of `count` workgroups. It may
-        use barriers and workgroup memory."""
+        use barriers, and workgroup memory, which wgpu does not clear."""
         if fitted(count):
             self.grids.append(Grid(function, count, None, arguments))
 

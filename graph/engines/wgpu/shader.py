@@ -35,12 +35,15 @@ class Form(NamedTuple):
     fields: tuple[tuple[str, str], ...]
     """The names and types of `args`."""
     macros: tuple[tuple[str, str], ...]
+    bundled: int = 0
+    """In a bundle, how many grids its table has room for. Each operand then has all bindings."""
 
 
 class _Storage(NamedTuple):
     """How an element `at` is read from the words of a page, and how `value` is written there."""
 
     type: str
+    itemsize: int
     load: str
     store: str
 
@@ -50,7 +53,9 @@ def _part_of_a_word(bits: int, kind: str, decoded: str, encoded: str) -> _Storag
     word, shift = f"at / {32 // bits}u", f"(at % {32 // bits}u * {bits}u)"
     load = decoded.format(f"extractBits(READ({word}), {shift}, {bits}u)")
     clear = f"atomicAnd(&PAGE[{word}], ~({2**bits - 1}u << {shift}));"
-    return _Storage(kind, load, f"{clear} atomicOr(&PAGE[{word}], {encoded} << {shift});")
+    return _Storage(
+        kind, bits // 8, load, f"{clear} atomicOr(&PAGE[{word}], {encoded} << {shift});"
+    )
 
 
 _PAIR = (
@@ -58,9 +63,9 @@ _PAIR = (
     "WRITE(2u * at, value.x); WRITE(2u * at + 1u, value.y);",
 )
 _STORAGE = {
-    "float32": _Storage("f32", "bitcast<f32>(READ(at))", "WRITE(at, bitcast<u32>(value));"),
-    "float64": _Storage("F64", *_PAIR),
-    "int64": _Storage("I64", *_PAIR),
+    "float32": _Storage("f32", 4, "bitcast<f32>(READ(at))", "WRITE(at, bitcast<u32>(value));"),
+    "float64": _Storage("F64", 8, *_PAIR),
+    "int64": _Storage("I64", 8, *_PAIR),
     "bool": _part_of_a_word(8, "bool", "{} != 0u", "u32(value)"),
     "bfloat16": _part_of_a_word(16, "f32", "pk_from_bfloat16({})", "pk_to_bfloat16(value)"),
 }
@@ -69,7 +74,7 @@ _STORAGE = {
 _MAIN = """
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) lane: u32) {{
-    opaque_zero = load_status(2).y;
+    {}opaque_zero = load_status(2).y;
     let group = args.first_group + i32(id.x);
     {}
 }}"""
@@ -77,6 +82,12 @@ _BY_THREADS = """let thread = u32(group) * u32(THREADS) + lane;
     if (load_status(0).x == 0u && thread < u32(args.threads)) {{ {}(i32(thread)); }}"""
 _BY_GROUPS = """if (lane == 0u) {{ fault_seen = load_status(0).x; }}
     if (workgroupUniformLoad(&fault_seen) == 0u) {{ {}(group, i32(lane)); }}"""
+
+_ALONE = "@group(0) @binding(0) var<uniform> args: Args;"
+_IN_A_BUNDLE = """
+struct Bundle {{ first_group: i32, count: i32, @align(16) grids: array<Args, {}> }}
+@group(0) @binding(0) var<uniform> bundle: Bundle;
+var<private> args: Args;"""
 
 
 @cache
@@ -87,10 +98,11 @@ def _kernels() -> dict[str, str]:
 
 
 def source(form: Form, unflushed: bool) -> str:
-    main = _MAIN.format((_BY_GROUPS if form.by_groups else _BY_THREADS).format(form.function))
+    call = (_BY_GROUPS if form.by_groups else _BY_THREADS).format(form.function)
+    main = _MAIN.format("find_grid(i32(id.x));\n    " if form.bundled else "", call)
     named = {**_kernels(), "main": main}
     for operand in form.operands:
-        named |= _accessors(operand)
+        named |= _accessors(operand, bool(form.bundled))
     macros = dict(form.macros)
 
     def expanded(name: str) -> str:
@@ -100,7 +112,8 @@ def source(form: Form, unflushed: bool) -> str:
     text = "\n".join(map(expanded, used))
     pages = sorted({page for operand in form.operands for page in operand.bindings or ()})
     fields = "".join(f"    {name}: {kind},\n" for name, kind in form.fields)
-    head = f"struct Args {{\n{fields}}}\n@group(0) @binding(0) var<uniform> args: Args;\n"
+    uniform = _IN_A_BUNDLE.format(form.bundled) if form.bundled else _ALONE
+    head = f"struct Args {{ @align(16)\n{fields}}}\n{uniform}\n"
     return library.link("\n".join([head, *(_page(page, text) for page in pages), text]), unflushed)
 
 
@@ -118,7 +131,7 @@ def _page(number: int, text: str) -> str:
     )
 
 
-def _accessors(operand: Operand) -> dict[str, str]:
+def _accessors(operand: Operand, bundled: bool) -> dict[str, str]:
     name, storage, pages = operand.name, _STORAGE[operand.dtype], operand.bindings or ()
 
     def in_its_page(statement: str) -> str:
@@ -126,9 +139,11 @@ def _accessors(operand: Operand) -> dict[str, str]:
         for n, page in enumerate(pages):
             line = statement.replace("PAGE", f"page{page}")
             line = line.replace("READ", f"read{page}").replace("WRITE", f"write{page}")
-            size = f"u32(args.{name}_page{n})"
-            last = n + 1 == len(pages)
-            lines.append(line if last else f"if (at < {size}) {{ {line} }} at -= {size};")
+            if n + 1 < len(pages):
+                size = f"arrayLength(&page{page}) * 4u / {storage.itemsize}u"
+                line = f"if (at < {size}) {{ {line} }} at -= {size};"
+                line = f"if (args.{name}_page <= {n}) {{ {line} }}" if bundled else line
+            lines.append(line)
         return "\n    ".join(lines)
 
     load = in_its_page(f"return {storage.load};") or f"return {storage.type}();"

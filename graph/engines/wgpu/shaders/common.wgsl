@@ -3,6 +3,20 @@
 
 var<workgroup> fault_seen: u32;
 
+// Sets `args` to those of the last grid of a bundle that starts at or before this workgroup.
+fn find_grid(group: i32) {
+    var low = 0;
+    var high = bundle.count;
+    while (high - low > 1) {
+        let middle = (low + high) >> 1u;
+        let started = bundle.grids[middle].first_group <= bundle.first_group + group;
+        low = select(low, middle, started);
+        high = select(middle, high, started);
+    }
+    args = bundle.grids[low];
+    args.first_group = bundle.first_group - args.first_group;
+}
+
 // A number for each axis of a tensor, from the innermost.
 struct Axes {
     low: vec4i,
