@@ -36,6 +36,8 @@
 /* WGSL passes an array by value, and so needs its length. */
 enum { PK_HYPER_COUNT = PK_EPS + 1 };
 real pk_grad_scale(const double hyper[PK_HYPER_COUNT], const double *squares, int maximize);
+pk_adamw_factors pk_adamw_from_powers(const double hyper[PK_HYPER_COUNT], real grad_scale,
+                                      int decays, int coupled, double power1, double power2);
 pk_adamw_factors pk_adamw_prepare(const double hyper[PK_HYPER_COUNT], real grad_scale, int decays,
                                   int coupled, long long step);
 pk_sgd_factors pk_sgd_prepare(const double hyper[PK_HYPER_COUNT], real grad_scale, int decays,

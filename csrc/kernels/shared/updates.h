@@ -45,9 +45,9 @@ typedef struct {
         bias_correction2, eps, step_size;
 } pk_adamw_factors;
 
-/* `step` counts from 1. The powers are those of the float64 `power` op. */
-PK_INLINE pk_adamw_factors pk_adamw_prepare(const double *hyper, real grad_scale, int decays,
-                                            int coupled, long long step) {
+/* The powers are those of beta1 and beta2 to the step. */
+PK_INLINE pk_adamw_factors pk_adamw_from_powers(const double *hyper, real grad_scale, int decays,
+                                                int coupled, double power1, double power2) {
     pk_adamw_factors f;
     f.grad_scale = grad_scale;
     f.coupled_decay = (real)(decays && coupled ? hyper[PK_WEIGHT_DECAY] : 0);
@@ -55,11 +55,18 @@ PK_INLINE pk_adamw_factors pk_adamw_prepare(const double *hyper, real grad_scale
     f.one_minus_beta1 = (real)(1 - hyper[PK_BETA1]);
     f.beta2 = (real)hyper[PK_BETA2];
     f.one_minus_beta2 = (real)(1 - hyper[PK_BETA2]);
-    f.bias_correction2 =
-        (real)(1 / PK_LIBM(sqrt)(1 - pk_wide_power(hyper[PK_BETA2], (double)step)));
+    f.bias_correction2 = (real)(1 / PK_LIBM(sqrt)(1 - power2));
     f.eps = (real)hyper[PK_EPS];
-    f.step_size = (real)(hyper[PK_LR] / (1 - pk_wide_power(hyper[PK_BETA1], (double)step)));
+    f.step_size = (real)(hyper[PK_LR] / (1 - power1));
     return f;
+}
+
+/* `step` counts from 1. The powers are those of the float64 `power` op. */
+PK_INLINE pk_adamw_factors pk_adamw_prepare(const double *hyper, real grad_scale, int decays,
+                                            int coupled, long long step) {
+    return pk_adamw_from_powers(hyper, grad_scale, decays, coupled,
+                                pk_wide_power(hyper[PK_BETA1], (double)step),
+                                pk_wide_power(hyper[PK_BETA2], (double)step));
 }
 
 /* `max_v` is the largest `v` so far, and is null without AMSGrad. */
