@@ -111,7 +111,7 @@ def test_sum_squares_has_the_same_bits_within_any_limits():
     assert squares(new_engine(small=True), tensors) == squares(new_engine(), tensors)
 
 
-def test_more_tensors_than_one_table_holds_take_three_levels():
+def test_sum_squares_of_more_tensors_than_a_table_or_a_chunk_holds():
     engine, n = new_engine(), 2500
     x, total = (
         engine.memory.upload(np.arange(n, dtype="float32")),
