@@ -18,12 +18,15 @@ C_FILES := $(shell find arena benchmarks csrc examples tests -type f \
 demo: setup-demo  ## train a small GPT; TEXT=file trains on your own text, in ENCODING=name
 	$(PY) examples/train_gpt.py $${TEXT:+"$$TEXT"} $${ENCODING:+--encoding "$$ENCODING"}
 
+# The folders that are left out have targets of their own.
+FOLDERS := --ignore tests/torch_models --ignore tests/wgpu
+QUICK_TESTS := -m 'not (slow or download or sanitized or wgpu)' $(FOLDERS)
+
 test: setup-test test-c
-	$(PY) -m pytest -n auto --maxprocesses 8 -m 'not (slow or download or sanitized)' \
-		--ignore tests/torch_models
+	$(PY) -m pytest -n auto --maxprocesses 8 $(QUICK_TESTS)
 
 test-slow: setup-test
-	$(PY) -m pytest -n auto --maxprocesses 8 -m slow --ignore tests/torch_models
+	$(PY) -m pytest -n auto --maxprocesses 8 -m 'slow and not wgpu' $(FOLDERS)
 
 test-torch: setup-test setup-peers setup-mpi
 	$(PY) -m pytest -n auto --maxprocesses 8 tests/torch_models
@@ -52,7 +55,7 @@ test-threads: tools
 
 test-many-threads: setup-test ## the quick suite with 16 threads and with 64, however few the cores
 	set -e; for threads in 16 64; do PINARENA_NUM_THREADS=$$threads $(PY) -m pytest -n auto \
-		--maxprocesses 8 -m 'not (slow or download or sanitized)' --ignore tests/torch_models; done
+		--maxprocesses 8 $(QUICK_TESTS); done
 
 test-downloads: setup-test setup-examples setup-peers
 	$(PY) -m pytest -m download

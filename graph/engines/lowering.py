@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from math import prod
 
 import numpy as np
 
-from graph.engines.memory import address
 from graph.engines.tensor import Shape, Tensor, row_major
 
 _SCRATCH = object()  # the buffer of a tensor in scratch, which has no address yet
@@ -30,17 +29,19 @@ class ScratchUser:
 
 def address_with(scratch: int, t: Tensor) -> int:
     """Its address, given that of the launch's scratch."""
-    return scratch + t.offset * t.dtype.itemsize if t.buffer is _SCRATCH else address(t)
+    return (scratch if t.buffer is _SCRATCH else t.buffer.ptr) + t.offset * t.dtype.itemsize
 
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def unbroadcast(t: Tensor) -> Tensor:
-    """With one element along each axis that only repeats it."""
-    shape = tuple([n if stride else min(n, 1) for n, stride in zip(t.shape, t.strides)])
-    return Tensor(t.buffer, t.offset, shape, t.strides, t.dtype)
+def without_repeats(t: Tensor, axes: Iterable[int]) -> Tensor:
+    """With each of these axes cut to one element, if it is broadcast."""
+    for axis in axes:
+        if t.strides[axis] == 0:
+            t = t.narrow(axis, 0, min(t.shape[axis], 1))
+    return t
 
 
 def merged(tensors: Sequence[Tensor]) -> list[Tensor]:

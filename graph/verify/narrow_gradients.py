@@ -43,8 +43,11 @@ def check_narrow_gradients(
     outputs = function()
     for first, second in zip(outputs, function()):
         result.add(compare(second, first, BITWISE).at(f"{place}, run twice"))
+    widest = function.graph.engine.widest_float  # which a cast may exceed, but no input
     weights = {
-        i: upstream(output.shape, candidate.seed, i, dtype=candidate.dtype).astype(output.dtype)
+        i: upstream(output.shape, candidate.seed, i, dtype=candidate.dtype).astype(
+            min(output.dtype, widest, key=lambda dtype: dtype.itemsize)
+        )
         for i, output in enumerate(outputs)
         if is_float(output)
     }

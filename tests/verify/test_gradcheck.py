@@ -166,5 +166,5 @@ def test_a_report_with_no_second_derivatives_is_read():
 def test_a_wrong_call_raises():
     with pytest.raises(GraphError, match="input 'y' is missing"):
         gradcheck(tiny_mlp(), x=rows(0)["x"])
-    with pytest.raises(ValueError, match="floats of an engine are .* not 'float16'"):
+    with pytest.raises(ValueError, match=r"floats of an engine are .* not 'float16'"):
         gradcheck("exp", dtype="float16")

@@ -83,8 +83,9 @@ def test_a_step_is_one_submission_and_one_read(monkeypatch):
     step = g.compile(optim.AdamW(g.parameters(), max_grad_norm=1.0))
     step(**tokens(0))
     for kind, name in [(native.GPUQueue, "submit"), (native.GPUBuffer, "map_async")]:
+        method = getattr(kind, name)
 
-        def counted(*arguments, name=name, method=getattr(kind, name), **options):
+        def counted(*arguments, name=name, method=method, **options):
             calls.append(name)
             return method(*arguments, **options)
 

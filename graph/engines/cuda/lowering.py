@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Iterable
-from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +12,8 @@ from graph.engines import _kernels
 from graph.engines.cuda.compiler import Module
 from graph.engines.dtypes import DTYPE_TABLE, FLOAT32, FLOAT64, INT64, widened
 from graph.engines.errors import GraphError
-from graph.engines.tensor import Shape, Tensor, row_major
+from graph.engines.lowering import Fault, ScratchUser, address_with, ceil_div
+from graph.engines.tensor import Shape, Tensor
 
 CONSTANTS = dict(_kernels.CUDA_CONSTANTS)  # of csrc/kernels/shared/cuda_constants.h
 WARP, THREADS = CONSTANTS["WARP"], CONSTANTS["THREADS"]
@@ -22,11 +22,6 @@ WARPS = THREADS // WARP
 # same in both builds.
 _MODULE_BITS = {FLOAT32: 32, FLOAT64: 64, INT64: 64}
 _INDEX, _DOUBLE = struct.Struct("q"), struct.Struct("d")
-_SCRATCH = object()  # the buffer of a tensor in scratch, which has no address yet
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def misalignment(t: Tensor, alignment: int) -> int:
@@ -57,17 +52,12 @@ class Grid(NamedTuple):
     arguments: tuple[Any, ...]
 
 
-class Fault:
-    """An argument that becomes the engine's number for the launch that is being checked."""
-
-
-class Lowering:
+class Lowering(ScratchUser):
     """Collects the grids of one launch, from its operands' shapes, strides and alignments."""
 
     def __init__(self, multiprocessors: int) -> None:
         self.multiprocessors = multiprocessors
         self.grids: list[Grid] = []
-        self.scratch_bytes = 0
 
     def blocks(
         self,
@@ -97,11 +87,6 @@ class Lowering:
         warps = min(max(ceil_div(shape[1], CONSTANTS["ROW_SPAN"]), 1), WARPS)
         self.blocks(name, dtype, shape[0], *arguments, threads=warps * WARP)
 
-    def scratch(self, shape: Shape, dtype: np.dtype) -> Tensor:
-        offset = ceil_div(self.scratch_bytes, 64) * 64
-        self.scratch_bytes = offset + prod(shape) * dtype.itemsize
-        return Tensor(_SCRATCH, offset // dtype.itemsize, shape, row_major(shape), dtype)
-
 
 def pack(arguments: Iterable[Any], scratch: int, fault: int) -> bytes:
     """Arguments as a kernel reads them, given the address of the scratch."""
@@ -113,8 +98,7 @@ def pack(arguments: Iterable[Any], scratch: int, fault: int) -> bytes:
         elif kind is int:
             parts.append(_INDEX.pack(it))
         elif isinstance(it, Tensor):
-            start = scratch if it.buffer is _SCRATCH else it.buffer.ptr
-            parts.append(_INDEX.pack(start + it.offset * it.dtype.itemsize))
+            parts.append(_INDEX.pack(address_with(scratch, it)))
         elif isinstance(it, tuple):
             parts.append(pack(it, scratch, fault))
         elif isinstance(it, float):

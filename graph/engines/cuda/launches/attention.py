@@ -7,8 +7,9 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from graph.engines.cuda.forms import is_wide
-from graph.engines.cuda.lowering import WARPS, Lowering, ceil_div, floats_of
+from graph.engines.cuda.lowering import WARPS, Lowering, floats_of
 from graph.engines.dtypes import BOOL
+from graph.engines.lowering import ceil_div
 from graph.engines.tensor import Tensor
 
 SLICE_SCORES = 2**24

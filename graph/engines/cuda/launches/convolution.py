@@ -9,8 +9,9 @@ from itertools import product
 from math import gcd, prod
 from typing import Any, NamedTuple
 
-from graph.engines.cuda.lowering import CONSTANTS, THREADS, WARP, Lowering, ceil_div
+from graph.engines.cuda.lowering import CONSTANTS, THREADS, WARP, Lowering
 from graph.engines.errors import GraphError
+from graph.engines.lowering import ceil_div
 from graph.engines.tensor import Tensor
 from graph.engines.windows import window_axes
 

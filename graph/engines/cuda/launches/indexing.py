@@ -2,31 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import Any
 
 from graph.engines.cuda.launches.lines import sort_positions
-from graph.engines.cuda.lowering import Fault, Lowering, ceil_div, floats_of, view_of
+from graph.engines.cuda.lowering import Lowering, floats_of, view_of
 from graph.engines.dtypes import INT64
+from graph.engines.lowering import Fault, ceil_div, without_repeats
 from graph.engines.tensor import Tensor
 
 _CHUNK = 16384  # indices that one block checks
 SHORT_LINE = 128  # indices that a thread of a scatter may read one by one. More are sorted first.
 
 
-def _without_repeats(t: Tensor, axes: Iterable[int]) -> Tensor:
-    """With each of these axes cut to one element, if it is broadcast."""
-    for axis in axes:
-        if t.strides[axis] == 0:
-            t = t.narrow(axis, 0, min(t.shape[axis], 1))
-    return t
-
-
 def check_indices(
     to: Lowering, indices: Tensor, low: int, limit: int, ignored: int | None = None
 ) -> None:
     """No later grid runs unless every index is in [low, limit), or is `ignored`."""
-    indices = _without_repeats(indices, range(indices.ndim))
+    indices = without_repeats(indices, range(indices.ndim))
     rule = view_of(indices), low, limit, ignored or 0, int(ignored is not None)
     count, suspects = indices.size, None
     if count > _CHUNK:
@@ -71,7 +63,7 @@ def _scatter(to: Lowering, out: Tensor, indices: Tensor, x: Tensor, low: int, ad
         owners = 1 << min(rows - 1, n - 1, room).bit_length()
         to.threads(f"indexing.scatter{suffix}", x.dtype, outer * owners * inner, problem, owners)
         return
-    lines = _without_repeats(indices, (0, 2))
+    lines = without_repeats(indices, (0, 2))
     order = to.scratch(lines.shape, INT64)
     sort_positions(to, order, lines, end=rows)
     arguments = problem, view_of(order.broadcast(x.shape))

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from graph.engines.cuda.lowering import CONSTANTS, Lowering, ceil_div, view_of
+from graph.engines.cuda.lowering import CONSTANTS, Lowering, view_of
 from graph.engines.dtypes import INT64
+from graph.engines.lowering import ceil_div
 from graph.engines.tensor import Tensor
 
 _NO_VIEW = None, (0, 0, 0), (0, 0, 0)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from graph.engines.cuda.lowering import CONSTANTS, THREADS, WARP, Lowering, ceil_div, floats_of
+from graph.engines.cuda.lowering import CONSTANTS, THREADS, WARP, Lowering, floats_of
 from graph.engines.dtypes import FLOAT64
+from graph.engines.lowering import ceil_div
 from graph.engines.tensor import Tensor
 
 

@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 
 from graph.engines.cuda.forms import access, macros, program_form
-from graph.engines.cuda.lowering import CONSTANTS, Lowering, ceil_div
+from graph.engines.cuda.lowering import CONSTANTS, Lowering
+from graph.engines.lowering import ceil_div, merged
 from graph.engines.program import MAX_CONSTANTS, MAX_INPUTS, MAX_OUTPUTS, Program
 from graph.engines.tensor import MAX_RANK, Shape, Tensor
 
@@ -65,32 +66,10 @@ def mapping(
     return _constants(program), _axes(grid), *operands
 
 
-def _merged(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """The same elements in the first tensor's memory order, under as few axes as all allow."""
-    first = tensors[0]
-    shape: list[int] = []
-    kept: list[int] = []  # of each merged run of axes, the innermost
-    for axis in sorted(range(first.ndim), key=lambda axis: -abs(first.strides[axis])):
-        n = first.shape[axis]
-        if n == 1:
-            continue
-        if kept and all(t.strides[kept[-1]] == n * t.strides[axis] for t in tensors):
-            shape[-1], kept[-1] = shape[-1] * n, axis
-        else:
-            shape.append(n)
-            kept.append(axis)
-    if not kept:  # one element, in the form that any number of contiguous ones have
-        return [Tensor(t.buffer, t.offset, (1,), (1,), t.dtype) for t in tensors]
-    return [
-        Tensor(t.buffer, t.offset, (*shape,), tuple(t.strides[a] for a in kept), t.dtype)
-        for t in tensors
-    ]
-
-
 def map_(to: Lowering, outs: Sequence[Tensor], ins: Sequence[Tensor], program: Program) -> None:
     if not outs[0].size:
         return
-    tensors = _merged([*outs, *[t.broadcast(outs[0].shape) for t in ins]])
+    tensors = merged([*outs, *[t.broadcast(outs[0].shape) for t in ins]])
     *rows, columns = tensors[0].shape
     grid, first_input = (*rows, ceil_div(columns, _RUN)), len(outs)
     wide = access(tensors[0], _RUN, True).wide

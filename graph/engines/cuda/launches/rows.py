@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from graph.engines.cuda.launches.indexing import check_indices
-from graph.engines.cuda.lowering import CONSTANTS, WARP, Lowering, ceil_div, floats_of
+from graph.engines.cuda.lowering import CONSTANTS, WARP, Lowering, floats_of
 from graph.engines.dtypes import INT64, widened
+from graph.engines.lowering import ceil_div
 from graph.engines.modes import LossReduction, ReduceKind
 from graph.engines.tensor import Tensor
 

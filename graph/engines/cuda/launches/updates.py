@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from graph.engines.cuda.lowering import CONSTANTS, THREADS, Lowering, ceil_div, floats_of
+from graph.engines.cuda.lowering import CONSTANTS, THREADS, Lowering, floats_of
 from graph.engines.dtypes import BOOL, DTYPE_TABLE, FLOAT64
+from graph.engines.lowering import ceil_div
 from graph.engines.tensor import Tensor
 
 Tensors = Sequence[Tensor]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from graph.engines.dtypes import INT64, widened
-from graph.engines.lowering import Fault, unbroadcast
+from graph.engines.lowering import Fault, without_repeats
 from graph.engines.tensor import Tensor
 from graph.engines.wgpu.launches.lines import sort_by
 from graph.engines.wgpu.lowering import MAX_STEPS, Lowering, strided
@@ -18,7 +18,7 @@ def check_indices(
     to: Lowering, indices: Tensor, low: int, limit: int, ignored: int | None = None
 ) -> None:
     """No later grid runs unless every index is in [low, limit), or is `ignored`."""
-    indices = unbroadcast(indices.broadcast((1, 1, *indices.shape)[-3:]))
+    indices = without_repeats(indices.broadcast((1, 1, *indices.shape)[-3:]), range(3))
     rule = {"low": low, "limit": limit, "ignored": np.int64(ignored or 0)}
     arguments = {**strided(indices=indices), "shape": indices.shape, **rule}
     to.threads("find_bad_index", indices.size, **arguments, ignores=ignored is not None)
@@ -44,8 +44,7 @@ def _scatter(to: Lowering, out: Tensor, indices: Tensor, x: Tensor, adds: bool) 
     (outer, count, inner), limit = x.shape, out.shape[1]
     if not (x.size and limit):
         return
-    lines = unbroadcast(indices)
-    lines = lines.broadcast((lines.shape[0], count, lines.shape[2]))
+    lines = without_repeats(indices, (0, 2))
     order = to.scratch(lines.shape, INT64)
     sort_by(to, order, lines, "sort_key_of_index", limit=limit)
     added = f"formula_add_{TYPES[widened(x.dtype).name]}(total, value)"
