@@ -13,7 +13,7 @@ from graph.engines.wgpu.shader import TYPES
 
 Tensors = Sequence[Tensor]
 Optionals = Sequence[Tensor | None]
-_TURNS = 4  # elements for each thread, which finds its grid and loads its factors only once
+_TURNS = 8  # elements for each thread, which finds its grid and loads its factors only once
 _SUM_CHUNK = 2048  # PK_SUM_CHUNK
 _MAX_FACTORS = 9
 
