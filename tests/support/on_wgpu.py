@@ -4,8 +4,11 @@ import pytest
 
 from arena import Arena
 from arena.devices.wgpu import WgpuDevice
+from arena.devices.wgpu.adapter import Limits
 from graph import Builder
 from graph.engines.wgpu import WgpuEngine
+from graph.engines.wgpu.launches import LOWERINGS
+from graph.engines.wgpu.lowering import Lowering
 
 pytest.importorskip("wgpu")
 
@@ -22,6 +25,16 @@ SMALL_LIMITS = {
     "max-compute-workgroup-storage-size": 4096,
 }
 """Far below those of any real adapter. wgpu enforces them."""
+
+
+GPU_LIMITS = Limits(1 << 31, bindings=8, threads=256, groups=65535, argument_alignment=256)
+
+
+def lowered(case, limits=GPU_LIMITS):
+    """What a launch becomes on a GPU, from shapes alone."""
+    to = Lowering(limits)
+    LOWERINGS[case.kernel](to, case.outs, case.ins, case.params)
+    return to
 
 
 def small_device():

@@ -14,6 +14,7 @@ Buffer = Any
 ARGUMENT_BYTES = 16 << 10
 """The most that a dispatch may have. Every adapter allows a uniform binding of this size."""
 _MAX_QUERIES = 4096
+_SOFTWARE_CORES = 4
 _BY_PREFERENCE = "DiscreteGPU", "IntegratedGPU", "VirtualGPU", "Unknown", "CPU"
 _LEAST = {"buffer_bytes": 1 << 16, "bindings": 2, "threads": 64}
 
@@ -28,6 +29,9 @@ class Limits(NamedTuple):
     groups: int
     """Workgroups in one dispatch."""
     argument_alignment: int
+    cores: int = 64
+    """How many workgroups keep the adapter busy. WebGPU does not tell, so it is a guess, which may
+    change a kernel's speed but never its results."""
 
     @staticmethod
     def of(given: Mapping[str, int]) -> Limits:
@@ -82,6 +86,8 @@ class Adapter:
         self.software: bool = adapter.info["adapter_type"] == "CPU"
         asked = {**adapter.limits, **limits}
         self.limits = Limits.of(asked)
+        if self.software:
+            self.limits = self.limits._replace(cores=_SOFTWARE_CORES)
         for name, least in _LEAST.items():
             if (has := getattr(self.limits, name)) < least:
                 raise RuntimeError(f"Arena: {self.name} has {name}={has}, and {least} are needed")

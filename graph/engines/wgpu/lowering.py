@@ -52,6 +52,7 @@ class Lowering(ScratchUser):
         self.slice_size = min(limits.buffer_bytes >> 16, 2048) * 2048
         """A grid can always bind a few slices of so many elements, however long their tensors are.
         It is a multiple of 2,048."""
+        self.cores, self.page_bytes = limits.cores, limits.buffer_bytes
         self.grids: list[Grid | Bundle] = []
 
     @contextmanager

@@ -23,6 +23,12 @@ struct Axes {
     high: vec4i,
 }
 
+// The same number, since no group is negative. Where a branch or a loop depends on `args` alone,
+// lavapipe compiles their values into the shader, and may do so again at every dispatch.
+fn unknown(argument: i32, group: i32) -> i32 {
+    return argument + min(group, 0);
+}
+
 // Removes the innermost coordinate from a flat index, and returns it.
 fn pop_index(flat: ptr<function, i32>, extent: i32) -> i32 {
     let outer = i32(u32(*flat) / u32(extent));

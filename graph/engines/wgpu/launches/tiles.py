@@ -1,0 +1,110 @@
+"""How a batched product is cut into the tiles of shaders/tile.wgsl.
+
+A chain is never split, so a product has only its results to share out. A large one gives each
+thread 4 x 4 of them. A small or skinny one gives each thread one, and takes many k at a step.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from math import prod
+from typing import Any, NamedTuple
+
+from graph.engines.lowering import ceil_div
+from graph.engines.tensor import Shape, Tensor
+from graph.engines.wgpu.launches.programs import axes
+from graph.engines.wgpu.lowering import MAX_STEPS, Lowering
+
+MAX_INNER = MAX_STEPS
+"""The longest chain of one grid. Each k takes a thread less than one step."""
+_LEAST_SIDE = {4: 32, 1: 8}  # smaller tiles read too little at once, or reuse it too little
+
+
+class Tiling(NamedTuple):
+    micro: int
+    """A thread has `micro` x `micro` results."""
+    rows: int
+    columns: int
+    teams: int = 1
+    """A workgroup has the same tile of so many matrices, each with a share of its threads."""
+
+    @property
+    def threads(self) -> int:
+        """How many one tile needs: for its sums, and to copy 8 k of each line in a step."""
+        sums = (self.rows // self.micro) * (self.columns // self.micro)
+        return max(sums, 2 * max(self.rows, self.columns))
+
+    def groups(self, shape: Shape) -> int:
+        *batch, m, n = shape
+        tiles = ceil_div(m, self.rows) * ceil_div(n, self.columns)
+        return ceil_div(prod(batch), self.teams) * tiles
+
+    def halved(self) -> Tiling:
+        if self.rows >= self.columns:
+            return self._replace(rows=self.rows // 2)
+        return self._replace(columns=self.columns // 2)
+
+
+def power_of_two(n: int) -> int:
+    """The least that is at least `n`."""
+    return 1 << max(n - 1, 0).bit_length()
+
+
+def _fitted(to: Lowering, shape: Shape, micro: int) -> Tiling:
+    """The largest tile that leaves no core idle."""
+    it = Tiling(micro, *[max(power_of_two(n), micro) for n in shape[-2:]])
+    while it.threads > to.group_size or (
+        it.groups(shape) < 2 * to.cores and max(it.rows, it.columns) > _LEAST_SIDE[micro]
+    ):
+        it = it.halved()
+    while 2 * it.teams * it.threads <= to.group_size and it.groups(shape) >= 8 * to.cores:
+        it = it._replace(teams=2 * it.teams)
+    return it
+
+
+def tiling(to: Lowering, shape: Shape) -> Tiling:
+    """For a result of this shape."""
+    large = _fitted(to, shape, 4)
+    if min(shape[-2:]) > 8 and large.groups(shape) >= to.cores:
+        return large
+    return _fitted(to, shape, 1)
+
+
+def ranges(count: int, most: int) -> Iterator[tuple[int, int]]:
+    """The starts and lengths of as few ranges as can be, of about one length, and at least one."""
+    step = ceil_div(count, ceil_div(count, most)) if count else 1
+    for start in range(0, max(count, 1), step):
+        yield start, min(step, count - start)
+
+
+def add_tiles(
+    to: Lowering,
+    function: str,
+    result: Shape,
+    a: Tensor,
+    b: Tensor,
+    start: Tensor | None,
+    **arguments: Any,
+) -> None:
+    """A grid over the tiles of a @ b, whose chains begin from `start`."""
+    it = tiling(to, result)
+    team_size = to.group_size // it.teams
+    to.groups(
+        function,
+        it.groups(result),
+        a=a,
+        a_strides=axes(a.strides),
+        b=b,
+        b_strides=axes(b.strides),
+        start=start,
+        start_strides=axes(start.strides if start else ()),
+        inner=a.shape[-1],
+        matrices=prod(result[:-2]),
+        tiles=(ceil_div(result[-1], it.columns), ceil_div(result[-2], it.rows)),
+        tile=(it.columns // it.micro, it.rows // it.micro),
+        teams=it.teams,
+        team_size=team_size,
+        quads=team_size // max(it.rows, it.columns),  # of k in a step: one for each thread to copy
+        MICRO=it.micro,
+        **arguments,
+    )
