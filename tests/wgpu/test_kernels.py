@@ -39,11 +39,15 @@ def test_kernels_match_the_reference(family):
 @pytest.mark.parametrize("family", PORTED, ids=lambda family: family.__name__)
 def test_the_largest_cases_that_fit_match_it_within_small_limits(family):
     """Each way in which operands fall on pages is a pipeline, so this takes two of each kernel."""
-    fitting = sorted(filter(fits_small_limits, ported(family)), key=lambda it: size(it.outs))
+    every = ported(family)
+    fitting = sorted(filter(fits_small_limits, every), key=lambda it: size(it.outs))
     by_kernel = {it.kernel: [x for x in fitting if x.kernel == it.kernel][-2:] for it in fitting}
     chosen = [case for some in by_kernel.values() for case in some]
     assert chosen
-    assert_near_the_reference(new_engine(small=True), chosen, np.float32)
+    ids = {id(it) for it in chosen}
+    # A gradient reads what its forward case wrote.
+    needed = [it for it in every if ids & {id(link) for link in it.chain()}]
+    assert_near_the_reference(new_engine(small=True), needed, np.float32)
 
 
 def size(arrays):

@@ -2,9 +2,17 @@
 launch's arguments by their names in the kernel table."""
 
 from graph.engines.kernels import by_position
-from graph.engines.wgpu.launches import indexing, lines, matmul, programs, random, updates
+from graph.engines.wgpu.launches import (
+    attention,
+    indexing,
+    lines,
+    matmul,
+    programs,
+    random,
+    updates,
+)
 
-_MODULES = indexing, lines, matmul, programs, random, updates
+_MODULES = attention, indexing, lines, matmul, programs, random, updates
 
 LOWERINGS = by_position(function for module in _MODULES for function in module.LOWERINGS)
 """Functions `(lowering, outs, ins, params)`, which check the launch first."""
