@@ -1,6 +1,6 @@
 """One suite for every Device, and for Memory over it.
 
-The third device has no addresses that anything could dereference, as a WebGPU one would not. It
+The opaque device has no addresses that anything could dereference, and needs no driver. It
 shows that the arena and Memory ask for nothing beyond the interface.
 """
 
@@ -104,9 +104,9 @@ def opaque(monkeypatch):
     monkeypatch.setattr(devices, "KINDS", [*devices.KINDS, OpaqueDevice])
 
 
-@pytest.fixture(params=["cpu", "cuda", "opaque"])
+@pytest.fixture(params=["cpu", "cuda", "opaque", pytest.param("wgpu", marks=pytest.mark.wgpu)])
 def make_engine(request, opaque):
-    kind = {"cpu": NumpyEngine, "cuda": ENGINES["cuda"], "opaque": OpaqueEngine}[request.param]
+    kind = {**ENGINES, "cpu": NumpyEngine, "opaque": OpaqueEngine}[request.param]
 
     def make():
         return kind(Arena("1MiB", device=request.param, poison=True))

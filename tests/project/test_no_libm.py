@@ -64,7 +64,8 @@ def inexact_uses(node, has_records):
         return
     if is_inexact(node):
         yield ast.unparse(node)
-    for child in ast.iter_child_nodes(node):
+    is_modular = isinstance(node, ast.Call) and ast.unparse(node.func) == "pow" and node.args[2:]
+    for child in node.args if is_modular else ast.iter_child_nodes(node):
         yield from inexact_uses(child, has_records)
 
 
