@@ -59,7 +59,7 @@ def test_small_limits_change_no_bit(compiled, monkeypatch):
     batches, graphs = [tokens(turn, 16, 12, 100) for turn in range(2)], []
     for b in (builder("wgpu"), within_small_limits()):
         rng = np.random.default_rng(0)
-        hidden = ops.relu(nn.Embedding(100, 90, rng=rng)(b.input("x")))
+        hidden = ops.relu(ops.layer_norm(nn.Embedding(100, 90, rng=rng)(b.input("x"))))
         graphs.append(b.build(ops.cross_entropy(nn.Linear(90, 100, rng=rng)(hidden), b.input("y"))))
     assert_same_bits(*[losses(g, batches, compiled) for g in graphs])
     assert staged and graphs[1].arena.stats().high_water > 4 * PAGE

@@ -7,12 +7,14 @@ from graph.engines.wgpu.launches import (
     indexing,
     lines,
     matmul,
+    norms,
     programs,
     random,
+    softmax,
     updates,
 )
 
-_MODULES = attention, indexing, lines, matmul, programs, random, updates
+_MODULES = attention, indexing, lines, matmul, norms, programs, random, softmax, updates
 
 LOWERINGS = by_position(function for module in _MODULES for function in module.LOWERINGS)
 """Functions `(lowering, outs, ins, params)`, which check the launch first."""
