@@ -23,10 +23,10 @@ struct Axes {
     high: vec4i,
 }
 
-// The same number, since no group is negative. Where a branch or a loop depends on `args` alone,
-// lavapipe compiles their values into the shader, and may do so again at every dispatch.
-fn unknown(argument: i32, group: i32) -> i32 {
-    return argument + min(group, 0);
+// The argument itself, given the number of a thread or a group. Where a branch or a loop depends on
+// `args` alone, lavapipe compiles their values into the shader, and may do so at every dispatch.
+fn unknown(argument: i32, number: i32) -> i32 {
+    return argument + min(number, 0);
 }
 
 // Removes the innermost coordinate from a flat index, and returns it.

@@ -24,7 +24,7 @@ fn cumulate_weight(line: vec4i, j: i32) -> Type_carries {
 fn cumulate(thread: i32) {
     let line = vec4(thread / args.inner, 0, thread % args.inner, 0);
     var carry = load_carries(thread);
-    for (var j = args.first; j < args.stop; j++) {
+    for (var j = unknown(args.first, thread); j < args.stop; j++) {
         let value = WIDEN(load_x(dot(along(line, j), args.x_strides)));
         if (j == 0) { carry = value; } else { carry = STEP(WEIGHTED, value); }
         store_out(dot(along(line, j), args.out_strides), NARROW(carry));
