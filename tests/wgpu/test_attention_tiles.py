@@ -60,7 +60,7 @@ def test_grids_over_parts_of_a_sum_change_no_bit(monkeypatch, queries):
 
 @pytest.mark.parametrize(
     "sizes",
-    [Sizes(1, 1, 1, 1, 300_000, 1, 1), Sizes(1, 4, 1, 50_000, 1, 1, 1)],
+    [Sizes(1, 1, 1, 1, 300_000, 1, 1), Sizes(1, 10, 1, 30_000, 1, 1, 1)],
     ids=["keys", "queries"],
 )
 def test_sums_may_be_longer_than_a_thread_may_loop(sizes):

@@ -65,14 +65,34 @@ def test_the_padding_of_a_step_keeps_a_sum_of_minus_zero(monkeypatch, it):
     assert np.signbit(result_of(new_engine(), "matmul_accumulate", sums, a, b)).all()
 
 
-@pytest.mark.parametrize(
-    "shape",
-    [(1, 768), (768, 1), (4, 3072), (4096, 10), (64, 64), (128, 512), (8192, 768), (9999, 4, 4)],
-)
-def test_a_product_fills_a_gpu_and_is_mostly_not_padding(shape):
+def grid_of(shape):
     *batch, m, n = shape
     operands = [shaped(*batch, m, 512), shaped(512, n)]
     (grid,) = lowered(Case("matmul", [shaped(*shape)], operands, (None,))).grids
+    return grid
+
+
+@pytest.mark.parametrize("shape", [(1, 50257), (50257, 2)])
+def test_a_skinny_product_reads_whole_cache_lines_along_k(shape):
+    assert grid_of(shape).arguments["quads"] * 16 >= 128
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (1, 768),
+        (1, 50257),
+        (768, 1),
+        (4, 3072),
+        (4096, 10),
+        (64, 64),
+        (128, 512),
+        (8192, 768),
+        (9999, 4, 4),
+    ],
+)
+def test_a_product_fills_a_gpu_and_is_mostly_not_padding(shape):
+    grid = grid_of(shape)
     given = grid.arguments
     results = grid.groups * given["teams"] * prod(given["tile"]) * given["MICRO"] ** 2
     assert grid.groups >= GPU_LIMITS.cores and results < 2 * prod(shape)

@@ -26,13 +26,17 @@ class Tiling(NamedTuple):
     rows: int
     columns: int
     teams: int = 1
-    """A workgroup has the same tile of so many matrices, each with a share of its threads."""
+    """A workgroup has so many matrices, each with a share of its threads."""
+
+    @property
+    def side(self) -> int:
+        return max(self.rows, self.columns)
 
     @property
     def threads(self) -> int:
         """How many one tile needs: for its sums, and to copy 8 k of each line in a step."""
         sums = (self.rows // self.micro) * (self.columns // self.micro)
-        return max(sums, 2 * max(self.rows, self.columns))
+        return max(sums, 2 * self.side)
 
     def groups(self, shape: Shape) -> int:
         *batch, m, n = shape
@@ -53,11 +57,15 @@ def power_of_two(n: int) -> int:
 def _fitted(to: Lowering, shape: Shape, micro: int) -> Tiling:
     """The largest tile that leaves no core idle."""
     it = Tiling(micro, *[max(power_of_two(n), micro) for n in shape[-2:]])
-    while it.threads > to.group_size or (
-        it.groups(shape) < 2 * to.cores and max(it.rows, it.columns) > _LEAST_SIDE[micro]
-    ):
+    # With one result a thread, memory sets the pace, so a step reads 128 bytes of each line.
+    longest = to.group_size // (8 if micro == 1 else 2)
+    while it.threads > to.group_size or it.side > longest:
         it = it.halved()
-    while 2 * it.teams * it.threads <= to.group_size and it.groups(shape) >= 8 * to.cores:
+    while it.groups(shape) < 2 * to.cores and it.side > _LEAST_SIDE[micro]:
+        it = it.halved()
+    # Sharing a workgroup shortens the steps along k, so it is only for matrices of one tile.
+    most_teams = to.group_size // it.threads if it.groups(shape[-2:]) == 1 else 1
+    while it.teams < most_teams and it.groups(shape) >= 8 * to.cores:
         it = it._replace(teams=2 * it.teams)
     return it
 
@@ -104,7 +112,7 @@ def add_tiles(
         tile=(it.columns // it.micro, it.rows // it.micro),
         teams=it.teams,
         team_size=team_size,
-        quads=team_size // max(it.rows, it.columns),  # of k in a step: one for each thread to copy
+        quads=team_size // it.side,  # of k in a step: one for each thread to copy
         MICRO=it.micro,
         **arguments,
     )
