@@ -189,13 +189,11 @@ class Passes:
                 engine.memory.upload(seed, output.dtype, "seed"), wanted
             )
             self._saved.release()
-            engine.synchronize()
-        grads = {slot: t for slot, t in zip(wanted, tensors) if t is not None}
-        found = {
-            leaf.name: engine.memory.download(grads[slot]) if slot in grads else np.zeros(*spec)
-            for (slot, leaf), spec in zip(self.schedule.inputs.items(), specs)
-            if slot in trainable
-        }
+            grads = {slot: t for slot, t in zip(wanted, tensors) if t is not None}
+            inputs = self.schedule.inputs
+            arrays = {slot: np.zeros(*it) for slot, it in zip(inputs, specs) if slot in trainable}
+            engine.fetch([(array, grads[slot]) for slot, array in arrays.items() if slot in grads])
+        found = {inputs[slot].name: array for slot, array in arrays.items()}
         reached = {parameters[slot]: t for slot, t in grads.items() if slot in parameters}
         self._accumulate_grad.add_tensors(tuple(reached), list(reached.values()))
         return found

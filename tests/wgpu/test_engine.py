@@ -14,7 +14,7 @@ from support.models import (
     tokens,
     uncompiled_step,
 )
-from support.on_wgpu import PAGE, within_small_limits
+from support.on_wgpu import PAGE, WgpuDevice, within_small_limits
 from train_gpt import BATCH, CONTEXT, PEAK_LR
 
 import graph
@@ -63,6 +63,15 @@ def test_small_limits_change_no_bit(compiled, monkeypatch):
         graphs.append(b.build(ops.cross_entropy(nn.Linear(90, 100, rng=rng)(hidden), b.input("y"))))
     assert_same_bits(*[losses(g, batches, compiled) for g in graphs])
     assert staged and graphs[1].arena.stats().high_water > 4 * PAGE
+
+
+def test_the_shaders_and_tiles_that_hardware_gets_have_the_same_bits(monkeypatch):
+    """Its formulas guard against a flush of subnormals, and its tiles are for many cores."""
+    own, device = tiny_gpt("wgpu", layers=1), WgpuDevice(0, ())
+    monkeypatch.setattr(device.adapter, "software", False)
+    monkeypatch.setattr(device.adapter, "limits", device.adapter.limits._replace(cores=64))
+    other = tiny_gpt(lambda seed: Builder(Arena(device=device), "wgpu", seed), layers=1)
+    assert_same_bits(*[losses(g, [tokens(0), tokens(1)]) for g in (own, other)])
 
 
 def test_operands_that_no_kernel_can_bind_are_refused_and_the_engine_goes_on():
