@@ -131,7 +131,10 @@ class _Problem:
         self.to.blocks(kernel, self.dtype, blocks, self.struct, part, *arguments)
 
     def _tiles(self, kernel: str, blocks: int, part: _Slice, listed: tuple[Any, ...]) -> None:
-        name, threads = f"attention_products.attention_{kernel}", part.tile * part.tile // (_QUAD * _QUAD)
+        name, threads = (
+            f"attention_products.attention_{kernel}",
+            part.tile * part.tile // (_QUAD * _QUAD),
+        )
         self.to.blocks(name, self.dtype, blocks, self.struct, part, listed, threads=threads)
 
     def dots(self, part: _Slice, *products: tuple[Tensor, _Sequence, _Sequence]) -> None:
