@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
 
 from tables import print_table
 
@@ -49,9 +48,8 @@ def describe_pytorch() -> str:
     if torch.version.cuda is None:
         raise SystemExit(
             f"PyTorch {torch.__version__} is a CPU build, and pip takes it to meet the pin of the "
-            f"`bench` extra. Replace it by a CUDA build:\n  {sys.executable} -m pip install "
-            f"--force-reinstall torch=={version('torch').partition('+')[0]} --index-url "
-            f"https://download.pytorch.org/whl/cu130\nOr leave it out, with --frameworks {OURS}"
+            f"`bench` extra. Install a CUDA build of that version for {sys.executable}, as "
+            f"PyTorch's own instructions say, or leave it out with --frameworks {OURS}"
         )
     if not torch.cuda.is_available():
         raise SystemExit(

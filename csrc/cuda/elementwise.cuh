@@ -78,6 +78,8 @@ template <int ID> struct Dtype;
 PK_DTYPES(DEFINE_DTYPE)
 #undef DEFINE_DTYPE
 
+typedef Dtype<(INTEGERS ? PK_I64 : PK_REAL)> ValueDtype;
+
 /* Calls use(Dtype<id>()). A form gives the id, so only one case is left in the code. */
 template <class Use> DEVICE void with_dtype(int id, Use use) {
 #define DTYPE_CASE(id, ...)                                                                        \
@@ -114,9 +116,7 @@ template <int N> struct Run {
             }
             PK_UNROLL
             for (int j = 0; j < N; j++)
-                values[j] = Dtype < INTEGERS
-                                ? PK_I64
-                                : PK_REAL > ::encode(dtype.decode(stored.at[repeated ? 0 : j]));
+                values[j] = ValueDtype::encode(dtype.decode(stored.at[repeated ? 0 : j]));
         });
     }
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from math import prod
 
 import numpy as np
@@ -34,6 +34,20 @@ def address_with(scratch: int, t: Tensor) -> int:
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
+
+
+def power_of_two(n: int) -> int:
+    """The least that is not below n."""
+    return 1 << max(n - 1, 0).bit_length()
+
+
+def ranges(count: int, most: int, unit: int = 1) -> Iterator[tuple[int, int]]:
+    """The starts and lengths of as few ranges as can be, of about one length in whole units. There
+    is always one, even if it is empty."""
+    units = max(ceil_div(count, unit), 1)
+    step = unit * ceil_div(units, ceil_div(units, max(most // unit, 1)))
+    for start in range(0, max(count, 1), step):
+        yield start, min(step, count - start)
 
 
 def without_repeats(t: Tensor, axes: Iterable[int]) -> Tensor:

@@ -130,7 +130,7 @@ def test_the_emulator_gets_no_figures(main, capsys):
 
 @pytest.mark.parametrize(
     ("cuda", "message"),
-    [(None, r"(?s)is a CPU build.*install --force-reinstall torch==[\d.]+ "), ("13.0", "no GPU")],
+    [(None, "is a CPU build.*Install a CUDA build"), ("13.0", "no GPU")],
 )
 def test_a_pytorch_without_a_gpu_is_refused_at_once(main, named_gpu, monkeypatch, cuda, message):
     monkeypatch.setattr(torch.version, "cuda", cuda)

@@ -10,6 +10,7 @@ from typing import Any
 
 from arena.devices.wgpu.adapter import ARGUMENT_BYTES, Adapter, Buffer, Dispatch
 from arena.devices.wgpu.regions import ALIGNMENT, Piece
+from graph.engines.lowering import power_of_two
 from graph.engines.wgpu.arguments import Field, Placed, dispatches, field
 from graph.engines.wgpu.lowering import fitted
 from graph.engines.wgpu.shader import Form
@@ -43,7 +44,7 @@ class Bundler:
             yield run, pages
 
     def _over(self, run: list[Placed], pages: dict[int, Buffer]) -> Iterator[Dispatch]:
-        count = min(max(1 << (len(pages) - 1).bit_length(), _LEAST_PAGES), self._limits.bindings)
+        count = min(max(power_of_two(len(pages)), _LEAST_PAGES), self._limits.bindings)
         while len(self._padding) < count - len(pages):
             self._padding.append(self._adapter.buffer(ALIGNMENT))
         # In the order of their addresses, so that an operand goes on from one page into the next.

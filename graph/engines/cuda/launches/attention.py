@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from graph.engines.cuda.forms import is_wide
 from graph.engines.cuda.lowering import WARPS, Lowering, floats_of
 from graph.engines.dtypes import BOOL
-from graph.engines.lowering import ceil_div
+from graph.engines.lowering import ceil_div, ranges
 from graph.engines.tensor import Tensor
 
 SLICE_SCORES = 2**24
@@ -61,14 +61,6 @@ def _strides(t: Tensor | None) -> tuple[int, ...]:
     return (0,) * 4 if t is None else t.strides
 
 
-def _ranges(first: int, count: int, most: int, unit: int = 1) -> Iterator[tuple[int, int]]:
-    """The starts and lengths of as few ranges as can be, of about one length in whole units."""
-    units = ceil_div(count, unit)
-    step = unit * ceil_div(units, ceil_div(units, max(most // unit, 1))) if count else 1
-    for start in range(0, count, step):
-        yield first + start, min(step, count - start)
-
-
 class _Problem:
     """What forward and backward share: the operands, and the grids over one slice."""
 
@@ -101,14 +93,13 @@ class _Problem:
         rows = SLICE_SCORES // max(ceil_div(self.keys, TILES[0]) * TILES[0], 1)
         heads = rows // max(self.queries, 1)
         if heads >= self.group:
-            for part in _ranges(0, self.all_heads, heads, self.group):
+            for part in ranges(self.all_heads, heads, self.group) if self.all_heads else ():
                 yield *part, 0, self.queries
             return
-        cuts = heads == 0 < self.queries
-        ranges = [*_ranges(0, self.queries, rows, TILES[0])] if cuts else [(0, self.queries)]
+        cuts = [(0, self.queries)] if heads else [*ranges(self.queries, rows, TILES[0])]
         for first in range(0, self.all_heads, self.group):
-            for part, queries in product(_ranges(first, self.group, heads), ranges):
-                yield *part, *queries
+            for (start, count), queries in product(ranges(self.group, heads), cuts):
+                yield first + start, count, *queries
 
     def slices(self, products: int, widths: Sequence[int]) -> tuple[list[_Slice], list[Tensor]]:
         """The slices, and scratch for each product's scores. The tile is the largest that is
@@ -131,11 +122,8 @@ class _Problem:
         self.to.blocks(kernel, self.dtype, blocks, self.struct, part, *arguments)
 
     def _tiles(self, kernel: str, blocks: int, part: _Slice, listed: tuple[Any, ...]) -> None:
-        name, threads = (
-            f"attention_products.attention_{kernel}",
-            part.tile * part.tile // (_QUAD * _QUAD),
-        )
-        self.to.blocks(name, self.dtype, blocks, self.struct, part, listed, threads=threads)
+        name, side = f"attention_products.attention_{kernel}", part.tile // _QUAD
+        self.to.blocks(name, self.dtype, blocks, self.struct, part, listed, threads=side * side)
 
     def dots(self, part: _Slice, *products: tuple[Tensor, _Sequence, _Sequence]) -> None:
         blocks = len(products) * part.heads * part.query_tiles * part.key_tiles

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from graph.engines.cuda.lowering import CONSTANTS, Lowering, view_of
 from graph.engines.dtypes import INT64
-from graph.engines.lowering import ceil_div
+from graph.engines.lowering import ceil_div, power_of_two
 from graph.engines.tensor import Tensor
 
 _NO_VIEW = None, (0, 0, 0), (0, 0, 0)
@@ -32,7 +32,7 @@ def sort_positions(
         return
     (outer, n, inner), k = x.shape, indices.shape[1]
     rule = view_of(x), k, int(x.dtype == INT64), int(descending), int(nan_first), end
-    widths = [min(1 << (n - 1).bit_length(), _SORT_TILE)]
+    widths = [min(power_of_two(n), _SORT_TILE)]
     while widths[-1] < n:
         widths.append(2 * widths[-1])
     # The merges go back and forth between two buffers, and the last leaves one run in `indices`.

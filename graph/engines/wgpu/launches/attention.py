@@ -22,10 +22,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graph.engines.dtypes import FLOAT32
-from graph.engines.lowering import ceil_div
+from graph.engines.lowering import ceil_div, power_of_two, ranges
 from graph.engines.tensor import Shape, Tensor, row_major
 from graph.engines.wgpu.launches.programs import axes
-from graph.engines.wgpu.launches.tiles import MAX_INNER, add_tiles, power_of_two, ranges
+from graph.engines.wgpu.launches.tiles import MAX_INNER, add_tiles
 from graph.engines.wgpu.lowering import Lowering
 
 SLICE_SCORES = 2**24
@@ -180,7 +180,7 @@ class _Problem:
         tile.wgsl, and `place` says whether the chains start here, and whether they end here."""
         b = b.broadcast((*a.shape[:_ROWS], *b.shape[_ROWS:]))
         members, inner = a.shape[_MEMBERS] // out.shape[_MEMBERS], a.shape[_COLUMNS]
-        runs = ranges(members, max(MAX_INNER // (inner + _MEMBER_STEPS), 1))
+        runs = ranges(members, MAX_INNER // (inner + _MEMBER_STEPS))
         pieces = list(product(runs, ranges(inner, MAX_INNER)))
         # Unfinished sums wait in float32, so that a narrow result is rounded only once.
         waits = out.dtype != FLOAT32 and (len(pieces) > 1 or not all(place))

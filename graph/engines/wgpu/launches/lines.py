@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from graph.engines.dtypes import FLOAT32, FLOAT64, INT64, widened
-from graph.engines.lowering import ceil_div
+from graph.engines.lowering import ceil_div, power_of_two
 from graph.engines.modes import CumulateKind, ReduceKind
 from graph.engines.tensor import Tensor
 from graph.engines.wgpu.lowering import Lowering, strided
@@ -30,7 +30,7 @@ def reduce(to: Lowering, out: Tensor, x: Tensor, kind: int, divisor: float) -> N
     if not n and kind == ReduceKind.SUM:
         identity = 0
     divides = kind == ReduceKind.SUM and divisor != 1
-    partials = 1 << max(n - 1, 0).bit_length()
+    partials = power_of_two(n)
     while True:
         partials = max(partials // _RADIX, 1)
         last = partials == 1

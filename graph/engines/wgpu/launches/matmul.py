@@ -6,10 +6,11 @@ from collections.abc import Sequence
 
 from graph.engines.dtypes import FLOAT32, FLOAT64
 from graph.engines.errors import GraphError
+from graph.engines.lowering import ranges
 from graph.engines.program import Program, single
 from graph.engines.tensor import Tensor
 from graph.engines.wgpu.launches.programs import mapping
-from graph.engines.wgpu.launches.tiles import MAX_INNER, add_tiles, ranges
+from graph.engines.wgpu.launches.tiles import MAX_INNER, add_tiles
 from graph.engines.wgpu.lowering import Lowering
 
 _COPY = single(None, FLOAT32, (None,))

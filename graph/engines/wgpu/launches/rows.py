@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from graph.engines.dtypes import FLOAT32
-from graph.engines.lowering import ceil_div
+from graph.engines.lowering import ceil_div, power_of_two
 from graph.engines.wgpu.lowering import Lowering
 
 MAX_STAGE, FIRST_SUM_STAGE, SECOND_SUM_STAGE = range(3)
@@ -21,11 +21,6 @@ _OPTIONAL = {"START": "start_from_zero", "STORE": "store_nothing", "SKIPPED": Fa
 _OF_PARTS = {"LOAD": "part_load", "TERMS": "part_terms"}
 
 
-def _power_of_two(n: int) -> int:
-    """The least that is not below n."""
-    return 1 << max(n - 1, 0).bit_length()
-
-
 class Rows(NamedTuple):
     number: int
     n: int
@@ -34,13 +29,13 @@ class Rows(NamedTuple):
 
     @property
     def padded(self) -> int:
-        return max(_power_of_two(self.n), _STEP)
+        return max(power_of_two(self.n), _STEP)
 
     @property
     def across(self) -> int:
         if self.run is None:
             return 1
-        return min(max(_MOST_ACROSS // _power_of_two(self.run), 1), _power_of_two(self.number))
+        return min(max(_MOST_ACROSS // power_of_two(self.run), 1), power_of_two(self.number))
 
     def width(self, most: int) -> int:
         """The threads for each row, where `most` may work on a band of `across` rows."""

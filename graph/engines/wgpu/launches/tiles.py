@@ -6,11 +6,10 @@ thread 4 x 4 of them. A small or skinny one gives each thread one, and takes man
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from math import prod
 from typing import Any, NamedTuple
 
-from graph.engines.lowering import ceil_div
+from graph.engines.lowering import ceil_div, power_of_two
 from graph.engines.tensor import Shape, Tensor
 from graph.engines.wgpu.launches.programs import axes
 from graph.engines.wgpu.lowering import MAX_STEPS, Lowering
@@ -49,11 +48,6 @@ class Tiling(NamedTuple):
         return self._replace(columns=self.columns // 2)
 
 
-def power_of_two(n: int) -> int:
-    """The least that is at least `n`."""
-    return 1 << max(n - 1, 0).bit_length()
-
-
 def _fitted(to: Lowering, shape: Shape, micro: int) -> Tiling:
     """The largest tile that leaves no core idle."""
     it = Tiling(micro, *[max(power_of_two(n), micro) for n in shape[-2:]])
@@ -76,13 +70,6 @@ def tiling(to: Lowering, shape: Shape) -> Tiling:
     if min(shape[-2:]) > 8 and large.groups(shape) >= to.cores:
         return large
     return _fitted(to, shape, 1)
-
-
-def ranges(count: int, most: int) -> Iterator[tuple[int, int]]:
-    """The starts and lengths of as few ranges as can be, of about one length, and at least one."""
-    step = ceil_div(count, ceil_div(count, most)) if count else 1
-    for start in range(0, max(count, 1), step):
-        yield start, min(step, count - start)
 
 
 def add_tiles(

@@ -7,6 +7,9 @@ fn attention_product(group: i32, lane: i32) {
     if (corner.x - bottom > args.diagonal) {
         return;  // the causal order hides all these scores
     }
+    if (lane == 0) {
+        atomicStore(&b_is_not_finite, 0u);  // a barrier comes before anything sets it
+    }
     let band = args.band.xy;
     let range = vec2(max(corner.y + band.x, 0), min(bottom + band.y, args.inner));
     let tile = tile_of(group, lane);
