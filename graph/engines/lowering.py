@@ -9,11 +9,7 @@ import numpy as np
 
 from graph.engines.tensor import Shape, Tensor, row_major
 
-_SCRATCH = object()  # the buffer of a tensor in scratch, which has no address yet
-
-
-class Fault:
-    """An argument that becomes the engine's number for the launch that is being checked."""
+SCRATCH = object()  # the buffer of a tensor in scratch, which has no address yet
 
 
 class ScratchUser:
@@ -24,12 +20,7 @@ class ScratchUser:
     def scratch(self, shape: Shape, dtype: np.dtype) -> Tensor:
         offset = ceil_div(self.scratch_bytes, 64) * 64
         self.scratch_bytes = offset + prod(shape) * dtype.itemsize
-        return Tensor(_SCRATCH, offset // dtype.itemsize, shape, row_major(shape), dtype)
-
-
-def address_with(scratch: int, t: Tensor) -> int:
-    """Its address, given that of the launch's scratch."""
-    return (scratch if t.buffer is _SCRATCH else t.buffer.ptr) + t.offset * t.dtype.itemsize
+        return Tensor(SCRATCH, offset // dtype.itemsize, shape, row_major(shape), dtype)
 
 
 def ceil_div(a: int, b: int) -> int:

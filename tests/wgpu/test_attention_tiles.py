@@ -28,33 +28,33 @@ def bits_of(cases, small=False):
     return [np.where(x != x, np.nan, x).tobytes() for x in results_of(cases, small)]
 
 
-def use_tiling(monkeypatch, *it):
-    monkeypatch.setattr(tiles, "tiling", lambda *_: Tiling(*it))
+def use_tiling(retune, *it):
+    retune(tiles, "tiling", lambda *_: Tiling(*it))
 
 
 @pytest.mark.parametrize("hiding", ["causal", "mask", "padding", "bias"])
-def test_tiles_and_slices_change_no_bit(monkeypatch, hiding):
+def test_tiles_and_slices_change_no_bit(retune, hiding):
     def passes():
         return hard_passes("float32", Sizes(2, 6, 2, 67, 77, 5, 18), hiding)
 
     assert_near_the_reference(new_engine(), passes(), np.float32)
     want = bits_of(passes())
     for it in (1, 8, 16, 2), (4, 16, 16, 4), (4, 64, 64):
-        use_tiling(monkeypatch, *it)
+        use_tiling(retune, *it)
         assert bits_of(passes()) == want, it
     # A sample, a group, two heads of a group and then its third, and half a head.
     for rows in 6 * 67, 3 * 67, 2 * 67, 40:
-        monkeypatch.setattr(attention, "SLICE_SCORES", rows * 77)
+        retune(attention, "SLICE_SCORES", rows * 77)
         assert bits_of(passes()) == want, rows
 
 
 @pytest.mark.parametrize("queries", [1, 21, 45])
-def test_grids_over_parts_of_a_sum_change_no_bit(monkeypatch, queries):
+def test_grids_over_parts_of_a_sum_change_no_bit(retune, queries):
     m = Maker("float32")
     sizes = Sizes(1, 3, 1, queries, 37, 31, 30)
     passes = both_passes(sizes, m.normal, m.blank, causal=True)
     want = bits_of(passes)
-    monkeypatch.setattr(attention, "MAX_INNER", 13)
+    retune(attention, "MAX_INNER", 13)
     assert bits_of(passes) == want
 
 
@@ -104,8 +104,8 @@ def test_a_single_query_has_the_bits_that_it_has_among_others():
         assert results_of([alone])[0].tobytes() == among_others[:, query].tobytes()
 
 
-def test_a_narrow_gradient_is_rounded_once_over_all_slices(monkeypatch):
-    monkeypatch.setattr(attention, "SLICE_SCORES", 9 * 8)
+def test_a_narrow_gradient_is_rounded_once_over_all_slices(retune):
+    retune(attention, "SLICE_SCORES", 9 * 8)
     m = Maker("float32")
     forward, backward = both_passes(Sizes(1, 2, 1, 20, 9, 3, 3), m.normal, m.blank)
     narrow = replace(backward, outs=[*(x.astype(bfloat16()) for x in backward.outs[:3]), None])
@@ -114,8 +114,8 @@ def test_a_narrow_gradient_is_rounded_once_over_all_slices(monkeypatch):
         assert got.tobytes() == wide.astype(bfloat16()).tobytes()
 
 
-def test_tiles_that_the_causal_order_hides_are_not_computed(monkeypatch):
-    use_tiling(monkeypatch, 4, 16, 16)
+def test_tiles_that_the_causal_order_hides_are_not_computed(retune):
+    use_tiling(retune, 4, 16, 16)
     m, mirror = Maker("float32"), Mirror(new_engine())
     case = both_passes(Sizes(1, 1, 1, 48, 48, 4, 4), m.normal, m.blank, causal=True)[0]
     scores = m.blank(48, 48)

@@ -89,17 +89,19 @@ def test_with_no_capacity_buffers_come_as_they_are_used_and_go_with_the_arena():
     assert [it.nbytes for it in pieces_of(block.ptr + 1, 2 * PAGE)] == [PAGE - 1, PAGE, 1]
     arena.poison = True
     arena.reset()  # its fills are still waiting when it goes
+    page = weakref.ref(pieces_of(block.ptr, 1)[0].buffer)
     del arena, block
     gc.collect()
     assert region() is None
     small_device().synchronize()
+    assert page() is None
 
 
 def test_a_device_with_no_room_raises_and_loses_nothing(monkeypatch):
     arena = Arena(device=small_device(), poison=True)
     first = arena.array(np.arange(4))
 
-    def refuse(adapter, nbytes):
+    def refuse(*_):
         raise MemoryError("no room")
 
     with monkeypatch.context() as patch:

@@ -33,13 +33,13 @@ def chains(a, b):
 
 
 @pytest.mark.parametrize("small", [False, True])
-def test_every_tiling_has_the_same_bits(monkeypatch, small):
+def test_every_tiling_has_the_same_bits(retune, small):
     m, engine = Maker("float32"), new_engine(small)
     a, b = m.normal(3, 35, 37), m.normal(3, 37, 21)
     a[0], b[0] = with_exact_products(m, 35, 37), with_exact_products(m, 37, 21)
     results = set()
     for it in TILINGS[64 if small else 256]:
-        monkeypatch.setattr(tiles, "tiling", lambda *_, it=it: Tiling(*it))
+        retune(tiles, "tiling", lambda *_, it=it: Tiling(*it))
         for factors in (a, b), (a.mT.copy().mT, b.mT.copy().mT):
             got = result_of(engine, "matmul", m.blank(3, 35, 21), *factors)
             results.add(got.tobytes())
@@ -49,9 +49,9 @@ def test_every_tiling_has_the_same_bits(monkeypatch, small):
 
 
 @pytest.mark.parametrize("it", [(4, 16, 16, 8), (1, 2, 2, 64)])
-def test_a_chain_of_any_length_keeps_its_order(monkeypatch, it):
+def test_a_chain_of_any_length_keeps_its_order(retune, it):
     """These tiles take the fewest k at a step, and so the most steps."""
-    monkeypatch.setattr(tiles, "tiling", lambda *_: Tiling(*it))
+    retune(tiles, "tiling", lambda *_: Tiling(*it))
     m, inner = Maker("float32"), 4 * tiles.MAX_INNER - 1
     a, b = with_exact_products(m, 2, inner), with_exact_products(m, inner, 2)
     got = result_of(new_engine(), "matmul", m.blank(2, 2), a, b)
@@ -59,8 +59,8 @@ def test_a_chain_of_any_length_keeps_its_order(monkeypatch, it):
 
 
 @pytest.mark.parametrize("it", [(4, 16, 16), (1, 4, 4)])
-def test_the_padding_of_a_step_keeps_a_sum_of_minus_zero(monkeypatch, it):
-    monkeypatch.setattr(tiles, "tiling", lambda *_: Tiling(*it))
+def test_the_padding_of_a_step_keeps_a_sum_of_minus_zero(retune, it):
+    retune(tiles, "tiling", lambda *_: Tiling(*it))
     sums, a, b = (np.full((9, 9), x, np.float32) for x in (-0.0, -0.0, 1))
     assert np.signbit(result_of(new_engine(), "matmul_accumulate", sums, a, b)).all()
 

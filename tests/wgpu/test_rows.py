@@ -93,10 +93,10 @@ def test_small_limits_change_no_bit_although_they_split_the_rows(run):
     assert_same_bits(layer_norm(small, x, g), layer_norm(run, x, g))
 
 
-def test_the_longest_share_of_a_thread_gives_the_bits_of_a_split_row(run, monkeypatch):
+def test_the_longest_share_of_a_thread_gives_the_bits_of_a_split_row(run, retune):
     x, g = operands(1, 256 * 1024 - 7)
     split = softmax(run, x, g)
-    monkeypatch.setattr("graph.engines.wgpu.launches.rows._BUSY_THREADS", 0)
+    retune("graph.engines.wgpu.launches.rows._BUSY_THREADS", 0)
     assert not Rows(*x.shape).is_split(256)
     assert_same_bits(softmax(run, x, g), split)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +14,8 @@ from arena.sizes import format_size
 Buffer = Any
 ARGUMENT_BYTES = 16 << 10
 """The most that a dispatch may have. Every adapter allows a uniform binding of this size."""
+_UNIFORM_BYTES = 1 << 20
+_READBACK = "MAP_READ|COPY_DST"
 _MAX_QUERIES = 4096
 _SOFTWARE_CORES = 4
 _BY_PREFERENCE = "DiscreteGPU", "IntegratedGPU", "VirtualGPU", "Unknown", "CPU"
@@ -96,10 +99,22 @@ class Adapter:
             required_features=features, required_limits=asked
         )
         self._layout = functools.cache(self._new_layout)
+        # Making these anew would take most of a small submission's time.
+        self._uniforms: list[Buffer] = []
+        self._readback = self._create(_LEAST["buffer_bytes"], _READBACK)
+        self._lasting: set[Buffer] = set()
+        self._bound: dict[tuple[Buffer, ...], Any] = {}
 
-    def buffer(self, nbytes: int) -> Buffer:
-        """Zeros that shaders read and write."""
-        return self._create(nbytes, "STORAGE|COPY_SRC")
+    def buffer(self, nbytes: int, owner: object) -> Buffer:
+        """Zeros that shaders read and write. Its bind groups are kept for as long as its owner."""
+        buffer = self._create(nbytes, "STORAGE|COPY_SRC")
+        self._lasting.add(buffer)
+        weakref.finalize(owner, self._forget, buffer).atexit = False
+        return buffer
+
+    def _forget(self, buffer: Buffer) -> None:
+        self._lasting.discard(buffer)
+        self._bound = {}
 
     def buffer_of(self, data: Any, usage: str = "STORAGE") -> Buffer:
         """A copy of some bytes, which have been read on return."""
@@ -159,46 +174,55 @@ class Adapter:
     ) -> None:
         """A compute pass for each group."""
         arguments = iter(self._arguments([it for group in groups for it in group]))
-        bound: dict[tuple[Buffer, ...], Any] = {}
         for number, group in enumerate(groups):
             stamps = queries and {
                 "query_set": queries,
                 "beginning_of_pass_write_index": 2 * number,
                 "end_of_pass_write_index": 2 * number + 1,
             }
-            compute = encoder.begin_compute_pass(timestamp_writes=stamps)
+            compute, pipeline = encoder.begin_compute_pass(timestamp_writes=stamps), None
             for it, (uniform, offset) in zip(group, arguments):
-                if (key := (uniform, *it.buffers)) not in bound:
-                    bound[key] = self._bind_group(uniform, it.buffers)
-                compute.set_pipeline(it.pipeline)
-                compute.set_bind_group(0, bound[key], [offset])
+                if it.pipeline is not pipeline:
+                    compute.set_pipeline(pipeline := it.pipeline)
+                compute.set_bind_group(0, self._bind_group(uniform, it.buffers), [offset])
                 compute.dispatch_workgroups(it.groups)
             compute.end()
 
     def _arguments(self, dispatches: Sequence[Dispatch]) -> list[tuple[Buffer, int]]:
         """Uploads them, and says where those of each dispatch lie."""
         sizes = [len(it.arguments) for it in dispatches]
-        room, places = self.limits.buffer_bytes - ARGUMENT_BYTES, []
-        for pack, offsets in _packed(sizes, self.limits.argument_alignment, room):
-            data = bytearray(offsets[-1] + ARGUMENT_BYTES)
+        nbytes, places = min(self.limits.buffer_bytes, _UNIFORM_BYTES), []
+        packs = _packed(sizes, self.limits.argument_alignment, nbytes - ARGUMENT_BYTES)
+        while len(self._uniforms) < len(packs):
+            self._uniforms.append(self._create(nbytes, "UNIFORM|COPY_DST"))
+        for uniform, (pack, offsets) in zip(self._uniforms, packs):
+            data = bytearray(offsets[-1] + sizes[pack[-1]])
             for i, offset in zip(pack, offsets):
                 data[offset : offset + sizes[i]] = dispatches[i].arguments
-            uniform = self.buffer_of(data, "UNIFORM")
+            self._device.queue.write_buffer(uniform, 0, data)  # after all earlier submissions
             places += [(uniform, offset) for offset in offsets]
         return places
 
     def _bind_group(self, uniform: Buffer, buffers: Sequence[Buffer]) -> Any:
+        bound, key = self._bound, (uniform, *buffers)
+        if key in bound:
+            return bound[key]
         ranges = [{"buffer": uniform, "size": ARGUMENT_BYTES}, *[{"buffer": it} for it in buffers]]
         entries = [{"binding": i, "resource": it} for i, it in enumerate(ranges)]
-        return self._device.create_bind_group(layout=self._layout(len(buffers)), entries=entries)
+        group = self._device.create_bind_group(layout=self._layout(len(buffers)), entries=entries)
+        if self._lasting.issuperset(buffers):
+            bound[key] = group
+        return group
 
     def _finish(self, encoder: Any, reads: Sequence[Read] | None) -> None:
         # A copy between buffers takes whole words, so each read is widened to them.
         wanted = reads or ()
         sizes = [-(-(it.offset % 4 + it.target.size) // 4) * 4 for it in wanted]
-        mapped = []
+        mapped: list[tuple[Buffer, list[int], list[int]]] = []
         for pack, offsets in _packed(sizes, 4, self.limits.buffer_bytes):
-            staging = self._create(offsets[-1] + sizes[pack[-1]], "MAP_READ|COPY_DST")
+            staging, nbytes = self._readback, offsets[-1] + sizes[pack[-1]]
+            if mapped or nbytes > staging.size:
+                staging = self._create(nbytes, _READBACK)
             for i, offset in zip(pack, offsets):
                 _, source, start = wanted[i]
                 encoder.copy_buffer_to_buffer(source, start // 4 * 4, staging, offset, sizes[i])

@@ -9,13 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from arena.devices.wgpu.adapter import Adapter, Buffer, Dispatch
+from arena.devices.wgpu.adapter import ARGUMENT_BYTES, Adapter, Buffer, Dispatch
 from arena.devices.wgpu.regions import pieces_of
 
 _WORDS_PER_THREAD = 4
+_HEADER = struct.Struct("3I4x")
+_INLINE_BYTES = ARGUMENT_BYTES - _HEADER.size
 # A thread writes whole words of the target, and keeps those of their bytes that are out of range.
 _SHADER = """
-struct Move { to: u32, nbytes: u32, given: u32 }  // `given` is a source's offset, or a fill's word
+// `given` is a source's offset, or a fill's word. `data` is that of a small upload.
+struct Move { to: u32, nbytes: u32, given: u32, data: array<vec4u, DATA_QUADS> }
 @group(0) @binding(0) var<uniform> args: Move;
 @group(0) @binding(1) var<storage, read_write> page: array<u32>;
 
@@ -41,14 +44,17 @@ _FILL = "fn value(at: u32) -> u32 { return args.given; }"
 _COPY = """
 fn value(at: u32) -> u32 {
     let past = args.given + 4u + at - args.to;  // the first word may begin before the source does
-    let low = SOURCE[max(past / 4u, 1u) - 1u];
+    let low = source(max(past / 4u, 1u) - 1u);
     let shift = past % 4u * 8u;
     if (shift == 0u) { return low; }
-    return (low >> shift) | (SOURCE[min(past / 4u, arrayLength(&SOURCE) - 1u)] << (32u - shift));
+    let last = (args.given + args.nbytes - 1u) / 4u;
+    return (low >> shift) | (source(min(past / 4u, last)) << (32u - shift));
 }
 """
 _SECOND = "@group(0) @binding(2) var<storage, read_write> second: array<u32>;"
-_WITHIN, _BETWEEN = _COPY.replace("SOURCE", "page"), _SECOND + _COPY.replace("SOURCE", "second")
+_WITHIN = _COPY + "fn source(word: u32) -> u32 { return page[word]; }"
+_BETWEEN = _COPY + _SECOND + "fn source(word: u32) -> u32 { return second[word]; }"
+_INLINE = _COPY + "fn source(word: u32) -> u32 { return args.data[word / 4u][word % 4u]; }"
 
 
 class Moves:
@@ -70,19 +76,27 @@ class Moves:
         ]
 
     def upload(self, target: int, data: np.ndarray) -> list[Dispatch]:
-        """`data` is flat uint8. It goes to buffers of its own, since a write to the target's would
-        overtake the dispatches that wait for the same submission."""
+        """`data` is flat uint8. It goes in the arguments, or in a buffer of its own: a write to the
+        target's would overtake the dispatches that wait for the same submission."""
         dispatches = []
         for to in pieces_of(target, data.size):
-            staging = self._adapter.buffer_of(data[to.start : to.start + to.nbytes])
-            dispatches += self._move(to.buffer, to.offset, to.nbytes, 0, staging)
+            part = data[to.start : to.start + to.nbytes]
+            source = part.tobytes() if part.size <= _INLINE_BYTES else self._adapter.buffer_of(part)
+            dispatches += self._move(to.buffer, to.offset, to.nbytes, 0, source)
         return dispatches
 
     def _move(
-        self, page: Buffer, offset: int, nbytes: int, given: int, source: Buffer | None = None
+        self,
+        page: Buffer,
+        offset: int,
+        nbytes: int,
+        given: int,
+        source: Buffer | bytes | None = None,
     ) -> list[Dispatch]:
-        limits = self._adapter.limits
+        limits, data = self._adapter.limits, b""
         value = _FILL if source is None else _WITHIN if source is page else _BETWEEN
+        if isinstance(source, bytes):
+            value, data = _INLINE, source + bytes(-len(source) % 4)
         buffers = (page, source) if value is _BETWEEN else (page,)
         pipeline = self._pipeline(value, len(buffers))
         group_bytes = 4 * _WORDS_PER_THREAD * limits.threads
@@ -90,12 +104,13 @@ class Moves:
         dispatches = []
         for done in range(0, nbytes, most):
             size = min(most, nbytes - done)
-            arguments = offset + done, size, given if source is None else given + done
+            arguments = _HEADER.pack(offset + done, size, given if source is None else given + done)
             groups = -(-(offset % 4 + size) // group_bytes)
-            dispatches.append(Dispatch(pipeline, buffers, struct.pack("3I", *arguments), groups))
+            dispatches.append(Dispatch(pipeline, buffers, arguments + data, groups))
         return dispatches
 
     def _compile(self, value: str, bindings: int) -> Any:
         sizes = {"THREADS": self._adapter.limits.threads, "WORDS_PER_THREAD": _WORDS_PER_THREAD}
+        sizes["DATA_QUADS"] = _INLINE_BYTES // 16
         constants = "".join(f"const {name} = {size}u;\n" for name, size in sizes.items())
         return self._adapter.pipeline(constants + _SHADER + value, bindings)

@@ -9,13 +9,16 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from itertools import groupby
+from math import inf
+from operator import itemgetter
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from arena._shim import FillLog
 from arena.devices.wgpu.adapter import Adapter, Dispatch, Read
 from arena.devices.wgpu.moves import Moves
-from arena.devices.wgpu.regions import region_at
+from arena.devices.wgpu.regions import joined, region_at
 
 _Result = TypeVar("_Result")
 # With more than these waiting, the next addition submits them first.
@@ -78,14 +81,21 @@ class Queue:
         fills = deque(struct.iter_unpack("4Q", self.fills.take()))
         for _ in range(count):
             before, dispatches = self._waiting.popleft()
-            while fills and fills[0][0] < before:
-                self._fill(*fills.popleft()[1:])
+            self._fill_up_to(before, fills)
             self._ordered += dispatches
-        for fill in fills:
-            self._fill(*fill[1:])
+        self._fill_up_to(inf, fills)
         self._uploaded = 0
         self._adapter.submit(self._ordered, reads)  # if memory runs out, they wait for the next
         self._ordered = []
+
+    def _fill_up_to(self, number: float, fills: deque[tuple[int, ...]]) -> None:
+        """A block is often poisoned as it dies and again as it is issued, which is one dispatch."""
+        taken = []
+        while fills and fills[0][0] < number:
+            taken.append(fills.popleft())
+        for word, alike in groupby(taken, itemgetter(3)):
+            for start, stop in joined((start, start + nbytes) for _, start, nbytes, _ in alike):
+                self._fill(start, stop - start, word)
 
     def _fill(self, start: int, nbytes: int, word: int) -> None:
         if (region := region_at(start)) is None:  # its arena has gone

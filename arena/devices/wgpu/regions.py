@@ -7,6 +7,8 @@ import itertools
 import threading
 import weakref
 from bisect import bisect_right
+from collections.abc import Iterable
+from operator import itemgetter
 from typing import NamedTuple
 
 from arena.devices.wgpu.adapter import Adapter, Buffer
@@ -16,6 +18,7 @@ _REGION_BITS = 40
 MAX_BYTES = 1 << _REGION_BITS - 2
 _LEAST_PAGE = 32 << 20
 
+_END = itemgetter(0)
 _numbers = itertools.count(1)  # never used twice, so that a stale address finds no region
 _regions: weakref.WeakValueDictionary[int, Region] = weakref.WeakValueDictionary()
 
@@ -53,14 +56,14 @@ class Region:
             while (start := self.committed) < stop:
                 wanted = min(max(stop - start, start // 4, _LEAST_PAGE), self.nbytes - start)
                 size = min(-(-wanted // ALIGNMENT) * ALIGNMENT, self._adapter.limits.buffer_bytes)
-                self._pages.append((start + size, self._adapter.buffer(size)))
+                self._pages.append((start + size, self._adapter.buffer(size, self)))
 
     def pieces(self, address: int, nbytes: int) -> list[Piece]:
         at = first = address - self.address
         stop = first + nbytes
         if stop > self.committed:
             self._commit(stop)
-        pieces, page = [], bisect_right(self._pages, at, key=lambda page: page[0])
+        pieces, page = [], bisect_right(self._pages, at, key=_END)
         while at < stop:
             end, buffer = self._pages[page]
             pieces.append(Piece(buffer, at - (end - buffer.size), min(end, stop) - at, at - first))
@@ -80,3 +83,14 @@ def pieces_of(address: int, nbytes: int) -> list[Piece]:
     if region is None or address + nbytes > region.address + region.nbytes:
         raise ValueError(f"no wgpu device has {nbytes} bytes at {address:#x}")
     return region.pieces(address, nbytes)
+
+
+def joined(ranges: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+    """The fewest ranges that cover the same addresses. Each is a start and a stop."""
+    runs: list[tuple[int, int]] = []
+    for start, stop in sorted(ranges):
+        if runs and start <= runs[-1][1]:
+            runs[-1] = runs[-1][0], max(runs[-1][1], stop)
+        else:
+            runs.append((start, stop))
+    return runs

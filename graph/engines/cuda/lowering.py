@@ -12,7 +12,7 @@ from graph.engines import _kernels
 from graph.engines.cuda.compiler import Module
 from graph.engines.dtypes import DTYPE_TABLE, FLOAT32, FLOAT64, INT64, widened
 from graph.engines.errors import GraphError
-from graph.engines.lowering import Fault, ScratchUser, address_with, ceil_div
+from graph.engines.lowering import SCRATCH, ScratchUser, ceil_div
 from graph.engines.tensor import Shape, Tensor
 
 CONSTANTS = dict(_kernels.CUDA_CONSTANTS)  # of csrc/kernels/shared/cuda_constants.h
@@ -50,6 +50,10 @@ class Grid(NamedTuple):
     blocks: int
     threads: int
     arguments: tuple[Any, ...]
+
+
+class Fault:
+    """An argument that becomes the engine's number for the launch that is being checked."""
 
 
 class Lowering(ScratchUser):
@@ -98,7 +102,8 @@ def pack(arguments: Iterable[Any], scratch: int, fault: int) -> bytes:
         elif kind is int:
             parts.append(_INDEX.pack(it))
         elif isinstance(it, Tensor):
-            parts.append(_INDEX.pack(address_with(scratch, it)))
+            start = scratch if it.buffer is SCRATCH else it.buffer.ptr
+            parts.append(_INDEX.pack(start + it.offset * it.dtype.itemsize))
         elif isinstance(it, tuple):
             parts.append(pack(it, scratch, fault))
         elif isinstance(it, float):

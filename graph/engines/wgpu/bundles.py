@@ -6,14 +6,14 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Iterator, Sequence
-from typing import Any
+from functools import cache
 
 from arena.devices.wgpu.adapter import ARGUMENT_BYTES, Adapter, Buffer, Dispatch
-from arena.devices.wgpu.regions import ALIGNMENT, Piece
+from arena.devices.wgpu.regions import ALIGNMENT
 from graph.engines.lowering import power_of_two
-from graph.engines.wgpu.arguments import Field, Placed, dispatches, field
+from graph.engines.wgpu.arguments import Placed, dispatches
 from graph.engines.wgpu.lowering import fitted
-from graph.engines.wgpu.shader import Form
+from graph.engines.wgpu.shader import Form, Signature
 
 # An access may test every page, so a dispatch takes no further grid that would bring it past this
 # many. Its pages are padded to a power of two, which leaves few pipelines.
@@ -46,24 +46,21 @@ class Bundler:
     def _over(self, run: list[Placed], pages: dict[int, Buffer]) -> Iterator[Dispatch]:
         count = min(max(power_of_two(len(pages)), _LEAST_PAGES), self._limits.bindings)
         while len(self._padding) < count - len(pages):
-            self._padding.append(self._adapter.buffer(ALIGNMENT))
+            self._padding.append(self._adapter.buffer(ALIGNMENT, self))
         # In the order of their addresses, so that an operand goes on from one page into the next.
         buffers = (*[pages[at] for at in sorted(pages)], *self._padding)[:count]
         numbers, every = {it: n for n, it in enumerate(buffers)}, tuple(range(count))
 
-        def bind(name: str, pieces: list[Piece]) -> tuple[Any, list[Field]]:
-            return every, [field(f"{name}_page", numbers[pieces[0].buffer] if pieces else 0)]
-
-        alike: dict[Form, list[tuple[bytes, int]]] = {}
+        alike: dict[Signature, list[tuple[bytes, int]]] = {}
         for it in run:
-            form, packed = it.packed(bind, self._limits.threads)
-            alike.setdefault(form, []).append((packed, it.grid.groups))
-        for form, rows in alike.items():
+            packed = it.arguments([numbers[own[0].buffer] if own else 0 for own in it.pieces])
+            alike.setdefault(it.grid.signature, []).append((packed, it.grid.groups))
+        for signature, rows in alike.items():
             stride = -(-(len(rows[0][0]) + 4) // 16) * 16  # with `first_group`, as WGSL aligns it
             room = (ARGUMENT_BYTES - _HEADER.size) // stride
+            form = Form(signature, (every,) * len(signature.tensors), bundled=room)
             for at in range(0, len(rows), room):
-                bundled = form._replace(bundled=room)
-                yield from self._table(bundled, buffers, rows[at : at + room], stride)
+                yield from self._table(form, buffers, rows[at : at + room], stride)
 
     def _table(
         self, form: Form, pages: tuple[Buffer, ...], rows: list[tuple[bytes, int]], stride: int
@@ -75,3 +72,6 @@ class Bundler:
         return dispatches(
             self._adapter, form, pages, groups, lambda first: _HEADER.pack(first, len(rows)) + table
         )
+
+
+bundler_of = cache(Bundler)

@@ -17,6 +17,7 @@ from graph.engines.launch import Launch
 from graph.engines.queued import Batch, QueuedEngine
 from graph.engines.wgpu.launcher import Launcher
 from graph.engines.wgpu.launches import LOWERINGS
+from graph.engines.wgpu.templates import template_of
 
 
 class WgpuEngine(QueuedEngine):
@@ -44,7 +45,7 @@ class WgpuEngine(QueuedEngine):
         return self._launcher.prepare(launches)
 
     def scratch_bytes(self, launch: Launch) -> int:
-        return self._launcher.lower(launch).scratch_bytes
+        return template_of(launch, self._adapter.limits).scratch_bytes
 
     def provenance(self) -> dict[str, Any]:
         adapter = self._adapter

@@ -3,24 +3,23 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from arena import format_size
 from arena.devices.wgpu import WgpuDevice
 from arena.devices.wgpu.adapter import Buffer, Dispatch
-from arena.devices.wgpu.regions import Piece, Region
+from arena.devices.wgpu.regions import Region, joined
 from graph.engines.dtypes import BOOL
 from graph.engines.errors import GraphError
 from graph.engines.launch import Launch
-from graph.engines.lowering import Fault, address_with
-from graph.engines.memory import Memory, address, extent
+from graph.engines.lowering import SCRATCH
+from graph.engines.memory import Memory, address
 from graph.engines.status import StatusWord
-from graph.engines.tensor import Tensor
-from graph.engines.wgpu.arguments import Field, Placed, Span, dispatches
-from graph.engines.wgpu.bundles import Bundler
-from graph.engines.wgpu.launches import LOWERINGS
-from graph.engines.wgpu.lowering import Bundle, Grid, Lowering, fitted
+from graph.engines.wgpu.arguments import Packed, Placed, dispatches
+from graph.engines.wgpu.bundles import bundler_of
+from graph.engines.wgpu.shader import Form
+from graph.engines.wgpu.templates import STATUS, template_of
 
 
 class Dispatches:
@@ -41,34 +40,32 @@ class Dispatches:
 class Launcher:
     def __init__(self, memory: Memory, device: WgpuDevice, status: StatusWord) -> None:
         self._memory, self._device, self._status = memory, device, status
-        self._limits, self._bundler = device.adapter.limits, Bundler(device.adapter)
-
-    def lower(self, launch: Launch) -> Lowering:
-        lowering = Lowering(self._limits)
-        for t in filter(None, (*launch.outs, *launch.ins)):
-            start, stop = extent(t)
-            fitted(max(t.size, (stop - start) // t.dtype.itemsize))
-        LOWERINGS[launch.kernel](lowering, launch.outs, launch.ins, launch.params)
-        return lowering
+        self._limits, self._bundler = device.adapter.limits, bundler_of(device.adapter)
 
     def prepare(self, launches: Sequence[Launch]) -> Dispatches:
         self._device.queue.check_process()
         batch = Dispatches(self._device)
         for launch in launches:
-            lowering, scratch = self.lower(launch), launch.scratch
-            if scratch is None and lowering.scratch_bytes:
-                scratch = self._memory.empty((lowering.scratch_bytes,), BOOL, "scratch")
+            (grids, scratch_bytes), scratch = template_of(launch, self._limits), launch.scratch
+            if scratch is None and scratch_bytes:
+                scratch = self._memory.empty((scratch_bytes,), BOOL, "scratch")
                 batch.kept.append(scratch)
-            place = 0 if scratch is None else address(scratch), self._status.number(launch)
-            batch.groups.append([it for grid in lowering.grids for it in self._bound(grid, *place)])
+            tensors: dict[Any, Any] = dict(enumerate((*launch.outs, *launch.ins)))
+            tensors |= {STATUS: self._status.tensor, SCRATCH: scratch}
+            addresses = {key: address(t) for key, t in tensors.items() if t}
+            place = addresses, self._status.number(launch)
+            batch.groups.append([it for grid in grids for it in self._bound(grid, *place)])
         return batch
 
-    def _bound(self, work: Grid | Bundle, scratch: int, fault: int) -> list[Dispatch]:
-        grids = [work] if isinstance(work, Grid) else work
-        run = self._each if isinstance(work, Grid) else self._bundler.dispatches
+    def _bound(
+        self, work: Packed | list[Packed], addresses: dict[Any, int], fault: int
+    ) -> list[Dispatch]:
+        grids = work if isinstance(work, list) else [work]
+        run = self._bundler.dispatches if grids is work else self._each
         direct, staged = [], []
         for grid in grids:
-            placed = self._placed(grid, scratch, fault)
+            spans = [span.moved(addresses.get(buffer, 0)) for buffer, span in grid.spans]
+            placed = Placed(grid, spans, fault)
             if len(placed.pages) <= self._limits.bindings:
                 direct.append(placed)
             else:
@@ -76,16 +73,10 @@ class Launcher:
                 staged += [*before, *run([moved]), *after]
         return run(direct) + staged
 
-    def _placed(self, grid: Grid, scratch: int, fault: int) -> Placed:
-        arguments = {"status": self._status.tensor, **grid.arguments}
-        arguments = {name: fault if it is Fault else it for name, it in arguments.items()}
-        tensors = {name: it for name, it in arguments.items() if isinstance(it, Tensor)}
-        spans = {name: _span(t, scratch) for name, t in tensors.items() if t.size}
-        return Placed(grid._replace(arguments=arguments), spans)
-
     def _staged(self, placed: Placed) -> tuple[list[Dispatch], Placed, list[Dispatch]]:
         """Operands that lie in too many pages are copied together for the grid, and back."""
-        runs = _joined(placed.spans.values())
+        whole_elements = [(it.start // 8 * 8, -(-it.stop // 8) * 8) for it in placed.spans]
+        runs = joined(it for it, pieces in zip(whole_elements, placed.pieces) if pieces)
         total, room = sum(stop - start for start, stop in runs), self._limits.buffer_bytes
         if total > self._limits.bindings * room:
             raise GraphError(
@@ -94,15 +85,15 @@ class Launcher:
             )
         region = Region(self._device.adapter, total)
         copy, at = self._device.queue.moves.copy, region.address
-        before, after, moved = [], [], {}
+        before, after, moved = [], [], [*placed.spans]
         for start, stop in runs:
             before += copy(at, start, stop - start)
             after += copy(start, at, stop - start)
-            for name, span in placed.spans.items():
+            for n, span in enumerate(placed.spans):
                 if start <= span.start < stop:
-                    moved[name] = Span(*[it + at - start for it in span])
+                    moved[n] = span.moved(at - start)
             at += stop - start
-        return before, Placed(placed.grid, moved), after
+        return before, Placed(placed.grid, moved, placed.fault), after
 
     def _each(self, grids: Sequence[Placed]) -> list[Dispatch]:
         return [it for grid in grids for it in self._alone(grid)]
@@ -110,29 +101,12 @@ class Launcher:
     def _alone(self, placed: Placed) -> list[Dispatch]:
         """Its shader knows the pages of each operand."""
         pages: dict[Buffer, int] = {}
-
-        def bind(name: str, pieces: list[Piece]) -> tuple[Any, list[Field]]:
-            return tuple([pages.setdefault(piece.buffer, len(pages)) for piece in pieces]), []
-
-        form, packed = placed.packed(bind, self._limits.threads)
+        bindings = [
+            tuple([pages.setdefault(piece.buffer, len(pages)) for piece in pieces])
+            for pieces in placed.pieces
+        ]
+        form, packed = Form(placed.grid.signature, tuple(bindings)), placed.arguments()
         adapter, groups = self._device.adapter, placed.grid.groups
         return dispatches(
             adapter, form, (*pages,), groups, lambda at: packed + struct.pack("i", at)
         )
-
-
-def _span(t: Tensor, scratch: int) -> Span:
-    (start, stop), first = extent(t), address_with(scratch, t)
-    shift = first - t.offset * t.dtype.itemsize
-    return Span(start + shift, stop + shift, first)
-
-
-def _joined(spans: Iterable[Span]) -> list[tuple[int, int]]:
-    """The ranges that they cover, widened to the size of any element."""
-    runs: list[tuple[int, int]] = []
-    for start, stop in sorted((it.start // 8 * 8, -(-it.stop // 8) * 8) for it in spans):
-        if runs and start <= runs[-1][1]:
-            runs[-1] = runs[-1][0], max(runs[-1][1], stop)
-        else:
-            runs.append((start, stop))
-    return runs

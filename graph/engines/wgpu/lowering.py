@@ -7,6 +7,7 @@ A grid's arguments are keywords, and its WGSL knows each by that name:
   `Type_x`. `has_x` is false if None was given, and then they do nothing.
 - A number is a field of `args`: an int is an i32, a float an f32, and NumPy's int64 and float64
   are an I64 and an F64. A tuple of up to four ints is a vec4i, and a longer one is an `Axes`.
+- `args.fault` is what it writes to the status word if it meets a bad index.
 - A keyword in capitals is a macro, and its text takes its place in the source. Each value makes
   another pipeline, so sizes are not macros.
 

@@ -19,24 +19,32 @@ TYPES = {"float32": "f32", "float64": "f64", "int64": "i64", "bool": "bool", "bf
 _MACRO = re.compile(r"\b[A-Z][A-Z_]*\b")
 
 
-class Operand(NamedTuple):
-    name: str
-    dtype: str
-    bindings: tuple[int, ...] | None
-    """Of the pages that it touches, in order. None if it was left out."""
-
-
-class Form(NamedTuple):
-    """All that a grid's source depends on. The first operand is the status word."""
+class Signature(NamedTuple):
+    """What a grid's source depends on, apart from where its tensors lie."""
 
     function: str
     by_groups: bool
-    operands: tuple[Operand, ...]
-    fields: tuple[tuple[str, str], ...]
-    """The names and types of `args`."""
+    tensors: tuple[tuple[str, str], ...]
+    """Their names and dtypes."""
+    absent: tuple[str, ...]
+    numbers: tuple[tuple[str, str], ...]
+    """The names and types of its own fields in `args`."""
     macros: tuple[tuple[str, str], ...]
+
+
+class Form(NamedTuple):
+    """All that it depends on."""
+
+    signature: Signature
+    bindings: tuple[tuple[int, ...], ...]
+    """Of the pages that each tensor touches, in order."""
     bundled: int = 0
-    """In a bundle, how many grids its table has room for. Each operand then has all bindings."""
+    """In a bundle, how many grids its table has room for. Each tensor then has all bindings."""
+
+    def fields(self) -> list[tuple[str, str]]:
+        parts = ("start", "page") if self.bundled else ("start",)
+        places = [f"{name}_{part}" for part in parts for name, _ in self.signature.tensors]
+        return [*self.signature.numbers, *[(it, "i32") for it in ("fault", *places, "first_group")]]
 
 
 class _Storage(NamedTuple):
@@ -98,20 +106,23 @@ def _kernels() -> dict[str, str]:
 
 
 def source(form: Form, unflushed: bool) -> str:
-    call = (_BY_GROUPS if form.by_groups else _BY_THREADS).format(form.function)
+    function, by_groups, tensors, absent, _, listed_macros = form.signature
+    call = (_BY_GROUPS if by_groups else _BY_THREADS).format(function)
     main = _MAIN.format("find_grid(i32(id.x));\n    " if form.bundled else "", call)
     named = {**_kernels(), "main": main}
-    for operand in form.operands:
-        named |= _accessors(operand, bool(form.bundled))
-    macros = dict(form.macros)
+    for (name, dtype), bindings in zip(tensors, form.bindings):
+        named |= _accessors(name, dtype, bindings, bool(form.bundled))
+    for name in absent:
+        named |= _accessors(name, "float32", None, False)
+    macros = dict(listed_macros)
 
     def expanded(name: str) -> str:
         return _MACRO.sub(lambda word: macros.get(word[0], word[0]), named[name])
 
     used = sorted(library.closure(["main", "Axes"], named.keys(), expanded))
     text = "\n".join(map(expanded, used))
-    pages = sorted({page for operand in form.operands for page in operand.bindings or ()})
-    fields = "".join(f"    {name}: {kind},\n" for name, kind in form.fields)
+    pages = sorted({page for bindings in form.bindings for page in bindings})
+    fields = "".join(f"    {name}: {kind},\n" for name, kind in form.fields())
     uniform = _IN_A_BUNDLE.format(form.bundled) if form.bundled else _ALONE
     head = f"struct Args {{ @align(16)\n{fields}}}\n{uniform}\n"
     return library.link("\n".join([head, *(_page(page, text) for page in pages), text]), unflushed)
@@ -131,8 +142,11 @@ def _page(number: int, text: str) -> str:
     )
 
 
-def _accessors(operand: Operand, bundled: bool) -> dict[str, str]:
-    name, storage, pages = operand.name, _STORAGE[operand.dtype], operand.bindings or ()
+def _accessors(
+    name: str, dtype: str, bindings: tuple[int, ...] | None, bundled: bool
+) -> dict[str, str]:
+    """A tensor that was left out has no `bindings`."""
+    storage, pages = _STORAGE[dtype], bindings or ()
 
     def in_its_page(statement: str) -> str:
         lines = [f"var at = u32(args.{name}_start + i);"] if pages else []
@@ -149,7 +163,7 @@ def _accessors(operand: Operand, bundled: bool) -> dict[str, str]:
     load = in_its_page(f"return {storage.load};") or f"return {storage.type}();"
     raising = in_its_page("atomicMax(&PAGE[2u * at + 1u], value); return;")
     return library.split(f"""
-const has_{name} = {str(operand.bindings is not None).lower()};
+const has_{name} = {str(bindings is not None).lower()};
 alias Type_{name} = {storage.type};
 fn load_{name}(i: i32) -> {storage.type} {{\n    {load}\n}}
 fn store_{name}(i: i32, value: {storage.type}) {{\n    {in_its_page(f"{storage.store} return;")}\n}}

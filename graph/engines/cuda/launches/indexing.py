@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from graph.engines.cuda.launches.lines import sort_positions
-from graph.engines.cuda.lowering import Lowering, floats_of, view_of
+from graph.engines.cuda.lowering import Fault, Lowering, floats_of, view_of
 from graph.engines.dtypes import INT64
-from graph.engines.lowering import Fault, ceil_div, without_repeats
+from graph.engines.lowering import ceil_div, without_repeats
 from graph.engines.tensor import Tensor
 
 _CHUNK = 16384  # indices that one block checks

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from graph.engines.dtypes import INT64, widened
-from graph.engines.lowering import Fault, without_repeats
+from graph.engines.lowering import without_repeats
 from graph.engines.tensor import Tensor
 from graph.engines.wgpu.launches.lines import sort_by
 from graph.engines.wgpu.lowering import MAX_STEPS, Lowering, strided
@@ -22,7 +22,7 @@ def check_indices(
     rule = {"low": low, "limit": limit, "ignored": np.int64(ignored or 0)}
     arguments = {**strided(indices=indices), "shape": indices.shape, **rule}
     to.threads("find_bad_index", indices.size, **arguments, ignores=ignored is not None)
-    to.threads("report_bad_index", min(indices.size, 1), **arguments, fault=Fault)
+    to.threads("report_bad_index", min(indices.size, 1), **arguments)
 
 
 def arange(to: Lowering, out: Tensor, start: int, step: int) -> None:
