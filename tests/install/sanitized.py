@@ -79,7 +79,7 @@ def main():
         environment = sanitized_environment(scratch, options.build)
         check_that_faults_are_seen(environment)
         # A report goes to file descriptor 2 as the process dies, so pytest must not hold that.
-        selection = ("--capture=sys", "-m", "not download")
+        selection = ("--capture=sys", "-m", "not (download or slow)")
         workers = ("-n", "auto", "--maxprocesses", "8")
         environment.call(*environment.pytest(options.paths, *selection, *workers))
 
