@@ -143,8 +143,8 @@ class Adapter:
         ]
         return self._device.create_bind_group_layout(entries=entries)
 
-    def submit(self, dispatches: Sequence[Dispatch], reads: Sequence[Read] | None = None) -> None:
-        """One submission. With `reads`, even none, it waits."""
+    def submit(self, dispatches: Sequence[Dispatch], reads: Sequence[Read]) -> None:
+        """One submission, which ends with the reads. It waits."""
         encoder = self._device.create_command_encoder()
         self._encode(encoder, [dispatches])
         self._finish(encoder, reads)
@@ -214,17 +214,16 @@ class Adapter:
             bound[key] = group
         return group
 
-    def _finish(self, encoder: Any, reads: Sequence[Read] | None) -> None:
+    def _finish(self, encoder: Any, reads: Sequence[Read]) -> None:
         # A copy between buffers takes whole words, so each read is widened to them.
-        wanted = reads or ()
-        sizes = [-(-(it.offset % 4 + it.target.size) // 4) * 4 for it in wanted]
+        sizes = [-(-(it.offset % 4 + it.target.size) // 4) * 4 for it in reads]
         mapped: list[tuple[Buffer, list[int], list[int]]] = []
         for pack, offsets in _packed(sizes, 4, self.limits.buffer_bytes):
             staging, nbytes = self._readback, offsets[-1] + sizes[pack[-1]]
             if mapped or nbytes > staging.size:
                 staging = self._create(nbytes, _READBACK)
             for i, offset in zip(pack, offsets):
-                _, source, start = wanted[i]
+                _, source, start = reads[i]
                 encoder.copy_buffer_to_buffer(source, start // 4 * 4, staging, offset, sizes[i])
             mapped.append((staging, pack, offsets))
         self._device.queue.submit([encoder.finish()])
@@ -232,10 +231,10 @@ class Adapter:
             staging.map_sync("READ_NOSYNC")  # a plain "READ" would make a submission of its own
             data = staging.read_mapped(copy=False)
             for i, offset in zip(pack, offsets):
-                target, _, start = wanted[i]
+                target, _, start = reads[i]
                 target[:] = np.frombuffer(data, np.uint8, target.size, offset + start % 4)
             staging.unmap()
-        if reads is not None and not mapped:
+        if not reads:
             self._device.queue.on_submitted_work_done_sync()
 
 
