@@ -49,6 +49,13 @@ def without_repeats(t: Tensor, axes: Iterable[int]) -> Tensor:
     return t
 
 
+def embedding_as_gather(table: Tensor, ids: Tensor, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The operands of an embedding, as those of a gather or a scatter."""
+    lines = 1, *rows.shape
+    column = Tensor(ids.buffer, ids.offset, lines, (0, 1, 0), ids.dtype)
+    return table.broadcast((1, *table.shape)), column, rows.broadcast(lines)
+
+
 def merged(tensors: Sequence[Tensor]) -> list[Tensor]:
     """The same elements in the first tensor's memory order, under as few axes as all allow."""
     first = tensors[0]

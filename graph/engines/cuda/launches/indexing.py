@@ -7,7 +7,7 @@ from typing import Any
 from graph.engines.cuda.launches.lines import sort_positions
 from graph.engines.cuda.lowering import Fault, Lowering, floats_of, view_of
 from graph.engines.dtypes import INT64
-from graph.engines.lowering import ceil_div, without_repeats
+from graph.engines.lowering import ceil_div, embedding_as_gather, without_repeats
 from graph.engines.tensor import Tensor
 
 _CHUNK = 16384  # indices that one block checks
@@ -73,9 +73,7 @@ def _scatter(to: Lowering, out: Tensor, indices: Tensor, x: Tensor, low: int, ad
 def embedding_grad(to: Lowering, dtable: Tensor, ids: Tensor, g: Tensor) -> None:
     if not g.size:  # ids that are spread over no columns would go unchecked
         return check_indices(to, ids, 0, dtable.shape[0])
-    dtable, g = (t.broadcast((1, *t.shape)) for t in (dtable, g))
-    indices = ids.broadcast((1, g.shape[2], ids.size)).permute((0, 2, 1))
-    _scatter(to, dtable, indices, g, 0, adds=True)
+    _scatter(to, *embedding_as_gather(dtable, ids, g), 0, adds=True)
 
 
 def gather_grad(to: Lowering, dx: Tensor, indices: Tensor, g: Tensor) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from graph.engines.dtypes import INT64, widened
-from graph.engines.lowering import without_repeats
+from graph.engines.lowering import embedding_as_gather, without_repeats
 from graph.engines.tensor import Tensor
 from graph.engines.wgpu.launches.lines import sort_by
 from graph.engines.wgpu.lowering import MAX_STEPS, Lowering, strided
@@ -71,22 +71,15 @@ def scatter(to: Lowering, out: Tensor, indices: Tensor, values: Tensor, from_end
     _scatter(to, out, indices, values, adds=False)
 
 
-def _as_lines(table: Tensor, ids: Tensor, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The operands of an embedding, as those of a gather."""
-    lines = 1, *rows.shape
-    column = Tensor(ids.buffer, ids.offset, lines, (0, 1, 0), ids.dtype)
-    return table.broadcast((1, *table.shape)), column, rows.broadcast(lines)
-
-
 def embedding(to: Lowering, out: Tensor, ids: Tensor, table: Tensor) -> None:
-    table, indices, out = _as_lines(table, ids, out)
+    table, indices, out = embedding_as_gather(table, ids, out)
     check_indices(to, ids, 0, table.shape[1])
     _gather(to, out, indices, table)
 
 
 def embedding_grad(to: Lowering, dtable: Tensor, ids: Tensor, g: Tensor) -> None:
     check_indices(to, ids, 0, dtable.shape[0])
-    _scatter(to, *_as_lines(dtable, ids, g), adds=True)
+    _scatter(to, *embedding_as_gather(dtable, ids, g), adds=True)
 
 
 LOWERINGS = [arange, gather, gather_grad, scatter, embedding, embedding_grad]
