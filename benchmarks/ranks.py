@@ -26,8 +26,14 @@ from steps.workloads import WORKLOADS
 from tables import print_table
 
 import graph
-from graph import buckets
-from graph.communicators import Arrays, Communicator, Transfer, communicator_of, complete
+from graph.distributed import buckets
+from graph.distributed.communicators import (
+    Arrays,
+    Communicator,
+    Transfer,
+    communicator_of,
+    complete,
+)
 
 NAMES = ["mlp-mnist", "gpt-tiny", "gpt-mid"]
 BURST_SECONDS = 0.4

@@ -10,26 +10,26 @@ from typing import Any
 import numpy as np
 
 from arena import Arena
-from graph.compile.group import StepGroup
 from graph.compile.step import Step
-from graph.compile.update import Updater
+from graph.compile.step.group import StepGroup
+from graph.compile.update.optimizers import Updater
 from graph.core.access import access_of
 from graph.core.copies import AfterValues
 from graph.core.fixed import fixed
 from graph.core.leaves import as_value
 from graph.core.node import Node
 from graph.core.parameter import Parameter
+from graph.core.parameter_keys import Keys
 from graph.core.saver import Saver
 from graph.core.schedule import Schedule
 from graph.core.state import State
 from graph.core.transaction import Access, transaction
 from graph.core.updates import as_updates
-from graph.distributed import Ranks, start_graph
+from graph.distributed.ranks import Ranks, start_graph
 from graph.engines.base import Engine
 from graph.engines.errors import GraphError
-from graph.keys import Keys
-from graph.passes import Passes
 from graph.report import GraphReport, report_saves
+from graph.uncompiled import UncompiledGraph
 
 
 def _access(graph: Graph) -> Access:
@@ -37,7 +37,7 @@ def _access(graph: Graph) -> Access:
 
 
 @fixed("engine outputs rng", "build another graph, or select one from this")
-class Graph(Passes):
+class Graph(UncompiledGraph):
     """Made by `Builder.build`. It takes any shapes that its ops accept."""
 
     def __init__(

@@ -15,7 +15,7 @@ from steps.report import duration, mib, verdict
 from steps.workloads import Contender, Workload
 from tables import print_table
 
-from graph.compile import early_updates
+from graph.compile.passes import early_updates
 
 SIZES = (8, 2048), (16, 1024), (32, 512)  # layers, and their width
 BATCH, ROUNDS, TARGET_MEMORY = 64, 9, 0.2

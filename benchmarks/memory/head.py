@@ -16,7 +16,7 @@ from steps.report import duration, mib, verdict
 from tables import print_table
 
 from graph import Builder, Parameter, ops, optim
-from graph.compile import heads
+from graph.compile.passes import heads
 
 VOCABULARY, TOKENS, WIDTHS, ROUNDS, RATE = 40_000, 3_000, (128, 256, 768), 5, 0.1
 LOGITS_BYTES = 4 * VOCABULARY * TOKENS

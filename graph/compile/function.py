@@ -15,13 +15,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graph.compile.executable import WHOLE_STEP, EntryPoint, Executable
 from graph.compile.ir import PIN, UNPIN, Buffer, Trace, buffers, lasting
 from graph.compile.leased import shown_buffers, without_empty_saves
-from graph.compile.loop import Port
-from graph.compile.plan import optimize
-from graph.compile.simplify import remove_dead, share_common_subexpressions
-from graph.compile.tracer import Tracer
+from graph.compile.passes.simplify import remove_dead, share_common_subexpressions
+from graph.compile.plan.plan import optimize
+from graph.compile.record.tracer import Tracer
+from graph.compile.replay.executable import WHOLE_STEP, EntryPoint, Executable
+from graph.compile.replay.loop import Port
 from graph.core.context import Context
 from graph.core.gradients import GradientSums
 from graph.core.guard import Guard

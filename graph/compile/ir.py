@@ -17,6 +17,8 @@ from graph.engines.launch import Launch, Phase
 from graph.engines.tensor import Tensor
 
 ALIGNMENT = 64
+MAX_UNROLLED = 1 << 16
+"""The most launches that a loop may become. Each takes some KiB for as long as its plan lasts."""
 
 # Instructions that are no kernel, by what stands in `Launch.kernel`.
 HOST = "python"
@@ -73,6 +75,24 @@ def moved(operands: Sequence[Any], to: Mapping[Buffer, Buffer]) -> tuple[Any, ..
 
 def is_kernel(it: Launch) -> bool:
     return it.kernel in KERNELS
+
+
+def has_only_kernels(it: Launch) -> bool:
+    """Whether it is a kernel, or a loop that calls no Python."""
+    return is_kernel(it) or (it.kernel == LOOP and it.params[0].body.only_kernels)
+
+
+def can_unroll(it: Launch) -> bool:
+    """Whether it is a loop that C cannot replay, and that a compiled step writes out instead."""
+    if it.kernel != LOOP or it.params[0].body.replay:
+        return False
+    return has_only_kernels(it) and _launch_count(it) <= MAX_UNROLLED
+
+
+def _launch_count(it: Launch) -> int:
+    if it.kernel != LOOP:
+        return 1
+    return it.params[0].count * sum(map(_launch_count, it.params[0].body.launches))
 
 
 def writes_state(it: Launch) -> bool:

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from arena import Arena
-from graph.compile.accumulation import AccumulateGrad
-from graph.compile.calls import UnexpectedResults, bind, bind_launch
-from graph.compile.executable import Executable
 from graph.compile.ir import KEEP, PIN, UNPIN, Buffer, Trace, buffers, fills, is_kernel, touched
-from graph.compile.plan import live_bytes, optimize
-from graph.compile.recorder import Recorder, Variant
-from graph.compile.scratch import with_scratch
-from graph.compile.simplify import remove_dead
+from graph.compile.passes.simplify import remove_dead
+from graph.compile.plan.plan import live_bytes, optimize
+from graph.compile.plan.scratch import with_scratch
+from graph.compile.record.recorder import Recorder, Variant
+from graph.compile.replay.calls import UnexpectedResults, bind, bind_launch
+from graph.compile.replay.executable import Executable
+from graph.compile.update.accumulate_grad import AccumulateGrad
 from graph.core.saver import SavedTensors
 from graph.core.schedule import Schedule
 from graph.core.state import State

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from arena import format_size
-from graph.compile.calls import HostCall
-from graph.compile.executable import Workspace
-from graph.compile.ir import LOOP, Buffer, Trace, bytes_moved, flops_of, is_kernel
-from graph.compile.loop import can_unroll, run_loop, unrolled
+from graph.compile.ir import LOOP, Buffer, Trace, bytes_moved, can_unroll, flops_of, is_kernel
+from graph.compile.replay.calls import HostCall
+from graph.compile.replay.executable import Workspace
+from graph.compile.replay.loop import run_loop, unrolled
 from graph.core.transaction import begin_commit
 from graph.engines.base import Engine
 from graph.engines.errors import blame

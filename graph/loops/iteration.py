@@ -12,10 +12,10 @@ import numpy as np
 
 from graph.check.walker import CheckedWalker
 from graph.compile.ir import HOST, KEEP, LOOP, Buffer, Trace, relocated
-from graph.compile.loop import Body, Port, port_like
-from graph.compile.plan import pack, simplified
-from graph.compile.simplify import remove_dead, share_common_subexpressions
-from graph.compile.tracer import Tracer
+from graph.compile.passes.simplify import remove_dead, share_common_subexpressions
+from graph.compile.plan.plan import pack, simplified
+from graph.compile.record.tracer import Tracer
+from graph.compile.replay.loop import Body, Port, port_like
 from graph.core.context import Mode
 from graph.core.gradients import GradientSums
 from graph.core.op import Weak

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from graph.compile.tracer import Tracer
+from graph.compile.record.tracer import Tracer
 from graph.core.access import custom_nodes
 from graph.core.autodiff import GradientFor
 from graph.core.context import Context

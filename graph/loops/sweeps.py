@@ -12,8 +12,8 @@ from collections.abc import Callable, Mapping
 from math import isqrt
 from typing import Any
 
-from graph.compile.loop import Body, Port, launch_loop, port_like
-from graph.compile.tracer import Tracer
+from graph.compile.record.tracer import Tracer
+from graph.compile.replay.loop import Body, Port, launch_loop, port_like
 from graph.core.context import Context, Pass
 from graph.engines.dtypes import BOOL
 from graph.engines.tensor import Spec, Tensor

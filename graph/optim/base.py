@@ -10,10 +10,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from graph.compile.in_place import InPlace, in_turn
-from graph.compile.row_updates import Gathered, Rows
-from graph.compile.update import UpdateReplays
-from graph.compile.window import Progress, drop_unclaimed
+from graph.compile.update.in_place import InPlace, in_turn
+from graph.compile.update.optimizers import UpdateReplays
+from graph.compile.update.row_updates import Gathered, Rows
+from graph.compile.update.window import Progress, drop_unclaimed
 from graph.core.access import ids
 from graph.core.fixed import FixedList, fixed
 from graph.core.parameter import Parameter, check_dtypes

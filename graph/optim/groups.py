@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from graph.compile.in_place import InPlace
+from graph.compile.update.in_place import InPlace
 from graph.core.parameter import Parameter
 from graph.core.state import State
 from graph.engines.base import Engine

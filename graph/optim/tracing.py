@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from graph import ops
-from graph.compile.in_place import InPlace
 from graph.compile.ir import is_kernel
-from graph.compile.tracer import Tracer, planned
+from graph.compile.record.tracer import Tracer, planned
+from graph.compile.update.in_place import InPlace
 from graph.core.context import Context, Pass
 from graph.core.expansion import Operand
 from graph.core.leaves import Constant, as_value

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from graph import ops
-from graph.compile.splitting import Piecewise
+from graph.compile.passes.splitting import Piecewise
 from graph.core.context import Context, copy_program
 from graph.core.leaves import apply
 from graph.core.op import Op

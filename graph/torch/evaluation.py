@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from graph.compile.group import StepGroup
+from graph.compile.step.group import StepGroup
 from graph.core.parameter import Buffer
 from graph.core.transaction import wait_again
 from graph.engines.errors import GraphError

@@ -10,7 +10,7 @@ import torch
 
 from arena import Arena
 from graph import ops
-from graph.compile.tracer import Tracer, planned
+from graph.compile.record.tracer import Tracer, planned
 from graph.core.context import Context, Pass
 from graph.core.expansion import Operand, full
 from graph.core.leaves import Constant, as_value

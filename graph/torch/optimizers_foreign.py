@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from graph import optim
-from graph.compile.tracer import Tracer
+from graph.compile.record.tracer import Tracer
 from graph.core.state import State
 from graph.engines.base import Engine
 from graph.engines.dtypes import widened

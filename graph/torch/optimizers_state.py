@@ -12,8 +12,8 @@ from torch.optim.optimizer import _get_scalar_dtype
 
 from arena.devices import address_of
 from graph import optim
-from graph.compile.update import Updaters
-from graph.compile.window import Progress
+from graph.compile.update.optimizers import Updaters
+from graph.compile.update.window import Progress
 from graph.core.state import State
 from graph.engines.base import Engine
 from graph.engines.dtypes import INT64, is_narrow

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from graph.barrier import digest
-from graph.distributed import Ranks
+from graph.distributed.barrier import digest
+from graph.distributed.ranks import Ranks
 from graph.engines.errors import warn_user
 from graph.torch.guards import Guarded
 from graph.torch.handlers import OP_HANDLERS, WHILE_RECORDING

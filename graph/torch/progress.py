@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from graph.compile.group import StepGroup
-from graph.compile.window import NUMBERS, Progress
+from graph.compile.step.group import StepGroup
+from graph.compile.update.window import NUMBERS, Progress
 from graph.engines.errors import GraphError
 from graph.torch.memory import tensor_of
 from graph.torch.optimizers import parameters_of

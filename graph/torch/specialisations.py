@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
-from graph.compile.cache import RecentPlans
+from graph.compile.plan.cache import RecentPlans
 from graph.core.state import State
 from graph.engines.errors import warn_user
 from graph.torch.dtypes import CPU

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from graph import ops
-from graph.compile.group import StepGroup
 from graph.compile.step import Step
+from graph.compile.step.group import StepGroup
 from graph.core.leaves import Input
 from graph.core.state import State
 from graph.core.transaction import begin_commit

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from arena import parse_size
-from graph.compile.group import whole_number
-from graph.compile.nonfinite import NormCheck
+from graph.compile.step.group import whole_number
+from graph.compile.update.nonfinite import NormCheck
 from graph.engines.errors import GraphError
 from graph.ops.arguments import check_nonnegative
 

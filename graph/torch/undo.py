@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from graph.compile.group import StepGroup
+from graph.compile.step.group import StepGroup
 from graph.torch.memory import overwrite
 from graph.torch.modules import Slot
 

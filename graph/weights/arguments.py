@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from graph.compile.update import Updaters
+from graph.compile.update.optimizers import Updaters
+from graph.core.parameter_keys import Naming
 from graph.engines.errors import GraphError
 from graph.executor import Graph
-from graph.keys import Naming
 from graph.optim import Optimizer
 from graph.weights.header import OWN
 from graph.weights.tensor_file import METADATA

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from graph.core.parameter import Buffer, Parameter
+from graph.core.parameter_keys import Naming, Role, doubtful_keys, look_alikes, name_in
 from graph.engines.errors import GraphError, listed, warn_user
 from graph.engines.tensor import Shape
-from graph.keys import Naming, Role, doubtful_keys, look_alikes, name_in
 from graph.weights.header import OWN, Header
 from graph.weights.renaming import Rename, renamed
 from graph.weights.tensor_file import Stored

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from graph.compile.window import NUMBERS, Progress, sum_spec
+from graph.compile.update.window import NUMBERS, Progress, sum_spec
 from graph.core.parameter import Parameter
 from graph.core.state import State
 from graph.engines.errors import warn_user

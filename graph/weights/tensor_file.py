@@ -17,7 +17,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 import safetensors
 
-from graph.checksums import bytes_of, checksum
+from graph.engines.checksums import bytes_of, checksum
 from graph.engines.dtypes import named
 from graph.engines.errors import GraphError
 from graph.engines.tensor import Shape, Spec

@@ -6,9 +6,9 @@ from support.models import assert_same_bits, builder, tiny_gpt, tokens, weights
 from support.plans import assert_sound
 
 from graph import BudgetError, Parameter, ops, optim, scan
-from graph.compile import early_updates
-from graph.compile import search as planning
-from graph.compile.scratch import sized
+from graph.compile.passes import early_updates
+from graph.compile.plan import search as planning
+from graph.compile.plan.scratch import sized
 
 
 def parameter(*shape):

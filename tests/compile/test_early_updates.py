@@ -12,7 +12,7 @@ from support.plans import assert_sound
 from support.primitives import PrimitiveEngine
 
 from graph import BudgetError, Parameter, checkpoint, nn, ops, optim, scan
-from graph.compile import early_updates
+from graph.compile.passes import early_updates
 from graph.engines.errors import BadIndexError
 from graph.engines.numpy import NumpyEngine
 

@@ -8,10 +8,11 @@ from support.models import Cube, assert_same_bits, grads, uncompiled_step, weigh
 from support.plans import assert_sound
 from support.thread_ranks import on_ranks
 
-from graph import Builder, Parameter, buckets, ops, optim
-from graph.compile import heads
+from graph import Builder, Parameter, ops, optim
 from graph.compile.ir import flops_of
+from graph.compile.passes import heads
 from graph.compile.plan import BudgetError
+from graph.distributed import buckets
 from graph.engines.errors import BadIndexError
 
 CLASS_WEIGHTS = np.linspace(0.5, 2, CLASSES, dtype="float32")

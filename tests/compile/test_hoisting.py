@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from graph.compile.hoisting import hoisted
 from graph.compile.ir import HOST
-from graph.compile.tracer import planned
+from graph.compile.passes.hoisting import hoisted
+from graph.compile.record.tracer import planned
 from graph.engines.dtypes import FLOAT32
 from graph.engines.launch import Launch
 from graph.engines.tensor import Tensor

@@ -8,7 +8,7 @@ from support.plans import assert_sound
 from arena import Arena
 from graph import BudgetError, optim
 from graph.compile.plan import Plan
-from graph.compile.scratch import sized
+from graph.compile.plan.scratch import sized
 from graph.engines import instructions as op
 from graph.engines.errors import BadIndexError
 from graph.engines.launch import Launch

@@ -20,12 +20,12 @@ from support.plans import assert_sound
 
 from arena import ArenaExhausted
 from graph import Builder, GraphError, Parameter, ops, optim
-from graph.compile import cache, placement
-from graph.compile.cache import MAX_PLANS
-from graph.compile.executable import Executable, Workspace
-from graph.compile.recorder import Recorder, Variant
-from graph.compile.search import make_plan
-from graph.compile.update import apply_update
+from graph.compile.plan import cache, placement
+from graph.compile.plan.cache import MAX_PLANS
+from graph.compile.plan.search import make_plan
+from graph.compile.record.recorder import Recorder, Variant
+from graph.compile.replay.executable import Executable, Workspace
+from graph.compile.update.optimizers import apply_update
 from graph.core.saver import SavedTensors
 from graph.engines.kernels import KERNELS
 from graph.engines.launch import Phase

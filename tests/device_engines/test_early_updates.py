@@ -6,7 +6,7 @@ from support.early import VOCABULARY, busy_model, ids, state_of, updates_early
 from support.models import assert_same_bits
 
 from graph import optim
-from graph.compile import early_updates
+from graph.compile.passes import early_updates
 from graph.engines.errors import BadIndexError
 
 

@@ -4,7 +4,7 @@ import pytest
 from support.heads import CLASSES, SMALL, batch, model, whole_logits
 
 from graph import optim
-from graph.compile import heads
+from graph.compile.passes import heads
 from graph.engines.errors import BadIndexError
 
 

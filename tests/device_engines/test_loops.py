@@ -7,7 +7,7 @@ from support.optimizers import everything
 from support.ways import step_of
 
 from graph import BudgetError, Parameter, checkpoint, nn, ops, optim, scan
-from graph.compile import loop
+from graph.compile import ir
 
 X = np.random.default_rng(0).normal(size=(7, 2, 3)).astype("float32")
 every_way = pytest.mark.parametrize("way", ["replayed", "compiled"])
@@ -80,7 +80,7 @@ def test_a_budget_and_a_loop_too_long_to_unroll_change_no_bit(engine, monkeypatc
     found, lean_peak = trained(refused.value.least_bytes)
     assert lean_peak <= refused.value.least_bytes < peak
     assert_same_bits(found, expected)
-    monkeypatch.setattr(loop, "_MAX_UNROLLED", 20)
+    monkeypatch.setattr(ir, "MAX_UNROLLED", 20)
     assert_same_bits(trained()[0], expected)
 
 

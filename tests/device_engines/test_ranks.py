@@ -5,7 +5,8 @@ from support.models import weights
 from support.ranks import batch, layers
 from support.thread_ranks import on_ranks
 
-from graph import GraphError, buckets, optim
+from graph import GraphError, optim
+from graph.distributed import buckets
 
 
 def test_they_follow_accumulation_and_fail_together(engine, assert_agree, monkeypatch):

@@ -19,7 +19,7 @@ from support.replays import replayed
 
 import graph
 from graph import Builder, GraphError, ops, optim
-from graph.compile import cache
+from graph.compile.plan import cache
 from graph.engines import _kernels
 from graph.engines.native import HAS_FMA
 

@@ -4,7 +4,7 @@ import numpy as np
 from support.models import builder
 
 from graph import Parameter, ops
-from graph.compile import heads
+from graph.compile.passes import heads
 
 BATCH, TIME, WIDTH, CLASSES = 3, 17, 6, 2051
 SMALL = heads.Tiling(0, 0, 7, WIDTH, 100)

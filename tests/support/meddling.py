@@ -6,8 +6,8 @@ from threading import Thread
 import pytest
 
 import graph
-from graph.compile.executable import Executable
-from graph.compile.tracer import Tracer
+from graph.compile.record.tracer import Tracer
+from graph.compile.replay.executable import Executable
 from graph.engines import _kernels, settings
 
 MOMENTS = {"recording": Tracer, "between planning and running": Executable}

@@ -5,7 +5,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from queue import Empty, SimpleQueue
 
-from graph.communicators import Communicator, Transfer
+from graph.distributed.communicators import Communicator, Transfer
 
 _PATIENCE = 30  # seconds, after which a wait counts as a deadlock
 

@@ -14,7 +14,8 @@ from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
 
-from graph import GraphError, buckets, optim, overlap
+from graph import GraphError, optim
+from graph.distributed import buckets, overlap
 from graph.torch import compile_step
 from graph.torch.upper_halves import whole_floats
 

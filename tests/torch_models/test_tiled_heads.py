@@ -6,7 +6,7 @@ import torch.nn.functional as F
 import transformers
 from torch import nn
 
-from graph.compile import heads
+from graph.compile.passes import heads
 from graph.torch import compile_step, specialised
 
 BATCH, TIME, WIDTH, CLASSES = 3, 13, 4, 2050

@@ -5,7 +5,8 @@ from mpi4py import MPI
 from support.models import assert_same_bits, weights
 from support.ranks import assert_equals_accumulation, batch, layers
 
-from graph import buckets, communicators, optim
+from graph import optim
+from graph.distributed import buckets, communicators
 
 world = MPI.COMM_WORLD
 

@@ -26,9 +26,10 @@ from support.nonfinite import poisoned, stateful
 from support.optimizers import Factored, Lion, everything
 
 import graph
-from graph import GraphError, Parameter, Step, buckets, communicators, nn, ops, optim
-from graph.compile.group import StepGroup
-from graph.distributed import Ranks
+from graph import GraphError, Parameter, Step, nn, ops, optim
+from graph.compile.step.group import StepGroup
+from graph.distributed import buckets, communicators
+from graph.distributed.ranks import Ranks
 
 comm = MPI.COMM_WORLD
 rank = comm.Get_rank()

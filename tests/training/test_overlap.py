@@ -10,8 +10,9 @@ from support.optimizers import everything
 from support.ranks import batch, layers
 from support.thread_ranks import on_ranks
 
-from graph import GraphError, barrier, buckets, communicators, nn, ops, optim, overlap
+from graph import GraphError, nn, ops, optim
 from graph.compile.plan import BudgetError
+from graph.distributed import barrier, buckets, communicators, overlap
 
 VOTE = 16, "int64"
 

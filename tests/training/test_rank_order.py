@@ -6,8 +6,10 @@ from support.models import assert_same_bits, builder, images, tiny_cnn
 from support.ranks import assert_equals_accumulation, batch, model
 from support.thread_ranks import on_ranks
 
-from graph import Parameter, Step, buckets, communicators, distributed, ops, optim
-from graph.compile.group import StepGroup
+from graph import Parameter, Step, ops, optim
+from graph.compile.step.group import StepGroup
+from graph.distributed import buckets, communicators
+from graph.distributed.ranks import Ranks
 
 
 @pytest.fixture(autouse=True, params=[buckets.BUCKET_BYTES, 8], ids=["one bucket", "many"])
@@ -77,7 +79,7 @@ def test_a_rank_without_a_gradient_leaves_even_the_sign_of_a_zero():
             Step(graphs[turn], group)()
         return [it.read() for it in opt.moments()]
 
-    found = on_ranks(2, lambda comm: trained([comm.rank], replicas=distributed.Ranks(comm)))
+    found = on_ranks(2, lambda comm: trained([comm.rank], replicas=Ranks(comm)))
     assert np.signbit(found[0][0][0])
     assert_same_bits(found, [trained([0, 1], accumulate=2)] * 2)
 

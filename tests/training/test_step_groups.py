@@ -9,7 +9,7 @@ from support.models import assert_same_bits, builder
 from support.optimizers import everything
 
 from graph import GraphError, Parameter, Step, ops, optim
-from graph.compile.group import StepGroup
+from graph.compile.step.group import StepGroup
 
 
 def heads(**options):

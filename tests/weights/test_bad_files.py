@@ -18,7 +18,7 @@ from support.processes import python
 
 import graph
 from graph import GraphError, Parameter, optim
-from graph.checksums import bytes_of, checksum
+from graph.engines.checksums import bytes_of, checksum
 
 
 def trained():

@@ -1,0 +1,1 @@
+"""Records a graph's forward and backward as a trace."""

@@ -1,0 +1,1 @@
+"""Binds a trace to memory, and assembles it for the interpreter in C."""
