@@ -1,6 +1,6 @@
 /* Remembers facts about Python objects, and finds the first that no longer holds. It is C because a
  * small model has a hundred of them, and its whole step takes microseconds. Objects are compared by
- * identity. graph/torch/snapshot.py says what each kind of fact is. */
+ * identity. graph/torch/step/snapshot.py says what each kind of fact is. */
 #include "kernels_dlpack.h"
 
 typedef enum { ENTRY, ATTRIBUTE, CONTENTS, RESULT, MEMORY } fact_kind;

@@ -10,7 +10,7 @@ from arena.devices.cuda import CudaDevice
 from graph import GraphError
 from graph.core.feeds import Feeds
 from graph.torch import FallbackWarning, compile_step
-from graph.torch.evaluation import Evaluator
+from graph.torch.step.evaluation import Evaluator
 
 __all__ = ["pytorch_on_gpu"]
 
@@ -126,7 +126,7 @@ def test_inputs_may_be_strided_written_on_the_cpu_or_want_gradients():
 
 
 def test_a_large_result_is_copied_out_on_the_device(monkeypatch):
-    monkeypatch.setattr(graph.torch.specialised, "_LARGE_BYTES", 64)
+    monkeypatch.setattr(graph.torch.step.specialised, "_LARGE_BYTES", 64)
 
     def scenario(device):
         model = mlp(device)

@@ -7,7 +7,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from arena import Arena
-from graph.torch import backend_function, backend_traces
+from graph.torch.backend import autograd_node, region
 
 
 def compiled(function, arena=None, fallback="error", **settings):
@@ -50,7 +50,7 @@ def assert_like_eager(function, *calls, **settings):
     """Each of `calls` is a tuple of arguments. Returns how many plans ran."""
     arena, twin = Arena(poison=True), copy.deepcopy(function)
     ours = compiled(twin, arena, **settings)
-    with counting(backend_function.Compiled, "forward") as runs:
+    with counting(autograd_node.Compiled, "forward") as runs:
         for args in calls:
             found = observe(ours, copy.deepcopy(args), twin)
             torch.testing.assert_close(found, observe(function, copy.deepcopy(args), function))
@@ -71,8 +71,8 @@ def counting(owner, name):
 
 
 def counting_traces():
-    return counting(backend_traces, "trace")
+    return counting(region, "trace")
 
 
 def counting_plans():
-    return counting(backend_function, "FunctionPlan")
+    return counting(autograd_node, "FunctionPlan")

@@ -4,12 +4,12 @@ import numpy as np
 import torch
 
 from graph import Builder, ops
-from graph.torch.dtypes import held_as
-from graph.torch.leaves import numbers_of
-from graph.torch.lowering import Lowering
-from graph.torch.memory import tensor_of, values_of
-from graph.torch.nesting import flatten
-from graph.torch.tracing import trace
+from graph.torch.lower.lowering import Lowering
+from graph.torch.tensors.arrays import tensor_of, values_of
+from graph.torch.tensors.dtypes import held_as
+from graph.torch.trace.leaves import numbers_of
+from graph.torch.trace.nesting import flatten
+from graph.torch.trace.tracing import trace
 
 
 def cotangents(outputs):

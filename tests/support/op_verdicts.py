@@ -8,7 +8,7 @@ from support.lowered import cotangents, run_eager, run_lowered
 
 from graph.torch import compile_step
 from graph.torch.errors import Refused
-from graph.torch.nesting import flatten
+from graph.torch.trace.nesting import flatten
 
 RTOL, ATOL = 1e-4, 1e-5
 OUR_DRAWS, EAGER_DRAWS = 24, 200
@@ -69,7 +69,7 @@ def judge(fn, args, kwargs, *, uninitialised=False, static=True, compiled=False)
         return Verdict.FALLS_BACK, f"{call.op}: {reason}"
     if random or uninitialised:
         return Verdict.RANDOM if random else Verdict.UNINITIALISED, ""
-    return Verdict.NOT_OURS if lowering.call is None else Verdict.RIGHT, ""
+    return Verdict.RIGHT if hasattr(lowering, "call") else Verdict.NOT_OURS, ""
 
 
 def map_tensors(function, item):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from support.lowered import assert_like_eager
 
-from graph.torch import lowering
+from graph.torch.lower import lowering
 from graph.torch.rewrites import rewrite
 
 FUSED = "scaled_dot_product_attention"

@@ -4,8 +4,8 @@ import torch
 from support.lowered import assert_like_eager
 from torch.func import functional_call
 
-from graph.torch.nesting import flatten
-from graph.torch.tracing import trace
+from graph.torch.trace.nesting import flatten
+from graph.torch.trace.tracing import trace
 
 
 def normal(*shape, dtype=torch.float32):

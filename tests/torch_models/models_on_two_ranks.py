@@ -17,7 +17,7 @@ from torch.testing import assert_close
 from graph import GraphError, optim
 from graph.distributed import buckets, overlap
 from graph.torch import compile_step
-from graph.torch.upper_halves import whole_floats
+from graph.torch.step.optimizers.upper_halves import whole_floats
 
 if len(sys.argv) > 1:
     rank = int(os.environ["RANK"])

@@ -12,7 +12,8 @@ from support.torch_zoo import HEADS, TOKENS, ZOO, hugging_face, language_model, 
 from torch import nn
 from torch.nn import functional as F
 
-from graph.torch import FallbackWarning, compile_step, lowering
+from graph.torch import FallbackWarning, compile_step
+from graph.torch.lower import lowering
 
 BFLOAT16 = torch.bfloat16
 exactly = partial(torch.testing.assert_close, rtol=0, atol=0)

@@ -11,7 +11,7 @@ from torch import nn, optim
 
 from graph import GraphError
 from graph.torch import compile_step
-from graph.torch.upper_halves import whole_floats
+from graph.torch.step.optimizers.upper_halves import whole_floats
 
 OPTIMIZERS = {
     "SGD": partial(optim.SGD, lr=1e-4),

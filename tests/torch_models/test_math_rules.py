@@ -12,7 +12,8 @@ from support.op_verdicts import Verdict, judge, map_tensors
 
 from graph import ops
 from graph.torch import compile_step
-from graph.torch.table import RULES, Rule, aten
+from graph.torch.ir.schemas import aten
+from graph.torch.lower.table import RULES, Rule
 
 
 def normal(*shape, dtype=torch.float32):

@@ -9,7 +9,7 @@ from support.follow_eager import (
 )
 from support.torch_zoo import OTHERS, ZOO
 
-from graph.torch import tracing
+from graph.torch.trace import tracing
 
 pytestmark = pytest.mark.filterwarnings("error::graph.torch.TracingWarning")
 

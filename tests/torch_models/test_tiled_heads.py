@@ -7,7 +7,8 @@ import transformers
 from torch import nn
 
 from graph.compile.passes import heads
-from graph.torch import compile_step, specialised
+from graph.torch import compile_step
+from graph.torch.step import specialised
 
 BATCH, TIME, WIDTH, CLASSES = 3, 13, 4, 2050
 SIZES = {"vocab_size": CLASSES, "num_hidden_layers": 1, "num_attention_heads": 1}

@@ -13,7 +13,7 @@ from support.processes import output_of
 from torch import nn
 
 from graph import GraphError
-from graph.torch import TracingWarning, compile_step, support
+from graph.torch import TracingWarning, compile_step, versions
 
 close = torch.testing.assert_close
 Pair = namedtuple("Pair", "first second")
@@ -303,7 +303,7 @@ def test_another_version_of_pytorch_is_refused(monkeypatch):
     with pytest.raises(
         GraphError, match=r"supports PyTorch 2\.13, and this is 2\.1\.3.*pip install"
     ):
-        support.check_pytorch()
+        versions.check_pytorch()
 
 
 def test_pytorch_is_imported_with_graph_torch_and_not_before():

@@ -3,8 +3,8 @@ alone, and drops work that is repeated or never read."""
 
 from __future__ import annotations
 
-from graph.torch.folding import Compute, fold_constants
-from graph.torch.program import Program
+from graph.torch.ir.folding import Compute, fold_constants
+from graph.torch.ir.program import Program
 from graph.torch.rewrites import attention, casts, heads, layers, losses, rotary  # noqa: F401
 from graph.torch.rewrites.narrowing import narrowed
 from graph.torch.rewrites.replacing import replace_patterns

@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 
-from graph.torch.program import Var
+from graph.torch.ir.program import Var
+from graph.torch.ir.schemas import aten
 from graph.torch.rewrites.matching import Both, Match, Named, Op, Pattern, Tensor, number_of, op_of
 from graph.torch.rewrites.replacing import Emitter, replaces
 from graph.torch.rewrites.scores import Matmul, Regrouped, Scores
-from graph.torch.table import aten
 
 _FUSED = aten.scaled_dot_product_attention
 _AND = aten.__and__, aten.bitwise_and, aten.logical_and

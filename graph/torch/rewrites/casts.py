@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from graph.torch.program import Var
+from graph.torch.ir.program import Var
+from graph.torch.ir.schemas import aten
 from graph.torch.rewrites.matching import Both, Match, Named, Op, Pattern, Tensor, op_of
 from graph.torch.rewrites.replacing import Emitter, replaces
-from graph.torch.table import aten
 
 _CASTS = aten.to, aten._to_copy, aten.type_as
 _ROW_OPS = aten.softmax, aten.log_softmax, aten.layer_norm, aten.rms_norm

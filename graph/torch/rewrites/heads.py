@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from graph.torch.program import Var
+from graph.torch.ir.program import Var
+from graph.torch.ir.schemas import aten
 from graph.torch.rewrites.matching import Both, Match, Named, Op, Pattern, Tensor
 from graph.torch.rewrites.replacing import Emitter, replaces
-from graph.torch.table import aten
 
 
 def _reshaped(x: Pattern, name: str) -> Pattern:

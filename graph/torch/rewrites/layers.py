@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from graph.torch.program import Var
+from graph.torch.ir.program import Var
+from graph.torch.ir.schemas import aten
 from graph.torch.rewrites.casts import cast_from
 from graph.torch.rewrites.matching import Both, Either, Match, Named, Op, Pattern, Sum, Tensor
 from graph.torch.rewrites.replacing import Emitter, replaces
-from graph.torch.table import aten
 
 x, weight, bias = Tensor("x"), Tensor("weight"), Tensor("bias")
 _PRODUCTS = aten.mul, aten.div

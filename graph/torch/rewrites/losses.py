@@ -6,10 +6,10 @@ from math import prod
 
 import torch
 
-from graph.torch.program import Var
+from graph.torch.ir.program import Var
+from graph.torch.ir.schemas import aten
 from graph.torch.rewrites.matching import Both, Match, Named, Op, Tensor
 from graph.torch.rewrites.replacing import Emitter, replaces
-from graph.torch.table import aten
 
 _NO_REDUCTION, _NO_CLASS = 0, -(2**63)
 

@@ -14,9 +14,8 @@ from itertools import permutations
 from math import isclose, isfinite
 from typing import Any
 
-from graph.torch.program import Call, Var
-from graph.torch.schemas import defaults
-from graph.torch.table import aten
+from graph.torch.ir.program import Call, Var
+from graph.torch.ir.schemas import aten, defaults
 
 _DEPTH = 6  # the most calls, one inside another, that make up one product or sum
 _POWERS = {aten.square: 2, aten.sqrt: 0.5, aten.rsqrt: -0.5, aten.reciprocal: -1}

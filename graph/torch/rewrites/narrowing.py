@@ -12,11 +12,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from graph.torch.program import Call, Program, Var, leaves_of
+from graph.torch.ir.program import Call, Program, Var, leaves_of
+from graph.torch.ir.schemas import aten, by_name
 from graph.torch.rewrites.matching import op_of
 from graph.torch.rewrites.simplify import permutation
-from graph.torch.schemas import by_name
-from graph.torch.table import aten
 
 
 class _Rows(NamedTuple):

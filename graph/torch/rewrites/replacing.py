@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from graph.torch.dtypes import computed_in
-from graph.torch.program import Builtin, Call, Program, Var, leaves_of
+from graph.torch.ir.program import Builtin, Call, Program, Var, leaves_of
+from graph.torch.ir.schemas import aten, by_name
 from graph.torch.rewrites.matching import Match, Pattern, op_of
-from graph.torch.schemas import by_name
-from graph.torch.table import aten
+from graph.torch.tensors.dtypes import computed_in
 
 
 class Emitter:

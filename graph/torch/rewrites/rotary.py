@@ -5,21 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from graph.core.expansion import Operand
-from graph.core.leaves import apply
-from graph.core.value import Value
-from graph.ops.rotary import RotateHalves
-from graph.torch.program import Builtin, Var
+from graph.torch.ir.program import Builtin, Var
+from graph.torch.ir.schemas import aten
 from graph.torch.rewrites.matching import Match, Named, Op, Pattern, Tensor, op_of
 from graph.torch.rewrites.replacing import Emitter, replaces
-from graph.torch.table import aten, rule
 
 ROTATE_HALVES = Builtin("rotate_halves")
-
-
-@rule(ROTATE_HALVES)
-def rotate_halves(x: Operand, tables: list[Operand]) -> Value:
-    return apply(RotateHalves(), x, *tables)
+"""(x, tables): the tables are a cosine and a sine for each half of the last axis."""
 
 
 class _Half(Pattern):

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from graph.torch.program import Var
+from graph.torch.ir.program import Var
+from graph.torch.ir.schemas import aten
 from graph.torch.rewrites.matching import (
     Both,
     Either,
@@ -18,7 +19,6 @@ from graph.torch.rewrites.matching import (
     number_of,
     op_of,
 )
-from graph.torch.table import aten
 
 _MOST_STEPS = 8
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from graph.torch.folding import MAX_ELEMENTS
-from graph.torch.memory import values_of
-from graph.torch.program import Builtin, Call, Program, Var, map_leaves, map_vars
+from graph.torch.ir.folding import MAX_ELEMENTS
+from graph.torch.ir.program import Builtin, Call, Program, Var, map_leaves, map_vars
+from graph.torch.ir.schemas import aten
 from graph.torch.rewrites.matching import number_of, op_of
-from graph.torch.table import aten
+from graph.torch.tensors.arrays import values_of
 
 # Each changes nothing if its result has the shape and the dtype of its first operand.
 _LAYOUT_OPS = {

@@ -11,12 +11,13 @@ from graph.core.expansion import Operand
 from graph.core.leaves import apply
 from graph.core.value import Value
 from graph.ops.elementwise import Elementwise
-from graph.torch.operands import cast
-from graph.torch.program import Var
+from graph.torch.ir.program import Var
+from graph.torch.ir.schemas import aten, prims
+from graph.torch.lower.operands import cast
+from graph.torch.lower.table import rule
 from graph.torch.rules.derivatives import WithDerivatives, gate
 from graph.torch.rules.promotion import Scalar, promoted, unary
 from graph.torch.rules.selection import within
-from graph.torch.table import aten, prims, rule
 
 # As in derivatives.py, no NaN gets through a branch that is not taken.
 _RELU = Elementwise("relu", x="where(y, g, 0)")

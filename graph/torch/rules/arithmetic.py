@@ -10,10 +10,12 @@ import torch
 from graph import ops
 from graph.core.expansion import Operand
 from graph.core.value import Value
-from graph.torch.operands import cast, constant_of, known
-from graph.torch.program import Var
+from graph.torch.ir.program import Var
+from graph.torch.ir.schemas import aten, prims
+from graph.torch.lower.lowering import Lowering
+from graph.torch.lower.operands import cast, constant_of, known
+from graph.torch.lower.table import rule
 from graph.torch.rules.promotion import Scalar, binary, is_number, promoted, scaled
-from graph.torch.table import aten, prims, rule
 
 _rule = partial(rule, scalars=("self", "other", "alpha", "value", "weight", "exponent"))
 
@@ -39,7 +41,9 @@ def multiply(x: Scalar, other: Scalar, result: Var) -> Any:
 
 
 @_rule(aten.div, aten.divide, aten.true_divide)
-def divide(x: Scalar, other: Scalar, result: Var, lowering: Any, rounding_mode: Any = None) -> Any:
+def divide(
+    x: Scalar, other: Scalar, result: Var, lowering: Lowering, rounding_mode: Any = None
+) -> Any:
     x, other = promoted(result.dtype, x, other)
     if rounding_mode is None:
         return x if is_number(other, 1) else ops.divide(x, other)
@@ -50,24 +54,24 @@ def divide(x: Scalar, other: Scalar, result: Var, lowering: Any, rounding_mode: 
 
 
 @_rule(aten.floor_divide)
-def floor_divide(x: Scalar, other: Scalar, result: Var, lowering: Any) -> Any:
+def floor_divide(x: Scalar, other: Scalar, result: Var, lowering: Lowering) -> Any:
     return divide(x, other, result, lowering, "floor")
 
 
 @_rule(prims.div)
-def divide_as_c_does(x: Scalar, other: Scalar, result: Var, lowering: Any) -> Any:
+def divide_as_c_does(x: Scalar, other: Scalar, result: Var, lowering: Lowering) -> Any:
     return divide(x, other, result, lowering, None if result.dtype.is_floating_point else "trunc")
 
 
 @_rule(aten.remainder, prims.remainder)
-def remainder(x: Scalar, other: Scalar, result: Var, lowering: Any) -> Value:
+def remainder(x: Scalar, other: Scalar, result: Var, lowering: Lowering) -> Value:
     x, other = promoted(result.dtype, x, other)
     _check_divisor(other, result, lowering)
     return ops.remainder(x, other)
 
 
 @_rule(aten.fmod, prims.fmod)
-def fmod(x: Scalar, other: Scalar, result: Var, lowering: Any) -> Value:
+def fmod(x: Scalar, other: Scalar, result: Var, lowering: Lowering) -> Value:
     x, other = promoted(result.dtype, x, other)
     _check_divisor(other, result, lowering)
     return _fmod(cast(x, result.dtype), cast(other, result.dtype))
@@ -79,7 +83,7 @@ def _fmod(x: Any, other: Any) -> Value:
     return sign * ops.remainder(sign * x, abs(other))
 
 
-def _check_divisor(divisor: Any, result: Var, lowering: Any) -> None:
+def _check_divisor(divisor: Any, result: Var, lowering: Lowering) -> None:
     """Our kernels make an integer quotient by zero a zero, and PyTorch raises."""
     if result.dtype.is_floating_point or not result.size:
         return

@@ -9,9 +9,10 @@ from graph.core.expansion import Operand
 from graph.core.value import Value
 from graph.engines.dtypes import BOOL
 from graph.engines.tensor import Shape
-from graph.torch.operands import known
-from graph.torch.program import Var
-from graph.torch.table import aten, rule
+from graph.torch.ir.program import Var
+from graph.torch.ir.schemas import aten
+from graph.torch.lower.operands import known
+from graph.torch.lower.table import rule
 
 
 @rule(aten.scaled_dot_product_attention)

@@ -16,10 +16,13 @@ from graph.engines.dtypes import widened
 from graph.engines.tensor import Spec, Tensor
 from graph.ops.batch_norm import BatchNorm
 from graph.torch.errors import Unsupported
-from graph.torch.interception import intercepts
-from graph.torch.program import Var
-from graph.torch.recording import Recorder
-from graph.torch.table import aten, hidden_writes, rule
+from graph.torch.ir.program import Var
+from graph.torch.ir.schemas import aten
+from graph.torch.lower.lowering import Lowering
+from graph.torch.lower.table import rule
+from graph.torch.trace.interception import intercepts
+from graph.torch.trace.recording import Recorder
+from graph.torch.trace.stand_ins import hidden_writes
 
 _RUNNING = ("running_mean", "running_var")
 
@@ -55,7 +58,7 @@ def batch_norm(
     momentum: Any,
     eps: float,
     results: list[Var],
-    lowering: Any,
+    lowering: Lowering,
     running_mean: Operand | None = None,
     running_var: Operand | None = None,
     training: bool = True,

@@ -1,4 +1,4 @@
-"""The ops that the recorder itself emits."""
+"""The ops that the recorder and the rewrites themselves emit."""
 
 from __future__ import annotations
 
@@ -12,8 +12,12 @@ from graph.core.leaves import apply
 from graph.core.op import Op
 from graph.core.value import Value
 from graph.engines.tensor import Spec, Tensor
-from graph.torch.program import CHECK, OVERWRITE
-from graph.torch.table import aten, rule
+from graph.ops.rotary import RotateHalves
+from graph.torch.ir.program import CHECK, OVERWRITE
+from graph.torch.ir.schemas import aten
+from graph.torch.lower.lowering import Lowering
+from graph.torch.lower.table import rule
+from graph.torch.rewrites.rotary import ROTATE_HALVES
 
 
 class _Overwrite(Op):
@@ -47,6 +51,11 @@ def detach(x: Operand) -> Value:
 
 
 @rule(CHECK)
-def check(x: Operand, error: Callable[[], Exception], lowering: Any) -> list[Value]:
+def check(x: Operand, error: Callable[[], Exception], lowering: Lowering) -> list[Value]:
     lowering.checks.add(x, error)
     return []
+
+
+@rule(ROTATE_HALVES)
+def rotate_halves(x: Operand, tables: list[Operand]) -> Value:
+    return apply(RotateHalves(), x, *tables)

@@ -13,10 +13,12 @@ from torch._prims_common import suggest_memory_format
 from graph import ops
 from graph.core.expansion import Operand
 from graph.core.value import Value
-from graph.torch.program import Var
+from graph.torch.ir.program import Var
+from graph.torch.ir.schemas import aten
+from graph.torch.lower.table import rule
 from graph.torch.rules.linear import require_floats
-from graph.torch.symbols import expression, is_expression
-from graph.torch.table import aten, rule, stand_in
+from graph.torch.trace.stand_ins import stand_in
+from graph.torch.trace.symbols import expression, is_expression
 
 
 def per_axis(sizes: int | list[int], axes: int) -> list[int]:

@@ -7,11 +7,12 @@ from typing import Any
 from graph import ops
 from graph.core.expansion import Operand
 from graph.core.value import Value
-from graph.torch.dtypes import computed_in, held_as
-from graph.torch.operands import cast
-from graph.torch.program import Var
+from graph.torch.ir.program import Var
+from graph.torch.ir.schemas import aten, prims
+from graph.torch.lower.operands import cast
+from graph.torch.lower.table import rule
 from graph.torch.rules.views import expanded
-from graph.torch.table import aten, prims, rule
+from graph.torch.tensors.dtypes import computed_in, held_as
 
 
 def filled(value: Any, result: Var) -> Value:

@@ -9,12 +9,13 @@ import numpy as np
 from graph import ops
 from graph.core.expansion import Operand
 from graph.core.value import Value
-from graph.torch.operands import cast, known
-from graph.torch.program import Var
+from graph.torch.ir.program import Var
+from graph.torch.ir.schemas import aten
+from graph.torch.lower.operands import cast, known
+from graph.torch.lower.table import rule
 from graph.torch.rules.ordering import picked
 from graph.torch.rules.special import logaddexp
 from graph.torch.rules.views import along, with_an_axis
-from graph.torch.table import aten, rule
 
 
 def _running(function: Callable[[Value, int], Value]) -> Callable[..., Value]:

@@ -11,11 +11,12 @@ from graph.core.expansion import Operand
 from graph.core.leaves import apply
 from graph.core.value import Value
 from graph.torch.errors import Unsupported
-from graph.torch.operands import cast, known
-from graph.torch.program import Var
+from graph.torch.ir.program import Var
+from graph.torch.ir.schemas import aten
+from graph.torch.lower.operands import cast, known
+from graph.torch.lower.table import rule
 from graph.torch.rules.elementwise import absolute
 from graph.torch.rules.reductions import ROOT, Dims, axes_of
-from graph.torch.table import aten, rule
 
 
 @rule(aten.linalg_vector_norm)

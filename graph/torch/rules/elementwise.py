@@ -9,12 +9,13 @@ from graph import ops
 from graph.core.expansion import Operand
 from graph.core.value import Value
 from graph.engines.dtypes import is_float
-from graph.torch.operands import cast, known
-from graph.torch.program import Var
+from graph.torch.ir.program import Var
+from graph.torch.ir.schemas import aten, prims
+from graph.torch.lower.operands import cast, known
+from graph.torch.lower.table import rule
 from graph.torch.rules.derivatives import WithDerivatives, gate
 from graph.torch.rules.logic import signbit
 from graph.torch.rules.promotion import Scalar, unary
-from graph.torch.table import aten, prims, rule
 
 _SAME_NAME = (
     *("reciprocal", "square", "sqrt", "rsqrt", "cbrt", "floor", "ceil", "trunc"),

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from math import inf
-from typing import Any
 
 import numpy as np
 
@@ -16,9 +15,11 @@ from graph.core.value import Value
 from graph.engines.dtypes import INT64, is_float, widened
 from graph.engines.tensor import Spec, Tensor
 from graph.torch.errors import Refused, Unsupported
-from graph.torch.operands import as_parameter, cast, constant_of, known
-from graph.torch.program import Var
-from graph.torch.table import aten, rule
+from graph.torch.ir.program import Var
+from graph.torch.ir.schemas import aten
+from graph.torch.lower.lowering import Lowering
+from graph.torch.lower.operands import as_parameter, cast, constant_of, known
+from graph.torch.lower.table import rule
 
 _SUM, _MEAN, _MAX = range(3)
 
@@ -41,7 +42,7 @@ class _DividedGradient(Composite):
         return grad / divisor, None
 
 
-def _refuse_sparse(sparse: bool, lowering: Any) -> None:
+def _refuse_sparse(sparse: bool, lowering: Lowering) -> None:
     """`sparse` asks for something only where a gradient goes back to PyTorch's autograd."""
     if sparse and lowering.for_autograd and lowering.call.args["weight"].requires_grad:
         raise Refused(
@@ -62,7 +63,7 @@ def embedding(
     padding_idx: int,
     scale_grad_by_freq: bool,
     sparse: bool,
-    lowering: Any,
+    lowering: Lowering,
 ) -> Value:
     _refuse_sparse(sparse, lowering)
     if not is_float(table.dtype):
@@ -106,7 +107,7 @@ def embedding_bag(
     include_last_offset: bool,
     scale_grad_by_freq: bool,
     result: Var,
-    lowering: Any,
+    lowering: Lowering,
     padding_idx: int | None = None,
 ) -> list[Value | None]:
     """The other results are for PyTorch's backward."""

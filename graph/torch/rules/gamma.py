@@ -14,11 +14,13 @@ from graph.core.expansion import Operand
 from graph.core.value import Value
 from graph.engines.dtypes import FLOAT64
 from graph.engines.functions import evaluate, evaluate_number
-from graph.torch.operands import cast, known
-from graph.torch.program import Var
+from graph.torch.ir.program import Var
+from graph.torch.ir.schemas import aten
+from graph.torch.lower.operands import cast, known
+from graph.torch.lower.table import rule
 from graph.torch.rules.builtins import overwrite
 from graph.torch.rules.random import exponentials
-from graph.torch.table import aten, rule, stand_in
+from graph.torch.trace.stand_ins import stand_in
 
 _TRIES = 8  # over 95% of proposals are accepted, so all of these fail less than once in 10**10
 _POINTS = 48  # of the quadrature for the gradient

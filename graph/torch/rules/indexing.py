@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 from math import prod
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,15 +15,14 @@ from graph.engines.dtypes import is_float
 from graph.engines.tensor import Shape
 from graph.ops.common import broadcast_shapes
 from graph.ops.view import BroadcastTo
-from graph.torch.dtypes import MASKS
 from graph.torch.errors import Unsupported
-from graph.torch.operands import cast, constant_of, constant_operand, known
-from graph.torch.program import Var
+from graph.torch.ir.program import Var
+from graph.torch.ir.schemas import aten
+from graph.torch.lower.lowering import Lowering
+from graph.torch.lower.operands import cast, constant_of, constant_operand, known
+from graph.torch.lower.table import rule
 from graph.torch.rules.views import axis_in, expanded, permute, reshaped, with_an_axis
-from graph.torch.table import aten, rule
-
-if TYPE_CHECKING:
-    from graph.torch.lowering import Lowering
+from graph.torch.tensors.dtypes import MASKS
 
 
 def require(lowering: Lowering, condition: Any, kind: type[Exception], fault: str) -> None:
@@ -50,7 +49,6 @@ def corner(x: Operand, shape: Shape) -> Operand:
 
 def masks_among(lowering: Lowering) -> list[bool]:
     """For each of the call's `indices`, whether it is a mask. An operand cannot tell of uint8."""
-    assert lowering.call is not None
     given = lowering.call.args["indices"]
     return [it is not None and it.dtype in MASKS for it in given]
 

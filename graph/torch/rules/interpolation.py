@@ -16,9 +16,10 @@ from graph.core.value import Value
 from graph.engines.dtypes import widened
 from graph.engines.functions import evaluate
 from graph.ops.interpolation import Interpolate
-from graph.torch.program import Var
+from graph.torch.ir.program import Var
+from graph.torch.ir.schemas import aten
+from graph.torch.lower.table import rule
 from graph.torch.rules.linear import require_floats
-from graph.torch.table import aten, rule
 
 
 def _resize(

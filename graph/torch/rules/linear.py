@@ -7,7 +7,8 @@ from graph.core.expansion import Operand
 from graph.core.value import Value
 from graph.engines.dtypes import is_float
 from graph.torch.errors import Unsupported
-from graph.torch.table import aten, rule
+from graph.torch.ir.schemas import aten
+from graph.torch.lower.table import rule
 
 
 def require_floats(x: Operand) -> None:

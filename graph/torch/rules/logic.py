@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,10 +11,12 @@ from graph import ops
 from graph.core.expansion import Operand
 from graph.core.value import Value
 from graph.engines.dtypes import is_float
-from graph.torch.operands import cast
-from graph.torch.program import Var
+from graph.torch.ir.program import Var
+from graph.torch.ir.schemas import aten, prims
+from graph.torch.lower.lowering import Lowering
+from graph.torch.lower.operands import cast
+from graph.torch.lower.table import rule
 from graph.torch.rules.promotion import Scalar, common_dtype, promoted
-from graph.torch.table import aten, prims, rule
 
 _COMPARISONS = {"eq": "equal", "ne": "not_equal", "lt": "less", "le": "less_equal"}
 _COMPARISONS |= {"gt": "greater", "ge": "greater_equal"}
@@ -28,7 +29,7 @@ _FROM_SHARED_BITS = {
 
 
 def _comparison(function: Callable[..., Value]) -> Callable[..., Value]:
-    def compare(x: Scalar, other: Scalar, lowering: Any) -> Value:
+    def compare(x: Scalar, other: Scalar, lowering: Lowering) -> Value:
         dtype = common_dtype(*lowering.call.args.values())
         if dtype == torch.bfloat16:  # our kernels would compare an integer or a float unrounded
             return function(cast(x, dtype), cast(other, dtype))

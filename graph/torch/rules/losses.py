@@ -20,10 +20,12 @@ from graph.engines.tensor import Spec, Tensor
 from graph.ops.common import broadcast_shapes
 from graph.ops.cross_entropy import CrossEntropy, NllLoss
 from graph.ops.elementwise_loss import reduced
-from graph.torch.operands import known
+from graph.torch.ir.schemas import aten
+from graph.torch.lower.lowering import Lowering
+from graph.torch.lower.operands import known
+from graph.torch.lower.table import rule
 from graph.torch.rules.linear import require_floats
-from graph.torch.stand_ins import results_from
-from graph.torch.table import aten, rule, stand_in
+from graph.torch.trace.stand_ins import results_from, stand_in
 
 _REDUCTIONS = ("none", "mean", "sum")  # ATen numbers them in this order
 
@@ -141,7 +143,7 @@ class _BinaryCrossEntropy(Composite):
 
 @rule(aten.binary_cross_entropy)
 def binary_cross_entropy(
-    x: Operand, target: Operand, weight: Operand | None, reduction: int, lowering: Any
+    x: Operand, target: Operand, weight: Operand | None, reduction: int, lowering: Lowering
 ) -> Value:
     for name, it in (("input", x), ("target", target)):
         error = partial(RuntimeError, f"all elements of {name} should be between 0 and 1")

@@ -5,7 +5,8 @@ from __future__ import annotations
 from graph import ops
 from graph.core.expansion import Operand
 from graph.core.value import Value
-from graph.torch.table import aten, rule
+from graph.torch.ir.schemas import aten
+from graph.torch.lower.table import rule
 
 
 @rule(aten.layer_norm)

@@ -13,10 +13,11 @@ from graph.core.expansion import Operand
 from graph.core.leaves import apply
 from graph.core.value import Value
 from graph.engines.tensor import Spec, Tensor
-from graph.torch.operands import known
-from graph.torch.program import Var
+from graph.torch.ir.program import Var
+from graph.torch.ir.schemas import aten
+from graph.torch.lower.operands import known
+from graph.torch.lower.table import rule
 from graph.torch.rules.views import with_an_axis
-from graph.torch.table import aten, rule
 
 
 class _SharedByTies(Composite):

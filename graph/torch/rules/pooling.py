@@ -13,10 +13,12 @@ import torch
 from graph import ops
 from graph.core.expansion import Operand
 from graph.core.value import Value
-from graph.torch.program import Var
+from graph.torch.ir.program import Var
+from graph.torch.ir.schemas import aten
+from graph.torch.lower.table import rule
 from graph.torch.rules.convolution import per_axis, tap_positions
 from graph.torch.rules.linear import require_floats
-from graph.torch.table import aten, rule, stand_in
+from graph.torch.trace.stand_ins import stand_in
 
 
 def _pooled(pool: Callable[..., Value], x: Operand, result: Var, *options: Any) -> Value:

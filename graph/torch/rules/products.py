@@ -9,10 +9,11 @@ from graph.core.expansion import Operand
 from graph.core.value import Value
 from graph.engines.dtypes import is_narrow
 from graph.torch.errors import Unsupported
-from graph.torch.operands import known
-from graph.torch.program import Var
+from graph.torch.ir.program import Var
+from graph.torch.ir.schemas import aten
+from graph.torch.lower.operands import known
+from graph.torch.lower.table import rule
 from graph.torch.rules.promotion import Scalar, is_number, promoted, scaled
-from graph.torch.table import aten, rule
 
 _FACTORS = ("alpha", "beta")
 

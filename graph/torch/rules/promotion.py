@@ -10,9 +10,9 @@ import torch
 from graph import ops
 from graph.core.expansion import Operand
 from graph.core.op import result_type
-from graph.torch.dtypes import NARROW_INTEGERS, held_as, wrapped
-from graph.torch.operands import cast, known
-from graph.torch.program import Var
+from graph.torch.ir.program import Var
+from graph.torch.lower.operands import cast, known
+from graph.torch.tensors.dtypes import NARROW_INTEGERS, held_as, wrapped
 
 Scalar = Operand | float
 """A tensor, a Python number, or a Python float that is an input."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -13,15 +13,15 @@ from graph.core.value import Value
 from graph.engines.dtypes import FLOAT32, FLOAT64, INT64, widened
 from graph.engines.functions import evaluate_number
 from graph.torch.errors import Unsupported
-from graph.torch.operands import cast, known
-from graph.torch.program import Var
+from graph.torch.ir.program import Var
+from graph.torch.ir.schemas import aten
+from graph.torch.lower.lowering import Lowering
+from graph.torch.lower.operands import cast, known
+from graph.torch.lower.table import rule
 from graph.torch.rules.creation import replacing
 from graph.torch.rules.indexing import bisect, require
 from graph.torch.rules.views import reshaped
-from graph.torch.table import aten, rule, stand_in
-
-if TYPE_CHECKING:
-    from graph.torch.lowering import Lowering
+from graph.torch.trace.stand_ins import stand_in
 
 _SELU_FLOOR = -1.7580993408473766  # what SELU gives for -inf, and alpha dropout for what it drops
 

@@ -7,10 +7,11 @@ from math import prod
 from graph import ops
 from graph.core.expansion import Operand
 from graph.core.value import Value
-from graph.torch.operands import cast, known
-from graph.torch.program import Var
+from graph.torch.ir.program import Var
+from graph.torch.ir.schemas import aten, prims
+from graph.torch.lower.operands import cast, known
+from graph.torch.lower.table import rule
 from graph.torch.rules.views import axis_in, narrowed
-from graph.torch.table import aten, prims, rule
 
 _PAD_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge"}
 

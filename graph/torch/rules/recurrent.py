@@ -12,11 +12,12 @@ from graph.core.expansion import Operand
 from graph.core.value import Value
 from graph.loops.layers import Layer, Weights, elman_layer, gru_layer, lstm_layer, stacked
 from graph.torch.errors import ValueDependent
-from graph.torch.handlers import OP_HANDLERS, handles
-from graph.torch.program import tensors_in
-from graph.torch.recording import Recorder
-from graph.torch.stand_ins import check_shape, results_from
-from graph.torch.table import aten, rule, stand_in
+from graph.torch.ir.program import tensors_in
+from graph.torch.ir.schemas import aten
+from graph.torch.lower.table import rule
+from graph.torch.trace.modes import OP_HANDLERS, handles
+from graph.torch.trace.recording import Recorder
+from graph.torch.trace.stand_ins import check_shape, results_from, stand_in
 
 
 def _by_layer(params: list[Any], has_biases: bool, layers: int, directions: int) -> list[Any]:

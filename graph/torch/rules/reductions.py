@@ -13,9 +13,10 @@ from graph.core.expansion import Operand
 from graph.core.leaves import apply
 from graph.core.value import Value
 from graph.ops.elementwise import Elementwise
-from graph.torch.operands import cast
-from graph.torch.program import Var
-from graph.torch.table import aten, prims, rule
+from graph.torch.ir.program import Var
+from graph.torch.ir.schemas import aten, prims
+from graph.torch.lower.operands import cast
+from graph.torch.lower.table import rule
 
 Dims = int | Sequence[int] | None
 

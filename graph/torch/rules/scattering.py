@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from math import prod
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -15,8 +15,11 @@ from graph.engines.dtypes import BOOL, is_float
 from graph.engines.tensor import Shape
 from graph.ops.scatter import Scatter
 from graph.torch.errors import Unsupported
-from graph.torch.operands import cast, known
-from graph.torch.program import Var
+from graph.torch.ir.program import Var
+from graph.torch.ir.schemas import aten
+from graph.torch.lower.lowering import Lowering
+from graph.torch.lower.operands import cast, known
+from graph.torch.lower.table import rule
 from graph.torch.rules.builtins import overwrite
 from graph.torch.rules.indexing import (
     check_index,
@@ -26,10 +29,6 @@ from graph.torch.rules.indexing import (
     require,
 )
 from graph.torch.rules.views import along, axis_in, expanded, permute, reshaped, with_an_axis
-from graph.torch.table import aten, rule
-
-if TYPE_CHECKING:
-    from graph.torch.lowering import Lowering
 
 
 class _Assign(Scatter):

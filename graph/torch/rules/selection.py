@@ -9,10 +9,11 @@ from typing import Any
 from graph import ops
 from graph.core.expansion import Operand
 from graph.core.value import Value
-from graph.torch.program import Var
+from graph.torch.ir.program import Var
+from graph.torch.ir.schemas import aten, prims
+from graph.torch.lower.table import rule
 from graph.torch.rules.derivatives import WithDerivatives, gate
 from graph.torch.rules.promotion import Scalar, binary, promoted
-from graph.torch.table import aten, prims, rule
 
 _rule = partial(rule, scalars=("self", "other", "min", "max", "value"))
 _unless_less, within = gate("maximum_gate", "a", "b"), gate("clip_gate", "x", "low", "high")

@@ -10,11 +10,12 @@ from graph import ops
 from graph.core.expansion import Operand
 from graph.core.value import Value
 from graph.engines.dtypes import FLOAT64
-from graph.torch.operands import cast
-from graph.torch.program import Var
+from graph.torch.ir.program import Var
+from graph.torch.ir.schemas import aten, prims
+from graph.torch.lower.operands import cast
+from graph.torch.lower.table import rule
 from graph.torch.rules.derivatives import WithDerivatives
 from graph.torch.rules.promotion import Scalar, binary, unary
-from graph.torch.table import aten, prims, rule
 
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)  # B2, B4, ...
 _SHIFT = 10  # from here on, the asymptotic series of the gamma function are exact in float64

@@ -2,27 +2,104 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from math import prod
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from graph import ops
-from graph.core.expansion import Operand
+from graph.core.context import Context
+from graph.core.expansion import Operand, full
+from graph.core.gradients import SparseGradient, Window
 from graph.core.leaves import apply
+from graph.core.op import Op
 from graph.core.value import Value
+from graph.engines.dtypes import INT64, is_float
+from graph.engines.tensor import Spec, Tensor
+from graph.ops.take import SliceGradients
 from graph.torch.errors import Unsupported
-from graph.torch.footprints import Footprint, Read, Write, footprint_of, positions_of
-from graph.torch.operands import cast, constant_operand
-from graph.torch.program import SOURCE, WRITE_VIEW, Var, View
+from graph.torch.ir.footprints import Footprint, footprint_of, positions_of
+from graph.torch.ir.program import SOURCE, WRITE_VIEW, Var, View
+from graph.torch.ir.schemas import aten, prims
+from graph.torch.lower.lowering import Lowering
+from graph.torch.lower.operands import cast, constant_operand
+from graph.torch.lower.table import rule
 from graph.torch.rules.views import expanded, reshaped
-from graph.torch.table import aten, prims, rule
 
-if TYPE_CHECKING:
-    from graph.torch.lowering import Lowering
+
+class Read(Op):
+    """A footprint of its operand, as a view."""
+
+    name = "as_strided"
+    narrow = True
+
+    def __init__(self, footprint: Footprint) -> None:
+        self.footprint = footprint
+
+    def infer(self, x: Tensor) -> Spec:
+        return Spec(self.footprint.shape, x.dtype)
+
+    def forward(self, ctx: Context, x: Tensor) -> Tensor:
+        return self.footprint.within(ctx, x)
+
+    def backward(self, ctx: Context, grad: Tensor) -> tuple[SparseGradient]:
+        footprint, spec = self.footprint, ctx.inputs[0]
+        if not footprint.repeats:
+            return (Window(spec, grad, lambda total: footprint.within(ctx, total), footprint.span),)
+        positions = ctx.empty((prod(spec.shape),), INT64)
+        ctx.launch("arange", (positions,), (), (0, 1))
+        return (
+            SliceGradients(spec, (1, positions.size, 1), footprint.within(ctx, positions), grad),
+        )
+
+    def vjp(self, ctx: Context, grad: Operand, x: Operand) -> tuple[Value]:
+        zeros, flat = full((x.size,), grad.dtype, 0), grad.reshape(grad.size)
+        return (ops.scatter_add(zeros, 0, self.positions(), flat).reshape(x.shape),)
+
+    def positions(self) -> Value:
+        """Those of the footprint's elements in the flattened operand, along one axis."""
+        everything = ops.arange(prod(self.footprint.whole)).reshape(self.footprint.whole)
+        return apply(self, everything).reshape(self.footprint.size)
+
+
+class Write(Op):
+    """A copy of its first operand, with each of the others in a footprint. No element is in two."""
+
+    name = "write"
+    narrow = True
+
+    def __init__(self, footprints: Sequence[Footprint]) -> None:
+        self.footprints = footprints
+        self._covers = sum(it.size for it in footprints) == prod(footprints[0].whole)
+
+    def infer(self, x: Tensor, *values: Tensor) -> Spec:
+        return x.spec
+
+    def forward(self, ctx: Context, x: Tensor, *values: Any) -> Tensor:
+        out = ctx.empty(*x.spec) if self._covers else ctx.copy(ctx.empty(*x.spec), x)
+        for footprint, value in zip(self.footprints, values):
+            if footprint.size:
+                ctx.copy(footprint.within(ctx, out), value)
+        return out
+
+    def backward(self, ctx: Context, grad: Tensor) -> list[Tensor | None]:
+        if not is_float(grad.dtype):
+            return []
+        if not all(it.box for it in self.footprints):
+            grad = ctx.contiguous(grad)
+        dx = None
+        if ctx.needs[0] and self._covers:
+            dx = ctx.full((), grad.dtype, 0).broadcast(grad.shape)
+        elif ctx.needs[0]:
+            dx = self.forward(ctx, grad, *[0] * len(self.footprints))
+        return [dx, *[it.within(ctx, grad) for it in self.footprints]]
+
+    def vjp(self, ctx: Context, grad: Operand, *operands: Operand) -> list[Value]:
+        zeros = [full(it.shape, grad.dtype, 0) for it in self.footprints]
+        return [apply(self, grad, *zeros), *[apply(Read(it), grad) for it in self.footprints]]
 
 
 def _view_in(lowering: Lowering, op: Any) -> tuple[Var, View]:
     """The first operand of the running call, and the view op with the call's arguments."""
-    assert lowering.call is not None
     x, *rest = [it for name, it in lowering.call.args.items() if name != "src"]
     return x, View(op, dict(zip([it.name for it in op._schema.arguments], [SOURCE, *rest])), 0)
 
@@ -97,7 +174,6 @@ def _written_at(x: Operand, positions: Value, value: Operand) -> Value:
 
 @rule(WRITE_VIEW)
 def write_view(x: Operand, values: list[Operand], views: Any, lowering: Lowering) -> Value:
-    assert lowering.call is not None
     var, views = lowering.call.args["x"], lowering.call.args["views"]
     footprints: list[Any] = [footprint_of(var, it) for it in views]
     if len(values) > 1:

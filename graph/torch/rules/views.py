@@ -8,9 +8,10 @@ from typing import Any
 from graph import ops
 from graph.core.expansion import Operand
 from graph.core.value import Value
-from graph.torch.operands import known
-from graph.torch.program import Var
-from graph.torch.table import aten, prims, rule
+from graph.torch.ir.program import Var
+from graph.torch.ir.schemas import aten, prims
+from graph.torch.lower.operands import known
+from graph.torch.lower.table import rule
 
 
 def axis_in(dim: int, ndim: int) -> int:

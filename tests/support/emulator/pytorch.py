@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from arena.devices import open_device
 from arena.devices.cuda_driver import context_of
-from graph.torch.schemas import by_name, written_arguments
+from graph.torch.ir.schemas import by_name, written_arguments
 
 aten, Key = torch.ops.aten, torch._C.DispatchKey
 _NO_KERNEL = (aten.empty, aten.empty_strided)

@@ -1,0 +1,1 @@
+"""The intermediate representation: a `Program` of ATen calls, which every stage reads."""

@@ -1,0 +1,1 @@
+"""From a `Program` to the values of a graph. The rules that it looks up are in `rules/`."""

@@ -1,0 +1,1 @@
+"""PyTorch's tensors as the engines see them: their dtypes, their memory and their devices."""

@@ -1,0 +1,1 @@
+"""From a Python function to a `Program`: it runs the function once, on fake tensors."""
