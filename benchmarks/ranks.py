@@ -27,11 +27,11 @@ from tables import print_table
 
 import graph
 from graph.distributed import buckets
+from graph.distributed.adapters import communicator_of
 from graph.distributed.communicators import (
     Arrays,
     Communicator,
     Transfer,
-    communicator_of,
     complete,
 )
 

@@ -25,7 +25,8 @@ from graph.core.schedule import Schedule
 from graph.core.state import State
 from graph.core.transaction import Access, transaction
 from graph.core.updates import as_updates
-from graph.distributed.ranks import Ranks, start_graph
+from graph.distributed.ranks import Ranks
+from graph.distributed.startup import start_graph
 from graph.engines.base import Engine
 from graph.engines.errors import GraphError
 from graph.report import GraphReport, report_saves

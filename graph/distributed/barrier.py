@@ -45,12 +45,13 @@ def barrier(
     rank raised it."""
     agreed, own = hash((settings.digest, *digests.values())) >> 2, hash(item) >> 2
     early = True
-    while early:  # a rank that is still in backward gives up its early sums, and then comes here
+    # The maxima of a number and of its negation tell whether all ranks have the same one.
+    while early:  # some rank is still in backward, and this vote has answered its `early_vote`
         votes = np.array([False, agreed, -agreed, own, -own, error is not None, *flags], np.int64)
         complete(comm.maximum(votes))
         early, highest, lowest, highest_item, lowest_item, failed, first, second = votes.tolist()
     if failed:
-        reports = comm.all_gather(error and f"{type(error).__name__}: {error}")
+        reports = comm.all_gather(None if error is None else f"{type(error).__name__}: {error}")
         if error is None:
             failures = [f"rank {rank} failed: {text}" for rank, text in enumerate(reports) if text]
             raise GraphError("; ".join(failures))

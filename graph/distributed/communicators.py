@@ -1,23 +1,17 @@
-"""What data parallelism needs of a communicator, over mpi4py and over torch.distributed."""
+"""The collectives of data parallelism, built on the few calls that a library must give."""
 
 from __future__ import annotations
 
 import pickle
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cache, partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from graph.engines.errors import GraphError
-
 PIECE_BYTES = 1 << 24
-"""The longest message. It bounds the memory that a sum takes, and MPI counts in a C int."""
-_TAG = 0x70696E61
+"""The longest message. It bounds the memory that a sum takes, and MPI 3 counts in a C int."""
 
 Arrays = Sequence[np.ndarray]
 
@@ -116,122 +110,3 @@ def _add_in_order(out: np.ndarray, terms: list[np.ndarray], divisor: int) -> Non
             total = np.add(total, term, out=out if term is others[-1] else total)
         if divisor != 1:
             np.divide(out, divisor, out=out)
-
-
-def communicator_of(comm: Any) -> Communicator:
-    if isinstance(comm, Communicator):
-        return comm
-    # Whoever has a communicator has imported its library, and importing mpi4py would start MPI.
-    mpi, dist = sys.modules.get("mpi4py.MPI"), sys.modules.get("torch.distributed")
-    if mpi and isinstance(comm, mpi.Intracomm):
-        kind, base = type(comm), mpi.Intracomm
-        plain = kind.Allreduce is base.Allreduce and kind.Get_size is base.Get_size
-        return (_Mpi if plain else _UsersMpi)(mpi, comm)
-    if dist and dist.is_available():
-        if isinstance(comm, dist.ProcessGroup):
-            return _ProcessGroup(sys.modules["torch"], comm)
-        if isinstance(comm, int) and comm == dist.GroupMember.NON_GROUP_MEMBER:
-            raise GraphError("this process is not in the group given as comm: only members pass it")
-    raise GraphError(
-        "comm must be a communicator such as mpi4py's MPI.COMM_WORLD, or a process group such as "
-        f"torch.distributed.group.WORLD, not {comm!r}"
-    )
-
-
-class _Mpi(Communicator):
-    """MPI moves messages only while it is being called, so each `test` does some of the work."""
-
-    def __init__(self, mpi: Any, comm: Any) -> None:
-        self._mpi, self._comm = mpi, comm
-        self.rank, self.size = comm.Get_rank(), comm.Get_size()
-        self._duplicate: Any = None
-
-    @property
-    def _private(self) -> Any:
-        """The one duplicate of the user's communicator, which is freed when that is."""
-        if self._duplicate is None:
-            comm, key = self._mpi.Intracomm(self._comm), _key_of_duplicates(self._mpi)
-            if comm.Get_attr(key) is None:
-                comm.Set_attr(key, comm.Dup())
-            self._duplicate = comm.Get_attr(key)
-        return self._duplicate
-
-    def maximum(self, numbers: np.ndarray) -> Rounds:
-        request = self._private.Iallreduce(self._mpi.IN_PLACE, numbers, self._mpi.MAX)
-        yield Transfer(request.Test, request.Wait)
-
-    def all_to_all(self, sent: Arrays, received: Arrays) -> Transfer:
-        comm, kind = self._private, self._mpi.Request
-        requests = [comm.Irecv(*it) for it in self._messages(received)]
-        requests += [comm.Isend(*it) for it in self._messages(sent)]
-        return Transfer(partial(kind.Testall, requests), partial(kind.Waitall, requests))
-
-    def _broadcast(self, array: np.ndarray) -> None:
-        self._comm.Bcast(array)
-
-    def all_gather(self, item: Any) -> list[Any]:
-        return self._comm.allgather(item)
-
-
-@cache
-def _key_of_duplicates(mpi: Any) -> int:
-    return mpi.Comm.Create_keyval(delete_fn=lambda comm, key, duplicate: duplicate.Free())
-
-
-class _UsersMpi(_Mpi):
-    """A subclass with ranks or an `Allreduce` of its own. Everything goes through its `Allreduce`,
-    `Bcast` and `allgather`, since the library's other calls may not reach the same ranks."""
-
-    blocks = True
-
-    def maximum(self, numbers: np.ndarray) -> Rounds:
-        self._comm.Allreduce(self._mpi.IN_PLACE, numbers, self._mpi.MAX)
-        yield ARRIVED
-
-    def all_to_all(self, sent: Arrays, received: Arrays) -> Transfer:
-        copies = {id(array): array.tobytes() for array in sent}  # each is pickled only once
-        found = self.all_gather([copies[id(array)] for array in sent])
-        for array, rank in self._messages(received):
-            array[...] = np.frombuffer(found[rank][self.rank], array.dtype)
-        return ARRIVED
-
-
-class _ProcessGroup(Communicator):
-    """The group's own threads move messages. Only waiting for one tells that it has arrived, so a
-    transfer that is tested is waited for in another thread."""
-
-    def __init__(self, torch: Any, group: Any) -> None:
-        self._tensor, self._dist, self._group = torch.from_numpy, torch.distributed, group
-        self.rank, self.size = group.rank(), group.size()
-        if "cpu:" not in (backends := self._dist.get_backend_config(group)):
-            raise GraphError(
-                f"the process group given as comm ({backends}) cannot send tensors on the CPU: "
-                'pass torch.distributed.new_group(backend="gloo")'
-            )
-        self._waiter = ThreadPoolExecutor(1, "pinarena-ranks")
-
-    def all_to_all(self, sent: Arrays, received: Arrays) -> Transfer:
-        works = [
-            start([self._tensor(array)], rank, _TAG)
-            for start, arrays in [(self._group.recv, received), (self._group.send, sent)]
-            for array, rank in self._messages(arrays)
-        ]
-        waiting: list[Future[None]] = []
-
-        def wait_here() -> None:
-            for work in works:
-                work.wait()
-
-        def test() -> bool:
-            waiting[:] = waiting or [self._waiter.submit(wait_here)]
-            return waiting[0].done() and waiting[0].result() is None
-
-        return Transfer(test, lambda: waiting[0].result() if waiting else wait_here())
-
-    def _broadcast(self, array: np.ndarray) -> None:
-        self._dist.broadcast(self._tensor(array), group=self._group, group_src=0)
-
-    def all_gather(self, item: Any) -> list[Any]:
-        items = [None] * self.size
-        self._dist.all_gather_object(items, item, self._group)
-        return items

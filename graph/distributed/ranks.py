@@ -20,16 +20,14 @@ import numpy as np
 
 from graph.compile.ir import Trace
 from graph.compile.record.recorder import Gradients, GradientTransform, Recorder
-from graph.compile.step.group import StepGroup
-from graph.compile.update.optimizers import Updaters
+from graph.compile.step.group import AllReduceSpec
 from graph.core.access import Versions
 from graph.core.parameter import Parameter
-from graph.core.parameter_keys import Naming, look_alikes
 from graph.core.state import State
 from graph.core.transaction import uninterrupted
+from graph.distributed.adapters import communicator_of
 from graph.distributed.barrier import NO_SETTINGS, Digests, Settings, barrier, digest
 from graph.distributed.buckets import gather
-from graph.distributed.communicators import communicator_of
 from graph.distributed.overlap import Overlap
 from graph.distributed.shared_state import Shared, SharedState, broadcast
 from graph.engines.base import Engine
@@ -51,6 +49,7 @@ class _Call(NamedTuple):
     reached: tuple[int, ...]
     """The positions in the optimizer of the parameters that have gradients."""
     written: list[int]
+    """The positions in the model of the state that its forward changes."""
     divisor: int
     draws: bool
     early: int
@@ -83,7 +82,7 @@ class Ranks:
         self._model: Sequence[Shared] = ()
         self._layouts: list[object] = []
         self._positions: dict[State, int] = {}
-        self._inside = self._owes_barrier = self._follows = False
+        self._inside = self._owes_barrier = self._owes_broadcast = False
 
     @contextmanager
     def one_call(self) -> Iterator[None]:
@@ -91,12 +90,12 @@ class Ranks:
         if self._inside:
             yield
             return
-        self._inside, self._owes_barrier, self._follows = True, True, False
+        self._inside, self._owes_barrier, self._owes_broadcast = True, True, False
         self.edited |= self._versions() != self._version
         try:
             yield
-            if self._follows:
-                self._follow_rank_zero()
+            if self._owes_broadcast:
+                self._broadcast_written()
         except BaseException as error:
             if self._owes_barrier:
                 uninterrupted(self._report, error)
@@ -114,7 +113,7 @@ class Ranks:
         used: Sequence[int],
     ) -> None:
         """Gives every rank the values of rank 0, if they agree on the layouts and all the rest.
-        Whatever forward passes write of the `model` follows rank 0 after each update. `used` has
+        Whatever forward passes write of the `model` is broadcast after each update. `used` has
         positions in the optimizer, in the order in which forward uses those parameters."""
         layouts = [it.layout() for it in (*model, *others)]
         shapes = "the shapes of their parameters, buffers and optimizer state"
@@ -129,7 +128,7 @@ class Ranks:
             broadcast(self._comm, [it] if layout else [])
         self._owes_barrier = True
 
-    def together(self, function: Callable[..., Any], *args: Any) -> Any:
+    def run_collective(self, function: Callable[..., Any], *args: Any) -> Any:
         with self.one_call():
             try:
                 return function(*args)
@@ -141,32 +140,23 @@ class Ranks:
         """Whatever has changed the parameters so far did so on all ranks alike."""
         self._version = self._versions()
 
-    def all_reduce(
-        self,
-        optimizer: Updaters,
-        summed: Sequence[Parameter],
-        options: Mapping[str, object],
-        waiting: Callable[[], int],
-        averages: bool,
-    ) -> GradientTransform:
-        self._optimizer, self._summed, self._waiting = optimizer, summed, waiting
-        self._trained = Versions(optimizer.params)
-        return partial(self._record_all_reduce, options, averages)
+    def all_reduce(self, spec: AllReduceSpec) -> GradientTransform:
+        self._spec, self._optimizer = spec, spec.optimizer
+        self._trained = Versions(spec.optimizer.params)
+        return self._record_all_reduce
 
     def overlapped(self, trace: Trace, engine: Engine) -> Trace:
         update = [it for it in trace.instructions if it.phase is Phase.UPDATE]
-        stage: Any = next(it for it in update if it.label == _ALL_REDUCE)
-        (call,) = stage.function.args
-        if not (early := stage.ins[: call.early]):
+        all_reduce: Any = next(it for it in update if it.label == _ALL_REDUCE)
+        (call,) = all_reduce.function.args
+        if not (early := all_reduce.ins[: call.early]):
             return trace
         return self._overlap.with_calls(
             trace, engine, early, lambda: hash((call.layout, self._counter(call))), call.divisor
         )
 
-    def _record_all_reduce(
-        self, options: Mapping[str, object], averages: bool, recorder: Recorder, grads: Gradients
-    ) -> Gradients:
-        variant, summed = recorder.variant, self._summed
+    def _record_all_reduce(self, recorder: Recorder, grads: Gradients) -> Gradients:
+        variant, summed = recorder.variant, self._spec.parameters
         # The optimizer's order is the same on every rank, whatever graph it runs.
         reached = [i for i, p in enumerate(summed) if p in grads or p in variant.elsewhere]
         order = sorted(reached, key=lambda i: self._first_uses.get(i, -1))[::-1]
@@ -175,7 +165,7 @@ class Ranks:
         written = [self._positions[it] for it in recorder.written if it in self._positions]
         settings = {
             _CALL: "calling a step" if recorder.outputs else "flushing a step",
-            **options,
+            **self._spec.options,
             "g.training": variant.training,
             "the modules that are in evaluation": sorted(
                 scope.path() or scope.kind for scope in recorder.schedule.evaluating()
@@ -186,7 +176,7 @@ class Ranks:
             bool(variant.calls),
             tuple(reached),
             written,
-            variant.calls * self.size if averages else 1,
+            variant.calls * self.size if self._spec.averages else 1,
             self.rng in recorder.written,
             0 if self._comm.blocks or self.size == 1 else buckets.early,
             digest((order, [it.spec for it in buckets.tensors])),
@@ -200,7 +190,7 @@ class Ranks:
         summed = self._overlap.finish()
         digests = self._digests()
         digests["which step to run"] = self._serial
-        digests["how many calls are waiting"] = self._waiting()
+        digests["how many calls are waiting"] = self._spec.waiting()
         self.written.update(call.written)
         flags = call.updates and bool(self.written), self.edited
         engine.synchronize()
@@ -215,21 +205,23 @@ class Ranks:
             if lags := call.draws and own[1] != counters[-1:]:
                 self.rng.write([self.rng.read()[0], counters[-1]])
             if (lacking := {*reached} - {*call.reached}) or lags:
-                raise _Behind(frozenset[Parameter](self._summed[i] for i in lacking))
+                raise _Behind(frozenset[Parameter](self._spec.parameters[i] for i in lacking))
         if self.edited:
             self._compare_values()
         self._overlap.sum_the_rest(engine, buckets, summed, call.divisor)
         return []
 
     def _counter(self, call: _Call) -> tuple[int, ...]:
+        """The random counter, if the call draws."""
         return (int(self.rng.on_host()[1]),) if call.draws else ()
 
     def _report(self, error: BaseException) -> None:
+        """Tells the other ranks, at the barrier where they wait for this one."""
         self._overlap.finish()
         self._barrier(NO_SETTINGS, {}, error=error)
 
     def _digests(self) -> dict[str, int]:
-        """Of the settings that may change at any call."""
+        """The digests of the settings that may change at any call."""
         return {
             "requires_grad": hash((*map(_requires_grad, self._optimizer.params),)),
             "the optimizer or its options": self._optimizer.fingerprint(),
@@ -250,10 +242,10 @@ class Ranks:
         self._owes_barrier = True
         sums = digest([checksum(bytes_of(array)) for array in self._values()])
         what = "the values of their parameters or optimizer state, which all must load alike"
-        self._barrier(NO_SETTINGS, {what: sums}, flags=(self._follows, False))
+        self._barrier(NO_SETTINGS, {what: sums}, flags=(self._owes_broadcast, False))
         self.edited = False
 
-    def _follow_rank_zero(self) -> None:
+    def _broadcast_written(self) -> None:
         """Running statistics followed each rank's own data. All go on from those of rank 0."""
         model, layouts = self._model, self._layouts
         # A buffer that a rank has given another shape is a cache of that rank's own.
@@ -271,35 +263,13 @@ class Ranks:
         flags: tuple[bool, bool] = (False, False),
         error: BaseException | None = None,
     ) -> list[Any]:
-        """If any rank raises the first flag, all owe one more barrier, to follow rank 0. If any
-        raises the second, all count as `edited`."""
+        """If any rank sets the first flag, all go on to `_broadcast_written` and its barrier. If
+        any sets the second, all count as `edited`."""
         self._owes_barrier = False
-        items, follows, edited = barrier(self._comm, settings, digests, item, flags, error)
-        self._owes_barrier = self._follows = bool(follows)
+        items, broadcasts, edited = barrier(self._comm, settings, digests, item, flags, error)
+        self._owes_barrier = self._owes_broadcast = bool(broadcasts)
         self.edited |= bool(edited)
         return items
-
-
-def start_graph(ranks: Ranks, group: StepGroup, naming: Naming, rng: State) -> None:
-    """`naming` has the parameters of the graph and of the group's optimizer."""
-    assert group.optimizer is not None
-    keys = {p: key for key, p in naming.named.items()}
-    alike = look_alikes({key: role.shape for key, role in naming.roles.items()}).values()
-    digests = {
-        "the names of their parameters": digest([*naming.named]),
-        "the order in which layers with no names are created and used": digest(
-            [sorted(own, key=lambda key: naming.roles[key].order) for own in alike]
-        ),
-        "the optimizer's parameters": digest([keys[p] for p in group.optimizer.params]),
-    }
-    ranks.rng = rng
-    others = [rng, *group.optimizer.moments()]
-    turns = [naming.roles[keys[p]].order for p in group.optimizer.params]
-    used = sorted(range(len(turns)), key=turns.__getitem__)
-    model = [SharedState(p.state) for p in keys]
-    ranks.start(model, [*map(SharedState, others)], group.agreed, digests, used)
-    for p in keys:
-        p.version.cell.value += 1
 
 
 def _union(groups: Iterable[tuple[int, ...]]) -> tuple[int, ...]:

@@ -25,6 +25,7 @@ from graph.compile.plan.cache import MAX_PLANS
 from graph.compile.plan.search import make_plan
 from graph.compile.record.recorder import Recorder, Variant
 from graph.compile.replay.executable import Executable, Workspace
+from graph.compile.update.nonfinite import NormCheck
 from graph.compile.update.optimizers import apply_update
 from graph.core.saver import SavedTensors
 from graph.engines.kernels import KERNELS
@@ -241,7 +242,9 @@ def test_a_plan_has_an_entry_point_for_each_phase(placed):
     recorder = Recorder(g.schedule, g.engine, SavedTensors(g.arena), g.rng, variant)
     recorder.forward()
     grads = recorder.backward(seeded=True)
-    apply_update(opt, recorder, {w: grads.pop(*g.schedule.parameters)})
+    apply_update(
+        [opt], NormCheck(None, opt.clips), recorder, {w: grads.pop(*g.schedule.parameters)}
+    )
     recorder.commit()
     plan = make_plan(recorder.finish(grads), g.engine, None, g.engine.machine())
     workspace = Workspace(g.arena.adopt(plan.peak_bytes), plan.offsets) if placed else None

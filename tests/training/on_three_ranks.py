@@ -1,12 +1,14 @@
 """Run by test_mpi.py under `mpiexec -n 3`."""
 
 import numpy as np
+import pytest
 from mpi4py import MPI
 from support.models import assert_same_bits, weights
-from support.ranks import assert_equals_accumulation, batch, layers
+from support.ranks import assert_equals_accumulation, batch, layers, model
 
-from graph import optim
+from graph import GraphError, optim
 from graph.distributed import buckets, communicators
+from graph.distributed.adapters import communicator_of
 
 world = MPI.COMM_WORLD
 
@@ -53,8 +55,38 @@ def a_communicator_takes_its_duplicate_with_it():
     """MPICH has about 2,000 of them."""
     for _ in range(2100):
         own = MPI.COMM_SELF.Dup()
-        communicators.complete(communicators.communicator_of(own).maximum(np.zeros(1, int)))
+        communicators.complete(communicator_of(own).maximum(np.zeros(1, int)))
         own.Free()
+
+
+def a_communicator_that_cannot_serve_is_refused():
+    (freed := world.Dup()).Free()
+    for null in (MPI.COMM_NULL, world.Split(MPI.UNDEFINED), freed):
+        with pytest.raises(GraphError, match="freed, or this process is not one of its members"):
+            model(comm=null)
+    between = world.Split(world.rank > 0).Create_intercomm(0, world, int(world.rank == 0))
+    with pytest.raises(GraphError, match=r"comm.Merge\(\) for an Intercomm"):
+        model(comm=between)
+    merged = between.Merge()
+    assert_equals_accumulation(merged, merged.rank, merged.size)
+
+
+def a_step_that_outlasts_its_communicator_changes_nothing():
+    own, aliased = world.Dup(), world.Dup()
+    for comm, end, cause in [
+        (own, own.Free, "has been freed"),
+        (aliased, MPI.Intracomm(aliased).Free, "has been freed"),
+        (world, MPI.Finalize, "after MPI.Finalize"),
+    ]:
+        g, step = model(comm=comm)
+        step(**batch(0))
+        before = weights(g)
+        end()
+        with pytest.raises(GraphError, match=cause):
+            step(**batch(1))
+        assert_same_bits(weights(g), before)
+    with pytest.raises(GraphError, match=r"after MPI\.Finalize"):
+        model(comm=world)
 
 
 any_communicator_gives_the_bits_of_accumulation()
@@ -62,4 +94,6 @@ buckets.BUCKET_BYTES = 100
 any_communicator_gives_the_bits_of_accumulation()
 the_users_own_messages_pass_buckets_in_flight()
 a_communicator_takes_its_duplicate_with_it()
+a_communicator_that_cannot_serve_is_refused()
+a_step_that_outlasts_its_communicator_changes_nothing()
 print("checked")

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from numbers import Integral
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from arena import Block, parse_size
 from graph.compile.ir import Trace
@@ -34,6 +34,20 @@ from graph.engines.launch import Machine
 from graph.engines.tensor import Tensor
 
 
+class AllReduceSpec(NamedTuple):
+    """What a group asks of the ranks."""
+
+    optimizer: Updaters
+    parameters: Sequence[Parameter]
+    """Those whose gradients are summed."""
+    options: Mapping[str, object]
+    """They must be equal on all ranks."""
+    waiting: Callable[[], int]
+    """Counts the calls since the last update, which must be equal too."""
+    averages: bool
+    """Whether the sums are divided by the number of all ranks' calls."""
+
+
 class Replicas(Protocol):
     """The processes that train one model together, this one among them."""
 
@@ -41,25 +55,16 @@ class Replicas(Protocol):
     rank: int
     size: int
 
-    def all_reduce(
-        self,
-        optimizer: Updaters,
-        summed: Sequence[Parameter],
-        options: Mapping[str, object],
-        waiting: Callable[[], int],
-        averages: bool,
-    ) -> GradientTransform:
-        """The stage that sums their gradients of these parameters, and if it `averages`, divides
-        by the number of all their calls. Their `options` must be equal, and so must their counts
-        of `waiting` calls."""
+    def all_reduce(self, spec: AllReduceSpec) -> GradientTransform:
+        """The transform that sums the ranks' gradients."""
 
     def overlapped(self, trace: Trace, engine: Engine) -> Trace:
-        """A planned trace with that stage, with calls that start its sums during backward. They
-        take no memory of the plan's."""
+        """Adds to a planned trace the calls that start that transform's sums during backward. They
+        take none of the plan's memory."""
 
-    def together(self, function: Callable[..., Any], *args: Any) -> Any:
-        """Makes a call that runs that stage. If it lags behind the others, it calls again, with a
-        set of the parameters that only they have gradients for as one more argument."""
+    def run_collective(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Calls a function that runs that transform, as every rank does. If other ranks have
+        gradients for more parameters, it calls it again with those as one more argument."""
 
 
 def whole_number(given: Any, what: str) -> int:
@@ -101,7 +106,7 @@ class StepGroup(WaitingCalls):
         accumulate = whole_number(accumulate, "accumulate")
         check = NormCheck(on_nonfinite, lambda: bool(optimizer and optimizer.clips()))
         if optimizer is None:
-            _check_needs_no_optimizer(accumulate, on_nonfinite, replicas, weight)
+            _refuse_update_options(accumulate, on_nonfinite, replicas, weight)
         for it in optimizer.members if optimizer else ():
             it.check_compilable()
         if not isinstance(weight, Value | None):
@@ -116,7 +121,7 @@ class StepGroup(WaitingCalls):
         self._budget = None if memory_budget is None else parse_size(memory_budget)
         self.saved = SavedTensors(engine.arena)
         self.guard = Guard(self.saved)
-        self.run = partial(replicas.together, self.guard.run) if replicas else self.guard.run
+        self.run = partial(replicas.run_collective, self.guard.run) if replicas else self.guard.run
         """Runs a function that may update."""
         self.agreed = {"accumulate": accumulate, "on_nonfinite": on_nonfinite}
         """The options that all ranks must have alike."""
@@ -124,14 +129,16 @@ class StepGroup(WaitingCalls):
         self.transforms: list[GradientTransform] = [AccumulateGrad(engine)] if backward else []
         if optimizer:
             summed, cell = [*optimizer.params, *self._totals], self.calls.cell
-            arguments = optimizer, summed, self.agreed, lambda: cell.value % accumulate
-            over_ranks = [replicas.all_reduce(*arguments, not weighting)] if replicas else []
+            spec = AllReduceSpec(
+                optimizer, summed, self.agreed, lambda: cell.value % accumulate, not weighting
+            )
+            over_ranks = [replicas.all_reduce(spec)] if replicas else []
             self.transforms = (
                 [weighting.multiply, self._sums, *over_ranks, weighting.divide]
                 if weighting
                 else [self._sums, *(over_ranks or [divide_by_calls])]
             )
-            self.transforms.append(partial(apply_update, optimizer.members, check=check))
+            self.transforms.append(partial(apply_update, optimizer.members, check))
         self.updated = False
         """Whether the latest call or flush made an update."""
         self.steps = weakref.WeakSet[Any]()
@@ -205,7 +212,7 @@ class StepGroup(WaitingCalls):
         self._check.report()
 
     def _flush(self, elsewhere: frozenset[Parameter] = frozenset()) -> None:
-        """It is the last call of a graph that has no nodes."""
+        """It is planned and run as the updating call of a graph that has no nodes."""
         self.begin()
         machine = self.engine.machine()
         variant = Variant((), True, frozenset(), self.window, self.accumulated, elsewhere)
@@ -228,7 +235,7 @@ def _copied(engine: Engine, options: dict[str, Any], token: object) -> StepGroup
     return group
 
 
-def _check_needs_no_optimizer(
+def _refuse_update_options(
     accumulate: int, on_nonfinite: str | None, replicas: Replicas | None, weight: object
 ) -> None:
     if replicas:

@@ -1,4 +1,4 @@
-"""An optimizer's update: as the last stage of a compiled step, or replayed by `opt.step()`."""
+"""An optimizer's update: at the end of a compiled step, or replayed by `opt.step()`."""
 
 from __future__ import annotations
 
@@ -105,15 +105,12 @@ class Updaters:
 
 
 def apply_update(
-    optimizers: Updater | Sequence[Updater],
-    recorder: Recorder,
-    grads: Gradients,
-    check: NormCheck | None = None,
+    optimizers: Sequence[Updater], check: NormCheck, recorder: Recorder, grads: Gradients
 ) -> Gradients:
-    """The stage of a compiled step that clips and updates."""
-    members, engine = Updaters(optimizers).members, recorder.engine
-    norm, stops = (check.norm_on(engine), check.stops) if check else (None, False)
-    first, updates = _launches(members, recorder.tracer, engine, grads, norm, stops)
+    """The transform that clips and updates."""
+    engine = recorder.engine
+    norm, stops = check.norm_on(engine), check.stops
+    first, updates = _launches(optimizers, recorder.tracer, engine, grads, norm, stops)
     recorder.updates = [*first, *recorder.updates, *updates]
     recorder.updated = list(grads)
     return {}
