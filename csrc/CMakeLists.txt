@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.20)
-project(pinarena VERSION 0.1.0 LANGUAGES C)
+project(pinarena LANGUAGES C)
 
 option(PINARENA_PYTHON "Build the Python extension modules" OFF)
 option(PINARENA_TESTS "Build the C tests" OFF)

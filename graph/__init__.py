@@ -1,20 +1,26 @@
 """A graph executor whose nodes save for backward through pins on an arena."""
 
-from graph import nn, ops, optim
-from graph.builder import Builder, checkpoint
-from graph.compile.plan import BudgetError
-from graph.compile.step import Step
-from graph.core.node import Node
-from graph.core.parameter import Parameter
-from graph.core.saver import Saver
-from graph.core.value import Value
-from graph.engines import provenance
-from graph.engines.denormals import flush_denormals
-from graph.engines.errors import GraphError
-from graph.engines.settings import get_num_threads, set_num_threads
-from graph.executor import Graph
-from graph.loops import scan
-from graph.weights import Loaded, load, save
+try:
+    from graph import nn, ops, optim
+    from graph.builder import Builder, checkpoint
+    from graph.compile.plan import BudgetError
+    from graph.compile.step import Step
+    from graph.core.node import Node
+    from graph.core.parameter import Parameter
+    from graph.core.saver import Saver
+    from graph.core.value import Value
+    from graph.engines import provenance
+    from graph.engines.denormals import flush_denormals
+    from graph.engines.errors import GraphError
+    from graph.engines.settings import get_num_threads, set_num_threads
+    from graph.executor import Graph
+    from graph.loops import scan
+    from graph.weights import Loaded, load, save
+except Exception:
+    from _pinarena.conflicts import raise_if_taken
+
+    raise_if_taken("arena", "graph")
+    raise
 
 __all__ = [
     "BudgetError",

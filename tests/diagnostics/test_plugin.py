@@ -63,7 +63,7 @@ def test_a_leaked_pin_fails_its_test_through_the_entry_point(tmp_path):
         capture_output=True,
         text=True,
     ).stdout
-    assert re.search(r"2 failed, 3 passed, (1 warning, )?1 error", output), output
+    assert re.search(r"2 failed, 3 passed, (\d warnings?, )?1 error", output), output
     assert "FAILED test_user.py::test_leaks" in output and "test_user.py:18" in output
     assert "ERROR test_user.py::test_fixture_leaks" in output
     assert "forgotten" in output and "beside the point" not in output
