@@ -15,6 +15,7 @@ from numpy.typing import DTypeLike
 from arena import devices, routing, state
 from arena._ffi import ffi, lib
 from arena._shim import Block, Heap, NoReset, after_fork
+from arena.adapters.torch import load_allocator
 from arena.decay import get_decay, set_decay
 from arena.devices import Device
 from arena.diagnostics import balance, sites
@@ -227,7 +228,8 @@ class Arena(Heap):
         From then on reports go by the modules of `model`. It implies `use("torch")` and `trace`.
         """
         if self._tracker is None:
-            from arena.tracking.tracker import Tracker  # it imports PyTorch
+            load_allocator()  # it may fail, so it comes before the import that wraps PyTorch
+            from arena.tracking.tracker import Tracker
 
             self._tracker = Tracker()
         return self._tracker.track(self, model)

@@ -96,7 +96,8 @@ def compile_allocator(torch: Any) -> Path:
     except (OSError, subprocess.CalledProcessError) as error:
         detail = getattr(error, "stderr", None) or str(error)
         raise RuntimeError(
-            f"use('torch') could not compile its allocator for PyTorch {torch.__version__}. It "
-            f"needs a C++20 compiler (tried {shlex.join(compiler)}; set CXX to choose another) "
-            f"and a writable {cache.folder()} (set XDG_CACHE_HOME to move it).\n{detail[-2000:]}"
-        ) from error
+            "use('torch'), track and python -m arena need an allocator that is compiled once for "
+            f"PyTorch {torch.__version__}, and that failed. It needs a C++20 compiler (tried "
+            f"{shlex.join(compiler)}; install g++, or set CXX to choose another) and a writable "
+            f"{cache.folder()} (set XDG_CACHE_HOME to move it).\n{detail[-2000:]}"
+        ) from None
