@@ -14,6 +14,7 @@ from graph.compile.step import Step
 from graph.compile.step.group import StepGroup
 from graph.compile.update.optimizers import Updater
 from graph.core.access import access_of
+from graph.core.collector import collecting_rarely
 from graph.core.copies import AfterValues
 from graph.core.fixed import fixed
 from graph.core.leaves import as_value
@@ -41,6 +42,7 @@ def _access(graph: Graph) -> Access:
 class Graph(UncompiledGraph):
     """Made by `Builder.build`. It takes any shapes that its ops accept."""
 
+    @collecting_rarely
     def __init__(
         self,
         outputs: Sequence[Any],

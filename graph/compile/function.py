@@ -22,6 +22,7 @@ from graph.compile.plan.plan import optimize
 from graph.compile.record.tracer import Tracer
 from graph.compile.replay.executable import WHOLE_STEP, EntryPoint, Executable
 from graph.compile.replay.loop import Port
+from graph.core.collector import collecting_rarely
 from graph.core.context import Context
 from graph.core.gradients import GradientSums
 from graph.core.guard import Guard
@@ -75,6 +76,7 @@ class FunctionPlan:
     """One set of layouts. Gradients flow from the outputs at the positions `roots` to the inputs at
     the positions `wanted`. Any thread may call it, and calls take turns."""
 
+    @collecting_rarely
     def __init__(
         self,
         engine: NativeEngine,
@@ -180,6 +182,7 @@ class FunctionPlan:
             trace, [t.buffer for t in borrowed]
         )
 
+    @collecting_rarely
     def _record_backward(self, cotangents: Cotangents) -> Backward:
         walker, tracer, sums = self._walker, self._tracer, GradientSums()
         self._running.take_from(self._recorded.copy())

@@ -18,6 +18,7 @@ from graph.compile.record.recorder import Recorder, Variant
 from graph.compile.replay.calls import UnexpectedResults, bind, bind_launch
 from graph.compile.replay.executable import Executable
 from graph.compile.update.accumulate_grad import AccumulateGrad
+from graph.core.collector import collecting_rarely
 from graph.core.saver import SavedTensors
 from graph.core.schedule import Schedule
 from graph.core.state import State
@@ -37,6 +38,7 @@ class LeasedPlan:
     `forward` also commits the pass's updates, such as running statistics.
     """
 
+    @collecting_rarely
     def __init__(
         self,
         schedule: Schedule,
@@ -112,15 +114,18 @@ class LeasedPlan:
         """Finishes a forward on the walker, after a custom node gave shapes that this plan does not
         have. No node runs twice. Returns what `Walker.forward` does."""
         frame, registers = self._saved.frame, self._registers
+        deferred: dict[int, list[Launch]] = {}
         for it in self._saves:
-            if it.kernel == KEEP and it.label == unexpected.call.label:
-                break
             if it.kernel == PIN:
                 _save_again(it, [bind(t, registers, frame) for t in it.ins])
+                continue
+            deferred |= it.params[0].deferred
+            if it.label == unexpected.call.label:
+                break
         for kept in self._saved.sets.values():
             kept.replayed = ()
 
-        index, slots, key, deferred = it.params[0]
+        index, slots, key, _ = it.params[0]
         for ctx, recorded in zip(walker.contexts[: index + 1], self._contexts):
             ctx.restore(recorded)
         walker.contexts[index].specs = [result.spec for result in unexpected.results]

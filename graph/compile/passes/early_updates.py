@@ -13,7 +13,7 @@ from dataclasses import replace
 from itertools import chain, groupby
 from typing import Any
 
-from graph.compile.ir import Trace, buffers, flops_of, is_kernel
+from graph.compile.ir import Buffer, Trace, buffers, flops_of, is_kernel
 from graph.compile.passes.failures import can_fail
 from graph.compile.passes.hoisting import accesses, aliases, hoisted
 from graph.engines.kernels import KERNELS, Argument
@@ -48,7 +48,8 @@ _Pieces = dict[Launch, tuple[_Separable, int]]
 
 def with_early_updates(trace: Trace) -> Trace:
     code = trace.instructions
-    if _bytes_read([it for it in code if it.phase is Phase.UPDATE]) < 2 * _BUCKET_BYTES:
+    read = _buffers_read([it for it in code if it.phase is Phase.UPDATE])
+    if sum([it.nbytes for it in read]) < 2 * _BUCKET_BYTES:
         return trace
     start = len(code)
     while start and code[start - 1].phase is not Phase.FORWARD and not can_fail(code[start - 1]):
@@ -61,8 +62,8 @@ def with_early_updates(trace: Trace) -> Trace:
     return replace(trace, instructions=[*code[:start], *_in_buckets(hoisted(rest, runs), pieces)])
 
 
-def _bytes_read(launches: Sequence[Launch]) -> int:
-    return sum([it.nbytes for it in set(buffers([t for it in launches for t in it.ins]))])
+def _buffers_read(launches: Sequence[Launch]) -> set[Buffer]:
+    return set(buffers([t for it in launches for t in it.ins]))
 
 
 def _repeats(declared: Sequence[Argument], items: Sequence[Any]) -> tuple[Any, list[Any], Any]:
@@ -114,12 +115,18 @@ def _independent_runs(code: list[Launch], names: dict[Any, Any]) -> list[list[La
 def _in_buckets(code: list[Launch], pieces: _Pieces) -> Iterator[Launch]:
     """Holds pieces back until they fill a bucket, and joins those of one launch again."""
     waiting: list[Launch] = []
+    read: set[Buffer] = set()
+    nbytes = 0
     for are_pieces, launches in groupby(code, pieces.__contains__):
         if not are_pieces:
             yield from launches
-        elif _bytes_read(waiting := [*waiting, *launches]) >= _BUCKET_BYTES:
+            continue
+        waiting += (ready := [*launches])
+        read |= (new := _buffers_read(ready) - read)
+        nbytes += sum([it.nbytes for it in new])
+        if nbytes >= _BUCKET_BYTES:
             yield from _joined(waiting, pieces)
-            waiting = []
+            waiting, read, nbytes = [], set(), 0
     yield from _joined(waiting, pieces)
 
 

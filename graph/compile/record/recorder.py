@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from itertools import islice, takewhile
 from typing import Any, NamedTuple, Protocol
 
 from graph.check.walker import CheckedWalker
@@ -154,6 +155,7 @@ class _RecordingWalker(Walker):
     ) -> None:
         super().__init__(schedule, tracer, saved, rng, storage)
         self._tracer, self._custom_specs = tracer, custom_specs
+        self._deferred_count = 0
         self.end_of_nodes = 0
         """The length of the trace after the last node's backward."""
 
@@ -173,8 +175,12 @@ class _RecordingWalker(Walker):
         if expected is None or depth:
             return
         producers, inputs = self.schedule.producers, self.schedule.inputs
-        live = {s: it for s, it in slots.items() if producers[s] is not None or s in inputs}
-        deferred = {node: list(launches) for node, launches in self._pass.deferred.items()}
+        # The parameters and constants come first in `slots`, and there may be very many.
+        computed = takewhile(lambda s: producers[s] is not None or s in inputs, reversed(slots))
+        live = {slot: slots[slot] for slot in computed}
+        # It lists only what was deferred since the last one, since all that lives until the commit.
+        deferred = dict(islice(self._pass.deferred.items(), self._deferred_count, None))
+        self._deferred_count += len(deferred)
         progress = Progress(index, live, self._pass.key, deferred)
         waiting = [t for launches in deferred.values() for it in launches for t in it.ins]
         needed = (*live.values(), progress.key, *waiting)

@@ -9,6 +9,7 @@ from typing import Any
 from graph.compile.ir import Trace
 from graph.compile.record.tracer import Tracer, planned
 from graph.compile.replay.executable import Executable
+from graph.core.collector import collecting_rarely
 from graph.core.transaction import begin_commit
 from graph.engines.base import Counter, Engine
 from graph.engines.dtypes import BOOL
@@ -23,6 +24,7 @@ Launches = Callable[[Engine, Sequence[Tensor]], list[Launch]]
 class Commit:
     """Recorded launches. A call takes the buffers of that call's tensors."""
 
+    @collecting_rarely
     def __init__(
         self,
         engine: Engine,

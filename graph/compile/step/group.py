@@ -20,6 +20,7 @@ from graph.compile.update.nonfinite import NormCheck, is_nonfinite
 from graph.compile.update.optimizers import Updater, Updaters, apply_update
 from graph.compile.update.weighting import Weighting
 from graph.compile.update.window import divide_by_calls
+from graph.core.collector import collecting_rarely
 from graph.core.copies import AfterValues
 from graph.core.guard import Guard
 from graph.core.parameter import Parameter
@@ -179,6 +180,7 @@ class StepGroup(WaitingCalls):
         self.saved.release()
         return make_plan(recorder.finish(returned), self.engine, self._budget, machine)
 
+    @collecting_rarely
     def bind(self, plan: Plan, counters: Sequence[Counter]) -> tuple[EntryPoint, Workspace]:
         workspace, replicas = self.workspace(plan), self._replicas
         trace = replicas.overlapped(plan.trace, self.engine) if replicas else plan.trace

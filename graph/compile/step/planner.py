@@ -11,6 +11,7 @@ from graph.compile.record.recorder import Gradients, Recorder, Variant, Window
 from graph.compile.replay.executable import EntryPoint, Workspace
 from graph.compile.step.group import StepGroup
 from graph.compile.update.row_updates import coalesced
+from graph.core.collector import collecting_rarely
 from graph.core.schedule import Schedule
 from graph.core.state import State
 from graph.engines.base import Counter
@@ -42,6 +43,7 @@ class Planner:
         self._schedule, self._rng, self._group, self._inputs = schedule, rng, group, inputs
         self._check = check
 
+    @collecting_rarely
     def plan(self, variant: Variant, machine: Machine) -> Entry:
         try:
             return self._fit(variant, machine)

@@ -82,6 +82,7 @@ class Updaters:
         self.params = [p for it in self.members for p in it.params]
         if shared := [p for p, count in Counter(self.params).items() if count > 1]:
             raise GraphError(f"parameter {shared[0].name!r} is in two of the optimizers")
+        self._owners = {p: it for it in self.members for p in it.params}
 
     def fingerprint(self) -> int:
         return hash(tuple([it.fingerprint() for it in self.members]))
@@ -91,7 +92,7 @@ class Updaters:
 
     def takes_rows(self, p: Parameter, stops: bool = True) -> bool:
         """Unless a norm that is NaN `stops` the update, clipping spreads it to every row."""
-        (owner,) = [it for it in self.members if p in set(it.params)]
+        owner = self._owners[p]
         return (stops or not owner.clips()) and owner.takes_rows(p)
 
     def moments(self) -> list[State]:

@@ -14,6 +14,7 @@ from torch._C._dynamo.guards import _empty_strided_cpu
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 
 from graph.compile.function import FunctionPlan, Layout
+from graph.core.collector import collecting_rarely
 from graph.core.leaves import Input
 from graph.core.saver import SavedTensors
 from graph.core.transaction import begin_commit, transaction
@@ -35,6 +36,7 @@ _address = torch._C.TensorBase.data_ptr
 class Compiled:
     """A trace, for the layouts of these tensors."""
 
+    @collecting_rarely
     def __init__(
         self,
         trace: Trace,

@@ -12,6 +12,7 @@ import torch
 from graph import ops
 from graph.compile.step import Step
 from graph.compile.step.group import StepGroup
+from graph.core.collector import collecting_rarely
 from graph.core.leaves import Input
 from graph.core.state import State
 from graph.core.transaction import begin_commit
@@ -40,6 +41,7 @@ _increment_version = torch._C._increment_version
 class Specialised:
     """A call gives it an array for each leaf of the arguments, floats too."""
 
+    @collecting_rarely
     def __init__(
         self, guarded: Guarded, leaves: Sequence[Any], fallback: str, engine: Engine, rng: State
     ) -> None:

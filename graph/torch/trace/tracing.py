@@ -11,6 +11,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
+from graph.core.collector import collecting_rarely
 from graph.torch.errors import Refused
 from graph.torch.ir.program import Program, Var, leaves_of
 from graph.torch.tensors.dtypes import autocast_objection, objection, on_two_devices
@@ -28,6 +29,7 @@ _one_at_a_time = threading.Lock()
 _state = threading.local()
 
 
+@collecting_rarely
 def trace(
     fn: Callable[..., Any],
     nesting: Nesting,
