@@ -24,9 +24,8 @@ from graph.engines.errors import GraphError
 from graph.executor import Graph
 
 _Result = TypeVar("_Result")
-_SEED_STRIDE = (
-    0x2545F4914F6CDD1D  # odd, and far from any difference between seeds that people choose
-)
+# It is odd, and far from any difference between seeds that people choose.
+_SEED_STRIDE = 0x2545F4914F6CDD1D
 
 
 @fixed("arena engine seed check", "make another Builder")

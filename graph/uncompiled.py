@@ -17,14 +17,15 @@ from graph.compile.replay.calls import UnexpectedResults
 from graph.compile.update.accumulate_grad import AccumulateGrad
 from graph.core.access import Versions, statistics, written_by
 from graph.core.custom import CustomOp
-from graph.core.feeds import Feeds, as_seed
+from graph.core.feeds import Feeds
 from graph.core.guard import Guard
 from graph.core.node import Node
 from graph.core.saver import SavedTensors, Saver
 from graph.core.schedule import Schedule
+from graph.core.seed import as_seed, check_seed, first_spec
 from graph.core.state import State, StateWatcher
 from graph.core.transaction import begin_commit, is_outermost
-from graph.core.walker import Walker, check_seed, first_spec
+from graph.core.walker import Walker
 from graph.engines.base import Engine
 from graph.engines.errors import BadIndexError, GraphError
 from graph.engines.launch import Launch
@@ -85,20 +86,20 @@ class UncompiledGraph:
         engine, saved, plans = self.engine, self._saved, self._cache.plans
         self._pending = None
         saved.release()
-        arrays, (specs, shapes) = self.feeds.bind(engine, args, kwargs)
         assumed = (
             self._watcher.version,
             *map(_requires_grad, self.schedule.inputs.values()),
             *map(_needs_inputs, self._custom.values()),
         )
         if assumed != self._assumed:
-            self._look_at_leaves(assumed)
+            self._revalidate(assumed)
+        arrays, (specs, shapes) = self.feeds.bind(engine, args, kwargs)
         trainable, versions = self._trainable, self._versions.now()
         self._provenance = ran = engine.provenance()
         mode = self._training, self._evaluating
         key = shapes, mode, trainable, engine.machine()
 
-        plan = surprise = None
+        plan = mismatch = None
         if not (parallel or self._check):
             plan = plans.get(key) or self._record(key, specs)
         if plan is None:
@@ -110,24 +111,25 @@ class UncompiledGraph:
             try:
                 results, output = plan.forward(saved.frame, arrays), plan.output
             except UnexpectedResults as unexpected:
-                surprise = unexpected.with_traceback(None)
+                mismatch = unexpected.with_traceback(None)
             except BadIndexError as error:
                 self.schedule.add_source(error)
                 raise
-            if surprise is not None:  # outside the `except`, or later errors would be chained to it
+            if mismatch is not None:  # outside the `except`, or later errors would be chained to it
                 self._cache.postpone(key)
                 with engine.one_pass():
-                    results, output = self._end_walk(*plan.hand_over(self._walker, surprise))
+                    results, output = self._end_walk(*plan.hand_over(self._walker, mismatch))
                 plan = None
         engine.announce(ran)
-        if updates := self.schedule.updates:  # its own do not disturb its backward
+        if updates := self.schedule.updates:  # its own updates do not invalidate its backward
             versions = [n + (p in updates) for p, n in zip(self._versions.parameters, versions)]
         self._pending = plan, output, specs, trainable, versions
         return results[0] if len(results) == 1 else tuple(results)
 
-    def _look_at_leaves(self, assumed: tuple[Any, ...]) -> None:
+    def _revalidate(self, assumed: tuple[Any, ...]) -> None:
         """Brings the state to this engine, and drops the plans that no longer hold."""
         self.schedule.check_changes()
+        self.feeds.known.clear()  # an input that now requires a gradient is cast to a float
         self._watcher.place(self.engine)
         version, moves, customs = self._watcher.version, self._watcher.moves(), len(self._custom)
         if moves != self._moves or (customs and assumed[-customs:] != self._assumed[-customs:]):

@@ -14,7 +14,9 @@ from graph.engines.dtypes import is_float, is_narrow
 from graph.engines.errors import GraphError
 from graph.engines.tensor import Tensor
 
-_SEALS = -1  # a key among a saver's inputs that no input has, so the seals go when the saves do
+# The checksums are kept among a saver's inputs, at a position that no input has, so that they are
+# dropped with its saves.
+_CHECKSUMS = -1
 MAY_BE_POISON = (
     "Rounding to bfloat16 drops poison's bits, so it is either an ordinary NaN or a read of dead "
     "or uninitialised bytes."
@@ -62,14 +64,14 @@ def find_nans(engine: Engine, tensor: Any) -> NaNs | None:
     return NaNs(locate(mask), None if is_narrow(array.dtype) and not poison else poison)
 
 
-def seal(engine: Engine, saver: Saver) -> None:
+def note_checksums(engine: Engine, saver: Saver) -> None:
     """Notes a checksum of each array that a custom node has saved."""
-    saver.save_input(_SEALS, checksums(engine, saves_by_name(saver)))
+    saver.save_input(_CHECKSUMS, checksums(engine, saves_by_name(saver)))
 
 
-def check_seal(engine: Engine, saver: Saver) -> None:
-    if sealed := saver.inputs.get(_SEALS):
-        compare_checksums(sealed, checksums(engine, saves_by_name(saver)))
+def verify_checksums(engine: Engine, saver: Saver) -> None:
+    if noted := saver.inputs.get(_CHECKSUMS):
+        compare_checksums(noted, checksums(engine, saves_by_name(saver)))
 
 
 def saves_by_name(saver: Saver) -> dict[str, Any]:
@@ -85,8 +87,8 @@ def checksums(engine: Engine, items: dict[str, Any]) -> dict[str, int]:
     }
 
 
-def compare_checksums(sealed: dict[str, int], now: dict[str, int]) -> None:
-    for what, checksum in sealed.items():
+def compare_checksums(noted: dict[str, int], now: dict[str, int]) -> None:
+    for what, checksum in noted.items():
         if now.get(what) != checksum:
             raise GraphError(
                 f"{what} was changed between this node's forward and its backward. A save keeps "

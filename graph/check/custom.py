@@ -10,7 +10,7 @@ import numpy as np
 from arena import POISON, Arena, Block
 from arena.diagnostics.holders import kind_of
 from arena.state import list_blocks
-from graph.check.contents import MAY_BE_POISON, check_seal, find_nans, seal
+from graph.check.contents import MAY_BE_POISON, find_nans, note_checksums, verify_checksums
 from graph.check.kept import Kept, kept_blocks, origin
 from graph.core.custom import CustomOp
 from graph.core.node import Node
@@ -52,7 +52,7 @@ class CheckedOp(CustomOp):
         if first_run:
             saver.release()
         elif saves:
-            seal(engine, saver)
+            note_checksums(engine, saver)
         else:
             saver.unpin()
         return outputs
@@ -60,16 +60,15 @@ class CheckedOp(CustomOp):
     def _backward(
         self, saver: Saver, wanted: dict[int, Spec], engine: Engine, *given: Any
     ) -> list[Tensor]:
-        check_seal(engine, saver)
+        verify_checksums(engine, saver)
         dead = [it for it in kept_blocks(self.node, engine.arena) if not it.block.alive]
         if users := [it for it in dead if it.block.owner is None]:
             raise GraphError(_explain_dead(engine.arena, users))
         grads = super()._backward(saver, wanted, engine, *given)
         inputs = _by_name(given[self.outputs :])
         for position, grad in enumerate(given[: self.outputs]):
-            inputs["the gradient given to it" + f" for output {position}" * (self.outputs > 1)] = (
-                grad
-            )
+            which = f" for output {position}" * (self.outputs > 1)
+            inputs[f"the gradient given to it{which}"] = grad
         for position, result in zip(wanted, grads):
             _check_nans(engine, f"the gradient for input {position}", result, inputs, dead)
         return grads

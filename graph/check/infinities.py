@@ -63,14 +63,14 @@ def find_infinities(engine: Engine, item: Any) -> Infinities | None:
 def origin_of(
     engine: Engine, label: str, what: str, result: Any, sources: Sequence[Source]
 ) -> Origin | None:
-    """That of the infinities in a node's `result`, if it has any."""
+    """The origin of the infinities in a node's `result`, if it has any."""
     if not (found := find_infinities(engine, result)):
         return None
     tainted = [(it, held) for it in sources if (held := find_infinities(engine, it.item))]
     if not tainted:
         computed = any(isinstance(it.item, Tensor) and is_float(it.item.dtype) for it in sources)
         return Origin(label, f"{what} holds {found}.", found.positive and computed)
-    # Beside a mask, +inf is an overflow's doing, and -inf the mask's.
+    # If both a mask and an overflow came in, +inf is blamed on the overflow, and -inf on the mask.
     source, held = max(
         tainted, key=lambda pair: bool(pair[0].origin and pair[0].origin.overflow) == found.positive
     )

@@ -29,7 +29,7 @@ class CheckedWalker(Walker):
     They all come before the commit."""
 
     _checks = True
-    _judges_results = True
+    _checks_results = True
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
@@ -37,10 +37,10 @@ class CheckedWalker(Walker):
         """By slot, where the infinities of a value came from."""
         self._gradients: dict[int, Origin] = {}
         """The same for its gradient."""
-        self._seals: dict[int, dict[str, int]] = {}
+        self._checksums: dict[int, dict[str, int]] = {}
         """By node, the checksums of its saves."""
 
-    def _look(self, check: Callable[..., None], items: Sequence[Any], label: str = "") -> None:
+    def _inspect(self, check: Callable[..., None], items: Sequence[Any], label: str = "") -> None:
         def run(engine: Engine, *items: Any) -> list[Tensor]:
             check(engine, *items)
             return []
@@ -50,19 +50,21 @@ class CheckedWalker(Walker):
     def _run(self, slots: dict[int, Any], depth: int, index: int) -> None:
         super()._run(slots, depth, index)
         node, ctx = self.schedule.nodes[index], self.contexts[index]
-        deferred = [] if depth else self._pass.deferred.get(index, [])
+        deferred = [] if depth else self.shared.deferred.get(index, [])
         writes = [t for it in deferred for t in it.ins if t not in it.outs]
         try:
             items = [*[slots[slot] for slot in node.inputs + node.outputs], *writes]
-            self._look(partial(self._check_node, index), items, node.label)
+            self._inspect(partial(self._check_node, index), items, node.label)
         except GraphError as error:
             blame(error, node.label)
             raise
-        if ctx.saver.enabled and (saves := self._sealed(ctx)):
-            self._look(partial(self._seal, index, [*saves]), [*saves.values()], node.label)
+        if ctx.saver.enabled and (saves := self._changeable_saves(ctx)):
+            self._inspect(
+                partial(self._note_checksums, index, [*saves]), [*saves.values()], node.label
+            )
 
-    def _look_at_results(self, slots: dict[int, Any]) -> None:
-        if not self._judges_results:
+    def _inspect_results(self, slots: dict[int, Any]) -> None:
+        if not self._checks_results:
             return
         schedule = self.schedule
         names = [f"output {position}" for position in range(len(schedule.outputs))]
@@ -71,32 +73,32 @@ class CheckedWalker(Walker):
             item = slots[slot]
             is_loss = position == 0 < len(schedule.outputs) and getattr(item, "size", 1) == 1
             check = partial(self._check_result, "the loss" if is_loss else name, slot, is_loss)
-            self._look(check, [item])
+            self._inspect(check, [item])
 
     def backward(self, seed: Tensor, wanted: Sequence[int]) -> list[Tensor | None]:
-        self._look(self._check_seed, [seed])
+        self._inspect(self._check_seed, [seed])
         grads = super().backward(seed, wanted)
         for slot, grad in zip(wanted, grads):
-            self._look(partial(self._check_total, slot), [grad])
+            self._inspect(partial(self._check_total, slot), [grad])
         return grads
 
     def _backward_node(self, sums: GradientSums, index: int) -> None:
         node, ctx = self.schedule.nodes[index], self.contexts[index]
         try:
-            if saves := self._sealed(ctx):
-                check = partial(self._check_seal, index, [*saves])
-                self._look(check, [*saves.values()], node.label)
+            if saves := self._changeable_saves(ctx):
+                check = partial(self._verify_checksums, index, [*saves])
+                self._inspect(check, [*saves.values()], node.label)
         except GraphError as error:
             blame(error, f"the backward of {node.label}")
             raise
         del saves
-        super()._backward_node(_CheckedSums(sums, partial(self._look_at_gradient, index)), index)
+        super()._backward_node(_CheckedSums(sums, partial(self._inspect_gradient, index)), index)
 
-    def _look_at_gradient(self, index: int, slot: int, grad: Tensor) -> None:
+    def _inspect_gradient(self, index: int, slot: int, grad: Tensor) -> None:
         label = self.schedule.nodes[index].label
-        self._look(partial(self._check_gradient, index, slot), [grad], label)
+        self._inspect(partial(self._check_gradient, index, slot), [grad], label)
 
-    def _sealed(self, ctx: Context) -> dict[str, Any]:
+    def _changeable_saves(self, ctx: Context) -> dict[str, Any]:
         """The saves of a built-in op that could be changed. In a plan, only lasting state can, and
         a look at any other would keep it from being recomputed."""
         if isinstance(ctx.op, CheckedOp):
@@ -128,7 +130,7 @@ class CheckedWalker(Walker):
             what = "what it would write to lasting state" if lasting else "its output"
             if nans := find_nans(engine, result):
                 tainted = [it.name for it in sources if find_nans(engine, it.item)]
-                cause = f"It came in with {tainted[0]}." if tainted else _own_doing(nans)
+                cause = f"It came in with {tainted[0]}." if tainted else _first_nan_cause(nans)
                 raise GraphError(f"{what} holds {nans}. {cause}")
             origin = origin_of(engine, node.label, what, result, sources)
             if not lasting:
@@ -157,8 +159,8 @@ class CheckedWalker(Walker):
         earlier = next((origins[it] for it in node.outputs if it in origins), None)
         if nans := find_nans(engine, grad):
             cause = f" In {earlier.label}, {earlier.finding}" if earlier else ""
-            raise GraphError(f"{what} holds {nans}. {_own_doing(nans)}{cause}")
-        if self._judges_results and (found := find_infinities(engine, grad)):
+            raise GraphError(f"{what} holds {nans}. {_first_nan_cause(nans)}{cause}")
+        if self._checks_results and (found := find_infinities(engine, grad)):
             own = Origin(f"the backward of {node.label}", f"{what} holds {found}.", True)
             origins[slot] = earlier or own
 
@@ -169,11 +171,13 @@ class CheckedWalker(Walker):
                 raise origin.error(what)
             raise GraphError(f"{what} holds {found}: its parts are finite, and their sum overflows")
 
-    def _seal(self, index: int, names: list[str], engine: Engine, *saves: Tensor) -> None:
-        self._seals[index] = checksums(engine, dict(zip(names, saves)))
+    def _note_checksums(self, index: int, names: list[str], engine: Engine, *saves: Tensor) -> None:
+        self._checksums[index] = checksums(engine, dict(zip(names, saves)))
 
-    def _check_seal(self, index: int, names: list[str], engine: Engine, *saves: Tensor) -> None:
-        compare_checksums(self._seals[index], checksums(engine, dict(zip(names, saves))))
+    def _verify_checksums(
+        self, index: int, names: list[str], engine: Engine, *saves: Tensor
+    ) -> None:
+        compare_checksums(self._checksums[index], checksums(engine, dict(zip(names, saves))))
 
 
 class _CheckedSums(GradientSums):
@@ -181,14 +185,14 @@ class _CheckedSums(GradientSums):
 
     def __init__(self, sums: GradientSums, look: Callable[[int, Tensor], None]) -> None:
         vars(self).update(vars(sums))
-        self._look = look
+        self._inspect = look
 
     def add(self, ctx: Context, slot: int, grad: Tensor | SparseGradient) -> None:
-        self._look(slot, grad if isinstance(grad, Tensor) else densify(ctx, [grad]))
+        self._inspect(slot, grad if isinstance(grad, Tensor) else densify(ctx, [grad]))
         super().add(ctx, slot, grad)
 
 
-def _own_doing(nans: NaNs) -> str:
+def _first_nan_cause(nans: NaNs) -> str:
     if nans.poison is None:
         return f"This is the first node to give one. {MAY_BE_POISON}"
     if nans.poison:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graph.compile.ir import PIN, UNPIN, Buffer, Trace, buffers, lasting
-from graph.compile.leased import shown_buffers, without_empty_saves
+from graph.compile.leased import exposed_buffers, without_empty_saves
 from graph.compile.passes.simplify import remove_dead, share_common_subexpressions
 from graph.compile.plan.plan import optimize
 from graph.compile.record.tracer import Tracer
@@ -94,7 +94,7 @@ class FunctionPlan:
         """Whether forward needs a seed."""
         self._rng, self._tracer = State((2,), INT64, engine), Tracer(engine)
         self._tracer.leases = True
-        self._walker = _FunctionWalker(schedule, self._tracer, self._running, self._rng, engine)
+        self._walker = Walker(schedule, self._tracer, self._running, self._rng, engine)
         self._layouts = [layout for _, layout in outputs]
         self._backwards: dict[Cotangents, Backward] = {}
         try:
@@ -159,12 +159,12 @@ class FunctionPlan:
         slots = {positions[id(leaf)]: slot for slot, leaf in schedule.inputs.items()}
         self._wanted = {i: (slots[i], borrowed[i].spec) for i in sorted(wanted) if i in slots}
         self._running.recorder = tracer
-        walker.start_from([schedule.outputs[position] for position in roots])
+        walker.roots = [schedule.outputs[position] for position in roots]
         trainable = frozenset([slot for slot, _ in self._wanted.values()])
         results, updates = walker.forward([borrowed[i] for i in slots], trainable, True)
-        trace = self._delivering(results, self._layouts)
+        trace = self._with_outputs(results, self._layouts)
         tracer.commit(updates)
-        self._recorded, self._key = self._running.copy(), walker.key
+        self._recorded, self._key = self._running.copy(), walker.shared.key
 
         pinned: dict[Any, list[Any]] = {}
         for it in trace.instructions:
@@ -186,7 +186,7 @@ class FunctionPlan:
     def _record_backward(self, cotangents: Cotangents) -> Backward:
         walker, tracer, sums = self._walker, self._tracer, GradientSums()
         self._running.take_from(self._recorded.copy())
-        self._running.recorder, walker.key = tracer, self._key
+        self._running.recorder, walker.shared.key = tracer, self._key
         tracer.instructions, tracer.phase = [], Phase.BACKWARD
         ports = list(self._saved_ports)
         for slot, layout, strides in zip(self._schedule.outputs, self._layouts, cotangents):
@@ -200,7 +200,7 @@ class FunctionPlan:
             if (grad := sums.take(walker.own, slot)) is not None:
                 grads.append(grad)
                 reached[position] = Layout(shape, row_major(shape), dtype)
-        trace = self._delivering(grads, list(reached.values()), self._carried)
+        trace = self._with_outputs(grads, list(reached.values()), self._carried)
         self._running.release()
         run, empty_registers = self._assemble(trace, ports)
         if len(self._backwards) == _MAX_BACKWARDS:
@@ -209,13 +209,13 @@ class FunctionPlan:
         self._backwards[cotangents] = backward
         return backward
 
-    def _delivering(
+    def _with_outputs(
         self, results: Sequence[Tensor], layouts: Sequence[Layout], earlier: Collection[Buffer] = ()
     ) -> Trace:
         """What the tracer has, with outputs whose buffers can be the caller's memory. A result is
         copied only if it lies otherwise, or if something else needs its buffer."""
         code = self._tracer.instructions
-        taken, outputs = shown_buffers(Trace(code, (), ())).union(earlier), []
+        taken, outputs = exposed_buffers(Trace(code, (), ())).union(earlier), []
         for result, layout in zip(results, layouts):
             if result.shape != layout.shape:
                 raise GraphError(f"a result has shape {result.shape}, and must have {layout.shape}")
@@ -230,7 +230,7 @@ class FunctionPlan:
     def _assemble(self, trace: Trace, ports: list[Any]) -> tuple[EntryPoint, list[None]]:
         """The entry point, and what follows the addresses in its frame."""
         trace = remove_dead(share_common_subexpressions(without_empty_saves(trace)))
-        spared = shown_buffers(trace).union(self._carried)
+        spared = exposed_buffers(trace).union(self._carried)
         trace = optimize(trace, self._engine, spared, self._machine)
         given = [*ports, *[t.buffer for t in trace.outputs]]
         executable = Executable(
@@ -242,24 +242,6 @@ class FunctionPlan:
             saved=self._running,
         )
         return executable.entries[0], [None] * (len(executable.registers) - len(given))
-
-
-class _FunctionWalker(Walker):
-    """Backward may start from several outputs, and is recorded more than once after one forward."""
-
-    @property
-    def key(self) -> Tensor | None:
-        return self._pass.key
-
-    @key.setter
-    def key(self, key: Tensor | None) -> None:
-        self._pass.key = key
-
-    def start_from(self, roots: list[int]) -> None:
-        self._roots = roots
-
-    def propagate(self, sums: GradientSums) -> None:
-        self._backward_range(sums, 0, len(self.contexts), 0)
 
 
 def _can_stand_for(result: Tensor, target: Tensor) -> bool:

@@ -1,9 +1,12 @@
 """A trace: a flat list of instructions over buffers that have no memory yet.
 
-An element is final before anything but its own writers reads it. So a pass may move or repeat any
-pure instruction, though not past a write to lasting state that it reads. The last instructions make
-nearly all such writes, until `early_updates.py` moves them up. Only a write in place, as to a
-key-value cache, is recorded earlier.
+Once an instruction has read an element that it does not also write, nothing writes that element
+again. So a pass may move or repeat any pure instruction, though not past a write to lasting state
+that it reads.
+
+Lasting state is memory that outlives the trace, such as a parameter. The last instructions make
+nearly all writes to it, until `passes/early_updates.py` moves them up. Only a write in place, as to
+a key-value cache, is recorded earlier.
 """
 
 from __future__ import annotations
@@ -54,7 +57,7 @@ def buffers(operands: Sequence[Any]) -> list[Buffer]:
 
 
 def lasting(operands: Sequence[Any]) -> list[Any]:
-    """The buffers under the other operands."""
+    """The buffers of the operands that are lasting state."""
     return [t.buffer for t in operands if isinstance(t, Tensor) and type(t.buffer) is not Buffer]
 
 
@@ -115,13 +118,18 @@ def is_copy(it: Launch) -> bool:
     return not it.params[0].steps and it.outs[0].spec == it.ins[0].spec
 
 
+def indexes_a_table(it: Launch) -> bool:
+    """Whether it gathers from a table or scatters into one."""
+    return is_kernel(it) and KERNELS[it.kernel].checks in ("index", "id")
+
+
 def bytes_moved(it: Launch) -> int:
     """The bytes that it reads and writes, counting a broadcast operand once, and of a tensor that
     it indexes only the elements that it picks."""
     tensors = [t for t in (*it.outs, *it.ins) if isinstance(t, Tensor)]
     sizes = [min(t.nbytes, t.buffer.nbytes) for t in tensors]
-    if is_kernel(it) and (kernel := KERNELS[it.kernel]).checks in ("index", "id"):
-        picked = it.ins[-1] if kernel.updates else it.outs[0]
+    if indexes_a_table(it):
+        picked = it.ins[-1] if KERNELS[it.kernel].updates else it.outs[0]
         sizes = [min(size, picked.size * t.dtype.itemsize) for size, t in zip(sizes, tensors)]
     return sum(sizes)
 

@@ -21,8 +21,9 @@ from graph.compile.update.accumulate_grad import AccumulateGrad
 from graph.core.collector import collecting_rarely
 from graph.core.saver import SavedTensors
 from graph.core.schedule import Schedule
+from graph.core.seed import first_spec
 from graph.core.state import State
-from graph.core.walker import Progress, Walker, first_spec
+from graph.core.walker import ResumePoint, Walker
 from graph.engines.base import Engine
 from graph.engines.dtypes import is_float
 from graph.engines.launch import Launch, Machine, Phase
@@ -82,11 +83,11 @@ class LeasedPlan:
         self._parameters, self._offsets = (*gradients,), (*[t.offset for t in gradients.values()],)
         self._gradient_registers = {p: self._registers[t.buffer] for p, t in gradients.items()}
         # A gradient can be written where `.grad` will be if its buffer is that and nothing else.
-        owners, shown = Counter(buffers(trace.results)), shown_buffers(trace)
+        owners, exposed = Counter(buffers(trace.results)), exposed_buffers(trace)
         self._written_in_place = [
             p
             for p, t in gradients.items()
-            if not watched and fills(t) and owners[t.buffer] == 1 and t.buffer not in shown
+            if not watched and fills(t) and owners[t.buffer] == 1 and t.buffer not in exposed
         ]
 
         self._contexts = recorder.walker.contexts if custom_specs else []
@@ -130,7 +131,7 @@ class LeasedPlan:
             ctx.restore(recorded)
         walker.contexts[index].specs = [result.spec for result in unexpected.results]
         results = dict(zip(walker.schedule.nodes[index].outputs, unexpected.results))
-        progress = Progress(
+        point = ResumePoint(
             index,
             {slot: bind(t, registers, frame) for slot, t in slots.items()} | results,
             bind(key, registers, frame),
@@ -139,10 +140,10 @@ class LeasedPlan:
         frame.clear()
         unexpected.results.clear()
         results.clear()
-        return walker.resume(progress, self._variant.trainable, self._variant.training)
+        return walker.resume(point, self._variant.trainable, self._variant.training)
 
 
-def shown_buffers(trace: Trace) -> set[Buffer]:
+def exposed_buffers(trace: Trace) -> set[Buffer]:
     """The buffers that may not share memory with another value: a saved block is reported under
     its maker's label, and a custom node may keep what it is given."""
     return {buffer for it in trace.instructions if not is_kernel(it) for buffer in touched(it)}
@@ -151,7 +152,7 @@ def shown_buffers(trace: Trace) -> set[Buffer]:
 def _optimized(trace: Trace, engine: Engine, machine: Machine) -> Trace:
     """Fused, unless that would raise its peak: a fused launch writes all of its outputs at once."""
     trace = remove_dead(trace)
-    fused = optimize(trace, engine, shown_buffers(trace), machine)
+    fused = optimize(trace, engine, exposed_buffers(trace), machine)
     plain = with_scratch(trace, engine, machine)
     return min(fused, plain, key=lambda it: live_bytes(it.lifetimes()).max())
 

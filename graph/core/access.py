@@ -50,15 +50,15 @@ def written_by(schedule: Schedule, commit: Sequence[Launch]) -> list[Parameter]:
 
 
 def custom_nodes(nodes: Iterable[ScheduledNode | Value]) -> list[Any]:
-    """Those inside loops too."""
+    """The users' nodes among these, and inside their loops."""
     return [it for node in nodes for it in getattr(node.op, "custom_nodes", ())]
 
 
 def access_of(
     schedule: Schedule, rng: State, training: bool, trained: Iterable[Parameter] = ()
 ) -> Access:
-    """That of a pass, and of an update of `trained` after it. A custom node counts as written,
-    since it has one saver at a time."""
+    """What a pass reads and writes, with an update of `trained` after it. A custom node counts as
+    written, since it has one saver at a time."""
     known, evaluating = _known.setdefault(schedule, {}), schedule.evaluating()
     if (training, evaluating) not in known:
         writes: list[object] = [*schedule.updates, *custom_nodes(schedule.nodes)]

@@ -96,7 +96,7 @@ class Context:
         self.stream = stream
         """With `key`, sets this node's random numbers apart from every other's."""
         self.scope: Scope | None = None
-        """That of the module that made the node."""
+        """The scope of the module that made the node."""
         self.needs: tuple[bool, ...] = ()
         """For each operand, whether backward owes it a gradient."""
         self.reached: tuple[bool, ...] = ()

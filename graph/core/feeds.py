@@ -18,7 +18,6 @@ from graph.engines.instructions import call_signature
 from graph.engines.tensor import Spec
 
 _MAX_SIGNATURES = 256
-_ONE = np.ones((), FLOAT32)
 Order = Callable[[tuple[Any, ...]], tuple[Any, ...]] | None
 """Puts the arrays of a call in the order of the inputs. None if they already are."""
 
@@ -133,19 +132,6 @@ def device_signature(engine: Engine, args: tuple[Any, ...], kwargs: dict[str, An
         ):
             return None
     return *kwargs, *[(it.shape, it.dtype) for it in arrays]
-
-
-def as_seed(engine: Engine, grad: Any, output: Spec) -> Any:
-    """What was given to backward, as an array in the shape of the first output."""
-    if grad is None:
-        return _ONE.reshape(output.shape)
-    array = engine.memory.as_array(grad, "the gradient given to backward")
-    if array.shape != output.shape and not array.size == 1 == np.prod(output.shape):
-        raise GraphError(
-            f"the gradient given to backward has shape {array.shape}, "
-            f"but the first output has {output.shape}"
-        )
-    return array.reshape(output.shape)
 
 
 def _picked(picks: list[int], passed: tuple[Any, ...]) -> tuple[Any, ...]:

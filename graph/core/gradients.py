@@ -20,14 +20,14 @@ class SparseGradient(ABC):
 
     @abstractmethod
     def add_to(self, ctx: Context, total: Tensor) -> None:
-        """Adds itself, in place, to a contiguous tensor of its shape. A `Window` takes any float
-        dtype there, and the others need their compute dtype."""
+        """Adds itself, in place, to a contiguous tensor of its shape. A `ViewGradient` takes any
+        float dtype there, and the others need their compute dtype."""
 
 
 _Part = TypeVar("_Part", bound=SparseGradient)
 
 
-class Window(SparseGradient):
+class ViewGradient(SparseGradient):
     """`grad` in the view `select(total)`. If that view is one unbroken range of a single axis,
     `span` is (axis, start, stop)."""
 
@@ -46,18 +46,18 @@ class Window(SparseGradient):
         ctx.map("add", view, view, self.grad)
 
 
-def _tiling(parts: Sequence[SparseGradient]) -> list[Window]:
-    """The parts, if they are windows that cover every element exactly once."""
-    windows = [part for part in parts if isinstance(part, Window) and part.span]
-    if len(windows) < len(parts):
+def _exact_cover(parts: Sequence[SparseGradient]) -> list[ViewGradient]:
+    """The parts, if they are views that cover every element exactly once."""
+    views = [part for part in parts if isinstance(part, ViewGradient) and part.span]
+    if len(views) < len(parts):
         return []
-    spans = sorted(window.span for window in windows if window.span)
+    spans = sorted(view.span for view in views if view.span)
     axis, reached = spans[0][0], 0
     for span in spans:
         if span[:2] != (axis, reached):
             return []
         reached = span[2]
-    return windows if reached == parts[0].spec.shape[axis] else []
+    return views if reached == parts[0].spec.shape[axis] else []
 
 
 class GradientSums:
@@ -121,12 +121,12 @@ def densify(
     ctx: Context, parts: Sequence[SparseGradient], dense: Tensor | None = None, zero: float = 0.0
 ) -> Tensor:
     shape, dtype = parts[0].spec
-    if dense is None and (windows := _tiling(parts)):
+    if dense is None and (views := _exact_cover(parts)):
         total = ctx.empty(shape, dtype)
-        for window in windows:
-            ctx.copy(window.select(total), window.grad)
+        for view in views:
+            ctx.copy(view.select(total), view.grad)
         return total
-    adds_once = dense is None and len(parts) == 1 and isinstance(parts[0], Window)
+    adds_once = dense is None and len(parts) == 1 and isinstance(parts[0], ViewGradient)
     # It starts as a copy, since other gradients may share `dense`.
     total = ctx.empty(shape, dtype if adds_once else widened(dtype))
     ctx.copy(total, zero if dense is None else dense)

@@ -23,8 +23,11 @@ class Input(Value):
         super().__init__(None, (), name)
         self.dtype = None if dtype is None else held_as(dtype, f"input {name!r}")
         self.requires_grad = bool(requires_grad)
-        if requires_grad and self.dtype is not None and not is_float(self.dtype):
-            raise GraphError(f"input {name!r} is {self.dtype}, and only floats have gradients")
+        self.check_requires_grad()
+
+    def check_requires_grad(self) -> None:
+        if self.requires_grad and self.dtype is not None and not is_float(self.dtype):
+            raise GraphError(f"input {self.name!r} is {self.dtype}, and only floats have gradients")
 
 
 class Placeholder(Input):

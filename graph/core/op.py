@@ -47,7 +47,7 @@ class Op:
     draws = False
     """With `random`: it has a key in evaluation too."""
     loops = False
-    """It saves less in a lean pass."""
+    """It is a loop, which saves less and recomputes more when `ctx.mode.lean` is set."""
     scopes: frozenset[Scope] = frozenset()
     """For an op with nodes inside it, the scopes of the modules that made them."""
 

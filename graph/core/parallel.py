@@ -24,7 +24,7 @@ from graph.core.schedule import Schedule, ScheduledNode
 from graph.core.transaction import Access, take, transaction
 
 _MAX_WORKERS = 32
-_PATIENCE = 0.25  # the seconds that an interrupted pass waits for its custom nodes
+_STOP_SECONDS = 0.25  # how long an interrupted pass waits for its custom nodes
 
 
 def run_when_ready(
@@ -113,7 +113,7 @@ class _Workers:
     def stop(self) -> bool:
         """Starts no more nodes, and says whether none is left running. Python cannot stop a custom
         node, so one that goes on for long is left to finish by itself, and saves nothing."""
-        self._deadline = self._deadline or time.monotonic() + _PATIENCE
+        self._deadline = self._deadline or time.monotonic() + _STOP_SECONDS
         self._tasks.put(None)
         while running := [*self._running.copy().values()]:
             custom = all(isinstance(it.node.op, CustomOp) for it in running)

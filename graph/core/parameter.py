@@ -73,7 +73,7 @@ class Parameter(Value):
 
     @property
     def name(self) -> str:
-        """The one that it was given, or else its path in its model, such as "layers.0.weight"."""
+        """The name that it was given, or else its path in its model, such as "layers.0.weight"."""
         return self.place.path() or self.short_name
 
     @name.setter

@@ -38,11 +38,14 @@ class Naming(NamedTuple):
 
 
 class Keys:
+    """A graph's namings: the one that it saves under, and those that an older file may have."""
+
     def __init__(self, schedule: Schedule) -> None:
         # A model that is later put inside another gets longer paths, and its graph keeps these.
         self._built_with = {p: p.name for p in schedule.parameters.values()}
         self._inherited: list[Naming] = []
-        self._bequest: list[Naming] | None = None
+        self._for_selections: list[Naming] | None = None
+        """What the graphs that are selected from this one inherit. It is worked out once."""
 
     def naming(self, schedule: Schedule, others: Iterable[Parameter] = ()) -> Naming:
         """The one to save under. `others` are parameters that the graph may lack."""
@@ -59,17 +62,17 @@ class Keys:
 
     def inherit(self, parent: Keys, schedule: Schedule) -> None:
         """`schedule` is the parent's. It keeps none of the parent's other parameters alive."""
-        if parent._bequest is None:
+        if parent._for_selections is None:
             shared = len({*parent._built_with.values()}) < len(parent._built_with)
-            parent._bequest = [parent.naming(schedule)] * shared + parent._inherited
+            parent._for_selections = [parent.naming(schedule)] * shared + parent._inherited
         self._inherited = [
             Naming({key: p for key, p in it.named.items() if p in self._built_with}, it.roles)
-            for it in parent._bequest
+            for it in parent._for_selections
         ]
 
 
 def name_in(key: str) -> str:
-    """Without its number."""
+    """The key without its number: "weight#2" gives "weight"."""
     return re.sub(r"#\d+$", "", key)
 
 
@@ -85,8 +88,9 @@ def doubtful_keys(ours: Mapping[str, Role], theirs: Mapping[str, Role]) -> dict[
     """Each key of both sides that may not mean the same parameter on both, with their keys that it
     could be.
 
-    It takes the closest likeness that as many of their parameters have as of ours, and pairs those
-    by order of use. That must pair the key with itself.
+    Parameters of one name and shape are grouped by none, and then by more and more, of `depth`,
+    `inputs` and `later`. Groups of equal size on both sides are paired in order of use, and a finer
+    grouping overrules a coarser one. A key is doubtful unless that pairs it with itself.
     """
     doubtful: dict[str, list[str]] = {}
     their_groups = look_alikes({key: it.shape for key, it in theirs.items()})
@@ -94,16 +98,16 @@ def doubtful_keys(ours: Mapping[str, Role], theirs: Mapping[str, Role]) -> dict[
         other, partners = their_groups.get(group, []), dict[str, str]()
         if len(own) == 1 == len(other):
             continue
-        for fields in range(4):  # a closer likeness overrules
-            alike = _by_likeness(other, theirs, fields)
-            for likeness, keys in _by_likeness(own, ours, fields).items():
-                if len(keys) == len(alike[likeness]):
-                    partners.update(zip(keys, alike[likeness]))
+        for fields in range(4):
+            alike = _by_role(other, theirs, fields)
+            for role, keys in _by_role(own, ours, fields).items():
+                if len(keys) == len(alike[role]):
+                    partners.update(zip(keys, alike[role]))
         doubtful |= {key: other for key in {*own} & {*other} if partners.get(key) != key}
     return doubtful
 
 
-def _by_likeness(keys: list[str], roles: Mapping[str, Role], fields: int) -> dict[Any, list[str]]:
+def _by_role(keys: list[str], roles: Mapping[str, Role], fields: int) -> dict[Any, list[str]]:
     groups = defaultdict(list)
     for key in sorted(keys, key=lambda key: roles[key].order):
         groups[roles[key][2 : 2 + fields]].append(key)

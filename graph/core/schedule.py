@@ -87,7 +87,7 @@ class Schedule:
             )
         makers = [scope for node in self.nodes for scope in (node.scope, *node.op.scopes) if scope]
         self.scopes = with_holders(makers)
-        """Those of the modules that made its nodes, and of the modules that hold them."""
+        """The scopes of the modules that made its nodes, and of the modules that hold them."""
         self._makers = frozenset(makers)
         self._attributes = {scope: {**scope.attributes} for scope in self.scopes}
         self._dtypes = {p: p.dtype for p in self.parameters.values()}
@@ -99,7 +99,7 @@ class Schedule:
         """Whether it needs random numbers in evaluation too."""
 
         self.assigned = dict(self.updates)
-        """Those that are copied whole to their parameters."""
+        """The updates that are copied whole to their parameters."""
         self.changed_at_commit = set(updates)
         """The updated parameters that keep their old values until the pass succeeds."""
         if updates:
@@ -131,7 +131,7 @@ class Schedule:
             if len(chain) == 1 and reads[result] == 1:  # the pass does not read the new value
                 chain[0][0].op = chain[0][1].deferred()
                 del self.assigned[parameter]
-            elif all(reads[node.inputs[0]] == 1 for node, _ in chain):  # nor any but the new one
+            elif all(reads[node.inputs[0]] == 1 for node, _ in chain):  # it reads no old value
                 for node, op in chain:
                     node.op = op.in_place()
                 del self.assigned[parameter]
@@ -144,8 +144,10 @@ class Schedule:
         return longer
 
     def check_changes(self) -> None:
-        """Call it whenever a parameter may have been unfrozen or converted, or a module changed."""
+        """Call it whenever a leaf may have been unfrozen or converted, or a module changed."""
         check_frozen(self.updates)
+        for leaf in self.inputs.values():
+            leaf.check_requires_grad()
         check_dtypes(self._dtypes, "graph")
         for scope, built_with in self._attributes.items():
             scope.check_attributes(built_with)

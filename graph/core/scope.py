@@ -29,7 +29,7 @@ class Scope(Watched):
     def __init__(self, name: str | None = None) -> None:
         super().__init__()
         self.name = name
-        """The one that the user gave, which stands in place of the path."""
+        """The name that the user gave, which stands in place of the path."""
         self.kind = ""
         """The name of its module's class."""
         self.flat = False
@@ -100,11 +100,11 @@ class Scope(Watched):
 
 
 open_scope: ContextVar[Scope | None] = ContextVar("open_scope", default=None)
-"""That of the innermost module whose method is running."""
+"""The scope of the innermost module whose method is running."""
 
 
 def with_holders(scopes: Iterable[Scope]) -> list[Scope]:
-    """These, and all that hold them at any level."""
+    """These scopes, and all that hold them at any level."""
     found = dict.fromkeys(scopes)
     pending = [*found]
     while pending:

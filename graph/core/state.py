@@ -21,7 +21,7 @@ class State(Watched):
     def __init__(self, shape: Shape, dtype: np.dtype, engine: Engine | None = None) -> None:
         super().__init__()
         self.engine = engine
-        """The one that was given it last."""
+        """The engine that used it last."""
         self.tensor = (
             engine.memory.persistent(shape, dtype)
             if engine
@@ -44,7 +44,7 @@ class State(Watched):
         return state
 
     def move_to(self, array: Any, engine: Engine | None = None) -> None:
-        """From now on it is an array as `over` takes it, with the values that are there."""
+        """From now on it shares the memory of this array, as `over` does, and has its values."""
         self.moves += 1
         self.changed()
         self._lie_over(array, engine)
@@ -100,5 +100,5 @@ class StateWatcher(Watcher):
             state.on(engine)
 
     def moves(self) -> int:
-        """Addresses that were recorded at another count are out of date."""
+        """How often its states have moved. A plan that was made at another count is out of date."""
         return sum(state.moves for state in self._states)

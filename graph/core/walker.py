@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from math import prod
 from typing import Any, NamedTuple
 
-from graph.core.access import Versions, custom_nodes, statistics
+from graph.core.access import statistics
 from graph.core.context import Context, Pass
 from graph.core.gradients import GradientSums, densify
 from graph.core.op import Op, result_type
@@ -19,32 +18,14 @@ from graph.core.state import State
 from graph.core.updates import assignments, check_one_writer
 from graph.engines.base import Engine
 from graph.engines.dtypes import INT64, is_float
-from graph.engines.errors import GraphError, blame
+from graph.engines.errors import blame
 from graph.engines.launch import Launch
 from graph.engines.program import single
-from graph.engines.tensor import Spec, Tensor
+from graph.engines.tensor import Tensor
 
 
-def first_spec(outputs: Sequence[Tensor]) -> Spec | None:
-    return outputs[0].spec if outputs else None
-
-
-def check_seed(output: Spec | None, given: bool) -> Spec:
-    """Checks that backward can start from the first output, with a given seed or else with 1."""
-    if output is None:
-        raise GraphError("this graph has only updates, and backward starts from an output")
-    if not is_float(output.dtype):
-        raise GraphError(f"the first output is {output.dtype}, and only floats have gradients")
-    if not given and prod(output.shape) != 1:
-        raise GraphError(
-            f"the first output has shape {output.shape}: reduce it to a scalar loss, "
-            "or give backward a gradient of that shape"
-        )
-    return output
-
-
-class Progress(NamedTuple):
-    """How far a forward pass has come, just after a node."""
+class ResumePoint(NamedTuple):
+    """All that the walker needs to go on with a forward pass, just after a node."""
 
     node: int
     slots: dict[int, Any]
@@ -73,34 +54,34 @@ class Walker:
         storage: Engine | None = None,
     ) -> None:
         self.schedule, self._rng, self._storage = schedule, rng, storage or engine
-        self._saved, self._pass = saved, Pass()
+        self._saved, self.shared = saved, Pass()
         self._copied = schedule.changed_at_commit | statistics(schedule)
-        self._pass.storage, self._pass.checks = self._storage, self._checks
+        self.shared.storage, self.shared.checks = self._storage, self._checks
         self.commits_early = True
         """Whether forward's launches are committed before backward runs, or only after it."""
         self.rank, self.ranks = 0, 1
         """Ranks take turns at the random counter, as if one process made all their calls."""
         self.contexts = [
             Context(
-                node.op, engine, Saver(saved, node.label, index), self._pass, index, node.stream
+                node.op, engine, Saver(saved, node.label, index), self.shared, index, node.stream
             )
             for index, node in enumerate(schedule.nodes)
         ]
         for ctx, node in zip(self.contexts, schedule.nodes):
             ctx.scope = node.scope
         count = len(self.contexts)
-        self.own = Context(Op(), engine, Saver(saved, "graph", count), self._pass, count)
-        """For the walker's own work, outside any node."""
+        self.own = Context(Op(), engine, Saver(saved, "graph", count), self.shared, count)
+        """The context for the walker's own work, outside any node."""
         segments = dict.fromkeys(segment for node in schedule.nodes for segment in node.segments)
         self._boundaries = {
             segment: Saver(saved, node_label("checkpoint", segment.start), key)
             for key, segment in enumerate(segments, count + 1)
         }
-        self._roots = schedule.outputs[:1]
+        self.roots = schedule.outputs[:1]
+        """The slots from which backward may start. Set it before the first forward."""
         self._trainable: frozenset[int] | None = None
         self._needs: list[tuple[bool, ...]] = []
         self._active: set[Segment] = set()
-        self._check_versions: Callable[[Engine], list[Tensor]] | None = None
 
     def forward(
         self,
@@ -116,22 +97,20 @@ class Walker:
         slots = self._lasting_leaves() | dict(zip(self.schedule.inputs, inputs))
         inputs.clear()
         self._start(training)
-        if not self.commits_early and trainable and custom_nodes(self.schedule.nodes):
-            self._note_versions()
         return self._finish(slots, 0, parallel)
 
     def resume(
-        self, progress: Progress, trainable: frozenset[int], training: bool
+        self, point: ResumePoint, trainable: frozenset[int], training: bool
     ) -> tuple[list[Tensor], list[Launch]]:
-        """Like `forward`, for a pass that a replay began. It empties `progress.slots`."""
+        """Like `forward`, for a pass that a replay began. It empties `point.slots`."""
         self._find_needs(trainable)
-        self._pass.training, self._pass.key = training, progress.key
-        self._pass.deferred, self._pass.evaluating = progress.deferred, self.schedule.evaluating()
-        slots = self._lasting_leaves() | progress.slots
-        progress.slots.clear()
-        for slot in self.schedule.nodes[progress.node].last_uses:
+        self.shared.training, self.shared.key = training, point.key
+        self.shared.deferred, self.shared.evaluating = point.deferred, self.schedule.evaluating()
+        slots = self._lasting_leaves() | point.slots
+        point.slots.clear()
+        for slot in self.schedule.nodes[point.node].last_uses:
             del slots[slot]
-        return self._finish(slots, progress.node + 1, False)
+        return self._finish(slots, point.node + 1, False)
 
     def _finish(
         self, slots: dict[int, Any], start: int, parallel: bool
@@ -144,52 +123,39 @@ class Walker:
             else:
                 self._run_range(slots, start, len(schedule.nodes), 0)
             outputs = [self._as_tensor(slots[slot]) for slot in schedule.outputs]
-            self._look_at_results(slots)
-            by_node = self._pass.deferred
+            self._inspect_results(slots)
+            by_node = self.shared.deferred
             deferred = [launch for index in sorted(by_node) for launch in by_node[index]]
             check_one_writer(schedule.updates, schedule.assigned, deferred)
             results = {parameter: slots[slot] for parameter, slot in schedule.assigned.items()}
             return outputs, assignments(self.own, results) + deferred
         finally:
             slots.clear()
-            self._pass.deferred.clear()
+            self.shared.deferred.clear()
 
-    def _look_at_results(self, slots: dict[int, Any]) -> None:
+    def _inspect_results(self, slots: dict[int, Any]) -> None:
         """For a subclass: every node has run, and nothing is committed yet."""
 
     def backward(self, seed: Tensor, wanted: Sequence[int]) -> list[Tensor | None]:
         """The contiguous gradients of the wanted slots; None where no path leads to one."""
-        if self._check_versions:
-            self.own.engine.call(self._check_versions, (), list, "")
         sums = GradientSums()
         sums.add(self.own, self.schedule.outputs[0], seed)
         del seed
         try:
-            self._backward_range(sums, 0, len(self.contexts), 0)
+            self.propagate(sums)
             leaves = [(slot, self.schedule.parameters.get(slot)) for slot in wanted]
             return [leaf_gradient(self.own, sums, *leaf, self.coalesce) for leaf in leaves]
         finally:
             sums.clear()
-            self._pass.key = None
+            self.shared.key = None
 
-    def _note_versions(self) -> None:
-        """Within one compiled call, only a custom node can change a parameter before backward."""
-        versions, seen = Versions(self.schedule.parameters.values()), list[int]()
-
-        def note(_: Engine) -> list[Tensor]:
-            seen[:] = versions.now()
-            return []
-
-        def check(_: Engine) -> list[Tensor]:
-            versions.check(seen)
-            return []
-
-        self.own.engine.call(note, (), list, "")
-        self._check_versions = check
+    def propagate(self, sums: GradientSums) -> None:
+        """Runs backward from the gradients in `sums`, and leaves those of the leaves there."""
+        self._backward_range(sums, 0, len(self.contexts), 0)
 
     def _find_needs(self, trainable: frozenset[int]) -> None:
         self._trainable = None
-        nodes, paths = self.schedule.nodes, self.schedule.paths(trainable, self._roots)
+        nodes, paths = self.schedule.nodes, self.schedule.paths(trainable, self.roots)
         self._needs = []
         for node, ctx in zip(nodes, self.contexts):
             ctx.reached = tuple([slot in paths for slot in node.outputs])
@@ -211,24 +177,24 @@ class Walker:
         for slot, constant in schedule.constants.items():
             slots[slot] = constant.on(storage)
         if self.commits_early:
-            self._pass.overwritten = {p.state.tensor.buffer for p in self._copied}
+            self.shared.overwritten = {p.state.tensor.buffer for p in self._copied}
         return slots
 
     def _start(self, training: bool) -> None:
-        self._pass.training, self._pass.key = training, None
-        self._pass.evaluating = self.schedule.evaluating()
-        self._pass.deferred.clear()
+        self.shared.training, self.shared.key = training, None
+        self.shared.evaluating = self.schedule.evaluating()
+        self.shared.deferred.clear()
         if self.schedule.draws or (training and self.schedule.streams):
             # Backward redraws the masks, from a copy that later steps cannot advance.
             own, rng = self.own, self._rng.on(self._storage)
-            key = self._pass.key = own.empty((2,), INT64)
+            key = self.shared.key = own.empty((2,), INT64)
             if self.rank:
                 own.launch("arange", (turn := own.empty((2,), INT64),), (), (0, self.rank))
                 own.map("add", key, rng, turn)
             else:
                 own.copy(key, rng)
             if any(map(any, self._needs)):
-                own.save(self._pass.key)
+                own.save(self.shared.key)
             counter = rng.narrow(0, 1, 1)
             own.defer("map", (counter,), (counter,), (single("add", INT64, (None, self.ranks)),))
 
@@ -289,7 +255,7 @@ class Walker:
         saver = self._boundaries[segment]
         self._run_range(dict(saver.inputs), segment.start, segment.stop, depth)
         saver.release()
-        self._pass.deferred.clear()  # running statistics were updated by the first run
+        self.shared.deferred.clear()  # running statistics were updated by the first run
 
     def _backward_node(self, sums: GradientSums, index: int) -> None:
         node, ctx = self.schedule.nodes[index], self.contexts[index]

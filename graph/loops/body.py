@@ -11,7 +11,7 @@ from graph.core.schedule import Schedule, reachable
 from graph.core.value import Size, Value
 
 
-class Gradients(NamedTuple):
+class WantedGradients(NamedTuple):
     """Which gradients an iteration's backward takes and gives."""
 
     carry: tuple[int, ...] = ()
@@ -66,7 +66,7 @@ class BodyGraph:
         reached: Sequence[bool],
         takes: Sequence[bool],
         gives: Sequence[bool],
-    ) -> Gradients:
+    ) -> WantedGradients:
         """`needs` has a flag for each operand that wants a gradient, and `reached` for each result
         that gets one from outside. The carry hands both on from one iteration to the next.
         `takes` and `gives` say which operands and results are floats."""
@@ -83,7 +83,7 @@ class BodyGraph:
             if not (more := {i for i in self.carry if ins[i] in paths} - roots):
                 break
             roots |= more
-        return Gradients(
+        return WantedGradients(
             tuple([i for i in self.carry if i in roots and ins[i] in leaves]),
             tuple([i for i in self.ys if i in roots and outs[i] in paths]),
             tuple([i for i in self.xs if ins[i] in paths]),

@@ -27,7 +27,7 @@ from graph.engines.dtypes import INT64, widened
 from graph.engines.errors import GraphError
 from graph.engines.launch import Launch, Phase
 from graph.engines.tensor import Shape, Spec, Tensor
-from graph.loops.body import BodyGraph, Gradients
+from graph.loops.body import BodyGraph, WantedGradients
 
 
 class Given(NamedTuple):
@@ -46,7 +46,12 @@ class Iteration:
     """
 
     def __init__(
-        self, graph: BodyGraph, engine: Engine, given: Sequence[Any], wanted: Gradients, mode: Mode
+        self,
+        graph: BodyGraph,
+        engine: Engine,
+        given: Sequence[Any],
+        wanted: WantedGradients,
+        mode: Mode,
     ) -> None:
         self.wanted, self.graph = wanted, graph
         self.operands = {i: port_like(x) for i, x in enumerate(given) if isinstance(x, Given)}
@@ -115,7 +120,7 @@ class Iteration:
             own.copy(self.grads[i], 0 if grad is None else grad)
 
     def _place(self, trace: Trace) -> tuple[list[Launch], list[Launch]]:
-        """Gives each buffer a place in `frame` or `work`, and parts forward from backward."""
+        """Gives each buffer a place in `frame` or `work`, and splits forward from backward."""
         cut = [it.kernel for it in trace.instructions].index(KEEP)
         spans = trace.lifetimes()
         self.frame, self.work = Port(0), Port(0)
@@ -146,11 +151,11 @@ class _BodyWalker(Walker):
             if node.op.random:
                 ctx.stream = graph.streams[node.op.random_source]
 
-    def iterate(self, operands: Sequence[Any], wanted: Gradients, mode: Mode) -> list[Tensor]:
-        graph, shared = self._graph, self._pass
+    def iterate(self, operands: Sequence[Any], wanted: WantedGradients, mode: Mode) -> list[Tensor]:
+        graph, shared = self._graph, self.shared
         shared.training, shared.evaluating, shared.lean, _ = mode
         shared.key = operands[graph.xs[-1]] if graph.streams else None
-        self._roots = [graph.result_slots[i] for i in (*wanted.carry, *wanted.ys)]
+        self.roots = [graph.result_slots[i] for i in (*wanted.carry, *wanted.ys)]
         leaves = [graph.operand_slots[i] for i in (*wanted.carry, *wanted.xs, *wanted.outer)]
         self._find_needs(frozenset(leaves))
         slots = self._lasting_leaves() | dict(zip(graph.operand_slots, operands))
@@ -162,9 +167,6 @@ class _BodyWalker(Walker):
             )
         return results[: len(graph.results)]
 
-    def propagate(self, sums: GradientSums) -> None:
-        self._backward_range(sums, 0, len(self.contexts), 0)
-
 
 class _CheckedBodyWalker(_BodyWalker, CheckedWalker):
-    _judges_results = False  # they are the scan's, which the walker around it looks at
+    _checks_results = False  # they are the scan's, which the walker around it looks at

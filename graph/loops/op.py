@@ -21,7 +21,7 @@ from graph.engines.dtypes import is_float, is_narrow, promote, widened
 from graph.engines.errors import GraphError
 from graph.engines.tensor import Shape, Spec, Tensor
 from graph.loops import sweeps
-from graph.loops.body import BodyGraph, Gradients
+from graph.loops.body import BodyGraph, WantedGradients
 from graph.loops.iteration import Given, Iteration
 
 _MAX_PLANS = 64
@@ -40,7 +40,7 @@ class Scan(Op):
         self.outputs, self.scopes = len(graph.results), frozenset(graph.schedule.scopes)
         self.custom_nodes = custom_nodes(graph.schedule.nodes)
         self._plans = weakref.WeakKeyDictionary[Engine, dict[Any, Iteration]]()
-        self._adjoints: dict[Gradients, tuple[Scan | None, Scan]] = {}
+        self._adjoints: dict[WantedGradients, tuple[Scan | None, Scan]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Scan, (self.graph, self.reverse)  # with no plans
@@ -54,7 +54,7 @@ class Scan(Op):
 
     def forward(self, ctx: Context, *operands: Any) -> Any:
         graph = self.graph
-        given, plain = self._settled(ctx, operands)
+        given, plain = self._promoted(ctx, operands)
         count = operands[graph.xs[0]].shape[0]
         ctx.specs = [Spec(given[i].shape, given[i].dtype) for i in graph.carry]
         ctx.specs += [
@@ -92,7 +92,7 @@ class Scan(Op):
     def vjp(self, ctx: Context, grad: Any, *operands: Any) -> list[Value | None]:
         """Two more scans: one stacks the carries, and one goes back through them."""
         graph, upstream = self.graph, [grad] if self.outputs == 1 else grad
-        given, plain = self._settled(ctx, operands)
+        given, plain = self._promoted(ctx, operands)
         wanted = self._wanted(given, plain, ctx.needs, [it is not None for it in upstream])
         order = (*wanted.carry, *wanted.outer, *wanted.xs)
         if not order:
@@ -119,7 +119,7 @@ class Scan(Op):
         results = graph([*carry, *xs, *outer])[: len(carry)] + carry
         return Scan(BodyGraph(carry, xs, outer, results, graph.streams), self.reverse)
 
-    def _adjoint(self, wanted: Gradients) -> Scan:
+    def _adjoint(self, wanted: WantedGradients) -> Scan:
         """The loop in the other direction. It carries the gradients of the carry and of the outer
         values, and its ys are those of xs."""
         graph = self.graph
@@ -144,7 +144,7 @@ class Scan(Op):
         )
         return Scan(body, not self.reverse)
 
-    def _settled(self, ctx: Context, operands: Sequence[Any]) -> tuple[list[Any], Iteration]:
+    def _promoted(self, ctx: Context, operands: Sequence[Any]) -> tuple[list[Any], Iteration]:
         """What an iteration is given, and its plan with no gradients. As in a Python loop, the
         carry takes a wider dtype if the body returns one."""
         graph, given = self.graph, list(operands)
@@ -158,7 +158,7 @@ class Scan(Op):
             elif isinstance(tensor, Tensor | Spec):
                 given[i] = Given(shape[i in graph.xs :], x.dtype, isinstance(tensor, Weak))
         while True:
-            plain = self._plan(ctx, given, Gradients())
+            plain = self._plan(ctx, given, WantedGradients())
             wider = [
                 Given(x.shape, promote(x.dtype, y.dtype))
                 for x, y in zip(given[: len(graph.carry)], plain.results)
@@ -169,12 +169,12 @@ class Scan(Op):
 
     def _wanted(
         self, given: Sequence[Any], plain: Iteration, needs: Sequence[bool], reached: Sequence[bool]
-    ) -> Gradients:
+    ) -> WantedGradients:
         takes = [isinstance(x, Given) and is_float(x.dtype) for x in given]
         gives = [is_float(spec.dtype) for spec in plain.results]
         return self.graph.gradients(needs, reached, takes, gives)
 
-    def _plan(self, ctx: Context, given: Sequence[Any], wanted: Gradients) -> Iteration:
+    def _plan(self, ctx: Context, given: Sequence[Any], wanted: WantedGradients) -> Iteration:
         engine = ctx.engine.target if isinstance(ctx.engine, Tracer) else ctx.engine
         mode = ctx.mode._replace(evaluating=ctx.mode.evaluating & self.scopes)
         # 1 and 1.0 are equal as keys, and differ as operands.

@@ -81,9 +81,8 @@ class Recurrence(Composite):
         for name, x, shape in zip(("weight", "bias", "h", "c", "mask"), (weight, *others), shapes):
             if x is not None and x.shape != shape:
                 raise GraphError(f"{name} must have shape {shape}, not {x.shape}")
-        return [Spec(it, inputs.dtype) for it in ((leading[0], *state), state, state)][
-            : self.outputs
-        ]
+        results = (leading[0], *state), state, state
+        return [Spec(shape, inputs.dtype) for shape in results[: self.outputs]]
 
     def define(self, ctx: Context, *operands: Any) -> list[Value]:
         if self._traced is None:  # once, so that the scan keeps its plans

@@ -37,18 +37,18 @@ def forward(
     frames, segmented = None, plan is not plain and ctx.mode.lean and count > 3
     if segmented:
         segments = -(-count // isqrt(count))
-        marks = {i: ctx.empty((segments, *operands[i].shape), operands[i].dtype) for i in carry}
+        starts = {i: ctx.empty((segments, *operands[i].shape), operands[i].dtype) for i in carry}
         moving, fixed = _forward_memory(ctx, plain, operands, ys)
 
         def segment(
-            ctx: Context, length: int, marks: Tensors, moving: Memory, fixed: Memory
+            ctx: Context, length: int, starts: Tensors, moving: Memory, fixed: Memory
         ) -> None:
-            for i, mark in marks.items():
-                ctx.copy(mark, fixed[plain.operands[i].buffer])
+            for i, start in starts.items():
+                ctx.copy(start, fixed[plain.operands[i].buffer])
             launch_loop(ctx, plain.forward, length, moving, fixed)
 
-        _by_segment(ctx, segment, count, marks, moving, fixed)
-        kept = {**operands, **marks}
+        _by_segment(ctx, segment, count, starts, moving, fixed)
+        kept = {**operands, **starts}
     else:
         moving, fixed = _forward_memory(ctx, plan, operands, ys)
         if isinstance(ctx.engine, Tracer) and not ctx.engine.leases:
@@ -63,8 +63,8 @@ def backward(ctx: Context, count: int, grads: Tensors, y_grads: Tensors) -> None
     """Updates the gradients of the carry and the outer values, and fills those of xs."""
     plan, segmented, positions, frames, *tensors = ctx.saved
     graph, operands = plan.graph, dict(zip(positions, tensors))
-    marks = {i: operands[i] for i in graph.carry if segmented}
-    operands |= {i: ctx.empty(*plan.operands[i].spec) for i in marks}
+    starts = {i: operands[i] for i in graph.carry if segmented}
+    operands |= {i: ctx.empty(*plan.operands[i].spec) for i in starts}
     moving, fixed = _forward_memory(ctx, plan, operands, {})
     moving |= {plan.y_grads[i].buffer: t for i, t in y_grads.items()}
     for i, t in grads.items():
@@ -74,9 +74,9 @@ def backward(ctx: Context, count: int, grads: Tensors, y_grads: Tensors) -> None
         last_first = {port: t.flipped(0) for port, t in moving.items()}
         launch_loop(ctx, plan.backward, length, last_first, {**fixed, plan.frame: None}, True)
 
-    def segment(ctx: Context, length: int, marks: Tensors, moving: Memory, fixed: Memory) -> None:
-        for i, mark in marks.items():
-            ctx.copy(fixed[plan.operands[i].buffer], mark)
+    def segment(ctx: Context, length: int, starts: Tensors, moving: Memory, fixed: Memory) -> None:
+        for i, start in starts.items():
+            ctx.copy(fixed[plan.operands[i].buffer], start)
         moving[plan.frame] = fixed[plan.frame].narrow(0, 0, length)
         launch_loop(ctx, plan.forward, length, moving, fixed)
         sweep(ctx, length, moving, fixed)
@@ -84,7 +84,7 @@ def backward(ctx: Context, count: int, grads: Tensors, y_grads: Tensors) -> None
     if segmented:
         fixed |= {y.buffer: ctx.empty(*y.spec) for y in plan.ys.values()}  # to be thrown away
         fixed[plan.frame] = ctx.empty((isqrt(count), plan.frame.nbytes), BOOL)
-        _by_segment(ctx, segment, count, marks, moving, fixed, last_first=True)
+        _by_segment(ctx, segment, count, starts, moving, fixed, last_first=True)
     else:
         sweep(ctx, count, moving if frames is None else {**moving, plan.frame: frames}, fixed)
 
@@ -104,18 +104,18 @@ def _by_segment(
     ctx: Context,
     segment: Callable[[Context, int, Tensors, Memory, Memory], None],
     count: int,
-    marks: Tensors,
+    starts: Tensors,
     moving: Memory,
     fixed: Memory,
     last_first: bool = False,
 ) -> None:
     """Loops over the whole segments, and then over the shorter one that is left, or the other way
-    round. `segment` is traced once for each, on one segment's mark and its part of `moving`."""
+    round. `segment` is traced once for each, on one carry of `starts` and a part of `moving`."""
     size = isqrt(count)
     whole, left = divmod(count, size)
     parts = [(0, whole, size), (whole, 1, left)] if left else [(0, whole, size)]
     for first, segments, length in reversed(parts) if last_first else parts:
-        stepped: dict[Any, Tensor] = {i: t.narrow(0, first, segments) for i, t in marks.items()}
+        stepped: dict[Any, Tensor] = {i: t.narrow(0, first, segments) for i, t in starts.items()}
         for port, t in moving.items():
             t = t.narrow(0, first * size, segments * length)
             shape, strides = (segments, length, *t.shape[1:]), (length * t.strides[0], *t.strides)
@@ -128,7 +128,7 @@ def _by_segment(
         own = Context(ctx.op, tracer, ctx.saver, Pass())
         own.label = ""  # an error gets the node's name from the loop around this one
         segment(
-            own, length, {i: inner[i] for i in marks}, {p: inner[p] for p in moving}, inner_fixed
+            own, length, {i: inner[i] for i in starts}, {p: inner[p] for p in moving}, inner_fixed
         )
         launch_loop(
             ctx,

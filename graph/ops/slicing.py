@@ -11,7 +11,7 @@ import numpy as np
 
 from graph.core.context import Context
 from graph.core.expansion import Operand
-from graph.core.gradients import Window
+from graph.core.gradients import ViewGradient
 from graph.core.leaves import apply
 from graph.core.op import Op, result_type
 from graph.core.registry import Sample, register
@@ -99,9 +99,9 @@ class Slice(Sized):
         ctx.save(cuts)
         return _cut(cuts, operands[0])
 
-    def backward(self, ctx: Context, grad: Tensor) -> tuple[Window]:
+    def backward(self, ctx: Context, grad: Tensor) -> tuple[ViewGradient]:
         (cuts,), spec = ctx.saved, ctx.inputs[0]
-        return (Window(spec, grad, partial(_cut, cuts), _span(cuts, spec.shape)),)
+        return (ViewGradient(spec, grad, partial(_cut, cuts), _span(cuts, spec.shape)),)
 
     def vjp(self, ctx: Context, grad: Operand, *operands: Any) -> tuple[Value]:
         shape = operands[0].shape

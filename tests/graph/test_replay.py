@@ -204,6 +204,19 @@ def test_a_replay_takes_any_seed_and_gives_input_gradients():
         assert found["unused"].tolist() == [0, 0]
 
 
+def test_an_input_may_come_to_require_a_gradient():
+    b, values = builder(), np.arange(3)
+    x, ids = b.input("x"), b.input("ids", "int64")
+    g = b.build(ops.sum(x * 0.5 + ids))
+    g.forward(values, values)
+    x.requires_grad = True
+    g.forward(values, values)
+    assert g.backward()["x"].tolist() == [0.5] * 3
+    ids.requires_grad = True
+    with pytest.raises(GraphError, match="'ids' is int64, and only floats have gradients"):
+        g.forward(values, values)
+
+
 def test_a_warm_graph_notices_each_change():
     def run(g):
         opt, results = optim.SGD(g.parameters(), lr=0.1, momentum=0.9), []

@@ -6,6 +6,8 @@ from graphlib import CycleError, TopologicalSorter
 import pytest
 from support.processes import ROOT, output_of
 
+from graph.engines.kernels import KERNELS
+
 LAYERS = [
     "graph.verify",
     "graph.torch",
@@ -105,6 +107,17 @@ def test_no_files_import_each_other_in_a_cycle():
 def test_a_cycle_is_found(closing, cycle):
     sources = {"p": "from p.a import A", "p.a": "from p import b", "p.b": closing}
     assert import_cycle(sources) == cycle
+
+
+def test_the_passes_know_fused_kernels_only_by_their_traits():
+    """They may still write launches of the primitives."""
+    fused = {name for name, kernel in KERNELS.items() if not kernel.primitive}
+    for folder in ("passes", "plan", "replay"):
+        paths = [*ROOT.glob(f"graph/compile/{folder}/*.py")]
+        trees = [ast.parse(path.read_text("utf-8")) for path in paths]
+        nodes = [node for tree in trees for node in ast.walk(tree)]
+        constants = {node.value for node in nodes if isinstance(node, ast.Constant)}
+        assert paths and not fused & constants, folder
 
 
 def test_optional_packages_are_imported_only_when_used():

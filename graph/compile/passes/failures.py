@@ -13,6 +13,7 @@ from graph.compile.ir import (
     Uses,
     buffers,
     can_unroll,
+    indexes_a_table,
     is_kernel,
     is_pure,
     lasting,
@@ -74,15 +75,14 @@ def _indices(it: Launch) -> Any:
 
 
 def _limit(it: Launch) -> tuple[int, ...]:
-    """It determines the range of the indices."""
-    kernel = KERNELS[it.kernel]
-    if kernel.checks not in ("index", "id"):
+    """The part of an operand's shape that sets the range of the indices."""
+    if not indexes_a_table(it):
         return it.ins[0].shape
-    return (it.outs[0] if kernel.updates else it.ins[-1]).shape[-2:-1]
+    return (it.outs[0] if KERNELS[it.kernel].updates else it.ins[-1]).shape[-2:-1]
 
 
 def _makers_of_indices(trace: Trace) -> set[Launch]:
-    """The launches that indices come of, and whose results follow from their inputs alone."""
+    """The launches that compute indices, and whose results follow from their inputs alone."""
     code, uses = trace.instructions, Uses(trace)
     pending = buffers([_indices(it) for it in code if _checks(it)])
     makers: set[Launch] = set()

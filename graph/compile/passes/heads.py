@@ -1,7 +1,6 @@
 """Runs a linear head and its cross-entropy in tiles of rows, so that the logits never exist whole.
 
-This file finds the heads, sizes their tiles, and takes the sums over rows out of the loss.
-`tiling.py` does the rest.
+This file finds the heads and sizes their tiles, and `tiling.py` does the rest.
 """
 
 from __future__ import annotations
@@ -9,9 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 from math import ceil
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import NamedTuple
 
 from graph.compile.ir import Trace, buffers, flops_of, is_kernel
 from graph.compile.passes.splitting import Cuts
@@ -19,40 +16,38 @@ from graph.compile.passes.tiling import tiled
 from graph.compile.record.tracer import planned
 from graph.engines.axes import CONTINUED_BY
 from graph.engines.base import Engine
-from graph.engines.dtypes import FLOAT64, INT64, widened
+from graph.engines.dtypes import widened
 from graph.engines.launch import Launch
-from graph.engines.modes import CumulateKind, LossReduction, ReduceKind
 from graph.engines.native import NativeEngine
-from graph.engines.program import single
+from graph.engines.row_losses import ROW_LOSSES
 from graph.engines.tensor import Tensor
-
-_LOSS = "cross_entropy"
 
 
 class Tiling(NamedTuple):
     least_logits: int
     """Logits of no more bytes than this stay whole."""
     least_bytes: int
-    """Of a tile."""
+    """A tile has at least this many."""
     rows: int
-    """A tile has a multiple of this many."""
+    """A tile's number of rows is a multiple of this."""
     features: int
-    """It has `rows` for so many features of the input. Each tile reads the weight twice and
-    rewrites its gradient, and a wider head has more of both to repay."""
+    """A tile has at least `rows` rows for every this many features of the input. Each tile reads
+    the weight twice and rewrites its gradient, so a wider head needs taller tiles."""
     most_tiles: int
 
 
 TILINGS = Tiling(16 << 20, 4 << 20, 120, 256, 32), Tiling(2 << 20, 256 << 10, 24, 256, 128)
 """The first costs little time. The second is for a budget that the first cannot meet."""
 _GPU_ROWS = 8
-"""A GPU first tries tiles of so many times the rows. No product splits its sums, so a short tile's
-input gradient would leave most of its multiprocessors idle."""
+"""A GPU first tries tiles of this many times the rows. No product splits its sums, so a short
+tile's input gradient would leave most of its multiprocessors idle."""
 
 
 def with_tiled_heads(trace: Trace, engine: Engine) -> Iterator[Trace]:
     """The trace under the first tiling, and then under each that makes a difference."""
     small = min(it.least_logits for it in TILINGS) // 2  # a loss may read a slice of its logits
-    losses = [it for it in trace.instructions if it.kernel == _LOSS and it.ins[0].nbytes > small]
+    losses = [it for it in trace.instructions if it.kernel in ROW_LOSSES]
+    losses = [it for it in losses if it.ins[0].nbytes > small]
     products = {it: _product_before(it, trace) for it in losses if _keeps_bits(engine, it)}
     taller = TILINGS[0]._replace(rows=_GPU_ROWS * TILINGS[0].rows)
     last = None
@@ -75,7 +70,7 @@ def _keeps_bits(engine: Engine, loss: Launch) -> bool:
 
 
 def _product_before(loss: Launch, trace: Trace) -> Launch | None:
-    """The product that its logits come of, by way of each launch's largest input."""
+    """The product that made its logits, found by following each launch's largest input."""
     buffer = loss.ins[0].buffer
     for it in reversed(trace.instructions):
         if buffer in buffers(it.outs):
@@ -104,41 +99,10 @@ def _tiled(trace: Trace, heads: dict[Launch, tuple[Tensor, Cuts]]) -> Trace:
     """The trace itself, if no head can be tiled."""
     if not heads:
         return trace
-    code = [part for it in trace.instructions for part in (_by_rows(it) if it in heads else [it])]
+    code: list[Launch] = []
+    for it in trace.instructions:
+        code += ROW_LOSSES[it.kernel](it, planned) if it in heads else [it]
     result = start = replace(trace, instructions=code)
     for logits, cuts in heads.values():
         result = tiled(result, logits, cuts) or result
     return trace if result is start else result
-
-
-def _by_rows(it: Launch) -> list[Launch]:
-    """A cross-entropy as one with no reduction, between launches that count the targets and add up
-    the rows' losses as its kernel does. Its gradient then need not wait for the last row."""
-    (loss, stats, count), targets, (ignored, reduction) = it.outs, it.ins[1], it.params
-    rows, label, code = targets.size, loss.buffer.label, []
-
-    def launch(kernel: str, out: Tensor, ins: tuple[Any, ...], *params: Any) -> Tensor:
-        code.append(replace(it, kernel=kernel, outs=(out,), ins=ins, params=params))
-        return out
-
-    def mapped(formula: str | None, dtype: np.dtype, *operands: Any) -> Tensor:
-        ins = tuple([t for t in operands if isinstance(t, Tensor)])
-        numbers = tuple([None if isinstance(t, Tensor) else t for t in operands])
-        out = planned(ins[0].shape, dtype, label)
-        return launch("map", out, ins, single(formula, dtype, numbers))
-
-    kept = mapped("not_equal", INT64, targets, ignored).view((1, rows, 1))
-    launch("reduce", count.broadcast((1, 1)), (kept,), ReduceKind.SUM, 1.0)
-    losses = loss if reduction == LossReduction.NONE else planned((rows,), stats.dtype, label)
-    # Each piece counts its own targets too, at its first row, where nothing reads that.
-    outs = losses, stats, planned((rows,), INT64, label)
-    code.append(replace(it, outs=outs, params=(ignored, LossReduction.NONE)))
-    if reduction == LossReduction.NONE:
-        return code
-    terms = mapped("add", FLOAT64, losses.view((1, rows, 1)), 0.0)  # the sum starts from +0
-    sums = launch("cumulate", planned(*terms.spec, label), (terms, None), CumulateKind.SUM, False)
-    total = sums.narrow(1, rows - 1, 1).view(())
-    if reduction == LossReduction.MEAN:
-        total = mapped("divide", FLOAT64, total, mapped("maximum", FLOAT64, count, 1.0))
-    launch("map", loss, (mapped(None, stats.dtype, total),), single(None, stats.dtype, (None,)))
-    return code

@@ -71,7 +71,7 @@ class PlanCache:
         self.plans[key] = plan
 
     def postpone(self, key: Hashable) -> None:
-        """Drops a plan that did not hold, and asks for many like walks before the next."""
+        """Drops a plan that did not hold, and asks for many walks that agree before the next."""
         self.plans.pop(key, None)
         self._sightings[key] = _Sighting(self.walks, None, _TO_REPLACE)
 

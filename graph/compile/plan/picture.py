@@ -18,15 +18,15 @@ def timeline_of(trace: Trace, offsets: Mapping[Buffer, int]) -> Timeline:
     for phase, run in groupby(code, lambda it: it.phase):
         spans.append(Span(phase.value, start, start + len(list(run))))
         start = spans[-1].stop
-    turn = next((span.start for span in spans if span.name == Phase.BACKWARD.value), 0)
-    forward_uses = {buffer: at for at, it in enumerate(code[:turn]) for buffer in touched(it)}
+    backward = next((span.start for span in spans if span.name == Phase.BACKWARD.value), 0)
+    forward_uses = {buffer: at for at, it in enumerate(code[:backward]) for buffer in touched(it)}
 
     numbers: dict[str | None, int] = {None: 0}
     rectangles = []
     for block, (buffer, (first, last)) in enumerate(trace.lifetimes().items()):
         # A buffer counts as saved from the launch after its last use in forward.
         cuts = [first, last + 1]
-        if first < turn <= last < len(code):
+        if first < backward <= last < len(code):
             cuts.insert(1, forward_uses.get(buffer, first) + 1)
         name = numbers.setdefault(buffer.label, len(numbers))
         for start, stop in pairwise(cuts):

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice, takewhile
 from typing import Any, NamedTuple, Protocol
 
 from graph.check.walker import CheckedWalker
 from graph.compile.ir import KEEP, Trace, fills, is_kernel
 from graph.compile.record.tracer import Tracer, planned
-from graph.core.access import written_by
+from graph.core.access import Versions, custom_nodes, written_by
 from graph.core.context import Context
 from graph.core.gradients import GradientSums
 from graph.core.parameter import Parameter
 from graph.core.saver import SavedTensors
 from graph.core.schedule import Schedule
+from graph.core.seed import check_seed, first_spec
 from graph.core.state import State
-from graph.core.walker import Progress, Walker, check_seed, first_spec
+from graph.core.walker import ResumePoint, Walker
 from graph.engines.base import Engine
 from graph.engines.launch import Launch, Phase
 from graph.engines.tensor import Spec, Tensor
@@ -25,7 +26,7 @@ Gradients = dict[Parameter, Tensor]
 
 
 class Window(NamedTuple):
-    """What the calls since the last update have left."""
+    """The accumulation window: what the calls since the last update have left."""
 
     summed: frozenset[Parameter] = frozenset()
     """The parameters that have a sum of gradients."""
@@ -47,10 +48,10 @@ class Variant(NamedTuple):
 
 
 class GradientTransform(Protocol):
-    """One stage between a step's backward and its end, such as the mean over ranks."""
+    """Something done to a step's gradients after its backward, such as the mean over ranks."""
 
     def __call__(self, recorder: Recorder, grads: Gradients) -> Gradients:
-        """Records its launches, and returns the gradients that go on to the next stage."""
+        """Records its launches, and returns the gradients that go on to the next transform."""
 
 
 class Recorder:
@@ -98,8 +99,9 @@ class Recorder:
         return self.walker.own
 
     def forward(self, commits_early: bool = False, lean: bool = False) -> None:
-        """With `commits_early`, `commit` will come before `backward`."""
-        self.walker.set_lean(lean)
+        """With `commits_early`, `commit` will come before `backward`. With `lean`, scans recompute
+        their saves."""
+        self.walker.shared.lean = lean
         variant, self.walker.commits_early = self.variant, commits_early
         outputs, self.updates = self.walker.forward(
             list(self._inputs), variant.trainable, variant.training
@@ -141,6 +143,21 @@ class Recorder:
         )
 
 
+class _VersionCheck:
+    """Two calls in a trace, which raise if a parameter changes between them."""
+
+    def __init__(self, parameters: Iterable[Parameter]) -> None:
+        self._versions, self._seen = Versions(parameters), list[int]()
+
+    def note(self, _: Engine) -> list[Tensor]:
+        self._seen = self._versions.now()
+        return []
+
+    def compare(self, _: Engine) -> list[Tensor]:
+        self._versions.check(self._seen)
+        return []
+
+
 class _RecordingWalker(Walker):
     """After each custom node whose result was only expected, it records how to go on from there."""
 
@@ -158,12 +175,19 @@ class _RecordingWalker(Walker):
         self._deferred_count = 0
         self.end_of_nodes = 0
         """The length of the trace after the last node's backward."""
+        self._version_check: _VersionCheck | None = None
 
-    def set_lean(self, lean: bool) -> None:
-        self._pass.lean = lean
+    def _start(self, training: bool) -> None:
+        """Within one compiled call, only a custom node can change a parameter before backward."""
+        super()._start(training)
+        if not self.commits_early and self._trainable and custom_nodes(self.schedule.nodes):
+            self._version_check = _VersionCheck(self.schedule.parameters.values())
+            self._tracer.call(self._version_check.note, (), list, "")
 
-    def _backward_range(self, sums: GradientSums, start: int, stop: int, depth: int) -> None:
-        super()._backward_range(sums, start, stop, depth)
+    def propagate(self, sums: GradientSums) -> None:
+        if self._version_check:
+            self._tracer.call(self._version_check.compare, (), list, "")
+        super().propagate(sums)
         self.end_of_nodes = len(self._tracer.instructions)
 
     def _run(self, slots: dict[int, Any], depth: int, index: int) -> None:
@@ -179,15 +203,13 @@ class _RecordingWalker(Walker):
         computed = takewhile(lambda s: producers[s] is not None or s in inputs, reversed(slots))
         live = {slot: slots[slot] for slot in computed}
         # It lists only what was deferred since the last one, since all that lives until the commit.
-        deferred = dict(islice(self._pass.deferred.items(), self._deferred_count, None))
+        deferred = dict(islice(self.shared.deferred.items(), self._deferred_count, None))
         self._deferred_count += len(deferred)
-        progress = Progress(index, live, self._pass.key, deferred)
+        point = ResumePoint(index, live, self.shared.key, deferred)
         waiting = [t for launches in deferred.values() for it in launches for t in it.ins]
-        needed = (*live.values(), progress.key, *waiting)
+        needed = (*live.values(), point.key, *waiting)
         label = self.contexts[index].label
-        self._tracer.instructions.append(
-            Launch(KEEP, (), needed, (progress,), label, Phase.FORWARD)
-        )
+        self._tracer.instructions.append(Launch(KEEP, (), needed, (point,), label, Phase.FORWARD))
 
 
 class _CheckedRecordingWalker(_RecordingWalker, CheckedWalker):

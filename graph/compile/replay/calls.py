@@ -108,7 +108,9 @@ class HostCall:
         assert it.function is not None
         ins = [bind(t, registers, frame) for t in it.ins] if registers else it.ins
         if it.params[0]:  # it keeps its inputs
-            ins = [self._copy(t) if self._on_loan(of, frame) else t for t, of in zip(ins, it.ins)]
+            ins = [
+                self._copy(t) if self._is_borrowed(of, frame) else t for t, of in zip(ins, it.ins)
+            ]
         results = engine.call(it.function, ins, list, it.label)
         for out, result in zip(it.outs, results):
             if result.spec != out.spec:
@@ -121,8 +123,8 @@ class HostCall:
             else:
                 frame[registers[out.buffer]] = self._copy(result).buffer
 
-    def _on_loan(self, t: Any, frame: Frame) -> bool:
-        """Whether it lies in a workspace, which is reused, or in the caller's own memory."""
+    def _is_borrowed(self, t: Any, frame: Frame) -> bool:
+        """Whether it lies in a workspace, which is reused, or in memory that the caller owns."""
         if not isinstance(t, Tensor):
             return False
         registers = self._registers

@@ -114,11 +114,11 @@ class Executable:
                 start = sum(it.phase is Phase.FORWARD for it in code)
                 code.insert(start, Launch(KEEP, (), empty, (), "", Phase.BACKWARD))
             if trace.seed is not None:
-                turn = next(
-                    (at for at, it in enumerate(code) if it.phase is not Phase.FORWARD), None
+                start = next(
+                    (at for at, it in enumerate(code) if it.phase is not Phase.FORWARD), len(code)
                 )
                 seed = Launch(_LOAD, (trace.seed,), (), (len(loaded),), "", Phase.BACKWARD)
-                code.insert(len(code) if turn is None else turn, seed)
+                code.insert(start, seed)
         # A device stores all in one download. The host frees each block once it is copied.
         parts = [(t,) for t in stored] if self._native else [tuple(stored)] * bool(stored)
         stores = [Launch(_STORE, (), ts, (i,), "", Phase.FORWARD) for i, ts in enumerate(parts)]
@@ -176,9 +176,10 @@ class Executable:
         return replay.run if self._native else partial(calls.run_as_pass, engine, replay.run)
 
     def _groups(self, body: list[Launch]) -> list[list[Launch]]:
-        """Runs of launches with nothing to lease or free between them. An update is one, with any
-        of backward among it, so that nothing can fail halfway through. Over a device's workspace it
-        joins those before it: they are only queued, so a Ctrl-C would have no time to come."""
+        """Runs of launches with nothing to lease or free between them. An update is one run, with
+        the launches of backward that lie among its own, so that nothing can fail halfway through.
+        In a device's workspace it joins the run before it: those launches are only queued, so no
+        Ctrl-C could come between the two."""
         on_host = self._engine.memory.device.host_visible
         committed = set(dropwhile(lambda it: not _is_update(it), body))
 

@@ -58,6 +58,7 @@ class Planner:
         raise max(errors, key=lambda it: it.least_bytes)
 
     def _other_turns(self, variant: Variant) -> list[Variant]:
+        """Those of the first, the middle and the last call between updates that differ from it."""
         if (accumulate := self._group.accumulate) == 1:
             return []
         recorder, grads, _ = self._record(variant, lean=False)

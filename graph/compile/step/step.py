@@ -162,7 +162,7 @@ class Step:
         self, args: tuple[Any, ...], kwargs: dict[str, Any], elsewhere: Any = None
     ) -> list[Any]:
         group, saved, turn = self._group, self._saved, None
-        saved.journals = self._journals  # they go by node, and so by graph
+        saved.journals = self._journals  # the group's steps each have their own nodes
         group.updated = False
         if self._accumulate > 1:
             count = self._calls.cell.value % self._accumulate
@@ -227,7 +227,7 @@ class Step:
         self._saved.release()  # in a forked child, another thread's call may have stopped halfway
         arrays, (specs, shapes) = self._feeds.bind(self._engine, args, kwargs)
         if self._watcher.version != self._version:
-            self._look_at_parameters()
+            self._revalidate()
         if len(self._entry_of_call) >= _MAX_CALLS:
             self._entry_of_call.clear()
         calls = self._accumulate if self.accumulated + 1 == self._accumulate else 0
@@ -269,7 +269,7 @@ class Step:
         self._watcher, self._version = StateWatcher(states, others), -1
         self._revision = optimizer.revision() if optimizer else 0
 
-    def _look_at_parameters(self) -> None:
+    def _revalidate(self) -> None:
         """Brings the state to this engine, and finds the parameters whose gradients it uses."""
         self._schedule.check_changes()
         self._entry_of_call.clear()

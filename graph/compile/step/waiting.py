@@ -15,6 +15,8 @@ from graph.engines.watch import Watched
 
 
 class WaitingCalls:
+    """The base of `StepGroup` that counts calls, and holds their sums until the update."""
+
     def __init__(
         self,
         engine: Engine,
@@ -29,8 +31,8 @@ class WaitingCalls:
         self.rank, self.ranks = rank, ranks
         self.calls = Counter()
         self.windows = [Window(), Window()]
-        """After an even and an odd count of calls. A call fills in the other one before it runs,
-        so that raising `calls` is all that it takes to succeed."""
+        """The window after an even and after an odd count of calls. A call writes the one that is
+        not in use before it runs, so that incrementing `calls` commits both at once."""
         self.skipped = 0
         """How many updates were not made, because their gradients were not finite."""
         self.resumed = Watched()
@@ -59,7 +61,7 @@ class WaitingCalls:
         self.calls.cell.value = 0
 
     def progress(self) -> Progress:
-        """Its arrays are the step's own memory, wherever that is on the host."""
+        """Its arrays are the step's own memory if that is on the host, and otherwise copies."""
         assert self.optimizer is not None
         params, (summed, written) = self.optimizer.params, self.window
         weights = [self._sums.sum_of(p).read() if p in summed else 0 for p in self._totals]
@@ -84,8 +86,8 @@ class WaitingCalls:
         return same and options == (self.accumulate, not self._totals)
 
     def claim(self, step: object = None) -> None:
-        """From now on it is saved and copied with its optimizers. It goes on from the first of
-        their `unclaimed` records that fits, or from that of the `step`."""
+        """Registers the step with its optimizers, which from now on save and copy its progress. It
+        resumes the first of their loaded records that fits, and has the token `step` if given."""
         members = self.optimizer.members if self.optimizer else []
         for member in members:
             member.compiled_steps[self] = None
@@ -106,7 +108,8 @@ class WaitingCalls:
         self.windows[record.calls & 1] = Window(frozenset(sums), frozenset(record.before))
         self._trainable = [record.trainable[p] for p in self.optimizer.params]
         self.skipped, self._check.norm = record.skipped, record.grad_norm
-        self._other_rank = bool(record.calls) and record[-2:] != (self.rank, self.ranks)
+        place = record.rank, record.ranks
+        self._other_rank = bool(record.calls) and place != (self.rank, self.ranks)
         self.calls.cell.value = record.calls
         self.resumed.changed()
 

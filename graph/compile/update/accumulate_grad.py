@@ -45,7 +45,7 @@ class AccumulateGrad:
         self._cache = CommitCache(max_keys=64)
 
     def __call__(self, recorder: Recorder, grads: Gradients) -> Gradients:
-        """As a stage of a compiled step. It is a call, since users replace `.grad` at will."""
+        """As a compiled step's transform. It calls Python, since users replace `.grad` at will."""
         parameters = tuple(grads)
 
         def add(_: Engine, *tensors: Tensor) -> list[Tensor]:

@@ -21,7 +21,7 @@ from graph.engines.tensor import Tensor
 _CHOICES = "raise", "skip", "ignore"
 _LABEL = "the check of the gradient norm"
 _ADD = single("add", FLOAT64, (None, None))
-# It gives sqrt(x), and 1 where x - x is NaN.
+# Its outputs are sqrt(x), and 1 if x is not finite, which is when x - x is NaN.
 _NORM_AND_INDEX = Program(
     FLOAT64, 1, (), (("sqrt", (0,)), ("subtract", (0, 0)), ("not_equal", (2, 2))), (1, 3)
 )
@@ -45,7 +45,7 @@ class NormCheck:
 
     @property
     def norm(self) -> float | None:
-        """The latest that was measured."""
+        """The latest norm that was measured."""
         norm = float(self._norm.read())
         return None if norm < 0 else norm
 

@@ -17,8 +17,8 @@ _LABEL = "the check of the weight"
 
 
 class Weighting:
-    """Two stages, between which the gradients are summed over calls and ranks. The weight goes
-    through those sums as the gradient of one more parameter, `total`."""
+    """Two transforms, between which the gradients are summed over calls and ranks. The weight
+    goes through those sums as the gradient of one more parameter, `total`."""
 
     def __init__(self) -> None:
         self.total = Parameter(np.zeros((), FLOAT64), "weight")

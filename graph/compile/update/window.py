@@ -44,7 +44,7 @@ NUMBERS = "accumulate", "calls", "weight", "skipped", "grad_norm", "rank", "rank
 
 
 def drop_unclaimed(unclaimed: list[Progress]) -> None:
-    """An optimizer is about to update, and so no later step could go on from these."""
+    """An optimizer is about to update, so these loaded records can no longer be resumed."""
     waiting = [it for it in unclaimed if it.calls]
     unclaimed.clear()
     for it in waiting:
@@ -58,12 +58,12 @@ def drop_unclaimed(unclaimed: list[Progress]) -> None:
 
 
 def sum_spec(parameter: Parameter) -> Spec:
-    """That of any sum or mean of its gradients, which is never narrow."""
+    """The spec of any sum or mean of its gradients, which is never narrow."""
     return Spec(parameter.shape, widened(parameter.dtype))
 
 
 class SumOverCalls:
-    """A stage that keeps the gradients of each call but the last, and then passes on their sum
+    """A transform that keeps the gradients of each call but the last, and then passes on their sum
     with that call's. A parameter that no call reached gets no gradient."""
 
     def __init__(self, parameters: Sequence[Parameter], engine: Engine) -> None:
@@ -90,7 +90,7 @@ class SumOverCalls:
 
 
 def divide_by_calls(recorder: Recorder, grads: Gradients) -> Gradients:
-    """The stage that makes a mean of a sum over calls that all weigh the same."""
+    """The transform that makes a mean of a sum over calls that all weigh the same."""
     ctx, divisor = recorder.ctx, recorder.variant.calls
     if divisor <= 1:
         return grads

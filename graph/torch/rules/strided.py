@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from math import prod
 from typing import Any
 
 from graph import ops
 from graph.core.context import Context
 from graph.core.expansion import Operand, full
-from graph.core.gradients import SparseGradient, Window
+from graph.core.gradients import SparseGradient, ViewGradient
 from graph.core.leaves import apply
 from graph.core.op import Op
 from graph.core.value import Value
@@ -44,7 +45,7 @@ class Read(Op):
     def backward(self, ctx: Context, grad: Tensor) -> tuple[SparseGradient]:
         footprint, spec = self.footprint, ctx.inputs[0]
         if not footprint.repeats:
-            return (Window(spec, grad, lambda total: footprint.within(ctx, total), footprint.span),)
+            return (ViewGradient(spec, grad, partial(footprint.within, ctx), footprint.span),)
         positions = ctx.empty((prod(spec.shape),), INT64)
         ctx.launch("arange", (positions,), (), (0, 1))
         return (
