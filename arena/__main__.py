@@ -4,11 +4,11 @@ import argparse
 import os
 import sys
 
-from arena import parse_size, routing
+from arena import exhaustion, parse_size
+from arena.cli import pages, program, summary
+from arena.cli.process import Process
+from arena.cli.settings import Settings
 from arena.diagnostics.recording import MAX_EVENTS
-from arena.launch import pages, program, summary
-from arena.launch.process import Process
-from arena.launch.settings import Settings
 
 _COVERAGE = (
     "PyTorch is covered if the program imports it, which needs a C++ compiler the first time. "
@@ -74,7 +74,7 @@ def main() -> None:
     except (ValueError, MemoryError) as error:
         parser.error(str(error))
     sys.argv[:] = options.program
-    with routing.explaining(process.arena):
+    with exhaustion.explaining(process.arena):
         program.run(options.program[0], options.module)
 
 

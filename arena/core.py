@@ -12,7 +12,7 @@ from typing import Any, NoReturn, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
-from arena import devices, routing, state
+from arena import devices, exhaustion, routing, state
 from arena._ffi import ffi, lib
 from arena._shim import Block, Heap, NoReset, after_fork
 from arena.adapters.torch import load_allocator
@@ -23,7 +23,7 @@ from arena.diagnostics.holders import Tracked, list_holders
 from arena.diagnostics.recording import MAX_EVENTS, Recording
 from arena.diagnostics.report import Report, report_of
 from arena.errors import ArenaExhausted, ArenaWarning, ResetForbiddenError, StaleBlockError
-from arena.sizes import format_size, parse_size
+from arena.sizes import format_size, parse_shape, parse_size
 
 Shape = int | Sequence[int]
 
@@ -36,12 +36,13 @@ class Arena(Heap):
     `capacity` is a hard cap, in bytes or as text such as "64MiB". None reserves address space and
     commits memory as the arena fills. `device` is "cpu", "cuda" or "wgpu", or a GPU by its number,
     as in "cuda:1". `poison` fills dead and uninitialised bytes with NaN. `trace` notes the user's
-    line and call stack for each block and pin. `on_warning(message)` hears of unbalanced calls.
-    `decay` is the seconds after which unused pages go back to the system, or None for never.
+    line and call stack for each block and pin. `on_warning(message)` is called in place of an
+    ArenaWarning. `decay` is the seconds after which unused pages go back to the system, or None.
     """
 
     device: str
     _device: Device
+    _alignment: int
     _tracker: Any = None
     decay = property(get_decay, set_decay, doc="Seconds before unused pages go back, or None.")
 
@@ -57,8 +58,8 @@ class Arena(Heap):
         try:
             self = super().__new__(cls, slab.nbytes, slab)
         except MemoryError:
-            raise state.cannot_reserve(slab.nbytes) from None
-        self._device = opened
+            raise exhaustion.cannot_reserve(slab.nbytes) from None
+        self._device, self._alignment = opened, slab.alignment
         return self
 
     def __init__(
@@ -74,6 +75,7 @@ class Arena(Heap):
         if on_warning is not None and not callable(on_warning):
             raise TypeError(f"Arena: on_warning must be callable, not {on_warning!r}")
         self.device, self._capacity = self._device.name, capacity
+        self._given_device = device if isinstance(device, str) else self.device
         self.poison = poison
         self.trace = trace
         self.decay = decay
@@ -93,9 +95,9 @@ class Arena(Heap):
         raise TypeError("an Arena cannot be pickled or copied; make one in each process")
 
     def options(self) -> dict[str, Any]:
-        """The arguments that make an empty one like it, in any process."""
+        """The arguments that make an empty arena like this one, in any process."""
         modes = {"poison": self.poison, "trace": self.trace, "decay": self.decay}
-        return {"capacity": self._capacity, "device": self.device, **modes}
+        return {"capacity": self._capacity, "device": self._given_device, **modes}
 
     # ---- Arrays ----
 
@@ -121,7 +123,7 @@ class Arena(Heap):
     def _new_array(
         self, alloc: Callable[..., Block], shape: Shape, dtype: DTypeLike, label: str | None
     ) -> Any:
-        dims = _dimensions(shape)
+        dims = parse_shape(shape)
         dtype = np.dtype(dtype)
         self._device.check_queue()
         block = alloc(math.prod(dims) * dtype.itemsize, label)
@@ -167,8 +169,8 @@ class Arena(Heap):
         inside `no_reset`, it raises and kills nothing.
         """
         self._reset(bool(retain))
-        # A reset releases the bytes that the one before retained, so under a standing pin only
-        # every other reset retains much. Looking after two resets in a row is sure to see it.
+        # Under a pin that lasts, one reset retains the dead bytes and the next releases them. So
+        # the occasional search for old pins runs after two resets in a row, to meet both cases.
         if self.epoch % balance.OLD_AGE < 2:
             for message in balance.old_pins(self, self._warned):
                 self._warn(message)
@@ -235,7 +237,7 @@ class Arena(Heap):
         return self._tracker.track(self, model)
 
     def _tracked(self) -> Tracked | None:
-        return self._tracker and self._tracker.survey(self)
+        return self._tracker and self._tracker.snapshot(self)
 
     # ---- Inspection ----
 
@@ -275,7 +277,7 @@ class Arena(Heap):
     # ---- Called from C ----
 
     def _exhausted(self, request: int) -> ArenaExhausted:
-        return routing.exhausted(self, operator.index(request))
+        return exhaustion.exhausted(self, operator.index(request))
 
     def _stale(self, block: Block) -> StaleBlockError:
         cause = "it was freed" if block.freed else "a reset killed it, or its owner dropped it"
@@ -293,13 +295,3 @@ def _reset_forbidden() -> ResetForbiddenError:
         "reset: a thread is inside `with arena.no_reset()`, so nothing was killed. "
         "Reset after it has left."
     )
-
-
-def _dimensions(shape: Any) -> tuple[int, ...]:
-    try:
-        dims = tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))
-    except TypeError:
-        raise TypeError(f"a shape is an integer or a sequence of them, not {shape!r}") from None
-    if any(dim < 0 for dim in dims):
-        raise ValueError(f"the shape {dims} has a negative dimension")
-    return dims

@@ -28,7 +28,7 @@ class ResetForbiddenError(RuntimeError):
 
 
 class ArenaWarning(RuntimeWarning):
-    """A call was unbalanced, and was ignored."""
+    """A likely mistake that did no harm, such as an unpin with no pin, or a pin left standing."""
 
 
 def also(library_error: type, error: ArenaExhausted) -> ArenaExhausted:
@@ -39,12 +39,13 @@ def also(library_error: type, error: ArenaExhausted) -> ArenaExhausted:
 
 
 class _Joined(type):
-    """Such classes are made when needed, so pickle cannot find them by name."""
+    """The metaclass of errors with two bases. Those classes are made at run time, so pickle cannot
+    find them by name, and is told below how to make them again."""
 
 
 @functools.cache
 def _joined_with(library_error: type) -> _Joined:
-    # CuPy's own versions of these two take three sizes.
+    # CuPy's OutOfMemoryError overrides these two, to take three sizes in place of a message.
     methods = {"__init__": MemoryError.__init__, "__reduce__": MemoryError.__reduce__}
     return _Joined("ArenaExhausted", (ArenaExhausted, library_error), methods)
 

@@ -1,9 +1,11 @@
-"""Byte counts to and from text."""
+"""Reads the sizes and shapes that users give, and writes sizes as text."""
 
 import operator
 import re
 from fractions import Fraction
-from typing import SupportsIndex
+from typing import Any, SupportsIndex
+
+import numpy as np
 
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgtp])(i?b?)|b|bytes?)?", re.IGNORECASE | re.ASCII)
 _PREFIXES = "KMGTP"
@@ -49,3 +51,14 @@ def format_size(nbytes: int) -> str:
         if tenths < 10240:
             return f"{sign}{tenths / 10:.1f} {prefix}iB"
     return f"{sign}2**{nbytes.bit_length() - 1} B or more"
+
+
+def parse_shape(shape: Any) -> tuple[int, ...]:
+    """The dimensions in an integer or a sequence of them."""
+    try:
+        dims = tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))
+    except TypeError:
+        raise TypeError(f"a shape is an integer or a sequence of them, not {shape!r}") from None
+    if any(dim < 0 for dim in dims):
+        raise ValueError(f"the shape {dims} has a negative dimension")
+    return dims

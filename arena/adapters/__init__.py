@@ -9,12 +9,12 @@ from arena.adapters import scopes, torch
 
 
 def route(heap: Heap, library: str) -> Callable[[], object]:
-    """Makes "numpy" or "torch" allocate in `heap`, in this context. Returns the undoing."""
+    """Makes "numpy" or "torch" allocate in `heap`, in this context. The result undoes that."""
     if library == "torch":
         torch.load_allocator()
         return torch.route(heap)
-    # Each ufunc reads NumPy's error state, a context variable. Once the handler is in the context,
-    # an unset one is searched for at every call, and a set one is cached. This changes no setting.
+    # Each ufunc reads NumPy's error state from a context variable. Python caches a variable that
+    # is set, but searches the context for an unset one at every call. This sets it, unchanged.
     np.seterr()
     return scopes.enter("numpy", heap, set_numpy_handler, heap._numpy_handler())
 

@@ -25,7 +25,8 @@ class Library(NamedTuple):
 
 
 class _Dispatcher:
-    """A thread's allocator, for as long as some context has a route that was made in it."""
+    """Passes each request to the running context's allocator. It is a thread's allocator for as
+    long as any route that was made in that thread lasts."""
 
     def __init__(self, library: Library) -> None:
         self.library, self.previous, self.routes = library, library.get_allocator(), 0
@@ -42,7 +43,7 @@ class _Dispatcher:
         try:
             return self.library.allocate(nbytes)
         finally:
-            if self.routes:  # else the last was dropped in another thread, so we leave now
+            if self.routes:  # else another thread ended the last route, and could not uninstall us
                 self.library.set_allocator(self)
 
     def drop_route(self) -> None:
@@ -52,11 +53,12 @@ class _Dispatcher:
 
 
 def route(library: Library, heap: Heap, allocate: Allocator) -> Callable[[], object]:
-    """Makes the library call `allocate`, in this context. Returns the undoing."""
+    """Makes the library call `allocate`, in this context. The result undoes that."""
     dispatcher = library.get_allocator()
     if not isinstance(dispatcher, _Dispatcher):
         dispatcher = _Dispatcher(library)
-    # Only contexts refer to this object, whereas a traceback could refer to the function.
+    # The route ends when this wrapper dies. Only contexts refer to it, whereas a traceback could
+    # keep `allocate` itself alive.
     allocator = functools.partial(allocate)
     dispatcher.routes += 1
     weakref.finalize(allocator, dispatcher.drop_route)

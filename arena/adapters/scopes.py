@@ -11,7 +11,7 @@ class _Scope(NamedTuple):
     key: object
     """None for an `install`, which ends only with the `with` around it."""
     heap: Heap
-    """The libraries hold only its core, and an Arena that is dropped gives its pages back."""
+    """Kept alive here, since the libraries hold only its core, and a dropped Arena purges pages."""
     previous: object
     """The allocator to go back to."""
 
@@ -26,8 +26,10 @@ def _scopes_of(library: str) -> ContextVar[tuple[_Scope, ...]]:
 def enter(
     library: str, heap: Heap, swap: Callable[[Any], object], allocator: object
 ) -> Callable[[], object]:
-    """`swap(allocator)` sets the library's allocator for this context, and returns the one before.
-    Returns the undoing."""
+    """Opens a scope, and returns the function that closes it.
+
+    `swap(allocator)` sets the library's allocator for this context, and returns the one before.
+    """
     variable, key = _scopes_of(library), object()
     variable.set((*variable.get(), _Scope(key, heap, swap(allocator))))
     context = current_context()

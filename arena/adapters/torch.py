@@ -20,8 +20,8 @@ _CORE_FUNCTIONS = ("pa_mfree", "pa_release", "pa_is_closed")
 
 
 def route(heap: Heap) -> Callable[[], object]:
-    """Sends this context's CPU tensors to `heap`, once the allocator is loaded. Returns the
-    undoing."""
+    """Sends this context's CPU tensors to `heap`, once the allocator is loaded. The result
+    undoes that."""
     return scopes.enter("torch", heap, _swap, heap)
 
 

@@ -7,6 +7,7 @@
 #include <mutex>
 #include <pthread.h>
 #include <unistd.h>
+#include <utility>
 
 namespace {
 
@@ -134,7 +135,7 @@ bool pinarena_install(decltype(update_route) update, decltype(pa_malloc) alloc,
     return c10::GetCPUAllocator() == allocator;
 }
 
-// Lets go of the arena from before at once, and not at this thread's next tensor.
+// Releases this thread's previous arena now, which would otherwise wait for its next tensor.
 void pinarena_refresh() {
     route.current();
 }

@@ -41,7 +41,7 @@ class Device(ABC):
 
     name: ClassVar[str]
     """As in `Arena(device=name)`."""
-    libraries: ClassVar[tuple[str, ...]]
+    libraries: ClassVar[tuple[str, ...]] = ()
     """Those that `Arena.use` can serve. The device's arrays belong to the first."""
     host_visible: ClassVar[bool] = False
     """Whether its arrays are NumPy's, which the host reads and writes in place."""
@@ -77,13 +77,11 @@ class Device(ABC):
         """Copies a contiguous array in. The caller may change it as soon as this returns."""
 
     @abstractmethod
-    def download(self, target: np.ndarray, source: int) -> None:
-        """Copies out into a contiguous array, and waits."""
-
     def download_all(self, copies: Sequence[tuple[np.ndarray, int]]) -> None:
-        """`download` of each (target, source). A device with a queue waits only once."""
-        for target, source in copies:
-            self.download(target, source)
+        """Copies out into each (contiguous array, source address), and waits once."""
+
+    def download(self, target: np.ndarray, source: int) -> None:
+        self.download_all([(target, source)])
 
     @abstractmethod
     def copy(self, target: int, source: int, nbytes: int) -> None:
@@ -111,9 +109,9 @@ class Device(ABC):
         """An array over `base`, a Block or a contiguous array, which it keeps alive. `offset` and
         `strides` count bytes."""
 
-    @abstractmethod
     def route(self, heap: Heap, library: str) -> Callable[[], object]:
-        """Makes one of `libraries` allocate in `heap`, in this context. Returns the undoing."""
+        """Makes one of `libraries` allocate in `heap`, in this context. The result undoes that."""
+        raise NotImplementedError(f"a {self.name} device serves no library")
 
     def activate(self) -> AbstractContextManager[object]:
         """Inside, the library's own work goes to this device's queue."""
@@ -123,7 +121,7 @@ class Device(ABC):
         """Raises RuntimeError if the library's work in this thread goes to another queue."""
         return
 
-    def refusal(self, array: Any) -> str | None:
+    def why_unreadable(self, array: Any) -> str | None:
         """Why the queue cannot read this array of the library now, as "is ...". None if it can."""
         return None
 

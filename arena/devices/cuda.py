@@ -116,9 +116,6 @@ class CudaDevice(Device):
     def upload(self, target: int, source: np.ndarray) -> None:
         self._staging.upload(target, source)
 
-    def download(self, target: np.ndarray, source: int) -> None:
-        self._staging.download_all([(target, source)])
-
     def download_all(self, copies: Sequence[tuple[np.ndarray, int]]) -> None:
         self._staging.download_all(copies)
 
@@ -188,7 +185,7 @@ class CudaDevice(Device):
             finally:
                 before.use()  # before CuPy 14.3, the end of a `with` undoes an earlier `use`
 
-    def refusal(self, array: Any) -> str | None:
+    def why_unreadable(self, array: Any) -> str | None:
         if array.data.device_id == self.index and self._is_stream_current():
             return None
         return (

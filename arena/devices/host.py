@@ -1,7 +1,7 @@
 """The host's own memory, with NumPy's arrays. Every copy has finished when it returns."""
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any, Self
 
@@ -35,8 +35,9 @@ class HostDevice(Device):
     def upload(self, target: int, source: np.ndarray) -> None:
         self.copy(target, source.ctypes.data, source.nbytes)
 
-    def download(self, target: np.ndarray, source: int) -> None:
-        self.copy(target.ctypes.data, source, target.nbytes)
+    def download_all(self, copies: Sequence[tuple[np.ndarray, int]]) -> None:
+        for target, source in copies:
+            self.copy(target.ctypes.data, source, target.nbytes)
 
     def copy(self, target: int, source: int, nbytes: int) -> None:
         ctypes.memmove(target, source, nbytes)

@@ -16,8 +16,8 @@ _UNNUMBERED = 1 << 48  # above every id, for bytes that were dead before the log
 _Open = tuple[int, int, int, int, int, int, int, bool]
 
 
-class Replay:
-    """Plays a `pa_log` back. Events with the same time make one tick."""
+class LogReader:
+    """Reads a `pa_log` from start to end. Events with the same time make one tick."""
 
     def __init__(self, log: Any) -> None:
         self.times = [0]

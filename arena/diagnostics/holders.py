@@ -111,7 +111,7 @@ def _is_numbered(label: str | None) -> bool:
     return bool(name) and index.isdecimal()
 
 
-def kind_of(flags: int) -> str:
+def _kind_of(flags: int) -> str:
     return "adopted" if flags & lib.PA_ADOPTED else "exempt" if flags & lib.PA_EXEMPT else "step"
 
 
@@ -120,7 +120,7 @@ _Pins = tuple[tuple[int, tuple[str, ...]], ...]
 
 
 class _Namer:
-    """Puts names to the core's numbers. Blocks go by those numbers first, since names are slow."""
+    """Puts names to the core's numbers. That is slow, so callers group by number first."""
 
     def __init__(self, heap: Heap, tracked: Tracked | None) -> None:
         self._heap, self._has_roles = heap, tracked is not None
@@ -144,13 +144,13 @@ class _Namer:
         return made.label, made.site, made.stack, module, role
 
     def pins(self, block: int) -> _Pins:
-        numbers = [it // 2 for it in self._heap._standing.get(block, ())]
+        numbers = [it // 2 for it in self._heap._pin_labels.get(block, ())]
         return tuple((it, tuple(self.tracked.nodes.get((block, it), ()))) for it in numbers)
 
     def holder(
         self, note: Note | None, label: int, pin_label: int, kind: str, pins: _Pins
     ) -> Holder:
-        """One with no blocks yet."""
+        """A holder with no blocks yet."""
         text, site, stack, module, role = self._traits(note, label, pin_label, bool(pins))
         pinners: dict[Pinner, None] = {}
         owners: list[str | None] = []
@@ -179,8 +179,8 @@ def list_holders(heap: Heap, tracked: Tracked | None = None) -> Holders:
         if flags & lib.PA_RETAINED:
             retained += nbytes
             continue
-        note, standing = namer.tracked.notes.get(block), namer.pins(block) if pins else ()
-        key = note, label, pin_label, kind_of(flags), standing
+        note, pinners = namer.tracked.notes.get(block), namer.pins(block) if pins else ()
+        key = note, label, pin_label, _kind_of(flags), pinners
         if key not in tallies:
             tallies[key] = namer.holder(*key)
         counting = [tallies[key]]

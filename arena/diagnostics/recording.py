@@ -12,7 +12,7 @@ from typing import Any, Protocol, Self, cast
 from arena._ffi import ffi, lib
 from arena._shim import Heap
 from arena.diagnostics import sites
-from arena.diagnostics.events import Replay
+from arena.diagnostics.events import LogReader
 from arena.diagnostics.history import Span
 from arena.diagnostics.report import Report
 from arena.diagnostics.tables import counted
@@ -125,27 +125,27 @@ class Recording:
     def timeline(self) -> Timeline:
         if self._closing is None:
             raise RuntimeError("record: save a recording after its `with` has ended")
-        replay = Replay(self._log)
-        last = replay.times[-1] + 1
+        log = LogReader(self._log)
+        last = log.times[-1] + 1
         end = last if self._log.dropped else max(last, self._stop - self._log.start)
         spans, threads = self._spans_until(end)
-        numbers = {number for it in replay.rectangles for number in (it.name, it.pinner)}
+        numbers = {number for it in log.rectangles for number in (it.name, it.pinner)}
         capacity = self._closing.stats.capacity
         return Timeline(
             title=f"Arena on {self._arena.device}",
-            ticks=len(replay.times),
-            rectangles=replay.rectangles,
+            ticks=len(log.times),
+            rectangles=log.rectangles,
             names={number: self._origin(number) for number in numbers},
-            times=[*replay.times, end],
+            times=[*log.times, end],
             spans=spans,
             threads=threads,
-            resets=replay.resets,
-            floors=list(replay.floors.items()),
-            refusals=replay.refusals,
+            resets=log.resets,
+            floors=list(log.floors.items()),
+            refusals=log.refusals,
             capacity=capacity,
             notes=dict(self.notes),
             tracked=self.tracked,
-            facts={"resets": f"{len(replay.resets):,}", "capacity": format_size(capacity)},
+            facts={"resets": f"{len(log.resets):,}", "capacity": format_size(capacity)},
             warning=self._warning(),
             closing_report=str(self._closing),
             coverage=_unseen(self._closing),

@@ -119,8 +119,8 @@ def capture() -> Stack:
 
 
 def inherit(stack: Stack) -> None:
-    """Names the stack that started this thread or process. It stands behind every stack here that
-    has only libraries' frames."""
+    """Names the stack that started this thread or process. It is appended to every stack here that
+    has none of the user's frames."""
     inherited_stack.set(stack)
 
 
@@ -148,7 +148,8 @@ def site_index(stack: Stack) -> int:
 
 
 def named(heap: Heap, number: int) -> Origin:
-    """In a library's own thread, the site is the line that started the thread or else the trace."""
+    """What a label number stands for. In a thread that runs only a library's code, the site is
+    the line that started the thread or, failing that, the trace."""
     text, noted = heap._labels[number], heap._sites.get(number)
     label = None if text is None else str(text)
     if noted is None:

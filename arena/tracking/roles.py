@@ -10,7 +10,7 @@ from arena.diagnostics.sites import Note
 from arena.diagnostics.usage import GRADIENTS, OPTIMIZER_STATE, PARAMETERS
 
 Roles = Iterable[tuple[Any, Note]]
-"""Where two tensors share a block, the later one has the last word."""
+"""Where two tensors share a block, the later one's note counts."""
 
 
 class Paths:

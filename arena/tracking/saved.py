@@ -65,7 +65,7 @@ class _Chained(NamedTuple):
 
     def unpack(self, packed: _Packed) -> Any:
         for saved in packed.saves:
-            self.hooks.visit(saved)
+            self.hooks.note_unpack(saved)
         return self.outer[1](packed.value)
 
 
@@ -88,13 +88,14 @@ def _modified(heap: Heap, saved: Saved) -> RuntimeError:
 
 
 @functools.wraps(_disable_hooks)
-def _disable_ours_quietly(message: str, fail_if_non_empty: bool = True) -> None:
-    """torch.func refuses to run under saved-tensor hooks. Ours it may just switch off."""
+def _disable_unless_users(message: str, fail_if_non_empty: bool = True) -> None:
+    """torch.func raises under any saved-tensor hooks. Under ours alone, it only turns them off."""
     _disable_hooks(message, fail_if_non_empty and _users_hooks() is not None)
 
 
-def _with_the_leaves_themselves(ctx: Any) -> tuple[Any, ...]:
-    """Under hooks a custom function gets new tensors back, with no class or attribute of theirs."""
+def _saved_tensors_with_leaves(ctx: Any) -> tuple[Any, ...]:
+    """`ctx.saved_tensors`, with each saved leaf itself, as it is when there are no hooks. Under
+    hooks PyTorch gives a new tensor in its place, which lacks the leaf's class and attributes."""
     packed = [it and it.data for it in ctx._raw_saved_tensors]
     return tuple(
         saved.tensor if isinstance(saved, Saved) and saved.is_original else tensor
@@ -102,12 +103,13 @@ def _with_the_leaves_themselves(ctx: Any) -> tuple[Any, ...]:
     )
 
 
-# Neither does anything for a graph that was not tracked. A backward may come after the `with`.
-_autograd._saved_tensors_hooks_disable = _disable_ours_quietly
-BackwardCFunction.saved_tensors = property(_with_the_leaves_themselves)
+# Both stay for good, since a backward may come after the `with`. Neither changes anything for a
+# graph that was not tracked.
+_autograd._saved_tensors_hooks_disable = _disable_unless_users
+BackwardCFunction.saved_tensors = property(_saved_tensors_with_leaves)
 
 
-def standing(tensors: Iterable[Any]) -> Iterator[tuple[Saved, str]]:
+def live_saves(tensors: Iterable[Any]) -> Iterator[tuple[Saved, str]]:
     """Each save in the graphs behind these tensors, with the name of its node."""
     with torch._C.DisableTorchFunction():
         waiting = [*filter(None, map(_node_behind, tensors))]

@@ -63,7 +63,8 @@ class Tracker:
         arena = hooks.heap
         self._traced_before, arena.trace = arena.trace, True
         arena._module_call = torch.nn.Module._wrapped_call_impl.__code__
-        # Under a new key at each step, as registering would give it, torch.compile would recompile.
+        # register_optimizer_step_post_hook gives a new key at each call, and torch.compile would
+        # then compile the optimizer again at each step.
         _global_optimizer_post_hooks[id(self)] = partial(self._on_step, hooks)
 
     def _stop(self, arena: Any) -> None:
@@ -97,7 +98,7 @@ class Tracker:
             self._note_if_needed(hooks)
 
     def _on_unpack(self, hooks: Hooks, pin: Pin | None) -> bool:
-        """Returns whether it has heard enough of this backward."""
+        """Returns True if the hooks need not call it again during this backward."""
         node = torch._C._current_autograd_node()
         if node is None:  # the user is reading a node's attribute
             hooks.heap._backward_module = None
@@ -110,8 +111,8 @@ class Tracker:
         return not hooks.heap.recordings
 
     def _on_backward_end(self, hooks: Hooks) -> None:
-        hooks.awake, hooks.heap._backward_module = True, None
-        # The next peak may find these gradients, and be over only after they have been dropped.
+        hooks.reports_unpacks, hooks.heap._backward_module = True, None
+        # These gradients may be part of the next peak, yet be freed before that peak is noted.
         for model, paths in self._models.items():
             self._note(hooks, paths.gradients(model))
         self._note_if_needed(hooks)
@@ -123,7 +124,8 @@ class Tracker:
         return [it for model, paths in models for it in paths.roles(model, self._optimizers)]
 
     def _note_if_needed(self, hooks: Hooks) -> None:
-        """A report takes its own notes. But a block of the peak or a recording may die before."""
+        """Notes every role after a new peak, or while recording. Those blocks may be dead by the
+        time of a report, which can find the roles only of live ones."""
         peak = lib.pa_peak_bytes(hooks.heap._core)
         if peak != self._noted_peak or hooks.heap.recordings:
             self._noted_peak = peak
@@ -143,7 +145,7 @@ class Tracker:
             self._notes = {block: note for block, note in self._notes.items() if block in kept}
             self._prune_at = max(_FEWEST_TO_PRUNE, 2 * len(kept))
 
-    def survey(self, arena: Any) -> Tracked:
+    def snapshot(self, arena: Any) -> Tracked:
         """All that a report needs, as of now."""
         state.watch_peak(arena)  # it raises if the peak has been lost
         # A hook is not told which node calls it, and an optimizer may step outside the `with`.
@@ -158,7 +160,7 @@ class Tracker:
             if (address := address_of(tensor)) and not hooks.block_id(tensor)
         }
         nodes: dict[tuple[int, int], list[str]] = {}
-        for save, node in saved.standing(filter(torch.is_tensor, found)):
+        for save, node in saved.live_saves(filter(torch.is_tensor, found)):
             if (pin := save.pin) and hooks.block_id(save.tensor):  # or it is another arena's
                 nodes.setdefault((pin._block_id, pin._label_number), []).append(node)
                 _note_node(arena, pin, node)

@@ -3,8 +3,8 @@ enable_language(C) # the project that embeds it may be all C++
 find_package(Threads REQUIRED)
 
 function(add_core name type)
-  add_library(${name} ${type} arena.c blocks.c decay.c fill.c inspect.c lock.c os.c peak.c place.c
-                              purge.c reset.c slab.c watch.c)
+  add_library(${name} ${type} arena.c blocks.c decay.c fill.c inspect.c lock.c malloc.c os.c peak.c
+                              place.c purge.c reset.c slab.c watch.c)
   target_include_directories(${name} PUBLIC include)
   target_compile_definitions(${name} PRIVATE _DEFAULT_SOURCE)
   target_compile_features(${name} PRIVATE c_std_11)

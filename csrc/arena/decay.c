@@ -1,4 +1,4 @@
-/* When dead pages go back to the system. docs/arena.md states the policy.
+/* When dead pages go back to the system. pa_set_decay in pinarena.h states the policy.
  *
  * There is no background thread, so the arena's own calls keep the time. Reading the clock would
  * cost as much as a cached block. So the stride between readings doubles while the clock stands
@@ -27,7 +27,7 @@ static bool may_purge(const pa_arena *a) {
     return a->chunks && a->touched > HUGE_PAGE && !a->poison;
 }
 
-/* After close or retire no loop is left to keep pages for. */
+/* After pa_close or pa_retire no page will be needed again, so all dead ones go at once. */
 static void poll_eagerly(pa_arena *a) {
     int64_t visited = may_purge(a) ? (int64_t)pa_purge_all(a) : 0;
     a->poll_at = UINT64_MAX;

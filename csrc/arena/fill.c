@@ -1,3 +1,4 @@
+/* Writes zeros or poison to the slab, which the arena otherwise never touches. */
 #include "internal.h"
 
 #include <string.h>

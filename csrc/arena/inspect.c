@@ -36,7 +36,7 @@ size_t pa_largest_hole(pa_arena *a) {
     return largest;
 }
 
-/* By the time that a library's error reaches the user, it has freed its temporaries. */
+/* The totals are kept now, since a library frees its temporaries before its error is raised. */
 void pa_note_refusal(pa_arena *a, size_t nbytes) {
     pa_stats *stats = &a->stats;
     stats->refusals++;

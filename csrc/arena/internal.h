@@ -102,7 +102,7 @@ struct pa_arena {
     pa_decay_state decay;
     pa_lock purge_lock; /* taken under `lock`, and held while a chunk's pages are discarded */
     pa_refusal refusal;
-    pa_peak *peak; /* NULL unless it is watched, and then there is a log */
+    pa_peak *peak; /* NULL until pa_watch_peak, which also adds a log */
     pa_labeller labeller;
     atomic_size_t references;
     pa_arena *older, *newer; /* in the list that the fork handlers walk */
@@ -188,8 +188,7 @@ static inline void remove_span(pa_arena *a, uint32_t slot) {
  * arenas, which must not change meanwhile. */
 bool pa_map_slab(pa_arena *a, const pa_arena *others);
 void pa_unmap_slab(pa_arena *a);
-/* Raises `mapped` until `size` more bytes fit above the offset, if the capacity and system allow.
- */
+/* Raises `mapped` until `size` more bytes fit above the offset, or returns false. */
 bool pa_grow_slab(pa_arena *a, size_t size);
 /* Lowers `mapped` towards the offset, in a slab that has a `commit`. Returns by how much. */
 size_t pa_shrink_slab(pa_arena *a);

@@ -30,7 +30,7 @@ static size_t chunk_size(const pa_arena *a, size_t index) {
 
 /* ---- Allocations ---- */
 
-/* Pages that were wanted again after a pause will be kept through one twice as long. */
+/* Pages that the program used again after a pause are next kept through a pause twice as long. */
 static void learn_pause(pa_arena *a, pa_chunk *c, double since) {
     double pause = pa_os_seconds() - since;
     if (pause > LONGEST_PAUSE * a->decay.delay)
@@ -96,7 +96,8 @@ static void mark_dead_slices(pa_arena *a, size_t offset, size_t end_offset) {
         a->chunks[index].dead |= slice_mask(index, first, end);
 }
 
-/* The cache issues blocks without pa_warm_up, so their use is noticed here. */
+/* The cache issues blocks without pa_warm_up. So a cached span that the last sweep did not mark as
+ * SWEPT has been used since, and its slices are not idle. */
 static void notice_cached(pa_arena *a, span *s) {
     size_t first = s->offset / SLICE, end = slices_to(end_of(s));
     for (size_t index = first / SLICES; index * SLICES < end; index++) {
@@ -185,7 +186,8 @@ static void purge_due(pa_arena *a) {
         if (a->chunks[index].due) purge_chunk(a, index);
 }
 
-/* Blocks shift from step to step, so all the chunks that a loop comes back to share one wait. */
+/* A loop's blocks move between chunks from step to step, so all the chunks that have been used
+ * again after a pause wait for the longest `hold` of any. */
 static double longest_hold(const pa_arena *a) {
     double hold = a->decay.delay;
     for (const pa_chunk *c = a->chunks + 1; c < a->chunks + chunk_count(a); c++)

@@ -121,9 +121,9 @@ static void unpin_once(Pin *self) {
     pa_arena *core = self->core;
     if (!core) return;
     self->core = NULL;
-    pins_remove(core, self->standing, self->handle, self->label_number, true);
+    pins_remove(core, self->pin_labels, self->handle, self->label_number, true);
     pa_release(core);
-    Py_CLEAR(self->standing);
+    Py_CLEAR(self->pin_labels);
 }
 
 static void pin_dealloc(Pin *self) {

@@ -79,7 +79,7 @@ static PyObject *heap_pin(Heap *self, FAST_ARGS) {
     pa_handle handle;
     uint32_t label;
     int pinned = pin_argument(self, "pin", &handle, &label, args, nargs, keywords);
-    if (pinned > 0 && pins_add(self->standing, handle, label, false) < 0) {
+    if (pinned > 0 && pins_add(self->pin_labels, handle, label, false) < 0) {
         pa_unpin(self->core, handle);
         return NULL;
     }
@@ -96,8 +96,8 @@ PyObject *heap_pin_object(Heap *self, pa_handle handle, uint32_t label) {
     pin->core = self->core;
     pin->handle = handle;
     pin->label_number = label;
-    pin->standing = Py_NewRef(self->standing);
-    if (pins_add(pin->standing, handle, label, true) < 0) Py_CLEAR(pin);
+    pin->pin_labels = Py_NewRef(self->pin_labels);
+    if (pins_add(pin->pin_labels, handle, label, true) < 0) Py_CLEAR(pin);
     return (PyObject *)pin;
 }
 
@@ -130,7 +130,8 @@ static PyObject *heap_free(Heap *self, PyObject *object) {
 static PyObject *heap_unpin(Heap *self, PyObject *object) {
     Block *block = own_block(self, object);
     if (!block) return NULL;
-    return PyLong_FromLong(pins_remove(self->core, self->standing, block->block.handle, 0, false));
+    return PyLong_FromLong(
+        pins_remove(self->core, self->pin_labels, block->block.handle, 0, false));
 }
 
 /* It keeps the GIL, so that no thread can enter no_reset between the check and the reset. */
@@ -162,7 +163,7 @@ static void heap_dealloc(Heap *self) {
     Py_XDECREF(self->labels);
     Py_XDECREF(self->label_ids);
     Py_XDECREF(self->sites);
-    Py_XDECREF(self->standing);
+    Py_XDECREF(self->pin_labels);
     Py_XDECREF(self->traced_from);
     Py_XDECREF(self->module_call);
     Py_XDECREF(self->module_paths);
@@ -181,7 +182,7 @@ static PyObject *heap_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSE
     if (!self) return NULL;
     if (!(self->labels = Py_BuildValue("[Os]", Py_None, "(too many labels)")) ||
         !(self->label_ids = PyDict_New()) || !(self->sites = PyDict_New()) ||
-        !(self->standing = PyDict_New()) || !(self->module_paths = PyDict_New()) ||
+        !(self->pin_labels = PyDict_New()) || !(self->module_paths = PyDict_New()) ||
         slab_configure(&config, slab) < 0) {
         Py_DECREF(self);
         return NULL;
@@ -231,7 +232,7 @@ static PyMemberDef members[] = {
     {"_address", T_ULONG, offsetof(Heap, core), READONLY, "The pa_arena pointer."},
     {"_labels", T_OBJECT, offsetof(Heap, labels), READONLY, "Labels by number."},
     {"_sites", T_OBJECT, offsetof(Heap, sites), READONLY, "Stacks by label number."},
-    {"_standing", T_OBJECT, offsetof(Heap, standing), READONLY, "Pins by block id."},
+    {"_pin_labels", T_OBJECT, offsetof(Heap, pin_labels), READONLY, "Pins by block id."},
     {"_traced_from", T_OBJECT, offsetof(Heap, traced_from), READONLY, "Who started the trace."},
     {"_module_call", T_OBJECT, offsetof(Heap, module_call), 0, "The code that calls a module."},
     {"_backward_module", T_OBJECT, offsetof(Heap, backward_module), 0, "A path, or None."},

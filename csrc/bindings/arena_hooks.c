@@ -10,13 +10,14 @@ enum { KEPT_REFUSALS = 256 };
 
 static PyObject *refusals; /* a list, oldest first */
 
-/* A worker process keeps these in a file that its parent reads, so they outlast even SIGKILL. */
+/* A worker process keeps these in a file that its parent reads, so they outlast even SIGKILL.
+ * They are the first fields of ProcessStats in arena/cli/worker_stats.py. */
 typedef struct {
     _Atomic uint64_t peak, refused_bytes;
-} figures;
+} process_stats;
 
 static _Atomic(pa_arena *) published_core;
-static figures *published;
+static process_stats *published;
 
 /* It is called as a process starts, when no other thread can be writing to the earlier buffer. */
 static PyObject *publish(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -24,7 +25,7 @@ static PyObject *publish(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_buffer buffer;
     Heap *heap;
     if (!PyArg_ParseTuple(args, "O!w*", &HeapType, &heap, &buffer)) return NULL;
-    if ((size_t)buffer.len < sizeof(figures)) {
+    if ((size_t)buffer.len < sizeof(process_stats)) {
         PyBuffer_Release(&buffer);
         return PyErr_Format(PyExc_ValueError, "publish: the buffer is too small");
     }
@@ -54,8 +55,8 @@ static void note_refusal(pa_arena *core, size_t nbytes) {
     if (!stats.refusals || pa_is_closed(core)) return;
     if (core == published_core) published->refused_bytes = nbytes;
 
-    shim_visit visit;
-    if (!shim_begin_visit(&visit)) return;
+    shim_python_state state;
+    if (!shim_enter_python(&state)) return;
     PyFrameObject *frame = PyEval_GetFrame();
     if (frame) {
         PyObject *note = Py_BuildValue(
@@ -67,7 +68,7 @@ static void note_refusal(pa_arena *core, size_t nbytes) {
             PyList_SetSlice(refusals, 0, PyList_GET_SIZE(refusals) - KEPT_REFUSALS, NULL);
         Py_XDECREF(note);
     }
-    shim_end_visit(&visit);
+    shim_leave_python(&state);
 }
 
 static inline void *watched(void *core, size_t nbytes, void *ptr) {

@@ -1,11 +1,11 @@
-/* Who holds each pin. The core keeps one pin label for a block. The dict `standing` keeps them all:
- * by block id, a list of numbers, each twice a label's number, plus one for a Pin object. */
+/* Who holds each pin. The core keeps one pin label for a block. The dict `pin_labels` keeps them
+ * all, as a list for each block id. An entry is twice a label's number, plus 1 for a Pin object. */
 #include "arena_shim.h"
 
-int pins_add(PyObject *standing, pa_handle block, uint32_t label, bool is_object) {
+int pins_add(PyObject *pin_labels, pa_handle block, uint32_t label, bool is_object) {
     PyObject *id = PyLong_FromUnsignedLongLong(block.id), *none_yet = PyList_New(0);
     PyObject *entry = PyLong_FromLong(2L * label + is_object);
-    PyObject *pins = id && none_yet && entry ? PyDict_SetDefault(standing, id, none_yet) : NULL;
+    PyObject *pins = id && none_yet && entry ? PyDict_SetDefault(pin_labels, id, none_yet) : NULL;
     int status = pins ? PyList_Append(pins, entry) : -1;
     Py_XDECREF(id);
     Py_XDECREF(none_yet);
@@ -32,15 +32,15 @@ static uint32_t latest_label(PyObject *pins) {
 }
 
 /* It runs in destructors too, so it raises nothing and leaves a pending exception as it is. */
-pa_status pins_remove(pa_arena *core, PyObject *standing, pa_handle block, uint32_t label,
+pa_status pins_remove(pa_arena *core, PyObject *pin_labels, pa_handle block, uint32_t label,
                       bool is_object) {
     PyObject *type, *value, *traceback;
     PyErr_Fetch(&type, &value, &traceback);
     PyObject *id = PyLong_FromUnsignedLongLong(block.id);
-    PyObject *pins = id ? PyDict_GetItemWithError(standing, id) : NULL;
+    PyObject *pins = id ? PyDict_GetItemWithError(pin_labels, id) : NULL;
     uint32_t remaining = 0;
     if (pins && PyList_GET_SIZE(pins) == 1) {
-        PyDict_DelItem(standing, id);
+        PyDict_DelItem(pin_labels, id);
     } else if (pins) {
         Py_ssize_t i = entry_to_remove(pins, label, is_object);
         PyList_SetSlice(pins, i, i + 1, NULL);

@@ -1,6 +1,5 @@
 /* The saved-tensor hooks of Arena.track. They run twice for each tensor that autograd saves, and
- * torch.compile would try to trace them if they were Python. arena/tracking has all that is rare.
- */
+ * torch.compile would try to trace them if they were Python. The rest is in arena/tracking. */
 #include "arena_shim.h"
 
 #include <structmember.h>
@@ -19,8 +18,8 @@ typedef struct {
     PyObject *plain;      /* tuple: the types that override nothing */
     PyObject *address_of; /* (tensor) -> where its storage starts, for any tensor */
     PyObject *modified;   /* (saved) -> the error for a tensor that was written */
-    PyObject *on_unpack;  /* (hooks, pin) -> whether to rest until `awake` is set */
-    char awake;
+    PyObject *on_unpack;  /* (hooks, pin) -> True to clear `reports_unpacks` */
+    char reports_unpacks;
 } Hooks;
 
 static PyObject *label, *is_leaf_name, *detach_name, *version_name, *data_ptr_name;
@@ -76,8 +75,8 @@ static PyObject *hold(Hooks *self, PyObject *tensor) {
 }
 
 static PyObject *hooks_pack(Hooks *self, PyObject *tensor) {
-    /* A backward that failed has not said that it is over. */
-    self->awake = true;
+    /* A backward that raised has skipped its final callback, which resets these two. */
+    self->reports_unpacks = true;
     Py_CLEAR(self->heap->backward_module);
     PyObject *is_leaf = PyObject_GetAttr(tensor, is_leaf_name);
     Saved *saved = is_leaf ? PyObject_New(Saved, &SavedType) : NULL;
@@ -95,22 +94,22 @@ static PyObject *hooks_pack(Hooks *self, PyObject *tensor) {
     return (PyObject *)saved;
 }
 
-static PyObject *hooks_visit(Hooks *self, PyObject *object) {
+static PyObject *hooks_note_unpack(Hooks *self, PyObject *object) {
     if (!Py_IS_TYPE(object, &SavedType)) return PyErr_Format(PyExc_TypeError, "expected a Saved");
     PyObject *pin = ((Saved *)object)->pin;
     if (pin != Py_None && stack_enter_module_of(self->heap, ((Pin *)pin)->label_number) < 0)
         return NULL;
-    if (!self->awake) Py_RETURN_NONE;
-    PyObject *enough = PyObject_CallFunctionObjArgs(self->on_unpack, self, pin, NULL);
-    self->awake = enough != Py_True;
-    return enough;
+    if (!self->reports_unpacks) Py_RETURN_NONE;
+    PyObject *done = PyObject_CallFunctionObjArgs(self->on_unpack, self, pin, NULL);
+    self->reports_unpacks = done != Py_True;
+    return done;
 }
 
 /* PyTorch leaves the check for writes in place to the hooks, when there are any. */
 static PyObject *hooks_unpack(Hooks *self, PyObject *object) {
-    PyObject *visited = hooks_visit(self, object);
-    if (!visited) return NULL;
-    Py_DECREF(visited);
+    PyObject *noted = hooks_note_unpack(self, object);
+    if (!noted) return NULL;
+    Py_DECREF(noted);
     Saved *saved = (Saved *)object;
     PyObject *version = PyObject_GetAttr(saved->tensor, version_name);
     int same = version ? PyObject_RichCompareBool(version, saved->version, Py_EQ) : -1;
@@ -141,7 +140,7 @@ static PyObject *hooks_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUS
     self->address_of = Py_NewRef(address_of);
     self->modified = Py_NewRef(modified);
     self->on_unpack = Py_NewRef(on_unpack);
-    self->awake = true;
+    self->reports_unpacks = true;
     return (PyObject *)self;
 }
 
@@ -175,14 +174,16 @@ PyTypeObject SavedType = {
 static PyMethodDef hooks_methods[] = {
     {"pack", METHOD(hooks_pack), METH_O, NULL},
     {"unpack", METHOD(hooks_unpack), METH_O, NULL},
-    {"visit", METHOD(hooks_visit), METH_O, "Does the accounting of unpack, and no more."},
+    {"note_unpack", METHOD(hooks_note_unpack), METH_O,
+     "Does the accounting of unpack, and no more."},
     {"block_id", METHOD(hooks_block_id), METH_O, "The id of a tensor's block, or 0."},
     {0},
 };
 
 static PyMemberDef hooks_members[] = {
     {"heap", T_OBJECT, offsetof(Hooks, heap), READONLY, NULL},
-    {"awake", T_BOOL, offsetof(Hooks, awake), 0, "Whether the next unpack calls on_unpack."},
+    {"reports_unpacks", T_BOOL, offsetof(Hooks, reports_unpacks), 0,
+     "Whether the next unpack calls on_unpack."},
     {0},
 };
 

@@ -45,18 +45,18 @@ PyObject *shim_raise(Heap *heap, const char *method, PyObject *argument) {
     return shim_raise_result(PyObject_CallMethod((PyObject *)heap, method, "(O)", argument));
 }
 
-bool shim_begin_visit(shim_visit *visit) {
+bool shim_enter_python(shim_python_state *state) {
     if (!Py_IsInitialized() || !PyGILState_GetThisThreadState()) return false;
-    visit->gil = PyGILState_Ensure();
-    PyErr_Fetch(&visit->type, &visit->value, &visit->traceback);
-    visit->collects = PyGC_Disable();
+    state->gil = PyGILState_Ensure();
+    PyErr_Fetch(&state->type, &state->value, &state->traceback);
+    state->collects = PyGC_Disable();
     return true;
 }
 
-void shim_end_visit(shim_visit *visit) {
-    if (visit->collects) PyGC_Enable();
-    PyErr_Restore(visit->type, visit->value, visit->traceback);
-    PyGILState_Release(visit->gil);
+void shim_leave_python(shim_python_state *state) {
+    if (state->collects) PyGC_Enable();
+    PyErr_Restore(state->type, state->value, state->traceback);
+    PyGILState_Release(state->gil);
 }
 
 static PyMethodDef functions[] = {

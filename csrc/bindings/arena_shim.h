@@ -26,7 +26,7 @@ typedef struct Heap {
     PyObject *labels;       /* list: label by number; number 0 is None */
     PyObject *label_ids;    /* dict: number by label_key, or under a trace by that and the stack */
     PyObject *sites;        /* dict: stack by number */
-    PyObject *standing;     /* dict: by block id, its pins; see arena_pins.c */
+    PyObject *pin_labels;   /* dict: by block id, its pins; see arena_pins.c */
     PyObject *traced_from;  /* the stack that switched the trace on, or NULL */
     PyObject *module_call;  /* the code of the method that calls a tracked module, if any */
     PyObject *module_paths; /* dict: path by the id of a module */
@@ -52,7 +52,7 @@ typedef struct {
     PyObject_HEAD
     pa_arena *core; /* NULL once released */
     pa_handle handle;
-    PyObject *standing; /* the Heap's */
+    PyObject *pin_labels; /* the Heap's */
     uint32_t label_number;
 } Pin;
 
@@ -82,17 +82,18 @@ PyObject *shim_raise_result(PyObject *error);
 /* Raises the exception that the Python method `method(argument)` returns. Gives NULL. */
 PyObject *shim_raise(Heap *heap, const char *method, PyObject *argument);
 
-/* A visit to Python from a library's allocator, which may not hold the GIL and expects no Python to
- * run. So the collector stays off, and any error is dropped in favour of the one from before. */
+/* What a library's allocator saves in order to call Python's C API. Its caller may not hold the
+ * GIL, and expects no Python code to run. So the garbage collector stays off meanwhile, and any new
+ * error is dropped in favour of the one that was pending. */
 typedef struct {
     PyGILState_STATE gil;
     PyObject *type, *value, *traceback;
     int collects;
-} shim_visit;
+} shim_python_state;
 
-/* Returns false, and begins nothing, in a thread that Python does not know. */
-bool shim_begin_visit(shim_visit *visit);
-void shim_end_visit(shim_visit *visit);
+/* Returns false, and does nothing, in a thread that Python does not know. */
+bool shim_enter_python(shim_python_state *state);
+void shim_leave_python(shim_python_state *state);
 
 /* An object for a block that the caller then fills in. */
 Block *block_new(Heap *heap, PyObject *label);
@@ -126,9 +127,9 @@ int route_init(PyObject *module);
 int hooks_init(PyObject *module);
 
 /* Notes a pin that the core has taken. */
-int pins_add(PyObject *standing, pa_handle block, uint32_t label, bool is_object);
+int pins_add(PyObject *pin_labels, pa_handle block, uint32_t label, bool is_object);
 /* Unpins, and tells the core whose pin remains. */
-pa_status pins_remove(pa_arena *core, PyObject *standing, pa_handle block, uint32_t label,
+pa_status pins_remove(pa_arena *core, PyObject *pin_labels, pa_handle block, uint32_t label,
                       bool is_object);
 
 void trace_stop(Heap *heap);

@@ -1,5 +1,5 @@
-/* The Python stack behind a block or a pin. It is read at every allocation, so a reading gives only
- * a hash, and becomes Python objects the first time that it is seen. */
+/* The Python stack behind a block or a pin. It is read at every allocation, so it is first reduced
+ * to a hash, and is turned into Python objects only when that hash is new. */
 #include "arena_shim.h"
 
 static PyObject *stack_path_rules, *stack_inherited;

@@ -8,13 +8,13 @@ static Heap *traced_heaps;
 /* PyTorch allocates with the GIL released, and NumPy sometimes does. A failure only costs the block
  * its line. */
 static uint32_t label_running_line(pa_arena *core) {
-    shim_visit visit;
-    if (!shim_begin_visit(&visit)) return 0;
+    shim_python_state state;
+    if (!shim_enter_python(&state)) return 0;
     Heap *heap = traced_heaps;
     while (heap && heap->core != core) heap = heap->next_traced;
     uint32_t label = 0;
     if (heap && heap_label_id(heap, Py_None, &label) < 0) label = 0;
-    shim_end_visit(&visit);
+    shim_leave_python(&state);
     return label;
 }
 

@@ -128,7 +128,7 @@ def device_signature(engine: Engine, args: tuple[Any, ...], kwargs: dict[str, An
     device, arrays = engine.memory.device, (*args, *kwargs.values())
     for it in arrays:
         if type(it) is not np.ndarray and (
-            device.host_visible or not device.is_array(it) or device.refusal(it)
+            device.host_visible or not device.is_array(it) or device.why_unreadable(it)
         ):
             return None
     return *kwargs, *[(it.shape, it.dtype) for it in arrays]

@@ -57,7 +57,7 @@ class Memory:
         """What a user passed, as an array that `write` takes. The device's own stay there."""
         if self._host_visible or not self.device.is_array(given):
             return as_array(given, what)
-        if reason := self.device.refusal(given):
+        if reason := self.device.why_unreadable(given):
             raise GraphError(f"{what} {reason}")
         check_array(given, what)
         return given

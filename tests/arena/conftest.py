@@ -33,7 +33,7 @@ def python(tmp_path):
 
 
 @pytest.fixture
-def launch(python):
+def run_script(python):
     """Runs a script on the arena, with these options."""
     return lambda script, *options, **variables: python(
         "-m", "arena", *options, "folder/script.py", script=script, **variables

@@ -72,9 +72,9 @@ def test_bad_arguments(python, arguments, cause):
     assert "allocations" not in result.stderr
 
 
-def test_the_help_and_the_summary_say_what_is_covered(python, launch):
+def test_the_help_and_the_summary_say_what_is_covered(python, run_script):
     script = "import sys; print(*{'torch', 'multiprocessing'} & set(sys.modules))"
-    result = launch(script, "--capacity", "1M", "--max-events", "5")
+    result = run_script(script, "--capacity", "1M", "--max-events", "5")
     assert not result.stdout.strip() and "does nothing without --report" in result.stderr
     assert "Covered: NumPy's arrays, in the Python threads of the main process." in result.stderr
     for text in (result.stderr, " ".join(python("-m", "arena", "--help").stdout.split())):
@@ -113,25 +113,25 @@ def test_an_installed_module_that_is_the_program_counts_as_the_users(python, tmp
     assert "1  site-packages/tool.py:2" in errors
 
 
-def test_a_threads_refusal_names_the_lines(launch):
-    errors = launch(LEAK, "--trace", "--capacity", "4MiB").stderr
+def test_a_threads_refusal_names_the_lines(run_script):
+    errors = run_script(LEAK, "--trace", "--capacity", "4MiB").stderr
     holder = f"3.0 MiB  unlabelled adopted blocks from {site(LEAK, 'history')}"
     assert holder in errors.split("ArenaExhausted: cannot allocate 2.0 MiB")[1]
 
 
-def test_a_spawned_workers_library_call_names_the_line_that_started_it(launch, tmp_path):
+def test_a_spawned_workers_library_call_names_the_line_that_started_it(run_script, tmp_path):
     script = """
 import multiprocessing, numpy as np
 if __name__ == "__main__":
     multiprocessing.get_context("spawn").Process(target=np.ones, args=[1000]).start()
 """
-    assert "wrote the workers to out-2.html" in launch(script, "--report", "out.html").stderr
+    assert "wrote the workers to out-2.html" in run_script(script, "--report", "out.html").stderr
     page = (tmp_path / "out-2.html").read_text()
     assert site(script, ".start()") in page and "string>:1" not in page
 
 
 @pytest.mark.parametrize("leaks", [True, False])
-def test_a_leak_is_told_from_larger_state_and_temporaries(launch, leaks):
+def test_a_leak_is_told_from_larger_state_and_temporaries(run_script, leaks):
     script = f"""
 import numpy as np
 state, history, losses = [np.ones(1 << 18) for _ in range(20)], [], []
@@ -142,6 +142,6 @@ for step in range(20):
     np.ones(1 << 21) + np.ones(1 << 21)
 """
     named = re.findall(
-        r"likely leak: at the peak, (\S+) held (.*iB)", launch(script, "--trace").stderr
+        r"likely leak: at the peak, (\S+) held (.*iB)", run_script(script, "--trace").stderr
     )
     assert named == [(site(script, "hidden ="), "10.0 MiB")] * leaks

@@ -54,13 +54,13 @@ def test_each_worker_has_its_own_cap_and_its_peak_is_listed(python, method):
 
 
 @pytest.mark.slow
-def test_joblibs_workers(launch):
+def test_joblibs_workers(run_script):
     pytest.importorskip("joblib")
     script = """
 import joblib, numpy as np
 joblib.Parallel(2)([joblib.delayed(np.ones)(1 << 20)])
 """
-    errors = launch(script, "--capacity", "1MiB").stderr
+    errors = run_script(script, "--capacity", "1MiB").stderr
     assert "ArenaExhausted: cannot allocate 8.0 MiB" in errors and "in 1 worker," in errors
 
 
@@ -75,8 +75,8 @@ for n in range(1, 21):
 """
 
 
-def test_many_workers_get_one_line_and_a_few_pages_that_link_to_each_other(launch, tmp_path):
-    errors = launch(FORKS, "--report", "out.html").stderr
+def test_many_workers_get_one_line_and_a_few_pages_that_link_to_each_other(run_script, tmp_path):
+    errors = run_script(FORKS, "--report", "out.html").stderr
     assert errors.count(" allocations, ") == 1 and "no page for 12 workers" in errors
     assert re.search(r"peaks: 21.0 MiB .* and 16 more of at most 17.0 MiB", errors)
     pages = pages_in(tmp_path)
@@ -110,14 +110,14 @@ REDELIVER = "lambda *_: (signal.signal(15, signal.SIG_DFL), os.kill(os.getpid(),
     ],
     ids=["stuck in C", "own handler", "own handler that passes it on"],
 )
-def test_sigterm_writes_the_pages_and_keeps_its_status(launch, tmp_path, handler, wait, status):
-    result = launch(TERMINATED.format(handler, wait), "--report", "out.html")
+def test_sigterm_writes_the_pages_and_keeps_its_status(run_script, tmp_path, handler, wait, status):
+    result = run_script(TERMINATED.format(handler, wait), "--report", "out.html")
     assert result.returncode == status and "holders at exit" in result.stderr
     pages = pages_in(tmp_path)
     assert '"out-2.html"' in pages["out.html"] and '"out.html"' in pages["out-2.html"]
 
 
-def test_workers_that_are_ended_by_sigterm_die_of_it_and_get_pages(launch, tmp_path):
+def test_workers_that_are_ended_by_sigterm_die_of_it_and_get_pages(run_script, tmp_path):
     script = """
 import multiprocessing, time, numpy as np
 def work(ready):
@@ -136,7 +136,7 @@ if __name__ == "__main__":
         process.join()
         print(process.exitcode)
 """
-    result = launch(script, "--report", "out.html")
+    result = run_script(script, "--report", "out.html")
     assert (result.returncode, result.stdout.split()) == (0, ["-15"] * 21)
     assert site(script, "x = ") in pages_in(tmp_path)["out-2.html"]
 
@@ -144,7 +144,7 @@ if __name__ == "__main__":
 # ---- PyTorch ----
 
 
-def test_pytorch_is_capped_whichever_thread_imports_it(launch):
+def test_pytorch_is_capped_whichever_thread_imports_it(run_script):
     pytest.importorskip("torch")
     script = """
 from concurrent.futures import ThreadPoolExecutor
@@ -164,7 +164,7 @@ for make in torch.empty, __import__("numpy").empty:
         print("worker process 0" in str(error) and "capacity 8.0 MiB" in str(error))
 held = [torch.ones(1 << 18) for _ in range(128)]
 """
-    result = launch(script, "--capacity", "8MiB")
+    result = run_script(script, "--capacity", "8MiB")
     assert result.stdout.split() == [
         "SourceFileLoader",
         "OutOfMemoryError",
@@ -177,7 +177,7 @@ held = [torch.ones(1 << 18) for _ in range(128)]
 
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", "spawn"])
-def test_a_data_loaders_workers_get_pages_however_they_end(launch, tmp_path, method):
+def test_a_data_loaders_workers_get_pages_however_they_end(run_script, tmp_path, method):
     pytest.importorskip("torch")
     script = f"""
 import torch
@@ -193,7 +193,7 @@ if __name__ == "__main__":
     unfinished = iter(loader(1 << 18))  # it gets SIGTERM at exit
     next(unfinished)
 """
-    result = launch(script, "--report", "out.html")
+    result = run_script(script, "--report", "out.html")
     assert (result.returncode, result.stdout) == (0, "2097152 2097152\n")
     assert re.search(r"peaks: 2.0 MiB .pid \d+., 1.0 MiB", result.stderr)
     assert "Error" not in result.stderr
@@ -202,12 +202,12 @@ if __name__ == "__main__":
 
 
 @pytest.mark.slow
-def test_with_no_compiler_pytorch_is_said_to_be_uncovered_and_a_cap_fails(launch, tmp_path):
+def test_with_no_compiler_pytorch_is_said_to_be_uncovered_and_a_cap_fails(run_script, tmp_path):
     pytest.importorskip("torch")
     script, variables = "import torch; print('ran')", {"CXX": "false", "XDG_CACHE_HOME": tmp_path}
-    result = launch(script, **variables)
+    result = run_script(script, **variables)
     assert result.stdout == "ran\n" and "needs a C++20 compiler" in result.stderr
     assert "Covered: NumPy's arrays, " in result.stderr and "PyTorch is NOT" in result.stderr
-    result = launch(script, "--capacity", "1G", **variables)
+    result = run_script(script, "--capacity", "1G", **variables)
     assert (result.returncode, result.stdout) == (1, "")
     assert "--capacity cannot take effect" in result.stderr

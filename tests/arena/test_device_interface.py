@@ -64,8 +64,9 @@ class OpaqueDevice(Device):
     def upload(self, target, source):
         self._bytes(target, source.nbytes)[:] = source.reshape(-1).view("u1")
 
-    def download(self, target, source):
-        target.reshape(-1).view("u1")[:] = self._bytes(source, target.nbytes)
+    def download_all(self, copies):
+        for target, source in copies:
+            target.reshape(-1).view("u1")[:] = self._bytes(source, target.nbytes)
 
     def copy(self, target, source, nbytes):
         assert abs(target - source) >= nbytes
@@ -80,9 +81,6 @@ class OpaqueDevice(Device):
     def view(self, shape, dtype, base, offset, strides):
         hidden = np.ndarray(shape, dtype, self._bytes(base.ptr, RANGE), offset, strides)
         return OpaqueArray(hidden, base.ptr + offset, base)
-
-    def route(self, heap, library):
-        raise NotImplementedError
 
     is_array = staticmethod(lambda x: isinstance(x, OpaqueArray))
     address_of = staticmethod(lambda array: array.ptr)

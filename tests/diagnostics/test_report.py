@@ -135,7 +135,7 @@ def test_trace_names_the_lines_of_blocks_and_of_each_pin_that_stands():
     (holder,) = a.report().holders
     assert (holder.site, holder.pinned_by) == (born, (("leak", leaked),))
     a.unpin(x)
-    assert a._standing == {}
+    assert a._pin_labels == {}
 
 
 def test_trace_can_be_switched_on_and_off():

@@ -154,7 +154,8 @@ class Adapter:
         device, seconds = self._device, []
         if "timestamp-query" not in device.features:
             raise RuntimeError(f"{self.name} has no clock with which to time its kernels")
-        # The package has no method for the length of a tick.
+        # wgpu-py has no public way to get the length of a tick. This and READ_NOSYNC below are
+        # its private names, and the reason that the `wgpu` extra allows only one minor version.
         library = _import_wgpu().backends.wgpu_native._ffi.lib
         tick = library.wgpuQueueGetTimestampPeriod(device.queue._internal) / 1e9
         for start in range(0, len(groups), _MAX_QUERIES // 2):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from math import prod
 from typing import Any
 
@@ -25,7 +25,6 @@ class WgpuDevice(Device):
     """A process has one for each adapter and set of limits, which all its arenas share."""
 
     name = "wgpu"
-    libraries = ()
 
     def __init__(self, index: int, limits: tuple[tuple[str, int], ...]) -> None:
         self.adapter = Adapter(index, dict(limits))
@@ -68,9 +67,6 @@ class WgpuDevice(Device):
         self.queue.check_process()
         self.queue.add(self.queue.moves.upload(target, flat_bytes(source)), source.nbytes)
 
-    def download(self, target: np.ndarray, source: int) -> None:
-        self.download_all([(target, source)])
-
     def download_all(self, copies: Sequence[tuple[np.ndarray, int]]) -> None:
         reads = [
             Read(flat_bytes(target)[it.start : it.start + it.nbytes], it.buffer, it.offset)
@@ -101,10 +97,7 @@ class WgpuDevice(Device):
         block = base if isinstance(base, Block) else base.block
         return WgpuArray(self, block, base.ptr + offset, shape, np.dtype(dtype), strides)
 
-    def route(self, heap: Heap, library: str) -> Callable[[], object]:
-        raise ValueError(f"use: a wgpu arena serves no library, and so not {library!r}")
-
-    def refusal(self, array: Any) -> str | None:
+    def why_unreadable(self, array: Any) -> str | None:
         if array.device is self:
             return None
         return f"is on {array.device.location}, and not on {self.location}"

@@ -33,7 +33,8 @@ class Queue:
     def __init__(self, adapter: Adapter) -> None:
         self.fills, self.moves = FillLog(), Moves(adapter)
         self._adapter, self._pid = adapter, os.getpid()
-        self._waiting: deque[tuple[int, Sequence[Dispatch]]] = deque()  # after so many fills
+        self._waiting: deque[tuple[int, Sequence[Dispatch]]] = deque()
+        """Each addition, with the count of the fills that came before it."""
         self._ordered: list[Dispatch] = []
         self._uploaded = 0
         self._jobs: SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = SimpleQueue()

@@ -51,7 +51,7 @@ class Region:
         return self._pages[-1][0] if self._pages else 0
 
     def _commit(self, stop: int) -> None:
-        # Pages grow with the region, since every page that a kernel touches takes a binding.
+        # Each page that a kernel touches takes a binding, so a larger region gets larger pages.
         with self._growing:
             while (start := self.committed) < stop:
                 wanted = min(max(stop - start, start // 4, _LEAST_PAGE), self.nbytes - start)

@@ -8,18 +8,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from arena.cli.settings import Settings
 from arena.core import Arena
 from arena.diagnostics.recording import Recording
 from arena.diagnostics.tables import counted
 from arena.diagnostics.timeline import Timeline, format_of
-from arena.launch.settings import Settings
 
 MAX_ARENAS = 8  # a recording keeps its arena alive, and a program may make one in a loop
 MAX_WORKERS = 8
 
 # A signal to the whole process group ends the workers at the same time as the main process, which
 # waits up to these seconds for a slot to leave each state.
-_PATIENCE = {"recording": 1, "writing": 30}
+_TIMEOUTS = {"recording": 1, "writing": 30}
 
 
 class _Recorded(NamedTuple):
@@ -47,7 +47,7 @@ def checked_path(name: str) -> Path:
 class Recorder:
     """Records a process's arena, and those that the program makes itself.
 
-    Only the main process knows all the pages, so a worker hands it timelines through a slot.
+    Only the main process knows all the pages, so a worker hands it timelines through files.
     It claims the file N.slot, and renames one beside it from N.recording to N.writing to N.done.
     """
 
@@ -159,7 +159,7 @@ class Recorder:
         folder, start = self._settings.folder, time.monotonic()
         if folder is None:
             return []
-        for suffix, seconds in _PATIENCE.items():
+        for suffix, seconds in _TIMEOUTS.items():
             while any(folder.glob(f"*.{suffix}")) and time.monotonic() - start < seconds:
                 time.sleep(0.01)
         return [pickle.loads(file.read_bytes()) for file in sorted(folder.glob("*.done"))]

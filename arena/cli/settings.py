@@ -14,4 +14,4 @@ class Settings:
     report: Path | None
     max_events: int
     folder: Path | None = None
-    """Where workers leave their figures and recordings. It is made when the first one starts."""
+    """Where workers leave their statistics and recordings. It is made when the first one starts."""

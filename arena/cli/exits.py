@@ -13,11 +13,12 @@ from signal import getsignal as _get_handler
 from signal import signal as _set_handler
 from typing import Any
 
-_SECONDS_TO_PAUSE = 5
+_LOCK_TIMEOUT = 5  # seconds
 
 
 class Exit:
-    """To the program, SIGTERM seems to keep its default action, and a handler of its own wins."""
+    """Calls `finish` once. The program still sees SIG_DFL as SIGTERM's handler, and if it sets a
+    handler of its own, that one runs in place of ours."""
 
     def __init__(self, finish: Callable[[], object], start_child: Callable[[], object]) -> None:
         """A forked child calls `start_child`, with SIGTERM no longer caught, and `finish` too."""
@@ -111,7 +112,7 @@ class Exit:
     def _on_sigterm(self, *_: object) -> None:
         self._terminated = True
         # The other thread may need a lock that the interrupted code holds, such as the import lock.
-        if self._lock.acquire(timeout=_SECONDS_TO_PAUSE):
+        if self._lock.acquire(timeout=_LOCK_TIMEOUT):
             try:
                 self._end()
             finally:

@@ -1,4 +1,4 @@
-"""One process of the program: its arena, the hooks that spread it, and its end."""
+"""One process of the program: its arena, the hooks that reach its workers, and its exit."""
 
 import os
 import shutil
@@ -9,23 +9,23 @@ from typing import Any
 
 from arena import state
 from arena.adapters import torch
+from arena.cli import hooks, summary, worker_stats
+from arena.cli.exits import Exit
+from arena.cli.imports import when_imported
+from arena.cli.pages import Recorder
+from arena.cli.settings import Settings
 from arena.core import Arena
 from arena.diagnostics import sites
-from arena.launch import hooks, ledger, summary
-from arena.launch.exits import Exit
-from arena.launch.imports import when_imported
-from arena.launch.pages import Recorder
-from arena.launch.settings import Settings
 
 
 class Process:
-    """Making one covers this process. The main process then calls `start_as_main`."""
+    """Making one puts this process on an arena. The main process then calls `start_as_main`."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self.arena = Arena(settings.capacity, poison=settings.poison)
         self._is_main = False
-        self._figures = ledger.Figures()
+        self._stats = worker_stats.ProcessStats()
         self._recorder = Recorder(settings) if settings.report else None
         self._exit = Exit(self._finish, self._start_as_worker)
         self._folder_lock = threading.Lock()
@@ -50,10 +50,10 @@ class Process:
     def _start_as_worker(self) -> None:
         self._is_main = False
         self.arena.trace = self._settings.trace
-        inherited = self._figures
-        self._figures = ledger.open_figures(self._settings.folder, self.arena)
-        self._figures.imported_torch = inherited.imported_torch
-        self._figures.missed_torch = inherited.missed_torch
+        inherited = self._stats
+        self._stats = worker_stats.publish_own(self._settings.folder, self.arena)
+        self._stats.imported_torch = inherited.imported_torch
+        self._stats.missed_torch = inherited.missed_torch
         if self._recorder and self._recorder.start_in_worker(self.arena):
             self._exit.catch_sigterm()
 
@@ -66,7 +66,7 @@ class Process:
                     self._settings.folder = Path(tempfile.mkdtemp(prefix="pinarena-"))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A worker that is spawned, or comes from a fork server, is covered by unpickling this."""
+        """A worker that is spawned, or comes from a fork server, sets itself up by unpickling."""
         self._make_folder()
         return Process._spawned, (self._settings, sites.capture())
 
@@ -89,11 +89,11 @@ class Process:
     def _cover_torch(self, module: Any) -> None:
         if not hasattr(module, "Tensor"):  # the program's own module of that name
             return
-        self._figures.imported_torch = True
+        self._stats.imported_torch = True
         try:
             torch.load_allocator()
         except RuntimeError as error:
-            self._figures.missed_torch = True
+            self._stats.missed_torch = True
             if self._settings.capacity is not None:
                 raise RuntimeError(
                     f"--capacity cannot take effect, because PyTorch is not covered: {error}"
@@ -102,7 +102,7 @@ class Process:
                 summary.say(f"PyTorch is not covered: {error}")
 
     def _keep_sigterm(self, handling: Any) -> None:
-        """A DataLoader's worker gets a handler in C that would exit with no page."""
+        """A DataLoader's worker sets a SIGTERM handler in C, which exits before we can report."""
         set_handlers = handling._set_worker_signal_handlers
 
         def set_handlers_but_sigterm() -> None:
@@ -124,8 +124,8 @@ class Process:
             self._recorder.hand_over()
 
     def _summarise(self) -> None:
-        settings, workers = self._settings, ledger.read_figures(self._settings.folder)
-        coverage = summary.coverage(self._figures, workers, settings.capacity is not None)
+        settings, workers = self._settings, worker_stats.read_all(self._settings.folder)
+        coverage = summary.coverage(self._stats, workers, settings.capacity is not None)
         holders = summary.holders(self.arena) if settings.trace else []
         pages = []
         if self._recorder and settings.report:

@@ -1,12 +1,12 @@
-"""What the main process says at its end."""
+"""The summary that the main process prints at exit."""
 
 from collections import Counter, defaultdict
 
 from arena import state
+from arena.cli.worker_stats import ProcessStats
 from arena.core import Arena
 from arena.diagnostics import sites
 from arena.diagnostics.tables import counted, printable
-from arena.launch.ledger import Figures
 from arena.sizes import format_size
 
 OWN_CAP = (
@@ -17,7 +17,7 @@ NOT_SEEN = (
     "by subprocess or exec."
 )
 _LISTED_WORKERS = 4
-_STRETCHES = 10
+_INTERVALS = 10
 
 
 def say(*messages: str) -> None:
@@ -38,7 +38,7 @@ def totals(arena: Arena) -> list[str]:
     return sentences
 
 
-def coverage(main: Figures, workers: list[Figures], capped: bool) -> list[str]:
+def coverage(main: ProcessStats, workers: list[ProcessStats], capped: bool) -> list[str]:
     processes = [main, *workers]
     missed = sum(it.missed_torch for it in processes)
     covered = any(it.imported_torch and not it.missed_torch for it in processes)
@@ -53,7 +53,7 @@ def coverage(main: Figures, workers: list[Figures], capped: bool) -> list[str]:
     return [*sentences, *([OWN_CAP] if capped or workers else []), NOT_SEEN]
 
 
-def peaks(workers: list[Figures]) -> list[str]:
+def peaks(workers: list[ProcessStats]) -> list[str]:
     """`workers` come with the highest peak first."""
     if not workers:
         return []
@@ -77,21 +77,23 @@ def holders(arena: Arena) -> list[str]:
         for moment, usage in (("at exit", report.now), ("at the peak", report.peak))
         if usage and usage.nbytes
     ]
-    return tables + _accumulations(arena)
+    return tables + _likely_leaks(arena)
 
 
-def _accumulations(arena: Arena) -> list[str]:
-    """Lasting state is old and temporaries are young, but the blocks of a leak are of all ages."""
+def _likely_leaks(arena: Arena) -> list[str]:
+    """The lines whose blocks at the peak are of all ages. Lasting state is all old, and
+    temporaries are all young. The run is cut into intervals, and a line counts if it has blocks
+    from half of them, and holds a twentieth of the peak."""
     blocks = state.list_peak(arena)
     ids, labels, sizes = (blocks[name].tolist() for name in ("id", "label", "nbytes"))
     site_of = {label: sites.named(arena, label).site for label in set(labels)}
     end = max(ids, default=0) + 1  # ids count the allocations
     kept: defaultdict[str | None, Counter[int]] = defaultdict(Counter)
     for block, label, nbytes in zip(ids, labels, sizes):
-        kept[site_of[label]][block * _STRETCHES // end] += nbytes
+        kept[site_of[label]][block * _INTERVALS // end] += nbytes
     return [
         f"A likely leak: at the peak, {printable(sites.shortened(site))} held "
         f"{format_size(made.total())} that it had made all through the run."
         for site, made in kept.items()
-        if site and 2 * len(made) >= _STRETCHES and 20 * made.total() >= sum(sizes)
+        if site and 2 * len(made) >= _INTERVALS and 20 * made.total() >= sum(sizes)
     ]

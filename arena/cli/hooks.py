@@ -1,4 +1,4 @@
-"""Reaches into the libraries that start threads and processes, and that carry their errors back."""
+"""Patches the libraries that start threads and processes, and that send their errors back."""
 
 import functools
 import sys
@@ -6,15 +6,15 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from arena import adapters, routing
+from arena import adapters, exhaustion
 from arena.adapters import torch
+from arena.cli.imports import Action
 from arena.core import Arena
 from arena.diagnostics import sites
-from arena.launch.imports import Action
 
 
 def install(arena: Arena) -> None:
-    """Routes this thread. The route for PyTorch takes effect if the program ever imports it."""
+    """Makes this thread allocate in the arena: NumPy now, and PyTorch if it is ever imported."""
     adapters.route(arena, "numpy")
     torch.route(arena)
 
@@ -43,20 +43,21 @@ def _wrap_run(runner: Any, arena: Arena, first: Callable[[], object] = lambda: N
     def wrapped() -> None:
         vars(runner).pop("run", None)  # or the runner and this closure would form a cycle
         first()
-        with routing.explaining(arena):
+        with exhaustion.explaining(arena):
             run()
 
     vars(runner)["run"] = wrapped
 
 
-def for_workers(arena: Arena, passenger: object) -> dict[str, Action]:
-    """What to do to each module. A spawned worker unpickles `passenger` before anything else."""
+def for_workers(arena: Arena, initializer: object) -> dict[str, Action]:
+    """The patch for each module, by name. A spawned worker unpickles `initializer` before it runs
+    any of the program, and the errors of every worker are explained before they are sent."""
 
-    def send_passenger(spawn: Any) -> None:
+    def send_initializer(spawn: Any) -> None:
         prepare = spawn.get_preparation_data
         spawn.get_preparation_data = lambda *args, **options: {
             **prepare(*args, **options),
-            "pinarena": passenger,
+            "pinarena": initializer,
         }
 
     def explain_in_run(process: Any) -> None:
@@ -68,10 +69,10 @@ def for_workers(arena: Arena, passenger: object) -> dict[str, Action]:
 
         process.BaseProcess._bootstrap = bootstrap_and_explain
 
-    def explain_in_pool(carrier: Any) -> None:
-        initialise = carrier.__init__
-        carrier.__init__ = lambda self, error, *rest: initialise(
-            self, routing.explained(arena, error), *rest
+    def explain_in_pool(wrapper: Any) -> None:
+        initialise = wrapper.__init__
+        wrapper.__init__ = lambda self, error, *rest: initialise(
+            self, exhaustion.explained(arena, error), *rest
         )
 
     def explain_in_data_loader(utils: Any) -> None:
@@ -80,7 +81,7 @@ def for_workers(arena: Arena, passenger: object) -> dict[str, Action]:
         def explain(self: Any, exc_info: Any = None, *args: Any, **options: Any) -> None:
             kind, error, traceback = exc_info or sys.exc_info()
             if error is not None:
-                error = routing.explained(arena, error)
+                error = exhaustion.explained(arena, error)
                 kind = type(error)
             initialise(self, (kind, error, traceback), *args, **options)
 
@@ -88,8 +89,8 @@ def for_workers(arena: Arena, passenger: object) -> dict[str, Action]:
 
     loky = "joblib.externals.loky"
     return {
-        "multiprocessing.spawn": send_passenger,
-        f"{loky}.backend.spawn": send_passenger,
+        "multiprocessing.spawn": send_initializer,
+        f"{loky}.backend.spawn": send_initializer,
         "multiprocessing.process": explain_in_run,
         "multiprocessing.pool": lambda it: explain_in_pool(it.ExceptionWithTraceback),
         "concurrent.futures.process": lambda it: explain_in_pool(it._ExceptionWithTraceback),

@@ -1,4 +1,4 @@
-"""Each worker's figures, in a mapped file, where the main process finds them however it ended."""
+"""Each worker's statistics, in a mapped file that the main process reads however it ended."""
 
 import ctypes
 import mmap
@@ -9,10 +9,10 @@ from pathlib import Path
 
 from arena._shim import Heap, publish
 
-_SUFFIX = ".figures"
+_SUFFIX = ".stats"
 
 
-class Figures(ctypes.Structure):
+class ProcessStats(ctypes.Structure):
     """The allocators write the first two fields; see `publish` in arena_hooks.c."""
 
     _fields_ = (
@@ -24,22 +24,24 @@ class Figures(ctypes.Structure):
     )
 
 
-def open_figures(folder: Path | None, heap: Heap) -> Figures:
-    """This worker's entry. The allocators write to it from now on."""
-    figures = Figures()
+def publish_own(folder: Path | None, heap: Heap) -> ProcessStats:
+    """Makes this worker's file, which the allocators keep up to date from now on."""
+    stats = ProcessStats()
     if folder is not None:
         with suppress(FileNotFoundError):  # the main process has ended, so nobody would read it
             descriptor, _ = tempfile.mkstemp(_SUFFIX, dir=folder)
             with open(descriptor, "r+b", buffering=0) as file:
-                file.write(figures)
-                figures = Figures.from_buffer(mmap.mmap(descriptor, 0))
-    figures.pid = os.getpid()
-    publish(heap, figures)
-    return figures
+                file.write(stats)
+                stats = ProcessStats.from_buffer(mmap.mmap(descriptor, 0))
+    stats.pid = os.getpid()
+    publish(heap, stats)
+    return stats
 
 
-def read_figures(folder: Path | None) -> list[Figures]:
-    """Those of all workers, the highest peak first."""
+def read_all(folder: Path | None) -> list[ProcessStats]:
+    """The statistics of all workers, the highest peak first."""
     entries = [path.read_bytes() for path in folder.glob(f"*{_SUFFIX}")] if folder else []
     # A worker that was killed as it started has left an empty file.
-    return sorted(map(Figures.from_buffer_copy, filter(None, entries)), key=lambda it: -it.peak)
+    return sorted(
+        map(ProcessStats.from_buffer_copy, filter(None, entries)), key=lambda it: -it.peak
+    )

@@ -1,0 +1,1 @@
+"""`python -m arena`: runs an unchanged program, with its threads and workers, on arenas."""

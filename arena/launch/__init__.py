@@ -1,1 +1,0 @@
-"""What `python -m arena` does to cover an unchanged program, its threads and its workers."""
