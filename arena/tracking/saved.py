@@ -97,9 +97,12 @@ def _saved_tensors_with_leaves(ctx: Any) -> tuple[Any, ...]:
     """`ctx.saved_tensors`, with each saved leaf itself, as it is when there are no hooks. Under
     hooks PyTorch gives a new tensor in its place, which lacks the leaf's class and attributes."""
     packed = [it and it.data for it in ctx._raw_saved_tensors]
+    tensors = _saved_tensors.__get__(ctx)
+    if not packed:  # inside `jvp` these are the tensors of `save_for_forward`, which no hook sees
+        return tensors
     return tuple(
         saved.tensor if isinstance(saved, Saved) and saved.is_original else tensor
-        for saved, tensor in zip(packed, _saved_tensors.__get__(ctx))
+        for saved, tensor in zip(packed, tensors, strict=True)
     )
 
 

@@ -7,6 +7,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.autograd.graph import allow_mutation_on_saved_tensors, saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
@@ -29,6 +30,19 @@ class Scaled(torch.autograd.Function):
         return grad * weight.scale + out, None
 
 
+class Squared(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_forward(x)
+        ctx.save_for_backward(x)
+        return x * x
+
+    @staticmethod
+    def jvp(ctx, tangent):
+        (x,) = ctx.saved_tensors
+        return 2 * x * tangent
+
+
 class Marked(torch.Tensor):
     pass
 
@@ -45,6 +59,12 @@ def second_order(model, x):
 def custom_function(model, x):
     model.linear1.weight.scale = 3.0
     return gradients(model, Scaled.apply(model(x), model.linear1.weight))
+
+
+def forward_mode(model, x):
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(x, torch.ones_like(x))
+        return [forward_ad.unpack_dual(Squared.apply(model.linear1(dual))).tangent.detach()]
 
 
 def replaced_data(model, x):
@@ -113,7 +133,7 @@ PROGRAMS = {
     "aot_eager": compiled("aot_eager"),
     "pinarena": compiled("pinarena"),
     **{it.__name__: it for it in (second_order, custom_function, replaced_data, fast_path)},
-    **{it.__name__: it for it in (unusual_tensors, in_place, inner_hooks)},
+    **{it.__name__: it for it in (unusual_tensors, in_place, inner_hooks, forward_mode)},
 }
 
 
