@@ -152,6 +152,9 @@ def test_ctrl_c_during_a_submission_neither_loses_nor_repeats_it(arena, monkeypa
         lambda x: np.add.reduce(x, where=x > 4),
         lambda x: [row.max() for row in x],
         lambda x: copy.deepcopy(x.transpose(1, 0, 2)),
+        lambda x: f"{x[1, 2, 3, ...]:.2f}",
+        lambda x: range(99)[x.astype("i8")[1, 2, 3, ...]],
+        lambda x: [5 in x, 50 in x],
     ],
 )
 def test_numpy_reads_an_array(use):
@@ -173,10 +176,47 @@ def test_writes_reach_the_device_or_are_refused():
         np.copyto(x[0, :1], 4)
         np.clip(x, -0.5, 7, out=x)
         np.fill_diagonal(x, 5)
+        np.modf(x[:, 2] + 1.25, out=(x[:, 0], x[:, 1]))  # each lies in the other's gaps
     np.testing.assert_array_equal(array, values)
     assert arena.owns(array.T[1:])
     with pytest.raises(ValueError, match="read-only"):
         array.sort()
+
+
+def test_reshape_copies_when_told_to_and_not_when_told_not_to():
+    array = Arena("1MiB", device="wgpu").zeros((2, 3))
+    array.reshape(-1, copy=True)[0] = 1
+    array.reshape(-1, copy=False)[1] = 2
+    assert array.tolist() == [[0, 2, 0], [0, 0, 0]]
+    with pytest.raises(ValueError, match="only a contiguous"):
+        array.T.reshape(-1, copy=False)
+
+
+_OUT_OF_MEMORY = """
+import resource
+import numpy as np
+from arena import Arena
+a = Arena(device="wgpu", poison=True)
+x = a.array([1, 2])
+x.get()
+mapped = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (mapped + (100 << 20), resource.RLIM_INFINITY))
+x[0] = 3
+large = a.empty(1 << 30, "uint8")
+for attempt in lambda: Arena("1GiB", device="wgpu"), lambda: large[-1]:
+    try:
+        attempt()
+    except MemoryError as error:
+        print(error)
+print(x.tolist())
+"""
+
+
+def test_wgpus_own_error_for_no_memory_is_a_memory_error():
+    if not device_of(Arena("1MiB", device="wgpu")).adapter.software:
+        pytest.skip("only a software adapter takes its memory from the process")
+    *errors, kept = output_of("-c", _OUT_OF_MEMORY).strip().splitlines()
+    assert ["has no room for" in it for it in errors] == [True, True] and kept == "[3, 2]"
 
 
 def test_what_it_cannot_do_is_an_error():

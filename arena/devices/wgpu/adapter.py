@@ -126,7 +126,10 @@ class Adapter:
     def _create(self, nbytes: int, usage: str, mapped: bool = False) -> Buffer:
         try:
             return self._device.create_buffer(size=nbytes, usage=usage, mapped_at_creation=mapped)
-        except _import_wgpu().GPUOutOfMemoryError:
+        except _import_wgpu().GPUError as error:
+            # wgpu-native reports most failures to allocate as a GPUValidationError with this text.
+            if not (isinstance(error, MemoryError) or "Not enough memory" in str(error)):
+                raise
             raise MemoryError(f"{self.name} has no room for {format_size(nbytes)} more") from None
 
     def pipeline(self, source: str, bindings: int) -> Any:

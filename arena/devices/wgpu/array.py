@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
 from math import prod
 from typing import Any
 
@@ -79,13 +79,6 @@ class WgpuArray(NDArrayOperatorsMixin):
         self.device.download(span, self.ptr - below)
         return np.ndarray(self.shape, self.dtype, span, below, self.strides), span, self.ptr - below
 
-    @contextmanager
-    def _on_host(self) -> Iterator[np.ndarray]:
-        """A copy, whose changes are written back."""
-        array, span, address = self._download()
-        yield array
-        self.device.upload(address, span)
-
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
             raise ValueError("the host cannot read a wgpu array without a copy")
@@ -100,8 +93,16 @@ class WgpuArray(NDArrayOperatorsMixin):
         return _call_on_host(function, inputs, options, targets)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        with self._on_host() as array:
-            array[key] = value
+        array, span, address = self._download()
+        array[key] = value
+        self.device.upload(address, span)
+
+    def _assign(self, values: np.ndarray) -> None:
+        """`self[...] = values` for a result of `get`, with no download if it has no gaps."""
+        if self._layout().flags.c_contiguous:
+            self.device.upload(self.ptr, values)
+        else:
+            self[...] = values
 
     def fill(self, value: Any) -> None:
         self[...] = value
@@ -147,11 +148,15 @@ class WgpuArray(NDArrayOperatorsMixin):
     def T(self) -> WgpuArray:
         return self.transpose()
 
-    def reshape(self, *shape: Any, **options: Any) -> Any:
+    def reshape(self, *shape: Any, order: Any = "C", copy: bool | None = None) -> Any:
         """A view if it is contiguous, and otherwise a read-only NumPy copy."""
-        if self._layout().flags.c_contiguous and options.get("order", "C") == "C":
+        if copy:
+            return self.get().reshape(*shape, order=order)
+        if self._layout().flags.c_contiguous and order == "C":
             return self._like(self._layout().reshape(*shape))
-        return self._read_only().reshape(*shape, **options)
+        if copy is not None:
+            raise ValueError("reshape: only a contiguous wgpu array has a view, and in C order")
+        return self._read_only().reshape(*shape, order=order)
 
     # ---- Python's protocols ----
 
@@ -161,14 +166,23 @@ class WgpuArray(NDArrayOperatorsMixin):
     def __iter__(self) -> Iterator[Any]:
         return map(self.__getitem__, range(len(self))) if self.ndim > 1 else iter(self.get())
 
+    def __contains__(self, value: Any) -> bool:
+        return value in self.get()
+
     def __bool__(self) -> bool:
         return bool(self.get())
 
     def __int__(self) -> int:
         return int(self.get())
 
+    def __index__(self) -> int:
+        return operator.index(self.get())
+
     def __float__(self) -> float:
         return float(self.get())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.get(), spec) if spec else str(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle is a NumPy array."""
@@ -182,16 +196,15 @@ def _call_on_host(
     function: Callable[..., Any], inputs: Any, options: Mapping[str, Any], targets: Sequence[Any]
 ) -> Any:
     """Calls a function of NumPy's on copies, and writes those of its `targets` back."""
-    with ExitStack() as writes:
-        written = {id(it): it for it in targets if type(it) is WgpuArray}
-        copies = {key: writes.enter_context(it._on_host()) for key, it in written.items()}
+    written = {id(it): it for it in targets if type(it) is WgpuArray}
+    copies = {key: it.get() for key, it in written.items()}
 
-        def on_host(x: Any) -> Any:
-            if type(x) in (tuple, list):
-                return type(x)(map(on_host, x))
-            return (
-                copies[id(x)] if id(x) in copies else x._read_only() if type(x) is WgpuArray else x
-            )
+    def on_host(x: Any) -> Any:
+        if type(x) in (tuple, list):
+            return type(x)(map(on_host, x))
+        return copies[id(x)] if id(x) in copies else x._read_only() if type(x) is WgpuArray else x
 
-        result = function(*on_host(inputs), **{key: on_host(x) for key, x in options.items()})
+    result = function(*on_host(inputs), **{key: on_host(x) for key, x in options.items()})
+    for key, copy in copies.items():
+        written[key]._assign(copy)
     return next((written[key] for key, copy in copies.items() if copy is result), result)
