@@ -111,7 +111,7 @@ def _is_numbered(label: str | None) -> bool:
     return bool(name) and index.isdecimal()
 
 
-def _kind_of(flags: int) -> str:
+def kind_of(flags: int) -> str:
     return "adopted" if flags & lib.PA_ADOPTED else "exempt" if flags & lib.PA_EXEMPT else "step"
 
 
@@ -180,7 +180,7 @@ def list_holders(heap: Heap, tracked: Tracked | None = None) -> Holders:
             retained += nbytes
             continue
         note, pinners = namer.tracked.notes.get(block), namer.pins(block) if pins else ()
-        key = note, label, pin_label, _kind_of(flags), pinners
+        key = note, label, pin_label, kind_of(flags), pinners
         if key not in tallies:
             tallies[key] = namer.holder(*key)
         counting = [tallies[key]]

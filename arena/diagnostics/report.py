@@ -13,7 +13,7 @@ from arena.diagnostics.holders import (
     tabulate,
 )
 from arena.diagnostics.tables import Column, Tabular, counted
-from arena.diagnostics.usage import Groups, Usage
+from arena.diagnostics.usage import SINCE, Groups, Share, Usage, merged
 from arena.sizes import format_size
 from arena.state import Stats, list_peak
 
@@ -35,6 +35,16 @@ class Report(Tabular):
     earlier: Stats | None = None
     _whole: "Report | None" = None
     _source: object = None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle of release 0.1 has no `now`, and lists all the holders as `_everyone`."""
+        everyone = state.pop("_everyone", None)
+        vars(self).update(state)
+        if everyone is not None:
+            vars(self).update(now=_usage_of("Now", everyone), peak=None)
+            if self.earlier is not None:
+                whole = replace(self, holders=everyone, earlier=None)
+                vars(self).update(now=_usage_of(SINCE, self.holders), _whole=whole)
 
     def by(self, field: str) -> Groups:
         """The live bytes by "site", "module", "role" or "label"."""
@@ -115,6 +125,10 @@ def report_of(heap: Heap, stats: Stats, tracked: Tracked | None, source: object)
     shares, at_peak = (list_shares(heap, it, tracked) for it in (blocks, list_peak(heap)))
     peak = Usage("At the peak", at_peak) if at_peak or tracked else None
     return Report(stats, holders, floor, Usage("Now", shares), peak, bool(tracked), _source=source)
+
+
+def _usage_of(moment: str, holders: list[Holder]) -> Usage:
+    return Usage(moment, merged(Share(it.nbytes, it.blocks, it.label, it.site) for it in holders))
 
 
 def _minus(now: Holder, then: Holder | None) -> Holder:

@@ -17,6 +17,7 @@ PARAMETERS, GRADIENTS, OPTIMIZER_STATE, SAVED, TEMPORARIES = ROLES = (
     "saved activations",
     "temporaries",
 )
+SINCE = "Since the earlier report"
 _FIELDS = ("site", "module", "role", "label")
 _MAX_MODULES = 20
 
@@ -105,7 +106,7 @@ class Usage(Tabular):
     def since(self, earlier: "Usage") -> "Usage":
         """The differences, which may be negative."""
         before = [it._replace(nbytes=-it.nbytes, blocks=-it.blocks) for it in earlier.shares]
-        return Usage("Since the earlier report", merged([*self.shares, *before]))
+        return Usage(SINCE, merged([*self.shares, *before]))
 
     def to_dict(self) -> dict[str, Any]:
         modules = [{"module": module, **roles} for module, roles in self.modules.items()]

@@ -1,8 +1,10 @@
 """Reports, traces and balance checks."""
 
 import json
+import pickle
 import threading
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -230,3 +232,21 @@ def test_a_device_arena_traces_and_records_cupys_arrays():
         x, line = cupy.empty(256, "float32"), here()
     assert [(h.site, h.kind, h.nbytes) for h in a.report().holders] == [(line, "adopted", x.nbytes)]
     assert [it.nbytes for it in rec.timeline().rectangles] == [x.nbytes]
+
+
+def test_reports_that_release_0_1_pickled_do_all_that_new_ones_do():
+    """The file holds the same three reports, made by the same calls."""
+    a = Arena("1MiB")
+    a.alloc(KIB, "weights")
+    earlier = a.report()
+    a.pin(a.alloc(4 * KIB, "kept"), "keeper")
+    a.alloc(64, "weights")
+    new = earlier, a.report(), a.report(since=earlier)
+    old = pickle.loads((Path(__file__).parent / "data/version-1-reports.pickle").read_bytes())
+
+    def answers(reports):
+        reports = [*reports, reports[1].since(reports[0]), reports[2].since(reports[0])]
+        return [(str(it), it.to_dict(), it.by("label").rows, it.peak) for it in reports]
+
+    assert answers(old) == answers(new) == answers(pickle.loads(pickle.dumps(new)))
+    assert old[2].by("label").rows == [("kept", 4 * KIB, 1), ("weights", 64, 1)]
