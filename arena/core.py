@@ -22,7 +22,7 @@ from arena.diagnostics import balance, sites
 from arena.diagnostics.holders import Tracked, list_holders
 from arena.diagnostics.recording import MAX_EVENTS, Recording
 from arena.diagnostics.report import Report, report_of
-from arena.errors import ArenaExhausted, ArenaWarning, ResetForbiddenError, StaleBlockError
+from arena.errors import ArenaExhausted, ArenaWarning, StaleBlockError, reset_forbidden
 from arena.sizes import format_size, parse_shape, parse_size
 
 Shape = int | Sequence[int]
@@ -112,12 +112,17 @@ class Arena(Heap):
     def array(self, data: Any, dtype: DTypeLike | None = None, label: str | None = None) -> Any:
         """A C-ordered copy of `data` in a step block."""
         device = self._device
-        source = data if device.is_array(data) else np.asarray(data, dtype, order="C")
-        out = self.empty(source.shape, source.dtype if dtype is None else dtype, label)
-        if device.is_array(source):
-            out[...] = source
-        else:
-            device.upload(device.address_of(out), source)
+        if not device.is_array(data):
+            data, dtype = np.asarray(data, dtype, order="C"), None
+        out = self.empty(data.shape, data.dtype if dtype is None else dtype, label)
+        try:
+            if device.is_array(data):
+                out[...] = data
+            else:
+                device.upload(device.address_of(out), data)
+        except BaseException:
+            self.free(out)
+            raise
         return out
 
     def _new_array(
@@ -181,7 +186,7 @@ class Arena(Heap):
         It raises `error()`, by default a ResetForbiddenError. The result can be kept and entered
         again, by several threads at once.
         """
-        return NoReset(self, _reset_forbidden if error is None else error)
+        return NoReset(self, reset_forbidden if error is None else error)
 
     def mark_step_boundary(self) -> None:
         """Exempts the blocks that are alive now from all later resets."""
@@ -288,10 +293,3 @@ class Arena(Heap):
 
     def _device_view(self, *arguments: Any) -> Any:
         return self._device.view(*arguments)
-
-
-def _reset_forbidden() -> ResetForbiddenError:
-    return ResetForbiddenError(
-        "reset: a thread is inside `with arena.no_reset()`, so nothing was killed. "
-        "Reset after it has left."
-    )

@@ -31,6 +31,13 @@ class ArenaWarning(RuntimeWarning):
     """A likely mistake that did no harm, such as an unpin with no pin, or a pin left standing."""
 
 
+def reset_forbidden() -> ResetForbiddenError:
+    return ResetForbiddenError(
+        "reset: a thread is inside `with arena.no_reset()`, so nothing was killed. "
+        "Reset after it has left."
+    )
+
+
 def also(library_error: type, error: ArenaExhausted) -> ArenaExhausted:
     """A copy of `error` that an `except` for the library's class catches too."""
     copy = _joined_with(library_error)(*error.args)

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import platform
 import shlex
 import subprocess
 import sys
@@ -61,7 +62,14 @@ def load_allocator() -> ctypes.PyDLL:
         import torch
     except ImportError as error:
         raise RuntimeError("use('torch') needs PyTorch: pip install 'pinarena[torch]'") from error
-    library = ctypes.PyDLL(str(compile_allocator(torch)))
+    path = compile_allocator(torch)
+    try:
+        library = ctypes.PyDLL(str(path))
+    except OSError as error:
+        raise RuntimeError(
+            f"use('torch') cannot load its allocator ({error}). Delete {path} to have it compiled "
+            "again, or set XDG_CACHE_HOME to a folder from which libraries may be loaded."
+        ) from None
     library.pinarena_install.argtypes = [ctypes.c_void_p] * 5
     library.pinarena_install.restype = ctypes.c_bool
     library.pinarena_allocated.argtypes = [ctypes.c_void_p]
@@ -84,7 +92,9 @@ def compile_allocator(torch: Any) -> Path:
         f"-I{root / 'include'}",
         *(f"-L{root / 'lib'}", "-lc10", f"-Wl,-rpath,{root / 'lib'}"),
     ]
-    key = cache.key(_SOURCE.read_text(), flags, torch.__version__, torch.version.git_version)
+    # Machines of two architectures may share one home folder.
+    versions = torch.__version__, torch.version.git_version, platform.machine()
+    key = cache.key(_SOURCE.read_text(), flags, versions)
     compiler = shlex.split(os.environ.get("CXX") or "c++")
 
     def build(target: Path) -> None:

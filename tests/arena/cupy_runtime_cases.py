@@ -1,5 +1,6 @@
 """The real CudaDevice under CuPy's real streams, devices and pool. test_device.py runs this."""
 
+import copy
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -130,6 +131,11 @@ def test_a_rank_takes_its_own_gpu_unless_one_was_chosen(name, monkeypatch):
     monkeypatch.setenv(name, "first")
     with pytest.raises(ValueError, match=f"{name}='first'"):
         in_another_thread(index)
+
+
+def test_a_copied_engine_stays_on_the_gpu_that_was_named():
+    engine = copy.deepcopy(Builder(Arena(device="cuda:1"), "cuda")._engine)
+    assert engine.memory.device.index == 1 and Device().id == 0
 
 
 def test_a_gpu_that_is_not_there_is_named():

@@ -129,6 +129,11 @@ def test_cupys_own_streams_and_devices_are_respected():
     output_of("-m", "pytest", "-q", Path(__file__).with_name("cupy_runtime_cases.py"))
 
 
+def test_a_refusal_goes_by_the_devices_alignment():
+    with pytest.raises(ArenaExhausted, match="multiple of 512 bytes, here to 1024"):
+        device_arena(1000).alloc(513)
+
+
 def test_numpy_is_refused():
     with pytest.raises(ValueError, match="serves 'cupy'"):
         device_arena().install("numpy")

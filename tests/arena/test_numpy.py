@@ -6,6 +6,7 @@ import resource
 import runpy
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -80,6 +81,30 @@ def test_odd_requests_leak_nothing(a):
         assert np.fromiter(iter(range(9000)), int)[-1] == 8999
         assert np.empty(3, object).tolist() == [None] * 3
     assert a.stats().live_bytes == 0
+
+
+def test_tracemalloc_sees_arrays_as_it_does_without_an_arena(a):
+    def traced():
+        domain = tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)
+        return [it.size for it in tracemalloc.take_snapshot().filter_traces([domain]).traces]
+
+    tracemalloc.start()
+    try:
+        with a.use():
+            x = np.zeros(1000)
+        x.resize(3000, refcheck=False)
+        assert a.owns(x) and traced() == [24_000]
+        del x
+        assert traced() == []
+    finally:
+        tracemalloc.stop()
+
+
+def test_array_takes_the_size_of_a_dtype_from_a_list_and_keeps_no_block_if_it_fails(a):
+    with pytest.raises(ValueError, match="could not convert"):
+        a.array(np.array(["x"]), "float32")
+    assert a.stats().live_bytes == 0
+    assert a.array([1.5, 10.25], str).tolist() == ["1.5", "10.25"]
 
 
 def test_a_large_arena_asks_for_huge_pages(a):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from arena import Arena
-from arena.adapters.torch import compile_allocator
+from arena.adapters.torch import compile_allocator, load_allocator
 
 torch = pytest.importorskip("torch")
 
@@ -112,6 +112,15 @@ def test_a_failed_compile_says_what_is_needed(monkeypatch, tmp_path, compiler):
     with pytest.raises(RuntimeError, match=f"needs a C.* compiler .tried {compiler}"):
         compile_allocator(torch)
     assert not list((tmp_path / "pinarena").iterdir())
+
+
+def test_a_damaged_file_in_the_cache_is_named(monkeypatch, tmp_path):
+    damaged = tmp_path / "pinarena" / compile_allocator(torch).name
+    damaged.parent.mkdir()
+    damaged.touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    with pytest.raises(RuntimeError, match=f"cannot load its allocator.* Delete {damaged} "):
+        load_allocator.__wrapped__()
 
 
 def test_the_cache_needs_no_compiler(monkeypatch):
