@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from graph.core.saver import Saver
-from graph.engines.arrays import check_shape
+from graph.engines.arrays import as_dtype, check_shape
 from graph.engines.errors import GraphError
 
 
@@ -95,6 +95,7 @@ class Node:
         """An uninitialised step block. Save it if backward reads it."""
         sizes = tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))
         check_shape(sizes, "the array asked of empty")
+        dtype = as_dtype(dtype, "the array asked of empty")
         if self.saver is None:
             return np.empty(sizes, dtype)
-        return self.saver.empty(sizes, np.dtype(dtype))
+        return self.saver.empty(sizes, dtype)

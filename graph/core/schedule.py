@@ -154,8 +154,9 @@ class Schedule:
 
     def add_source(self, error: GraphError) -> None:
         """Adds the file and line to an error from a replay, which knows only the node's label."""
-        label = str(error).partition(": ")[0]
-        add_source(error, next((it.source for it in self.nodes if it.label == label), ""))
+        message = str(error)
+        sources = (it.source for it in self.nodes if message.startswith(f"{it.label}: "))
+        add_source(error, next(sources, ""))
 
     def trainable(self) -> frozenset[int]:
         """The slots of the leaves that ask for a gradient now."""

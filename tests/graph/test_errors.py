@@ -183,3 +183,19 @@ def test_an_error_gives_the_line_that_made_its_node(compiled):
         with pytest.raises(GraphError, match=f"out of range.*\n.* made at {__file__}:"):
             run([2])
         run([1])
+
+
+def test_a_step_and_its_profile_give_the_line_of_a_node_of_any_name():
+    b = builder()
+    picked = b.input("x")[b.input("i")]
+    picked.name = "lookup: rows"
+    step = b.build(picked).compile()
+    for call in (step, step.profile):
+        with pytest.raises(GraphError, match=r"(?s)^lookup: rows#.* made at .*test_errors\.py"):
+            call(np.ones(3), np.array([5]))
+
+
+def test_on_nonfinite_is_one_of_its_names():
+    g = tiny_mlp()
+    with pytest.raises(GraphError, match="on_nonfinite must be"):
+        g.compile(optim.SGD(g.parameters()), on_nonfinite=np.ones(2))

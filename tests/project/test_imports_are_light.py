@@ -11,6 +11,7 @@ import numpy as np
 import graph
 from graph import Builder, nn, ops, optim
 
+assert graph.Node().empty(2, sys.argv[1]).dtype.name == sys.argv[1]
 model, b = nn.Sequential(nn.Linear(4, 4, dtype=sys.argv[1]), nn.GELU()), Builder(check=True)
 g = b.build(ops.mse_loss(model(b.input("x")), 0))
 step = g.compile(opt := optim.AdamW(model.parameters()))

@@ -190,8 +190,7 @@ class Step:
             outputs = run([], arrays)
         except BadIndexError as error:
             if not is_nonfinite(error):
-                explain_negative_weight(error)
-                self._schedule.add_source(error)
+                self._explain(error)
                 raise
             group.skip()
             results = *entry.plan.trace.outputs, *entry.plan.trace.input_gradients
@@ -212,13 +211,17 @@ class Step:
             profile = measure(entry.plan.trace, self._engine, workspace, arrays, repeat)
         except BadIndexError as error:
             if not is_nonfinite(error):
-                explain_negative_weight(error)
+                self._explain(error)
                 raise
             raise GraphError(
                 "there is no update to time, because the gradients of these inputs are not finite"
             ) from None
         self._saved.release()
         return profile
+
+    def _explain(self, error: BadIndexError) -> None:
+        explain_negative_weight(error)
+        self._schedule.add_source(error)
 
     def _prepare(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], elsewhere: frozenset[Parameter] | None

@@ -18,7 +18,7 @@ from graph.engines.launch import Launch, Phase
 from graph.engines.program import Program, single
 from graph.engines.tensor import Tensor
 
-_CHOICES = "raise", "skip", "ignore"
+_CHOICES = None, "raise", "skip", "ignore"
 _LABEL = "the check of the gradient norm"
 _ADD = single("add", FLOAT64, (None, None))
 # Its outputs are sqrt(x), and 1 if x is not finite, which is when x - x is NaN.
@@ -31,7 +31,7 @@ class NormCheck:
     """A compiled step's `on_nonfinite`. `clips` says whether its optimizer clips."""
 
     def __init__(self, on_nonfinite: object, clips: Callable[[], bool]) -> None:
-        if on_nonfinite is not None and on_nonfinite not in _CHOICES:
+        if not (isinstance(on_nonfinite, str | None) and on_nonfinite in _CHOICES):
             raise GraphError(
                 f'on_nonfinite must be "raise", "skip" or "ignore", not {on_nonfinite!r}'
             )
