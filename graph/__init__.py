@@ -10,9 +10,9 @@ try:
     from graph.core.saver import Saver
     from graph.core.value import Value
     from graph.engines import provenance
-    from graph.engines.denormals import flush_denormals
     from graph.engines.errors import GraphError
-    from graph.engines.settings import get_num_threads, set_num_threads
+    from graph.engines.native.denormals import flush_denormals
+    from graph.engines.native.settings import get_num_threads, set_num_threads
     from graph.executor import Graph
     from graph.loops import scan
     from graph.weights import Loaded, load, save

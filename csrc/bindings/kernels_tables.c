@@ -49,7 +49,7 @@ static PyObject *make_argument(const void *table, int index) {
 static PyObject *make_signature(const void *Py_UNUSED(table), int id) {
     const pk_signature *it = pk_signature_of(id);
     // clang-format off
-    return Py_BuildValue("{ss sN sI sO sO sO sO sO sO sO sO ss}",
+    return Py_BuildValue("{ss sN sI sO sO sO sO sO sO sO sO sO ss ss}",
         "name", it->name,
         "arguments", tuple_of(make_argument, it->arguments, it->n_arguments),
         "dtypes", it->dtypes,
@@ -61,6 +61,8 @@ static PyObject *make_signature(const void *Py_UNUSED(table), int id) {
         "updates", truth(it->updates),
         "separable", truth(it->separable),
         "strided_rows", truth(it->strided_rows),
+        "by_rows", truth(it->by_rows),
+        "continued_by", it->continued_by ? it->continued_by : "",
         "checks", it->checks ? it->checks : "");
     // clang-format on
 }

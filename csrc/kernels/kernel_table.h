@@ -51,31 +51,32 @@ KERNEL(random_bits, EVERY_ENGINE, ONLY_INT64, OUT(out, T) IN(key, INT64) INT(str
 KERNEL(matmul, EVERY_ENGINE, FLOATS,
        EACH_OUT(outs, ANY_DTYPE) IN(a, T | NARROW) IN(b, T | NARROW) EACH_IN(extras, ANY_DTYPE)
        PROGRAM(program),
-       .primitive = true, .takes_epilogue = true, .strided_rows = true)
+       .primitive = true, .takes_epilogue = true, .strided_rows = true,
+       .continued_by = "matmul_accumulate")
 
 /* x (outer, n, inner), any strides -> out (outer, inner). SUM divides by divisor, which is 1 for
  * int64. NaN propagates. A result depends only on its n values and their order. */
 KERNEL(reduce, EVERY_ENGINE, FLOATS_OR_INT64,
        OUT(out, T | NARROW) IN(x, T | NARROW) MODE(kind, reduce_kind) FLOAT(divisor),
-       .primitive = true)
+       .primitive = true, .by_rows = true)
 
 /* out[o, j, i] = x[o, indices[o, j, i], i], for x (outer, n, inner). The inputs have any strides.
  * An index from -n to -1 counts from the end. */
 KERNEL(gather, EVERY_ENGINE, FLOATS_OR_INT64,
        OUT(out, T | NARROW) IN(indices, INT64) IN(x, T | NARROW),
-       .primitive = true, .checks = "index")
+       .primitive = true, .checks = "index", .by_rows = true)
 
 /* Scatter-add: dx[o, indices[o, j, i], i] += g[o, j, i], in the order of j. The inputs have any
  * strides. */
 KERNEL(gather_grad, EVERY_ENGINE, FLOATS_OR_INT64, OUT(dx, T) IN(indices, INT64) IN(g, T | NARROW),
-       .primitive = true, .updates = true, .checks = "index")
+       .primitive = true, .updates = true, .checks = "index", .by_rows = true)
 
 /* out[o, indices[o, j, i], i] = values[o, j, i], in the order of j, so that the last of equal
  * indices wins. It touches no other element of out, and none if any index is bad. An index from -n
  * to -1 counts from the end with `from_end`, and is bad without it. Any strides. */
 KERNEL(scatter, EVERY_ENGINE, FLOATS_OR_INT64,
        OUT(out, T | NARROW) IN(indices, INT64) IN(values, T | NARROW) FLAG(from_end),
-       .primitive = true, .updates = true, .checks = "index")
+       .primitive = true, .updates = true, .checks = "index", .by_rows = true)
 
 /* A prefix scan along the middle axis of x (outer, n, inner), or with `reverse` from its end. Each
  * result is x times the result before it for PRODUCT, and x plus that result for SUM. A SUM may
@@ -84,14 +85,14 @@ KERNEL(scatter, EVERY_ENGINE, FLOATS_OR_INT64,
  * The inputs have any strides. */
 KERNEL(cumulate, EVERY_ENGINE, FLOATS_OR_INT64,
        OUT(out, T) IN(x, T) IN(weights, T | OPTIONAL) MODE(kind, cumulate_kind) FLAG(reverse),
-       .primitive = true)
+       .primitive = true, .by_rows = true)
 
 /* indices (outer, k, inner), for k <= n, is the start of the permutation that sorts x
  * (outer, n, inner) along its middle axis. Equal values keep their order, and -0 equals 0. NaNs
  * come last in either direction, unless `nan_first`. x has any strides. */
 KERNEL(sort, EVERY_ENGINE, FLOATS_OR_INT64,
        OUT(indices, INT64) IN(x, T) FLAG(descending) FLAG(nan_first),
-       .primitive = true)
+       .primitive = true, .by_rows = true)
 
 /* ---- Fused kernels along rows ---- */
 
@@ -103,12 +104,14 @@ KERNEL(matmul_accumulate, EVERY_ENGINE, FLOATS, OUT(c, T) IN(a, T | NARROW) IN(b
 /* Over the rows of x (rows, n). PLAIN is softmax, LOG is log_softmax, and for LOGSUMEXP y is
  * (rows,). */
 KERNEL(softmax, EVERY_ENGINE, FLOATS,
-       OUT(y, T | NARROW) IN(x, T | NARROW | IN_PLACE) MODE(kind, softmax_kind))
+       OUT(y, T | NARROW) IN(x, T | NARROW | IN_PLACE) MODE(kind, softmax_kind),
+       .by_rows = true)
 
 /* `saved` is y, or x for LOGSUMEXP. */
 KERNEL(softmax_grad, EVERY_ENGINE, FLOATS,
        OUT(dx, T | NARROW) IN(g, T | NARROW | IN_PLACE) IN(saved, T | NARROW)
-       MODE(kind, softmax_kind))
+       MODE(kind, softmax_kind),
+       .by_rows = true)
 
 /* x (rows, n); weight and bias (n,); stats (rows, 2) holds mean and 1 / sqrt(variance + eps).
  * Without `center` the mean is taken as zero, which makes it RMS norm. */
@@ -130,12 +133,13 @@ KERNEL(norm_grad, EVERY_ENGINE, FLOATS,
 KERNEL(cross_entropy, EVERY_ENGINE, FLOATS,
        OUT(loss, T | NARROW) OUT(stats, T) OUT(count, INT64) IN(logits, T | NARROW) IN(targets, INT64)
        INT(ignore_index) MODE(reduction, loss_reduction),
-       .checks = "target")
+       .checks = "target", .by_rows = true)
 
 /* g has the shape of the loss. */
 KERNEL(cross_entropy_grad, EVERY_ENGINE, FLOATS,
        OUT(dlogits, T | NARROW) IN(logits, T | NARROW | IN_PLACE) IN(targets, INT64) IN(stats, T)
-       IN(count, INT64) IN(g, T | NARROW) INT(ignore_index) MODE(reduction, loss_reduction))
+       IN(count, INT64) IN(g, T | NARROW) INT(ignore_index) MODE(reduction, loss_reduction),
+       .by_rows = true)
 
 /* Over the rows of x (rows, n), n a power of two. For half = 1, 2, 4...: each pair (a, b) that is
  * half apart becomes (a + b, a - b). Last, every element is multiplied by scale. */

@@ -47,7 +47,11 @@ typedef struct {
     bool updates;         /* it also reads its outputs */
     bool separable;       /* no repeat of its arguments depends on another, so it may be split */
     bool strided_rows;    /* its outputs need unit stride only in their last axis */
+    bool by_rows;         /* it treats each index of its operands' first axis alone */
     const char *checks;   /* what it calls an index that it may report as out of range */
+
+    /* For a matrix product, the kernel that adds a later range of the summed axis to its result. */
+    const char *continued_by;
 } pk_signature;
 
 /* NULL past the end of the table. */

@@ -14,7 +14,7 @@ from graph.core.op import Op
 from graph.core.registry import REGISTRY
 from graph.core.scope import open_scope
 from graph.engines.errors import GraphError
-from graph.engines.functions import evaluate_number
+from graph.engines.native.functions import evaluate_number
 from graph.engines.tensor import Tensor
 
 open_checkpoints: ContextVar[tuple[object, ...]] = ContextVar("open_checkpoints", default=())

@@ -6,7 +6,8 @@ import zlib
 
 import numpy as np
 
-from graph.engines import _kernels, settings
+from graph.engines import _kernels
+from graph.engines.native import settings
 
 
 def checksum(data: bytes | memoryview, start: int = 0) -> int:

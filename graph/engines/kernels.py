@@ -5,8 +5,10 @@ A launch gives a kernel three sequences: outs, ins and params.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from importlib import import_module
+from pkgutil import iter_modules
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -67,6 +69,10 @@ class Kernel:
     """No repeat of its arguments depends on another, so a launch may be split into several."""
     strided_rows: bool
     """Its outputs need unit stride only in their last axis."""
+    by_rows: bool
+    """It treats each index of its operands' first axis alone."""
+    continued_by: str
+    """For a matrix product, the kernel that adds a later range of the summed axis to its result."""
     checks: str
     """What it calls an index that it may report as out of range."""
     own_inputs: int
@@ -144,13 +150,16 @@ def _kernel(id: int, arguments: Sequence[dict[str, Any]], dtypes: int, **fields:
 KERNELS = {row["name"]: _kernel(id, **row) for id, row in enumerate(_kernels.SIGNATURES)}
 
 
-def by_position(functions: Iterable[Any]) -> dict[str, Callable[..., None]]:
-    """An engine's kernels by name, from functions that are named after them and take their
-    arguments as keywords. Each result takes (*leading, outs, ins, params), checks the launch, and
-    passes `leading` on."""
+def implementations(package: str, listed_as: str) -> dict[str, Callable[..., None]]:
+    """An engine's kernels by name. The modules of `package` list them under the name `listed_as`,
+    as functions that are named after their kernels and take the arguments as keywords.
+
+    Each result takes (*leading, outs, ins, params), checks the launch, and passes `leading` on."""
 
     def adapted(kernel: Kernel, function: Callable[..., None]) -> Callable[..., None]:
         return lambda *given: function(*given[:-3], **kernel.arguments(*given[-3:]))
 
+    found = iter_modules(import_module(package).__path__, f"{package}.")
+    functions = [f for it in found for f in getattr(import_module(it.name), listed_as, ())]
     named = {function.__name__.removesuffix("_"): function for function in functions}
     return {name: adapted(KERNELS[name], function) for name, function in named.items()}

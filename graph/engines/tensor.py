@@ -11,11 +11,6 @@ import numpy as np
 
 from arena import devices
 from graph.engines import _kernels
-from graph.engines.dtypes import BOOL as BOOL
-from graph.engines.dtypes import DTYPES as DTYPES
-from graph.engines.dtypes import FLOAT32 as FLOAT32
-from graph.engines.dtypes import FLOAT64 as FLOAT64
-from graph.engines.dtypes import INT64 as INT64
 
 Shape = tuple[int, ...]
 

@@ -12,7 +12,7 @@ from math import pi, prod
 import numpy as np
 
 from graph.engines.errors import GraphError
-from graph.engines.functions import evaluate
+from graph.engines.native.functions import evaluate
 
 Rng = np.random.Generator | int | None
 _stream = np.random.default_rng(0)

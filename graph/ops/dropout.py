@@ -15,7 +15,7 @@ from graph.core.op import Op
 from graph.core.registry import Sample, register
 from graph.core.value import Value
 from graph.engines.dtypes import INT64
-from graph.engines.reference.dropout import factors
+from graph.engines.numpy.kernels.dropout import factors
 from graph.engines.tensor import Shape, Spec, Tensor
 from graph.ops.arguments import check_nonnegative
 

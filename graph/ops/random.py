@@ -22,7 +22,7 @@ from graph.core.value import Literal, Value
 from graph.engines.base import Engine
 from graph.engines.dtypes import FLOAT32, FLOAT64, INT64, is_float, is_narrow, widened
 from graph.engines.errors import GraphError
-from graph.engines.reference.dropout import random_bits
+from graph.engines.numpy.kernels.dropout import random_bits
 from graph.engines.tensor import Shape, Spec, Tensor
 from graph.ops.arguments import as_sizes, check_dtype, check_int, check_nonnegative
 from graph.ops.common import broadcast_shapes

@@ -5,10 +5,10 @@ import pytest
 from support.models import builder
 
 from graph import Parameter, ops
-from graph.engines import reference
 from graph.engines.cuda.launches import LOWERINGS
 from graph.engines.dtypes import BOOL, FLOAT32, INT64
 from graph.engines.kernels import KERNELS
+from graph.engines.numpy import kernels as reference
 
 
 @pytest.fixture(params=["numpy", "cuda"])

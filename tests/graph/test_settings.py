@@ -5,8 +5,8 @@ import sys
 import pytest
 
 import graph
-from graph.engines import settings
-from graph.engines.settings import cgroup_cpus, physical_cores
+from graph.engines.native import settings
+from graph.engines.native.settings import cgroup_cpus, physical_cores
 
 
 def provenance_with(prelude="", **environment):

@@ -7,8 +7,8 @@ import pytest
 from support import launch
 
 from graph.engines import _kernels
+from graph.engines.numpy.formulas import FORMULAS
 from graph.engines.program import ARITIES, INTEGER_FORMULAS, single
-from graph.engines.reference.formulas import FORMULAS
 
 FLOATS = [np.dtype("float32"), np.dtype("float64")]
 INT64 = np.dtype("int64")

@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 from support import launch
 
-from graph.engines.dtypes import DTYPE_NAMES, kind_of, named, widened
+from graph.engines.dtypes import BOOL, DTYPE_NAMES, FLOAT32, FLOAT64, INT64, kind_of, named, widened
 from graph.engines.program import MAX_INPUTS, MAX_STEPS, Program, single
-from graph.engines.tensor import BOOL, FLOAT32, FLOAT64, INT64
 
 DTYPES = [*map(named, DTYPE_NAMES)]
 

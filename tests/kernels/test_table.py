@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 from support import launch
 
-from graph.engines import reference
 from graph.engines.cuda.launches import LOWERINGS
 from graph.engines.cuda.lowering import Lowering
 from graph.engines.dtypes import (
@@ -23,8 +22,9 @@ from graph.engines.dtypes import (
 )
 from graph.engines.kernels import KERNELS
 from graph.engines.modes import ReduceKind, SoftmaxKind
+from graph.engines.numpy import kernels as reference
+from graph.engines.numpy.formulas import numpy_formulas
 from graph.engines.program import Program, single
-from graph.engines.reference.formulas import numpy_formulas
 from graph.engines.tensor import Spec
 from graph.verify.bits.kernel_cases import FAMILIES, cases
 
@@ -143,6 +143,7 @@ def test_a_row_of_the_table_is_consistent(kernel):
     assert has_program == (kernel.elementwise or kernel.takes_epilogue)
     assert kernel.addend is None or kernel.ins[kernel.addend].optional
     assert not (kernel.updates and kernel.cheap_to_repeat)
+    assert not kernel.continued_by or KERNELS[kernel.continued_by].updates
     assert not kernel.separable or all(it.repeated for it in kernel.outs)
 
 

@@ -10,7 +10,7 @@ from support.processes import ROOT
 
 from graph.engines import _kernels
 
-REFERENCES = ROOT / "graph/verify", ROOT / "graph/engines/reference"
+REFERENCES = ROOT / "graph/verify", ROOT / "graph/engines/numpy"
 EXACT_IN_MATH = {
     *("ceil", "floor", "trunc", "copysign", "fabs", "fmod", "frexp", "ldexp", "sqrt", "isqrt"),
     *("prod", "gcd", "lcm", "isclose", "isfinite", "isinf", "isnan", "inf", "nan", "pi"),

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from graph.engines import _kernels, reference
+from graph.engines import _kernels
 from graph.engines.kernels import KERNELS
+from graph.engines.numpy import kernels as reference
 from graph.engines.tensor import Owned, Tensor
 
 

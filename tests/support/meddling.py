@@ -8,7 +8,8 @@ import pytest
 import graph
 from graph.compile.record.tracer import Tracer
 from graph.compile.replay.executable import Executable
-from graph.engines import _kernels, settings
+from graph.engines import _kernels
+from graph.engines.native import settings
 
 MOMENTS = {"recording": Tracer, "between planning and running": Executable}
 

@@ -12,7 +12,7 @@ from graph.core.leaves import apply
 from graph.core.registry import REGISTRY, Record
 from graph.engines.native import NativeEngine
 from graph.engines.numpy import NumpyEngine
-from graph.engines.reference import KERNELS
+from graph.engines.numpy.kernels import KERNELS
 from graph.verify import gradcheck, invariance, oracle, parity, ulp
 
 

@@ -10,10 +10,10 @@ from itertools import pairwise
 from math import prod
 from typing import Any, NamedTuple
 
+from graph.compile.axes import CONTINUED_BY, SUMMED, Names, axis_names, broadcast_names
 from graph.compile.ir import Buffer, is_elementwise, is_kernel
 from graph.compile.record.tracer import planned
 from graph.core.context import copy_program
-from graph.engines.axes import CONTINUED_BY, SUMMED, Names, axis_names, broadcast_names
 from graph.engines.base import Engine
 from graph.engines.dtypes import widened
 from graph.engines.launch import Launch

@@ -14,9 +14,9 @@ from graph.engines.cuda.driver import Stream, gpu_of
 from graph.engines.cuda.launcher import Launcher
 from graph.engines.cuda.launches import LOWERINGS
 from graph.engines.errors import GraphError
+from graph.engines.gpu.queued import Batch, QueuedEngine
 from graph.engines.kernels import KERNELS
 from graph.engines.launch import Launch
-from graph.engines.queued import Batch, QueuedEngine
 
 
 class CudaEngine(QueuedEngine):

@@ -9,9 +9,9 @@ from graph.engines.cuda.driver import Command, CudaGraph, Stream
 from graph.engines.cuda.launches import LOWERINGS
 from graph.engines.cuda.lowering import Lowering, pack
 from graph.engines.dtypes import BOOL
+from graph.engines.gpu.status import StatusWord
 from graph.engines.launch import Launch
 from graph.engines.memory import Memory, address
-from graph.engines.status import StatusWord
 from graph.engines.tensor import Tensor
 
 

@@ -12,7 +12,7 @@ from graph.engines import _kernels
 from graph.engines.cuda.compiler import Module
 from graph.engines.dtypes import DTYPE_TABLE, FLOAT32, FLOAT64, INT64, widened
 from graph.engines.errors import GraphError
-from graph.engines.lowering import SCRATCH, ScratchUser, ceil_div
+from graph.engines.gpu.lowering import SCRATCH, ScratchUser, ceil_div
 from graph.engines.tensor import Shape, Tensor
 
 CONSTANTS = dict(_kernels.CUDA_CONSTANTS)  # of csrc/kernels/shared/cuda_constants.h

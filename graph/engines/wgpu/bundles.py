@@ -10,7 +10,7 @@ from functools import cache
 
 from arena.devices.wgpu.adapter import ARGUMENT_BYTES, Adapter, Buffer, Dispatch
 from arena.devices.wgpu.regions import ALIGNMENT
-from graph.engines.lowering import power_of_two
+from graph.engines.gpu.lowering import power_of_two
 from graph.engines.wgpu.arguments import Placed, dispatches
 from graph.engines.wgpu.lowering import fitted
 from graph.engines.wgpu.shader import Form, Signature

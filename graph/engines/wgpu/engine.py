@@ -12,9 +12,9 @@ from arena.devices import device_of
 from arena.devices.wgpu import WgpuDevice
 from graph.engines.dtypes import FLOAT32, FLOAT64
 from graph.engines.errors import GraphError
+from graph.engines.gpu.queued import Batch, QueuedEngine
 from graph.engines.kernels import KERNELS
 from graph.engines.launch import Launch
-from graph.engines.queued import Batch, QueuedEngine
 from graph.engines.wgpu.launcher import Launcher
 from graph.engines.wgpu.launches import LOWERINGS
 from graph.engines.wgpu.templates import template_of

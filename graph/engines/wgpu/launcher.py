@@ -12,10 +12,10 @@ from arena.devices.wgpu.adapter import Buffer, Dispatch
 from arena.devices.wgpu.regions import Region, joined
 from graph.engines.dtypes import BOOL
 from graph.engines.errors import GraphError
+from graph.engines.gpu.lowering import SCRATCH
+from graph.engines.gpu.status import StatusWord
 from graph.engines.launch import Launch
-from graph.engines.lowering import SCRATCH
 from graph.engines.memory import Memory, address
-from graph.engines.status import StatusWord
 from graph.engines.wgpu.arguments import Packed, Placed, dispatches
 from graph.engines.wgpu.bundles import bundler_of
 from graph.engines.wgpu.shader import Form

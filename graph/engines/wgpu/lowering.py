@@ -26,7 +26,7 @@ import numpy as np
 
 from arena.devices.wgpu.adapter import Limits
 from graph.engines.errors import GraphError
-from graph.engines.lowering import ScratchUser, ceil_div
+from graph.engines.gpu.lowering import ScratchUser, ceil_div
 from graph.engines.tensor import Shape, Tensor
 
 MAX_STEPS = 1 << 15

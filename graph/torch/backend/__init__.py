@@ -12,9 +12,8 @@ from torch._dynamo.eval_frame import innermost_backend
 from torch._dynamo.symbolic_convert import tls
 
 from arena import Arena
-from graph.engines import openmp
 from graph.engines.errors import GraphError
-from graph.engines.native import NativeEngine
+from graph.engines.native import NativeEngine, openmp
 from graph.torch.backend.fx_graphs import check_tensors
 from graph.torch.backend.options import Options, reported
 from graph.torch.backend.partition import compile_module

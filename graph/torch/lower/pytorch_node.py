@@ -17,8 +17,8 @@ from graph.core.saver import Saver
 from graph.core.value import Value
 from graph.engines.base import Engine
 from graph.engines.errors import GraphError
+from graph.engines.gpu.queued import QueuedEngine
 from graph.engines.memory import address
-from graph.engines.queued import QueuedEngine
 from graph.engines.tensor import Spec, Tensor
 from graph.torch.ir.program import Var
 from graph.torch.tensors.arrays import tensor_of, values_of

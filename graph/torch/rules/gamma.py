@@ -13,7 +13,7 @@ from graph import ops
 from graph.core.expansion import Operand
 from graph.core.value import Value
 from graph.engines.dtypes import FLOAT64
-from graph.engines.functions import evaluate, evaluate_number
+from graph.engines.native.functions import evaluate, evaluate_number
 from graph.torch.ir.program import Var
 from graph.torch.ir.schemas import aten
 from graph.torch.lower.operands import cast, known

@@ -14,7 +14,7 @@ from graph.core.expansion import Operand
 from graph.core.leaves import apply
 from graph.core.value import Value
 from graph.engines.dtypes import widened
-from graph.engines.functions import evaluate
+from graph.engines.native.functions import evaluate
 from graph.ops.interpolation import Interpolate
 from graph.torch.ir.program import Var
 from graph.torch.ir.schemas import aten

@@ -11,7 +11,7 @@ from graph import ops
 from graph.core.expansion import Operand
 from graph.core.value import Value
 from graph.engines.dtypes import FLOAT32, FLOAT64, INT64, widened
-from graph.engines.functions import evaluate_number
+from graph.engines.native.functions import evaluate_number
 from graph.torch.errors import Unsupported
 from graph.torch.ir.program import Var
 from graph.torch.ir.schemas import aten

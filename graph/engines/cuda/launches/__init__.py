@@ -1,34 +1,7 @@
-"""For each kernel, a function that adds its grids to a `Lowering`. It takes that, and then the
-launch's arguments by their names in the kernel table."""
+"""Each module lists in `LOWERINGS` functions that add a kernel's grids to a `Lowering`. They take
+that, and then the launch's arguments by their names in the kernel table."""
 
-from graph.engines.cuda.launches import (
-    attention,
-    convolution,
-    indexing,
-    lines,
-    matmul,
-    norms,
-    pooling,
-    programs,
-    recurrence,
-    rows,
-    updates,
-)
-from graph.engines.kernels import by_position
+from graph.engines.kernels import implementations
 
-_MODULES = (
-    attention,
-    convolution,
-    indexing,
-    lines,
-    matmul,
-    norms,
-    pooling,
-    programs,
-    recurrence,
-    rows,
-    updates,
-)
-
-LOWERINGS = by_position(function for module in _MODULES for function in module.LOWERINGS)
+LOWERINGS = implementations(__name__, "LOWERINGS")
 """Functions `(lowering, outs, ins, params)`, which check the launch first."""

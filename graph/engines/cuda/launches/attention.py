@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from graph.engines.cuda.forms import is_wide
 from graph.engines.cuda.lowering import WARPS, Lowering, floats_of
 from graph.engines.dtypes import BOOL
-from graph.engines.lowering import ceil_div, ranges
+from graph.engines.gpu.lowering import ceil_div, ranges
 from graph.engines.tensor import Tensor
 
 SLICE_SCORES = 2**24

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from graph.engines.cuda.lowering import CONSTANTS, THREADS, WARP, Lowering
 from graph.engines.errors import GraphError
-from graph.engines.lowering import ceil_div
+from graph.engines.gpu.lowering import ceil_div
 from graph.engines.tensor import Tensor
 from graph.engines.windows import window_axes
 

@@ -7,7 +7,7 @@ from typing import Any
 from graph.engines.cuda.launches.lines import sort_positions
 from graph.engines.cuda.lowering import Fault, Lowering, floats_of, view_of
 from graph.engines.dtypes import INT64
-from graph.engines.lowering import ceil_div, embedding_as_gather, without_repeats
+from graph.engines.gpu.lowering import ceil_div, embedding_as_gather, without_repeats
 from graph.engines.tensor import Tensor
 
 _CHUNK = 16384  # indices that one block checks

@@ -1,14 +1,36 @@
-"""Prefix scans and sorts along the middle axis of (outer, n, inner)."""
+"""Reductions, prefix scans and sorts along the middle axis of (outer, n, inner)."""
 
 from __future__ import annotations
 
-from graph.engines.cuda.lowering import CONSTANTS, Lowering, view_of
-from graph.engines.dtypes import INT64
-from graph.engines.lowering import ceil_div, power_of_two
+from graph.engines.cuda.lowering import CONSTANTS, WARP, Lowering, floats_of, view_of
+from graph.engines.dtypes import INT64, widened
+from graph.engines.gpu.lowering import ceil_div, power_of_two
+from graph.engines.modes import ReduceKind
 from graph.engines.tensor import Tensor
 
 _NO_VIEW = None, (0, 0, 0), (0, 0, 0)
-_SORT_TILE = CONSTANTS["SORT_TILE"]
+_RADIX, _SORT_TILE = CONSTANTS["REDUCE_RADIX"], CONSTANTS["SORT_TILE"]
+
+
+def reduce(to: Lowering, out: Tensor, x: Tensor, kind: int, divisor: float) -> None:
+    outer, n, inner = x.shape
+    by_columns = inner >= 4 and abs(x.strides[2]) < abs(x.strides[1])
+    threads = WARP if not by_columns and _RADIX < n <= _RADIX * WARP else 1
+    partials = 1
+    while partials * threads * _RADIX < n:
+        partials *= 2
+    if partials == 1:
+        target = out
+    elif by_columns:
+        target = to.scratch((outer, partials, inner), widened(x.dtype))
+    else:
+        target = to.scratch((outer, inner, partials), widened(x.dtype)).permute((0, 2, 1))
+    flags = kind, x.dtype == INT64, by_columns, threads
+    last_divisor = float(divisor if partials == 1 and kind == ReduceKind.SUM else 1)
+    reduction = floats_of(target), floats_of(x), x.shape, x.strides, partials, *flags, last_divisor
+    to.threads("reduce.reduce", x.dtype, target.size * threads, reduction)
+    if partials > 1:
+        reduce(to, out, target, kind, divisor)
 
 
 def cumulate(
@@ -50,4 +72,4 @@ def sort(to: Lowering, indices: Tensor, x: Tensor, descending: bool, nan_first: 
     sort_positions(to, indices, x, descending, nan_first)
 
 
-LOWERINGS = [cumulate, sort]
+LOWERINGS = [reduce, cumulate, sort]

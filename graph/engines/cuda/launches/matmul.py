@@ -11,7 +11,7 @@ from graph.engines.cuda.forms import access, is_wide, macros, program_form
 from graph.engines.cuda.launches.programs import mapping, operand
 from graph.engines.cuda.lowering import Lowering
 from graph.engines.dtypes import DTYPE_TABLE, FLOAT32, FLOAT64, widened
-from graph.engines.lowering import ceil_div
+from graph.engines.gpu.lowering import ceil_div
 from graph.engines.program import Program, single
 from graph.engines.tensor import Tensor
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from graph.engines.cuda.lowering import CONSTANTS, THREADS, WARP, Lowering, floats_of
 from graph.engines.dtypes import FLOAT64
-from graph.engines.lowering import ceil_div
+from graph.engines.gpu.lowering import ceil_div
 from graph.engines.tensor import Tensor
 
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from graph.engines.cuda.forms import access, macros, program_form
 from graph.engines.cuda.lowering import CONSTANTS, Lowering
-from graph.engines.lowering import ceil_div, merged
+from graph.engines.gpu.lowering import ceil_div, merged
 from graph.engines.program import MAX_CONSTANTS, MAX_INPUTS, MAX_OUTPUTS, Program
 from graph.engines.tensor import MAX_RANK, Shape, Tensor
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from graph.engines.cuda.lowering import CONSTANTS, THREADS, Lowering, floats_of
 from graph.engines.dtypes import BOOL, DTYPE_TABLE, FLOAT64
-from graph.engines.lowering import ceil_div
+from graph.engines.gpu.lowering import ceil_div
 from graph.engines.tensor import Tensor
 
 Tensors = Sequence[Tensor]

@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graph.engines.dtypes import FLOAT32
-from graph.engines.lowering import ceil_div, power_of_two, ranges
+from graph.engines.gpu.lowering import ceil_div, power_of_two, ranges
 from graph.engines.tensor import Shape, Tensor, row_major
 from graph.engines.wgpu.launches.programs import axes
 from graph.engines.wgpu.launches.tiles import MAX_INNER, add_tiles

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from graph.engines.dtypes import INT64, widened
-from graph.engines.lowering import embedding_as_gather, without_repeats
+from graph.engines.gpu.lowering import embedding_as_gather, without_repeats
 from graph.engines.tensor import Tensor
 from graph.engines.wgpu.launches.lines import sort_by
 from graph.engines.wgpu.lowering import MAX_STEPS, Lowering, strided

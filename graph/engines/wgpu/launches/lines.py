@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from graph.engines.dtypes import FLOAT32, FLOAT64, INT64, widened
-from graph.engines.lowering import ceil_div, power_of_two
+from graph.engines.gpu.lowering import ceil_div, power_of_two
 from graph.engines.modes import CumulateKind, ReduceKind
 from graph.engines.tensor import Tensor
 from graph.engines.wgpu.lowering import Lowering, strided

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from graph.engines.dtypes import FLOAT32, FLOAT64
 from graph.engines.errors import GraphError
-from graph.engines.lowering import ranges
+from graph.engines.gpu.lowering import ranges
 from graph.engines.program import Program, single
 from graph.engines.tensor import Tensor
 from graph.engines.wgpu.launches.programs import mapping

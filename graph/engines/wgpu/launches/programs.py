@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from graph.engines.dtypes import FLOAT32, INT64, is_narrow, widened
-from graph.engines.lowering import merged
+from graph.engines.gpu.lowering import merged
 from graph.engines.program import Program
 from graph.engines.tensor import MAX_RANK, Shape, Tensor
 from graph.engines.wgpu.lowering import Lowering

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from graph.engines.dtypes import FLOAT32
-from graph.engines.lowering import ceil_div, power_of_two
+from graph.engines.gpu.lowering import ceil_div, power_of_two
 from graph.engines.wgpu.lowering import Lowering
 
 MAX_STAGE, FIRST_SUM_STAGE, SECOND_SUM_STAGE = range(3)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from graph.engines.dtypes import FLOAT32, FLOAT64, INT64
-from graph.engines.lowering import ceil_div
+from graph.engines.gpu.lowering import ceil_div
 from graph.engines.modes import LossReduction, SoftmaxKind
 from graph.engines.tensor import Tensor
 from graph.engines.wgpu.launches.indexing import check_indices

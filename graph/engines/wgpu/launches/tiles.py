@@ -9,7 +9,7 @@ from __future__ import annotations
 from math import prod
 from typing import Any, NamedTuple
 
-from graph.engines.lowering import ceil_div, power_of_two
+from graph.engines.gpu.lowering import ceil_div, power_of_two
 from graph.engines.tensor import Shape, Tensor
 from graph.engines.wgpu.launches.programs import axes
 from graph.engines.wgpu.lowering import MAX_STEPS, Lowering

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from graph.engines.dtypes import FLOAT32, FLOAT64, widened
-from graph.engines.lowering import ceil_div
+from graph.engines.gpu.lowering import ceil_div
 from graph.engines.tensor import Tensor
 from graph.engines.wgpu.lowering import Lowering
 from graph.engines.wgpu.shader import TYPES

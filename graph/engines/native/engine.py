@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from arena import Arena
-from graph.engines import _kernels, settings
+from graph.engines import _kernels
 from graph.engines.base import Counter, Engine, Replay
 from graph.engines.errors import BadIndexError
 from graph.engines.instructions import COUNT, ISA_NUMBERS, Assembler
 from graph.engines.kernels import KERNELS
 from graph.engines.launch import Launch, Machine, Operands
+from graph.engines.native import settings
 from graph.engines.watch import Watched
 
 HAS_FMA = dict(zip(_kernels.ISAS, _kernels.ISA_HAS_FMA))

@@ -1,4 +1,4 @@
-"""What the GPU engines share: launches that are only queued, and faults that are found later."""
+"""The base of an engine whose launches are only queued, so that their faults are found later."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from typing import Any, Protocol
 from arena import Arena
 from graph.engines.base import Counter, Engine, Replay
 from graph.engines.errors import BadIndexError
+from graph.engines.gpu.status import StatusWord
 from graph.engines.kernels import KERNELS
 from graph.engines.launch import Launch, Operands
 from graph.engines.memory import Copies
-from graph.engines.status import StatusWord
 from graph.engines.tensor import Spec, Tensor
 
 

@@ -15,14 +15,8 @@ Names = tuple[int | None, ...]
 
 SUMMED = 1
 """The axis that a product sums over. The outputs lack it, so its ranges must come in order."""
-CONTINUED_BY = {"matmul": "matmul_accumulate"}
+CONTINUED_BY = {name: it.continued_by for name, it in KERNELS.items() if it.continued_by}
 """For a product, the kernel that adds a later range of that axis to a matrix."""
-
-# These treat each index of their operands' first axis alone.
-_BY_ROWS = frozenset(
-    {"reduce", "gather", "gather_grad", "scatter", "cumulate", "sort"}
-    | {"softmax", "softmax_grad", "cross_entropy", "cross_entropy_grad"}
-)
 
 
 def broadcast_names(ndim: int) -> Names:
@@ -32,7 +26,7 @@ def broadcast_names(ndim: int) -> Names:
 def axis_names(kernel: str, outs: Sequence[Any], ins: Sequence[Any]) -> list[Names]:
     """For each output and then each input. An axis of length 1 broadcasts, whatever its name."""
     ranks = [0 if t is None else t.ndim for t in (*outs, *ins)]
-    if kernel in _BY_ROWS:
+    if KERNELS[kernel].by_rows:
         return [(0, *[None] * rank)[:rank] for rank in ranks]
     if not (kernel in CONTINUED_BY or KERNELS[kernel].elementwise):
         return [(None,) * rank for rank in ranks]

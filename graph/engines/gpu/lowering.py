@@ -1,4 +1,4 @@
-"""What the GPU engines share as they turn a launch into grids of threads."""
+"""Scratch, ranges and views, for the code that turns a launch into grids of threads."""
 
 from __future__ import annotations
 

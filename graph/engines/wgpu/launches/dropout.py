@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from graph.engines.lowering import ceil_div
+from graph.engines.gpu.lowering import ceil_div
 from graph.engines.tensor import Tensor
 from graph.engines.wgpu.lowering import Lowering
 

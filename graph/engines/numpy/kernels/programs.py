@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from graph.engines.dtypes import FLOAT64, INT64, is_float, widened
+from graph.engines.numpy.formulas import FORMULAS, INTEGER_FORMULAS
 from graph.engines.program import Program
-from graph.engines.reference.formulas import FORMULAS, INTEGER_FORMULAS
 
 
 def _converted(x: np.ndarray, dtype: np.dtype) -> np.ndarray:

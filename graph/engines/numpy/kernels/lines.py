@@ -1,10 +1,25 @@
-"""Prefix scans and sorts along the middle axis of (outer, n, inner)."""
+"""Reductions, prefix scans and sorts along the middle axis of (outer, n, inner)."""
 
 import numpy as np
 from numpy import ndarray as Array
 
-from graph.engines.dtypes import is_float
-from graph.engines.modes import CumulateKind
+from graph.engines.dtypes import INT64, is_float
+from graph.engines.modes import CumulateKind, ReduceKind
+from graph.engines.numpy.kernels.rows import as_float64, row_max, row_sum
+
+_UFUNCS = {ReduceKind.SUM: np.add, ReduceKind.MAX: np.maximum, ReduceKind.MIN: np.minimum}
+
+
+def reduce(out: Array, x: Array, kind: int, divisor: float) -> None:
+    if x.dtype == INT64:
+        out[...] = _UFUNCS[kind].reduce(x, axis=1)
+        return
+    x = as_float64(x.transpose(0, 2, 1))
+    if kind == ReduceKind.SUM:
+        result = row_sum(x) / divisor
+    else:
+        result = row_max(x) if kind == ReduceKind.MAX else -row_max(-x)
+    out[...] = result[..., 0]
 
 
 def cumulate(out: Array, x: Array, weights: Array | None, kind: int, reverse: bool) -> None:
@@ -24,4 +39,4 @@ def sort(indices: Array, x: Array, descending: bool, nan_first: bool) -> None:
     indices[...] = np.lexsort((x, np.isnan(x) != nan_first), 1)[:, : indices.shape[1]]
 
 
-KERNELS = [cumulate, sort]
+KERNELS = [reduce, cumulate, sort]

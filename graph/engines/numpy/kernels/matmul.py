@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from numpy import ndarray as Array
 
+from graph.engines.numpy.kernels.programs import map_
 from graph.engines.program import Program
-from graph.engines.reference.map import map_
 
 
 def matmul(

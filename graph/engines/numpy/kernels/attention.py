@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray as Array
 
-from graph.engines.reference import dropout
+from graph.engines.numpy.kernels import dropout
 
 
 def _split(x: Array, heads: int, group: int = 1) -> Array:

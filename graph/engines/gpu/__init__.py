@@ -1,0 +1,1 @@
+"""What the CUDA and wgpu engines share."""
