@@ -10,8 +10,8 @@ from dataclasses import replace
 from math import ceil
 from typing import NamedTuple
 
-from graph.compile.axes import CONTINUED_BY
 from graph.compile.ir import Trace, buffers, flops_of, is_kernel
+from graph.compile.passes.axes import CONTINUED_BY
 from graph.compile.passes.splitting import Cuts
 from graph.compile.passes.tiling import tiled
 from graph.compile.record.tracer import planned

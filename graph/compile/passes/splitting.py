@@ -10,8 +10,8 @@ from itertools import pairwise
 from math import prod
 from typing import Any, NamedTuple
 
-from graph.compile.axes import CONTINUED_BY, SUMMED, Names, axis_names, broadcast_names
 from graph.compile.ir import Buffer, is_elementwise, is_kernel
+from graph.compile.passes.axes import CONTINUED_BY, SUMMED, Names, axis_names, broadcast_names
 from graph.compile.record.tracer import planned
 from graph.core.context import copy_program
 from graph.engines.base import Engine
