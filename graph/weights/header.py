@@ -15,56 +15,58 @@ RNG, OPTIMIZER, GRAD, STEPS = f"{OWN}rng", f"{OWN}optimizer/", f"{OWN}grad/", f"
 Header = dict[str, Any]
 
 
-def _count(item: Any) -> bool:
+def _is_count(item: Any) -> bool:
     return type(item) is int and 0 <= item < 2**63
 
 
-def _number(item: Any) -> bool:
+def _is_number(item: Any) -> bool:
     return type(item) is float or (type(item) is int and abs(item) < 2**63)
 
 
-def _nonnegative(item: Any) -> bool:
-    return _number(item) and 0 <= item < math.inf
+def _is_nonnegative(item: Any) -> bool:
+    return _is_number(item) and 0 <= item < math.inf
 
 
-def _role(item: Any) -> bool:
+def _is_role(item: Any) -> bool:
     return (
         type(item) is list
         and len(item) == 5
-        and _fits(item[0], [_count])
+        and _fits(item[0], [_is_count])
         and _fits(item[1:], [int])
     )
 
 
-# A type or a test; a tuple of choices; a list of like items; a dict of fields, or of `str` keys.
 _NONE = type(None)
+# A schema is a type, a predicate, a tuple of alternatives, a list that holds the schema of every
+# item, or a dict of fields. The field `str` stands for all keys.
 _SCHEMA = {
     "metadata": object,
-    "rng": lambda item: _fits(item, [_count]) and len(item) == 2,
-    "roles": {str: _role},
+    "rng": lambda item: _fits(item, [_is_count]) and len(item) == 2,
+    "roles": {str: _is_role},
     "omitted": [str],
     "optimizers": [
         {
             "kind": str,
-            "max_grad_norm": (_NONE, _nonnegative),
+            "max_grad_norm": (_NONE, _is_nonnegative),
             "no_decay": [str],
             "groups": [{"params": [str], "options": dict}],
         }
     ],
     "steps": [
         {
-            **dict.fromkeys(["accumulate", "calls", "skipped", "rank", "ranks"], _count),
-            **dict.fromkeys(["weight", "grad_norm"], (_NONE, _number)),
+            **dict.fromkeys(["accumulate", "calls", "skipped", "rank", "ranks"], _is_count),
+            **dict.fromkeys(["weight", "grad_norm"], (_NONE, _is_number)),
             "trainable": {str: bool},
         }
     ],
 }
-_RATE = _NONE, _nonnegative
+_RATE = _NONE, _is_nonnegative
 _OPTIMIZER_1 = {"kernel": str, "lr": (*_RATE, [_RATE])}
 
 
 def read_header(metadata: Mapping[str, Any], tensors: dict[str, Stored]) -> Header:
-    """In the present format, whoever wrote the file. What that file could not say is None."""
+    """The header in the present format, also for a file of format 1 or of another library, which
+    has format 0. A field that such a file lacks is None or empty."""
     bare: Header = {"format": 0, "rng": None, "roles": None}
     bare |= {"omitted": [], "optimizers": [], "steps": []}
     if HEADER not in metadata:

@@ -50,7 +50,7 @@ class Loaded(dict[str, Any]):
     unexpected: list[str]
     """The file's keys that nothing took."""
     mismatched: dict[str, tuple[Shape, Shape]]
-    """Those of `missing` that the file has in another shape, with that one and then the graph's."""
+    """For each key of `missing` that the file has in another shape: that shape, and the graph's."""
 
 
 @transaction(declared, one_caller=False)
@@ -109,8 +109,9 @@ def _weights_in(tensors: Mapping[str, Stored], header: Header) -> set[str]:
 def _match_state(
     match: Match, tensors: Mapping[str, Stored], opts: list[Optimizer]
 ) -> tuple[dict[State, Stored], list[Action]]:
-    """The optimizers' tensors, for the parameters that load, and actions that reset the state of
-    the bfloat16 ones that were saved without any. It adds the rest to `match`."""
+    """Pairs the optimizers' state with the file's tensors, for the parameters that load, and lists
+    in `match` the keys that only one side has. It also returns actions that reset the state of each
+    bfloat16 parameter that was saved with none."""
     states: dict[str, State] = {}
     found: dict[State, Stored] = {}
     resets: list[Action] = []
@@ -166,7 +167,7 @@ def _weight_actions(
         _check(stored, state.tensor.spec)
     actions: list[Action] = [partial(_raise_version, p) for p in match.found]
     actions += [partial(_write, g.engine, state, stored) for state, stored in states.items()]
-    # Weights alone are no run to resume, so a graph with another seed keeps its own draws.
+    # Unless an optimizer is resumed too, a graph with another seed keeps its own random counter.
     if header["rng"] and (resumes or header["rng"][0] == g.rng.read()[0]):
         actions.append(partial(g.rng.write, header["rng"]))
     return actions
@@ -175,7 +176,7 @@ def _weight_actions(
 def _training_actions(
     match: Match, tensors: Mapping[str, Stored], g: Graph, header: Header, opts: list[Optimizer]
 ) -> list[Action]:
-    """Gradients that were waiting take the place of any that are."""
+    """Replaces each `.grad`, and the gradients that steps have accumulated, with the file's."""
 
     def read(key: str, like: Spec) -> np.ndarray | None:
         if key not in tensors:
@@ -200,7 +201,8 @@ def _check(stored: Stored, like: Spec) -> None:
     if stored.shape != shape:
         raise GraphError(f"{key!r} has shape {stored.shape}, not {shape}")
     stored.verify()
-    # Integers in place of weights are quantised. A model that was cast whole has float counters.
+    # Integers for a float parameter are quantised weights, which mean nothing without their scales.
+    # Floats for an integer buffer are allowed, since casting a whole state dict casts its counters.
     if stored.is_float != is_float(dtype) and (is_float(dtype) or key.startswith(OWN)):
         raise GraphError(f"{key!r} is stored as {stored.dtype}, which cannot be read as {dtype}")
     if not is_float(dtype):
@@ -216,7 +218,7 @@ def _check(stored: Stored, like: Spec) -> None:
 def _write(engine: Engine, state: State, stored: Stored) -> None:
     array, dtype = stored.array(), state.tensor.dtype
     on_host = engine.location == state.location == "cpu"
-    # A kernel uses every thread, but it rounds a narrow float anew, which changes a NaN's bits.
+    # A kernel copies with every thread, but it would round bfloat16 again and change a NaN's bits.
     if on_host and array.dtype == dtype and array.flags.aligned and not is_narrow(dtype):
         engine.launch("map", (state.tensor,), (Tensor.of(array),), (copy_program(dtype),))
     else:

@@ -18,7 +18,8 @@ from graph.weights.tensor_file import Stored
 
 
 class Match:
-    """`namings` are the graph's, of which it takes the first that has most keys in the file."""
+    """Pairs parameters with tensors. `namings` are the sets of keys that the graph may have been
+    saved under, and the first that shares the most keys with the file is used."""
 
     def __init__(
         self,
@@ -79,7 +80,8 @@ class Match:
                 _check_equal(first, other)
 
     def _warn_of_order(self, naming: Naming, names: dict[str, str], loaded: set[str]) -> None:
-        """For a file that has no roles."""
+        """A file with no roles cannot tell `w` from `w#1` but by their order of creation. That is
+        in doubt if the file and the graph have different numbers of such parameters."""
         stored = self._stored
         theirs = look_alikes({name: stored[k].shape for name, k in names.items() if k in stored})
         for group, own in look_alikes({key: it.shape for key, it in naming.roles.items()}).items():

@@ -1,4 +1,4 @@
-"""An optimizer's options in a header, and their way back to the groups that hold its parameters."""
+"""Writes an optimizer's options to a header, and reads them back for its groups."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def optimizer_entry(opt: Optimizer, keys: Mapping[Parameter, str]) -> Entry:
 
 def _kind(opt: Optimizer) -> str:
     if isinstance(opt, Adam) and not isinstance(opt, AdamW):
-        return type(opt).__name__  # it shares its kernel with AdamW, but not its meaning
+        return type(opt).__name__  # Adam has AdamW's kernel, but decays weights in another way
     return opt.kernel or type(opt).__name__
 
 
@@ -44,7 +44,7 @@ def _saved_options(group: Group) -> dict[str, Any]:
         try:
             options |= _encoded({name: group[name]})["dict"]
         except TypeError as error:
-            if name in group.altered:  # or the constructor will give it again
+            if name in group.altered:  # otherwise the constructor will set it again
                 warn_user(f"the option {name!r} is not saved, since {error}", UserWarning)
     return options
 
@@ -80,7 +80,7 @@ def _decoded(saved: Any) -> Any:
         case str() | bool() | float() | None:
             return saved
         case int():
-            float(saved)  # an update reads it as one
+            float(saved)  # raises if it is too large for an update to read
             return saved
     raise ValueError("it is of no known form")
 
@@ -88,7 +88,8 @@ def _decoded(saved: Any) -> Any:
 def options_to_load(
     header: Header, opts: Sequence[Optimizer], keys: Mapping[Parameter, str], strict: bool
 ) -> list[list[Options]]:
-    """For each group of each optimizer. `keys` has those of the parameters in the file."""
+    """The saved options for each group of each optimizer. `keys` has the file's key for each
+    parameter that is in it."""
     if not (opts and header["optimizers"]):
         if opts:
             _refuse("it holds no optimizer state", "load it without one", strict)
@@ -116,9 +117,9 @@ def _by_parameter(
     _check_kinds(sorted({entry["kind"] for entry in entries}) or [_kind(opt)], [opt])
     limits = [{"max_grad_norm": entry["max_grad_norm"]} for entry in entries]
     shared = _agreed(limits, "parameters of one optimizer", strict)
-    spared = {key for entry in entries for key in entry["no_decay"]}
+    exempt = {key for entry in entries for key in entry["no_decay"]}
     shared["no_decay"] = frozenset(
-        [*(p for p in opt.no_decay if p not in keys), *(p for p in keys if keys[p] in spared)]
+        [*(p for p in opt.no_decay if p not in keys), *(p for p in keys if keys[p] in exempt)]
     )
     changes: list[Options] = []
     for at, group in enumerate(opt.param_groups):

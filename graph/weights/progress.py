@@ -1,4 +1,4 @@
-"""Compiled steps' counters and waiting calls in a file."""
+"""Saves and loads the counters of compiled steps, and the gradients that they have accumulated."""
 
 from __future__ import annotations
 
@@ -69,7 +69,8 @@ def steps_to_load(
 
 
 def resume_steps(opts: Sequence[Optimizer], records: Sequence[Progress]) -> None:
-    """Steps take the records in the order that they were compiled, and later ones take the rest."""
+    """The steps that exist claim their records, in the order that they were compiled. The other
+    records stay with the optimizers, for steps that are compiled later."""
     for it in opts:
         it.unclaimed[:] = [r for r in records if not r.trainable.keys().isdisjoint(it.params)]
     for group in dict.fromkeys(group for it in opts for group in it.compiled_steps):

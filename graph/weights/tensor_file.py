@@ -1,15 +1,11 @@
-"""One safetensors file: written whole or not at all, read in place, and checked."""
+"""Reads and writes one safetensors file, with a checksum for each tensor."""
 
 from __future__ import annotations
 
-import fcntl
 import json
 import mmap
-import os
-import shutil
 import zlib
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
 from math import prod
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -21,6 +17,7 @@ from graph.engines.checksums import bytes_of, checksum
 from graph.engines.dtypes import named
 from graph.engines.errors import GraphError
 from graph.engines.tensor import Shape, Spec
+from graph.weights.atomic import replacing
 
 CHECKSUMS = "pinarena/checksums"
 METADATA = "__metadata__"
@@ -29,6 +26,13 @@ _INTEGERS = {f"{kind.upper()}{8 * n}": f"<{kind}{n}" for kind in "iu" for n in (
 _CODES = {**_FLOATS, **_INTEGERS, "BOOL": "?"}
 _STORED_AS = {it if name == "BF16" else np.dtype(it).name: name for name, it in _CODES.items()}
 _EDITED = "the file is damaged or, if it was edited on purpose, must be saved without its metadata"
+_MAX_HEADER_BYTES = 10**8  # the library's limit
+# Files that are often mistaken for safetensors, by their first bytes.
+_OTHER_FORMATS = {
+    b"version https://git-lfs": "it is a Git LFS pointer, and not the weights: run `git lfs pull`",
+    b"PK\3\4": "it is a zip archive, as torch.save and numpy.savez write, and not safetensors: "
+    "open it with that library, and give the arrays to load_state_dict",
+}
 
 
 class Stored(NamedTuple):
@@ -48,12 +52,15 @@ class Stored(NamedTuple):
 
     def verify(self) -> None:
         if self.dtype not in _CODES:
-            raise GraphError(f"{self.key!r} is stored as {self.dtype}, which cannot be read")
+            raise GraphError(
+                f"{self.key!r} is stored as {self.dtype}, which cannot be read: convert it to one "
+                f"of {', '.join(_FLOATS)}"
+            )
         if self.checksum is not None and self.actual_checksum() != self.checksum:
             raise GraphError(f"{self.key!r} does not match its checksum: {_EDITED}")
 
     def actual_checksum(self) -> str:
-        return _text(checksum(self.data, zlib.crc32(f"{self.dtype}{[*self.shape]}".encode())))
+        return _hex(checksum(self.data, zlib.crc32(f"{self.dtype}{[*self.shape]}".encode())))
 
     def array(self) -> np.ndarray:
         """A read-only view."""
@@ -63,24 +70,65 @@ class Stored(NamedTuple):
 def read_file(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:
     """Its tensors and its metadata. The library checks the layout. It would copy each array, and it
     does not tell where one lies, so the header is then read here."""
+    if path.exists() and not path.is_file():
+        raise GraphError("it is a pipe or a device, and only a file can be mapped into memory")
     with path.open("rb") as file:
         try:
             # By descriptor, since a save may replace the path meanwhile.
             with safetensors.safe_open(f"/dev/fd/{file.fileno()}", "np"):
                 data = _mapped(file)
         except safetensors.SafetensorError as error:
-            raise GraphError(f"it is truncated, damaged or not safetensors: {error}") from None
+            raise GraphError(_cause_of(error, file)) from None
     start = 8 + int.from_bytes(data[:8], "little")
     header = parse_json(bytes(data[8:start]), "its header")
     metadata = header.pop(METADATA, None) or {}
     checksums = _checksums(metadata)
     tensors = {}
     for key, it in header.items():
-        if not isinstance(it, dict):
+        if not (isinstance(it, dict) and isinstance(it["dtype"], str)):
             raise GraphError(f"its header is damaged at {key!r}")
         expected = None if checksums is None else checksums.get(key) or ""
         tensors[key] = _stored(key, it, data[start:], expected)
     return tensors, metadata
+
+
+def _cause_of(error: Exception, file: BinaryIO) -> str:
+    """Why the library refused a file. It reports another format as a header that is too large, and
+    its older releases report a dtype that they lack as damage."""
+    start = file.read(32)
+    for magic, cause in _OTHER_FORMATS.items():
+        if start.startswith(magic):
+            return cause
+    file.seek(8)
+    size = int.from_bytes(start[:8], "little")
+    try:
+        header = parse_json(file.read(size) if size <= _MAX_HEADER_BYTES else b"", "its header")
+    except GraphError:
+        header = {}
+    header.pop(METADATA, None)
+    for key, it in header.items():
+        dtype = it.get("dtype") if isinstance(it, dict) else None
+        if isinstance(dtype, str) and dtype not in _CODES and not _library_knows(dtype):
+            return (
+                f"{key!r} is stored as {dtype!r}, which safetensors {safetensors.__version__} does "
+                "not know: upgrade safetensors, unless the file is damaged"
+            )
+    return f"it is truncated, damaged or not safetensors: {error}"
+
+
+def _library_knows(dtype: str) -> bool:
+    empty_tensor = {"dtype": dtype, "shape": [0], "data_offsets": [0, 0]}
+    try:
+        safetensors.deserialize(_with_length(json.dumps({"empty": empty_tensor}).encode()))
+    except safetensors.SafetensorError:
+        return False
+    return True
+
+
+def _with_length(header: bytes) -> bytes:
+    """The header as a file starts with it. Spaces pad it, so that the tensors are aligned."""
+    header += b" " * (-len(header) % 8)
+    return len(header).to_bytes(8, "little") + header
 
 
 def _mapped(file: BinaryIO) -> memoryview:
@@ -106,17 +154,17 @@ def _checksums(metadata: dict[str, str]) -> dict[str, Any] | None:
     if CHECKSUMS not in metadata:
         return None
     checksums = parse_json(metadata[CHECKSUMS], "its list of checksums")
-    if checksums.get(METADATA) != _of_metadata(metadata):
+    if checksums.get(METADATA) != _metadata_checksum(metadata):
         raise GraphError(f"its metadata does not match its checksum: {_EDITED}")
     return checksums
 
 
-def _of_metadata(metadata: Mapping[str, str]) -> str:
-    """Of our header alone, since other tools add keys of their own."""
-    return _text(zlib.crc32(metadata.get("pinarena", "").encode()))
+def _metadata_checksum(metadata: Mapping[str, str]) -> str:
+    """The checksum covers only our own entry, since other tools add theirs to the metadata."""
+    return _hex(zlib.crc32(metadata.get("pinarena", "").encode()))
 
 
-def _text(crc: int) -> str:
+def _hex(crc: int) -> str:
     return f"{crc:08x}"
 
 
@@ -128,8 +176,8 @@ class Source(NamedTuple):
 
 
 def write_file(path: Path, tensors: Mapping[str, Source], metadata: dict[str, str]) -> None:
-    """The library's writer is not used: it takes all arrays at once, and a kill leaves a temporary
-    file whose name only it knew."""
+    """The library's writer is not used. It needs all arrays on the host at once, and a kill leaves
+    behind a temporary file with a random name, which no later save could remove."""
     header: dict[str, Any] = {}
     end = 0
     for key in sorted(tensors, key=lambda key: -tensors[key].spec.dtype.itemsize):  # for alignment
@@ -140,27 +188,25 @@ def write_file(path: Path, tensors: Mapping[str, Source], metadata: dict[str, st
             "shape": shape,
             "data_offsets": [start, end],
         }
-    checksums = dict.fromkeys(header, _text(0)) | {METADATA: _of_metadata(metadata)}
+    checksums = dict.fromkeys(header, _hex(0)) | {METADATA: _metadata_checksum(metadata)}
 
     def encoded() -> bytes:
         fields = metadata | {CHECKSUMS: json.dumps(checksums)}
-        text = json.dumps({METADATA: fields} | header, ensure_ascii=False).encode()
-        text += b" " * (-len(text) % 8)
-        return len(text).to_bytes(8, "little") + text
+        return _with_length(json.dumps({METADATA: fields} | header, ensure_ascii=False).encode())
 
     try:
         size = len(encoded())
     except UnicodeEncodeError as error:
         raise GraphError(f"a parameter's name is not valid Unicode: {error}") from None
-    if size > 10**8:
+    if size > _MAX_HEADER_BYTES:
         raise GraphError(f"the metadata takes {size} bytes, and safetensors reads at most 10**8")
-    with _replacing(path) as file:
+    with replacing(path) as file:
         try:
             file.seek(size)
             for key in header:
                 file.write(bytes_of(tensors[key].read()))
             file.flush()
-            # From the file, so that they hold even if another thread wrote to an array meanwhile.
+            # The checksums are taken from the file, since another thread may change an array.
             written = _mapped(file)[size:] if end else memoryview(b"")
             for key, it in header.items():
                 checksums[key] = _stored(key, it, written, None).actual_checksum()
@@ -169,49 +215,3 @@ def write_file(path: Path, tensors: Mapping[str, Source], metadata: dict[str, st
             file.flush()
         except OSError as error:
             raise OSError(f"could not write {path}, which is as it was: {error}") from None
-
-
-@contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
-    path = path.resolve()  # a link keeps pointing at the file
-    if path.exists() and not path.is_file():
-        raise OSError(f"could not write {path}: it is a folder or a device, not a file")
-    partial = path.with_name(f".{os.fsdecode(os.fsencode(path.name)[:200])}.partial")
-    file = _locked(partial)
-    try:
-        try:
-            file.truncate(0)
-            yield file
-            if path.exists():
-                shutil.copymode(path, partial)
-            os.fsync(file.fileno())
-            partial.replace(path)
-        except BaseException:
-            if _is_at(file, partial):
-                partial.unlink()
-            raise
-    finally:
-        with suppress(OSError):  # it would try again to write what a full disk refused
-            file.close()
-    descriptor = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def _locked(path: Path) -> BinaryIO:
-    """Saves to one path take turns, and each reuses the partial file of one that was killed."""
-    while True:
-        file = os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666), "wb")
-        fcntl.flock(file, fcntl.LOCK_EX)
-        if _is_at(file, path):  # or the save before has renamed it
-            return file
-        file.close()
-
-
-def _is_at(file: BinaryIO, path: Path) -> bool:
-    try:
-        return os.path.samestat(os.fstat(file.fileno()), path.stat())
-    except FileNotFoundError:
-        return False

@@ -1,6 +1,7 @@
 """A damaged file is refused, and a save that stops leaves the earlier one."""
 
 import json
+import os
 import pickle
 import signal
 import sys
@@ -50,12 +51,20 @@ def format_1(lr):
     return lambda path: write_raw(path, {}, {"pinarena": text})
 
 
+def stored_as(dtype):
+    return lambda path: write_raw(path, {"second.bias": (dtype, np.zeros(3, "u1"))})
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
         (in_bytes(lambda data: data[:-5]), "truncated"),
         (in_bytes(lambda data: b""), "truncated"),
         (in_bytes(lambda data: b"not a model, only text"), "not safetensors"),
+        (in_bytes(lambda data: b"version https://git-lfs.github.com/spec/v1"), "Git LFS pointer"),
+        (in_bytes(lambda data: b"PK\3\4" + data), "zip archive.*load_state_dict"),
+        (stored_as("F256"), "'second.bias' is stored as 'F256'.*upgrade safetensors"),
+        (stored_as({"U8": None}), "header is damaged at 'second.bias'"),
         (in_bytes(lambda data: data[:-8] + bytes(8)), "'second.bias' does not match its checksum"),
         (in_bytes(lambda data: data.replace(b":0.5,", b":0.6,")), "metadata does not match its"),
         (in_header('"format":2', '"format":3'), "format 3.*upgrade"),
@@ -82,6 +91,22 @@ def test_a_bad_file_names_the_cause_and_changes_nothing(path, damage, message):
         graph.load(path, g, opt)
     assert_same_bits(everything(opt), before)
     assert (opt.lr, step.accumulated) == (0.1, 0)
+
+
+def test_a_dtype_that_the_library_knows_is_not_blamed_on_its_version(path):
+    g = builder().build(Parameter(np.zeros(3), "second.bias"))
+    stored_as("F8_E5M2")(path)
+    with pytest.raises(GraphError, match="F8_E5M2, which cannot be read: convert it to"):
+        graph.load(path, g)
+    path.write_bytes(path.read_bytes()[:-1])
+    with pytest.raises(GraphError, match="truncated"):
+        graph.load(path, g)
+
+
+def test_a_pipe_is_refused_and_not_waited_for(path):
+    os.mkfifo(path)
+    with pytest.raises(GraphError, match="a pipe or a device"):
+        graph.load(path, tiny_mlp())
 
 
 @pytest.mark.parametrize("size", [0, 1, 31, 32, 33, 65535, 65536, 65537, 200_001])
