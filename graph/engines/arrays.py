@@ -112,7 +112,7 @@ def held_as(dtype: Any, what: str = "dtype") -> np.dtype:
     """The engines' dtype for it: float16 widens to float32, and all integers become int64."""
     dtype = as_dtype(dtype, what)
     if is_narrow(dtype):
-        return dtype
+        return np.dtype(dtype.type)  # in the machine's byte order
     if dtype.kind == "f":
         return FLOAT32 if dtype.itemsize <= 4 else FLOAT64
     if dtype.kind not in "iub":

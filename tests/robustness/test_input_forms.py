@@ -125,6 +125,10 @@ def narrow(name):
     return lambda x: x.astype(getattr(pytest.importorskip("ml_dtypes"), name))
 
 
+def swapped(x):
+    return x.view("u2").byteswap().view(x.dtype.newbyteorder())
+
+
 def negated(t):
     return pytest.importorskip("torch")._neg_view(-t)
 
@@ -135,6 +139,7 @@ FOREIGN = {
     "only DLPack": OnlyDlpack,
     "sparse": Sparse,
     **{name: narrow(name) for name in ("bfloat16", "float8_e4m3fn", "float8_e5m2")},
+    "byte-swapped bfloat16": lambda x: swapped(narrow("bfloat16")(x)),
     "bfloat16 tensor": lambda x: tensor(x).bfloat16(),
     "negative bit": lambda x: negated(tensor(x)),
     "part of a conjugate": lambda x: tensor(x * np.complex64(-1j)).conj().imag,
