@@ -12,11 +12,11 @@ from graph.core.registry import register
 from graph.core.value import Value
 from graph.engines.errors import GraphError
 from graph.engines.tensor import Shape
-from graph.ops.arguments import check_float
+from graph.ops.arguments import check_choice, check_float
 from graph.ops.elementwise import Elementwise, unary
 from graph.ops.exponential import erf, exp
 from graph.ops.samples import NONZERO, fractions, functional, unary_samples
-from graph.ops.selection import clip, gate, keep_nan, where
+from graph.ops.selection import KEEPS_NAN, clip, gate, keep_nan, where
 
 __all__ = [
     "elu",
@@ -34,8 +34,6 @@ __all__ = [
     "silu",
     "softplus",
 ]
-
-_KEEPS_NAN = "NaN propagates through the gradient."
 
 
 def _leaky_relu_grad(g: Value, x: Value, slope: Value) -> Value:
@@ -56,7 +54,7 @@ def _hardswish_grad(g: Value, x: Value) -> Value:
 
 
 def _mish_grad(g: Value, x: Value) -> Value:
-    x = clip(x, max=21)  # as in the formula
+    x = clip(x, max=21)  # the slope is 1 from here on, and exp would overflow further out
     e = exp(x)
     n = e * (e + 2)
     return g * ((n + 4 * x * (e * (e + 1) / (n + 2))) / (n + 2))
@@ -85,7 +83,7 @@ def _gelu_tanh_grad(g: Value, x: Value) -> Value:
 relu = unary(
     Elementwise("relu", x=("relu_grad(g, y)", lambda g, y: gate(g, y > 0, y))),
     doc="`max(x, 0)`.",
-    differs=_KEEPS_NAN,
+    differs=KEEPS_NAN,
 )
 sigmoid = unary(
     Elementwise("sigmoid", x=("sigmoid_grad(g, y)", lambda g, y: g * (y * (1 - y)))),
@@ -110,7 +108,7 @@ _GELUS = {
 
 
 @register(
-    unary_samples(NONZERO, {"negative_slope": 0.25}), functional("leaky_relu"), differs=_KEEPS_NAN
+    unary_samples(NONZERO, {"negative_slope": 0.25}), functional("leaky_relu"), differs=KEEPS_NAN
 )
 def leaky_relu(x: Any, negative_slope: float = 0.01) -> Value:
     """`x` where it is positive, else `x * negative_slope`."""
@@ -120,19 +118,14 @@ def leaky_relu(x: Any, negative_slope: float = 0.01) -> Value:
 @register(unary_samples(NONZERO, {"beta": 2.5}, {"threshold": 0.0}), functional("softplus"))
 def softplus(x: Any, beta: float = 1.0, threshold: float = 20.0) -> Value:
     """`log(1 + exp(beta * x)) / beta`, and plain `x` where `beta * x` is above the threshold."""
-    beta, threshold = (
-        check_float(beta, "softplus: beta"),
-        check_float(threshold, "softplus: threshold"),
-    )
-    return apply(_SOFTPLUS, x, beta, threshold)
+    beta = check_float(beta, "softplus: beta")
+    return apply(_SOFTPLUS, x, beta, check_float(threshold, "softplus: threshold"))
 
 
 @register(unary_samples(NONZERO, {"approximate": "tanh"}), functional("gelu"))
 def gelu(x: Any, approximate: str = "none") -> Value:
     """`x` times the normal distribution function of `x`, or with "tanh" its faster form."""
-    if not isinstance(approximate, str) or approximate not in _GELUS:
-        raise GraphError(f"gelu: approximate is 'none' or 'tanh', not {approximate!r}")
-    return apply(_GELUS[approximate], x)
+    return apply(_GELUS[check_choice(approximate, _GELUS, "gelu: approximate")], x)
 
 
 _ELU = Elementwise("elu", x=("elu_grad(g, x, alpha)", _elu_grad), alpha=None)
@@ -185,7 +178,7 @@ def logsigmoid(x: Any) -> Value:
 @register(
     unary_samples(_across_kinks, {"min_val": -2.0, "max_val": 4.0}),
     functional("hardtanh"),
-    differs=_KEEPS_NAN,
+    differs=KEEPS_NAN,
 )
 def hardtanh(x: Any, min_val: float = -1.0, max_val: float = 1.0) -> Value:
     """`clip`, but with no gradient at the bounds."""
@@ -195,7 +188,7 @@ def hardtanh(x: Any, min_val: float = -1.0, max_val: float = 1.0) -> Value:
     return apply(_HARDTANH, x, low, high)
 
 
-@register(unary_samples(_across_kinks), functional("relu6"), differs=_KEEPS_NAN)
+@register(unary_samples(_across_kinks), functional("relu6"), differs=KEEPS_NAN)
 def relu6(x: Any) -> Value:
     """`hardtanh(x, 0, 6)`."""
     return hardtanh(as_value(x, "relu6"), 0, 6)
@@ -209,12 +202,12 @@ hardsigmoid = unary(
     "`relu6(x + 3) / 6`.",
     # The gradient of PyTorch's own hardsigmoid rounds 1/6 to float32, even in float64.
     twin=lambda torch, x: torch.nn.functional.relu6(x + 3) / 6,
-    differs=_KEEPS_NAN,
+    differs=KEEPS_NAN,
 )
 hardswish = unary(
     Elementwise("hardswish", x=("hardswish_grad(g, x)", _hardswish_grad)),
     _across_kinks,
     "`x * hardsigmoid(x)`.",
     twin=functional("hardswish"),
-    differs=_KEEPS_NAN,
+    differs=KEEPS_NAN,
 )

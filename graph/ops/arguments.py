@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import numbers
 import operator
+from collections.abc import Collection
 from math import inf
 from typing import Any
 
 import numpy as np
 
 from graph.engines.arrays import as_dtype, held_as
-from graph.engines.dtypes import BOOL, is_float
+from graph.engines.dtypes import BOOL, is_float, is_narrow
 from graph.engines.errors import GraphError
 
+REDUCTIONS = ("none", "sum", "mean")
 _LIMIT = 2**31  # so that no product of an argument and a size overflows in a kernel
 
 
@@ -23,8 +25,13 @@ def check_int(given: Any, what: str) -> int:
         raise GraphError(f"{what} must be a whole number, not {given!r}") from None
 
 
+def _is_narrow_scalar(given: Any) -> bool:
+    return isinstance(given, np.generic) and is_narrow(given.dtype)
+
+
 def check_float(given: Any, what: str) -> float:
-    if not isinstance(given, numbers.Real):
+    # ml_dtypes does not register its scalars as `Real`, as NumPy does its own.
+    if not (isinstance(given, numbers.Real) or _is_narrow_scalar(given)):
         raise GraphError(f"{what} must be a number, not {given!r}")
     return float(given)
 
@@ -38,10 +45,16 @@ def check_nonnegative(given: Any, what: str, most: float = inf) -> float:
 
 
 def check_bool(given: Any, what: str) -> bool:
-    """Refuses what was meant for another argument, such as a dtype or a mask."""
+    """Stricter than `bool`, so that a dtype or a mask in the wrong position is not read as true."""
     if not isinstance(given, int | np.bool_ | np.integer):
         raise GraphError(f"{what} must be True or False, not {given!r}")
     return bool(given)
+
+
+def check_choice(given: Any, choices: Collection[str], what: str) -> str:
+    if not isinstance(given, str) or given not in choices:
+        raise GraphError(f"{what} is one of {', '.join(map(repr, choices))}, not {given!r}")
+    return given
 
 
 def check_count(given: Any, what: str, least: int = 1) -> int:

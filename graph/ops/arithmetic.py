@@ -3,7 +3,7 @@
 from graph.core.value import Value
 from graph.ops.elementwise import Elementwise, binary, unary
 from graph.ops.samples import binary_samples, either_sign, fractions, integers
-from graph.ops.selection import keep_nan
+from graph.ops.selection import KEEPS_NAN, keep_nan
 from graph.ops.view import stop_gradient
 
 __all__ = ["abs", "add", "divide", "multiply", "negative", "reciprocal", "remainder", "subtract"]
@@ -34,10 +34,7 @@ remainder = binary(
     differs="An integer remainder by zero is zero, where PyTorch raises.",
 )
 negative = unary(Elementwise("negative", x="negative(g)"))
-abs = unary(
-    Elementwise("abs", x=("abs_grad(g, x)", _abs_grad)),
-    differs="NaN propagates through the gradient.",
-)
+abs = unary(Elementwise("abs", x=("abs_grad(g, x)", _abs_grad)), differs=KEEPS_NAN)
 reciprocal = unary(
     Elementwise("reciprocal", x=("reciprocal_grad(g, y)", lambda g, y: -g * (y * y)))
 )

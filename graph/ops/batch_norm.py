@@ -24,7 +24,7 @@ from graph.engines.tensor import Shape, Spec, Tensor
 from graph.ops.arguments import check_nonnegative
 from graph.ops.power import rsqrt
 from graph.ops.reduction import var
-from graph.ops.running_statistics import Track
+from graph.ops.running_statistics import UpdateStatistics
 
 __all__ = ["batch_norm"]
 
@@ -62,6 +62,8 @@ class BatchNorm(Composite):
     kernels = ("batch_stats", "batch_norm_grad")
     mutable = (1, 2, 5)
     narrow = True
+    tracks = True
+    """Whether training moves the running statistics. Evaluation reads them either way."""
 
     def __init__(
         self, training: bool | None, momentum: float | None, eps: float, updatable: bool
@@ -115,9 +117,9 @@ class BatchNorm(Composite):
             mean = variance = full(x.shape[1:2], x.dtype, 1)
         else:
             mean, variance = x.mean(axes), var(x, axes)
-            if running[0] is not None:
-                track = Track(self.momentum, count)
-                updates = [apply(track, mean, variance, *running, batches, optional=(4,))]
+            if running[0] is not None and self.tracks:
+                update = UpdateStatistics(self.momentum, count)
+                updates = [apply(update, mean, variance, *running, batches, optional=(4,))]
         scale = rsqrt(variance + self.eps)
         scale = scale if weight is None else scale * weight
         column = (x.shape[1], *[1] * (x.ndim - 2))
@@ -155,8 +157,8 @@ class BatchNorm(Composite):
                 ctx.copy(statistic, 1)
             return
         ctx.launch("batch_stats", stats, (_by_channel(ctx, x),), ())
-        if running[0] is not None:
-            Track(self.momentum, count).forward(ctx, *stats, *running)
+        if running[0] is not None and self.tracks:
+            UpdateStatistics(self.momentum, count).forward(ctx, *stats, *running)
 
     def backward(self, ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         scale, *saved = ctx.saved
@@ -216,6 +218,7 @@ def apply_batch_norm(
     momentum: float | None,
     eps: float,
     num_batches_tracked: Any = None,
+    tracks: bool = True,
 ) -> Value:
     running = [given for given in vectors[:2] if given is not None]
     training = None if training is None else bool(training)
@@ -228,6 +231,7 @@ def apply_batch_norm(
     _check_counter(num_batches_tracked, momentum, bool(running))
     updatable = all(isinstance(given, Parameter) for given in running)
     op = kind(training if running else True, momentum, eps, updatable)
+    op.tracks = tracks
     return apply(op, x, *vectors, num_batches_tracked, optional=(1, 2, 3, 4, 5))
 
 

@@ -45,7 +45,7 @@ class AsType(Op):
         return (grad,)
 
 
-class _Round(Op):
+class _RoundOnce(Op):
     numbers = narrow = True
 
     def __init__(self, name: str) -> None:
@@ -69,9 +69,9 @@ class _Round(Op):
 
 
 def round_once(name: str, y: Value, *operands: Any) -> Value:
-    """The end of an op of several nodes, which keep their results wide. It rounds `y` if the op's
-    `operands` make its result narrow."""
-    return apply(_Round(name), y, *[x for x in operands if x is not None])
+    """The last node of an op that is made of several, which work in float32. It rounds `y` to
+    bfloat16 if that is the dtype to which the op's `operands` promote."""
+    return apply(_RoundOnce(name), y, *[x for x in operands if x is not None])
 
 
 def _samples(rng: np.random.Generator) -> Iterator[Sample]:

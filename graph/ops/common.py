@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from graph.core.context import Context
+from graph.core.leaves import as_value
 from graph.core.value import Value
 from graph.engines.dtypes import widened
 from graph.engines.errors import GraphError
@@ -49,6 +50,27 @@ def axes_of(axis: Any, shape: Shape) -> tuple[int, ...]:
     if len(set(axes)) < len(axes):
         raise GraphError(f"axis {axis} names an axis twice")
     return tuple(axes)
+
+
+def resized(shape: Shape, axis: int, n: int) -> Shape:
+    """The shape with size `n` along an axis."""
+    return (*shape[:axis], n, *shape[axis + 1 :])
+
+
+def around(shape: Shape, start: int, stop: int) -> Shape:
+    """(outer, n, inner), where the axes from `start` up to `stop` count as one of n slices."""
+    return prod(shape[:start]), prod(shape[start:stop]), prod(shape[stop:])
+
+
+def three_axes(ctx: Context, x: Tensor, axis: int) -> Tensor:
+    """As (outer, axis, inner)."""
+    return ctx.reshape(x, around(x.shape, axis, axis + 1))
+
+
+def along_axis(name: str, x: Any, axis: int | None) -> tuple[Value, int]:
+    """The operand and the axis of an op for which, as in NumPy, an axis of None flattens x."""
+    x = as_value(x, name)
+    return (x.reshape(-1), 0) if axis is None else (x, check_int(axis, f"{name}: axis"))
 
 
 def flattened(ctx: Context, x: Tensor) -> Tensor:

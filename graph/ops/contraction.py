@@ -128,13 +128,13 @@ def contract(ctx: Context, a: Term, b: Term, labels: str, sizes: Sizes) -> Term:
         return Term(result.arranged(labels), labels)
 
     if labels[-1] not in b.labels or len(shared) == len(b.labels):
-        a, b = b, a  # the columns are what the result has last, if they can be
+        a, b = b, a  # so that, where possible, the columns are the result's last axes
     rows, columns = _matrix_axes(a, b, labels), _matrix_axes(b, a, labels)
     batch = [label for label in labels if label not in rows + columns]
     left = ctx.reshape(*a.grouped([*batch, rows, inner]))
     right = ctx.reshape(*b.grouped([*batch, inner, columns]))
 
-    # The result is written in the order asked for if the kernel can, and else seen in that order.
+    # The kernel writes the axes in the order of `labels` if it can. Otherwise a view reorders them.
     shape = tuple([sizes[label] for label in labels])
     asked = Term(Tensor(None, 0, shape, row_major(shape), left.dtype), labels)
     direct = asked.joins(rows) and labels.endswith(columns) and columns

@@ -55,7 +55,7 @@ class Conv(Composite):
             yield WindowAxis(size, stride, total // 2, total - total // 2, dilation)
 
     def _channels(self, weight: Shape) -> tuple[int, int]:
-        """Those of x and of the result."""
+        """The channels of x and of the result."""
         return weight[1] * self.groups, weight[0]
 
     def _result_size(self, x: Shape, window: Window) -> Shape:
@@ -110,10 +110,8 @@ class Conv(Composite):
     def forward(self, ctx: Context, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         x, weight = ctx.contiguous(x), ctx.contiguous(weight)
         ctx.save(x if ctx.needs[1] else None, weight if ctx.needs[0] else None)
-        correlation, known = (
-            self._correlation(x.shape, weight.shape),
-            {self.source: x, WEIGHT: weight},
-        )
+        correlation = self._correlation(x.shape, weight.shape)
+        known = {self.source: x, WEIGHT: weight}
         if bias is None or self.target == OUTPUT:
             return correlation.launch(ctx, known, bias and ctx.contiguous(bias))
         y, column = correlation.launch(ctx, known), (*bias.shape, *[1] * self.axes)

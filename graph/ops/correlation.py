@@ -69,7 +69,7 @@ class Correlation(NamedTuple):
         return folded
 
     def gradients(self, known: dict[int, Operand], grad: Value) -> list[Value]:
-        """Those of the known operands, in their order, from the gradient of the third."""
+        """The gradients of the known operands, in their order, from that of the third."""
         given = {**known, _missing(known): grad}
         others = [{role: given[role] for role in given if role != wanted} for wanted in known]
         return [apply(_Product(self, tuple(pair)), *pair.values()) for pair in others]

@@ -119,7 +119,8 @@ def full(shape: Any, fill_value: Any, dtype: Any = None) -> Value:
 
 
 def _shape_samples(rng: np.random.Generator) -> Iterator[Sample]:
-    """A float result would have one dtype in every run, which a harness for the other refuses."""
+    """There is no float sample. The harnesses run a sample in float32 and in float64 by casting its
+    arrays, and here they have none to cast."""
     yield Sample((3, 7), "bool")
     yield Sample(5, dtype="int64")
     yield Sample((0, 3), "int64")

@@ -20,9 +20,8 @@ from graph.core.value import Value
 from graph.engines.dtypes import BOOL, INT64
 from graph.engines.modes import CumulateKind
 from graph.engines.tensor import Spec, Tensor
-from graph.ops.common import axis_of
+from graph.ops.common import along_axis, axis_of, resized, three_axes
 from graph.ops.concatenation import concatenate
-from graph.ops.gather import along_axis, resized, three_axes
 from graph.ops.samples import either_sign
 
 __all__ = ["cumprod", "cumsum"]
@@ -53,7 +52,7 @@ class Cumulative(Op):
 
 class CumSum(Cumulative):
     """With weights, which are one shorter than x along the axis, y[j] = x[j] + weights[j - 1] *
-    y[j - 1]. They appear only inside gradient rules, so `backward` has none."""
+    y[j - 1]. Weights occur only in gradient rules, so `backward` need not handle them."""
 
     name, kind = "cumsum", CumulateKind.SUM
 

@@ -20,7 +20,7 @@ from graph.engines.dtypes import widened
 from graph.engines.errors import GraphError
 from graph.engines.tensor import Shape, Spec, Tensor
 from graph.ops.activation import sigmoid, softplus
-from graph.ops.arguments import check_bool, check_nonnegative
+from graph.ops.arguments import REDUCTIONS, check_bool, check_choice, check_nonnegative
 from graph.ops.cast import round_once
 from graph.ops.common import broadcast_shapes
 from graph.ops.elementwise import Elementwise
@@ -40,6 +40,7 @@ __all__ = [
 
 
 def _check_paired(shape: Shape, x: Any, targets: Any) -> None:
+    """Refuses shapes such as (n, 1) and (n,), which broadcast to more losses than either has."""
     shapes = [it.shape if isinstance(it, Tensor) else () for it in (x, targets)]
     if shape not in shapes:
         raise GraphError(
@@ -49,7 +50,7 @@ def _check_paired(shape: Shape, x: Any, targets: Any) -> None:
 
 
 class Loss(Elementwise):
-    """Its result stays wide, so that a loss rounds only once, after its reduction."""
+    """Of bfloat16 it gives float32, so that a loss rounds only once, after its reduction."""
 
     def result_type(self, operands: Sequence[Any]) -> np.dtype:
         return widened(float_type(*operands))
@@ -105,8 +106,7 @@ def _difference(x: Any, targets: Any, name: str) -> Value:
 
 
 def reduced(losses: Value, reduction: str, name: str) -> Value:
-    if reduction not in ("none", "sum", "mean"):
-        raise GraphError(f"{name}: reduction is 'none', 'sum' or 'mean', not {reduction!r}")
+    check_choice(reduction, REDUCTIONS, f"{name}: reduction")
     return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.mean()
 
 
@@ -197,7 +197,7 @@ class _BatchMean(Mean):
 
 
 class _Divergence(Composite):
-    """Each element's term of `kl_div`. Its result stays wide, as that of a `Loss` does."""
+    """Each element's term of `kl_div`. Of bfloat16 it gives float32, as a `Loss` does."""
 
     name = "kl_div"
     floats = (0, 1)
@@ -239,10 +239,7 @@ def kl_div(x: Any, targets: Any, reduction: str = "mean", log_target: bool = Fal
     """targets * (log(targets) - x), for log-probabilities `x`. With `log_target`, the targets are
     logarithms too. The reduction "batchmean" divides the sum by the first axis alone, which gives
     the mean divergence of a batch."""
-    if reduction not in ("none", "sum", "mean", "batchmean"):
-        raise GraphError(
-            f"kl_div: reduction is 'none', 'sum', 'mean' or 'batchmean', not {reduction!r}"
-        )
+    check_choice(reduction, (*REDUCTIONS, "batchmean"), "kl_div: reduction")
     losses = apply(_Divergence(check_bool(log_target, "kl_div: log_target")), x, targets)
     if reduction == "batchmean":
         losses, reduction = apply(_BatchMean(None, False), losses), "none"

@@ -20,7 +20,8 @@ from graph.engines.errors import GraphError
 from graph.engines.tensor import Shape, Spec, Tensor
 from graph.ops.arguments import check_int
 from graph.ops.common import as_rows, flattened
-from graph.ops.gather import CheckIndices, take_along_axis
+from graph.ops.gather import take_along_axis
+from graph.ops.host_checks import CheckIndices
 from graph.ops.selection import where
 from graph.ops.view import stop_gradient
 
@@ -90,7 +91,7 @@ def _samples(rng: np.random.Generator) -> Iterator[Sample]:
     yield Sample(rng.integers(5, size=(3, 7)), rng.normal(size=(6, 11)))
     yield Sample(np.array(2), rng.normal(size=(3, 1)))
     yield Sample(np.zeros((0, 2), "int64"), rng.normal(size=(3, 5)))
-    # No id names the padding row, or finite differences would find the gradient that it is denied.
+    # No id names the padding row: its gradient is zero by rule, and would fail gradcheck.
     yield Sample(np.array([0, 3, 1, 3]), rng.normal(size=(4, 3)), padding_idx=-2)
 
 

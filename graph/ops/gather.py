@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from math import prod
 from typing import Any
 
 import numpy as np
@@ -11,33 +10,16 @@ import numpy as np
 from graph.core.context import Context
 from graph.core.expansion import Operand
 from graph.core.gradients import SparseGradient, densify
-from graph.core.leaves import apply, as_value
+from graph.core.leaves import apply
 from graph.core.op import Op
 from graph.core.registry import Sample, register
 from graph.core.value import Value
-from graph.engines.base import Engine
 from graph.engines.dtypes import BOOL, INT64, is_float, widened
-from graph.engines.errors import BadIndexError, GraphError
+from graph.engines.errors import GraphError
 from graph.engines.tensor import Shape, Spec, Tensor
-from graph.ops.arguments import check_int
-from graph.ops.common import axis_of, broadcast_shapes, sum_to, unbroadcast
+from graph.ops.common import axis_of, broadcast_shapes, resized, sum_to, three_axes, unbroadcast
 
 __all__ = ["take_along_axis"]
-
-
-def resized(shape: Shape, axis: int, n: int) -> Shape:
-    return (*shape[:axis], n, *shape[axis + 1 :])
-
-
-def three_axes(ctx: Context, x: Tensor, axis: int) -> Tensor:
-    """As (outer, axis, inner)."""
-    return ctx.reshape(x, (prod(x.shape[:axis]), x.shape[axis], prod(x.shape[axis + 1 :])))
-
-
-def along_axis(name: str, x: Any, axis: int | None) -> tuple[Value, int]:
-    """The operand and the axis of an op for which, as in NumPy, an axis of None flattens x."""
-    x = as_value(x, name)
-    return (x.reshape(-1), 0) if axis is None else (x, check_int(axis, f"{name}: axis"))
 
 
 def check_indices_fit(indices: Tensor, x: Tensor) -> None:
@@ -124,35 +106,6 @@ class _ScatterAdd(Op):
 
     def vjp(self, ctx: Context, grad: Operand, x: Operand, indices: Operand) -> tuple[Value]:
         return (take_along_axis(grad, indices, self.axis),)
-
-
-class CheckIndices(Op):
-    """Raises unless each index, other than `ignored`, is at least 0 and below `limit`.
-
-    Definitions need it because gather counts a negative index from the end, where an id or a target
-    must be refused. It reads the indices on the host, and so needs no kernel. A definition lists it
-    after its outputs, so that it runs in forward only.
-    """
-
-    name = "check_indices"
-    differentiable = False
-
-    def __init__(self, what: str, limit: int, ignored: int | None = None) -> None:
-        self.what, self.limit, self.ignored = what, limit, ignored
-
-    def infer(self, indices: Tensor) -> Spec:
-        return indices.spec
-
-    def forward(self, ctx: Context, indices: Tensor) -> Tensor:
-        ctx.engine.call(self._check, (indices,), list, ctx.label)
-        return indices
-
-    def _check(self, engine: Engine, indices: Tensor) -> list[Tensor]:
-        given = engine.memory.download(indices)
-        bad = given[((given < 0) | (given >= self.limit)) & (given != self.ignored)]
-        if bad.size:
-            raise BadIndexError(self.what, int(bad[0]), self.limit)
-        return []
 
 
 def _samples(rng: np.random.Generator) -> Iterator[Sample]:

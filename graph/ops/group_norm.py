@@ -44,7 +44,7 @@ class _IntoGroups(_Regroup):
 
 
 class _NormOfGroups(LayerNorm):
-    """Its result stays wide, so that a group norm rounds only once, after its weight and bias."""
+    """Of bfloat16 it gives float32, so that a group norm rounds only after its weight and bias."""
 
     def stored_type(self, operands: Sequence[Any]) -> np.dtype:
         return widened(super().stored_type(operands))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from math import sqrt
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from graph.core.registry import Sample, register
 from graph.core.value import Value
 from graph.engines.errors import GraphError
 from graph.engines.tensor import Spec, Tensor
+from graph.ops.arguments import check_float
 from graph.ops.common import as_rows
 from graph.ops.concatenation import stack
 
@@ -76,6 +76,4 @@ def _hadamard_twin(torch: Any, x: Any, scale: float | None = None) -> Any:
 def hadamard(x: Any, scale: float | None = None) -> Value:
     """`x @ H * scale` for Sylvester's matrix H, in n log n steps. The last axis must be a power of
     two. The default scale, 1 / sqrt(n), makes the transform its own inverse."""
-    if not (scale is None or isinstance(scale, Real)):
-        raise GraphError(f"hadamard: scale must be a number, not {scale!r}")
-    return apply(Hadamard(None if scale is None else float(scale)), x)
+    return apply(Hadamard(None if scale is None else check_float(scale, "hadamard: scale")), x)

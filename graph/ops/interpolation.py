@@ -19,11 +19,12 @@ from graph.engines.dtypes import FLOAT32, FLOAT64, INT64
 from graph.engines.errors import GraphError
 from graph.engines.program import Program
 from graph.engines.tensor import Shape, Spec, Tensor
-from graph.ops.arguments import check_bool, check_count, check_float, per_axis
+from graph.ops.arguments import check_bool, check_choice, check_count, check_float, per_axis
+from graph.ops.common import around
 from graph.ops.samples import functional
 from graph.ops.selection import maximum, minimum
 from graph.ops.slicing import arange
-from graph.ops.take import SliceGradients, around, take, take_slices
+from graph.ops.take import SliceGradients, take, take_slices
 from graph.ops.view import Sized
 
 __all__ = ["interpolate"]
@@ -31,7 +32,7 @@ __all__ = ["interpolate"]
 _SPATIAL_AXES = {"nearest": (1, 2, 3), "linear": (1,), "bilinear": (2,), "trilinear": (3,)}
 
 
-class _Step(NamedTuple):
+class _AxisResize(NamedTuple):
     """Along one axis, an element of the result is the sum over the taps of x[index] * weight."""
 
     axis: int
@@ -78,8 +79,8 @@ class Interpolate(Sized, Composite):
         return Spec(self._result_shape(x.shape, sizes), x.dtype)
 
     def _spacing(self, result: Shape, axis: int, old: int) -> float:
-        """The distance in x between neighbours in the result. As in PyTorch, a given factor sets
-        it, and not the size that the factor rounds to, but for a few such sizes."""
+        """The distance in x between neighbours in the result. As in PyTorch, it is 1 / scale_factor
+        if that is given, except at the sizes for which PyTorch's kernels have a shortcut."""
         new = result[axis]
         if self.mode == "nearest":
             by_size = len(result) == 4 and new in (old, 2 * old)
@@ -87,7 +88,7 @@ class Interpolate(Sized, Composite):
             by_size = new == old
         return old / new if by_size or not self.factors else 1 / self._factors(result)[axis - 2]
 
-    def _steps(self, x: Spec, result: Shape) -> Iterator[_Step]:
+    def _steps(self, x: Spec, result: Shape) -> Iterator[_AxisResize]:
         """The last axis goes first, so that the others move long rows."""
         before = x.shape
         for axis in range(len(result) - 1, 1, -1):
@@ -97,12 +98,12 @@ class Interpolate(Sized, Composite):
                 continue
             after = (*before[:axis], new, *before[axis + 1 :])
             if self.mode == "nearest":
-                yield _Step(axis, before, after, [_nearest(old, new, spacing)], [])
+                yield _AxisResize(axis, before, after, [_nearest(old, new, spacing)], [])
             else:
                 indices, weights = self._neighbours(old, new, spacing)
                 column = (new, *[1] * (len(result) - axis - 1))
                 weights = [weight.astype(x.dtype).reshape(column) for weight in weights]
-                yield _Step(axis, before, after, indices, weights)
+                yield _AxisResize(axis, before, after, indices, weights)
             before = after
 
     def _neighbours(self, old: int, new: int, spacing: float) -> tuple[list[Value], list[Value]]:
@@ -123,7 +124,7 @@ class Interpolate(Sized, Composite):
             y = taps[0] * step.weights[0] + taps[1] * step.weights[1] if step.weights else taps[0]
         return y
 
-    def _tables(self, ctx: Context, step: _Step) -> tuple[list[Tensor], list[Tensor]]:
+    def _tables(self, ctx: Context, step: _AxisResize) -> tuple[list[Tensor], list[Tensor]]:
         """The step's indices and weights. They are small, so backward makes them again."""
         tables = evaluate(ctx, [*step.indices, *step.weights])
         return tables[: len(step.indices)], tables[len(step.indices) :]
@@ -192,8 +193,7 @@ def interpolate(
     """Resizes the axes after (batch, channels), to `size`, which may be symbolic, or by
     `scale_factor`. `mode` is "nearest", or "linear", "bilinear" or "trilinear" for one, two or
     three such axes."""
-    if not isinstance(mode, str) or mode not in _SPATIAL_AXES:
-        raise GraphError(f"interpolate: mode is one of {tuple(_SPATIAL_AXES)}, not {mode!r}")
+    check_choice(mode, _SPATIAL_AXES, "interpolate: mode")
     if (size is None) == (scale_factor is None):
         raise GraphError("interpolate: give either size or scale_factor")
     if align_corners is not None and mode == "nearest":

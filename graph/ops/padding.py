@@ -18,7 +18,7 @@ from graph.core.value import Value
 from graph.engines.dtypes import is_float
 from graph.engines.errors import GraphError
 from graph.engines.tensor import Shape, Spec, Tensor
-from graph.ops.arguments import as_element, as_sizes, check_int
+from graph.ops.arguments import as_element, as_sizes, check_choice, check_int
 from graph.ops.common import axis_of, unbroadcast
 from graph.ops.concatenation import concatenate
 from graph.ops.gather import take_along_axis
@@ -136,7 +136,7 @@ class Pad(Composite):
         return Spec(tuple(shape), operands[0].dtype)
 
     def implementation(self, ctx: Context) -> Op:
-        """A margin that passes over the operand more than once is no single run."""
+        """Padding that is wider than the operand is not one run of it, so the definition runs."""
         too_wide = self.mode not in ("constant", "edge") and any(
             max(low.length, high.length) > max(middle.length - (self.mode == "reflect"), 0)
             for low, middle, high in self.runs(*ctx.inputs)
@@ -153,13 +153,13 @@ class Pad(Composite):
                 after = full((*shape[:axis], high.length, *shape[axis + 1 :]), x.dtype, high.fill)
                 y = concatenate([before, y, after], axis) if low.length + high.length else y
             elif low.length + high.length:
-                at = self._folded(arange(-low.length, n + high.length), n)
+                at = self._source_index(arange(-low.length, n + high.length), n)
                 along = [-1 if other == axis else 1 for other in range(x.ndim)]
                 y = take_along_axis(y, at.reshape(along), axis)
             shape[axis] += low.length + high.length
         return y
 
-    def _folded(self, places: Value, n: int) -> Value:
+    def _source_index(self, places: Value, n: int) -> Value:
         """The index into an axis of `n` elements, for places in and around it."""
         if self.mode == "edge":
             return clip(places, 0, n - 1)
@@ -217,8 +217,7 @@ def pad(x: Any, pad_width: Any, mode: str = "constant", constant_values: Any = 0
     `pad_width` is one number, one (before, after) for all axes, a pair for each axis, or a dict of
     pairs by axis. Widths may be symbolic. `constant_values` has the same forms.
     """
-    if not isinstance(mode, str) or mode not in _MODES:
-        raise GraphError(f"pad: mode is one of {', '.join(map(repr, _MODES))}, not {mode!r}")
+    check_choice(mode, _MODES, "pad: mode")
     widths, constants = _Pairs(pad_width, "pad_width"), _Pairs(constant_values, "constant_values")
     if mode != "constant" and any(isinstance(n, Value) or n != 0 for n in constants.numbers):
         raise GraphError(f"pad: constant_values is for the mode 'constant', not {mode!r}")

@@ -20,7 +20,7 @@ from graph.engines.modes import PoolKind
 from graph.engines.tensor import Shape, Spec, Tensor
 from graph.ops.arguments import check_count, check_sizes, per_axis
 from graph.ops.gather import take_along_axis
-from graph.ops.samples import functional
+from graph.ops.samples import functional, shuffled_grid
 from graph.ops.selection import where
 from graph.ops.slicing import arange
 from graph.ops.window import (
@@ -59,8 +59,7 @@ def _window_max(windows: Value, inside: Value) -> Value:
 def _adaptive_taps(length: int, windows: int) -> Taps:
     """Window i runs from floor(i * length / windows) up to ceil((i + 1) * length / windows)."""
     i = arange(windows)
-    # There is no integer division, so this counts the elements that end before the window starts.
-    start = (arange(1, length + 1)[:, None] * windows <= i * length).sum(0)
+    start = i * length // windows
     at = start + arange(min(length, length // windows + 2))[:, None]
     return Taps(at, at * windows < (i + 1) * length)
 
@@ -156,27 +155,25 @@ class AdaptivePool(Pool):
         return (unfold(x, taps, 0).sum(1) / count).reshape(shape)
 
 
-def _spaced(rng: np.random.Generator, *shape: int) -> np.ndarray:
-    """No two elements are close enough for a finite difference to change a maximum."""
-    return (rng.permutation(prod(shape)).reshape(shape) - prod(shape) / 2) / 64
+_distinct = partial(shuffled_grid, 1 / 64)
 
 
 def _sliding_samples(rng: np.random.Generator) -> Iterator[Sample]:
-    yield Sample(_spaced(rng, 2, 5, 4, 5), 2)
-    yield Sample(_spaced(rng, 3, 2, 6, 5), 3, 2, 1)
-    yield Sample(_spaced(rng, 2, 6, 5), (3, 2), stride=2, padding=1, ceil_mode=True)
-    yield Sample(_spaced(rng, 0, 2, 4, 4), 2)
+    yield Sample(_distinct(rng, 2, 5, 4, 5), 2)
+    yield Sample(_distinct(rng, 3, 2, 6, 5), 3, 2, 1)
+    yield Sample(_distinct(rng, 2, 6, 5), (3, 2), stride=2, padding=1, ceil_mode=True)
+    yield Sample(_distinct(rng, 0, 2, 4, 4), 2)
 
 
 def _max_samples(rng: np.random.Generator) -> Iterator[Sample]:
     yield from _sliding_samples(rng)
-    yield Sample(_spaced(rng, 2, 2, 7, 6), (2, 3), stride=(1, 2), padding=1, dilation=(3, 2))
+    yield Sample(_distinct(rng, 2, 2, 7, 6), (2, 3), stride=(1, 2), padding=1, dilation=(3, 2))
 
 
 def _average_samples(rng: np.random.Generator) -> Iterator[Sample]:
     yield from _sliding_samples(rng)
-    yield Sample(_spaced(rng, 2, 2, 6, 5), 3, 2, 1, ceil_mode=True, count_include_pad=False)
-    yield Sample(_spaced(rng, 2, 2, 4, 5), 2, 1, divisor_override=3)
+    yield Sample(_distinct(rng, 2, 2, 6, 5), 3, 2, 1, ceil_mode=True, count_include_pad=False)
+    yield Sample(_distinct(rng, 2, 2, 4, 5), 2, 1, divisor_override=3)
 
 
 def _adaptive_samples(rng: np.random.Generator) -> Iterator[Sample]:
@@ -213,10 +210,8 @@ def avg_pool2d(
     """The mean of each window. `stride` defaults to `kernel_size`."""
     kind, divisor = PoolKind.PADDED if count_include_pad else PoolKind.INSIDE, 1
     if divisor_override is not None:
-        kind, divisor = (
-            PoolKind.DIVISOR,
-            check_count(divisor_override, "avg_pool2d: divisor_override"),
-        )
+        kind = PoolKind.DIVISOR
+        divisor = check_count(divisor_override, "avg_pool2d: divisor_override")
     return apply(SlidingPool(2, kind, kernel_size, stride, padding, ceil_mode, divisor=divisor), x)
 
 
@@ -227,9 +222,9 @@ def adaptive_avg_pool2d(x: Any, output_size: Any) -> Value:
 
 
 def _sequence_samples(rng: np.random.Generator, **options: Any) -> Iterator[Sample]:
-    yield Sample(_spaced(rng, 2, 3, 7), 2)
-    yield Sample(_spaced(rng, 2, 8), (3,), 2, 1, ceil_mode=True, **options)
-    yield Sample(_spaced(rng, 0, 2, 4), 2)
+    yield Sample(_distinct(rng, 2, 3, 7), 2)
+    yield Sample(_distinct(rng, 2, 8), (3,), 2, 1, ceil_mode=True, **options)
+    yield Sample(_distinct(rng, 0, 2, 4), 2)
 
 
 @register(partial(_sequence_samples, dilation=2), functional("max_pool1d"))

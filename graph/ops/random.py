@@ -16,10 +16,9 @@ from graph.core.context import Context
 from graph.core.definition import Composite
 from graph.core.expansion import Operand
 from graph.core.leaves import apply, as_value
-from graph.core.op import Op, float_type
+from graph.core.op import float_type
 from graph.core.registry import Sample, register
 from graph.core.value import Literal, Value
-from graph.engines.base import Engine
 from graph.engines.dtypes import FLOAT32, FLOAT64, INT64, is_float, is_narrow, widened
 from graph.engines.errors import GraphError
 from graph.engines.numpy.kernels.dropout import random_bits
@@ -29,6 +28,7 @@ from graph.ops.common import broadcast_shapes
 from graph.ops.dropout import DRAWS, RandomBits
 from graph.ops.exponential import exp, log
 from graph.ops.gather import take_along_axis
+from graph.ops.host_checks import CheckLargestLogits
 from graph.ops.power import sqrt
 from graph.ops.samples import POSITIVE
 from graph.ops.selection import minimum
@@ -55,7 +55,7 @@ def _fractions(count: int, dtype: np.dtype) -> Value:
 class _Noise(Composite):
     """Draws of a standard distribution. The operands are the two parameters that will shift and
     scale them, of which only the shapes and dtypes count here, and then the sizes. For a narrow
-    dtype they are given in its compute dtype, so that `_Stretched` rounds only once."""
+    dtype they are given in its compute dtype, so that `_ShiftAndScale` rounds once."""
 
     numbers = random = draws = narrow = True
     differentiable = False
@@ -99,13 +99,13 @@ class Normal(_Noise):
     name = "normal"
 
     def standard(self, count: int, dtype: np.dtype) -> Value:
-        """The Box-Muller transform. Half a turn gives every sine, and keeps the angle small."""
+        """The Box-Muller transform. An angle within pi / 2 of zero gives every value of the sine."""
         bits = apply(RandomBits((count, 2))).astype(widened(dtype))
         radius = sqrt(log((bits[:, 0] + 1) * (1 / DRAWS)) * -2)
         return radius * sin((bits[:, 1] - (DRAWS - 1) / 2) * (math.pi / DRAWS))
 
 
-class _Stretched(Composite):
+class _ShiftAndScale(Composite):
     """Shifts and scales standard draws by the two parameters, which get gradients."""
 
     numbers = True
@@ -139,7 +139,7 @@ def _parameter(given: Any, what: str) -> Any:
 def _draw(kind: type[_Noise], first: Any, second: Any, size: Any, dtype: Any) -> Value:
     sizes = () if size is None else as_sizes(size, f"{kind.name}: size")
     op = kind(dtype, size is not None)
-    return apply(_Stretched(op), apply(op, first, second, *sizes), first, second)
+    return apply(_ShiftAndScale(op), apply(op, first, second, *sizes), first, second)
 
 
 def _first_bits(*shape: int) -> np.ndarray:
@@ -200,28 +200,6 @@ def normal(loc: Any = 0.0, scale: Any = 1.0, size: Any = None, dtype: Any = None
     return _draw(Normal, loc, scale, size, dtype)
 
 
-class _CheckPeaks(Op):
-    """Raises unless the largest logit of each row is finite. It reads them on the host."""
-
-    name = "check_peaks"
-    differentiable = False
-
-    def infer(self, peaks: Tensor) -> Spec:
-        return peaks.spec
-
-    def forward(self, ctx: Context, peaks: Tensor) -> Tensor:
-        ctx.engine.call(self._check, (peaks,), list, ctx.label)
-        return peaks
-
-    def _check(self, engine: Engine, peaks: Tensor) -> list[Tensor]:
-        given = engine.memory.download(peaks)
-        if not (finite := np.isfinite(given)).all():
-            row = int(finite.argmin())
-            fault = "is all -inf" if given.flat[row] < 0 else f"holds {given.flat[row]}"
-            raise GraphError(f"row {row} of the logits {fault}, so it has no probabilities")
-        return []
-
-
 class Categorical(Composite):
     """Inverts the cumulative distribution. A class of no weight leaves the running sum as it was,
     so that no draw can fall on it. Any operand after the logits is the number of samples."""
@@ -240,12 +218,12 @@ class Categorical(Composite):
     def define(self, ctx: Context, logits: Operand, *samples: int) -> list[Value]:
         rows, classes, count = math.prod(logits.shape[:-1]), logits.shape[-1], math.prod(samples)
         table = logits.reshape(rows, classes)
-        peaks = table.max(-1, keepdims=True)
+        largest = table.max(-1, keepdims=True)
         # In float32 the sums could not tell apart the rare classes of a large vocabulary.
-        sums = exp(table - peaks).astype(FLOAT64).cumsum(-1)
+        sums = exp(table - largest).astype(FLOAT64).cumsum(-1)
         targets = _fractions(rows * count, FLOAT64).reshape(rows, count) * sums[:, -1:]
         found = _search(sums, targets, (rows, count, classes))
-        return [found.reshape((*logits.shape[:-1], *samples)), apply(_CheckPeaks(), peaks)]
+        return [found.reshape((*logits.shape[:-1], *samples)), apply(CheckLargestLogits(), largest)]
 
 
 def _search(sums: Value, targets: Value, sizes: tuple[int, int, int]) -> Value:

@@ -63,17 +63,17 @@ def flip(x: Any, axis: int | Sequence[int] | None = None) -> Value:
     return apply(Flip(axis), x)
 
 
-_Round = tuple[int, int, int]  # (outer, 1, inner) is broadcast to (outer, count, inner)
+_Broadcast = tuple[int, int, int]  # (outer, 1, inner) is broadcast to (outer, count, inner)
 
 
 class _Repetition(Sized):
-    """Copies a broadcast view, once for each axis that grows. Its other operands are counts."""
+    """For each axis that grows, it copies one broadcast view. The operands after x are counts."""
 
-    def layout(self, shape: Shape, counts: Sequence[int]) -> tuple[Shape, list[_Round]]:
-        """The result's shape, and the rounds that lead to it."""
+    def layout(self, shape: Shape, counts: Sequence[int]) -> tuple[Shape, list[_Broadcast]]:
+        """The result's shape, and the broadcasts that lead to it."""
         raise NotImplementedError
 
-    def rounds(self, x: Any, *counts: int) -> list[_Round]:
+    def broadcasts(self, x: Any, *counts: int) -> list[_Broadcast]:
         return [sizes for sizes in self.layout(x.shape, counts)[1] if sizes[1] != 1]
 
     def infer(self, *operands: Any) -> Spec:
@@ -84,7 +84,7 @@ class _Repetition(Sized):
 
     def forward(self, ctx: Context, *operands: Any) -> Tensor:
         x = operands[0]
-        for outer, count, inner in self.rounds(*operands):
+        for outer, count, inner in self.broadcasts(*operands):
             source = ctx.reshape(x, (outer, 1, inner))
             x = ctx.copy(ctx.empty((outer, count, inner), x.dtype), source)
         return ctx.reshape(x, ctx.spec.shape)
@@ -92,7 +92,7 @@ class _Repetition(Sized):
     def backward(self, ctx: Context, grad: Tensor) -> tuple[Tensor | None]:
         if not is_float(grad.dtype):
             return (None,)
-        for sizes in reversed(self.rounds(*ctx.inputs)):
+        for sizes in reversed(self.broadcasts(*ctx.inputs)):
             grad = reduce(
                 ctx, ctx.reshape(grad, sizes), (1,), sizes[::2], dtype=widened(grad.dtype)
             )
@@ -100,7 +100,7 @@ class _Repetition(Sized):
 
     def vjp(self, ctx: Context, grad: Operand, *operands: Any) -> tuple[Value]:
         total: Value = grad
-        for sizes in reversed(self.rounds(*operands)):
+        for sizes in reversed(self.broadcasts(*operands)):
             total = total.reshape(sizes).sum(1)
         return (total.reshape(operands[0].shape),)
 
@@ -108,14 +108,14 @@ class _Repetition(Sized):
 class Tile(_Repetition):
     name = "tile"
 
-    def layout(self, shape: Shape, counts: Sequence[int]) -> tuple[Shape, list[_Round]]:
+    def layout(self, shape: Shape, counts: Sequence[int]) -> tuple[Shape, list[_Broadcast]]:
         sizes = [1] * (len(counts) - len(shape)) + list(shape)
-        rounds = []
+        broadcasts = []
         for axis, count in zip(reversed(range(len(sizes))), reversed(counts)):
-            rounds.append((prod(sizes[:axis]), count, prod(sizes[axis:])))
+            broadcasts.append((prod(sizes[:axis]), count, prod(sizes[axis:])))
             sizes[axis] *= count
-        # A count of zero empties the result, however large the rounds before it would be.
-        return tuple(sizes), [(1, 0, prod(shape))] if 0 in counts else rounds
+        # A count of zero empties the result, however large the broadcasts before it would be.
+        return tuple(sizes), [(1, 0, prod(shape))] if 0 in counts else broadcasts
 
 
 def _tile_samples(rng: np.random.Generator) -> Iterator[Sample]:
@@ -146,7 +146,7 @@ class Repeat(_Repetition):
     def __init__(self, axis: int | None) -> None:
         self.axis = axis
 
-    def layout(self, shape: Shape, counts: Sequence[int]) -> tuple[Shape, list[_Round]]:
+    def layout(self, shape: Shape, counts: Sequence[int]) -> tuple[Shape, list[_Broadcast]]:
         (shape, axis), (count,) = _along(shape, self.axis), counts
         after = shape[axis + 1 :]
         sizes = prod(shape[: axis + 1]), count, prod(after)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import cache
 from math import inf
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,7 @@ from graph.engines.dtypes import FLOAT64, INT64, widened
 from graph.engines.errors import GraphError
 from graph.engines.program import Program
 from graph.engines.tensor import Spec, Tensor
-from graph.ops.arguments import check_int
+from graph.ops.arguments import check_float, check_int
 from graph.ops.concatenation import concatenate, stack
 from graph.ops.slicing import arange
 from graph.ops.trigonometric import cos, sin
@@ -193,6 +192,6 @@ def rotary_embedding(
     """
     if check_int(heads, "rotary_embedding: heads") < 1:
         raise GraphError(f"rotary_embedding: heads must be at least 1, not {heads}")
-    if not (isinstance(base, Real) and 0 < float(base) < inf):
+    if not 0 < check_float(base, "rotary_embedding: base") < inf:
         raise GraphError(f"rotary_embedding: base must be a positive number, not {base!r}")
     return apply(Rotary(int(heads), float(base), interleaved), x, positions, optional=(1,))

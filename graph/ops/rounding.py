@@ -1,4 +1,4 @@
-"""Steps: rounding and the sign. Their gradient is zero, and integers stay integers."""
+"""Rounding and the sign. Their gradient is zero, and integers stay integers."""
 
 from __future__ import annotations
 

@@ -1,8 +1,9 @@
-"""Random arrays and PyTorch twins for the records of elementwise ops."""
+"""Random arrays and PyTorch twins that the records of several ops share."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,11 @@ def integers(low: int, high: int) -> Draw:
 
 def booleans(rng: np.random.Generator, shape: Shape) -> np.ndarray:
     return np.asarray(rng.random(shape) < 0.5)
+
+
+def shuffled_grid(spacing: float, rng: np.random.Generator, *shape: int) -> np.ndarray:
+    """Values so far apart that neither rounding nor a finite difference changes their order."""
+    return (rng.permutation(prod(shape)).reshape(shape) - prod(shape) / 2) * spacing
 
 
 NONZERO, POSITIVE = either_sign(0.1, 3), between(0.2, 4)

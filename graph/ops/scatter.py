@@ -18,8 +18,8 @@ from graph.engines.dtypes import BOOL, INT64
 from graph.engines.errors import GraphError
 from graph.engines.tensor import Shape, Spec, Tensor
 from graph.ops.arguments import check_int
-from graph.ops.common import axis_of
-from graph.ops.gather import check_indices_fit, resized, take_along_axis, three_axes
+from graph.ops.common import axis_of, resized, three_axes
+from graph.ops.gather import check_indices_fit, take_along_axis
 from graph.ops.selection import where
 from graph.ops.slicing import arange
 from graph.ops.view import broadcast_to
@@ -122,9 +122,9 @@ class Scatter(ScatterAdd):
     def _kept(self, picked: Value, indices: Operand, region: Shape) -> Value:
         axis = axis_of(self.axis, region)
         count = indices.shape[axis]
-        turn = arange(count).reshape(resized((1,) * len(region), axis, count))
-        last_turn = apply(self, full(region, INT64, 0), indices, turn)
-        return where(take_along_axis(last_turn, indices, axis) == turn, picked, 0)
+        order = arange(count).reshape(resized((1,) * len(region), axis, count))
+        last_writer = apply(self, full(region, INT64, 0), indices, order)
+        return where(take_along_axis(last_writer, indices, axis) == order, picked, 0)
 
 
 def _scatter_samples(rng: np.random.Generator) -> Iterator[Sample]:

@@ -20,7 +20,7 @@ from graph.ops.samples import NONZERO, binary_samples, booleans, fractions, inte
 
 __all__ = ["clip", "maximum", "minimum", "where"]
 
-_KEEPS_NAN = "NaN propagates through the gradient."
+KEEPS_NAN = "NaN propagates through the gradient."
 _UNTIED = binary_samples(fractions(0.1, 0.4), fractions(0.6, 0.9), exact=integers(-9, 9))
 
 
@@ -48,7 +48,7 @@ maximum = binary(
     ),
     _UNTIED,
     doc="The larger of each pair. A tie shares the gradient.",
-    differs=_KEEPS_NAN,
+    differs=KEEPS_NAN,
 )
 minimum = binary(
     Elementwise(
@@ -58,7 +58,7 @@ minimum = binary(
     ),
     _UNTIED,
     doc="The smaller of each pair. A tie shares the gradient.",
-    differs=_KEEPS_NAN,
+    differs=KEEPS_NAN,
 )
 
 
@@ -132,7 +132,7 @@ def _clip_samples(rng: np.random.Generator) -> Iterator[Sample]:
 
 
 @register(
-    _clip_samples, lambda torch, *args, **bounds: torch.clip(*args, **bounds), differs=_KEEPS_NAN
+    _clip_samples, lambda torch, *args, **bounds: torch.clip(*args, **bounds), differs=KEEPS_NAN
 )
 def clip(x: Any, min: Any = None, max: Any = None) -> Value:
     """`x`, held between the bounds. At a bound the gradient goes to `x`."""

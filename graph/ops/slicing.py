@@ -45,6 +45,7 @@ def _cut(cuts: Cuts, x: Tensor) -> Tensor:
 
 
 def _span(cuts: Cuts, shape: Shape) -> tuple[int, int, int] | None:
+    """(axis, start, stop), if the cuts narrow just one axis, to consecutive elements."""
     ranges = [range(c, c + 1) if isinstance(c, int) else c for c in cuts if c is not None]
     narrowed = [(axis, r) for axis, r in enumerate(ranges) if len(r) != shape[axis]]
     if len(narrowed) != 1 or narrowed[0][1].step != 1:
@@ -197,7 +198,7 @@ class Arange(Op):
         return ctx.map("add", ctx.output(), offsets, start, dtype=FLOAT64)
 
 
-# A float range would have one dtype in every run, which a harness for the other would refuse.
+# There is no float sample, since a harness sets the precision by casting a sample's arrays.
 @register(
     lambda rng: [Sample(7), Sample(9, -2, -3), Sample(0)],
     lambda torch, *ends: torch.arange(*ends),

@@ -4,7 +4,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from math import prod
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,9 +18,10 @@ from graph.engines.dtypes import BOOL, INT64
 from graph.engines.errors import GraphError
 from graph.engines.tensor import Shape, Spec, Tensor
 from graph.ops.arguments import check_bool, check_count, check_int
-from graph.ops.common import axis_of
-from graph.ops.gather import along_axis, resized, take_along_axis, three_axes
+from graph.ops.common import along_axis, axis_of, resized, three_axes
+from graph.ops.gather import take_along_axis
 from graph.ops.reduction import Reduction
+from graph.ops.samples import shuffled_grid
 
 __all__ = ["argmax", "argmin", "argsort", "sort", "topk"]
 
@@ -81,9 +82,7 @@ class ArgMin(ArgMax):
     name, descending = "argmin", False
 
 
-def _distinct(rng: np.random.Generator, *shape: int) -> np.ndarray:
-    """Values so far apart that neither rounding nor a finite difference changes their order."""
-    return (rng.permutation(prod(shape)).reshape(shape) - prod(shape) / 2) / 16
+_distinct = partial(shuffled_grid, 1 / 16)
 
 
 def _ties(rng: np.random.Generator, shape: Shape) -> Iterator[np.ndarray]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from math import prod
 from typing import Any
 
 import numpy as np
@@ -20,15 +19,10 @@ from graph.engines.dtypes import BOOL, INT64, is_float
 from graph.engines.errors import GraphError
 from graph.engines.tensor import Shape, Spec, Tensor
 from graph.ops.arguments import check_int
-from graph.ops.common import axis_of
+from graph.ops.common import around, axis_of
 from graph.ops.gather import take_along_axis
 
 __all__ = ["take"]
-
-
-def around(shape: Shape, start: int, stop: int) -> Shape:
-    """(outer, n, inner), where the axes from `start` up to `stop` count as one of n slices."""
-    return prod(shape[:start]), prod(shape[start:stop]), prod(shape[stop:])
 
 
 def _for_each_element(ctx: Context, indices: Tensor, sizes: Shape) -> Tensor:
@@ -109,9 +103,10 @@ class Take(Composite):
 
     def forward(self, ctx: Context, x: Tensor, indices: Tensor) -> Tensor:
         sizes = self._sizes(x.shape)
-        if not sizes[0] * sizes[2]:  # The slices are empty, so only this would meet a bad index.
-            any_table = ctx.full((), INT64, 0).broadcast((sizes[1],))
-            take_slices(ctx, any_table, (1, sizes[1], 1), indices, indices.shape)
+        if not sizes[0] * sizes[2]:
+            # Gathering empty slices checks no index, so a gather from a dummy table does that.
+            dummy = ctx.full((), INT64, 0).broadcast((sizes[1],))
+            take_slices(ctx, dummy, (1, sizes[1], 1), indices, indices.shape)
         ctx.save(indices)
         numbers = ctx.cast(x, INT64) if x.dtype == BOOL else x
         return ctx.cast(take_slices(ctx, numbers, sizes, indices, ctx.spec.shape), x.dtype)

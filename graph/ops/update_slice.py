@@ -19,8 +19,8 @@ from graph.engines.errors import BadIndexError, GraphError
 from graph.engines.program import single
 from graph.engines.tensor import Spec, Tensor
 from graph.ops.arguments import check_int
-from graph.ops.common import axis_of
-from graph.ops.gather import take_along_axis, three_axes
+from graph.ops.common import axis_of, three_axes
+from graph.ops.gather import take_along_axis
 from graph.ops.slicing import arange
 
 __all__ = ["update_slice"]
@@ -112,15 +112,15 @@ class UpdateSlice(PartialUpdate):
         return three_axes(ctx, t, self.axis % t.ndim)
 
     def _indices(self, ctx: Context, start: Any) -> Tensor:
-        """Those of the slice, which it saves. It refuses a start that is out of range."""
+        """The indices of the slice, which it also saves. It refuses a start out of range."""
         size, length = (spec.shape[self.axis] for spec in ctx.inputs[:2])
         indices = ctx.empty((length,), INT64)
         if isinstance(start, Tensor):
-            # A scatter checks its indices with no wait for the host. This one has a place for each
-            # start that is allowed, and all of them are the same unused element.
+            # A scatter checks its indices on the device, with no wait for the host. So `start` is
+            # checked by a scatter into a dummy, which has one element for each valid start.
             start = ctx.reshape(start, (1,))
-            places = ctx.empty((), INT64).broadcast((1, size - length + 1, 1))
-            _scatter(ctx, places, start, start.broadcast((1, 1, 1)))
+            dummy = ctx.empty((), INT64).broadcast((1, size - length + 1, 1))
+            _scatter(ctx, dummy, start, start.broadcast((1, 1, 1)))
             offsets = ctx.empty((length,), INT64)
             ctx.launch("arange", (offsets,), (), (0, 1))
             ctx.map("add", indices, offsets, start)
@@ -131,6 +131,8 @@ class UpdateSlice(PartialUpdate):
 
 
 class _InPlace(UpdateSlice):
+    """Writes into x at once, and keeps the old rows in a journal in case the pass fails."""
+
     def forward(self, ctx: Context, x: Tensor, update: Tensor, start: Any) -> Tensor:
         indices = self._indices(ctx, start)
         if ctx.rerun or not update.size:
@@ -146,6 +148,8 @@ class _InPlace(UpdateSlice):
 
 
 class _Deferred(UpdateSlice):
+    """Writes into x when the pass commits. It serves where nothing reads the result."""
+
     def forward(self, ctx: Context, x: Tensor, update: Tensor, start: Any) -> Tensor:
         indices, state = self._indices(ctx, start), self._three_axes(ctx, x)
         # It is a copy, since `update` may view state that the commit changes first.

@@ -20,31 +20,31 @@ from graph.engines.errors import GraphError
 from graph.engines.modes import LossReduction
 from graph.engines.program import Program
 from graph.engines.tensor import Spec, Tensor
-from graph.ops.arguments import check_int, check_nonnegative
+from graph.ops.arguments import REDUCTIONS, check_choice, check_int, check_nonnegative
 from graph.ops.common import as_rows, flattened, reduce
-from graph.ops.gather import CheckIndices, Scattered, take_along_axis
+from graph.ops.gather import Scattered, take_along_axis
+from graph.ops.host_checks import CheckIndices
 from graph.ops.selection import where
 from graph.ops.softmax import log_softmax
 from graph.ops.take import take
 
-REDUCTIONS = ("none", "sum", "mean")
 _LOWEST = -(2**63)
 # The sum over the classes takes the rows in up to this many blocks, of at least this many elements.
 _MOST_BLOCKS, _LEAST_BLOCK = 8, 2**16
 
 
 class _Terms(NamedTuple):
-    """With s = -log_softmax(logits), a row's loss is picked * s[target] + sum(spread * s). They are
-    values or tensors, by row. `picked` and `spread` are None where they would be zero."""
+    """With s = -log_softmax(logits), a row's loss is picked * s[target] + sum(spread * s). The
+    fields are all values or all tensors. `picked` and `spread` are None where they are zero."""
 
     kept: Any
     """(rows, 1): whether the row counts."""
     target: Any
     """(rows, 1), with 0 for a row that is ignored."""
     picked: Any
-    """(rows, 1)"""
+    """(rows, 1): the weight of the target class."""
     spread: Any
-    """(rows, classes), or (classes,) if it is the same for all rows."""
+    """(rows, classes), or (classes,) for all rows: the weights from smoothing or probabilities."""
     divisor: Any
     """(): what the mean divides by."""
 
@@ -86,8 +86,7 @@ class WeightedCrossEntropy(Composite):
     def __init__(
         self, name: str, ignore_index: int | None, reduction: str, smoothing: float = 0.0
     ) -> None:
-        if not isinstance(reduction, str) or reduction not in REDUCTIONS:
-            raise GraphError(f"{name}: reduction is one of {REDUCTIONS}, not {reduction!r}")
+        check_choice(reduction, REDUCTIONS, f"{name}: reduction")
         what = f"{name}: ignore_index"
         ignored = _LOWEST if ignore_index is None else check_int(ignore_index, what)
         if not _LOWEST <= ignored < -_LOWEST:
@@ -201,7 +200,8 @@ class WeightedCrossEntropy(Composite):
         logits, targets, weight = operands
         rows, dtype = as_rows(ctx, logits), logits.dtype
         count, soft = rows.shape[0], is_float(targets.dtype)
-        # The plain kernel checks the targets, and gives the statistics whichever class it is given.
+        # The plain kernel checks the targets and finds each row's maximum and log-sum. Those do not
+        # depend on the target, so class 0 stands in for targets that are probabilities.
         ids = ctx.full((count,), INT64, 0) if soft else flattened(ctx, targets)
         at_target, stats = ctx.empty((count,), dtype), ctx.empty((count, 2), dtype)
         outs = at_target, stats, ctx.empty((), INT64)

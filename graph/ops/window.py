@@ -97,7 +97,7 @@ def result_size(shape: Shape, window: Window, ceil_mode: bool = False) -> Shape:
 
 
 def window_taps(window: Window, shape: Shape, result: Shape) -> list[Taps]:
-    """Those of each axis, from the shapes of x and of the result."""
+    """The taps of each axis, from the shapes of x and of the result."""
     return list(map(WindowAxis.taps, window, shape[-len(window) :], result[-len(window) :]))
 
 

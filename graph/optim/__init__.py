@@ -2,6 +2,6 @@
 
 from graph.optim.base import Optimizer
 from graph.optim.fused import SGD, Adam, AdamW
-from graph.optim.standard import Adagrad, Muon, RMSprop, SparseAdam
+from graph.optim.unfused import Adagrad, Muon, RMSprop, SparseAdam
 
 __all__ = ["SGD", "Adagrad", "Adam", "AdamW", "Muon", "Optimizer", "RMSprop", "SparseAdam"]

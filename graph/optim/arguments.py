@@ -1,14 +1,17 @@
-"""The options of our own optimizers, and their checks, which run again when one is set."""
+"""Checks of the optimizers' arguments. They run again whenever an option is set."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
+from graph.core.parameter import Parameter
 from graph.engines.errors import GraphError
 from graph.ops.arguments import check_count, check_float, check_nonnegative
 from graph.optim.groups import Check, Options
 
+NoDecay = Iterable[Parameter | str] | Callable[[Parameter], bool]
 _NOT_OPTIONS = {"self", "__class__", "params", "max_grad_norm", "no_decay"}
 _WITHOUT_EFFECT = {"foreach", "fused", "capturable"}
 
@@ -16,6 +19,26 @@ _WITHOUT_EFFECT = {"foreach", "fused", "capturable"}
 def options_in(arguments: dict[str, Any]) -> dict[str, Any]:
     """The defaults of the groups, from the `locals()` of a constructor."""
     return {key: it for key, it in arguments.items() if key not in _NOT_OPTIONS | _WITHOUT_EFFECT}
+
+
+def exempt_from_decay(no_decay: NoDecay, params: Sequence[Parameter]) -> frozenset[Parameter]:
+    if callable(no_decay):
+        return frozenset(filter(no_decay, params))
+    if not isinstance(no_decay, Iterable | None):
+        raise GraphError(f"no_decay takes parameters, names or a function, not {no_decay!r}")
+    exempt = set()
+    for item in [no_decay] if isinstance(no_decay, str | Parameter) else no_decay or ():
+        if isinstance(item, Parameter):
+            exempt.add(item)
+        elif named := [p for p in params if isinstance(item, str) and item in p.all_names()]:
+            exempt.update(named)
+        else:
+            raise GraphError(f"no_decay lists {item!r}, but no parameter has that name")
+    return frozenset(exempt)
+
+
+def check_max_grad_norm(limit: Any) -> float | None:
+    return None if limit is None else check_nonnegative(limit, "max_grad_norm")
 
 
 def check_numbers(*names: str) -> Check:

@@ -1,4 +1,4 @@
-"""An optimizer's attributes, so that none can be assigned to no effect."""
+"""Makes every assignment to an optimizer's attribute take effect at its next update."""
 
 from __future__ import annotations
 
@@ -79,15 +79,15 @@ class OptionsAsAttributes:
             group.assign(change)
 
     def _read_attributes(self) -> list[Any]:
-        """Those of its own that an update has read."""
+        """The values of the instance attributes that an update has read."""
         own = vars(self)
         names = own.keys() & self._read_by_update
         return [own[name] for name in sorted(names - _BOOKKEEPING)]
 
     @contextmanager
     def _noting_reads(self) -> Iterator[None]:
-        """Meanwhile it is of a subclass that notes the attributes which are read. Doing that always
-        would slow every step."""
+        """Notes which attributes the block reads, by swapping in a subclass that overrides
+        `__getattribute__`. A permanent override would slow every step."""
         kind: Any = type(self)
         read = vars(self).setdefault("_read_by_update", set())
         object.__setattr__(self, "__class__", _noting(kind))
@@ -95,14 +95,14 @@ class OptionsAsAttributes:
             yield
         finally:
             object.__setattr__(self, "__class__", kind)
-        if not read.isdisjoint(("param_groups", "_groups")):  # options that it took past `hyper`
+        if not read.isdisjoint(("param_groups", "_groups")):  # it read options without `hyper`
             for group in self.param_groups:
                 for name in {*group, "max_grad_norm"} - {"params"}:
                     group.assume(name, repr)
 
 
 class _Unshared(GraphError, AttributeError):
-    """So that `hasattr` can answer."""
+    """The groups differ in an option. It is an AttributeError too, so that `hasattr` works."""
 
 
 def _constructor(init: Callable[..., None]) -> Callable[..., None]:

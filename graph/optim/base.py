@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -25,7 +25,7 @@ from graph.engines.errors import GraphError
 from graph.engines.launch import Launch
 from graph.engines.tensor import Tensor
 from graph.engines.watch import Watched
-from graph.ops.arguments import check_nonnegative
+from graph.optim.arguments import NoDecay, check_max_grad_norm, exempt_from_decay
 from graph.optim.attributes import OptionsAsAttributes
 from graph.optim.groups import (
     SHARED,
@@ -38,10 +38,8 @@ from graph.optim.groups import (
     given_groups,
 )
 from graph.optim.state import StateByParameter
-from graph.optim.state import _States as _States  # where earlier pickles look for it
 from graph.optim.tracing import Rule, trace_update
 
-NoDecay = Iterable[Parameter | str] | Callable[[Parameter], bool]
 Values = dict[str, Value]
 Gradients = Mapping[Parameter, Tensor]
 TensorOf = Callable[[State], Tensor]
@@ -86,13 +84,16 @@ class Optimizer(OptionsAsAttributes, StateByParameter, ABC):
         defaults = {**(defaults or options)}
         groups = [defaults | group for group in given_groups(params)]
         self.params: list[Parameter] = _Params(p for group in groups for p in group["params"])
-        shared = {"max_grad_norm": _limit(max_grad_norm), "no_decay": self._exempt(no_decay)}
+        shared = {
+            "max_grad_norm": check_max_grad_norm(max_grad_norm),
+            "no_decay": exempt_from_decay(no_decay, self.params),
+        }
         self.param_groups = tuple(Group(it, type(self)._check_options, shared) for it in groups)
         """Each group's options by name. They may change at any step."""
         self.compiled_steps = weakref.WeakKeyDictionary[Any, None]()
         """The compiled steps that update through it, in order."""
         self.unclaimed: list[Progress] = []
-        """What it was loaded or copied with, for steps that have yet to be compiled."""
+        """Steps' counters and waiting calls from a load or a copy, until a step takes them."""
         self._groups = {p: group for group in self.param_groups for p in group["params"]}
         self._option_names = set(defaults)
         self._dtypes = {p: p.dtype for p in self.params}
@@ -130,23 +131,6 @@ class Optimizer(OptionsAsAttributes, StateByParameter, ABC):
         self._groups[p].shapes_state = True
         return self._groups[p]
 
-    def _exempt(self, no_decay: NoDecay) -> frozenset[Parameter]:
-        if callable(no_decay):
-            return frozenset(filter(no_decay, self.params))
-        if not isinstance(no_decay, Iterable | None):
-            raise GraphError(f"no_decay takes parameters, names or a function, not {no_decay!r}")
-        exempt = set()
-        for item in [no_decay] if isinstance(no_decay, str | Parameter) else no_decay or ():
-            if isinstance(item, Parameter):
-                exempt.add(item)
-            elif named := [
-                p for p in self.params if isinstance(item, str) and item in p.all_names()
-            ]:
-                exempt.update(named)
-            else:
-                raise GraphError(f"no_decay lists {item!r}, but no parameter has that name")
-        return frozenset(exempt)
-
     @property
     def lr(self) -> float:
         """The learning rate that all groups share. Every other option is such an attribute too."""
@@ -162,16 +146,17 @@ class Optimizer(OptionsAsAttributes, StateByParameter, ABC):
 
     @max_grad_norm.setter
     def max_grad_norm(self, limit: float | None) -> None:
-        self.set_options([{"max_grad_norm": _limit(limit)}] * len(self.param_groups))
+        self.set_options([{"max_grad_norm": check_max_grad_norm(limit)}] * len(self.param_groups))
 
     @property
     def no_decay(self) -> tuple[Parameter, ...]:
-        """The parameters that it spares. Assign whatever the constructor takes."""
+        """The parameters that get no weight decay. Assign whatever the constructor takes."""
         return tuple([p for p in self.params if p in self.param_groups[0]["no_decay"]])
 
     @no_decay.setter
     def no_decay(self, no_decay: NoDecay) -> None:
-        self.set_options([{"no_decay": self._exempt(no_decay)}] * len(self.param_groups))
+        exempt = exempt_from_decay(no_decay, self.params)
+        self.set_options([{"no_decay": exempt}] * len(self.param_groups))
 
     def set_options(self, changes: Sequence[Options]) -> None:
         """Sets options for each group, `max_grad_norm` and `no_decay` among them."""
@@ -191,7 +176,7 @@ class Optimizer(OptionsAsAttributes, StateByParameter, ABC):
         return restore
 
     def progress(self) -> list[Progress]:
-        """That of its compiled steps, and whatever is `unclaimed`."""
+        """The counters and waiting calls of its compiled steps, and any that are `unclaimed`."""
         return [*(step.progress() for step in self.compiled_steps), *self.unclaimed]
 
     def watched(self) -> list[Watched]:
@@ -244,7 +229,7 @@ class Optimizer(OptionsAsAttributes, StateByParameter, ABC):
         return False
 
     def _overrides(self, owner: type) -> bool:
-        """Whether its rule is another than that of this base class."""
+        """Whether a subclass or an assignment has replaced `owner`'s `init_state` or `update`."""
         return any(
             getattr(getattr(self, name), "__func__", None) is not getattr(owner, name)
             for name in ("init_state", "update")
@@ -297,7 +282,3 @@ class Optimizer(OptionsAsAttributes, StateByParameter, ABC):
                 traced = trace_update(rule, p.name, weights, grad, state, engine)
                 group.recorded.traces[p] = key, traced
         return group.recorded.traces[p][1]
-
-
-def _limit(max_grad_norm: Any) -> float | None:
-    return None if max_grad_norm is None else check_nonnegative(max_grad_norm, "max_grad_norm")

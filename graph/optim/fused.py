@@ -17,11 +17,11 @@ from graph.engines.base import Engine
 from graph.engines.dtypes import is_narrow, widened
 from graph.engines.launch import Launch
 from graph.engines.tensor import Tensor
-from graph.optim.arguments import check_adam, check_adamw, check_sgd, options_in
-from graph.optim.base import Gradients, NoDecay, Optimizer, TensorOf, Values
+from graph.optim.arguments import NoDecay, check_adam, check_adamw, check_sgd, options_in
+from graph.optim.base import Gradients, Optimizer, TensorOf, Values
 from graph.optim.groups import Group, Options, Params
-from graph.optim.standard import decayed, lerp, zeros
 from graph.optim.state import MASTER
+from graph.optim.unfused import decayed, lerp, zeros
 
 
 class Fused(Optimizer):
@@ -110,7 +110,8 @@ class SGD(Fused):
         return options["momentum"], options["dampening"], bool(options["nesterov"])
 
     def takes_rows(self, p: Parameter) -> bool:
-        """A gradient of -0.0, such as `maximize` makes of 0, would turn a weight of -0.0 into 0."""
+        """Momentum and weight decay move rows that have no gradient. So does `maximize`: it makes a
+        gradient of -0.0, which turns a weight of -0.0 into 0."""
         group = self._groups[p]
         moving = ["momentum", "maximize", *["weight_decay"] * (p not in group["no_decay"])]
         for name in moving:

@@ -81,7 +81,7 @@ def _any_number(number: float) -> type:
 
 
 def _alike(old: Any, new: Any, seen: Callable[[Any], Any]) -> bool:
-    """Whether two options look the same to a reader who takes `seen` of each number."""
+    """Whether two options are equal once `seen` is applied to each of their numbers."""
     if type(old) is type(new) is float:
         return seen(old) == seen(new)
     if type(old) is type(new) is tuple and len(old) == len(new):
@@ -93,7 +93,7 @@ def _alike(old: Any, new: Any, seen: Callable[[Any], Any]) -> bool:
 
 
 def comparable(option: Any) -> Any:
-    """An option as another process would show it. The repr of an object may hold its address."""
+    """An option in a form whose repr is the same in every process, and so holds no address."""
     if isinstance(option, tuple | list):
         return list(map(comparable, option))
     if isinstance(option, Mapping):
@@ -105,32 +105,40 @@ def comparable(option: Any) -> Any:
     return option if isinstance(option, str | None) else getattr(option, "__name__", "object")
 
 
+def _unboxed(option: Any) -> Any:
+    """A scalar of NumPy or ml_dtypes as Python's own."""
+    return option.item() if isinstance(option, _NUMPY) and option.ndim == 0 else option
+
+
 def _checked(key: str, option: Any) -> Any:
     if key in SHARED:
         raise GraphError(f"{key} is an option of the optimizer, not of a group")
     if key == "step":
         raise GraphError('no option may be called "step", since hyper["step"] counts the updates')
-    if isinstance(option, _NUMPY) and option.ndim == 0:
-        option = option.item()
-    elif isinstance(option, list) and all(map(is_number, option)) and option:
-        option = tuple(option)  # a change to an item of a list would go unnoticed
+    if type(option) in (tuple, list):
+        items = tuple(map(_unboxed, option))
+        # A list of numbers becomes a tuple, since a change to one of its items would go unnoticed.
+        option = items if items and all(map(is_number, items)) else option
+    else:
+        option = _unboxed(option)
     return check_nonnegative(option, key) if key == "lr" else option
 
 
 class Recorded(Watched):
-    """What the recorded updates of a group rest on."""
+    """What the recorded updates of a group depend on, so that a change can invalidate them."""
 
     def __init__(self) -> None:
         super().__init__()
         self.revision = 0
-        """It rises when they become out of date."""
+        """It rises when the updates must be recorded again."""
         self.assumed: dict[str, set[Callable[[Any], Any]]] = {}
-        """By option, what they took of its numbers: nothing, their truth or their value."""
+        """By option, the functions of its numbers that must not change: `_any_number` if they are
+        read from memory, `bool` if the update branched on them, and `repr` if it used a value."""
         self.numbers: dict[tuple[str | None, str], tuple[State, Callable[[Options], Any]]] = {}
-        """By option (None for several) and location, numbers that they read from memory, and the
-        function that gives them. They never move, so their addresses stay valid."""
+        """The vectors of numbers that the updates read from memory, each with the function that
+        fills it. The key is the option, or None for several, and the device, so none ever moves."""
         self.traces: dict[Parameter, tuple[Any, InPlace]] = {}
-        """The latest trace of `update` for each parameter, after all that it depends on."""
+        """For each parameter, the cache key of the latest trace of `update`, and that trace."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Recorded, ()  # nothing is recorded for a copy
@@ -238,9 +246,9 @@ class Group(Mapping[str, Any]):
         """These options and any other that an update reads, to compare with another process's."""
         if not self._digest:
             keys = sorted((names | self.recorded.assumed.keys()) - SHARED)
-            spared = [p in self["no_decay"] for p in self["params"]] if self["no_decay"] else []
+            exempt = [p in self["no_decay"] for p in self["params"]] if self["no_decay"] else []
             options = [comparable(self._options.get(key)) for key in (*keys, "max_grad_norm")]
-            self._digest = repr((len(self["params"]), options, spared)).encode()
+            self._digest = repr((len(self["params"]), options, exempt)).encode()
         return self._digest
 
     def numbers(self, key: str, engine: Engine) -> Tensor:

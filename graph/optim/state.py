@@ -1,9 +1,9 @@
 """What an optimizer keeps for each parameter, and the float32 master of a bfloat16 one.
 
-A master is the state `MASTER`, with the parameter's shape. An update starts from each element of
-it that rounds to the parameter's, and from the parameter elsewhere, and then writes both. So
-nothing has to tell an optimizer that a parameter was assigned. A new master is a copy of its
-parameter, since an update of a few rows of a table writes only those.
+A master is the state `MASTER`, with the parameter's shape. An update starts from the master where
+that still rounds to the parameter, and from the parameter elsewhere, and then writes both. So an
+assignment to a parameter takes effect with no word to its optimizer. A new master is a copy of
+its parameter, since an update of a few rows of a table writes only those.
 
 To keep the state in another library's memory, override `_state_for`. For a narrow parameter, give
 float32 moments and, as `MASTER`, a `State.over` a float32 array that is laid out as the parameter
@@ -42,7 +42,7 @@ class StateByParameter:
     param_groups: tuple[Group, ...]
     _states: dict[Parameter, dict[str, State]] = _States()
     _state_changes = 0
-    _passed_over = frozenset[Parameter]()
+    _frozen_without_state = frozenset[Parameter]()
     """The narrow parameters that were frozen when they would have been given state."""
 
     def init_state(self, p: Parameter) -> Mapping[str, Any]:
@@ -59,8 +59,10 @@ class StateByParameter:
             if group.state_is_stale:
                 self._change_states({p: self._state_for(p) for p in group["params"]})
                 group.state_is_stale = False
-        if thawed := [p for p in self._passed_over if p.requires_grad and not self._states.get(p)]:
-            self._change_states({p: self._state_for(p) for p in thawed})
+        if unfrozen := [
+            p for p in self._frozen_without_state if p.requires_grad and not self._states.get(p)
+        ]:
+            self._change_states({p: self._state_for(p) for p in unfrozen})
         return self._states
 
     def _ensure_state(self, p: Parameter) -> dict[str, State]:
@@ -70,7 +72,7 @@ class StateByParameter:
         return self._states[p]
 
     def _restart_state(self, p: Parameter) -> None:
-        """Writes over its state what that would be before a first update."""
+        """Resets its state, in place, to what it would be before a first update."""
         for name, initial in self._made(p, {}).items():
             self._ensure_state(p)[name].write(initial.array)
 
@@ -79,7 +81,7 @@ class StateByParameter:
         return [state for own in self.state.values() for state in own.values()]
 
     def _set_state(self, p: Parameter, own: dict[str, State]) -> None:
-        """Unlike `_change_states`, it leaves the recorded updates in force."""
+        """Unlike `_change_states`, it does not have the updates recorded again."""
         self._states = _States({**self.state, p: _States(own)})
 
     def _change_states(self, changes: Mapping[Parameter, dict[str, State]]) -> None:
@@ -90,12 +92,12 @@ class StateByParameter:
     def _state_for(self, p: Parameter) -> dict[str, State]:
         kept = self._states.get(p, {})
         if is_narrow(p.dtype) and not (p.requires_grad or kept):
-            self._passed_over |= {p}
+            self._frozen_without_state |= {p}
             return {}
         return self._made(p, kept)
 
     def _made(self, p: Parameter, kept: Mapping[str, State]) -> dict[str, State]:
-        """It takes over whichever of the `kept` states still fit."""
+        """Its state as `init_state` gives it, but with each `kept` array that still fits."""
         states = {}
         try:
             for name, given in self._initial_arrays(p).items():

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support.ways import WAYS, builder_for, forward_of
 
-from graph import Builder, Parameter, nn, ops, scan
+from graph import Builder, Parameter, nn, ops, optim, scan
 from graph.core.registry import REGISTRY
 from graph.engines.dtypes import FLOAT32, FLOAT64, bfloat16
 from graph.verify.run_sample import as_tuple, trials
@@ -184,3 +184,11 @@ def test_an_input_of_a_mixed_model_is_float32_unless_it_is_narrow(given, held):
 def test_a_narrow_uniform_draw_stays_below_one():
     draws = Builder().build(ops.uniform(size=20_000, dtype="bfloat16")).forward()
     assert draws.dtype == bfloat16() and 0.99 < float(draws.max()) < 1
+
+
+def test_a_bfloat16_scalar_serves_wherever_a_number_does():
+    half, p = bfloat16().type(0.5), Parameter(np.array([-2.0]))
+    g = Builder().build(ops.leaky_relu(p, half), ops.hadamard(p, half))
+    assert [it.item() for it in g.forward()] == [-1, -1]
+    opt = optim.Adam([p], half, (half, half), max_grad_norm=half)
+    assert repr((opt.lr, opt.betas, opt.max_grad_norm)) == "(0.5, (0.5, 0.5), 0.5)"

@@ -159,7 +159,7 @@ def test_forward_saves_only_what_the_needed_partials_read(op, frozen, saved):
         (lambda x: x + np.ones(4), r"add.*\(3, 1, 2\) and \(4,\) do not broadcast"),
         (lambda x: ops.mse_loss(x, np.ones((3, 2))), "mse_loss.*reshape one to match"),
         (lambda x: ops.mse_loss(x, x, reduction="max"), "mse_loss: reduction is .* not 'max'"),
-        (lambda x: ops.gelu(x, "fast"), "gelu: approximate is 'none' or 'tanh', not 'fast'"),
+        (lambda x: ops.gelu(x, "fast"), "gelu: approximate is one of 'none', 'tanh', not 'fast'"),
         (lambda x: ops.leaky_relu(x, x), "leaky_relu: negative_slope must be a number"),
         (ops.clip, "clip: give min, max or both"),
         (lambda x: x.astype("float16"), "astype: engines cannot round to float16"),

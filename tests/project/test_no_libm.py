@@ -25,7 +25,7 @@ POWERS_OF_VALUES = {
     "graph/ops/power.py": {"a ** where((a == 0) & (b == 0), 0, b - 1)"},
     "graph/ops/rotary.py": {"self.base ** (arange(pairs).astype(FLOAT64) / -max(pairs, 1))"},
     "graph/optim/fused.py": {"beta1 ** step", "beta2 ** step"},
-    "graph/optim/standard.py": {"beta1 ** step", "beta2 ** step"},
+    "graph/optim/unfused.py": {"beta1 ** step", "beta2 ** step"},
     "graph/torch/rules/distances.py": {"ops.where(zero, 1, x) ** exponent"},
     "graph/torch/rules/embedding.py": {
         "abs(rows) ** p",

@@ -1,4 +1,4 @@
-"""RMSprop, Adagrad, SparseAdam and Muon, written in ops, with PyTorch's arguments.
+"""RMSprop, Adagrad, SparseAdam and Muon, which have no fused kernel: their `update` is traced.
 
 `foreach`, `fused` and `capturable` change nothing.
 """
@@ -13,13 +13,13 @@ import numpy as np
 from graph import ops
 from graph.core.parameter import Parameter
 from graph.core.value import Value
-from graph.optim.arguments import check_muon, check_numbers, check_sparse_adam, options_in
-from graph.optim.base import NoDecay, Optimizer, Values
+from graph.optim.arguments import NoDecay, check_muon, check_numbers, check_sparse_adam, options_in
+from graph.optim.base import Optimizer, Values
 from graph.optim.groups import Options, Params
 
 
 def zeros(p: Parameter, **wanted: Any) -> dict[str, np.ndarray]:
-    """Views of one zero, since the state is a copy of them."""
+    """Zeros for each name whose flag is true. They are broadcast views, which take no memory."""
     zero = np.broadcast_to(p.dtype.type(0), p.shape)
     return {name: zero for name, kept in wanted.items() if kept}
 
