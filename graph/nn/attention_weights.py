@@ -1,5 +1,5 @@
-"""The mask and the weights of `MultiheadAttention`, whose ranks and dtypes are known only when the
-graph runs."""
+"""The mask and the weights of `MultiheadAttention`. They are ops, since they depend on ranks and
+dtypes that are known only when the graph runs."""
 
 from __future__ import annotations
 

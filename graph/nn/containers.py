@@ -72,7 +72,8 @@ class _Ordered(_Container):
         return module
 
     def _derived(self, items: dict[str, Module]) -> Module:
-        """A slice or a sum. It is often temporary, and must not linger in its members' names."""
+        """A new container for a slice or a sum. When it is dropped its members forget it, so that
+        its keys do not stay in their names."""
         derived = self._holding(items)
         weakref.finalize(derived, move_members, derived._module_scope, derived._module_places, {})
         return derived

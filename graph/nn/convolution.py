@@ -12,7 +12,7 @@ from graph.engines.errors import GraphError
 from graph.nn.initialisation import Rng, generator
 from graph.nn.module import Module
 from graph.nn.signatures import also_takes
-from graph.ops.arguments import check_count, check_sizes
+from graph.ops.arguments import check_choice, check_count, check_sizes
 
 _PAD_MODES = {"zeros": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
@@ -67,11 +67,8 @@ class _Direct(_Convolution):
         padding_mode: str = "zeros",
     ) -> None:
         super().__init__(name, dtype)
-        if not isinstance(padding_mode, str) or padding_mode not in _PAD_MODES:
-            modes = ", ".join(map(repr, _PAD_MODES))
-            raise GraphError(f"{self._what}: padding_mode is one of {modes}, not {padding_mode!r}")
         self.stride, self.padding, self.dilation = stride, padding, dilation
-        self.padding_mode = padding_mode
+        self.padding_mode = check_choice(padding_mode, _PAD_MODES, f"{self._what}: padding_mode")
         self._make_weights((in_channels, out_channels), kernel_size, groups, bias, rng)
 
     def forward(self, x: Any) -> Value:

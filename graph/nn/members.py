@@ -16,8 +16,9 @@ Places = dict[tuple[str, Scope], None]
 
 
 def find_members(module: object, module_class: type) -> list[tuple[str, Any]]:
-    """Its modules and parameters, by key. One in a plain collection is left out if the module has
-    it in a more direct way, so that a list which only gathers members gives them no more keys."""
+    """Its modules and parameters, by key. One in a plain collection is left out if it is also an
+    attribute or belongs to a submodule. A list such as `self.decayed = [self.head.weight]`
+    therefore adds no key to the state dict."""
     kinds = module_class, Parameter
     found = [*_search(vars(module), kinds)]
     if all(key in vars(module) for key, _ in found):

@@ -7,7 +7,6 @@ import reprlib
 import textwrap
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from math import sqrt
 from typing import Any, Self
 
 import numpy as np
@@ -17,10 +16,11 @@ from graph.core.parameter import Buffer, Parameter
 from graph.core.scope import Scope, joined
 from graph.core.transaction import Access, transaction
 from graph.core.value import Value
-from graph.engines.arrays import check_shape, held_as
-from graph.engines.dtypes import FLOAT32, is_float, widened
+from graph.engines.arrays import held_as
+from graph.engines.dtypes import is_float
 from graph.engines.errors import GraphError
 from graph.nn.conversion import to, to_bfloat16, to_float32, to_float64
+from graph.nn.initialisation import ParameterMaker
 from graph.nn.members import (
     COLLECTIONS,
     Places,
@@ -33,12 +33,12 @@ from graph.nn.members import (
 from graph.nn.old_pickles import added_fields
 from graph.nn.scoping import in_scope, note_assignment, note_read, scope_methods
 from graph.nn.state_dict import UnmatchedKeys, load
-from graph.ops.arguments import check_bool, check_int
+from graph.ops.arguments import check_bool
 
 _NOT_GIVEN: Any = object()
 
 
-class Module:
+class Module(ParameterMaker):
     """Subclass it, assign parameters and modules as attributes, and write `forward`. Those inside
     plain lists, tuples and dicts count too.
 
@@ -50,11 +50,10 @@ class Module:
     __slots__ = ("__dict__", "__weakref__", "_module_places", "_module_scope")
 
     name: str | None = None
-    _dtype: np.dtype = FLOAT32
     _shown: tuple[str, ...] = ()
     """The attributes that `repr` gives."""
     _unset_buffers: Mapping[str, bool] = {}
-    """Those that were registered as None, with whether each is persistent."""
+    """The buffers that were registered as None, with whether each is persistent."""
     _module_scope: Scope
     _module_places: Places
 
@@ -121,7 +120,7 @@ class Module:
         self._find_members()
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy leaves its holders behind, unless they are copied with it."""
+        """A copy is not a member of this module's parents, unless they are copied with it."""
         return vars(self) | {"_module_scope": self._module_scope}
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
@@ -232,7 +231,7 @@ class Module:
 
     def train(self, mode: bool = True) -> Self:
         """Sets `training` here and below. Graphs and steps that exist follow at their next call."""
-        # This way serves a frozen dataclass too.
+        # A plain assignment would raise in a subclass that is a frozen dataclass.
         object.__setattr__(self, "training", check_bool(mode, "train: mode"))
         for child in self.children():
             if not any(module is self for module in child.modules()):
@@ -250,9 +249,12 @@ class Module:
             p.requires_grad = requires_grad
         return self
 
-    def zero_grad(self) -> None:
-        for _, p in self.named_parameters():
-            p.grad = None
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for p in self.parameters():
+            if set_to_none:
+                p.grad = None
+            elif p.grad_state is not None:
+                p.grad = np.full(p.shape, p.no_gradient, p.dtype)
 
     def apply(self, fn: Callable[[Module], Any]) -> Self:
         """Calls `fn` on each module below this one, children first, and then on this one."""
@@ -261,7 +263,7 @@ class Module:
         return self
 
     def _find_members(self) -> list[tuple[str, Module | Parameter]]:
-        """The modules and parameters that it holds itself, which also learn their places here."""
+        """Its direct modules and parameters. It also records their keys, for their names."""
         found = find_members(self, Module)
         places = dict.fromkeys(
             (key, it._module_scope if isinstance(it, Module) else it.place) for key, it in found
@@ -293,29 +295,6 @@ class Module:
 
     def _persistent_state(self) -> dict[str, Parameter]:
         return {key: p for key, p in self._all_state() if not isinstance(p, Buffer) or p.persistent}
-
-    def _shape(self, *sizes: int) -> tuple[int, ...]:
-        what = f"the weight of {self.name or type(self).__name__}"
-        shape = tuple(check_int(size, f"each size of {what}") for size in sizes)
-        check_shape(shape, what)
-        return shape
-
-    def _parameter(self, field: str, data: np.ndarray, trainable: bool = True) -> Parameter:
-        array = data.astype(widened(self._dtype), copy=False).astype(self._dtype, copy=False)
-        return self._labelled(field, Parameter(array, None, trainable))
-
-    def _labelled(self, field: str, p: Any) -> Any:
-        p.name, p.short_name = f"{self.name}.{field}" if self.name else "", field
-        return p
-
-    def _uniform(
-        self, field: str, shape: tuple[int, ...], fan_in: float, rng: np.random.Generator
-    ) -> Parameter:
-        """Uniform within 1 / sqrt(fan_in) of zero."""
-        data = rng.random(shape, widened(self._dtype))
-        data -= 0.5
-        data *= 2 / sqrt(fan_in or 1)
-        return self._parameter(field, data)
 
     def _named(self, value: Value) -> Value:
         value.name = self.name or value.name

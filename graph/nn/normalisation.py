@@ -105,7 +105,8 @@ class GroupNorm(_Normalisation):
 
 
 class _BatchNorm(_Normalisation):
-    """With `momentum=None` the running statistics are the means over all batches so far."""
+    """With `momentum=None` the running statistics are the means over all batches so far. As in
+    PyTorch, clearing `track_running_stats` later freezes them, and evaluation still uses them."""
 
     _op: ClassVar[type[BatchNorm]]
     _shown = ("num_features", "eps", "momentum", "affine", "track_running_stats")
@@ -136,8 +137,8 @@ class _BatchNorm(_Normalisation):
     def forward(self, x: Any) -> Value:
         vectors = self.running_mean, self.running_var, self.weight, self.bias
         batches = None if self.running_mean is None else self.num_batches_tracked
-        y = apply_batch_norm(self._op, x, vectors, None, self.momentum, self.eps, batches)
-        return self._named(y)
+        options = self.momentum, self.eps, batches, bool(self.track_running_stats)
+        return self._named(apply_batch_norm(self._op, x, vectors, None, *options))
 
 
 class BatchNorm1d(_BatchNorm):

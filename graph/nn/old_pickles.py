@@ -8,7 +8,7 @@ from graph.core.parameter import Buffer
 
 
 def added_fields(kind: type, old: dict[str, Any]) -> dict[str, Any]:
-    """Those that layers of this class have gained since."""
+    """The attributes that layers of this class have gained since, with their values."""
     bases = {it.__name__ for it in kind.__mro__ if it.__module__.startswith("graph.nn.")}
     shape = _shape(old)
     added: dict[str, Any] = {}

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from graph import ops
 from graph.core.value import Value
@@ -11,7 +12,8 @@ from graph.nn.module import Module
 
 
 @dataclass(eq=False)
-class MaxPool1d(Module):
+class _MaxPool(Module):
+    _function: ClassVar[Callable[..., Value]]
     kernel_size: Any
     stride: Any = None
     padding: Any = 0
@@ -21,21 +23,15 @@ class MaxPool1d(Module):
 
     def forward(self, x: Any) -> Value:
         window = self.kernel_size, self.stride, self.padding, self.dilation
-        return ops.max_pool1d(x, *window, self.ceil_mode)
+        return type(self)._function(x, *window, self.ceil_mode)
 
 
-@dataclass(eq=False)
-class MaxPool2d(Module):
-    kernel_size: Any
-    stride: Any = None
-    padding: Any = 0
-    dilation: Any = 1
-    _: KW_ONLY
-    ceil_mode: bool = False
+class MaxPool1d(_MaxPool):
+    _function = ops.max_pool1d
 
-    def forward(self, x: Any) -> Value:
-        window = self.kernel_size, self.stride, self.padding, self.dilation
-        return ops.max_pool2d(x, *window, self.ceil_mode)
+
+class MaxPool2d(_MaxPool):
+    _function = ops.max_pool2d
 
 
 @dataclass(eq=False)

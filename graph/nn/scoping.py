@@ -17,13 +17,16 @@ _PLAIN = int, float, str, type(None)
 
 
 class _Call:
-    """The attributes that the outermost running method has read and assigned, with their tokens."""
+    """The attributes that the outermost running method has read and assigned. Each has the `_token`
+    of its value."""
 
     def __init__(self) -> None:
         self.read: dict[tuple[Scope, str], object] = {}
         self.assigned: dict[tuple[Scope, str], object] = {}
 
     def end(self, made_values: bool) -> None:
+        """A method that made values leaves a record of what it read, which graphs check. Any other
+        method only changed options, as an assignment from outside would."""
         if not made_values:
             for (scope, name), token in self.assigned.items():
                 _assign(scope, name, token)
@@ -38,7 +41,7 @@ _open_call: ContextVar[_Call | None] = ContextVar("open_call", default=None)
 
 
 def scope_methods(cls: type) -> None:
-    """It leaves out the private ones, which are reached through the others."""
+    """Has the public methods of a class run in its scope. Private ones are called from those."""
     for name, item in [*vars(cls).items()]:
         if inspect.isfunction(item) and (name[0] != "_" or name in ("__init__", "__call__")):
             setattr(cls, name, in_scope(item, name))
@@ -85,7 +88,8 @@ def _assign(scope: Scope, name: str, token: object) -> None:
 
 
 def _token(item: Any) -> object:
-    """Equal for equal options and for the same member. It keeps no module alive."""
+    """A stand-in by which an attribute's values are compared. Numbers and text compare by value,
+    and all else by identity. It holds no reference to a module or a parameter."""
     if isinstance(item, tuple):
         return tuple(map(_token, item))
     if isinstance(item, _PLAIN):

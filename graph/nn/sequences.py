@@ -1,4 +1,4 @@
-"""What a recurrent layer is given, checked and put in one form once its shapes are known."""
+"""Ops that check a recurrent layer's input, state and lengths, once their shapes are known."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Lets a layer whose signature is released take its arguments in PyTorch's way too."""
+"""Lets a layer keep its signature of release 0.1, and take PyTorch's order and names too."""
 
 from __future__ import annotations
 

@@ -55,7 +55,7 @@ def _fractions(count: int, dtype: np.dtype) -> Value:
 class _Noise(Composite):
     """Draws of a standard distribution. The operands are the two parameters that will shift and
     scale them, of which only the shapes and dtypes count here, and then the sizes. For a narrow
-    dtype they are given in its compute dtype, so that `_ShiftAndScale` rounds once."""
+    dtype they are given in its compute dtype, so that `_ShiftAndScale` rounds only once."""
 
     numbers = random = draws = narrow = True
     differentiable = False
@@ -99,7 +99,7 @@ class Normal(_Noise):
     name = "normal"
 
     def standard(self, count: int, dtype: np.dtype) -> Value:
-        """The Box-Muller transform. An angle within pi / 2 of zero gives every value of the sine."""
+        """The Box-Muller transform. Angles within pi / 2 of zero give every value of the sine."""
         bits = apply(RandomBits((count, 2))).astype(widened(dtype))
         radius = sqrt(log((bits[:, 0] + 1) * (1 / DRAWS)) * -2)
         return radius * sin((bits[:, 1] - (DRAWS - 1) / 2) * (math.pi / DRAWS))

@@ -1,11 +1,11 @@
-"""Normal first weights, which we make of the generator's uniform fractions."""
+"""The weights that layers start with."""
 
 from statistics import NormalDist
 
 import numpy as np
 import pytest
 
-from graph import nn
+from graph import GraphError, nn
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -18,3 +18,12 @@ def test_an_embedding_starts_with_independent_normal_weights(dtype):
     for series in (weights.ravel(), weights.ravel() ** 2 - 1):
         at_each_lag = np.fft.irfft(np.abs(np.fft.rfft(series)) ** 2)
         assert np.abs(at_each_lag[1:]).max() < 0.025 * at_each_lag[0]
+
+
+def test_a_layer_with_no_inputs_starts_with_a_bias_of_zeros():
+    assert nn.Linear(0, 3).bias.data.tolist() == [0, 0, 0]
+
+
+def test_a_bad_seed_is_named():
+    with pytest.raises(GraphError, match=r"manual_seed: seed must be .* from 0, not -1"):
+        nn.manual_seed(-1)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from support.layers import IMAGE, LAYERS, SEQUENCE, maker
 from support.models import builder
+from support.primitives import PrimitiveEngine
 from support.torch_modules import assert_alike, torch
 
 from graph import GraphError, nn
@@ -114,3 +115,28 @@ def test_a_bad_argument_is_named(source, shape, cause):
 def test_an_argument_that_we_lack_is_refused(source):
     with pytest.raises(TypeError, match="argument"):
         maker(source)(nn)
+
+
+@pytest.mark.parametrize("momentum", [0.1, None])
+def test_statistics_that_are_no_longer_tracked_stay_and_serve_in_evaluation(momentum):
+    ours, theirs = (it.BatchNorm1d(3, momentum=momentum) for it in (nn, torch.nn))
+    ours.track_running_stats = theirs.track_running_stats = False
+    x = np.random.default_rng(0).normal(2, 3, (5, 3)).astype("float32")
+    for engine in ("native", PrimitiveEngine):
+        b = builder(engine=engine)
+        g = b.build(ours(b.input("x")))
+        for training in (True, True, False):
+            g.training = training
+            expected = theirs.train(training)(torch.from_numpy(x)).detach()
+            np.testing.assert_allclose(g.forward(x), expected, 1e-5, 1e-6)
+    for key, expected in theirs.state_dict().items():
+        np.testing.assert_array_equal(ours.state_dict()[key], expected)
+
+
+def test_zero_grad_can_keep_the_gradients_as_zeros():
+    layer = nn.Linear(2, 1)
+    layer.weight.grad = np.ones((1, 2))
+    layer.zero_grad(set_to_none=False)
+    assert layer.weight.grad.tolist() == [[0, 0]] and layer.bias.grad is None
+    layer.zero_grad()
+    assert layer.weight.grad is None
