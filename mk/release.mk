@@ -1,8 +1,17 @@
-.PHONY: test-install test-versions test-versions-quick test-aarch64 test-asan
-.PHONY: build-aarch64 test-bits golden-hashes
+.PHONY: wheel test-install test-versions test-versions-quick test-aarch64 test-asan
+.PHONY: build-aarch64 test-bits golden-hashes test-released test-released-quick
 
-test-install: setup-release
+wheel: $(VENV)/.extra-release ## dist/ gets the sdist, and a manylinux wheel for $(PYTHON)
+	$(PY) mk/build_wheel.py
+
+test-install: setup-peers wheel
 	$(PY) tests/install/packages.py
+
+test-released: setup-test setup-peers setup-examples setup-mpi ## Release 0.1's programs; it downloads
+	$(PY) -m pytest -n auto --maxprocesses 8 tests/released/programs.py tests/released/test_*.py
+
+test-released-quick: setup-test setup-peers
+	$(PY) -m pytest -m 'not slow' tests/released/programs.py
 
 test-versions: tools
 	$(PY) tests/install/versions.py

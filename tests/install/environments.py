@@ -95,10 +95,10 @@ class Environment:
         self.call(*pip, "install", "--quiet", "--no-compile", *arguments)
 
     def use(self, *launcher):
-        """Does what a new user would. Returns the ISA that the kernels ran on."""
+        """Does what a new user would. Returns the line that says what ran."""
         printed = self.call(*launcher, self.python, HERE / "first_use.py", capture=True)
         print(printed, end="", flush=True)
-        return printed.split()[-1]
+        return printed
 
     def pytest(self, paths, *options):
         """The command for the checkout's tests. Run from here, they import what is installed."""

@@ -1,5 +1,6 @@
 """Trains, saves and loads a small model with an installed pinarena, and says what ran."""
 
+import os
 import platform
 import sys
 import tempfile
@@ -48,8 +49,9 @@ with tempfile.TemporaryDirectory() as folder:
     graph.load(Path(folder, "model.safetensors"), loaded)
 assert loaded.forward(**batch) == g.forward(**batch), "the loaded model differs"
 
-libraries = ", ".join(f"{name} {version(name)}" for name in ("numpy", "cffi", "safetensors"))
+names = ("numpy", "cffi", "ml_dtypes", "safetensors", "tqdm")
+libraries = ", ".join(f"{name} {version(name)}" for name in names)
 print(
-    f"Python {platform.python_version()}, {libraries}: "
+    f"Python {platform.python_version()}, {os.confstr('CS_GNU_LIBC_VERSION')}, {libraries}: "
     f"loss {losses[0]:.3f} to {losses[-1]:.3f} on {graph.provenance()['isa']}"
 )

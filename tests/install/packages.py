@@ -1,14 +1,16 @@
-"""Builds the sdist and the wheel, checks what they hold, and installs each, and from git."""
+"""Checks what the sdist and the wheel of `make wheel` hold, and installs each, and from git."""
 
-import os
 import platform
+import re
 import sys
 import tarfile
 import zipfile
+from importlib import metadata
 from pathlib import Path
 
 import machine_code
 from environments import (
+    HERE,
     PYPROJECT,
     ROOT,
     Environment,
@@ -20,6 +22,7 @@ from environments import (
     run,
     scratch_folder,
 )
+from packaging.requirements import Requirement
 
 PACKAGES = PYPROJECT["tool"]["scikit-build"]["wheel"]["packages"]
 # Sources that the build copies into a package: (from, to).
@@ -28,6 +31,7 @@ COPIED = (
     ("csrc/cuda", "graph/engines/cuda/src"),
     ("csrc/kernels/shared", "graph/engines/cuda/src"),
 )
+GLIBC = "2.28"
 OLDEST_CPU = "Nehalem"  # no AVX, and the oldest on which NumPy's wheels start
 
 
@@ -67,25 +71,38 @@ def check_sdist(sdist):
 def check_wheel(wheel):
     with zipfile.ZipFile(wheel) as archive:
         names = {name for name in archive.namelist() if not name.endswith("/")}
-    metadata = {name for name in names if name.partition("/")[0].endswith(".dist-info")}
-    require(any(name.endswith("/licenses/LICENSE") for name in metadata), "no licence in the wheel")
-    require_same(wheel.name, names - metadata, expected_in_wheel())
+    info = {name for name in names if name.partition("/")[0].endswith(".dist-info")}
+    require(any(name.endswith("/licenses/LICENSE") for name in info), "no licence in the wheel")
+    require_same(wheel.name, names - info, expected_in_wheel())
 
 
-def build(scratch):
-    """The sdist of the checkout as it lies, litter and all, and the wheel of that sdist."""
-    variables = os.environ | {"CCACHE_BASEDIR": str(scratch)}
-    command = (sys.executable, "-m", "build", "--quiet", "--outdir", scratch)
-    run(*command, "--sdist", ROOT, capture=True, env=variables)
-    (sdist,) = scratch.glob("*.tar.gz")
+def check_binaries(wheel, scratch):
+    """They name no folder of the build, and look for libraries only in the wheel."""
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(folder := scratch / "unpacked")
+    for path in (*folder.rglob("*.so"), *folder.rglob("*.a")):
+        require(bytes(ROOT) not in path.read_bytes(), f"{path.name} holds the path {ROOT}")
+        dynamic = run(program("readelf", "binutils"), "--dynamic", path, capture=True)
+        paths = re.findall(r"\((?:RPATH|RUNPATH)\).*\[(.*)\]", dynamic)
+        require(paths in ([], ["$ORIGIN/lib"]), f"{path.name} looks for libraries in {paths}")
+    report = run(sys.executable, "-m", "auditwheel", "show", wheel, capture=True)
+    require('platform tag: "manylinux_' in " ".join(report.split()), report)
+
+
+def check_dist(scratch):
+    """The sdist and the wheel that `make wheel` left."""
+    release = "{name}-{version}".format(**PYPROJECT["project"])
+    python, machine = "cp{}{}".format(*sys.version_info), platform.machine()
+    sdist = ROOT / f"dist/{release}.tar.gz"
+    wheel = (
+        ROOT / f"dist/{release}-{python}-{python}-manylinux_{GLIBC.replace('.', '_')}_{machine}.whl"
+    )
+    require_same("dist/", set(ROOT.glob("dist/*")), {sdist, wheel})
     check_sdist(sdist)
-    run("tar", "-xzf", sdist, "-C", scratch)
-    unpacked = scratch / sdist.name.removesuffix(".tar.gz")
-    run(*command, "--wheel", unpacked, capture=True, env=variables)
-    (wheel,) = scratch.glob("*.whl")
     check_wheel(wheel)
-    if platform.machine() == "x86_64":
-        machine_code.check_x86_64(unpacked / "build")
+    check_binaries(wheel, scratch)
+    if machine == "x86_64":
+        machine_code.check_x86_64(ROOT / "build/wheel" / release / "build")
     return sdist, wheel
 
 
@@ -98,10 +115,9 @@ def repository(scratch):
     return f"git+{folder.as_uri()}"
 
 
-def install_and_use(scratch, name, requirement):
-    print(f"pip install {requirement}", flush=True)
-    environment = Environment(scratch, name)
-    environment.install(requirement)
+def install_and_use(environment, *arguments):
+    print("pip install", *arguments, flush=True)
+    environment.install(*arguments)
     environment.use()
     script = environment.folder / "too_big.py"
     script.write_text(
@@ -111,6 +127,30 @@ def install_and_use(scratch, name, requirement):
         environment.python, "-m", "arena", "--capacity", "4M", script, capture=True
     )
     require(printed == "refused\n", "python -m arena did not hold a program to its cap")
+
+
+def link_distribution(name, site):
+    """Puts an installed distribution and all that it requires in `site`, unless they are there."""
+    if any(metadata.distributions(name=name, path=[str(site)])):
+        return
+    distribution = metadata.distribution(name)
+    for top in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
+        if not (site / top).exists():  # NVIDIA's libraries share a folder
+            (site / top).symlink_to(distribution.locate_file(top))
+    for requirement in map(Requirement, distribution.requires or ()):
+        if not requirement.marker or requirement.marker.evaluate({"extra": ""}):
+            link_distribution(requirement.name, site)
+
+
+def use_without_compiler(scratch, wheel):
+    environment = Environment(scratch, "wheel", XDG_CACHE_HOME=str(scratch / "cache"))
+    usual = environment.variables
+    environment.variables = {name: it for name, it in usual.items() if name not in ("CC", "CXX")}
+    environment.variables["PATH"] = str(environment.python.parent)
+    install_and_use(environment, "--only-binary", ":all:", wheel)
+    link_distribution("torch", *environment.prefix.glob("lib/*/site-packages"))
+    environment.call(environment.python, HERE / "without_compiler.py")
+    environment.variables = usual
     return environment
 
 
@@ -123,26 +163,35 @@ def embed(environment):
     environment.call("./steps")
 
 
-def use_on_oldest_cpu(scratch, wheel):
-    """NumPy has the reference BLAS here. Where OPENBLAS_CORETYPE is set for the real CPU, OpenBLAS
-    would run that CPU's instructions in the emulator, and `import numpy` would crash."""
-    print(f"the wheel on an emulated {OLDEST_CPU}", flush=True)
-    emulator = (program("qemu-x86_64", "qemu-user"), "-cpu", OLDEST_CPU)
+def use_on_oldest_system(scratch, wheel):
+    """The oldest CPU and glibc, with the lower bound of each dependency. The Python is
+    conda-forge's, which runs on that glibc. NumPy has the reference BLAS: where OPENBLAS_CORETYPE
+    is set for the real CPU, OpenBLAS would run that CPU's instructions in the emulator."""
+    print(f"the wheel on an emulated {OLDEST_CPU}, with glibc {GLIBC}", flush=True)
+    (libraries,) = ROOT.glob(f"build/sysroot-{GLIBC}/*/sysroot/lib64")
+    launcher = (program("qemu-x86_64", "qemu-user"), "-cpu", OLDEST_CPU)
+    launcher += (libraries / "ld-linux-x86-64.so.2", "--library-path", libraries)
     version = "{}.{}".format(*sys.version_info)
-    python = conda_forge_python(scratch / "python", version, "numpy>=2", "libblas=*=*netlib")
+    # Only the oldest Python has binaries of the oldest dependencies.
+    is_oldest = PYPROJECT["project"]["requires-python"] == f">={version}"
+    bounds = [it.replace(">=", "==") for it in PYPROJECT["project"]["dependencies"] if is_oldest]
+    numpy = "numpy==2.0.0" if is_oldest else "numpy>=2"
+    python = conda_forge_python(scratch / "python", version, numpy, "libblas=*=*netlib")
     environment = Environment(scratch, "emulated", python, inherit=True)
-    environment.install(wheel)
-    require(environment.use(*emulator) == "generic", "the emulated CPU has AVX2")
+    environment.install("--only-binary", ":all:", wheel, *bounds)
+    printed = environment.use(*launcher)
+    require(f"glibc {GLIBC}," in printed, "it ran on another glibc")
+    require(printed.endswith(" generic\n"), "the emulated CPU has AVX2")
 
 
 def main():
     with scratch_folder() as scratch:
-        sdist, wheel = build(scratch)
-        embed(install_and_use(scratch, "wheel", wheel))
+        sdist, wheel = check_dist(scratch)
+        embed(use_without_compiler(scratch, wheel))
         if platform.machine() == "x86_64":
-            use_on_oldest_cpu(scratch, wheel)
-        install_and_use(scratch, "sdist", sdist)
-        install_and_use(scratch, "git", repository(scratch))
+            use_on_oldest_system(scratch, wheel)
+        install_and_use(Environment(scratch, "sdist"), sdist)
+        install_and_use(Environment(scratch, "git"), repository(scratch))
 
 
 if __name__ == "__main__":
