@@ -1,7 +1,7 @@
 """A graph executor whose nodes save for backward through pins on an arena."""
 
 try:
-    from graph import nn, ops, optim
+    from graph import nn, old_modules, ops, optim
     from graph.builder import Builder, checkpoint
     from graph.compile.plan import BudgetError
     from graph.compile.step import Step
@@ -21,6 +21,8 @@ except Exception:
 
     raise_if_taken("arena", "graph")
     raise
+
+old_modules.install()
 
 __all__ = [
     "BudgetError",

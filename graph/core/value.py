@@ -10,6 +10,7 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any, NoReturn
 
+from graph.core.old_pickles import made_again
 from graph.core.op import Op
 from graph.core.registry import REGISTRY
 from graph.core.scope import open_scope
@@ -64,6 +65,10 @@ class Value:
     def __setstate__(self, fields: dict[str, Any]) -> None:
         """Whatever this process makes from it must come later in the order of creation."""
         global _serials
+        if "scope" not in vars(self) | fields:  # as release 0.1 wrote it
+            fields = {**fields, "scope": None, "source": ""}
+            if fields["op"] is not None:
+                fields = vars(made_again(fields["op"], fields["inputs"])) | {"name": fields["name"]}
         vars(self).update(fields)
         if next(_serials) <= self.serial:
             _serials = itertools.count(self.serial + 1)

@@ -37,6 +37,7 @@ from graph.optim.groups import (
     comparable,
     given_groups,
 )
+from graph.optim.old_pickles import constructor_arguments, own_fields
 from graph.optim.state import StateByParameter
 from graph.optim.tracing import Rule, trace_update
 
@@ -106,7 +107,12 @@ class Optimizer(OptionsAsAttributes, StateByParameter, ABC):
         fields = vars(self) | {"compiled_steps": None, "unclaimed": self.progress()}
         return fields, [p.grad_state for p in self.params]
 
-    def __setstate__(self, state: tuple[dict[str, Any], list[State | None]]) -> None:
+    def __setstate__(self, state: Any) -> None:
+        if isinstance(state, dict):  # as release 0.1 wrote it
+            Optimizer.__init__(self, **constructor_arguments(state))
+            self._change_states(state["state"])
+            vars(self).update(own_fields(state), _constructing=False)
+            return
         vars(self).update(state[0], compiled_steps=weakref.WeakKeyDictionary())
         for p, grad in zip(self.params, state[1]):
             p.grad_state = grad

@@ -37,6 +37,9 @@ class Result:
     """Whatever else a harness has to say, in JSON's types."""
     second_derivatives: dict[str, Diff] = field(default_factory=dict)
 
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        vars(self).update({"second_derivatives": {}} | fields)  # release 0.1 pickled none
+
     def add(self, diff: Diff, gradient: str | None = None) -> None:
         """Merges a diff into the forward's, or into that of the named input's gradient."""
         if gradient is None:
