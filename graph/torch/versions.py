@@ -1,21 +1,23 @@
-"""Which PyTorch is supported. The tracer rests on interfaces that each release changes."""
+"""Which versions of PyTorch are supported. The tracer uses private interfaces, which any release
+may change, so a version is listed only once the tests have passed on it."""
 
 from __future__ import annotations
 
 from graph.engines.errors import GraphError
 
-SUPPORTED = "2.13"
+SUPPORTED = ("2.13", "2.14")
+REQUIREMENT = "torch>=2.13,<2.15"
+"""The same versions, as the `torch` extra declares them."""
 
 
 def check_pytorch() -> None:
+    remedy = f"run `pip install '{REQUIREMENT}'`"
     try:
         import torch
     except ImportError as error:
-        raise ImportError(
-            f"graph.torch needs PyTorch: run `pip install 'torch=={SUPPORTED}.*'`"
-        ) from error
-    if torch.__version__.split(".")[:2] != SUPPORTED.split("."):
+        raise ImportError(f"graph.torch needs PyTorch: {remedy}") from error
+    if ".".join(torch.__version__.split(".")[:2]) not in SUPPORTED:
         raise GraphError(
-            f"graph.torch supports PyTorch {SUPPORTED}, and this is {torch.__version__}: "
-            f"run `pip install 'torch=={SUPPORTED}.*'`"
+            f"graph.torch supports PyTorch {' and '.join(SUPPORTED)}, and this is "
+            f"{torch.__version__}: {remedy}"
         )

@@ -6,6 +6,7 @@ import torch
 from support.lowered import assert_like_eager, leaf, run_lowered
 from torch.autograd import Function, grad
 from torch.autograd.function import once_differentiable
+from torch.utils.checkpoint import CheckpointFunction
 
 from graph import GraphError
 
@@ -109,6 +110,44 @@ def test_the_users_backward_runs_on_our_kernels(static):
         )
 
     assert_like_eager(fn, leaf(4, 3), leaf(3), torch.tensor(0), static=static)
+
+
+@pytest.mark.parametrize("aliased", [True, False])
+def test_apply_may_be_bound_before_the_trace(aliased):
+    class Scaled(Function):
+        @staticmethod
+        def forward(x, scale=3.0):
+            return x * scale
+
+        @staticmethod
+        def setup_context(ctx, inputs, output):
+            _, ctx.scale = inputs
+
+        @staticmethod
+        def backward(ctx, g):
+            return g * (ctx.scale + 1), None
+
+    class Same(Function):
+        forward = staticmethod(lambda ctx, x, w: (x, w))
+        backward = staticmethod(lambda ctx, a, b: (2 * a, 3 * b))
+
+    w = leaf(3)
+    kinds = Scaled, Same, Several, ClampInPlace, CheckpointFunction
+    early = [it.apply for it in kinds]
+
+    def fn(x, calls):
+        scaled, same, several, clamp, checkpoint = early if aliased else [it.apply for it in kinds]
+        h, frozen = x * 2, x.detach() * 2
+        assert clamp(h, calls) is h and clamp(frozen, calls) is frozen
+        first, label, signs, index, _ = several(x, "label", x[0], frozen)
+        assert label == "label" and not signs.requires_grad
+        with torch.no_grad():
+            untracked = scaled(x)
+        given = (*same(x, w), *same(frozen, w.detach()), checkpoint(lambda t: t, True, h))
+        return scaled(x), scaled(x, scale=5.0), untracked, h, frozen, first, signs, index, *given
+
+    assert_like_eager(fn, leaf(4, 3), torch.tensor(0))
+    assert w.is_leaf
 
 
 def test_derivatives_nest_through_saved_inputs_and_outputs():

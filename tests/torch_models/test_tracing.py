@@ -3,13 +3,16 @@
 import copy
 import random
 import re
+import tomllib
 from collections import namedtuple
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
 import pytest
 import torch
-from support.processes import output_of
+from packaging.requirements import Requirement
+from support.processes import ROOT, output_of
 from torch import nn
 
 from graph import GraphError
@@ -298,11 +301,14 @@ def test_nodes_are_named_by_module_path():
     assert {"0.linear", "block.0.linear"} <= nodes
 
 
-def test_another_version_of_pytorch_is_refused(monkeypatch):
-    monkeypatch.setattr(torch, "__version__", "2.1.3+cpu")
-    with pytest.raises(
-        GraphError, match=r"supports PyTorch 2\.13, and this is 2\.1\.3.*pip install"
-    ):
+@pytest.mark.parametrize("version", ["2.1.3+cpu", "2.12.1", "2.13.0", "2.14.1+cu130", "2.15.0"])
+def test_the_versions_of_pytorch_that_are_accepted_are_those_of_the_extra(monkeypatch, version):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+    (extra,) = project["optional-dependencies"]["torch"]
+    monkeypatch.setattr(torch, "__version__", version)
+    message = re.escape(f"2.13 and 2.14, and this is {version}: run `pip install '{extra}'`")
+    declared = version in Requirement(extra).specifier
+    with nullcontext() if declared else pytest.raises(GraphError, match=message):
         versions.check_pytorch()
 
 

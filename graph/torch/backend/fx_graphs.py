@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from inspect import unwrap
+from inspect import signature, unwrap
 from typing import Any
 
 import torch
@@ -194,8 +194,8 @@ def _apply_function(
 
 def _checkpoint(body: Callable[..., Any], *args: Any, **options: Any) -> Any:
     """PyTorch's own options choose how to repeat the body, and never what it gives."""
-    own = ("use_reentrant", "preserve_rng_state", "context_fn", "determinism_check", "debug")
-    kwargs = {name: it for name, it in options.items() if name not in (*own, "early_stop")}
+    own = {*signature(torch.utils.checkpoint.checkpoint).parameters, "preserve_rng_state"}
+    kwargs = {name: it for name, it in options.items() if name not in own - {"args", "kwargs"}}
     return torch.utils.checkpoint.checkpoint(body, *args, use_reentrant=False, **kwargs)
 
 

@@ -24,7 +24,7 @@ def intercepts(owner: Any, name: str) -> Callable[[Handler], Handler]:
     """The handler takes the recorder, PyTorch's own function, and then its arguments. Other
     threads, and the code inside a recorded op, still reach PyTorch's own."""
     found = inspect.getattr_static(owner, name)
-    takes_class = isinstance(found, ClassMethodDescriptorType)
+    takes_class = isinstance(found, classmethod | ClassMethodDescriptorType)
 
     def original(*args: Any, **kwargs: Any) -> Any:
         if takes_class:

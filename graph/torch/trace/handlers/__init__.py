@@ -2,6 +2,7 @@
 registers their handlers."""
 
 from graph.torch.trace.handlers import (  # noqa: F401
+    aliased_apply,
     autograd,
     autograd_function,
     backward_hooks,

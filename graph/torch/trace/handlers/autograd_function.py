@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-from torch.autograd.function import FunctionCtx, _is_setup_context_defined, _SingleLevelFunction
+from torch.autograd.function import Function, FunctionCtx, _is_setup_context_defined
 from torch.nn.modules._functions import BackwardHookFunction
 from torch.utils.checkpoint import CheckpointFunction
 
@@ -42,6 +42,7 @@ class _Context(FunctionCtx):
     dirty_tensors: Any = ()
     non_differentiable: Any = ()
     materialize_grads = True
+    output_grad_dtypes: Any = None
 
     def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
         self.needs_input_grad = needs_input_grad
@@ -53,13 +54,16 @@ class _Context(FunctionCtx):
     saved_variables = saved_tensors
 
 
-# `Function.apply` ends in a call of this, so an alias that was made earlier comes here too.
-@intercepts(_SingleLevelFunction, "apply")
+@intercepts(Function, "apply")
 def _apply(recorder: Recorder, original: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if torch._C._are_functorch_transforms_active():
         return original(function, *args, **kwargs)
-    if kwargs:
-        args, kwargs = _by_position(function, args, kwargs)
+    return record_function(recorder, function, args, kwargs)
+
+
+def record_function(recorder: Recorder, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """In place of `function.apply`."""
+    args, kwargs = _by_position(function, args, kwargs)
     if function in _PYTORCHS_OWN:
         return _PYTORCHS_OWN[function](recorder, *args, **kwargs)
     section = Section(recorder)
@@ -84,13 +88,16 @@ def _once_differentiable(recorder: Recorder, *_: Any) -> None:
 
 
 def _by_position(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
-    """Backward returns a gradient for each argument up to the last one that was given."""
-    context = () if _is_setup_context_defined(function.setup_context) else (None,)
+    """Backward returns a gradient for each argument up to the last one that was given. With a
+    `setup_context`, the defaults count as given."""
+    has_setup = _is_setup_context_defined(function.setup_context)
+    if not (kwargs or has_setup):
+        return args, kwargs
     signature = inspect.signature(function.forward)
-    bound = signature.bind(*context, *args, **kwargs)
+    bound = signature.bind(*args, **kwargs) if has_setup else signature.bind(None, *args, **kwargs)
     named = [at + 1 for at, name in enumerate(signature.parameters) if name in kwargs]
     bound.apply_defaults()
-    return bound.args[len(context) : max([len(context) + len(args), *named])], bound.kwargs
+    return bound.args if has_setup else bound.args[1 : max([1 + len(args), *named])], bound.kwargs
 
 
 def _reads_values(error: Exception) -> bool:
@@ -175,6 +182,9 @@ class _Application:
         with torch.set_grad_enabled(nests):
             given = dict(zip(tracked, seeds))
             grads = [given[at] if at in given else self._zeros(it) for at, it in enumerate(outputs)]
+            for at, dtype in enumerate(self._ctx.output_grad_dtypes or ()):
+                if dtype is not None and (grad := grads[at]) is not None:
+                    grads[at] = grad.to(dtype)
             boxed = (grads,) if function.boxed_grads_call else grads
             found = self._checked(getattr(function, backward_name(function))(self._ctx, *boxed))
             program = section.program(variables, [*map(recorder.var, found.values())])

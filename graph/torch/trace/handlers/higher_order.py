@@ -33,10 +33,7 @@ def _checkpointed(recorder: Recorder) -> Iterator[None]:
         recorder.locate = outer
 
 
-@intercepts(checkpoint, "_checkpoint_without_reentrant_generator")
-def _checkpoint(
-    recorder: Recorder, original: Any, fn: Any, keeps_rng: bool, context: Any, /, *_: Any, **__: Any
-) -> Iterator[None]:
+def _checkpoint(recorder: Recorder, context: Any) -> Iterator[None]:
     """`checkpoint` calls the function while this generator waits. Its other options only steer
     and check PyTorch's own recomputation."""
     if context is not checkpoint.noop_context_fn:
@@ -46,6 +43,18 @@ def _checkpoint(
         )
     with _checkpointed(recorder):
         yield
+
+
+if hasattr(checkpoint, "_checkpoint_without_reentrant_generator_impl"):  # from PyTorch 2.14
+    intercepts(checkpoint, "_checkpoint_without_reentrant_generator_impl")(
+        lambda recorder, *_, context_fn, **__: _checkpoint(recorder, context_fn)
+    )
+else:
+    intercepts(checkpoint, "_checkpoint_without_reentrant_generator")(
+        lambda recorder, original, fn, keeps_rng, context, /, *_, **__: _checkpoint(
+            recorder, context
+        )
+    )
 
 
 def reentrant_checkpoint(recorder: Recorder, fn: Any, keeps_rng: bool, *args: Any) -> Any:
