@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from graph.engines.errors import GraphError
+from graph.engines.errors import GraphError, warn_user
 
 
 class FallbackWarning(UserWarning):
@@ -23,3 +23,11 @@ class Refused(GraphError):
 
 class ValueDependent(Refused):
     """Python control flow, or a shape, depends on what a tensor holds."""
+
+
+def warn_of_fallbacks(reasons: dict[str, str], reported: set[str]) -> None:
+    """`reasons` says, by op and line, why each runs in PyTorch. Those that are not yet in
+    `reported` get one warning, and are added to it."""
+    if new := [it for it in reasons if it not in reported]:
+        warn_user("\n".join(f"{it} runs in PyTorch: {reasons[it]}" for it in new), FallbackWarning)
+        reported.update(new)

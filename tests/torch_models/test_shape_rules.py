@@ -1,5 +1,6 @@
 """Views, rearrangements, lookups and scatters give what eager PyTorch gives, with no fallback."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -46,6 +47,8 @@ def picks(x, i, mask):
     y.detach()[..., first] = 7
     yield from (y, row, torch.tensor([[x[0, 0, 0], 2], [first, i[:1]]]))
     yield torch.as_tensor([first, 3], dtype=torch.float64)
+    plane = np.eye(*x.shape[:2], dtype=bool)
+    yield from (x[plane, first], x[plane.tolist(), first])
 
 
 def known_masks(x, i, mask):

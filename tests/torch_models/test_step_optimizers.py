@@ -7,7 +7,7 @@ from functools import partial
 
 import pytest
 import torch
-from support.twins import Twins, batch, regression
+from support.twins import Twins, batch, regression, small_network
 from torch import nn, optim
 
 from graph import GraphError
@@ -117,6 +117,42 @@ def test_state_appears_only_after_an_update_and_only_where_there_was_a_gradient(
     assert not twins.optimizer.state
     twins.call(torch.tensor([0, 1]))
     assert len(twins.optimizer.state) == 1
+
+
+@pytest.mark.parametrize("name", ["SGD with dampening", "AdamW"])
+def test_state_may_be_cleared_after_any_update(name):
+    twins = Twins(OPTIMIZERS[name])
+    for calls in (1, 1, 2, 1):
+        twins.run(calls)
+        for _, optimizer in twins:
+            optimizer.state.clear()
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+def test_a_parameter_that_is_listed_twice_is_updated_twice():
+    Twins(lambda params: optim.Adam([*params] * 2, lr=0.1)).run(2)
+
+
+def test_empty_groups_and_empty_parameters_change_nothing():
+    def make():
+        network = small_network()
+        network.nothing = nn.Parameter(torch.zeros(0, 3))
+        return network
+
+    def loss(model, x, y):
+        return regression(model, x, y) + (x @ model.nothing.T).sum()
+
+    def adam(params):
+        return optim.Adam([{"params": []}, {"params": params}], lr=torch.tensor([0.1]))
+
+    Twins(adam, make, loss, max_grad_norm=0.5).run(2)
+
+
+def test_a_gradient_that_is_handed_over_has_the_parameters_grad_dtype():
+    layer, x = nn.Linear(3, 1, bias=False), torch.tensor([1.0, 2.0, 3.0])
+    layer.weight.grad_dtype = torch.float64
+    compile_step(layer, KeepsGradients(layer.parameters()))(x)
+    torch.testing.assert_close(layer.weight.grad, x.double()[None])
 
 
 def test_a_stale_gradient_is_cleared_and_a_parameter_has_a_new_version():

@@ -3,20 +3,16 @@
 import copy
 import random
 import re
-import tomllib
 from collections import namedtuple
-from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
 import pytest
 import torch
-from packaging.requirements import Requirement
-from support.processes import ROOT, output_of
 from torch import nn
 
 from graph import GraphError
-from graph.torch import TracingWarning, compile_step, versions
+from graph.torch import TracingWarning, compile_step
 
 close = torch.testing.assert_close
 Pair = namedtuple("Pair", "first second")
@@ -299,22 +295,3 @@ def test_nodes_are_named_by_module_path():
     step = compile_step(lambda x: model(x).sum(), torch.optim.SGD(model.parameters()))
     nodes = {row.node.partition("#")[0] for row in step.profile(torch.ones(2, 3), repeat=1).rows}
     assert {"0.linear", "block.0.linear"} <= nodes
-
-
-@pytest.mark.parametrize("version", ["2.1.3+cpu", "2.12.1", "2.13.0", "2.14.1+cu130", "2.15.0"])
-def test_the_versions_of_pytorch_that_are_accepted_are_those_of_the_extra(monkeypatch, version):
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
-    (extra,) = project["optional-dependencies"]["torch"]
-    monkeypatch.setattr(torch, "__version__", version)
-    message = re.escape(f"2.13 and 2.14, and this is {version}: run `pip install '{extra}'`")
-    declared = version in Requirement(extra).specifier
-    with nullcontext() if declared else pytest.raises(GraphError, match=message):
-        versions.check_pytorch()
-
-
-def test_pytorch_is_imported_with_graph_torch_and_not_before():
-    code = (
-        "import sys, graph; print('torch' in sys.modules); import graph.torch; print(graph.torch)"
-    )
-    before, after = output_of("-c", code).splitlines()
-    assert before == "False" and "graph.torch" in after

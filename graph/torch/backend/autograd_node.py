@@ -24,7 +24,7 @@ from graph.torch.backend.options import Options, Untraceable
 from graph.torch.backend.results import Results
 from graph.torch.errors import Refused
 from graph.torch.lower.lowering import Lowering
-from graph.torch.tensors.dtypes import NARROW_INTEGERS, backend_objection, held_as, torch_dtype
+from graph.torch.tensors.dtypes import NARROW_INTEGERS, backend_problem, held_as, torch_dtype
 from graph.torch.trace.symbols import Numbers
 from graph.torch.trace.tracing import Trace
 
@@ -34,7 +34,7 @@ _address = torch._C.TensorBase.data_ptr
 
 
 class Compiled:
-    """A trace, for the layouts of these tensors."""
+    """The plan of a trace, for the shapes and strides of these tensors."""
 
     @collecting_rarely
     def __init__(
@@ -230,7 +230,7 @@ set_code_exec_strategy(
 
 
 def _held(t: torch.Tensor) -> torch.Tensor:
-    """The input in a dtype of ours."""
+    """The input as a plain dense tensor, in a dtype that our kernels read."""
     return t.long() if t.dtype in NARROW_INTEGERS else _readable(t)
 
 
@@ -245,7 +245,7 @@ def _readable(t: torch.Tensor) -> torch.Tensor:
             "is_grads_batched=True or vectorize=True"
         )
     t = t.to_dense()
-    if problem := backend_objection(t):
+    if problem := backend_problem(t):
         raise GraphError(f"a gradient {problem}")
     return t.clone() if t._is_zerotensor() else t.resolve_neg()
 

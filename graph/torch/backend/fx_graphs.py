@@ -16,13 +16,13 @@ from torch._ops import HigherOrderOperator
 
 from graph.torch.errors import Refused
 from graph.torch.ir.program import Place, tensors_in
-from graph.torch.tensors.dtypes import autocast_objection, backend_objection
+from graph.torch.tensors.dtypes import autocast_problem, backend_problem
 from graph.torch.trace.modules import PYTORCH_FOLDER, Modules
 
 _FRAME = re.compile(r'File "(.*)", line (\d+), in (.*)')
 _KEY = re.compile(r"\w+")
 # These change nothing for a graph that has passed `check_tensors`, and that Dynamo has run once.
-_IDLE = (
+_NO_OPS = (
     torch.amp._enter_autocast,
     torch.amp._exit_autocast,
     torch._C._log_api_usage_once,
@@ -62,7 +62,7 @@ def _path(source: str) -> str:
 
 
 def _place_from(node: fx.Node) -> Place:
-    """That of the first node from this one that has a line. A change of mode has none."""
+    """The place of the first node from this one that has a line. A change of mode has none."""
     while not place_of(node).line and node.op != "output":
         node = node.next
     return place_of(node)
@@ -75,15 +75,15 @@ def describe(node: fx.Node) -> str:
 
 def check_tensors(module: fx.GraphModule) -> None:
     """Refuses a graph with a tensor that none of ours can hold."""
-    if problem := autocast_objection():
+    if problem := autocast_problem():
         raise Refused(problem)
     graphs = [it.graph for it in module.modules() if isinstance(it, fx.GraphModule)]
     for node in [node for graph in graphs for node in graph.nodes]:
         if node.target is torch.amp._enter_autocast and node.args[0] == "cpu" and node.args[2]:
             with torch.autocast("cpu"):
-                raise Refused(f"at {_place_from(node)}: {autocast_objection()}")
+                raise Refused(f"at {_place_from(node)}: {autocast_problem()}")
         for t in tensors_in(example_of(node)):
-            if problem := backend_objection(t):
+            if problem := backend_problem(t):
                 raise Refused(f"{_tensor_name(node)} {problem}")
 
 
@@ -152,7 +152,7 @@ def placeholders(graph: fx.Graph) -> list[fx.Node]:
 
 def calls(graph: fx.Graph) -> list[fx.Node]:
     calls = [it for it in graph.nodes if it.op.startswith("call_")]
-    return [it for it in calls if unwrap(it.target) not in _IDLE]
+    return [it for it in calls if unwrap(it.target) not in _NO_OPS]
 
 
 def returned(graph: fx.Graph) -> Any:

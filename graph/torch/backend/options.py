@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -10,7 +9,7 @@ from torch import fx
 
 from arena import Arena
 from graph.engines.native import NativeEngine
-from graph.torch.errors import FallbackWarning, Refused
+from graph.torch.errors import Refused, warn_of_fallbacks
 
 reported = WeakKeyDictionary[Arena, set[str]]()
 """The ops that have had their warning. Dynamo may make several graphs of one line."""
@@ -36,8 +35,4 @@ class Options(NamedTuple):
                 f'{what} is not supported: {why}. Pass options={{"fallback": "warn"}} to run it '
                 "in PyTorch"
             )
-        known = reported.setdefault(self.engine.arena, set())
-        if new := [what for what in reasons if what not in known]:
-            lines = [f"{what} runs in PyTorch: {reasons[what]}" for what in new]
-            warnings.warn("\n".join(lines), FallbackWarning, stacklevel=2)
-            known.update(new)
+        warn_of_fallbacks(reasons, reported.setdefault(self.engine.arena, set()))

@@ -27,7 +27,7 @@ from graph.torch.backend.fx_graphs import (
     returned,
 )
 from graph.torch.backend.options import Options, Untraceable
-from graph.torch.backend.region import Region, Stretch
+from graph.torch.backend.region import Partition, Region
 from graph.torch.ir.program import tensors_in
 from graph.torch.trace.symbols import SYMBOLIC
 
@@ -42,49 +42,57 @@ def compile_module(module: fx.GraphModule, options: Options) -> Callable[..., An
     fx.node.map_arg(result, outputs.append)
     early = _numbers_known_early(inputs, nodes)
     nodes = [*early, *[node for node in nodes if node not in early]]
-    stretch = Stretch(module, nodes, inputs, outputs)
-    run = _compile(stretch, options, early.keys() | _python_only(nodes))
+    partition = Partition(module, nodes, inputs, outputs)
+    run = _compile(partition, options, early.keys() | _python_only(nodes))
     if isinstance(result, tuple) and [*result] == outputs:
         return run
     return lambda *args: fx.node.map_arg(result, dict(zip(outputs, run(*args))).__getitem__)
 
 
-def _compile(stretch: Stretch, options: Options, in_python: set[fx.Node]) -> Callable[..., Any]:
+def _compile(partition: Partition, options: Options, in_python: set[fx.Node]) -> Callable[..., Any]:
     # A hook must see the whole gradient of its tensor, and a region sees only its own part.
     in_python |= {
-        it for it in stretch.nodes if it.target is register_hook_op and it.args[0] in stretch.inputs
+        it
+        for it in partition.nodes
+        if it.target is register_hook_op and it.args[0] in partition.inputs
     }
-    if in_python or any(node.op == "get_attr" for node in stretch.outputs):
-        return _Parts(stretch, options, in_python)
-    return Region(stretch, options, partial(_around, stretch, options)).run
+    if in_python or any(node.op == "get_attr" for node in partition.outputs):
+        return _Parts(partition, options, in_python)
+    return Region(partition, options, partial(_split_at_failure, partition, options)).run
 
 
-def _around(stretch: Stretch, options: Options, failure: Untraceable) -> Callable[..., Any]:
+def _split_at_failure(
+    partition: Partition, options: Options, failure: Untraceable
+) -> Callable[..., Any]:
     """Leaves to PyTorch the node that could not be traced, or all of them if none is to blame."""
-    nodes = next((it for it in _groups(stretch.nodes) if failure.node in it), stretch.nodes)
+    nodes = next((it for it in _groups(partition.nodes) if failure.node in it), partition.nodes)
     computing = [node for node in nodes if _computes(node)]
     if computing:
         more = f" with the {len(computing) - 1} ops after it," * (len(computing) > 1)
         options.report_fallbacks({f"{describe(computing[0])}{more}": failure.reason})
-    return _Parts(stretch, options, set(nodes))
+    return _Parts(partition, options, set(nodes))
 
 
 class _Parts:
     """Regions and Python's nodes, in turn."""
 
-    def __init__(self, stretch: Stretch, options: Options, in_python: Collection[fx.Node]) -> None:
-        self._inputs, self._outputs = stretch.inputs, stretch.outputs
-        self._interpreter = _PythonInterpreter(stretch.module, options)
+    def __init__(
+        self, partition: Partition, options: Options, in_python: Collection[fx.Node]
+    ) -> None:
+        self._inputs, self._outputs = partition.inputs, partition.outputs
+        self._interpreter = _PythonInterpreter(partition.module, options)
         self._parts: list[tuple[Callable[[Values], None], list[fx.Node]]] = []
-        needed = set(stretch.outputs)
-        for is_python, run in reversed(_runs(stretch.nodes, in_python)):
+        needed = set(partition.outputs)
+        for is_python, run in reversed(_runs(partition.nodes, in_python)):
             made = set(run)
             read = [it for node in run for it in node.all_input_nodes if it.op != "get_attr"]
             inputs = [it for it in dict.fromkeys(read) if it not in made]
             if is_python or not any(map(_computes, run)):
                 part, held = partial(self._interpreter.evaluate, run), [*inputs, *run]
             else:
-                region = Stretch(stretch.module, run, inputs, [it for it in run if it in needed])
+                region = Partition(
+                    partition.module, run, inputs, [it for it in run if it in needed]
+                )
                 part, held = partial(_run_region, region, _compile(region, options, set())), inputs
             self._parts.insert(0, (part, [it for it in held if it not in needed]))
             needed.update(inputs)
@@ -98,8 +106,8 @@ class _Parts:
         return [self._interpreter.read(values, node) for node in self._outputs]
 
 
-def _run_region(stretch: Stretch, run: Callable[..., Any], values: Values) -> None:
-    values.update(zip(stretch.outputs, run(*[values[node] for node in stretch.inputs])))
+def _run_region(partition: Partition, run: Callable[..., Any], values: Values) -> None:
+    values.update(zip(partition.outputs, run(*[values[node] for node in partition.inputs])))
 
 
 class _PythonInterpreter(Interpreter):

@@ -18,7 +18,7 @@ from graph.torch.backend.fx_graphs import TracedInterpreter, example_of, is_wrap
 from graph.torch.backend.options import Options, Untraceable
 from graph.torch.backend.results import Results, describe_results
 from graph.torch.errors import Refused, ValueDependent
-from graph.torch.tensors.dtypes import backend_objection
+from graph.torch.tensors.dtypes import backend_problem
 from graph.torch.trace.leaves import memory_orders, numbers_of
 from graph.torch.trace.modules import Modules
 from graph.torch.trace.nesting import flatten
@@ -29,7 +29,7 @@ _MAX_PLANS, _MAX_TRACES = 32, 16
 _ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.truediv)
 
 
-class Stretch(NamedTuple):
+class Partition(NamedTuple):
     """Nodes that run in turn, the earlier ones that they read, and those that are read later."""
 
     module: fx.GraphModule
@@ -54,21 +54,21 @@ class _Latest(NamedTuple):
 
 
 class Region:
-    """`run` takes the values of the stretch's inputs, and returns those of its outputs. If it
+    """`run` takes the values of the partition's inputs, and returns those of its outputs. If it
     cannot be traced, `divide` gives the function that runs in its place."""
 
     def __init__(
         self,
-        stretch: Stretch,
+        partition: Partition,
         options: Options,
         divide: Callable[[Untraceable], Callable[..., Any]],
     ) -> None:
-        self._stretch, self._options, self._divide = stretch, options, divide
-        examples = [None if is_wrapped_number(it) else example_of(it) for it in stretch.inputs]
+        self._partition, self._options, self._divide = partition, options, divide
+        examples = [None if is_wrapped_number(it) else example_of(it) for it in partition.inputs]
         self._tensors = [at for at, it in enumerate(examples) if isinstance(it, torch.Tensor)]
         self._numbers = [at for at in range(len(examples)) if at not in self._tensors]
         self._as_floats = [
-            at for at in self._numbers if _acts_as_float(stretch.inputs[at], stretch)
+            at for at in self._numbers if _acts_as_float(partition.inputs[at], partition)
         ]
         self._settings = Watcher(options.engine.settings)
         self._traces: list[_Traced] = []
@@ -144,14 +144,14 @@ class Region:
     def _trace_for(self, leaves: list[Any]) -> _Traced:
         tensors = [leaves[at] for at in self._tensors]
         for at, t in zip(self._tensors, tensors):
-            if problem := backend_objection(t):
-                raise Refused(f"the input {self._stretch.inputs[at].name} {problem}")
+            if problem := backend_problem(t):
+                raise Refused(f"the input {self._partition.inputs[at].name} {problem}")
         nesting = flatten((leaves, {}), lambda it: isinstance(it, torch.Tensor | int | float))[1]
         assumed = memory_orders(tensors), _modes()
         for it in self._traces:
             if it.assumed == assumed and it.trace.accepts(nesting, leaves):
                 return it
-        module, nodes, inputs, outputs = self._stretch
+        module, nodes, inputs, outputs = self._partition
         modules, described = Modules(), []
         interpreter = TracedInterpreter(module, modules)
 
@@ -194,7 +194,7 @@ def _varies(example: torch.Tensor) -> bool:
     return any(isinstance(size, SYMBOLIC) for size in example.shape)
 
 
-def _acts_as_float(number: fx.Node, stretch: Stretch) -> bool:
+def _acts_as_float(number: fx.Node, partition: Partition) -> bool:
     """Whether only arithmetic with tensors of floats reads it, so it may as well be a float."""
 
     def with_floats(node: fx.Node) -> bool:
@@ -202,5 +202,5 @@ def _acts_as_float(number: fx.Node, stretch: Stretch) -> bool:
         floats = any(isinstance(it, torch.Tensor) and it.is_floating_point() for it in operands)
         return floats and node.target in _ARITHMETIC
 
-    readers = [node for node in stretch.nodes if node in number.users]
-    return bool(readers) and number not in stretch.outputs and all(map(with_floats, readers))
+    readers = [node for node in partition.nodes if node in number.users]
+    return bool(readers) and number not in partition.outputs and all(map(with_floats, readers))

@@ -41,7 +41,7 @@ class Source(NamedTuple):
 class Results:
     sources: list[Source]
     strides: list[tuple[Any, ...]]
-    """Those of the outputs that the traced function returns."""
+    """The strides of each output that the traced function returns."""
     tracked: list[bool]
     """For each of the region's tensors, whether autograd has recorded a write to it."""
     grad_enabled: bool

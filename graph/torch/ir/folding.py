@@ -22,7 +22,10 @@ from graph.torch.ir.schemas import aten
 
 MAX_ELEMENTS = 2**18
 """A larger result is made anew in each step, since every plan would keep a copy of it."""
-_UNINITIALISED = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty}
+_UNINITIALISED = {
+    *(aten.empty, aten.empty_like, aten.empty_strided, aten.empty_permuted),
+    *(aten.new_empty, aten.new_empty_strided),
+}
 _SHAPE_ONLY = {
     *(aten.zeros_like, aten.ones_like, aten.full_like),
     *(aten.new_zeros, aten.new_ones, aten.new_full),

@@ -13,11 +13,12 @@ from graph.core.value import Value
 from graph.engines.dtypes import INT64
 from graph.engines.errors import BadIndexError
 from graph.engines.tensor import Spec, Tensor
+from graph.torch.lower.pass_through import PassThrough
 
 
 class _Check(Op):
-    """A kernel can fail only by a bad index. So this looks up the truth of a fault, as an index,
-    in a table whose only entry is for false."""
+    """Fails if any element of its operand is true. A kernel can fail only by a bad index, so this
+    uses the elements as indices into a table of length one."""
 
     name = "check"
     differentiable = False
@@ -29,25 +30,6 @@ class _Check(Op):
         indices, out = ctx.reshape(ctx.cast(faults, INT64), ctx.spec.shape), ctx.output()
         ctx.launch("gather", (out,), (indices, indices.narrow(1, 0, 1)), ())
         return out
-
-
-class _After(Op):
-    """Its first operand. The others are there only to be a part of the graph."""
-
-    name = "checked"
-    narrow = True
-
-    def has_gradient(self, position: int) -> bool:
-        return position == 0
-
-    def infer(self, x: Tensor, *others: Tensor) -> Spec:
-        return x.spec
-
-    def forward(self, ctx: Context, x: Tensor, *others: Tensor) -> Tensor:
-        return x
-
-    def backward(self, ctx: Context, grad: Tensor) -> tuple[Tensor]:
-        return (grad,)
 
 
 class Checks:
@@ -77,7 +59,8 @@ class Checks:
         """The outputs, such that a graph of them runs the checks."""
         if not self._values:
             return [*outputs]
-        return [apply(_After(), outputs[0], *self._values), *outputs[1:]] if outputs else []
+        first = [apply(PassThrough("checked"), it, *self._values) for it in outputs[:1]]
+        return [*first, *outputs[1:]]
 
     def explain(self, error: BaseException) -> BaseException:
         """The error of the check that failed, or else this one."""

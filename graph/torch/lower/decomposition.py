@@ -17,7 +17,8 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
 def definition_of(op: Any) -> Callable[..., Any] | None:
-    """Eager PyTorch runs a composite op by its definition, so that one has eager's gradients."""
+    """The op's CompositeImplicitAutograd kernel, or else its registered decomposition. The first
+    is what eager PyTorch runs, so it gives eager's gradients."""
     if torch._C._dispatch_has_kernel(op.name()) and op.has_kernel_for_dispatch_key(_COMPOSITE):
         return partial(_composite, op)
     return decomposition_table.get(op)

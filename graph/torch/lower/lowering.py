@@ -56,7 +56,7 @@ class Lowering:
         """By position among the inputs, the floats whose present values are part of the graph."""
         self.checks = Checks()
         self.call: Call
-        """The one whose rule is running."""
+        """The call whose rule is running."""
         self._floats: dict[Var, tuple[int, float]] = {}
         self._scopes: dict[str, Scope] = {}
         self._decomposing: list[Any] = []

@@ -14,7 +14,7 @@ from graph.compile.record.tracer import Tracer, planned
 from graph.core.context import Context, Pass
 from graph.core.expansion import Operand, full
 from graph.core.leaves import Constant, as_value
-from graph.core.op import Op, Output, Weak, result_type
+from graph.core.op import Output, Weak, result_type
 from graph.core.parameter import Parameter
 from graph.core.saver import SavedTensors, Saver
 from graph.core.value import Literal, Value
@@ -22,49 +22,33 @@ from graph.engines.base import Engine
 from graph.engines.dtypes import FLOAT64, INT64
 from graph.engines.native import NativeEngine
 from graph.engines.tensor import Spec, Tensor
+from graph.torch.lower.pass_through import Identity
 from graph.torch.tensors.arrays import values_of
 from graph.torch.tensors.dtypes import held_as
-
-
-class _Leaf(Op):
-    """Its operand as it is. A leaf must stay itself, so its `Operand` is a node over it."""
-
-    name = "input"
-    narrow = True
-
-    def __init__(self, kind: type[Tensor] = Tensor) -> None:
-        self._kind = kind
-
-    def infer(self, x: Tensor) -> Spec:
-        return x.spec
-
-    def forward(self, ctx: Context, x: Tensor) -> Tensor:
-        return x.retyped(self._kind)
-
-    def backward(self, ctx: Context, grad: Tensor) -> tuple[Tensor]:
-        return (grad,)
-
-    def vjp(self, ctx: Context, grad: Any, *operands: Any) -> tuple[Any]:
-        return (grad,)
 
 
 class _KnownConstant(Operand):
     constant: torch.Tensor
 
 
+def _input(like: Tensor, value: Value, kind: type[Tensor] = Tensor) -> Operand:
+    """A graph knows its leaves by identity, so the operand for one is a node over it."""
+    return _named(Operand(like.retyped(kind), Identity("input", kind), (value,)), "input")
+
+
 def leaf_operand(leaf: Value, spec: Spec) -> Operand:
-    return _named(Operand(planned(*spec), _Leaf(), (leaf,)), _Leaf.name)
+    return _input(planned(*spec), leaf)
 
 
 def as_parameter(x: Operand) -> Value:
     """The parameter that it stands for, or else itself. A node in between would make a sparse
     gradient dense."""
-    return x.inputs[0] if isinstance(x.op, _Leaf) and isinstance(x.inputs[0], Parameter) else x
+    return x.inputs[0] if isinstance(x.op, Identity) and isinstance(x.inputs[0], Parameter) else x
 
 
 def number_operand(value: Value) -> Operand:
     """A float64 with no axes that, like a Python float, never makes a result float64."""
-    return _named(Operand(planned((), FLOAT64).retyped(Weak), _Leaf(Weak), (value,)), _Leaf.name)
+    return _input(planned((), FLOAT64), value, Weak)
 
 
 def constant_operand(t: torch.Tensor) -> Operand:
@@ -89,7 +73,7 @@ def cast(x: Any, dtype: torch.dtype | np.dtype) -> Operand:
         return known(ops.full((), x, held))
     x = known(x)
     if isinstance(x.tensor, Weak) and x.dtype == held:
-        return _named(Operand(x.tensor.retyped(Tensor), _Leaf(), (x,)), _Leaf.name)
+        return _input(x.tensor, x)
     return x if x.dtype == held else known(x.astype(held))
 
 

@@ -53,7 +53,7 @@ def _is_pure(call: Call) -> bool:
 
 
 def _expression(call: Call) -> Any:
-    # By their text, since 0.0 equals -0.0 and 1 equals True.
+    # Arguments are compared by their text, since 0.0 equals -0.0 and 1 equals True.
     args = map_leaves(lambda it: (id(it),) if isinstance(it, Var) else it, call.args)
     tracked = [it.requires_grad for it in call.results]
     return call.op, repr((args, tracked)), call.place.checkpoints

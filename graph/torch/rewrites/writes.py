@@ -1,4 +1,4 @@
-"""Makes one copy of a tensor serve a run of writes to its parts, as in a loop of `out[:, t] = h`.
+"""Merges a run of writes to parts of a tensor, as from `out[:, t] = h`, into one copy of it.
 
 A read between two writes would need the whole tensor as it is then. So each read first looks past
 the writes that miss it, and takes the value of one that it meets exactly.

@@ -24,6 +24,7 @@ from graph.engines.errors import GraphError
 from graph.engines.tensor import Spec, Tensor
 from graph.torch.ir.program import Call, Var
 from graph.torch.lower.lowering import Lowering
+from graph.torch.lower.pass_through import Identity
 from graph.torch.lower.pytorch_node import (
     InPyTorch,
     borrow,
@@ -39,26 +40,9 @@ from graph.torch.trace.handlers.backward_hooks import GRAD, HOOK, Hook
 _called_by_grad: ContextVar[frozenset[Hook]] = ContextVar("called_by_grad")
 
 
-class _Identity(Op):
-    name = "identity"
-    narrow = True
-
-    def infer(self, x: Tensor) -> Spec:
-        return x.spec
-
-    def forward(self, ctx: Context, x: Tensor) -> Tensor:
-        return x.retyped(Tensor)
-
-    def backward(self, ctx: Context, grad: Tensor) -> tuple[Tensor]:
-        return (grad,)
-
-    def vjp(self, ctx: Context, grad: Any, *operands: Any) -> tuple[Any]:
-        return (grad,)
-
-
 @rule(OWN_NODE)
 def own_node(tensors: list[Operand]) -> Value:
-    return apply(_Identity(), *tensors)
+    return apply(Identity("identity"), *tensors)
 
 
 @rule(GRAD)
@@ -75,11 +59,12 @@ def grad(
     finally:
         _called_by_grad.reset(token)
     grads = [apply(GradientFor("a gradient"), g, x, optional=(0,)) for g, x in zip(found, inputs)]
-    return [apply(_Identity(), it) for it in grads]
+    return [apply(Identity("identity"), it) for it in grads]
 
 
 class _Sink(Op):
-    """An operand that has its reader's backward run, even if nothing before that one trains."""
+    """An operand that wants a gradient, so that a hook is called even if nothing before it
+    trains."""
 
     name = "hook"
     wants_gradient = True

@@ -3,46 +3,35 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from graph import ops
 from graph.core.context import Context
 from graph.core.expansion import Operand
 from graph.core.leaves import apply
-from graph.core.op import Op
 from graph.core.value import Value
 from graph.engines.tensor import Spec, Tensor
 from graph.ops.rotary import RotateHalves
 from graph.torch.ir.program import CHECK, OVERWRITE
 from graph.torch.ir.schemas import aten
 from graph.torch.lower.lowering import Lowering
+from graph.torch.lower.pass_through import PassThrough
 from graph.torch.lower.table import rule
 from graph.torch.rewrites.rotary import ROTATE_HALVES
 
 
-class _Overwrite(Op):
-    name = "overwrite"
-    narrow = True
+class _Overwrite(PassThrough):
+    """Its second operand, whose gradient goes to the first."""
 
-    def has_gradient(self, position: int) -> bool:
-        return position == 0
+    def infer(self, x: Tensor, *others: Tensor) -> Spec:
+        return others[0].spec
 
-    def infer(self, x: Tensor, value: Tensor) -> Spec:
-        return value.spec
-
-    def forward(self, ctx: Context, x: Tensor, value: Tensor) -> Tensor:
-        return value
-
-    def backward(self, ctx: Context, grad: Tensor) -> tuple[Tensor]:
-        return (grad,)
-
-    def vjp(self, ctx: Context, grad: Any, *operands: Any) -> tuple[Any]:
-        return (grad,)
+    def forward(self, ctx: Context, x: Tensor, *others: Tensor) -> Tensor:
+        return others[0]
 
 
 @rule(OVERWRITE)
 def overwrite(x: Operand, value: Operand) -> Value:
-    return apply(_Overwrite(), x, ops.stop_gradient(value))
+    return apply(_Overwrite("overwrite"), x, ops.stop_gradient(value))
 
 
 @rule(aten.detach)

@@ -21,7 +21,8 @@ def filled(value: Any, result: Var) -> Value:
 
 
 def replacing(operands: list[Operand], value: Value, result: Var) -> Value:
-    """`value`, with a gradient of zero for the operands. An optimizer tells that from none."""
+    """`value`, with a gradient of zero for the operands. With no gradient at all, an optimizer
+    would skip them."""
     if result.requires_grad:
         value = ops.stop_gradient(value)
         for x in operands:

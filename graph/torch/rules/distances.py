@@ -1,4 +1,4 @@
-"""Norms of vectors, and distances between them. One that is zero has no gradient."""
+"""Norms of vectors, and distances between them. The gradient of one that is zero is zero."""
 
 from __future__ import annotations
 

@@ -31,7 +31,7 @@ for _theirs, _ours in {**{it: it for it in _SAME_NAME}, **_INVERSES, "neg": "neg
 
 @rule(aten.sign, aten.sgn, prims.sign)
 def sign(x: Operand) -> Value:
-    """That of NaN is zero."""
+    """In PyTorch the sign of NaN is zero."""
     return ops.where(ops.isnan(x), 0, ops.sign(x)) if is_float(x.dtype) else ops.sign(x)
 
 

@@ -110,7 +110,7 @@ def embedding_bag(
     lowering: Lowering,
     padding_idx: int | None = None,
 ) -> list[Value | None]:
-    """The other results are for PyTorch's backward."""
+    """It gives only the first result. The op's others serve PyTorch's own backward."""
     _refuse_sparse(sparse, lowering)
     if scale_grad_by_freq or indices.ndim != 1:
         raise Unsupported("its rule takes indices with one axis, and no scale_grad_by_freq")

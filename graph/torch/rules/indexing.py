@@ -48,7 +48,7 @@ def corner(x: Operand, shape: Shape) -> Operand:
 
 
 def masks_among(lowering: Lowering) -> list[bool]:
-    """For each of the call's `indices`, whether it is a mask. An operand cannot tell of uint8."""
+    """For each of the call's `indices`, whether it is a mask. As an operand, uint8 is int64."""
     given = lowering.call.args["indices"]
     return [it is not None and it.dtype in MASKS for it in given]
 

@@ -32,7 +32,7 @@ def _fractions(shape: Any, dtype: Any = FLOAT32) -> Value:
 
 
 def exponentials(shape: Any, dtype: Any) -> Value:
-    """With a mean of 1. None is zero, since Gumbel noise is their logarithm."""
+    """Draws with a mean of 1. They are never zero, since Gumbel noise is their logarithm."""
     return -ops.log1p(-ops.maximum(_fractions(shape, dtype), math.ldexp(0.5, -6 * dtype.itemsize)))
 
 

@@ -20,7 +20,8 @@ from graph.torch.lower.table import rule
 
 Dims = int | Sequence[int] | None
 
-# The square root of a sum of squares. At zero its slope is finite, so that the whole has none.
+# The square root of a sum of squares. Its slope at zero is taken as finite, so that the norm's
+# gradient there is zero and not NaN.
 ROOT = Elementwise(
     "sqrt", x=("hypot_grad(g, 0.5, y)", lambda g, half, y: g * (half / ops.where(y == 0, 1, y)))
 )

@@ -226,12 +226,12 @@ def _put_under_mask(
         require(lowering, mask.sum() == count, RuntimeError, fault)
         if not count:
             return x
-        values = known(ops.take(values, _turns(mask), axis))
+        values = known(ops.take(values, _true_before(mask), axis))
     chosen = mask.reshape(mask.size, *[1] * len(after))
     return reshaped(ops.where(chosen, flat + values if accumulate else values, flat), x.shape)
 
 
-def _turns(mask: Operand) -> Value:
+def _true_before(mask: Operand) -> Value:
     """For each true element of a mask with one axis, how many come before it."""
     return ops.maximum(cast(mask, torch.int64).cumsum(0) - 1, 0)
 
@@ -245,4 +245,4 @@ def masked_scatter(
     require(lowering, flat.sum() <= source.size, RuntimeError, fault)
     if not source.size:
         return _with_nothing_from(known(expanded(x, result.shape)), source)
-    return ops.where(mask, reshaped(ops.take(source, _turns(flat)), result.shape), x)
+    return ops.where(mask, reshaped(ops.take(source, _true_before(flat)), result.shape), x)

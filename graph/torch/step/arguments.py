@@ -15,7 +15,7 @@ from graph.torch.errors import Refused
 from graph.torch.step import snapshot
 from graph.torch.step.snapshot import Fact
 from graph.torch.tensors.arrays import values_of
-from graph.torch.tensors.dtypes import autocast_objection, objection
+from graph.torch.tensors.dtypes import autocast_problem, tensor_problem
 from graph.torch.trace.nesting import Nesting, flatten, is_argument
 
 describe = partial(_kernels.dlpack_arguments, torch.Tensor, "requires_grad")
@@ -35,7 +35,7 @@ def leaves_of_call(
 
     leaves, nesting = flatten((args, kwargs), is_input)
     for at, it in enumerate(leaves):
-        if isinstance(it, torch.Tensor) and (problem := objection(it)):
+        if isinstance(it, torch.Tensor) and (problem := tensor_problem(it)):
             raise Refused(f"tensor {at} of the arguments {problem}")
     return leaves, nesting
 
@@ -50,7 +50,7 @@ def as_input(t: torch.Tensor) -> Any:
 
 
 def check_modes(trains: bool) -> None:
-    if problem := autocast_objection():
+    if problem := autocast_problem():
         raise Refused(problem)
     if torch._C._functorch.peek_interpreter_stack() is not None:
         raise Refused("a compiled step cannot run under torch.func, as in vmap: call it outside")
@@ -70,7 +70,7 @@ def mode_facts(trains: bool, device: torch.device) -> Iterator[Fact]:
     """While these hold, so does a trace, and `check_modes` need not be asked again."""
     any_device = torch._C._is_any_autocast_enabled  # it is quicker to ask
     yield snapshot.result(
-        partial(autocast_objection, device) if any_device() else any_device, "autocast"
+        partial(autocast_problem, device) if any_device() else any_device, "autocast"
     )
     yield snapshot.entry(vars(forward_ad), "_current_level", "forward-mode AD")
     yield snapshot.result(torch.get_default_dtype, "the default dtype")

@@ -13,7 +13,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from graph.compile.plan.cache import RecentPlans
 from graph.core.state import State
 from graph.engines.errors import warn_user
-from graph.torch.errors import FallbackWarning, TracingWarning
+from graph.torch.errors import TracingWarning, warn_of_fallbacks
 from graph.torch.step.guards import Guarded
 from graph.torch.step.parameters import Memory
 from graph.torch.step.specialised import Specialised
@@ -33,7 +33,7 @@ class _RecentGraphs(RecentPlans):
 
 
 class TraceCache:
-    """All its traces are for one device. `memory_on` gives the memory for that of a new one."""
+    """All its traces are for one device. `memory_on` gives the parameters for a device."""
 
     def __init__(
         self,
@@ -48,11 +48,11 @@ class TraceCache:
             self.key = torch.zeros(2, dtype=torch.int64, device="cpu")
         """The seed and the counter of the graphs' random numbers."""
         self.rng = State.over(array_of(self.key))
-        """Where the graphs find them: in the memory of `key`, until it first moves to a GPU."""
+        """The graphs' view of `key`. It shares that memory until it first moves to a GPU."""
         self.traces: list[Guarded] = []
         """The most recently used first."""
         self.count = 0
-        """Of all the traces that it has made."""
+        """How many traces it has made, with those that it has dropped."""
         self.graphs = _RecentGraphs()
         self.recent: dict[Hashable, Specialised] = {}
         """By the key of a call, the graph that served the latest one like it."""
@@ -65,7 +65,7 @@ class TraceCache:
         self.recent.clear()
 
     def trace_for(self, nesting: Nesting, leaves: Sequence[Any], call: int) -> Guarded:
-        """`call` counts the calls."""
+        """A trace that holds for these arguments. `call` is the number of the step's call."""
         causes = []
         inside_trace = any(type(it) is FakeTensor for it in leaves)  # `trace` will refuse it
         for it in [] if inside_trace else [*self.traces]:
@@ -106,7 +106,7 @@ class TraceCache:
         # Constants are made and folded on the CPU, whatever the user's default device.
         with nullcontext() if torch.get_default_device() == CPU else torch.device("cpu"):
             found = Specialised(guarded, leaves, self._fallback, engine, self.rng)
-        self._report(found)
+        warn_of_fallbacks({str(it): why for it, why in found.fallbacks}, self._reported)
         guarded.fixed = sorted({*guarded.fixed, *found.fixed})
         if self.graphs.add(key(), found):
             self.recent.clear()
@@ -127,11 +127,3 @@ class TraceCache:
         self.recent.clear()
         for key in [key for key, it in self.graphs.items() if it.guarded is guarded]:
             del self.graphs[key]
-
-    def _report(self, graph: Specialised) -> None:
-        reasons = {str(call): reason for call, reason in graph.fallbacks}
-        if new := [it for it in reasons if it not in self._reported]:
-            warn_user(
-                "\n".join(f"{it} runs in PyTorch: {reasons[it]}" for it in new), FallbackWarning
-            )
-            self._reported.update(new)

@@ -21,7 +21,7 @@ from graph.torch.step.optimizers.closure import Closure, kept_call, loss_in
 from graph.torch.step.options import StepOptions
 from graph.torch.step.state_dict import check_progress, progress_of
 from graph.torch.tensors.devices import in_order
-from graph.torch.tensors.dtypes import objection
+from graph.torch.tensors.dtypes import tensor_problem
 
 
 def _access(step: CompiledStep) -> Access:
@@ -102,18 +102,18 @@ class CompiledStep(Evaluator):
     def provenance(self) -> dict[str, Any]:
         """The `engine`, `device`, `isa` and `threads` of its last call, or else of its next."""
         if self._latest is None and self._optimizers:
-            with self._alone():
+            with self._exclusively():
                 self._follow_optimizer()
         return dict((self._latest.step if self._latest else self._memory.engine).provenance())
 
     def state_dict(self) -> dict[str, Any]:
         """Its counters and the gradients of its waiting calls, which the optimizer lacks."""
-        with self._alone():
+        with self._exclusively():
             return {**(self._loaded or progress_of(self._group, self._optimizers, self._options))}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Goes on from a `state_dict`, in place of any calls that are waiting."""
-        with self._alone():
+        with self._exclusively():
             loaded = check_progress(state, self._optimizers, self._options)
             self._group.drop_accumulated()
             self._loaded, self._guarded = loaded, None
@@ -121,19 +121,19 @@ class CompiledStep(Evaluator):
 
     def retrace(self) -> None:
         """Has the next call trace the function again, and so read Python's state anew."""
-        with self._alone():
+        with self._exclusively():
             self._cache.clear()
 
     @transaction(_access)
     def flush(self) -> None:
         """Updates with the mean gradient of the calls that are waiting, if there are any."""
-        with self._alone():
+        with self._exclusively():
             calls = self.accumulated
             if (calls or self._ranks) and self._run(self._flush):  # another rank may have calls
                 self._finish(calls)
 
     def drop_accumulated(self) -> None:
-        with self._alone():
+        with self._exclusively():
             self._group.drop_accumulated()
             if self._loaded:
                 self._loaded |= {"calls": 0, "sums": {}}
@@ -141,7 +141,7 @@ class CompiledStep(Evaluator):
     @transaction(_access)
     def profile(self, /, *args: Any, repeat: int = 10, **kwargs: Any) -> Profile:
         """Times each kernel on these inputs. Parameters and all other state stay as they were."""
-        with self._alone():
+        with self._exclusively():
             graph, inputs, _ = self._prepare(args, kwargs)
             if self._binding is not None:
                 self._binding.refresh()  # for its options, since `prepare` would clear `.grad`
@@ -149,8 +149,9 @@ class CompiledStep(Evaluator):
             return self._in_order(graph.step.profile)(*inputs, repeat=repeat)
 
     @contextmanager
-    def _alone(self) -> Iterator[None]:
-        """Surrounds a method as `__call__` surrounds itself, which cannot spare the time."""
+    def _exclusively(self) -> Iterator[None]:
+        """Takes the lock, and afterwards undoes a skipped update's changes. `__call__` does the
+        same inline, since a context manager would slow it."""
         if self._lock.locked():
             raise already_running()
         with self._lock:
@@ -175,7 +176,7 @@ class CompiledStep(Evaluator):
 
     def _follow_optimizer(self) -> None:
         """With no trace to tell the device, it is one that has parameters of the optimizer's."""
-        devices = [t.device for t in parameters_of(self._optimizers) if not objection(t)]
+        devices = [t.device for t in parameters_of(self._optimizers) if not tensor_problem(t)]
         if devices and self._memory.device not in devices:
             self._memory_on(devices[0])
 
@@ -183,7 +184,7 @@ class CompiledStep(Evaluator):
         return in_order(self._memory.engine.memory.device, function)
 
     def _finish(self, calls: int) -> None:
-        """Follows an update from so many calls."""
+        """Does PyTorch's part of an update that was made from this many calls."""
         ours: Any = self._binding.ours  # type: ignore[union-attr]
         if self._kept is None:
             return ours.finish()

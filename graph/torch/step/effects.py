@@ -1,4 +1,5 @@
-"""What a step's graph does besides computing its outputs. Each op rides on the first output."""
+"""What a step's graph does besides computing its outputs. Each op wraps the first output, so
+that it runs."""
 
 from __future__ import annotations
 
@@ -10,39 +11,17 @@ from graph import ops
 from graph.compile.passes.splitting import Piecewise
 from graph.core.context import Context, copy_program
 from graph.core.leaves import apply
-from graph.core.op import Op
 from graph.core.parameter import Parameter
 from graph.core.value import Value
 from graph.engines.base import Engine
 from graph.engines.tensor import Spec, Tensor
-
-
-class _Effect(Op):
-    """Its first operand, once `act` has been given the others."""
-
-    narrow = True
-
-    def __init__(self, name: str, act: Callable[..., None]) -> None:
-        self.name, self._act = name, act
-
-    def has_gradient(self, position: int) -> bool:
-        return position == 0
-
-    def infer(self, x: Tensor, *others: Tensor) -> Spec:
-        return x.spec
-
-    def forward(self, ctx: Context, x: Tensor, *others: Tensor) -> Tensor:
-        self._act(ctx, *others)
-        return x
-
-    def backward(self, ctx: Context, grad: Tensor) -> tuple[Tensor]:
-        return (grad,)
+from graph.torch.lower.pass_through import PassThrough
 
 
 def assigning(x: Value, parameter: Parameter, value: Value) -> Value:
-    """The parameter, which may train, gets the value once the pass has succeeded, and before an
-    optimizer updates it."""
-    return apply(_Effect("assign", _assign), x, parameter, ops.stop_gradient(value))
+    """`x`, with an effect: the parameter, which may train, gets the value once the pass has
+    succeeded, and before an optimizer updates it."""
+    return apply(PassThrough("assign", _assign), x, parameter, ops.stop_gradient(value))
 
 
 def _assign(ctx: Context, parameter: Tensor, value: Tensor) -> None:
@@ -63,4 +42,4 @@ def copying_out(x: Value, value: Value, to: dict[int, Any], key: int) -> Value:
     def call(ctx: Context, t: Tensor) -> None:
         ctx.engine.call(Piecewise(partial(copy, t.spec)), [t], list, ctx.label)
 
-    return apply(_Effect("output", call), x, ops.stop_gradient(value))
+    return apply(PassThrough("output", call), x, ops.stop_gradient(value))

@@ -40,6 +40,8 @@ _UNKNOWN: tuple[Any, Any] = None, None
 
 
 class Evaluator:
+    """The part of `CompiledStep` that has no public methods."""
+
     def __init__(self, fn: Callable[..., Any], optimizers: list[Any], options: StepOptions) -> None:
         self._ranks = None if options.comm is None else TorchRanks(options.comm, optimizers)
         self._run = self._ranks.run if self._ranks else call
@@ -66,11 +68,11 @@ class Evaluator:
         self._undo = Undo()
 
     def _evaluate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """A whole call, but for what PyTorch's optimizer is to be told or to do afterwards."""
+        """Runs one call, up to the point where PyTorch's optimizer must be told of it."""
         key, inputs = describe(args, kwargs) or _UNKNOWN
         graph, binding, leaves = self._recent.get(key), self._binding, None
         self._calls += 1
-        # Nearly every call is like the one before it, and then it is enough to see that it is.
+        # The fast path: nearly every call is like an earlier one, and needs only these checks.
         if (
             graph is None
             or graph.guarded is not self._guarded
@@ -94,8 +96,9 @@ class Evaluator:
         return graph.run(inputs, leaves, self._undo)
 
     def _draw_key(self) -> None:
-        """Ranks take turns at PyTorch's generator, as the calls of one process would. The counter
-        also has the call's place in its update, so no two ranks draw alike from any generators."""
+        """Seeds the call's random ops. Rank r takes the r-th of as many draws from PyTorch's
+        generator as there are ranks, as call r of a single process would. The counter also has the
+        call's place in its update, so two ranks differ even if their generators give one key."""
         key, ranks = self._cache.key, self._ranks
         rank, size = (ranks.rank, ranks.size) if ranks else (0, 1)
         for turn in range(size):
@@ -132,7 +135,7 @@ class Evaluator:
         return graph, inputs, leaves
 
     def _memory_on(self, device: torch.device) -> Memory:
-        """On another device than before, it starts afresh with another engine."""
+        """The parameters for this device. A move to another drops every trace and plan."""
         if device == self._memory.device:
             return self._memory
         if self._group.accumulated:

@@ -35,7 +35,7 @@ class Guarded:
         self.written = [t for at, t in enumerate(trace.captured, arguments) if at in trace.written]
         """The captured tensors that the function writes in place."""
         self.checked_at = -1
-        """The version of the memory with which it was last found fit to run."""
+        """`Memory.version` when it last passed the checks of `training_checks.py`."""
         self.borrowed = [memory.borrow(t) for t in trace.captured]
         """None for a captured tensor that is instead fed as an input at each call."""
         self.parameters: list[Borrowed] = [p for p in self.borrowed if p is not None]
@@ -63,7 +63,7 @@ class Guarded:
         return None
 
     def mismatch(self, nesting: Nesting, leaves: Sequence[Any]) -> str | None:
-        """Why it does not hold for this call."""
+        """Why the trace does not hold for this call, or None if it does."""
         if fact := self.broken():
             return f"{fact.what} changed"
         if self.trace.accepts(nesting, leaves):
@@ -129,7 +129,7 @@ class Guarded:
 
 
 def _options_of(module: nn.Module) -> list[str]:
-    """Those that its class declares, as PyTorch's layers do their `p`, `eps` and `momentum`."""
+    """The attributes in its class's `__constants__`, such as a layer's `p`, `eps` or `momentum`."""
     kinds = type(module).__mro__
     return [
         name for it in kinds for name in vars(it).get("__constants__", ()) if name in vars(module)

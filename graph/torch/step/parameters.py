@@ -16,14 +16,14 @@ from graph.core.value import Value
 from graph.engines.base import Engine
 from graph.torch.step import snapshot
 from graph.torch.tensors.arrays import array_of
-from graph.torch.tensors.dtypes import NARROW_INTEGERS, objection
+from graph.torch.tensors.dtypes import NARROW_INTEGERS, tensor_problem
 
 Axes = tuple[int, ...]
 
 
 def dense_order(t: torch.Tensor) -> Axes | None:
     """The axes from outermost to innermost, if a graph can use the tensor where it lies."""
-    if objection(t) or t.dtype in NARROW_INTEGERS or t.is_neg():
+    if tensor_problem(t) or t.dtype in NARROW_INTEGERS or t.is_neg():
         return None
     if t.is_contiguous():
         return tuple(range(t.ndim))
@@ -32,7 +32,8 @@ def dense_order(t: torch.Tensor) -> Axes | None:
 
 
 class Borrowed(Parameter):
-    """Its axes are in the tensor's `order`, so that it is contiguous, as kernels need it to be."""
+    """A parameter over a tensor's memory. Its axes are permuted by `order`, which makes it
+    contiguous, as kernels need it to be."""
 
     def __init__(self, t: torch.Tensor, order: Axes, engine: Engine) -> None:
         super().__init__(0.0, requires_grad=False)
@@ -82,7 +83,7 @@ class Memory:
     def __init__(self, device: torch.device, engine: Engine) -> None:
         self.device, self.engine = device, engine
         self._borrowed: dict[int, Borrowed] = {}
-        self.moved: Callable[[], object] = snapshot.perhaps
+        self.moved: Callable[[], object] = snapshot.not_taken
         self.version = 0
         """It rises whenever a parameter has moved, or has become outdated."""
 
@@ -90,7 +91,7 @@ class Memory:
         is_new = id(t) not in self._borrowed and t.device == self.device
         if is_new and (order := dense_order(t)) is not None:
             self._borrowed[id(t)] = Borrowed(t, order, self.engine)
-            self.moved = snapshot.perhaps
+            self.moved = snapshot.not_taken
         return self._borrowed.get(id(t))
 
     def follow(self) -> list[Borrowed]:

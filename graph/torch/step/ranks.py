@@ -144,7 +144,8 @@ class TorchRanks(Ranks):
             yield _Shared(Slot({"": t}, "")).read()
 
     def _digests(self) -> dict[str, int]:
-        """Ours knows nothing of the options of an optimizer that runs its own `step`."""
+        """What all ranks must agree on. The options are read from PyTorch's optimizers, since ours
+        does not have those of one that runs its own `step`."""
         groups = [
             (type(it).__name__, group) for it in self._optimizers for group in it.param_groups
         ]

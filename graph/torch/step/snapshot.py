@@ -1,4 +1,4 @@
-"""Facts about Python objects that a step relies on. C checks hundreds of them in a microsecond."""
+"""Facts about Python objects that a step relies on. They are checked in C, at every call."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _ENTRY, _ATTRIBUTE, _CONTENTS, _RESULT, _MEMORY = range(5)
 
 
 class Fact(NamedTuple):
-    """That something is the very object that it was when a snapshot was taken."""
+    """A guard: it holds while something is the same object as when the snapshot was taken."""
 
     kind: int
     owner: Any
@@ -50,6 +50,6 @@ def snapshot(facts: Iterable[Fact]) -> Callable[[], Fact | None]:
     return _kernels.Snapshot(tuple(facts)).broken
 
 
-def perhaps() -> bool:
-    """Stands for a snapshot that has yet to be taken."""
+def not_taken() -> bool:
+    """In place of a snapshot that has yet to be taken: it always reports a change."""
     return True

@@ -39,7 +39,7 @@ _increment_version = torch._C._increment_version
 
 
 class Specialised:
-    """A call gives it an array for each leaf of the arguments, floats too."""
+    """Its `inputs` take an array for each leaf of a call's arguments, for floats too."""
 
     @collecting_rarely
     def __init__(
@@ -198,7 +198,7 @@ class Specialised:
             raise self._checks.explain(error) from None
         finally:
             self._large.clear()
-        begin_commit()  # the replay has not, if only Python writes
+        begin_commit()  # the replay has not begun it, if only Python changes state
         for at, position in self._copied_back.items():
             overwrite(tensors[at], result_tensor(results[position]))
             _increment_version([tensors[at]])

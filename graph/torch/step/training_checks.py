@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Container, Iterable
 
 import torch
 
+from graph.engines.errors import warn_user
 from graph.torch.errors import Refused, TracingWarning
 from graph.torch.step.guards import Guarded
 from graph.torch.tensors.arrays import array_of
 from graph.torch.tensors.dtypes import on_two_devices
+from graph.torch.tensors.history import leaves_behind
 from graph.torch.tensors.overlaps import overlapping
 
 
@@ -47,12 +48,11 @@ def check_loss(guarded: Guarded, optimized: Container[int]) -> None:
     if (stale := trace.stale_save) and stale.is_error:
         raise Refused(f"{stale.message}, which PyTorch forbids: use an op that is not in place")
     if stale:
-        warnings.warn(
+        warn_user(
             f"{stale.message}. Eager PyTorch would compute the gradient from the new values, and a "
             "compiled step uses those that forward saw. To have them agree, change it after the "
             "step, or let forward use a clone()",
             TracingWarning,
-            stacklevel=2,
         )
 
 
@@ -74,19 +74,12 @@ def check_grad_hooks(guarded: Guarded, optimized: Container[int], accumulate: in
 
 def check_history(tensors: Iterable[torch.Tensor], optimized: Container[int]) -> None:
     """Gradients stop at the step's edge, so nothing before it may be waiting for them."""
-    pending = [t.grad_fn for t in tensors if t.grad_fn is not None]
-    seen = set(pending)
-    while pending:
-        node = pending.pop()
-        if id(getattr(node, "variable", None)) in optimized:
-            raise Refused(
-                "the function uses a tensor that was computed outside it from the optimizer's "
-                "parameters, which would get no gradient through it: compute it inside the "
-                "function, or detach() it"
-            )
-        earlier = {it for it, _ in node.next_functions if it is not None} - seen
-        seen |= earlier
-        pending += earlier
+    if any(id(t) in optimized for t in leaves_behind(tensors)):
+        raise Refused(
+            "the function uses a tensor that was computed outside it from the optimizer's "
+            "parameters, which would get no gradient through it: compute it inside the "
+            "function, or detach() it"
+        )
 
 
 def check_overlaps(guarded: Guarded, optimized: Container[int]) -> None:

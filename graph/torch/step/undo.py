@@ -1,5 +1,5 @@
-"""Undoes what a step's calls did to the model in Python, if their update is skipped. The graph sees
-to the tensors that it writes itself."""
+"""Undoes what a step's calls did to the model in Python, if their update is skipped. The graph
+restores the tensors that it writes itself."""
 
 from __future__ import annotations
 

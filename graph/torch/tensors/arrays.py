@@ -14,7 +14,7 @@ from graph.engines.dtypes import is_narrow
 from graph.torch.tensors.dtypes import NARROW_INTEGERS, numpy_dtype
 
 
-class _Lent(NamedTuple):
+class _GpuMemory(NamedTuple):
     """The memory of a tensor on a GPU."""
 
     tensor: torch.Tensor
@@ -32,9 +32,9 @@ def array_of(t: torch.Tensor) -> Any:
         size, address = t.itemsize, t.data_ptr()
         if not address and t.numel():
             raise TypeError("the tensor has no memory")
-        lent = _Lent(t, address, t.untyped_storage().nbytes() - t.storage_offset() * size)
+        memory = _GpuMemory(t, address, t.untyped_storage().nbytes() - t.storage_offset() * size)
         strides = tuple([stride * size for stride in t.stride()])
-        return array_over(lent, t.get_device(), t.shape, numpy_dtype(t.dtype), strides)
+        return array_over(memory, t.get_device(), t.shape, numpy_dtype(t.dtype), strides)
 
 
 def values_of(t: torch.Tensor) -> Any:
@@ -56,12 +56,12 @@ def result_tensor(array: Any) -> torch.Tensor:
     """The tensor for a result of a step. On a GPU it was PyTorch's own from the start."""
     if type(array) is np.ndarray:
         return tensor_of(array)
-    lent = owner_of(array)
-    assert isinstance(lent, _Lent)
-    return lent.tensor
+    memory = owner_of(array)
+    assert isinstance(memory, _GpuMemory)
+    return memory.tensor
 
 
 def overwrite(t: torch.Tensor, values: torch.Tensor) -> None:
-    """Writes to the memory of any tensor, with no word to autograd."""
+    """Writes to the memory of any tensor. Autograd neither records nor checks the write."""
     with torch._C.DisableTorchFunction(), torch.inference_mode():
         t.data.copy_(values)

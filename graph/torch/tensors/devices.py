@@ -63,7 +63,8 @@ def wait_for_pytorch(device: Device) -> None:
 
 
 def make_pytorch_wait(device: Device) -> None:
-    """The opposite. Call it before PyTorch reads, writes or frees memory that the device uses."""
+    """PyTorch's later work comes after all that is queued on the device's stream. Call it before
+    PyTorch reads, writes or frees memory that the device uses."""
     if isinstance(device, CudaDevice) and (theirs := _other_stream(device)) is not None:
         device.order(device.stream, theirs)
 

@@ -36,7 +36,7 @@ def torch_dtype(dtype: np.dtype) -> torch.dtype:
 
 @cache
 def numpy_dtype(dtype: torch.dtype) -> np.dtype:
-    """The very same one, where `held_as` may give a wider."""
+    """The NumPy dtype of the same width. `held_as` may give a wider one."""
     return bfloat16() if dtype == torch.bfloat16 else np.dtype(str(dtype).removeprefix("torch."))
 
 
@@ -50,8 +50,8 @@ def wrapped(x: Any, dtype: torch.dtype) -> Any:
     return (x - low) % (high - low + 1) + low
 
 
-def objection(t: torch.Tensor) -> str | None:
-    """Why no graph can hold this tensor, and the way out. It follows the tensor's name."""
+def tensor_problem(t: torch.Tensor) -> str | None:
+    """Why no graph can hold this tensor, or None. The text goes after the tensor's name."""
     if torch.nn.parameter.is_lazy(t):
         return "is not initialised yet: call the model once before it is compiled"
     if t.device.type not in ("cpu", "cuda"):
@@ -73,10 +73,10 @@ def objection(t: torch.Tensor) -> str | None:
     return None
 
 
-def backend_objection(t: torch.Tensor) -> str | None:
-    """As `objection`, for `torch.compile`, whose plans give bare addresses to the CPU's kernels."""
+def backend_problem(t: torch.Tensor) -> str | None:
+    """As `tensor_problem`, for the backend, whose plans give bare addresses to CPU kernels."""
     if t.is_cpu:
-        return objection(t)
+        return tensor_problem(t)
     return (
         f'is on {t.device}, and backend="pinarena" runs only on the CPU: move it with .cpu(), or '
         "for a model on a CUDA device use graph.torch.compile_step"
@@ -84,15 +84,15 @@ def backend_objection(t: torch.Tensor) -> str | None:
 
 
 def on_two_devices(device: torch.device, other: torch.device) -> str:
-    """It follows the name of a tensor on `device`."""
+    """The text of an error, to go after the name of a tensor on `device`."""
     return (
         f"is on {device}, but the step also uses {other}, and a compiled step runs on one device: "
         "move the whole model there with model.to(...)"
     )
 
 
-def autocast_objection(device: torch.device = CPU) -> str | None:
-    """For a step on this device, which may have tensors on the CPU too."""
+def autocast_problem(device: torch.device = CPU) -> str | None:
+    """The text of an error if autocast is on for this device or for the CPU, or else None."""
     if not (torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled(device.type)):
         return None
     return (

@@ -49,7 +49,7 @@ def traced_leaf(recorder: Recorder, leaf: Any, varies: bool) -> Any:
     """A fake tensor or a number, which is symbolic if it `varies`."""
     if not isinstance(leaf, torch.Tensor):
         return recorder.symbols.add(_number(leaf), varies)
-    if problem := recorder.objection(leaf):
+    if problem := recorder.tensor_problem(leaf):
         raise recorder.refuse(f"a tensor of the arguments {problem}")
     shape = [recorder.symbols.add(n, varies) for n in leaf.shape]
     strides, span = [0] * leaf.ndim, 1

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from graph.torch.ir import schemas
 from graph.torch.ir.schemas import lookup
-from graph.torch.tensors.dtypes import autocast_objection
+from graph.torch.tensors.dtypes import autocast_problem
 
 Handler = Callable[..., Any]
 FUNCTION_HANDLERS: dict[Any, Handler] = {}
@@ -51,7 +51,7 @@ class FunctionMode(TorchFunctionMode):
         self._recorder = recorder
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if problem := autocast_objection(self._recorder.device):  # an `OpMode` cannot see it
+        if problem := autocast_problem(self._recorder.device):  # an `OpMode` cannot see it
             raise self._recorder.refuse(problem)
         if (handler := FUNCTION_HANDLERS.get(func)) is not None:
             return handler(self._recorder, *args, **(kwargs or {}))

@@ -18,7 +18,7 @@ _START = Builtin("start")
 
 
 class Section:
-    """All that is recorded from now on."""
+    """All the calls that the recorder makes from the moment that this is created."""
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder, self._refusal = recorder, recorder.refusal

@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from graph.core.collector import collecting_rarely
 from graph.torch.errors import Refused
 from graph.torch.ir.program import Program, Var, leaves_of
-from graph.torch.tensors.dtypes import autocast_objection, objection, on_two_devices
+from graph.torch.tensors.dtypes import autocast_problem, on_two_devices, tensor_problem
 from graph.torch.trace import handlers  # noqa: F401  (they register themselves)
 from graph.torch.trace.handlers.backward_hooks import retained_outputs
 from graph.torch.trace.leaves import kinds_of, memory_orders, numbers_of, symbolic_len, traced_leaf
@@ -46,10 +46,10 @@ def trace(
     """
     if getattr(_state, "tracing", False):
         raise Refused("a compiled step was called inside a function that is being traced")
-    if problem := autocast_objection():
+    if problem := autocast_problem():
         raise Refused(problem)
     for position, leaf in enumerate(leaves):
-        if isinstance(leaf, torch.Tensor) and (problem := objection(leaf)):
+        if isinstance(leaf, torch.Tensor) and (problem := tensor_problem(leaf)):
             raise Refused(f"tensor {position} of the arguments {problem}")
     with _one_at_a_time, _tracing():
         try:
@@ -63,7 +63,7 @@ def trace(
 
 @contextmanager
 def _tracing() -> Iterator[None]:
-    """Libraries ask `torch.compiler.is_compiling()`, and then leave out their looks at values."""
+    """Libraries ask `torch.compiler.is_compiling()`, and then skip the code that reads values."""
     _state.tracing = True
     try:
         with torch.compiler._compile_session_context(), symbolic_len():
@@ -116,7 +116,7 @@ class Trace:
         self.modules, self.paths = modules.used, modules.paths
         self.slots = [slot for slot, _ in assigned]
         """The attributes of modules to which each call assigns tensors."""
-        held, self._held = flatten([before for _, before in assigned], _is_tensor)
+        held, self._held = flatten([before for _, before in assigned], torch.is_tensor)
         self._results = [None if isinstance(it, Var) else it for it in results]
         outputs = [it for it in results if isinstance(it, Var)]
         self._items = slice(len(outputs), len(outputs) + len(recorder.items))
@@ -162,19 +162,19 @@ class Trace:
             torch.set_grad_enabled(self.grad_enabled)
             found, self._returned = flatten(fn(*args, **kwargs), _is_result)
             recorder.place = modules.locate()
-            self.returned = sum(map(_is_tensor, found))
+            self.returned = sum(map(torch.is_tensor, found))
             """How many of the outputs the function returns."""
             assigned += [it for it in modules.changed() if _is_traced(it[0].get())]
             kept, self._assigned = flatten([slot.get() for slot, _ in assigned], _is_result)
             results = [_result(recorder, it) for it in (*found, *kept)]
-            tensors = filter(_is_tensor, (*found, *kept))
+            tensors = filter(torch.is_tensor, (*found, *kept))
             self.on_cpu = [at for at, t in enumerate(tensors) if t.device != recorder.device]
             """The positions of the outputs that the function has on the CPU, if it uses a GPU."""
             returned = {s for it in results if is_expression(it) for s in it.free_symbols}
             for symbol in recorder.items.keys() - returned:
                 raise recorder.refuse_reading("this .item()", recorder.items[symbol][1])
             last = {var: recorder.read(alias) for var, alias in recorder.inputs.items()}
-        loss = next(filter(_is_tensor, found), None)
+        loss = next(filter(torch.is_tensor, found), None)
         self.stale_save = None if loss is None else recorder.write_checks.stale_save(loss)
         return arguments, results, last
 
@@ -187,7 +187,7 @@ class Trace:
 
     def carried(self) -> list[torch.Tensor] | None:
         """The tensors that it reads from its `slots`. None if those hold something else."""
-        held, nesting = flatten([slot.get() for slot in self.slots], _is_tensor)
+        held, nesting = flatten([slot.get() for slot in self.slots], torch.is_tensor)
         if nesting != self._held:
             return None
         fits = all(_kind(held[at]) == kind for at, kind in self._carried.items())
@@ -212,8 +212,9 @@ class Trace:
 
 
 def _check_device(recorder: Recorder, modules: Modules) -> None:
-    """A step on a GPU copies the CPU's tensors there at each call, which is no way for a model."""
-    if problem := autocast_objection(recorder.device):
+    """A step on a GPU copies the CPU's tensors there at each call. A parameter among them would
+    not train, so it is refused."""
+    if problem := autocast_problem(recorder.device):
         raise Refused(problem)
     for t in recorder.captured.values():
         if isinstance(t, torch.nn.Parameter) and t.device != recorder.device:
@@ -222,10 +223,6 @@ def _check_device(recorder: Recorder, modules: Modules) -> None:
 
 def _kind(t: torch.Tensor) -> tuple[Any, ...]:
     return t.shape, t.dtype, t.device
-
-
-def _is_tensor(item: Any) -> bool:
-    return isinstance(item, torch.Tensor)
 
 
 def _is_result(item: Any) -> bool:
@@ -237,7 +234,7 @@ def _is_traced(item: Any) -> bool:
 
 
 def _result(recorder: Recorder, item: Any) -> Any:
-    return recorder.var(item) if _is_tensor(item) else expression(item)
+    return recorder.var(item) if torch.is_tensor(item) else expression(item)
 
 
 def _leaves(program: Program) -> Iterator[Any]:

@@ -17,6 +17,7 @@ from torch.fx.experimental.symbolic_shapes import optimization_hint
 from graph.torch.ir.footprints import Footprint
 from graph.torch.ir.program import Place
 from graph.torch.ir.schemas import aten
+from graph.torch.tensors.history import nodes_behind
 
 _FILLS = (aten.fill_, aten.zero_)
 _AT_INDICES = (
@@ -39,7 +40,7 @@ class WriteChecks:
         """For each write, the number of autograd's next node, and the line."""
 
     def note(self, t: torch.Tensor, place: Place) -> torch.Size:
-        """Call it before the write. It gives the shape that `objection` takes."""
+        """Call it before the write. It gives the shape that `write_problem` takes."""
         self._writes[t.untyped_storage()].append((torch.autograd._get_sequence_nr(), place))
         return t.shape
 
@@ -48,7 +49,7 @@ class WriteChecks:
         return max(found, key=lambda it: it.is_error, default=None)
 
     def _stale_saves(self, loss: torch.Tensor) -> Iterator[StaleSave]:
-        for node in _nodes_behind(loss):
+        for node in nodes_behind([loss]):
             for saved in _saves_of(node):
                 writes = self._writes.get(saved.data.untyped_storage(), [])
                 if later := [place for number, place in writes if number > node._sequence_nr()]:
@@ -56,7 +57,7 @@ class WriteChecks:
                     yield StaleSave(f"{message} for backward", _is_out_of_date(node))
 
 
-def objection_to_write(
+def write_problem(
     op: Any, t: torch.Tensor, shape: torch.Size, operands: list[torch.Tensor], may_grow: bool
 ) -> str | None:
     """`t` has been written by the op, and had this shape before."""
@@ -84,16 +85,6 @@ def _footprint(t: torch.Tensor) -> Footprint:
 
 def _without_ones(footprint: Footprint) -> tuple[int, list[tuple[int, int]]]:
     return footprint.offset, [it for it in zip(footprint.shape, footprint.strides) if it[0] != 1]
-
-
-def _nodes_behind(t: torch.Tensor) -> Iterator[Any]:
-    pending: list[Any] = [t.grad_fn]
-    seen = {None}
-    while pending:
-        if (node := pending.pop()) not in seen:
-            seen.add(node)
-            pending += [it for it, _ in node.next_functions]
-            yield node
 
 
 @cache

@@ -13,7 +13,8 @@ from graph.engines.errors import GraphError
 from graph.optim.groups import Group
 from graph.torch.step import snapshot
 from graph.torch.step.optimizers.hand_over import HandOver
-from graph.torch.step.optimizers.mirrors import MIRRORS, Mirror, SparseAdam, Together
+from graph.torch.step.optimizers.mirror_list import MirrorList
+from graph.torch.step.optimizers.mirrors import MIRRORS, Mirror, SparseAdam
 from graph.torch.step.parameters import Borrowed, Memory
 from graph.torch.step.snapshot import Fact
 from graph.torch.trace.modules import PYTORCH_FOLDER
@@ -49,9 +50,10 @@ def layout_of(optimizers: Sequence[Any], memory: Memory) -> Layout:
 
     kinds, tensors = [*map(_mirror_of, optimizers)], parameters_of(optimizers)
     distinct = dict.fromkeys(tensors)
-    # Those in a list get `.grad`, unless one is for tables, whose dense gradients would be slow.
-    inside = len(kinds) == 1 or (SparseAdam in kinds and len(distinct) == len(tensors))
-    if None in kinds or not inside:
+    # A list runs its own steps, unless it has a SparseAdam, for which that would be slow.
+    inside = len(kinds) == 1 or SparseAdam in kinds
+    # PyTorch updates a parameter once for each time that it is listed.
+    if None in kinds or not inside or len(distinct) < len(tensors):
         return [(None, [borrowed(distinct)])]
     return [
         (kind, [borrowed(group["params"]) for group in it.param_groups])
@@ -91,8 +93,8 @@ def _unwrapped(method: Any) -> Any:
 
 
 class Binding:
-    """It lasts for as long as the layout does. Before each update, call `refresh` if `changed`
-    says so, and then `prepare`."""
+    """PyTorch's optimizers and ours, for one `Layout`. Before each update, call `refresh` if
+    `changed` says so, and then `prepare`."""
 
     def __init__(self, optimizers: list[Any], layout: Layout, max_grad_norm: float | None) -> None:
         self._optimizers, self._layout = optimizers, _identities(layout)
@@ -102,11 +104,11 @@ class Binding:
             for it, (kind, groups) in zip(optimizers, layout)
             if kind
         ]
-        self.ours: Mirror | Together | HandOver
+        self.ours: Mirror | MirrorList | HandOver
         if not self._mirrors:
             self.ours = HandOver(optimizers, self.parameters, max_grad_norm)
         else:
-            self.ours = Together(self._mirrors) if len(layout) > 1 else self._mirrors[0]
+            self.ours = MirrorList(self._mirrors) if len(layout) > 1 else self._mirrors[0]
         self._counts = [it.counts for it in self._mirrors if it.may_copy_counts()]
         self._options: list[_Options] = []
         self._tensors: list[torch.Tensor] = []
@@ -130,7 +132,7 @@ class Binding:
         for it in self._options:
             it.copy()
         facts += [fact for ours in self._mirrors for fact in ours.borrow_state()]
-        self.changed = snapshot.perhaps if provisionally else snapshot.snapshot(facts)
+        self.changed = snapshot.not_taken if provisionally else snapshot.snapshot(facts)
 
     def prepare(self) -> None:
         """Copies the options and the counts that have changed, and does what `zero_grad` would."""

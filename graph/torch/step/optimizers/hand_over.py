@@ -24,8 +24,8 @@ from graph.torch.tensors.devices import wait_for_pytorch
 
 
 class HandOver(optim.Optimizer):
-    """Its update only clips the gradients and copies them out. Each copy is a new tensor, as after
-    `zero_grad`, since an optimizer may keep it."""
+    """An optimizer of ours whose update only clips the gradients and copies them to `.grad`. Each
+    copy is a new tensor, as after `zero_grad`, since PyTorch's optimizer may keep it."""
 
     def __init__(
         self, optimizers: list[Any], parameters: list[Borrowed], max_grad_norm: float | None
@@ -52,7 +52,7 @@ class HandOver(optim.Optimizer):
         """Gives the parameters the gradients of the update that was just made."""
         grads, self._grads = self._grads, []
         for t, grad in grads:
-            t.grad = grad
+            t.grad = grad if t.grad_dtype in (None, grad.dtype) else grad.to(t.grad_dtype)
         if _any_hooked(tensors := [t for t, _ in grads]):
             with torch.no_grad():
                 for t in tensors[::-1]:  # backward reaches the last layers first

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,8 +11,6 @@ from torch.optim.optimizer import _get_scalar_dtype
 
 from arena.devices import address_of
 from graph import optim
-from graph.compile.update.optimizers import Updaters
-from graph.compile.update.window import Progress
 from graph.core.state import State
 from graph.engines.base import Engine
 from graph.engines.dtypes import INT64, is_narrow
@@ -36,8 +33,11 @@ _increment_version = torch._C._increment_version
 
 
 class Mirror(optim.Optimizer):
-    """PyTorch makes a parameter's state at its first update. A plan needs that memory earlier, so
-    new tensors wait here until an update has really written them."""
+    """One of our optimizers, whose state is the tensors in `theirs.state`.
+
+    PyTorch makes a parameter's state at its first update. A plan needs that memory earlier, so new
+    tensors wait here until an update has really written them.
+    """
 
     params: list[Any]
 
@@ -48,9 +48,12 @@ class Mirror(optim.Optimizer):
         self._theirs = theirs
         self._planned: set[Borrowed] = set()
         self._waiting: dict[Borrowed, tuple[int, Tensors]] = {}
+        self._published = object()
+        """It is replaced whenever PyTorch is given new state, so that a snapshot from before fails
+        even if the user has cleared that state again."""
         self._written: list[torch.Tensor] | None = None
         self.counts: dict[Borrowed, Count] = {}
-        """Those that PyTorch keeps where the update cannot reach them."""
+        """The step counts that PyTorch keeps where the update cannot reach them."""
 
     def may_copy_counts(self) -> bool:
         return any(p.device != CPU for p in self.params)
@@ -64,6 +67,7 @@ class Mirror(optim.Optimizer):
         self.revision()  # it may lay a tensor out anew, which must come before the snapshot
         state, self._written = self._theirs.state, None
         facts = [snapshot.attribute(self._theirs, "state"), snapshot.contents(state)]
+        facts.append(snapshot.attribute(self, "_published"))
         for own in state.values():
             if isinstance(own, dict):
                 facts += self._entries_of(own)
@@ -95,6 +99,7 @@ class Mirror(optim.Optimizer):
                 own = self._theirs.state[p.tensor]
                 own.update({name: t for name, t in tensors.items() if own.get(name) is None})
                 del self._waiting[p]
+                self._published = object()
 
     def updates(
         self, engine: Engine, storage: Engine, grads: Gradients, squares: Tensor | None
@@ -142,7 +147,7 @@ class Mirror(optim.Optimizer):
         return state
 
     def _names(self, p: Borrowed) -> list[str]:
-        """Those of PyTorch's state, in its order."""
+        """The keys of PyTorch's state for the parameter, in PyTorch's order."""
         return ["step", *self.init_state(p)]
 
     def _initial(self, p: Borrowed, name: str) -> torch.Tensor:
@@ -257,35 +262,6 @@ def _int_count(optimizer: Any, p: Borrowed) -> int:
 
 def _set_int_count(optimizer: Any, p: Borrowed, count: int) -> None:
     optimizer.state[p.tensor]["step"] = count
-
-
-class Together(Updaters):
-    """Several mirrors as one optimizer, so that all their gradients are clipped together."""
-
-    def __init__(self, mirrors: list[Mirror]) -> None:
-        super().__init__(mirrors)
-        self.compiled_steps = weakref.WeakKeyDictionary[Any, None]()
-        self.unclaimed: list[Progress] = []
-
-    def check_compilable(self) -> None:
-        pass
-
-    def updates(
-        self, engine: Engine, storage: Engine, grads: Gradients, squares: Tensor | None
-    ) -> list[Launch]:
-        launches = []
-        for it in self.members:
-            if own := {p: grads[p] for p in it.params if p in grads}:
-                launches += it.updates(engine, storage, own, squares)
-        return launches
-
-    def finish(self) -> None:
-        for it in self.members:
-            it.finish()
-
-    def trainable_changed(self) -> None:
-        for it in self.members:
-            it.trainable_changed()
 
 
 MIRRORS: dict[type, type[Mirror]] = {

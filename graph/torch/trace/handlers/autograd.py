@@ -142,7 +142,7 @@ def _forward_mode(recorder: Recorder, *args: Any) -> None:
 
 @handles(OP_HANDLERS, aten._efficientzerotensor)
 def _zeros(recorder: Recorder, op: Any, args: dict[str, Any]) -> torch.Tensor:
-    """torch.func's tangents of zero have no memory, and ops on them take ways of their own."""
+    """torch.func makes ZeroTensors, which have no memory and bypass the usual kernels."""
     return recorder.record(aten.zeros.default, args)
 
 

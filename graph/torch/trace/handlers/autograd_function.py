@@ -111,7 +111,7 @@ class _Application:
         self, recorder: Recorder, function: Any, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> None:
         self._recorder, self._function, self._args, self._kwargs = recorder, function, args, kwargs
-        self._ctx = _Context(tuple([_is_tensor(it) and it.requires_grad for it in args]))
+        self._ctx = _Context(tuple([torch.is_tensor(it) and it.requires_grad for it in args]))
         needs = self._ctx.needs_input_grad if torch.is_grad_enabled() else ()
         self._inputs = {at: recorder.var(args[at]) for at, it in enumerate(needs) if it}
 
@@ -121,7 +121,7 @@ class _Application:
         outputs = [*returned] if isinstance(returned, tuple) else [returned]
         tracked = [at for at, it in enumerate(outputs) if self._is_tracked(it)]
         for at, it in enumerate(outputs):
-            if at not in tracked and _is_tensor(it) and it.requires_grad:
+            if at not in tracked and torch.is_tensor(it) and it.requires_grad:
                 outputs[at] = it if _among(it, ctx.dirty_tensors) else it.detach()
         if tracked:
             raw = [outputs[at] for at in tracked]
@@ -149,7 +149,7 @@ class _Application:
             return returned
 
     def _is_tracked(self, output: Any) -> bool:
-        is_float = _is_tensor(output) and output.is_floating_point()
+        is_float = torch.is_tensor(output) and output.is_floating_point()
         return bool(self._inputs) and is_float and not _among(output, self._ctx.non_differentiable)
 
     def _backward(self, outputs: list[Any], tracked: list[int], own: list[Var]) -> dict[str, Any]:
@@ -199,7 +199,7 @@ class _Application:
         return {at: self._inputs[at] for at in found}, program, is_pure
 
     def _zeros(self, output: Any) -> torch.Tensor | None:
-        materialize = self._ctx.materialize_grads and _is_tensor(output)
+        materialize = self._ctx.materialize_grads and torch.is_tensor(output)
         return torch.zeros_like(output) if materialize else None
 
     def _checked(self, returned: Any) -> dict[int, torch.Tensor]:
@@ -212,10 +212,6 @@ class _Application:
             for at in self._inputs
             if grads[at] is not None
         }
-
-
-def _is_tensor(item: Any) -> bool:
-    return isinstance(item, torch.Tensor)
 
 
 def _among(item: Any, items: Sequence[Any]) -> bool:

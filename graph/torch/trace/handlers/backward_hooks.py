@@ -43,7 +43,7 @@ class Hook:
         self.function, self.closure = function, Closure(function)
         self.devices = [t.device for t in tensors]
         self.handles: dict[int, Any] | None = None
-        """It is empty once the user has removed the hook."""
+        """The dict behind the user's `RemovableHandle`. It is empty once the hook is removed."""
         self.in_backward = True
         """Whether it was still registered when the function returned."""
         self.retains: torch.Tensor | None = None

@@ -34,8 +34,8 @@ def _checkpointed(recorder: Recorder) -> Iterator[None]:
 
 
 def _checkpoint(recorder: Recorder, context: Any) -> Iterator[None]:
-    """`checkpoint` calls the function while this generator waits. Its other options only steer
-    and check PyTorch's own recomputation."""
+    """In place of the generator that `checkpoint` advances before and after it calls the function.
+    Its other options only steer and check PyTorch's own recomputation."""
     if context is not checkpoint.noop_context_fn:
         raise recorder.refuse(
             "checkpoint's context_fn is not supported: leave it out, or use memory_budget, under "
@@ -103,8 +103,8 @@ def _cond(recorder: Recorder, pred: Any, true_fn: Any, false_fn: Any, operands: 
 
 
 def _branch(recorder: Recorder, taken: torch.Tensor, fn: Callable[..., Any], operands: Any) -> Any:
-    """A branch that is not taken gets gradients of zero, from which it may still make NaN. So all
-    that it reads goes through a `where` too, which drops those."""
+    """Records one branch. If it is not taken its gradient is zero, from which its backward may
+    still make NaN. So each of its inputs goes through a `where`, whose gradient drops that."""
     condition, section = recorder.var(taken), Section(recorder)
     results = pytree.tree_map_only(torch.Tensor, torch.clone, fn(*operands))
     tensors = [it for it in pytree.tree_leaves(results) if isinstance(it, torch.Tensor)]

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import torch
 
-from graph.torch.ir.program import SOURCE, View
+from graph.torch.ir.program import SOURCE, View, leaves_of
 from graph.torch.tensors.dtypes import MASKS
 from graph.torch.trace.aliasing import PICK
 from graph.torch.trace.handlers.value_reads import known_value
@@ -51,6 +52,10 @@ def _is_unknown_integer(recorder: Recorder, part: Any) -> bool:
 def _axes_indexed_by(part: Any) -> int:
     if isinstance(part, torch.Tensor):
         return part.ndim if part.dtype in MASKS else 1
+    if isinstance(part, np.ndarray):
+        return part.ndim if part.dtype in (np.bool_, np.uint8) else 1
+    if isinstance(part, list | tuple) and part and isinstance(part[0], list | tuple):
+        return 1 + _axes_indexed_by(part[0]) if isinstance(next(leaves_of(part), 0), bool) else 1
     return int(not (part is None or part is ... or isinstance(part, bool)))
 
 

@@ -30,7 +30,7 @@ def constant(
     recorder: Recorder, real: torch.Tensor, device: torch.device | None = None
 ) -> torch.Tensor:
     """A fake tensor that stands for what a real one holds now, on its device or on this one."""
-    if problem := recorder.objection(real):
+    if problem := recorder.tensor_problem(real):
         raise recorder.refuse(f"the new tensor {problem}")
     with recorder.unrecorded():
         t = torch.empty(real.shape, dtype=real.dtype, device=device or real.device)

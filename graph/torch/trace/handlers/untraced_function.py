@@ -20,7 +20,8 @@ from graph.engines.errors import GraphError
 from graph.torch.ir import schemas
 from graph.torch.ir.program import Builtin, tensors_in
 from graph.torch.tensors.devices import forked_generators
-from graph.torch.tensors.dtypes import objection
+from graph.torch.tensors.dtypes import tensor_problem
+from graph.torch.tensors.history import leaves_behind
 from graph.torch.trace.closures import Closure
 from graph.torch.trace.modes import WHILE_RECORDING
 from graph.torch.trace.recording import Recorder
@@ -99,7 +100,7 @@ class _Application:
     def __init__(
         self, function: Any, args: list[Any], kwargs: dict[str, Any], tracks: bool
     ) -> None:
-        self._function, self._args, self._kwargs = _guarded(function), args, kwargs
+        self._function, self._args, self._kwargs = _with_checked_backward(function), args, kwargs
         self._tracks, self.closure = tracks, Closure([args, kwargs, function.forward])
         self._buffers: dict[int, torch.Tensor] = {}
         self._devices: dict[int, torch.device] = {}
@@ -130,7 +131,7 @@ class _Application:
                 self.written[position] = at
             elif not t.requires_grad and (real := recipes[position][3]) is not None:
                 self._buffers[position] = real  # backward may write to it
-        for problem in filter(None, map(objection, results)):
+        for problem in filter(None, map(tensor_problem, results)):
             raise GraphError(f"its result {problem}")
         return [(t.shape, t.dtype, t.requires_grad, t.device) for t in results]
 
@@ -198,32 +199,27 @@ class _Journal(TorchDispatchMode):
         return returned
 
 
-def _guarded(function: Any) -> Any:
+def _with_checked_backward(function: Any) -> Any:
     if not (name := backward_name(function)):
         return function
 
     def backward(*args: Any) -> Any:
-        with _NoGradientsAside():
+        with _RefuseAccumulation():
             return getattr(function, name)(*args)
 
     return type(function)(function.__name__, (function,), {name: staticmethod(backward)})
 
 
-class _NoGradientsAside(TorchFunctionMode):
-    """A backward that adds to a parameter's `.grad` itself would go around the step's optimizer."""
+class _RefuseAccumulation(TorchFunctionMode):
+    """Refuses a backward that adds to a parameter's `.grad`, which the step would not see."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (torch.Tensor.backward, torch.autograd.backward):
-            pending, seen = [t.grad_fn for t in tensors_in(args[0])], {None}
-            while pending:
-                if (node := pending.pop()) in seen:
-                    continue
-                if isinstance(getattr(node, "variable", None), torch.nn.Parameter):
-                    raise GraphError(
-                        "its backward calls backward(), and a compiled step would lose what that "
-                        "adds to a parameter's .grad: pass the parameters to apply, and return "
-                        "their gradients from torch.autograd.grad"
-                    )
-                seen.add(node)
-                pending += [it for it, _ in node.next_functions]
+        is_backward = func in (torch.Tensor.backward, torch.autograd.backward)
+        leaves = leaves_behind(tensors_in(args[0])) if is_backward else []
+        if any(isinstance(it, torch.nn.Parameter) for it in leaves):
+            raise GraphError(
+                "its backward calls backward(), and a compiled step would lose what that adds to "
+                "a parameter's .grad: pass the parameters to apply, and return their gradients "
+                "from torch.autograd.grad"
+            )
         return func(*args, **(kwargs or {}))
