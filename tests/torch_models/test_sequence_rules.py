@@ -46,7 +46,9 @@ def test_attention_broadcasts_its_batch_axes(q, k, v, mask):
 def test_a_causal_mask_starts_at_the_top_left(keys):
     def forms(q, k, v, seen):
         causal = partial(attend, is_causal=True, enable_gqa=True)
-        return causal(q, k, k, seen), causal(q, k, v), causal(q[0], k[0], v[0, :1])
+        # PyTorch 2.14 refuses the flag beside a mask, but a rewrite makes that of this form.
+        both = attend(q, k, k, seen & torch.ones(4, keys, dtype=bool).tril(), enable_gqa=True)
+        return both, causal(q, k, v), causal(q[0], k[0], v[0, :1])
 
     q, k, v = normal(2, 4, 4, 3), normal(2, 2, keys, 3), normal(2, 2, keys, 5)
     assert_like_eager(forms, q, k, v, torch.rand(4, keys) < 0.7)
