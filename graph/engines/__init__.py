@@ -24,7 +24,7 @@ ENGINES: dict[str, type[Engine]] = {
 
 @cache
 def default_engine() -> Engine:
-    """For parameters that no graph has used."""
+    """The engine for work on parameters that no graph has used yet."""
     return NativeEngine(Arena())
 
 

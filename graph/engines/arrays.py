@@ -25,6 +25,7 @@ from graph.engines.errors import GraphError
 from graph.engines.tensor import MAX_ELEMENTS, MAX_RANK, Shape
 
 _REGISTERED = 2  # `dtype.isbuiltin` of a dtype that another library has added to NumPy
+_EXACT = {("i", "i"), ("i", "u")}  # the (target, source) kinds whose casts need no check
 
 
 def as_array(given: Any, what: str) -> np.ndarray:
@@ -100,7 +101,7 @@ def check_shape(shape: Shape, what: str) -> None:
 
 
 def as_dtype(given: Any, what: str) -> np.dtype:
-    """It takes whatever NumPy does, and PyTorch's dtypes."""
+    """A NumPy dtype, from whatever `np.dtype` takes or from one of PyTorch's dtypes."""
     of_torch = type(given).__module__ == "torch"
     try:
         return named(str(given).removeprefix("torch.") if of_torch else given)
@@ -128,6 +129,3 @@ def check_cast(array: Any, dtype: np.dtype, what: str) -> None:
         lost = array[array.astype(dtype) != array]
     if lost.size:
         raise GraphError(f"{what} must be {dtype}, but it is {array.dtype} and holds {lost[0]}")
-
-
-_EXACT = {("i", "i"), ("i", "u")}

@@ -106,7 +106,7 @@ class Engine(ABC):
         return ran.get("threads"), ran.get("isa")
 
     def announce(self, provenance: dict[str, Any]) -> None:
-        """Hears that a forward or a compiled call ran, and tells `graph.provenance`."""
+        """Records, for `graph.provenance`, that a forward or a compiled call has run."""
         runs.record(self, provenance)
 
     def one_pass(self) -> AbstractContextManager[None]:
@@ -162,7 +162,7 @@ class Engine(ABC):
         empty: Callable[[Shape], Tensor],
         machine: Machine | None = None,
     ) -> list[Launch]:
-        """Launches that run in turn, with one scratch from `empty` for them all."""
+        """Copies of launches that run in turn, which all use one scratch tensor from `empty`."""
         machine = machine or self.machine()
         launches = [replace(it, machine=machine) for it in launches]
         needs = [self.scratch_bytes(launch) for launch in launches]
@@ -189,7 +189,8 @@ class _Loop:
         before = [(t, memory.download(t)) for t in written if t and type(t.buffer) is Owned]
         try:
             self.timed()
-        except BadIndexError:  # the checks come first, and may leave a finding such as a norm
+        except BadIndexError:
+            # Checks run before any update, and what they wrote, such as a gradient's norm, stays.
             raise
         except BaseException:
             for t, array in before:

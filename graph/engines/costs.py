@@ -9,6 +9,7 @@ from graph.engines.tensor import Tensor
 
 
 def _attention(products: int, q: Tensor, k: Tensor, causal: bool) -> float:
+    """For so many matrix products, over the keys that an average query sees."""
     keys = k.shape[1] - (min(q.shape[1], k.shape[1]) / 2 if causal else 0)
     return 2 * products * q.size * keys
 
@@ -22,7 +23,7 @@ def _describe_matmul(outs: list[Tensor], a: Tensor, b: Tensor, **_: Any) -> str:
     return f"{'x'.join(map(str, outs[0].shape))}x{a.shape[-1]} {layout}"
 
 
-# Both take a launch's arguments by name.
+# The functions in both tables take a launch's arguments by name.
 FLOPS: dict[str, Callable[..., float]] = {
     "matmul": lambda outs, a, **_: 2 * outs[0].size * a.shape[-1],
     "matmul_accumulate": lambda c, a, **_: 2 * c.size * a.shape[-1],

@@ -41,7 +41,7 @@ class _Table(dict[np.dtype, DtypeInfo]):
 
 
 DTYPES = tuple(np.dtype(name) for name in _ROWS if name not in _NARROW_NAMES)
-"""Those that NumPy has of its own, which are all but the narrow floats."""
+"""The table's dtypes that are built into NumPy, which are all but the narrow floats."""
 DTYPE_TABLE = _Table({dtype: _ROWS[dtype.name] for dtype in DTYPES})
 """A narrow float joins it when it is first looked up."""
 

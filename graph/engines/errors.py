@@ -38,7 +38,7 @@ def add_source(error: GraphError, source: str) -> None:
 
 
 def listed(names: Iterable[object], most: int = 4) -> str:
-    """The first few, and how many more there are."""
+    """Lists the first few names for a message, and says how many more there are."""
     shown = [*map(repr, names)]
     more = f" and {len(shown) - most} more" if len(shown) > most else ""
     return ", ".join(shown[:most]) + more or "none"

@@ -122,7 +122,7 @@ class Kernel:
 
 
 def _arguments(rows: Sequence[dict[str, Any]]) -> tuple[Argument, ...]:
-    """One group's. Those after the run that repeats are counted from the end."""
+    """The arguments of one group. Those after the run that repeats are placed from the end."""
     run = [i for i, row in enumerate(rows) if row["repeated"]]
 
     def place(i: int) -> int | slice:

@@ -26,8 +26,8 @@ def address(tensor: Tensor) -> int:
 
 
 class Memory:
-    """A device copies only contiguous bytes. So where the host cannot touch the memory, strides
-    and casts go through the `map` kernel of `launch`, which is an engine's."""
+    """A device copies only contiguous bytes. So where the host cannot touch the memory, a strided
+    or casting copy runs the `map` kernel through `launch`, which is an engine's method."""
 
     def __init__(self, arena: Arena, launch: Callable[..., None] | None = None) -> None:
         self.arena, self.device = arena, device_of(arena)
@@ -42,7 +42,7 @@ class Memory:
         return Tensor(block, 0, shape, row_major(shape), dtype)
 
     def persistent(self, shape: Shape, dtype: np.dtype) -> Tensor:
-        """Zeros that no reset touches."""
+        """A tensor of zeros that no reset of the arena touches."""
         return Tensor.of(self.device.zeros(shape, dtype))
 
     def view(self, tensor: Tensor) -> Any:

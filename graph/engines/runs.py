@@ -8,8 +8,8 @@ from contextvars import ContextVar
 from typing import Any
 
 latest: dict[str, Any] = {}
-"""The provenance of the last pass or compiled call, in any thread. A step whose own dict this
-is need not announce itself again."""
+"""The provenance of the last pass or compiled call, in any thread. A warm step skips `record` if
+this is still its own dict. So while anyone observes, it is a copy, which is no step's dict."""
 
 _observers: ContextVar[tuple[list[Any], ...]] = ContextVar("_observers", default=())
 
@@ -17,7 +17,7 @@ _observers: ContextVar[tuple[list[Any], ...]] = ContextVar("_observers", default
 def record(engine: Any, provenance: dict[str, Any]) -> None:
     global latest
     observers = _observers.get()
-    latest = dict(provenance) if observers else provenance  # a copy, so that each call announces
+    latest = dict(provenance) if observers else provenance
     for engines in observers:
         engines.append(engine)
 

@@ -94,7 +94,7 @@ def test_a_skinny_product_reads_whole_cache_lines_along_k(shape):
 def test_a_product_fills_a_gpu_and_is_mostly_not_padding(shape):
     grid = grid_of(shape)
     given = grid.arguments
-    results = grid.groups * given["teams"] * prod(given["tile"]) * given["MICRO"] ** 2
+    results = grid.groups * given["packed"] * prod(given["tile"]) * given["MICRO"] ** 2
     assert grid.groups >= GPU_LIMITS.cores and results < 2 * prod(shape)
     # At each step, every thread copies four elements of the factor that has more lines.
-    assert given["teams"] * given["quads"] * max(given["tile"]) * given["MICRO"] == 256
+    assert given["packed"] * given["quads"] * max(given["tile"]) * given["MICRO"] == 256

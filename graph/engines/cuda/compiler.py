@@ -28,7 +28,7 @@ class Module(NamedTuple):
 
 
 def modules() -> list[Module]:
-    """Those that take no form."""
+    """Every module that runs no elementwise program, and so is compiled with no form."""
     files = [path for path in source_files().values() if path.suffix == ".cu"]
     names = sorted(it.stem for it in files if b"elementwise.cuh" not in headers(_text_of(it.name)))
     return [Module(name, bits) for name in names for bits in (32, 64)]
@@ -36,7 +36,8 @@ def modules() -> list[Module]:
 
 @cache
 def source_files() -> dict[str, Path]:
-    """By name: from the checkout if the package runs from one, else as the wheel installed them."""
+    """The CUDA sources and their headers, by name. They are the checkout's if the package runs from
+    one, and else those that the wheel installed."""
     package = Path(__file__).parent
     csrc = package.parents[2] / "csrc"
     checkout = (csrc / "cuda" / "common.cuh").is_file()

@@ -100,7 +100,7 @@ class Gpu(DriverContext):
         self.arch = 10 * major + minor
 
     def load(self, modules: Set[Module]) -> None:
-        """Compiles those that are new, side by side: the largest take seconds each."""
+        """Compiles and loads the modules that are new, in parallel: the largest take seconds."""
         if modules <= self._modules.keys():
             return
         with self._loading, ThreadPoolExecutor() as pool:
@@ -122,7 +122,7 @@ gpu_of = cache(Gpu)
 
 
 class Stream:
-    """Launches in one order. Only `timed` waits for them."""
+    """A CUDA stream, which runs its launches in order. Only `timed` waits for them."""
 
     def __init__(self, gpu: Gpu, pointer: int) -> None:
         self.gpu, self.pointer = gpu, pointer

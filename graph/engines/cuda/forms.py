@@ -23,9 +23,9 @@ class Access(NamedTuple):
 
     dtype: int
     wide: bool
-    """With one load or store."""
+    """The run takes one vectorized load or store."""
     repeated: bool
-    """It has one value for them all."""
+    """The operand is broadcast, and so has one value for the whole run."""
 
 
 def is_wide(t: Tensor, axis: int, run: int) -> bool:

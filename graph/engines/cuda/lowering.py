@@ -18,8 +18,8 @@ from graph.engines.tensor import Shape, Tensor
 CONSTANTS = dict(_kernels.CUDA_CONSTANTS)  # of csrc/kernels/shared/cuda_constants.h
 WARP, THREADS = CONSTANTS["WARP"], CONSTANTS["THREADS"]
 WARPS = THREADS // WARP
-# The build of a module that holds each dtype's kernels. Those for int64 are code of their own, the
-# same in both builds.
+# For each dtype, the PK_REAL_BITS of the build that is asked for its kernels. The int64 kernels
+# are the same in both builds.
 _MODULE_BITS = {FLOAT32: 32, FLOAT64: 64, INT64: 64}
 _INDEX, _DOUBLE = struct.Struct("q"), struct.Struct("d")
 
@@ -72,7 +72,8 @@ class Lowering(ScratchUser):
         threads: int = THREADS,
         form: str = "",
     ) -> None:
-        """`name` is "module.kernel", where the source calls the function `kernel_kernel`."""
+        """Adds a grid of `count` blocks. The name "norm.norm_grad", for example, stands for the
+        function `norm_grad_kernel` of norm.cu."""
         if count >= 2**31:
             raise GraphError(f"it needs {count:,} blocks of threads, and a GPU takes under 2**31")
         if count:
@@ -83,11 +84,11 @@ class Lowering(ScratchUser):
     def threads(
         self, name: str, dtype: np.dtype, count: int, *arguments: Any, form: str = ""
     ) -> None:
-        """At least `count` threads."""
+        """Adds a grid of at least `count` threads."""
         self.blocks(name, dtype, ceil_div(count, THREADS), *arguments, form=form)
 
     def rows(self, name: str, dtype: np.dtype, shape: Shape, *arguments: Any) -> None:
-        """A block for each row, with the warps that `each_in_row` gives work to."""
+        """Adds a block for each row, with the warps that `each_in_row` gives work to."""
         warps = min(max(ceil_div(shape[1], CONSTANTS["ROW_SPAN"]), 1), WARPS)
         self.blocks(name, dtype, shape[0], *arguments, threads=warps * WARP)
 

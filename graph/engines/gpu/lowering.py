@@ -28,13 +28,14 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def power_of_two(n: int) -> int:
-    """The least that is not below n."""
+    """The least power of two that is not below n."""
     return 1 << max(n - 1, 0).bit_length()
 
 
 def ranges(count: int, most: int, unit: int = 1) -> Iterator[tuple[int, int]]:
-    """The starts and lengths of as few ranges as can be, of about one length in whole units. There
-    is always one, even if it is empty."""
+    """Cuts `count` items into the fewest ranges of at most `most`, and gives their starts and
+    lengths. They are about equally long, and start at multiples of `unit`, which outranks `most`.
+    A count of zero gives one empty range."""
     units = max(ceil_div(count, unit), 1)
     step = unit * ceil_div(units, ceil_div(units, max(most // unit, 1)))
     for start in range(0, max(count, 1), step):
@@ -42,7 +43,7 @@ def ranges(count: int, most: int, unit: int = 1) -> Iterator[tuple[int, int]]:
 
 
 def without_repeats(t: Tensor, axes: Iterable[int]) -> Tensor:
-    """With each of these axes cut to one element, if it is broadcast."""
+    """The tensor with each of these axes cut to one element, if it is broadcast along it."""
     for axis in axes:
         if t.strides[axis] == 0:
             t = t.narrow(axis, 0, min(t.shape[axis], 1))

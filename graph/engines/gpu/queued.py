@@ -73,7 +73,7 @@ class QueuedEngine(Engine):
                 self.memory.device.synchronize()
 
     def fetch(self, copies: Copies, after: Replay | None = None) -> None:
-        stays = self.memory.device.is_array  # such a result needs no wait
+        stays = self.memory.device.is_array  # a result that stays on the device needs no wait
         with self.status.read_with([it for it in copies if not stays(it[0])]):
             if after is not None:
                 after.run()

@@ -70,7 +70,8 @@ class StatusWord:
 
     @contextmanager
     def read_with(self, copies: Copies) -> Iterator[None]:
-        """Makes the copies in one download with the word: the first inside, or one at the end."""
+        """Adds these copies to the next download of the word, so that both take one wait. If the
+        body reads the word the copies are made then, and otherwise at the end."""
         with self.locked():
             self._copies = copies
             try:

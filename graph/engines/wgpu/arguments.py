@@ -30,8 +30,8 @@ class Span(NamedTuple):
 
 
 class Packed:
-    """A grid, with all that does not depend on addresses worked out. Its tensors' buffers only
-    stand for memory."""
+    """A grid, with all that does not depend on addresses worked out. The `buffer` of each of its
+    tensors is only a key, for which a launch gives an address."""
 
     def __init__(self, grid: Grid, threads: int) -> None:
         self.groups = grid.groups
@@ -71,7 +71,7 @@ class Placed:
             for span, pieces in zip(spans, self.pieces)
             for it in pieces
         }
-        """Those that it touches, by their addresses."""
+        """The pages that it touches, by their addresses."""
 
     def arguments(self, first_pages: Sequence[int] = ()) -> bytes:
         """All of `args` but `first_group`, in the order of `Form.fields`."""
@@ -86,7 +86,8 @@ class Placed:
 def dispatches(
     adapter: Adapter, form: Form, pages: tuple[Buffer, ...], groups: int, at: Callable[[int], bytes]
 ) -> list[Dispatch]:
-    """`at` gives the arguments of the one that starts at some workgroup."""
+    """Cuts a grid into dispatches within the adapter's limit of workgroups. `at(first)` gives the
+    arguments of the dispatch that starts at workgroup `first`."""
     pipeline, most = _pipeline(adapter, form, len(pages)), adapter.limits.groups
     firsts = range(0, groups, most)
     return [Dispatch(pipeline, pages, at(first), min(most, groups - first)) for first in firsts]
@@ -104,12 +105,12 @@ def _name_of(dtype: np.dtype) -> str:
 
 
 def _span(t: Tensor) -> Span:
-    """From the start of its buffer."""
+    """The span of a tensor, counted from the start of its buffer."""
     return Span(*extent(t), t.offset * t.dtype.itemsize) if t.size else Span(0, 0, 0)
 
 
 def _field(name: str, value: Any) -> tuple[str, str, bytes]:
-    """Its name, its type and its value."""
+    """A field of `args`: its name, its WGSL type and its bytes."""
     if isinstance(value, np.generic):
         return name, {"i": "I64", "f": "F64"}[value.dtype.kind], value.tobytes()
     if isinstance(value, float):

@@ -10,7 +10,7 @@ from functools import cache
 
 from arena.devices.wgpu.adapter import ARGUMENT_BYTES, Adapter, Buffer, Dispatch
 from arena.devices.wgpu.regions import ALIGNMENT
-from graph.engines.gpu.lowering import power_of_two
+from graph.engines.gpu.lowering import ceil_div, power_of_two
 from graph.engines.wgpu.arguments import Placed, dispatches
 from graph.engines.wgpu.lowering import fitted
 from graph.engines.wgpu.shader import Form, Signature
@@ -31,7 +31,7 @@ class Bundler:
         return [it for run, pages in self._runs(grids) for it in self._over(run, pages)]
 
     def _runs(self, grids: Sequence[Placed]) -> Iterator[tuple[list[Placed], dict[int, Buffer]]]:
-        """Divides them into runs that can share their bindings."""
+        """Divides the grids into runs that can share their bindings, each with its pages."""
         run: list[Placed] = []
         pages: dict[int, Buffer] = {}
         for grid in grids:
@@ -56,7 +56,7 @@ class Bundler:
             packed = it.arguments([numbers[own[0].buffer] if own else 0 for own in it.pieces])
             alike.setdefault(it.grid.signature, []).append((packed, it.grid.groups))
         for signature, rows in alike.items():
-            stride = -(-(len(rows[0][0]) + 4) // 16) * 16  # with `first_group`, as WGSL aligns it
+            stride = ceil_div(len(rows[0][0]) + 4, 16) * 16  # with `first_group`, as WGSL aligns it
             room = (ARGUMENT_BYTES - _HEADER.size) // stride
             form = Form(signature, (every,) * len(signature.tensors), bundled=room)
             for at in range(0, len(rows), room):

@@ -23,7 +23,7 @@ from graph.engines.wgpu.templates import STATUS, template_of
 
 
 class Dispatches:
-    """Those of each launch, and the temporary memory that they use."""
+    """The dispatches of each launch in a batch, and the scratch that they use."""
 
     def __init__(self, device: WgpuDevice) -> None:
         self._queue = device.queue
@@ -99,7 +99,7 @@ class Launcher:
         return [it for grid in grids for it in self._alone(grid)]
 
     def _alone(self, placed: Placed) -> list[Dispatch]:
-        """Its shader knows the pages of each operand."""
+        """A grid outside a bundle, whose shader is compiled for the pages of each operand."""
         pages: dict[Buffer, int] = {}
         bindings = [
             tuple([pages.setdefault(piece.buffer, len(pages)) for piece in pieces])

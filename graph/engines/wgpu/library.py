@@ -65,7 +65,7 @@ def _mentions(text: str) -> frozenset[str]:
 
 @cache
 def definitions(unflushed: bool = False) -> dict[str, str]:
-    """The whole library."""
+    """Every definition of the library, by name. `link` explains `unflushed`."""
     named = split(Path(_kernels.__file__).with_name("library.wgsl").read_text("utf-8"))
     for name in [name for name in named if name.endswith(_UNFLUSHED)]:
         variant = named.pop(name)
@@ -74,8 +74,14 @@ def definitions(unflushed: bool = False) -> dict[str, str]:
     return named
 
 
+@cache
+def constant(name: str) -> int:
+    """The value of an enum constant of the C headers, such as `PK_SUM_CHUNK`."""
+    return int(definitions()[name].removeprefix(f"const {name} = ").removesuffix(";"))
+
+
 def link(source: str, unflushed: bool = False) -> str:
-    """The source, followed by the definitions that it needs. So its lines keep their numbers.
+    """The source, followed by the definitions that it needs, so that its lines keep their numbers.
 
     With `unflushed`, float32 keeps its subnormals even where the driver flushes them to zero, at
     the price of a test and a rarely taken branch in each addition and multiplication.

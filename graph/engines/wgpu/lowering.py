@@ -50,9 +50,6 @@ class Lowering(ScratchUser):
     def __init__(self, limits: Limits) -> None:
         self.group_size = limits.threads
         """`THREADS` in WGSL: 64, 128 or 256. A workgroup may share 64 bytes for each thread."""
-        self.slice_size = min(limits.buffer_bytes >> 16, 2048) * 2048
-        """A grid can always bind a few slices of so many elements, however long their tensors are.
-        It is a multiple of 2,048."""
         self.cores, self.page_bytes = limits.cores, limits.buffer_bytes
         self.grids: list[Grid | Bundle] = []
 

@@ -33,11 +33,11 @@ class Signature(NamedTuple):
 
 
 class Form(NamedTuple):
-    """All that it depends on."""
+    """All that a grid's source depends on."""
 
     signature: Signature
     bindings: tuple[tuple[int, ...], ...]
-    """Of the pages that each tensor touches, in order."""
+    """For each tensor, the bindings of the pages that it touches, in order."""
     bundled: int = 0
     """In a bundle, how many grids its table has room for. Each tensor then has all bindings."""
 
@@ -78,7 +78,7 @@ _STORAGE = {
     "bfloat16": _part_of_a_word(16, "f32", "pk_from_bfloat16({})", "pk_to_bfloat16(value)"),
 }
 
-# The status word stays zero in its last half, which the driver cannot know.
+# The high half of the status word's limit is always zero, which the driver cannot know.
 _MAIN = """
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) lane: u32) {{

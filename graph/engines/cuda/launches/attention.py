@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from itertools import product
 from typing import Any, NamedTuple
 
 from graph.engines.cuda.forms import is_wide
 from graph.engines.cuda.lowering import WARPS, Lowering, floats_of
 from graph.engines.dtypes import BOOL
-from graph.engines.gpu.lowering import ceil_div, ranges
+from graph.engines.gpu.lowering import ceil_div
+from graph.engines.gpu.slices import SLICE_SCORES, row_major_slices
 from graph.engines.tensor import Tensor
 
-SLICE_SCORES = 2**24
-"""The most scores that lie in scratch at once, unless one tile of queries has more."""
 TILES = (64, 32)
 _QUAD = 4  # a thread has this many rows and columns of a tile
 
@@ -89,17 +87,13 @@ class _Problem:
         self.struct = stats, *pairs, key, heads, self.queries, self.keys, causal, stream, p
 
     def _parts(self) -> Iterator[tuple[int, int, int, int]]:
-        """Each slice's heads and queries. They come in the order of the sums of dk and dv."""
+        """For each slice: its first head, its count of heads, its first query and its count of
+        queries. They come in the order of the sums of dk and dv."""
         rows = SLICE_SCORES // max(ceil_div(self.keys, TILES[0]) * TILES[0], 1)
-        heads = rows // max(self.queries, 1)
-        if heads >= self.group:
-            for part in ranges(self.all_heads, heads, self.group) if self.all_heads else ():
-                yield *part, 0, self.queries
-            return
-        cuts = [(0, self.queries)] if heads else [*ranges(self.queries, rows, TILES[0])]
-        for first in range(0, self.all_heads, self.group):
-            for (start, count), queries in product(ranges(self.group, heads), cuts):
-                yield first + start, count, *queries
+        shape = self.all_heads // self.group, self.group, self.queries
+        for groups, members, queries in row_major_slices(shape, rows, TILES[0]):
+            if heads := groups[1] * members[1]:
+                yield groups[0] * self.group + members[0], heads, *queries
 
     def slices(self, products: int, widths: Sequence[int]) -> tuple[list[_Slice], list[Tensor]]:
         """The slices, and scratch for each product's scores. The tile is the largest that is

@@ -20,7 +20,8 @@ SWEEP_TILES = (64, 64), (32, 128), (16, 256), (32, 32), (16, 64)
 WEIGHT_TILES = (64, 64), (32, 32), (16, 64)
 WIDE_TILE = 32, 32
 NARROW_LIMIT = 2**31  # offsets below it are ints
-_FEW_ROWS = 3  # in a group. A tile would be so empty that a thread for each result does less work.
+# With so few rows in a group a tile is mostly empty, and a thread for each result does less work.
+_FEW_ROWS = 3
 _PHASES = CONSTANTS["CONV_PHASES"]
 
 
@@ -176,7 +177,7 @@ def conv2d(
 
 
 def _backward_phases(axis: Axis) -> list[list[Phase]]:
-    """As many at a time as a grid takes."""
+    """The phases of the input's gradient along an axis, in lists of as many as a grid takes."""
     phases = [axis.backward(phase) for phase in range(min(axis.stride, axis.inputs))]
     return [phases[start : start + _PHASES] for start in range(0, len(phases), _PHASES)]
 
@@ -206,7 +207,7 @@ def conv2d_dw(
     to: Lowering, dweight: Tensor, g: Tensor, x: Tensor, groups: int, **window: int
 ) -> None:
     layer = Layer(x, dweight, g, groups, **window)
-    # At least pk_conv_splits of conv_order.h. The kernels leave the others unused.
+    # This is an upper bound on pk_conv_splits of conv_order.h. The blocks of any more do nothing.
     fit = 1 << (CONSTANTS["CONV_SPLIT_BYTES"] // dweight.nbytes).bit_length() >> 1
     splits = max(min(CONSTANTS["CONV_MAX_SPLITS"], fit, g.shape[0] * g.shape[2]), 1)
     partials = dweight if splits == 1 else to.scratch((splits, dweight.size), g.dtype)

@@ -46,7 +46,7 @@ _LINE_COST = 12  # about what it takes to bring one element of a factor to a blo
 
 @lru_cache(maxsize=1024)
 def best_tile(tiles: tuple[Tile, ...], batch: int, m: int, n: int, multiprocessors: int) -> Tile:
-    """The one that leaves the least work to the busiest multiprocessor. No result depends on it."""
+    """The tile that leaves the busiest multiprocessor the least work. No result depends on it."""
 
     def work(tile: Tile) -> int:
         blocks = batch * ceil_div(m, tile.rows) * ceil_div(n, tile.columns)
@@ -65,7 +65,7 @@ class _FactorForm(NamedTuple):
 
 
 def _factor_form(t: Tensor) -> _FactorForm:
-    """Of a factor (..., lines, k)."""
+    """How threads fetch a factor (..., lines, k), whose lines are a's rows or b's columns."""
     axis = -1 if t.shape[-2] == 1 or abs(t.strides[-1]) <= abs(t.strides[-2]) else -2
     wide = t.shape[axis] % _RUN == 0 and is_wide(t, axis, _RUN)
     return _FactorForm(DTYPE_TABLE[t.dtype].id, axis == -1, wide)

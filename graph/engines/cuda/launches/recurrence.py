@@ -12,14 +12,14 @@ from graph.engines.tensor import Tensor
 
 
 def _at(t: Tensor | None, time: int) -> Any:
-    """One time of an optional contiguous tensor."""
+    """One time step of a tensor whose first axis is time, or None for None."""
     return t and Tensor(
         t.buffer, t.offset + time * t.strides[0], t.shape[1:], t.strides[1:], t.dtype
     )
 
 
 def _state(t: Tensor, batch: int) -> Tensor:
-    """As (batch, n), from any number of leading axes."""
+    """Views a contiguous state as (batch, n), whatever its leading axes."""
     return Tensor(t.buffer, t.offset, (batch, t.shape[-1]), (t.shape[-1], 1), t.dtype)
 
 

@@ -13,7 +13,7 @@ from graph.engines.tensor import Tensor
 Tensors = Sequence[Tensor]
 _MAX_ENTRIES, _ENTRY_BYTES = CONSTANTS["MULTI_TENSOR_MAX"], CONSTANTS["MULTI_TENSOR_ENTRY_BYTES"]
 _SUM_CHUNK = CONSTANTS["SUM_CHUNK"]
-_RESIDENT_BLOCKS = 8  # on one multiprocessor
+_RESIDENT_BLOCKS = 8  # blocks that one multiprocessor runs at once
 _MAX_TURNS = 8  # elements for each thread
 
 
@@ -30,7 +30,8 @@ class _Entry(NamedTuple):
 
 
 def _chunk(to: Lowering, entries: Sequence[_Entry]) -> int:
-    """A thread takes its elements in turn, so it gets several only once the GPU is full."""
+    """The elements of one block. A thread takes its own one after another, so it gets several only
+    once the GPU is full."""
     threads = to.multiprocessors * _RESIDENT_BLOCKS * THREADS
     turns = sum(entry.source.size for entry in entries) // threads
     return THREADS * min(max(turns, 1), _MAX_TURNS)

@@ -16,7 +16,7 @@ def _split(x: Array, heads: int, group: int = 1) -> Array:
 
 
 def _join(out: Array, x: Array, group: int = 1) -> None:
-    """The other way, where each run of `group` heads is summed."""
+    """Undoes `_split` into `out`, and sums each run of `group` heads."""
     x = x.reshape(len(x), x.shape[1] // group, group, *x.shape[2:]).sum(2)
     out[...] = x.transpose(0, 2, 1, 3).reshape(out.shape)
 

@@ -10,7 +10,7 @@ from graph.engines.program import Program
 
 
 def _converted(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """A copy. As an integer NaN is zero, and whatever is out of range is the nearest int64."""
+    """A copy in that dtype. In int64, NaN becomes zero and a value out of range saturates."""
     if dtype != INT64 or not is_float(x.dtype):
         return x.astype(dtype)
     x = x.astype(widened(x.dtype))

@@ -23,39 +23,26 @@ import numpy as np
 
 from graph.engines.dtypes import FLOAT32
 from graph.engines.gpu.lowering import ceil_div, power_of_two, ranges
+from graph.engines.gpu.slices import SLICE_SCORES, Range, row_major_slices
 from graph.engines.tensor import Shape, Tensor, row_major
 from graph.engines.wgpu.launches.programs import axes
 from graph.engines.wgpu.launches.tiles import MAX_INNER, add_tiles
 from graph.engines.wgpu.lowering import Lowering
 
-SLICE_SCORES = 2**24
-"""The most scores that lie in scratch at once, unless one query has more."""
 _MEMBERS, _ROWS, _COLUMNS = 2, 3, 4
-_MEMBER_STEPS = 8  # that a thread takes to start on a member
+_MEMBER_STEPS = 8  # the loop iterations that a thread spends to start on a member
 _WARP = 32
 
-_Range = tuple[int, int]  # its start and its length
 
-
-def _pieces(shape: Shape, most: int) -> Iterator[tuple[_Range, ...]]:
-    """Cuts it into blocks of at most so many elements, which follow each other in row-major order.
-    The first is the largest."""
-    axis = next(axis for axis in range(len(shape)) if prod(shape[axis + 1 :]) <= most)
-    inner = shape[axis + 1 :]
-    outer = [[(i, 1) for i in range(n)] for n in shape[:axis]]
-    cut = ranges(shape[axis], most // max(prod(inner), 1))
-    return product(*outer, cut, *[[(0, n)] for n in inner])
-
-
-def _narrowed(t: Tensor, *parts: _Range) -> Tensor:
-    """Along its first axes."""
+def _narrowed(t: Tensor, *parts: Range) -> Tensor:
+    """The tensor with each of its first axes cut to a range."""
     for axis, part in enumerate(parts):
         t = t.narrow(axis, *part)
     return t
 
 
 def _split(t: Tensor, axis: int, *sizes: int) -> Tensor:
-    """With these axes in the place of one."""
+    """The tensor with one axis split into axes of these sizes."""
     shape = (*t.shape[:axis], *sizes, *t.shape[axis + 1 :])
     strides = [n * t.strides[axis] for n in row_major(sizes)]
     return Tensor(
@@ -64,8 +51,8 @@ def _split(t: Tensor, axis: int, *sizes: int) -> Tensor:
 
 
 class _Slice(NamedTuple):
-    parts: tuple[_Range, ...]
-    """Of the first four axes."""
+    parts: tuple[Range, ...]
+    """Its range along each of the first four axes."""
     diagonal: int
     """Its query i may see the keys up to i + diagonal."""
     first_row: int
@@ -113,7 +100,7 @@ class _Problem:
         self._scratch: dict[str, Tensor] = {}
 
     def _by_head(self, t: Tensor) -> Tensor:
-        """From (batch, heads, queries, columns)."""
+        """Views (batch, heads, queries, columns) with the five axes of this module."""
         t = _split(t, 1, *self._heads)
         return t.permute((0, 1, 3, 2, 4)) if self._single else t
 
@@ -126,10 +113,10 @@ class _Problem:
         return _split(t, 2, heads, 1, t.shape[2] // heads).permute((0, 2, 3, 1, 4))
 
     def slices(self) -> Iterator[_Slice]:
-        """In the order of the sums of dk and dv. Backward's scratch fits in one page."""
+        """They come in the order of the sums of dk and dv. Backward's scratch fits in one page."""
         shape, first_row = self.q.shape[:_COLUMNS], 0
         scores = min(SLICE_SCORES, self._to.page_bytes // (2 * FLOAT32.itemsize))
-        for parts in _pieces(shape, max(scores // max(self._keys, 1), 1)):
+        for parts in row_major_slices(shape, scores // max(self._keys, 1)):
             diagonal = self._keys + (parts[_ROWS][0] - shape[_ROWS] if self._causal else 0)
             starts = not any(first for first, _ in parts[_MEMBERS:])
             ends = all(sum(part) == n for part, n in zip(parts[_MEMBERS:], shape[_MEMBERS:]))

@@ -38,7 +38,7 @@ def norm(
         eps=np.float64(eps),
         LOAD="norm_load",
         TERMS="norm_terms",
-        SETTLE="norm_settle",
+        FINISH="norm_finish",
         STORE="norm_store",
     )
 
@@ -66,7 +66,7 @@ def norm_grad(
             dbias=dbias,
             LOAD="norm_column_load",
             TERMS="part_terms",
-            SETTLE="norm_column_settle",
+            FINISH="norm_column_finish",
         )
     if dx is not None:  # last, since it may overwrite g
         reduce_rows(
@@ -82,7 +82,7 @@ def norm_grad(
             START="norm_stats",
             LOAD="norm_grad_load",
             TERMS="norm_grad_terms",
-            SETTLE="norm_grad_settle",
+            FINISH="norm_grad_finish",
             STORE="norm_grad_store",
             AS_STORED="" if dx.dtype == FLOAT32 else "pk_round_to_bfloat16",
         )
@@ -105,7 +105,7 @@ def batch_stats(to: Lowering, mean: Tensor, variance: Tensor, x: Tensor) -> None
         variance=variance,
         START="batch_stats_start",
         TERMS="batch_stats_terms",
-        SETTLE="batch_stats_settle",
+        FINISH="batch_stats_finish",
     )
 
 
@@ -133,7 +133,7 @@ def batch_norm_grad(
         scale=scale,
         START="batch_norm_grad_start",
         TERMS="norm_grad_terms",
-        SETTLE="batch_norm_grad_settle",
+        FINISH="batch_norm_grad_finish",
         **stores,
     )
 

@@ -17,17 +17,18 @@ from graph.engines.wgpu.shader import TYPES
 
 
 def axes(numbers: Shape, padding: int = 0) -> Shape:
-    """As an `Axes`, which begins with the innermost."""
+    """A number for each axis as WGSL's `Axes`, which begins with the innermost."""
     return *numbers[::-1], *[padding] * (MAX_RANK - len(numbers))
 
 
 def _rank_class(ndim: int) -> int:
-    """Each axis costs a division, and each class a pipeline."""
+    """The rank that a shader is compiled for. Each axis costs a division, and each rank costs a
+    pipeline, so there are only three."""
     return next(rank for rank in (1, 3, MAX_RANK) if ndim <= rank)
 
 
 def _cast(value: str, source: np.dtype, target: np.dtype) -> str:
-    """Between the values of two dtypes. That of a narrow float is a float32, rounded only once."""
+    """The WGSL that converts a value. A narrow float is held as a float32, rounded only once."""
     source = widened(source)
     if source == widened(target):
         return value

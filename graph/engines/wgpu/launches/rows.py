@@ -81,7 +81,7 @@ def reduce_rows(to: Lowering, rows: Rows, stages: range, /, **kernel: Any) -> No
 
 
 def store_rows(to: Lowering, rows: Rows, /, **kernel: Any) -> None:
-    """Only the last pass, which is all of a kernel that has no stages."""
+    """Adds the grid that stores the rows, which is all that a kernel with no stages needs."""
     width = rows.width(rows.padded * rows.across)
     arguments = {"carried": None, "resumes": False} | kernel | rows.arguments(width)
     to.threads("store_rows", rows.threads(width), **arguments)

@@ -32,13 +32,13 @@ def _sum_exponentials(to: Lowering, x: Tensor, **kernel: Any) -> None:
 
 def softmax(to: Lowering, y: Tensor, x: Tensor, kind: int) -> None:
     stores = {} if kind == SoftmaxKind.LOGSUMEXP else {"STORE": "softmax_store"}
-    _sum_exponentials(to, x, y=y, kind=kind, SETTLE="softmax_settle", **stores)
+    _sum_exponentials(to, x, y=y, kind=kind, FINISH="softmax_finish", **stores)
 
 
 def softmax_grad(to: Lowering, dx: Tensor, g: Tensor, saved: Tensor, kind: int) -> None:
     if kind == SoftmaxKind.LOGSUMEXP:
         return _sum_exponentials(
-            to, saved, dx=dx, g=g, SETTLE="logsumexp_grad_settle", STORE="logsumexp_grad_store"
+            to, saved, dx=dx, g=g, FINISH="logsumexp_grad_finish", STORE="logsumexp_grad_store"
         )
     reduce_rows(
         to,
@@ -50,7 +50,7 @@ def softmax_grad(to: Lowering, dx: Tensor, g: Tensor, saved: Tensor, kind: int) 
         kind=kind,
         LOAD="softmax_grad_load",
         TERMS="softmax_grad_terms",
-        SETTLE="softmax_grad_settle",
+        FINISH="softmax_grad_finish",
         STORE="softmax_grad_store",
     )
 
@@ -75,7 +75,7 @@ def cross_entropy(
         **terms,
         stats=stats,
         classes=classes,
-        SETTLE="cross_entropy_settle",
+        FINISH="cross_entropy_finish",
         SKIPPED="is_ignored(row)",
     )
     terms |= {"TERM": "loss_of_row", "chunk": _LOSS_CHUNK, "size": rows}

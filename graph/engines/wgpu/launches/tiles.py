@@ -1,7 +1,8 @@
 """How a batched product is cut into the tiles of shaders/tile.wgsl.
 
-A chain is never split, so a product has only its results to share out. A large one gives each
-thread 4 x 4 of them. A small or skinny one gives each thread one, and takes many k at a step.
+An element's chain of multiply-adds is never split, so threads share out only the elements. A large
+product gives each thread 4 x 4 of them. A small or skinny one gives each thread one, and takes many
+k at a step.
 """
 
 from __future__ import annotations
@@ -24,8 +25,8 @@ class Tiling(NamedTuple):
     """A thread has `micro` x `micro` results."""
     rows: int
     columns: int
-    teams: int = 1
-    """A workgroup has so many matrices, each with a share of its threads."""
+    packed: int = 1
+    """How many matrices a workgroup has. Each gets an equal share of its threads."""
 
     @property
     def side(self) -> int:
@@ -40,7 +41,7 @@ class Tiling(NamedTuple):
     def groups(self, shape: Shape) -> int:
         *batch, m, n = shape
         tiles = ceil_div(m, self.rows) * ceil_div(n, self.columns)
-        return ceil_div(prod(batch), self.teams) * tiles
+        return ceil_div(prod(batch), self.packed) * tiles
 
     def halved(self) -> Tiling:
         if self.rows >= self.columns:
@@ -58,14 +59,14 @@ def _fitted(to: Lowering, shape: Shape, micro: int) -> Tiling:
     while it.groups(shape) < 2 * to.cores and it.side > _LEAST_SIDE[micro]:
         it = it.halved()
     # Sharing a workgroup shortens the steps along k, so it is only for matrices of one tile.
-    most_teams = to.group_size // it.threads if it.groups(shape[-2:]) == 1 else 1
-    while it.teams < most_teams and it.groups(shape) >= 8 * to.cores:
-        it = it._replace(teams=2 * it.teams)
+    most_packed = to.group_size // it.threads if it.groups(shape[-2:]) == 1 else 1
+    while it.packed < most_packed and it.groups(shape) >= 8 * to.cores:
+        it = it._replace(packed=2 * it.packed)
     return it
 
 
 def tiling(to: Lowering, shape: Shape) -> Tiling:
-    """For a result of this shape."""
+    """The tiling for a result of this shape."""
     large = _fitted(to, shape, 4)
     if min(shape[-2:]) > 8 and large.groups(shape) >= to.cores:
         return large
@@ -83,7 +84,7 @@ def add_tiles(
 ) -> None:
     """A grid over the tiles of a @ b, whose chains begin from `start`."""
     it = tiling(to, result)
-    team_size = to.group_size // it.teams
+    tile_threads = to.group_size // it.packed
     to.groups(
         function,
         it.groups(result),
@@ -97,9 +98,9 @@ def add_tiles(
         matrices=prod(result[:-2]),
         tiles=(ceil_div(result[-1], it.columns), ceil_div(result[-2], it.rows)),
         tile=(it.columns // it.micro, it.rows // it.micro),
-        teams=it.teams,
-        team_size=team_size,
-        quads=team_size // it.side,  # of k in a step: one for each thread to copy
+        packed=it.packed,
+        tile_threads=tile_threads,
+        quads=tile_threads // it.side,  # of k in a step: one for each thread to copy
         MICRO=it.micro,
         **arguments,
     )

@@ -8,20 +8,26 @@ from typing import Any
 from graph.engines.dtypes import FLOAT32, FLOAT64, widened
 from graph.engines.gpu.lowering import ceil_div
 from graph.engines.tensor import Tensor
+from graph.engines.wgpu import library
 from graph.engines.wgpu.lowering import Lowering
 from graph.engines.wgpu.shader import TYPES
 
 Tensors = Sequence[Tensor]
 Optionals = Sequence[Tensor | None]
 _TURNS = 8  # elements for each thread, which finds its grid and loads its factors only once
-_SUM_CHUNK = 2048  # PK_SUM_CHUNK
-_MAX_FACTORS = 9
+_MAX_FACTORS = 9  # the fields of pk_adamw_factors, which has more than pk_sgd_factors
+_MAX_SLICE = 1 << 22  # elements
 
 
 def _slices(to: Lowering, size: int, **tensors: Tensor | None) -> Iterator[dict[str, Any]]:
-    """The arguments for each slice of contiguous tensors of one size. They include its `size`."""
-    for start in range(0, size, to.slice_size):
-        n = min(to.slice_size, size - start)
+    """The arguments for each slice of contiguous tensors of one size. They include its `size`.
+
+    A slice is a small part of a page, so that a grid can bind those of all its tensors. It is whole
+    chunks of a sum, so that the cuts change no bit."""
+    chunk = library.constant("PK_SUM_CHUNK")
+    most = max(min(to.page_bytes // 32, _MAX_SLICE) // chunk, 1) * chunk
+    for start in range(0, size, most):
+        n = min(most, size - start)
         yield {"size": n} | {
             name: t and Tensor(t.buffer, t.offset + start, (n,), (1,), t.dtype)
             for name, t in tensors.items()
@@ -44,11 +50,11 @@ def accumulate(to: Lowering, targets: Tensors, sources: Tensors, adds: Sequence[
 
 def sum_squares(to: Lowering, total: Tensor, tensors: Tensors) -> None:
     """Each level leaves one sum for each chunk of the level before."""
-    term = "square_of"
+    term, chunk = "square_of", library.constant("PK_SUM_CHUNK")
     while True:
         slices = [own for t in tensors for own in _slices(to, t.size, x=t)]
         slices = slices or [{"size": 0, "x": total}]
-        counts = [max(ceil_div(own["size"], _SUM_CHUNK), 1) for own in slices]
+        counts = [max(ceil_div(own["size"], chunk), 1) for own in slices]
         sums = total if counts == [1] else to.scratch((sum(counts),), FLOAT64)
         with to.bundle():
             done = 0

@@ -23,8 +23,9 @@ struct Axes {
     high: vec4i,
 }
 
-// The argument itself, given the number of a thread or a group. Where a branch or a loop depends on
-// `args` alone, lavapipe compiles their values into the shader, and may do so at every dispatch.
+// Returns `argument`, but makes it seem to depend on `number`, a thread's or a group's, which is
+// never negative. Where a branch or a loop depends on `args` alone, lavapipe compiles their values
+// into the shader, and may do so at every dispatch.
 fn unknown(argument: i32, number: i32) -> i32 {
     return argument + min(number, 0);
 }

@@ -5,10 +5,12 @@ fn index_at(element: i32) -> I64 {
     return load_indices(dot(place_in_lines(element), args.indices_strides));
 }
 
-// The complement of the first bad element's number goes to the high word of the status's fault.
+// Each bad element offers the complement of its number to an atomic maximum in the high word of the
+// status's fault. So the first bad element wins, and zero means that there is none.
 fn find_bad_index(thread: i32) {
     let index = index_at(thread);
-    let good = !i64_less(index, i64_from_i32(args.low)) && i64_less(index, i64_from_i32(args.limit));
+    let below = i64_less(index, i64_from_i32(args.low));
+    let good = !below && i64_less(index, i64_from_i32(args.limit));
     if (!good && !(args.ignores != 0 && all(index == args.ignored))) {
         raise_high_word_status(0, ~u32(thread));
     }
@@ -23,6 +25,7 @@ fn report_bad_index(thread: i32) {
     }
 }
 
+// The position that an index names, where a negative one counts from the end.
 fn from_start(index: I64) -> i32 {
     return i32(index.x) + select(0, args.limit, i64_is_negative(index));
 }

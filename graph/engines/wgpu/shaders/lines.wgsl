@@ -33,7 +33,8 @@ fn cumulate(thread: i32) {
 }
 
 fn sort_key_f32(x: f32) -> I64 {
-    return vec2(pk_float_key(bitcast<u32>(x), pk_sort_order_of(args.descending, args.nan_first)), 0u);
+    let order = pk_sort_order_of(args.descending, args.nan_first);
+    return vec2(pk_float_key(bitcast<u32>(x), order), 0u);
 }
 
 fn sort_key_f64(x: F64) -> I64 {

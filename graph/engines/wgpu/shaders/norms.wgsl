@@ -12,7 +12,7 @@ fn norm_terms(stage: i32, operands: vec4f, scalars: vec4f) -> vec2f {
 }
 
 // After the mean comes rstd.
-fn norm_settle(stage: i32, row: i32, totals: vec2f, scalars: vec4f) -> vec4f {
+fn norm_finish(stage: i32, row: i32, totals: vec2f, scalars: vec4f) -> vec4f {
     let sum = f64_from_f32(totals.x);
     if (stage == first_sum_stage) { return vec4(pk_norm_mean(sum, args.size), 0.0, 0.0, 0.0); }
     let rstd = pk_norm_rstd(sum, args.size, args.eps);
@@ -50,7 +50,7 @@ fn norm_grad_terms(stage: i32, operands: vec4f, scalars: vec4f) -> vec2f {
 }
 
 // After the mean and rstd come the slopes.
-fn norm_grad_settle(stage: i32, row: i32, totals: vec2f, scalars: vec4f) -> vec4f {
+fn norm_grad_finish(stage: i32, row: i32, totals: vec2f, scalars: vec4f) -> vec4f {
     let slopes = pk_layer_norm_slopes(
         f64_from_f32(totals.x), f64_from_f32(totals.y), args.size, scalars.y, args.center);
     return vec4(scalars.xy, slopes.shift, slopes.slope);
@@ -70,7 +70,7 @@ fn norm_column_load(column: i32, row: i32) -> vec4f {
     return vec4(g, f32_multiply(g, normalised(load_x(at), norm_stats(row).xy)), 0.0, 0.0);
 }
 
-fn norm_column_settle(stage: i32, column: i32, totals: vec2f, scalars: vec4f) -> vec4f {
+fn norm_column_finish(stage: i32, column: i32, totals: vec2f, scalars: vec4f) -> vec4f {
     store_dbias(column, totals.x);
     store_dweight(column, totals.y);
     return scalars;
@@ -99,7 +99,7 @@ fn batch_stats_start(channel: i32) -> vec4f {
     return vec4(load_x(channel * args.inner), 0.0, 0.0, 0.0);
 }
 
-fn batch_stats_settle(stage: i32, channel: i32, totals: vec2f, scalars: vec4f) -> vec4f {
+fn batch_stats_finish(stage: i32, channel: i32, totals: vec2f, scalars: vec4f) -> vec4f {
     var mean: f32;
     var variance: f32;
     pk_batch_stats(
@@ -117,7 +117,7 @@ fn batch_norm_grad_start(channel: i32) -> vec4f {
     return vec4(load_mean(channel), load_scale(channel), 0.0, 0.0);
 }
 
-fn batch_norm_grad_settle(stage: i32, channel: i32, totals: vec2f, scalars: vec4f) -> vec4f {
+fn batch_norm_grad_finish(stage: i32, channel: i32, totals: vec2f, scalars: vec4f) -> vec4f {
     let rstd = load_rstd(channel);
     store_dbias(channel, totals.x);
     store_dweight(channel, f32_multiply(totals.y, rstd));

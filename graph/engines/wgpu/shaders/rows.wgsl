@@ -6,11 +6,11 @@
 // A kernel runs some of three stages. The first takes maxima and the others take sums, two at once.
 // Between them it keeps four scalars for each row. It consists of these functions:
 //
-//   START(row) -> scalars                         before the first stage
-//   LOAD(row, j) -> operands                      of one element, at most four
+//   START(row) -> scalars                            before the first stage
+//   LOAD(row, j) -> operands                         of one element, at most four
 //   TERMS(stage, operands, scalars) -> terms
-//   SETTLE(stage, row, totals, scalars) -> scalars   in one thread, which may store results
-//   STORE(row, j, operands, scalars)              after the last stage
+//   FINISH(stage, row, totals, scalars) -> scalars   ends a stage in one thread, which may store
+//   STORE(row, j, operands, scalars)                 after the last stage
 
 const max_stage = 0;
 const first_sum_stage = 1;
@@ -69,7 +69,7 @@ fn fold_share(stage: i32, share: Share, scalars: vec4f) -> vec2f {
     var held4: vec2f; var held5: vec2f; var held6: vec2f; var held7: vec2f;
     let quarter = u32(args.steps * args.width);
     for (var step = 0u; step < u32(args.steps); step++) {
-        let turn = reverseBits(step) >> 1u >> countLeadingZeros(u32(args.steps));
+        let turn = (reverseBits(step) >> 1u) >> countLeadingZeros(u32(args.steps));
         let j = share.lane + turn * u32(args.width) + vec4(0u, 1u, 2u, 3u) * quarter;
         let a = load_clamped(row, j.x);
         let b = load_clamped(row, j.y);
@@ -112,16 +112,16 @@ fn scalars_so_far(unclamped: i32) -> vec4f {
     return vec4(load_carried(at), load_carried(at + 1), load_carried(at + 2), load_carried(at + 3));
 }
 
-// A workgroup has one row or several. Its first threads settle one each, so that few warps run that
+// A workgroup has one row or several. Its first threads finish one each, so that few warps run that
 // arithmetic, which is in software float64.
 fn reduce_rows(group: i32, lane: i32) {
     let rows = THREADS / args.width;
     let share = share_of(u32(group) * u32(THREADS) + u32(lane));
     let slot = share.row - group * rows;
-    let settled_row = group * rows + lane;
-    let settles = lane < rows && settled_row < args.rows;
+    let finished_row = group * rows + lane;
+    let finishes = lane < rows && finished_row < args.rows;
     var scalars = scalars_so_far(share.row);
-    var settled = scalars_so_far(group * rows + min(lane, rows - 1));
+    var finished = scalars_so_far(group * rows + min(lane, rows - 1));
     for (var stage = args.stage; stage < args.stop; stage++) {
         row_parts[i32(share.lane) * rows + slot] = fold_share(stage, share, scalars);
         for (var half = THREADS / 2; half >= rows; half >>= 1u) {
@@ -130,17 +130,17 @@ fn reduce_rows(group: i32, lane: i32) {
                 row_parts[lane] = fold_pair(stage, row_parts[lane], row_parts[lane + half]);
             }
         }
-        if (settles) {
+        if (finishes) {
             // Adding +0 gives a zero the same sign with any padding.
             let totals = fold_pair(first_sum_stage, row_parts[lane], vec2f());
-            settled = SETTLE(stage, settled_row, totals, settled);
-            row_scalars[lane] = settled;
+            finished = FINISH(stage, finished_row, totals, finished);
+            row_scalars[lane] = finished;
         }
         workgroupBarrier();
         scalars = row_scalars[slot];
     }
-    if (has_carried && settles) {
-        for (var k = 0; k < 4; k++) { store_carried(4 * settled_row + k, settled[k]); }
+    if (has_carried && finishes) {
+        for (var k = 0; k < 4; k++) { store_carried(4 * finished_row + k, finished[k]); }
     }
     if (STORES) { store_share(share, scalars); }
 }

@@ -17,7 +17,7 @@ fn softmax_terms(stage: i32, operands: vec4f, scalars: vec4f) -> vec2f {
 }
 
 // After the shift come the reciprocal of the sum, and its logarithm.
-fn softmax_settle(stage: i32, row: i32, totals: vec2f, scalars: vec4f) -> vec4f {
+fn softmax_finish(stage: i32, row: i32, totals: vec2f, scalars: vec4f) -> vec4f {
     let reduces = args.kind == PK_SOFTMAX_LOGSUMEXP;
     if (stage == max_stage) {
         let unshifted = reduces && f32_equal(f32_abs(totals.x), infinity());
@@ -47,7 +47,7 @@ fn softmax_grad_terms(stage: i32, operands: vec4f, scalars: vec4f) -> vec2f {
     return vec2(f32_multiply(operands.y, weight), 0.0);
 }
 
-fn softmax_grad_settle(stage: i32, row: i32, totals: vec2f, scalars: vec4f) -> vec4f {
+fn softmax_grad_finish(stage: i32, row: i32, totals: vec2f, scalars: vec4f) -> vec4f {
     return vec4(totals.x, 0.0, 0.0, 0.0);
 }
 
@@ -60,7 +60,7 @@ fn softmax_grad_store(row: i32, j: i32, operands: vec4f, scalars: vec4f) {
 }
 
 // After the shift come the maximum itself, and the gradient's factor.
-fn logsumexp_grad_settle(stage: i32, row: i32, totals: vec2f, scalars: vec4f) -> vec4f {
+fn logsumexp_grad_finish(stage: i32, row: i32, totals: vec2f, scalars: vec4f) -> vec4f {
     if (stage == max_stage) { return vec4(pk_logsumexp_grad_shift(totals.x), totals.x, 0.0, 0.0); }
     let factor = pk_logsumexp_grad_factor(load_g(row), scalars.y, f64_from_f32(totals.x));
     return vec4(scalars.xy, factor, 0.0);
@@ -74,7 +74,7 @@ fn is_ignored(row: i32) -> bool {
     return all(load_targets(row) == args.ignored);
 }
 
-fn cross_entropy_settle(stage: i32, row: i32, totals: vec2f, scalars: vec4f) -> vec4f {
+fn cross_entropy_finish(stage: i32, row: i32, totals: vec2f, scalars: vec4f) -> vec4f {
     if (stage == max_stage) { return vec4(totals.x, 0.0, 0.0, 0.0); }
     var stats = vec2f();
     var loss = 0.0;
@@ -108,7 +108,7 @@ fn loss_of_chunk(i: i32) -> LossTotal {
     return LossTotal(load_losses(i), load_targets(i).x);
 }
 
-// A workgroup adds up a chunk of rows, or of earlier chunks. Only the last grid has `loss`.
+// A workgroup adds up a chunk of rows, or of earlier chunks. SUM is what it stores of the total.
 fn total_loss(group: i32, lane: i32) {
     const lanes = 64;
     let first = group * args.chunk;

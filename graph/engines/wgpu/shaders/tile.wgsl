@@ -22,9 +22,9 @@ struct Tile {
     corner: vec2i,
     size: vec2i,
     place: Axes,   // of its matrix in the batch
-    ends: vec2i,   // of the matrix, or zero for a team that has none
-    team: i32,
-    lane: i32,     // this thread's number in its team
+    ends: vec2i,   // of the matrix, or zero if it lies past the end of the batch
+    matrix: i32,   // which of the workgroup's `args.packed` matrices it belongs to
+    lane: i32,     // this thread's number among the tile's threads
     own: vec2i,    // this thread's first element in the tile. The others follow at `args.tile.xy`.
     has_sums: bool,
 }
@@ -41,7 +41,7 @@ fn tile_corner(group: i32) -> vec3i {
     var rest = group;
     let across = pop_index(&rest, args.tiles.x);
     let down = pop_index(&rest, args.tiles.y);
-    return vec3(vec2(across, down) * MICRO * args.tile.xy, rest * args.teams);
+    return vec3(vec2(across, down) * MICRO * args.tile.xy, rest * args.packed);
 }
 
 fn tile_of(group: i32, lane: i32) -> Tile {
@@ -50,10 +50,10 @@ fn tile_of(group: i32, lane: i32) -> Tile {
     let corner = tile_corner(group);
     tile.size = MICRO * args.tile.xy;
     tile.corner = corner.xy;
-    var team = lane;
-    tile.lane = pop_power(&team, args.team_size);
-    tile.team = team;
-    let matrix = corner.z + team;
+    var rest = lane;
+    tile.lane = pop_power(&rest, args.tile_threads);
+    tile.matrix = rest;
+    let matrix = corner.z + tile.matrix;
     tile.place = place_of(min(matrix, args.matrices - 1) * shape.x * shape.y);
     tile.ends = select(vec2(0), shape, matrix < args.matrices);
     var row = tile.lane;
@@ -79,7 +79,7 @@ fn quad_of(tile: Tile, axis: i32, k_stride: i32) -> Quad {
     let inner = pop_power(&outer, select(lines, quads, k_stride == 1));
     let at = select(vec2(inner, outer), vec2(outer, inner), k_stride == 1);  // (line, quad)
     let line = tile.corner[axis] + at.x;
-    let slot = (tile.team * quads + at.y) * (lines | 1) + at.x;
+    let slot = (tile.matrix * quads + at.y) * (lines | 1) + at.x;
     let exists = at.x < lines && at.y < quads && line < tile.ends[axis];
     return Quad(line, 4 * at.y + vec4(0, 1, 2, 3), slot, exists);
 }
@@ -97,7 +97,7 @@ fn chains(sums: vec4f, a: vec4f, b: array<vec4f, 4>, hides: bool) -> vec4f {
 fn add_panels(sums: ptr<function, Sums>, tile: Tile, quads: i32, hides: bool) {
     let pitch = tile.size | vec2(1);
     let step = args.tile.xy;
-    var at = tile.team * args.quads * pitch + tile.own;
+    var at = tile.matrix * args.quads * pitch + tile.own;
     for (var quad = 0; quad < quads; quad++) {
         if (MICRO == 1) {
             (*sums)[0].x = chain((*sums)[0].x, a_panel[at.y], b_panel[at.x], hides);
