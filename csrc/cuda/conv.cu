@@ -30,7 +30,7 @@ struct Part {
     }
 };
 
-template <int N, int FOLD, class Offset = Narrow>
+template <int N, int FOLD, class Offset = Offset32>
 DEVICE void by_tiles(const Product &p, const Sweep &s, const real *bias) {
     ConvTile<N, FOLD, Offset, false> tile(p, s.most_pixels);
     const Part part(p, s, tile.part);
@@ -48,7 +48,7 @@ DEVICE void by_tiles(const Product &p, const Sweep &s, const real *bias) {
 TILED_KERNEL conv2d_kernel(const Status *status, BY_VALUE Product p, BY_VALUE Sweep s,
                            const real *bias, BY_VALUE TileShape shape) {
     if (status->fault) return;
-    if (p.wide) return by_tiles<2, 1, Wide>(p, s, bias);
+    if (p.large) return by_tiles<2, 1, Offset64>(p, s, bias);
     if (shape.is(64, 64)) return by_tiles<4, 1>(p, s, bias);
     if (shape.is(32, 128)) return by_tiles<4, 2>(p, s, bias);
     if (shape.is(16, 256)) return by_tiles<4, 4>(p, s, bias);
@@ -98,5 +98,5 @@ template <class Offset> DEVICE void by_groups(const Product &p, const Sweep &s, 
 TILED_KERNEL depthwise_kernel(const Status *status, BY_VALUE Product p, BY_VALUE Sweep s,
                               const real *bias) {
     if (status->fault) return;
-    p.wide ? by_groups<Wide>(p, s, bias) : by_groups<Narrow>(p, s, bias);
+    p.large ? by_groups<Offset64>(p, s, bias) : by_groups<Offset32>(p, s, bias);
 }

@@ -16,10 +16,10 @@
 #include "common.cuh"
 #include "conv_order.h"
 
-typedef unsigned Narrow;
-typedef unsigned long long Wide;
+typedef unsigned Offset32;
+typedef unsigned long long Offset64;
 
-/* A column or a term. Offset is Narrow, unless the host finds that too small. Both are unsigned,
+/* A column or a term. Offset has 32 bits, unless the host finds that too few. It is unsigned,
  * so a position before the plane compares as one past it, and a sum comes out right by wrapping. */
 template <class Offset> struct alignas(16) Point {
     Offset dense;               /* a column's offset in `out`, or a term's in `dense` */
@@ -82,7 +82,7 @@ struct Product {
     Index groups, rows;
     Rows out, dense;
     Source source;
-    Index wide; /* whether offsets need 64 bits */
+    Index large; /* whether offsets need 64 bits */
 };
 
 /* Where one column lies in the whole source. */

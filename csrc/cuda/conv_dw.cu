@@ -46,7 +46,7 @@ struct WeightGrad {
     Convolution convolution;
 };
 
-template <int N, int FOLD, class Offset = Narrow>
+template <int N, int FOLD, class Offset = Offset32>
 DEVICE void by_tiles(const WeightGrad &w, const Splits &splits) {
     ConvTile<N, FOLD, Offset, true> tile(w.product, w.taps.size());
     if (tile.part >= splits.count) return;
@@ -61,7 +61,7 @@ TILED_KERNEL conv2d_dw_kernel(const Status *status, BY_VALUE WeightGrad w,
                               BY_VALUE TileShape shape) {
     if (status->fault) return;
     const Splits splits(w.convolution);
-    if (w.product.wide) return by_tiles<2, 1, Wide>(w, splits);
+    if (w.product.large) return by_tiles<2, 1, Offset64>(w, splits);
     if (shape.is(64, 64)) return by_tiles<4, 1>(w, splits);
     if (shape.is(32, 32)) return by_tiles<2, 1>(w, splits);
     if (shape.is(16, 64)) return by_tiles<2, 2>(w, splits);
@@ -119,7 +119,8 @@ DEVICE void by_weights(const WeightGrad &w, const Splits &splits, unsigned lanes
 KERNEL depthwise_dw_kernel(const Status *status, BY_VALUE WeightGrad w, Index lanes) {
     if (status->fault) return;
     const Splits splits(w.convolution);
-    w.product.wide ? by_weights<Wide>(w, splits, lanes) : by_weights<Narrow>(w, splits, lanes);
+    w.product.large ? by_weights<Offset64>(w, splits, lanes)
+                    : by_weights<Offset32>(w, splits, lanes);
 }
 
 KERNEL add_splits_kernel(const Status *status, BY_VALUE Convolution c, real *dweight,

@@ -28,8 +28,8 @@ struct Check {
 
 /* Where the indices are too many for one block, each block of this kernel writes the first bad
  * position in its chunk. check_indices_kernel then looks only at those. */
-KERNEL find_suspects_kernel(const Status *status, BY_VALUE Check check, Index *candidates,
-                            Index chunk) {
+KERNEL find_candidates_kernel(const Status *status, BY_VALUE Check check, Index *candidates,
+                              Index chunk) {
     if (status->fault) return;
     Index first = check.first_bad(chunk, [&](Index i) { return blockIdx.x * chunk + i; });
     if (threadIdx.x == 0) candidates[blockIdx.x] = first;

@@ -1,5 +1,5 @@
-/* One time of an LSTM or a GRU, with a thread for each unit of each row. The host puts a matrix
- * product between one time and the next. Every operand is (batch, n) or (batch, gates * n). */
+/* One time step of an LSTM or a GRU, with a thread for each unit of each row. The host puts a
+ * matrix product between the steps. Every operand is (batch, n) or (batch, gates * n). */
 #include "common.cuh"
 
 #define EACH_UNIT(j, begin, end) for (Index j = (begin) + grid_thread() % n; j < (end); j += n)
@@ -13,10 +13,10 @@ template <class T> DEVICE T *row_of(T *data, Index row, Index width) {
 KERNEL cell_kernel(const Status *status, Index batch, Index n, const unsigned char *mask,
                    real *gates, real *extra, real *h, real *c, const real *products,
                    const real *inputs, const real *previous) {
-    const Index row = grid_thread() / n, wide = row * (c ? 4 : 3) * n;
+    const Index row = grid_thread() / n, at = row * (c ? 4 : 3) * n;
     if (status->fault || row >= batch) return;
-    pk_cell(n, mask && !mask[row], gates + wide, row_of(extra, row, n), h + row * n,
-            row_of(c, row, n), products + wide, inputs + wide, previous + row * n);
+    pk_cell(n, mask && !mask[row], gates + at, row_of(extra, row, n), h + row * n,
+            row_of(c, row, n), products + at, inputs + at, previous + row * n);
 }
 
 KERNEL cell_grad_kernel(const Status *status, Index batch, Index n, const unsigned char *mask,

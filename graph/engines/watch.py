@@ -15,7 +15,8 @@ class Watched:
         self._watchers: set[weakref.ref[Watcher]] = set()
 
     def changed(self) -> None:
-        for reference in tuple(self._watchers):
+        # A collection may drop a watcher at any allocation, which on 3.11 includes `tuple(set)`.
+        for reference in self._watchers.copy():
             if (watcher := reference()) is not None:
                 watcher.version += 1
 

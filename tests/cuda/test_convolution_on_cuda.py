@@ -64,11 +64,11 @@ def test_narrow_groups_take_no_tiles_and_have_the_bits_of_the_cpu(gpu_in_both_or
     assert_bits_of_the_cpu(passes)
 
 
-@pytest.mark.parametrize("wide", [False, True])
-def test_random_layers_have_the_bits_of_the_cpu(gpu, monkeypatch, wide):
+@pytest.mark.parametrize("large", [False, True])
+def test_random_layers_have_the_bits_of_the_cpu(gpu, monkeypatch, large):
     """Among them are strides with more phases than a grid takes, and phases that no tap meets."""
-    if wide:
-        monkeypatch.setattr(convolution, "NARROW_LIMIT", 0)
+    if large:
+        monkeypatch.setattr(convolution, "LARGE_OFFSET", 0)
     rng = np.random.default_rng(0)
     for _ in range(25):
         batch, groups, ins, outs = rng.integers(1, [3, 4, 6, 6]).tolist()
@@ -144,7 +144,7 @@ def test_no_main_loop_divides_or_uses_local_memory(module, tiles):
     pytest.importorskip("cupy")
     _, ptx = compiler.compile_source(compiler.source(compiler.Module(module, 32)), 90)
     loops = innermost_loops(ptx)
-    assert len(loops) >= len(tiles) + 3  # a wide tile, and a depthwise loop of each width
+    assert len(loops) >= len(tiles) + 3  # the tile of a large layer, and two depthwise loops
     for loop in loops:
         assert "ld.global" in loop and not re.search(r"\b(div|rem)\.|\.local", loop)
 

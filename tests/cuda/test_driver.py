@@ -124,6 +124,28 @@ def test_a_driver_error_is_raised(emulator):
         Builder(engine="cuda")
 
 
+def test_a_driver_that_is_too_old_is_named():
+    library = mock.NonCallableMock(spec=[*Gpu.prototypes.keys() - {"cuEventElapsedTime_v2"}])
+    with pytest.raises(RuntimeError, match=r"CUDA 12\.8 or later, .* lacks cuEventElapsedTime_v2"):
+        Gpu(library, 1)
+
+
+_LOAD_AT_EXIT = """
+import atexit, threading, types
+from graph.engines.cuda import compiler, driver
+compiler.binary = lambda text, arch: b""
+gpu = types.SimpleNamespace(_modules={}, _loading=threading.Lock(), arch=80, new=lambda *_: None)
+@atexit.register
+def load():
+    driver.Gpu.load(gpu, {compiler.Module("norm", 32), compiler.Module("pool", 32)})
+    print(*[it.name for it in gpu._modules])
+"""
+
+
+def test_modules_are_compiled_after_the_main_thread_has_ended():
+    assert output_of("-c", _LOAD_AT_EXIT).split() == ["norm", "pool"]
+
+
 _TRY = """
 import os, sys
 os.environ["CUDA_VISIBLE_DEVICES"] = ""

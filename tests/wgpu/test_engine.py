@@ -15,6 +15,7 @@ from support.models import (
     uncompiled_step,
 )
 from support.on_wgpu import PAGE, WgpuDevice, within_small_limits
+from support.processes import output_of
 from train_gpt import BATCH, CONTEXT, PEAK_LR
 
 import graph
@@ -195,3 +196,23 @@ def test_provenance_and_a_profile_name_the_adapter_and_say_if_it_is_software():
 def test_a_host_arena_is_refused():
     with pytest.raises(GraphError, match=r"needs an Arena\(device='wgpu'\)"):
         Builder(Arena(), "wgpu")
+
+
+_LOSE_THE_DEVICE = """
+import numpy as np
+from wgpu.backends.wgpu_native._ffi import lib
+from graph import Builder, Parameter
+b, p = Builder(engine="wgpu"), Parameter(np.ones(3, "f4"))
+g = b.build(b.input("x") + p)
+g.forward(np.ones(3, "f4"))
+lib.wgpuDeviceDestroy(g.engine._adapter._device._internal)
+for attempt in lambda: g.forward(np.ones(3, "f4")), lambda: np.array(p.data):
+    try:
+        attempt()
+    except Exception as error:
+        print("device is lost" in str(error))
+"""
+
+
+def test_a_lost_device_is_an_error_and_gives_no_stale_result():
+    assert output_of("-c", _LOSE_THE_DEVICE).split() == ["True", "True"]

@@ -81,6 +81,11 @@ class Gpu(DriverContext):
     prototypes = PROTOTYPES
 
     def __init__(self, library: ctypes.CDLL, context: int) -> None:
+        if missing := [name for name in self.prototypes if not hasattr(library, name)]:
+            raise RuntimeError(
+                "the cuda engine needs an NVIDIA driver for CUDA 12.8 or later, and this one lacks "
+                f"{missing[0]}: update the driver"
+            )
         super().__init__(library, context)
         self._loading = threading.Lock()
         self._modules: dict[Module, handle] = {}
@@ -105,7 +110,9 @@ class Gpu(DriverContext):
             return
         with self._loading, ThreadPoolExecutor() as pool:
             new = sorted(modules - self._modules.keys())
-            images = pool.map(lambda it: compiler.binary(compiler.source(it), self.arch), new)
+            # A pool takes no work once the main thread has ended, as it has in an `atexit` handler.
+            each = pool.map if len(new) > 1 and threading.main_thread().is_alive() else map
+            images = each(lambda it: compiler.binary(compiler.source(it), self.arch), new)
             for module, image in zip(new, images):
                 self._modules[module] = self.new(handle, "cuModuleLoadData", image)
 

@@ -18,8 +18,8 @@ from graph.engines.windows import window_axes
 # The (rows, columns) of the tiles in conv.cu and conv_dw.cu. With 64-bit offsets there is only one.
 SWEEP_TILES = (64, 64), (32, 128), (16, 256), (32, 32), (16, 64)
 WEIGHT_TILES = (64, 64), (32, 32), (16, 64)
-WIDE_TILE = 32, 32
-NARROW_LIMIT = 2**31  # offsets below it are ints
+LARGE_LAYER_TILE = 32, 32
+LARGE_OFFSET = 2**31  # a layer whose offsets reach this needs 64 bits for them
 # With so few rows in a group a tile is mostly empty, and a thread for each result does less work.
 _FEW_ROWS = 3
 _PHASES = CONSTANTS["CONV_PHASES"]
@@ -93,7 +93,7 @@ class Layer:
         down, across = window_axes(**window)
         self.down, self.across = Axis(*heights, *down, *widths), Axis(*widths, *across, 1, 1, 1)
         overhang = self.down.extent() * max(widths) + self.across.extent()
-        self.wide = max(x.size, y.size, weight.size) + 2 * overhang >= NARROW_LIMIT
+        self.large = max(x.size, y.size, weight.size) + 2 * overhang >= LARGE_OFFSET
 
     def x_rows(self, x: Tensor) -> tuple[Any, ...]:
         return x, self.ins * self.x_plane, self.x_plane
@@ -106,7 +106,7 @@ class Layer:
 
     def product(self, rows: int, out: Any, dense: Any, source: Tensor) -> tuple[Any, ...]:
         group_step = prod(source.shape[1:]) // self.groups
-        return self.groups, rows, out, dense, (source, group_step, *source.shape[2:]), self.wide
+        return self.groups, rows, out, dense, (source, group_step, *source.shape[2:]), self.large
 
     def images(self, dense: Tensor, source: Tensor) -> tuple[int, ...]:
         return self.batch, prod(dense.shape[1:]), prod(source.shape[1:])
@@ -132,7 +132,7 @@ class Layer:
             each = prod(shape) + 2 * THREADS + 8 * sum(shape)
             return ceil_div(count(shape), to.multiprocessors) * each
 
-        shape = WIDE_TILE if self.wide else min(shapes, key=cost)
+        shape = LARGE_LAYER_TILE if self.large else min(shapes, key=cost)
         return count(shape), shape
 
 

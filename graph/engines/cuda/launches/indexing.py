@@ -20,13 +20,13 @@ def check_indices(
     """No later grid runs unless every index is in [low, limit), or is `ignored`."""
     indices = without_repeats(indices, range(indices.ndim))
     rule = view_of(indices), low, limit, ignored or 0, int(ignored is not None)
-    count, suspects = indices.size, None
+    count, candidates = indices.size, None
     if count > _CHUNK:
         count = ceil_div(count, _CHUNK)
-        suspects = to.scratch((count,), INT64)
-        to.rows("indexing.find_suspects", INT64, (count, _CHUNK), rule, suspects, _CHUNK)
+        candidates = to.scratch((count,), INT64)
+        to.rows("indexing.find_candidates", INT64, (count, _CHUNK), rule, candidates, _CHUNK)
     if count:
-        to.rows("indexing.check_indices", INT64, (1, count), rule, suspects, count, Fault)
+        to.rows("indexing.check_indices", INT64, (1, count), rule, candidates, count, Fault)
 
 
 def arange(to: Lowering, out: Tensor, start: int, step: int) -> None:
