@@ -42,7 +42,7 @@ def test_each_tile_has_the_bits_of_the_cpu(
         (Sizes(1, 4, 2, 135, 70, 3, 35), 64, 12),  # a head in three parts
         (Sizes(1, 2, 1, 70, 9, 3, 4), 0, 4),  # too little room for one tile
         (Sizes(2, 2, 1, 1, 300, 3, 260), 1, 4),
-        (Sizes(1, 2, 1, 0, 5, 3, 4), 0, 2),  # dk and dv are still written
+        (Sizes(1, 2, 1, 0, 5, 3, 4), 0, 1),  # no scores, but dk and dv are still written
     ],
 )
 @pytest.mark.parametrize("hiding", ["causal", "mask", "bias"])
