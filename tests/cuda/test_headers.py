@@ -58,7 +58,9 @@ def test_cupy_can_compile_its_own_kernels_with_the_extra_alone():
         extern "C" __global__ void widen(const float16 *x, float *y) { *y = *x; }
     """
     core = cupy._core.core
-    options = core.add_cupy_include_dirs(core.assemble_cupy_compiler_options(()))
+    # In CuPy 14.0 the options have the folders already.
+    add_folders = getattr(core, "add_cupy_include_dirs", tuple)
+    options = add_folders(core.assemble_cupy_compiler_options(()))
     options += "-arch=sm_90", "--device-as-default-execution-space", f"-I{folder_of('cuda_fp16.h')}"
     binary, _ = cupy.cuda.compiler._NVRTCProgram(source, method="cubin").compile(options)
     assert b"widen" in binary

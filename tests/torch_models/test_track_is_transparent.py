@@ -11,7 +11,6 @@ from torch.autograd import forward_ad
 from torch.autograd.graph import allow_mutation_on_saved_tensors, saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
-import graph.torch
 from arena import Arena
 
 
@@ -220,6 +219,8 @@ def test_a_compiled_optimizer_is_not_compiled_again_at_each_step():
 
 
 def test_a_compiled_step_says_that_it_is_not_tracked():
+    import graph.torch  # it refuses versions of PyTorch on which the other tests here run
+
     model = nn.Linear(4, 1)
     step = graph.torch.compile_step(lambda x: model(x).sum(), torch.optim.SGD(model.parameters()))
     with pytest.raises(Exception, match=r"in place of Arena\.track"), Arena().track(model):
