@@ -86,10 +86,12 @@ def _address_of(function: str) -> int:
 def compile_allocator(torch: Any) -> Path:
     """The allocator as a shared library for this PyTorch, from the cache if it is there."""
     root = Path(torch.__file__).parent
+    # In conda's builds `lib` holds links into the environment, and the headers are there too.
+    prefix = (root / "lib" / "libc10.so").resolve().parents[1]
     flags = [
         *("-std=c++20", "-O2", "-shared", "-fPIC"),
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
-        f"-I{root / 'include'}",
+        *(f"-I{root / 'include'}", f"-I{prefix / 'include'}"),
         *(f"-L{root / 'lib'}", "-lc10", f"-Wl,-rpath,{root / 'lib'}"),
     ]
     # Machines of two architectures may share one home folder.

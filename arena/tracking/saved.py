@@ -16,8 +16,8 @@ from arena.diagnostics import sites
 _autograd = torch._C._autograd
 if not hasattr(_autograd.SavedTensor, "data"):
     raise RuntimeError(
-        f"track: PyTorch {torch.__version__} does not show what its nodes have saved; "
-        "pip install 'torch==2.13.*'"
+        f"track needs PyTorch 2.10 or later, and this is {torch.__version__}, which does not show "
+        "what its nodes have saved: pip install 'pinarena[torch]'"
     )
 _disable_hooks = _autograd._saved_tensors_hooks_disable
 _saved_tensors = BackwardCFunction.saved_tensors

@@ -4,6 +4,7 @@ import gc
 import mmap
 from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -112,6 +113,19 @@ def test_a_failed_compile_says_what_is_needed(monkeypatch, tmp_path, compiler):
     with pytest.raises(RuntimeError, match=f"needs a C.* compiler .tried {compiler}"):
         compile_allocator(torch)
     assert not list((tmp_path / "pinarena").iterdir())
+
+
+def test_the_headers_are_found_where_conda_puts_them(monkeypatch, tmp_path):
+    """Its torch/lib has links into the environment, and its torch/include has no c10."""
+    package, environment = tmp_path / "torch", tmp_path / "environment"
+    for folder in (package / "lib", environment / "lib", environment / "include/c10/core"):
+        folder.mkdir(parents=True)
+    (package / "lib/libc10.so").symlink_to(environment / "lib/libc10.so")
+    (environment / "include/c10/core/CPUAllocator.h").write_text("#error found\n#include <stop>")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    from_conda = SimpleNamespace(**{**vars(torch), "__file__": package / "__init__.py"})
+    with pytest.raises(RuntimeError, match="#error found"):
+        compile_allocator(from_conda)
 
 
 def test_a_damaged_file_in_the_cache_is_named(monkeypatch, tmp_path):
