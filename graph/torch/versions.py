@@ -21,3 +21,9 @@ def check_pytorch() -> None:
             f"graph.torch supports PyTorch {' and '.join(SUPPORTED)}, and this is "
             f"{torch.__version__}: {remedy}"
         )
+
+
+def pytorch_is_at_least(major: int, minor: int) -> bool:
+    import torch
+
+    return tuple(map(int, torch.__version__.split(".")[:2])) >= (major, minor)

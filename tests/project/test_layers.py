@@ -20,6 +20,7 @@ LAYERS = [
     "graph.torch.ir",
     "graph.torch.tensors",
     "graph.torch.errors",
+    "graph.torch.versions",
     "graph",
     "graph.distributed",
     "graph.loops",

@@ -78,6 +78,7 @@ BINARY = {
 } | {
     "rounded": lambda a, b: [torch.div(a, b, rounding_mode=it) for it in ("floor", "trunc")],
     "clamp": lambda a, b: torch.clamp(a, b, torch.ones_like(a)),
+    "clamp at a tie": lambda a, b: (torch.clamp(a, b, b), torch.clamp(a, torch.zeros_like(a), b)),
     "xlog1py": torch.special.xlog1py,
 }
 

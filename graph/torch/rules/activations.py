@@ -17,22 +17,21 @@ from graph.torch.lower.operands import cast
 from graph.torch.lower.table import rule
 from graph.torch.rules.derivatives import WithDerivatives, gate
 from graph.torch.rules.promotion import Scalar, promoted, unary
-from graph.torch.rules.selection import within
+from graph.torch.rules.selection import between, within
 
 # As in derivatives.py, no NaN gets through a branch that is not taken.
 _RELU = Elementwise("relu", x="where(y, g, 0)")
 # PyTorch takes this gradient from the result, which is cheaper and less exact than our own.
 _TANH = Elementwise("tanh", x=("tanh_grad_from_y(g, y)", lambda g, y: g * (1 - y * y)))
-_between = gate("hardtanh_gate", "x", "low", "high")
 _LEAKY_RELU = WithDerivatives("leaky_relu", ops.leaky_relu, gate("leaky_relu_gate", "x", "slope"))
-_HARDTANH = WithDerivatives("hardtanh", ops.clip, _between)
+_HARDTANH = WithDerivatives("hardtanh", ops.clip, between)
 _HARDSIGMOID = WithDerivatives(
-    "hardsigmoid", ops.hardsigmoid, lambda g, x: _between(g / 6, x, -3, 3)
+    "hardsigmoid", ops.hardsigmoid, lambda g, x: between(g / 6, x, -3, 3)
 )
 _HARDSWISH = WithDerivatives(
     "hardswish",
     ops.hardswish,
-    lambda g, x: _between(g * x / 3 + g / 2, x, -3, 3) + within(g, x, 3, inf),
+    lambda g, x: between(g * x / 3 + g / 2, x, -3, 3) + within(g, x, 3, inf),
 )
 
 for _name in ("sigmoid", "silu", "selu", "mish"):

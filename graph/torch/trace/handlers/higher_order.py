@@ -20,6 +20,7 @@ from graph.torch.trace.aliasing import Alias
 from graph.torch.trace.interception import intercepts
 from graph.torch.trace.recording import Recorder
 from graph.torch.trace.sections import Section, repeated
+from graph.torch.versions import pytorch_is_at_least
 
 
 @contextmanager
@@ -45,7 +46,7 @@ def _checkpoint(recorder: Recorder, context: Any) -> Iterator[None]:
         yield
 
 
-if hasattr(checkpoint, "_checkpoint_without_reentrant_generator_impl"):  # from PyTorch 2.14
+if pytorch_is_at_least(2, 14):
     intercepts(checkpoint, "_checkpoint_without_reentrant_generator_impl")(
         lambda recorder, *_, context_fn, **__: _checkpoint(recorder, context_fn)
     )
