@@ -253,9 +253,11 @@ class Walker:
 
     def _recompute(self, segment: Segment, depth: int) -> None:
         saver = self._boundaries[segment]
-        self._run_range(dict(saver.inputs), segment.start, segment.stop, depth)
+        try:
+            self._run_range(dict(saver.inputs), segment.start, segment.stop, depth)
+        finally:
+            self.shared.deferred.clear()  # running statistics were updated by the first run
         saver.release()
-        self.shared.deferred.clear()  # running statistics were updated by the first run
 
     def _backward_node(self, sums: GradientSums, index: int) -> None:
         node, ctx = self.schedule.nodes[index], self.contexts[index]

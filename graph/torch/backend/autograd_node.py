@@ -25,6 +25,7 @@ from graph.torch.backend.results import Results
 from graph.torch.errors import Refused
 from graph.torch.lower.lowering import Lowering
 from graph.torch.tensors.dtypes import NARROW_INTEGERS, backend_problem, held_as, torch_dtype
+from graph.torch.tensors.generator import generator_state, undo_draws
 from graph.torch.trace.symbols import Numbers
 from graph.torch.trace.tracing import Trace
 
@@ -155,11 +156,16 @@ class Compiled:
         addresses = [*map(_address, tensors), *map(_address, outputs)]
         if 0 in addresses and any(t.numel() and not _address(t) for t in tensors):
             raise GraphError("an input has no memory, as after its storage was resized to nothing")
-        seed = int(torch.randint(2**63 - 1, (), device="cpu")) if plan.draws else 0
+        before = generator_state() if plan.draws else None
         try:
+            seed = int(torch.randint(2**63 - 1, (), device="cpu")) if plan.draws else 0
             return outputs, plan.forward(addresses, seed), addresses
-        except BadIndexError as error:
-            raise self._checks.explain(error) from None
+        except BaseException as error:
+            if before is not None:
+                undo_draws(before, 1)
+            if isinstance(error, BadIndexError):
+                raise self._checks.explain(error) from None
+            raise
 
     def backward(
         self, ctx: Any, saves: SavedTensors, cotangents: Sequence[Any], retain: bool

@@ -35,6 +35,7 @@ from graph.torch.step.training_checks import (
 from graph.torch.step.undo import Undo
 from graph.torch.tensors.devices import engine_for
 from graph.torch.tensors.dtypes import CPU
+from graph.torch.tensors.generator import generator_state, undo_draws
 
 _UNKNOWN: tuple[Any, Any] = None, None
 
@@ -91,9 +92,15 @@ class Evaluator:
             binding.prepare()
         if self._weight is not None:
             self._weight.state.write(self._options.weight_of(args, kwargs))
-        if graph.draws:
+        if not graph.draws:
+            return graph.run(inputs, leaves, self._undo)
+        before = generator_state()
+        try:
             self._draw_key()
-        return graph.run(inputs, leaves, self._undo)
+            return graph.run(inputs, leaves, self._undo)
+        except BaseException:
+            undo_draws(before, len(self._cache.key) * (self._ranks.size if self._ranks else 1))
+            raise
 
     def _draw_key(self) -> None:
         """Seeds the call's random ops. Rank r takes the r-th of as many draws from PyTorch's

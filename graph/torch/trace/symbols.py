@@ -29,6 +29,14 @@ def is_expression(item: Any) -> bool:
     return isinstance(item, sympy.Basic)
 
 
+def release_shape_envs() -> None:
+    """PyTorch caches the methods of `ShapeEnv` by their arguments, `self` among them, and some with
+    no limit. So each trace's symbols and fake tensors would last as long as the process."""
+    for method in vars(ShapeEnv).values():
+        if hasattr(method, "cache_clear"):
+            method.cache_clear()
+
+
 class Symbols:
     """One symbol for each number of a call: the sizes of its tensors, and its floats."""
 

@@ -22,7 +22,7 @@ from graph.torch.trace.modules import Modules, Slot, users_line
 from graph.torch.trace.nesting import Nesting, flatten
 from graph.torch.trace.recording import Recorder
 from graph.torch.trace.side_effects import generator_states, warn_of_side_effects
-from graph.torch.trace.symbols import SYMBOLIC, expression, is_expression
+from graph.torch.trace.symbols import SYMBOLIC, expression, is_expression, release_shape_envs
 
 # Tracing changes classes and flags of PyTorch's that every thread shares.
 _one_at_a_time = threading.Lock()
@@ -70,6 +70,7 @@ def _tracing() -> Iterator[None]:
             yield
     finally:
         _state.tracing = False
+        release_shape_envs()
 
 
 class Trace:
