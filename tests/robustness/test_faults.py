@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 from gpt import GPT, Config
+from support.fuse import Fuse
 from support.models import Cube, assert_clean, assert_same_bits, tokens, uncompiled_step, weights
 from support.processes import output_of
 
@@ -15,16 +16,6 @@ from graph import Builder, ops, optim
 from graph.engines.native import NativeEngine
 
 both_ways = pytest.mark.parametrize("compiled", [False, True])
-
-
-class Fuse:
-    """Blows at the n-th `tick` after it is armed."""
-
-    left = -1
-
-    def tick(self):
-        self.left -= 1
-        return self.left == -1
 
 
 class Run:
