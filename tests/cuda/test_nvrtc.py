@@ -97,6 +97,12 @@ def test_local_memory_shows():
     assert local_bytes(compiler.compile_source(text, 90)[0]) == 400
 
 
+def test_a_function_with_no_execution_space_is_a_device_function():
+    """NVRTC 13.0 counts the generic lambdas of elementwise.cuh as such functions."""
+    text = 'int one() { return 1; } extern "C" __global__ void k(int *x) { *x = one(); }'
+    assert ".entry k(" in compiler.compile_source(text, 90)[1]
+
+
 def straight_code(case, arch=90):
     """The PTX of a map or a matmul, which must keep all in registers and divide no index."""
     (grid,) = lowered(case).grids

@@ -13,8 +13,16 @@ from typing import NamedTuple
 from arena import cache as disk_cache
 from arena.devices.cuda import import_nvrtc
 
-# No contraction and no fast-math: every rounding is one that the source spells out.
-OPTIONS = ("--std=c++17", "--fmad=false", "--ftz=false", "--prec-div=true", "--prec-sqrt=true")
+OPTIONS = (
+    "--std=c++17",
+    # Without this, NVRTC 13.0 takes a generic lambda for a host function, and refuses it.
+    "--device-as-default-execution-space",
+    # No contraction and no fast-math: every rounding is one that the source spells out.
+    "--fmad=false",
+    "--ftz=false",
+    "--prec-div=true",
+    "--prec-sqrt=true",
+)
 _INCLUDE = re.compile(r'^#\s*include "(.+)"', re.MULTILINE)
 
 
