@@ -17,6 +17,7 @@ from graph.optim.old_pickles import Group
 
 _GONE = {
     "graph": "param_groups",
+    "graph.engines": "denormals settings",
     "graph.ops": (
         "activations attentions batch_norms casts comparisons convolutions dropouts embeddings "
         "groups joins likelihoods norms pointwise_losses powers reductions rotations slices "
@@ -28,8 +29,9 @@ _GONE = {
 
 def _attribute(package: str, name: str) -> Any:
     """A public name is the package's own, and any other class of an op's module is an op."""
-    if name[0] != "_" and hasattr(sys.modules[package], name):
-        return getattr(sys.modules[package], name)
+    public = sys.modules["graph" if package == "graph.engines" else package]
+    if name[0] != "_" and hasattr(public, name):
+        return getattr(public, name)
     if (package, name) == ("graph", "Group"):
         return Group
     if package == "graph.ops" and name.removeprefix("_")[:1].isupper():
