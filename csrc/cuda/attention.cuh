@@ -9,7 +9,7 @@
  *     sums      out = weights v                   or dq, dk and dv
  *
  * The host bounds the scratch by running these over one slice of the queries after another. Every
- * rounding, and what stats holds, is as in cpu/attention.c and cpu/attention_grad.c. */
+ * rounding, and what stats holds, is as in the CPU's kernels, in cpu/attention/. */
 #ifndef PK_ATTENTION_CUH
 #define PK_ATTENTION_CUH
 

@@ -24,7 +24,7 @@ endif()
 # flags only let the compiler vectorise sqrt, selects and marked loops; they change no value.
 set(numerics -ffp-contract=off -fno-math-errno -fno-trapping-math -fopenmp-simd)
 
-file(GLOB sources CONFIGURE_DEPENDS cpu/*.c)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS cpu/*.c)
 foreach(isa IN LISTS isas)
   foreach(bits 32 64)
     set(build kernels_${isa}_${bits})
@@ -42,7 +42,7 @@ foreach(isa IN LISTS isas)
 endforeach()
 
 if(PINARENA_PYTHON)
-  file(GLOB binding CONFIGURE_DEPENDS ../bindings/kernels_*.c)
+  file(GLOB binding CONFIGURE_DEPENDS ../bindings/kernels/*.c)
   Python_add_library(_kernels MODULE WITH_SOABI ${binding})
   target_link_libraries(_kernels PRIVATE pinarena_kernels Python::NumPy)
   install(TARGETS _kernels DESTINATION graph/engines COMPONENT python)

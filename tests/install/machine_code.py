@@ -11,7 +11,7 @@ AVX = re.compile(r"\t(v[a-z]\w*) .*%[xyz]mm")
 AVX512 = re.compile(r"%zmm|%k[0-7]|%[xy]mm(1[6-9]|[23]\d)")
 NEON_FMA = {"32": re.compile(r"\tfmla\tv\d+\.4s"), "64": re.compile(r"\tfmla\tv\d+\.2d")}
 # The kernels whose time goes into multiply-adds.
-PRODUCTS = ("matmul_microkernel", "matmul_skinny", "attention_gemm", "conv_gemm")
+PRODUCTS = ("matmul/microkernel", "matmul/skinny", "attention/gemm", "conv/gemm")
 
 
 def disassemble(objdump, path):

@@ -47,7 +47,7 @@ def test_the_c_examples_compile_against_todays_headers(tmp_path):
     (folder / "cpu" / "leaky_sum.c").write_text(BLOCKS["csrc/kernels/cpu/leaky_sum.c"], "utf-8")
     command = [*shlex.split(os.environ.get("CC", "cc")), "-fsyntax-only", "-Wall", "-Werror"]
     command += ["-fopenmp-simd", "-I.", "-DPK_ISA=generic", "-DPK_REAL_BITS=32"]
-    command += ["cpu/leaky_sum.c", "cpu/map_steps.c", "signatures.c", "dispatch.c"]
+    command += ["cpu/leaky_sum.c", "cpu/map/steps.c", "signatures.c", "dispatch.c"]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 

@@ -109,7 +109,7 @@ def test_the_kernel_sources_name_only_exact_functions():
         r"|pow|r?cbrt|r?hypot|rsqrt|erfc?|normcdf|fdivide|[lt]gamma)f?\s*[()]"
     )
     assert all(map(inexact.search, ["__expf(x)", "PK_LIBM(pow)(a, b)", "rsqrtf (x)"]))
-    paths = [*ROOT.glob("csrc/cuda/*"), *ROOT.glob("csrc/kernels/*/*.[ch]")]
+    paths = [*ROOT.glob("csrc/cuda/*"), *ROOT.glob("csrc/kernels/*/**/*.[ch]")]
     assert len(paths) > 50
     for path in paths:
         code = re.sub(r"/\*.*?\*/", "", path.read_text("utf-8"), flags=re.S)
