@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from support.interrupts import check_every_point, interrupted_at
 from support.models import Cube, assert_clean, assert_same_bits, builder, rows, weights
+from support.processes import python
 
 from arena import Arena, ArenaExhausted
 from graph import Node, Parameter, nn, ops, optim, scan
@@ -175,6 +176,27 @@ def test_a_call_that_hangs_after_its_commit_can_still_be_ended():
         pytest.fail("the second Ctrl-C was held too")
 
     assert interrupted_at(10**9, partial(Commits().run, hang)) == "raised"
+
+
+@pytest.mark.slow
+def test_such_a_call_is_killed_where_sigint_has_its_default_action():
+    script = """if True:
+        import signal, time
+        from graph.core.transaction import begin_commit, transaction
+
+        @transaction()
+        def hang():
+            begin_commit()
+            for _ in range(2):
+                signal.raise_signal(signal.SIGINT)
+                print("held", flush=True)
+                time.sleep(2.1)
+
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        hang()
+    """
+    done = python("-c", script)
+    assert (done.stdout, done.returncode) == ("held\n", -signal.SIGINT)
 
 
 @pytest.mark.parametrize("engine", ["native", "numpy"])

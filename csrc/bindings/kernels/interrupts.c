@@ -9,7 +9,9 @@
 #include <stdatomic.h>
 #include <time.h>
 
-/* A Ctrl-C this long after the first is let through, so that a call that hangs can be ended. */
+/* A Ctrl-C this long after the first is let through, so that a call that hangs can be ended. It
+ * goes to the usual handler, which need not be Python's: with SIG_DFL, PyErr_SetInterruptEx would
+ * ignore it or, in a thread without the GIL, crash. */
 #define PATIENCE_MS 2000
 
 static unsigned long main_thread;
@@ -22,8 +24,10 @@ static void hold(int number) {
     struct timespec t;
     clock_gettime(CLOCK_MONOTONIC, &t);
     long long now = 1 + t.tv_sec * 1000LL + t.tv_nsec / 1000000, first = 0;
-    if (!atomic_compare_exchange_strong(&held_since, &first, now) && now - first > PATIENCE_MS)
-        PyErr_SetInterruptEx(number);
+    if (atomic_compare_exchange_strong(&held_since, &first, now) || now - first <= PATIENCE_MS)
+        return;
+    sigaction(number, &usual, NULL);
+    raise(number);
 }
 
 static void stop_holding(bool deliver) {
@@ -31,12 +35,13 @@ static void stop_holding(bool deliver) {
     if (state == PASSING) return;
     state = PASSING;
     sigaction(SIGINT, &usual, &found);
-    if (found.sa_handler != hold) sigaction(SIGINT, &found, NULL); /* a hook has set its own */
+    if (found.sa_handler != hold) sigaction(SIGINT, &found, NULL); /* it was changed meanwhile */
     if (atomic_exchange(&held_since, 0) && deliver) raise(SIGINT);
 }
 
-/* Python looks for signals once more as a call returns, before the caller has the result, and runs
- * pending calls just after that look. So the caller gets the signal at the look after that one. */
+/* Python checks for signals as a call returns, before the caller has stored the result, and runs
+ * pending calls just after that check. So a signal that this pending call raises is handled at the
+ * next check, when the caller has its result. */
 static int after_return(void *Py_UNUSED(unused)) {
     if (state == RETURNING) stop_holding(true);
     return 0;
