@@ -40,14 +40,14 @@ def barrier_seconds(threads: int) -> float:
 
 
 class _OpenJob:
-    def __init__(self, job: Job, owner: int, crew: int) -> None:
+    def __init__(self, job: Job, owner: int, team: int) -> None:
         n, self.unfinished = job.threads, len(job.tasks)
         edges = [-(-len(job.tasks) * t // n) for t in range(n + 1)]
         self.shares = [deque(job.tasks[start:end]) for start, end in pairwise(edges)]
-        self.owner, self.first = owner, min(owner - owner % n, crew - n)
+        self.owner, self.first = owner, min(owner - owner % n, team - n)
 
 
-class _Crew:
+class _Team:
     def __init__(self, size: int) -> None:
         self._size = size
         self._jobs: list[_OpenJob] = []
@@ -57,7 +57,7 @@ class _Crew:
         for job in it.jobs:
             yield barrier_seconds(job.threads)
             self._jobs.append(opened := _OpenJob(job, member, self._size))
-            yield from self._take_part(opened, member)
+            yield from self._work_on(opened, member)
             if is_caller:
                 yield from self.serve(member, lambda job=opened: not job.unfinished)  # type: ignore[misc]
             while opened.unfinished:
@@ -71,9 +71,9 @@ class _Crew:
                 continue
             job, seen = self._jobs[seen], seen + 1
             if 0 <= member - job.first < len(job.shares):
-                yield from self._take_part(job, member)
+                yield from self._work_on(job, member)
 
-    def _take_part(self, job: _OpenJob, member: int) -> Thread:
+    def _work_on(self, job: _OpenJob, member: int) -> Thread:
         empty, n = 0, len(job.shares)
         for i in range(n):
             share = job.shares[(member - job.first + i * STEAL_STRIDE) % n]
@@ -90,8 +90,8 @@ class _Crew:
 
 def critical_path(it: Timing, cores: int) -> float:
     """The seconds from an instruction's start to its end."""
-    crew = _Crew(cores)
-    threads = [crew.run(it, 0, is_caller=True), *map(crew.serve, range(1, cores))]
+    team = _Team(cores)
+    threads = [team.run(it, 0, is_caller=True), *map(team.serve, range(1, cores))]
     busy, waiting = [(0.0, 0)], list(range(1, cores))
     while True:
         now, member = heapq.heappop(busy)

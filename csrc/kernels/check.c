@@ -49,7 +49,8 @@ static bool refuse_count(pk_error *error, const pk_signature *kernel, const pk_l
     return append(error, "), but the launch has %d", given);
 }
 
-/* A program says how many tensors it has. In any other kernel, the runs that repeat go together. */
+/* A kernel's lists of outputs, inputs and flags must repeat equally often, unless it takes a
+ * program, which says how many tensors it has. */
 static bool repeats_agree(const pk_signature *kernel, const pk_layout *layouts, pk_error *error) {
     if (kernel->elementwise || kernel->takes_epilogue) return true;
     const pk_layout *first = NULL;
@@ -112,7 +113,7 @@ static unsigned with_narrow(unsigned dtypes) {
     return dtypes;
 }
 
-/* The first tensor of dtype T leaves in `shared` only the dtype that it computes in. */
+/* `shared` has a bit for each dtype that T may still be. The first tensor of dtype T decides. */
 static bool check_tensors(const pk_signature *kernel, const pk_layout *layout,
                           const pk_tensor *tensors, int count, unsigned *shared, pk_error *error) {
     for (int i = 0; i < count; i++) {

@@ -1,3 +1,4 @@
+/* Compares the ranges of bytes that calls read and write. */
 #include "footprint.h"
 
 static pk_span span_of(const pk_tensor *t, bool written) {

@@ -4,7 +4,7 @@
 
 #include "kernels.h"
 
-enum { PK_MAX_SPANS = 128 }; /* which keeps a search through many calls linear */
+enum { PK_MAX_SPANS = 128 }; /* a bound, so that a search through many calls stays linear */
 
 typedef struct {
     uintptr_t start, end;

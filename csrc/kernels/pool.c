@@ -4,19 +4,20 @@
  * so a worker that is asleep, descheduled or missing delays nobody.
  *
  * Several jobs can be open at once: those of several callers, and those that tasks start. A caller
- * and the workers that serve it are a crew, in which it is member 0. A job runs on consecutive
- * members of one crew.
+ * and the workers that serve it are a team, in which it is member 0. A job runs on consecutive
+ * members of one team.
  *
- * Beside a library that uses OpenMP, the crew can be that library's threads instead. They spin for
+ * Beside a library that uses OpenMP, the team can be that library's threads instead. They spin for
  * milliseconds after each of its ops, and would take the cores from workers of our own. */
 #include "pool_job.h"
 #include "pool_replay.h"
+#include "shared/index_math.h"
 
 enum {
     WAKE_FANOUT = 4,    /* how many sleepers one thread wakes */
     STEAL_PROBES = 4,   /* a worker gives up after this many empty shares in a row */
     STEAL_STRIDE = 599, /* a prime above any thread count, so that probes reach every share */
-    OPENMP_SHIFT = PK_MAX_THREADS /* no worker is a member of such a crew */
+    OPENMP_SHIFT = PK_MAX_THREADS /* the `shift` of an OpenMP team: it is past every worker */
 };
 
 static struct {
@@ -24,9 +25,9 @@ static struct {
     alignas(FALSE_SHARING_BYTES) atomic_int jobs_used;
     const pk_openmp *_Atomic openmp;
     bool usable;
-    /* The seat of the task that a thread is running. The first use of a thread-local variable
-     * would have each worker call malloc, and abort if that fails. */
-    pthread_key_t seat;
+    /* Holds the assignment of the task that a thread is running. It is not _Thread_local, whose
+     * first use would have each worker call malloc, and abort if that fails. */
+    pthread_key_t assignment;
     /* The job that each member last started within a task, whose lines its cache still has. */
     atomic_uchar last_job[PK_MAX_THREADS];
     alignas(FALSE_SHARING_BYTES) atomic_int callers;
@@ -38,12 +39,12 @@ static _Thread_local struct {
     uint64_t jobs;
 } caller;
 
-static const seat *current_seat(void) {
-    return pool.usable ? pthread_getspecific(pool.seat) : NULL;
+static const assignment *current_assignment(void) {
+    return pool.usable ? pthread_getspecific(pool.assignment) : NULL;
 }
 
 /* Runs chunks of one share until none is left, and returns whether there were any. */
-static bool run_share(const seat *at, int share) {
+static bool run_share(const assignment *at, int share) {
     const int start = (int)pk_share_start(at->layout.chunks, at->layout.threads, share);
     const int size = (int)pk_share_start(at->layout.chunks, at->layout.threads, share + 1) - start;
     _Atomic uint64_t *state = &at->job->shares[share].state;
@@ -65,7 +66,7 @@ static bool run_share(const seat *at, int share) {
 }
 
 /* Sleepers are woken as a tree that has the owner at its root. */
-static void wake_children(const seat *at) {
+static void wake_children(const assignment *at) {
     const job_layout layout = at->layout;
     const int threads = layout.threads, place = (at->worker + threads - layout.owner) % threads;
     for (int i = place * WAKE_FANOUT + 1; i <= (place + 1) * WAKE_FANOUT && i < threads; i++) {
@@ -77,59 +78,60 @@ static void wake_children(const seat *at) {
     }
 }
 
-/* Only the owner looks at every share, so a job costs each other thread a few cache lines. */
-static void take_part(const seat *at) {
-    const seat *outer = current_seat();
+/* Runs this thread's share of a job, and then steals. Only the owner looks at every share, so a job
+ * costs each other thread a few cache lines. */
+static void work_on(const assignment *at) {
+    const assignment *outer = current_assignment();
     const int threads = at->layout.threads;
     const bool owns = at->worker == at->layout.owner;
     wake_children(at);
     if (!owns && !pk_thread_buffer()) return;
-    pthread_setspecific(pool.seat, at);
+    pthread_setspecific(pool.assignment, at);
     run_share(at, at->worker);
     for (int i = 1, empty = 0; i < threads; i++) {
         if (!atomic_load(&at->job->unfinished) || (!owns && empty == STEAL_PROBES)) break;
         empty = run_share(at, (at->worker + i * STEAL_STRIDE) % threads) ? 0 : empty + 1;
     }
-    pthread_setspecific(pool.seat, outer);
+    pthread_setspecific(pool.assignment, outer);
 }
 
-/* A thread that looks for jobs. A worker serves any crew, and a member only the crew of `root`. */
+/* A thread that looks for jobs. A worker serves any team, and a member only the team of `root`. */
 typedef struct {
     int number; /* of the worker or the member */
     job *root;
     uint64_t seen[MAX_JOBS];
-    seat found;
-} watcher;
+    assignment found;
+} job_search;
 
-static pk_news find_job(void *context) {
-    watcher *self = context;
+static pk_poll_result find_job(void *context) {
+    job_search *self = context;
     if (self->root && !atomic_load(&self->root->unfinished)) return PK_READY;
-    pk_news news = PK_QUIET;
+    pk_poll_result result = PK_NO_CHANGE;
     for (int i = 0, used = atomic_load(&pool.jobs_used); i < used; i++) {
         job *it = &pool.jobs[i];
         const uint64_t number = atomic_load(&it->number);
         if (number == self->seen[i] || it == self->root) continue;
         const job_layout layout = {.bits = atomic_load(&it->layouts[number & 1])};
-        if (number != atomic_load(&it->number)) return PK_READY; /* to look again */
+        if (number != atomic_load(&it->number)) return PK_READY; /* it changed: look again */
         self->seen[i] = number;
-        news = PK_PASSED_OVER;
+        result = PK_JOB_FOR_OTHERS;
         const int member = self->root ? self->number : self->number - (int)layout.shift;
         const int worker = member - (int)layout.first;
         if (self->root ? self->root != &pool.jobs[layout.root] : member < 1) continue;
         if (worker < 0 || worker >= (int)layout.threads || worker == (int)layout.owner) continue;
-        self->found = (seat){it, number, layout, worker};
+        self->found = (assignment){it, number, layout, worker};
         return PK_READY;
     }
-    return news;
+    return result;
 }
 
 /* Works on the jobs that it finds: a member until its root is done, and a worker for good. */
 static void serve(int number, job *root, pk_sleeper *sleeper) {
-    watcher self = {.number = number, .root = root};
+    job_search self = {.number = number, .root = root};
     while (!root || atomic_load(&root->unfinished)) {
         self.found.job = NULL;
         pk_wait(find_job, &self, sleeper);
-        if (self.found.job) take_part(&self.found);
+        if (self.found.job) work_on(&self.found);
     }
 }
 
@@ -137,27 +139,27 @@ static void worker_main(int worker) {
     serve(worker, NULL, pk_sleeper_of(worker));
 }
 
-static pk_news is_done(void *it) {
-    return atomic_load(&((job *)it)->unfinished) ? PK_QUIET : PK_READY;
+static pk_poll_result is_done(void *it) {
+    return atomic_load(&((job *)it)->unfinished) ? PK_NO_CHANGE : PK_READY;
 }
 
 typedef struct {
-    seat owner;
+    assignment owner;
     int (*thread_number)(void);
     bool overlaps;
 } openmp_job;
 
 static void openmp_main(void *context) {
     openmp_job *it = context;
-    seat at = it->owner;
+    assignment at = it->owner;
     at.worker = it->thread_number();
     const uint64_t own_mode = pk_float_mode();
-    if (at.worker < (int)at.layout.threads) take_part(&at);
-    if (it->overlaps && at.worker < (int)at.layout.crew) serve(at.worker, at.job, NULL);
+    if (at.worker < (int)at.layout.threads) work_on(&at);
+    if (it->overlaps && at.worker < (int)at.layout.team) serve(at.worker, at.job, NULL);
     if (pk_float_mode() != own_mode) pk_set_float_mode(own_mode);
 }
 
-/* NULL if all are in use, and then the owner runs its tasks alone. */
+/* Claims a free job, or gives NULL if all are in use. Then the caller runs its tasks alone. */
 static job *take_job(int preferred) {
     for (int i = -1; i < MAX_JOBS; i++) {
         const int index = i < 0 ? preferred : i;
@@ -170,31 +172,27 @@ static job *take_job(int preferred) {
     return NULL;
 }
 
-static int smaller(int a, int b) {
-    return a < b ? a : b;
-}
-
 /* A task's job runs on the block of members in which its own thread lies, so that small jobs which
  * start together get different threads. */
-static job_layout within(const seat *outer, int threads) {
+static job_layout within(const assignment *outer, int threads) {
     job_layout layout = outer->layout;
     const int member = layout.first + outer->worker;
-    layout.threads = threads = smaller(threads, layout.crew);
-    layout.first = smaller(member - member % threads, layout.crew - threads);
+    layout.threads = threads = imin(threads, layout.team);
+    layout.first = imin(member - member % threads, layout.team - threads);
     layout.owner = member - layout.first;
     return layout;
 }
 
-/* A caller that finds others at work gets other workers than they have, as far as there are any. */
-static job_layout for_caller(const job *root, int crew, int threads) {
+/* If other callers have jobs open, this one gets different workers, as far as there are enough. */
+static job_layout for_caller(const job *root, int team, int threads) {
     caller.jobs++;
-    const int others = atomic_fetch_add(&pool.callers, 1), spare = pk_worker_count() + 1 - crew;
-    const int shift = spare > 0 ? smaller(others * (crew - 1), spare) : 0;
+    const int others = atomic_fetch_add(&pool.callers, 1), spare = pk_worker_count() + 1 - team;
+    const int shift = spare > 0 ? imin(others * (team - 1), spare) : 0;
     return (job_layout){
-        {.root = root - pool.jobs, .shift = shift, .crew = crew, .threads = threads}};
+        {.root = root - pool.jobs, .shift = shift, .team = team, .threads = threads}};
 }
 
-static seat publish(job *it, job_layout layout, job_tasks tasks) {
+static assignment publish(job *it, job_layout layout, job_tasks tasks) {
     const int64_t most = (int64_t)MAX_CHUNKS_PER_SHARE * layout.threads;
     tasks.chunk_size = tasks.count <= most ? 1 : (tasks.count - 1) / most + 1;
     layout.chunks = tasks.count <= most ? tasks.count : (tasks.count - 1) / tasks.chunk_size + 1;
@@ -205,36 +203,35 @@ static seat publish(job *it, job_layout layout, job_tasks tasks) {
     atomic_store_explicit(&it->unfinished, layout.chunks, memory_order_relaxed);
     atomic_store_explicit(&it->layouts[number & 1], layout.bits, memory_order_release);
     atomic_store(&it->number, number);
-    return (seat){it, number, layout, layout.owner};
+    return (assignment){it, number, layout, layout.owner};
 }
 
-static void run_job(int crew, int threads, int64_t count, pk_task *run, void *context,
+static void run_job(int team, int threads, int64_t count, pk_task *run, void *context,
                     bool overlaps) {
-    const seat *outer = current_seat();
+    const assignment *outer = current_assignment();
     if (!outer && caller.runner) {
         caller.runner(threads, count, run, context);
         return;
     }
-    if (!outer && caller.most_threads && caller.most_threads < crew)
-        threads = smaller(threads, crew = caller.most_threads);
+    if (!outer && caller.most_threads && caller.most_threads < team)
+        threads = imin(threads, team = caller.most_threads);
     atomic_uchar *last = outer ? &pool.last_job[outer->layout.first + outer->worker] : NULL;
-    job *it = pool.usable && crew > 1 ? take_job(last ? *last : 0) : NULL;
+    job *it = pool.usable && team > 1 ? take_job(last ? *last : 0) : NULL;
     if (!it) {
         for (int64_t task = 0; task < count; task++) run(context, task, 0);
         return;
     }
     if (last && *last != it - pool.jobs) *last = (unsigned char)(it - pool.jobs);
     const pk_openmp *openmp = outer ? NULL : atomic_load(&pool.openmp);
-    const bool on_openmp = openmp && openmp->max_threads() >= crew;
-    job_layout layout = outer ? within(outer, threads) : for_caller(it, crew, threads);
+    const bool on_openmp = openmp && openmp->max_threads() >= team;
+    job_layout layout = outer ? within(outer, threads) : for_caller(it, team, threads);
     if (on_openmp) layout.shift = OPENMP_SHIFT;
-    const seat at = publish(it, layout, (job_tasks){run, context, count, 1, pk_float_mode()});
-    /* It asks for the whole team, because libgomp ends the threads that a smaller one leaves out.
-     */
+    const assignment at = publish(it, layout, (job_tasks){run, context, count, 1, pk_float_mode()});
+    /* 0 asks for all of OpenMP's threads: libgomp ends those that a smaller team leaves out. */
     if (on_openmp)
         openmp->parallel(openmp_main, &(openmp_job){at, openmp->thread_number, overlaps}, 0, 0);
     else
-        take_part(&at);
+        work_on(&at);
     if (overlaps && !outer) serve(0, it, &it->owner);
     while (is_done(it) != PK_READY) pk_wait(is_done, it, &it->owner);
     if (!outer) atomic_fetch_sub(&pool.callers, 1);
@@ -242,19 +239,19 @@ static void run_job(int crew, int threads, int64_t count, pk_task *run, void *co
 }
 
 void pk_parallel(int threads, int64_t count, pk_task *run, void *context) {
-    threads = smaller(threads > count ? (int)count : threads, PK_MAX_THREADS);
+    threads = imin(threads > count ? (int)count : threads, PK_MAX_THREADS);
     if (threads < 2)
         for (int64_t task = 0; task < count; task++) run(context, task, 0);
     else
         run_job(threads, threads, count, run, context, false);
 }
 
-void pk_overlap(int crew, int threads, int64_t count, pk_task *run, void *context) {
-    run_job(crew, threads, count, run, context, true);
+void pk_overlap(int team, int threads, int64_t count, pk_task *run, void *context) {
+    run_job(team, threads, count, run, context, true);
 }
 
 void pk_limit_threads(int most) {
-    if (!current_seat()) caller.most_threads = most;
+    if (!current_assignment()) caller.most_threads = most;
 }
 
 uint64_t pk_jobs_started(void) {
@@ -286,5 +283,5 @@ static void reset(void) {
 __attribute__((constructor)) static void set_up(void) {
     reset();
     /* Without the handler a child could hang, so then the pool is never used. */
-    pool.usable = !pthread_key_create(&pool.seat, NULL) && !pthread_atfork(NULL, NULL, reset);
+    pool.usable = !pthread_key_create(&pool.assignment, NULL) && !pthread_atfork(NULL, NULL, reset);
 }

@@ -17,8 +17,8 @@ void pk_parallel(int threads, int64_t count, pk_task *run, void *context);
 
 /* Memory of this thread's own, for a task that starts no job. Unlike scratch, which another core
  * may have written last, it is in this core's cache. The first call allocates it, and gives NULL if
- * that fails. So a thread must get it before it runs a kernel, and one without it takes no tasks.
- */
+ * that fails. So a caller must get it before it runs a kernel, and a worker that cannot get it
+ * takes no tasks. */
 enum { PK_THREAD_BUFFER_BYTES = 128 << 10 };
 void *pk_thread_buffer(void);
 
@@ -33,7 +33,7 @@ typedef struct {
  * last. NULL, or a fork, goes back to the pool's own. */
 void pk_use_openmp(const pk_openmp *library);
 
-/* The control bits that flush subnormals to zero; none on a CPU that we do not know. */
+/* The control bits that flush subnormals to zero; none except on x86-64 and aarch64. */
 extern const uint32_t pk_flush_bits;
 
 /* Sets those bits for this thread, and so for its tasks, and returns what they were. */

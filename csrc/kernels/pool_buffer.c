@@ -1,5 +1,4 @@
-/* Each thread's own buffer. It is mapped, since a worker's first malloc would reserve a whole heap.
- */
+/* Each thread's own buffer. It is mapped, since a worker's first malloc would reserve a heap. */
 #include <pthread.h>
 #include <stdbool.h>
 #include <stddef.h>

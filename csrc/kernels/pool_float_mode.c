@@ -1,5 +1,4 @@
-/* The floating-point control state, rounding and flush-to-zero, which tasks take from their caller.
- */
+/* The rounding mode and flush-to-zero, which tasks take from the thread that started their job. */
 #include <fenv.h>
 
 #include "pool_threads.h"

@@ -4,15 +4,15 @@
 
 #include "pool_threads.h"
 
-/* The fields below have room for these. */
+/* The bit fields below are just wide enough for these. */
 enum { MAX_JOBS = 32, MAX_CHUNKS_PER_SHARE = 255 };
 _Static_assert(PK_MAX_THREADS <= 256, "a job's layout numbers its threads in 8 bits");
 
-/* Who runs a job, in one word. Member m of the crew is worker m + shift, and has the job's share
- * m - first. `root` is the job that the crew's caller started. */
+/* Who runs a job, in one word. Member m of the team is worker m + shift, and has the job's share
+ * m - first. `root` is the job that the team's caller started. */
 typedef union {
     struct {
-        uint64_t root : 5, shift : 9, crew : 9, first : 8, threads : 9, owner : 8, chunks : 16;
+        uint64_t root : 5, shift : 9, team : 9, first : 8, threads : 9, owner : 8, chunks : 16;
     };
     uint64_t bits;
 } job_layout;
@@ -33,11 +33,12 @@ typedef struct {
     uint64_t float_mode;
 } job_tasks;
 
-/* It is used for one job after another. */
+/* The pool has MAX_JOBS of these and reuses them. `number` rises with each job that one holds. */
 typedef struct {
     /* Publishing a job writes this one cache line. Only a thread that has claimed a chunk, and not
      * yet counted it as finished, may read `tasks`: at any other time the owner may be writing the
-     * next job there. Odd and even numbers have a layout each for the same reason. */
+     * next job there. Odd and even numbers have a layout each, so that writing the next job's
+     * layout leaves this job's as it is. */
     alignas(FALSE_SHARING_BYTES) _Atomic uint64_t number;
     _Atomic uint64_t layouts[2];
     job_tasks tasks;
@@ -55,6 +56,6 @@ typedef struct {
     uint64_t number;
     job_layout layout;
     int worker;
-} seat;
+} assignment;
 
 #endif

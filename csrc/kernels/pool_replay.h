@@ -5,12 +5,12 @@
 #include "pool.h"
 
 /* Like pk_parallel, for tasks that are whole launches and start jobs of their own. The tasks are
- * spread over `threads` threads, however few they are, and their jobs use `crew` threads in all.
+ * spread over `threads` threads, however few they are, and their jobs use `team` threads in all.
  * A thread that has no launch to run works on the jobs of the others. */
-void pk_overlap(int crew, int threads, int64_t count, pk_task *run, void *context);
+void pk_overlap(int team, int threads, int64_t count, pk_task *run, void *context);
 
 /* From now on, this caller's jobs have at most so many threads, or any number for 0. Within a task
- * it does nothing, since the crew is the limit there. */
+ * it does nothing, since the team is the limit there. */
 void pk_limit_threads(int most);
 
 /* How many jobs this caller has started, not counting those of their tasks. */

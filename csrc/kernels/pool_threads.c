@@ -36,20 +36,20 @@ static int64_t now_ns(void) {
     return (int64_t)t.tv_sec * 1000000000 + t.tv_nsec;
 }
 
-void pk_wait(pk_news (*poll)(void *), void *context, pk_sleeper *sleeper) {
+void pk_wait(pk_poll_result (*poll)(void *), void *context, pk_sleeper *sleeper) {
     int64_t start = 0, last_job = 0, now = 0;
     while (now - last_job < QUIET_NS && now - start < UNNEEDED_NS) {
         if (now - start > SPIN_NS) sched_yield();
-        bool passed_over = false;
+        bool job_for_others = false;
         for (int i = 0; i < 64; i++) {
-            pk_news news = poll(context);
-            if (news == PK_READY) return;
-            passed_over |= news == PK_PASSED_OVER;
+            pk_poll_result result = poll(context);
+            if (result == PK_READY) return;
+            job_for_others |= result == PK_JOB_FOR_OTHERS;
             cpu_relax();
         }
         now = now_ns();
         if (!start) start = last_job = now;
-        if (passed_over) last_job = now;
+        if (job_for_others) last_job = now;
     }
     if (!sleeper) return;
     pthread_mutex_lock(&sleeper->lock);

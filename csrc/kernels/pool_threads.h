@@ -19,11 +19,11 @@ typedef struct {
 } pk_sleeper;
 
 /* What a waiting thread finds: no change, a new job that is for other threads, or what it needs. */
-typedef enum { PK_QUIET, PK_PASSED_OVER, PK_READY } pk_news;
+typedef enum { PK_NO_CHANGE, PK_JOB_FOR_OTHERS, PK_READY } pk_poll_result;
 
 /* Spins, yields and then sleeps until `poll` gives PK_READY, or until it is woken. With no sleeper
  * it returns where it would sleep. */
-void pk_wait(pk_news (*poll)(void *context), void *context, pk_sleeper *sleeper);
+void pk_wait(pk_poll_result (*poll)(void *context), void *context, pk_sleeper *sleeper);
 void pk_wake(pk_sleeper *sleeper);
 void pk_init_sleeper(pk_sleeper *sleeper);
 

@@ -1,6 +1,5 @@
-/* It keeps to the best level, and now and then tries a neighbour for one window. The more a trial
- * would lose, the longer it waits, so that trials take about one part in MOST_WINDOWS of the time.
- */
+/* The tuner keeps to the best level, and now and then tries a neighbour for one window. The more a
+ * trial would lose, the longer it waits, so that trials cost about 1 / MOST_WINDOWS of the time. */
 #include "tuner.h"
 
 #define WINDOW_SECONDS 4e-3
@@ -24,7 +23,7 @@ static bool is_due(pk_tuner *tuner, int level) {
     const double best = tuner->levels[tuner->best].run_seconds;
     const double known = tuner->levels[level].run_seconds;
     const int age = ++tuner->levels[level].age;
-    /* A long run is a whole window, and seldom gains from fewer threads. */
+    /* The first trial waits longer after long runs, which seldom gain from fewer threads. */
     if (!known) return age >= clamp_windows(LEAST_WINDOWS * best / (WINDOW_SECONDS / 2));
     return age >= tuner->levels[level].patience ||
            age >= clamp_windows(MOST_WINDOWS * (known / best - 1));

@@ -9,7 +9,8 @@
 
 enum { PK_TUNER_LEVELS = 9 };
 
-/* Level i has 2^i threads, and the top level has them all. Time passes in windows of some runs. */
+/* Level i has 2^i threads, and the top level has them all. Runs are timed in windows of
+ * a few milliseconds. */
 typedef struct {
     int most_threads, top;
     int best, current; /* they differ during a trial */

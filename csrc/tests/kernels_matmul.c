@@ -4,7 +4,6 @@
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "kernels.h"
 
@@ -33,10 +32,7 @@ static pk_tensor random_matrix(int dtype, int64_t rows, int64_t cols, bool trans
 }
 
 static double chain(const pk_tensor *in, int64_t i, int64_t j) {
-    bool fused = strcmp(pk_isa(), "generic") != 0;
-#ifdef __aarch64__
-    fused = true;
-#endif
+    const bool fused = pk_isa_traits_of(PK_DEFAULT_ISA)->has_fma;
     double sum = 0;
     for (int64_t k = 0; k < in[0].shape[1]; k++) {
         double a = get(&in[0], i, k), b = get(&in[1], k, j);

@@ -52,7 +52,7 @@ static size_t scratch_bytes(const launch *it) {
     return it->in.shape[0] * sizeof(int64_t);
 }
 
-static void overlapped_launches_give_the_same(int crew) {
+static void overlapped_launches_give_the_same(int team) {
     static const int strides[] = {1, 2, -1, -2, 0};
     static int64_t expected[WORDS];
     for (launch *it = launches; it < launches + LAUNCHES; it++) {
@@ -72,8 +72,8 @@ static void overlapped_launches_give_the_same(int crew) {
         pk_footprint used = {0};
         for (; it < launches + LAUNCHES && pk_footprint_add(&used, &it->call, scratch_bytes(it));
              it++)
-            it->call.threads = 1 + rand() % crew;
-        pk_overlap(crew, 2 + rand() % (crew - 1), it - first, run_launch, first);
+            it->call.threads = 1 + rand() % team;
+        pk_overlap(team, 2 + rand() % (team - 1), it - first, run_launch, first);
     }
     EXPECT(memcmp(expected, workspace, sizeof workspace) == 0);
     EXPECT(stages > LAUNCHES / 20 && stages < LAUNCHES / 2);

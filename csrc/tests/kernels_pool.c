@@ -117,9 +117,9 @@ static void meet_in_a_job(void *context, int64_t task, int worker) {
 }
 
 /* The caller, whose launch ends at once, must work on the job of the other launch. */
-static void a_launch_gets_the_whole_crew(int crew) {
+static void a_launch_gets_the_whole_team(int team) {
     fesetround(FE_UPWARD);
-    pk_overlap(crew, 2, 2, meet_in_a_job, &(barrier){crew, FE_UPWARD, 0});
+    pk_overlap(team, 2, 2, meet_in_a_job, &(barrier){team, FE_UPWARD, 0});
     fesetround(FE_TONEAREST);
 }
 
@@ -197,11 +197,11 @@ static int team_size(void) {
     return TEAM;
 }
 
-static void a_team_stands_in_for_the_workers(void) {
+static void openmp_stands_in_for_the_workers(void) {
     static const pk_openmp library = {run_team, number_in_team, team_size};
     pk_use_openmp(&library);
     run_counted(4, 30);
-    a_launch_gets_the_whole_crew(TEAM - 1);
+    a_launch_gets_the_whole_team(TEAM - 1);
     EXPECT(region.count == 2);
     workers_join_in(TEAM + 1, FE_TONEAREST);
     EXPECT(region.count == 2);
@@ -265,14 +265,14 @@ int main(void) {
     workers_join_in(16, FE_UPWARD);
     idle_workers_sleep();
     workers_join_in(MAX_THREADS, FE_TONEAREST);
-    a_launch_gets_the_whole_crew(2);
-    a_launch_gets_the_whole_crew(16);
-    a_launch_gets_the_whole_crew(MAX_THREADS);
+    a_launch_gets_the_whole_team(2);
+    a_launch_gets_the_whole_team(16);
+    a_launch_gets_the_whole_team(MAX_THREADS);
     a_second_caller_gets_idle_workers();
     absent_workers_delay_nobody();
     a_limit_holds(1);
     a_limit_holds(4);
-    a_team_stands_in_for_the_workers();
+    openmp_stands_in_for_the_workers();
 #ifndef IN_QEMU /* which aborts when the child of a threaded process starts a thread */
     if (!SANITIZED) fork_in_the_middle_of_jobs();
 #endif

@@ -5,11 +5,11 @@ from itertools import product
 import numpy as np
 import pytest
 from support import launch
+from support.rows import FLOATS
 
 from graph.verify.bits.kernel_cases import cases, cumulations, scatters, sorts
 
 pytestmark = pytest.mark.usefixtures("isa")
-FLOATS = pytest.mark.parametrize("dtype", ["float32", "float64"])
 
 
 @FLOATS

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from support import launch
 
+from graph.engines import _kernels
 from graph.engines.cuda.launches import LOWERINGS
 from graph.engines.cuda.lowering import Lowering
 from graph.engines.dtypes import (
@@ -25,7 +26,7 @@ from graph.engines.modes import ReduceKind, SoftmaxKind
 from graph.engines.numpy import kernels as reference
 from graph.engines.numpy.formulas import numpy_formulas
 from graph.engines.program import Program, single
-from graph.engines.tensor import Spec
+from graph.engines.tensor import Spec, Tensor
 from graph.verify.bits.kernel_cases import FAMILIES, cases
 
 
@@ -106,6 +107,12 @@ def test_each_operand_and_param_of_each_kernel_is_checked():
             spoilt = replace(case, **{it.group: items})
             with pytest.raises(TypeError, match=rf"^{name}: \w+ {it.name}\b"):
                 kernel.check(spoilt.outs, spoilt.ins, spoilt.params)
+
+
+def test_a_tensor_needs_a_stride_for_each_axis():
+    short = Tensor(None, 0, (1, 2), (1,), FLOAT32)
+    with pytest.raises(TypeError, match=r"^hadamard: output y .* 2 axes but 1 strides"):
+        _kernels.scratch(KERNELS["hadamard"].id, [short], [short], [1.0], 1)
 
 
 def test_the_check_needs_no_memory_and_takes_an_equal_dtype():

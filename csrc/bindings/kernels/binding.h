@@ -16,9 +16,12 @@
 
 #include "kernels.h"
 
-/* Bounds on the elements of the operands of launches that overlap. Those beside the largest launch
- * must pay for a job. Those for each thread must about fit its cache, or they would evict each
- * other. */
+/* A function as a PyMethodDef wants it, whatever its calling convention. */
+#define AS_METHOD(function) (PyCFunction)(void (*)(void))(function)
+
+/* When launches may run side by side, by the elements of their operands. Apart from the largest
+ * launch they need LEAST_OVERLAP, to pay for starting a job. They may have MOST_OVERLAP for each
+ * thread, beyond which they would evict each other from its cache. */
 enum { LEAST_OVERLAP = 12000, MOST_OVERLAP = 1 << 18 };
 
 /* A launch read from Python. It borrows the memory of its tensors and the bytes of its program. */
@@ -46,7 +49,7 @@ int read_isa(PyObject *given, int *to);
  * TypeError. Without `with_data`, buffers need no address yet. */
 int bind_call_on(int isa, PyObject *const *parts, int threads, bool with_data, bound_call *to);
 
-/* The same check alone, on anything that has a `dtype`. Returns the id of the kernel's T, or -1. */
+/* Only checks a launch, on anything that has a `dtype`. Returns the id of the kernel's T, or -1. */
 int check_call(PyObject *const *parts);
 
 void release_call(bound_call *bound);
@@ -67,9 +70,9 @@ void interrupts_leave_call(void);
 bool on_main_thread(void);
 void hold_interrupts(void);
 
-/* Holds them, and runs the handlers of the signals that came before. -1 if one of those raises. */
+/* Holds Ctrl-C, and runs the handlers of earlier signals. Returns -1 if one of those raises. */
 int begin_commit(void);
-/* Holds them for the time of one call of a function. */
+/* Holds Ctrl-C during one call of a function. */
 PyObject *call_uninterrupted(PyObject *function, PyObject *argument);
 
 extern PyTypeObject replay_type, guard_type, transaction_type;

@@ -87,7 +87,10 @@ static int read_dtype(PyObject *tensor, pk_tensor *to) {
 static int read_layout(PyObject *tensor, pk_tensor *to) {
     if (read_dtype(tensor, to) < 0) return -1;
     if ((to->rank = read_ints(tensor, SHAPE, to->shape)) < 0) return -1;
-    return read_ints(tensor, STRIDES, to->strides) < 0 ? -1 : 0;
+    const int strides = read_ints(tensor, STRIDES, to->strides);
+    if (strides >= 0 && strides != to->rank)
+        PyErr_Format(PyExc_TypeError, "it has %d axes but %d strides", to->rank, strides);
+    return strides == to->rank ? 0 : -1;
 }
 
 int read_pointer(PyObject *buffer, void **to) {

@@ -38,16 +38,18 @@ static int numpy_type_of(const dlpack_tensor *t) {
 }
 
 static PyObject *view_of(PyObject *tensor, dlpack_tensor t) {
-    const int type = numpy_type_of(&t);
-    if (type == NPY_NOTYPE && PyErr_Occurred()) return NULL;
-    if (t.device_type != DLPACK_CPU || type == NPY_NOTYPE || t.rank > NPY_MAXDIMS)
-        return PyErr_Format(PyExc_TypeError, "NumPy cannot view a tensor of this device or dtype");
+    if (t.device_type != DLPACK_CPU || t.rank > NPY_MAXDIMS)
+        return PyErr_Format(PyExc_TypeError, "NumPy cannot view a tensor of this device or rank");
     npy_intp shape[NPY_MAXDIMS], strides[NPY_MAXDIMS];
     bool empty = false;
     for (int axis = 0; axis < t.rank; axis++) {
         empty |= !(shape[axis] = t.shape[axis]);
         if (t.strides) strides[axis] = t.strides[axis] * (t.bits / 8);
     }
+    const int type = numpy_type_of(&t); /* it may run Python, after which t.shape may be stale */
+    if (type == NPY_NOTYPE && PyErr_Occurred()) return NULL;
+    if (type == NPY_NOTYPE)
+        return PyErr_Format(PyExc_TypeError, "NumPy cannot view a tensor of this dtype");
     if (empty) return PyArray_SimpleNew(t.rank, shape, type);
     if (!t.data) return PyErr_Format(PyExc_TypeError, "the tensor has no memory");
     PyObject *array = PyArray_New(&PyArray_Type, t.rank, shape, type, t.strides ? strides : NULL,
@@ -83,7 +85,7 @@ static int require_false(PyObject *answer) {
     return status;
 }
 
-/* NumPy cannot view a tensor on another device, so it stands for itself. */
+/* NumPy cannot view a tensor on another device, so the tensor itself joins the arrays. */
 static int add_device_tensor(call_walk *walk, PyObject *tensor, const dlpack_tensor *t) {
     if (t->rank > NPY_MAXDIMS) return 0;
     /* The first number is no type of NumPy's, so this is never the key of an array. */
@@ -99,8 +101,7 @@ static int add_device_tensor(call_walk *walk, PyObject *tensor, const dlpack_ten
 }
 
 static int add_tensor(call_walk *walk, PyObject *tensor) {
-    /* DLPack has no word for PyTorch's negative bit, and would give the values without their sign.
-     */
+    /* DLPack cannot express PyTorch's lazy negation, and would give values of the wrong sign. */
     static PyObject *is_neg;
     if (!is_neg && !(is_neg = PyUnicode_InternFromString("is_neg"))) return -1;
     int status = require_false(PyObject_GetAttr(tensor, walk->flag));

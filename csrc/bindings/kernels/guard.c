@@ -12,7 +12,7 @@ typedef struct {
 
 static PyObject *s_recordings;
 
-/* Unpins everything at once, and then lets Python tidy the rest, as often as it takes. */
+/* Unpins everything at once, and then calls Python's `_release` until no signal interrupts it. */
 static void clean_up(guard *self) {
     PyObject *type, *value, *traceback, *done;
     PyErr_Fetch(&type, &value, &traceback);
@@ -81,7 +81,7 @@ static void guard_dealloc(guard *self) {
 }
 
 static PyMethodDef methods[] = {
-    {"run", (PyCFunction)(void (*)(void))guard_run, METH_FASTCALL, NULL},
+    {"run", AS_METHOD(guard_run), METH_FASTCALL, NULL},
     {NULL, NULL, 0, NULL},
 };
 

@@ -89,15 +89,15 @@ static PyObject *use_openmp(PyObject *Py_UNUSED(module), PyObject *address) {
 }
 
 static PyMethodDef methods[] = {
-    {"launch", (PyCFunction)(void (*)(void))launch, METH_FASTCALL, NULL},
-    {"scratch", (PyCFunction)(void (*)(void))scratch, METH_FASTCALL, NULL},
-    {"check", (PyCFunction)(void (*)(void))check, METH_FASTCALL, NULL},
+    {"launch", AS_METHOD(launch), METH_FASTCALL, NULL},
+    {"scratch", AS_METHOD(scratch), METH_FASTCALL, NULL},
+    {"check", AS_METHOD(check), METH_FASTCALL, NULL},
     {"register_tensor", register_tensor, METH_O, NULL},
     {"isa", isa, METH_NOARGS, NULL},
     {"select_isa", select_isa, METH_O, NULL},
     {"swap_flush_bits", swap_flush_bits, METH_O, NULL},
     {"dlpack_view", dlpack_view, METH_O, NULL},
-    {"dlpack_arguments", (PyCFunction)(void (*)(void))dlpack_arguments, METH_FASTCALL, NULL},
+    {"dlpack_arguments", AS_METHOD(dlpack_arguments), METH_FASTCALL, NULL},
     {"block_sums", block_sums, METH_VARARGS, NULL},
     {"use_openmp", use_openmp, METH_O, NULL},
     {NULL, NULL, 0, NULL},

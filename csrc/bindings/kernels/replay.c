@@ -10,7 +10,7 @@ typedef struct {
     PyObject *arrays;  /* tuple: what LOAD reads */
     PyObject *results; /* list: what STORE writes */
     double *times;     /* NULL, or when each instruction started, and then when the last ended */
-    replay_memory memory;
+    replay_context context;
     replay_failure failure;
     replay_poll poll;
 } run_state;
@@ -23,8 +23,8 @@ static int run_launches(run_state *run, Py_ssize_t *at) {
     run->poll.thread = PyEval_SaveThread();
     for (;; ++*at) {
         const instruction *it = &self->code[*at];
-        const replay_stage *stage = run->times || run->memory.threads == 1 ? NULL : stage_at(it);
-        status = (stage ? run_stage : run_native)(&run->memory, it);
+        const replay_stage *stage = run->times || run->context.threads == 1 ? NULL : stage_at(it);
+        status = (stage ? run_stage : run_native)(&run->context, it);
         if (stage) *at += stage->launches - 1;
         if (run->times) run->times[*at + 1] = monotonic_seconds();
         if (status < 0 || *at + 1 == self->length || !is_native(&self->code[*at + 1])) break;
@@ -33,12 +33,12 @@ static int run_launches(run_state *run, Py_ssize_t *at) {
     return status;
 }
 
-/* These go through the list's own checks, because a call out of the replay may have emptied it. */
+/* The frame is always read with bounds checks, because a call to Python may have emptied it. */
 static int bind_register(run_state *run, Py_ssize_t reg) {
     PyObject *buffer = PyList_GetItem(run->frame, reg);
     if (!buffer) return -1;
-    if (!PyLong_CheckExact(buffer)) return read_pointer(buffer, (void **)&run->memory.bases[reg]);
-    run->memory.bases[reg] = PyLong_AsVoidPtr(buffer);
+    if (!PyLong_CheckExact(buffer)) return read_pointer(buffer, (void **)&run->context.bases[reg]);
+    run->context.bases[reg] = PyLong_AsVoidPtr(buffer);
     return PyErr_Occurred() ? -1 : 0;
 }
 
@@ -98,8 +98,8 @@ static int transfer(run_state *run, const instruction *it) {
     PyObject *array = it->op == OP_LOAD ? PyTuple_GetItem(run->arrays, it->index)
                                         : PyList_GetItem(run->results, it->index);
     if (!array) return -1;
-    void *data = address_of(it->transfer->start, run->memory.bases);
-    const int threads = run->memory.threads;
+    void *data = address_of(it->transfer->start, run->context.bases);
+    const int threads = run->context.threads;
     return (it->op == OP_LOAD ? load_array : store_array)(it->transfer, data, array, threads);
 }
 
@@ -121,7 +121,7 @@ static int run_instruction(run_state *run, const instruction *it) {
     case OP_STORE: return transfer(run, it);
     case OP_CALL: return call_out(run, it->args[0]);
     case OP_COUNT: ++*it->counter; return 0;
-    case OP_LOOP: return run_pinning_loop(&run->memory, it->loop);
+    case OP_LOOP: return run_pinning_loop(&run->context, it->loop);
     case OP_POLL: run->poll.enabled = on_main_thread(); return 0;
     case OP_COMMIT: run->poll.enabled = false; return begin_commit();
     default: Py_UNREACHABLE();
@@ -177,8 +177,8 @@ static PyObject *run_all(replay *self, PyObject *const *args, Py_ssize_t count, 
     const uint64_t jobs_before = pk_jobs_started();
     const int threads = tuned ? pk_tuner_threads(&self->tuner) : self->threads;
     const double start = tuned ? monotonic_seconds() : 0;
-    run.memory = (replay_memory){NULL, NULL, room, &run.failure, &run.poll, threads};
-    lay_out_room(&run.memory, self);
+    run.context = (replay_context){NULL, NULL, room, &run.failure, &run.poll, threads};
+    lay_out_room(&run.context, self);
     run.results = new_results(self);
     for (Py_ssize_t at = 0; run.results && at < self->length; at++) {
         const instruction *it = &self->code[at];
@@ -211,8 +211,9 @@ static PyObject *replay_timed(replay *self, PyObject *const *args, Py_ssize_t co
 
 static PyObject *replay_recorded(replay *self, PyObject *const *args, Py_ssize_t count) {
     start_recording();
-    PyObject *times = replay_timed(self, args, count);
-    return Py_BuildValue("ONN", PyTuple_GET_ITEM(self->source, 0), times, stop_recording());
+    PyObject *times = replay_timed(self, args, count), *tasks = times ? recorded_tasks() : NULL;
+    stop_recording();
+    return Py_BuildValue("ONN", PyTuple_GET_ITEM(self->source, 0), times, tasks);
 }
 
 static PyObject *replay_opcodes(PyObject *Py_UNUSED(unused), PyObject *Py_UNUSED(args)) {
@@ -233,14 +234,12 @@ static int replay_traverse(replay *self, visitproc visit, void *arg) {
     return 0;
 }
 
-#define FAST(function) (PyCFunction)(void (*)(void))(function)
-
 static PyMethodDef methods[] = {
-    {"run", FAST(replay_run), METH_FASTCALL, NULL},
-    {"timed", FAST(replay_timed), METH_FASTCALL, NULL},
-    {"recorded", FAST(replay_recorded), METH_FASTCALL, NULL},
-    {"stages", FAST(list_stages), METH_NOARGS, NULL},
-    {"signature", FAST(call_signature), METH_FASTCALL | METH_STATIC, NULL},
+    {"run", AS_METHOD(replay_run), METH_FASTCALL, NULL},
+    {"timed", AS_METHOD(replay_timed), METH_FASTCALL, NULL},
+    {"recorded", AS_METHOD(replay_recorded), METH_FASTCALL, NULL},
+    {"stages", AS_METHOD(list_stages), METH_NOARGS, NULL},
+    {"signature", AS_METHOD(call_signature), METH_FASTCALL | METH_STATIC, NULL},
     {"opcodes", replay_opcodes, METH_NOARGS | METH_STATIC, NULL},
     {NULL, NULL, 0, NULL},
 };

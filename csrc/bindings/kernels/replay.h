@@ -25,9 +25,9 @@ typedef struct {
     intptr_t offset;
 } location;
 
-/* Consecutive launches that run side by side, with pk_overlap's `crew` and `threads`. */
+/* Consecutive launches that run side by side, with pk_overlap's `team` and `threads`. */
 typedef struct {
-    int launches, crew, threads;
+    int launches, team, threads;
     int64_t elements;
 } replay_stage;
 
@@ -35,7 +35,7 @@ typedef struct {
     bound_call bound;
     location scratch;
     size_t scratch_bytes;
-    replay_stage stage;     /* the one that it starts, if that has any launches */
+    replay_stage stage;     /* the stage that it starts; with no launches, there is none */
     unsigned fewer_threads; /* the powers of two on which its scratch is enough too, as bits */
     bool can_fail;
     int64_t elements;    /* of all its operands: a rough measure of its time */
@@ -111,7 +111,7 @@ static inline const replay_stage *stage_at(const instruction *it) {
 PyObject *replay_new(PyTypeObject *type, PyObject *args, PyObject *kwargs);
 void replay_dealloc(replay *self);
 
-/* replay_stages.c. The list has (position, launches, threads, crew) for each stage. */
+/* replay_stages.c. The list has (position, launches, threads, team) for each stage. */
 void find_stages(replay *self);
 PyObject *list_stages(replay *self, PyObject *unused);
 
@@ -142,20 +142,21 @@ typedef struct {
     replay_failure *failure;
     replay_poll *poll;
     int threads; /* the most for this run */
-} replay_memory;
+} replay_context;
 
 /* replay_launch.c: kernels, and loops of them. A run returns -1 with an exception set or,
  * for a bad index, with none. */
 double monotonic_seconds(void);
-void lay_out_room(replay_memory *memory, const replay *self);
-int run_native(const replay_memory *memory, const instruction *it);
-int run_stage(const replay_memory *memory, const instruction *first);
-int run_pinning_loop(const replay_memory *memory, const replay_loop *loop);
+void lay_out_room(replay_context *context, const replay *self);
+int run_native(const replay_context *context, const instruction *it);
+int run_stage(const replay_context *context, const instruction *first);
+int run_pinning_loop(const replay_context *context, const replay_loop *loop);
 
-/* replay_record.c. Between the two, this thread runs all tasks of its jobs itself. The
- * result has a row for each: when it started, its seconds, its job's threads, and its number. */
+/* replay_record.c. While it records, this thread runs all tasks of its jobs itself. The array has a
+ * row for each task: when it started, its seconds, its job's threads, and its number. */
 void start_recording(void);
-PyObject *stop_recording(void);
+PyObject *recorded_tasks(void);
+void stop_recording(void);
 
 /* replay_arrays.c: NumPy arrays in and out. */
 PyObject *new_array_for(const replay_transfer *transfer);

@@ -48,11 +48,7 @@ static int locate_operands(const binder *b, PyObject *given, const pk_tensor *te
 
 static int64_t count_elements(const pk_tensor *tensors, int count) {
     int64_t total = 0;
-    for (int i = 0; i < count; i++) {
-        int64_t size = 1;
-        for (int d = 0; d < tensors[i].rank; d++) size *= tensors[i].shape[d];
-        total += size;
-    }
+    for (int i = 0; i < count; i++) total += pk_size(&tensors[i]);
     return total;
 }
 
@@ -148,7 +144,7 @@ static int bind_loop(const binder *b, PyObject *item, instruction *to) {
     bool fits = PyTuple_GET_SIZE(ports) == body->n_registers;
     for (Py_ssize_t at = 0; at < body->length; at++) fits &= is_native(&body->code[at]);
     if (!fits) {
-        PyErr_SetString(PyExc_ValueError, "a loop's body has only launches, and a register a port");
+        PyErr_SetString(PyExc_ValueError, "a loop's body needs launches and a port per register");
         return -1;
     }
     replay_loop *loop = to->loop =

@@ -31,11 +31,11 @@ static int poll_signals(replay_poll *poll) {
 }
 
 /* Takes the operands and addresses of `self` from the start of the room for loops. */
-void lay_out_room(replay_memory *memory, const replay *self) {
+void lay_out_room(replay_context *context, const replay *self) {
     if (!self->n_registers) return;
-    memory->operands = (pk_tensor *)memory->loop_room;
-    memory->bases = (char **)(memory->operands + self->most_operands);
-    memory->loop_room = (char *)(memory->bases + self->n_registers);
+    context->operands = (pk_tensor *)context->loop_room;
+    context->bases = (char **)(context->operands + self->most_operands);
+    context->loop_room = (char *)(context->bases + self->n_registers);
 }
 
 /* Counts work that is about to start, and lets signal handlers run if it is time. */
@@ -44,75 +44,75 @@ static int count_work(replay_poll *poll, int64_t elements) {
     return poll->enabled && poll->elements > ELEMENTS_PER_CLOCK ? poll_signals(poll) : 0;
 }
 
-static int run_launch(const replay_memory *memory, const replay_launch *launch) {
+static int run_launch(const replay_context *context, const replay_launch *launch) {
     pk_call call = launch->bound.call;
-    if (memory->threads < call.threads && launch->fewer_threads & memory->threads)
-        call.threads = memory->threads;
-    call.fault = &memory->failure->fault;
-    call.scratch = address_of(launch->scratch, memory->bases);
+    if (context->threads < call.threads && launch->fewer_threads & context->threads)
+        call.threads = context->threads;
+    call.fault = &context->failure->fault;
+    call.scratch = address_of(launch->scratch, context->bases);
     if (launch->relocates) {
-        pk_tensor *operands = memory->operands;
+        pk_tensor *operands = context->operands;
         memcpy(operands, call.out, call.n_out * sizeof *operands);
         memcpy(operands + call.n_out, call.in, call.n_in * sizeof *operands);
         for (int i = 0; i < call.n_out + call.n_in; i++)
-            operands[i].data = address_of(launch->operands[i], memory->bases);
+            operands[i].data = address_of(launch->operands[i], context->bases);
         call.out = operands;
         call.in = operands + call.n_out;
     }
     /* With too little scratch to plan for fewer threads, it keeps its tasks and gets fewer. */
-    const bool limited = memory->threads < call.threads;
-    if (limited) pk_limit_threads(memory->threads);
+    const bool limited = context->threads < call.threads;
+    if (limited) pk_limit_threads(context->threads);
     const pk_status status = launch->bound.kernel->run(&call);
     if (limited) pk_limit_threads(0);
     return status == PK_OK ? 0 : -1;
 }
 
 typedef struct {
-    const replay_memory *memory;
+    const replay_context *context;
     const instruction *first;
     bool failed; /* only the last launch can */
 } stage_run;
 
 static void run_in_stage(void *context, int64_t task, int Py_UNUSED(worker)) {
     stage_run *run = context;
-    if (run_launch(run->memory, run->first[task].launch) < 0) run->failed = true;
+    if (run_launch(run->context, run->first[task].launch) < 0) run->failed = true;
 }
 
-int run_stage(const replay_memory *memory, const instruction *first) {
+int run_stage(const replay_context *context, const instruction *first) {
     const replay_stage *stage = stage_at(first);
-    stage_run run = {memory, first, false};
-    if (count_work(memory->poll, stage->elements) < 0) return -1;
-    pk_overlap(Py_MIN(stage->crew, memory->threads), Py_MIN(stage->threads, memory->threads),
+    stage_run run = {context, first, false};
+    if (count_work(context->poll, stage->elements) < 0) return -1;
+    pk_overlap(Py_MIN(stage->team, context->threads), Py_MIN(stage->threads, context->threads),
                stage->launches, run_in_stage, &run);
     return run.failed ? -1 : 0;
 }
 
-static int run_iteration(const replay_memory *outer, const replay_loop *loop, Py_ssize_t t,
+static int run_iteration(const replay_context *outer, const replay_loop *loop, Py_ssize_t t,
                          void *frame) {
     const replay *body = loop->body;
     replay_failure *failure = outer->failure;
-    replay_memory memory = *outer;
-    lay_out_room(&memory, body);
+    replay_context context = *outer;
+    lay_out_room(&context, body);
     for (Py_ssize_t i = 0; i < body->n_registers; i++) {
         char *start = address_of(loop->ports[i].start, outer->bases);
-        memory.bases[i] = i == loop->frame_register ? frame : start + t * loop->ports[i].stride;
+        context.bases[i] = i == loop->frame_register ? frame : start + t * loop->ports[i].stride;
     }
     for (Py_ssize_t at = 0; at < body->length; at++) {
-        if (run_native(&memory, &body->code[at]) == 0) continue;
+        if (run_native(&context, &body->code[at]) == 0) continue;
         if (!failure->body) failure->body = body, failure->at = at;
         return -1;
     }
     return 0;
 }
 
-int run_native(const replay_memory *memory, const instruction *it) {
+int run_native(const replay_context *context, const instruction *it) {
     if (it->op == OP_LAUNCH) {
-        if (count_work(memory->poll, it->launch->elements) < 0) return -1;
-        return run_launch(memory, it->launch);
+        if (count_work(context->poll, it->launch->elements) < 0) return -1;
+        return run_launch(context, it->launch);
     }
     int status = 0;
     for (Py_ssize_t t = 0; status == 0 && t < it->loop->count; t++)
-        status = run_iteration(memory, it->loop, t, NULL);
+        status = run_iteration(context, it->loop, t, NULL);
     return status;
 }
 
@@ -128,27 +128,27 @@ static int push_frame(const replay_loop *loop, PyObject *frames) {
     return status;
 }
 
-static int run_on_last_frame(const replay_memory *memory, const replay_loop *loop, Py_ssize_t t,
+static int run_on_last_frame(const replay_context *context, const replay_loop *loop, Py_ssize_t t,
                              PyObject *frames) {
     PyObject *frame = PySequence_GetItem(frames, -1);
     PyObject *block = frame ? PyTuple_GetItem(frame, 1) : NULL;
     void *address;
     int status = block ? read_pointer(block, &address) : -1;
     if (status == 0) {
-        memory->poll->thread = PyEval_SaveThread();
-        status = run_iteration(memory, loop, t, address);
-        PyEval_RestoreThread(memory->poll->thread);
+        context->poll->thread = PyEval_SaveThread();
+        status = run_iteration(context, loop, t, address);
+        PyEval_RestoreThread(context->poll->thread);
     }
     Py_XDECREF(frame);
     return status;
 }
 
-int run_pinning_loop(const replay_memory *memory, const replay_loop *loop) {
+int run_pinning_loop(const replay_context *context, const replay_loop *loop) {
     PyObject *frames = PyObject_CallNoArgs(loop->frames);
     int status = frames ? 0 : -1;
     for (Py_ssize_t t = 0; status == 0 && t < loop->count; t++) {
         if (loop->push[0]) status = push_frame(loop, frames);
-        if (status == 0) status = run_on_last_frame(memory, loop, t, frames);
+        if (status == 0) status = run_on_last_frame(context, loop, t, frames);
         if (status == 0 && !loop->push[0]) status = PySequence_DelItem(frames, -1);
     }
     Py_XDECREF(frames);

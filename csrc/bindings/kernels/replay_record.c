@@ -41,14 +41,17 @@ void start_recording(void) {
     pk_divert_jobs(run_and_time);
 }
 
-PyObject *stop_recording(void) {
-    pk_divert_jobs(NULL);
+PyObject *recorded_tasks(void) {
     npy_intp shape[] = {(npy_intp)tasks.count, sizeof(task_record) / sizeof(double)};
     PyObject *array =
         tasks.out_of_memory ? PyErr_NoMemory() : PyArray_SimpleNew(2, shape, NPY_FLOAT64);
     if (array && tasks.count)
         memcpy(PyArray_DATA((PyArrayObject *)array), tasks.rows, tasks.count * sizeof(task_record));
+    return array;
+}
+
+void stop_recording(void) {
+    pk_divert_jobs(NULL);
     free(tasks.rows);
     memset(&tasks, 0, sizeof tasks);
-    return array;
 }

@@ -21,16 +21,16 @@ static Py_ssize_t find_stage(instruction *first, const instruction *end) {
     spans.count = 0;
     for (const instruction *it = first; it < end && it->op == OP_LAUNCH; it++) {
         const replay_launch *launch = it->launch;
-        const int crew = Py_MAX(stage.crew, launch->bound.call.threads);
-        if (stage.elements + launch->elements > crew * MOST_OVERLAP || !join(&spans, launch)) break;
+        const int team = Py_MAX(stage.team, launch->bound.call.threads);
+        if (stage.elements + launch->elements > team * MOST_OVERLAP || !join(&spans, launch)) break;
         stage.launches++;
         stage.elements += launch->elements;
-        stage.crew = crew;
+        stage.team = team;
         largest = Py_MAX(largest, launch->elements);
         if (launch->can_fail) break;
     }
-    if (stage.crew > 1 && stage.elements - largest >= LEAST_OVERLAP) {
-        stage.threads = Py_MAX(2, pk_threads_for(stage.crew, (double)stage.elements));
+    if (stage.team > 1 && stage.elements - largest >= LEAST_OVERLAP) {
+        stage.threads = Py_MAX(2, pk_threads_for(stage.team, (double)stage.elements));
         first->launch->stage = stage;
     }
     return Py_MAX(stage.launches, 1);
@@ -46,7 +46,7 @@ PyObject *list_stages(replay *self, PyObject *Py_UNUSED(unused)) {
     for (Py_ssize_t at = 0; stages && at < self->length; at++) {
         const replay_stage *it = stage_at(&self->code[at]);
         if (!it) continue;
-        PyObject *row = Py_BuildValue("niii", at, it->launches, it->threads, it->crew);
+        PyObject *row = Py_BuildValue("niii", at, it->launches, it->threads, it->team);
         if (!row || PyList_Append(stages, row) < 0) Py_CLEAR(stages);
         Py_XDECREF(row);
     }

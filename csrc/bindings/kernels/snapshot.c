@@ -17,7 +17,8 @@ typedef struct {
 } fact;
 
 typedef struct {
-    PyObject_VAR_HEAD PyObject *kept;
+    PyVarObject ob_base;
+    PyObject *kept; /* a tuple of what each fact has seen, and then of the facts as given */
     fact facts[];
 } snapshot;
 

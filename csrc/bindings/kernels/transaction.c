@@ -17,7 +17,7 @@ enum { FIRST_QUEUE = 2 };
 static void leave(transaction *self, PyObject *thread, PyObject *call) {
     PyObject *type, *value, *traceback;
     PyErr_Fetch(&type, &value, &traceback);
-    if (PyDict_DelItem(self->calls, thread) < 0) PyErr_Clear(); /* `wait_again` was interrupted */
+    if (PyDict_DelItem(self->calls, thread) < 0) PyErr_Clear(); /* an interrupt left it removed */
     for (Py_ssize_t i = FIRST_QUEUE; i < PyList_GET_SIZE(call); i++) {
         PyObject *done = PyObject_CallMethod(PyList_GET_ITEM(call, i), "put", "O", Py_None);
         if (!done) PyErr_WriteUnraisable((PyObject *)self);

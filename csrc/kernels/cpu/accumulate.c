@@ -4,11 +4,11 @@
 #include "ranges.h"
 #include "vec_floats.h"
 
-VEC_INLINE void add_lanes(pk_floats target, pk_floats source, int64_t at, int lanes) {
+PK_INLINE void add_lanes(pk_floats target, pk_floats source, int64_t at, int lanes) {
     vec_set(target, at, vec_get(target, at, lanes) + vec_get(source, at, lanes), lanes);
 }
 
-static void add_floats(pk_floats target, pk_floats source, int64_t n) {
+static void add_into(pk_floats target, pk_floats source, int64_t n) {
     int64_t at = 0;
     for (; at + LANES <= n; at += LANES) add_lanes(target, source, at, LANES);
     const int lanes = (int)(n - at) & (LANES - 1);
@@ -24,7 +24,7 @@ static void accumulate_range(const void *context, int64_t begin, int64_t end, in
         const pk_floats target = pk_floats_from(floats_of(pk_at(args->targets, t)), first);
         const pk_floats source = pk_floats_from(floats_of(pk_at(args->sources, t)), first);
         if (pk_flag_at(args->adds, t))
-            add_floats(target, source, last - first);
+            add_into(target, source, last - first);
         else if (target.dtype == source.dtype)
             memmove(target.data, source.data, (last - first) * pk_itemsize((int)target.dtype));
         else

@@ -1,3 +1,4 @@
+/* Evenly spaced integers. */
 #include "real.h"
 
 #if PK_ONCE_PER_ISA

@@ -30,7 +30,7 @@ static batch_job job_of(const void *args, const pk_tensor *x, void *scratch) {
 }
 
 /* vec_widen of the `lanes` elements from `at` on. */
-VEC_INLINE vec_f64 wide_at(pk_floats x, int64_t at, int piece, int lanes) {
+PK_INLINE vec_f64 wide_at(pk_floats x, int64_t at, int piece, int lanes) {
 #if PK_REAL_BITS == 32 && (VEC_AVX512 || VEC_AVX2) /* a conversion from memory saves a shuffle */
     if (lanes == LANES && !pk_is_narrow(x)) {
         const float *from = (const float *)x.data + at + piece * F64_LANES;
@@ -54,7 +54,7 @@ typedef struct {
 } chunk_sums;
 
 /* Adds one term to each of the first `count` of a sum's lanes. */
-VEC_INLINE void add_terms(chunk_sums *it, int64_t offset, int count) {
+PK_INLINE void add_terms(chunk_sums *it, int64_t offset, int count) {
     typedef int64_t mask __attribute__((vector_size(VEC_BYTES)));
     mask numbers = {0};
     UNROLLED for (int i = 0; i < F64_LANES; i++) numbers[i] = i;
@@ -72,8 +72,8 @@ VEC_INLINE void add_terms(chunk_sums *it, int64_t offset, int count) {
 }
 
 /* One chunk of the channel at which a and x begin. It prefetches that of the next channel. */
-VEC_INLINE sums sum_chunk(const batch_job *job, int64_t chunk, pk_floats a, pk_floats x,
-                          double shift, bool squares) {
+PK_INLINE sums sum_chunk(const batch_job *job, int64_t chunk, pk_floats a, pk_floats x,
+                         double shift, bool squares) {
     const int64_t inner = job->inner, step = job->channels * inner,
                   padded = round_up(inner, PK_SUM_LANES);
     int64_t run = chunk * PK_SUM_CHUNK / padded, i = chunk * PK_SUM_CHUNK % padded;
@@ -93,8 +93,8 @@ VEC_INLINE sums sum_chunk(const batch_job *job, int64_t chunk, pk_floats a, pk_f
 
 /* sum_chunk for `count` channels from c on, where `inner` is 1. All lanes of such a sum but the
  * first stay empty, so here a lane holds a channel. */
-VEC_INLINE void sum_columns(const batch_job *job, int64_t chunk, int64_t c, int count, pk_floats a,
-                            pk_floats x, vec shifts, bool squares) {
+PK_INLINE void sum_columns(const batch_job *job, int64_t chunk, int64_t c, int count, pk_floats a,
+                           pk_floats x, vec shifts, bool squares) {
     enum { RUNS = PK_SUM_CHUNK / PK_SUM_LANES };
     vec_f64 sum[F64_PER_VEC] = {0}, product[F64_PER_VEC] = {0};
     for (int64_t run = chunk * RUNS; run < imin((chunk + 1) * RUNS, job->outer); run++) {
@@ -113,9 +113,9 @@ VEC_INLINE void sum_columns(const batch_job *job, int64_t chunk, int64_t c, int 
 
 /* A range of the partial sums. A channel's shift is its mean or, with `squares`, its first
  * element. */
-VEC_INLINE void sum_chunks_as(storage stored, const batch_job *job, int64_t begin, int64_t end,
-                              const pk_tensor *a, const pk_tensor *x, const real *means,
-                              bool squares) {
+PK_INLINE void sum_chunks_as(storage stored, const batch_job *job, int64_t begin, int64_t end,
+                             const pk_tensor *a, const pk_tensor *x, const real *means,
+                             bool squares) {
     for (int64_t item = begin, count = 1; item < end; item += count) {
         const int64_t chunk = item / job->channels, c = item % job->channels;
         const pk_floats own_x = elements_of(stored, x, c * job->inner);
@@ -206,16 +206,16 @@ static void finish_grads(const void *context, int64_t begin, int64_t end, int wo
     }
 }
 
-VEC_INLINE void store_dx(pk_floats dx, pk_floats g, pk_floats x, int64_t i, real mean,
-                         const pk_norm_slopes *slopes, real scale) {
-    const pk_norm_slopes own = {slopes->shift,
-                                slopes->slope}; /* clang vectorises no struct's load */
+PK_INLINE void store_dx(pk_floats dx, pk_floats g, pk_floats x, int64_t i, real mean,
+                        const pk_norm_slopes *slopes, real scale) {
+    /* It is copied field by field, since clang does not vectorise the load of a struct. */
+    const pk_norm_slopes own = {slopes->shift, slopes->slope};
     pk_set(dx, i, pk_batch_norm_dx(pk_get(g, i), pk_get(x, i) - mean, own, scale));
 }
 
 /* dx for a range of elements. A run is those of one sample and channel or, where that is one
  * element, of one sample. */
-VEC_INLINE void input_grad_as(storage stored, const batch_job *job, int64_t begin, int64_t end) {
+PK_INLINE void input_grad_as(storage stored, const batch_job *job, int64_t begin, int64_t end) {
     const pk_batch_norm_grad_args *args = job->args;
     const pk_floats g = operand(stored, args->g), x = operand(stored, args->x),
                     dx = operand(stored, args->dx);

@@ -24,7 +24,7 @@ static OUT_OF_LINE void short_exps(vec *terms, pk_floats x, const real *max, int
     }
 }
 
-/* These two find the max of each row, and fold the sum of its exponentials. */
+/* This and sum_long_rows give the max of each row, and row_folded of its exponentials. */
 static void sum_short_rows(vec_f64 *folded, real *max, pk_floats logits, int rows, int n) {
     vec terms[BATCH_ROWS];
     for (int r = 0; r < rows; r++) max[r] = row_max(pk_floats_from(logits, r * n), n & (LANES - 1));
@@ -37,9 +37,9 @@ static void sum_short_rows(vec_f64 *folded, real *max, pk_floats logits, int row
 }
 
 /* It prefetches no row past `end`, which another core will soon write its gradient over. */
-VEC_INLINE void sum_long_rows(storage stored, vec_f64 *folded, real *max,
-                              const pk_cross_entropy_args *args, int64_t first, int rows,
-                              int64_t end) {
+PK_INLINE void sum_long_rows(storage stored, vec_f64 *folded, real *max,
+                             const pk_cross_entropy_args *args, int64_t first, int rows,
+                             int64_t end) {
     const int64_t n = args->logits->shape[1], batch = rows_in_batch(n, 1);
     const int64_t *targets = (const int64_t *)args->targets->data + first,
                   ignored = args->ignore_index;
@@ -120,8 +120,8 @@ static size_t cross_entropy_scratch(const pk_cross_entropy_args *args) {
 }
 
 /* dlogits = exp(logits - max) * factor, for the rows of a batch that are not ignored. */
-VEC_INLINE void store_exps_as(storage stored, const pk_cross_entropy_grad_args *args, int64_t first,
-                              int rows, const real *max, const real *factor) {
+PK_INLINE void store_exps_as(storage stored, const pk_cross_entropy_grad_args *args, int64_t first,
+                             int rows, const real *max, const real *factor) {
     const int64_t n = args->logits->shape[1], *targets = args->targets->data;
     for (int64_t r = 0, row = first; r < rows; r++, row++) {
         if (targets[row] == args->ignore_index) continue;

@@ -3,7 +3,7 @@
 #include "vec.h"
 
 /* The stages whose pairs lie within one vector, and within one row of n. */
-VEC_INLINE vec butterflies_within(vec v, int64_t n) {
+PK_INLINE vec butterflies_within(vec v, int64_t n) {
     UNROLLED for (int half = 1; half < LANES; half *= 2) {
         if (half >= n) continue;
         vec partner = v;

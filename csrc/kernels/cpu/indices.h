@@ -4,6 +4,7 @@
 #define PK_INDICES_H
 
 #include "lines.h"
+#include "prefetch.h"
 #include "runs.h"
 
 /* The int64 kernels are compiled with the float64 ones, and share their code that only copies. */
@@ -53,7 +54,7 @@ static inline pk_tensor for_each_column(const pk_tensor *ids, int64_t width) {
     return (pk_tensor){ids->data, ids->dtype, 3, {1, ids->shape[0], width}, {0, 1, 0}};
 }
 
-/* The CPU cannot foresee which row of a large table comes next, so we ask for it this far ahead. */
+/* The CPU cannot foresee which row of a large table comes next, so it is prefetched early. */
 enum { ROWS_AHEAD = 8 };
 
 static inline bool exceeds_cache(const pk_tensor *table) {
@@ -62,9 +63,8 @@ static inline bool exceeds_cache(const pk_tensor *table) {
 
 /* The CPU's own prefetcher takes over after the first few cache lines. */
 PK_INLINE void prefetch_row(pk_floats row, int64_t width) {
-    const int64_t each = CACHE_LINE_BYTES / sizeof(real);
-    for (int64_t i = 0; i < imin(width, 4 * each); i += each)
-        __builtin_prefetch(pk_floats_from(row, i).data);
+    for (int64_t i = 0; i < imin(width, 4 * LINE_REALS); i += LINE_REALS)
+        prefetch_to_read(pk_floats_from(row, i).data);
 }
 
 #endif

@@ -22,8 +22,8 @@ typedef void update_rule(const void *state, int64_t first, int64_t n, const real
 /* Narrow operands pass through blocks that stay in the first-level cache. A `shared` parameter is
  * in the caches of other cores too, since backward has just read it there, and a store waits until
  * their copies are invalidated. Asking for the lines early overlaps those waits. */
-VEC_INLINE void update_range(update_rule *rule, const void *state, int64_t first, int64_t last,
-                             pk_floats grad, pk_floats parameter, real *master, bool shared) {
+PK_INLINE void update_range(update_rule *rule, const void *state, int64_t first, int64_t last,
+                            pk_floats grad, pk_floats parameter, real *master, bool shared) {
     enum { BLOCK = 128, AHEAD = 4 * BLOCK };
     const bool in_place = !pk_is_narrow(grad) && !pk_is_narrow(parameter) && !master;
     const int64_t block = in_place && !shared ? last - first : BLOCK;

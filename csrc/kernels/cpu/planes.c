@@ -1,8 +1,9 @@
-#include "plane_prefetch.h"
+/* Transposes between planes and interleaved pixels, a square of LANES x LANES at a time. */
+#include "plane_prefetcher.h"
 
 /* Reads a square of `rows` lines of `cols` elements, with zeros beyond those, and transposes it.
  * Each line is loaded once and whole, since planes often compete for one set of the cache. */
-VEC_INLINE void load_transposed(vec *lines, const real *from, int64_t step, int rows, int cols) {
+PK_INLINE void load_transposed(vec *lines, const real *from, int64_t step, int rows, int cols) {
     UNROLLED for (int r = 0; r < LANES; r++) {
         lines[r] = r >= rows       ? (vec){0}
                    : cols == LANES ? vec_load(from)
@@ -18,8 +19,8 @@ typedef struct {
     int64_t width, cols, gap, left; /* `left` pixels remain in the current row */
 } pixel_cursor;
 
-VEC_INLINE void interleave_square(pixel_cursor *at, const real *from, int64_t step, int count,
-                                  int pixels) {
+PK_INLINE void interleave_square(pixel_cursor *at, const real *from, int64_t step, int count,
+                                 int pixels) {
     vec lines[LANES];
     load_transposed(lines, from, step, count, pixels);
     UNROLLED for (int i = 0; i < LANES; i++) {
@@ -50,8 +51,8 @@ void interleave_rows(real *interleaved, int64_t width, const planes *source, int
     }
 }
 
-VEC_INLINE void deinterleave_square(real *to, int64_t step, const real *from, int64_t width,
-                                    int count, int pixels) {
+PK_INLINE void deinterleave_square(real *to, int64_t step, const real *from, int64_t width,
+                                   int count, int pixels) {
     vec lines[LANES];
     load_transposed(lines, from, width, pixels, count);
     UNROLLED for (int r = 0; r < LANES; r++) {

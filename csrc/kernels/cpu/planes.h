@@ -22,22 +22,8 @@ typedef struct {
 #define WINDOW_H(args) ((window_steps){(args)->stride_h, (args)->top, (args)->dilation_h})
 #define WINDOW_W(args) ((window_steps){(args)->stride_w, (args)->left, (args)->dilation_w})
 
-/* f(0), f(1) and so on for every lane: the indices of a shuffle. */
-#define TWO_LANES(f, i) f(i), f(i + 1)
-#define FOUR_LANES(f, i) TWO_LANES(f, i), TWO_LANES(f, i + 2)
-#define EIGHT_LANES(f, i) FOUR_LANES(f, i), FOUR_LANES(f, i + 4)
-#if LANES == 16
-#define EACH_LANE(f) EIGHT_LANES(f, 0), EIGHT_LANES(f, 8)
-#elif LANES == 8
-#define EACH_LANE(f) EIGHT_LANES(f, 0)
-#elif LANES == 4
-#define EACH_LANE(f) FOUR_LANES(f, 0)
-#else
-#define EACH_LANE(f) TWO_LANES(f, 0)
-#endif
-
-/* The functions below take turns with this, unless it is NULL. Transposing a vector is as much work
- * as TRANSPOSE_WORK multiply-adds. */
+/* The functions below advance a prefetcher as they go, unless it is NULL. For its pace, transposing
+ * a vector counts as TRANSPOSE_WORK multiply-adds. */
 typedef struct plane_prefetcher plane_prefetcher;
 enum { TRANSPOSE_WORK = 6 };
 

@@ -103,7 +103,7 @@ static real divisor(const pool2d_job *j, window_range rows, window_range cols) {
                      at = (rows).first * (j).w.length + row_ * (j).row_step + (cols).first;        \
              col_ < (cols).count; col_++, at += (j).col_step)
 
-VEC_INLINE vec_mask beats(vec value, vec best) {
+PK_INLINE vec_mask beats(vec value, vec best) {
     return (value > best) | (value != value);
 }
 
@@ -129,8 +129,8 @@ static void pool_planes(void *context, int64_t task, int worker) {
 }
 
 /* Adds g to dx at the maximum of a window, in each lane. `chosen` is its position in the window. */
-VEC_INLINE void add_at_argmax(const pool2d_job *j, window_range rows, window_range cols, vec *dx,
-                              const vec *x, vec g) {
+PK_INLINE void add_at_argmax(const pool2d_job *j, window_range rows, window_range cols, vec *dx,
+                             const vec *x, vec g) {
     vec best = vec_splat(-(real)INFINITY);
     vec_mask chosen = {0}, count = {0};
     EACH_IN_WINDOW(*j, rows, cols, at) {

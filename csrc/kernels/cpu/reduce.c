@@ -8,19 +8,19 @@
 #include "scratch.h"
 #include "vec_floats.h"
 
-enum { RADIX = 8, SHORT_ROW = 32 * LANES, L1_ELEMENTS = (32 << 10) / sizeof(real) };
+enum { RADIX = 8, SHORT_ROW = 32 * LANES };
 
-VEC_INLINE vec combine(int kind, vec a, vec b) {
+PK_INLINE vec combine(int kind, vec a, vec b) {
     if (kind == PK_REDUCE_SUM) return a + b;
     return vec_select((kind == PK_REDUCE_MAX ? a > b : a < b) | (a != a), a, b);
 }
 
-VEC_INLINE vec identity_of(int kind) {
+PK_INLINE vec identity_of(int kind) {
     return vec_splat(kind == PK_REDUCE_SUM ? -0.0 : kind == PK_REDUCE_MAX ? -INFINITY : INFINITY);
 }
 
 /* Vector k of a row of n, padded with the identity. It must begin inside the row. */
-VEC_INLINE vec load_padded(int kind, pk_floats x, int k, int n) {
+PK_INLINE vec load_padded(int kind, pk_floats x, int k, int n) {
     int lanes = n - k * LANES;
     if (lanes >= LANES) return vec_get(x, k * LANES, LANES);
     return vec_select(vec_first(lanes), vec_get(x, k * LANES, lanes & (LANES - 1)),
@@ -28,7 +28,7 @@ VEC_INLINE vec load_padded(int kind, pk_floats x, int k, int n) {
 }
 
 /* The whole tree of a contiguous row of at most SHORT_ROW. */
-VEC_INLINE real fold_short_row(int kind, pk_floats x, int n) {
+PK_INLINE real fold_short_row(int kind, pk_floats x, int n) {
     vec v[SHORT_ROW / LANES / 2];
     int half = 1;
     while (2 * half * LANES < n) half *= 2;
@@ -53,14 +53,14 @@ typedef struct {
     real divisor;
 } fold_layout;
 
-VEC_INLINE vec load_lanes(pk_floats x, int64_t step, int lanes) {
+PK_INLINE vec load_lanes(pk_floats x, int64_t step, int lanes) {
     if (step == 1) return vec_get(x, 0, lanes);
     vec v = {0};
     UNROLLED for (int i = 0; i < LANES; i++) v[i] = pk_get(x, (i < lanes ? i : 0) * step);
     return v;
 }
 
-VEC_INLINE vec fold_lanes(int kind, pk_floats x, int64_t step, fold_layout l, int lanes) {
+PK_INLINE vec fold_lanes(int kind, pk_floats x, int64_t step, fold_layout l, int lanes) {
     vec identity = identity_of(kind), v[RADIX];
     UNROLLED for (int k = 0; k < RADIX; k++) {
         v[k] = k < l.count ? load_lanes(pk_floats_from(x, k * l.gap), step, lanes) : identity;
@@ -71,7 +71,7 @@ VEC_INLINE vec fold_lanes(int kind, pk_floats x, int64_t step, fold_layout l, in
     return l.divisor == 1 ? v[0] : v[0] / l.divisor;
 }
 
-VEC_INLINE void fold_kind(int kind, pk_floats out, pk_floats x, fold_layout l) {
+PK_INLINE void fold_kind(int kind, pk_floats out, pk_floats x, fold_layout l) {
     int64_t c = 0;
     if (l.step == 1)
         for (; c + LANES <= l.width; c += LANES)
@@ -82,7 +82,7 @@ VEC_INLINE void fold_kind(int kind, pk_floats out, pk_floats x, fold_layout l) {
     }
 }
 
-VEC_INLINE void fold_as(int dtype, int kind, pk_floats out, pk_floats x, fold_layout l) {
+PK_INLINE void fold_as(int dtype, int kind, pk_floats out, pk_floats x, fold_layout l) {
     x.dtype = dtype; /* a constant */
     if (kind == PK_REDUCE_SUM) fold_kind(PK_REDUCE_SUM, out, x, l);
     if (kind == PK_REDUCE_MAX) fold_kind(PK_REDUCE_MAX, out, x, l);
@@ -171,7 +171,7 @@ static void fold_rows(const void *context, int64_t begin, int64_t end, int worke
     }
 }
 
-VEC_INLINE real short_result(int dtype, const pass *p, pk_floats x) {
+PK_INLINE real short_result(int dtype, const pass *p, pk_floats x) {
     x.dtype = dtype; /* a constant */
     return p->kind == PK_REDUCE_SUM   ? fold_short_row(PK_REDUCE_SUM, x, (int)p->n) / p->divisor
            : p->kind == PK_REDUCE_MAX ? fold_short_row(PK_REDUCE_MAX, x, (int)p->n)
@@ -212,11 +212,12 @@ static void sum_short_columns(const void *context, int64_t begin, int64_t end, i
     }
 }
 
-/* Such as the gradient of a bias. Reading so many rows at once is fast only from a cache. */
+/* Whether sum_short_columns suits, as for the gradient of a bias. It reads many rows at once, which
+ * is fast only from a cache. */
 static bool sums_short_columns(const pass *p) {
     return p->kind == PK_REDUCE_SUM && p->outer == 1 && p->inner_stride == 1 &&
            !pk_is_narrow(p->x) && p->n > RADIX && p->n <= RADIX * RADIX &&
-           p->n * p->inner <= L1_ELEMENTS;
+           p->n * p->inner <= L1_REALS;
 }
 
 static bool has_short_rows(const pass *p) {

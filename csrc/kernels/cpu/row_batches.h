@@ -5,9 +5,6 @@
 
 #include "row_sums.h"
 
-/* For a function that many loops call, whose copies would only take time to compile. */
-#define OUT_OF_LINE __attribute__((noinline))
-
 enum { BATCH_ROWS = 32, BATCH_ELEMENTS = 2048 };
 
 /* A power of two from `fewest` to BATCH_ROWS, for rows of n. */
@@ -20,11 +17,11 @@ static inline int rows_in_batch(int64_t n, int fewest) {
 /* Runs the statement for at least `rows` values of r, in whole vectors. */
 #define ROWS_IN_LANES(rows, ...)                                                                   \
     for (int lane_0 = 0; lane_0 < (rows); lane_0 += LANES) {                                       \
-        _Pragma("GCC unroll 1") for (int r = lane_0; r < lane_0 + LANES; r++) __VA_ARGS__;         \
+        NOT_UNROLLED for (int r = lane_0; r < lane_0 + LANES; r++) __VA_ARGS__;                    \
     }
 
 /* Interleaves the lanes of a and b, and adds the upper half of those to the lower. */
-VEC_INLINE vec_f64 add_halves_of_both(vec_f64 a, vec_f64 b) {
+PK_INLINE vec_f64 add_halves_of_both(vec_f64 a, vec_f64 b) {
 #if defined(__clang__) || __GNUC__ >= 12
 #define PICK(...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #else
@@ -42,7 +39,7 @@ VEC_INLINE vec_f64 add_halves_of_both(vec_f64 a, vec_f64 b) {
 }
 
 /* Lane r is the total of folded[r], for F64_LANES sums at once. */
-VEC_INLINE vec_f64 row_totals(const vec_f64 *folded) {
+PK_INLINE vec_f64 row_totals(const vec_f64 *folded) {
     vec_f64 v[F64_LANES];
     UNROLLED for (int r = 0; r < F64_LANES; r++) v[r] = folded[r];
     UNROLLED for (int half = F64_LANES / 2; half > 0; half >>= 1) {
@@ -60,7 +57,7 @@ typedef struct {
     };
 } batch_sums;
 
-VEC_INLINE void clear_sums(batch_sums *sums, int rows) {
+PK_INLINE void clear_sums(batch_sums *sums, int rows) {
     UNROLLED for (int i = 0; i < BATCH_ROWS / F64_LANES; i++) sums->vectors[i] = (vec_f64){0};
     const int last = (rows - 1) & -F64_LANES;
     UNROLLED for (int r = 0; r < F64_LANES; r++) sums->chunk[last + r] = (vec_f64){0};

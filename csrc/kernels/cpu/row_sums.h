@@ -2,6 +2,7 @@
 #ifndef PK_ROW_SUMS_H
 #define PK_ROW_SUMS_H
 
+#include "prefetch.h"
 #include "rows.h"
 #include "shared/row_scalars.h"
 #include "shared/sums.h"
@@ -10,7 +11,7 @@ typedef double vec_f64 __attribute__((vector_size(VEC_BYTES)));
 enum { F64_LANES = VEC_BYTES / 8, F64_PER_VEC = LANES / F64_LANES };
 
 /* Piece number `piece` of a vector, out of F64_PER_VEC, in float64. */
-VEC_INLINE vec_f64 vec_widen(vec v, int piece) {
+PK_INLINE vec_f64 vec_widen(vec v, int piece) {
 #if PK_REAL_BITS == 32 && VEC_AVX512
     return _mm512_cvtps_pd(piece ? _mm512_extractf32x8_ps(v, 1) : _mm512_castps512_ps256(v));
 #elif PK_REAL_BITS == 32 && VEC_AVX2
@@ -44,25 +45,25 @@ typedef struct {
         (sum)->vectors[(count) - 1] = replacement;                                                 \
     } while (0)
 
-VEC_INLINE void row_add_f64(row_sum *sum, vec_f64 terms) {
+PK_INLINE void row_add_f64(row_sum *sum, vec_f64 terms) {
     REPLACE_FIRST(sum, F64_VECS_IN_SUM, sum->vectors[0] + terms);
 }
 
 /* Adds the first `lanes` lanes. Only the last vector of a sum may have fewer than LANES. */
-VEC_INLINE void row_add(row_sum *sum, vec terms, int lanes) {
+PK_INLINE void row_add(row_sum *sum, vec terms, int lanes) {
     terms = vec_fill_tail(terms, lanes, 0);
     UNROLLED for (int i = 0; i < F64_PER_VEC; i++) row_add_f64(sum, vec_widen(terms, i));
 }
 
 /* The first levels of a sum's total, which leave one vector. */
-VEC_INLINE vec_f64 row_folded(row_sum sum) {
+PK_INLINE vec_f64 row_folded(row_sum sum) {
     UNROLLED for (int half = F64_VECS_IN_SUM / 2; half > 0; half >>= 1) {
         UNROLLED for (int i = 0; i < half; i++) sum.vectors[i] += sum.vectors[i + half];
     }
     return sum.vectors[0];
 }
 
-VEC_INLINE double folded_total(vec_f64 v) {
+PK_INLINE double folded_total(vec_f64 v) {
 #if VEC_BYTES == 64
     typedef double halved __attribute__((vector_size(32)));
     const halved half = (halved){v[0], v[1], v[2], v[3]} + (halved){v[4], v[5], v[6], v[7]};
@@ -74,19 +75,19 @@ VEC_INLINE double folded_total(vec_f64 v) {
 #endif
 }
 
-VEC_INLINE double row_total(row_sum sum) {
+PK_INLINE double row_total(row_sum sum) {
     return folded_total(row_folded(sum));
 }
 
-VEC_INLINE void short_add(short_sum *sum, vec terms) {
+PK_INLINE void short_add(short_sum *sum, vec terms) {
     REPLACE_FIRST(sum, VECS_IN_SUM, sum->vectors[0] + terms);
 }
 
-VEC_INLINE void short_add_product(short_sum *sum, vec a, vec b) {
+PK_INLINE void short_add_product(short_sum *sum, vec a, vec b) {
     REPLACE_FIRST(sum, VECS_IN_SUM, vec_fma(a, b, sum->vectors[0]));
 }
 
-VEC_INLINE vec_f64 short_folded(short_sum sum) {
+PK_INLINE vec_f64 short_folded(short_sum sum) {
     row_sum wide;
     UNROLLED for (int i = 0; i < F64_VECS_IN_SUM; i++) {
         wide.vectors[i] = vec_widen(sum.vectors[i / F64_PER_VEC], i % F64_PER_VEC);
@@ -116,8 +117,8 @@ VEC_INLINE vec_f64 short_folded(short_sum sum) {
 /* The sum of exp(x - shift), where no x is above the shift. Each term, times `scale`, also goes to
  * `terms`, which may be x or have no data. Unless `ahead` is 0, it prefetches the row that begins
  * that many elements after x. */
-VEC_INLINE row_sum add_exps(pk_floats terms, pk_floats x, real shift, real scale, int64_t n,
-                            int64_t ahead) {
+PK_INLINE row_sum add_exps(pk_floats terms, pk_floats x, real shift, real scale, int64_t n,
+                           int64_t ahead) {
     enum { STEP = EXP_VECTORS * LANES };
     row_sum sum = {0};
     int64_t done = 0;
@@ -126,7 +127,7 @@ VEC_INLINE row_sum add_exps(pk_floats terms, pk_floats x, real shift, real scale
         UNROLLED for (int i = 0; i < EXP_VECTORS; i++) {
             v[i] = vec_get(x, done + i * LANES, LANES) - shift;
             if (ahead && i * LANES % LINE_REALS == 0)
-                __builtin_prefetch(pk_floats_from(x, ahead + done + i * LANES).data, 0, 2);
+                prefetch_to_l2(pk_floats_from(x, ahead + done + i * LANES).data);
         }
         vec_exps(v, EXP_VECTORS);
         UNROLLED for (int i = 0; i < EXP_VECTORS; i++) {
@@ -142,11 +143,11 @@ VEC_INLINE row_sum add_exps(pk_floats terms, pk_floats x, real shift, real scale
     return sum;
 }
 
-VEC_INLINE double row_exps(pk_floats terms, pk_floats x, real shift, real scale, int64_t n) {
+PK_INLINE double row_exps(pk_floats terms, pk_floats x, real shift, real scale, int64_t n) {
     return row_total(add_exps(terms, x, shift, scale, n, 0));
 }
 
-VEC_INLINE double row_sum_of_exps(pk_floats x, real shift, int64_t n) {
+PK_INLINE double row_sum_of_exps(pk_floats x, real shift, int64_t n) {
     return row_exps(reals_at(NULL), x, shift, 1, n);
 }
 

@@ -24,12 +24,12 @@
     } while (0)
 
 /* Keeps the first `lanes` lanes, and sets the others to `fill`. */
-VEC_INLINE vec vec_fill_tail(vec v, int lanes, real fill) {
+PK_INLINE vec vec_fill_tail(vec v, int lanes, real fill) {
     return lanes == LANES ? v : vec_select(vec_first(lanes), v, vec_splat(fill));
 }
 
 /* The larger in each lane. A NaN in x is ignored. */
-VEC_INLINE vec vec_max(vec max, vec x) {
+PK_INLINE vec vec_max(vec max, vec x) {
 #if VEC_AVX512
     return PK_BY_TYPE(_mm512_max_ps, _mm512_max_pd)(x, max);
 #elif VEC_AVX2
@@ -41,10 +41,10 @@ VEC_INLINE vec vec_max(vec max, vec x) {
 
 typedef pk_bits vec_bits __attribute__((vector_size(VEC_BYTES)));
 
-VEC_INLINE vec vec_exp_poly(vec x) {
+PK_INLINE vec vec_exp_poly(vec x) {
     real lanes[LANES];
     vec_store(lanes, x);
-    _Pragma("GCC unroll 1") for (int i = 0; i < LANES; i++) lanes[i] = pk_exp_poly(lanes[i]);
+    NOT_UNROLLED for (int i = 0; i < LANES; i++) lanes[i] = pk_exp_poly(lanes[i]);
     return vec_load(lanes);
 }
 
@@ -53,7 +53,7 @@ enum { EXP_VECTORS = 4 }; /* as many vectors as the registers can take through v
 /* pk_exp of `count` vectors in place, bit for bit, for values that are at most 0 or NaN. One
  * exponential is a dependency chain too long for a CPU to overlap with the next, so their steps are
  * interleaved. */
-VEC_INLINE void vec_exps(vec *v, int count) {
+PK_INLINE void vec_exps(vec *v, int count) {
     /* The power of two is built 2^64 times too large, so that it is a normal number even where the
      * result is subnormal. The last step scales it back. */
     const real rounder = PK_ROUNDER + PK_BIAS + 64, lowest = -(PK_BIAS + 64) * PK_LN2;
@@ -74,14 +74,14 @@ VEC_INLINE void vec_exps(vec *v, int count) {
 #undef STEP
 }
 
-VEC_INLINE vec vec_exp(vec x) {
+PK_INLINE vec vec_exp(vec x) {
     vec_exps(&x, 1);
     return x;
 }
 
 /* The largest value that is not NaN; -inf if there is none. A zero comes out as +0, so the order
  * of the comparisons does not matter. */
-VEC_INLINE real row_max(pk_floats x, int64_t n) {
+PK_INLINE real row_max(pk_floats x, int64_t n) {
     vec max = vec_splat(-INFINITY), other = max;
     for (; n >= 2 * LANES; n -= 2 * LANES, x = pk_floats_from(x, 2 * LANES))
         max = vec_max(max, vec_get(x, 0, LANES)), other = vec_max(other, vec_get(x, LANES, LANES));

@@ -42,13 +42,13 @@ PK_INLINE void scatter_lines_of(scatter_kind kind, bool narrow, const scatter_jo
     }
 }
 
-enum { LINE = CACHE_LINE_BYTES / sizeof(real), PAGE = 4096 / sizeof(real), BATCH = 256 };
+enum { BATCH = 256 };
 
 /* A row goes with the page in which it starts. A CPU prefetches within a page, so two threads that
  * wrote to one would take its cache lines from each other. Fibonacci hashing spreads both a run of
  * pages and pages with a stride evenly. */
 static inline int64_t owner_of(int64_t offset, int64_t owners) {
-    const uint32_t hash = (uint32_t)((uint64_t)offset / PAGE * 0x9E3779B97F4A7C15u >> 32);
+    const uint32_t hash = (uint32_t)((uint64_t)offset / PAGE_REALS * 0x9E3779B97F4A7C15u >> 32);
     return (int64_t)(hash * (uint64_t)owners >> 32);
 }
 
@@ -60,9 +60,9 @@ PK_INLINE void scatter_rows_of(scatter_kind kind, bool narrow, const scatter_job
     const pk_tensor values = with_dtype_known(&job->values, narrow);
     const int64_t owners = job->owners, blocks = job->blocks, width = indices.shape[2];
     const int64_t owner = task % owners, block = task / owners % blocks;
-    const int64_t outer = task / owners / blocks, lines = ceil_div(width, LINE);
-    const int64_t first = lines * block / blocks * LINE;
-    const int64_t count = imin(lines * (block + 1) / blocks * LINE, width) - first;
+    const int64_t outer = task / owners / blocks, lines = ceil_div(width, LINE_REALS);
+    const int64_t first = lines * block / blocks * LINE_REALS;
+    const int64_t count = imin(lines * (block + 1) / blocks * LINE_REALS, width) - first;
     const pk_floats to = elements_at(&out, outer, 0, first);
     const pk_floats from = elements_at(&values, outer, 0, first);
     const int64_t *index = (const int64_t *)indices.data + offset_of(&indices, outer, 0, 0);
@@ -120,12 +120,12 @@ static pk_status check_and_scatter(scatter_job job, int64_t low, int threads, pk
     }
     /* Every owner reads all the indices, and the CPU prefetches the short rows of the others too.
      * So there is little to share unless rows are long or must come from memory. */
-    const bool shares_well = shape[2] >= 8 * LINE || exceeds_cache(&job.out);
+    const bool shares_well = shape[2] >= 8 * LINE_REALS || exceeds_cache(&job.out);
     const double cycles = (shares_well ? 0.1 : 0.02) * shape[1] * shape[2];
     const int64_t parts = ceil_div(pk_threads_for(threads, cycles * shape[0]), shape[0]);
-    const int64_t pages = imin(imin(rows, shape[1]), ceil_div(rows * shape[2], PAGE));
+    const int64_t pages = imin(imin(rows, shape[1]), ceil_div(rows * shape[2], PAGE_REALS));
     /* Columns divide evenly however often an index repeats, so rows of several pages are cut. */
-    job.blocks = imax(imin(parts, shape[2] / PAGE), 1);
+    job.blocks = imax(imin(parts, shape[2] / PAGE_REALS), 1);
     job.owners = imin(parts / job.blocks, pages);
     const int64_t tasks = job.owners * job.blocks;
     for_ranges(threads, shape[0] * tasks, 1, cycles / tasks, scatter_range, &job);

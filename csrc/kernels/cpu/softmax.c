@@ -25,11 +25,11 @@ static real *terms_of_thread(void *scratch, const pk_tensor *out, int worker) {
     return bytes ? (real *)((char *)scratch + bytes * worker) : NULL;
 }
 
-VEC_INLINE void scale_row(pk_floats out, const real *terms, real factor, int64_t n) {
+PK_INLINE void scale_row(pk_floats out, const real *terms, real factor, int64_t n) {
     EACH_VEC(n, vec_set(out, at, vec_load_n(terms + at, lanes) * factor, lanes));
 }
 
-VEC_INLINE void softmax_group(pk_floats y, pk_floats x, real *scratch, int rows, int64_t n) {
+PK_INLINE void softmax_group(pk_floats y, pk_floats x, real *scratch, int rows, int64_t n) {
     real max[GROUP_ROWS], factor[GROUP_ROWS], *terms = pk_is_narrow(y) ? scratch : y.data;
     for (int r = 0; r < rows; r++) max[r] = row_max(pk_floats_from(x, r * n), n);
     for (int r = 0; r < rows; r++)
@@ -38,7 +38,7 @@ VEC_INLINE void softmax_group(pk_floats y, pk_floats x, real *scratch, int rows,
     for (int r = 0; r < rows; r++) scale_row(pk_floats_from(y, r * n), terms + r * n, factor[r], n);
 }
 
-VEC_INLINE void log_softmax_group(pk_floats y, pk_floats x, int rows, int64_t n) {
+PK_INLINE void log_softmax_group(pk_floats y, pk_floats x, int rows, int64_t n) {
     real max[GROUP_ROWS], log_sum[GROUP_ROWS];
     double sum[GROUP_ROWS];
     for (int r = 0; r < rows; r++) max[r] = row_max(pk_floats_from(x, r * n), n);
@@ -48,7 +48,7 @@ VEC_INLINE void log_softmax_group(pk_floats y, pk_floats x, int rows, int64_t n)
         EACH_VEC(n, vec_set(y, at, vec_get(x, at, lanes) - max[r] - log_sum[r], lanes));
 }
 
-VEC_INLINE real logsumexp_row(pk_floats x, int64_t n) {
+PK_INLINE real logsumexp_row(pk_floats x, int64_t n) {
     real max = row_max(x, n);
     if (!isinf(max)) return max + pk_log_of_sum(row_sum_of_exps(x, max, n));
     for (int64_t i = 0; i < n; i++)
@@ -56,8 +56,8 @@ VEC_INLINE real logsumexp_row(pk_floats x, int64_t n) {
     return max;
 }
 
-VEC_INLINE void forward_as(storage stored, const pk_softmax_args *args, int64_t begin, int64_t end,
-                           int worker) {
+PK_INLINE void forward_as(storage stored, const pk_softmax_args *args, int64_t begin, int64_t end,
+                          int worker) {
     const int64_t n = args->x->shape[1], kind = args->kind;
     if (kind == PK_SOFTMAX_LOGSUMEXP) {
         for (int64_t row = begin; row < end; row++)
@@ -81,7 +81,7 @@ static void forward_rows(const void *context, int64_t begin, int64_t end, int wo
     WITH_STORAGE(STORAGE_OF(args->y, args->x), forward_as, args, begin, end, worker);
 }
 
-VEC_INLINE void softmax_grad_group(pk_floats dx, pk_floats g, pk_floats y, int rows, int64_t n) {
+PK_INLINE void softmax_grad_group(pk_floats dx, pk_floats g, pk_floats y, int rows, int64_t n) {
     real mean[GROUP_ROWS];
     for (int64_t r = 0, first = 0; r < rows; r++, first += n) {
         row_sum sum = {0};
@@ -97,8 +97,7 @@ VEC_INLINE void softmax_grad_group(pk_floats dx, pk_floats g, pk_floats y, int r
         });
 }
 
-VEC_INLINE void log_softmax_grad_group(pk_floats dx, pk_floats g, pk_floats y, int rows,
-                                       int64_t n) {
+PK_INLINE void log_softmax_grad_group(pk_floats dx, pk_floats g, pk_floats y, int rows, int64_t n) {
     real total[GROUP_ROWS];
     for (int64_t r = 0, first = 0; r < rows; r++, first += n) {
         row_sum sum = {0};
@@ -112,14 +111,14 @@ VEC_INLINE void log_softmax_grad_group(pk_floats dx, pk_floats g, pk_floats y, i
         });
 }
 
-VEC_INLINE void logsumexp_grad_row(pk_floats dx, real g, pk_floats x, real *scratch, int64_t n) {
+PK_INLINE void logsumexp_grad_row(pk_floats dx, real g, pk_floats x, real *scratch, int64_t n) {
     real max = row_max(x, n), *terms = pk_is_narrow(dx) ? scratch : dx.data;
     double sum = row_exps(reals_at(terms), x, pk_logsumexp_grad_shift(max), 1, n);
     scale_row(dx, terms, pk_logsumexp_grad_factor(g, max, sum), n);
 }
 
-VEC_INLINE void backward_as(storage stored, const pk_softmax_grad_args *args, int64_t begin,
-                            int64_t end, int worker) {
+PK_INLINE void backward_as(storage stored, const pk_softmax_grad_args *args, int64_t begin,
+                           int64_t end, int worker) {
     const int64_t n = args->dx->shape[1], kind = args->kind;
     if (kind == PK_SOFTMAX_LOGSUMEXP) {
         real *scratch = terms_of_thread(args->scratch, args->dx, worker);

@@ -27,14 +27,14 @@ static inline storage storage_among(const pk_tensor *const *operands, int count)
                                                : function(MIXED, __VA_ARGS__))
 
 /* One of the tensors whose storage is `stored`. */
-VEC_INLINE pk_floats operand(storage stored, const pk_tensor *t) {
+PK_INLINE pk_floats operand(storage stored, const pk_tensor *t) {
     return (pk_floats){t->data, stored == ALL_REAL     ? PK_REAL
                                 : stored == ALL_NARROW ? PK_BF16
                                                        : t->dtype};
 }
 
 /* Its elements from number `first` on. */
-VEC_INLINE pk_floats elements_of(storage stored, const pk_tensor *t, int64_t first) {
+PK_INLINE pk_floats elements_of(storage stored, const pk_tensor *t, int64_t first) {
     return pk_floats_from(operand(stored, t), first);
 }
 

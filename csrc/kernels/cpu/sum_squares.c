@@ -1,5 +1,4 @@
-/* The squared norm of a list of tensors. Each is summed by chunks, and threads take whole chunks.
- */
+/* The squared norm of a list of tensors, summed by chunks. Threads take whole chunks. */
 #include "row_sums.h"
 #include "shared/casts.h"
 
@@ -14,7 +13,7 @@ static const int64_t *rows_of(const squares_job *job, int i) {
     return job->rows.count ? pk_at(job->rows, i)->data : NULL;
 }
 
-/* Those that the threads share. */
+/* The chunks of tensor i that the threads share. One that holds only some rows has none. */
 static int64_t chunks_in(const squares_job *job, int i) {
     return rows_of(job, i) ? 0 : ceil_div(pk_size(pk_at(job->tensors, i)), PK_SUM_CHUNK);
 }
@@ -36,13 +35,13 @@ PK_INLINE double square_at(int dtype, const void *data, int64_t i) {
 PK_INLINE void add_squares_as(int dtype, double *restrict lanes, const void *restrict data,
                               int64_t at, int64_t n) {
     for (; n >= PK_SUM_LANES; n -= PK_SUM_LANES, at += PK_SUM_LANES) {
-#pragma GCC unroll 1
-        for (int i = 0; i < PK_SUM_LANES; i++) lanes[i] += square_at(dtype, data, at + i);
+        NOT_UNROLLED for (int i = 0; i < PK_SUM_LANES; i++) lanes[i] +=
+            square_at(dtype, data, at + i);
     }
     for (int i = 0; i < n; i++) lanes[i] += square_at(dtype, data, at + i);
 }
 
-/* Of at most a chunk of elements, from number `at` on. The first goes to the first of `lanes`. */
+/* Adds the squares of n elements, at most a chunk, from number `at` on, starting at lanes[0]. */
 PK_INLINE void add_squares(double *lanes, const pk_tensor *t, int64_t at, int64_t n) {
     if (t->dtype == PK_F64) {
         add_squares_as(PK_F64, lanes, t->data, at, n);

@@ -29,7 +29,6 @@
 #endif
 
 #define LANES (VEC_BYTES * 8 / PK_REAL_BITS)
-enum { LINE_REALS = CACHE_LINE_BYTES / sizeof(real) }; /* elements in a cache line */
 
 typedef PK_BY_TYPE(int32_t, int64_t) lane_int;
 
@@ -38,43 +37,44 @@ typedef real vec __attribute__((vector_size(VEC_BYTES)));
  * `vec` keeps the bits. */
 typedef lane_int vec_mask __attribute__((vector_size(VEC_BYTES)));
 
-#define VEC_INLINE static inline __attribute__((always_inline))
 /* Before a loop of constant length over an array of vectors, to keep them in registers. */
 #ifdef __clang__
 #define UNROLLED _Pragma("clang loop unroll(full)")
 #else
 #define UNROLLED _Pragma("GCC unroll 16")
 #endif
+/* Before a loop that should stay a loop: to keep the code small, or so that it is vectorised. */
+#define NOT_UNROLLED _Pragma("GCC unroll 1")
 
-VEC_INLINE vec vec_splat(real x) {
+PK_INLINE vec vec_splat(real x) {
     return x - (vec){0}; /* exact for every x: adding would turn -0 into +0 */
 }
 
 /* No load or store needs alignment. */
-VEC_INLINE vec vec_load(const real *from) {
+PK_INLINE vec vec_load(const real *from) {
     vec v;
     memcpy(&v, from, sizeof v);
     return v;
 }
 
-VEC_INLINE void vec_store(real *to, vec v) {
+PK_INLINE void vec_store(real *to, vec v) {
     typedef vec unaligned __attribute__((aligned(sizeof(real))));
     *(unaligned *)to = v; /* unlike memcpy, this cannot alias the caller's pointers and sizes */
 }
 
 /* True in the lanes below `count`, which may be negative or above LANES. */
-VEC_INLINE vec_mask vec_first(int count) {
+PK_INLINE vec_mask vec_first(int count) {
     vec_mask lanes = {0};
     UNROLLED for (int i = 0; i < LANES; i++) lanes[i] = i;
     return lanes < (lane_int)count;
 }
 
-VEC_INLINE vec vec_select(vec_mask mask, vec yes, vec no) {
+PK_INLINE vec vec_select(vec_mask mask, vec yes, vec no) {
     return (vec)((mask & (vec_mask)yes) | (~mask & (vec_mask)no));
 }
 
 /* The first `count` lanes (0 to LANES), and zero in the rest, whose memory is not touched. */
-VEC_INLINE vec vec_load_part(const real *from, int count) {
+PK_INLINE vec vec_load_part(const real *from, int count) {
 #if VEC_AVX512
     return PK_BY_TYPE(_mm512_maskz_loadu_ps, _mm512_maskz_loadu_pd)((1u << count) - 1, from);
 #elif VEC_AVX2
@@ -87,7 +87,7 @@ VEC_INLINE vec vec_load_part(const real *from, int count) {
 }
 
 /* Stores the first `count` lanes (0 to LANES). */
-VEC_INLINE void vec_store_part(real *to, vec v, int count) {
+PK_INLINE void vec_store_part(real *to, vec v, int count) {
 #if VEC_AVX512
     PK_BY_TYPE(_mm512_mask_storeu_ps, _mm512_mask_storeu_pd)(to, (1u << count) - 1, v);
 #else /* as a few plain stores: AVX2's masked store takes 40 micro-ops on AMD */
@@ -103,11 +103,11 @@ VEC_INLINE void vec_store_part(real *to, vec v, int count) {
 }
 
 /* Loads or stores the first `lanes` lanes, with a fast path for a whole vector. */
-VEC_INLINE vec vec_load_n(const real *from, int lanes) {
+PK_INLINE vec vec_load_n(const real *from, int lanes) {
     return lanes == LANES ? vec_load(from) : vec_load_part(from, lanes);
 }
 
-VEC_INLINE void vec_store_n(real *to, vec v, int lanes) {
+PK_INLINE void vec_store_n(real *to, vec v, int lanes) {
     if (lanes == LANES)
         vec_store(to, v);
     else
@@ -115,7 +115,7 @@ VEC_INLINE void vec_store_n(real *to, vec v, int lanes) {
 }
 
 /* a * b + c. Like pk_fma, it rounds once if the build has the instruction, and else twice. */
-VEC_INLINE vec vec_fma(vec a, vec b, vec c) {
+PK_INLINE vec vec_fma(vec a, vec b, vec c) {
 #if VEC_AVX512
     return PK_BY_TYPE(_mm512_fmadd_ps, _mm512_fmadd_pd)(a, b, c);
 #elif VEC_AVX2
@@ -125,7 +125,7 @@ VEC_INLINE vec vec_fma(vec a, vec b, vec c) {
 #elif VEC_BYTES == 16 && defined(__aarch64__)
     return PK_BY_TYPE(vfmaq_f32, vfmaq_f64)(c, a, b);
 #elif PK_HAS_FMA
-    _Pragma("GCC unroll 1") for (int i = 0; i < LANES; i++) c[i] = pk_fma(a[i], b[i], c[i]);
+    NOT_UNROLLED for (int i = 0; i < LANES; i++) c[i] = pk_fma(a[i], b[i], c[i]);
     return c;
 #else
     return a * b + c;
@@ -157,7 +157,7 @@ VEC_INLINE vec vec_fma(vec a, vec b, vec c) {
 #endif
 
 /* Transposes QUAD vectors as QUAD x QUAD matrices side by side. */
-VEC_INLINE void vec_transpose_quads(vec *v) {
+PK_INLINE void vec_transpose_quads(vec *v) {
     enum { B = LANES };
 #if QUAD == 4
     vec low01 = VEC_SHUFFLE(v[0], v[1], EACH_QUAD(0, B, 1, B + 1));
@@ -177,7 +177,7 @@ VEC_INLINE void vec_transpose_quads(vec *v) {
 
 #if VEC_AVX512
 /* The even quads of both go to the first, and the odd ones to the second. */
-VEC_INLINE void vec_unzip_quads(vec *first, vec *second) {
+PK_INLINE void vec_unzip_quads(vec *first, vec *second) {
     __m512 a = (__m512)*first, b = (__m512)*second;
     *first = (vec)_mm512_shuffle_f32x4(a, b, 0x88);
     *second = (vec)_mm512_shuffle_f32x4(a, b, 0xdd);
@@ -185,7 +185,7 @@ VEC_INLINE void vec_unzip_quads(vec *first, vec *second) {
 #endif
 
 /* Transposes LANES vectors in place. */
-VEC_INLINE void vec_transpose(vec *v) {
+PK_INLINE void vec_transpose(vec *v) {
 #if VEC_AVX512
     UNROLLED for (int i = 0; i < QUAD; i++) {
         vec_unzip_quads(v + i, v + i + QUAD);
@@ -213,7 +213,7 @@ VEC_INLINE void vec_transpose(vec *v) {
 
 /* Reads QUAD columns of LANES rows: lane r of columns[c] is from[r * stride + c]. The loads do half
  * of the work, so this is faster than vec_transpose. */
-VEC_INLINE void vec_load_columns(vec *columns, const real *from, int64_t stride) {
+PK_INLINE void vec_load_columns(vec *columns, const real *from, int64_t stride) {
     UNROLLED for (int r = 0; r < QUAD; r++) {
 #define LOAD_QUAD(q) _mm_loadu_ps((const float *)(from + (r + q * QUAD) * stride))
 #if VEC_AVX512

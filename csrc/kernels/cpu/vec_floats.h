@@ -18,7 +18,7 @@ typedef pk_bfloat16 vec_halves __attribute__((vector_size(VEC_BYTES / 2)));
 
 /* The first `lanes` lanes, and zero in the rest, whose memory is not touched. On x86 one shuffle
  * puts each element in the upper half of its lane. */
-VEC_INLINE vec vec_load_bfloat16(const pk_bfloat16 *from, int lanes) {
+PK_INLINE vec vec_load_bfloat16(const pk_bfloat16 *from, int lanes) {
 #if VEC_AVX512 && defined(__AVX512BW__)
     const __m256i halves = lanes == LANES ? _mm256_loadu_si256((const __m256i *)from)
                                           : _mm256_maskz_loadu_epi16((1u << lanes) - 1, from);
@@ -47,7 +47,7 @@ VEC_INLINE vec vec_load_bfloat16(const pk_bfloat16 *from, int lanes) {
 }
 
 /* pk_carry_to_bfloat16 of each lane. */
-VEC_INLINE vec_words vec_carry_to_bfloat16(vec v) {
+PK_INLINE vec_words vec_carry_to_bfloat16(vec v) {
 #if VEC_AVX512
     const __m512i sign = _mm512_set1_epi32(INT32_MIN), quiet = _mm512_set1_epi32(0x7fc00000);
     const __mmask16 is_nan = _mm512_cmp_ps_mask(v, v, _CMP_UNORD_Q);
@@ -62,7 +62,7 @@ VEC_INLINE vec_words vec_carry_to_bfloat16(vec v) {
 #endif
 }
 
-VEC_INLINE void vec_store_bfloat16(pk_bfloat16 *to, vec v, int lanes) {
+PK_INLINE void vec_store_bfloat16(pk_bfloat16 *to, vec v, int lanes) {
     const vec_words words = vec_carry_to_bfloat16(v);
 #if VEC_AVX512 && defined(__AVX512BW__)
     const vec_words odd = (vec_words){0, 1, 2, 3, 4, 5, 6, 7} * 0x40004u + 0x30001u;
@@ -91,14 +91,14 @@ VEC_INLINE void vec_store_bfloat16(pk_bfloat16 *to, vec v, int lanes) {
 #endif
 
 /* pk_get, pk_set and pk_as_stored for `lanes` elements from number i on. */
-VEC_INLINE vec vec_get(pk_floats x, int64_t i, int lanes) {
+PK_INLINE vec vec_get(pk_floats x, int64_t i, int lanes) {
 #if PK_REAL_BITS == 32
     if (pk_is_narrow(x)) return vec_load_bfloat16((const pk_bfloat16 *)x.data + i, lanes);
 #endif
     return vec_load_n((const real *)x.data + i, lanes);
 }
 
-VEC_INLINE void vec_set(pk_floats x, int64_t i, vec v, int lanes) {
+PK_INLINE void vec_set(pk_floats x, int64_t i, vec v, int lanes) {
 #if PK_REAL_BITS == 32
     if (pk_is_narrow(x)) {
         vec_store_bfloat16((pk_bfloat16 *)x.data + i, v, lanes);
@@ -108,7 +108,7 @@ VEC_INLINE void vec_set(pk_floats x, int64_t i, vec v, int lanes) {
     vec_store_n((real *)x.data + i, v, lanes);
 }
 
-VEC_INLINE vec vec_as_stored(pk_floats x, vec v) {
+PK_INLINE vec vec_as_stored(pk_floats x, vec v) {
 #if PK_REAL_BITS == 32
     if (pk_is_narrow(x)) return (vec)(vec_carry_to_bfloat16(v) & 0xffff0000u);
 #endif
@@ -117,7 +117,7 @@ VEC_INLINE vec vec_as_stored(pk_floats x, vec v) {
 }
 
 /* Copies n contiguous elements, and widens or rounds them. The two do not overlap. */
-VEC_INLINE void copy_floats(pk_floats to, pk_floats from, int64_t n) {
+PK_INLINE void copy_floats(pk_floats to, pk_floats from, int64_t n) {
     int64_t at = 0;
     for (; at + LANES <= n; at += LANES) vec_set(to, at, vec_get(from, at, LANES), LANES);
     const int lanes = (int)(n - at) & (LANES - 1);

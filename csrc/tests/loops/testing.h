@@ -39,8 +39,7 @@ pk_tensor tensor(int dtype, int rank, const int64_t *shape);
 #define ABSENT ((pk_tensor){0})
 pk_tensor like(pk_tensor t);
 pk_tensor indices(pk_tensor t, int64_t low, int64_t high);
-/* Half of the time, the first leaves the operand out, and the second puts it in column-major order.
- */
+/* Half of the time, these leave the operand out, or put it in column-major order. */
 pk_tensor maybe_absent(pk_tensor t);
 pk_tensor maybe_transposed(pk_tensor t);
 
@@ -50,7 +49,7 @@ void fill(pk_tensor t, const double *from);
 /* What dropout multiplies each of `count` elements by. Ones, without a key. */
 double *dropout_factors(int64_t count, pk_tensor key, double p, int64_t stream);
 
-/* Runs a kernel on one thread and on three, which must give the same bits. */
+/* Runs a kernel on one thread and on several, which must give the same bits. */
 void launch(const char *name, int n_out, const pk_tensor *outs, int n_in, const pk_tensor *ins,
             int n_param, const pk_param *params);
 #define TENSORS(...) LIST(pk_tensor, __VA_ARGS__)

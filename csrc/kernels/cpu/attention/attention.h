@@ -5,7 +5,6 @@
 #define PK_ATTENTION_H
 
 #include "gemm.h"
-#include "cpu/prefetch.h"
 #include "cpu/scratch.h"
 #include "shared/dropout.h"
 
@@ -47,8 +46,7 @@ static inline void prepare_dropout(problem *p, const pk_tensor *key, int64_t str
     if (words) p->dropout = pk_dropout_prepare(words[0], words[1], stream, rate);
 }
 
-/* One head's (time, dim) part of t, which has `heads` of them. They are numbered across the batch.
- */
+/* The (time, dim) part of t for one of its `heads`, which are numbered across the batch. */
 static inline strided_rows split_head(const pk_tensor *t, int64_t heads, int64_t head) {
     int64_t offset = head / heads * t->strides[0] + head % heads * (t->shape[2] / heads);
     return (strided_rows){pk_floats_from(floats_of(t), offset), t->strides[1]};
@@ -120,7 +118,7 @@ static inline int64_t tiles_in_head(const problem *p) {
     return ceil_div(p->queries, TILE_QUERIES);
 }
 
-/* They are numbered by head, and then by query. */
+/* A group's tiles are numbered by head, and then by query. */
 static inline int64_t tiles_in_group(const problem *p) {
     return group_size(p) * tiles_in_head(p);
 }
@@ -130,9 +128,8 @@ static inline real *stats_of(const problem *p, const query_tile *t) {
     return (real *)p->stats->data + 2 * (t->head * p->queries + t->query);
 }
 
-/* terms[j] = exp(score - max) for vector h of the next EXP_VECTORS keys. Masked lanes hold garbage.
- */
-VEC_INLINE void exponentiate(vec *terms, const panel_row *scores, int h, vec max) {
+/* terms[j] = exp(score - max) for vector h of the next EXP_VECTORS keys. Masked lanes are junk. */
+PK_INLINE void exponentiate(vec *terms, const panel_row *scores, int h, vec max) {
     UNROLLED for (int j = 0; j < EXP_VECTORS; j++) terms[j] = scores[j].vector[h] - max;
     vec_exps(terms, EXP_VECTORS);
 }
@@ -151,7 +148,7 @@ static inline void apply_dropout(const problem *p, const query_tile *t, panel_ro
             low[r] = (uint32_t)index, high[r] = (uint32_t)(index >> 32);
         }
         for (int64_t i = 0, keys = keys_before(t, first + AT_ONCE); i < keys; i++) {
-            _Pragma("GCC unroll 1") for (int r = 0; r < AT_ONCE; r++) {
+            NOT_UNROLLED for (int r = 0; r < AT_ONCE; r++) {
                 weights[i].lane[first + r] *= pk_dropout_factor(d, low[r], high[r]);
                 high[r] += ++low[r] == 0;
             }

@@ -1,8 +1,7 @@
 /* Attention's backward pass. dq is a sum over keys, and dk and dv are sums over a group's heads and
  * their queries, all in order. So one pass over a group's tiles gives all three. Where there are
  * too few groups for the threads, one pass gives dq by tiles, and a second computes the
- * probabilities again and gives dk and dv by runs of keys. The sums, and so the bits, are the same.
- */
+ * probabilities again and gives dk and dv by runs of keys. Both ways give the same bits. */
 #include "keys.h"
 
 enum { KEYS_IN_RUN = 32 };
@@ -21,7 +20,7 @@ typedef struct {
     packed_matrix q, g;   /* of one tile */
     packed_matrix dk, dv; /* of a group, or of a run of its keys */
     panel_row *transposed, *weights, *dweights;
-    key_viewers *viewers;
+    key_mask *seen_by;
 } thread_scratch;
 
 static thread_scratch alloc_thread_scratch(const attention_grad_job *job, scratch_allocator *s) {
@@ -33,7 +32,7 @@ static thread_scratch alloc_thread_scratch(const attention_grad_job *job, scratc
     w.transposed = alloc_panel(s, imax(p->dim, p->vdim));
     w.weights = alloc_panel(s, round_up(p->keys, ATTN_MR));
     w.dweights = alloc_panel(s, round_up(p->keys, ATTN_MR));
-    w.viewers = alloc_viewers(s, p->keys);
+    w.seen_by = alloc_key_masks(s, p->keys);
     w.dk = alloc_packed(s, key_rows, p->dim);
     w.dv = alloc_packed(s, key_rows, p->vdim);
     return w;
@@ -53,19 +52,19 @@ static thread_scratch scratch_of(const attention_grad_job *job, int worker) {
 
 /* Turns vector h of the weights from scores into probabilities. Returns their sum of products with
  * the dweights. */
-VEC_INLINE vec find_probabilities(const thread_scratch *w, int h, int64_t keys, vec max,
-                                  vec inv_sum) {
+PK_INLINE vec find_probabilities(const thread_scratch *w, int h, int64_t keys, vec max,
+                                 vec inv_sum) {
     panel_row *weights = w->weights, *dweights = w->dweights;
-    const key_viewers *viewers = w->viewers;
+    const key_mask *seen_by = w->seen_by;
     const vec_bits queries = query_bits(h);
     vec mean = {0}, terms[EXP_VECTORS];
     for (int64_t i = 0; i < keys; i += EXP_VECTORS) {
         exponentiate(terms, weights + i, h, max);
         UNROLLED for (int j = 0; j < EXP_VECTORS; j++) {
             const vec probability =
-                where_seen(viewers[i + j], queries, terms[j] * inv_sum, (vec){0});
+                where_seen(seen_by[i + j], queries, terms[j] * inv_sum, (vec){0});
             const vec dweight =
-                where_seen(viewers[i + j], queries, dweights[i + j].vector[h], (vec){0});
+                where_seen(seen_by[i + j], queries, dweights[i + j].vector[h], (vec){0});
             weights[i + j].vector[h] = probability;
             mean = vec_fma(probability, dweight, mean);
         }
@@ -74,14 +73,14 @@ VEC_INLINE vec find_probabilities(const thread_scratch *w, int h, int64_t keys, 
 }
 
 /* Turns vector h of the dweights from the gradient of the probabilities into that of the scores. */
-VEC_INLINE void find_dscores(const thread_scratch *w, int h, int64_t keys, vec mean) {
+PK_INLINE void find_dscores(const thread_scratch *w, int h, int64_t keys, vec mean) {
     panel_row *weights = w->weights, *dweights = w->dweights;
-    const key_viewers *viewers = w->viewers;
+    const key_mask *seen_by = w->seen_by;
     const vec_bits queries = query_bits(h);
     for (int64_t first = 0; first < keys; first += ATTN_MR) {
         UNROLLED for (int64_t i = first; i < first + ATTN_MR; i++) {
             const vec dscore = weights[i].vector[h] * (dweights[i].vector[h] - mean);
-            dweights[i].vector[h] = where_seen(viewers[i], queries, dscore, (vec){0});
+            dweights[i].vector[h] = where_seen(seen_by[i], queries, dscore, (vec){0});
         }
     }
 }
@@ -138,7 +137,7 @@ static void add_queries(packed_matrix grad, const panel_row *weights, packed_mat
     if (finite)
         attention_sum_queries(grad.data, weights, x, t);
     else
-        add_seen_pairs(grad, false, weights, w->viewers, x, t);
+        add_seen_pairs(grad, false, weights, w->seen_by, x, t);
 }
 
 /* The first row of the thread's dk and dv is that of key `first_key`. */
@@ -148,16 +147,16 @@ static void backward_tile(const attention_grad_job *job, const thread_scratch *w
     const problem *p = &job->problem;
     const pk_attention_grad_args *args = job->args;
     const packed_matrix k = packed_from_row(keys->k, t->key), v = packed_from_row(keys->v, t->key);
-    find_viewers(p, t, w->viewers);
+    find_key_masks(p, t, w->seen_by);
     const bool finite_q =
         pack_and_score(w->weights, w->q, queries_of(p, p->q, t), p->scale, k, w, t);
     const bool finite_g = pack_and_score(w->dweights, w->g, queries_of(p, args->g, t), 1, v, w, t);
-    if (p->bias->data) add_bias(p, t, w->weights, w->viewers);
+    if (p->bias->data) add_bias(p, t, w->weights, w->seen_by);
     if (p->has_dropout) apply_dropout(p, t, w->dweights);
     softmax_backward(job, w, t, pass);
     if (pass & FOR_QUERIES) {
         if (args->dbias->data) store_dbias(p, args->dbias, t, w->dweights);
-        store_key_sums(queries_of(p, args->dq, t), w->transposed->vector, w->dweights, w->viewers,
+        store_key_sums(queries_of(p, args->dq, t), w->transposed->vector, w->dweights, w->seen_by,
                        k, t, &p->scale, 0);
     }
     if (pass & FOR_KEYS) {

@@ -10,14 +10,14 @@ typedef struct {
     problem problem;
     const pk_tensor *out;
     int threads;
-    key_copies copies; /* a task is a group if they are its own, and else a tile */
+    key_copies copies; /* with KEYS_OWN a task is a group, and otherwise a tile */
 } attention_job;
 
 typedef struct {
     packed_matrix packed;  /* TILE_QUERIES rows of q or k */
     panel_row *transposed; /* q, with a query in each lane */
     panel_row *weights;    /* one for each key */
-    key_viewers *viewers;
+    key_mask *seen_by;
     vec *out;
     real *query;
 } thread_scratch;
@@ -30,7 +30,7 @@ static thread_scratch alloc_thread_scratch(const problem *p, scratch_allocator *
     w.out = alloc_packed(s, TILE_QUERIES, p->vdim).data;
     w.weights = alloc_panel(s, p->queries < MIN_TILE_QUERIES ? ceil_div(p->keys, TILE_QUERIES)
                                                              : round_up(p->keys, ATTN_MR));
-    w.viewers = alloc_viewers(s, p->keys);
+    w.seen_by = alloc_key_masks(s, p->keys);
     return w;
 }
 
@@ -41,16 +41,16 @@ static thread_memory memory_of(const attention_job *job, int worker, void *buffe
 }
 
 /* Turns vector h of the scores into exponentials, and gives their statistics. */
-VEC_INLINE void softmax_vector(panel_row *max, panel_row *inv_sum, const thread_scratch *w, int h,
-                               int64_t keys) {
+PK_INLINE void softmax_vector(panel_row *max, panel_row *inv_sum, const thread_scratch *w, int h,
+                              int64_t keys) {
     panel_row *weights = w->weights;
-    const key_viewers *viewers = w->viewers;
+    const key_mask *seen_by = w->seen_by;
     const vec_bits queries = query_bits(h);
     vec top = vec_splat(-INFINITY), terms[EXP_VECTORS], sum = {0};
     UNROLLED for (int j = 0; j < EXP_VECTORS; j++) terms[j] = top;
     for (int64_t i = 0; i < keys; i += EXP_VECTORS) {
         UNROLLED for (int j = 0; j < EXP_VECTORS; j++) {
-            terms[j] = where_seen(viewers[i + j], queries,
+            terms[j] = where_seen(seen_by[i + j], queries,
                                   vec_max(terms[j], weights[i + j].vector[h]), terms[j]);
         }
     }
@@ -59,7 +59,7 @@ VEC_INLINE void softmax_vector(panel_row *max, panel_row *inv_sum, const thread_
         exponentiate(terms, weights + i, h, top);
         UNROLLED for (int j = 0; j < EXP_VECTORS; j++) {
             sum += weights[i + j].vector[h] =
-                where_seen(viewers[i + j], queries, terms[j], (vec){0});
+                where_seen(seen_by[i + j], queries, terms[j], (vec){0});
         }
     }
     max->vector[h] = top + 0, inv_sum->vector[h] = vec_select(sum == 0, (vec){0}, 1 / sum);
@@ -70,11 +70,11 @@ static void attend_tile(const attention_job *job, const thread_scratch *w, const
     const problem *p = &job->problem;
     const int vectors = query_vectors(t);
     const strided_rows q = queries_of(p, p->q, t);
-    find_viewers(p, t, w->viewers);
+    find_key_masks(p, t, w->seen_by);
     attention_pack(w->packed, &q, t->queries, vectors * LANES, p->scale);
     attention_transpose(w->transposed, w->packed, vectors);
     attention_score(w->weights, packed_from_row(keys->k, t->key), w->transposed, t);
-    if (p->bias->data) add_bias(p, t, w->weights, w->viewers);
+    if (p->bias->data) add_bias(p, t, w->weights, w->seen_by);
 
     panel_row max, inv_sum;
     for (int h = 0; h < vectors; h++) softmax_vector(&max, &inv_sum, w, h, scored_keys(t, h));
@@ -82,16 +82,16 @@ static void attend_tile(const attention_job *job, const thread_scratch *w, const
     for (int r = 0; r < t->queries; r++) *stats++ = max.lane[r], *stats++ = inv_sum.lane[r];
 
     if (p->has_dropout) apply_dropout(p, t, w->weights);
-    store_key_sums(queries_of(p, job->out, t), w->out, w->weights, w->viewers,
+    store_key_sums(queries_of(p, job->out, t), w->out, w->weights, w->seen_by,
                    packed_from_row(keys->v, t->key), t, inv_sum.lane, 1);
 }
 
 /* Starts to load rows that the hardware would not foresee: those of a head lie far apart. */
-VEC_INLINE void prefetch_rows(strided_rows m, int64_t begin, int64_t end, int64_t width) {
+PK_INLINE void prefetch_rows(strided_rows m, int64_t begin, int64_t end, int64_t width) {
     const int line = pk_is_narrow(m.data) ? CACHE_LINE_BYTES / sizeof(pk_bfloat16) : LINE_REALS;
     for (int64_t i = begin; i < end; i++)
         for (int64_t d = 0; d < width; d += line)
-            __builtin_prefetch(pk_floats_from(m.data, i * m.stride + d).data);
+            prefetch_to_read(pk_floats_from(m.data, i * m.stride + d).data);
 }
 
 /* The scores of a single query, with keys in the lanes. */
@@ -128,8 +128,8 @@ enum { HIDDEN = -1 }; /* the weight of a key that a single query does not see */
 enum { SUM_VECTORS = 8, KEYS_AHEAD = 8 };
 
 /* `vectors` vectors of a single query's output, of `lanes` columns each, summed in registers. */
-VEC_INLINE void sum_values(pk_floats out, strided_rows v, const real *weights, int64_t keys,
-                           real inv_sum, int vectors, int lanes) {
+PK_INLINE void sum_values(pk_floats out, strided_rows v, const real *weights, int64_t keys,
+                          real inv_sum, int vectors, int lanes) {
     vec sums[SUM_VECTORS] = {0};
     for (int64_t i = 0; i < keys; i++) {
         if (i + KEYS_AHEAD < keys)
@@ -145,8 +145,8 @@ VEC_INLINE void sum_values(pk_floats out, strided_rows v, const real *weights, i
     }
 }
 
-VEC_INLINE void sum_all_values(pk_floats out, strided_rows v, int64_t width, const real *weights,
-                               int64_t keys, real inv_sum) {
+PK_INLINE void sum_all_values(pk_floats out, strided_rows v, int64_t width, const real *weights,
+                              int64_t keys, real inv_sum) {
     int64_t d = 0;
     UNROLLED for (int vectors = SUM_VECTORS; vectors > 0; vectors >>= 1) {
         for (; d + vectors * LANES <= width; d += vectors * LANES)
@@ -165,7 +165,7 @@ static void attend_one(const attention_job *job, const thread_scratch *w, const 
     const uint8_t *mask = p->mask->data ? mask_of(p, t) : NULL;
     const pk_floats bias = p->bias->data ? bias_of(p, p->bias, t).data : reals_at(NULL);
     real *weights = (real *)w->weights;
-    bool *visible = (bool *)w->viewers;
+    bool *visible = (bool *)w->seen_by;
     score_one(p, w, t);
     for (int64_t i = 0; i < t->keys; i++) {
         visible[i] = !mask || mask[i * p->mask->strides[3]];

@@ -1,15 +1,14 @@
 /* The functions of gemm.h. The sums of a micro-tile stay in registers. */
 #include "gemm.h"
-#include "cpu/prefetch.h"
 
 /* Not zero in the lanes where x is an infinity or a NaN. */
-VEC_INLINE vec_mask unless_finite(vec x) {
+PK_INLINE vec_mask unless_finite(vec x) {
     return (vec_mask)(x - x);
 }
 
-VEC_INLINE bool all_zero(vec_mask mask) {
+PK_INLINE bool all_zero(vec_mask mask) {
     lane_int any = 0;
-    _Pragma("GCC unroll 1") for (int i = 0; i < LANES; i++) any |= mask[i];
+    NOT_UNROLLED for (int i = 0; i < LANES; i++) any |= mask[i];
     return !any;
 }
 
@@ -61,19 +60,6 @@ void attention_transpose(panel_row *to, packed_matrix from, int vectors) {
     }
 }
 
-/* Prefetches about this many cache lines. */
-static inline void prefetch_lines(prefetch_queue *queue, int64_t lines) {
-    if (!queue->count) return;
-    struct prefetch_run *run = &queue->runs[queue->count - 1];
-    const char *row = run->row;
-    int64_t rows = run->rows;
-    const int64_t each = ceil_div(run->bytes, CACHE_LINE_BYTES);
-    for (; rows && lines > 0; rows--, row += run->stride, lines -= each)
-        prefetch_bytes(row, run->bytes, run->is_output);
-    run->row = row, run->rows = rows;
-    queue->count -= !rows;
-}
-
 /* ATTN_MR rows of a product: c(i, j) = the sum over k < depth of a(i, k) * b(k, j), where a(i, k)
  * is a[i * a_row + k * a_column], and the rows of b and c are `stride` vectors apart. */
 typedef struct {
@@ -85,7 +71,7 @@ typedef struct {
     prefetch_queue *ahead;
 } gemm_rows;
 
-VEC_INLINE void microkernel(int vectors, gemm_rows g, int64_t first) {
+PK_INLINE void microkernel(int vectors, gemm_rows g, int64_t first) {
     vec sums[ATTN_MR][ATTN_NR_VECTORS], *c = g.c + first;
     const vec *b = g.b + first;
     prefetch_lines(g.ahead, g.depth * vectors * ATTN_MR >> g.ahead->pace);
@@ -101,7 +87,7 @@ VEC_INLINE void microkernel(int vectors, gemm_rows g, int64_t first) {
 }
 
 /* Vectors `first` to `end` of the rows. Four go as 2 + 2, since one alone leaves FMA units idle. */
-VEC_INLINE void multiply_rows(gemm_rows g, int64_t first, int64_t end) {
+PK_INLINE void multiply_rows(gemm_rows g, int64_t first, int64_t end) {
     for (; end - first == 3 || end - first > 4; first += 3) microkernel(3, g, first);
     for (; end - first >= 2; first += 2) microkernel(2, g, first);
     if (first < end) microkernel(1, g, first);

@@ -5,6 +5,7 @@
 
 #include "cpu/rows.h"
 #include "cpu/vec_floats.h"
+#include "prefetcher.h"
 
 enum {
     /* A micro-tile is ATTN_MR rows of at most ATTN_NR_VECTORS vectors. */
@@ -12,24 +13,10 @@ enum {
     ATTN_NR_VECTORS = 3,
     /* Queries are rounded up to this, which is whole vectors and whole micro-tiles. */
     QUERY_GRAIN = LANES > ATTN_MR ? LANES : ATTN_MR,
-    /* A lane_int must have a bit for each. */
+    /* At most 32, since a lane_int must have a bit for each query of a tile. */
     TILE_QUERIES = 3 * QUERY_GRAIN < 32 ? 3 * QUERY_GRAIN : 32,
     TILE_VECTORS = TILE_QUERIES / LANES,
 };
-
-/* Rows that will soon be read or written. Those of a head lie too far apart for the hardware to
- * foresee them, so the GEMMs prefetch a few before each micro-tile, from the last run to the first.
- */
-typedef struct {
-    struct prefetch_run {
-        const char *row;
-        int64_t rows, stride, bytes;
-        bool is_output;
-    } runs[7];
-    int count;
-    int pace; /* a line is prefetched for every 2^pace FMAs */
-    bool takes_inputs, takes_outputs;
-} prefetch_queue;
 
 /* Up to TILE_QUERIES queries of one head, and the `keys` keys from `key` on. The tile's query r
  * does not see its key i if i > r + diagonal, and the GEMMs skip most such pairs. */
@@ -39,7 +26,7 @@ typedef struct {
     prefetch_queue *ahead;
 } query_tile;
 
-/* How many of the tile's keys come in time for any of its first `queries` queries. */
+/* How many of the tile's keys the causal order shows to any of its first `queries` queries. */
 static inline int64_t keys_before(const query_tile *t, int queries) {
     return imin(imax(queries + t->diagonal, 0), t->keys);
 }

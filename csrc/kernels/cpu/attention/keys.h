@@ -29,7 +29,7 @@ static inline packed_keys shared_keys(const problem *p, int64_t group) {
     return alloc_keys(p, &s, group);
 }
 
-/* What one thread keeps to itself, and where the scratch of all threads ends. */
+/* One thread's memory for a tile and for its own keys. All threads' scratch has `end` bytes. */
 typedef struct {
     scratch_allocator tile, keys;
     size_t end;

@@ -22,10 +22,10 @@ static inline strided_rows bias_of(const problem *p, const pk_tensor *bias, cons
 }
 
 /* Whether a mask, or else a bias, hides all of `count` adjacent keys from `at` on. */
-VEC_INLINE bool hides(const pk_tensor *mask, bool is_bias, int64_t at, int count) {
+PK_INLINE bool hides(const pk_tensor *mask, bool is_bias, int64_t at, int count) {
     uint8_t mask_shows = 0;
     lane_int bias_shows = 0;
-    _Pragma("GCC unroll 1") for (int i = 0; i < count; i++) {
+    NOT_UNROLLED for (int i = 0; i < count; i++) {
         if (is_bias)
             bias_shows |= pk_get(floats_of(mask), at + i) != -INFINITY;
         else
@@ -36,7 +36,7 @@ VEC_INLINE bool hides(const pk_tensor *mask, bool is_bias, int64_t at, int count
 
 /* Drops from both ends of the tile the keys that `mask` hides from all its queries. It passes over
  * them a run at a time, so the empty part of a cache costs next to nothing. */
-VEC_INLINE void trim(const problem *p, query_tile *t, const pk_tensor *mask, bool is_bias) {
+PK_INLINE void trim(const problem *p, query_tile *t, const pk_tensor *mask, bool is_bias) {
     enum { RUN = 64 };
     const int64_t step = mask->strides[3];
     int64_t first = t->keys, end = 0, row = tile_offset(p, mask, t);
@@ -70,27 +70,27 @@ static inline query_tile tile_of_group(const problem *p, int64_t group, int64_t 
                         .queries = (int)imin(TILE_QUERIES, p->queries - query)};
 }
 
-/* Bit r is set if a tile's query r sees the key. */
-typedef pk_bits key_viewers;
+/* A tile's mask for one key: bit r is set if query r sees it. */
+typedef pk_bits key_mask;
 
-static inline key_viewers *alloc_viewers(scratch_allocator *s, int64_t keys) {
-    return scratch_alloc(s, round_up(padded(keys), LANES), sizeof(key_viewers));
+static inline key_mask *alloc_key_masks(scratch_allocator *s, int64_t keys) {
+    return scratch_alloc(s, round_up(padded(keys), LANES), sizeof(key_mask));
 }
 
-VEC_INLINE vec_bits lane_numbers(void) {
+PK_INLINE vec_bits lane_numbers(void) {
     vec_bits numbers = {0};
     UNROLLED for (int i = 0; i < LANES; i++) numbers[i] = i;
     return numbers;
 }
 
 /* The bit of each query in vector h. */
-VEC_INLINE vec_bits query_bits(int h) {
+PK_INLINE vec_bits query_bits(int h) {
     return ((vec_bits){0} + 1) << lane_numbers() << h * LANES;
 }
 
-/* x in the lanes of the `queries` that are among the viewers, and `otherwise` in the rest. */
-VEC_INLINE vec where_seen(key_viewers viewers, vec_bits queries, vec x, vec otherwise) {
-    const vec_bits all = (vec_bits){0} + viewers;
+/* x in the lanes of the `queries` that see a key, and `otherwise` in the rest. */
+PK_INLINE vec where_seen(key_mask seen_by, vec_bits queries, vec x, vec otherwise) {
+    const vec_bits all = (vec_bits){0} + seen_by;
 #if VEC_AVX512
     return PK_BY_TYPE(_mm512_mask_mov_ps, _mm512_mask_mov_pd)(
         otherwise,
@@ -101,32 +101,32 @@ VEC_INLINE vec where_seen(key_viewers viewers, vec_bits queries, vec x, vec othe
 #endif
 }
 
-/* Finds the viewers of each key of the tile by the causal order and the mask. The lanes past the
- * tile's queries may count as viewers, since nothing reads their results. */
-static inline void find_viewers(const problem *p, const query_tile *t, key_viewers *viewers) {
+/* Finds which queries see each key of the tile, by the causal order and the mask. The bits past the
+ * tile's queries may be set, since nothing reads the results of those lanes. */
+static inline void find_key_masks(const problem *p, const query_tile *t, key_mask *seen_by) {
     const int64_t keys = t->keys, diagonal = t->diagonal;
     for (int64_t i = 0; i < round_up(keys, ATTN_MR); i += LANES) {
         const vec_mask late = (vec_mask)lane_numbers() + (lane_int)imax(i - diagonal, -LANES);
         const vec_mask present = vec_first((int)imin(keys - i, LANES));
         const vec_bits bits = (vec_bits)present << (vec_bits)(late & (late > 0) & present);
-        memcpy(viewers + i, &bits, sizeof bits);
+        memcpy(seen_by + i, &bits, sizeof bits);
     }
     if (!p->mask->data) return;
     const int64_t per_query = p->mask->strides[2], per_key = p->mask->strides[3];
     const uint8_t *mask = mask_of(p, t);
     for (int r = 0; r < (per_query ? t->queries : 1); r++, mask += per_query) {
-        const key_viewers others = per_query ? ~((key_viewers)1 << r) : 0;
+        const key_mask others = per_query ? ~((key_mask)1 << r) : 0;
         if (per_key == 1)
-            for (int64_t i = 0; i < keys; i++) viewers[i] &= others | -(key_viewers)(mask[i] != 0);
+            for (int64_t i = 0; i < keys; i++) seen_by[i] &= others | -(key_mask)(mask[i] != 0);
         else
             for (int64_t i = 0; i < keys; i++)
-                viewers[i] &= mask[i * per_key] ? viewers[i] : others;
+                seen_by[i] &= mask[i * per_key] ? seen_by[i] : others;
     }
 }
 
 /* Adds the bias to the scores, and hides the keys where it is -inf. */
 static inline void add_bias(const problem *p, const query_tile *t, panel_row *scores,
-                            key_viewers *viewers) {
+                            key_mask *seen_by) {
     vec by_query[TILE_QUERIES];
     panel_row by_key[LANES];
     strided_rows bias = bias_of(p, p->bias, t);
@@ -135,8 +135,8 @@ static inline void add_bias(const problem *p, const query_tile *t, panel_row *sc
         if (!attention_pack(part, &bias, t->queries, query_vectors(t) * LANES, 1)) {
             vec_bits hidden = {0};
             for (int r = 0; r < t->queries; r++)
-                hidden |= (vec_bits)(by_query[r] == -INFINITY) & (key_viewers)1 << r;
-            UNROLLED for (int i = 0; i < LANES; i++) viewers[start + i] &= ~hidden[i];
+                hidden |= (vec_bits)(by_query[r] == -INFINITY) & (key_mask)1 << r;
+            UNROLLED for (int i = 0; i < LANES; i++) seen_by[start + i] &= ~hidden[i];
         }
         attention_transpose(by_key, part, query_vectors(t));
         for (int h = 0; h < query_vectors(t); h++)
@@ -148,11 +148,10 @@ static inline void add_bias(const problem *p, const query_tile *t, panel_row *sc
 /* attention_sum_keys or attention_sum_queries, one pair at a time. A masked pair has weight 0,
  * which removes it from those unless x holds an infinity or a NaN. This skips it. */
 static inline void add_seen_pairs(packed_matrix sums, bool over_keys, const panel_row *weights,
-                                  const key_viewers *viewers, packed_matrix x,
-                                  const query_tile *t) {
+                                  const key_mask *seen_by, packed_matrix x, const query_tile *t) {
     for (int64_t i = 0; i < t->keys; i++) {
         for (int r = 0; r < t->queries; r++) {
-            if (!(viewers[i] >> r & 1)) continue;
+            if (!(seen_by[i] >> r & 1)) continue;
             vec *sum = packed_from_row(sums, over_keys ? r : i).data;
             const vec *row = packed_from_row(x, over_keys ? i : r).data;
             for (int64_t j = 0; j < row_vectors(x); j++)
@@ -164,13 +163,13 @@ static inline void add_seen_pairs(packed_matrix sums, bool over_keys, const pane
 /* Row r of `to` = scales[r * step] * the sum over the keys i that query r sees of its weight * row
  * i of x. `room` can hold a tile's rows of x. */
 static inline void store_key_sums(strided_rows to, vec *room, const panel_row *weights,
-                                  const key_viewers *viewers, packed_matrix x, const query_tile *t,
+                                  const key_mask *seen_by, packed_matrix x, const query_tile *t,
                                   const real *scales, int step) {
     const packed_matrix sums = {room, x.width};
     attention_sum_keys(room, weights, x, t);
     if (attention_unpack(&to, sums, t->queries, scales, step)) return;
     memset(room, 0, t->queries * row_vectors(x) * sizeof(vec));
-    add_seen_pairs(sums, true, weights, viewers, x, t);
+    add_seen_pairs(sums, true, weights, seen_by, x, t);
     attention_unpack(&to, sums, t->queries, scales, step);
 }
 

@@ -67,8 +67,8 @@ conv_window conv_window_of(const conv_problem *p, int64_t phase) {
 
 static size_t convolve(const conv_problem *p, int threads, void *scratch, bool run) {
     if (p->batch == 0) return 0;
-    if (conv_strips_suit(p)) {
-        if (run) conv_strips(p, threads);
+    if (conv_depthwise3x3_suits(p)) {
+        if (run) conv_depthwise3x3(p, threads);
         return 0;
     }
     return (p->group_per_lane ? conv_depthwise : conv_dense)(p, threads, scratch, run);

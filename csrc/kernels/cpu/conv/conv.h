@@ -17,8 +17,9 @@
 #ifndef PK_CONV_H
 #define PK_CONV_H
 
-#include "cpu/plane_prefetch.h"
+#include "cpu/plane_prefetcher.h"
 #include "cpu/scratch.h"
+#include "cpu/shuffles.h"
 #include "shared/conv_order.h"
 
 /* One spatial axis. Result q * phases + phase, for q below `grid`, reads the source from
@@ -133,7 +134,7 @@ static inline conv_thread_buffers conv_alloc_threads(scratch_allocator *s, int t
     return (conv_thread_buffers){scratch_alloc(s, threads, bytes), bytes};
 }
 
-/* Tasks enough to keep the threads evenly busy. */
+/* How many tasks it takes to keep the threads evenly busy. */
 static inline int64_t conv_tasks_wanted(int threads) {
     return threads == 1 ? 1 : 4 * threads;
 }
@@ -159,7 +160,7 @@ static inline int64_t conv_most_rows(int64_t count, int64_t parts) {
 
 /* Elements `step` apart in the lanes that have their bit set, and zero in the rest, whose memory is
  * not touched. */
-VEC_INLINE vec conv_load_lanes(const real *from, int64_t step, uint32_t bits) {
+PK_INLINE vec conv_load_lanes(const real *from, int64_t step, uint32_t bits) {
 #if VEC_AVX512
     if (step == 1) return PK_BY_TYPE(_mm512_maskz_loadu_ps, _mm512_maskz_loadu_pd)(bits, from);
 #endif
@@ -195,8 +196,8 @@ planes conv_source_rows(const conv_problem *p, pk_conv_tile tile, int64_t channe
 #define conv_zero_padding PK_SYMBOL(conv_zero_padding)
 real *conv_zero_padding(const conv_problem *p, real *to, conv_pitches pitches, pk_conv_tile tile);
 
-/* Then puts those rows there. A pixel has their channels in order, or with a group in each lane, a
- * vector for each channel of a group. */
+/* Copies conv_source_rows to the `corner` that conv_zero_padding returned. A pixel has their
+ * channels in order, or with a group in each lane, a vector for each channel of a group. */
 static inline void conv_interleave(const conv_problem *p, real *corner, conv_pitches pitches,
                                    planes rows, plane_prefetcher *upcoming) {
     const int64_t vectors = p->group_per_lane ? p->in_channels : 1, cols = p->w.source;
@@ -265,13 +266,13 @@ size_t conv_dense(const conv_problem *p, int max_threads, void *scratch, bool ru
 size_t conv_depthwise(const conv_problem *p, int max_threads, void *scratch, bool run);
 
 /* The kernels of depthwise3x3.h: y or dx where they suit, and the weight's gradient. */
-#define conv_strips_suit PK_SYMBOL(conv_strips_suit)
-bool conv_strips_suit(const conv_problem *p);
+#define conv_depthwise3x3_suits PK_SYMBOL(conv_depthwise3x3_suits)
+bool conv_depthwise3x3_suits(const conv_problem *p);
 
-#define conv_strips PK_SYMBOL(conv_strips)
-void conv_strips(const conv_problem *p, int max_threads);
+#define conv_depthwise3x3 PK_SYMBOL(conv_depthwise3x3)
+void conv_depthwise3x3(const conv_problem *p, int max_threads);
 
-#define conv_strips_dw PK_SYMBOL(conv_strips_dw)
-size_t conv_strips_dw(const conv_problem *p, int max_threads, void *scratch, bool run);
+#define conv_depthwise3x3_dw PK_SYMBOL(conv_depthwise3x3_dw)
+size_t conv_depthwise3x3_dw(const conv_problem *p, int max_threads, void *scratch, bool run);
 
 #endif

@@ -4,9 +4,8 @@
 /* Several channels share the cost of reading a list of pieces, and of making their masks. */
 enum { CHANNELS_AT_ONCE = 4, MERGED_AT_ONCE = 2 };
 
-VEC_INLINE void copy_channels(int channels, int64_t step, real *to, int64_t pitch, const real *from,
-                              int64_t area, const unfold_list *list) {
-#define EVEN_LANE(i) 2 * (i)
+PK_INLINE void copy_channels(int channels, int64_t step, real *to, int64_t pitch, const real *from,
+                             int64_t area, const unfold_list *list) {
     for (const unfold_piece *next = list->pieces, *end = next + list->count; next < end; next++) {
         unfold_piece at = *next;
         const uint32_t inside = step == 2 ? at.inside & ((1u << LANES) - 1) : at.inside;
@@ -17,7 +16,7 @@ VEC_INLINE void copy_channels(int channels, int64_t step, real *to, int64_t pitc
                 v[c] = conv_load_lanes(plane + at.from, step == 2 ? 1 : step, inside);
                 if (step != 2) continue;
                 const vec high = conv_load_lanes(plane + at.from_high, 1, at.inside >> LANES);
-                v[c] = VEC_SHUFFLE(v[c], high, EACH_LANE(EVEN_LANE));
+                v[c] = VEC_SHUFFLE(v[c], high, EACH_LANE(EVEN));
             }
             UNROLLED for (int c = 0; c < channels; c++) {
                 vec_store_n(to + c * pitch + at.to, v[c], (int)imin(at.lanes, LANES));
@@ -57,8 +56,8 @@ typedef struct {
 /* A piece takes in the next row of results if that goes on in the source where it left off, as in a
  * convolution that keeps the width, or if it starts a load of its own. Else the piece ends early,
  * and the next overwrites its last lanes. */
-VEC_INLINE unfold_piece next_piece(const conv_problem *p, const conv_run *run, unfold_cursor *at,
-                                   int64_t pitch) {
+PK_INLINE unfold_piece next_piece(const conv_problem *p, const conv_run *run, unfold_cursor *at,
+                                  int64_t pitch) {
     const int64_t step = p->w.step, left = run->count - at->done, lanes = imin(left, LANES);
     const int shift = step == 2;
     unfold_piece piece = {.to = at->done, .lanes = (int)imin(pitch - at->done, LANES)};
@@ -136,11 +135,9 @@ staged_piece *conv_list_staged(const conv_problem *p, staged_piece *next, int64_
 }
 
 /* Copies channels of two phases, which take turns in the result. */
-VEC_INLINE void merge_channels(int channels, real *to, int64_t area, const real *even,
-                               const real *odd, const int64_t *pitches, const staged_piece *pieces,
-                               const staged_piece *end) {
-#define ZIP_LOW(i) (i) / 2 + (i) % 2 * LANES
-#define ZIP_HIGH(i) ZIP_LOW(i) + LANES / 2
+PK_INLINE void merge_channels(int channels, real *to, int64_t area, const real *even,
+                              const real *odd, const int64_t *pitches, const staged_piece *pieces,
+                              const staged_piece *end) {
     for (; pieces < end; pieces++) {
         const staged_piece at = *pieces;
         UNROLLED for (int c = 0; c < channels; c++) {

@@ -69,8 +69,8 @@ static void list_offsets(const depthwise_job *j, const phase *f) {
 
 /* Adds one row of the filter to SLIDE results. Each pixel is loaded once, and then moves through
  * `window` as the taps go by. The taps of dx go leftwards, and so its `pixel` is negative. */
-VEC_INLINE void slide_over_row(vec *sums, const real *source, int pixel, const real *weight,
-                               int64_t weight_step, int64_t taps) {
+PK_INLINE void slide_over_row(vec *sums, const real *source, int pixel, const real *weight,
+                              int64_t weight_step, int64_t taps) {
     vec window[SLIDE];
     UNROLLED for (int i = 0; i < SLIDE - 1; i++) window[i] = vec_load(source + i * pixel);
     for (;; source += SLIDE * pixel)
@@ -83,8 +83,8 @@ VEC_INLINE void slide_over_row(vec *sums, const real *source, int pixel, const r
         }
 }
 
-VEC_INLINE void slide(const depthwise_job *j, const phase *f, const buffers *b, int64_t rows,
-                      plane_prefetcher *upcoming, bool backward) {
+PK_INLINE void slide(const depthwise_job *j, const phase *f, const buffers *b, int64_t rows,
+                     plane_prefetcher *upcoming, bool backward) {
     const conv_problem *p = j->p;
     const int64_t taps = f->window.across.count, tap_rows = taps ? f->window.down.count : 0,
                   cols = f->cols;
@@ -113,9 +113,8 @@ VEC_INLINE void slide(const depthwise_job *j, const phase *f, const buffers *b, 
     }
 }
 
-static __attribute__((noinline)) void compute_phase(const depthwise_job *j, const phase *f,
-                                                    const buffers *b, int64_t rows,
-                                                    plane_prefetcher *upcoming) {
+static OUT_OF_LINE void compute_phase(const depthwise_job *j, const phase *f, const buffers *b,
+                                      int64_t rows, plane_prefetcher *upcoming) {
     const conv_problem *p = j->p;
     if (j->slides && p->backward)
         slide(j, f, b, rows, upcoming, true);

@@ -15,15 +15,15 @@ typedef struct {
     vec window[SIZE][SIZE];
 } registers;
 
-VEC_INLINE vec splat_pair(strip_kind k, real first, real second) {
+PK_INLINE vec splat_pair(strip_kind k, real first, real second) {
 #define HALVES(i) (i) + (i) / HALF *LANES
     return k.paired ? VEC_SHUFFLE(vec_splat(first), vec_splat(second), EACH_LANE(HALVES))
                     : vec_splat(first);
 }
 
 /* Moves the window down by one row, so that `row` becomes its last. */
-VEC_INLINE void slide(strip_kind k, registers *r, const strip *s, const real *plane, int64_t other,
-                      int64_t row) {
+PK_INLINE void slide(strip_kind k, registers *r, const strip *s, const real *plane, int64_t other,
+                     int64_t row) {
     UNROLLED for (int a = 1; a < strip_reach(k); a++) {
         UNROLLED for (int b = 0; b < SIZE; b++) r->window[a - 1][b] = r->window[a][b];
     }
@@ -31,7 +31,7 @@ VEC_INLINE void slide(strip_kind k, registers *r, const strip *s, const real *pl
 }
 
 /* The results of the phase in row `down` and column `across`. */
-VEC_INLINE vec phase_sum(strip_kind k, const registers *r, int down, int across) {
+PK_INLINE vec phase_sum(strip_kind k, const registers *r, int down, int across) {
     const int phases = strip_phases(k), odd = k.odd_padding, last = strip_reach(k) - 1 - odd;
     vec sum = {0};
     UNROLLED for (int a = (down + odd) % phases; a < SIZE; a += phases) {
@@ -44,7 +44,7 @@ VEC_INLINE vec phase_sum(strip_kind k, const registers *r, int down, int across)
     return r->bias + sum;
 }
 
-VEC_INLINE void store_lanes(real *to, vec v, int count) {
+PK_INLINE void store_lanes(real *to, vec v, int count) {
 #if VEC_AVX512
     vec_store_part(to, v, count);
 #else
@@ -53,13 +53,10 @@ VEC_INLINE void store_lanes(real *to, vec v, int count) {
 }
 
 /* Stores `cols` results in one row of a plane, or of both planes of a pair. */
-VEC_INLINE void store_row(strip_kind k, const registers *r, int down, real *to, int64_t other,
-                          int cols) {
-#define UPPER(i) (i) % HALF + HALF
-#define ZIP_LOW(i) (i) / 2 + (i) % 2 * LANES
-#define ZIP_HIGH(i) ZIP_LOW(i) + HALF
+PK_INLINE void store_row(strip_kind k, const registers *r, int down, real *to, int64_t other,
+                         int cols) {
     const vec even = phase_sum(k, r, down, 0);
-    vec low = even, high = VEC_SHUFFLE(even, even, EACH_LANE(UPPER));
+    vec low = even, high = VEC_SHUFFLE(even, even, EACH_LANE(HIGH_HALF));
     if (strip_phases(k) == 2) {
         const vec odd = phase_sum(k, r, down, 1);
         low = VEC_SHUFFLE(even, odd, EACH_LANE(ZIP_LOW));
@@ -71,7 +68,7 @@ VEC_INLINE void store_row(strip_kind k, const registers *r, int down, real *to, 
     if (k.paired) store_lanes(to + other, high, cols);
 }
 
-VEC_INLINE void compute_block(strip_kind k, const strips_job *j, pk_conv_tile block) {
+PK_INLINE void compute_block(strip_kind k, const strips_job *j, pk_conv_tile block) {
     const conv_problem *p = j->p;
     const int step = strip_step(k), phases = strip_phases(k);
     const int64_t width = p->w.result, top = block.row * step + strip_origin(k, &p->h);
@@ -137,14 +134,14 @@ VEC_INLINE void compute_block(strip_kind k, const strips_job *j, pk_conv_tile bl
 EACH_KIND(DEFINE_KIND)
 static range_task *const kernels[2][2][3] = {EACH_KIND(LIST_KIND)};
 
-bool conv_strips_suit(const conv_problem *p) {
+bool conv_depthwise3x3_suits(const conv_problem *p) {
     /* AVX2's shuffles and partial stores are too slow for a step of 2 to leave many lanes idle. */
     const bool idle = 3 * p->w.grid < 2 * round_up(p->w.grid, LANES) && p->w.grid >= HALF;
     if (VEC_BYTES == 32 && p->w.step == 2 && idle && p->group_per_lane) return false;
     return PK_CONV_IS_SMALL_DEPTHWISE(*p) && (p->h.padding + p->w.padding) % p->w.stride == 0;
 }
 
-void conv_strips(const conv_problem *p, int max_threads) {
+void conv_depthwise3x3(const conv_problem *p, int max_threads) {
     const strip_kind k = strip_kind_of(p);
     const int64_t lanes = BLOCK_BYTES / sizeof(real) / (k.stride * k.stride + 1) >> k.paired;
     const strips_job j = {p,

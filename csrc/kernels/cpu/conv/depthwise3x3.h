@@ -2,8 +2,8 @@
  * the planes. Here the lanes are neighbouring columns of a plane. Such a strip is walked from top
  * to bottom, and each row of the source is read once, where it lies. Masked loads supply the zeros
  * of the padding. */
-#ifndef PK_CONV_STRIPS_H
-#define PK_CONV_STRIPS_H
+#ifndef PK_CONV_DEPTHWISE3X3_H
+#define PK_CONV_DEPTHWISE3X3_H
 
 #include "conv.h"
 
@@ -18,22 +18,22 @@ typedef struct {
 } strip_kind;
 
 /* A step down a strip reads this many new rows of the source, and a lane as many columns. */
-VEC_INLINE int strip_step(strip_kind k) {
+PK_INLINE int strip_step(strip_kind k) {
     return k.backward ? 1 : k.stride;
 }
 
 /* It makes this many rows of the result, and a lane as many columns. */
-VEC_INLINE int strip_phases(strip_kind k) {
+PK_INLINE int strip_phases(strip_kind k) {
     return k.backward ? k.stride : 1;
 }
 
 /* The rows and the columns of the source that a lane needs for one step. */
-VEC_INLINE int strip_reach(strip_kind k) {
+PK_INLINE int strip_reach(strip_kind k) {
     return (SIZE - 1) / strip_phases(k) + 1;
 }
 
 /* The first of those, along one axis, for the first result. */
-VEC_INLINE int64_t strip_origin(strip_kind k, const conv_axis *a) {
+PK_INLINE int64_t strip_origin(strip_kind k, const conv_axis *a) {
     return k.backward ? (a->padding + k.stride - 1) / k.stride + 1 - strip_reach(k) : -a->padding;
 }
 
@@ -53,7 +53,7 @@ typedef vec_mask lane_set;
 #endif
 
 /* The lanes that lie inside a row of `width` columns, if lane 0 is at column `first`. */
-VEC_INLINE lane_set lanes_inside(int64_t first, int64_t width) {
+PK_INLINE lane_set lanes_inside(int64_t first, int64_t width) {
     const int begin = (int)imin(imax(-first, 0), LANES);
     const int end = (int)imin(imax(width - first, begin), LANES);
 #if VEC_AVX512
@@ -68,16 +68,16 @@ typedef struct {
     uintptr_t first, count;
 } extent;
 
-VEC_INLINE extent extent_of(const real *data, int64_t size, int64_t run) {
+PK_INLINE extent extent_of(const real *data, int64_t size, int64_t run) {
     return (extent){(uintptr_t)data, imax(size - run + 1, 0) * sizeof(real)};
 }
 
-VEC_INLINE bool within(extent e, const real *from) {
+PK_INLINE bool within(extent e, const real *from) {
     return __builtin_expect((uintptr_t)from - e.first < e.count, true);
 }
 
 /* These lanes, and zero in the rest, whose memory is touched only if it is `readable`. */
-VEC_INLINE vec load_inside(const real *from, lane_set lanes, bool readable) {
+PK_INLINE vec load_inside(const real *from, lane_set lanes, bool readable) {
     (void)readable;
 #if VEC_AVX512
     return conv_load_lanes(from, 1, lanes);
@@ -86,14 +86,12 @@ VEC_INLINE vec load_inside(const real *from, lane_set lanes, bool readable) {
 #else
     if (readable) return (vec)((vec_mask)vec_load(from) & lanes);
     real some[LANES] = {0};
-    _Pragma("GCC unroll 1") for (int i = 0; i < LANES; i++) if (lanes[i]) some[i] = from[i];
+    NOT_UNROLLED for (int i = 0; i < LANES; i++) if (lanes[i]) some[i] = from[i];
     return vec_load(some);
 #endif
 }
 
-/* Lanes of shuffles: every second one, and those from `b` on in each of two planes. */
-#define EVEN(i) 2 * (i)
-#define ODD(i) 2 * (i) + 1
+/* For shuffles: the lanes from `b` on in each of two planes. */
 #define PAIRED(i, b) ((i) % HALF + b) % LANES + (i) / HALF *LANES
 #define PAIRED_0(i) PAIRED(i, 0)
 #define PAIRED_1(i) PAIRED(i, 1)
@@ -109,11 +107,11 @@ typedef struct {
 } strip;
 
 /* With a step of 2, two loads have all but one column of a row, and that ends the third. */
-VEC_INLINE int load_offset(strip_kind k, int load) {
+PK_INLINE int load_offset(strip_kind k, int load) {
     return strip_step(k) == 1 || load == 0 ? load : LANES + load - 1;
 }
 
-VEC_INLINE strip strip_at(strip_kind k, const conv_problem *p, int64_t lane) {
+PK_INLINE strip strip_at(strip_kind k, const conv_problem *p, int64_t lane) {
     const int64_t run = LANES + (k.paired ? p->source_area : load_offset(k, SIZE - 1));
     strip s = {.left = lane * strip_step(k) + strip_origin(k, &p->w),
                .height = p->h.source,
@@ -127,8 +125,8 @@ VEC_INLINE strip strip_at(strip_kind k, const conv_problem *p, int64_t lane) {
 
 /* columns[b] is what the lanes read in one row, `b` columns to the right of their first. The second
  * plane of a pair lies `other` elements after `plane`. */
-VEC_INLINE void strip_read(strip_kind k, vec *columns, const strip *s, const real *plane,
-                           int64_t other, int64_t row) {
+PK_INLINE void strip_read(strip_kind k, vec *columns, const strip *s, const real *plane,
+                          int64_t other, int64_t row) {
     UNROLLED for (int b = 0; b < SIZE; b++) columns[b] = (vec){0};
     if (__builtin_expect((uint64_t)row >= (uint64_t)s->height, false)) return;
     const real *from = plane + row * s->width + s->left;
@@ -158,9 +156,9 @@ typedef struct {
     uintptr_t at, pace;
 } strip_prefetcher;
 
-VEC_INLINE void strip_prefetch(strip_prefetcher *f, int vectors) {
+PK_INLINE void strip_prefetch(strip_prefetcher *f, int vectors) {
     UNROLLED for (int i = 0; i < vectors * VEC_BYTES; i += CACHE_LINE_BYTES) {
-        __builtin_prefetch((const void *)(f->at + i));
+        prefetch_to_read((const void *)(f->at + i));
     }
     f->at += f->pace;
 }

@@ -23,7 +23,7 @@ typedef struct {
 
 /* Multiplies the rows of x that are new in step `i` by each row of g that meets them. Only in the
  * `middle` of a tile are all of those rows sure to exist. */
-VEC_INLINE void add_step(strip_kind k, walk *w, int64_t i, bool middle) {
+PK_INLINE void add_step(strip_kind k, walk *w, int64_t i, bool middle) {
     UNROLLED for (int lag = SIZE - 1; lag > 0; lag--) w->factors[lag] = w->factors[lag - 1];
     if (middle || i < w->rows) {
         const real *g = w->g + i * w->width;
@@ -50,7 +50,7 @@ VEC_INLINE void add_step(strip_kind k, walk *w, int64_t i, bool middle) {
 
 /* Adds the first `cols` lanes of each tap's sums to its partial sum in order, or to zero if they
  * are the `first`. With `two`, it adds those of the upper half to the next channel's. */
-VEC_INLINE void add_columns(real *partial, const vec *sums, int cols, bool two, bool first) {
+PK_INLINE void add_columns(real *partial, const vec *sums, int cols, bool two, bool first) {
     UNROLLED for (int t = 0; t < TAPS; t += LANES) {
         const int taps = (int)imin(TAPS - t, LANES);
         vec columns[LANES];
@@ -69,8 +69,8 @@ VEC_INLINE void add_columns(real *partial, const vec *sums, int cols, bool two, 
     }
 }
 
-VEC_INLINE void add_tile(strip_kind k, const dw_job *j, pk_conv_tile tile, int64_t channel,
-                         real *partial, bool first) {
+PK_INLINE void add_tile(strip_kind k, const dw_job *j, pk_conv_tile tile, int64_t channel,
+                        real *partial, bool first) {
     const conv_problem *p = j->p;
     const int lags = (SIZE - 1) / k.stride;
     const bool two = k.paired && channel + 1 < p->groups;
@@ -112,7 +112,7 @@ VEC_INLINE void add_tile(strip_kind k, const dw_job *j, pk_conv_tile tile, int64
 }
 
 /* The channels of a tile follow each other, as they do in memory. */
-VEC_INLINE void sum_items(strip_kind k, const dw_job *j, int64_t begin, int64_t end) {
+PK_INLINE void sum_items(strip_kind k, const dw_job *j, int64_t begin, int64_t end) {
     for (int64_t split = begin / j->items; split * j->items < end; split++) {
         const int64_t first = j->tiles.count * split / j->splits, base = split * j->items;
         real *partials = j->partials + split * j->p->groups * TAPS;
@@ -151,7 +151,7 @@ static void add_splits(const void *context, int64_t begin, int64_t end, int work
     }
 }
 
-size_t conv_strips_dw(const conv_problem *p, int max_threads, void *scratch, bool run) {
+size_t conv_depthwise3x3_dw(const conv_problem *p, int max_threads, void *scratch, bool run) {
     dw_job j = {.p = p, .tiles = pk_conv_column_tiles(p->batch, p->h.result)};
     j.splits = pk_conv_splits(j.tiles.count, p->groups, TAPS);
     scratch_allocator s = {scratch, 0};

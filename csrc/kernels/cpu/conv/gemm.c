@@ -7,8 +7,7 @@ enum {
     TALL_MR = 8,
     /* With a group in each lane, rows share nothing, so a micro-tile is one long row. */
     GROUP_VECTORS = 9,
-    /* Prefetches take turns with this many terms. The last turn is longer, so that none is short.
-     */
+    /* The terms between two turns of the prefetcher. The last run is longer, so none is short. */
     TURN_TERMS = 1024 / VEC_BYTES,
     LAST_TURN_TERMS = 27 * TURN_TERMS / 16,
 };
@@ -18,17 +17,17 @@ typedef struct {
     bool group_per_lane, masked;
 } micro_tile;
 
-VEC_INLINE vec element(micro_tile t, const real *at) {
+PK_INLINE vec element(micro_tile t, const real *at) {
     return t.group_per_lane ? vec_load(at) : vec_splat(*at);
 }
 
 /* In a register of its own, a pointer needs no addition before an indexed load. */
-VEC_INLINE const void *in_register(const void *pointer) {
+PK_INLINE const void *in_register(const void *pointer) {
     __asm__("" : "+r"(pointer));
     return pointer;
 }
 
-VEC_INLINE vec load_masked(const real *from, const uint16_t *mask) {
+PK_INLINE vec load_masked(const real *from, const uint16_t *mask) {
 #if VEC_AVX512
     __mmask16 bits;
     __asm__("kmovw %1, %0" : "=k"(bits) : "m"(*mask)); /* and never by way of a general register */
@@ -39,8 +38,8 @@ VEC_INLINE vec load_masked(const real *from, const uint16_t *mask) {
 }
 
 /* Computes the micro-tile at (row, column), of which `count` vectors are wanted. */
-VEC_INLINE void microkernel(micro_tile t, const conv_product *p, int64_t row, int64_t column,
-                            int count) {
+PK_INLINE void microkernel(micro_tile t, const conv_product *p, int64_t row, int64_t column,
+                           int count) {
     const conv_column *columns = p->columns + column;
     const uint16_t *masks = t.masked ? in_register(p->masks + column) : NULL;
     const real *a[TALL_MR], *b[GROUP_VECTORS];
@@ -58,7 +57,7 @@ VEC_INLINE void microkernel(micro_tile t, const conv_product *p, int64_t row, in
         prefetch_turn(p->upcoming, p->pace);
         do {
             vec loaded[GROUP_VECTORS];
-            if (t.masked) __builtin_prefetch(b[0] + term->ahead);
+            if (t.masked) prefetch_to_read(b[0] + term->ahead);
             UNROLLED for (int v = 0; v < t.vectors; v++) {
                 loaded[v] = t.masked ? load_masked(b[v] + term->b, masks + term->mask + v)
                                      : vec_load(b[v] + term->b);
@@ -119,8 +118,8 @@ static void (*const tiles[][TALL_MR][SHORT_NR])(const conv_product *, int64_t,
                                                 int64_t) = {EACH_TILE(LIST_TILE)};
 
 /* The vectors of b that one micro-tile reads stay in cache while the rows of `a` pass them. */
-VEC_INLINE void multiply_rows(const conv_product *p, int64_t begin, int64_t end, int64_t column,
-                              int mr, int nr) {
+PK_INLINE void multiply_rows(const conv_product *p, int64_t begin, int64_t end, int64_t column,
+                             int mr, int nr) {
     for (int64_t vectors; begin < end && column < p->vectors; column += vectors) {
         /* Several tiles that are a little narrower beat one that is very narrow. */
         const int64_t rest = p->vectors - column;
@@ -148,7 +147,7 @@ static void multiply_channels(const conv_product *p) {
     multiply_rows(p, tall, p->rows, column, 4, SHORT_NR);
 }
 
-static __attribute__((noinline)) void multiply_groups(const conv_product *p) {
+static OUT_OF_LINE void multiply_groups(const conv_product *p) {
     const micro_tile t = {1, GROUP_VECTORS, true, false};
     for (int64_t row = 0; row < p->rows; row++) {
         int64_t column = 0;

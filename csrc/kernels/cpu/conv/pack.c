@@ -24,7 +24,7 @@ planes conv_source_rows(const conv_problem *p, pk_conv_tile tile, int64_t channe
 }
 
 /* Writes whole vectors, and so may zero up to LANES - 1 elements past the end. */
-VEC_INLINE void overrun_zeros(real *to, const real *end) {
+PK_INLINE void overrun_zeros(real *to, const real *end) {
     for (; to < end; to += LANES) {
         vec_store(to, (vec){0});
         __asm__(""); /* keeps the loop from becoming a call of memset */

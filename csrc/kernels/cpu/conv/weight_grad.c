@@ -3,23 +3,23 @@
  * changes no bit. */
 #include "weight_grad.h"
 
-static int64_t slab_edge(const dw_job *j, int64_t slab) {
-    return imin(ceil_div(j->channels, LANES) * slab / j->slabs_per_group * LANES, j->channels);
+static int64_t panel_edge(const dw_job *j, int64_t panel) {
+    return imin(ceil_div(j->channels, LANES) * panel / j->panels_per_group * LANES, j->channels);
 }
 
-/* Slabs may differ by a vector, so a thread gets all those of a part before it gets the next. */
+/* Panels may differ by a vector, so a thread gets all those of a part before it gets the next. */
 static dw_task task_at(const dw_job *j, int64_t index) {
-    const int64_t slab = index % j->slabs, part = index / j->slabs % j->parts;
-    const int64_t split = index / j->slabs / j->parts, tiles = j->tiles.count;
-    const int64_t groups = j->kind == GROUPS ? LANES : 1, within = slab % j->slabs_per_group;
+    const int64_t panel = index % j->panels, part = index / j->panels % j->parts;
+    const int64_t split = index / j->panels / j->parts, tiles = j->tiles.count;
+    const int64_t groups = j->kind == GROUPS ? LANES : 1, within = panel % j->panels_per_group;
     dw_task t = {.tiles = {tiles * split / j->splits, tiles * (split + 1) / j->splits},
                  .row = conv_row_edge(j->rows, j->parts, part),
-                 .group = slab / j->slabs_per_group * groups,
-                 .channel = slab_edge(j, within)};
+                 .group = panel / j->panels_per_group * groups,
+                 .channel = panel_edge(j, within)};
     t.rows = conv_row_edge(j->rows, j->parts, part + 1) - t.row;
     t.groups = imin(j->p->groups - t.group, groups);
-    t.slab = slab_layout_of(j->p, j->kind, slab_edge(j, within + 1) - t.channel);
-    t.partial_row = (split * j->slabs + slab) * j->rows + t.row;
+    t.panel = panel_layout_of(j->p, j->kind, panel_edge(j, within + 1) - t.channel);
+    t.partial_row = (split * j->panels + panel) * j->rows + t.row;
     return t;
 }
 
@@ -56,7 +56,7 @@ static void list_rows(const dw_job *j) {
 /* A task's part of the gradient, with a plane for each filter. */
 static planes planes_of_weight(const dw_job *j, const dw_task *t) {
     const conv_problem *p = j->p;
-    const int64_t step = p->out_step, area = p->filter_area, channels = t->slab.channels;
+    const int64_t step = p->out_step, area = p->filter_area, channels = t->panel.channels;
     real *first = p->weight + t->group * p->out_channels * step;
     if (holds_taps(j->kind))
         return (planes){first + t->row * step + t->channel * area, step, t->rows, channels * area};
@@ -66,7 +66,7 @@ static planes planes_of_weight(const dw_job *j, const dw_task *t) {
 /* Stores a task's totals in the weight's order. It overwrites `totals`. */
 static void store_totals(const dw_job *j, const dw_task *t, real *totals) {
     const planes to = planes_of_weight(j, t);
-    const int64_t area = j->p->filter_area, channels = t->slab.channels;
+    const int64_t area = j->p->filter_area, channels = t->panel.channels;
     if (!holds_taps(j->kind)) {
         const int64_t vectors = j->kind == GROUPS ? channels : 1;
         for (int64_t v = 0; v < vectors; v++) {
@@ -93,7 +93,7 @@ static void store_totals(const dw_job *j, const dw_task *t, real *totals) {
 
 static void add_tiles(const dw_job *j, const dw_task *t, const dw_task *next, const dw_buffers *b,
                       bool skip_padding) {
-    const double work = conv_work(j->p) / (double)(j->tiles.count * j->slabs * j->parts);
+    const double work = conv_work(j->p) / (double)(j->tiles.count * j->panels * j->parts);
     plane_prefetcher upcoming;
     for (int64_t tile = t->tiles.begin; tile < t->tiles.end; tile++) {
         prefetch_begin(&upcoming, work);
@@ -119,21 +119,21 @@ static void sum_split(void *context, int64_t task, int worker) {
     bool done = j->whole_product >= 0;
     if (done) {
         add_tiles(j, &t, &next, &b, true);
-        const real *whole = b.sums + j->whole_product * t.slab.vectors * LANES;
+        const real *whole = b.sums + j->whole_product * t.panel.vectors * LANES;
         for (int64_t f = 0; f < t.rows; f++) done &= __builtin_isfinite(whole[f * j->sum_row]);
     }
     if (!done) add_tiles(j, &t, &next, &b, false);
     if (!j->partials) store_totals(j, &t, b.sums);
 }
 
-/* An item is one row's sums for one slab. */
+/* An item is one row's sums for one panel. */
 static void add_splits(const void *context, int64_t begin, int64_t end, int worker) {
     (void)worker;
     const dw_job *j = context;
-    const int64_t split_size = j->slabs * j->rows * j->sum_row;
+    const int64_t split_size = j->panels * j->rows * j->sum_row;
     while (begin < end) {
         dw_task t = task_at(j, begin / j->rows);
-        const int64_t length = t.slab.products * t.slab.vectors * LANES;
+        const int64_t length = t.panel.products * t.panel.vectors * LANES;
         t.row = begin % j->rows;
         t.rows = imin(imin(end - begin, j->rows - t.row), round_up(4096 / length + 1, LANES));
         const int64_t size = t.rows * j->sum_row;
@@ -154,20 +154,20 @@ static void add_splits(const void *context, int64_t begin, int64_t end, int work
 /* Returns the bytes of scratch, and computes the gradient only if `run` is set. */
 static size_t weight_gradient(const pk_conv2d_dw_args *a, bool run) {
     const conv_problem p = conv_problem_of(a->x, a->g, a->dweight, WINDOW_H(a), WINDOW_W(a), false);
-    if (PK_CONV_IS_SMALL_DEPTHWISE(p)) return conv_strips_dw(&p, a->threads, a->scratch, run);
+    if (PK_CONV_IS_SMALL_DEPTHWISE(p)) return conv_depthwise3x3_dw(&p, a->threads, a->scratch, run);
     dw_job j = conv_plan_dw(&p, a->threads);
     scratch_allocator s = {a->scratch, 0}, counter = {0};
     j.a_rows = scratch_alloc(&s, j.rows, sizeof(int64_t));
     if (j.splits > 1)
-        j.partials = scratch_alloc(&s, j.splits * j.slabs * j.rows * j.sum_row, sizeof(real));
+        j.partials = scratch_alloc(&s, j.splits * j.panels * j.rows * j.sum_row, sizeof(real));
     alloc_buffers(&j, NULL, &counter);
     j.buffers = conv_alloc_threads(&s, j.threads, counter.used);
     if (!run) return s.used;
 
     list_rows(&j);
-    pk_parallel(j.threads, j.splits * j.slabs * j.parts, sum_split, &j);
+    pk_parallel(j.threads, j.splits * j.panels * j.parts, sum_split, &j);
     const double cycles = (double)(j.sum_row / LANES * (8 * j.splits + 16));
-    if (j.partials) for_ranges(a->threads, j.slabs * j.rows, 1, cycles, add_splits, &j);
+    if (j.partials) for_ranges(a->threads, j.panels * j.rows, 1, cycles, add_splits, &j);
     return s.used;
 }
 

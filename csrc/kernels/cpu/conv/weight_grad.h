@@ -6,12 +6,12 @@
  *     taps       filters    g, where it lies                   x, zero-padded
  *     filters    taps       x, where it lies or zero-padded    g
  *     groups     taps       x, interleaved and zero-padded     g */
-#ifndef PK_CONV_DW_H
-#define PK_CONV_DW_H
+#ifndef PK_CONV_WEIGHT_GRAD_H
+#define PK_CONV_WEIGHT_GRAD_H
 
 #include "conv.h"
 
-/* A rectangle of pixels. Prefetches take turns with these, which are therefore small. */
+/* A rectangle of pixels. It is small, since the prefetcher gets one turn before each. */
 typedef struct {
     int64_t a, b; /* where its first pixel lies */
     int64_t rows, cols;
@@ -57,27 +57,24 @@ static inline bool holds_taps(lanes_kind kind) {
     return kind >= WHOLE_WINDOW;
 }
 
-/* Runs that lie an odd number of lines apart do not compete for a few sets of the cache. */
-static inline int64_t odd_lines(int64_t length) {
-    return (ceil_div(length, LINE_REALS) | 1) * LINE_REALS;
-}
-
-/* A slab is some of b's channels in one group, or all those of LANES groups. */
+/* The columns of b are divided into panels. A panel is some of b's channels in one group, or all
+ * the channels of LANES groups. */
 typedef struct {
-    int64_t channels, pixel;   /* and the distance between pixels */
-    int64_t products, vectors; /* of each */
+    int64_t channels, pixel;   /* `pixel` is the distance between pixels */
+    int64_t products, vectors; /* its GEMMs, and the width of each */
     bool ends_in_half;
-} slab_layout;
+} panel_layout;
 
-static inline slab_layout slab_layout_of(const conv_problem *p, lanes_kind kind, int64_t channels) {
-    if (kind == GROUPS) return (slab_layout){channels, channels * LANES, 1, channels, false};
-    if (kind == WHOLE_WINDOW) return (slab_layout){channels, channels, 1, p->h.taps, false};
+static inline panel_layout panel_layout_of(const conv_problem *p, lanes_kind kind,
+                                           int64_t channels) {
+    if (kind == GROUPS) return (panel_layout){channels, channels * LANES, 1, channels, false};
+    if (kind == WHOLE_WINDOW) return (panel_layout){channels, channels, 1, p->h.taps, false};
     const int64_t run = kind == WINDOW_ROW ? channels * p->w.taps : channels;
     const int64_t vectors = ceil_div(run, LANES), length = vectors * LANES;
     const bool half = length - run >= LANES / 2;
-    if (kind == WINDOW_ROW) return (slab_layout){channels, channels, p->h.taps, vectors, half};
-    return (slab_layout){channels, vectors > 4 ? odd_lines(length) : length,
-                         kind == ONE_TAP ? p->filter_area : 1, vectors, half};
+    if (kind == WINDOW_ROW) return (panel_layout){channels, channels, p->h.taps, vectors, half};
+    return (panel_layout){channels, vectors > 4 ? odd_lines(length) : length,
+                          kind == ONE_TAP ? p->filter_area : 1, vectors, half};
 }
 
 typedef struct {
@@ -85,18 +82,18 @@ typedef struct {
     pk_conv_tiling tiles;
     lanes_kind kind;
     int64_t rows, channels; /* of `a` and of b, in one group */
-    int64_t splits, parts, slabs, slabs_per_group;
+    int64_t splits, parts, panels, panels_per_group;
     int threads;
-    slab_layout widest;
-    int64_t slots;         /* a power of two; the images of x take turns in these, if that is b */
-    int64_t sum_row;       /* the reals that one row's sums take for a slab */
-    int64_t whole_product; /* one that meets no padding, if others are to skip it, or else -1 */
+    panel_layout widest;
+    int64_t slots;         /* if b is x, a ring of this many images holds it: a power of two */
+    int64_t sum_row;       /* the reals that one row's sums take for a panel */
+    int64_t whole_product; /* a product that reads no padding, or -1 if padding is never skipped */
     /* The layout of x, if that is `a`. */
     bool copies_x;
     conv_pitches x_pitches;
     int64_t x_channel;
     int64_t *a_rows;
-    real *partials; /* (splits, slabs, rows, sum_row), or NULL if there is one split */
+    real *partials; /* (splits, panels, rows, sum_row), or NULL if there is one split */
     conv_thread_buffers buffers;
 } dw_job;
 
@@ -133,12 +130,12 @@ static inline dw_range results_inside(const conv_axis *a, int64_t tap) {
                       imin(ceil_div(a->source - first, a->step), a->result)};
 }
 
-/* One split of the batch, one part of the rows, and one slab. */
+/* One split of the batch, one part of the rows, and one panel. */
 typedef struct {
     dw_range tiles;
     int64_t row, rows;
-    int64_t group, groups, channel; /* the slab's first, within a group */
-    slab_layout slab;
+    int64_t group, groups, channel; /* the panel's first, within a group */
+    panel_layout panel;
     int64_t partial_row;
 } dw_task;
 

@@ -16,11 +16,8 @@ typedef struct {
 
 typedef vec accumulators[GROUP_ROWS][MAX_VECTORS];
 
-#define LOW_HALF(i) (i) % (LANES / 2)
-#define HIGH_HALF(i) LANES / 2 + (i) % (LANES / 2)
-
 /* These two take no time from the multiply-adds with AVX-512, where a shuffle would. */
-VEC_INLINE vec load_half_twice(const real *from) {
+PK_INLINE vec load_half_twice(const real *from) {
 #if VEC_AVX512
     return (vec)_mm512_broadcast_f64x4(_mm256_loadu_pd((const double *)from));
 #else
@@ -28,7 +25,7 @@ VEC_INLINE vec load_half_twice(const real *from) {
 #endif
 }
 
-VEC_INLINE vec half_of_each(vec low, vec high) {
+PK_INLINE vec half_of_each(vec low, vec high) {
 #if VEC_AVX512
     return (vec)_mm512_mask_blend_pd(0xf0, (__m512d)low, (__m512d)high);
 #else
@@ -36,8 +33,8 @@ VEC_INLINE vec half_of_each(vec low, vec high) {
 #endif
 }
 
-VEC_INLINE void add_pixel(micro_tile t, accumulators sums, const real *const *a, int64_t at,
-                          const real *b, int64_t b_vector) {
+PK_INLINE void add_pixel(micro_tile t, accumulators sums, const real *const *a, int64_t at,
+                         const real *b, int64_t b_vector) {
     const int whole = t.vectors - t.half;
     vec loaded[MAX_VECTORS], above = {0};
     UNROLLED for (int v = 0; v < whole; v++) loaded[v] = vec_load(b + v * b_vector);
@@ -54,7 +51,7 @@ VEC_INLINE void add_pixel(micro_tile t, accumulators sums, const real *const *a,
     }
 }
 
-VEC_INLINE void microkernel(micro_tile t, const dw_product *p, int64_t row, int64_t column) {
+PK_INLINE void microkernel(micro_tile t, const dw_product *p, int64_t row, int64_t column) {
     /* Rows from here on may lie past the last. They then repeat it, and are not stored. */
     const int spare = t.group_per_lane ? 1 : t.rows - 1;
     const real *a[GROUP_ROWS];
@@ -120,7 +117,7 @@ EACH_TILE(DEFINE_TILE)
 typedef void tile_function(const dw_product *p, int64_t row, int64_t column);
 static tile_function *const tiles[2][MAX_VECTORS][MAX_PAIRS] = {EACH_TILE(LIST_TILE)};
 
-static __attribute__((noinline)) void multiply_groups(const dw_product *p) {
+static OUT_OF_LINE void multiply_groups(const dw_product *p) {
     for (int64_t column = 0; column < p->vectors; column++)
         for (int64_t row = 0; row < p->rows; row += GROUP_ROWS)
             microkernel((micro_tile){GROUP_ROWS, 1, false, true}, p, row, column);

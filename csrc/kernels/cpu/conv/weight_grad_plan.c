@@ -44,7 +44,7 @@ static double interleave_work(int64_t count, int64_t length) {
 /* About how long one group takes, in vector multiply-adds. */
 static double group_work(const conv_problem *p, lanes_kind kind) {
     const int64_t ins = p->in_channels, outs = p->out_channels, taps = ins * p->filter_area;
-    const slab_layout l = slab_layout_of(p, kind, kind == FILTERS ? outs : ins);
+    const panel_layout l = panel_layout_of(p, kind, kind == FILTERS ? outs : ins);
     double image = conv_dw_gemm_work(kind == FILTERS ? taps : outs, l.vectors, l.ends_in_half);
     image *= (double)(l.products * p->result_area);
     if (kind == FILTERS) {
@@ -76,8 +76,8 @@ static bool shares_evenly(int64_t tasks, int threads) {
     return tasks % threads == 0 || tasks >= conv_tasks_wanted(threads);
 }
 
-/* The slabs of a group. More cost little, so the threads get those before the rows are divided. */
-static int64_t count_slabs(const dw_job *j, int threads) {
+/* The panels of a group. More cost little, so the threads get those before the rows are divided. */
+static int64_t count_panels(const dw_job *j, int threads) {
     const conv_problem *p = j->p;
     const int64_t vectors = ceil_div(j->channels, LANES), size = sizeof(real);
     const int64_t least = j->kind == WINDOW_ROW ? 1 : CONV_NR;
@@ -85,28 +85,28 @@ static int64_t count_slabs(const dw_job *j, int threads) {
     const int64_t fit =
         imin(PK_THREAD_BUFFER_BYTES / reals_of_b(j, LANES), SUM_BYTES / sums) / size;
     const int64_t most = imax(imin(ceil_div(vectors, least), j->channels / LANES), 1);
-    int64_t slabs = imin(ceil_div(vectors, imax(fit, 1)), most);
-    while (slabs < most && !shares_evenly(j->splits * p->groups * slabs, threads)) slabs++;
-    return slabs;
+    int64_t panels = imin(ceil_div(vectors, imax(fit, 1)), most);
+    while (panels < most && !shares_evenly(j->splits * p->groups * panels, threads)) panels++;
+    return panels;
 }
 
 static void choose_tasks(dw_job *j, int threads) {
     const conv_problem *p = j->p;
     const int64_t vectors = ceil_div(j->channels, LANES);
-    j->slabs_per_group = j->kind == GROUPS ? 1 : count_slabs(j, threads);
-    j->slabs = j->kind == GROUPS ? ceil_div(p->groups, LANES) : p->groups * j->slabs_per_group;
-    const int64_t widest = imin(ceil_div(vectors, j->slabs_per_group) * LANES, j->channels);
-    j->widest = slab_layout_of(p, j->kind, widest);
+    j->panels_per_group = j->kind == GROUPS ? 1 : count_panels(j, threads);
+    j->panels = j->kind == GROUPS ? ceil_div(p->groups, LANES) : p->groups * j->panels_per_group;
+    const int64_t widest = imin(ceil_div(vectors, j->panels_per_group) * LANES, j->channels);
+    j->widest = panel_layout_of(p, j->kind, widest);
     j->sum_row = j->widest.products * j->widest.vectors * LANES;
-    /* A few slabs that differ in width cannot keep the threads evenly busy. */
-    int64_t tasks = j->splits * j->slabs;
-    if (vectors % j->slabs_per_group && tasks < conv_tasks_wanted(threads))
-        tasks /= j->slabs_per_group;
+    /* A few panels that differ in width cannot keep the threads evenly busy. */
+    int64_t tasks = j->splits * j->panels;
+    if (vectors % j->panels_per_group && tasks < conv_tasks_wanted(threads))
+        tasks /= j->panels_per_group;
     /* Each part copies b again, so a few threads may keep more sums. */
     const int64_t room = imax(SUM_BYTES, PK_CONV_SPLIT_BYTES / imax(threads, 2));
     const int64_t least = ceil_div(j->rows * j->sum_row * (int64_t)sizeof(real), room);
     j->parts = j->kind == GROUPS ? 1 : conv_parts(j->rows, least, tasks, threads);
-    j->threads = (int)imin(threads, j->splits * j->slabs * j->parts);
+    j->threads = (int)imin(threads, j->splits * j->panels * j->parts);
 }
 
 static void lay_out_x(dw_job *j) {

@@ -4,7 +4,7 @@
 /* The channels of x that a task reads, within a group. */
 static dw_range channels_of_x(const dw_job *j, const dw_task *t) {
     const int64_t area = j->p->filter_area;
-    if (holds_taps(j->kind)) return (dw_range){t->channel, t->channel + t->slab.channels};
+    if (holds_taps(j->kind)) return (dw_range){t->channel, t->channel + t->panel.channels};
     return (dw_range){t->row / area, ceil_div(t->row + t->rows, area)};
 }
 
@@ -17,7 +17,7 @@ static planes planes_of_x(const dw_job *j, const dw_task *t, pk_conv_tile tile) 
 static planes planes_of_g(const dw_job *j, const dw_task *t, pk_conv_tile tile) {
     const int64_t first = t->group * j->p->out_channels;
     if (holds_taps(j->kind)) return conv_result_rows(j->p, tile, first + t->row, t->rows);
-    return conv_result_rows(j->p, tile, first + t->channel, t->groups * t->slab.channels);
+    return conv_result_rows(j->p, tile, first + t->channel, t->groups * t->panel.channels);
 }
 
 void conv_dw_prefetch(const dw_job *j, const dw_task *t, int64_t index, plane_prefetcher *f) {
@@ -128,12 +128,12 @@ static dw_product product_of(const dw_job *j, const dw_task *t, conv_pitches b,
     const conv_pitches g = {1, p->w.result, conv_result_image(p)};
     dw_product q = {.a_rows = j->a_rows + t->row,
                     .rows = t->rows,
-                    .vectors = t->slab.vectors,
+                    .vectors = t->panel.vectors,
                     .b_vector = j->kind == WHOLE_WINDOW ? p->h.dilation * b.row : LANES,
                     .c_row = j->sum_row,
                     .a_step = holds_taps(j->kind) ? g : strided(p, j->x_pitches),
                     .b_step = holds_taps(j->kind) ? strided(p, b) : b,
-                    .ends_in_half = t->slab.ends_in_half,
+                    .ends_in_half = t->panel.ends_in_half,
                     .group_per_lane = p->group_per_lane,
                     .upcoming = upcoming};
     if (holds_taps(j->kind)) q.b_step.image = slot_reals(b);
@@ -147,7 +147,7 @@ void conv_dw_add_tile(const dw_job *j, const dw_task *t, int64_t index, const dw
                       bool skip_padding, plane_prefetcher *upcoming) {
     const conv_problem *p = j->p;
     const pk_conv_tile tile = pk_conv_tile_at(j->tiles, index);
-    const conv_pitches b = pitches_of_b(j, t->slab.pixel);
+    const conv_pitches b = pitches_of_b(j, t->panel.pixel);
     const bool taps = holds_taps(j->kind);
     const planes source_of_b = taps ? planes_of_x(j, t, tile) : planes_of_g(j, t, tile);
     dw_product q = product_of(j, t, b, upcoming);
@@ -177,7 +177,7 @@ void conv_dw_add_tile(const dw_job *j, const dw_task *t, int64_t index, const dw
                          p->group_per_lane ? upcoming : NULL);
         const real *corner = buffers->b - (taps ? 0 : done * b.pixel);
         bool same_pixels = false; /* in all products */
-        for (int64_t i = 0; i < t->slab.products; i++) {
+        for (int64_t i = 0; i < t->panel.products; i++) {
             const int64_t row = i / across, col = i % across;
             if (!same_pixels) {
                 if (skip_padding) grid.rows = rows_inside(p, tile, row);

@@ -6,7 +6,7 @@
 
 enum {
     MAX_REGISTERS = PK_MAX_INPUTS + PK_MAX_CONSTANTS + PK_MAX_STEPS,
-    BUFFER_ELEMENTS = 16384 / sizeof(real), /* elements in all buffers together: half an L1 cache */
+    BUFFER_ELEMENTS = L1_REALS / 2, /* in all buffers together */
     TRANSPOSED_WIDTH = 2 * PK_CHUNK,
 };
 
@@ -54,7 +54,8 @@ static void fill_constant(chunk *to, const pk_program *program, int index) {
         fill(to, (real)program->constants[index].f);
 }
 
-/* The first link of a chain is passed its own first argument. */
+/* Makes a link of each step that can be one, and marks those that pass their result on. A link
+ * that starts a chain takes its first argument as the value that is passed to it. */
 static void find_chains(interpreter *m) {
     const pk_program *p = m->program;
     m->passed_on = 0;
@@ -78,7 +79,7 @@ static bool is_passed_on(const interpreter *m, int r) {
     return m->passed_on >> (r - m->first_step) & 1;
 }
 
-/* Of a step's register. */
+/* Whether the result of a step, in register r, needs a buffer. */
 static bool has_buffer(const interpreter *m, int r) {
     return !m->alias[r] && !is_passed_on(m, r);
 }
@@ -209,8 +210,8 @@ static void run_tile(interpreter *m, int64_t row, int64_t col, int64_t rows, int
             m->instructions[step->formula].run(&m->registers[r], m->registers, step->args, height,
                                                chunks);
         else
-            PK_SYMBOL(run_chain)(&m->registers[r], &m->registers[step->args[0]], m->registers,
-                                 &m->links[start], s + 1 - start, height, chunks);
+            run_chain(&m->registers[r], &m->registers[step->args[0]], m->registers,
+                      &m->links[start], s + 1 - start, height, chunks);
         start = s + 1;
     }
     for (int o = 0; o < p->n_outputs; o++) {
@@ -266,8 +267,8 @@ static bool try_direct_copy(const interpreter *m, int64_t rows, int64_t cols) {
     return true;
 }
 
-void PK_SYMBOL(map_block)(const pk_program *program, int64_t rows, int64_t cols,
-                          const pk_operand *outs, const pk_operand *ins) {
+void map_block(const pk_program *program, int64_t rows, int64_t cols, const pk_operand *outs,
+               const pk_operand *ins) {
     if (rows == 0 || cols == 0) return;
     interpreter m; /* no initialiser: clearing its registers would cost more than a small block */
     m.program = program;

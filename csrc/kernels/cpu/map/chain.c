@@ -1,3 +1,4 @@
+/* Runs a chain over a tile, a few vectors at a time. */
 #include "chain.h"
 
 enum {
@@ -8,18 +9,17 @@ enum {
 
 #define EACH_VECTOR UNROLLED for (int i = 0; i < chunks * CHUNK_VECTORS; i++)
 
-VEC_INLINE real *vector_at(pk_register x, int i) {
+PK_INLINE real *vector_at(pk_register x, int i) {
     return (real *)(x.data + i / CHUNK_VECTORS * x.chunk_step) + i % CHUNK_VECTORS * LANES;
 }
 
-VEC_INLINE pk_register from_chunk(pk_register x, int64_t row, int64_t chunk) {
+PK_INLINE pk_register from_chunk(pk_register x, int64_t row, int64_t chunk) {
     x.data += row * x.row_step + chunk * x.chunk_step;
     return x;
 }
 
-VEC_INLINE void run_group(pk_register to, pk_register from, const pk_register *registers,
-                          const pk_link *links, int length, int64_t row, int64_t chunk,
-                          int chunks) {
+PK_INLINE void run_group(pk_register to, pk_register from, const pk_register *registers,
+                         const pk_link *links, int length, int64_t row, int64_t chunk, int chunks) {
     vec v[GROUP_VECTORS];
     from = from_chunk(from, row, chunk), to = from_chunk(to, row, chunk);
     EACH_VECTOR v[i] = vec_load(vector_at(from, i));
@@ -45,9 +45,8 @@ VEC_INLINE void run_group(pk_register to, pk_register from, const pk_register *r
     EACH_VECTOR vec_store((real *)to.data + i * LANES, v[i]);
 }
 
-void PK_SYMBOL(run_chain)(const pk_register *result, const pk_register *source,
-                          const pk_register *registers, const pk_link *links, int length,
-                          int64_t rows, int64_t chunks) {
+void run_chain(const pk_register *result, const pk_register *source, const pk_register *registers,
+               const pk_link *links, int length, int64_t rows, int64_t chunks) {
     const pk_register to = *result, from = *source;
     for (int64_t row = 0; row < rows; row++) {
         int64_t chunk = 0;

@@ -39,7 +39,7 @@ static inline pk_link pk_link_of(const pk_step *step, int passed) {
 }
 
 /* Each link has the bits of its formula in formulas.h. */
-VEC_INLINE vec vec_link(pk_link_kind kind, vec passed, vec other) {
+PK_INLINE vec vec_link(pk_link_kind kind, vec passed, vec other) {
     const vec zero = vec_splat(0);
     switch (kind) {
     case PK_LINK_ADD: return passed + other;
@@ -52,8 +52,8 @@ VEC_INLINE vec vec_link(pk_link_kind kind, vec passed, vec other) {
 }
 
 /* Passes `source` through the links. The result may be the same memory as any register. */
-void PK_SYMBOL(run_chain)(const pk_register *result, const pk_register *source,
-                          const pk_register *registers, const pk_link *links, int length,
-                          int64_t rows, int64_t chunks);
+#define run_chain PK_SYMBOL(run_chain)
+void run_chain(const pk_register *result, const pk_register *source, const pk_register *registers,
+               const pk_link *links, int length, int64_t rows, int64_t chunks);
 
 #endif

@@ -17,7 +17,7 @@ typedef struct {
     int operands, rank;
     axis axes[PK_MAX_RANK]; /* from the inside out: columns, rows, then the rest */
     int64_t rows;           /* of all blocks together */
-    int64_t piece, pieces;  /* the threads take rows in pieces of so many columns, so many a row */
+    int64_t piece, pieces;  /* the threads take a row as `pieces` parts of `piece` columns */
 } layout;
 
 /* The outputs, and then the inputs. */
@@ -107,8 +107,7 @@ static void run_rows(const layout *l, int64_t row, int64_t end, int64_t col, int
             operands[i] = (pk_operand){data, t->dtype, down->strides[i], across->strides[i]};
         }
         int64_t rows = imin(down->length - index[1], end - row);
-        PK_SYMBOL(map_block)(l->args->program, rows, cols, operands,
-                             operands + l->args->outs.count);
+        map_block(l->args->program, rows, cols, operands, operands + l->args->outs.count);
         row += rows;
     }
 }
@@ -144,7 +143,7 @@ static bool try_flat(const pk_map_args *args, int64_t size) {
         row[i] = (pk_operand){t->data, t->dtype, 0, flat_stride(t, size)};
         if (row[i].col_stride < 0) return false;
     }
-    PK_SYMBOL(map_block)(args->program, 1, size, row, row + args->outs.count);
+    map_block(args->program, 1, size, row, row + args->outs.count);
     return true;
 }
 

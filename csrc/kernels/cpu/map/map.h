@@ -15,8 +15,9 @@ typedef struct {
 /* Runs a program on this thread. An output may be the same memory as an input of the same layout.
  * The float32 build takes float32 programs, and the float64 build float64 and int64 ones. Columns
  * beyond a multiple of 64 bytes go through a copy. */
-void PK_SYMBOL(map_block)(const pk_program *program, int64_t rows, int64_t cols,
-                          const pk_operand *outs, const pk_operand *ins);
+#define map_block PK_SYMBOL(map_block)
+void map_block(const pk_program *program, int64_t rows, int64_t cols, const pk_operand *outs,
+               const pk_operand *ins);
 
 /* A rough count: the traffic of each operand, and the arithmetic of each step. */
 static inline double pk_cycles_per_element(const pk_program *program, int operands) {
@@ -26,7 +27,7 @@ static inline double pk_cycles_per_element(const pk_program *program, int operan
     return eighths * (sizeof(real) / 32.0);
 }
 
-/* Copies between any two dtypes and layouts that do not overlap. It has one build an ISA. */
+/* Copies between any two dtypes and layouts that do not overlap. Each ISA has one build of it. */
 #define pk_copy_block PK_PASTE(copy_block, PK_ISA, 64)
 void pk_copy_block(const pk_operand *to, const pk_operand *from, int64_t rows, int64_t cols);
 

@@ -1,3 +1,4 @@
+/* Expands the tables of formulas into the loops of steps.h. */
 #include "steps.h"
 
 #include "shared/formula_parts.h"
@@ -5,13 +6,13 @@
 
 #define LOAD(name, k) const ELEMENT name = ((const ELEMENT *)at[k])[lane];
 
-/* A chunk with a far angle is computed one lane at a time. Its other lanes get the same bits as
- * they would in a vector. */
+/* A float64 angle of PK_FAR_ANGLE or more needs scalar code, so a chunk that has one is computed a
+ * lane at a time. Its other lanes get the same bits as they would in a vector. */
 #define TAKES_ANGLE(id) (PK_REAL_BITS == 64 && id >= PK_FORMULA_sin && id <= PK_FORMULA_tan)
 #undef PK_MAY_BE_FAR
 #define PK_MAY_BE_FAR may_be_far
 
-/* It adds to the bits, since SSE2 cannot compare 64-bit integers. */
+/* SSE2 cannot compare 64-bit integers, so this adds a number that carries into the sign bit. */
 PK_INLINE bool any_far(const real *angles) {
     pk_bits carries = 0;
     for (int lane = 0; lane < PK_CHUNK; lane++)
@@ -38,7 +39,7 @@ PK_INLINE bool any_far(const real *angles) {
                 if (takes_angle && any_far((const real *)at[arity - 1])) {                         \
                     EVALUATE(1, loads, expression)                                                 \
                 } else {                                                                           \
-                    EACH_LANE EVALUATE(0, loads, expression)                                       \
+                    VECTORISED EVALUATE(0, loads, expression)                                      \
                 }                                                                                  \
                 for (int k = 0; k < arity; k++) at[k] += from[k].chunk_step;                       \
             }                                                                                      \

@@ -13,10 +13,10 @@ enum { PK_CHUNK_BYTES = 64, PK_CHUNK = PK_CHUNK_BYTES / sizeof(real) };
  * scalar, as the float64 remainder does. */
 #ifdef __clang__
 #pragma clang diagnostic ignored "-Wpass-failed"
-#define EACH_LANE                                                                                  \
+#define VECTORISED                                                                                 \
     _Pragma("clang loop vectorize(assume_safety) vectorize_width(PK_CHUNK) unroll(disable)")
 #else
-#define EACH_LANE PK_BY_TYPE(_Pragma("omp simd simdlen(16)"), _Pragma("omp simd simdlen(8)"))
+#define VECTORISED PK_BY_TYPE(_Pragma("omp simd simdlen(16)"), _Pragma("omp simd simdlen(8)"))
 #endif
 
 /* Where one register holds the current tile. The steps are in bytes, and a step of zero repeats a

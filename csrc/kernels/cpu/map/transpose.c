@@ -1,3 +1,4 @@
+/* The pk_transposer of map.h for elements the size of `real`. */
 #include "map.h"
 #include "cpu/vec.h"
 

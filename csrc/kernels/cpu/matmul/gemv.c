@@ -7,7 +7,7 @@
 enum { STREAMS = 8, MAX_LINE_VECTORS = 2 * LINE_REALS / LANES };
 
 /* Adds `terms` terms, from k on, to every sum. */
-VEC_INLINE void add_rows(const gemm_block *p, pk_floats b, int64_t b_step, int64_t k, int terms) {
+PK_INLINE void add_rows(const gemm_block *p, pk_floats b, int64_t b_step, int64_t k, int terms) {
     const int64_t cols = p->cols;
     b = pk_floats_from(b, k * b_step);
     real *c = p->c.data;
@@ -22,7 +22,7 @@ VEC_INLINE void add_rows(const gemm_block *p, pk_floats b, int64_t b_step, int64
         vec sums[MAX_LINE_VECTORS];
         UNROLLED for (int j = 0; j < vectors; j++) sums[j] = vec_load(c + col + j * LANES);
         UNROLLED for (int t = 0; t < terms; t++) {
-            prefetch(pk_floats_from(later, t * b_step + col).data);
+            prefetch_to_l2(pk_floats_from(later, t * b_step + col).data);
             UNROLLED for (int j = 0; j < vectors; j++) {
                 sums[j] = vec_fma(a[t], vec_get(b, t * b_step + col + j * LANES, LANES), sums[j]);
             }
@@ -39,13 +39,13 @@ VEC_INLINE void add_rows(const gemm_block *p, pk_floats b, int64_t b_step, int64
     }
 }
 
-VEC_INLINE void add_all_rows(const gemm_block *p, pk_floats b, int64_t b_step) {
+PK_INLINE void add_all_rows(const gemm_block *p, pk_floats b, int64_t b_step) {
     int64_t k = 0;
     for (; k + STREAMS <= p->depth; k += STREAMS) add_rows(p, b, b_step, k, STREAMS);
     for (; k < p->depth; k++) add_rows(p, b, b_step, k, 1);
 }
 
-void PK_SYMBOL(gemv)(const gemm_block *p, pk_operand b) {
+void gemv(const gemm_block *p, pk_operand b) {
     real *c = p->c.data;
     if (!p->accumulate) memset(c, 0, p->cols * sizeof(real));
     if (is_narrow(b))

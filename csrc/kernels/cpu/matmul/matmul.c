@@ -5,7 +5,8 @@
 #include "pool.h"
 #include "cpu/scratch.h"
 
-/* How far a block is. Only the thread that raised `owed` from zero may touch `done`. */
+/* How many of a block's passes have run. Only the thread that raised `owed` from zero may touch
+ * `done`. */
 typedef struct {
     atomic_uint owed; /* passes that were asked for and are not finished */
     unsigned done;
@@ -25,14 +26,14 @@ static void run_task(void *context, int64_t task, int worker) {
     next_digit(&task, plan->passes);
     place.strip = wave->job.first_strip + task;
     if (plan->passes == 1) {
-        PK_SYMBOL(matmul_task)(&wave->job, place, worker);
+        matmul_task(&wave->job, place, worker);
         return;
     }
     block_progress *progress = &wave->progress[number_of(&wave->job, place)];
     if (atomic_fetch_add(&progress->owed, 1)) return;
     do {
         place.pass = progress->done++;
-        PK_SYMBOL(matmul_task)(&wave->job, place, worker);
+        matmul_task(&wave->job, place, worker);
     } while (atomic_fetch_sub(&progress->owed, 1) > 1);
 }
 
@@ -52,14 +53,14 @@ typedef struct {
     int64_t round;
 } pipeline_round;
 
-/* Each pass goes over the block that the pass before it had in the last round. */
+/* In each round, a pass takes the block that the pass before it finished in the previous round. */
 static void run_stage(void *context, int64_t pass, int worker) {
     const pipeline_round *now = context;
     const matmul_plan *plan = &now->job->plan;
     const int64_t block = now->round - pass;
     if (block < 0 || block >= plan->strips * plan->m_blocks) return;
     const block_place place = {block / plan->m_blocks, pass, block % plan->m_blocks};
-    PK_SYMBOL(matmul_task)(now->job, place, worker);
+    matmul_task(now->job, place, worker);
 }
 
 static void run_pipeline(const matmul_job *job) {
@@ -79,9 +80,9 @@ static void pack_shared_slice(void *context, int64_t slice, int worker) {
     block_bounds at = bounds_of(plan, (block_place){.pass = next_digit(&slice, plan->passes)});
     at.col = slice * NR;
     if (skipped >= at.depth) return;
-    PK_SYMBOL(pack_b)(shared_b_at(job, &at) + skipped * NR,
-                      pk_operand_at(&plan->b, at.first_term + skipped, at.col),
-                      imin(SLICE_TERMS, at.depth - skipped), imin(NR, plan->n - at.col));
+    gemm_pack_b(shared_b_at(job, &at) + skipped * NR,
+                pk_operand_at(&plan->b, at.first_term + skipped, at.col),
+                imin(SLICE_TERMS, at.depth - skipped), imin(NR, plan->n - at.col));
 }
 
 /* Returns the bytes of scratch. With a NULL base it only counts them. */
@@ -102,10 +103,10 @@ static pk_status multiply(const pk_matmul_args *args, bool accumulates) {
     matmul_wave wave;
     matmul_job *job = &wave.job;
     const matmul_plan *plan = &job->plan;
-    if (!PK_SYMBOL(plan_matmul)(&job->plan, args)) return PK_OK;
+    if (!plan_matmul(&job->plan, args)) return PK_OK;
     job->args = *args, job->accumulates = accumulates, job->first_strip = 0;
     lay_out(&wave, args->scratch);
-    split_epilogue(&job->epilogue, args->program, PK_SYMBOL(readable_extras)(job), plan->tiles > 0);
+    split_epilogue(&job->epilogue, args->program, readable_extras(job), plan->tiles > 0);
 
     if (plan->b_access == B_SHARED) {
         const int64_t slices =
@@ -121,7 +122,7 @@ static pk_status multiply(const pk_matmul_args *args, bool accumulates) {
 
 static size_t matmul_scratch(const pk_matmul_args *args) {
     matmul_wave wave;
-    return PK_SYMBOL(plan_matmul)(&wave.job.plan, args) ? lay_out(&wave, NULL) : 0;
+    return plan_matmul(&wave.job.plan, args) ? lay_out(&wave, NULL) : 0;
 }
 
 static pk_status matmul(const pk_matmul_args *args) {

@@ -1,10 +1,11 @@
-/* A GEMM in the manner of GotoBLAS and BLIS, and in their words. plan.c cuts a product into
- * blocks of mc x nc results and kc terms, which fit the caches. matmul.c gives them to the threads,
- * and task.c runs them. Where it pays, pack.c packs a block of `a` into panels of MR
- * rows, and a block of b into panels of NR columns. microkernel.c multiplies one panel by
- * another, with the MR x NR micro-tile of sums in registers. skinny.c handles products with
- * too few rows for packing to pay, and gemv.c one row times a large matrix that is not
- * transposed.
+/* A GEMM in the manner of GotoBLAS and BLIS, and in their words.
+ *
+ *   plan.c         cuts a product into blocks of mc x nc results and kc terms, which fit the caches
+ *   matmul.c       gives the blocks to the threads, and task.c runs them
+ *   pack.c         where it pays, packs `a` into panels of MR rows, and b into panels of NR columns
+ *   microkernel.c  multiplies two panels, with the MR x NR micro-tile of sums in registers
+ *   skinny.c       handles products with too few rows for packing to pay
+ *   gemv.c         multiplies one row by a large matrix that is not transposed
  *
  * A narrow operand is widened as it is packed or streamed, so the micro-kernel sees only `real`. */
 #ifndef PK_MATMUL_H
@@ -13,8 +14,7 @@
 #include "cpu/map/map.h"
 #include "cpu/map/chain.h"
 #include "cpu/vec_floats.h"
-
-#define NOT_UNROLLED _Pragma("GCC unroll 1")
+#include "prefetcher.h"
 
 enum {
     MR = 6,      /* rows of a micro-tile */
@@ -32,47 +32,13 @@ typedef struct {
     int64_t row_stride, col_stride;
 } matrix;
 
-/* Memory that a later block needs: `runs` runs of `run_bytes`, which start `spacing` apart. */
-typedef struct {
-    uintptr_t run; /* the address of the next run */
-    int64_t runs, run_bytes, spacing;
-} prefetch_region;
-
-VEC_INLINE void prefetch(const void *at) {
-    __builtin_prefetch(at, 0, 2); /* into L2 */
-}
-
-/* Prefetches the regions from `now` to `last`, none of them empty, a few cache lines at a time. */
-typedef struct {
-    uintptr_t at, end; /* the rest of the current run */
-    prefetch_region *now, *last;
-    int lines_per_interval; /* for every PREFETCH_INTERVAL terms; 0 once there are none left */
-} prefetcher;
-
-VEC_INLINE void prefetch_some(prefetcher *p) {
-    uintptr_t at = p->at;
-    for (int lines = p->lines_per_interval; lines > 0; lines--, at += CACHE_LINE_BYTES) {
-        if (at >= p->end) {
-            if (!p->now->runs && p->now++ == p->last) {
-                p->lines_per_interval = 0;
-                return;
-            }
-            at = p->now->run & -(uintptr_t)CACHE_LINE_BYTES;
-            p->end = p->now->run + p->now->run_bytes;
-            p->now->run += p->now->spacing, p->now->runs--;
-        }
-        prefetch((void *)at);
-    }
-    p->at = at;
-}
-
 /* A step of the epilogue that is applied while the sums are in registers. */
 typedef struct {
     pk_link_kind kind;
     matrix other; /* a ReLU has none */
 } gemm_link;
 
-/* The kinds that are worth their code in every shape of micro-tile. */
+/* Every shape of micro-tile has its own code for each link, so only common kinds are links. */
 static inline bool is_gemm_link(pk_link_kind kind) {
     return kind == PK_LINK_ADD || kind == PK_LINK_RELU || kind == PK_LINK_RELU_GRAD;
 }
@@ -97,7 +63,7 @@ static inline matrix submatrix(matrix m, int64_t i, int64_t j) {
 }
 
 /* Passes `lanes` finished sums through the links, and stores them from (row, col) of c on. */
-VEC_INLINE void store_sums(const gemm_block *p, int64_t row, int64_t col, int lanes, vec sums) {
+PK_INLINE void store_sums(const gemm_block *p, int64_t row, int64_t col, int lanes, vec sums) {
     NOT_UNROLLED for (const gemm_link *link = p->links; link < p->links + p->n_links; link++) {
         const bool reads = link->kind != PK_LINK_RELU;
         const vec other = reads ? vec_load_n(submatrix(link->other, row, col).data, lanes) : sums;
@@ -117,7 +83,7 @@ static inline bool is_narrow(pk_operand x) {
 }
 
 /* The elements of x from (i, j) on. `narrow` says what x is, as a constant. */
-VEC_INLINE pk_floats elements_from(pk_operand x, bool narrow, int64_t i, int64_t j) {
+PK_INLINE pk_floats elements_from(pk_operand x, bool narrow, int64_t i, int64_t j) {
     const pk_floats first = {x.data, narrow ? PK_BF16 : PK_REAL};
     return pk_floats_from(first, i * x.row_stride + j * x.col_stride);
 }
@@ -129,38 +95,40 @@ static inline int a_panel_rows(int64_t rows_left) {
     return rows_left <= 9 || rows_left == 13 || rows_left == 14 ? 4 : MR;
 }
 
-/* Up to an odd number of cache lines, so that runs of this length fall in different cache sets. */
-static inline int64_t padded_length(int64_t length) {
-    return (ceil_div(length, LINE_REALS) | 1) * LINE_REALS;
-}
-
 static inline int64_t packed_a_panel_size(int64_t depth) {
-    return padded_length(depth * PACK_MR);
+    return odd_lines(depth * PACK_MR);
 }
 
 /* Packs `a`, which has unit row stride, into panels of (depth, PACK_MR). */
-void PK_SYMBOL(pack_a)(real *to, pk_operand a, int64_t rows, int64_t depth);
+#define gemm_pack_a PK_SYMBOL(gemm_pack_a)
+void gemm_pack_a(real *to, pk_operand a, int64_t rows, int64_t depth);
+
 /* Packs b into panels of (depth, NR). */
-void PK_SYMBOL(pack_b)(real *to, pk_operand b, int64_t depth, int64_t cols);
+#define gemm_pack_b PK_SYMBOL(gemm_pack_b)
+void gemm_pack_b(real *to, pk_operand b, int64_t depth, int64_t cols);
 
 /* Runs the micro-kernel over a block. b is packed, or has unit column stride. */
-void PK_SYMBOL(gemm_macrokernel)(const gemm_block *p);
+#define gemm_macrokernel PK_SYMBOL(gemm_macrokernel)
+void gemm_macrokernel(const gemm_block *p);
+
 /* Multiplies a block of up to SKINNY_ROWS rows. b stands for p->b, and has unit row stride. */
-void PK_SYMBOL(gemm_skinny)(const gemm_block *p, pk_operand b);
+#define gemm_skinny PK_SYMBOL(gemm_skinny)
+void gemm_skinny(const gemm_block *p, pk_operand b);
+
 /* Multiplies a block of one row. b stands for p->b, and has unit column stride. */
-void PK_SYMBOL(gemv)(const gemm_block *p, pk_operand b);
+#define gemv PK_SYMBOL(gemv)
+void gemv(const gemm_block *p, pk_operand b);
 
 /* Hides from the compiler where a pointer came from. It would otherwise precompute the address of
  * each row and spill those to the stack, which is slower than one addition for each row. */
-VEC_INLINE real *opaque(real *pointer) {
+PK_INLINE real *opaque(real *pointer) {
     __asm__ volatile("" : "+r"(pointer));
     return pointer;
 }
 
 /* Fills LANES vectors with the columns of a `rows` by `cols` corner of a matrix whose rows are
  * `stride` apart, padded with zeros. */
-VEC_INLINE void load_edge_columns(vec *columns, pk_floats from, int64_t stride, int rows,
-                                  int cols) {
+PK_INLINE void load_edge_columns(vec *columns, pk_floats from, int64_t stride, int rows, int cols) {
     UNROLLED for (int r = 0; r < LANES; r++) {
         columns[r] = r < rows ? vec_get(from, 0, cols) : vec_splat(0);
         if (r + 1 < rows) from.data = opaque(pk_floats_from(from, stride).data);
@@ -169,17 +137,17 @@ VEC_INLINE void load_edge_columns(vec *columns, pk_floats from, int64_t stride, 
 }
 
 /* How many columns load_columns gives. */
-VEC_INLINE int columns_at_once(bool narrow) {
+PK_INLINE int columns_at_once(bool narrow) {
     return narrow ? 2 * QUAD : QUAD;
 }
 
-VEC_INLINE bool can_load_columns(pk_floats from, int64_t stride) {
+PK_INLINE bool can_load_columns(pk_floats from, int64_t stride) {
     return !pk_is_narrow(from) || stride % 2 == 0;
 }
 
 /* vec_load_columns for either dtype. Two bfloat16s are transposed as one lane and then parted, so
  * their stride must be even. */
-VEC_INLINE void load_columns(vec *columns, pk_floats from, int64_t stride) {
+PK_INLINE void load_columns(vec *columns, pk_floats from, int64_t stride) {
 #if PK_REAL_BITS == 32
     if (pk_is_narrow(from)) {
         vec pairs[QUAD];

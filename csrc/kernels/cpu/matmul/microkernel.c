@@ -4,8 +4,8 @@
 
 enum {
     MAX_VECTORS = 8,
-    TALL_ROWS =
-        8 /* of a micro-tile of one vector, which needs that many sums to keep the FMAs busy */
+    /* A micro-tile that is one vector wide needs this many rows to keep the FMA units busy. */
+    TALL_ROWS = 8
 };
 
 /* The current panel of `a` and its rows of c. */
@@ -26,11 +26,11 @@ typedef vec accumulators[TALL_ROWS][MAX_VECTORS];
 #define EACH_TILE_ROW UNROLLED for (int i = 0; i < t.rows; i++)
 #define EACH_TILE_VECTOR UNROLLED for (int j = 0; j < t.vectors; j++)
 
-VEC_INLINE vec load_vector(micro_tile t, int j, const real *at) {
+PK_INLINE vec load_vector(micro_tile t, int j, const real *at) {
     return t.partial && j == t.vectors - 1 ? vec_load_part(at, t.last_lanes) : vec_load(at);
 }
 
-VEC_INLINE void store_vector(micro_tile t, int j, real *at, vec v) {
+PK_INLINE void store_vector(micro_tile t, int j, real *at, vec v) {
     if (t.partial && j == t.vectors - 1)
         vec_store_part(at, v, t.last_lanes);
     else
@@ -42,8 +42,8 @@ typedef struct {
     real *a[(TALL_ROWS + 2) / 3], *b;
 } k_cursor;
 
-VEC_INLINE void add_terms(micro_tile t, accumulators sums, const gemm_block *p, k_cursor *next,
-                          int64_t count) {
+PK_INLINE void add_terms(micro_tile t, accumulators sums, const gemm_block *p, k_cursor *next,
+                         int64_t count) {
     const int64_t a_row = p->a.row_stride, a_step = p->a.col_stride, b_step = p->b.row_stride;
     const int64_t b_panel_stride = p->b_panel_stride;
     NOT_UNROLLED for (; count > 0; count--) {
@@ -63,7 +63,7 @@ VEC_INLINE void add_terms(micro_tile t, accumulators sums, const gemm_block *p, 
     }
 }
 
-VEC_INLINE void apply_link(micro_tile t, accumulators sums, pk_link_kind kind, matrix other) {
+PK_INLINE void apply_link(micro_tile t, accumulators sums, pk_link_kind kind, matrix other) {
     EACH_TILE_ROW {
         EACH_TILE_VECTOR {
             sums[i][j] = vec_link(kind, sums[i][j], load_vector(t, j, other.data + j * LANES));
@@ -73,8 +73,8 @@ VEC_INLINE void apply_link(micro_tile t, accumulators sums, pk_link_kind kind, m
 }
 
 /* Computes the micro-tile of the current panel of `a` that starts at column `col`. */
-VEC_INLINE void microkernel(micro_tile t, const gemm_block *p, panel_cursor *s, real *b,
-                            int64_t col) {
+PK_INLINE void microkernel(micro_tile t, const gemm_block *p, panel_cursor *s, real *b,
+                           int64_t col) {
     accumulators sums;
     const int64_t c_row = p->c.row_stride;
     real *at = s->c + col;
@@ -115,7 +115,7 @@ VEC_INLINE void microkernel(micro_tile t, const gemm_block *p, panel_cursor *s, 
     }
 }
 
-VEC_INLINE void multiply_a_panel(int rows, const gemm_block *p, panel_cursor *s) {
+PK_INLINE void multiply_a_panel(int rows, const gemm_block *p, panel_cursor *s) {
     real *b = p->b.data;
     int64_t col = 0;
     /* A micro-tile of few rows spans several panels of b, to keep eight independent sums. */
@@ -168,7 +168,7 @@ static void multiply_tall_panel(const gemm_block *p, panel_cursor *s) {
         microkernel((micro_tile){TALL_ROWS, 1, (int)p->cols % LANES, true}, p, s, p->b.data, 0);
 }
 
-void PK_SYMBOL(gemm_macrokernel)(const gemm_block *p) {
+void gemm_macrokernel(const gemm_block *p) {
     static void (*const by_rows[MR])(const gemm_block *, panel_cursor *) = {
         multiply_a_panel_1, multiply_a_panel_2, multiply_a_panel_3,
         multiply_a_panel_4, multiply_a_panel_5, multiply_a_panel_6};

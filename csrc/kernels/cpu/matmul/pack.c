@@ -6,11 +6,11 @@ enum { SHORT_LANES = LANES < PACK_MR ? LANES : PACK_MR };
 typedef real short_vec
     __attribute__((vector_size(SHORT_LANES * sizeof(real)), aligned(sizeof(real))));
 
-VEC_INLINE void short_store(real *at, short_vec v) {
+PK_INLINE void short_store(real *at, short_vec v) {
     *(short_vec *)at = v;
 }
 
-VEC_INLINE short_vec low_lanes(vec v) {
+PK_INLINE short_vec low_lanes(vec v) {
     return (union {
                vec whole;
                short_vec first;
@@ -19,7 +19,7 @@ VEC_INLINE short_vec low_lanes(vec v) {
 }
 
 /* The first `count` of SHORT_LANES elements, from number i on. */
-VEC_INLINE short_vec short_load(pk_floats from, int64_t i, int count) {
+PK_INLINE short_vec short_load(pk_floats from, int64_t i, int count) {
     if (!pk_is_narrow(from) && count >= SHORT_LANES) return *(short_vec *)((real *)from.data + i);
     return low_lanes(vec_get(from, i, count < SHORT_LANES ? count : SHORT_LANES));
 }
@@ -28,7 +28,7 @@ VEC_INLINE short_vec short_load(pk_floats from, int64_t i, int count) {
  * once, where a power-of-two stride would evict it between one panel and the next. */
 enum { PANELS_AT_ONCE = 8 };
 
-VEC_INLINE void pack_a_panels(real *to, pk_floats at, int64_t step, int64_t depth) {
+PK_INLINE void pack_a_panels(real *to, pk_floats at, int64_t step, int64_t depth) {
     const int64_t size = packed_a_panel_size(depth);
     for (; depth > 0; depth--, at = pk_floats_from(at, step), to += PACK_MR) {
         real *panel = to;
@@ -41,7 +41,7 @@ VEC_INLINE void pack_a_panels(real *to, pk_floats at, int64_t step, int64_t dept
     }
 }
 
-VEC_INLINE void pack_a(real *to, pk_floats a, int64_t step, int64_t rows, int64_t depth) {
+PK_INLINE void pack_a(real *to, pk_floats a, int64_t step, int64_t rows, int64_t depth) {
     const int64_t size = packed_a_panel_size(depth);
     /* A block's last panels may have fewer than MR rows. Only the last two here can be those. */
     while (rows >= PANELS_AT_ONCE * MR && a_panel_rows(rows - (PANELS_AT_ONCE - 2) * MR) == MR &&
@@ -71,14 +71,14 @@ VEC_INLINE void pack_a(real *to, pk_floats a, int64_t step, int64_t rows, int64_
     }
 }
 
-void PK_SYMBOL(pack_a)(real *to, pk_operand a, int64_t rows, int64_t depth) {
+void gemm_pack_a(real *to, pk_operand a, int64_t rows, int64_t depth) {
     if (is_narrow(a))
         pack_a(to, elements_from(a, true, 0, 0), a.col_stride, rows, depth);
     else
         pack_a(to, elements_from(a, false, 0, 0), a.col_stride, rows, depth);
 }
 
-VEC_INLINE void pack_b_panel(real *to, pk_floats at, int64_t step, int64_t count, int width) {
+PK_INLINE void pack_b_panel(real *to, pk_floats at, int64_t step, int64_t count, int width) {
     for (; count > 0; count--, at = pk_floats_from(at, step), to += NR) {
         UNROLLED for (int j = 0; j < NR; j += LANES) {
             if (j < width) vec_store(to + j, vec_get(at, j, (int)imin(width - j, LANES)));
@@ -86,10 +86,9 @@ VEC_INLINE void pack_b_panel(real *to, pk_floats at, int64_t step, int64_t count
     }
 }
 
-VEC_INLINE void pack_b_by_rows(real *to, pk_operand b, bool narrow, int64_t depth, int64_t cols) {
-    enum {
-        K_AT_ONCE = VEC_BYTES == 64 ? 16 : 4
-    }; /* values of k that are packed in one go across the panels */
+PK_INLINE void pack_b_by_rows(real *to, pk_operand b, bool narrow, int64_t depth, int64_t cols) {
+    /* This many values of k are packed in one go across the panels. */
+    enum { K_AT_ONCE = VEC_BYTES == 64 ? 16 : 4 };
     for (int64_t first = 0; first < depth; first += K_AT_ONCE) {
         const int64_t count = imin(K_AT_ONCE, depth - first);
         for (int64_t col = 0; col < cols; col += NR) {
@@ -105,7 +104,7 @@ VEC_INLINE void pack_b_by_rows(real *to, pk_operand b, bool narrow, int64_t dept
 }
 
 /* Packs up to LANES columns of a panel, which are `width` rows of w, `stride` apart. */
-VEC_INLINE void pack_b_transposed(real *to, pk_floats w, int64_t stride, int64_t depth, int width) {
+PK_INLINE void pack_b_transposed(real *to, pk_floats w, int64_t stride, int64_t depth, int width) {
     /* Where a vector is a cache line, whole vectors take the fewest loads. */
     const bool by_vectors = VEC_BYTES == 64 && !pk_is_narrow(w);
     const int at_once = by_vectors ? LANES : columns_at_once(pk_is_narrow(w));
@@ -128,7 +127,7 @@ VEC_INLINE void pack_b_transposed(real *to, pk_floats w, int64_t stride, int64_t
     }
 }
 
-VEC_INLINE void pack_b(real *to, pk_operand b, bool narrow, int64_t depth, int64_t cols) {
+PK_INLINE void pack_b(real *to, pk_operand b, bool narrow, int64_t depth, int64_t cols) {
     if (b.col_stride == 1) {
         pack_b_by_rows(to, b, narrow, depth, cols);
         return;
@@ -146,7 +145,7 @@ VEC_INLINE void pack_b(real *to, pk_operand b, bool narrow, int64_t depth, int64
     }
 }
 
-void PK_SYMBOL(pack_b)(real *to, pk_operand b, int64_t depth, int64_t cols) {
+void gemm_pack_b(real *to, pk_operand b, int64_t depth, int64_t cols) {
     if (is_narrow(b))
         pack_b(to, b, true, depth, cols);
     else

@@ -4,9 +4,7 @@
 #include <stdlib.h>
 
 enum {
-    L1_ELEMENTS = (32 << 10) / sizeof(real),
-    L2_ELEMENTS = (512 << 10) / sizeof(real),
-    PAGE_ELEMENTS = 4096 / sizeof(real),
+    L2_REALS = (512 << 10) / sizeof(real),
     MAX_SHARED_ELEMENTS = (2 << 20) / sizeof(real),
     WAVE_ELEMENTS = 1 << 19, /* in the tiles of a wave */
     WAVE_BLOCKS = 4096,
@@ -45,7 +43,7 @@ static void read_shapes(matmul_plan *p, const pk_matmul_args *args) {
 /* Whether k short reads, this many elements apart, stay in the nearest caches without packing. */
 static bool is_compact(int64_t k, int64_t stride) {
     int64_t span = k * llabs(stride);
-    return span <= L1_ELEMENTS / 2 || (llabs(stride) <= 4 * LINE_REALS && span <= 2 * L1_ELEMENTS);
+    return span <= L1_REALS / 2 || (llabs(stride) <= 4 * LINE_REALS && span <= 2 * L1_REALS);
 }
 
 /* Of the factors and the result, for one matrix of the batch. */
@@ -71,9 +69,9 @@ static int64_t choose_grid(matmul_plan *p, int64_t threads) {
     /* A b that comes from memory arrives slowly in runs of under a page. So its rows are cut that
      * short only if `a` has too few rows for the threads. */
     const bool whole_pages =
-        p->b.col_stride == 1 && p->k * p->n > 32 * L2_ELEMENTS && p->m >= 8 * MR * threads;
+        p->b.col_stride == 1 && p->k * p->n > 32 * L2_REALS && p->m >= 8 * MR * threads;
     const int64_t most_ranges =
-        imin(threads, count_blocks(p->n, whole_pages ? PAGE_ELEMENTS : 2 * LANES));
+        imin(threads, count_blocks(p->n, whole_pages ? PAGE_REALS : 2 * LANES));
     int64_t best = 1;
     double lowest = 0;
     for (int64_t ranges = 1; ranges <= most_ranges; ranges++) {
@@ -101,8 +99,7 @@ static int64_t divide_among_threads(matmul_plan *p, const pk_matmul_args *args) 
     /* Bands of rows each need all of b. For a small product, moving b and the results between cores
      * that share no cache takes longer than the arithmetic. */
     const double cycles = count_cycles(p, args);
-    if (p->m > 2 * MR && cycles < MIN_SHARED_CYCLES && count_elements(p) < 4 * L1_ELEMENTS)
-        return 1;
+    if (p->m > 2 * MR && cycles < MIN_SHARED_CYCLES && count_elements(p) < 4 * L1_REALS) return 1;
     p->threads = pk_threads_for(args->threads, cycles);
     if (p->threads <= p->batches) return 1;
     const int64_t ranges = choose_grid(p, count_blocks(p->threads, p->batches));
@@ -119,8 +116,8 @@ static int64_t divide_among_threads(matmul_plan *p, const pk_matmul_args *args) 
 static bool is_worth_packing_b(const matmul_plan *p) {
     const int64_t stride = llabs(p->b.row_stride);
     if (p->m <= 2 * MR || is_compact(p->k, stride)) return false;
-    if (stride % PAGE_ELEMENTS == 0 || NR * sizeof(real) < CACHE_LINE_BYTES) return true;
-    return p->band_rows > 256 && (stride % LINE_REALS || stride > PAGE_ELEMENTS / 4);
+    if (stride % PAGE_REALS == 0 || NR * sizeof(real) < CACHE_LINE_BYTES) return true;
+    return p->band_rows > 256 && (stride % LINE_REALS || stride > PAGE_REALS / 4);
 }
 
 static void choose_packing(matmul_plan *p) {
@@ -136,8 +133,7 @@ static void choose_packing(matmul_plan *p) {
         p->b_access = is_worth_packing_b(p) ? B_PACKED : B_IN_PLACE;
     /* A stride that is a multiple of a large power of two puts the lines of a panel in a few cache
      * sets, so each micro-tile fetches them again. Only the largest micro-tiles can hide that. */
-    const int64_t period =
-        VEC_BYTES == 64 ? 2 * PAGE_ELEMENTS : PAGE_ELEMENTS / (p->n > 8 * NR ? 4 : 1);
+    const int64_t period = VEC_BYTES == 64 ? 2 * PAGE_REALS : PAGE_REALS / (p->n > 8 * NR ? 4 : 1);
     const bool collides = is_a_scattered(p) && p->a.col_stride % period == 0;
     p->pack_a = p->a.row_stride == 1 && p->m > 2 * MR && (is_narrow(p->a) || collides);
 }
@@ -153,9 +149,8 @@ static bool is_b_broadcast(const matmul_plan *p, const pk_matmul_args *args) {
 /* Sharing costs a join and scratch. It pays if each matrix of a batch would pack the same b, or
  * several bands the same large part of it. */
 static bool should_share_b(const matmul_plan *p, const pk_matmul_args *args, int64_t ranges) {
-    const bool repeated =
-        p->batches > 1 || (p->bands >= 4 && p->k * p->n >= ranges * 2 * L1_ELEMENTS);
-    const int64_t room = imin(p->threads * L2_ELEMENTS / 2, MAX_SHARED_ELEMENTS);
+    const bool repeated = p->batches > 1 || (p->bands >= 4 && p->k * p->n >= ranges * 2 * L1_REALS);
+    const int64_t room = imin(p->threads * L2_REALS / 2, MAX_SHARED_ELEMENTS);
     return repeated && (ranges == 1 || p->n >= ranges * NR) && p->k * round_up(p->n, NR) <= room &&
            is_b_broadcast(p, args);
 }
@@ -164,7 +159,7 @@ static bool should_share_b(const matmul_plan *p, const pk_matmul_args *args, int
 static void block_b(matmul_plan *p, int64_t ranges) {
     const bool packed = p->b_access == B_PACKED || p->b_access == B_SHARED;
     const bool reused = packed || (p->b_access == B_IN_PLACE && p->m > 2 * MR);
-    const int64_t elements = p->b_access == B_PACKED ? PACKED_B_ELEMENTS : L2_ELEMENTS / 2;
+    const int64_t elements = p->b_access == B_PACKED ? PACKED_B_ELEMENTS : L2_REALS / 2;
     /* A larger kc means fewer passes over the sums, but a smaller nc. It would also scatter a panel
      * of `a` further, or have few rows wait for b in short runs. */
     const bool shallow = is_a_scattered(p) || (p->b.col_stride == 1 && p->band_rows <= 64);
@@ -190,7 +185,7 @@ static void block_b(matmul_plan *p, int64_t ranges) {
 static void block_rows(matmul_plan *p, bool narrow_result) {
     int64_t max_rows = p->b_access == B_PACKED || p->passes > 1 ? MAX_BAND_ROWS : p->m;
     if (narrow_result && p->passes > 1)
-        max_rows = imin(max_rows, imax(WAVE_ELEMENTS / p->threads / padded_length(p->nc), 16 * MR));
+        max_rows = imin(max_rows, imax(WAVE_ELEMENTS / p->threads / odd_lines(p->nc), 16 * MR));
     if (p->band_rows > max_rows) {
         p->band_rows = even_block_size(p->m, p->bands * ceil_div(p->band_rows, max_rows), 2);
         p->bands = ceil_div(p->m, p->band_rows);
@@ -203,7 +198,7 @@ static void block_rows(matmul_plan *p, bool narrow_result) {
     p->m_blocks = count_blocks(p->band_rows - (MR - 1), p->mc);
 }
 
-/* The gradient of a narrow layer's weight is a small result with a long k, and the kernels that
+/* The gradient of a small layer's weight is a small result with a long k, and the kernels that
  * wrote its operands gave each thread a range of k. Fetching the other ranges would cost more than
  * the arithmetic. So each thread keeps its range, and blocks of sums move on to the next thread
  * after each pass. Returns whether the product is of this kind. */
@@ -223,13 +218,13 @@ static bool try_pipeline(matmul_plan *p, int threads) {
     return true;
 }
 
-/* Also cuts the strips into waves. */
+/* Sizes the packed `a` and the tiles of sums, and cuts the strips into waves. */
 static void plan_scratch(matmul_plan *p, bool narrow_result) {
     const int64_t rows = imin(p->mc + MR - 1, p->band_rows);
     p->packed_a_size = p->pack_a         ? count_blocks(rows, MR) * packed_a_panel_size(p->kc)
-                       : is_narrow(p->a) ? rows * padded_length(p->kc)
+                       : is_narrow(p->a) ? rows * odd_lines(p->kc)
                                          : 0;
-    p->tile_stride = padded_length(p->nc);
+    p->tile_stride = odd_lines(p->nc);
     p->tile_size = narrow_result ? rows * p->tile_stride : 0;
     p->strips_per_wave = p->strips = p->batches * p->bands * p->n_blocks;
     if (p->passes > 1 && !p->pipelined) {
@@ -242,7 +237,7 @@ static void plan_scratch(matmul_plan *p, bool narrow_result) {
     p->tiles = !narrow_result ? 0 : p->passes > 1 ? p->strips_per_wave * p->m_blocks : p->threads;
 }
 
-bool PK_SYMBOL(plan_matmul)(matmul_plan *p, const pk_matmul_args *args) {
+bool plan_matmul(matmul_plan *p, const pk_matmul_args *args) {
     read_shapes(p, args);
     if (!p->batches || !p->m || !p->n) return false;
     const bool narrow_result = is_narrow(last_axes(pk_at(args->outs, 0)));
@@ -254,7 +249,7 @@ bool PK_SYMBOL(plan_matmul)(matmul_plan *p, const pk_matmul_args *args) {
         if (p->b_access == B_PACKED && should_share_b(p, args, ranges)) p->b_access = B_SHARED;
         block_b(p, ranges);
         block_rows(p, narrow_result);
-        p->prefetch = count_elements(p) > L2_ELEMENTS;
+        p->prefetch = count_elements(p) > L2_REALS;
     }
     p->tasks_per_pass = p->b_access == B_PACKED ? 1 : p->m_blocks;
     plan_scratch(p, narrow_result);

@@ -44,7 +44,8 @@ typedef struct {
 } matmul_plan;
 
 /* Returns false if the product is empty. */
-bool PK_SYMBOL(plan_matmul)(matmul_plan *p, const pk_matmul_args *args);
+#define plan_matmul PK_SYMBOL(plan_matmul)
+bool plan_matmul(matmul_plan *p, const pk_matmul_args *args);
 
 typedef struct {
     int64_t strip, pass, m_block;

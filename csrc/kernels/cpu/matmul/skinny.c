@@ -4,16 +4,16 @@
 
 enum { MAX_GROUPS = 2 };
 
-VEC_INLINE void add_term(vec *sums, int rows, matrix a, int64_t k, vec column) {
+PK_INLINE void add_term(vec *sums, int rows, matrix a, int64_t k, vec column) {
     UNROLLED for (int i = 0; i < rows; i++) {
         sums[i] = vec_fma(vec_splat(*submatrix(a, i, k).data), column, sums[i]);
     }
 }
 
-/* A copy for each shape of tile would be most of the time that a build takes. So only one row of
- * `real`s, whose product may be too small to repay a call, has this inlined. */
-__attribute__((noinline)) static void load_edge(vec *columns, pk_floats from, int64_t stride,
-                                                int width, int steps) {
+/* load_edge_columns, out of line: inlining it for each shape of tile would dominate the build's
+ * time. Only a product of one row of `real`s inlines it, since that may be too small for a call. */
+static OUT_OF_LINE void load_edge(vec *columns, pk_floats from, int64_t stride, int width,
+                                  int steps) {
     if (pk_is_narrow(from))
         load_edge_columns(columns, (pk_floats){from.data, PK_BF16}, stride, width, steps);
     else
@@ -25,8 +25,8 @@ __attribute__((noinline)) static void load_edge(vec *columns, pk_floats from, in
  *
  * So many columns at once are more streams than a hardware prefetcher follows. So it prefetches the
  * next groups itself, in the order of their memory and as fast as it reads these. */
-VEC_INLINE void skinny_microkernel(const gemm_block *p, pk_floats b, int64_t stride, int rows,
-                                   int64_t col, int groups, int spacing, int width) {
+PK_INLINE void skinny_microkernel(const gemm_block *p, pk_floats b, int64_t stride, int rows,
+                                  int64_t col, int groups, int spacing, int width) {
     const matrix a = p->a;
     const pk_floats w = pk_floats_from(b, col * stride);
     const int64_t group_stride = spacing * stride;
@@ -50,7 +50,7 @@ VEC_INLINE void skinny_microkernel(const gemm_block *p, pk_floats b, int64_t str
             from.data = opaque(from.data);
             load_columns(columns, from, stride);
             UNROLLED for (int bytes = 0; bytes < LANES * 16; bytes += CACHE_LINE_BYTES) {
-                if (prefetches) prefetch((void *)(next + bytes));
+                if (prefetches) prefetch_to_l2((void *)(next + bytes));
             }
             next += LANES * 16;
             UNROLLED for (int q = 0; q < at_once; q++)
@@ -78,7 +78,7 @@ VEC_INLINE void skinny_microkernel(const gemm_block *p, pk_floats b, int64_t str
 
 /* An FMA has a latency of four cycles, so two groups of columns are computed together. The
  * exception is a stride that is a multiple of 4 KiB, where one group already fills a set of L1. */
-VEC_INLINE void multiply_rows(const gemm_block *p, pk_floats b, int64_t b_stride, int rows) {
+PK_INLINE void multiply_rows(const gemm_block *p, pk_floats b, int64_t b_stride, int rows) {
     const int64_t stride = b_stride * (int64_t)pk_itemsize((int)b.dtype), cols = p->cols;
     int64_t col = 0;
     /* In the last step the two groups may overlap, and compute some sums twice. */
@@ -89,7 +89,7 @@ VEC_INLINE void multiply_rows(const gemm_block *p, pk_floats b, int64_t b_stride
         skinny_microkernel(p, b, b_stride, rows, col, 1, 0, (int)imin(LANES, cols - col));
 }
 
-VEC_INLINE void multiply(const gemm_block *p, pk_floats b, int64_t b_stride) {
+PK_INLINE void multiply(const gemm_block *p, pk_floats b, int64_t b_stride) {
     switch (p->rows) {
     case 1: multiply_rows(p, b, b_stride, 1); break;
     case 2: multiply_rows(p, b, b_stride, 2); break;
@@ -98,7 +98,7 @@ VEC_INLINE void multiply(const gemm_block *p, pk_floats b, int64_t b_stride) {
     }
 }
 
-void PK_SYMBOL(gemm_skinny)(const gemm_block *p, pk_operand b) {
+void gemm_skinny(const gemm_block *p, pk_operand b) {
     if (is_narrow(b))
         multiply(p, elements_from(b, true, 0, 0), b.col_stride);
     else

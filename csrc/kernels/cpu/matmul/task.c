@@ -1,3 +1,4 @@
+/* Runs one task of a matmul: packs its operands, multiplies them, and applies the epilogue. */
 #include "task.h"
 
 enum { MAX_REGIONS = 2 + PK_MAX_OUTPUTS + PK_MAX_INPUTS };
@@ -43,7 +44,7 @@ static const pk_tensor *program_input(const pk_matmul_args *args, int input) {
     return pk_at(args->extras, input - 1);
 }
 
-unsigned PK_SYMBOL(readable_extras)(const matmul_job *job) {
+unsigned readable_extras(const matmul_job *job) {
     unsigned readable = 0;
     for (int input = 1; input <= job->args.extras.count; input++) {
         const pk_operand x = operand_at(job, program_input(&job->args, input), &(block_bounds){0});
@@ -59,19 +60,18 @@ static void run_epilogue(const matmul_job *job, const block_bounds *at, matrix p
     ins[0] = as_operand(product);
     for (int input = 1; input <= args->extras.count; input++)
         ins[input] = operand_at(job, program_input(args, input), at);
-    PK_SYMBOL(map_block)(&job->epilogue.rest, at->rows, at->cols, outs + job->epilogue.first_out,
-                         ins);
+    map_block(&job->epilogue.rest, at->rows, at->cols, outs + job->epilogue.first_out, ins);
 }
 
 /* Has `p` read `a` from scratch, packed or widened. */
-static void pack_a(const matmul_job *job, gemm_block *p, pk_operand a, int worker) {
+static void pack_or_widen_a(const matmul_job *job, gemm_block *p, pk_operand a, int worker) {
     real *scratch = job->packed_a + worker * job->plan.packed_a_size;
     if (job->plan.pack_a) {
-        PK_SYMBOL(pack_a)(scratch, a, p->rows, p->depth);
+        gemm_pack_a(scratch, a, p->rows, p->depth);
         p->a = (matrix){scratch, 1, PACK_MR};
         p->a_panel_stride = packed_a_panel_size(p->depth);
     } else {
-        p->a = (matrix){scratch, padded_length(p->depth), 1};
+        p->a = (matrix){scratch, odd_lines(p->depth), 1};
         const pk_operand widened = as_operand(p->a);
         pk_copy_block(&widened, &a, p->rows, p->depth);
     }
@@ -173,11 +173,11 @@ static void run_block(const matmul_job *job, block_place place, real *packed_b, 
     }
     if (plan->b_access == B_SHARED) packed_b = shared_b_at(job, &at);
     if (packed_b) p.b = (matrix){packed_b, NR, 1}, p.b_panel_stride = NR * at.depth;
-    if (plan->packed_a_size) pack_a(job, &p, a, worker);
+    if (plan->packed_a_size) pack_or_widen_a(job, &p, a, worker);
 
     int64_t left = at.depth;
     for (p.depth = plan->k_step; left > p.depth; left -= p.depth) {
-        PK_SYMBOL(gemm_macrokernel)(&p);
+        gemm_macrokernel(&p);
         p.a = submatrix(p.a, 0, p.depth), p.b = submatrix(p.b, p.depth, 0), p.accumulate = true;
     }
     p.depth = left;
@@ -190,23 +190,23 @@ static void run_block(const matmul_job *job, block_place place, real *packed_b, 
             as_matrix(operand_at(job, program_input(&job->args, link.other), &at));
     }
     if (plan->b_access == B_SKINNY)
-        PK_SYMBOL(gemm_skinny)(&p, b);
+        gemm_skinny(&p, b);
     else if (plan->b_access == B_STREAMED)
-        PK_SYMBOL(gemv)(&p, b);
+        gemv(&p, b);
     else
-        PK_SYMBOL(gemm_macrokernel)(&p);
+        gemm_macrokernel(&p);
     if (last_pass && job->epilogue.rest.n_outputs) run_epilogue(job, &at, p.c);
 }
 
 static void pack_and_run_strip(const matmul_job *job, block_place place, int worker) {
     real *packed_b = pk_thread_buffer();
     const block_bounds at = bounds_of(&job->plan, place);
-    PK_SYMBOL(pack_b)(packed_b, b_at(job, &at), at.depth, at.cols);
+    gemm_pack_b(packed_b, b_at(job, &at), at.depth, at.cols);
     for (; place.m_block < job->plan.m_blocks; place.m_block++)
         run_block(job, place, packed_b, worker);
 }
 
-void PK_SYMBOL(matmul_task)(const matmul_job *job, block_place place, int worker) {
+void matmul_task(const matmul_job *job, block_place place, int worker) {
     if (job->plan.b_access == B_PACKED)
         pack_and_run_strip(job, place, worker);
     else

@@ -26,9 +26,11 @@ static inline real *shared_b_at(const matmul_job *job, const block_bounds *at) {
 }
 
 /* The inputs of the epilogue that the micro-kernel can read, as a bit for each. */
-unsigned PK_SYMBOL(readable_extras)(const matmul_job *job);
+#define readable_extras PK_SYMBOL(readable_extras)
+unsigned readable_extras(const matmul_job *job);
 
 /* `place` is that of the task's first block. */
-void PK_SYMBOL(matmul_task)(const matmul_job *job, block_place place, int worker);
+#define matmul_task PK_SYMBOL(matmul_task)
+void matmul_task(const matmul_job *job, block_place place, int worker);
 
 #endif

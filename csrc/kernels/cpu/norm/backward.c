@@ -28,7 +28,7 @@ typedef struct {
 
 /* Sums over the group of rows from `first` on: of g * normalised x into `sums`, and of g into the
  * next n. */
-VEC_INLINE void sum_group(real *restrict sums, bool adds, const row_batch *it, int first) {
+PK_INLINE void sum_group(real *restrict sums, bool adds, const row_batch *it, int first) {
     const int64_t n = it->n;
     real means[GROUP_ROWS], rstds[GROUP_ROWS];
     UNROLLED for (int r = 0; r < GROUP_ROWS; r++) {
@@ -51,13 +51,13 @@ VEC_INLINE void sum_group(real *restrict sums, bool adds, const row_batch *it, i
     });
 }
 
-VEC_INLINE vec weighted_at(const row_batch *it, int64_t row, int64_t at, int lanes) {
+PK_INLINE vec weighted_at(const row_batch *it, int64_t row, int64_t at, int lanes) {
     vec grad = vec_get(it->g, row + at, lanes);
     return it->weight.data ? grad * vec_get(it->weight, at, lanes) : grad;
 }
 
 /* Each row's sum of u = g * weight, and of u * (x - mean). */
-VEC_INLINE void sum_gradients(batch_sums *sums, batch_sums *dots, const row_batch *it) {
+PK_INLINE void sum_gradients(batch_sums *sums, batch_sums *dots, const row_batch *it) {
     const int64_t n = it->n;
     clear_sums(sums, it->rows), clear_sums(dots, it->rows);
     for (int64_t start = 0; start < n; start += PK_NORM_CHUNK) {
@@ -89,7 +89,7 @@ static OUT_OF_LINE void find_slopes(pk_norm_slopes *restrict slopes, const batch
 
 /* dx = (u - mean(u) - z * mean(u * z)) * rstd + addend, where z is the normalised x. dx may be the
  * same memory as g or the addend. */
-VEC_INLINE void input_grad(const row_batch *it, const pk_norm_slopes *slopes) {
+PK_INLINE void input_grad(const row_batch *it, const pk_norm_slopes *slopes) {
     for (int64_t r = 0, row = 0; r < it->rows; r++, row += it->n) {
         const real shift = slopes[r].shift, slope = slopes[r].slope;
         const real mean = it->stats[2 * r], rstd = it->stats[2 * r + 1];
@@ -104,15 +104,15 @@ VEC_INLINE void input_grad(const row_batch *it, const pk_norm_slopes *slopes) {
 }
 
 /* The rows of an optional operand from element `first` on. */
-VEC_INLINE pk_floats rows_from(storage stored, const pk_tensor *t, int64_t first) {
+PK_INLINE pk_floats rows_from(storage stored, const pk_tensor *t, int64_t first) {
     return t->data ? elements_of(stored, t, first) : operand(stored, t);
 }
 
-VEC_INLINE void backward_as(storage stored, const pk_norm_grad_args *args, int64_t begin,
-                            int64_t end) {
+PK_INLINE void backward_as(storage stored, const pk_norm_grad_args *args, int64_t begin,
+                           int64_t end) {
     const int64_t n = args->x->shape[1], batch = rows_in_batch(n, GROUP_ROWS);
     const int part_rows = rows_in_part(args);
-    const bool prefetches = is_far(args->x, begin, end);
+    const bool prefetches = may_be_uncached(args->x, begin, end);
     for (int64_t first = begin; first < end; first += batch) {
         const row_batch it = {.g = elements_of(stored, args->g, first * n),
                               .x = elements_of(stored, args->x, first * n),

@@ -3,8 +3,8 @@
 
 /* For `count` rows from number r on, the folded sums of one chunk: of the values or, with
  * `squares`, of their squared deviations from `means`. Rows past the last repeat it. */
-VEC_INLINE void sum_chunk(vec_f64 *folded, int count, pk_floats x, int r, int rows, int64_t n,
-                          int64_t start, bool squares, const real *means) {
+PK_INLINE void sum_chunk(vec_f64 *folded, int count, pk_floats x, int r, int rows, int64_t n,
+                         int64_t start, bool squares, const real *means) {
     short_sum partial[SIDE_BY_SIDE] = {0};
     EACH_TERM_VEC(
         imin(PK_NORM_CHUNK, n - start), UNROLLED for (int k = 0; k < count; k++) {
@@ -15,8 +15,8 @@ VEC_INLINE void sum_chunk(vec_f64 *folded, int count, pk_floats x, int r, int ro
     UNROLLED for (int k = 0; k < count; k++) folded[r + k] = short_folded(partial[k]);
 }
 
-VEC_INLINE void sum_rows_as(int dtype, batch_sums *sums, pk_floats x, int rows, int64_t n,
-                            bool squares, const real *means) {
+PK_INLINE void sum_rows_as(int dtype, batch_sums *sums, pk_floats x, int rows, int64_t n,
+                           bool squares, const real *means) {
     x.dtype = dtype; /* a constant */
     clear_sums(sums, rows);
     for (int64_t start = 0; start < n; start += PK_NORM_CHUNK) {
@@ -26,7 +26,7 @@ VEC_INLINE void sum_rows_as(int dtype, batch_sums *sums, pk_floats x, int rows, 
     }
 }
 
-VEC_INLINE double sum_row(pk_floats x, int64_t n, bool squares, real mean) {
+PK_INLINE double sum_row(pk_floats x, int64_t n, bool squares, real mean) {
     double total = 0;
     for (int64_t start = 0; start < n; start += PK_NORM_CHUNK) {
         vec_f64 folded;
@@ -37,8 +37,8 @@ VEC_INLINE double sum_row(pk_floats x, int64_t n, bool squares, real mean) {
 }
 
 /* Too few rows to fill the lanes, as when sampling a token, get their statistics one by one. */
-VEC_INLINE void stats_by_row(int dtype, real *means, real *rstds, pk_floats x, int rows,
-                             const pk_norm_args *args) {
+PK_INLINE void stats_by_row(int dtype, real *means, real *rstds, pk_floats x, int rows,
+                            const pk_norm_args *args) {
     const int64_t n = args->x->shape[1];
     x.dtype = dtype; /* a constant */
     for (int r = 0; r < rows; r++)
@@ -48,14 +48,14 @@ VEC_INLINE void stats_by_row(int dtype, real *means, real *rstds, pk_floats x, i
         rstds[r] = pk_norm_rstd(sum_row(pk_floats_from(x, r * n), n, true, means[r]), n, args->eps);
 }
 
-VEC_INLINE void sum_rows(batch_sums *sums, pk_floats x, int rows, int64_t n, bool squares,
-                         const real *means) {
+PK_INLINE void sum_rows(batch_sums *sums, pk_floats x, int rows, int64_t n, bool squares,
+                        const real *means) {
     pk_is_narrow(x) ? sum_rows_as(PK_BF16, sums, x, rows, n, squares, means)
                     : sum_rows_as(PK_REAL, sums, x, rows, n, squares, means);
 }
 
-VEC_INLINE void normalise_as(storage stored, const pk_norm_args *args, int64_t first, int rows,
-                             const real *means, const real *rstds) {
+PK_INLINE void normalise_as(storage stored, const pk_norm_args *args, int64_t first, int rows,
+                            const real *means, const real *rstds) {
     const pk_floats weight = operand(stored, args->weight), bias = operand(stored, args->bias);
     const int64_t n = args->x->shape[1];
     pk_floats x = elements_of(stored, args->x, first * n),
@@ -76,7 +76,7 @@ static void forward_rows(const void *context, int64_t begin, int64_t end, int wo
     (void)worker;
     const pk_norm_args *args = context;
     const storage stored = STORAGE_OF(args->y, args->x, args->weight, args->bias);
-    const bool prefetches = is_far(args->x, begin, end);
+    const bool prefetches = may_be_uncached(args->x, begin, end);
     /* Larger batches fill more lanes, but would need too long a burst of prefetches. */
     const int64_t n = args->x->shape[1], batch = rows_in_batch(prefetches ? n : n / 2, GROUP_ROWS);
     const double eps = args->eps;

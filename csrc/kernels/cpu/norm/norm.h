@@ -12,8 +12,8 @@ enum { GROUP_ROWS = PK_NORM_GROUP_ROWS, BLOCK_ROWS = PK_NORM_BLOCK_ROWS };
 enum { SIDE_BY_SIDE = (GROUP_ROWS + VECS_IN_SUM - 1) / VECS_IN_SUM };
 #define EACH_SUM(k) UNROLLED for (int k = 0; k < SIDE_BY_SIDE; k++)
 
-/* Whether these rows may be outside this core's caches, as x is large or others work on it. */
-static inline bool is_far(const pk_tensor *x, int64_t begin, int64_t end) {
+/* Whether these rows may be outside this core's caches, as x is large or threads share it. */
+static inline bool may_be_uncached(const pk_tensor *x, int64_t begin, int64_t end) {
     return pk_size(x) > CACHED_ELEMENTS || end - begin < x->shape[0];
 }
 

@@ -1,5 +1,6 @@
-/* What a recurrence's forward and backward share: each time is one product by the same matrix,
- * which is packed once, and one pass over the rows. This file divides that among the threads. */
+/* What a recurrence's forward and backward share. Each time step is one product by the same
+ * matrix, which is packed once, and one pass of the cell over the rows. This file divides that work
+ * among the threads. */
 #ifndef PK_RECURRENCE_H
 #define PK_RECURRENCE_H
 
@@ -10,18 +11,18 @@
 #include "cpu/ranges.h"
 #include "cpu/scratch.h"
 
-#define EACH_UNIT(j, begin, end) EACH_LANE for (int64_t j = begin; j < end; j++)
+#define EACH_UNIT(j, begin, end) VECTORISED for (int64_t j = begin; j < end; j++)
 #include "shared/cells.h"
 
 enum {
-    CACHED_ELEMENTS = (256 << 10) / sizeof(real), /* of the matrix: half of a small L2 cache */
-    SWEEP_ROWS = 8 * MR,                          /* the most rows that go through time together */
-    CELL_CYCLES = 12                              /* for each element of the state */
+    CACHED_WEIGHTS = (256 << 10) / sizeof(real), /* half of a small L2 cache */
+    SWEEP_ROWS = 8 * MR,                         /* the most rows that go through time together */
+    CELL_CYCLES = 12                             /* for each element of the state */
 };
 
 typedef struct recurrence recurrence;
 
-/* Step s is the s-th time in the order of the kernel. */
+/* Steps are numbered in the order in which they run, which may be the reverse of time. */
 struct recurrence {
     const void *args;
     int64_t steps, batch, width; /* `width` is that of the state */
@@ -43,7 +44,7 @@ static inline void lay_out(recurrence *r, scratch_allocator *scratch, int64_t wo
 
 static inline void multiply(const recurrence *r, int64_t step, int64_t row, int64_t rows,
                             int64_t first_col, int64_t end_col) {
-    const int64_t block = imax(CACHED_ELEMENTS / r->depth / NR, 1) * NR;
+    const int64_t block = imax(CACHED_WEIGHTS / r->depth / NR, 1) * NR;
     for (int64_t col = first_col; col < end_col; col += block) {
         gemm_block p = {.rows = rows, .cols = imin(block, end_col - col), .depth = r->depth};
         r->describe(r, step, &p);
@@ -51,15 +52,15 @@ static inline void multiply(const recurrence *r, int64_t step, int64_t row, int6
         for (int i = 0; i < p.n_links; i++)
             p.links[i].other = submatrix(p.links[i].other, row, col);
         p.b = (matrix){r->packed + col * r->depth, NR, 1}, p.b_panel_stride = NR * r->depth;
-        PK_SYMBOL(gemm_macrokernel)(&p);
+        gemm_macrokernel(&p);
     }
 }
 
 static inline void pack_columns(const void *context, int64_t begin, int64_t end, int worker) {
     (void)worker;
     const recurrence *r = context;
-    PK_SYMBOL(pack_b)(r->packed + begin * r->depth, as_operand(submatrix(r->b, 0, begin)), r->depth,
-                      end - begin);
+    gemm_pack_b(r->packed + begin * r->depth, as_operand(submatrix(r->b, 0, begin)), r->depth,
+                end - begin);
 }
 
 static inline void multiply_columns(const void *context, int64_t begin, int64_t end, int worker) {
@@ -74,7 +75,7 @@ static inline void run_cells(const void *context, int64_t begin, int64_t end, in
     for (int64_t row = begin; row < end; row++) r->cell(r, r->step, row);
 }
 
-/* Takes some rows through all the steps. Rows never meet, so no thread waits for another. */
+/* Takes some rows through all the steps. Rows are independent, so no thread waits for another. */
 static inline void sweep_rows(void *context, int64_t task, int worker) {
     recurrence r = *(const recurrence *)context;
     const int64_t begin = r.batch * task / r.tasks, end = r.batch * (task + 1) / r.tasks;
@@ -89,7 +90,7 @@ static inline void run_steps(recurrence *r, int threads) {
     if (!r->steps || !r->batch || !r->width) return;
     for_ranges(threads, r->cols, NR, (double)r->depth, pack_columns, r);
     const double column_cycles = (double)(r->batch + SKINNY_ROWS) * r->depth / (2 * LANES);
-    if (r->depth * r->cols <= CACHED_ELEMENTS || r->batch >= threads * 2 * MR) {
+    if (r->depth * r->cols <= CACHED_WEIGHTS || r->batch >= threads * 2 * MR) {
         threads = (int)imin(pk_threads_for(threads, column_cycles * r->cols * r->steps), r->batch);
         r->tasks = imin(round_up(ceil_div(r->batch, SWEEP_ROWS), threads), r->batch);
         pk_parallel(threads, r->tasks, sweep_rows, r);
@@ -110,7 +111,7 @@ static inline real *row_at(const pk_tensor *x, int64_t t, int64_t row) {
 }
 
 static inline bool is_padding(const pk_tensor *mask, int64_t t, int64_t row) {
-    return mask->data && !((const bool *)mask->data)[t * mask->shape[1] + row];
+    return mask->data && !((const uint8_t *)mask->data)[t * mask->shape[1] + row];
 }
 
 static inline void copy_reals(real *to, const real *from, int64_t count) {

@@ -1,10 +1,11 @@
 /* A tile of an image lies in more planes than a CPU's own prefetcher can follow. So while a kernel
- * works on one tile, it fetches the next into L2. It does that in turns of a few lines, since a
- * burst of prefetches would hold up its loads. */
-#ifndef PK_PLANE_PREFETCH_H
-#define PK_PLANE_PREFETCH_H
+ * works on one tile, it fetches the next into L2. The kernel calls prefetch_turn at intervals,
+ * and each turn takes a few steps of PREFETCH_STEP_BYTES. */
+#ifndef PK_PLANE_PREFETCHER_H
+#define PK_PLANE_PREFETCHER_H
 
 #include "planes.h"
+#include "prefetch.h"
 
 enum { MAX_PREFETCH_REGIONS = 48, PREFETCH_STEP_BYTES = 4 * CACHE_LINE_BYTES };
 
@@ -33,12 +34,12 @@ static inline void prefetch_add(plane_prefetcher *f, planes p, int64_t images, i
     }
 }
 
-/* The steps of a turn, if one comes after every so much work. */
+/* How many steps a turn must take, if the kernel does this much `work` between two turns. */
 static inline int64_t prefetch_pace(const plane_prefetcher *f, int64_t work) {
     return (int64_t)(f->steps * (double)work / f->work) + 1;
 }
 
-VEC_INLINE void prefetch_turn(plane_prefetcher *f, int64_t steps) {
+PK_INLINE void prefetch_turn(plane_prefetcher *f, int64_t steps) {
     uintptr_t at = f->at;
     for (; steps > 0; steps--, at += PREFETCH_STEP_BYTES) {
         if (__builtin_expect(at >= f->end, false)) {
@@ -50,7 +51,7 @@ VEC_INLINE void prefetch_turn(plane_prefetcher *f, int64_t steps) {
             if (--p->count == 0) f->now++;
         }
         UNROLLED for (int line = 0; line < PREFETCH_STEP_BYTES; line += CACHE_LINE_BYTES)
-            __builtin_prefetch((void *)(at + line), 0, 2);
+            prefetch_to_l2((void *)(at + line));
     }
     f->at = at;
 }
