@@ -20,12 +20,17 @@ class Tolerance(_Pair):
     """A value passes if `|got - want| <= atol + rtol * |want| + of_largest * max |want|`. It
     unpacks as `(atol, rtol)`."""
 
-    of_largest: float
+    of_largest: float = 0.0
 
     def __new__(cls, atol: float, rtol: float, of_largest: float = 0.0) -> Self:
         tolerance = super().__new__(cls, atol, rtol)
         tolerance.of_largest = of_largest
         return tolerance
+
+    def _replace(self, **changes: float) -> Self:  # type: ignore[override]
+        return type(self)(**{**self._asdict(), "of_largest": self.of_largest, **changes})
+
+    __replace__ = _replace
 
     def over(self, *wanted: Any) -> Tolerance:
         """With the last term worked out from these arrays, and added to `atol`."""

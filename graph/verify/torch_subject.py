@@ -130,9 +130,9 @@ class TorchNode(Node):
 
         ((leaves, outputs),) = self.saved
         pairs = zip(outputs, grad if self._outputs > 1 else [grad])
-        seeded = [(y, as_tensor(g)) for y, g in pairs if y.requires_grad]
-        if seeded:
-            torch.autograd.backward(*zip(*seeded))
+        with torch.inference_mode(False):
+            if seeded := [(y, as_tensor(g)) for y, g in pairs if y.requires_grad]:
+                torch.autograd.backward(*zip(*seeded))
         if any(seed._version for _, seed in seeded):
             raise ValueError("its backward wrote to the gradient that it was given")
         return [None if leaf.grad is None else as_numpy(leaf.grad) for leaf in leaves]

@@ -21,12 +21,17 @@ _MOVES = {
 
 
 def _floats(items: Any) -> list[Any]:
-    tensors = [getattr(it, "base", it) for it in tree_leaves(items)]  # a descriptor has a base
+    tensors = [getattr(it, "base", it) for it in tree_leaves(items)]  # Triton's TensorDescriptor
     return [t for t in tensors if isinstance(t, torch.Tensor) and t.is_floating_point()]
 
 
-def _memory(tensor: Any) -> int:
-    return tensor.untyped_storage().data_ptr()
+def _address(tensor: Any) -> int:
+    """That of its storage. It is 0 for a sparse tensor, which has none, and for an empty one."""
+    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else 0
+
+
+def _only_moves(op: Any) -> bool:
+    return op.is_view or torch.Tag.inplace_view in op.tags or op.overloadpacket.__name__ in _MOVES
 
 
 class TorchWatch(TorchDispatchMode):
@@ -41,17 +46,24 @@ class TorchWatch(TorchDispatchMode):
         self._reached: dict[int, Any] = {}
 
     def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        # Autograd splits a composite op into its parts, but under inference_mode it arrives whole.
+        if func.namespace == "aten" and not _only_moves(func):
+            with self:
+                if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+                    return result
+        result = func(*args, **kwargs)
         read, written = _floats((args, kwargs)), _floats(result)
-        name = func.overloadpacket.__name__
-        if read and written and not (func.is_view or name in _MOVES):
-            self.fallbacks.add(f"{name} ran in PyTorch")
-        if any(_memory(t) in self._reached for t in read):
+        # An op may write to its operands and return nothing, as `_foreach_mul_` does.
+        writes = written or (result is None and func._schema.is_mutable)
+        if read and writes and not _only_moves(func):
+            self.fallbacks.add(f"{func.overloadpacket.__name__} ran in PyTorch")
+        if any(_address(t) in self._reached for t in read):
             self._reach(written)
         return result
 
     def _reach(self, tensors: Iterable[Any]) -> None:
-        self._reached.update({_memory(t): t for t in tensors})
+        self._reached.update({address: t for t in tensors if (address := _address(t))})
 
     def _launched(self, operands: Any, **facts: Any) -> None:
         self.launches += 1
@@ -92,7 +104,10 @@ class TorchWatch(TorchDispatchMode):
         """Notes each of the call's float outputs that was not the work of a Triton kernel."""
         found = self.fallbacks
         for name, output in outputs.items():
-            if not isinstance(output, torch.Tensor) or _memory(output) not in self._reached:
+            is_tensor = isinstance(output, torch.Tensor)
+            if is_tensor and not output.numel():
+                continue
+            if not is_tensor or _address(output) not in self._reached:
                 found.add(f"{name} came from no Triton kernel")
             elif output.dtype not in self._dtypes:
                 found.add(f"{name} is {output.dtype}, but no kernel had an operand of that dtype")

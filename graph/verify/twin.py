@@ -48,8 +48,11 @@ class Twin:
             return {}
         if not (output.requires_grad and leaves):
             return {name: np.zeros(leaf.shape) for name, leaf in leaves.items()}
-        weight, wanted = torch.from_numpy(seed).to(output.dtype), [*leaves.values()]
-        found = torch.autograd.grad(output, wanted, weight, True, materialize_grads=True)
+        with torch.inference_mode(False):
+            weight, wanted = torch.from_numpy(seed).to(output.dtype), [*leaves.values()]
+            found = torch.autograd.grad(
+                output, wanted, weight, retain_graph=True, materialize_grads=True
+            )
         return {name: as_numpy(grad) for name, grad in zip(leaves, found)}
 
 

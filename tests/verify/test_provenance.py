@@ -187,6 +187,13 @@ def on(*engines):
     return lambda batch: [g.forward(batch["x"]) for g in graphs]
 
 
+@pytest.mark.parametrize("module", ["torch_helpers", "jaxtyping"])
+def test_an_array_is_not_given_to_a_library_whose_name_its_module_starts_with(module):
+    kind = type("Array", (np.ndarray,), {"__module__": module})
+    report = check_batch_invariance(lambda batch: batch["x"].view(kind), SAMPLES).invariance
+    assert report.require().provenance.actual_engine == "numpy"
+
+
 def test_no_claim_hides_the_engine_that_a_function_ran():
     declare_profile("triton", "triton", "float32")
     assert_all_red(with_claims("triton", on("native"), engine="triton"), "but native ran")

@@ -60,6 +60,11 @@ def test_the_default_tolerances():
     assert (plain.gradient_rtol, summed.gradient_rtol) == (1e-4, 1e-3)
 
 
+def test_a_tolerance_is_changed_as_any_named_tuple_is():
+    assert Tolerance(1, 2, of_largest=3)._replace(atol=4).over([10]) == (34, 2)
+    assert Tolerance._make([1, 2]).over([10]) == (1, 2)
+
+
 @HARNESSES
 def test_an_op_that_raises_is_errored_and_the_rest_still_run(name):
     report = first_report(name, ["add", subject(Raises), "multiply"])

@@ -194,6 +194,12 @@ def test_right_pytorch_code_passes(harness):
     assert module.weight.grad is None and module.calls == 0
 
 
+@pytest.mark.parametrize("harness", [gradcheck, oracle])
+def test_a_callers_inference_mode_does_not_reach_the_subject(harness):
+    with torch.inference_mode():
+        assert harness(square(Square)).require()
+
+
 @pytest.mark.parametrize("function", [OnlyOnce, InNumpy])
 def test_a_backward_that_pytorch_will_not_differentiate_passes_with_a_note(function):
     report = gradcheck([square(function), square(Square)]).require()
