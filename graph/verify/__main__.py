@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from graph import verify
+from graph.engines.dtypes import FLOAT_NAMES
 from graph.verify.bits.command import check_bits
-from graph.verify.engine_under_test import DTYPES
 from graph.verify.report import Report, Reports, write_reports
 
 # Each is called as harness(ops, **options). `ops` is a list of names, or None for all. The options
@@ -32,7 +32,7 @@ def _parser() -> argparse.ArgumentParser:
         add = command.add_argument
         add("--op", action="extend", nargs="+", help="an op's name, or module:record; default all")
         add("--engine", help="native (the default), numpy, stress, cuda or wgpu")
-        add("--dtype", choices=DTYPES)
+        add("--dtype", choices=FLOAT_NAMES)
         add("--profile", help="the contract that provenance must meet, such as native_f32")
         add("--arena", metavar="CAPACITY", help="a cap on the candidate's arena, such as 64MiB")
         add("--seed", type=int)

@@ -21,7 +21,7 @@ from graph.verify.layouts import (
     build_config_matrix,
 )
 from graph.verify.provenance import Profile, default_profile, find_profile
-from graph.verify.report import Report, Reports, Result, add_note, attempt
+from graph.verify.report import GRADIENT_OF, Report, Reports, Result, add_note, attempt
 from graph.verify.run_sample import Arrays, is_float, widened
 from graph.verify.tolerances import (
     ROUNDED_SAVES,
@@ -32,7 +32,6 @@ from graph.verify.tolerances import (
     limits,
 )
 
-_GRADIENT = "gradient of "
 Bounds = Callable[[str], Limits]
 """The limits of an output, by its name."""
 
@@ -90,7 +89,7 @@ def add_rows(
     place: str = "",
 ) -> None:
     for tensor, diff in diffs.items():
-        gradient = tensor.removeprefix(_GRADIENT) if tensor.startswith(_GRADIENT) else None
+        gradient = tensor.removeprefix(GRADIENT_OF) if tensor.startswith(GRADIENT_OF) else None
         result.add(diff.at(f"{place}{tensor}, {' against '.join(configs)}"), gradient)
         row = InvarianceRow(
             tensor, configs, transform, diff.max_abs, diff.mean_abs, diff.max_rel, diff.ok
@@ -99,7 +98,7 @@ def add_rows(
 
 
 def limit_of(output: str, row: Limits) -> Tolerance:
-    return row.gradient if output.startswith(_GRADIENT) else row.forward
+    return row.gradient if output.startswith(GRADIENT_OF) else row.forward
 
 
 def _diffs(workload: Workload, got: Arrays, want: Arrays, bounds: Bounds | None) -> dict[str, Diff]:
@@ -255,7 +254,7 @@ def assert_gradient_batch_invariant(
     report = check_batch_invariance(function, samples, **options)
     (result,) = report.invariance.results
     if not result.problems and not any(diff.compared for diff in result.gradients.values()):
-        result.faults.append(f'no gradient was checked: name each output "{_GRADIENT}..."')
+        result.faults.append(f'no gradient was checked: name each output "{GRADIENT_OF}..."')
     return _required(report)
 
 

@@ -15,11 +15,14 @@ from graph.executor import Graph
 from graph.verify.claims import BadClaim, engine_facts, function_facts, read_claims
 from graph.verify.layouts import Batch, BrokenKeys, Config, Keyed, Workload
 from graph.verify.provenance import Observer, Profile
+from graph.verify.report import GRADIENT_OF
 from graph.verify.run_sample import Arrays, as_tuple, gradients
 from graph.verify.torch_subject import as_numpy, loaded_torch
 
 BatchFunction = Callable[[Batch], Any]
 """Returns an array (rows, time, ...) of any library, a `Keyed`, or a dict or tuple of them."""
+_LIBRARIES = {"torch": "torch", "jax": "jax", "jaxlib": "jax"}
+"""By the package that defines an array's class."""
 
 
 def graph_function(g: Graph, input_gradients: bool = False) -> BatchFunction:
@@ -43,7 +46,7 @@ def graph_function(g: Graph, input_gradients: bool = False) -> BatchFunction:
         grads = {k: x for k, x in gradients(g, outputs[0], seed).items() if k in batch.inputs}
         if not grads:
             raise ValueError("no input of this graph has requires_grad=True")
-        return found | {f"gradient of {name}": grad for name, grad in grads.items()}
+        return found | {GRADIENT_OF + name: grad for name, grad in grads.items()}
 
     return function
 
@@ -64,9 +67,9 @@ def _dtype(array: Any) -> str:
 
 
 def _library(array: Any) -> str:
-    for name in ("torch", "jax"):
-        if any(kind.__module__.startswith(name) for kind in type(array).__mro__):
-            return name
+    for kind in type(array).__mro__:
+        if library := _LIBRARIES.get(kind.__module__.partition(".")[0]):
+            return library
     device = devices.kind_of(array)
     return device.libraries[0] if device else "numpy"
 
@@ -113,7 +116,7 @@ class Observed:
         self._function, self._provenance, self._profile = function, provenance, profile
         self.observer = Observer()
         self.dtypes: dict[str, str] = {}
-        """By output."""
+        """The dtype of each output, by its name."""
         self.bad_claim: BadClaim | None = None
 
     def _watched(self, batch: Batch) -> tuple[dict[str, Any], dict[str, Any]]:

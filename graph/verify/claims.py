@@ -26,7 +26,8 @@ class BadClaim(ValueError):
 
 
 def read_claims(given: Any) -> Facts:
-    """In the types of a report, with `actual_engine` as `engine`, and with no None."""
+    """Converts each claim to its type in a report, renames `actual_engine` to `engine`, and drops
+    the claims that are None, False or empty."""
     if not isinstance(given, Mapping):
         raise BadClaim(f"provenance must return a dict, not {given!r}")
     if unknown := [key for key in given if key not in _KEYS]:
@@ -46,7 +47,8 @@ def read_claims(given: Any) -> Facts:
 
 
 def overruled(claims: Facts, seen: Facts) -> Facts:
-    """Both together. If they disagree, only what was seen counts, and the run is a fallback."""
+    """Merges the claims with what was seen. If they disagree, only what was seen counts, and the
+    run is a fallback."""
     seen = {key: fact for key, fact in seen.items() if fact is not None}
     if capability := compute_capability(seen):
         seen["compute_capability"] = capability
@@ -63,8 +65,8 @@ def overruled(claims: Facts, seen: Facts) -> Facts:
 
 
 def engine_facts(engine: Engine) -> Facts:
-    """Its `provenance`, but it has a built-in engine's name only if it is one, and a GPU only if
-    its memory is there: the one that the driver names."""
+    """The engine's `provenance`, checked. It may use a built-in engine's name only if it is such an
+    engine, and may name a GPU only if its memory is there and the driver gives the same name."""
     claims = read_claims(engine.provenance())
     seen: Facts = {}
     if "device" in claims and engine.memory.device.location == "cpu":

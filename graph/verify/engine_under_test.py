@@ -23,7 +23,6 @@ from graph.verify.report import Report, Result, attempt, describe
 EngineChoice = str | type[Engine]
 ArenaChoice = Arena | int | str | None
 Check = tuple[str, Callable[[Result], object]]
-DTYPES = FLOAT_NAMES
 
 
 def engine_class(engine: EngineChoice) -> type[Engine]:
@@ -34,7 +33,7 @@ def engine_class(engine: EngineChoice) -> type[Engine]:
 
 
 def widest_float(engine: EngineChoice) -> np.dtype:
-    """A name that is no engine's is left for the report to refuse."""
+    """It does not raise for an unknown name, which the report will refuse."""
     kind = OUR_ENGINES.get(engine) if isinstance(engine, str) else engine
     return getattr(kind, "widest_float", Engine.widest_float)
 
@@ -168,11 +167,11 @@ def chosen_dtypes(
     """The dtypes that an engine is to run in: the one asked for, else the profile's."""
     if dtype is None:
         asked = None if profile is None else find_profile(profile).dtype
-        return (asked,) if asked in DTYPES else default
+        return (asked,) if asked in FLOAT_NAMES else default
     check_float(dtype)
     return (dtype,)
 
 
 def check_float(dtype: str) -> None:
-    if dtype not in DTYPES:
-        raise ValueError(f"the floats of an engine are {', '.join(DTYPES)}, not {dtype!r}")
+    if dtype not in FLOAT_NAMES:
+        raise ValueError(f"the floats of an engine are {', '.join(FLOAT_NAMES)}, not {dtype!r}")

@@ -13,14 +13,15 @@ from graph.verify.diff import BITWISE, compare
 from graph.verify.engine_under_test import Candidate, engine_class
 from graph.verify.layouts import Config, Workload
 from graph.verify.reference import other_engine
-from graph.verify.report import Result
+from graph.verify.report import GRADIENT_OF, Result
 from graph.verify.run_sample import Arrays, parameter_names, widened
 from graph.verify.tolerances import limits
 from graph.verify.workloads import gpt_loss, tokens
 
 THREADS = 1, 2, 5
 COPIES = 4
-"""Of the samples, on an engine with threads. A small kernel runs on its caller alone."""
+"""The native engine gets this many copies of the samples, since it runs a small kernel on one
+thread."""
 
 
 def _step(g: Graph, feeds: Arrays, compiled: bool = False) -> Arrays:
@@ -30,12 +31,12 @@ def _step(g: Graph, feeds: Arrays, compiled: bool = False) -> Arrays:
     if not compiled:
         g.backward()
     named = zip(parameter_names(g), g.parameters())
-    grads = {f"gradient of {name}": p.grad_state.read() for name, p in named if p.grad_state}
+    grads = {GRADIENT_OF + name: p.grad_state.read() for name, p in named if p.grad_state}
     return {"loss": loss, "logits": logits, **grads}
 
 
 def _other_ways(g: Graph, feeds: Arrays) -> Iterator[tuple[str, str, Arrays]]:
-    """The name of each, what sets it apart, and its results."""
+    """Yields the name of each way to run the step, what sets that way apart, and its results."""
     _step(g, feeds)
     yield "replayed", "replay", _step(g, feeds)
     yield "compiled", "compilation", _step(g, feeds, compiled=True)

@@ -13,7 +13,12 @@ from graph.core.node import NoVjpError
 from graph.core.registry import Record
 from graph.engines.dtypes import kind_of
 from graph.executor import Graph
-from graph.verify.diff import BITWISE, Diff, compare, merge
+from graph.verify.derivatives.function import STEP, Function, difference
+from graph.verify.derivatives.in_a_graph import check_definitions, gradients_in_a_graph
+from graph.verify.derivatives.narrow import check_narrow_gradients
+from graph.verify.derivatives.rewrite import in_dtype, with_stop_gradients_frozen
+from graph.verify.derivatives.second_order import SecondDerivatives
+from graph.verify.diff import Diff, compare, merge
 from graph.verify.engine_under_test import (
     ArenaChoice,
     Candidate,
@@ -21,15 +26,10 @@ from graph.verify.engine_under_test import (
     check_float,
     widest_float,
 )
-from graph.verify.function import STEP, Function, rise
-from graph.verify.in_a_graph import check_definitions, gradients_in_a_graph
-from graph.verify.narrow_gradients import check_narrow_gradients
 from graph.verify.op_under_test import OpSelection, records
 from graph.verify.provenance import Profile, find_profile
 from graph.verify.report import PASSED, Report, Result, add_note
-from graph.verify.rewrite import in_dtype, with_stop_gradients_frozen
 from graph.verify.run_sample import LAYOUTS, Trial, is_float, note_limits, trials, upstream
-from graph.verify.second_derivatives import SecondDerivatives
 from graph.verify.tolerances import FINITE_DIFFERENCES, Tolerance, limits, limits_of
 
 MAX_ELEMENTS = 256
@@ -37,7 +37,7 @@ MAX_ELEMENTS = 256
 `DIRECTIONS` random directions."""
 DIRECTIONS = 8
 FEW_ELEMENTS = 8
-"""In place of `MAX_ELEMENTS`, where the float64 backward is only the reference for another."""
+"""Replaces `MAX_ELEMENTS` when the float64 backward is only the reference for a narrower one."""
 RESOLUTION = 100
 """Some gradient must be this many times the absolute tolerance, or a wrong one would pass."""
 
@@ -59,17 +59,18 @@ class _CentralDifferences:
             self._elements = np.sort(rng.choice(point.size, most, replace=False))
             self._directions = rng.choice([-1.0, 1.0], (DIRECTIONS, point.size)) / point.size**0.5
         self.alone = np.array([self._along_element(index) for index in self._elements.tolist()])
-        self.together = np.array([self._rise(STEP * d) / (2 * STEP) for d in self._directions])
+        differences = [self._difference(STEP * direction) for direction in self._directions]
+        self.together = np.array(differences) / (2 * STEP)
 
     def _along_element(self, index: int) -> float:
-        x, nudge = self._point.flat[index], np.zeros(self._point.size)
-        nudge[index] = step = max(STEP, 1e-9 * abs(x)) if np.isfinite(x) else STEP
-        return self._rise(nudge) / ((x + step) - (x - step) if np.isfinite(x) else 2 * step)
+        x, offset = self._point.flat[index], np.zeros(self._point.size)
+        offset[index] = step = max(STEP, 1e-9 * abs(x)) if np.isfinite(x) else STEP
+        return self._difference(offset) / ((x + step) - (x - step) if np.isfinite(x) else 2 * step)
 
-    def _rise(self, nudge: np.ndarray) -> float:
-        nudge = nudge.reshape(self._point.shape)
-        high, low = self._move(self._point + nudge), self._move(self._point - nudge)
-        return float(sum(np.vdot(w, rise(high[i], low[i])) for i, w in self._weights.items()))
+    def _difference(self, offset: np.ndarray) -> float:
+        offset = offset.reshape(self._point.shape)
+        high, low = self._move(self._point + offset), self._move(self._point - offset)
+        return float(sum(np.vdot(w, difference(high[i], low[i])) for i, w in self._weights.items()))
 
     def check(self, result: Result, name: str, grad: np.ndarray, limit: Tolerance, at: str) -> None:
         # Elements that were not checked keep the analytic value, so a failure has its true index.
@@ -91,9 +92,7 @@ def _check(
     """`variants` holds one function in several layouts, each under its label for messages. With
     its `trial`, it is checked to the second order. Returns the size of the largest gradient."""
     place, function = next(iter(variants.items()))
-    outputs = function()
-    for first, second in zip(outputs, function()):
-        result.add(compare(second, first, BITWISE).at(f"{place}, run twice"))
+    outputs = function.run_twice(result, place)
     floats = [index for index, output in enumerate(outputs) if is_float(output)]
     weights = {i: upstream(outputs[i].shape, candidate.seed, i) for i in floats}
     if not weights or not function.variables():
@@ -135,7 +134,7 @@ def _check(
 
 
 def _copy_of(candidate: Candidate, g: Graph, given: dict[str, Any]) -> Function:
-    """In the candidate's dtype."""
+    """The graph and its inputs, copied to the candidate's engine and dtype."""
     inputs, floats = {}, np.dtype(candidate.dtype)
     arrays, shapes = g.feeds.bind(g.engine, (), given)
     for name, array, (_, dtype) in zip(g.feeds.names, arrays, shapes.specs):
@@ -174,10 +173,8 @@ def _check_record(candidate: Candidate, record: Record, result: Result) -> None:
             found = _check(result, wide, variants, limit, elements=FEW_ELEMENTS)
         else:
             variants = _in_each_layout(candidate, trial)
-            found, function = (
-                _check(result, candidate, variants, limit, trial),
-                variants[trial.place()],
-            )
+            function = variants[trial.place()]
+            found = _check(result, candidate, variants, limit, trial)
             check_definitions(result, candidate, function, trial.limits, trial.place())
         largest, expected = max(largest, found), expected or function.expects_a_gradient()
     for trial in trials(record, candidate.dtype, candidate.seed) if narrow else ():

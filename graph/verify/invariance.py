@@ -21,7 +21,7 @@ from graph.verify.layouts import CANONICAL, Batch, Workload, build_config_matrix
 from graph.verify.op_under_test import OpSelection, as_list, records
 from graph.verify.provenance import Profile
 from graph.verify.reference import Reference, Results, other_engine
-from graph.verify.report import FAILURES, Reports, Result, add_note, attempt
+from graph.verify.report import FAILURES, GRADIENT_OF, Reports, Result, add_note, attempt
 from graph.verify.run_sample import (
     Arrays,
     Trial,
@@ -85,7 +85,7 @@ class _Rows:
             output = found[f"output {i}"] = g.forward(**inputs)[0]
             grads = gradients(g, output, rows[f"upstream {i}"])
             source = f" from output {i}" if i else ""
-            found |= {f"gradient of {k}{source}": grads[k] for k in self._batched if k in grads}
+            found |= {GRADIENT_OF + k + source: grads[k] for k in self._batched if k in grads}
         return found
 
     def over_tokens(self, batch: Batch) -> Arrays:
@@ -116,7 +116,7 @@ def _check_sizes(result: Result, op: _Rows, trial: Trial) -> None:
         for name, got in op({k: x[picks] for k, x in rows.items()}).items():
             diff = compare(got, want[name][picks], BITWISE)
             place = f"{trial.place()}, {name}, {size} rows at once against {step} at a time"
-            result.add(diff.at(place), name.partition("gradient of ")[2] or None)
+            result.add(diff.at(place), name.partition(GRADIENT_OF)[2] or None)
 
 
 def _has_two_rows(trial: Trial, batched: tuple[str, ...]) -> bool:

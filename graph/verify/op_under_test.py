@@ -26,7 +26,7 @@ def as_list(ops: Any) -> list[Any]:
 
 
 def is_built_in(record: Record) -> bool:
-    """Our own ops are also under the project's tests, so the harnesses spend more on the others."""
+    """The project's tests also cover its own ops, so the harnesses give users' ops more checks."""
     module = getattr(record.function, "__module__", None) or ""
     return REGISTRY.get(record.name) is record and module.startswith(("graph.ops.", "graph.loops."))
 

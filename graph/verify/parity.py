@@ -131,7 +131,7 @@ class _Run:
     def forward(self, expected: Sequence[_Expected]) -> None:
         with self._accounted():
             for want in expected:
-                self._say_what_is_shared(want.trial)
+                self._note_limits(want.trial)
                 g = self._build(want)
                 # Other numbers go backward last, so the order suits no shared stack or queue.
                 at = 0 if want.trial.scaled else len(self._waiting)
@@ -140,7 +140,7 @@ class _Run:
             if alone - {it.trial.number for it in expected if it.trial.scaled}:
                 add_note(self.result, "it refused other numbers, so a sample ran only with its own")
 
-    def _say_what_is_shared(self, trial: Trial) -> None:
+    def _note_limits(self, trial: Trial) -> None:
         note_limits(self.result, trial, self._candidate.dtype)
         if trial.nodes:
             add_note(self.result, "a node is the same on both engines: this checks what it keeps")

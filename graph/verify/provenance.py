@@ -151,7 +151,7 @@ class Observer:
         self.dtypes: Counter[str] = Counter()
         """Those of the arrays that went into a graph, or came out of a function."""
         self.operand_dtypes: Counter[str] = Counter()
-        """Those that kernels read. They decide when a replay copied its inputs in unseen."""
+        """Those that kernels read. They are used if no upload was seen, as in a replay."""
         self.fallback_reason: str | None = None
         self.fallbacks: set[str] = set()
         self.facts: dict[str, Any] | None = None

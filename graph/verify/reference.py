@@ -94,17 +94,17 @@ class Reference:
         # A change too small for float32 must reach each output that has a gradient. The signs are
         # random, or a function such as a quotient would rightly stay as it is.
         wide, seed = trial.widened().inputs, self._candidate.seed
-        nudges = {
+        offsets = {
             name: np.nan_to_num(x, posinf=0, neginf=0) * 2.0**-30 * upstream(x.shape, seed, 2, i)
             for i, (name, x) in enumerate(wide.items())
             if is_float(x)
         }
-        nudged = {name: np.asarray(wide[name] + nudge) for name, nudge in nudges.items()}
-        moved = self.exact(replace(trial, inputs=wide | nudged))
+        shifted = {name: np.asarray(wide[name] + offset) for name, offset in offsets.items()}
+        moved = self.exact(replace(trial, inputs=wide | shifted))
         for (index, name), grad in exact.items():
             output = exact[index, None]
-            rise = abs(np.vdot(grad, nudges[name])) if name in nudges else 0
-            if rise > 1e-13 * np.abs(output).sum() and np.array_equal(moved[index, None], output):
+            change = abs(np.vdot(grad, offsets[name])) if name in offsets else 0
+            if change > 1e-13 * np.abs(output).sum() and np.array_equal(moved[index, None], output):
                 raise ValueError(
                     f"{trial.place()}: its float64 run is no more precise than float32, so "
                     f"with {lack} it would be compared with itself"

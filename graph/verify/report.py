@@ -18,6 +18,8 @@ from graph.verify.provenance import Profile, Provenance
 from graph.verify.report_schema import SCHEMA, checked
 
 PASSED, FAILED, ERRORED = "passed", "failed", "errored"
+GRADIENT_OF = "gradient of "
+"""An output whose name starts with this is held to the limits of gradients."""
 FAILURES = Exception, SystemExit
 """What a subject may raise. Its `sys.exit(0)` must not end the run as a success."""
 
@@ -55,7 +57,7 @@ class Result:
 
     @property
     def diffs(self) -> dict[str, Diff]:
-        gradients = {f"gradient of {name}": diff for name, diff in self.gradients.items()}
+        gradients = {GRADIENT_OF + name: diff for name, diff in self.gradients.items()}
         for name, diff in self.second_derivatives.items():
             gradients[f"second derivative for {name}"] = diff
         return gradients if self.forward is None else {"forward": self.forward, **gradients}

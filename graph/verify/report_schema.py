@@ -11,7 +11,7 @@ from graph.verify.provenance import Provenance
 
 SCHEMA = 1
 MAX_DEPTH = 50
-"""Of a result's details. Copying or writing a report recurses into them."""
+"""How deeply a result's details may nest. Copying or writing a report recurses into them."""
 _NOT_FINITE = ("NaN", "Infinity", "-Infinity")
 
 Rule = Callable[[Any, str], Any]

@@ -30,7 +30,8 @@ from graph.verify.torch_subject import TorchNode
 
 Arrays = dict[str, Any]
 LAYOUTS = ("contiguous", "padded rows", "transposed with gaps")
-FEW = 8
+FEW_ELEMENTS = 8
+"""A gradient with fewer elements takes the scale of its tolerance from all the op's gradients."""
 
 
 class Restride(Op):
@@ -71,7 +72,7 @@ class Trial:
     sample: Sample
     inputs: Arrays
     dtype: str
-    """That of the run under test, to which its floats were rounded."""
+    """The dtype of the run under test. The sample's floats were rounded to it."""
     nodes: Sequence[Node] = ()
     """Its custom nodes: the code that is the same on every engine."""
     scaled: bool = False
@@ -144,7 +145,7 @@ class Trial:
 
 
 def note_limits(result: Result, trial: Trial, row: str) -> None:
-    """Says what a pass will not mean, for a harness that uses this row of the tolerances."""
+    """Notes what weakens the check of this trial. `row` is the harness's key in `TOLERANCES`."""
     if own := trial.record.overrides.get(row):
         add_note(result, "its own limits: " + ", ".join(f"{k}={x:g}" for k, x in own.items()))
     if trial.in_pytorch:
@@ -245,8 +246,8 @@ def add_gradients(
 ) -> None:
     for name in {**got, **want}:
         if name in got and name in want:
-            # A few sums may all cancel, so their size says nothing of that of their terms.
-            scale = [want[name]] if np.size(want[name]) >= FEW else want.values()
+            # A few sums may all cancel, and then they are far smaller than their terms.
+            scale = [want[name]] if np.size(want[name]) >= FEW_ELEMENTS else want.values()
             diff = compare(got[name], want[name], tolerance and tolerance.over(*scale))
             result.add(diff.at(place), name)
         else:

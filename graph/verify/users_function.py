@@ -25,7 +25,7 @@ def has_infer(node: Node) -> bool:
     return getattr(node.infer, "__func__", None) is not Node.infer
 
 
-class _HeldToInfer(CustomOp):
+class _InferChecked(CustomOp):
     """Only a compiled step reads a node's `infer`. This compares it with each result."""
 
     def forward(self, ctx: Context, *operands: Any) -> Any:
@@ -55,7 +55,7 @@ class UsersFunction:
             raise ValueError(f"it returned {len(results)} values, but has outputs={self._outputs}")
         for value in reachable(results):
             if type(op := value.op) is CustomOp and has_infer(op.node):
-                value.op = _HeldToInfer(op.node, op.outputs)
+                value.op = _InferChecked(op.node, op.outputs)
         return results if len(results) > 1 else results[0]
 
     def _apply(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -9,6 +9,7 @@ from support import launch
 from graph.engines import _kernels
 from graph.engines.numpy.formulas import FORMULAS
 from graph.engines.program import ARITIES, INTEGER_FORMULAS, single
+from graph.verify.bits.hashes import canonical_bytes
 
 FLOATS = [np.dtype("float32"), np.dtype("float64")]
 INT64 = np.dtype("int64")
@@ -26,11 +27,6 @@ def run(engine, name, operands):
     out = np.empty_like(operands[0])
     engine("map", [out], operands, [single(name, out.dtype, (None,) * len(operands))])
     return out
-
-
-def bits(x):
-    """Where two NaNs meet, the compiler's order of operands picks whose sign survives."""
-    return np.where(np.isnan(x), np.nan, x).tobytes()
 
 
 def grid(values, name, dtype):
@@ -84,7 +80,7 @@ def test_bits_do_not_depend_on_place_or_neighbours(dtype):
         whole = run(launch.native, name, operands)
         for part in (slice(3, None), slice(70, 71), slice(None, None, -3)):
             alone = run(launch.native, name, [x[part] for x in operands])
-            assert bits(alone) == bits(whole[part]), name
+            assert canonical_bytes(alone) == canonical_bytes(whole[part]), name
 
 
 @pytest.mark.parametrize("name", ["sin", "tan", "tanh", "sinh", "expm1", "log1p", "erf", "cbrt"])

@@ -9,6 +9,7 @@ from graph.engines.dtypes import is_float
 from graph.engines.kernels import KERNELS
 from graph.engines.native import HAS_FMA
 from graph.verify.bits.edge_cases import row_edges
+from graph.verify.bits.hashes import canonical_bytes
 from graph.verify.bits.kernel_cases import FAMILIES, cases
 
 BEST = _kernels.ISAS[0]
@@ -28,11 +29,6 @@ def results(family, dtype, isa):
                 yield case.kernel, largest // max(out.size, 1), out.copy()
 
 
-def bits(x):
-    """Where two NaNs meet, the compiler's order of operands picks whose sign survives."""
-    return np.where(np.isnan(x), np.nan, x).tobytes()
-
-
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("family", [*FAMILIES, row_edges], ids=lambda family: family.__name__)
 def test_an_isa_agrees_with_the_best(isa, family, dtype):
@@ -42,7 +38,7 @@ def test_an_isa_agrees_with_the_best(isa, family, dtype):
         if not is_float(want.dtype):
             np.testing.assert_array_equal(got, want, kernel)
         elif HAS_FMA[isa] or kernel in NEVER_FUSE or isa == BEST:
-            assert bits(got) == bits(want), kernel
+            assert canonical_bytes(got) == canonical_bytes(want), kernel
         else:
             scale = np.abs(want).max(where=np.isfinite(want), initial=1)
             # A sum of n terms of about 1 makes n roundings of about sqrt(n) epsilons, which add up

@@ -5,7 +5,7 @@ import numpy as np
 
 from graph.engines.dtypes import FLOAT32, bfloat16
 from graph.engines.kernels import KERNELS
-from graph.verify.bits.operands import owner_of
+from graph.verify.bits.operands import narrowable, owner_of
 
 
 def _view_in(memory, array):
@@ -16,19 +16,12 @@ def _view_in(memory, array):
 
 
 def may_be_narrow(case):
-    """The owners of the operands, as far as the table lets every use of one be bfloat16."""
-    kernel, allowed = KERNELS[case.kernel], {}
-    has_program = kernel.elementwise or kernel.takes_epilogue
-    for declared, given in ((kernel.outs, case.outs), (kernel.ins, case.ins)):
-        for it in declared:
-            for array in given[it.place] if it.repeated else [given[it.place]]:
-                if array is not None and array.dtype == FLOAT32:
-                    owner = owner_of(array)
-                    so_far = allowed.get(id(owner), (owner, True))[1]
-                    allowed[id(owner)] = owner, so_far and (it.narrow or has_program)
-    if kernel.addend is not None and case.ins[kernel.addend] is not None:
-        allowed.pop(id(owner_of(case.outs[0])))  # it is rounded before the addition too
-    return [owner for owner, narrow in allowed.values() if narrow]
+    """The owners of the operands that may be bfloat16. An output with an addend is left out,
+    because it is rounded before the addition too."""
+    owners, addend = narrowable(case), KERNELS[case.kernel].addend
+    if addend is None or case.ins[addend] is None:
+        return owners
+    return [owner for owner in owners if owner is not owner_of(case.outs[0])]
 
 
 def assert_rounds_once(run, case, owners):

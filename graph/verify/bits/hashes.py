@@ -15,10 +15,9 @@ from graph.builder import Builder
 from graph.engines.base import Engine
 from graph.engines.dtypes import FLOAT32, FLOAT64, bfloat16, is_float
 from graph.engines.kernels import KERNELS
-from graph.engines.tensor import Spec
 from graph.verify.bits import hard_cases, kernel_cases, training
 from graph.verify.bits.edge_cases import row_edges
-from graph.verify.bits.operands import Case, Maker, Mirror, owner_of
+from graph.verify.bits.operands import Case, Maker, Mirror, narrowable
 
 GOLDEN = Path(__file__).with_name("golden.json")
 
@@ -78,7 +77,7 @@ def kernel_results(engine: Engine) -> Results:
         for number, case in enumerate(family(Maker(FLOAT32))):
             yield from _launch(case, engine, set())
             # Cases take turns to narrow all that they may, and each half of that.
-            owners = [] if case.formula else _narrowable(case)
+            owners = [] if case.formula else [*map(id, narrowable(*case.chain()))]
             if narrowed := (owners, owners[::2], owners[1::2])[number % 3] or owners:
                 yield from _launch(case, engine, set(narrowed))
 
@@ -93,22 +92,3 @@ def _launch(first: Case, engine: Engine, narrowed: set[int]) -> Results:
         key = f"{case.kernel} {case.formula or ''}".strip(), dtype.name
         mirror.launch(case.kernel, *operands)
         yield from ((key, mirror.whole(out)[0]) for out in case.outs if out is not None)
-
-
-def _narrowable(first: Case) -> list[int]:
-    """The ids of the float32 arrays that the table lets be bfloat16 in all these launches."""
-
-    def allowed(case: Case, owner: int) -> bool:
-        outs, ins = (
-            [Spec((), bfloat16()) if x is not None and id(owner_of(x)) == owner else x for x in xs]
-            for xs in (case.outs, case.ins)
-        )
-        try:
-            KERNELS[case.kernel].check(outs, ins, case.params)
-        except TypeError:
-            return False
-        return True
-
-    arrays = [x for case in first.chain() for x in (*case.outs, *case.ins) if x is not None]
-    owners = dict.fromkeys(id(owner_of(x)) for x in arrays if x.dtype == FLOAT32)
-    return [owner for owner in owners if all(allowed(case, owner) for case in first.chain())]

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from graph.engines.base import Engine
-from graph.engines.dtypes import bfloat16
+from graph.engines.dtypes import FLOAT32, bfloat16
+from graph.engines.kernels import KERNELS
 from graph.engines.launch import Launch
-from graph.engines.tensor import Tensor
+from graph.engines.tensor import Spec, Tensor
 
 Arrays = Sequence[Any]
 
@@ -76,6 +77,25 @@ Family = Callable[[Maker], Cases]
 
 def owner_of(array: np.ndarray) -> Any:
     return array if array.base is None else array.base
+
+
+def narrowable(*cases: Case) -> list[np.ndarray]:
+    """The owners of float32 operands that the kernel table lets be bfloat16 in all these cases."""
+
+    def allowed(case: Case, owner: np.ndarray) -> bool:
+        outs, ins = (
+            [Spec((), bfloat16()) if x is not None and owner_of(x) is owner else x for x in xs]
+            for xs in (case.outs, case.ins)
+        )
+        try:
+            KERNELS[case.kernel].check(outs, ins, case.params)
+        except TypeError:
+            return False
+        return True
+
+    arrays = [x for case in cases for x in (*case.outs, *case.ins) if x is not None]
+    owners = {id(owner_of(x)): owner_of(x) for x in arrays if x.dtype == FLOAT32}
+    return [owner for owner in owners.values() if all(allowed(case, owner) for case in cases)]
 
 
 class Mirror:

@@ -10,13 +10,16 @@ import numpy as np
 from graph.builder import Builder
 from graph.core.value import Value
 from graph.executor import Graph
+from graph.verify.diff import BITWISE, compare
+from graph.verify.report import Result
 from graph.verify.run_sample import Arrays, as_tuple, gradients, is_float, parameter_names
 
 STEP = 1e-6
 
 
-def rise(high: np.ndarray, low: np.ndarray) -> np.ndarray:
-    with np.errstate(invalid="ignore"):  # an output may stay at -inf
+def difference(high: np.ndarray, low: np.ndarray) -> np.ndarray:
+    """`high - low`, but zero where both are the same infinity, as a masked logit is."""
+    with np.errstate(invalid="ignore"):
         return np.where(high == low, 0, high - low)
 
 
@@ -38,6 +41,13 @@ class Function:
         if g.schedule.streams:
             g.rng.write(self._rng)
         return as_tuple(g.forward(**self.inputs))
+
+    def run_twice(self, result: Result, place: str) -> tuple[np.ndarray, ...]:
+        """The outputs. `result` fails unless a second run gives the same bits."""
+        outputs = self()
+        for first, second in zip(outputs, self()):
+            result.add(compare(second, first, BITWISE).at(f"{place}, run twice"))
+        return outputs
 
     def evaluate(self, values: Sequence[Value]) -> tuple[np.ndarray, ...]:
         return self(self.graph.select(*values))
@@ -77,7 +87,7 @@ class Function:
         with self.at({name: point}):
             return self()
 
-    def both_passes(self) -> tuple[tuple[np.ndarray, ...], Arrays]:
+    def forward_and_backward(self) -> tuple[tuple[np.ndarray, ...], Arrays]:
         """The outputs, and the gradient of the first, which is a scalar."""
         outputs = self()
         return outputs, gradients(self.graph, outputs[0], np.ones(()))

@@ -15,8 +15,8 @@ import numpy as np
 from graph.builder import Builder
 from graph.core.leaves import Input
 from graph.ops.grad import grad
+from graph.verify.derivatives.function import STEP, Function, difference
 from graph.verify.diff import Diff, compare
-from graph.verify.function import STEP, Function, rise
 from graph.verify.run_sample import Arrays, upstream
 from graph.verify.tolerances import Tolerance
 
@@ -46,24 +46,26 @@ class SecondDerivatives:
             grad(function.outputs[i], leaves, Input(_seed_name(i), "float64", requires_grad=True))
             for i in weights
         ]
-        slopes = [reduce(add, terms) for terms in zip(*parts)]
-        along = reduce(add, [(g * v).sum() for g, v in zip(slopes, self._directions.values())])
+        first_order = [reduce(add, terms) for terms in zip(*parts)]
+        along = reduce(add, [(g * v).sum() for g, v in zip(first_order, self._directions.values())])
         inputs = function.inputs | {_seed_name(i): weight for i, weight in weights.items()}
         # The function's own outputs keep every random node in the graph, and so keep its masks.
-        nested = Function(builder, [along, *slopes, *function.outputs], inputs, function.training)
-        outputs, self._second = nested.both_passes()
+        values = [along, *first_order, *function.outputs]
+        nested = Function(builder, values, inputs, function.training)
+        outputs, self._second = nested.forward_and_backward()
         self._first = dict(zip(self._point, outputs[1:]))
 
     def against_backward(self, grads: Arrays, limit: Tolerance) -> dict[str, Diff]:
         return {
-            name: compare(slope, grads[name], limit, equal_nan=False)
-            for name, slope in self._first.items()
+            name: compare(got, grads[name], limit, equal_nan=False)
+            for name, got in self._first.items()
         }
 
     def against_differences(self, smooth: Function, limit: Tolerance) -> dict[str, Diff]:
         high, low = self._moved(smooth, STEP), self._moved(smooth, -STEP)
+        numeric = {name: difference(high[name], low[name]) / (2 * STEP) for name in self._second}
         return {
-            name: compare(got, rise(high[name], low[name]) / (2 * STEP), limit, equal_nan=False)
+            name: compare(got, numeric[name], limit, equal_nan=False)
             for name, got in self._second.items()
         }
 

@@ -9,11 +9,11 @@ from operator import add
 import numpy as np
 
 from graph.builder import Builder
+from graph.verify.derivatives.function import Function
+from graph.verify.derivatives.rewrite import by_definitions
 from graph.verify.diff import BITWISE, compare
 from graph.verify.engine_under_test import Candidate
-from graph.verify.function import Function
 from graph.verify.report import Result
-from graph.verify.rewrite import by_definitions
 from graph.verify.run_sample import Arrays, Trial, gradients, is_float
 from graph.verify.tolerances import Limits
 

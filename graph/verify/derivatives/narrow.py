@@ -12,10 +12,9 @@ import numpy as np
 from graph.core.leaves import Input
 from graph.core.node import NoVjpError
 from graph.ops.grad import grad
-from graph.verify.diff import BITWISE, compare
+from graph.verify.derivatives.function import Function
+from graph.verify.derivatives.in_a_graph import gradients_in_a_graph
 from graph.verify.engine_under_test import Candidate
-from graph.verify.function import Function
-from graph.verify.in_a_graph import gradients_in_a_graph
 from graph.verify.report import Result, add_note
 from graph.verify.run_sample import Arrays, Trial, add_gradients, is_float, upstream
 from graph.verify.tolerances import Tolerance
@@ -23,9 +22,9 @@ from graph.verify.tolerances import Tolerance
 
 def _by_ops_grad(candidate: Candidate, function: Function, index: int, seed: np.ndarray) -> Arrays:
     leaves, name = function.leaves(), "the seed"
-    slopes = grad(function.outputs[index], [*leaves.values()], Input(name, seed.dtype))
+    first_order = grad(function.outputs[index], [*leaves.values()], Input(name, seed.dtype))
     # The function's own outputs keep every random node in the graph, and so keep its masks.
-    outputs, inputs = [*slopes, *function.outputs], function.inputs | {name: seed}
+    outputs, inputs = [*first_order, *function.outputs], function.inputs | {name: seed}
     return dict(zip(leaves, Function(candidate.builder(), outputs, inputs, function.training)()))
 
 
@@ -40,9 +39,7 @@ def check_narrow_gradients(
     """`variants` holds one function in several layouts, each under its label for messages, and
     `wide` is its float64 copy. With its `trial`, it also runs in a graph and by `ops.grad`."""
     place, function = next(iter(variants.items()))
-    outputs = function()
-    for first, second in zip(outputs, function()):
-        result.add(compare(second, first, BITWISE).at(f"{place}, run twice"))
+    outputs = function.run_twice(result, place)
     widest = function.graph.engine.widest_float  # which a cast may exceed, but no input
     weights = {
         i: upstream(output.shape, candidate.seed, i, dtype=candidate.dtype).astype(
