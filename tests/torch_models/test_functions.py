@@ -131,7 +131,7 @@ def test_apply_may_be_bound_before_the_trace(aliased):
         forward = staticmethod(lambda ctx, x, w: (x, w))
         backward = staticmethod(lambda ctx, a, b: (2 * a, 3 * b))
 
-    w = leaf(3)
+    w, buffer = leaf(3), torch.ones(3)
     kinds = Scaled, Same, Several, ClampInPlace, CheckpointFunction
     early = [it.apply for it in kinds]
 
@@ -139,6 +139,7 @@ def test_apply_may_be_bound_before_the_trace(aliased):
         scaled, same, several, clamp, checkpoint = early if aliased else [it.apply for it in kinds]
         h, frozen = x * 2, x.detach() * 2
         assert clamp(h, calls) is h and clamp(frozen, calls) is frozen
+        assert clamp(buffer, calls) is buffer
         first, label, signs, index, _ = several(x, "label", x[0], frozen)
         assert label == "label" and not signs.requires_grad
         with torch.no_grad():

@@ -8,7 +8,6 @@ call, and it then hangs the results on a node of autograd's that never runs.
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -20,8 +19,8 @@ from graph.torch.trace.handlers.autograd_function import record_function
 from graph.torch.trace.interception import intercepts
 from graph.torch.trace.recording import Recorder
 
-_substitutes = threading.local()
-"""By name, what the next lookup of `forward` or of `setup_context` is to find."""
+_substitutes: dict[tuple[Recorder, type, str], Any] = {}
+"""What a recorder's next lookup of a class's `forward` or `setup_context` is to find."""
 
 
 @intercepts(FunctionMeta, "__getattribute__")
@@ -29,12 +28,13 @@ def _attribute(recorder: Recorder, original: Any, function: Any, name: str) -> A
     found = original(function, name)
     if name == "_backward_cls" and issubclass(function, Function):
         return partial(_new_context, recorder, function, found)
-    return vars(_substitutes).pop(name, found)
+    return _substitutes.pop((recorder, function, name), found)
 
 
 def _new_context(recorder: Recorder, function: Any, make: Callable[[], Any]) -> Any:
     ctx = make()
-    _substitutes.forward = partial(_forward, recorder, function, ctx, torch.is_grad_enabled())
+    forward = partial(_forward, recorder, function, ctx, torch.is_grad_enabled())
+    _substitutes[recorder, function, "forward"] = forward
     return ctx
 
 
@@ -43,7 +43,7 @@ def _forward(
 ) -> Any:
     takes_context = bool(args) and args[0] is ctx
     args = args[takes_context:]
-    versions = {id(t): t._version for t in args if torch.is_tensor(t)}
+    earlier_writes = len(recorder.writes)
     dirty, constant = [], []
 
     def prepared(output: Any) -> Any:
@@ -54,9 +54,11 @@ def _forward(
             output = recorder.fake(output)
         else:
             constant.append(output)
-        if versions.get(id(output), output._version) != output._version:
+        if not any(output is it for it in args):
+            return output
+        if any(root is recorder.alias(output).root for root, _ in recorder.writes[earlier_writes:]):
             dirty.append(output)
-        elif tracked and id(output) in versions:
+        elif tracked:
             return output.view_as(output)  # C++ would take this view under no_grad
         return output
 
@@ -66,5 +68,5 @@ def _forward(
     ctx.mark_dirty(*dirty)
     ctx.mark_non_differentiable(*constant)
     if not takes_context:
-        _substitutes.setup_context = lambda *_: None
+        _substitutes[recorder, function, "setup_context"] = lambda *_: None
     return returned
