@@ -50,7 +50,7 @@ def check_symbols(module: Path) -> None:
     lines = run("nm", "--dynamic", "--undefined-only", module).splitlines()
     needed = [name for kind, name in map(str.split, lines) if kind == "U" and "@" not in name]
     if lacking := [name for name in needed if not name.startswith(("Py", "_Py", "pa_"))]:
-        sys.exit(f"error: {module.name} needs {', '.join(lacking)}, which its glibc lacks")
+        sys.exit(f"error: {module.name} needs {', '.join(lacking)}, which glibc {GLIBC} lacks")
 
 
 def main() -> None:
@@ -76,7 +76,7 @@ def main() -> None:
     source = WORK / sdist.name.removesuffix(".tar.gz")
     print(f"compiling {source.name} for every instruction set", flush=True)
     run(*build, "--wheel", source, **variables)
-    for module in source.glob("build/*/*/*.so"):
+    for module in source.glob("build/**/*.so") if root else ():
         check_symbols(module)
     (wheel,) = WORK.glob("*.whl")
     run(sys.executable, "-m", "auditwheel", "repair", *policy, "--wheel-dir", DIST, wheel)

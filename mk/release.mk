@@ -1,7 +1,7 @@
 .PHONY: wheel test-install test-versions test-versions-quick test-aarch64 test-asan
 .PHONY: build-aarch64 test-bits golden-hashes test-released test-released-quick
 
-wheel: $(VENV)/.extra-release ## dist/ gets the sdist, and a manylinux wheel for $(PYTHON)
+wheel: $(VENV)/.extra-release ## dist/ gets the sdist, and a manylinux wheel for the Python of $(VENV)
 	$(PY) mk/build_wheel.py
 
 test-install: setup-peers wheel

@@ -1,7 +1,8 @@
 """The examples and the manual's code blocks of release 0.1 run unchanged on this tree.
 
 They come from git's history, so `make test-released` runs this file and `make test` does not.
-`make test-released-quick` leaves out what is marked `slow`.
+`make test-released-quick` leaves out what is marked `slow`. The manual's blocks that are not run
+are those that install, and those of adding-an-op.md that are patches to that release's own source.
 """
 
 import io
@@ -71,13 +72,8 @@ def run(tmp_path):
 
 # ---- The manual ----
 
-SLOW_PAGES = ()
 
-
-@pytest.mark.parametrize(
-    "page",
-    [pytest.param(it, marks=[slow] * (it in SLOW_PAGES)) for it in PAGES if blocks(it, "python")],
-)
+@pytest.mark.parametrize("page", [it for it in PAGES if blocks(it, "python")])
 def test_the_python_of_a_page(page, run, tmp_path):
     (tmp_path / "page.py").write_text("\n".join(blocks(page, "python")), "utf-8")
     run("python page.py")
@@ -144,11 +140,11 @@ EXAMPLES = {
     "verify_custom_node": ("", r"Snake\n(.*green.*\n){5}"),
     "wolf_hazard": ("", r"(?s)variance 2\.5.*variance nan"),
 }
-QUICK_EXAMPLES = ("find_a_leak", "train_gpt", "wolf_hazard")
+SLOW_EXAMPLES = ("numpy_loop", "torch_loop", "train_resnet", "verify_custom_node")
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(it, marks=[slow] * (it not in QUICK_EXAMPLES)) for it in EXAMPLES]
+    "name", [pytest.param(it, marks=[slow] * (it in SLOW_EXAMPLES)) for it in EXAMPLES]
 )
 def test_an_example(name, run):
     arguments, pattern = EXAMPLES[name]
