@@ -10,13 +10,13 @@ from support.processes import ROOT
 from graph import Node, ops, verify
 from graph.core.registry import REGISTRY
 from graph.engines import _kernels
-from graph.verify import Sample, Tape, read_reports, ulp
+from graph.verify import Sample, Tape, UlpCase, read_reports, ulp
 from graph.verify.__main__ import main
 from graph.verify.ulp import sweep_points, ulps
-from graph.verify.ulp_cases import ULP_CASES as TAPES
+from graph.verify.ulp_cases import ULP_CASES
 
-EXP = next(tape for tape in TAPES if tape.name == "exp")
-SOFTSIGN = Tape(
+EXP = next(case for case in ULP_CASES if case.name == "exp")
+SOFTSIGN = UlpCase(
     "softsign",
     4,
     lambda x: x / (1 + ops.abs(x)),
@@ -48,14 +48,18 @@ def test_every_op_is_green_on_every_isa_in_both_types():
 
 
 def test_the_reference_engine_meets_the_same_budgets():
-    tapes = [replace(tape, sweep=False) for tape in TAPES]
-    assert len(ulp(tapes, engine="numpy").require()) == 2
+    cases = [replace(case, sweep=False) for case in ULP_CASES]
+    assert len(ulp(cases, engine="numpy").require()) == 2
+
+
+def test_a_case_keeps_its_earlier_name():
+    assert Tape is UlpCase
 
 
 def test_the_table_is_full():
-    assert len(TAPES) >= 26
-    assert all(len(tape.points) >= 3 for tape in TAPES)
-    assert {"exp", "log", "tanh", "erf"} <= {tape.name for tape in TAPES if tape.sweep}
+    assert len(ULP_CASES) >= 26
+    assert all(len(case.points) >= 3 for case in ULP_CASES)
+    assert {"exp", "log", "tanh", "erf"} <= {case.name for case in ULP_CASES if case.sweep}
 
 
 def test_the_budgets():
@@ -64,7 +68,7 @@ def test_the_budgets():
         r"^\| (\d+) \| (.*)", (ROOT / "docs/verification.md").read_text("utf-8"), re.M
     )
     budgets = {int(budget): " ".join(re.findall("`(.*?)`", names)) for budget, names in rows}
-    assert {tape.name.split()[-1]: tape.budget for tape in TAPES} == {
+    assert {case.name.split()[-1]: case.budget for case in ULP_CASES} == {
         name: budget for budget, names in budgets.items() for name in names.split()
     }
 
@@ -101,21 +105,21 @@ def test_a_sweep_reaches_every_binade_of_both_signs(dtype):
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_a_failure_names_the_case_the_point_and_the_ulps(dtype):
     skew = 1 + 32 * float(np.finfo(dtype).eps)
-    tape = Tape("skewed", 8, lambda x: ops.exp(x) * skew, EXP.exact, (0.0,))
-    for report in ulp(tape, dtype=dtype):
+    case = UlpCase("skewed", 8, lambda x: ops.exp(x) * skew, EXP.exact, (0.0,))
+    for report in ulp(case, dtype=dtype):
         assert "FAIL ulp skewed" in report.log()
         assert "forward: 32 ULPs, over the budget of 8, at x=0.0" in report.log()
 
 
 def test_a_gradient_that_overflows_on_the_way_is_red_with_its_value_green():
-    hypot = next(tape for tape in TAPES if tape.name == "hypot")
+    hypot = next(case for case in ULP_CASES if case.name == "hypot")
 
     def naive_gradient(a, b):
         naive = ops.minimum(ops.sqrt(a * a + b * b), 1e30)
         return naive - ops.stop_gradient(naive) + ops.stop_gradient(ops.hypot(a, b))
 
-    tape = replace(hypot, function=naive_gradient, points=((3, 4), (1e20, 1e20)))
-    result = ulp(tape, dtype="float32")[0]["hypot"]
+    case = replace(hypot, function=naive_gradient, points=((3, 4), (1e20, 1e20)))
+    result = ulp(case, dtype="float32")[0]["hypot"]
     assert result.forward.ok
     assert "x0=1e+20, x1=1e+20" in result.gradients["x0"].worst
 
@@ -128,12 +132,12 @@ def test_a_sweep_finds_what_the_points_miss():
     assert (report["exp"].status, report["exp sweep"].status) == ("passed", "failed")
 
 
-def test_a_tape_that_widens_its_type_is_red():
-    tape = replace(EXP, function=lambda x: ops.exp(x.astype("float64")), sweep=False)
-    assert "its result is float64" in ulp(tape, dtype="float32")[0].log()
+def test_a_case_that_widens_its_type_is_red():
+    case = replace(EXP, function=lambda x: ops.exp(x.astype("float64")), sweep=False)
+    assert "its result is float64" in ulp(case, dtype="float32")[0].log()
 
 
-def test_a_node_with_no_tape_is_held_to_float64():
+def test_a_node_with_no_case_is_held_to_float64():
     def samples(rng):
         yield Sample(rng.normal(size=7))
 
@@ -160,7 +164,7 @@ def test_a_new_op_is_checked_with_no_case_and_says_that_it_has_no_budget(monkeyp
     assert re.search(r"^PASS .*no budget of its own: \S+ of 64 ULPs", result.line("ulp"))
 
 
-def test_a_tape_that_raises_is_errored_and_the_rest_still_run():
+def test_a_case_that_raises_is_errored_and_the_rest_still_run():
     broken = replace(SOFTSIGN, name="broken", exact=lambda x: (x,))
     report = ulp([broken, SOFTSIGN], dtype="float32")[0]
     assert (report.errored, report.passed) == (1, 1)
@@ -176,7 +180,7 @@ def test_an_exact_value_that_repeats_the_rounding_is_red():
     def narrow(x):
         return np.exp(x.astype("float32")) - 1, np.exp(x)
 
-    case = Tape("naive", 4, lambda x: ops.exp(x) - 1, narrow, (1e-9,))
+    case = UlpCase("naive", 4, lambda x: ops.exp(x) - 1, narrow, (1e-9,))
     assert "its exact value is only float32" in str(ulp(case, dtype="float32"))
 
 
@@ -187,7 +191,7 @@ def test_a_backward_that_ignores_its_gradient_is_red():
 
     for node in Triple, Constant:
         function = verify.subject(node, list).function
-        case = Tape("triple", 1, function, lambda x: (3 * x, 3), (0.3, 2.0))
+        case = UlpCase("triple", 1, function, lambda x: (3 * x, 3), (0.3, 2.0))
         assert ulp(case).ok == (node is Triple)
 
 
