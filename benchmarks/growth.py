@@ -1,8 +1,8 @@
 """Time and memory at the usual size and at ten times it. Prints a Markdown table, and fails if
 either grows by more than its limit.
 
-Time is the process's CPU time on one thread. The small size runs ten times in each round, so that
-both sizes meet as much of the machine's noise, and the least of several rounds counts. Memory is
+Time is the process's CPU time on one thread. The sizes take turns, and the least time of the large
+one is held against the median of the small one, whose short runs often escape all noise. Memory is
 the arena's high water plus the peak of Python's and NumPy's allocations, from one further run.
 """
 
@@ -12,6 +12,7 @@ import sys
 import time
 import tracemalloc
 from importlib import import_module
+from statistics import median
 
 from tables import print_table
 from tenfold import Case, Run
@@ -25,24 +26,24 @@ TIME_LIMIT = 15  # tenfold, with room for the CPU's caches, which the larger siz
 MEMORY_LIMIT = 13
 
 
-def seconds(run: Run, repeats: int) -> float:
-    gc.collect()
+def seconds(run: Run) -> float:
+    gc.collect()  # this also leaves the CPU's caches as cold for one size as for the other
     start = time.process_time()
-    for _ in range(repeats):
-        run()
-    return (time.process_time() - start) / repeats
+    run()
+    return time.process_time() - start
 
 
 def times(case: Case, size: int, rounds: int) -> tuple[float, float]:
     """Noise only adds time, so it stops at the first round that shows about tenfold."""
     small, large = case(Arena(), size), case(Arena(), 10 * size)
     small()
-    quick = slow = float("inf")
+    quick, slow = [], float("inf")
     for _ in range(rounds):
-        quick, slow = min(quick, seconds(small, 10)), min(slow, seconds(large, 1))
-        if slow < 12 * quick:
+        quick += [seconds(small) for _ in range(3)]
+        slow = min(slow, seconds(large))
+        if slow < 12 * median(quick):
             break
-    return quick, slow
+    return median(quick), slow
 
 
 def memory(case: Case, size: int) -> int:
@@ -57,7 +58,7 @@ def memory(case: Case, size: int) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3, help="the most for each case")
+    parser.add_argument("--rounds", type=int, default=4, help="the most for each case")
     parser.add_argument("--groups", choices=GROUPS, nargs="+", default=GROUPS)
     parser.add_argument("--only", default="", help="the cases whose names have this text")
     options = parser.parse_args()
@@ -72,6 +73,7 @@ def main() -> None:
             timing = f"{1000 * quick:.3g} ms", f"{slow / quick:.1f}x"
             sizes = format_size(small), f"{large / small:.1f}x"
             rows.append([name, f"{size:,} {unit}", *timing, *sizes])
+            print(*rows[-1], sep="; ", file=sys.stderr)
             if slow > TIME_LIMIT * quick or large > MEMORY_LIMIT * small:
                 misses.append(name)
     if not rows:

@@ -1,6 +1,7 @@
 """The first call of `compile_step`, which traces, lowers, plans and runs."""
 
 from collections.abc import Callable
+from math import isqrt
 from typing import Any
 
 import torch
@@ -51,8 +52,10 @@ def attention(length: int) -> Model:
     return layer, function, torch.ones(1, 1, length, 16)
 
 
-def written_out_attention(length: int) -> Model:
-    layer = nn.Linear(16, 48)
+def written_out_attention(elements: int) -> Model:
+    """Its size is that of its mask, which is the square of its length. Lowering has to compute the
+    mask once, to see that it is causal."""
+    layer, length = nn.Linear(16, 48), isqrt(elements)
 
     def function(x: Any) -> Any:
         q, k, v = layer(x).chunk(3, -1)
@@ -83,5 +86,5 @@ CASES: Cases = {
     "compile_step, wide": (first_call(wide), 30, "parameters"),
     "compile_step, a loop in Python": (first_call(unrolled), 12, "iterations"),
     "compile_step, attention": (first_call(attention), 256, "tokens"),
-    "compile_step, written-out attention": (first_call(written_out_attention), 256, "tokens"),
+    "compile_step, masked softmax": (first_call(written_out_attention), 800**2, "in its mask"),
 }

@@ -126,5 +126,5 @@ def soak(title, make_loop, planner, steps=100_000):
         assert remade >= cache.MAX_PLANS * (ROUNDS - WARM_UP) // 8, "too few plans were replaced"
         planted = [samples[-1], run_round(loop, ROUNDS, each, plant_leak)]
         found = leaking(growth_per_step(planted, each))
-        assert found, "a planted leak was missed"
+        assert "malloc_bytes" in found, "a planted leak was missed"
         print(f"  a planted leak of {PLANTED_BYTES} bytes a step shows in {', '.join(found)}")
