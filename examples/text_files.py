@@ -1,4 +1,8 @@
-"""Reads a text file however it was saved."""
+"""Reads a text file, and guesses its encoding if none is given.
+
+The guess can confuse similar code pages, or take UTF-8 that is rich in symbols for one of them. So
+any guess but UTF-8 is printed, and `--encoding` overrides it.
+"""
 
 from __future__ import annotations
 

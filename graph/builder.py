@@ -33,7 +33,13 @@ class Builder:
     """`engine` is "native", "numpy", "cuda", "wgpu" or an Engine subclass. With no `arena` it makes
     one of its own. `seed` fixes every mask and draw. `check` turns on the arena's poison and trace,
     and stops at the first NaN, at an infinite loss or gradient, at a step block that a node keeps
-    without saving, and at a save that was changed."""
+    without saving, and at a save that was changed.
+
+    Masks and draws follow from the seed, the node, and the graph's random counter. That starts at
+    zero, and counts the calls that drew and succeeded. Two builders with one seed draw alike, but
+    graphs of one builder with different random nodes do not. The seed plays no part in the initial
+    weights of layers: `nn.manual_seed` sets those.
+    """
 
     def __init__(
         self,
@@ -70,6 +76,16 @@ class Builder:
         vars(self).update(fields, arena=fields["_engine"].arena, _nodes=nodes)
 
     def input(self, name: str, dtype: Any = None, requires_grad: bool = False) -> Value:
+        """Declares an input. With `requires_grad`, `Graph.backward` returns its gradient.
+
+        A call may give a number, a list, or any array that NumPy or DLPack can read, in any layout.
+        A PyTorch tensor gives only its values, so no gradient goes back to it. Sparse arrays are
+        made dense. Complex numbers, text and masked entries are refused. Contiguous NumPy arrays
+        that need no cast are the quickest.
+
+        With no `dtype`, integers become int64, and floats take the dtype that the graph's float
+        parameters share. Parameters in `updates` count for that only if there are no others.
+        """
         if not isinstance(name, str) or name in ("", "parallel"):
             raise GraphError(f"an input's name is any text but '' and 'parallel', not {name!r}")
         if name in self._inputs:
@@ -96,8 +112,13 @@ class Builder:
         return values if outputs > 1 else values[0]
 
     def build(self, *outputs: Any, updates: Mapping[Any, Any] | None = None) -> Graph:
-        """`updates` gives the next values of parameters that do not train. Each forward or compiled
-        call computes them from the values that it saw, and assigns them all if it succeeds."""
+        """A graph of the nodes that the outputs need, in the order that they were written.
+
+        `updates` gives the next values of parameters that do not train, each with the parameter's
+        shape and kind of dtype. Each forward or compiled call computes them from the values that it
+        saw, and assigns them all if it succeeds, in evaluation and under `accumulate` too. Backward
+        still sees the old values. A graph may have updates and no outputs.
+        """
         rng = State.of(np.array([self.seed, 0]), INT64)
         g = Graph(outputs, self._engine, rng, self._inputs, self.check, updates)
         # Each graph numbers its random nodes from zero, so one with other nodes needs another seed.
@@ -109,7 +130,12 @@ class Builder:
 
 def checkpoint(fn: Callable[..., _Result], *values: Any) -> _Result:
     """`fn(*values)`, saving only what flows into it. Backward runs it again, with the same dropout
-    masks, so the results have the same bits in less memory."""
+    masks, so the results have the same bits in less memory.
+
+    Outer values that `fn` uses are saved as its arguments are. Running statistics update only once.
+    Checkpoints nest, and work in a compiled step too. A custom node inside one must give the same
+    result each time.
+    """
     token = open_checkpoints.set((*open_checkpoints.get(), object()))
     try:
         return fn(*values)

@@ -40,7 +40,23 @@ def _access(graph: Graph) -> Access:
 
 @fixed("engine outputs rng", "build another graph, or select one from this")
 class Graph(UncompiledGraph):
-    """Made by `Builder.build`. It takes any shapes that its ops accept."""
+    """Made by `Builder.build`. It takes any shapes that its ops accept.
+
+    The arena may be reset between a forward and its backward, but a reset inside either raises. A
+    call that fails leaves nothing pinned and changes no state, so the next call works.
+
+    A graph or a step has one caller at a time, and raises GraphError at a second, so give each
+    thread its own. Calls of different graphs run side by side, unless one changes a parameter, a
+    random counter or a custom node that the other uses. Then they take turns.
+
+    A Ctrl-C that comes before a call starts to change state raises, and nothing has changed. A
+    later one is held until the call has returned, so `loss = step(x); done += 1` counts exactly.
+    Only SIGINT is held, and so the handler of another signal may raise from a call that has changed
+    state. A Ctrl-C between the two passes leaves the saves pinned, as any forward does.
+
+    `copy.deepcopy` and `pickle` give a graph with an empty arena of its own, which plans again.
+    Gradients and accumulated calls go with the optimizer, and a step with `comm` cannot be copied.
+    """
 
     @collecting_rarely
     def __init__(
@@ -101,13 +117,26 @@ class Graph(UncompiledGraph):
     @transaction(_access)
     def forward(self, /, *args: Any, parallel: bool = False, **inputs: Any) -> Any:
         """Runs on inputs given by name or in order. Returns an array, or a tuple for several
-        outputs. With `parallel`, nodes whose inputs are ready run at once."""
+        outputs. With `parallel`, nodes whose inputs are ready run at once.
+
+        The order is that of the calls of `Builder.input`. Inputs that the outputs do not need may
+        be left out. Even in evaluation it saves for backward, and those saves last until backward,
+        the next forward or `release_saved`. A step that is compiled forward only saves nothing.
+
+        After a Ctrl-C with `parallel`, a custom node that is still running is left to finish alone,
+        and the next call that needs that node waits for it.
+        """
         return self._guard.run(self._forward, args, inputs, parallel)
 
     @transaction(_access)
     def backward(self, grad: Any = None) -> dict[str, np.ndarray]:
         """Adds into each `Parameter.grad`, and returns the gradients of the inputs that asked for
-        one. `grad` seeds the first output, and may be left out if that is a scalar."""
+        one. `grad` seeds the first output, and may be left out if that is a scalar.
+
+        It uses the modes and dropout masks of its forward, and raises if a parameter has been
+        assigned or updated since. A write through the array, as in `p.data[0] = 1`, is noticed only
+        under `check=True`, and otherwise gives the gradient of the new values.
+        """
         return self._guard.run(self._backward, grad)
 
     def compile(
@@ -125,13 +154,28 @@ class Graph(UncompiledGraph):
 
         It runs forward only; with `backward`, it also adds into `.grad`; with an optimizer it is a
         whole training step, which updates with the mean gradient on every `accumulate`-th call.
-        `weight` is a scalar value, such as a count of tokens, by which that mean is taken. A list
-        of optimizers may share out the parameters.
-        With `memory_budget` it recomputes values until `step.plan.peak_bytes` fits. With `comm`, an
-        mpi4py communicator or a torch.distributed process group, every rank compiles and calls it,
-        and updates use their mean gradient.
+        Backward starts from the first output, which must have one element, and gives no gradients
+        for inputs. A list of optimizers may share out the parameters, and each clips only its own.
+
+        `weight` is a scalar value, such as a count of tokens, by which the mean over calls and
+        ranks is taken. A call of weight zero adds nothing, even if its loss is NaN, and a negative
+        weight raises. `requires_grad` may not change while calls wait for an update.
+
         `on_nonfinite` is "raise", "skip" or "ignore". The first two leave all state as it was after
         the update before. By default a step that clips skips with a warning, and others ignore.
+
+        With `memory_budget`, in bytes or as text such as "64MiB", it recomputes values until
+        `step.plan.peak_bytes` fits. If that is not enough, launches take fewer threads, large
+        logits take smaller tiles, and scans recompute their saves. No bit of a result changes.
+
+        With `comm`, an mpi4py communicator or a torch.distributed process group, every rank
+        compiles and calls it, and updates use their mean gradient. A call returns that rank's own
+        outputs. Running statistics and `updates` follow rank 0. The step's messages never match
+        your own, so a custom node may use `comm` too.
+
+        A step makes a plan for each set of input shapes and dtypes, modes, trainable parameters and
+        thread count. With `accumulate`, the first, middle and last calls have a plan each. The
+        workspace counts against the arena's capacity, and is freed with the step.
         """
         ranks = None if comm is None else Ranks(comm)
         with ranks.one_call() if ranks else nullcontext():

@@ -1,4 +1,8 @@
-"""The plan behind `Graph.forward` and `backward`: recorded launches over leased arena blocks."""
+"""The plan behind `Graph.forward` and `backward`: recorded launches over leased arena blocks.
+
+A custom node needs no `infer` here. The plan expects the shapes that the node gave before, and if
+it gives others, the walker finishes the pass from that node.
+"""
 
 from __future__ import annotations
 

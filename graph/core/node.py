@@ -21,13 +21,18 @@ class Node:
 
     Define `forward(self, *inputs)`, and `backward(self, grad, *inputs)` with one gradient, or None
     for zero, for each input. To be compiled, also define `infer(self, *specs) -> (shape, dtype)`.
-    Inputs and `grad` are read-only, and the graph copies what a node returns.
+    Inputs and `grad` are read-only, and the graph copies what a node returns. Numbers and symbolic
+    sizes arrive as Python numbers, in `infer` too, where each array is a spec with a `shape` and a
+    `dtype`. To train a parameter, give it to `Builder.add` as an input. The shape of the result may
+    depend on the data, but such a node cannot be compiled. An exception from a node keeps its type,
+    and gets a note with the node's name. Outside a graph a node works on ordinary arrays.
 
     For `ops.grad` to pass through it, also define `vjp(self, grad, *inputs)`: `backward` again, on
     values and in ops. It is called while the graph is built, so nothing is saved yet.
 
     For a node that is added with `outputs=n`, forward returns a tuple of n arrays, `grad` is a
-    tuple of n gradients, and infer returns n pairs.
+    tuple of n gradients, and infer returns n pairs. The gradient is zeros for a float output that
+    the loss does not use, and None for an output of integers or bools.
     """
 
     needs_inputs = True
@@ -81,7 +86,7 @@ class Node:
         """Keeps arrays alive, across a reset too, until this node's backward has run.
 
         In a graph each call adds to `saved`. Outside one nothing marks the end of a pass, so each
-        call replaces it."""
+        call replaces it. Where no backward will follow, it keeps nothing."""
         if self.saver is None:
             self._saved = arrays
         else:
@@ -92,7 +97,8 @@ class Node:
         return self._saved if self.saver is None else self.saver.saved
 
     def empty(self, shape: Any, dtype: Any = "float32") -> Any:
-        """An uninitialised step block. Save it if backward reads it."""
+        """An uninitialised step block, which lives until this node's backward ends or the next
+        forward starts. It is not pinned, so save it if backward reads it: a reset would kill it."""
         sizes = tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))
         check_shape(sizes, "the array asked of empty")
         dtype = as_dtype(dtype, "the array asked of empty")

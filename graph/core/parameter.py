@@ -114,7 +114,8 @@ class Parameter(Value):
 
     @property
     def grad(self) -> Any:
-        """The sum of the gradients since it was last None."""
+        """The sum of the gradients since it was last None. Later passes add into this very array,
+        but none writes to it again once `grad` has been set to None."""
         if self.grad_state is None:
             return None
         self.spare_grad = None

@@ -49,7 +49,12 @@ def _equality(name: str) -> Callable[..., Any]:
 
 class Value:
     """The result of `op` on `inputs`; leaves have no op. Set `name` before building to have errors
-    and reports use it."""
+    and reports use it.
+
+    An index may hold slices, integer arrays or values, and constant bool masks. An array among the
+    operands is copied into a constant. A value with hundreds of nodes behind it is too deep for
+    `copy` and `pickle`, except as a part of a graph.
+    """
 
     # This makes NumPy leave `array + value` to the reflected operators below.
     __array_ufunc__ = None

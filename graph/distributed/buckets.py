@@ -1,4 +1,9 @@
-"""Gathers gradients into buckets: flat tensors, each of which the ranks sum as one."""
+"""Gathers gradients into buckets: flat tensors, each of which the ranks sum as one.
+
+Backward finishes gradients in the reverse of the order in which forward uses the parameters, so
+buckets are filled in that order. All ranks take the order of rank 0, and so have the same buckets.
+bfloat16 gradients are sent and summed as float32.
+"""
 
 from __future__ import annotations
 

@@ -36,6 +36,10 @@ def scan(
 
     The carry, `xs` and `y` may each be None, or tuples and dicts of values. With no `xs`, `length`
     gives the count. With `reverse` it starts at the last slice, and the ys keep the order of `xs`.
+
+    The carry keeps its shape, and its dtype widens if the body returns a wider one. Each iteration
+    has its own dropout masks and draws. A body cannot update running statistics. A custom node in a
+    body needs `infer`, and makes the loop run in Python, where it would otherwise run in C.
     """
     axis, reverse = check_int(axis, "scan: axis"), check_bool(reverse, "scan: reverse")
     if not callable(body):

@@ -40,10 +40,10 @@ _NOT_GIVEN: Any = object()
 
 class Module(ParameterMaker):
     """Subclass it, assign parameters and modules as attributes, and write `forward`. Those inside
-    plain lists, tuples and dicts count too.
+    plain lists, tuples and dicts count too, but not those inside other objects.
 
-    `name` stands in place of the module's path in the names of its parameters and nodes. `dtype`
-    is that of the parameters that it makes.
+    `name` stands in place of the module's path in the names of its parameters and nodes, but not
+    in `state_dict`. `dtype` is that of the parameters that it makes.
     """
 
     # Its own records stay out of `vars`, which holds only what a subclass put there.
@@ -87,7 +87,9 @@ class Module(ParameterMaker):
         return self.forward(*args, **kwargs)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """Makes the module's values. It runs when the graph is written, and not at each step."""
+        """Makes the module's values. It runs when the graph is written, and not at each step. So
+        the graph raises if an attribute that it read is assigned later, or only warns if the module
+        has been called again since."""
         raise GraphError(f"{type(self).__name__} defines no forward")
 
     def __getattribute__(self, field: str) -> Any:

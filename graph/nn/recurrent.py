@@ -102,6 +102,9 @@ class _Recurrent(Module):
 
 
 class LSTM(_Recurrent):
+    """PyTorch's LSTM, with `lengths` in place of packed sequences. What the padding holds has no
+    effect. The native engine's kernel saves the gates of every time step, even under a budget."""
+
     _gates = 4
     _shown = (*_Recurrent._shown, "proj_size")
 
@@ -118,6 +121,8 @@ class LSTM(_Recurrent):
 
 
 class GRU(_Recurrent):
+    """PyTorch's GRU. It takes `lengths`, and saves its gates, as `LSTM` does."""
+
     _gates = 3
 
     def __init__(

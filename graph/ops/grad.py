@@ -88,6 +88,10 @@ def grad(u: Value, x: Value | Iterable[Value], seed: Any = 1.0) -> Value | list[
 
     `x` is an input, a parameter, or a value that `u` was computed from. `requires_grad` plays no
     part. `seed` is the gradient of `u`, which broadcasts to it. Dropout keeps the masks of `u`.
+    An input or a parameter that `u` does not use gets zeros.
+
+    The gradient keeps the values inside a `checkpoint` alive, so to save memory put this call
+    inside the checkpoint too.
     """
     several = isinstance(x, Iterable) and not isinstance(x, Value | np.ndarray)
     wanted: list[Any] = list(x) if several else [x]  # type: ignore[arg-type]

@@ -181,5 +181,5 @@ def update_slice(x: Any, update: Any, start: Any, axis: int = 0) -> Value:
     a value that holds one, and the slice must lie within `x`.
 
     If the result is the entry of `x` in `updates`, only the slice is written, and `x` is not copied
-    unless the pass reads both its old value and its new one."""
+    unless it holds bools, or the pass reads both its old value and its new one."""
     return apply(UpdateSlice(axis), x, update, start)

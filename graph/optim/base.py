@@ -128,6 +128,11 @@ class Optimizer(OptionsAsAttributes, StateByParameter, ABC):
         `p`, `grad` and the state are values of known shape and dtype. `hyper` has the group's
         options, each number as a value, and "step", which counts this parameter's updates from 1.
         For a bfloat16 parameter, `p` is its master and `grad` is float32 too.
+
+        The numbers act as Python's floats do: they are float64 among themselves, and never widen
+        float32. It may use ops, numbers and arrays, but no other parameter, custom node or random
+        op. It is traced again when an attribute of `self` that it read is assigned, or an option
+        that is not a number changes, so keep whatever changes often as a number in the group.
         """
 
     def group_of(self, p: Parameter) -> Options:
@@ -211,7 +216,8 @@ class Optimizer(OptionsAsAttributes, StateByParameter, ABC):
 
     @transaction(lambda self: Access(writes=ids(self.params)), one_caller=False)
     def step(self) -> None:
-        """Updates every parameter that has a gradient: all of them, or none."""
+        """Updates every parameter that has a gradient: all of them, or none. If it clips and the
+        gradients are not finite, it warns and updates none."""
         if self.unclaimed:
             drop_unclaimed(self.unclaimed)
         self._replays.step(self)

@@ -83,6 +83,9 @@ def _hyper(own_numbers: Any, options: Options) -> tuple[float, ...]:
 
 
 class SGD(Fused):
+    """PyTorch's SGD. With no momentum, weight decay or `maximize`, a compiled step updates only the
+    rows of a table that `embedding` looked up, under the conditions that `SparseAdam` gives."""
+
     kernel = "sgd"
     _fields = "momentum_buffer", "step"
     _check_options = check_sgd

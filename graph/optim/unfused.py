@@ -102,7 +102,14 @@ class Adagrad(Optimizer):
 
 
 class SparseAdam(Optimizer):
-    """For the tables of embeddings. Only the rows that were looked up move, and their moments."""
+    """For the tables of embeddings. Only the rows that were looked up move, and their moments, even
+    if their gradient is zero. Any other use of a table is an error, so give the other parameters to
+    a second optimizer, as in `g.compile([sparse_adam, adam])`.
+
+    A compiled step makes no dense gradient, unless it has `accumulate`, `weight` or `comm`, or it
+    takes the norm of the gradients on an engine other than the native one. In `.grad`, -0.0 marks
+    the rows that were not looked up, so clear it with `zero_grad`, and never by writing zeros.
+    """
 
     _check_options = check_sparse_adam
 

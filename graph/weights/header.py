@@ -1,4 +1,9 @@
-"""Our header in a file's metadata: its keys, its schema, and the migration from format 1."""
+"""Our header in a file's metadata: its keys, its schema, and the migration from format 1.
+
+`rng` is the seed and the random counter. `roles` says how the graph used each key, and `omitted`
+lists the keys that were left out on purpose. Format 1 has no checksums or roles, and keeps `rng` in
+a tensor.
+"""
 
 from __future__ import annotations
 

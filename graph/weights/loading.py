@@ -68,7 +68,19 @@ def load(
 
     `prefix` is removed from the file's keys. Then `rename`, a dict or a function, gives a key or a
     module its name here, or None to leave it out. Unless `strict`, whatever only one side has, or
-    has in another shape, is passed over, with a warning if the graph goes without.
+    has in another shape, is passed over, with a warning if the graph goes without. A load of
+    nothing is refused even then.
+
+    A parameter keeps its dtype: a tensor of that dtype loads bit for bit, and any other float is
+    converted. One key is enough for a tied parameter, `num_batches_tracked` may be absent, and
+    nothing is unpickled. Parameters that share a name are paired in their order of creation. If
+    they seem to have changed places the load is refused, so name them, or pair them with `rename`.
+
+    With no `opt`, the random counter is restored only to a graph with the same seed. With `opt`,
+    the seed is restored too, and each option goes to the group that now holds those parameters.
+    Calls that were waiting for an update go to a step with the same optimizers, `accumulate` and
+    use of `weight`, whether it is compiled before or after the load. If another step updates first,
+    they are dropped with a warning.
     """
     path, opts, naming = checked("load", path, g, opt)
     declare(Access(writes=ids([*naming.named.values(), g.rng])))

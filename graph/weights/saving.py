@@ -38,7 +38,13 @@ def save(
     all else that the run needs to go on: options, state, and gradients that wait for an update.
 
     `metadata` is anything that JSON can hold. `trainable_only` leaves out the frozen parameters,
-    but for those that the graph itself updates. An earlier file is replaced whole, or not at all.
+    but for those that the graph itself updates. Such a file loads strictly, over the base weights
+    that you have loaded first.
+
+    It writes only the parameters that `g` uses or `opt` holds. It never writes modes,
+    `requires_grad`, attributes of nodes and optimizers, or options that are functions or other
+    objects. An earlier file is replaced whole, or not at all: the data goes to `.NAME.partial`
+    beside it, which is then renamed. The next save removes a partial file that a kill has left.
     """
     path, opts, (named, roles) = checked("save", path, g, opt)
     keys = {p: key for key, p in named.items()}

@@ -1,6 +1,14 @@
 """Runs a linear head and its cross-entropy in tiles of rows, so that the logits never exist whole.
 
-This file finds the heads and sizes their tiles, and `tiling.py` does the rest.
+This file finds the heads and sizes their tiles, and `tiling.py` does the rest. Ops on the logits
+that treat each row alone, such as a cast, a shift or a soft cap, run on the tiles too. The logits
+stay whole if the step returns them, or if a custom node or a sum over rows reads them. The gradient
+of a short bias is such a sum.
+
+The count of the targets moves before the tiles, and the sum of the losses after them, so that
+backward can run on a tile while it exists. The weight's gradient continues its sums from one tile
+to the next, and so keeps its bits. The tiles are written out in the trace, so that later passes
+need know nothing of them.
 """
 
 from __future__ import annotations

@@ -39,14 +39,16 @@ class Allocation(NamedTuple):
 
 
 class Plan:
-    """The instructions of a step for one set of shapes, and where their buffers lie."""
+    """The instructions of a step for one set of shapes, and where their buffers lie.
+
+    `lower_bound` is the most bytes that are live at once, so no placement could need fewer.
+    """
 
     def __init__(self, trace: Trace, offsets: dict[Buffer, int] | None = None) -> None:
         self.trace = trace
         self.spans = self.trace.lifetimes()
         self.live_bytes = live_bytes(self.spans)
         self.lower_bound = int(self.live_bytes.max())
-        """The most bytes that are live at once: no placement could need fewer."""
         self._offsets = offsets
         self._peak_bytes: int | None = None
 
@@ -58,7 +60,8 @@ class Plan:
 
     @property
     def peak_bytes(self) -> int:
-        """The workspace that it needs: inputs, activations, gradients and scratch."""
+        """The workspace that it needs: inputs, activations, gradients and scratch. Parameters,
+        `.grad`, optimizer state and the sums of `accumulate` lie outside it."""
         if self._peak_bytes is None:
             ends = [start + buffer.footprint for buffer, start in self.offsets.items()]
             self._peak_bytes = max(ends, default=0)

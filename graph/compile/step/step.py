@@ -135,6 +135,7 @@ class Step:
         return self._group.accumulated
 
     def drop_accumulated(self) -> None:
+        """Forgets the gradients of the calls that are waiting."""
         self._group.drop_accumulated()
 
     @transaction(_access)
@@ -155,7 +156,8 @@ class Step:
 
     @transaction(_access)
     def profile(self, /, *args: Any, repeat: int = 10, **inputs: Any) -> Profile:
-        """Times each kernel on these inputs. Parameters and all other state stay as they were."""
+        """Times each kernel on these inputs. Parameters and all other state stay as they were, but
+        custom nodes do run, and whatever they keep themselves is not put back."""
         return self._group.guard.run(self._profile, args, inputs, whole_number(repeat, "repeat"))
 
     def _step(
