@@ -1,4 +1,5 @@
-"""The `poisoned_arena` fixture. Installing pinarena makes it known to pytest.
+"""The `poisoned_arena` fixture. Installing pinarena makes it known to pytest. Without an
+install, pass `-p arena.diagnostics.pytest_plugin`.
 
 Every pytest run of the environment loads this file, also for a project that has an `arena` of its
 own. So it imports ours only for a test that asks for the fixture.

@@ -38,6 +38,7 @@ class Arena(Heap):
     as in "cuda:1". `poison` fills dead and uninitialised bytes with NaN. `trace` notes the user's
     line and call stack for each block and pin. `on_warning(message)` is called in place of an
     ArenaWarning. `decay` is the seconds after which unused pages go back to the system, or None.
+    `help(arena)`, for the package, gives the rules in full.
     """
 
     device: str
@@ -184,7 +185,7 @@ class Arena(Heap):
         """Makes `reset` raise, in every thread, for the length of a `with`.
 
         It raises `error()`, by default a ResetForbiddenError. The result can be kept and entered
-        again, by several threads at once.
+        again, by several threads at once. In a forked child, only the thread that forked is inside.
         """
         return NoReset(self, reset_forbidden if error is None else error)
 
@@ -222,6 +223,7 @@ class Arena(Heap):
         """Makes a library allocate here, in this thread or task, for the length of a `with`.
 
         `library` is "numpy", "cupy" or "torch"; by default, NumPy on the host and CuPy on a device.
+        For two, write `with a.use(), a.use("torch")`. `help(arena.routing)` has the details.
         """
         return routing.use(self, library)
 
@@ -233,6 +235,7 @@ class Arena(Heap):
         """Makes a pin of each tensor that PyTorch's autograd saves, for the length of a `with`.
 
         From then on reports go by the modules of `model`. It implies `use("torch")` and `trace`.
+        `help("arena.tracking")` says what counts as what.
         """
         if self._tracker is None:
             load_allocator()  # it may fail, so it comes before the import that wraps PyTorch

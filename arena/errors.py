@@ -9,6 +9,9 @@ class ArenaExhausted(MemoryError):
 
     `holders` lists the labels that hold the most live bytes, as (label, bytes) pairs. When
     PyTorch or CuPy made the request, the error is that library's `OutOfMemoryError` as well.
+
+    The sizes are those at the refusal, and `free_bytes` counts the room above the offset as well as
+    holes. The holders are the five largest that were still live when the error was made.
     """
 
     request: int = 0

@@ -17,7 +17,14 @@ BLOCK_INFO = np.dtype(
 
 
 class Stats(NamedTuple):
-    """An arena's totals. Always, `offset == live_bytes + free_bytes + retained_bytes`."""
+    """An arena's totals. Always, `offset == live_bytes + free_bytes + retained_bytes`.
+
+    `capacity` is the cap, or the most that an arena with none could grow to. `offset` is the end of
+    the highest block in use, and `free_bytes` counts only the holes below it. `deferred_bytes` are
+    pinned bytes that have been freed. `high_water` is the largest `offset` so far, and the other
+    two are the largest `pinned_bytes` and `live_bytes`. `epoch` counts resets, and `stale_frees`
+    the frees of blocks that a reset had killed.
+    """
 
     capacity: int
     offset: int

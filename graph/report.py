@@ -32,6 +32,8 @@ class Saves:
 
 @dataclass(frozen=True, repr=False)
 class GraphReport(Tabular):
+    """What the nodes keep between a forward and its backward. Parameters do not count."""
+
     nodes: list[Saves]
     """Largest first."""
 

@@ -22,6 +22,9 @@ GPU_PYTEST := -m pytest -n auto --maxprocesses 8 --dist worksteal --max-worker-r
 	--continue-on-collection-errors --durations 20 --junitxml reports/test-gpu.xml \
 	-o faulthandler_timeout=1800 -o faulthandler_exit_on_timeout=true
 
+# It checks the golden hashes, and then runs the tests even if those fail. A skipped test fails.
+# The harnesses have NVRTC compile thousands of programs, so for a first answer add
+# ARGS="-m 'not slow and not download and not sanitized'".
 test-gpu: setup-gpu ## The CUDA engine on a real GPU; with none, it fails. ARGS go to pytest
 	mkdir -p reports && rm -f reports/*.json reports/test-gpu.*
 	$(GPU_PY) -c 'import graph; graph.Builder(engine="cuda")' # says what is missing

@@ -1,4 +1,8 @@
-"""The Device interface. A device holds memory and moves bytes, and runs no kernels."""
+"""The Device interface. A device holds memory and moves bytes, and runs no kernels.
+
+To add one, subclass `Device`, list it in `KINDS` in __init__.py, and add it to the tests in
+tests/arena/test_device_interface.py. The interface is internal, and may change.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence

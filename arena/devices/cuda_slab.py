@@ -1,4 +1,9 @@
-"""An arena's memory on a GPU: its whole capacity at once, or addresses that get it as they fill."""
+"""An arena's memory on a GPU: its whole capacity at once, or addresses that get it as they fill.
+
+The second kind uses CUDA's virtual memory management, and cannot be reached from another GPU or by
+IPC. Only `trim` gives its memory back, and only above the offset. A dead array that lay there then
+has an illegal address.
+"""
 
 import ctypes
 from ctypes import CFUNCTYPE, Structure, addressof, byref, c_int, c_size_t, c_ubyte, c_uint64

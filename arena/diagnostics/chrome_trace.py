@@ -1,4 +1,8 @@
-"""Writes a history in the Trace Event Format."""
+"""Writes a history in the Trace Event Format.
+
+Each block is an async slice, each thread has a track of spans, and resets and refusals are
+instants. Counters give the floor, and the live, pinned, deferred and retained bytes.
+"""
 
 import json
 from collections.abc import Iterator

@@ -47,7 +47,8 @@ class _Mark:
 class Recording:
     """Logs all that happens to an arena's blocks, in every thread, for the length of a `with`.
 
-    Once `max_events` are logged, later ones are only counted, in `dropped`.
+    Once `max_events` are logged, later ones are only counted, in `dropped`. An event takes 64
+    bytes. A block makes two, one at each end of its life, and so does a pin.
     """
 
     def __init__(self, arena: Recorded, max_events: int) -> None:

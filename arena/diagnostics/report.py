@@ -20,7 +20,10 @@ from arena.state import Stats, list_peak
 
 @dataclass(frozen=True, repr=False)
 class Report(Tabular):
-    """An arena at one moment. It holds numbers and text, and keeps no memory alive."""
+    """An arena at one moment. It holds numbers and text, and keeps no memory alive.
+
+    It prints as a table of the largest holders, without empty columns, and renders in a notebook.
+    """
 
     stats: Stats
     holders: list[Holder]

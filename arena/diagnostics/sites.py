@@ -1,4 +1,9 @@
-"""Where a block or a pin comes from: its call stack, and in that the user's own line."""
+"""Where a block or a pin comes from: its call stack, and in that the user's own line.
+
+The site is the innermost line that is not a library's. A library is pinarena, Python's own, or any
+installed package but the one that `python -m` runs. A stack keeps up to 32 of the frames that the
+site called, and 15 of its callers.
+"""
 
 import functools
 import importlib.util

@@ -1,4 +1,7 @@
-/* Adopted blocks by address: the calls in the shape of malloc, and their cache of small blocks. */
+/* Adopted blocks by address: the calls in the shape of malloc, and their cache of small blocks.
+ *
+ * pa_mfree keeps a small block whole for the next request of its size, which skips a merge and a
+ * split. Cached blocks count as free. They are merged before a refusal, a reset or a trim. */
 #include "blocks.h"
 
 #include <string.h>

@@ -22,7 +22,12 @@ _opening = threading.Lock()
 
 
 class WgpuDevice(Device):
-    """A process has one for each adapter and set of limits, which all its arenas share."""
+    """A process has one for each adapter and set of limits, which all its arenas share.
+
+    It does not survive a fork. An arena keeps its memory until it is dropped, even after `trim`.
+    To try the limits of a smaller adapter, write
+    `Arena(device=WgpuDevice.open(0, {"max-buffer-size": 1 << 20}))`.
+    """
 
     name = "wgpu"
 

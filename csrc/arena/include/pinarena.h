@@ -4,6 +4,9 @@
  * child has a working copy of each arena. The bookkeeping lives outside the slab, so the slab may
  * be memory that the host cannot touch.
  *
+ * It needs 64-bit Linux, pthreads, and GCC or Clang. No function is safe in a signal handler. Hold
+ * a reference to an arena for as long as you use a pointer into it.
+ *
  * There are two kinds of block. A step block lives until pa_free or pa_reset. An adopted block
  * lives until its owner frees it, and no reset touches it.
  */

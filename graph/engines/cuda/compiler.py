@@ -1,6 +1,7 @@
 """From the sources in csrc/cuda to a binary for one GPU, by NVRTC.
 
 CuPy's own compile step is not used, because it always flushes subnormal numbers to zero.
+Binaries are cached in `$XDG_CACHE_HOME/pinarena`, which nothing prunes.
 """
 
 from __future__ import annotations

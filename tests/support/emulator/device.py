@@ -1,4 +1,10 @@
-"""An emulated GPU under the real engine: only libcuda, NVRTC and CuPy's allocator are replaced."""
+"""An emulated GPU under the real engine: only libcuda, NVRTC and CuPy's allocator are replaced.
+
+The kernels' own sources are built with g++, and a block's threads run as fibers. That finds a
+missing barrier, a misaligned vector and, under `make test-asan`, a step out of bounds. It cannot
+show that the real driver accepts our calls, that NVRTC and a GPU round as g++ and the CPU do, or a
+race that needs two blocks at once or an order of threads other than the two that it runs.
+"""
 
 import ctypes
 from contextlib import contextmanager
