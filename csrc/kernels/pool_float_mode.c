@@ -1,4 +1,8 @@
-/* The rounding mode and flush-to-zero, which tasks take from the thread that started their job. */
+/* The rounding mode and flush-to-zero, which tasks take from the thread that started their job.
+ *
+ * Nothing here turns flush-to-zero on unasked. The mode belongs to the thread, so it would change
+ * the results of NumPy and of every other library too. It would also break the ULP budgets near
+ * zero, and let x - y be zero for different numbers. */
 #include <fenv.h>
 
 #include "pool_threads.h"

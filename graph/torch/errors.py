@@ -10,7 +10,8 @@ class FallbackWarning(UserWarning):
 
 
 class TracingWarning(UserWarning):
-    """The function does something in Python that a compiled step does not repeat."""
+    """The function does something in Python that a compiled step does not repeat, or the step
+    keeps being compiled again."""
 
 
 class Unsupported(GraphError):

@@ -1,4 +1,8 @@
-"""Harnesses that catch wrong gradients, engines that disagree, and saved tensors freed too soon."""
+"""Harnesses that catch wrong gradients, engines that disagree, and saved tensors freed too soon.
+
+A harness that cannot check something fails, or says so in the op's result. An op that raises
+counts as errored, and the others still run.
+"""
 
 from graph.core.registry import Sample
 from graph.verify.batches import (

@@ -182,7 +182,17 @@ def check_batch_invariance(
     """Runs `function(batch)` on `samples` in each of `configs`, and asks for the same bits.
 
     With a float64 `reference`, accuracy is checked too, by the `tolerance` row of the table for the
-    dtype that ran. `provenance()` may add fields of `Provenance` that cannot be observed.
+    dtype that ran. `function` may also be a `Graph`, whose inputs are fed by name.
+
+    A sample is an array of (time, ...), which the batch names "x", or a dict of such arrays.
+    Outputs are keyed by sample and position, and a missing or extra key fails. Each of the report's
+    `rows` has a `tensor`, a pair of `configs`, a `transform`, `max_abs`, `mean_abs`, `max_rel` and
+    `passed`.
+
+    `provenance()` may return a dict of facts that cannot be observed: `engine` (or
+    `actual_engine`), `device`, `isa`, `compute_capability`, `threads`, `dtype`, `emulated`,
+    `software` and `fallback_reason`. An unknown key raises. If an observation contradicts a claim,
+    the report fails.
     """
     check_seed(seed)
     workload = Workload(samples)

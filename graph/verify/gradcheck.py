@@ -251,6 +251,15 @@ def gradcheck(target: Graph | OpSelection = None, /, **given: Any) -> Report:
     With a `dtype` of "float32" or "bfloat16", either checks first derivatives, and then holds the
     backward in that dtype to the float64 one. An engine with no float64 is checked so by default,
     and the native engine gives its float64 results.
+
+    Each element is moved by 1e-6 each way, with the same dropout masks in every pass. In a tensor
+    of more than 256 elements, 256 are checked one by one, and then the whole along 8 random
+    directions. The check fails if every gradient is too small to show a fault.
+
+    An op also runs with all its outputs at once, and with each input alone wanting a gradient. It
+    must not write to its operands or to the gradient that it is given, and must agree with its
+    definition. A custom node with no `vjp` has no second derivative, and its result says so. For a
+    kernel of your own that has no float64, use `oracle`.
     """
     if isinstance(target, Graph):
         return _gradcheck_graph(target, given)

@@ -206,6 +206,9 @@ def invariance(
     It runs ops, and the workloads "log_probabilities", "gpt", "gpt_gradients" and "gpt_step": by
     default, all. The last is one training step, compiled or not and on several threads.
     The second report is their accuracy against float64: a user's twin, or another engine.
+
+    A sample with many rows also runs whole against a few rows at a time, and a user's op runs on
+    1,031 rows as well. An op with `mixes_rows` is only checked to give the same bits twice.
     """
     checks = list(_checks(ops))
     (dtype,) = chosen_dtypes(dtype, profile, ("float32",))

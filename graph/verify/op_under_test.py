@@ -76,7 +76,12 @@ def subject(
 
     A sample's keyword arguments go to a node's constructor, and the others to its `forward`.
     `outputs` is how many arrays a node or PyTorch code returns. The other arguments are the fields
-    of `Record`.
+    of `Record`. The command line takes a subject as `--op module:name`.
+
+    The harnesses add strided layouts, and compare each result with a node's `infer`. PyTorch code
+    runs with its own backward, and gradcheck covers a module's parameters. Its twin must not run
+    the same code. Mark a backward `once_differentiable` if its second derivative is not meant to
+    be right.
     """
     if isinstance(target, Node):
         raise ValueError(f"pass the class {type(target).__name__}: each sample needs a new node")

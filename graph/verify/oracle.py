@@ -80,6 +80,8 @@ def oracle(
     """Forward and backward against PyTorch.
 
     There is one report for each dtype: by default, float32 and float64. Without PyTorch it fails.
+    The twin runs at the report's precision for the expected dtypes, and in float64 for the expected
+    values. Where an op differs from PyTorch on purpose, its result has a note that says how.
     """
     chosen, reports = records(ops), Reports()
     for name in chosen_dtypes(dtype, profile, ("float32", "float64")):

@@ -230,6 +230,11 @@ def parity(
     All ops run forward in one arena; then comes the schedule's reset, if it has one; then all run
     backward, in reverse. There is one report for each schedule. For bfloat16, another engine
     gives its reference in float32.
+
+    `engine` and `reference` are names or `Engine` subclasses. An engine that is its own reference
+    must give the same bits. An op that leaves a pin behind after backward fails. A user's op also
+    runs as a second instance on other numbers, which shows any state that instances share. Under
+    "no-reset", one graph of it is then called repeatedly, and compiled.
     """
     for given, known in ((schedules, SCHEDULES), (layouts, LAYOUTS)):
         if isinstance(given, str) or not given or not set(given) <= set(known):

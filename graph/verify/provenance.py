@@ -87,7 +87,19 @@ def on_host(device: Any) -> bool:
 def declare_profile(
     name: str, family: str, dtype: str, requires: tuple[str, ...] = (), strict: bool = False
 ) -> Profile:
-    """Names a contract, such as `declare_profile("triton_bf16", "triton", "bfloat16")`."""
+    """Names a contract, such as `declare_profile("triton_bf16", "triton", "bfloat16")`.
+
+    The built-in ones are `native`, `numpy`, `stress` and `cuda`, each with `_bf16`, `_f32` or
+    `_f64`, and `wgpu_bf16`, `wgpu_f32` and `triton_cuda_bf16`. Only those for bfloat16 or wgpu may
+    be declared again, and the new profile then takes the name.
+
+    `cuda_bf16` and `triton_cuda_bf16` are strict. Both fail for the CPU, an emulator, a float
+    output that is not bfloat16, or arithmetic that a function of a batch left to PyTorch. The first
+    also fails for an op that ran by its definition, or a custom node that computed on the host.
+    The second is for a function that launches Triton kernels and returns PyTorch's tensors, still
+    on the GPU. It also fails for no launch, Triton's interpreter, a backend other than CUDA, or an
+    output that came from no kernel. Neither has been run on a real GPU.
+    """
     if dtype not in _SUFFIXES:
         raise ValueError(f"profile {name!r}: dtype {dtype!r} is not one of {', '.join(_SUFFIXES)}")
     if unknown := set(requires) - set(Provenance.__dataclass_fields__):

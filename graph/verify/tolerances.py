@@ -1,4 +1,12 @@
-"""The tolerances of every harness, by dtype and by kind of op."""
+"""The tolerances of every harness, by dtype and by kind of op.
+
+A NaN or an infinity on one side alone is an infinite error. Where a path is compared with itself,
+the bits must be the same in every dtype.
+
+In bfloat16 the harness sees for itself whether forward saved a rounded value, and assumes so for
+PyTorch code and for a function of a batch. "The largest" is the largest magnitude in the expected
+array, or for a gradient of fewer than 8 elements, in any of the gradients.
+"""
 
 from __future__ import annotations
 

@@ -222,6 +222,18 @@ def ulp(
 
     There is one report for each ISA and dtype: by default float32, and float64 too if any of the
     ops has a ULP case. An op with no case runs in float64 only if it is named.
+
+    A case's exact form is evaluated in a wider float, at the already rounded input. Two NaNs match,
+    so do the two zeros, and infinities must match in sign.
+
+    An op with no case runs its samples against float64, and may be off by 64 ULPs of the largest
+    number among its inputs and its result. For the value of an elementwise function, those are each
+    element's own. The reference is a user's twin, or else another engine. So a node with no twin
+    has only its rounding measured, and fails if its float64 run is no more precise.
+
+    In bfloat16 a sweep is all 65,536 values. One of our ops may be off by half a ULP, plus its
+    float32 budget in float32's ULPs. If forward saves a rounded value, a case's gradient may be off
+    by 3 ULPs more.
     """
     cases = _select(ops)
     has_cases = any(isinstance(case, UlpCase) for case in cases)

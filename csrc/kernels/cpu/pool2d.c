@@ -1,4 +1,5 @@
-/* Max and average pooling. A task takes LANES planes, one in each lane. */
+/* Max and average pooling. A task takes LANES planes, one in each lane. A window is added row by
+ * row and then divided, and an input adds the gradients of its windows row by row. */
 #include <math.h>
 
 #include "planes.h"

@@ -10,6 +10,7 @@
 
 enum { RADIX = 8, SHORT_ROW = 32 * LANES };
 
+/* b is from the upper half. Of two equal values it is kept, which settles the sign of a zero. */
 PK_INLINE vec combine(int kind, vec a, vec b) {
     if (kind == PK_REDUCE_SUM) return a + b;
     return vec_select((kind == PK_REDUCE_MAX ? a > b : a < b) | (a != a), a, b);

@@ -1,4 +1,13 @@
-"""`torch.compile(model, backend="pinarena")`. PyTorch finds `compile_graph` by its entry point."""
+"""`torch.compile(model, backend="pinarena")`. PyTorch finds `compile_graph` by its entry point.
+
+Each graph that Dynamo finds becomes one autograd node, whose saves are pins in the arena. Several
+forwards may wait for their backward at once, and `retain_graph` works. Neither `create_graph=True`
+nor batched gradients can go back through the node.
+
+PyTorch runs whatever Dynamo leaves out, such as an `nn.TransformerEncoder` that has a `mask` but no
+`is_causal`. From the first compilation on, all our CPU kernels in this process run on PyTorch's
+OpenMP threads, which changes no bit.
+"""
 
 from __future__ import annotations
 

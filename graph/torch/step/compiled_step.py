@@ -112,7 +112,8 @@ class CompiledStep(Evaluator):
             return {**(self._loaded or progress_of(self._group, self._optimizers, self._options))}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Goes on from a `state_dict`, in place of any calls that are waiting."""
+        """Goes on from a `state_dict`, in place of any calls that are waiting. If the next update
+        is then skipped, buffers go back only as far as this load."""
         with self._exclusively():
             loaded = check_progress(state, self._optimizers, self._options)
             self._group.drop_accumulated()

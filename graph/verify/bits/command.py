@@ -1,4 +1,9 @@
-"""Holds an engine on this machine to the golden hashes."""
+"""Holds an engine on this machine to the golden hashes.
+
+They cover every kernel and elementwise function, and short training runs of a GPT, a ResNet and an
+LSTM from their initial weights. On x86-64 the generic kernels are outside the promise unless they
+were built with `CFLAGS=-mfma`, since they otherwise round a multiply-add twice.
+"""
 
 from __future__ import annotations
 

@@ -1,5 +1,9 @@
 /* The geometry of a convolution, and the kernels for its result and its input's gradient. That
- * gradient is a convolution of g for each phase of the stride. */
+ * gradient is a convolution of g for each phase of the stride.
+ *
+ * The terms of a sum go by channel, row and column of the filter, and include the zeros of the
+ * padding. With a stride, an input's gradient counts only the taps that can meet it. The terms are
+ * cut into the blocks of shared/conv_order.h, which are added to the bias in order. */
 #include "conv.h"
 
 static conv_axis make_axis(int64_t source, int64_t result, int64_t taps, window_steps window,
