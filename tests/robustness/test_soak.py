@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 from soak import fault_models, faults, fuzzing, graph_faults, graph_loops, large, leaks
-from support.processes import ROOT, output_of
+from support.processes import ROOT
 
 from arena import Arena
 from graph.core.saver import SavedTensors
@@ -79,6 +79,12 @@ def test_every_part_exists():
 
 
 @pytest.mark.slow
-def test_the_growth_benchmark_runs():
-    options = "--groups", "blocks", "graphs", "--only", "a scan, compiled"
-    assert "1,000 iterations" in output_of(ROOT / "benchmarks" / "growth.py", *options)
+def test_every_case_of_the_growth_benchmark_runs(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    from growth import memory
+    from tenfold import blocks, graphs
+
+    for name, (case, _, unit) in (blocks.CASES | graphs.CASES).items():
+        case(arena := Arena(), 12 if unit == "layers" else 4)()
+        assert arena.stats().high_water or name in ("build a graph", "find the least budget")
+    assert memory(blocks.churn, 1000) > 5 * memory(blocks.churn, 100)

@@ -51,6 +51,7 @@ def clues(value):
     """The words by which a message can point at an argument."""
     array = np.asarray(value)
     yield from (str(array.shape), str(array.dtype))
+    yield from (f"axis of size {size}" for size in array.shape)
     if not isinstance(value, np.ndarray):  # as an operand it would be a constant, of any dtype
         yield from (str(value), repr(value), type(value).__name__, "float32", "int64")
     if isinstance(value, str | tuple | list):
@@ -73,6 +74,7 @@ def check_message(message, record, sample, changed):
         else:
             listed = re.findall(r"-?\d+", str(value)) if name == "index" else ()
             words |= {f"index {index} is out of range" for index in listed}
+            words.add(f"{name} {value} is out of range")
             words.add(str(value) if isinstance(value, tuple) else f"{name}={value}")
     pattern = rf"(?<![\w.])({'|'.join(map(re.escape, words))})(?!\w)"
     assert re.search(pattern, cause), f"it does not name the cause: {message}"

@@ -6,6 +6,7 @@ import weakref
 import pytest
 import torch
 from soak import leaks, torch_faults, torch_loops
+from support.processes import ROOT
 
 from graph.torch import compile_step
 from graph.torch.tensors.generator import generator_state, undo_draws
@@ -35,6 +36,13 @@ def test_nothing_keeps_the_shape_env_of_a_trace(monkeypatch):
     assert step(torch.ones(3), torch.ones(3)) == 6
     gc.collect()
     assert envs and not any(env() for env in envs)
+
+
+def test_every_case_of_the_growth_benchmark_runs(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    from tenfold.pytorch import CASES
+
+    assert all(case(None, 4)() > 0 for case, _, _ in CASES.values())
 
 
 def test_the_draws_of_others_are_not_taken_back():
