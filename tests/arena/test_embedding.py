@@ -1,4 +1,4 @@
-"""The very text of docs/embedding.md builds and runs, as C and as C++."""
+"""The C example of docs/arena.md builds and runs, as C and as C++."""
 
 import re
 import shutil
@@ -9,7 +9,7 @@ from support.processes import ROOT
 
 
 def block(language):
-    page = (ROOT / "docs/embedding.md").read_text("utf-8")
+    page = (ROOT / "docs/arena.md").read_text("utf-8")
     return re.search(rf"^```{language}\n(.*?)^```", page, re.S | re.M)[1]
 
 

@@ -64,9 +64,7 @@ def test_the_table_is_full():
 
 def test_the_budgets():
     """They are those that the manual promises."""
-    rows = re.findall(
-        r"^\| (\d+) \| (.*)", (ROOT / "docs/verification.md").read_text("utf-8"), re.M
-    )
+    rows = re.findall(r"^(\d+) \| (.*)", (ROOT / "docs/verification.md").read_text("utf-8"), re.M)
     budgets = {int(budget): " ".join(re.findall("`(.*?)`", names)) for budget, names in rows}
     assert {case.name.split()[-1]: case.budget for case in ULP_CASES} == {
         name: budget for budget, names in budgets.items() for name in names.split()
