@@ -13,9 +13,9 @@ from pathlib import Path
 from statistics import geometric_mean
 
 import numpy as np
-from allocator_race import ALLOCATORS, Race, Results, environment, launch, print_races
-from allocator_trace import record
-from allocator_workloads import LOOPS, NUMPY_WORKLOADS, TORCH_WORKLOADS, Model, make_batch
+from allocators.race import ALLOCATORS, Race, Results, environment, launch, print_races
+from allocators.trace import record
+from allocators.workloads import LOOPS, NUMPY_WORKLOADS, TORCH_WORKLOADS, Model, make_batch
 from tables import print_table
 
 from arena import Arena, format_size
@@ -64,7 +64,7 @@ def c_section(options: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         program = Path(scratch, "replay")
         compiler = shlex.split(os.environ.get("CC", "cc"))
-        sources = [HERE / "allocator_replay.c", *core.glob("*.c")]
+        sources = [HERE / "allocators/replay.c", *core.glob("*.c")]
         flags = ["-O3", "-pthread", f"-I{core / 'include'}", "-lm"]
         run([*compiler, *sources, *flags, "-o", program], "default")
         replays = [replay(program, *loop, options.rounds) for loop in LOOPS]

@@ -13,12 +13,10 @@ extra, and downloads nothing. To time one part quickly:
 
 import argparse
 import os
-import signal
-import sys
 
 from dtypes import adapters, decoding, learning, step
 from dtypes.sides import gpt2_files, sides
-from train_step import describe_machine
+from machine import describe_machine, unwind_on_sigterm
 
 PARTS = ("decoding", "adapters", "step", "loss")
 
@@ -47,8 +45,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     args = parse_arguments()
-    # Unwind when terminated, or the stopped workers would stay behind.
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    unwind_on_sigterm()
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # quiets PyTorch's profiler
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     print(describe_machine([name.split()[0] for name in sides(args)]), flush=True)

@@ -7,8 +7,6 @@ profiler sees. PyTorch checkpoints the attention and the MLP of its first few bl
 
 import argparse
 import os
-import signal
-import sys
 from contextlib import ExitStack, closing
 from dataclasses import astuple, dataclass, replace
 from functools import partial
@@ -16,6 +14,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, cast
 
+from machine import describe_machine, unwind_on_sigterm
 from steps import on_pinarena
 from steps.models import Gpt, Weights
 from steps.race import Results, run, speed_up
@@ -23,7 +22,6 @@ from steps.report import duration, mib, verdict
 from steps.workers import Trial, Worker
 from steps.workloads import WORKLOADS
 from tables import print_table
-from train_step import describe_machine
 
 from graph import BudgetError
 
@@ -156,8 +154,7 @@ def main() -> None:
     if args.rounds < 1:
         parser.error("--rounds must be at least 1")
 
-    # Unwind when terminated, or the stopped workers would stay behind.
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    unwind_on_sigterm()
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # quiets PyTorch's profiler
     print(machine := describe_machine(["torch"]), flush=True)
     least = smallest_budget()

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from matmul import Run, burst, wait_until_idle
 from tables import print_table
+from timing import Run, burst, wait_until_idle
 
 import graph
 from arena import Arena

@@ -8,14 +8,13 @@ The two take turns within each round. A share is the median over the rounds of t
 import argparse
 import os
 import tempfile
-import time
-from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 from tables import print_table
+from timing import seconds_of
 
 import graph
 from graph.weights import tensor_file
@@ -26,12 +25,6 @@ TENSORS = 64
 def evict(path: Path) -> None:
     with path.open("rb") as file:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
-def seconds_of(call: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
 
 
 def one_turn(g: graph.Graph, path: Path, checked: bool) -> list[float]:

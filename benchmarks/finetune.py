@@ -17,8 +17,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+from machine import forget_peak, resident_bytes
 from steps.report import duration, mib, verdict
-from steps.workers import forget_peak, resident_bytes
 from tables import print_table
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))

@@ -7,13 +7,12 @@ row is slower than TARGET times NumPy.
 import argparse
 import statistics
 import sys
-import time
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 from fma_peak import fma_peak
 from threadpoolctl import threadpool_info, threadpool_limits
+from timing import Run, burst, wait_until_idle
 
 import graph
 from arena import Arena
@@ -25,9 +24,6 @@ from graph.engines.tensor import Tensor
 SHAPES: list[tuple[int, ...]] = [(32, 64, 64), (256, 192, 64), (128, 512, 784), (1024, 1024, 256)]
 LAYOUTS = {"A @ B": (False, False), "A @ B.T": (False, True), "A.T @ B": (True, False)}
 TARGET = 0.95
-BURST_SECONDS = 0.01
-
-Run = Callable[[], object]
 
 
 def operand(rows: int, cols: int, transposed: bool) -> tuple[np.ndarray, Tensor]:
@@ -53,28 +49,6 @@ def contenders(shape: tuple[int, ...], layout: str, threads: int) -> tuple[Run, 
     ours()
     np.testing.assert_allclose(out, a @ b, rtol=0, atol=1e-6 * k)
     return ours, partial(np.matmul, a, b, out)
-
-
-def wait_until_idle() -> None:
-    """Both pools spin after their work, and would take a core from the other."""
-    for _ in range(200):
-        used = time.process_time()
-        time.sleep(0.01)
-        if time.process_time() - used < 0.001:
-            return
-    raise RuntimeError("a thread pool is still spinning after two seconds")
-
-
-def burst(run: Run) -> float:
-    """Seconds a call, after a warm-up that wakes the threads and fills the caches."""
-    calls, start = 0, time.perf_counter()
-    while time.perf_counter() - start < BURST_SECONDS:
-        run()
-        calls += 1
-    start = time.perf_counter()
-    for _ in range(calls):
-        run()
-    return (time.perf_counter() - start) / calls
 
 
 def compare(shapes: list[tuple[int, ...]], threads: int, rounds: int) -> bool:

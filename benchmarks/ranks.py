@@ -24,6 +24,7 @@ from steps.on_pinarena import make_graph, make_optimizer
 from steps.report import duration, mib
 from steps.workloads import WORKLOADS
 from tables import print_table
+from timing import seconds_of
 
 import graph
 from graph.distributed import buckets
@@ -95,12 +96,6 @@ class SimulatedLink(Communicator):
 
     def _broadcast(self, array: np.ndarray) -> None:
         self._real.broadcast(array)
-
-
-def seconds_of(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
 
 
 def seconds_each(work: Callable[[], object], comm: Any) -> float:

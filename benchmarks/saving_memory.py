@@ -10,8 +10,8 @@ It needs the `bench` extra.
 import argparse
 import os
 
+from machine import describe_machine
 from memory import deep, head, table
-from train_step import describe_machine
 
 PARTS = {"head": head.report, "deep": deep.report, "table": table.report}
 

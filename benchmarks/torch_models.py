@@ -12,15 +12,14 @@ It needs Linux, `transformers` and `stable-baselines3`. To time one model, and q
 import argparse
 import multiprocessing
 import os
-import signal
 import sys
 import tempfile
 from contextlib import ExitStack, closing
 from pathlib import Path
 
+from machine import describe_machine, unwind_on_sigterm
 from steps.race import TURN_SECONDS, Result, Results, take_turns
 from steps.workers import Worker
-from train_step import describe_machine
 from unchanged import CONTENDERS
 from unchanged.models import CASES
 from unchanged.report import check_agreement, print_races
@@ -67,8 +66,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     args = parse_arguments()
-    # Unwind when terminated, or the stopped workers would stay behind.
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    unwind_on_sigterm()
     os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)  # the fork server starts without it
     multiprocessing.set_forkserver_preload([Trial.__module__])
     print(describe_machine(["torch", "transformers"]), flush=True)

@@ -13,15 +13,12 @@ CuPy's pool.
 
 import argparse
 import os
-import platform
-import re
-import signal
 import sys
 import tempfile
-from importlib.metadata import version
 from itertools import chain
 from pathlib import Path
 
+from machine import describe_machine, unwind_on_sigterm
 from steps.commits import ROOT, build_commit, write_bytecode
 from steps.race import TURN_SECONDS, first_steps, race
 from steps.report import has_one_step, mib, print_beside_older, print_races
@@ -37,15 +34,6 @@ CASES = {
     "native": [*WORKLOADS, "planning", "shapes"],
     "cuda": [*filter(has_one_step, WORKLOADS), "pool"],
 }
-
-
-def describe_machine(frameworks: list[str]) -> str:
-    import graph
-
-    models = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    parts = [models[0] if models else platform.machine(), f"{graph.get_num_threads()} threads"]
-    packages = sorted({name.partition("-")[0] for name in frameworks} - {"pinarena", "older"})
-    return ", ".join(parts + [f"{package} {version(package)}" for package in packages])
 
 
 def print_scaling(cases: list[str]) -> None:
@@ -137,8 +125,7 @@ def run_on_cpu(args: argparse.Namespace) -> None:
 
 def main() -> None:
     args = parse_arguments()
-    # Unwind when terminated, or the stopped workers would stay behind.
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    unwind_on_sigterm()
     if args.engine == "cuda":
         from steps import gpu
 

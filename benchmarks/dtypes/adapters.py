@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from machine import forget_peak, resident_bytes
 from steps.report import mib, verdict
-from steps.workers import forget_peak, resident_bytes
 from tables import print_table
 
 from dtypes.sides import OURS, sides, started

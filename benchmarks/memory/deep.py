@@ -7,13 +7,13 @@ from statistics import median
 from unittest import mock
 
 import numpy as np
-from matmul import wait_until_idle
 from steps import on_pinarena
 from steps.models import Mlp
 from steps.race import median_ratio, rotated
 from steps.report import duration, mib, verdict
 from steps.workloads import Contender, Workload
 from tables import print_table
+from timing import wait_until_idle
 
 from graph.compile.passes import early_updates
 

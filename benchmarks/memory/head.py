@@ -10,10 +10,10 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
-from matmul import wait_until_idle
 from steps.race import median_ratio, rotated
 from steps.report import duration, mib, verdict
 from tables import print_table
+from timing import wait_until_idle
 
 from graph import Builder, Parameter, ops, optim
 from graph.compile.passes import heads

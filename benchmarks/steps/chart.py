@@ -1,4 +1,4 @@
-"""The README's chart: one panel of bars for each workload."""
+"""The chart of step times: one panel of bars for each workload."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

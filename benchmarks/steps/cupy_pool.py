@@ -7,7 +7,7 @@ from statistics import median
 
 import cupy
 import numpy as np
-from allocator_workloads import LOOPS, Model, make_batch
+from allocators.workloads import LOOPS, Model, make_batch
 from tables import print_table
 
 from arena import Arena

@@ -50,12 +50,12 @@ def _speed_ups(name: str, results: Results) -> Row:
     workload = WORKLOADS[name]
     eager, compiled, torch = map(results.get, ("pinarena-eager", "pinarena", "torch"))
     eager_gain, gain = (speed_up(it, torch) if it and torch else None for it in (eager, compiled))
-    best = over_best_peer(compiled, results) if compiled and workload.trains else gain
+    best = over_best_peer(compiled, results) if compiled else None
     return (
         name,
         *cells(eager_gain, workload.eager_target),
-        cells(gain, None)[0],
-        *cells(best, workload.compiled_target),
+        *cells(gain, None if workload.trains else workload.compiled_target),
+        *cells(best, workload.compiled_target if workload.trains else None),
     )
 
 
@@ -111,10 +111,9 @@ def print_races(races: Races, peak_gflops: float) -> None:
     trained = {name: results for name, results in races.items() if has_one_step(name)}
     print_times(races)
     if any(name in results for results in races.values() for name in PEERS):
-        header = ["workload", "eager over PyTorch", "target", "compiled over PyTorch"]
+        header = ["workload", "eager over PyTorch", "target", "compiled over PyTorch", "target"]
         print_table(
-            "Speed-ups: the median of the rounds' ratios. The rollout's are all over PyTorch under "
-            "`inference_mode`",
+            "Speed-ups: the median of the rounds' ratios. PyTorch's rollout has `inference_mode`",
             [*header, "compiled over the best peer", "target"],
             [_speed_ups(name, results) for name, results in races.items()],
         )

@@ -5,11 +5,11 @@ from itertools import product
 from typing import cast
 
 import numpy as np
+from machine import resident_bytes
 
 from graph import Builder, Value, nn, ops
 from steps.models import Gpt
 from steps.on_pinarena import make_graph, make_optimizer
-from steps.workers import resident_bytes
 from steps.workloads import WORKLOADS
 
 

@@ -5,7 +5,6 @@ import importlib
 import multiprocessing
 import os
 import pkgutil
-import re
 import signal
 import sys
 import time
@@ -17,6 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from machine import resident_bytes
 
 from steps.commits import check_imported_from, import_from
 from steps.workloads import WORKLOADS
@@ -56,17 +56,6 @@ CHECKED_STEPS = 10
 
 class Failure(SystemExit):
     """A contender died, or did other work than the rest."""
-
-
-def resident_bytes(field: str = "VmRSS") -> int:
-    """The process's memory by Linux's account: now, or with "VmHWM" at its peak."""
-    (kib,) = re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
-    return 1024 * int(kib)
-
-
-def forget_peak() -> None:
-    """Has "VmHWM" start again from the process's present size."""
-    Path("/proc/self/clear_refs").write_text("5")
 
 
 class Trial:

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 import torch._inductor.compile_fx
 import transformers
-from steps.workers import forget_peak, resident_bytes
+from machine import forget_peak, resident_bytes
 
 import graph.torch
 from unchanged import PEERS

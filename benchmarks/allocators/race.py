@@ -1,4 +1,4 @@
-"""Races one loop of allocator_workloads.py on every allocator, and prints the tables."""
+"""Races one loop of workloads.py on every allocator, and prints the tables."""
 
 import ctypes.util
 import functools
@@ -40,11 +40,12 @@ def environment(allocator: str) -> dict[str, str]:
 @contextmanager
 def start_worker(workload: str, allocator: str) -> Iterator[subprocess.Popen]:
     """It leads a process group, so that signals reach a DataLoader's workers too."""
-    command = [sys.executable, Path(__file__).with_name("allocator_workloads.py")]
+    command = [sys.executable, "-m", "allocators.workloads", workload, allocator]
     with (
         tempfile.TemporaryDirectory() as scratch,  # killed processes leave their sockets behind
         subprocess.Popen(
-            [*map(str, command), workload, allocator],
+            command,
+            cwd=Path(__file__).parents[1],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=environment(allocator) | {"TMPDIR": scratch},

@@ -1,6 +1,6 @@
 /* Replays a training step's allocations, and prints nanoseconds as "name value" lines.
  *
- *     allocator_replay arena|malloc TRACE
+ *     replay arena|malloc TRACE
  *
  * TRACE is pairs of int64: (slot, bytes) to allocate, or (slot, -1) to free. No block is touched,
  * so this times the allocator alone. allocator.py builds it and preloads the rivals.
@@ -26,7 +26,7 @@ static pa_arena *arena;
 
 static void require(bool ok, const char *what) {
     if (ok) return;
-    fprintf(stderr, "allocator_replay: %s failed\n", what);
+    fprintf(stderr, "replay: %s failed\n", what);
     exit(1);
 }
 

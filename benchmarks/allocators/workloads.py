@@ -1,7 +1,7 @@
 """The loops that allocator.py times, each in its own process so that a rival can be preloaded.
 
-allocator_workloads.py WORKLOAD ALLOCATOR reads lines of seconds, runs the loop for that long, and
-answers each with a line of JSON.
+`python -m allocators.workloads WORKLOAD ALLOCATOR` reads lines of seconds, runs the loop for that
+long, and answers each with a line of JSON.
 """
 
 import json
@@ -14,10 +14,11 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+from machine import resident_bytes
 
 from arena import Arena
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
+sys.path.insert(0, str(Path(__file__).parents[2] / "examples"))
 from numpy_loop import Model, make_batch
 
 Step = Callable[[], object]
@@ -52,7 +53,7 @@ def torch_gpt() -> Step:
 
 
 def torch_resnet() -> Step:
-    from allocator_resnet import make_step
+    from allocators.resnet import make_step
 
     return make_step()
 
@@ -68,12 +69,6 @@ TORCH_WORKLOADS: dict[str, Callable[[], Step]] = {"GPT": torch_gpt, "ResNet-18":
 
 def page_faults() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-
-
-def peak_resident_bytes() -> int:
-    """Unlike ru_maxrss, it does not start from the peak of the process that launched this one."""
-    status = Path("/proc/self/status").read_text()
-    return 1024 * int(status.partition("VmHWM:")[2].split()[0])
 
 
 def take_turn(step: Step, seconds: float) -> dict[str, float]:
@@ -93,7 +88,7 @@ def main(workload: str, allocator: str) -> None:
     step = (NUMPY_WORKLOADS | TORCH_WORKLOADS)[workload]()
     step()
     for line in sys.stdin:
-        result = take_turn(step, float(line)) | {"peak": peak_resident_bytes()}
+        result = take_turn(step, float(line)) | {"peak": resident_bytes("VmHWM")}
         if arena:
             stats = arena.stats()
             result["footprint"] = stats.high_water / stats.live_high_water
