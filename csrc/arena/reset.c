@@ -102,7 +102,8 @@ size_t pa_trim(pa_arena *a) {
     pa_flush_cache(a);
     for (uint32_t slot = a->spans[0].above; slot; slot = a->spans[slot].above) {
         const span *s = &a->spans[slot];
-        if (s->state == HOLE) returned += pa_discard(a, s->offset, s->size);
+        if (s->state == HOLE || (s->state == RETAINED && !a->poison))
+            returned += pa_discard(a, s->offset, s->size);
     }
     size_t top = round_up(a->stats.offset, page);
     size_t end = round_up(touched > a->touched ? touched : a->touched, page);

@@ -311,3 +311,13 @@ class TestNoSegfaults:
                 os._exit(2)
         assert os.waitpid(pid, 0)[1] == 0
         assert x.tolist() == [1, 2]
+
+
+@pytest.mark.parametrize(("poison", "returned"), [(False, 16 << 20), (True, 0)])
+def test_trim_counts_retained_pages_unless_they_must_keep_their_poison(poison, returned):
+    a = Arena(poison=poison)
+    killed = a.array(np.ones(4 << 20, "float32"))
+    with a.pinned(a.alloc(64)):
+        a.reset()
+        assert a.trim() == returned
+    assert np.isnan(killed).all() if poison else not killed.any()
