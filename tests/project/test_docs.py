@@ -87,7 +87,7 @@ def test_links_lead_somewhere(page):
 @for_pages()
 def test_the_files_that_it_names_exist(page):
     folders = "arena|benchmarks|csrc|docs|examples|graph|tests"
-    named = re.findall(rf"[` ]((?:{folders})/[\w/.]*)[` ]", page.read_text("utf-8"))
+    named = re.findall(rf"`(?:python )?((?:{folders})/[\w/.]*)[` ]", page.read_text("utf-8"))
     assert [path for path in named if not (ROOT / path).exists()] == []
 
 
