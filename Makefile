@@ -22,13 +22,13 @@ demo: setup-demo  ## train a small GPT; TEXT=file trains on your own text, in EN
 FOLDERS := --ignore tests/torch_models --ignore tests/wgpu
 QUICK_TESTS := -m 'not (slow or download or sanitized or wgpu)' $(FOLDERS)
 
-test: setup-test test-c
+test: setup-test test-c ## The memory page's tests also need chromium and chromium-driver
 	$(PY) -m pytest -n auto --maxprocesses 8 $(QUICK_TESTS)
 
-test-slow: setup-test
+test-slow: setup-test ## The long sweeps. The page's also need firefox-esr and geckodriver
 	$(PY) -m pytest -n auto --maxprocesses 8 -m 'slow and not wgpu' $(FOLDERS)
 
-test-torch: setup-test setup-peers setup-mpi
+test-torch: setup-test setup-peers setup-mpi ## PyTorch models and op samples, beside eager mode
 	$(PY) -m pytest -n auto --maxprocesses 8 tests/torch_models
 	$(PY) -m pytest tests/torch_models/op_samples.py
 
@@ -42,11 +42,11 @@ ASAN := -DCMAKE_C_FLAGS=-O1 -DPINARENA_SANITIZE=address,undefined \
 	-DPINARENA_AVX512=$(shell grep -qs avx512f /proc/cpuinfo && echo ON || echo OFF)
 TSAN := -DCMAKE_C_FLAGS=-O1 -DPINARENA_SANITIZE=thread -DPINARENA_AVX512=OFF
 
-test-c: tools
+test-c: tools ## The C tests, under AddressSanitizer and UBSan
 	$(call c_build,asan,$(ASAN))
 	$(call c_tests,asan)
 
-test-threads: tools
+test-threads: tools ## The same, under ThreadSanitizer
 	$(call c_build,tsan,$(TSAN))
 	$(call c_tests,tsan)
 	@# No sanitizer bears a fork among threads or a cap on memory, so the pool also runs without.
@@ -57,7 +57,7 @@ test-many-threads: setup-test ## the quick suite with 16 threads and with 64, ho
 	set -e; for threads in 16 64; do PINARENA_NUM_THREADS=$$threads $(PY) -m pytest -n auto \
 		--maxprocesses 8 $(QUICK_TESTS); done
 
-test-downloads: setup-test setup-examples setup-peers
+test-downloads: setup-test setup-examples setup-peers ## The tests that fetch a published model
 	$(PY) -m pytest -m download
 
 verify: setup-peers

@@ -47,10 +47,6 @@ DEVICE Index grid_thread() {
     return (Index)blockIdx.x * blockDim.x + threadIdx.x;
 }
 
-DEVICE Index grid_warp() {
-    return grid_thread() / WARP;
-}
-
 /* Removes the innermost coordinate from a flat index, and returns it. */
 DEVICE Index pop_index(Index &flat, Index extent) {
     Index outer = flat / extent, coordinate = flat - outer * extent;

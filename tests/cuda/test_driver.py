@@ -126,7 +126,7 @@ def test_a_driver_error_is_raised(emulator):
 
 def test_a_driver_that_is_too_old_is_named():
     library = mock.NonCallableMock(spec=[*Gpu.prototypes.keys() - {"cuEventElapsedTime_v2"}])
-    with pytest.raises(RuntimeError, match=r"CUDA 12\.8 or later, .* lacks cuEventElapsedTime_v2"):
+    with pytest.raises(RuntimeError, match=r"CUDA 13, .* lacks cuEventElapsedTime_v2"):
         Gpu(library, 1)
 
 

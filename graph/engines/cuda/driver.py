@@ -83,7 +83,7 @@ class Gpu(DriverContext):
     def __init__(self, library: ctypes.CDLL, context: int) -> None:
         if missing := [name for name in self.prototypes if not hasattr(library, name)]:
             raise RuntimeError(
-                "the cuda engine needs an NVIDIA driver for CUDA 12.8 or later, and this one lacks "
+                "the cuda engine needs an NVIDIA driver for CUDA 13, and this one lacks "
                 f"{missing[0]}: update the driver"
             )
         super().__init__(library, context)
