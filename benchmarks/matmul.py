@@ -1,7 +1,8 @@
 """Float32 matmul beside NumPy's BLAS, in one run, on one thread and on all.
 
 Both write into an existing array, from the same operands. Prints a Markdown table, and fails if any
-row is slower than TARGET times NumPy.
+row is slower than TARGET times NumPy. The first line names OpenBLAS's kernels: if they are not the
+best for this CPU, choose those with OPENBLAS_CORETYPE, such as SkylakeX for AVX-512.
 """
 
 import argparse
